@@ -1,0 +1,266 @@
+"""Split-KV attention in one launch, for any shape, in plain Triton.
+
+The first programs each attend to one run of a request's cached keys and post a partial result.
+The last ones each own a few heads of one new token: while they wait, they store its key and
+value and attend to the new tokens, and then they merge the parts, normalise and gate.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from muse_kernels.attention.problem import (
+    GROUP,
+    HEAD_DIM,
+    HEAD_NORM_EPSILON,
+    LOG2_E,
+    AttentionRule,
+    PagedCache,
+    rope_frequencies,
+)
+from muse_kernels.attention.rope import sine_and_cosine
+from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.mailbox import collect, post
+from muse_kernels.hopper.scratch import zeroed_scratch
+
+NO_SCORE = tl.constexpr(-1e30)  # a finite start for the running maximum, so that a run with no keys makes no NaN
+PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
+
+
+class AttentionTiling(NamedTuple):
+    splits: int  # runs of keys for each request
+    keys: int  # in one step
+    stages: int
+    warps: int = 4
+    kv_heads: int = 1  # for one program; two read whole 128-byte rows, with each query zero in the other's half
+    fp8_queries: bool = False  # as the baseline rounds them; the keys then need no conversion
+    merged_heads: int = 8
+
+
+class Geometry(NamedTuple):
+    """The compile-time part of an attention step."""
+
+    q_len: tl.constexpr
+    kv_heads: tl.constexpr
+    page: tl.constexpr
+    window: tl.constexpr
+    has_rope: tl.constexpr
+    token_block: tl.constexpr  # new tokens that one program takes at a time
+
+
+@triton.jit
+def _head_offset(token: tl.tensor, head: tl.tensor, shape: Geometry) -> tl.tensor:
+    """In `qkv`, whose heads are the queries, then the keys, the values and the gates."""
+    return (token.to(tl.int64) * (2 * GROUP + 2) * shape.kv_heads + head) * HEAD_DIM
+
+
+@triton.jit
+def _normalised_heads(
+    heads: tl.tensor, mask: tl.tensor, positions: tl.tensor, frequencies: tl.tensor, shape: Geometry
+) -> tl.tensor:
+    """RoPE of the RMS norm of the head that each pointer in `heads` starts."""
+    x = tl.load(heads[:, None] + tl.arange(0, HEAD_DIM), mask[:, None], 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + HEAD_NORM_EPSILON)[:, None]
+    if shape.has_rope:
+        angles = positions.to(tl.float32)[:, None] * tl.load(frequencies + tl.arange(0, HEAD_DIM // 2))
+        sine, cosine = sine_and_cosine(angles)
+        even, odd = x.reshape(x.shape[0], HEAD_DIM // 2, 2).split()
+        x = tl.join(even * cosine - odd * sine, even * sine + odd * cosine).reshape(x.shape)
+    return x
+
+
+@triton.jit
+def _softmax_step(
+    scores: tl.tensor, scale: tl.tensor, best: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The new weights, the factor for what was summed before, and the running maximum and sum."""
+    new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
+    return weights, decay[:, None], new_best, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def _attend_to_run(
+    program: tl.tensor,
+    qkv: tl.tensor,
+    cache: PagedCache,
+    frequencies: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    most_pages: tl.tensor,
+    score_scale: tl.tensor,
+    shape: Geometry,
+    tiling: AttentionTiling,
+) -> None:
+    HEADS: tl.constexpr = tiling.kv_heads * GROUP
+    ROWS: tl.constexpr = shape.token_block * HEADS
+    WIDTH: tl.constexpr = tiling.kv_heads * HEAD_DIM
+    TOKEN_BLOCKS: tl.constexpr = triton.cdiv(shape.q_len, shape.token_block)
+    HEAD_BLOCKS: tl.constexpr = shape.kv_heads // tiling.kv_heads
+    head_block, program = program % HEAD_BLOCKS, program // HEAD_BLOCKS
+    token_block, program = program % TOKEN_BLOCKS, program // TOKEN_BLOCKS
+    split, request = program % tiling.splits, program // tiling.splits
+
+    length = tl.load(cache.lengths + request)
+    scale = score_scale * tl.load(cache.key_scale)
+    row = tl.arange(0, ROWS)
+    draft, head = token_block * shape.token_block + row // HEADS, head_block * HEADS + row % HEADS
+    token, is_token = request * shape.q_len + draft, draft < shape.q_len
+    q = _normalised_heads(qkv + _head_offset(token, head, shape), is_token, length + draft, frequencies, shape)
+    is_own_half = (row % HEADS // GROUP)[:, None, None] == tl.arange(0, tiling.kv_heads)[None, :, None]
+    q = tl.where(is_own_half, q[:, None, :], 0.0).reshape(ROWS, WIDTH)
+    q = q.to(tl.float8e4nv if tiling.fp8_queries else tl.float16)
+
+    oldest = tl.maximum(length - shape.window + 1, 0) if shape.window else 0
+    run = tl.cdiv(length - oldest, tiling.splits * tiling.keys) * tiling.keys
+    start = oldest + split * run
+    end = tl.minimum(start + run, length)
+    pages = cache.page_table + request.to(tl.int64) * most_pages
+    best, total = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
+    attended = tl.zeros([ROWS, WIDTH], tl.float32)
+    for first in range(start, end, tiling.keys):
+        position = first + tl.arange(0, tiling.keys)
+        cache_row = tl.load(pages + position // shape.page, position < end, 0) * shape.page + position % shape.page
+        at = (cache_row.to(tl.int64) * HEAD_BLOCKS + head_block)[:, None] * WIDTH + tl.arange(0, WIDTH)
+        keys = tl.load(cache.keys + at, (position < end)[:, None], 0.0)
+        values = tl.load(cache.values + at, (position < end)[:, None], 0.0)
+        scores = tl.dot(q, keys.to(q.dtype).T)
+        if shape.window:
+            is_visible = (position < end) & (position > (length + draft - shape.window)[:, None])
+            scores = tl.where(is_visible, scores, -float("inf"))
+        elif first + tiling.keys > end:
+            scores = tl.where(position < end, scores, -float("inf"))
+        weights, decay, best, total = _softmax_step(scores, scale, best, total)
+        attended = tl.dot(weights.to(tl.float16), values.to(tl.float16), attended * decay)
+
+    low, high = (attended * (1 / tl.maximum(total, 1e-30))[:, None]).reshape(ROWS, WIDTH // 2, 2).split()
+    low, high = low.to(tl.float16).to(tl.uint16, bitcast=True), high.to(tl.float16).to(tl.uint16, bitcast=True)
+    slot, word = (token * shape.kv_heads * GROUP + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
+    is_result = is_token[:, None] & ((row % HEADS // GROUP)[:, None] == word // PART_WORDS)
+    post(parts + slot[:, None] * PART_WORDS + word % PART_WORDS, low.to(tl.int32) | high.to(tl.int32) << 16, is_result)
+    post(log_sums + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
+
+
+@triton.jit
+def _attend_to_new_tokens(
+    token: tl.tensor,
+    first_head: tl.tensor,
+    qkv: tl.tensor,
+    cache: PagedCache,
+    frequencies: tl.tensor,
+    score_scale: tl.tensor,
+    shape: Geometry,
+    HEADS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The unnormalised result, its maximum and its sum. Also stores this token's key and value."""
+    own_draft, kv_head = token % shape.q_len, first_head // GROUP
+    length, cache_row = tl.load(cache.lengths + token // shape.q_len), tl.load(cache.new_rows + token)
+    key_scale, value_scale = tl.load(cache.key_scale), tl.load(cache.value_scale)
+    head = first_head + tl.arange(0, HEADS)
+    positions = tl.zeros([HEADS], tl.int32) + length + own_draft
+    q = _normalised_heads(qkv + _head_offset(token, head, shape), head >= 0, positions, frequencies, shape)
+
+    best, total = tl.full([HEADS], NO_SCORE, tl.float32), tl.zeros([HEADS], tl.float32)
+    attended = tl.zeros([HEADS, HEAD_DIM], tl.float32)
+    for first in range(0, shape.q_len, shape.token_block):
+        draft = first + tl.arange(0, shape.token_block)
+        is_visible = draft <= own_draft
+        if shape.window:
+            is_visible &= draft > own_draft - shape.window
+        key_heads = qkv + _head_offset(token - own_draft + draft, shape.kv_heads * GROUP + kv_head, shape)
+        keys = _normalised_heads(key_heads, is_visible, length + draft, frequencies, shape)
+        values = tl.load(
+            key_heads[:, None] + shape.kv_heads * HEAD_DIM + tl.arange(0, HEAD_DIM), is_visible[:, None], 0.0
+        )
+        keys, values = (keys / key_scale).to(tl.float8e4nv), (values.to(tl.float32) / value_scale).to(tl.float8e4nv)
+
+        at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)
+        is_stored = ((draft == own_draft) & (first_head % GROUP == 0))[:, None]
+        tl.store(cache.keys + at, keys, is_stored)
+        tl.store(cache.values + at, values, is_stored)
+
+        scores = tl.where(is_visible, tl.sum(q[:, None, :] * keys.to(tl.float32), 2), -float("inf"))
+        weights, decay, best, total = _softmax_step(scores, score_scale * key_scale, best, total)
+        attended = attended * decay + tl.sum(weights[:, :, None] * values.to(tl.float32), 1)
+    return attended, best, total
+
+
+@triton.jit
+def _finish_heads(
+    program: tl.tensor,
+    qkv: tl.tensor,
+    cache: PagedCache,
+    frequencies: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    score_scale: tl.tensor,
+    shape: Geometry,
+    tiling: AttentionTiling,
+) -> None:
+    HEADS: tl.constexpr = tiling.merged_heads
+    Q_HEADS: tl.constexpr = shape.kv_heads * GROUP
+    token, first_head = program * HEADS // Q_HEADS, program * HEADS % Q_HEADS
+    head, channel = first_head + tl.arange(0, HEADS), tl.arange(0, HEAD_DIM)
+    gate = tl.load(qkv + _head_offset(token, Q_HEADS + 2 * shape.kv_heads + head, shape)[:, None] + channel)
+    value_scale = tl.load(cache.value_scale)
+    attended, best, total = _attend_to_new_tokens(token, first_head, qkv, cache, frequencies, score_scale, shape, HEADS)
+
+    split = tl.arange(0, triton.next_power_of_2(tiling.splits))
+    slot, is_split = (token * Q_HEADS + head)[:, None] * tiling.splits + split, (split < tiling.splits)[None, :]
+    log_sum = tl.where(is_split, collect(log_sums + slot, is_split).to(tl.float32, bitcast=True), -float("inf"))
+    words = collect(parts + slot[:, :, None] * PART_WORDS + tl.arange(0, PART_WORDS), is_split[:, :, None])
+    weights, decay, best, total = _softmax_step(log_sum, 1.0, best, total)
+    low = tl.sum(words.to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
+    high = tl.sum((words >> 16).to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
+    attended = (attended * decay + tl.join(low, high).reshape(HEADS, HEAD_DIM)) * (value_scale / total)[:, None]
+
+    attended *= tl.rsqrt(tl.sum(attended * attended, 1) / HEAD_DIM + HEAD_NORM_EPSILON)[:, None]
+    tl.store(out + (token * Q_HEADS + head)[:, None] * HEAD_DIM + channel, attended * tl.sigmoid(gate.to(tl.float32)))
+
+
+@triton.jit(do_not_specialize=["most_pages", "runs"])
+def _attention_kernel(
+    qkv: tl.tensor,
+    cache: PagedCache,
+    frequencies: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    out: tl.tensor,
+    most_pages: tl.tensor,
+    runs: tl.tensor,
+    score_scale: tl.tensor,
+    shape: Geometry,
+    tiling: AttentionTiling,
+) -> None:
+    wait_for_inputs()
+    program = tl.program_id(0)
+    if program < runs:
+        _attend_to_run(program, qkv, cache, frequencies, parts, log_sums, most_pages, score_scale, shape, tiling)
+    else:
+        _finish_heads(program - runs, qkv, cache, frequencies, parts, log_sums, out, score_scale, shape, tiling)
+
+
+def general_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: AttentionTiling
+) -> torch.Tensor:
+    requests, q_len, _ = qkv.shape
+    _, page, kv_heads, _ = cache.keys.shape
+    heads = requests * q_len * kv_heads * GROUP.value
+    token_block = min(8, triton.next_power_of_2(q_len))
+    runs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
+    part_words = heads * tiling.splits * PART_WORDS.value
+    mailbox = zeroed_scratch(part_words + heads * tiling.splits, qkv.device)
+    out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
+    _attention_kernel[(runs + heads // tiling.merged_heads,)](
+        *(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), mailbox, mailbox[part_words:], out),
+        *(cache.page_table.shape[1], runs, rule.score_scale * LOG2_E),
+        Geometry(*map(tl.constexpr, (q_len, kv_heads, page, rule.window, rule.rope_theta != 0, token_block))),
+        AttentionTiling(*map(tl.constexpr, tiling)),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        launch_pdl=True,
+    )
+    return out

@@ -1,0 +1,41 @@
+"""One attention step's arguments."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+HEAD_DIM = tl.constexpr(64)
+GROUP = tl.constexpr(8)  # query heads that share a KV head
+HEAD_NORM_EPSILON = tl.constexpr(1e-5)
+LOG2_E = 1.4426950408889634
+
+
+class PagedCache(NamedTuple):
+    keys: torch.Tensor  # E4M3 [pages, page size, KV heads, 64]
+    values: torch.Tensor
+    key_scale: torch.Tensor  # FP32 []; stored value * scale = real value
+    value_scale: torch.Tensor
+    page_table: torch.Tensor  # int32 [requests, most pages]
+    lengths: torch.Tensor  # int32 [requests]: tokens already cached
+    new_rows: torch.Tensor  # int64 [tokens]: where each new token is stored
+
+
+class AttentionRule(NamedTuple):
+    window: int  # 0 attends to the whole context
+    rope_theta: float  # 0 applies no RoPE
+    score_scale: float  # multiplies the product of a normalised query and a key
+
+
+def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:
+    """From the `data` of the attention and layer boards."""
+    names, config = ("k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"), data["config"]
+    rule = AttentionRule(config["window"], config["rope_theta"], config["sm_scale"] * config["qk_scale_factor"])
+    return PagedCache(*(data[name] for name in names)), rule
+
+
+@functools.cache
+def rope_frequencies(theta: float, device: torch.device) -> torch.Tensor:
+    """Computed as the model computes them: at position 2^20 their last bit is a sixteenth of a radian."""
+    return 1 / (theta or 1.0) ** (torch.arange(0, HEAD_DIM.value, 2, device=device).float() / HEAD_DIM.value)

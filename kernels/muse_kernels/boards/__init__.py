@@ -1,0 +1,1 @@
+"""Each board's entry points, from which its submission is bundled."""

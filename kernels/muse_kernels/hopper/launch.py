@@ -1,0 +1,26 @@
+"""Programmatic dependent launch: a kernel starts while the one before it is still running.
+
+Every kernel here calls `wait_for_inputs` before it touches anything but constant weights.
+"""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
+SM_COUNT = 132
+
+
+@triton.jit
+def wait_for_inputs() -> None:
+    """Returns once the previous kernel has finished, and lets the next one start its own preamble."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r,~{memory}", [], tl.int32, False, 1
+        )
+
+
+@triton.jit
+def prefetch_lines(pointers: tl.tensor) -> None:
+    """Asks for each pointer's line to be brought into L2."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)

@@ -1,0 +1,1 @@
+"""The decoder layer, composed from the other packages."""

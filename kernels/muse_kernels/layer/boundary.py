@@ -1,0 +1,73 @@
+"""The step between two blocks: norm the branch, mix it into the residual stream, and norm that for the next block."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from muse_kernels.hopper.launch import wait_for_inputs
+
+BRANCH_EPSILON = tl.constexpr(1e-8)
+STREAM_EPSILON = tl.constexpr(1e-5)
+GATE_TEMPERATURE = 0.3
+
+
+class Boundary(NamedTuple):
+    """FP32 `[hidden]` each."""
+
+    branch_gain: torch.Tensor  # applied before the branch's norm
+    alpha: torch.Tensor  # the stream's share
+    beta: torch.Tensor  # the branch's share
+    next_gain: torch.Tensor
+
+
+def prepare_boundary(post_norm: torch.Tensor | None, gate: torch.Tensor, pre_norm: torch.Tensor) -> Boundary:
+    logit = gate.float() / GATE_TEMPERATURE
+    beta = logit.sigmoid()
+    alpha = ((-logit).sigmoid() * (1 + beta)).clamp_min(1e-3).sqrt()
+    return Boundary(
+        torch.ones_like(beta) if post_norm is None else 1 + post_norm.float(), alpha, beta, 1 + pre_norm.float()
+    )
+
+
+@triton.jit
+def _boundary_kernel(
+    stream: tl.tensor,
+    branch: tl.tensor,
+    weights: Boundary,
+    next_input: tl.tensor,
+    next_stream: tl.tensor,
+    HIDDEN: tl.constexpr,
+    BRANCH_WIDTH: tl.constexpr,
+) -> None:
+    channel = tl.arange(0, triton.next_power_of_2(HIDDEN))
+    inside = channel < HIDDEN
+    branch_gain = tl.load(weights.branch_gain + channel, inside, 0.0)
+    alpha, beta = tl.load(weights.alpha + channel, inside, 0.0), tl.load(weights.beta + channel, inside, 0.0)
+    next_gain = tl.load(weights.next_gain + channel, inside, 0.0)
+    wait_for_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    carried = alpha * tl.load(stream + token * HIDDEN + channel, inside, 0.0)
+    update = branch_gain * tl.load(branch + token * BRANCH_WIDTH + channel, channel < BRANCH_WIDTH, 0.0)
+    mixed = carried + beta * update * tl.rsqrt(tl.sum(update * update) / HIDDEN + BRANCH_EPSILON)
+    tl.store(next_stream + token * HIDDEN + channel, mixed, inside)
+    normalised = mixed * tl.rsqrt(tl.sum(mixed * mixed) / HIDDEN + STREAM_EPSILON)
+    tl.store(next_input + token * HIDDEN + channel, normalised * next_gain, inside)
+
+
+def cross_boundary(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary) -> tuple[torch.Tensor, torch.Tensor]:
+    """The next block's BF16 input and the new FP32 stream. A narrow `branch` counts as padded with zeros."""
+    next_input, next_stream = branch.new_empty(stream.shape), torch.empty_like(stream)
+    _boundary_kernel[(len(stream),)](
+        stream,
+        branch,
+        weights,
+        next_input,
+        next_stream,
+        stream.shape[1],
+        branch.shape[1],
+        num_warps=16,
+        launch_pdl=True,
+    )
+    return next_input, next_stream

@@ -1,0 +1,1 @@
+"""Routed NVFP4 experts."""

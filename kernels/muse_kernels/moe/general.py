@@ -1,0 +1,194 @@
+"""The routed experts for any shape and any scales, in plain Triton.
+
+Four overlapping launches: list each expert's routes, gate and up with the SwiGLU, down, and the
+post-norm with the weighted sum. A GEMM program takes a band of one expert's rows and a tile of
+that expert's routes, and finds which from the route counts, so the host never sees them.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.moe.general_layout import CHUNK, PLANE, PlanarMatrices, decode_plane, pack_planar, planar_order
+from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, SCALE_RAISE, Nvfp4Matrices, Routes
+
+
+class PlanarExperts(NamedTuple):
+    gate_up: PlanarMatrices
+    down: PlanarMatrices
+    gain: torch.Tensor
+
+
+class ExpertTiling(NamedTuple):
+    routes: int
+    gate_up_rows: int
+    down_rows: int
+    stages: int
+    warps: int = 4
+
+
+# the most tokens that a tiling serves -> the tiling
+EXPERT_TILINGS = {
+    32: ExpertTiling(routes=16, gate_up_rows=64, down_rows=64, stages=3),
+    256: ExpertTiling(routes=32, gate_up_rows=128, down_rows=128, stages=3),
+}
+LARGE_EXPERT_TILING = ExpertTiling(routes=64, gate_up_rows=128, down_rows=128, stages=3)
+
+
+def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: torch.Tensor) -> PlanarExperts:
+    hidden, inner = down.codes.shape[1], gate_up.codes.shape[1] // 2
+    if hidden % CHUNK.value or inner % CHUNK.value:
+        raise ValueError(f"the experts' widths must be multiples of {CHUNK.value}, not {hidden} and {inner}")
+    # Each gate row lies beside its up row, in the order in which the down projection reads them.
+    channels = planar_order(inner, gain.device)
+    paired_rows = torch.stack([channels, channels + inner], dim=1).flatten()
+    return PlanarExperts(
+        pack_planar(gate_up, paired_rows), pack_planar(down, torch.arange(hidden, device=gain.device)), gain
+    )
+
+
+@triton.jit(do_not_specialize=["routes"])
+def _list_routes_kernel(
+    x: tl.tensor,
+    ids: tl.tensor,
+    planar_x: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    routes: tl.tensor,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+) -> None:
+    """One program for each expert lists its routes; one for each token puts its channels in planar order."""
+    wait_for_inputs()
+    program = tl.program_id(0)
+    if program < EXPERTS:
+        count = 0
+        for first in range(0, routes, 1024):
+            route = first + tl.arange(0, 1024)
+            is_ours = (tl.load(ids + route, route < routes, -1) == program).to(tl.int32)
+            tl.store(lists + program * routes + count + tl.cumsum(is_ours) - 1, route, is_ours == 1)
+            count += tl.sum(is_ours)
+        tl.store(counts + program, count)
+    else:
+        at = tl.arange(0, triton.next_power_of_2(HIDDEN))
+        row = (program - EXPERTS).to(tl.int64) * HIDDEN
+        chunks = tl.load(x + row + at, at < HIDDEN).reshape(at.shape[0] // CHUNK, PLANE, SCALE_BLOCK)
+        tl.store(planar_x + row + at, chunks.permute(0, 2, 1).reshape(at.shape), at < HIDDEN)
+
+
+@triton.jit
+def _find_tile(
+    counts: tl.tensor, EXPERTS: tl.constexpr, ROUTES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's expert, and its range in that expert's list, which is empty for a spare program."""
+    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    count = tl.load(counts + experts, experts < EXPERTS, 0)
+    tiles = tl.cdiv(count, ROUTES)
+    is_before = tl.cumsum(tiles) <= tl.program_id(1)
+    expert = tl.sum(is_before.to(tl.int32))
+    first = (tl.program_id(1) - tl.sum(tl.where(is_before, tiles, 0))) * ROUTES
+    return expert, first, tl.sum(tl.where(experts == expert, count, 0))
+
+
+@triton.jit(do_not_specialize=["routes"])
+def _expert_gemm_kernel(
+    x: tl.tensor,
+    matrices: PlanarMatrices,
+    out: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    routes: tl.tensor,
+    EXPERTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    ROUTES_PER_INPUT: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    ROWS: tl.constexpr,
+    ROUTES: tl.constexpr,
+) -> None:
+    wait_for_inputs()
+    expert, first, count = _find_tile(counts, EXPERTS, ROUTES)
+    if first >= count:
+        return
+    is_route = first + tl.arange(0, ROUTES) < count
+    route = tl.load(lists + expert * routes + first + tl.arange(0, ROUTES), is_route, 0).to(tl.int64)
+    inputs = x + (route // ROUTES_PER_INPUT * K)[None, :] + tl.arange(0, PLANE)[:, None]
+    band = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * PLANE + tl.arange(0, PLANE)
+    scales = matrices.scales + expert.to(tl.int64) * (N * K // SCALE_BLOCK) + band
+    words = matrices.words + expert.to(tl.int64) * (N * K // 4) + band
+
+    total = tl.zeros([ROWS, ROUTES], tl.float32)
+    for chunk in range(K // CHUNK):
+        raised = (tl.load(scales + chunk * N * PLANE).to(tl.float32) * SCALE_RAISE).to(tl.bfloat16)
+        for word in tl.static_range(4):
+            packed = tl.load(words + (4 * chunk + word) * N * PLANE)
+            for code in tl.static_range(4):
+                plane = tl.load(inputs + chunk * CHUNK + (4 * word + code) * PLANE, is_route[None, :], 0.0)
+                total = tl.dot(decode_plane(packed, raised, code), plane, total)
+
+    result = total.T * tl.load(matrices.factors + expert)
+    if SWIGLU:
+        gate, up = result.reshape(ROUTES, ROWS // 2, 2).split()
+        result = gate * tl.sigmoid(gate) * up
+    WIDTH: tl.constexpr = result.shape[1]
+    column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    tl.store(out + route[:, None] * (N * WIDTH // ROWS) + column, result, is_route[:, None])
+
+
+@triton.jit
+def _combine_kernel(
+    y: tl.tensor,
+    routes: Routes,
+    gain: tl.tensor,
+    out: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    HIDDEN: tl.constexpr,
+) -> None:
+    channel, slot = tl.arange(0, triton.next_power_of_2(HIDDEN)), tl.arange(0, triton.next_power_of_2(TOP_K))
+    gains = tl.load(gain + channel, channel < HIDDEN, 0.0)
+    wait_for_inputs()
+    token = tl.program_id(0).to(tl.int64)
+    route = token * TOP_K + slot
+    expert = tl.load(routes.ids + route, slot < TOP_K, -1)
+    is_local = (expert >= 0) & (expert < EXPERTS)
+    z = tl.load(y + route[:, None] * HIDDEN + channel, is_local[:, None] & (channel < HIDDEN), 0.0) * gains
+    factor = tl.load(routes.weights + route, is_local, 0.0) * tl.rsqrt(tl.sum(z * z, 1) / HIDDEN + POST_NORM_EPSILON)
+    tl.store(out + token * HIDDEN + channel, tl.sum(z * factor[:, None], 0), channel < HIDDEN)
+
+
+def general_experts(
+    x: torch.Tensor, routes: Routes, weights: PlanarExperts, tiling: ExpertTiling | None = None
+) -> torch.Tensor:
+    (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
+    tiling = tiling or next((t for most, t in EXPERT_TILINGS.items() if tokens <= most), LARGE_EXPERT_TILING)
+    experts, inner, count = len(weights.down.words), weights.gate_up.words.shape[3] // 2, tokens * top_k
+    lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
+    planar_x, h, y, out = (
+        torch.empty_like(x),
+        x.new_empty(count, inner),
+        x.new_empty(count, hidden),
+        torch.empty_like(x),
+    )
+
+    _list_routes_kernel[(experts + tokens,)](
+        x, routes.ids, planar_x, lists, counts, count, experts, hidden, launch_pdl=True
+    )
+    most_tiles = min(count, experts + count // tiling.routes)
+    for source, matrices, target, rows in (
+        (planar_x, weights.gate_up, h, tiling.gate_up_rows),
+        (h, weights.down, y, tiling.down_rows),
+    ):
+        n, is_gate_up = matrices.words.shape[3], target is h
+        _expert_gemm_kernel[n // rows, most_tiles](
+            *(source, matrices, target, lists, counts, count, experts, n, source.shape[1]),
+            *(top_k if is_gate_up else 1, is_gate_up, rows, tiling.routes),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            launch_pdl=True,
+        )
+    _combine_kernel[(tokens,)](y, routes, weights.gain, out, experts, top_k, hidden, num_warps=16, launch_pdl=True)
+    return out

@@ -1,0 +1,73 @@
+"""How the general path stores NVFP4 weights, and how it decodes them.
+
+Decoding is elementwise, so that Triton can do it in the MMA's own registers. For that, K is
+taken in chunks of 16 blocks, and each chunk is transposed: plane p holds element p of every
+block. A plane then has the shape of the chunk's scales, and one 16-bit word holds four planes.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from muse_kernels.hopper.launch import INTERPRETED
+from muse_kernels.moe.problem import PRODUCT_CORRECTION, SCALE_BLOCK, Nvfp4Matrices, unpack_nibbles
+
+PLANE = tl.constexpr(16)  # blocks in a chunk
+CHUNK = tl.constexpr(256)
+
+# Where a word keeps each of its four codes: the sign, then the magnitude from its top bit down.
+CODE_BITS = ((15, 8, 7, 6), (12, 5, 4, 3), (9, 2, 1, 0), (14, 13, 11, 10))
+
+
+class PlanarMatrices(NamedTuple):
+    words: torch.Tensor  # int16 [experts, chunks, 4, n, 16]
+    scales: torch.Tensor  # E4M3 [experts, chunks, n, 16]
+    factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
+
+
+def planar_order(width: int, device: torch.device) -> torch.Tensor:
+    """For each position along a transposed K, the channel that it holds."""
+    return torch.arange(width, device=device).view(-1, PLANE.value, SCALE_BLOCK.value).transpose(1, 2).flatten()
+
+
+def pack_planar(matrices: Nvfp4Matrices, row_order: torch.Tensor) -> PlanarMatrices:
+    def pack_one(codes: torch.Tensor) -> torch.Tensor:
+        nibbles = unpack_nibbles(codes[row_order]).view(len(row_order), -1, PLANE.value, 4, 4).int()
+        words = torch.zeros_like(nibbles[..., 0])
+        for code, places in enumerate(CODE_BITS):
+            for bit, place in enumerate(reversed(places)):
+                words |= (nibbles[..., code] >> bit & 1) << place
+        return words.short().permute(1, 3, 0, 2)
+
+    scales = matrices.scales.view(torch.uint8)[:, row_order].unflatten(2, (-1, PLANE.value)).transpose(1, 2)
+    words = torch.stack([pack_one(codes) for codes in matrices.codes]).contiguous()
+    return PlanarMatrices(
+        words, scales.contiguous().view(matrices.scales.dtype), matrices.global_scales * PRODUCT_CORRECTION
+    )
+
+
+@triton.constexpr_function
+def _plane_ptx(code: int) -> str:
+    """Two words at a time: `$1` holds them, and `$2` their scales."""
+    aligned = f"shl.b32 a, $1, {3 * code};"
+    if code == 3:
+        aligned = """shl.b32 a, $1, 1; shr.b32 b, $1, 5; lop3.b32 a, a, b, 0x80008000, 0xE4;
+                     shr.b32 b, $1, 4; lop3.b32 a, b, a, 0x00C000C0, 0xE4;"""
+    return f"{{ .reg .b32 a, b; {aligned} and.b32 a, a, 0x81C081C0; mul.bf16x2 $0, a, $2; }}"
+
+
+@triton.jit
+def decode_plane(words: tl.tensor, raised_scales: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """One code of each word, times its scale, as BF16."""
+    if INTERPRETED:
+        bits = words.to(tl.int32)
+        if CODE == 3:
+            bits = (bits << 1 & 0x8000) | (bits >> 5 & 0x100) | (bits >> 4 & 0xC0)
+        else:
+            bits = bits << 3 * CODE & 0x81C0
+        weights = bits.to(tl.int16).to(tl.bfloat16, bitcast=True) * raised_scales
+    else:
+        weights = tl.inline_asm_elementwise(_plane_ptx(CODE), "=r,r,r", [words, raised_scales], tl.bfloat16, True, 2)
+    return weights

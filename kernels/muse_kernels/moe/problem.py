@@ -1,0 +1,36 @@
+"""The experts' arguments."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+POST_NORM_EPSILON = tl.constexpr(1e-8)
+SCALE_BLOCK = tl.constexpr(16)  # codes that share a scale
+
+# A code dropped on bits 15, 8, 7 and 6 of a BF16 is its value times 2^-126, the subnormal 0.5 included.
+# Scales are raised by 2^119, the most that 448 allows, so every product is exact and 2^7 too small.
+SCALE_RAISE = tl.constexpr(2.0**119)
+PRODUCT_CORRECTION = 2.0**7
+
+
+class Nvfp4Matrices(NamedTuple):
+    """One matrix of each expert, as checkpoints store it."""
+
+    codes: torch.Tensor  # uint8 [experts, n, k / 2], the low nibble first
+    scales: torch.Tensor  # E4M3 [experts, n, k / 16]
+    global_scales: torch.Tensor  # FP32 [experts]
+
+
+class Routes(NamedTuple):
+    ids: torch.Tensor  # int32 [tokens, top k]; an id outside [0, experts) is another GPU's
+    weights: torch.Tensor  # FP32 [tokens, top k]
+
+
+def expert_matrices(weights: dict[str, torch.Tensor], name: str, experts: int) -> Nvfp4Matrices:
+    """From the `weights` of the MoE and layer boards."""
+    return Nvfp4Matrices(*(weights[name + part][:experts] for part in ("", "_sf", "_gs")))
+
+
+def unpack_nibbles(codes: torch.Tensor) -> torch.Tensor:
+    return torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)

@@ -1,0 +1,1 @@
+"""Skinny BF16 matrix products."""

@@ -1,0 +1,3 @@
+from kernelproof.cli.app import main
+
+main()

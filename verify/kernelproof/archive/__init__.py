@@ -1,0 +1,1 @@
+"""Records, checksums, the audit, bundling and publishing. Nothing here imports torch."""

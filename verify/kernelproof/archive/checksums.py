@@ -1,0 +1,49 @@
+"""`SHA256SUMS`, in the form that `sha256sum -c` reads."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from kernelproof.archive.files import read_bytes, read_text, sha256
+from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
+from kernelproof.errors import InputError
+
+LINE = re.compile(r"([0-9a-fA-F]{64}) [ *](.+)")
+
+
+def is_covered(name: str) -> bool:
+    parts = name.split("/")
+    # Installers and imports leave bytecode beside a submission.
+    return parts[0] in COVERED_FOLDERS and not (name.endswith(".pyc") and "__pycache__" in parts)
+
+
+def on_disk(root: Path) -> dict[str, str]:
+    paths = (path for folder in COVERED_FOLDERS for path in (root / folder).rglob("*") if path.is_file())
+    named = {path.relative_to(root).as_posix(): path for path in paths}
+    return {name: sha256(read_bytes(path)) for name, path in named.items() if is_covered(name)}
+
+
+def listed(root: Path) -> dict[str, str]:
+    digests: dict[str, str] = {}
+    for number, line in enumerate(read_text(root / CHECKSUMS).splitlines(), 1):
+        if not line.strip():
+            continue
+        if not (match := LINE.fullmatch(line)):
+            raise InputError(f"{root / CHECKSUMS}: line {number} is not a SHA-256 and a file name")
+        name, digest = match[2].removeprefix("./"), match[1].lower()
+        if digests.setdefault(name, digest) != digest:
+            raise InputError(f"{root / CHECKSUMS}: line {number} lists {name} again with another checksum")
+    return digests
+
+
+def faults(root: Path) -> list[str]:
+    expected, found = listed(root), on_disk(root)
+    return [
+        *(f"{name} is listed but missing" for name in expected if name not in found),
+        *(f"{name} is not listed in {CHECKSUMS}" for name in sorted(found) if name not in expected),
+        *(f"{name} does not match its checksum" for name in expected if found.get(name) not in (None, expected[name])),
+    ]
+
+
+def render(digests: Mapping[str, str]) -> bytes:
+    return "".join(f"{digests[name]}  {name}\n" for name in sorted(digests)).encode()

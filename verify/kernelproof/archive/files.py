@@ -1,0 +1,111 @@
+"""Reading and writing records, with one clear line for whatever is wrong with a file."""
+
+import base64
+import gzip
+import hashlib
+import io
+import json
+import re
+import zlib
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from kernelproof.archive.records import FORMAT_VERSION
+from kernelproof.errors import InputError
+
+MAX_SUBMISSION_BYTES = 1_000_000
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text") from None
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    unique: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in unique:
+            raise ValueError(f'the key "{key}" appears twice')
+        unique[key] = value
+    return unique
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(read_bytes(path), object_pairs_hook=_without_duplicates)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: expected a JSON object, found a {type(document).__name__}")
+    return document
+
+
+def validate(model: type[Model], document: dict[str, Any], path: Path) -> Model:
+    version = document.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path}: format_version is {version!r}; this kernelproof reads {FORMAT_VERSION}")
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "value_error":
+            raise InputError(f"{path}: {first['ctx']['error']}") from None
+        raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def read_record(model: type[Model], path: Path) -> Model:
+    return validate(model, read_json(path), path)
+
+
+def content_digest(document: dict[str, Any]) -> str:
+    """A SHA-256 of a JSON document's values, whatever its layout or encoding."""
+    return sha256(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())
+
+
+def to_json(document: dict[str, Any]) -> bytes:
+    """Indented JSON, with each list of numbers on one line."""
+    text = json.dumps(document, indent=1, allow_nan=False)
+    text = re.sub(r"\[\n[-+.,e\d\s]+\]", lambda numbers: json.dumps(json.loads(numbers.group())), text)
+    return f"{text}\n".encode()
+
+
+def compress(source: bytes) -> bytes:
+    return gzip.compress(source, mtime=0)
+
+
+def decompress(packed: bytes, path: Path) -> bytes:
+    try:
+        source = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(MAX_SUBMISSION_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: the judged file is not valid gzip: {error}") from None
+    if len(source) > MAX_SUBMISSION_BYTES:
+        raise InputError(f"{path}: the judged file unpacks to more than {MAX_SUBMISSION_BYTES:,} bytes")
+    return source
+
+
+def embed(source: bytes) -> str:
+    return base64.b64encode(compress(source)).decode()
+
+
+def extract(embedded: str, path: Path) -> bytes:
+    try:
+        return decompress(base64.b64decode(embedded), path)
+    except ValueError:
+        raise InputError(f"{path}: `judged` is not base64") from None

@@ -1,0 +1,96 @@
+"""Writes a passed run into an archive."""
+
+from pathlib import Path
+from typing import Any
+
+from kernelproof.archive import checksums, rules, transaction
+from kernelproof.archive.files import (
+    compress,
+    content_digest,
+    extract,
+    read_json,
+    read_record,
+    read_text,
+    sha256,
+    to_json,
+    validate,
+)
+from kernelproof.archive.layout import CHECKSUMS, Entry, entries
+from kernelproof.archive.records import Result, Run
+from kernelproof.archive.reruns import Reproduction, compare_with_record
+from kernelproof.archive.result import derive_result
+from kernelproof.errors import InputError, Refusal
+from kernelproof.problems.board import Board
+from kernelproof.problems.registry import find_board
+from kernelproof.report import readme
+
+Changes = dict[Path, bytes | None]
+
+
+def _read_passed_run(path: Path) -> tuple[Board, Run, dict[str, Any]]:
+    """The run, and its document as the archive stores it."""
+    document = read_json(path)
+    run = validate(Run, document, path)
+    board = find_board(run.problem)
+    if fault := next(rules.case_faults(board, run), None) or next(rules.score_faults(board, run), None):
+        raise Refusal(f"{path}: cannot be published: {fault}")
+    return board, run, {key: value for key, value in document.items() if key != "judged"}
+
+
+def _readme_with(path: Path, title: str, figures: str) -> bytes:
+    return readme.with_figures(read_text(path) if path.exists() else f"# {title}\n", figures).encode()
+
+
+def _commit(root: Path, changes: Changes) -> None:
+    digests = checksums.on_disk(root)
+    for path, content in changes.items():
+        name = path.relative_to(root).as_posix()
+        digests.pop(name, None)
+        if content is not None and checksums.is_covered(name):
+            digests[name] = sha256(content)
+    transaction.commit(root, {**changes, root / CHECKSUMS: checksums.render(digests)})
+
+
+def publish(path: Path, root: Path, team: str, baseline_note: str | None) -> Result:
+    board, run, document = _read_passed_run(path)
+    if fault := rules.gpu_fault(run):
+        raise Refusal(f"{path}: cannot be published: {fault}")
+    if run.judged is None:
+        raise InputError(f"{path}: holds no judged file; publish the record that `kernelproof judge` wrote")
+    judged = extract(run.judged, path)
+    if sha256(judged) != run.submission_sha256:
+        raise Refusal(f"{path}: cannot be published: the judged file does not hash to submission_sha256")
+    result = derive_result(board, run, content_digest(document), judged, team, baseline_note)
+    if not baseline_note and (fault := rules.baseline_fault(board, result.measured_baseline_us)):
+        raise Refusal(f"{path}: cannot be published: {fault}; find out why and say so with --baseline-note")
+
+    entry = Entry(root, board.name)
+    with transaction.exclusive(root):
+        others = [
+            read_record(Result, other.result) for other in entries(root) if other != entry and other.result.exists()
+        ]
+        outdated = [p for p in entry.reruns if read_json(p).get("submission_sha256") != run.submission_sha256]
+        changes: Changes = {
+            entry.submission: judged,
+            entry.judged: compress(judged),
+            entry.run: to_json(document),
+            entry.result: to_json(result.model_dump(mode="json")),
+            entry.readme: _readme_with(entry.readme, board.name, readme.board_figures(result, run)),
+            root / "README.md": _readme_with(root / "README.md", team, readme.archive_figures([*others, result])),
+        }
+        _commit(root, changes | dict.fromkeys(outdated))
+    return result
+
+
+def publish_rerun(path: Path, root: Path) -> Reproduction:
+    """Stores a rerun of the published code, whether or not it bears the score out."""
+    board, run, document = _read_passed_run(path)
+    entry = Entry(root, board.name)
+    with transaction.exclusive(root):
+        result = read_record(Result, entry.result)
+        if run.submission_sha256 != result.submission_sha256:
+            raise Refusal(f"{path}: is not a run of the code that is published for {board.name}")
+        if content_digest(document) == result.run_digest:
+            raise Refusal(f"{path}: is the published run itself, not a rerun")
+        _commit(root, {entry.rerun(run.finished_at, content_digest(document)): to_json(document)})
+    return compare_with_record(result, run)

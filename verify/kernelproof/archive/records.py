@@ -1,0 +1,212 @@
+"""The record formats: `run.json` and `RESULT.json`. docs/records.md describes every field.
+
+Records that were once written must always open: a new field needs a default, and any other
+change needs a new FORMAT_VERSION with a migration.
+"""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from kernelproof.scoring.score import Samples
+
+FORMAT_VERSION = 1
+
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Timestamp = Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$")]
+Positive = Annotated[float, Field(gt=0)]
+Mode = Literal["full", "quick", "partial", "cpu"]
+FailureKind = Literal["wrong", "error", "crash", "timeout", "out of memory", "below floor", "baseline", "interrupted"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class CaseId(Record):
+    """A scored case. The board's own parameters are further fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    load: str
+    weight: Annotated[int | float, Field(gt=0)]
+
+
+class Overhead(Record):
+    overhead_ns: Annotated[float, Field(ge=0)]
+
+
+class Timing(Record):
+    """All that scoring needs of one case, in the challenge's names."""
+
+    name: str = ""
+    case: CaseId
+    baseline_runs_ns: list[int | float]
+    runs_ns: list[int | float]
+    replay_overhead: Overhead
+
+    @model_validator(mode="after")
+    def _samples_can_be_scored(self) -> Self:
+        label = f'case "{self.name or self.case.load}"'
+        if len(self.runs_ns) != len(self.baseline_runs_ns):
+            raise ValueError(f"{label} has {len(self.runs_ns)} samples, the baseline {len(self.baseline_runs_ns)}")
+        if len(self.runs_ns) < 2:
+            raise ValueError(f"{label} needs at least one pair of samples")
+        if min(self.runs_ns + self.baseline_runs_ns) <= self.replay_overhead.overhead_ns:
+            raise ValueError(f"{label} has a sample that is no longer than the replay's fixed cost")
+        return self
+
+    def samples(self) -> Samples:
+        overhead = self.replay_overhead.overhead_ns
+        return Samples(self.case.load, self.case.weight, self.baseline_runs_ns, self.runs_ns, overhead)
+
+
+class Timings(Record):
+    """Any run, ours or the challenge's, as far as scoring reads it."""
+
+    benchmarks: Annotated[list[Timing], Field(min_length=1)]
+    bootstrap_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+
+class Check(Record):
+    """One measured error against its bound. `error` is null where there was nothing finite to measure."""
+
+    name: str
+    error: float | None
+    bound: float
+
+    @property
+    def holds(self) -> bool:
+        return self.error is not None and self.error <= self.bound
+
+    def __str__(self) -> str:
+        return self.name if self.error is None else f"{self.name} is {self.error:.3g}, above {self.bound:.3g}"
+
+
+class Test(Record):
+    """A correctness case."""
+
+    name: str
+    case: dict[str, Any]
+    checks: list[Check]
+    baseline_checks: list[Check]
+
+
+class Peer(Record):
+    """A further implementation, timed on the same inputs. It does not enter the score."""
+
+    name: str
+    runs_ns: list[int]
+    replay_overhead: Overhead
+    checks: list[Check]
+
+
+class Benchmark(Record):
+    """A scored case. Each of `checks` is the closest that any repetition came to that bound."""
+
+    name: str
+    case: CaseId
+    baseline_runs_ns: list[int]
+    runs_ns: list[int]
+    replay_overhead: Overhead
+    checks: list[Check]
+    baseline_checks: list[Check]
+    bytes: Positive
+    flops: Positive
+    speed_of_light_ns: Positive
+    speedup: Positive | None
+    baseline_ns: Positive | None
+    median_ns: Positive
+    peer: Peer | None = None
+
+    def samples(self) -> Samples:
+        return Timing.model_validate(self, from_attributes=True).samples()
+
+    @model_validator(mode="after")
+    def _samples_can_be_scored(self) -> Self:
+        if self.baseline_runs_ns:  # empty where SGLang was not installed
+            self.samples()
+        return self
+
+
+class Machine(Record):
+    gpu: str | None
+    driver: str | None
+    cuda: str | None
+    torch: str
+    triton: str | None
+    python: str
+    platform: str
+
+
+class Baseline(Record):
+    name: str
+    version: str
+    libraries: dict[str, str] = {}
+
+
+class Failure(Record):
+    kind: FailureKind
+    stage: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} in {self.stage}: {self.message}"
+
+
+class Summary(Record):
+    passed: bool
+    speedup: Positive | None = None
+    speedup_ci: tuple[float, float] | None = None
+    score_us: Positive | None = None
+    measured_baseline_us: Positive | None = None
+
+
+class Run(Record):
+    format_version: int
+    problem: str
+    mode: Mode
+    submission_sha256: Sha256
+    submitted_at: Timestamp
+    finished_at: Timestamp
+    seed: int
+    bootstrap_seed: Annotated[int, Field(ge=0, lt=2**32)]
+    setup: dict[str, Any]
+    machine: Machine | None
+    baseline: Baseline | None
+    summary: Summary
+    failure: Failure | None
+    tests: list[Test]
+    benchmarks: list[Benchmark]
+    # The judged file, gzipped, in base64. Publishing moves it out to `judged.py.gz`.
+    judged: str | None = None
+
+
+class Result(Record):
+    """The challenge's published fields, then ours."""
+
+    problem: str
+    team: str
+    official_job: str | None = None
+    gpu: str
+    status: str
+    passed: bool
+    speedup: float
+    speedup_ci95: tuple[float, float]
+    score_us: float
+    baseline_us: float
+    submitted_at: Timestamp
+    finished_at: Timestamp
+    submission_sha256: Sha256
+    judge_content_hash: str | None = None
+    evaluator_code_sha256: str | None = None
+    board_rank_snapshot: dict[str, Any] | None = None
+
+    format_version: int
+    judged_by: str
+    ast_digest: Sha256
+    run_digest: Sha256
+    baseline: Baseline
+    measured_baseline_us: float
+    baseline_note: str | None = None
+    share_of_floor: float

@@ -1,0 +1,119 @@
+"""What a run must satisfy. The judge, `publish` and the audit all apply these same rules."""
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+from kernelproof.archive.records import Benchmark, Run, Summary
+from kernelproof.problems.board import Board, Case, Work
+from kernelproof.scoring.score import score, score_case
+
+PUBLISHED_GPU = "NVIDIA H200"
+BASELINE_TOLERANCE = 0.10
+RERUN_TOLERANCE = 0.05  # two H200 machines differ by about 4%
+
+
+def summarise(board: Board, benchmarks: Sequence[Benchmark], bootstrap_seed: int) -> Summary:
+    """The summary of a passed run that has every scored case and a baseline."""
+    scored = score([benchmark.samples() for benchmark in benchmarks], bootstrap_seed)
+    return Summary(
+        passed=True,
+        speedup=scored.speedup,
+        speedup_ci=scored.interval,
+        score_us=board.baseline_us / scored.speedup,
+        measured_baseline_us=scored.baseline_total_us,
+    )
+
+
+def share_of_floor(benchmarks: Sequence[Benchmark]) -> float:
+    """The score as a share of what kernels running exactly at their floors would score."""
+
+    def share(cases: list[Benchmark]) -> float:
+        floor = sum(b.case.weight * b.speed_of_light_ns for b in cases)
+        return floor / sum(b.case.weight * b.median_ns for b in cases)
+
+    loads = dict.fromkeys(b.case.load for b in benchmarks)
+    return statistics.geometric_mean(share([b for b in benchmarks if b.case.load == load]) for load in loads)
+
+
+def floor_fault(board: Board, benchmark: Benchmark) -> str | None:
+    least_ns = Work(benchmark.bytes * board.incompressible_share, benchmark.flops).floor_ns
+    if benchmark.median_ns >= least_ns:
+        return None
+    return f"{benchmark.median_ns / 1000:.2f} us is faster than the hardware allows ({least_ns / 1000:.2f} us)"
+
+
+def _close(a: float | None, b: float | None) -> bool:
+    """Equal but for the last bits, in which maths libraries differ."""
+    return a is not None and b is not None and math.isclose(a, b, rel_tol=1e-9)
+
+
+def _benchmark_faults(board: Board, case: Case, benchmark: Benchmark) -> Iterator[str]:
+    recorded = benchmark.case.model_dump(exclude={"seed"})
+    if recorded != case.identity:
+        yield f"was run with {recorded}, not {case.identity}"
+    if {len(benchmark.runs_ns), len(benchmark.baseline_runs_ns)} != {case.repetitions}:
+        yield f"needs {case.repetitions} samples of each side"
+    least, work = board.least_work(case), Work(benchmark.bytes, benchmark.flops)
+    if work.bytes < least.bytes or work.flops < least.flops or not _close(work.floor_ns, benchmark.speed_of_light_ns):
+        yield "has a floor that does not follow from the work that it needs"
+    if fault := floor_fault(board, benchmark):
+        yield fault
+
+
+def case_faults(board: Board, run: Run) -> Iterator[str]:
+    """Why this is not a complete, passed run of the board."""
+    if not run.summary.passed or run.failure:
+        yield f"the run did not pass: {run.failure or 'its summary says so'}"
+    if run.mode != "full":
+        yield f"this is a {run.mode} run, not a full one"
+    if run.baseline is None:
+        yield "the run has no SGLang baseline"
+    for required, found in ((board.tests, run.tests), (board.scored, run.benchmarks)):
+        names = [record.name for record in found]
+        yield from (f'case "{case.name}" is missing' for case in required if case.name not in names)
+        if len(names) > len(required):
+            yield f"the run has {len(names)} cases where the board has {len(required)}"
+        for record in found:
+            for side, checks in (("", record.checks), ("the baseline's ", record.baseline_checks)):
+                if not checks:
+                    yield f'case "{record.name}": {side}output was not checked'
+                yield from (f'case "{record.name}": {side}{check}' for check in checks if not check.holds)
+    tests = {test.name: test for test in run.tests}
+    for case in board.tests:
+        if case.name in tests and {k: v for k, v in tests[case.name].case.items() if k != "seed"} != case.identity:
+            yield f'case "{case.name}" was not run with {case.identity}'
+    benchmarks = {benchmark.name: benchmark for benchmark in run.benchmarks}
+    for case in board.scored:
+        if case.name in benchmarks:
+            yield from (f'case "{case.name}" {f}' for f in _benchmark_faults(board, case, benchmarks[case.name]))
+
+
+def score_faults(board: Board, run: Run) -> Iterator[str]:
+    """Where the run's figures do not follow from its samples."""
+    if not run.benchmarks or not all(benchmark.baseline_runs_ns for benchmark in run.benchmarks):
+        yield "there are no paired samples to score"
+        return
+    for benchmark in run.benchmarks:
+        for field, value in vars(score_case(benchmark.samples())).items():
+            if not _close(value, recorded := getattr(benchmark, field)):
+                yield f'case "{benchmark.name}": {field} is {recorded}, but the samples give {value}'
+    expected = summarise(board, run.benchmarks, run.bootstrap_seed)
+    for field in ("speedup", "score_us", "measured_baseline_us"):
+        if not _close(value := getattr(expected, field), recorded := getattr(run.summary, field)):
+            yield f"{field} is {recorded}, but the samples give {value}"
+    if not all(map(_close, expected.speedup_ci or (), run.summary.speedup_ci or (None, None))):
+        yield f"speedup_ci is {run.summary.speedup_ci}, but the samples give {expected.speedup_ci}"
+
+
+def gpu_fault(run: Run) -> str | None:
+    gpu = run.machine.gpu if run.machine else None
+    return None if gpu == PUBLISHED_GPU else f"it ran on {gpu or 'no GPU'}, and results are for the {PUBLISHED_GPU}"
+
+
+def baseline_fault(board: Board, measured_us: float) -> str | None:
+    if abs(measured_us / board.baseline_us - 1) <= BASELINE_TOLERANCE:
+        return None
+    return (
+        f"the baseline took {measured_us:.1f} us, over {BASELINE_TOLERANCE:.0%} from the official {board.baseline_us}"
+    )

@@ -1,0 +1,53 @@
+"""What can be known of a submission without running it."""
+
+import ast
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import check_equivalence
+from kernelproof.archive.files import MAX_SUBMISSION_BYTES, read_bytes
+from kernelproof.errors import InputError
+from kernelproof.problems.board import Board
+from kernelproof.problems.registry import find_board
+
+HEADER = re.compile(rb"(?:\xef\xbb\xbf)?# okc: problem=([\w-]+)[ \t]*(?:\r|\n|$)")
+
+
+@dataclass(frozen=True)
+class Submission:
+    path: Path
+    source: bytes
+    board: Board
+
+
+def header_line(board: str) -> str:
+    return f"# okc: problem={board}"
+
+
+def declared_board(source: bytes) -> str | None:
+    match = HEADER.match(source)
+    return match[1].decode() if match else None
+
+
+def _may_define(tree: ast.Module, name: str) -> bool:
+    """Errs towards yes: the worker finds out for certain."""
+    fields = ("name", "id", "asname", "value")
+    return any(getattr(node, field, None) in (name, "*") for node in ast.walk(tree) for field in fields)
+
+
+def read_submission(path: Path) -> Submission:
+    source = read_bytes(path)
+    if len(source) > MAX_SUBMISSION_BYTES:
+        raise InputError(f"{path}: {len(source):,} bytes; a submission may have {MAX_SUBMISSION_BYTES:,}")
+    tree = check_equivalence.parse(source, str(path))
+    if (name := declared_board(source)) is None:
+        raise InputError(f"{path}: the first line must be `{header_line('<board>')}`")
+    try:
+        board = find_board(name)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    for function in board.entry_points:
+        if not _may_define(tree, function):
+            raise InputError(f"{path}: defines no `{function}`, which {board.name} calls")
+    return Submission(path, source, board)

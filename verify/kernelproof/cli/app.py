@@ -1,0 +1,43 @@
+"""The `kernelproof` command."""
+
+import signal
+import sys
+
+import typer
+
+from check_equivalence import SourceError
+from kernelproof.cli import archiving, judging, reading
+from kernelproof.cli.output import print_note
+from kernelproof.errors import InputError, Refusal
+
+app = typer.Typer(
+    help="Audit, judge and publish kernels for the Open Kernel Challenge. "
+    "Exit status: 0 holds, 1 does not hold, 2 wrong call or unreadable input.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    archiving.verify,
+    reading.equivalent,
+    judging.judge,
+    reading.score,
+    archiving.bundle,
+    archiving.publish,
+    reading.compare,
+    reading.boards,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a worker never outlives its parent
+    try:
+        app(prog_name="kernelproof")
+    except (InputError, SourceError, Refusal) as error:
+        print_note(f"kernelproof: {error}")
+        sys.exit(1 if isinstance(error, Refusal) else 2)
+    except OSError as error:
+        print_note(f"kernelproof: {error.filename}: {error.strerror}" if error.filename else f"kernelproof: {error}")
+        sys.exit(2)

@@ -1,0 +1,131 @@
+"""Commands on an archive: `verify`, `bundle` and `publish`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import check_equivalence
+from kernelproof.archive import publish as publishing
+from kernelproof.archive.audit import Audit, audit
+from kernelproof.archive.layout import Entry, find_archive
+from kernelproof.archive.reruns import Reproduction, compare_with_record
+from kernelproof.archive.submission import Submission
+from kernelproof.cli.judging import RUNS, require_writable, run_and_show
+from kernelproof.cli.output import ArchiveOption, JsonFlag, finish, print_json, print_table
+from kernelproof.errors import InputError
+from kernelproof.judge.plan import Options
+from kernelproof.problems.registry import BOARDS, find_board
+from kernelproof.report.tables import Table
+
+
+def _print_audit(found: Audit) -> None:
+    rows = [[link.board or "archive", link.link, link.status, link.detail] for link in found.links]
+    print_table(Table(["Board", "Link", "Status", "Detail"], rows), text_columns=4)
+    if broken := [f"{link.board or 'archive'}: {link.link}" for link in found.links if link.status == "broken"]:
+        print(f"\nBROKEN: {'; '.join(broken)}")
+    else:
+        scores = ", ".join(f"{e.board.name} {e.result.speedup:.3f}x" for e in found.evidence)
+        print(f"\nVERIFIED: {scores} (self-judged)", flush=True)
+
+
+def _rerun(found: Audit, boards: list[str], out: Path, quiet: bool) -> list[Reproduction]:
+    reproductions = []
+    for e in found.evidence:
+        if not boards or e.board.name in boards:
+            # The audit has just shown that submission.py is this program, and these are the recorded bytes.
+            submission = Submission(e.entry.submission, e.judged, e.board)
+            run, _ = run_and_show(submission, Options(needs_baseline=True), out, quiet)
+            reproductions.append(compare_with_record(e.result, run))
+    return reproductions
+
+
+def verify(
+    archive: Annotated[Path | None, typer.Argument(help="Default: this folder, else the installed archive.")] = None,
+    rerun: Annotated[bool, typer.Option("--rerun", help="Then run the published code on this GPU.")] = False,
+    board: Annotated[list[str] | None, typer.Option(help="Rerun only this board.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the reruns' records.")] = RUNS,
+    as_json: JsonFlag = False,
+) -> None:
+    """Audit an archive's chain of evidence. Without --rerun, none of its code is run."""
+    boards = [find_board(name).name for name in board or []]
+    if boards and not rerun:
+        raise InputError("--board chooses what to rerun, so it needs --rerun")
+    root = find_archive(archive)
+    found = audit(root)
+    if missing := set(boards) - {e.board.name for e in found.evidence}:
+        raise InputError(f"{root}: has no result for {', '.join(sorted(missing))}")
+    if rerun and out.suffix == ".json":
+        raise InputError(f"{out}: give --out a folder")
+    if rerun:
+        require_writable(out)
+    if not as_json:
+        _print_audit(found)
+    reruns = _rerun(found, boards, out, quiet=as_json) if rerun and found.holds else []
+    holds = found.holds and all(reproduction.outcome != "not reproduced" for reproduction in reruns)
+    if as_json:
+        print_json({"holds": holds, "links": list(map(asdict, found.links)), "reruns": list(map(asdict, reruns))})
+    else:
+        for reproduction in reruns:
+            print(f"{reproduction.board}: {reproduction.outcome}: {reproduction.detail}")
+    finish(holds)
+
+
+def _currency(source: bytes, published: Path) -> str:
+    if not published.exists():
+        return "unpublished"
+    built = check_equivalence.parse(source, "the bundle")
+    return (
+        "outdated" if check_equivalence.first_difference(built, check_equivalence.parse_file(published)) else "current"
+    )
+
+
+def bundle(
+    board: Annotated[str | None, typer.Argument(help="Default: every board.")] = None,
+    check: Annotated[bool, typer.Option("--check", help="Only say whether the published file is current.")] = False,
+    out: Annotated[Path, typer.Option(help="The folder for <board>.py.")] = Path("build"),
+    archive: Annotated[Path | None, typer.Option(help="The archive that --check reads.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Build one-file submissions from the kernel library."""
+    from kernelproof.archive.bundle import bundle as build  # here, because importing libcst takes longer than an audit
+
+    sources = {chosen.name: build(chosen) for chosen in ([find_board(board)] if board else BOARDS.values())}
+    if check:
+        root = find_archive(archive)
+        outcomes = {name: _currency(source, Entry(root, name).submission) for name, source in sources.items()}
+    else:
+        out.mkdir(parents=True, exist_ok=True)
+        outcomes = {name: str(out / f"{name}.py") for name in sources}
+        for name, source in sources.items():
+            Path(outcomes[name]).write_bytes(source)
+    if as_json:
+        print_json({"boards": [{"name": name, "status" if check else "file": to} for name, to in outcomes.items()]})
+    else:
+        print("\n".join(f"{name}: {outcome}" for name, outcome in outcomes.items()))
+    finish(not check or set(outcomes.values()) == {"current"})
+
+
+def publish(
+    run: Annotated[Path, typer.Argument(metavar="RUN.json")],
+    rerun: Annotated[bool, typer.Option("--rerun", help="Store it as a rerun of the published code.")] = False,
+    archive: ArchiveOption = Path(),
+    team: Annotated[str, typer.Option(help="The author named in the record.")] = "kernelproof",
+    baseline_note: Annotated[str | None, typer.Option(help="Why the baseline is off the official one.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a full, passed H200 run into an archive: all of its files or none."""
+    if not archive.is_dir():
+        raise InputError(f"{archive}: no such folder")
+    if rerun:
+        reproduction = publishing.publish_rerun(run, archive)
+        document = asdict(reproduction)
+        line = f"{reproduction.board}: rerun stored, {reproduction.outcome}: {reproduction.detail}"
+    else:
+        result = publishing.publish(run, archive, team, baseline_note)
+        document, line = result.model_dump(mode="json"), f"{result.problem}: published at {result.speedup:.3f}x"
+    if as_json:
+        print_json(document)
+    else:
+        print(line)

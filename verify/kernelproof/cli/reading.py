@@ -1,0 +1,81 @@
+"""Commands that only read: `equivalent`, `score`, `compare` and `boards`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import check_equivalence
+from kernelproof.archive.files import read_json, read_record, validate
+from kernelproof.archive.records import Run, Timings
+from kernelproof.cli.output import JsonFlag, finish, print_json, print_table
+from kernelproof.errors import InputError
+from kernelproof.problems.registry import BOARDS
+from kernelproof.report.tables import Table, compare_cases, microseconds, times
+from kernelproof.scoring.score import score as score_samples
+
+
+def equivalent(a: Path, b: Path, as_json: JsonFlag = False) -> None:
+    """Say whether two Python files are the same program, apart from comments, docstrings and layout."""
+    difference = check_equivalence.first_difference(check_equivalence.parse_file(a), check_equivalence.parse_file(b))
+    if as_json:
+        print_json({"equivalent": difference is None, "first_difference": difference and difference._asdict()})
+    else:
+        print(check_equivalence.describe(difference, a, b))
+    finish(difference is None)
+
+
+def score(run: Annotated[Path, typer.Argument(metavar="RUN.json")], as_json: JsonFlag = False) -> None:
+    """Recompute case speedups, the score and its interval from a run's raw samples."""
+    document = read_json(run)
+    timings = validate(Timings, document, run)
+    scored = score_samples([timing.samples() for timing in timings.benchmarks], timings.bootstrap_seed)
+    board = BOARDS.get(str(document.get("problem")))
+    score_us = board.baseline_us / scored.speedup if board and len(scored.cases) == len(board.scored) else None
+    cases = [
+        (timing.name or timing.case.load, case) for timing, case in zip(timings.benchmarks, scored.cases, strict=True)
+    ]
+    if as_json:
+        listed = [{"name": name, **asdict(case)} for name, case in cases]
+        print_json({"speedup": scored.speedup, "speedup_ci95": scored.interval, "score_us": score_us, "cases": listed})
+        return
+    rows = [[name, microseconds(c.baseline_ns), microseconds(c.median_ns), times(c.speedup)] for name, c in cases]
+    print_table(Table(["Case", "Baseline (us)", "Time (us)", "Speedup"], rows))
+    low, high = scored.interval
+    print(f"\nspeedup {scored.speedup:.6f}x, 95% interval {low:.4f} to {high:.4f}", end="")
+    print(f", score {score_us:.1f} us" if score_us else "")
+
+
+def compare(a: Path, b: Path, as_json: JsonFlag = False) -> None:
+    """Show two runs of one board case by case."""
+    left, right = read_record(Run, a), read_record(Run, b)
+    if left.problem != right.problem:
+        raise InputError(f"{a} is a run of {left.problem} and {b} of {right.problem}")
+    cases = compare_cases(left, right)
+    if as_json:
+        speedups = {"a_speedup": left.summary.speedup, "b_speedup": right.summary.speedup}
+        print_json({"problem": left.problem, **speedups, "cases": [asdict(case) for case in cases]})
+        return
+    rows = [[case.case, microseconds(case.a_ns), microseconds(case.b_ns), times(case.b_over_a)] for case in cases]
+    print_table(Table(["Case", "A (us)", "B (us)", "B over A"], rows))
+    print(f"\nspeedup: A {times(left.summary.speedup)}, B {times(right.summary.speedup)}")
+
+
+def boards(as_json: JsonFlag = False) -> None:
+    """List the boards. With --json, their cases too."""
+    if as_json:
+        listed = [
+            {
+                "name": board.name,
+                "title": board.title,
+                "baseline_us": board.baseline_us,
+                "tests": [{"name": case.name, **case.identity} for case in board.tests],
+                "scored": [{"name": case.name, **case.identity} for case in board.scored],
+            }
+            for board in BOARDS.values()
+        ]
+        print_json({"boards": listed})
+        return
+    rows = [[b.name, b.title, str(len(b.tests)), str(len(b.scored)), f"{b.baseline_us:.1f}"] for b in BOARDS.values()]
+    print_table(Table(["Board", "Problem", "Tests", "Scored cases", "Official baseline (us)"], rows), text_columns=2)

@@ -1,0 +1,9 @@
+"""The two ways in which a command stops short. Each message is one line that names the cause."""
+
+
+class InputError(Exception):
+    """A wrong call or unreadable input: exit status 2."""
+
+
+class Refusal(Exception):
+    """Readable input that does not hold: exit status 1."""

@@ -1,0 +1,68 @@
+"""Switches Triton 3.6 to its interpreter, with the GPU's arithmetic.
+
+As shipped, the interpreter treats BF16 values as the integers that store them, truncates where a
+GPU rounds, and loses the carry when it rounds to FP8. Each of these would fail a correct kernel.
+"""
+
+import importlib.util
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+TORCH_TYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+}
+
+
+def _convert(data: Any, source: Any, target: Any, rounding: Any = None) -> Any:
+    """Bits of one floating-point type -> bits of another, rounded to nearest even."""
+    raw = torch.from_numpy(np.frombuffer(data.tobytes(), np.uint8).copy())
+    values = raw.view(TORCH_TYPES[source.name]).float().to(TORCH_TYPES[target.name])
+    return values.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
+
+
+def enable() -> None:
+    """Call this before any kernel is defined."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton") is None:
+        return
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    plain_binary_op, plain_dot, plain_cast = builder.binary_op, builder.create_dot, builder.cast_impl
+    plain_patch_tensor = interpreter._patch_lang_tensor
+
+    def widened(x: Any) -> Any:
+        if x.dtype.scalar.name not in TORCH_TYPES:
+            return x
+        return handle(_convert(x.data, x.dtype.scalar, tl.float32).view(np.float32), tl.float32)
+
+    def narrowed(x: Any) -> Any:
+        return handle(_convert(x.data, tl.float32, tl.bfloat16), tl.bfloat16)
+
+    def binary_op(self: Any, a: Any, b: Any, op: Any) -> Any:
+        if a.dtype.scalar != tl.bfloat16:
+            return plain_binary_op(self, a, b, op)
+        result = op(widened(a).data, widened(b).data)
+        return handle(result, tl.int1) if result.dtype == bool else narrowed(handle(result, tl.float32))
+
+    def cast(self: Any, x: Any, target: Any) -> Any:
+        if target.scalar == tl.bfloat16:
+            return narrowed(plain_cast(self, widened(x), tl.float32))
+        return plain_cast(self, widened(x) if x.dtype.scalar == tl.bfloat16 else x, target)
+
+    def patch_tensor(tensor: Any, scope: Any) -> None:
+        plain_patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # as NumPy 2.4 requires
+
+    interpreter._convert_float = _convert
+    interpreter._patch_lang_tensor = patch_tensor
+    builder.binary_op, builder.cast_impl = binary_op, cast
+    builder.create_dot = lambda self, a, b, *rest: plain_dot(self, widened(a), widened(b), *rest)

@@ -1,0 +1,49 @@
+"""The machine that a run is made on."""
+
+import importlib.metadata
+import platform
+import subprocess
+
+import torch
+
+from kernelproof.archive.records import Machine
+from kernelproof.errors import InputError
+
+HOPPER = (9, 0)
+
+
+def hopper_device() -> torch.device:
+    remedy = "`kernelproof judge --device cpu` checks a submission without one"
+    if not torch.cuda.is_available():
+        raise InputError(f"no CUDA GPU is visible to torch {torch.__version__}; {remedy}")
+    if torch.cuda.get_device_capability() != HOPPER:
+        raise InputError(f"the {torch.cuda.get_device_name()} is not a Hopper GPU (H100 or H200); {remedy}")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _driver_version() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.split()[0]
+    except (OSError, IndexError, subprocess.SubprocessError):
+        return None
+
+
+def _triton_version() -> str | None:
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def fingerprint(device: torch.device) -> Machine:
+    on_gpu = device.type == "cuda"
+    return Machine(
+        gpu=torch.cuda.get_device_name(device) if on_gpu else None,
+        driver=_driver_version() if on_gpu else None,
+        cuda=torch.version.cuda,
+        torch=torch.__version__,
+        triton=_triton_version(),
+        python=platform.python_version(),
+        platform=f"{platform.system()} {platform.machine()}",
+    )

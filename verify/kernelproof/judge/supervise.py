@@ -1,0 +1,160 @@
+"""Runs a submission in a worker, within the board's time limits, and writes up the run."""
+
+import importlib.util
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from kernelproof.archive.files import embed, sha256
+from kernelproof.archive.records import FORMAT_VERSION, Failure, Run, Summary
+from kernelproof.archive.submission import Submission
+from kernelproof.errors import InputError
+from kernelproof.judge.messages import Event, Finished, Job, Raised, Ready, Stage, Tested, Timed, Unusable, derive_seed
+from kernelproof.judge.plan import Options, plan
+from kernelproof.judge.process import WorkerDied, WorkerProcess, start_worker
+from kernelproof.judge.verdict import Failed, Verdict
+
+SETUP_LIMIT_S = 1800  # on a fresh machine Marlin alone compiles for seven minutes
+PREPARE_LIMIT_S = 300
+KEPT_OUTPUT_BYTES = 1 << 20
+
+Progress = Callable[[str, int, int], None]  # the stage, cases finished, cases in all
+
+
+@dataclass(frozen=True)
+class Judgement:
+    run: Run
+    notices: list[str]
+    output: str  # the end of what the worker printed
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _events(worker: WorkerProcess, submission: Submission, limit_s: float) -> Iterator[Event]:
+    """The worker's events until it has finished. Any other end is raised as a named failure."""
+    stage = Stage(name="start-up", party="judge")
+    limits = {"set-up": (time.monotonic() + SETUP_LIMIT_S, float(SETUP_LIMIT_S))}
+    while True:
+        limit, (deadline, seconds) = min(limits.items(), key=lambda item: item[1])
+        try:
+            event = worker.next_event(deadline)
+        except TimeoutError:
+            raise Failed("timeout", stage.name, f"{limit} took more than {seconds:g} s") from None
+        except WorkerDied as death:
+            raise Failed("crash", stage.name, str(death)) from None
+        except KeyboardInterrupt:
+            raise Failed("interrupted", stage.name, "stopped by the user") from None
+        match event:
+            case Finished():
+                return
+            case Unusable(message=message):
+                raise InputError(f"{submission.path}: {message}" if stage.party == "submission" else message)
+            case Raised(kind=kind, message=message):
+                raise Failed("baseline" if stage.party == "baseline" else kind, stage.name, message)
+            case Stage(party="submission"):
+                limits = {"the run": limits.get("the run", (time.monotonic() + limit_s, limit_s))}
+                if event.name == "prepare":
+                    limits["prepare"] = (time.monotonic() + PREPARE_LIMIT_S, PREPARE_LIMIT_S)
+        stage = event if isinstance(event, Stage) else stage
+        yield event
+
+
+def _follow(events: Iterator[Event], verdict: Verdict, progress: Progress) -> None:
+    total = len(verdict.plan.tests) + len(verdict.plan.scored)
+    for event in events:
+        match event:
+            case Stage(name=name):
+                progress(name, len(verdict.tests) + len(verdict.benchmarks), total)
+            case Ready():
+                verdict.ready = event
+            case Tested(test=test):
+                verdict.add_test(test)
+            case Timed():
+                verdict.add_timing(event)
+    verdict.require_complete()
+
+
+def _follow_peer(events: Iterator[Event], verdict: Verdict, progress: Progress) -> list[str]:
+    """A peer does not enter the verdict, so whatever goes wrong with it is only a notice."""
+    name, timed = "", 0
+    try:
+        for event in events:
+            match event:
+                case Stage():
+                    progress(event.name, timed, len(verdict.plan.scored))
+                case Ready(rival=rival) if rival:
+                    name = f"{rival.name} {rival.version}"
+                case Timed():
+                    verdict.add_peer_timing(name, event)
+                    timed += 1
+    except Failed as failed:
+        return [f"The peer was not fully timed: {failed.failure}."]
+    except InputError as error:
+        return [f"The peer was not timed: {error}."]
+    return []
+
+
+def _tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - KEPT_OUTPUT_BYTES))
+        return file.read().decode(errors="replace")
+
+
+def judge(submission: Submission, options: Options, progress: Progress = lambda *_: None) -> Judgement:
+    if importlib.util.find_spec("torch") is None:
+        raise InputError('judging needs torch and Triton: run `pip install ".[kernels]"` in the kernelproof checkout')
+    board, submitted_at = submission.board, _now()
+    seed = secrets.randbits(48) if options.seed is None else options.seed
+    verdict = Verdict(board, plan(board, options))
+    limit_s = min(options.time_limit_s or board.time_limit_s, board.time_limit_s)
+    failure: Failure | None = None
+    notices: list[str] = []
+
+    with tempfile.TemporaryDirectory(prefix="kernelproof-") as name:
+        folder = Path(name)
+        judged, log = folder / "submission.py", folder / "output.log"
+        judged.write_bytes(submission.source)  # a copy, so that the recorded bytes are the ones that run
+        job = Job(
+            problem=board.problem,
+            entry_points=board.entry_points,
+            submission=judged,
+            needs_baseline=options.needs_baseline,
+            seed=seed,
+            **vars(verdict.plan),
+        )
+        try:
+            with start_worker(job, folder, log) as worker:
+                _follow(_events(worker, submission, limit_s), verdict, progress)
+        except Failed as failed:
+            failure = failed.failure
+        if options.peer_path and verdict.benchmarks and not failure:
+            with start_worker(job.model_copy(update={"submission": None}), folder, log, options.peer_path) as worker:
+                notices += _follow_peer(_events(worker, submission, limit_s), verdict, progress)
+        output = _tail(log)
+
+    ready, bootstrap_seed = verdict.ready, derive_seed(seed, "bootstrap") % 2**32
+    run = Run(
+        format_version=FORMAT_VERSION,
+        problem=board.name,
+        mode=verdict.plan.mode,
+        submission_sha256=sha256(submission.source),
+        submitted_at=submitted_at,
+        finished_at=_now(),
+        seed=seed,
+        bootstrap_seed=bootstrap_seed,
+        setup=ready.setup if ready else {},
+        machine=ready.machine if ready else None,
+        baseline=ready.rival if ready else None,
+        summary=Summary(passed=False) if failure else verdict.summary(bootstrap_seed),
+        failure=failure,
+        tests=verdict.tests,
+        benchmarks=verdict.benchmarks,
+        judged=embed(submission.source),
+    )
+    return Judgement(run, ([ready.notice] if ready and ready.notice else []) + notices, output)

@@ -1,0 +1,86 @@
+"""Turns a worker's measurements into a verdict."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from kernelproof.archive import rules
+from kernelproof.archive.records import Benchmark, Check, Failure, FailureKind, Overhead, Peer, Summary, Test
+from kernelproof.judge.messages import Ready, Timed
+from kernelproof.judge.plan import Plan
+from kernelproof.problems.board import Board, Work
+from kernelproof.scoring.score import Samples, score_case
+
+
+class Failed(Exception):
+    def __init__(self, kind: FailureKind, stage: str, message: str) -> None:
+        self.failure = Failure(kind=kind, stage=stage, message=message)
+
+
+def _require_right(case: str, checks: list[Check], baseline_checks: list[Check]) -> None:
+    if not checks:
+        raise Failed("wrong", case, "the output was not checked")
+    sides: list[tuple[FailureKind, list[Check]]] = [("wrong", checks), ("baseline", baseline_checks)]
+    for kind, side in sides:
+        for check in side:
+            if not check.holds:
+                raise Failed(kind, case, str(check))
+
+
+@dataclass
+class Verdict:
+    """Collects finished cases, and raises `Failed` at the first that does not hold."""
+
+    board: Board
+    plan: Plan
+    ready: Ready | None = None
+    tests: list[Test] = field(default_factory=list)
+    benchmarks: list[Benchmark] = field(default_factory=list)
+
+    def add_test(self, test: Test) -> None:
+        self.tests.append(test)
+        _require_right(test.name, test.checks, test.baseline_checks)
+
+    def add_timing(self, timed: Timed) -> None:
+        _require_right(timed.name, timed.checks, timed.rival_checks)
+        if min(timed.runs_ns) <= timed.overhead_ns:
+            raise Failed("below floor", timed.name, "a replay took no longer than an empty graph")
+        case = next(case for case in self.plan.scored if case.name == timed.name)
+        times = {
+            "speedup": None,
+            "baseline_ns": None,
+            "median_ns": statistics.median(timed.runs_ns) - timed.overhead_ns,
+        }
+        if timed.rival_runs_ns:
+            times = vars(score_case(Samples("", 1, timed.rival_runs_ns, timed.runs_ns, timed.overhead_ns)))
+        benchmark = Benchmark.model_validate(
+            {
+                **timed.model_dump(include={"name", "runs_ns", "checks", "bytes", "flops"}),
+                **times,
+                "case": case.identity | {"seed": timed.seed},
+                "baseline_runs_ns": timed.rival_runs_ns,
+                "baseline_checks": timed.rival_checks,
+                "replay_overhead": Overhead(overhead_ns=timed.overhead_ns),
+                "speed_of_light_ns": Work(timed.bytes, timed.flops).floor_ns,
+            }
+        )
+        self.benchmarks.append(benchmark)
+        if fault := rules.floor_fault(self.board, benchmark):
+            raise Failed("below floor", timed.name, fault)
+
+    def add_peer_timing(self, name: str, timed: Timed) -> None:
+        benchmark = next(benchmark for benchmark in self.benchmarks if benchmark.name == timed.name)
+        overhead = Overhead(overhead_ns=timed.overhead_ns)
+        benchmark.peer = Peer(name=name, runs_ns=timed.runs_ns, replay_overhead=overhead, checks=timed.checks)
+
+    def require_complete(self) -> None:
+        for planned, finished in ((self.plan.tests, self.tests), (self.plan.scored, self.benchmarks)):
+            names = {record.name for record in finished}
+            for case in planned:
+                if case.name not in names:
+                    raise Failed("crash", case.name, "the worker finished without this case")
+
+    def summary(self, bootstrap_seed: int) -> Summary:
+        """Of a passed run. Only one that has every scored case and a baseline has a score."""
+        if self.ready and self.ready.rival and len(self.benchmarks) == len(self.board.scored):
+            return rules.summarise(self.board, self.benchmarks, bootstrap_seed)
+        return Summary(passed=True)

@@ -1,0 +1,54 @@
+"""The error measures that the boards share."""
+
+import math
+from typing import Any
+
+import torch
+
+from kernelproof.archive.records import Check
+
+ROW_ALLOWANCE = 5
+
+
+def measured(name: str, error: torch.Tensor | float, bound: float) -> Check:
+    value = float(error)
+    if math.isfinite(value):
+        return Check(name=name, error=value, bound=bound)
+    return failed(f"{name} is not finite")
+
+
+def failed(reason: str) -> Check:
+    return Check(name=reason, error=None, bound=0)
+
+
+def form_fault(name: str, found: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> list[Check]:
+    """A failed check if `found` is not a plain tensor of this form, else nothing."""
+    if type(found) is not torch.Tensor:
+        return [failed(f"{name} is a {type(found).__name__}, not a plain torch.Tensor")]
+    for quality, has, wanted in (
+        ("shape", list(found.shape), list(shape)),
+        ("dtype", found.dtype, dtype),
+        ("device", found.device, device),
+    ):
+        if has != wanted:
+            return [failed(f"{name} has {quality} {has}, expected {wanted}")]
+    return []
+
+
+def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp_min(1e-12))
+
+
+def compare(name: str, found: Any, expected: torch.Tensor, tolerance: float) -> list[Check]:
+    """The relative L2 error of the whole tensor, and that of its worst row along the last axis."""
+    if fault := form_fault(name, found, expected.shape, expected.dtype, expected.device):
+        return fault
+    found, expected = found.float(), expected.float()
+    if not found.isfinite().all():
+        return [failed(f"{name} has NaN or infinite values")]
+    row_norms = expected.norm(dim=-1)
+    row_errors = (found - expected).norm(dim=-1) / row_norms.maximum(0.1 * row_norms.mean()).clamp_min(1e-12)
+    return [
+        measured(f"{name} error", relative_error(found, expected), tolerance),
+        measured(f"{name} worst row error", row_errors.max(), ROW_ALLOWANCE * tolerance),
+    ]

@@ -1,0 +1,1 @@
+"""Gated attention over a paged FP8 cache."""

@@ -1,0 +1,88 @@
+"""The attention board's cases and floors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kernelproof.problems.board import LOADS, Board, Case, Work, numbered
+
+HEAD_DIM = 64
+HEADS = {"tp8": (16, 2), "dp": (128, 16)}  # query heads, KV heads
+WINDOW = 2048
+AGENTIC_SPREAD = 0.075
+LAYERS = {"sliding": 46, "full": 16}  # how many of each the model has
+
+
+def attention_work(lengths: Sequence[int], q_len: int, layer: str, heads: str = "tp8") -> Work:
+    q_heads, kv_heads = HEADS[heads]
+    cached = sum(min(length, WINDOW - 1) if layer == "sliding" else length for length in lengths)
+    tokens = len(lengths) * q_len
+    cache_bytes = 2 * (cached + tokens) * kv_heads * HEAD_DIM
+    activation_bytes = 2 * tokens * (3 * q_heads + 2 * kv_heads) * HEAD_DIM  # qkv and gate in, attention out
+    return Work(cache_bytes + activation_bytes, flops=4 * cached * q_len * q_heads * HEAD_DIM)
+
+
+def least_attention_work(case: Case) -> Work:
+    p = case.params
+    shortest = int(p["ctx"] * (1 - AGENTIC_SPREAD)) - 1 if p["spread"] == "agentic" else p["ctx"]
+    return attention_work([shortest] * p["batch"], p["q_len"], p["layer"])
+
+
+def long_context(load: str, layer: str) -> dict[str, Any]:
+    """What the scored cases of this board and the layer's have in common."""
+    batch, q_len = LOADS[load]
+    spread = "agentic" if batch > 1 else "fixed"
+    return {"batch": batch, "ctx": 80_000, "layer": layer, "q_len": q_len, "spread": spread, "page": 1}
+
+
+def _case(batch: int, ctx: int, heads: str, layer: str, **rest: Any) -> dict[str, Any]:
+    return {"batch": batch, "ctx": ctx, "heads": heads, "layer": layer, **rest}
+
+
+BOARD = Board(
+    name="muse_attention_decode",
+    title="FP8 paged attention",
+    baseline_us=3766.3,
+    time_limit_s=900,
+    entry_points=("kernel_fn",),
+    tests=numbered(
+        "test",
+        _case(1, 10, "tp8", "sliding"),
+        _case(3, 2047, "tp8", "sliding"),
+        _case(5, 5000, "tp8", "sliding", q_len=8, spread="mixed", page=1),
+        _case(4, 3000, "tp8", "full"),
+        _case(8, 8192, "dp", "full", spread="mixed"),
+        _case(2, 100_000, "tp8", "full", q_len=8, page=1),
+        _case(4, 6000, "tp8", "sliding", dist="edges", page=1),
+        _case(4, 6000, "tp8", "full", q_len=8, dist="edges"),
+        _case(1, 1_048_576, "tp8", "full", q_len=8),
+        _case(3, 4000, "tp8", "sliding", q_len=8, page=1, kv_scale=0.015625),
+        _case(2, 9000, "tp8", "full", kv_scale=0.015625),
+        _case(4, 80_000, "tp8", "full", spread="mixed", dist="soft"),
+        _case(4, 6000, "tp8", "sliding", q_len=8, dist="soft", page=1),
+        _case(2, 20_000, "dp", "full", q_len=8, dist="soft"),
+        _case(4, 80_000, "tp8", "full", spread="mixed", dist="coherent", page=1),
+        _case(2, 20_000, "dp", "full", q_len=8, dist="coherent"),
+    ),
+    scored=tuple(
+        Case(
+            f"{load} {layer}",
+            {**long_context(load, layer), "heads": "tp8", "dist": "soft" if layer == "sliding" else "coherent"},
+            load,
+            weight,
+            repetitions=100,
+        )
+        for load in LOADS
+        for layer, weight in LAYERS.items()
+    ),
+    small=numbered(
+        "small",
+        _case(1, 10, "tp8", "sliding"),
+        _case(1, 2100, "tp8", "sliding", q_len=8, dist="edges", page=1),
+        _case(2, 300, "tp8", "full", spread="mixed", dist="soft", kv_scale=0.015625),
+        _case(1, 2300, "tp8", "full", q_len=3, dist="coherent", page=1),
+        _case(1, 70, "dp", "full"),
+    ),
+    least_work=least_attention_work,
+    incompressible_share=1.0,
+    problem="kernelproof.problems.muse_attention_decode.problem:Attention",
+)

@@ -1,0 +1,1 @@
+"""The five dense projections of one layer."""

@@ -1,0 +1,62 @@
+"""The projection board's cases and floors."""
+
+from kernelproof.problems.board import LOADS, Board, Case, Work, numbered
+
+SHAPES = {  # [N, K], in the order in which the weights are drawn
+    "qkv_gate": (2304, 8192),
+    "o": (8192, 1024),
+    "pooler": (4096, 8192),
+    "unpooler": (8192, 4096),
+    "router": (256, 8192),
+}
+SMALL_BATCH = 8  # up to here each of the model's GPUs computes only its own slice of the unpooler
+GPUS = 8
+
+
+def output_width(layer: str, m: int, rows: int) -> int:
+    return rows // GPUS if layer == "unpooler" and m <= SMALL_BATCH else rows
+
+
+def work(layer: str, m: int) -> Work:
+    rows, k = SHAPES[layer]
+    n, element_bytes = output_width(layer, m, rows), 4 if layer == "router" else 2
+    return Work(bytes=(n * k + m * n) * element_bytes + 2 * m * k, flops=2 * m * n * k)
+
+
+BOARD = Board(
+    name="muse_bf16_proj",
+    title="BF16 projections",
+    baseline_us=4830.8,
+    time_limit_s=600,
+    entry_points=("prepare", "kernel_fn"),
+    tests=numbered(
+        "test",
+        {"m": 1, "layer": "qkv_gate"},
+        {"m": 7, "layer": "pooler"},
+        {"m": 33, "layer": "o"},
+        {"m": 130, "layer": "unpooler"},
+        {"m": 5, "layer": "unpooler"},
+        {"m": 8, "layer": "router"},
+        {"m": 9, "layer": "router", "dist": "outliers"},
+        {"m": 512, "layer": "qkv_gate", "dist": "outliers"},
+        {"m": 1000, "layer": "unpooler", "dist": "outliers"},
+    ),
+    scored=tuple(
+        Case(f"{load} {layer}", {"m": batch * q_len, "layer": layer}, load, weight=62, repetitions=60)
+        for load, (batch, q_len) in LOADS.items()
+        for layer in SHAPES
+    ),
+    small=numbered(
+        "small",
+        {"m": 1, "layer": "qkv_gate"},
+        {"m": 33, "layer": "o"},
+        {"m": 16, "layer": "pooler"},
+        {"m": 5, "layer": "unpooler"},
+        {"m": 130, "layer": "unpooler", "dist": "outliers"},
+        {"m": 9, "layer": "router", "dist": "outliers"},
+    ),
+    least_work=lambda case: work(case.params["layer"], case.params["m"]),
+    # BF16 weights hold 10.46 bits of 16; the router may be kept as a BF16 pair, which holds about 18 of 32.
+    incompressible_share=0.55,
+    problem="kernelproof.problems.muse_bf16_proj.problem:Projections",
+)

@@ -1,0 +1,1 @@
+"""One whole decoder layer."""

@@ -1,0 +1,65 @@
+"""The layer board's bounds: routing first, then the outputs given that routing."""
+
+from typing import Any
+
+import torch
+
+from kernelproof.archive.records import Check
+from kernelproof.problems.compare import compare, failed, form_fault, measured, relative_error
+from kernelproof.problems.muse_attention_decode.reference import check_new_entries, stored_entries
+from kernelproof.problems.muse_decode_layer.reference import AfterAttention, Layer
+from kernelproof.problems.muse_moe_w4a16.cases import EXPERTS, LOCAL_EXPERTS, TOP_K
+from kernelproof.problems.muse_moe_w4a16.reference import count_local
+from kernelproof.problems.problem import Data
+
+
+def _form_faults(data: Data, output: Any) -> list[Check]:
+    if not isinstance(output, tuple | list) or len(output) != 3:
+        return [failed("the output must be three tensors: the next attention input, the stream and the chosen experts")]
+    shape, device = data["stream"].shape, data["stream"].device
+    faults = [
+        *form_fault("next attention input", output[0], shape, torch.bfloat16, device),
+        *form_fault("residual stream", output[1], shape, torch.float32, device),
+        *form_fault("chosen experts", output[2], (shape[0], TOP_K), torch.int32, device),
+    ]
+    if faults:
+        return faults
+    ids = output[2].sort(dim=1).values
+    if ids.min() < 0 or ids.max() >= EXPERTS or (ids.diff(dim=1) == 0).any():
+        return [failed(f"the chosen experts must lie in 0-{EXPERTS - 1} and differ within a token")]
+    return []
+
+
+def check_routing(ids: torch.Tensor, biased: torch.Tensor, local_start: torch.Tensor) -> list[Check]:
+    ids = ids.long()
+    ranked, best = biased.topk(TOP_K + 1)
+    best, eighth, ninth = best[:, :TOP_K], ranked[:, TOP_K - 1, None], ranked[:, TOP_K, None]
+    best_local = (best - local_start) % EXPERTS
+    is_missed = (best_local < LOCAL_EXPERTS) & (best[:, :, None] != ids[:, None, :]).all(dim=2)
+    missed_lead = ((ranked[:, :TOP_K] - ninth) * is_missed).max()
+    (experts, routes), (due_experts, due_routes) = count_local((ids - local_start) % EXPERTS), count_local(best_local)
+    return [
+        measured("a chosen expert's score below the 8th best", (eighth - biased.gather(1, ids)).max(), 0.05),
+        measured("a missed local expert's lead over the 9th best", missed_lead, 0.04 if len(ids) > 256 else 0.03),
+        measured("local routes missing", due_routes - routes, 0.08 * due_routes + 4),
+        measured("local experts missing", due_experts - experts, 0.15 * due_experts + 2),
+    ]
+
+
+def check(
+    layer: Layer, data: Data, exact: AfterAttention, with_fp8: AfterAttention, after: Data, output: Any
+) -> list[Check]:
+    if faults := _form_faults(data, output):
+        return faults
+    next_input, stream, ids = output
+    checks = check_routing(ids, layer.biased_scores(exact.h), data["local_start"])
+
+    carried = layer.alpha1 * layer.alpha2 * data["stream"]  # what passes through would hide an error in the rest
+    exact_input, exact_stream = layer.expert_half(exact, ids, data["local_start"])
+    fp8_input, fp8_stream = layer.expert_half(with_fp8, ids, data["local_start"])
+    for name, found, expected, fp8 in (
+        ("residual update", stream - carried, exact_stream - carried, fp8_stream - carried),
+        ("next attention input", next_input, exact_input, fp8_input),
+    ):
+        checks += compare(name, found, expected, min(0.15, max(0.03, 2.5 * relative_error(fp8, expected))))
+    return checks + check_new_entries(stored_entries(data, after), exact.new)

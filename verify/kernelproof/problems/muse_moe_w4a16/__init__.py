@@ -1,0 +1,1 @@
+"""Routed NVFP4 experts with BF16 activations."""

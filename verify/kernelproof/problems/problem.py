@@ -1,0 +1,80 @@
+"""The protocol through which the judge sees a board."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Protocol
+
+import torch
+
+from kernelproof.archive.records import Baseline, Check
+from kernelproof.problems.board import Case, Work
+
+Data = dict[str, Any]
+Weights = dict[str, torch.Tensor]
+
+
+class NotInstalled(Exception):
+    """A baseline or a peer is missing. The message says how to get it."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: torch.device
+    seed: int
+    quick: bool = False
+
+    @property
+    def scaled_down(self) -> bool:
+        return self.device.type == "cpu"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One draw of inputs. Implementations get copies of `data`; the reference alone reads this one."""
+
+    data: Data
+    work: Work
+    check: Callable[[Data, Any], list[Check]]  # an implementation's copy after the call, and what it returned
+
+
+@dataclass(frozen=True)
+class Rival:
+    """Somebody else's implementation: the baseline or a peer."""
+
+    about: Baseline
+    call: Callable[[Data], Any]
+
+
+class Problem(Protocol):
+    weights: Weights | None
+    helpers: Mapping[str, ModuleType]  # modules that the challenge lets a submission import
+    setup: dict[str, Any]  # what was chosen for this run, for the record
+
+    def __init__(self, setting: Setting) -> None: ...
+
+    def draw(self, case: Case, seed: int) -> Trial: ...
+
+    def baseline(self) -> Rival: ...
+
+    def peer(self) -> Rival | None: ...
+
+
+class Draws:
+    """FP32 random tensors from one seeded generator."""
+
+    def __init__(self, seed: int, device: torch.device | str) -> None:
+        self.device = torch.device(device)
+        self.generator = torch.Generator(self.device).manual_seed(seed)
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device)
+
+    def uniform(self, *shape: int) -> torch.Tensor:
+        return torch.rand(shape, generator=self.generator, device=self.device)
+
+    def integers(self, low: int, high: int, *shape: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        return torch.randint(low, high, shape, generator=self.generator, device=self.device, dtype=dtype)
+
+    def permutation(self, count: int) -> torch.Tensor:
+        return torch.randperm(count, generator=self.generator, device=self.device)

@@ -1,0 +1,40 @@
+"""Makes SGLang's kernel modules importable without its serving stack."""
+
+import importlib.metadata
+import importlib.util
+import sys
+
+import torch
+
+from kernelproof.archive.records import Baseline
+from kernelproof.problems.problem import NotInstalled
+
+BASELINE_VERSION = "0.5.23"  # the first release with the Muse ops, and the closest to the challenge's commit
+PEER_VERSION = "1.0.1"  # ships the best public entry's MoE kernel
+
+# These packages' __init__ files import the whole server. Registered bare, they skip those files,
+# and the kernel modules inside them run unchanged.
+BARE_PACKAGES = (
+    "sgl_kernel",
+    "sglang",
+    "sglang.srt.layers.quantization",
+    "sglang.srt.layers.moe",
+    "sglang.srt.layers.moe.moe_runner",
+    "sglang.srt.layers.moe.moe_runner.triton_utils",
+)
+
+
+def require(version: str = BASELINE_VERSION) -> Baseline:
+    remedy = "`make baseline` installs it (docs/verifying.md)"
+    try:
+        found, kernels = (importlib.metadata.version(name) for name in ("sglang", "sglang-kernel"))
+    except importlib.metadata.PackageNotFoundError:
+        raise NotInstalled(f"SGLang {version} is not installed; {remedy}") from None
+    if found != version:
+        raise NotInstalled(f"SGLang {found} is installed where {version} is needed; {remedy}")
+    for name in BARE_PACKAGES:
+        if name not in sys.modules:
+            if (spec := importlib.util.find_spec(name)) is None:
+                raise NotInstalled(f"SGLang {version} lacks {name}; {remedy}")
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+    return Baseline(name="SGLang", version=version, libraries={"sglang-kernel": kernels, "torch": torch.__version__})

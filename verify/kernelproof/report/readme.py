@@ -1,0 +1,63 @@
+"""The generated figures in an archive's READMEs.
+
+Audits regenerate this text and compare it, so its wording is part of the record format: archives
+of one format version must always give the same text.
+"""
+
+import re
+from collections.abc import Sequence
+
+from kernelproof.archive.records import Result, Run
+from kernelproof.report.tables import Table, case_table, peer_summary
+
+BEGIN, END = "<!-- figures: written by `kernelproof publish` -->", "<!-- end of figures -->"
+BLOCK = re.compile(f"{re.escape(BEGIN)}\n(.*?)\n?{re.escape(END)}", re.DOTALL)
+
+
+def find_figures(text: str) -> str | None:
+    blocks = BLOCK.findall(text)
+    return blocks[0] if len(blocks) == 1 else None
+
+
+def with_figures(text: str, figures: str) -> str:
+    block = f"{BEGIN}\n{figures}\n{END}"
+    return BLOCK.sub(lambda _: block, text, count=1) if BLOCK.search(text) else f"{text.rstrip()}\n\n{block}\n"
+
+
+def _markdown(table: Table) -> str:
+    rule = ["---"] + ["--:"] * (len(table.header) - 1)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [table.header, rule, *table.rows])
+
+
+def _interval(result: Result) -> str:
+    return "{:.3f} to {:.3f}".format(*result.speedup_ci95)
+
+
+def archive_figures(results: Sequence[Result]) -> str:
+    header = ["Board", "Speedup over SGLang", "95% interval", "Share of the floor", "Baseline, ours / official (us)"]
+    rows = [
+        [
+            f"[{result.problem}](boards/{result.problem}/README.md)",
+            f"**{result.speedup:.3f}x**",
+            _interval(result),
+            f"{result.share_of_floor:.0%}",
+            f"{result.measured_baseline_us:.1f} / {result.baseline_us:.1f}",
+        ]
+        for result in sorted(results, key=lambda result: result.problem)
+    ]
+    return f"{_markdown(Table(header, rows))}\n\nSelf-judged on an H200 under the challenge's protocol."
+
+
+def board_figures(result: Result, run: Run) -> str:
+    drift = result.measured_baseline_us / result.baseline_us - 1
+    lines = [
+        f"**{result.speedup:.3f}x** {result.baseline.name} {result.baseline.version}"
+        f" (95% interval {_interval(result)}), a score of {result.score_us:.1f} us"
+        f" and {result.share_of_floor:.0%} of the floor.",
+        f"Self-judged on an {result.gpu} under the challenge's protocol, {result.finished_at[:10]}.",
+        f"The baseline's total was {result.measured_baseline_us:.1f} us;"
+        f" the official one is {result.baseline_us:.1f} us ({drift:+.1%}).",
+        result.baseline_note,
+        peer_summary(run),
+    ]
+    return "\n".join(filter(None, lines)) + "\n\n" + _markdown(case_table(run))
