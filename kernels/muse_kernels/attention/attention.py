@@ -10,6 +10,6 @@ from muse_kernels.attention.tilings import attention_tiling
 def gated_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> torch.Tensor:
     """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place."""
     requests, q_len, _ = qkv.shape
-    _, page, kv_heads, _ = cache.keys.shape
+    _, page, kv_heads, _ = cache.k.shape
     most_keys = rule.window or cache.page_table.shape[1] * page
     return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys))

@@ -124,8 +124,8 @@ def _attend_to_run(
         position = first + tl.arange(0, tiling.keys)
         cache_row = tl.load(pages + position // shape.page, position < end, 0) * shape.page + position % shape.page
         at = (cache_row.to(tl.int64) * HEAD_BLOCKS + head_block)[:, None] * WIDTH + tl.arange(0, WIDTH)
-        keys = tl.load(cache.keys + at, (position < end)[:, None], 0.0)
-        values = tl.load(cache.values + at, (position < end)[:, None], 0.0)
+        keys = tl.load(cache.k + at, (position < end)[:, None], 0.0)
+        values = tl.load(cache.v + at, (position < end)[:, None], 0.0)
         scores = tl.dot(q, keys.to(q.dtype).T)
         if shape.window:
             is_visible = (position < end) & (position > (length + draft - shape.window)[:, None])
@@ -178,8 +178,8 @@ def _attend_to_new_tokens(
 
         at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)
         is_stored = ((draft == own_draft) & (first_head % GROUP == 0))[:, None]
-        tl.store(cache.keys + at, keys, is_stored)
-        tl.store(cache.values + at, values, is_stored)
+        tl.store(cache.k + at, keys, is_stored)
+        tl.store(cache.v + at, values, is_stored)
 
         scores = tl.where(is_visible, tl.sum(q[:, None, :] * keys.to(tl.float32), 2), -float("inf"))
         weights, decay, best, total = _softmax_step(scores, score_scale * key_scale, best, total)
@@ -247,7 +247,7 @@ def general_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: AttentionTiling
 ) -> torch.Tensor:
     requests, q_len, _ = qkv.shape
-    _, page, kv_heads, _ = cache.keys.shape
+    _, page, kv_heads, _ = cache.k.shape
     heads = requests * q_len * kv_heads * GROUP.value
     token_block = min(8, triton.next_power_of_2(q_len))
     runs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads

@@ -13,8 +13,8 @@ LOG2_E = 1.4426950408889634
 
 
 class PagedCache(NamedTuple):
-    keys: torch.Tensor  # E4M3 [pages, page size, KV heads, 64]
-    values: torch.Tensor
+    k: torch.Tensor  # E4M3 [pages, page size, KV heads, 64]
+    v: torch.Tensor
     key_scale: torch.Tensor  # FP32 []; stored value * scale = real value
     value_scale: torch.Tensor
     page_table: torch.Tensor  # int32 [requests, most pages]

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.launch import wait_for_inputs
-from muse_kernels.moe.general_layout import CHUNK, PLANE, PlanarMatrices, decode_plane, pack_planar, planar_order
-from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, SCALE_RAISE, Nvfp4Matrices, Routes
+from muse_kernels.moe.general_layout import CHUNK, PLANE, PlanarMatrices, decode_plane, decode_scales, pack_planar, planar_order
+from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Nvfp4Matrices, Routes
 
 
 class PlanarExperts(NamedTuple):
@@ -40,8 +40,8 @@ LARGE_EXPERT_TILING = ExpertTiling(routes=64, gate_up_rows=128, down_rows=128, s
 
 def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: torch.Tensor) -> PlanarExperts:
     hidden, inner = down.codes.shape[1], gate_up.codes.shape[1] // 2
-    if hidden % CHUNK.value or inner % CHUNK.value:
-        raise ValueError(f"the experts' widths must be multiples of {CHUNK.value}, not {hidden} and {inner}")
+    if hidden % (2 * CHUNK.value) or inner % (2 * CHUNK.value):
+        raise ValueError(f"the experts' widths must be multiples of {2 * CHUNK.value}, not {hidden} and {inner}")
     # Each gate row lies beside its up row, in the order in which the down projection reads them.
     channels = planar_order(inner, gain.device)
     paired_rows = torch.stack([channels, channels + inner], dim=1).flatten()
@@ -117,16 +117,16 @@ def _expert_gemm_kernel(
     route = tl.load(lists + expert * routes + first + tl.arange(0, ROUTES), is_route, 0).to(tl.int64)
     inputs = x + (route // ROUTES_PER_INPUT * K)[None, :] + tl.arange(0, PLANE)[:, None]
     band = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * PLANE + tl.arange(0, PLANE)
-    scales = matrices.scales + expert.to(tl.int64) * (N * K // SCALE_BLOCK) + band
+    scales = matrices.scales + expert.to(tl.int64) * (N * K // SCALE_BLOCK // 2) + band
     words = matrices.words + expert.to(tl.int64) * (N * K // 4) + band
 
     total = tl.zeros([ROWS, ROUTES], tl.float32)
-    for chunk in range(K // CHUNK):
-        raised = (tl.load(scales + chunk * N * PLANE).to(tl.float32) * SCALE_RAISE).to(tl.bfloat16)
-        for word in tl.static_range(4):
-            packed = tl.load(words + (4 * chunk + word) * N * PLANE)
+    for step in range(K // (2 * CHUNK)):
+        scale_words = tl.load(scales + step * N * PLANE)
+        for word in tl.static_range(8):
+            packed, raised = tl.load(words + (8 * step + word) * N * PLANE), decode_scales(scale_words, word // 4)
             for code in tl.static_range(4):
-                plane = tl.load(inputs + chunk * CHUNK + (4 * word + code) * PLANE, is_route[None, :], 0.0)
+                plane = tl.load(inputs + (32 * step + 4 * word + code) * PLANE, is_route[None, :], 0.0)
                 total = tl.dot(decode_plane(packed, raised, code), plane, total)
 
     result = total.T * tl.load(matrices.factors + expert)

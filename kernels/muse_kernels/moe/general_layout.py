@@ -3,6 +3,7 @@
 Decoding is elementwise, so that Triton can do it in the MMA's own registers. For that, K is
 taken in chunks of 16 blocks, and each chunk is transposed: plane p holds element p of every
 block. A plane then has the shape of the chunk's scales, and one 16-bit word holds four planes.
+Scales are 16-bit words too, two chunks to a word: Triton sends 8-bit operands through shared memory.
 """
 
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.launch import INTERPRETED
-from muse_kernels.moe.problem import PRODUCT_CORRECTION, SCALE_BLOCK, Nvfp4Matrices, unpack_nibbles
+from muse_kernels.moe.problem import PRODUCT_CORRECTION, SCALE_BLOCK, SCALE_RAISE, Nvfp4Matrices, unpack_nibbles
 
 PLANE = tl.constexpr(16)  # blocks in a chunk
 CHUNK = tl.constexpr(256)
@@ -23,7 +24,7 @@ CODE_BITS = ((15, 8, 7, 6), (12, 5, 4, 3), (9, 2, 1, 0), (14, 13, 11, 10))
 
 class PlanarMatrices(NamedTuple):
     words: torch.Tensor  # int16 [experts, chunks, 4, n, 16]
-    scales: torch.Tensor  # E4M3 [experts, chunks, n, 16]
+    scales: torch.Tensor  # int16 [experts, chunks / 2, n, 16]: an even chunk's E4M3 scale in the low byte
     factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
 
 
@@ -41,11 +42,18 @@ def pack_planar(matrices: Nvfp4Matrices, row_order: torch.Tensor) -> PlanarMatri
                 words |= (nibbles[..., code] >> bit & 1) << place
         return words.short().permute(1, 3, 0, 2)
 
-    scales = matrices.scales.view(torch.uint8)[:, row_order].unflatten(2, (-1, PLANE.value)).transpose(1, 2)
+    scales = matrices.scales.view(torch.uint8)[:, row_order].unflatten(2, (-1, 2, PLANE.value))
+    scales = scales.permute(0, 2, 1, 4, 3).contiguous().view(torch.int16).squeeze(-1)
     words = torch.stack([pack_one(codes) for codes in matrices.codes]).contiguous()
-    return PlanarMatrices(
-        words, scales.contiguous().view(matrices.scales.dtype), matrices.global_scales * PRODUCT_CORRECTION
-    )
+    return PlanarMatrices(words, scales, matrices.global_scales * PRODUCT_CORRECTION)
+
+
+@triton.jit
+def decode_scales(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """One byte of each word: a chunk's scales, raised, as BF16. Exact for zero and subnormal scales too."""
+    byte = words.to(tl.int32) >> 8 * HALF
+    lowered = ((byte & 0x80) << 8 | (byte & 0x7F) << 4).to(tl.int16).to(tl.bfloat16, bitcast=True)  # by 2^120
+    return (lowered.to(tl.float32) * 2.0**120 * SCALE_RAISE).to(tl.bfloat16)
 
 
 @triton.constexpr_function

@@ -14,7 +14,7 @@ from kernelproof.problems.problem import Rival, Setting, Trial
 
 class Projections:
     def __init__(self, setting: Setting) -> None:
-        self.weights = make_weights(setting.device, shrink=16 if setting.scaled_down else 1)
+        self.weights = make_weights(setting.device, shrink=8 if setting.scaled_down else 1)
         self.helpers: dict[str, Any] = {}
         self.setup = {"weight_seed": WEIGHT_SEED}
 

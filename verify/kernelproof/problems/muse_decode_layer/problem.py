@@ -27,7 +27,7 @@ QUICK_ROUTER_TRIES = 200
 
 class DecoderLayer:
     def __init__(self, setting: Setting) -> None:
-        self.device, self.hidden = setting.device, HIDDEN // 16 if setting.scaled_down else HIDDEN
+        self.device, self.hidden = setting.device, HIDDEN // 8 if setting.scaled_down else HIDDEN
         self.weights = make_weights(self.device, self.hidden)
         self.reference = Layer(self.weights)
         self.helpers = {"nvfp4": nvfp4}

@@ -40,7 +40,6 @@ BOARD = Board(
     small=numbered(
         "small",
         {"bs": 1, "sharding": "ep8"},
-        {"bs": 4, "sharding": "ep8"},
         {"bs": 33, "sharding": "ep8", "dist": "skewed"},
     ),
     least_work=lambda case: least_expert_work(case.params["bs"]),

@@ -20,7 +20,7 @@ def _call(experts: Callable[..., torch.Tensor], data: Data) -> torch.Tensor:
 
 class MixtureOfExperts:
     def __init__(self, setting: Setting) -> None:
-        self.device, self.width = setting.device, WIDTH // 16 if setting.scaled_down else WIDTH
+        self.device, self.width = setting.device, WIDTH // 8 if setting.scaled_down else WIDTH
         self.weights = make_weights(self.device, self.width)
         self.reference = Experts(self.weights, self.weights["post_norm_w"])
         self.helpers = {"nvfp4": nvfp4}

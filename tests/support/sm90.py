@@ -1,0 +1,59 @@
+"""Compiles kernels for Hopper on a machine with no GPU."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import JITFunction
+
+
+class _CompileOnlyDriver:
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device=None):
+        return 0
+
+
+@dataclass
+class Launch:
+    compiled: object
+    grid: tuple
+    arguments: dict
+
+    def _cuobjdump(self, flag):
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(self.compiled.asm["cubin"])
+            cubin.flush()
+            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, cubin.name], text=True)
+
+    def sass(self):
+        return self._cuobjdump("-sass")
+
+    def registers_and_spills(self):
+        return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", self._cuobjdump("-res-usage")).groups()))
+
+
+@contextlib.contextmanager
+def compiling(on_launch):
+    """Inside, every kernel launch compiles for sm_90 and is handed to `on_launch` instead of a GPU."""
+    real_run, real_driver = JITFunction.run, triton.runtime.driver._active
+
+    def run(self, *args, grid, warmup, **options):
+        compiled = real_run(self, *args, grid=grid, warmup=True, **options)
+        on_launch(Launch(compiled, tuple(grid), dict(zip(self.arg_names, args, strict=False))))
+
+    triton.runtime.driver.set_active(_CompileOnlyDriver())
+    JITFunction.run = run
+    try:
+        yield
+    finally:
+        JITFunction.run = real_run
+        triton.runtime.driver.set_active(real_driver)
