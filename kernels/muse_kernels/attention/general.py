@@ -21,12 +21,21 @@ from muse_kernels.attention.problem import (
     rope_frequencies,
 )
 from muse_kernels.attention.rope import sine_and_cosine
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.compile_time import compile_time, padded
+from muse_kernels.hopper.launch import INTERPRETED, wait_for_inputs
 from muse_kernels.hopper.mailbox import collect, post
 from muse_kernels.hopper.scratch import zeroed_scratch
 
 NO_SCORE = tl.constexpr(-1e30)  # a finite start for the running maximum, so that a run with no keys makes no NaN
 PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
+ROUND_TO_E4M3 = tl.constexpr("""{
+.reg .b16 bytes, low, high;
+.reg .b32 halves;
+cvt.rn.satfinite.e4m3x2.f32 bytes, $1, $1;
+cvt.rn.f16x2.e4m3x2 halves, bytes;
+mov.b32 {low, high}, halves;
+cvt.f32.f16 $0, low;
+}""")
 
 
 class AttentionTiling(NamedTuple):
@@ -69,6 +78,16 @@ def _normalised_heads(
         even, odd = x.reshape(x.shape[0], HEAD_DIM // 2, 2).split()
         x = tl.join(even * cosine - odd * sine, even * sine + odd * cosine).reshape(x.shape)
     return x
+
+
+@triton.jit
+def _as_cached(x: tl.tensor) -> tl.tensor:
+    """FP32 rounded to E4M3. As one opaque step, because ptxas 12.8 garbles fresh E4M3 bytes that change layout."""
+    if INTERPRETED:
+        rounded = x.to(tl.float8e4nv).to(tl.float32)
+    else:
+        rounded = tl.inline_asm_elementwise(ROUND_TO_E4M3, "=f,f", [x], tl.float32, True, 1)
+    return rounded
 
 
 @triton.jit
@@ -174,16 +193,16 @@ def _attend_to_new_tokens(
         values = tl.load(
             key_heads[:, None] + shape.kv_heads * HEAD_DIM + tl.arange(0, HEAD_DIM), is_visible[:, None], 0.0
         )
-        keys, values = (keys / key_scale).to(tl.float8e4nv), (values.to(tl.float32) / value_scale).to(tl.float8e4nv)
+        keys, values = _as_cached(keys / key_scale), _as_cached(values.to(tl.float32) / value_scale)
 
         at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)
         is_stored = ((draft == own_draft) & (first_head % GROUP == 0))[:, None]
-        tl.store(cache.k + at, keys, is_stored)
-        tl.store(cache.v + at, values, is_stored)
+        tl.store(cache.k + at, keys.to(tl.float8e4nv), is_stored)
+        tl.store(cache.v + at, values.to(tl.float8e4nv), is_stored)
 
-        scores = tl.where(is_visible, tl.sum(q[:, None, :] * keys.to(tl.float32), 2), -float("inf"))
+        scores = tl.where(is_visible, tl.sum(q[:, None, :] * keys, 2), -float("inf"))
         weights, decay, best, total = _softmax_step(scores, score_scale * key_scale, best, total)
-        attended = attended * decay + tl.sum(weights[:, :, None] * values.to(tl.float32), 1)
+        attended = attended * decay + tl.sum(weights[:, :, None] * values, 1)
     return attended, best, total
 
 
@@ -208,7 +227,7 @@ def _finish_heads(
     value_scale = tl.load(cache.value_scale)
     attended, best, total = _attend_to_new_tokens(token, first_head, qkv, cache, frequencies, score_scale, shape, HEADS)
 
-    split = tl.arange(0, triton.next_power_of_2(tiling.splits))
+    split = tl.arange(0, padded(tiling.splits))
     slot, is_split = (token * Q_HEADS + head)[:, None] * tiling.splits + split, (split < tiling.splits)[None, :]
     log_sum = tl.where(is_split, collect(log_sums + slot, is_split).to(tl.float32, bitcast=True), -float("inf"))
     words = collect(parts + slot[:, :, None] * PART_WORDS + tl.arange(0, PART_WORDS), is_split[:, :, None])
@@ -249,7 +268,7 @@ def general_attention(
     requests, q_len, _ = qkv.shape
     _, page, kv_heads, _ = cache.k.shape
     heads = requests * q_len * kv_heads * GROUP.value
-    token_block = min(8, triton.next_power_of_2(q_len))
+    token_block = min(8, padded(q_len))
     runs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
     part_words = heads * tiling.splits * PART_WORDS.value
     mailbox = zeroed_scratch(part_words + heads * tiling.splits, qkv.device)
@@ -257,8 +276,8 @@ def general_attention(
     _attention_kernel[(runs + heads // tiling.merged_heads,)](
         *(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), mailbox, mailbox[part_words:], out),
         *(cache.page_table.shape[1], runs, rule.score_scale * LOG2_E),
-        Geometry(*map(tl.constexpr, (q_len, kv_heads, page, rule.window, rule.rope_theta != 0, token_block))),
-        AttentionTiling(*map(tl.constexpr, tiling)),
+        compile_time(Geometry(q_len, kv_heads, page, rule.window, rule.rope_theta != 0, token_block)),
+        compile_time(tiling),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         launch_pdl=True,

@@ -3,13 +3,30 @@
 import triton
 
 from muse_kernels.attention.general import AttentionTiling
+from muse_kernels.hopper.compile_time import padded
 
 MERGED_PARTS = 128  # as many as one program holds in registers
+SHORT_CONTEXT = 4096
+
+# (is the context short, is there one new token) -> the most requests that a tiling serves -> the tiling.
+# Here `splits` is for the whole batch, and is shared out among the requests.
+ATTENTION_TILINGS = {
+    (True, True): {2: AttentionTiling(64, 64, stages=1), 32: AttentionTiling(128, 128, stages=5)},
+    (True, False): {
+        2: AttentionTiling(64, 64, stages=1),
+        32: AttentionTiling(128, 64, stages=5, fp8_queries=True),
+    },
+    (False, True): {2: AttentionTiling(128, 128, stages=5), 32: AttentionTiling(528, 128, stages=5, kv_heads=2)},
+    (False, False): {
+        2: AttentionTiling(128, 128, stages=5, fp8_queries=True),
+        32: AttentionTiling(264, 64, stages=5, fp8_queries=True),
+    },
+}
 
 
 def attention_tiling(requests: int, q_len: int, kv_heads: int, most_keys: int) -> AttentionTiling:
-    is_decode = q_len == 1
-    shared_heads = 2 if is_decode and kv_heads % 2 == 0 else 1
-    splits = max(1, min(512 * shared_heads // (requests * kv_heads), triton.cdiv(most_keys, 128), MERGED_PARTS))
-    merged_heads = min(8, MERGED_PARTS // triton.next_power_of_2(splits))
-    return AttentionTiling(splits, keys=64, stages=3, kv_heads=shared_heads, merged_heads=merged_heads)
+    tilings = ATTENTION_TILINGS[most_keys <= SHORT_CONTEXT, q_len == 1]
+    tiling = next((tiling for most, tiling in tilings.items() if requests <= most), tilings[max(tilings)])
+    splits = max(1, min(2 * tiling.splits // (requests * kv_heads), triton.cdiv(most_keys, tiling.keys), MERGED_PARTS))
+    merged_heads = 1 if requests <= 2 else min(8, MERGED_PARTS // padded(splits))
+    return tiling._replace(splits=splits, kv_heads=1 if kv_heads % 2 else tiling.kv_heads, merged_heads=merged_heads)

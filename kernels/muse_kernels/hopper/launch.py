@@ -3,11 +3,17 @@
 Every kernel here calls `wait_for_inputs` before it touches anything but constant weights.
 """
 
+import torch
 import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
-SM_COUNT = 132
+H200_SMS = 132
+
+
+def sm_count(device: torch.device) -> int:
+    """An H200's for a CPU tensor, with which kernels are only compiled."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H200_SMS
 
 
 @triton.jit

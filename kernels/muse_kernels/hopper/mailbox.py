@@ -8,7 +8,15 @@ launch. Collectors come last in their grid, so everything they wait for has alre
 import triton
 import triton.language as tl
 
+from muse_kernels.hopper.launch import INTERPRETED
+
 NEGATIVE_ZERO = tl.constexpr(-(2**31))
+AWAIT_WORD = tl.constexpr("""{
+.reg .pred missing;
+again: setp.eq.s32 missing, $0, 0;
+@missing ld.volatile.global.b32 $0, [$1];
+@missing bra again;
+}""")
 
 
 @triton.jit
@@ -23,6 +31,10 @@ def collect(slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
     words = tl.load(slots, mask, NEGATIVE_ZERO, volatile=True)
     while tl.max((words == 0).to(tl.int32)) != 0:
         words = tl.load(slots, mask, NEGATIVE_ZERO, volatile=True)
-    tl.debug_barrier()  # a small tile is read by several threads, and all must have it before one clears it
+    # Several threads hold copies of a small tile, and the test above saw only one of them. Each
+    # makes sure of its own, and all must have done so before one clears the slots.
+    if not INTERPRETED:
+        words = tl.inline_asm_elementwise(AWAIT_WORD, "=r,l,0", [slots, words], tl.int32, False, 1)
+    tl.debug_barrier()
     tl.store(slots, 0, mask)
     return words

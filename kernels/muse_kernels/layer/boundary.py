@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import wait_for_inputs
 
 BRANCH_EPSILON = tl.constexpr(1e-8)
@@ -41,7 +42,7 @@ def _boundary_kernel(
     HIDDEN: tl.constexpr,
     BRANCH_WIDTH: tl.constexpr,
 ) -> None:
-    channel = tl.arange(0, triton.next_power_of_2(HIDDEN))
+    channel = tl.arange(0, padded(HIDDEN))
     inside = channel < HIDDEN
     branch_gain = tl.load(weights.branch_gain + channel, inside, 0.0)
     alpha, beta = tl.load(weights.alpha + channel, inside, 0.0), tl.load(weights.beta + channel, inside, 0.0)

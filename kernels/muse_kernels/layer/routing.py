@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import wait_for_inputs
 from muse_kernels.moe.problem import Routes
 
@@ -45,7 +46,7 @@ def _choose_experts(
 
 @triton.jit
 def _normalise_input(pooled: tl.tensor, gain: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
-    channel = tl.arange(0, triton.next_power_of_2(WIDTH))
+    channel = tl.arange(0, padded(WIDTH))
     gains = tl.load(gain + channel, channel < WIDTH, 0.0)
     wait_for_inputs()
     at = tl.program_id(0).to(tl.int64) * WIDTH + channel

@@ -11,8 +11,17 @@ import torch
 import triton
 import triton.language as tl
 
+from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import wait_for_inputs
-from muse_kernels.moe.general_layout import CHUNK, PLANE, PlanarMatrices, decode_plane, decode_scales, pack_planar, planar_order
+from muse_kernels.moe.general_layout import (
+    CHUNK,
+    PLANE,
+    PlanarMatrices,
+    decode_plane,
+    decode_scales,
+    pack_planar,
+    planar_order,
+)
 from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Nvfp4Matrices, Routes
 
 
@@ -24,18 +33,16 @@ class PlanarExperts(NamedTuple):
 
 class ExpertTiling(NamedTuple):
     routes: int
-    gate_up_rows: int
-    down_rows: int
+    rows: int
     stages: int
-    warps: int = 4
 
 
 # the most tokens that a tiling serves -> the tiling
 EXPERT_TILINGS = {
-    32: ExpertTiling(routes=16, gate_up_rows=64, down_rows=64, stages=3),
-    256: ExpertTiling(routes=32, gate_up_rows=128, down_rows=128, stages=3),
+    2: ExpertTiling(routes=16, rows=64, stages=3),
+    256: ExpertTiling(routes=16, rows=128, stages=2),
 }
-LARGE_EXPERT_TILING = ExpertTiling(routes=64, gate_up_rows=128, down_rows=128, stages=3)
+LARGE_EXPERT_TILING = ExpertTiling(routes=32, rows=128, stages=2)
 
 
 def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: torch.Tensor) -> PlanarExperts:
@@ -73,7 +80,7 @@ def _list_routes_kernel(
             count += tl.sum(is_ours)
         tl.store(counts + program, count)
     else:
-        at = tl.arange(0, triton.next_power_of_2(HIDDEN))
+        at = tl.arange(0, padded(HIDDEN))
         row = (program - EXPERTS).to(tl.int64) * HIDDEN
         chunks = tl.load(x + row + at, at < HIDDEN).reshape(at.shape[0] // CHUNK, PLANE, SCALE_BLOCK)
         tl.store(planar_x + row + at, chunks.permute(0, 2, 1).reshape(at.shape), at < HIDDEN)
@@ -84,7 +91,7 @@ def _find_tile(
     counts: tl.tensor, EXPERTS: tl.constexpr, ROUTES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's expert, and its range in that expert's list, which is empty for a spare program."""
-    experts = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    experts = tl.arange(0, padded(EXPERTS))
     count = tl.load(counts + experts, experts < EXPERTS, 0)
     tiles = tl.cdiv(count, ROUTES)
     is_before = tl.cumsum(tiles) <= tl.program_id(1)
@@ -148,7 +155,7 @@ def _combine_kernel(
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
 ) -> None:
-    channel, slot = tl.arange(0, triton.next_power_of_2(HIDDEN)), tl.arange(0, triton.next_power_of_2(TOP_K))
+    channel, slot = tl.arange(0, padded(HIDDEN)), tl.arange(0, padded(TOP_K))
     gains = tl.load(gain + channel, channel < HIDDEN, 0.0)
     wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
@@ -160,11 +167,9 @@ def _combine_kernel(
     tl.store(out + token * HIDDEN + channel, tl.sum(z * factor[:, None], 0), channel < HIDDEN)
 
 
-def general_experts(
-    x: torch.Tensor, routes: Routes, weights: PlanarExperts, tiling: ExpertTiling | None = None
-) -> torch.Tensor:
+def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> torch.Tensor:
     (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
-    tiling = tiling or next((t for most, t in EXPERT_TILINGS.items() if tokens <= most), LARGE_EXPERT_TILING)
+    tiling = next((t for most, t in EXPERT_TILINGS.items() if tokens <= most), LARGE_EXPERT_TILING)
     experts, inner, count = len(weights.down.words), weights.gate_up.words.shape[3] // 2, tokens * top_k
     lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
     planar_x, h, y, out = (
@@ -178,15 +183,11 @@ def general_experts(
         x, routes.ids, planar_x, lists, counts, count, experts, hidden, launch_pdl=True
     )
     most_tiles = min(count, experts + count // tiling.routes)
-    for source, matrices, target, rows in (
-        (planar_x, weights.gate_up, h, tiling.gate_up_rows),
-        (h, weights.down, y, tiling.down_rows),
-    ):
+    for source, matrices, target in ((planar_x, weights.gate_up, h), (h, weights.down, y)):
         n, is_gate_up = matrices.words.shape[3], target is h
-        _expert_gemm_kernel[n // rows, most_tiles](
+        _expert_gemm_kernel[n // tiling.rows, most_tiles](
             *(source, matrices, target, lists, counts, count, experts, n, source.shape[1]),
-            *(top_k if is_gate_up else 1, is_gate_up, rows, tiling.routes),
-            num_warps=tiling.warps,
+            *(top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
             num_stages=tiling.stages,
             launch_pdl=True,
         )

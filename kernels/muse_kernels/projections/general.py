@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
+from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import wait_for_inputs
 from muse_kernels.hopper.mailbox import collect, post
 from muse_kernels.hopper.scratch import zeroed_scratch
@@ -70,7 +71,7 @@ def _add_other_splits(total: tl.tensor, mailbox: tl.tensor, mask: tl.tensor, SPL
     if tl.program_id(2) < SPLITS - 1:
         post(slots + tl.program_id(2) * HEIGHT * WIDTH, total.to(tl.int32, bitcast=True), mask)
     else:
-        split = tl.arange(0, triton.next_power_of_2(SPLITS - 1))[:, None, None]
+        split = tl.arange(0, padded(SPLITS - 1))[:, None, None]
         words = collect(slots + split * HEIGHT * WIDTH, mask & (split < SPLITS - 1))
         total += tl.sum(words.to(tl.float32, bitcast=True), 0)
     return total
@@ -92,7 +93,7 @@ def _linear_kernel(
     SPLITS: tl.constexpr,
     WARP_SPLITS: tl.constexpr,
 ) -> None:
-    BAND: tl.constexpr = triton.next_power_of_2(ROWS)
+    BAND: tl.constexpr = padded(ROWS)
     row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
     has_row = (tl.arange(0, BAND) < ROWS) & (row < N * PARTS)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
@@ -115,7 +116,7 @@ def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) 
     tokens, (n, parts, k) = len(x), weight.shape
     out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
     grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows), tiling.splits
-    tile_words = triton.next_power_of_2(tiling.rows) * tiling.tokens if tiling.splits > 1 else 0
+    tile_words = padded(tiling.rows) * tiling.tokens if tiling.splits > 1 else 0
     mailbox = zeroed_scratch(grid[0] * grid[1] * grid[2] * tile_words, x.device)
     _linear_kernel[grid](
         *(x, weight, out, mailbox, tokens, n, k, parts),

@@ -69,12 +69,13 @@ def _parse(name: str, library: Path) -> _Module:
             module.definitions[statement.name.value] = statement
         elif isinstance(small, cst.Import | cst.ImportFrom):
             _record_import(module, small)
-        elif isinstance(small, cst.Assign) and isinstance(target := small.targets[0].target, cst.Name):
-            module.definitions[target.value] = statement
+        elif isinstance(small, cst.Assign):
+            for name_node in m.findall(small.targets[0], m.Name()):
+                module.definitions[cst.ensure_type(name_node, cst.Name).value] = statement
         elif isinstance(small, cst.AnnAssign) and isinstance(small.target, cst.Name):
             module.definitions[small.target.value] = statement
         else:
-            raise InputError(f"{path}: only imports, definitions and assignments to one name can be bundled")
+            raise InputError(f"{path}: only imports, definitions and assignments can be bundled")
     return module
 
 
@@ -115,7 +116,7 @@ class _Bundler:
 
     def sections(self) -> Iterator[str]:
         for module in self.modules.values():
-            used = [node for name, node in module.definitions.items() if self.origins.get(name) == module.name]
+            used = {node: None for name, node in module.definitions.items() if self.origins.get(name) == module.name}
             if used:
                 about = [f"==== {module.name} ====", *(module.tree.get_docstring() or "").splitlines()]
                 banner = "\n".join(f"# {line}".rstrip() for line in about)

@@ -1,0 +1,25 @@
+"""Helpers for what a kernel knows when it is compiled."""
+
+from typing import Any, TypeVar
+
+import triton
+import triton.language as tl
+
+Settings = TypeVar("Settings", bound=tuple)
+
+
+def compile_time(settings: Settings) -> Settings:
+    """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
+    return type(settings)(*map(tl.constexpr, settings))
+
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@tl.core.builtin
+def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
+    """`range` for comprehensions, which Triton unrolls only over tuples."""
+    return tl.tuple([tl.constexpr(index) for index in range(count)])

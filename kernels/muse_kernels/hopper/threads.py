@@ -1,0 +1,128 @@
+"""Gluon, one thread at a time.
+
+The tuned kernels use no block tensors. A scalar that comes out of inline PTX is one register of
+each thread, and a tuple of scalars is an array of registers, so these functions give CUDA's
+programming model: each thread addresses memory itself, and warps branch independently. Gluon's
+own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.compile_time import indices
+
+Registers = gl.tuple  # of scalars
+
+
+@gluon.jit
+def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction whose result `$0` depends on its operands alone."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
+
+
+@gluon.jit
+def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
+
+
+@gluon.jit
+def thread_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %tid.x;", "", ())
+
+
+@gluon.jit
+def lane_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %laneid;", "", ())
+
+
+@gluon.jit
+def as_float(word: gl.tensor) -> gl.tensor:
+    return word.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def as_word(value: gl.tensor) -> gl.tensor:
+    return value.to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def zero_registers(COUNT: gl.constexpr) -> Registers:
+    return [gl.to_tensor(0.0) for _ in indices(COUNT)]
+
+
+@gluon.jit
+def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+
+
+@gluon.jit
+def warp_index() -> gl.tensor:
+    """Through a shuffle, from which the assembler learns that all lanes agree."""
+    return from_lane(thread_index() >> 5, 0)
+
+
+@gluon.jit
+def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
+    """The FP32 `value` of the lane whose index differs in these bits."""
+    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
+
+
+@gluon.jit
+def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
+    for bit in gl.static_range(LOG2_LANES):
+        value += across(value, 1 << bit)
+    return value
+
+
+@gluon.jit
+def running_sum(word: gl.tensor) -> gl.tensor:
+    """The sum over this lane and those below it."""
+    for bit in gl.static_range(5):
+        word = effect(
+            "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
+            ",r,n",
+            (word, 1 << bit),
+        )
+    return word
+
+
+@gluon.jit
+def ballot(condition: gl.tensor) -> gl.tensor:
+    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+
+
+@gluon.jit
+def count_bits(word: gl.tensor) -> gl.tensor:
+    return integer_op("popc.b32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def highest_bit(word: gl.tensor) -> gl.tensor:
+    """Its index, or -1 in a zero word."""
+    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def sync_warp() -> None:
+    effect("bar.warp.sync -1;", "", ())
+
+
+@gluon.jit
+def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Barriers 0 to 7 are left to Gluon."""
+    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
+@gluon.jit
+def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_bf16(words: Registers) -> Registers:
+    """Two FP32 values for each word, the low half first."""
+    values = ()
+    for i in gl.static_range(len(words)):
+        values += (as_float(words[i] << 16), as_float(words[i] & -0x10000))
+    return values

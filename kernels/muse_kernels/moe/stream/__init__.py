@@ -1,0 +1,1 @@
+"""The experts as one persistent, warp-specialised launch that streams their weights."""

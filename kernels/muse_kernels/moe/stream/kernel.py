@@ -1,0 +1,188 @@
+"""The routed experts in one launch of one CTA for each SM.
+
+The time is one read of the active experts' weights, so everything else is arranged to happen
+while that stream runs. CTAs draw items from a queue. One warp requests an item's weights into a
+ring; sixteen warps decode them in registers, straight into wgmma's A operand. Down items follow
+gate-and-up items in the same queue, so their weights arrive while their inputs are still being
+made. CTAs that find the queue empty finish the tokens.
+"""
+
+from typing import NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.barriers import (
+    BARRIER_BYTES,
+    advanced,
+    arrive_as_warp,
+    init_barrier,
+    init_ring,
+    publish_to_async_units,
+)
+from muse_kernels.hopper.compile_time import compile_time
+from muse_kernels.hopper.launch import sm_count, wait_for_inputs
+from muse_kernels.hopper.memory import load_global, reserve_shared, shared_base, store_shared
+from muse_kernels.hopper.scratch import zeroed_scratch
+from muse_kernels.hopper.threads import Registers, as_float, from_lane, lane_index, thread_index, warp_index
+from muse_kernels.moe.problem import Nvfp4Matrices, Routes
+from muse_kernels.moe.stream.helpers import fetch_activations, fetch_weights, signal_progress, start_rings
+from muse_kernels.moe.stream.layout import StreamMatrices, operand_order, pack_bands, scale_bytes_for
+from muse_kernels.moe.stream.plan import (
+    CONSUMER_WARPS,
+    FINISHED,
+    FINISHED_PER_TILE,
+    TICKET_SLOTS,
+    TOP_K,
+    WARPGROUPS,
+    StreamBuffers,
+    StreamPlan,
+    StreamTiling,
+    plan_stream,
+)
+from muse_kernels.moe.stream.products import multiply_item
+from muse_kernels.moe.stream.schedule import await_ticket, item_for, load_route_ids, mark_routes, read_schedule
+from muse_kernels.moe.stream.tokens import finish_token, gather_tokens, load_token
+
+STREAM_WIDTHS = (1024, 2048, 3072, 4096)
+MOST_STREAM_EXPERTS = 32  # one to a lane
+MOST_STREAM_TOKENS = 512  # in one launch
+
+# the most tokens that a tiling serves -> the tiling
+STREAM_TILINGS = {
+    1: StreamTiling(1, 1, 1, stages=3),
+    8: StreamTiling(8, 2, 1),
+    32: StreamTiling(16, 2, 2),
+    MOST_STREAM_TOKENS: StreamTiling(32, 4, 4, interleaved=True),
+}
+
+
+class StreamExperts(NamedTuple):
+    gate_up: StreamMatrices
+    down: StreamMatrices
+    gain: torch.Tensor
+    inner: int
+    scale_bytes: int
+
+
+def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: torch.Tensor) -> StreamExperts | None:
+    """None for weights that this kernel does not serve."""
+    (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
+    up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
+    if not (
+        hidden in STREAM_WIDTHS
+        and inner in STREAM_WIDTHS
+        and experts <= MOST_STREAM_EXPERTS
+        and up_bytes
+        and down_bytes
+    ):
+        return None
+    # A thread owns rows g and g + 8: a gate row and its up row, or two adjacent output channels.
+    channels = operand_order(inner, gain.device).view(-1, 8)
+    up_rows = torch.stack([channels, channels + inner], dim=1).flatten()
+    down_rows = torch.arange(hidden, device=gain.device).view(-1, 8, 2).transpose(1, 2).flatten()
+    scale_bytes = max(up_bytes, down_bytes)
+    return StreamExperts(
+        pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), gain, inner, scale_bytes
+    )
+
+
+@gluon.jit
+def _consume(
+    ids: Registers, token_ids: gl.tensor, granule: Registers, buffers: StreamBuffers, plan: StreamPlan
+) -> None:
+    warp, is_expert = warp_index(), lane_index() < plan.experts
+    up_factors = load_global(buffers.gate_up.factors + lane_index(), is_expert, (0,))[0]
+    down_factors = load_global(buffers.down.factors + lane_index(), is_expert, (0,))[0]
+    mark_routes(ids, plan)
+    schedule = read_schedule(plan)
+    gather_tokens(token_ids, granule, schedule, buffers, plan)
+    arrive_as_warp(shared_base() + plan.gathered_barrier)
+
+    stages, tickets = start_rings(plan)
+    ticket = await_ticket(tickets, plan)
+    while ticket < schedule.items:
+        item = item_for(ticket, schedule, plan)
+        factor = as_float(from_lane(gl.where(item.is_down, down_factors, up_factors), item.expert))
+        stages = multiply_item(item, factor, warp, stages, buffers, plan)
+        arrive_as_warp(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES)
+        tickets = advanced(tickets)
+        ticket = await_ticket(tickets, plan)
+
+    # Each CTA draws exactly one ticket past the end, so these number the CTAs in the order that they fall idle.
+    for token in range(ticket - schedule.items, buffers.tokens, gl.num_programs(0)):
+        finish_token(token, schedule, buffers, plan)
+
+
+@gluon.jit
+def _init_shared(plan: StreamPlan) -> None:
+    thread = thread_index()
+    stages, tickets = start_rings(plan)
+    store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
+    init_ring(stages, thread, WARPGROUPS + 1, CONSUMER_WARPS)
+    init_ring(tickets, thread - 32, 1, 1)
+    # The gathered barrier follows the stored ones.
+    is_ours = (thread >= 64) & (thread <= 64 + TICKET_SLOTS)
+    init_barrier(shared_base() + plan.stored_barriers + (thread - 64) * BARRIER_BYTES, CONSUMER_WARPS, is_ours)
+    publish_to_async_units()
+
+
+@gluon.jit
+def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    shared = reserve_shared(plan.shared_bytes)
+    _init_shared(plan)
+    wait_for_inputs()
+    ids = load_route_ids(buffers, plan)
+    token_ids, granule = load_token(gl.program_id(0), buffers, plan)
+    gl.warp_specialize(
+        [
+            (_consume, (ids, token_ids, granule, buffers, plan)),
+            (fetch_weights, (buffers, plan)),
+            (fetch_activations, (buffers, plan)),
+            (signal_progress, (buffers, plan)),
+        ],
+        [1, 1, 1],
+        [64, 64, 64],
+    )
+    shared._keep_alive()
+
+
+def _launch_stream(
+    x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor, tiling: StreamTiling
+) -> None:
+    (tokens, hidden), experts = x.shape, len(weights.down.bands)
+    most_routes = tokens * TOP_K.value
+    mailbox_words = most_routes * hidden // 2
+    counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * FINISHED_PER_TILE.value
+    scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
+    tiled_x, tiled_h = x.new_empty(most_routes, hidden), x.new_empty(most_routes, weights.inner)
+    buffers = StreamBuffers(
+        x,
+        routes,
+        weights.gate_up,
+        weights.down,
+        weights.gain,
+        tiled_x,
+        tiled_h,
+        scratch,
+        scratch[mailbox_words:],
+        out,
+        tokens,
+    )
+    plan = plan_stream(tokens, hidden, weights.inner, experts, weights.scale_bytes, tiling)
+    _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
+
+
+def stream_experts(
+    x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling | None = None
+) -> torch.Tensor:
+    """A token's experts must differ from one another."""
+    if routes.ids.shape[1] != TOP_K.value:
+        raise ValueError(f"the streaming experts take {TOP_K.value} routes for each token, not {routes.ids.shape[1]}")
+    out = torch.empty_like(x)
+    for first in range(0, len(x), MOST_STREAM_TOKENS):
+        part = slice(first, first + MOST_STREAM_TOKENS)
+        chosen = tiling or next(tiling for most, tiling in STREAM_TILINGS.items() if len(x[part]) <= most)
+        _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], chosen)
+    return out

@@ -1,0 +1,155 @@
+"""How the streaming kernel stores NVFP4 weights, and how a thread decodes them.
+
+A band is 64 rows, one warpgroup's share of a product. It is stored as a header and then one unit
+for every 256 of K, in the order in which the threads read it. Lane 4g + t of each warp owns rows g
+and g + 8 of that warp's 16, and block t of every four. So a thread's codes share few scales, and
+the activations must be in `operand_order`.
+
+A unit is the codes, as [4 quarters, 128 threads, 4 words], and then each thread's eight scales.
+These take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3
+values. The header then has each row's smallest.
+"""
+
+from typing import NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.memory import load_shared, load_shared_byte
+from muse_kernels.hopper.threads import Registers, integer_op
+from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices
+
+BAND_ROWS = gl.constexpr(64)
+UNIT_DEPTH = gl.constexpr(256)
+HEADER_BYTES = gl.constexpr(128)
+CODE_BYTES = gl.constexpr(8192)
+NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
+SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
+RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
+
+# Eight integer operations spread a word over four pairs of BF16, each code on bits 15, 8, 7 and 6.
+# No plain shifts can do that, but these are an invertible map over GF(2), and its inverse is what is stored.
+DECODE_WORD = gl.constexpr("""{
+.reg .b32 a, b, c, d, r, t;
+.reg .b16 upper, lower;
+shf.r.wrap.b32 r, $4, $4, 6;
+and.b32 a, $4, 0x81C081C0;
+shl.b32 t, r, 2;   lop3.b32 b, $4, t, 0x81C081C0, 0x28;
+shl.b32 t, $4, 4;  lop3.b32 c, r, t, 0x81C081C0, 0x28;
+shl.b32 t, $4, 6;  lop3.b32 d, r, t, 0x81C081C0, 0x28;
+mov.b32 {upper, lower}, $5;
+mov.b32 t, {upper, upper};  mul.bf16x2 $0, a, t;  mul.bf16x2 $2, c, t;
+mov.b32 t, {lower, lower};  mul.bf16x2 $1, b, t;  mul.bf16x2 $3, d, t;
+}""")
+# E4M3 bits on 4 to 10 of a BF16 are the scale times 2^-120, subnormal or not.
+RAISE_SCALES = gl.constexpr("""{
+.reg .b32 t, up;
+and.b32 t, $1, 0x07F007F0;
+mov.b32 up, 0x7B807B80;  mul.bf16x2 t, t, up;
+mov.b32 up, 0x7B007B00;  mul.bf16x2 $0, t, up;
+}""")
+
+
+class StreamMatrices(NamedTuple):
+    bands: torch.Tensor  # uint8 [experts, bands, header and units]
+    factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
+
+
+def unit_bytes(scale_bytes: int) -> int:
+    return CODE_BYTES.value + 128 * scale_bytes
+
+
+def operand_order(width: int, device: torch.device) -> torch.Tensor:
+    """For each position along K in shared memory, the channel that it holds."""
+    return torch.arange(width, device=device).view(-1, 4, 8, 2).transpose(1, 2).flatten()
+
+
+def scale_bytes_for(scales: torch.Tensor) -> int | None:
+    """How many bytes a thread's scales need, or None if some are negative or not numbers."""
+    least, most = scales.view(torch.uint8).aminmax(dim=-1)
+    if most.max() > LARGEST_SCALE:
+        return None
+    is_narrow = least.min() >= SMALLEST_NORMAL_SCALE and (most - least).max() < 32
+    return NARROW_SCALE_BYTES if is_narrow else FULL_SCALE_BYTES
+
+
+def decoded_codes(word: int) -> int:
+    """What DECODE_WORD takes from a stored word, as eight nibbles in order."""
+    rotated = (word >> 6 | word << 26) & 0xFFFFFFFF
+    pairs = (word, word ^ rotated << 2, rotated ^ word << 4, rotated ^ word << 6)
+    halves = [pair >> shift for pair in pairs for shift in (0, 16)]
+    return sum((half >> 12 & 8 | half >> 6 & 7) << 4 * i for i, half in enumerate(halves))
+
+
+def _stored_words(device: torch.device) -> torch.Tensor:
+    """`[4, 256]`: the word that decodes to one byte of codes in one place. By Gauss-Jordan elimination."""
+    rows = [(decoded_codes(1 << bit), 1 << bit) for bit in range(32)]
+    for bit in range(32):
+        pivot = rows.pop(next(i for i in range(bit, 32) if rows[i][0] >> bit & 1))
+        rows = [(codes ^ pivot[0], word ^ pivot[1]) if codes >> bit & 1 else (codes, word) for codes, word in rows]
+        rows.insert(bit, pivot)
+    table = [[0] for _ in range(4)]
+    for bit, (_, word) in enumerate(rows):
+        table[bit // 8] += [known ^ word for known in table[bit // 8]]
+    return torch.tensor(table, device=device).int()
+
+
+def _as_bytes(words: torch.Tensor) -> torch.Tensor:
+    """`[bands, units, ...]` words -> `[bands, units, bytes]`."""
+    return words.int().flatten(2).contiguous().view(torch.uint8)
+
+
+def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor:
+    # band, warp, row half, g, unit, quarter, t, word, column half
+    codes = codes.view(-1, 4, 2, 8, codes.shape[1] // 128, 4, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
+    a, b, c, d = (stored_words[place][codes[..., place].int()] for place in range(4))
+    return _as_bytes(a ^ b ^ c ^ d)
+
+
+def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bands' headers and the units' scales. In every word the low half is row g's, and the high one row g + 8's."""
+    scales = scales.long().view(-1, 4, 2, 8, scales.shape[1] // 16, 4, 4)  # band, warp, row half, g, unit, quarter, t
+    least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes == NARROW_SCALE_BYTES)
+    bases = (least << 4) + RAISED_SCALE_BIAS
+    headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16)[:, None])[:, 0]
+    upper, lower = (scales - least).permute(2, 5, 0, 4, 1, 3, 6)  # quarter, band, unit, warp, g, t
+    pairs = upper | lower << 16
+    if scale_bytes == FULL_SCALE_BYTES:
+        return headers, _as_bytes(torch.stack([pairs[0] | pairs[1] << 8, pairs[2] | pairs[3] << 8], dim=-1))
+    word = (pairs[3] & 0x10001) << 3 | pairs[0] << 4 | pairs[1] << 9 | pairs[2] << 14 | pairs[2] >> 18
+    rest = upper[3] >> 1 | lower[3] >> 1 << 4
+    return headers, torch.cat([_as_bytes(word), rest.flatten(2).to(torch.uint8)], dim=2)
+
+
+def pack_bands(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
+    stored_words, experts = _stored_words(row_order.device), []
+    for codes, scales in zip(matrices.codes, matrices.scales.view(torch.uint8), strict=True):
+        headers, unit_scales = _pack_scales(scales[row_order], scale_bytes)
+        units = torch.cat([_pack_codes(codes[row_order], stored_words), unit_scales], dim=2)
+        experts.append(torch.cat([headers, units.flatten(1)], dim=1))
+    return StreamMatrices(torch.stack(experts), matrices.global_scales * PRODUCT_CORRECTION)
+
+
+@gluon.jit
+def load_scales(unit: gl.tensor, thread: gl.tensor, bases: gl.tensor, SCALE_BYTES: gl.constexpr) -> Registers:
+    """For each quarter of a unit, the raised BF16 scales of this thread's two rows."""
+    if SCALE_BYTES == 8:
+        first, second = load_shared(unit + CODE_BYTES + 8 * thread, 2)
+        pairs = (first << 4, first >> 4, second << 4, second >> 4)
+        scales = [integer_op(RAISE_SCALES, ",r", (pair,)) for pair in pairs]
+    else:
+        word, rest = (
+            load_shared(unit + CODE_BYTES + 4 * thread, 1)[0],
+            load_shared_byte(unit + CODE_BYTES + 512 + thread),
+        )
+        third = integer_op("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
+        fourth = (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010)
+        scales = [bases + (pair & 0x01F001F0) for pair in (word, word >> 5, third, fourth)]
+    return scales
+
+
+@gluon.jit
+def decode_word(word: gl.tensor, scales: gl.tensor) -> Registers:
+    """Eight codes -> this thread's A operand for 16 of K, exactly 2^7 too small."""
+    return gl.inline_asm_elementwise(DECODE_WORD, "=r,=r,=r,=r,r,r", [word, scales], (gl.int32,) * 4, True, 1)

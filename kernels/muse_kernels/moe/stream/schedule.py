@@ -1,0 +1,145 @@
+"""Routing, and the items of work that follow from it.
+
+Every CTA works the routing out for itself, which is quicker than waiting for one that did. Each
+expert gets a bit mask of its tokens in shared memory; from those every warp derives the whole
+schedule and keeps it in registers, one expert to a lane.
+
+An item is a few bands of one matrix for one tile of an expert's routes. Items are numbered by
+tickets, all gate-and-up items first, so an item only ever waits for lower tickets.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.barriers import Ring, wait_filled
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import load_global, load_shared, shared_base
+from muse_kernels.hopper.threads import (
+    Registers,
+    ballot,
+    count_bits,
+    effect,
+    from_lane,
+    lane_index,
+    running_sum,
+    sync_threads,
+    thread_index,
+)
+from muse_kernels.moe.stream.layout import BAND_ROWS, UNIT_DEPTH
+from muse_kernels.moe.stream.plan import CONSUMERS, ROUTING_BARRIER, TOP_K, WARPGROUPS, StreamBuffers, StreamPlan
+
+HELPER_THREADS = gl.constexpr(96)
+
+
+class Schedule(NamedTuple):
+    routes: gl.tensor  # of this lane's expert
+    first_route: gl.tensor  # among the routes sorted by expert
+    tiles_end: gl.tensor  # the tiles of this expert and those before it
+    tiles: gl.tensor  # of all experts
+    items: gl.tensor
+
+
+class Item(NamedTuple):
+    is_down: gl.tensor
+    expert: gl.tensor
+    tile: gl.tensor
+    first_route: gl.tensor
+    routes: gl.tensor
+    first_band: gl.tensor
+    bands: gl.tensor
+    k_parts: gl.tensor  # the units along K in each step
+    depth: gl.tensor
+    steps: gl.tensor
+
+
+class Placement(NamedTuple):
+    """Where a token's routes lie, one route to each of the first lanes."""
+
+    local_lanes: gl.tensor  # a bit for each route that is this GPU's
+    first_route: gl.tensor  # of the route's tile
+    routes: gl.tensor  # in that tile
+    column: gl.tensor
+
+
+@gluon.jit
+def load_route_ids(buffers: StreamBuffers, plan: StreamPlan) -> Registers:
+    routes = [thread_index() + i * CONSUMERS for i in indices((plan.mask_words + 1) // 2)]
+    return [load_global(buffers.routes.ids + r, r < buffers.tokens * TOP_K, (-1,))[0] for r in routes]
+
+
+@gluon.jit
+def mark_routes(ids: Registers, plan: StreamPlan) -> None:
+    for i in gl.static_range(len(ids)):
+        token = (thread_index() + i * CONSUMERS) >> 3
+        mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
+        is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
+        effect("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
+
+
+@gluon.jit
+def read_schedule(plan: StreamPlan) -> Schedule:
+    """Every warp of the CTA calls this, the consumers after `mark_routes`."""
+    sync_threads(ROUTING_BARRIER, CONSUMERS + HELPER_THREADS)
+    routes = 0
+    for word in gl.static_range(plan.mask_words):
+        routes += count_bits(load_shared(shared_base() + plan.masks + word * 128 + lane_index() * 4, 1)[0])
+    ends = running_sum(routes | (routes + plan.tile - 1) // plan.tile << 16)
+    tiles = from_lane(ends, 31) >> 16
+    ITEMS_PER_TILE: gl.constexpr = (2 * plan.inner // plan.up_bands + plan.hidden // plan.down_bands) // BAND_ROWS
+    return Schedule(routes, (ends & 0xFFFF) - routes, ends >> 16, tiles, tiles * ITEMS_PER_TILE)
+
+
+@gluon.jit
+def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
+    UP_ITEMS: gl.constexpr = 2 * plan.inner // BAND_ROWS // plan.up_bands
+    DOWN_ITEMS: gl.constexpr = plan.hidden // BAND_ROWS // plan.down_bands
+    is_down = ticket >= schedule.tiles * UP_ITEMS
+    index = gl.where(is_down, ticket - schedule.tiles * UP_ITEMS, ticket).to(gl.uint32)
+    if plan.interleaved:
+        position = (index // schedule.tiles.to(gl.uint32)).to(gl.int32)
+        tile = index.to(gl.int32) - position * schedule.tiles
+    else:
+        tile = gl.where(is_down, index // DOWN_ITEMS, index // UP_ITEMS).to(gl.int32)
+        position = gl.where(is_down, index % DOWN_ITEMS, index % UP_ITEMS).to(gl.int32)
+
+    expert = count_bits(ballot(schedule.tiles_end <= tile))
+    earlier = (tile - schedule.tiles_end + (schedule.routes + plan.tile - 1) // plan.tile) * plan.tile
+    first_route = from_lane(schedule.first_route + earlier, expert)
+    routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    bands = gl.where(is_down, plan.down_bands, plan.up_bands)
+    k_parts = gl.where(is_down, WARPGROUPS // plan.down_bands, WARPGROUPS // plan.up_bands)
+    depth = gl.where(is_down, plan.inner, plan.hidden)
+    steps = depth * bands // (UNIT_DEPTH * WARPGROUPS)
+    return Item(is_down, expert, tile, first_route, routes, position * bands, bands, k_parts, depth, steps)
+
+
+@gluon.jit
+def share_of(warpgroup: gl.tensor, item: Item) -> tuple[gl.tensor, gl.tensor]:
+    """A warpgroup's band, and which unit of each step it takes."""
+    return item.first_band + (warpgroup & item.bands - 1), warpgroup >> (item.bands >> 1)
+
+
+@gluon.jit
+def await_ticket(tickets: Ring, plan: StreamPlan) -> gl.tensor:
+    wait_filled(tickets)
+    return from_lane(load_shared(shared_base() + plan.tickets + 4 * tickets.slot, 1)[0], 0)
+
+
+@gluon.jit
+def load_token_ids(token: gl.tensor, buffers: StreamBuffers) -> gl.tensor:
+    is_route = (token < buffers.tokens) & (lane_index() < TOP_K)
+    return load_global(buffers.routes.ids + token * TOP_K + lane_index(), is_route, (-1,))[0]
+
+
+@gluon.jit
+def place_routes(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Placement:
+    local_lanes, expert = ballot((expert >= 0) & (expert < plan.experts)), expert & 31
+    rank = 0
+    for word in gl.static_range(plan.mask_words):
+        earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
+        rank += count_bits(load_shared(shared_base() + plan.masks + word * 128 + expert * 4, 1)[0] & earlier_tokens)
+    column = rank % plan.tile
+    routes = gl.minimum(from_lane(schedule.routes, expert) - (rank - column), plan.tile)
+    return Placement(local_lanes, from_lane(schedule.first_route, expert) + rank - column, routes, column)

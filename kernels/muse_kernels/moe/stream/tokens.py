@@ -1,0 +1,129 @@
+"""The consumers' work on whole tokens: laying inputs out before the products, and finishing outputs after them.
+
+A token's row is shared out eight channels to a thread.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import load_global, load_shared, shared_base, store_global, store_shared
+from muse_kernels.hopper.threads import (
+    Registers,
+    as_float,
+    as_word,
+    ballot,
+    from_lane,
+    highest_bit,
+    lane_index,
+    pack_bf16,
+    sum_over_lanes,
+    sync_threads,
+    thread_index,
+    unpack_bf16,
+    zero_registers,
+)
+from muse_kernels.moe.problem import POST_NORM_EPSILON
+from muse_kernels.moe.stream.plan import CONSUMER_BARRIER, CONSUMER_WARPS, CONSUMERS, TOP_K, StreamBuffers, StreamPlan
+from muse_kernels.moe.stream.schedule import Schedule, load_token_ids, place_routes
+
+
+@gluon.jit
+def _has_channels(plan: StreamPlan) -> gl.tensor:
+    return thread_index() % CONSUMERS < plan.hidden // 8
+
+
+@gluon.jit
+def load_token(token: gl.tensor, buffers: StreamBuffers, plan: StreamPlan) -> tuple[gl.tensor, Registers]:
+    """The token's experts, and this thread's granule of it in operand order."""
+    pairs = buffers.x + token * plan.hidden + (thread_index() >> 3) * 64 + (thread_index() & 7) * 2
+    exists = (token < buffers.tokens) & _has_channels(plan)
+    return load_token_ids(token, buffers), [load_global(pairs + 16 * block, exists, (0,))[0] for block in indices(4)]
+
+
+@gluon.jit
+def gather_tokens(
+    ids: gl.tensor, granule: Registers, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
+) -> None:
+    """Copies this CTA's tokens into their experts' tiles. The first token has been loaded already."""
+    for token in range(gl.program_id(0), buffers.tokens, gl.num_programs(0)):
+        next_ids, next_granule = load_token(token + gl.num_programs(0), buffers, plan)
+        placed = place_routes(token, ids, schedule, plan)
+        start, lanes = placed.first_route * plan.hidden + placed.column * 8, placed.local_lanes
+        while lanes != 0:
+            lane = highest_bit(lanes)
+            target = buffers.tiled_x + from_lane(start, lane) + thread_index() * from_lane(placed.routes, lane) * 8
+            store_global(target, granule, _has_channels(plan))
+            lanes ^= 1 << lane
+        ids, granule = next_ids, next_granule
+
+
+@gluon.jit
+def _collect_rows(slots: Registers, wanted: Registers) -> tuple[Registers, ...]:
+    """Waits for four words from each of these mailboxes, and clears them. Unwanted rows come back as zeros."""
+    rows = [[gl.to_tensor(0) for _ in indices(4)] for _ in slots]
+    is_waiting = True
+    while is_waiting:
+        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        is_missing = False
+        for i in gl.static_range(len(slots)):
+            is_missing |= wanted[i] & ((rows[i][0] == 0) | (rows[i][1] == 0) | (rows[i][2] == 0) | (rows[i][3] == 0))
+        is_waiting = ballot(is_missing) != 0
+    for i in gl.static_range(len(slots)):
+        store_global(slots[i], (0, 0, 0, 0), wanted[i])
+    return rows
+
+
+@gluon.jit
+def _sum_over_cta(values: Registers, plan: StreamPlan) -> Registers:
+    warp_sums = shared_base() + plan.partial_sums
+    values = [sum_over_lanes(value, 5) for value in values]
+    sync_threads(CONSUMER_BARRIER, CONSUMERS)  # the previous sums have been read
+    for i in gl.static_range(len(values)):
+        store_shared(
+            warp_sums + (i * CONSUMER_WARPS + (thread_index() >> 5)) * 4, (as_word(values[i]),), lane_index() == 0
+        )
+    sync_threads(CONSUMER_BARRIER, CONSUMERS)
+    words = [
+        load_shared(warp_sums + (i * CONSUMER_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))
+    ]
+    return [sum_over_lanes(as_float(word), 4) for word in words]
+
+
+@gluon.jit
+def _gained(words: Registers, gains: Registers) -> tuple[Registers, gl.tensor]:
+    """The row's channels times the gain, and the sum of their squares."""
+    y = unpack_bf16(words)
+    z, squares = [y[c] * as_float(gains[c]) for c in indices(8)], 0.0
+    for c in gl.static_range(8):
+        squares += z[c] * z[c]
+    return z, squares
+
+
+@gluon.jit
+def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """The post-norm and the weighted sum, always from the token's last slot to its first."""
+    channel, has_channels = thread_index() * 8, _has_channels(plan)
+    ids = load_token_ids(token, buffers)
+    weight = load_global(buffers.routes.weights + token * TOP_K + lane_index(), lane_index() < TOP_K, (0,))[0]
+    gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
+    gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
+    placed = place_routes(token, ids, schedule, plan)
+    waiting, total = placed.local_lanes, zero_registers(8)
+    while waiting != 0:
+        slots, wanted, weights = (), (), ()
+        for _ in gl.static_range(plan.finish_routes):
+            lane = highest_bit(waiting) & 31
+            slots += (
+                buffers.y + from_lane(placed.first_route + placed.column, lane) * (plan.hidden // 2) + channel // 2,
+            )
+            wanted += ((waiting != 0) & has_channels,)
+            weights += (as_float(from_lane(weight, lane)),)
+            waiting &= ~(1 << lane)
+        rows = [_gained(words, gains) for words in _collect_rows(slots, wanted)]
+        squares = _sum_over_cta([row[1] for row in rows], plan)
+        for i in gl.static_range(plan.finish_routes):
+            factor = weights[i] * gl.rsqrt(squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON)
+            total = [total[c] + factor * rows[i][0][c] for c in indices(8)]
+    words = [pack_bf16(total[2 * pair], total[2 * pair + 1]) for pair in indices(4)]
+    store_global(buffers.out + token * plan.hidden + channel, words, has_channels)
