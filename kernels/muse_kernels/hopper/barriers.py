@@ -29,7 +29,7 @@ def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, guard: gl.tensor) -> N
 
 @gluon.jit
 def publish_to_async_units() -> None:
-    """Makes what ordinary stores wrote to shared memory visible to copies and to wgmma."""
+    """Orders this thread's ordinary writes to shared memory before later copies."""
     effect("fence.proxy.async.shared::cta;", "", ())
 
 
@@ -57,6 +57,18 @@ def copy_to_shared(
     """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
     PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
     effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+
+
+@gluon.jit
+def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
+    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def arrive_when_copied(barrier: gl.tensor) -> None:
+    """One arrival for each lane, once its granules have landed."""
+    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
 
 
 class Ring(NamedTuple):

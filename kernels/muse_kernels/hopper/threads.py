@@ -6,12 +6,14 @@ programming model: each thread addresses memory itself, and warps branch indepen
 own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
 """
 
+from typing import TypeAlias
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 
-Registers = gl.tuple  # of scalars
+Registers: TypeAlias = gl.tuple  # of scalars
 
 
 @gluon.jit
@@ -24,6 +26,18 @@ def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> 
 def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
+
+
+@gluon.jit
+def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+    """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
+    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def keep_rolled() -> None:
+    """Tells the assembler the same of the loop that this is in."""
+    effect('.pragma "nounroll";', "", ())
 
 
 @gluon.jit
@@ -122,7 +136,4 @@ def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
 @gluon.jit
 def unpack_bf16(words: Registers) -> Registers:
     """Two FP32 values for each word, the low half first."""
-    values = ()
-    for i in gl.static_range(len(words)):
-        values += (as_float(words[i] << 16), as_float(words[i] & -0x10000))
-    return values
+    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]

@@ -38,9 +38,10 @@ def require(version: str = BASELINE_VERSION) -> Baseline:
                 raise NotInstalled(f"SGLang {version} lacks {name}; {remedy}")
             sys.modules[name] = importlib.util.module_from_spec(spec)
     # Importing this replaces one of Triton's functions with one that a submission's kernels could not call.
-    import triton
+    if version == BASELINE_VERSION:
+        import triton
 
-    original = triton.next_power_of_2
-    importlib.import_module("sglang.srt.utils.common")
-    triton.next_power_of_2 = original
+        original = triton.next_power_of_2
+        importlib.import_module("sglang.srt.utils.common")
+        triton.next_power_of_2 = original
     return Baseline(name="SGLang", version=version, libraries={"sglang-kernel": kernels, "torch": torch.__version__})

@@ -2,7 +2,7 @@
 
 Weights and activations have a warp each, because weights depend on nothing and must keep flowing
 while activations are awaited. The third warp makes finished work visible to other CTAs, which
-takes a fence that would otherwise stall a whole warpgroup.
+takes a fence that would otherwise stall the consumers.
 """
 
 from triton.experimental import gluon
@@ -14,6 +14,8 @@ from muse_kernels.hopper.barriers import (
     advanced,
     arrive_as_warp,
     arrive_expecting,
+    arrive_when_copied,
+    copy_granule,
     copy_to_shared,
     filled_barrier,
     released,
@@ -21,21 +23,25 @@ from muse_kernels.hopper.barriers import (
     wait_barrier,
     wait_emptied,
 )
+from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global, shared_base, store_global, store_shared
-from muse_kernels.hopper.threads import ballot, effect, from_lane, lane_index
+from muse_kernels.hopper.threads import Registers, ballot, effect, from_lane, keep_rolled, lane_index, sync_warp
 from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH
 from muse_kernels.moe.stream.plan import (
     DEPARTED,
     FINISHED,
-    FINISHED_PER_TILE,
-    GATHERED,
+    FINISHED_IN_ALL,
     NEXT_TICKET,
+    PIECE_CHANNELS,
+    PIECES,
+    ROW_PADDING,
     TICKET_SLOTS,
-    WARPGROUPS,
     StreamBuffers,
     StreamPlan,
 )
-from muse_kernels.moe.stream.schedule import Item, await_ticket, item_for, read_schedule, share_of
+from muse_kernels.moe.stream.schedule import Item, Schedule, await_ticket, item_for, read_schedule, tile_token
+
+ALL_TILES = gl.constexpr(-1)
 
 
 @gluon.jit
@@ -47,10 +53,8 @@ def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
 
 @gluon.jit
 def _count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
-    """The count before this warp's."""
-    return from_lane(
-        effect("@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;", ",l,b", (counter, lane_index() == 0)), 0
-    )
+    """The count before this warp's, in its first lane. The warp waits for it only where it is used."""
+    return effect("@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;", ",l,b", (counter, lane_index() == 0))
 
 
 @gluon.jit
@@ -62,80 +66,88 @@ def _announce(ticket: gl.tensor, tickets: Ring, plan: StreamPlan) -> Ring:
 
 
 @gluon.jit
-def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: StreamPlan) -> Ring:
-    """Each of the first four lanes fetches for one warpgroup."""
-    warpgroup = lane_index()
-    band, k_part = share_of(warpgroup, item)
+def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: StreamPlan) -> tuple[Ring, gl.tensor]:
+    """A lane for each band. Draws the next ticket on the way, late enough to keep the SMs level."""
+    band, fetches, size = lane_index(), lane_index() < item.bands, item.k_parts * plan.unit_bytes
     matrix = gl.where(item.is_down, buffers.down.bands, buffers.gate_up.bands)
-    band += item.expert * gl.where(item.is_down, plan.hidden // BAND_ROWS, 2 * plan.inner // BAND_ROWS)
-    header = matrix + band.to(gl.int64) * (HEADER_BYTES + item.depth // UNIT_DEPTH * plan.unit_bytes)
-    unit, fetches = header + HEADER_BYTES + k_part * plan.unit_bytes, warpgroup < WARPGROUPS
+    first_band = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS + item.first_band
+    header = matrix + (first_band + band).to(gl.int64) * (HEADER_BYTES + item.steps * size)
+    drawn = 0
     for step in range(item.steps):
+        keep_rolled()
         stage, filled = shared_base() + stages.slot * plan.stage_bytes, filled_barrier(stages)
         wait_emptied(stages)
-        arrive_expecting(filled, plan.unit_bytes + gl.where(step == 0, HEADER_BYTES, 0), fetches)
-        copy_to_shared(stage + warpgroup * plan.unit_bytes, unit, plan.unit_bytes, filled, fetches, plan.once)
+        arrive_expecting(filled, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
         if step == 0:
-            copy_to_shared(
-                stage + plan.headers + warpgroup * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once
-            )
-        unit += item.k_parts * plan.unit_bytes
+            copy_to_shared(stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once)
+        copy_to_shared(stage + band * size, header + HEADER_BYTES + step * size, size, filled, fetches, plan.once)
+        if step == gl.maximum(item.steps - plan.lead, 0):
+            drawn = _count_one(buffers.counters + NEXT_TICKET, "relaxed")
         stages = advanced(stages)
-    return stages
+    return stages, gl.num_programs(0) + from_lane(drawn, 0)
 
 
 @gluon.jit
 def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Takes tickets until they run out. The first one past the end is announced too, and ends the other warps' loops."""
+    """Takes tickets until they run out. The first past the end is announced too, and ends the other warps."""
     stages, tickets = start_rings(plan)
     ticket = gl.program_id(0)
     tickets = _announce(ticket, tickets, plan)
     schedule = read_schedule(plan)
     while ticket < schedule.items:
-        stages = _request_weights(item_for(ticket, schedule, plan), stages, buffers, plan)
-        ticket = gl.num_programs(0) + _count_one(buffers.counters + NEXT_TICKET, "relaxed")
+        stages, ticket = _request_weights(item_for(ticket, schedule, plan), stages, buffers, plan)
         tickets = _announce(ticket, tickets, plan)
 
 
 @gluon.jit
-def _finished_units(item: Item, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
-    """A bit for each 256 of K whose activations are in memory and may be copied."""
-    counter = gl.where(
-        item.is_down, FINISHED + item.tile * FINISHED_PER_TILE + lane_index() % FINISHED_PER_TILE, GATHERED
-    )
-    due = gl.where(
-        item.is_down, 2 * UNIT_DEPTH // (BAND_ROWS * plan.up_bands), gl.minimum(buffers.tokens, gl.num_programs(0))
-    )
+def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
+    """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
+    PIECE_ITEMS: gl.constexpr = 2 * PIECE_CHANNELS // (BAND_ROWS * plan.up_bands)
+    is_piece = lane_index() < PIECES
+    counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
+    due = PIECE_ITEMS * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
-    effect("fence.proxy.async.global;", "", ())
-    return finished
+    sync_warp()
+    return gl.where(finished < 0, ALL_TILES, finished)
+
+
+@gluon.jit
+def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: Item) -> None:
+    """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
+    pitch = 2 * item.k_parts * UNIT_DEPTH + ROW_PADDING
+    target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
+    for first in range(0, item.k_parts * UNIT_DEPTH, PIECE_CHANNELS):
+        keep_rolled()
+        for i in gl.static_range(len(offsets)):
+            is_route, row = 4 * i + (lane_index() >> 3) < item.routes, source + (offsets[i] + first)
+            for line in gl.static_range(PIECE_CHANNELS // 64):
+                copy_granule(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
 
 
 @gluon.jit
 def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
     stages, tickets = start_rings(plan)
     schedule = read_schedule(plan)
-    ticket, finished = await_ticket(tickets, plan), 0
+    ticket, finished = gl.program_id(0), 0
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
-        source = gl.where(item.is_down, buffers.tiled_h, buffers.tiled_x) + item.first_route * item.depth
-        values, needed = item.k_parts * UNIT_DEPTH * item.routes, (1 << item.k_parts) - 1
-        finished = gl.where(item.is_down, 0, finished)
+        if item.is_down:
+            source, own_row = buffers.h, (item.first_route + lane_index()) * plan.inner
+        else:
+            source, own_row = buffers.x, tile_token(item, plan) * plan.hidden
+        offsets = [from_lane(own_row, 4 * i + (lane_index() >> 3)) + (lane_index() & 7) * 8 for i in indices((plan.tile + 3) // 4)]
+        pieces = item.k_parts * UNIT_DEPTH // PIECE_CHANNELS
+        needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
         for _ in range(item.steps):
+            keep_rolled()
             while finished & needed != needed:
-                finished = _finished_units(item, buffers, plan)
-            target, filled = shared_base() + stages.slot * plan.stage_bytes + plan.activations, filled_barrier(stages)
+                finished = _finished_pieces(item, schedule, buffers, plan)
             wait_emptied(stages)
-            arrive_expecting(filled, 2 * values, lane_index() == 0)
-            copy_to_shared(target, source, 2 * values, filled, lane_index() == 0, False)
-            source, needed, stages = source + values, needed << item.k_parts, advanced(stages)
+            _request_rows(shared_base() + stages.slot * plan.stage_bytes + plan.activations, source, offsets, item)
+            arrive_when_copied(filled_barrier(stages))
+            source, needed, stages = source + pieces * PIECE_CHANNELS, needed << pieces, advanced(stages)
         tickets = advanced(tickets)
         ticket = await_ticket(tickets, plan)
-
-
-@gluon.jit
-def _release_one(counter: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard & (lane_index() == 0)))
 
 
 @gluon.jit
@@ -143,16 +155,17 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Also, in the last CTA to leave, resets the counters for the next launch."""
     _, tickets = start_rings(plan)
     schedule = read_schedule(plan)
-    wait_barrier(shared_base() + plan.gathered_barrier, 0)
-    _release_one(buffers.counters + GATHERED, gl.program_id(0) < buffers.tokens)
     ticket = await_ticket(tickets, plan)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
-        unit = item.first_band * BAND_ROWS // (2 * UNIT_DEPTH)
+        piece = FINISHED + item.tile * PIECES + item.first_band * BAND_ROWS // (2 * PIECE_CHANNELS)
+        counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
         wait_barrier(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES, tickets.phase)
-        _release_one(buffers.counters + FINISHED + item.tile * FINISHED_PER_TILE + unit, ~item.is_down)
+        if ~item.is_down:
+            effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, lane_index() < 2))
         tickets = released(tickets)
         ticket = await_ticket(tickets, plan)
-    if _count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
-        for word in range(4 * lane_index(), FINISHED + schedule.tiles * FINISHED_PER_TILE, 128):
+    if from_lane(_count_one(buffers.counters + DEPARTED, "acq_rel"), 0) == gl.num_programs(0) - 1:
+        for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
+            keep_rolled()
             store_global(buffers.counters + word, (0, 0, 0, 0), True)

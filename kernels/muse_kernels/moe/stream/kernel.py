@@ -2,7 +2,7 @@
 
 The time is one read of the active experts' weights, so everything else is arranged to happen
 while that stream runs. CTAs draw items from a queue. One warp requests an item's weights into a
-ring; sixteen warps decode them in registers, straight into wgmma's A operand. Down items follow
+ring; sixteen warps decode them in registers, straight into the MMA's A operand. Down items follow
 gate-and-up items in the same queue, so their weights arrive while their inputs are still being
 made. CTAs that find the queue empty finish the tokens.
 """
@@ -28,14 +28,13 @@ from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import Registers, as_float, from_lane, lane_index, thread_index, warp_index
 from muse_kernels.moe.problem import Nvfp4Matrices, Routes
 from muse_kernels.moe.stream.helpers import fetch_activations, fetch_weights, signal_progress, start_rings
-from muse_kernels.moe.stream.layout import StreamMatrices, operand_order, pack_bands, scale_bytes_for
+from muse_kernels.moe.stream.layout import StreamMatrices, pack_bands, scale_bytes_for
 from muse_kernels.moe.stream.plan import (
     CONSUMER_WARPS,
     FINISHED,
-    FINISHED_PER_TILE,
+    PIECES,
     TICKET_SLOTS,
     TOP_K,
-    WARPGROUPS,
     StreamBuffers,
     StreamPlan,
     StreamTiling,
@@ -43,7 +42,7 @@ from muse_kernels.moe.stream.plan import (
 )
 from muse_kernels.moe.stream.products import multiply_item
 from muse_kernels.moe.stream.schedule import await_ticket, item_for, load_route_ids, mark_routes, read_schedule
-from muse_kernels.moe.stream.tokens import finish_token, gather_tokens, load_token
+from muse_kernels.moe.stream.tokens import finish_token
 
 STREAM_WIDTHS = (1024, 2048, 3072, 4096)
 MOST_STREAM_EXPERTS = 32  # one to a lane
@@ -51,10 +50,10 @@ MOST_STREAM_TOKENS = 512  # in one launch
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
-    1: StreamTiling(1, 1, 1, stages=3),
-    8: StreamTiling(8, 2, 1),
-    32: StreamTiling(16, 2, 2),
-    MOST_STREAM_TOKENS: StreamTiling(32, 4, 4, interleaved=True),
+    1: StreamTiling(1, 2, 2),
+    8: StreamTiling(8, 4, 2),
+    32: StreamTiling(16, 4, 4),
+    MOST_STREAM_TOKENS: StreamTiling(32, 8, 8, interleaved=True),
 }
 
 
@@ -78,10 +77,11 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: to
         and down_bytes
     ):
         return None
-    # A thread owns rows g and g + 8: a gate row and its up row, or two adjacent output channels.
-    channels = operand_order(inner, gain.device).view(-1, 8)
-    up_rows = torch.stack([channels, channels + inner], dim=1).flatten()
-    down_rows = torch.arange(hidden, device=gain.device).view(-1, 8, 2).transpose(1, 2).flatten()
+    # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
+    # rows, or four adjacent output channels, so that it can store whole words.
+    channels = torch.arange(inner, device=gain.device).view(-1, 8, 2).transpose(1, 2)
+    up_rows = torch.stack([channels, channels + inner], dim=2).flatten()
+    down_rows = torch.arange(hidden, device=gain.device).view(-1, 8, 4).transpose(1, 2).flatten()
     scale_bytes = max(up_bytes, down_bytes)
     return StreamExperts(
         pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), gain, inner, scale_bytes
@@ -89,23 +89,19 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: to
 
 
 @gluon.jit
-def _consume(
-    ids: Registers, token_ids: gl.tensor, granule: Registers, buffers: StreamBuffers, plan: StreamPlan
-) -> None:
+def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     warp, is_expert = warp_index(), lane_index() < plan.experts
     up_factors = load_global(buffers.gate_up.factors + lane_index(), is_expert, (0,))[0]
     down_factors = load_global(buffers.down.factors + lane_index(), is_expert, (0,))[0]
     mark_routes(ids, plan)
     schedule = read_schedule(plan)
-    gather_tokens(token_ids, granule, schedule, buffers, plan)
-    arrive_as_warp(shared_base() + plan.gathered_barrier)
 
     stages, tickets = start_rings(plan)
     ticket = await_ticket(tickets, plan)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
         factor = as_float(from_lane(gl.where(item.is_down, down_factors, up_factors), item.expert))
-        stages = multiply_item(item, factor, warp, stages, buffers, plan)
+        stages = multiply_item(item, factor, warp, stages, tickets, buffers, plan)
         arrive_as_warp(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES)
         tickets = advanced(tickets)
         ticket = await_ticket(tickets, plan)
@@ -120,11 +116,10 @@ def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     stages, tickets = start_rings(plan)
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    init_ring(stages, thread, WARPGROUPS + 1, CONSUMER_WARPS)
+    init_ring(stages, thread, 1 + 32, CONSUMER_WARPS)
     init_ring(tickets, thread - 32, 1, 1)
-    # The gathered barrier follows the stored ones.
-    is_ours = (thread >= 64) & (thread <= 64 + TICKET_SLOTS)
-    init_barrier(shared_base() + plan.stored_barriers + (thread - 64) * BARRIER_BYTES, CONSUMER_WARPS, is_ours)
+    summed_or_stored = shared_base() + plan.summed_barriers + (thread - 64) * BARRIER_BYTES
+    init_barrier(summed_or_stored, CONSUMER_WARPS, (thread >= 64) & (thread < 64 + 2 * TICKET_SLOTS))
     publish_to_async_units()
 
 
@@ -134,10 +129,9 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     _init_shared(plan)
     wait_for_inputs()
     ids = load_route_ids(buffers, plan)
-    token_ids, granule = load_token(gl.program_id(0), buffers, plan)
     gl.warp_specialize(
         [
-            (_consume, (ids, token_ids, granule, buffers, plan)),
+            (_consume, (ids, buffers, plan)),
             (fetch_weights, (buffers, plan)),
             (fetch_activations, (buffers, plan)),
             (signal_progress, (buffers, plan)),
@@ -154,22 +148,10 @@ def _launch_stream(
     (tokens, hidden), experts = x.shape, len(weights.down.bands)
     most_routes = tokens * TOP_K.value
     mailbox_words = most_routes * hidden // 2
-    counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * FINISHED_PER_TILE.value
+    counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
-    tiled_x, tiled_h = x.new_empty(most_routes, hidden), x.new_empty(most_routes, weights.inner)
-    buffers = StreamBuffers(
-        x,
-        routes,
-        weights.gate_up,
-        weights.down,
-        weights.gain,
-        tiled_x,
-        tiled_h,
-        scratch,
-        scratch[mailbox_words:],
-        out,
-        tokens,
-    )
+    h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
+    buffers = StreamBuffers(x, routes, weights.gate_up, weights.down, weights.gain, h, scratch, counters, out, tokens)
     plan = plan_stream(tokens, hidden, weights.inner, experts, weights.scale_bytes, tiling)
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
 

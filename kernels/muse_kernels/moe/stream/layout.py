@@ -1,13 +1,13 @@
 """How the streaming kernel stores NVFP4 weights, and how a thread decodes them.
 
-A band is 64 rows, one warpgroup's share of a product. It is stored as a header and then one unit
-for every 256 of K, in the order in which the threads read it. Lane 4g + t of each warp owns rows g
-and g + 8 of that warp's 16, and block t of every four. So a thread's codes share few scales, and
-the activations must be in `operand_order`.
+A band is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
+in the order in which a warp reads it. A unit is four quarters: each strip's first 64 of K, then
+each strip's second. Of a quarter, lane 4g + t owns scale block t of rows g and g + 8. The MMA does
+not care in which order K is summed, so a lane simply reads those 16 channels of the activations.
 
-A unit is the codes, as [4 quarters, 128 threads, 4 words], and then each thread's eight scales.
-These take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3
-values. The header then has each row's smallest.
+A unit is the codes, as [4 quarters, 32 lanes, 4 words], and then each lane's eight scales. These
+take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3 values.
+The header then has each row's smallest.
 """
 
 from typing import NamedTuple
@@ -16,14 +16,15 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared, load_shared_byte
-from muse_kernels.hopper.threads import Registers, integer_op
+from muse_kernels.hopper.threads import Registers, integer_op, lane_index
 from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices
 
-BAND_ROWS = gl.constexpr(64)
-UNIT_DEPTH = gl.constexpr(256)
-HEADER_BYTES = gl.constexpr(128)
-CODE_BYTES = gl.constexpr(8192)
+BAND_ROWS = gl.constexpr(32)
+UNIT_DEPTH = gl.constexpr(128)
+HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
+CODE_BYTES = gl.constexpr(2048)
 NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
 SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
 RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
@@ -57,12 +58,7 @@ class StreamMatrices(NamedTuple):
 
 
 def unit_bytes(scale_bytes: int) -> int:
-    return CODE_BYTES.value + 128 * scale_bytes
-
-
-def operand_order(width: int, device: torch.device) -> torch.Tensor:
-    """For each position along K in shared memory, the channel that it holds."""
-    return torch.arange(width, device=device).view(-1, 4, 8, 2).transpose(1, 2).flatten()
+    return CODE_BYTES.value + 32 * scale_bytes
 
 
 def scale_bytes_for(scales: torch.Tensor) -> int | None:
@@ -101,19 +97,20 @@ def _as_bytes(words: torch.Tensor) -> torch.Tensor:
 
 
 def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor:
-    # band, warp, row half, g, unit, quarter, t, word, column half
-    codes = codes.view(-1, 4, 2, 8, codes.shape[1] // 128, 4, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
+    # band, strip, row half, g, unit, K half, t, word, column half
+    codes = codes.view(-1, 2, 2, 8, codes.shape[1] // 64, 2, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
     a, b, c, d = (stored_words[place][codes[..., place].int()] for place in range(4))
     return _as_bytes(a ^ b ^ c ^ d)
 
 
 def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The bands' headers and the units' scales. In every word the low half is row g's, and the high one row g + 8's."""
-    scales = scales.long().view(-1, 4, 2, 8, scales.shape[1] // 16, 4, 4)  # band, warp, row half, g, unit, quarter, t
+    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # band, strip, row half, g, unit, K half, t
     least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes == NARROW_SCALE_BYTES)
     bases = (least << 4) + RAISED_SCALE_BIAS
-    headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16)[:, None])[:, 0]
-    upper, lower = (scales - least).permute(2, 5, 0, 4, 1, 3, 6)  # quarter, band, unit, warp, g, t
+    headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16).transpose(1, 2)[:, None])[:, 0]
+    headers = torch.nn.functional.pad(headers, (0, HEADER_BYTES.value - headers.shape[1]))
+    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, band, unit, g, t
     pairs = upper | lower << 16
     if scale_bytes == FULL_SCALE_BYTES:
         return headers, _as_bytes(torch.stack([pairs[0] | pairs[1] << 8, pairs[2] | pairs[3] << 8], dim=-1))
@@ -132,21 +129,31 @@ def pack_bands(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: in
 
 
 @gluon.jit
-def load_scales(unit: gl.tensor, thread: gl.tensor, bases: gl.tensor, SCALE_BYTES: gl.constexpr) -> Registers:
-    """For each quarter of a unit, the raised BF16 scales of this thread's two rows."""
+def load_bases(header: gl.tensor) -> Registers:
+    """For each strip, what the narrow scales of this lane's two rows are counted from."""
+    return load_shared(header + (lane_index() >> 2) * 8, 2)
+
+
+@gluon.jit
+def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) -> Registers:
+    """For each quarter of a unit, the raised BF16 scales of this lane's two rows."""
     if SCALE_BYTES == 8:
-        first, second = load_shared(unit + CODE_BYTES + 8 * thread, 2)
-        pairs = (first << 4, first >> 4, second << 4, second >> 4)
-        scales = [integer_op(RAISE_SCALES, ",r", (pair,)) for pair in pairs]
+        first, second = load_shared(unit + CODE_BYTES + 8 * lane_index(), 2)
+        scales = [
+            integer_op(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)
+        ]
     else:
-        word, rest = (
-            load_shared(unit + CODE_BYTES + 4 * thread, 1)[0],
-            load_shared_byte(unit + CODE_BYTES + 512 + thread),
-        )
+        word = load_shared(unit + CODE_BYTES + 4 * lane_index(), 1)[0]
+        rest = load_shared_byte(unit + CODE_BYTES + 128 + lane_index())
         third = integer_op("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
-        fourth = (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010)
-        scales = [bases + (pair & 0x01F001F0) for pair in (word, word >> 5, third, fourth)]
+        pairs = (word, word >> 5, third, (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010))
+        scales = [bases[quarter % 2] + (pairs[quarter] & 0x01F001F0) for quarter in indices(4)]
     return scales
+
+
+@gluon.jit
+def load_codes(unit: gl.tensor, QUARTER: gl.constexpr) -> Registers:
+    return load_shared(unit + (QUARTER * 32 + lane_index()) * 16, 4)
 
 
 @gluon.jit

@@ -11,31 +11,31 @@ from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_DEPTH, StreamMatrices, unit_bytes
 
 TOP_K = gl.constexpr(8)
-WARPGROUPS = gl.constexpr(4)
 CONSUMER_WARPS = gl.constexpr(16)
 CONSUMERS = gl.constexpr(512)
 TICKET_SLOTS = gl.constexpr(4)
 CONSUMER_BARRIER, ROUTING_BARRIER = gl.constexpr(8), gl.constexpr(9)
+ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
 
 # Words of the counters, each on a line of its own. After them, for each tile, how many
-# gate-and-up items have finished each 256 of its activations.
+# gate-and-up items have finished each piece of its activations.
 NEXT_TICKET = gl.constexpr(0)
-GATHERED = gl.constexpr(32)
-DEPARTED = gl.constexpr(64)
+DEPARTED = gl.constexpr(32)
+FINISHED_IN_ALL = gl.constexpr(64)
 FINISHED = gl.constexpr(96)
-FINISHED_PER_TILE = gl.constexpr(16)
+PIECES = gl.constexpr(16)
+PIECE_CHANNELS = gl.constexpr(256)
 
 
 class StreamTiling(NamedTuple):
     tile: int  # the most routes that share one pass over an expert's weights
-    up_bands: int  # of an item: 1, 2 or 4. Spare warpgroups split K, so items are shorter but read more activations.
-    down_bands: int
+    up_bands: int  # of an item: 1, 2, 4 or 8. The warps of a band split K, so fewer bands make items shorter,
+    down_bands: int  # which evens out the SMs' work, but read the activations more often.
     interleaved: bool = False  # all tiles advance together, so that a popular expert's tiles share weights in L2
     finish_routes: int = 2  # of a token, that the last step waits for at once
-    burst: int = 2
     once: bool = True
-    stages: int = 8
-    least_width: int = 8
+    lead: int = 1
+    stages: int = 3
 
 
 class StreamPlan(NamedTuple):
@@ -50,35 +50,34 @@ class StreamPlan(NamedTuple):
     down_bands: gl.constexpr
     interleaved: gl.constexpr
     finish_routes: gl.constexpr
-    burst: gl.constexpr
     once: gl.constexpr
+    lead: gl.constexpr
     stages: gl.constexpr
-    least_width: gl.constexpr
     stage_bytes: gl.constexpr
-    # Offsets in a stage, which starts with one unit for each warpgroup.
+    # Offsets in a stage, which starts with one unit for each consumer warp.
     headers: gl.constexpr
     activations: gl.constexpr
     # Offsets in shared memory, which starts with the stages.
-    partial_sums: gl.constexpr
+    warp_sums: gl.constexpr
     masks: gl.constexpr
+    tile_tokens: gl.constexpr
     stage_ring: gl.constexpr
     ticket_ring: gl.constexpr
     tickets: gl.constexpr
-    stored_barriers: gl.constexpr
-    gathered_barrier: gl.constexpr
+    summed_barriers: gl.constexpr  # for each ticket: the warps have handed their partial sums over
+    stored_barriers: gl.constexpr  # and have stored the results
     shared_bytes: gl.constexpr
 
 
 class StreamBuffers(NamedTuple):
-    """Routes are sorted by expert. A tile's activations are `[K / 8, routes, 8]`, as wgmma reads them."""
+    """The rows of `h` and `y` are the routes, sorted by expert."""
 
     x: torch.Tensor
     routes: Routes
     gate_up: StreamMatrices
     down: StreamMatrices
     gain: torch.Tensor
-    tiled_x: torch.Tensor
-    tiled_h: torch.Tensor
+    h: torch.Tensor
     y: torch.Tensor  # a mailbox of BF16 pairs, `[routes, hidden / 2]`
     counters: torch.Tensor
     out: torch.Tensor
@@ -88,21 +87,19 @@ class StreamBuffers(NamedTuple):
 def plan_stream(
     tokens: int, hidden: int, inner: int, experts: int, scale_bytes: int, tiling: StreamTiling
 ) -> StreamPlan:
-    k_parts, mask_words = WARPGROUPS.value // min(tiling.up_bands, tiling.down_bands), padded((tokens + 31) // 32)
-    headers = WARPGROUPS.value * unit_bytes(scale_bytes)
-    activations = headers + WARPGROUPS.value * HEADER_BYTES.value
-    stage_bytes = activations + k_parts * UNIT_DEPTH.value * 2 * tiling.tile
+    k_parts, mask_words = CONSUMER_WARPS.value // min(tiling.up_bands, tiling.down_bands), padded((tokens + 31) // 32)
+    headers = CONSUMER_WARPS.value * unit_bytes(scale_bytes)
+    activations = headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value
+    stage_bytes = -(-(activations + tiling.tile * (2 * k_parts * UNIT_DEPTH.value + ROW_PADDING.value)) // 128) * 128
     sizes = {
-        # Also what the last stage's narrow tiles overread, and where the last step sums its squares.
-        "partial_sums": max(
-            1024, (CONSUMERS.value - CONSUMERS.value // k_parts) * 2 * max(tiling.least_width, tiling.tile)
-        ),
+        "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
+        "tile_tokens": 128,
         "stage_ring": 128,
         "ticket_ring": 16 * TICKET_SLOTS.value,
         "tickets": 4 * TICKET_SLOTS.value,
+        "summed_barriers": 8 * TICKET_SLOTS.value,
         "stored_barriers": 8 * TICKET_SLOTS.value,
-        "gathered_barrier": 8,
     }
     stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
     offsets, end = {}, stages * stage_bytes

@@ -1,95 +1,120 @@
-"""The consumers' work on one item: decode, multiply, and store the activations or the expert's output."""
+"""The consumers' work on one item: decode, multiply, and store the activations or the expert's output.
+
+A warp takes one unit of every stage. Its sums are a list over groups of eight routes and the
+band's two strips, each with the four values of one MMA. The warps that share a band add theirs
+at the end.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import Ring, released, wait_filled
+from muse_kernels.hopper.barriers import (
+    BARRIER_BYTES,
+    Ring,
+    arrive_as_warp,
+    publish_to_async_units,
+    released,
+    wait_barrier,
+    wait_filled,
+)
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.mailbox import NEGATIVE_ZERO
 from muse_kernels.hopper.memory import load_shared, shared_base, store_global, store_shared
+from muse_kernels.hopper.mma import add_product
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
     as_word,
-    effect,
+    hidden_from_compiler,
+    highest_bit,
+    keep_rolled,
     lane_index,
     pack_bf16,
     sync_threads,
-    thread_index,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import add_products, core_matrix_descriptor
-from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH, decode_word, load_scales
-from muse_kernels.moe.stream.plan import CONSUMER_BARRIER, CONSUMERS, StreamBuffers, StreamPlan
-from muse_kernels.moe.stream.schedule import Item, share_of
+from muse_kernels.moe.stream.layout import (
+    BAND_ROWS,
+    HEADER_BYTES,
+    UNIT_DEPTH,
+    decode_word,
+    load_bases,
+    load_codes,
+    load_scales,
+)
+from muse_kernels.moe.stream.plan import CONSUMER_BARRIER, CONSUMERS, ROW_PADDING, StreamBuffers, StreamPlan
+from muse_kernels.moe.stream.schedule import Item
 
 
 @gluon.jit
-def _add_unit(
-    sums: Registers, unit: gl.tensor, activations: gl.tensor, routes: gl.tensor, bases: gl.tensor, plan: StreamPlan
+def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
+    """`rows` are this lane's activations in each group."""
+    scales = load_scales(unit, bases, plan.scale_bytes)
+    for half in gl.static_range(2):
+        codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
+        for pair in gl.static_range(2):
+            b = [load_shared(row + 128 * half + 16 * pair, 4) for row in rows]
+            for word in gl.static_range(2):
+                a = [decode_word(codes[strip][2 * pair + word], scales[2 * half + strip]) for strip in indices(2)]
+                sums = [
+                    add_product(sums[i], a[i % 2], b[i // 2][2 * word], b[i // 2][2 * word + 1], "bf16")
+                    for i in indices(len(sums))
+                ]
+    return sums
+
+
+@gluon.jit
+def _add_k_parts(
+    sums: Registers, stage: gl.tensor, band: gl.tensor, k_part: gl.tensor, item: Item, tickets: Ring, plan: StreamPlan
 ) -> Registers:
-    thread = thread_index() & 127
-    scales = load_scales(unit, thread, bases, plan.scale_bytes)
-    quarters = [load_shared(unit + (quarter * 128 + thread) * 16, 4) for quarter in indices(4)]
-    # The pitch is the tile's true width. Columns past it read the next granule's values, and are never stored.
-    descriptor = core_matrix_descriptor(activations, routes)
-    for first in gl.static_range(0, 4, plan.burst):
-        weights = ()
-        for word in gl.static_range(4 * plan.burst):
-            weights += decode_word(quarters[first + word // 4][word % 4], scales[first + word // 4])
-        sums = add_products(sums, weights, descriptor + first * 8 * routes, 2 * routes)
+    """The whole sums, in each band's first warp. The others' pass through the item's last stage."""
+    if len(sums) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
+        pitch, first = plan.unit_bytes, band * item.k_parts + 1
+    else:
+        pitch, first = len(sums) * 512, band * (item.k_parts - 1)
+        sync_threads(CONSUMER_BARRIER, CONSUMERS)
+    parts = stage + first * pitch + lane_index() * 16
+    summed = shared_base() + plan.summed_barriers + tickets.slot * BARRIER_BYTES
+    for i in gl.static_range(len(sums)):
+        store_shared(parts + (k_part - 1) * pitch + i * 512, [as_word(value) for value in sums[i]], k_part > 0)
+    publish_to_async_units()
+    arrive_as_warp(summed)
+    if k_part == 0:
+        wait_barrier(summed, tickets.phase)
+        for part in range(hidden_from_compiler(item.k_parts - 1)):
+            keep_rolled()
+            others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(sums))]
+            sums = [[sums[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(sums))]
     return sums
 
 
 @gluon.jit
-def _add_k_parts(sums: Registers, item: Item, plan: StreamPlan) -> Registers:
-    """The whole sums, in the warpgroups that took the first unit of each step."""
-    owners = item.bands * 128
-    own = shared_base() + plan.partial_sums + thread_index() * 16
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)  # the previous item's have been read
-    for i in gl.static_range(len(sums) // 4):
-        words = [as_word(sums[4 * i + j]) for j in indices(4)]
-        store_shared(own + (i * (CONSUMERS - owners) - owners) * 16, words, thread_index() >= owners)
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)
-    if thread_index() < owners:
-        for part in range(item.k_parts - 1):
-            others = ()
-            for i in gl.static_range(len(sums) // 4):
-                others += load_shared(own + (i * (CONSUMERS - owners) + part * owners) * 16, 4)
-            sums = [sums[i] + as_float(others[i]) for i in indices(len(sums))]
-    return sums
-
-
-@gluon.jit
-def _store_activations(
-    sums: Registers, factor: gl.tensor, item: Item, strip: gl.tensor, buffers: StreamBuffers, plan: StreamPlan
-) -> None:
-    """A warp's 16 rows are 8 gate rows and their up rows, which give one granule of each route."""
-    first_column = 2 * (lane_index() & 3)
-    granules = (
-        buffers.tiled_h + item.first_route * plan.inner + (strip * item.routes + first_column) * 8 + (lane_index() >> 2)
+def _swiglu(gate: gl.tensor, up: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(
+        "{ .reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; add.f32 t, t, 0f3F800000;"
+        " rcp.approx.ftz.f32 t, t; mul.f32 t, t, $1; mul.f32 $0, t, $2; }",
+        "=f,f,f",
+        [gate, up],
+        gl.float32,
+        True,
+        1,
     )
-    for i in gl.static_range(len(sums) // 2):
-        gate, up = sums[i // 2 * 4 + i % 2] * factor, sums[i // 2 * 4 + i % 2 + 2] * factor
-        activation = pack_bf16(gl.fdiv(gate * up, 1 + gl.exp(-gate)), 0.0)
-        is_route = first_column + (i // 2 * 8 + i % 2) < item.routes
-        effect("@$3 st.global.b16 [$1], $2;", ",l,r,b", (granules + (i // 2 * 8 + i % 2) * 8, activation, is_route))
 
 
 @gluon.jit
-def _post_outputs(
-    sums: Registers, factor: gl.tensor, item: Item, strip: gl.tensor, buffers: StreamBuffers, plan: StreamPlan
+def _store_route(
+    rows: Registers, column: gl.tensor, band: gl.tensor, item: Item, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
-    """A thread's two rows are adjacent channels, which make one word of the mailbox."""
-    first_column = 2 * (lane_index() & 3)
-    slots = buffers.y + (item.first_route + first_column) * (plan.hidden // 2) + strip * 8 + (lane_index() >> 2)
-    for i in gl.static_range(len(sums) // 2):
-        word = pack_bf16(sums[i // 2 * 4 + i % 2] * factor, sums[i // 2 * 4 + i % 2 + 2] * factor)
-        slot, is_route = (
-            slots + (i // 2 * 8 + i % 2) * (plan.hidden // 2),
-            first_column + (i // 2 * 8 + i % 2) < item.routes,
-        )
-        store_global(slot, (gl.where(word == 0, NEGATIVE_ZERO, word),), is_route, "st.relaxed.gpu.global")
+    """A lane's four rows are two adjacent channels' gate and up, or four adjacent channels of the output."""
+    route, lane_rows = item.first_route + column, band * BAND_ROWS + (lane_index() >> 2) * 4
+    if item.is_down:
+        words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
+        words = [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words]
+        slots = buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1))
+        store_global(slots, words, column < item.routes, "st.relaxed.gpu.global")
+    else:
+        word = pack_bf16(_swiglu(rows[0], rows[1]), _swiglu(rows[2], rows[3]))
+        store_global(buffers.h + (route * plan.inner + (lane_rows >> 1)), (word,), column < item.routes)
 
 
 @gluon.jit
@@ -98,39 +123,53 @@ def _multiply(
     factor: gl.tensor,
     warp: gl.tensor,
     stages: Ring,
+    tickets: Ring,
     buffers: StreamBuffers,
     plan: StreamPlan,
-    WIDTH: gl.constexpr,
+    GROUPS: gl.constexpr,
 ) -> Ring:
-    band, k_part = share_of(warp >> 2, item)
-    header = plan.headers + (warp >> 2) * HEADER_BYTES + (thread_index() & 127) // 4 * 4
-    unit, activations = (warp >> 2) * plan.unit_bytes, plan.activations + k_part * UNIT_DEPTH * 2 * item.routes
+    band, k_part = warp & item.bands - 1, warp >> highest_bit(item.bands)
+    unit = (band * item.k_parts + k_part) * plan.unit_bytes
+    # Lanes past the tile's last route read that route again, and what they sum is never stored.
+    columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
+    within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
+    rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
+
     wait_filled(stages)
-    bases = load_shared(shared_base() + stages.slot * plan.stage_bytes + header, 1)[0]
-    sums = zero_registers(WIDTH // 2)
-    for _ in range(item.steps):
+    stage = shared_base() + stages.slot * plan.stage_bytes
+    bases = load_bases(stage + plan.headers + band * HEADER_BYTES)
+    sums = [zero_registers(4) for _ in indices(2 * GROUPS)]
+    for step in range(item.steps):
+        keep_rolled()
         stage = shared_base() + stages.slot * plan.stage_bytes
-        wait_filled(stages)
-        sums = _add_unit(sums, stage + unit, stage + activations, item.routes, bases, plan)
-        stages = released(stages)
-    if item.k_parts > 1:
-        sums = _add_k_parts(sums, item, plan)
+        sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
+        if step < item.steps - 1:
+            stages = released(stages)
+            wait_filled(stages)
+    sums = _add_k_parts(sums, stage, band, k_part, item, tickets, plan)
+    stages = released(stages)
+
     if k_part == 0:
-        strip = band * (BAND_ROWS // 16) + (warp & 3)
-        if item.is_down:
-            _post_outputs(sums, factor, item, strip, buffers, plan)
-        else:
-            _store_activations(sums, factor, item, strip, buffers, plan)
+        for i in gl.static_range(2 * GROUPS):
+            products = [sums[i // 2 * 2 + row // 2][row % 2 * 2 + i % 2] * factor for row in indices(4)]
+            _store_route(
+                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_band + band, item, buffers, plan
+            )
     return stages
 
 
 @gluon.jit
 def multiply_item(
-    item: Item, factor: gl.tensor, warp: gl.tensor, stages: Ring, buffers: StreamBuffers, plan: StreamPlan
+    item: Item,
+    factor: gl.tensor,
+    warp: gl.tensor,
+    stages: Ring,
+    tickets: Ring,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
 ) -> Ring:
-    """With the narrowest MMA that holds the tile."""
-    if plan.tile <= plan.least_width or item.routes <= plan.least_width:
-        stages = _multiply(item, factor, warp, stages, buffers, plan, plan.least_width)
-    else:
-        stages = _multiply(item, factor, warp, stages, buffers, plan, plan.tile)
+    """With as few MMAs as hold the tile."""
+    for groups in gl.static_range(1, (plan.tile + 7) // 8 + 1):
+        if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:
+            stages = _multiply(item, factor, warp, stages, tickets, buffers, plan, groups)
     return stages

@@ -15,20 +15,22 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import Ring, wait_filled
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_global, load_shared, shared_base
+from muse_kernels.hopper.memory import load_global, load_shared, shared_base, store_shared
 from muse_kernels.hopper.threads import (
     Registers,
     ballot,
     count_bits,
     effect,
     from_lane,
+    hidden_from_compiler,
     lane_index,
     running_sum,
     sync_threads,
+    sync_warp,
     thread_index,
 )
 from muse_kernels.moe.stream.layout import BAND_ROWS, UNIT_DEPTH
-from muse_kernels.moe.stream.plan import CONSUMERS, ROUTING_BARRIER, TOP_K, WARPGROUPS, StreamBuffers, StreamPlan
+from muse_kernels.moe.stream.plan import CONSUMER_WARPS, CONSUMERS, ROUTING_BARRIER, TOP_K, StreamBuffers, StreamPlan
 
 HELPER_THREADS = gl.constexpr(96)
 
@@ -45,6 +47,7 @@ class Item(NamedTuple):
     is_down: gl.tensor
     expert: gl.tensor
     tile: gl.tensor
+    first_rank: gl.tensor  # among the expert's routes
     first_route: gl.tensor
     routes: gl.tensor
     first_band: gl.tensor
@@ -52,15 +55,6 @@ class Item(NamedTuple):
     k_parts: gl.tensor  # the units along K in each step
     depth: gl.tensor
     steps: gl.tensor
-
-
-class Placement(NamedTuple):
-    """Where a token's routes lie, one route to each of the first lanes."""
-
-    local_lanes: gl.tensor  # a bit for each route that is this GPU's
-    first_route: gl.tensor  # of the route's tile
-    routes: gl.tensor  # in that tile
-    column: gl.tensor
 
 
 @gluon.jit
@@ -84,7 +78,7 @@ def read_schedule(plan: StreamPlan) -> Schedule:
     sync_threads(ROUTING_BARRIER, CONSUMERS + HELPER_THREADS)
     routes = 0
     for word in gl.static_range(plan.mask_words):
-        routes += count_bits(load_shared(shared_base() + plan.masks + word * 128 + lane_index() * 4, 1)[0])
+        routes += count_bits(_token_mask(lane_index(), word, plan))
     ends = running_sum(routes | (routes + plan.tile - 1) // plan.tile << 16)
     tiles = from_lane(ends, 31) >> 16
     ITEMS_PER_TILE: gl.constexpr = (2 * plan.inner // plan.up_bands + plan.hidden // plan.down_bands) // BAND_ROWS
@@ -106,19 +100,13 @@ def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
 
     expert = count_bits(ballot(schedule.tiles_end <= tile))
     earlier = (tile - schedule.tiles_end + (schedule.routes + plan.tile - 1) // plan.tile) * plan.tile
-    first_route = from_lane(schedule.first_route + earlier, expert)
+    first_rank, first_route = from_lane(earlier, expert), from_lane(schedule.first_route + earlier, expert)
     routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
     bands = gl.where(is_down, plan.down_bands, plan.up_bands)
-    k_parts = gl.where(is_down, WARPGROUPS // plan.down_bands, WARPGROUPS // plan.up_bands)
+    k_parts = gl.where(is_down, CONSUMER_WARPS // plan.down_bands, CONSUMER_WARPS // plan.up_bands)
     depth = gl.where(is_down, plan.inner, plan.hidden)
-    steps = depth * bands // (UNIT_DEPTH * WARPGROUPS)
-    return Item(is_down, expert, tile, first_route, routes, position * bands, bands, k_parts, depth, steps)
-
-
-@gluon.jit
-def share_of(warpgroup: gl.tensor, item: Item) -> tuple[gl.tensor, gl.tensor]:
-    """A warpgroup's band, and which unit of each step it takes."""
-    return item.first_band + (warpgroup & item.bands - 1), warpgroup >> (item.bands >> 1)
+    steps = hidden_from_compiler(depth * bands // (UNIT_DEPTH * CONSUMER_WARPS))
+    return Item(is_down, expert, tile, first_rank, first_route, routes, position * bands, bands, k_parts, depth, steps)
 
 
 @gluon.jit
@@ -128,18 +116,28 @@ def await_ticket(tickets: Ring, plan: StreamPlan) -> gl.tensor:
 
 
 @gluon.jit
-def load_token_ids(token: gl.tensor, buffers: StreamBuffers) -> gl.tensor:
-    is_route = (token < buffers.tokens) & (lane_index() < TOP_K)
-    return load_global(buffers.routes.ids + token * TOP_K + lane_index(), is_route, (-1,))[0]
+def _token_mask(expert: gl.tensor, WORD: gl.constexpr, plan: StreamPlan) -> gl.tensor:
+    return load_shared(shared_base() + plan.masks + WORD * 128 + expert * 4, 1)[0]
 
 
 @gluon.jit
-def place_routes(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Placement:
-    local_lanes, expert = ballot((expert >= 0) & (expert < plan.experts)), expert & 31
-    rank = 0
+def tile_token(item: Item, plan: StreamPlan) -> gl.tensor:
+    """The token of this lane's route in the item's tile."""
+    tokens, column = shared_base() + plan.tile_tokens, -item.first_rank
+    for word in gl.static_range(plan.mask_words):
+        mask = _token_mask(item.expert, word, plan)
+        own = column + count_bits(mask & (1 << lane_index()) - 1)
+        is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < item.routes)
+        store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
+        column += count_bits(mask)
+    sync_warp()
+    return load_shared(tokens + 4 * lane_index(), 1)[0]
+
+
+@gluon.jit
+def sorted_route(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: StreamPlan) -> gl.tensor:
+    route = from_lane(schedule.first_route, expert)
     for word in gl.static_range(plan.mask_words):
         earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        rank += count_bits(load_shared(shared_base() + plan.masks + word * 128 + expert * 4, 1)[0] & earlier_tokens)
-    column = rank % plan.tile
-    routes = gl.minimum(from_lane(schedule.routes, expert) - (rank - column), plan.tile)
-    return Placement(local_lanes, from_lane(schedule.first_route, expert) + rank - column, routes, column)
+        route += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
+    return route

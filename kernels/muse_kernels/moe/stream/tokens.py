@@ -1,7 +1,4 @@
-"""The consumers' work on whole tokens: laying inputs out before the products, and finishing outputs after them.
-
-A token's row is shared out eight channels to a thread.
-"""
+"""The last step: a token's post-norm and weighted sum, with its row shared out eight channels to a thread."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -25,41 +22,11 @@ from muse_kernels.hopper.threads import (
 )
 from muse_kernels.moe.problem import POST_NORM_EPSILON
 from muse_kernels.moe.stream.plan import CONSUMER_BARRIER, CONSUMER_WARPS, CONSUMERS, TOP_K, StreamBuffers, StreamPlan
-from muse_kernels.moe.stream.schedule import Schedule, load_token_ids, place_routes
+from muse_kernels.moe.stream.schedule import Schedule, sorted_route
 
 
 @gluon.jit
-def _has_channels(plan: StreamPlan) -> gl.tensor:
-    return thread_index() % CONSUMERS < plan.hidden // 8
-
-
-@gluon.jit
-def load_token(token: gl.tensor, buffers: StreamBuffers, plan: StreamPlan) -> tuple[gl.tensor, Registers]:
-    """The token's experts, and this thread's granule of it in operand order."""
-    pairs = buffers.x + token * plan.hidden + (thread_index() >> 3) * 64 + (thread_index() & 7) * 2
-    exists = (token < buffers.tokens) & _has_channels(plan)
-    return load_token_ids(token, buffers), [load_global(pairs + 16 * block, exists, (0,))[0] for block in indices(4)]
-
-
-@gluon.jit
-def gather_tokens(
-    ids: gl.tensor, granule: Registers, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
-) -> None:
-    """Copies this CTA's tokens into their experts' tiles. The first token has been loaded already."""
-    for token in range(gl.program_id(0), buffers.tokens, gl.num_programs(0)):
-        next_ids, next_granule = load_token(token + gl.num_programs(0), buffers, plan)
-        placed = place_routes(token, ids, schedule, plan)
-        start, lanes = placed.first_route * plan.hidden + placed.column * 8, placed.local_lanes
-        while lanes != 0:
-            lane = highest_bit(lanes)
-            target = buffers.tiled_x + from_lane(start, lane) + thread_index() * from_lane(placed.routes, lane) * 8
-            store_global(target, granule, _has_channels(plan))
-            lanes ^= 1 << lane
-        ids, granule = next_ids, next_granule
-
-
-@gluon.jit
-def _collect_rows(slots: Registers, wanted: Registers) -> tuple[Registers, ...]:
+def _collect_rows(slots: Registers, wanted: Registers) -> Registers:
     """Waits for four words from each of these mailboxes, and clears them. Unwanted rows come back as zeros."""
     rows = [[gl.to_tensor(0) for _ in indices(4)] for _ in slots]
     is_waiting = True
@@ -76,7 +43,7 @@ def _collect_rows(slots: Registers, wanted: Registers) -> tuple[Registers, ...]:
 
 @gluon.jit
 def _sum_over_cta(values: Registers, plan: StreamPlan) -> Registers:
-    warp_sums = shared_base() + plan.partial_sums
+    warp_sums = shared_base() + plan.warp_sums
     values = [sum_over_lanes(value, 5) for value in values]
     sync_threads(CONSUMER_BARRIER, CONSUMERS)  # the previous sums have been read
     for i in gl.static_range(len(values)):
@@ -103,27 +70,28 @@ def _gained(words: Registers, gains: Registers) -> tuple[Registers, gl.tensor]:
 @gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
     """The post-norm and the weighted sum, always from the token's last slot to its first."""
-    channel, has_channels = thread_index() * 8, _has_channels(plan)
-    ids = load_token_ids(token, buffers)
+    channel = thread_index() * 8
+    has_channels = channel < plan.hidden
+    expert = load_global(buffers.routes.ids + token * TOP_K + lane_index(), lane_index() < TOP_K, (-1,))[0]
     weight = load_global(buffers.routes.weights + token * TOP_K + lane_index(), lane_index() < TOP_K, (0,))[0]
     gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
     gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
-    placed = place_routes(token, ids, schedule, plan)
-    waiting, total = placed.local_lanes, zero_registers(8)
+    route = sorted_route(token, expert & 31, schedule, plan)
+    waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
     while waiting != 0:
-        slots, wanted, weights = (), (), ()
+        lanes: Registers = ()
         for _ in gl.static_range(plan.finish_routes):
-            lane = highest_bit(waiting) & 31
-            slots += (
-                buffers.y + from_lane(placed.first_route + placed.column, lane) * (plan.hidden // 2) + channel // 2,
-            )
-            wanted += ((waiting != 0) & has_channels,)
-            weights += (as_float(from_lane(weight, lane)),)
-            waiting &= ~(1 << lane)
+            lane = highest_bit(waiting)
+            lanes += (lane,)
+            waiting &= ~(1 << (lane & 31))
+        slots = [buffers.y + from_lane(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
+        wanted = [(lane >= 0) & has_channels for lane in lanes]
         rows = [_gained(words, gains) for words in _collect_rows(slots, wanted)]
         squares = _sum_over_cta([row[1] for row in rows], plan)
         for i in gl.static_range(plan.finish_routes):
-            factor = weights[i] * gl.rsqrt(squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON)
+            factor = as_float(from_lane(weight, lanes[i])) * gl.rsqrt(
+                squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON
+            )
             total = [total[c] + factor * rows[i][0][c] for c in indices(8)]
     words = [pack_bf16(total[2 * pair], total[2 * pair + 1]) for pair in indices(4)]
     store_global(buffers.out + token * plan.hidden + channel, words, has_channels)
