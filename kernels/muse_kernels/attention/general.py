@@ -16,6 +16,8 @@ from muse_kernels.attention.problem import (
     HEAD_DIM,
     HEAD_NORM_EPSILON,
     LOG2_E,
+    NO_SCORE,
+    PART_WORDS,
     AttentionRule,
     PagedCache,
     rope_frequencies,
@@ -26,8 +28,6 @@ from muse_kernels.hopper.launch import INTERPRETED, wait_for_inputs
 from muse_kernels.hopper.mailbox import collect, post
 from muse_kernels.hopper.scratch import zeroed_scratch
 
-NO_SCORE = tl.constexpr(-1e30)  # a finite start for the running maximum, so that a run with no keys makes no NaN
-PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 ROUND_TO_E4M3 = tl.constexpr("""{
 .reg .b16 bytes, low, high;
 .reg .b32 halves;

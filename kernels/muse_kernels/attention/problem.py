@@ -9,6 +9,8 @@ import triton.language as tl
 HEAD_DIM = tl.constexpr(64)
 GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
+NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a run with no keys makes no NaN
+PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 LOG2_E = 1.4426950408889634
 
 

@@ -29,7 +29,7 @@ def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, guard: gl.tensor) -> N
 
 @gluon.jit
 def publish_to_async_units() -> None:
-    """Orders this thread's ordinary writes to shared memory before later copies."""
+    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
     effect("fence.proxy.async.shared::cta;", "", ())
 
 
@@ -63,6 +63,28 @@ def copy_to_shared(
 def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
     """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
     effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def copy_granule_or_zeros(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
+    """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
+    effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
+
+
+@gluon.jit
+def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def commit_copies() -> None:
+    """Closes a group of this thread's granule and word copies."""
+    effect("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
+    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
 
 
 @gluon.jit

@@ -3,7 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.threads import Registers, effect, integer_op
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.mailbox import NEGATIVE_ZERO
+from muse_kernels.hopper.threads import Registers, ballot, effect, hidden_from_compiler, integer_op
 
 MOST_SHARED_BYTES = 227 * 1024
 PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
@@ -38,8 +40,15 @@ def tied_operands(count: int) -> str:
 
 @gluon.jit
 def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """The kernel's one allocation. Call `_keep_alive` on it at the kernel's end."""
+    """The kernel's one allocation. Pass it to `keep_shared` at the kernel's end."""
     return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def keep_shared(shared: gl.shared_memory_descriptor) -> None:
+    """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
+    if hidden_from_compiler(0) != 0:
+        shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
 
 
 @gluon.jit
@@ -82,3 +91,45 @@ def load_global(
 def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
     operands = (pointer, guard) + words
     effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def prefetch_line(pointer: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
+
+
+@gluon.jit
+def prefetch_bytes(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r,b", (pointer, size, guard))
+
+
+@gluon.jit
+def load_matrices(row: gl.tensor) -> Registers:
+    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
+    PTX: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
+
+
+@gluon.jit
+def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    """`mailbox.post` for one thread."""
+    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
+
+
+@gluon.jit
+def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
+    """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
+    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
+    is_waiting = True
+    while is_waiting:
+        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        is_missing = False
+        for i in gl.static_range(len(slots)):
+            least = rows[i][0].to(gl.uint32)
+            for j in gl.static_range(1, len(rows[i])):
+                least = gl.minimum(least, rows[i][j].to(gl.uint32))
+            is_missing |= wanted[i] & (least == 0)
+        is_waiting = ballot(is_missing) != 0
+    for i in gl.static_range(len(slots)):
+        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
+    return rows

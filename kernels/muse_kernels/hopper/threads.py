@@ -71,6 +71,12 @@ def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def pinned(word: gl.tensor) -> gl.tensor:
+    """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
+    return from_lane(word, lane_index())
+
+
+@gluon.jit
 def warp_index() -> gl.tensor:
     """Through a shuffle, from which the assembler learns that all lanes agree."""
     return from_lane(thread_index() >> 5, 0)
@@ -126,14 +132,3 @@ def sync_warp() -> None:
 def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Barriers 0 to 7 are left to Gluon."""
     effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
-
-
-@gluon.jit
-def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
-
-
-@gluon.jit
-def unpack_bf16(words: Registers) -> Registers:
-    """Two FP32 values for each word, the low half first."""
-    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]

@@ -10,19 +10,20 @@ from muse_kernels.layer.boundary import Boundary, cross_boundary, prepare_bounda
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
 from muse_kernels.moe.problem import expert_matrices
-from muse_kernels.projections.linear import linear, prepare_linear
+from muse_kernels.projections.linear import LinearWeight, linear, prepare_linear
 
 EXPERTS_PER_TOKEN = 8
 GPUS = 8
+PREFETCH = [0, 0, 0, 0]
 SLICED_UNPOOLER_TOKENS = 8  # up to here each GPU computes only its own slice of the unpooler's columns
 
 
 class LayerWeights(NamedTuple):
-    qkv_gate: torch.Tensor
-    o: torch.Tensor
-    router: torch.Tensor
-    pooler: torch.Tensor
-    unpooler: torch.Tensor
+    qkv_gate: LinearWeight
+    o: LinearWeight
+    router: LinearWeight
+    pooler: LinearWeight
+    unpooler: LinearWeight
     after_attention: Boundary
     routing: Routing
     experts: PreparedExperts
@@ -54,10 +55,12 @@ def decoder_layer(
     tokens, hidden = stream.shape
     qkv = linear(attention_input, weights.qkv_gate).unflatten(0, (len(cache.lengths), -1))
     attended = gated_attention(qkv, cache, rule).flatten(0, 1)
-    h, stream = cross_boundary(stream, linear(attended, weights.o), weights.after_attention)
+    h, stream = cross_boundary(stream, linear(attended, weights.o, prefetch=PREFETCH[0]), weights.after_attention)
 
-    logits, pooled = linear(h, weights.router), linear(h, weights.pooler)
+    logits, pooled = linear(h, weights.router, prefetch=PREFETCH[1]), linear(h, weights.pooler, prefetch=PREFETCH[2])
     ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, EXPERTS_PER_TOKEN)
     mixed = routed_experts(x, routes, weights.experts)
-    branch = linear(mixed, weights.unpooler, hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden)
+    branch = linear(
+        mixed, weights.unpooler, hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden, PREFETCH[3]
+    )
     return *cross_boundary(stream, branch, weights.after_experts), ids

@@ -39,7 +39,7 @@ from muse_kernels.moe.stream.plan import (
     StreamBuffers,
     StreamPlan,
 )
-from muse_kernels.moe.stream.schedule import Item, Schedule, await_ticket, item_for, read_schedule, tile_token
+from muse_kernels.moe.stream.schedule import Item, Schedule, await_ticket, item_for, read_schedule, tile_tokens
 
 ALL_TILES = gl.constexpr(-1)
 
@@ -119,7 +119,10 @@ def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: 
     for first in range(0, item.k_parts * UNIT_DEPTH, PIECE_CHANNELS):
         keep_rolled()
         for i in gl.static_range(len(offsets)):
-            is_route, row = 4 * i + (lane_index() >> 3) < item.routes, source + (offsets[i] + first)
+            is_route, row = (
+                4 * i + (lane_index() >> 3) < item.routes,
+                source + (offsets[i] + first + (lane_index() & 7) * 8),
+            )
             for line in gl.static_range(PIECE_CHANNELS // 64):
                 copy_granule(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
 
@@ -131,11 +134,11 @@ def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
     ticket, finished = gl.program_id(0), 0
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
+        columns = [4 * i + (lane_index() >> 3) for i in indices((plan.tile + 3) // 4)]
         if item.is_down:
-            source, own_row = buffers.h, (item.first_route + lane_index()) * plan.inner
+            source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
         else:
-            source, own_row = buffers.x, tile_token(item, plan) * plan.hidden
-        offsets = [from_lane(own_row, 4 * i + (lane_index() >> 3)) + (lane_index() & 7) * 8 for i in indices((plan.tile + 3) // 4)]
+            source, offsets = buffers.x, [token * plan.hidden for token in tile_tokens(item, columns, plan)]
         pieces = item.k_parts * UNIT_DEPTH // PIECE_CHANNELS
         needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
         for _ in range(item.steps):

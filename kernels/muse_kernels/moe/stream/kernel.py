@@ -23,7 +23,7 @@ from muse_kernels.hopper.barriers import (
 )
 from muse_kernels.hopper.compile_time import compile_time
 from muse_kernels.hopper.launch import sm_count, wait_for_inputs
-from muse_kernels.hopper.memory import load_global, reserve_shared, shared_base, store_shared
+from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_shared
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import Registers, as_float, from_lane, lane_index, thread_index, warp_index
 from muse_kernels.moe.problem import Nvfp4Matrices, Routes
@@ -50,10 +50,11 @@ MOST_STREAM_TOKENS = 512  # in one launch
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
-    1: StreamTiling(1, 2, 2),
+    1: StreamTiling(1, 2, 2, finish_routes=3, once=False),
     8: StreamTiling(8, 4, 2),
-    32: StreamTiling(16, 4, 4),
-    MOST_STREAM_TOKENS: StreamTiling(32, 8, 8, interleaved=True),
+    16: StreamTiling(16, 4, 4),
+    32: StreamTiling(16, 4, 4, stages=4),
+    MOST_STREAM_TOKENS: StreamTiling(32, 8, 8, stages=4),
 }
 
 
@@ -137,9 +138,9 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
             (signal_progress, (buffers, plan)),
         ],
         [1, 1, 1],
-        [64, 64, 64],
+        [56, 56, 56],
     )
-    shared._keep_alive()
+    keep_shared(shared)
 
 
 def _launch_stream(

@@ -94,7 +94,7 @@ def plan_stream(
     sizes = {
         "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
-        "tile_tokens": 128,
+        "tile_tokens": 256,
         "stage_ring": 128,
         "ticket_ring": 16 * TICKET_SLOTS.value,
         "tickets": 4 * TICKET_SLOTS.value,

@@ -18,9 +18,9 @@ from muse_kernels.hopper.barriers import (
     wait_filled,
 )
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.mailbox import NEGATIVE_ZERO
-from muse_kernels.hopper.memory import load_shared, shared_base, store_global, store_shared
+from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
 from muse_kernels.hopper.mma import add_product
+from muse_kernels.hopper.numbers import pack_bf16, quick_sigmoid
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
@@ -29,7 +29,6 @@ from muse_kernels.hopper.threads import (
     highest_bit,
     keep_rolled,
     lane_index,
-    pack_bf16,
     sync_threads,
     zero_registers,
 )
@@ -53,13 +52,14 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
     for half in gl.static_range(2):
         codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
         for pair in gl.static_range(2):
-            b = [load_shared(row + 128 * half + 16 * pair, 4) for row in rows]
-            for word in gl.static_range(2):
-                a = [decode_word(codes[strip][2 * pair + word], scales[2 * half + strip]) for strip in indices(2)]
-                sums = [
-                    add_product(sums[i], a[i % 2], b[i // 2][2 * word], b[i // 2][2 * word + 1], "bf16")
-                    for i in indices(len(sums))
-                ]
+            words = [[codes[strip][2 * pair + word] for word in indices(2)] for strip in indices(2)]
+            a = [[decode_word(word, scales[2 * half + strip]) for word in words[strip]] for strip in indices(2)]
+            added: Registers = ()
+            for group in gl.static_range(len(rows)):
+                b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
+                firsts = [add_product(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
+                added += [add_product(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
+            sums = added
     return sums
 
 
@@ -89,19 +89,6 @@ def _add_k_parts(
 
 
 @gluon.jit
-def _swiglu(gate: gl.tensor, up: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise(
-        "{ .reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t; add.f32 t, t, 0f3F800000;"
-        " rcp.approx.ftz.f32 t, t; mul.f32 t, t, $1; mul.f32 $0, t, $2; }",
-        "=f,f,f",
-        [gate, up],
-        gl.float32,
-        True,
-        1,
-    )
-
-
-@gluon.jit
 def _store_route(
     rows: Registers, column: gl.tensor, band: gl.tensor, item: Item, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
@@ -109,11 +96,9 @@ def _store_route(
     route, lane_rows = item.first_route + column, band * BAND_ROWS + (lane_index() >> 2) * 4
     if item.is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
-        words = [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words]
-        slots = buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1))
-        store_global(slots, words, column < item.routes, "st.relaxed.gpu.global")
+        post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
     else:
-        word = pack_bf16(_swiglu(rows[0], rows[1]), _swiglu(rows[2], rows[3]))
+        word = pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
         store_global(buffers.h + (route * plan.inner + (lane_rows >> 1)), (word,), column < item.routes)
 
 

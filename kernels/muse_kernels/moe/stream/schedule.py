@@ -121,8 +121,8 @@ def _token_mask(expert: gl.tensor, WORD: gl.constexpr, plan: StreamPlan) -> gl.t
 
 
 @gluon.jit
-def tile_token(item: Item, plan: StreamPlan) -> gl.tensor:
-    """The token of this lane's route in the item's tile."""
+def tile_tokens(item: Item, columns: Registers, plan: StreamPlan) -> Registers:
+    """The tokens of these routes of the item's tile."""
     tokens, column = shared_base() + plan.tile_tokens, -item.first_rank
     for word in gl.static_range(plan.mask_words):
         mask = _token_mask(item.expert, word, plan)
@@ -131,7 +131,7 @@ def tile_token(item: Item, plan: StreamPlan) -> gl.tensor:
         store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
         column += count_bits(mask)
     sync_warp()
-    return load_shared(tokens + 4 * lane_index(), 1)[0]
+    return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
 
 
 @gluon.jit

@@ -4,7 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_global, load_shared, shared_base, store_global, store_shared
+from muse_kernels.hopper.memory import collect_words, load_global, load_shared, shared_base, store_global, store_shared
+from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
@@ -13,32 +14,14 @@ from muse_kernels.hopper.threads import (
     from_lane,
     highest_bit,
     lane_index,
-    pack_bf16,
     sum_over_lanes,
     sync_threads,
     thread_index,
-    unpack_bf16,
     zero_registers,
 )
 from muse_kernels.moe.problem import POST_NORM_EPSILON
 from muse_kernels.moe.stream.plan import CONSUMER_BARRIER, CONSUMER_WARPS, CONSUMERS, TOP_K, StreamBuffers, StreamPlan
 from muse_kernels.moe.stream.schedule import Schedule, sorted_route
-
-
-@gluon.jit
-def _collect_rows(slots: Registers, wanted: Registers) -> Registers:
-    """Waits for four words from each of these mailboxes, and clears them. Unwanted rows come back as zeros."""
-    rows = [[gl.to_tensor(0) for _ in indices(4)] for _ in slots]
-    is_waiting = True
-    while is_waiting:
-        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
-        is_missing = False
-        for i in gl.static_range(len(slots)):
-            is_missing |= wanted[i] & ((rows[i][0] == 0) | (rows[i][1] == 0) | (rows[i][2] == 0) | (rows[i][3] == 0))
-        is_waiting = ballot(is_missing) != 0
-    for i in gl.static_range(len(slots)):
-        store_global(slots[i], (0, 0, 0, 0), wanted[i])
-    return rows
 
 
 @gluon.jit
@@ -55,16 +38,6 @@ def _sum_over_cta(values: Registers, plan: StreamPlan) -> Registers:
         load_shared(warp_sums + (i * CONSUMER_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))
     ]
     return [sum_over_lanes(as_float(word), 4) for word in words]
-
-
-@gluon.jit
-def _gained(words: Registers, gains: Registers) -> tuple[Registers, gl.tensor]:
-    """The row's channels times the gain, and the sum of their squares."""
-    y = unpack_bf16(words)
-    z, squares = [y[c] * as_float(gains[c]) for c in indices(8)], 0.0
-    for c in gl.static_range(8):
-        squares += z[c] * z[c]
-    return z, squares
 
 
 @gluon.jit
@@ -86,12 +59,13 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
             waiting &= ~(1 << (lane & 31))
         slots = [buffers.y + from_lane(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
         wanted = [(lane >= 0) & has_channels for lane in lanes]
-        rows = [_gained(words, gains) for words in _collect_rows(slots, wanted)]
-        squares = _sum_over_cta([row[1] for row in rows], plan)
+        rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
+        rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
+        squares = _sum_over_cta([sum_of_squares(row) for row in rows], plan)
         for i in gl.static_range(plan.finish_routes):
             factor = as_float(from_lane(weight, lanes[i])) * gl.rsqrt(
                 squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON
             )
-            total = [total[c] + factor * rows[i][0][c] for c in indices(8)]
+            total = [total[c] + factor * rows[i][c] for c in indices(8)]
     words = [pack_bf16(total[2 * pair], total[2 * pair + 1]) for pair in indices(4)]
     store_global(buffers.out + token * plan.hidden + channel, words, has_channels)

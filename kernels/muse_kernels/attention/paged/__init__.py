@@ -1,0 +1,1 @@
+"""Attention for two KV heads in one launch of warpgroup products."""

@@ -1,0 +1,158 @@
+"""A CTA attends to one run of keys and posts its part of the result."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.attention.paged.plan import (
+    CTA_BARRIER,
+    CTA_THREADS,
+    Q_HEADS,
+    TEAM_BARRIERS,
+    TEAM_THREADS,
+    TILE_BYTES,
+    TURN_BARRIERS,
+    WIDE_VALUES,
+    PagedBuffers,
+    PagedPlan,
+    Run,
+)
+from muse_kernels.attention.paged.softmax import Attended, rebased, row_scores, weigh
+from muse_kernels.attention.paged.tiles import (
+    STEP_KEYS,
+    Team,
+    finish_own_rows,
+    join_team,
+    request_first_tiles,
+    request_later_tile,
+    stage_offset,
+    wide_offset,
+)
+from muse_kernels.attention.paged.tokens import RawToken, prepare_new_token, query_rows
+from muse_kernels.attention.problem import GROUP, HEAD_DIM, NO_SCORE, PART_WORDS
+from muse_kernels.hopper.barriers import publish_to_async_units, wait_copies
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import (
+    load_global,
+    load_matrices,
+    load_shared,
+    post_words,
+    prefetch_line,
+    shared_base,
+    store_shared,
+)
+from muse_kernels.hopper.numbers import pack_fp16, quick_log2, quick_reciprocal
+from muse_kernels.hopper.threads import (
+    as_float,
+    as_word,
+    effect,
+    keep_rolled,
+    lane_index,
+    pinned,
+    sum_over_lanes,
+    sync_threads,
+    thread_index,
+    warp_index,
+    zero_registers,
+)
+from muse_kernels.hopper.wgmma import add_fp16_product, fp8_times_transpose
+
+
+@gluon.jit
+def _has_rows(warp: gl.tensor, plan: PagedPlan) -> gl.tensor:
+    """A single token fills one warp's rows. Each warpgroup picks another warp, and so another scheduler."""
+    return warp & 3 == warp >> 2 if plan.q_len == 1 else True
+
+
+@gluon.jit
+def _attend_to_tiles(
+    run: Run, team: Team, warp: gl.tensor, scale: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
+) -> Attended:
+    ROWS: gl.constexpr = 1 if plan.q_len == 1 else 2
+    kv_head, queries = warp >> 2 & 1, pinned(query_rows(plan))
+    keys, values = team.base + kv_head * HEAD_DIM, team.base + WIDE_VALUES + kv_head * TILE_BYTES
+    attended = Attended([gl.to_tensor(NO_SCORE) for _ in indices(ROWS)], zero_registers(ROWS), zero_registers(32))
+    for step in range(team.steps):
+        keep_rolled()
+        wait_copies(plan.ahead - 1)
+        finish_own_rows(team, step, run.length, plan)
+        publish_to_async_units()
+        effect("bar.sync $1, $2;", ",r,n", (TEAM_BARRIERS + (warp >> 3), TEAM_THREADS))
+        request_later_tile(team, step + plan.ahead, buffers, plan)
+
+        # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
+        products = fp8_times_transpose(load_matrices(queries) + load_matrices(queries + 32), keys + stage_offset(step))
+        weights = [gl.to_tensor(0) for _ in indices(16)]
+        # The teams take turns at the exponentials, so that one's run beside the other's products.
+        tile, takes_turns = 2 * step + (warp >> 3), plan.turns and plan.q_len > 1
+        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (tile & 1), CTA_THREADS, takes_turns & (tile > 0)))
+        if _has_rows(warp, plan):
+            scores = row_scores(products, team.first_position + step * STEP_KEYS, run, plan)
+            weights, attended = weigh(scores, scale, attended, step == 0)
+        has_next = takes_turns & (tile + 1 < run.tiles)
+        effect("@$3 bar.arrive $1, $2;", ",r,n,b,r", (TURN_BARRIERS + (~tile & 1), CTA_THREADS, has_next, weights[15]))
+        sums = add_fp16_product(attended.sums, weights, values + wide_offset(step))
+        attended = Attended(attended.reference, attended.total, sums)
+    return attended
+
+
+@gluon.jit
+def _post_part(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    """Lane t of a row posts words 8t to 8t + 7: its two channels of every eight."""
+    draft = 0 if plan.q_len == 1 else (warp & 3) * 2
+    first = (run.slot * plan.q_len + draft) * Q_HEADS + (warp >> 2 & 1) * GROUP + (lane_index() >> 2)
+    for row in gl.static_range(len(attended.total)):
+        total, head = gl.maximum(sum_over_lanes(attended.total[row], 2), 1e-30), first + row * Q_HEADS
+        inverse = quick_reciprocal(total)
+        for half in gl.static_range(2):
+            sums = [attended.sums[16 * half + i // 2 * 4 + 2 * row + i % 2] * inverse for i in indices(8)]
+            slots = buffers.parts + (head * PART_WORDS + (lane_index() & 3) * 8 + 4 * half)
+            post_words(slots, [pack_fp16(sums[2 * i], sums[2 * i + 1]) for i in indices(4)], True)
+        log_sum = attended.reference[row] + quick_log2(total)
+        post_words(buffers.log_sums + head, (as_word(log_sum),), lane_index() & 3 == 0)
+
+
+@gluon.jit
+def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    """The second team hands its state to the first through the rings, which are idle now."""
+    ROWS: gl.constexpr = len(attended.total)
+    PITCH: gl.constexpr = 16 * TEAM_THREADS
+    own = shared_base() + 16 * (thread_index() & (128 + 31 if plan.q_len == 1 else TEAM_THREADS - 1))
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    if (warp >= 8) & _has_rows(warp, plan):
+        for i in gl.static_range(8):
+            store_shared(own + i * PITCH, [as_word(attended.sums[4 * i + j]) for j in indices(2 * ROWS)], True)
+        store_shared(own + 8 * PITCH, [as_word(value) for value in attended.reference + attended.total], True)
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    if (warp < 8) & _has_rows(warp, plan):
+        theirs = [[as_float(word) for word in load_shared(own + i * PITCH, 2 * ROWS)] for i in indices(9)]
+        reference = [gl.maximum(attended.reference[row], theirs[8][row]) for row in indices(ROWS)]
+        ours = rebased(attended, reference)
+        other = Attended(
+            [theirs[8][row] for row in indices(ROWS)],
+            [theirs[8][ROWS + row] for row in indices(ROWS)],
+            [theirs[i // 4][i % (2 * ROWS)] for i in indices(32)],
+        )
+        other = rebased(other, reference)
+        total = [ours.total[row] + other.total[row] for row in indices(ROWS)]
+        _post_part(
+            Attended(reference, total, [ours.sums[i] + other.sums[i] for i in indices(32)]), run, warp, buffers, plan
+        )
+
+
+@gluon.jit
+def attend_and_post(run: Run, raw: RawToken, most_pages: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    HEADS: gl.constexpr = plan.q_len * Q_HEADS
+    warp, table = warp_index(), buffers.cache.page_table + run.request.to(gl.int64) * most_pages
+    key_scale = load_global(buffers.cache.key_scale, True, (0,))[0]
+    team = join_team(run, warp, table)
+    request_first_tiles(team, buffers, plan)
+    # A mailbox that is read before it is written would otherwise come from memory, late.
+    prefetch_line(buffers.log_sums + (run.slot * HEADS + 8 * thread_index()), 8 * thread_index() < HEADS)
+    prefetch_line(buffers.parts + (run.slot * HEADS * PART_WORDS + 8 * thread_index()), thread_index() < 4 * HEADS)
+    prepare_new_token(raw, run, buffers, plan)
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    attended = _attend_to_tiles(run, team, warp, buffers.score_scale * as_float(key_scale), buffers, plan)
+    if plan.most_tiles > 1:
+        _join_teams_and_post(attended, run, warp, buffers, plan)
+    elif (warp < 8) & _has_rows(warp, plan):
+        _post_part(attended, run, warp, buffers, plan)

@@ -1,0 +1,102 @@
+"""The new tokens: QK-norm, RoPE, rounding to E4M3 and the cache store, while the first keys are on their way.
+
+A warp takes one token and one KV head. Eight lanes share a head, so three passes cover its eight
+query heads and then its key and value.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.attention.paged.plan import (
+    KV_HEADS,
+    NEW_ROWS,
+    Q_HEADS,
+    QKV_WIDTH,
+    QUERIES,
+    QUERY_PITCH,
+    TILE_KEYS,
+    PagedBuffers,
+    PagedPlan,
+    Run,
+)
+from muse_kernels.attention.problem import GROUP, HEAD_DIM, HEAD_NORM_EPSILON
+from muse_kernels.attention.rope import sine_and_cosine
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import load_global, shared_base, store_global, store_shared
+from muse_kernels.hopper.numbers import e4m3_to_fp16, pack_e4m3, sum_of_squares, unpack_bf16, unpack_fp16
+from muse_kernels.hopper.threads import Registers, as_float, lane_index, sum_over_lanes, thread_index
+
+
+class RawToken(NamedTuple):
+    queries: Registers  # two passes of four words
+    key_or_value: Registers
+    frequencies: Registers
+    cache_row: gl.tensor
+    cache_scale: gl.tensor
+
+
+@gluon.jit
+def load_new_token(request: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> RawToken:
+    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
+    token, exists = request * plan.q_len + draft, draft < plan.q_len
+    channels = buffers.qkv + (token * QKV_WIDTH + (lane_index() & 7) * 8)
+    heads = (kv_head * GROUP + group, kv_head * GROUP + 4 + group, Q_HEADS + (group & 1) * KV_HEADS + kv_head)
+    words = [load_global(channels + head * HEAD_DIM, exists, (0, 0, 0, 0)) for head in heads]
+    frequencies = load_global(buffers.frequencies + (lane_index() & 7) * 4, exists & plan.has_rope, (0, 0, 0, 0))
+    scale = gl.where(group == 0, buffers.cache.key_scale, buffers.cache.value_scale)
+    cache_row = load_global(buffers.cache.new_rows + token, exists, (0,))[0]  # the low word
+    return RawToken(
+        (words[0], words[1]), words[2], frequencies, cache_row, as_float(load_global(scale, exists, (0,))[0])
+    )
+
+
+@gluon.jit
+def _normalised(x: Registers, turns: Registers, plan: PagedPlan) -> Registers:
+    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    if plan.has_rope:
+        x = [
+            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(8)
+        ]
+    return [value * factor for value in x]
+
+
+@gluon.jit
+def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
+    if draft < plan.q_len:
+        turns = [sine_and_cosine((run.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
+        for i in gl.static_range(2):
+            q = _normalised(unpack_bf16(raw.queries[i]), turns, plan)
+            words = pack_e4m3(q)
+            at = (
+                shared_base()
+                + QUERIES
+                + ((thread_index() >> 5) * GROUP + 4 * i + group) * QUERY_PITCH
+                + (lane_index() & 7) * 8
+            )
+            store_shared(at, words, True)
+            if plan.q_len == 1:  # the MMA has rows to spare, so a second token's carry what the rounding lost
+                rounded = unpack_fp16(e4m3_to_fp16(words))
+                store_shared(at + Q_HEADS * QUERY_PITCH, pack_e4m3([q[c] - rounded[c] for c in indices(8)]), True)
+
+        run_end = run.first_position + run.tiles * TILE_KEYS
+        if run_end > run.length:
+            value = unpack_bf16(raw.key_or_value)
+            key, inverse = _normalised(value, turns, plan), gl.div_rn(1.0, raw.cache_scale)
+            words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
+            within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
+            store_shared(shared_base() + NEW_ROWS + draft * 256 + group * 128 + within_row, words, group < 2)
+            target = (
+                gl.where(group == 0, buffers.cache.k, buffers.cache.v) + raw.cache_row.to(gl.int64) * 128 + within_row
+            )
+            store_global(target, words, (group < 2) & (run_end >= run.length + plan.q_len))
+
+
+@gluon.jit
+def query_rows(plan: PagedPlan) -> gl.tensor:
+    """This lane's address for `load_matrices`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
+    draft = (0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2) + (lane_index() >> 3 & 1)
+    head = (draft * KV_HEADS + (thread_index() >> 7 & 1)) * GROUP + (lane_index() & 7)
+    return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16
