@@ -14,7 +14,7 @@ from muse_kernels.projections.linear import LinearWeight, linear, prepare_linear
 
 EXPERTS_PER_TOKEN = 8
 GPUS = 8
-PREFETCH = [0, 0, 0, 0]
+PREFETCH_BYTES = 16 << 20  # of a projection's weights, asked for while the kernel before it runs
 SLICED_UNPOOLER_TOKENS = 8  # up to here each GPU computes only its own slice of the unpooler's columns
 
 
@@ -55,12 +55,15 @@ def decoder_layer(
     tokens, hidden = stream.shape
     qkv = linear(attention_input, weights.qkv_gate).unflatten(0, (len(cache.lengths), -1))
     attended = gated_attention(qkv, cache, rule).flatten(0, 1)
-    h, stream = cross_boundary(stream, linear(attended, weights.o, prefetch=PREFETCH[0]), weights.after_attention)
+    h, stream = cross_boundary(stream, linear(attended, weights.o, prefetch=PREFETCH_BYTES), weights.after_attention)
 
-    logits, pooled = linear(h, weights.router, prefetch=PREFETCH[1]), linear(h, weights.pooler, prefetch=PREFETCH[2])
+    logits, pooled = (
+        linear(h, weights.router, prefetch=PREFETCH_BYTES),
+        linear(h, weights.pooler, prefetch=PREFETCH_BYTES),
+    )
     ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, EXPERTS_PER_TOKEN)
     mixed = routed_experts(x, routes, weights.experts)
     branch = linear(
-        mixed, weights.unpooler, hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden, PREFETCH[3]
+        mixed, weights.unpooler, hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden, PREFETCH_BYTES
     )
     return *cross_boundary(stream, branch, weights.after_experts), ids

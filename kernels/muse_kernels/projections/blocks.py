@@ -79,33 +79,36 @@ def packed_blocks(rows: torch.Tensor) -> Blocks | None:
 
 
 @gluon.jit
-def _with_escapes(weights: Registers, own_slot: gl.tensor) -> Registers:
-    """The first lanes each hold one of the block's slots."""
-    pending = ballot((own_slot != 0) & (lane_index() < ESCAPE_SLOTS))
-    while pending != 0:
-        keep_rolled()
-        slot = highest_bit(pending)
-        escape = from_lane(own_slot, slot)
-        register = gl.where(escape >> 5 & 31 == lane_index(), escape >> 1 & 15, -1)
-        selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
-        weights = [
-            gl.where(register == i, _select_bytes(weights[i], escape, selector), weights[i]) for i in indices(16)
-        ]
-        pending ^= 1 << slot
-    return weights
-
-
-@gluon.jit
 def _select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
     return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
 
 
 @gluon.jit
-def decode_block(words: Registers, own_slot: gl.tensor) -> Registers:
-    """A lane's twelve words of a packed block -> its four A operands."""
+def decode_block(words: Registers) -> Registers:
+    """A lane's twelve words of a packed block -> its four A operands, but for the escapes."""
     nibbles = [words[8 + i] for i in indices(4)]
     rotated = [integer_op("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
     highs = [(rotated if i % 2 else nibbles)[i // 2] for i in indices(8)]
     highs = [integer_op("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
-    weights = [_select_bytes(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
-    return _with_escapes(weights, own_slot)
+    return [_select_bytes(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
+
+
+@gluon.jit
+def with_escapes(blocks: Registers, own_slot: gl.tensor) -> Registers:
+    """Patches up to four decoded blocks. The lanes hold their slots, in order."""
+    pending = ballot((own_slot != 0) & (lane_index() < len(blocks) * ESCAPE_SLOTS))
+    while pending != 0:
+        keep_rolled()
+        slot = highest_bit(pending)
+        escape = from_lane(own_slot, slot)
+        register = gl.where(escape >> 5 & 31 == lane_index(), slot // ESCAPE_SLOTS * 16 + (escape >> 1 & 15), -1)
+        selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
+        blocks = [
+            [
+                gl.where(register == 16 * b + i, _select_bytes(blocks[b][i], escape, selector), blocks[b][i])
+                for i in indices(16)
+            ]
+            for b in indices(len(blocks))
+        ]
+        pending ^= 1 << slot
+    return blocks

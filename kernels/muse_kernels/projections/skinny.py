@@ -1,8 +1,8 @@
 """out = x @ W.T for up to 32 tokens.
 
 The time is one read of the weights. A CTA owns a band of strips and its warps take turns along K.
-Each lane copies just the bytes that it will use into a ring of its own, so the loop has no
-barrier. Where few bands would read too much of x between them, CTAs split K as well. Each
+Each warp copies just the bytes that it will use into a ring of its own, so it never waits for
+another. Where few bands would read too much of x between them, CTAs split K as well. Each
 then adds up a share of the band's outputs, in a fixed order.
 """
 
@@ -52,18 +52,18 @@ from muse_kernels.hopper.threads import (
     warp_index,
     zero_registers,
 )
-from muse_kernels.projections.blocks import BLOCK_DEPTH, ESCAPE_SLOTS, STRIP_ROWS, Blocks, decode_block
+from muse_kernels.projections.blocks import BLOCK_DEPTH, ESCAPE_SLOTS, STRIP_ROWS, Blocks, decode_block, with_escapes
 
 GRANULE_BYTES = gl.constexpr(512)  # one for each lane of a warp
 SUMS_BARRIER = gl.constexpr(8)
 
 
 class SkinnyTiling(NamedTuple):
-    strips: int  # in a band
+    strips: int  # in a band, at most four
     warps: int
     stages: int
     splits: int = 1
-    bulk: bool = True
+    bulk: bool = False  # fetches whole blocks with the copy engine, which leaves the lanes free to fetch x
 
 
 class SkinnyPlan(NamedTuple):
@@ -119,32 +119,32 @@ def _request_step(
                 source = words + (i // plan.granules * BLOCKS * plan.granules + i % plan.granules) * 128
                 copy_granule(stage + i * GRANULE_BYTES + 16 * lane, source, True)
         if plan.granules == 3:
-            for strip in gl.static_range(plan.strips):
-                slot = weights.escapes + ((block + strip * BLOCKS) * ESCAPE_SLOTS + lane)
-                copy_word(stage + plan.escapes_at + 4 * (strip * ESCAPE_SLOTS + lane), slot, lane < ESCAPE_SLOTS)
+            slot = weights.escapes + ((block + lane // ESCAPE_SLOTS * BLOCKS) * ESCAPE_SLOTS + lane % ESCAPE_SLOTS)
+            copy_word(stage + plan.escapes_at + 4 * lane, slot, lane < plan.strips * ESCAPE_SLOTS)
     commit_copies()
 
 
 @gluon.jit
 def _add_step(sums: Registers, stage: gl.tensor, plan: SkinnyPlan) -> Registers:
     own = stage + 16 * lane_index()
+    granules = [load_shared(own + i * GRANULE_BYTES, 4) for i in indices(plan.strips * plan.granules)]
+    a = [
+        [granules[s * plan.granules + i // 4][i % 4] for i in indices(4 * plan.granules)] for s in indices(plan.strips)
+    ]
     b = [load_shared(own + plan.tokens_at + i * GRANULE_BYTES, 4) for i in indices(2 * plan.groups)]
-    added: Registers = ()
-    for strip in gl.static_range(plan.strips):
-        granules = [load_shared(own + (strip * plan.granules + i) * GRANULE_BYTES, 4) for i in indices(plan.granules)]
-        a = [granules[i // 4][i % 4] for i in indices(4 * plan.granules)]
-        if plan.granules == 3:
-            slot = stage + plan.escapes_at + 4 * (strip * ESCAPE_SLOTS + (lane_index() & ESCAPE_SLOTS - 1))
-            a = decode_block(a, load_shared(slot, 1)[0])
-        totals = [sums[strip * plan.groups + group] for group in indices(plan.groups)]
-        for mma in gl.static_range(4):
-            operand, pairs = [a[4 * mma + i] for i in indices(4)], [b[2 * g + mma // 2] for g in indices(plan.groups)]
-            totals = [
-                add_product(totals[g], operand, pairs[g][mma % 2 * 2], pairs[g][mma % 2 * 2 + 1], "bf16")
-                for g in indices(plan.groups)
-            ]
-        added += totals
-    return added
+    if plan.granules == 3:
+        own_slot = load_shared(stage + plan.escapes_at + 4 * lane_index(), 1)[0]
+        a = with_escapes([decode_block(words) for words in a], own_slot)
+    for mma in gl.static_range(4):
+        operands = [[words[4 * mma + i] for i in indices(4)] for words in a]
+        pairs = [[b[2 * group + mma // 2][mma % 2 * 2 + i] for i in indices(2)] for group in indices(plan.groups)]
+        sums = [
+            add_product(
+                sums[i], operands[i // plan.groups], pairs[i % plan.groups][0], pairs[i % plan.groups][1], "bf16"
+            )
+            for i in indices(len(sums))
+        ]
+    return sums
 
 
 @gluon.jit
@@ -240,7 +240,7 @@ def skinny_linear(
     steps = blocks // tiling.warps
     tokens_at = tiling.strips * granules * GRANULE_BYTES.value
     escapes_at = tokens_at + 2 * groups * GRANULE_BYTES.value
-    barrier_at = escapes_at + tiling.strips * 4 * ESCAPE_SLOTS.value
+    barrier_at = escapes_at + 128
     plan = SkinnyPlan(
         *(n, k, parts, granules, groups, *tiling._replace(stages=min(tiling.stages, steps)), steps),
         min(blocks, prefetch // (strips * tiling.splits * granules * GRANULE_BYTES.value)),

@@ -8,26 +8,34 @@ CUBLAS = None  # where the library's kernel is the quickest that we have
 
 # (n, k, parts) -> the most tokens that a tiling serves -> the tiling
 LINEAR_TILINGS: dict[tuple[int, int, int], dict[int, SkinnyTiling | LinearTiling | None]] = {
-    (2304, 8192, 1): {8: SkinnyTiling(3, 8, 3, 2), 32: SkinnyTiling(3, 8, 3, 2), 256: CUBLAS},
+    (2304, 8192, 1): {
+        8: SkinnyTiling(2, 16, 3),
+        32: SkinnyTiling(3, 8, 3, 2),
+        128: LinearTiling(128, 64, 64, 8, 4, 3),
+        256: CUBLAS,
+    },
     (8192, 1024, 1): {
-        16: SkinnyTiling(2, 8, 2),
-        32: LinearTiling(64, 32, 256, 4),
-        128: LinearTiling(64, 128, 128, 4),
+        1: SkinnyTiling(2, 16, 1),
+        8: SkinnyTiling(2, 8, 2, bulk=True),
+        16: LinearTiling(64, 16, 128, 5),
+        32: LinearTiling(64, 32, 128, 5),
         256: CUBLAS,
     },
     (4096, 8192, 1): {
         8: SkinnyTiling(2, 16, 2),
+        16: SkinnyTiling(2, 16, 2, bulk=True),
         32: SkinnyTiling(4, 8, 2, 2),
-        128: LinearTiling(64, 64, 128, 6),
-        256: CUBLAS,
+        128: LinearTiling(128, 64, 64, 8, 4, 2),
+        256: LinearTiling(128, 128, 64, 6, 8, 2),
     },
     (1024, 4096, 1): {8: SkinnyTiling(1, 16, 4)},
-    (8192, 4096, 1): {32: SkinnyTiling(4, 8, 2), 256: CUBLAS},
+    (8192, 4096, 1): {32: SkinnyTiling(4, 8, 2, bulk=True), 256: CUBLAS},
     (256, 8192, 2): {
         8: SkinnyTiling(1, 16, 4, 2),
-        32: SkinnyTiling(1, 16, 2, 2),
-        128: LinearTiling(128, 64, 64, 8, 4, 16),
-        256: LinearTiling(128, 128, 64, 6, 8, 16),
+        16: SkinnyTiling(2, 8, 4, 4),
+        32: SkinnyTiling(2, 8, 3, 4),
+        128: LinearTiling(64, 32, 128, 9, 4, 4),
+        256: LinearTiling(128, 64, 64, 9, 4, 8),
     },
 }
 

@@ -73,9 +73,11 @@ def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> P
         return None
     if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
         return PagedTiling(0, spread=1, loads=5) if requests >= 16 else PagedTiling(0, spread=4, loads=4)
-    splits = min(sms // requests, -(-_most_tiles(q_len, cache, rule) // 2))
-    spread = 1 if splits <= 4 else 4 if splits <= 32 else 64
-    return PagedTiling(splits, spread, loads=-(-splits // spread))
+    # A single request's CTAs take one tile each, where there are enough of them.
+    tiles = _most_tiles(q_len, cache, rule)
+    splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, -(-tiles // 2))
+    spread = 1 if splits <= 8 else 4 if splits <= 36 else 64
+    return PagedTiling(splits, spread, loads=-(-splits // spread), ahead=1 if rule.window else 2)
 
 
 def paged_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: PagedTiling) -> torch.Tensor:

@@ -39,7 +39,6 @@ class PagedTiling(NamedTuple):
     spread: int  # the groups of eight lanes that merge one head: 1, 4 (a warp) or 64 (a CTA)
     loads: int  # the parts that such a group waits for at once
     ahead: int = 2  # tiles that a team has requested and not yet used. A thread that asks for more is stalled.
-    turns: bool = True
 
 
 class PagedPlan(NamedTuple):
@@ -52,7 +51,6 @@ class PagedPlan(NamedTuple):
     spread: gl.constexpr
     loads: gl.constexpr
     ahead: gl.constexpr
-    turns: gl.constexpr
 
 
 class PagedBuffers(NamedTuple):

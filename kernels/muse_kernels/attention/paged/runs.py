@@ -83,7 +83,7 @@ def _attend_to_tiles(
         products = fp8_times_transpose(load_matrices(queries) + load_matrices(queries + 32), keys + stage_offset(step))
         weights = [gl.to_tensor(0) for _ in indices(16)]
         # The teams take turns at the exponentials, so that one's run beside the other's products.
-        tile, takes_turns = 2 * step + (warp >> 3), plan.turns and plan.q_len > 1
+        tile, takes_turns = 2 * step + (warp >> 3), plan.q_len > 1 and plan.most_tiles > 5
         effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (tile & 1), CTA_THREADS, takes_turns & (tile > 0)))
         if _has_rows(warp, plan):
             scores = row_scores(products, team.first_position + step * STEP_KEYS, run, plan)

@@ -30,7 +30,7 @@ def row_scores(products: Registers, first: gl.tensor, run: Run, plan: PagedPlan)
     """Each row's 16 products, with minus infinity for the keys that it does not see."""
     rows = [[products[i // 2 * 4 + row * 2 + i % 2] for i in indices(16)] for row in indices(2)]
     if plan.q_len == 1:
-        rows = ([rows[0][i] + rows[1][i] for i in indices(16)],)
+        rows = [[rows[0][i] + rows[1][i] for i in indices(16)] for _ in indices(1)]
     is_edge = first + TILE_KEYS > run.length + 1
     if plan.window and plan.q_len > 1:
         is_edge |= first < run.length + plan.q_len - plan.window
