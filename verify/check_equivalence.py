@@ -8,16 +8,16 @@ Neither file is run. This file needs only the standard library and works when co
 """
 
 import ast
+import functools
 import hashlib
 import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 SPELLING_FIELDS = {"kind", "type_comment", "type_ignores"}
-DOCUMENTED_NODES = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-DOCSTRING_READERS = {"__doc__", "getdoc"}
+Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
+DOCSTRING_READERS = {ascii("__doc__"), ascii("getdoc")}
 END_OF_LIST = object()
 
 
@@ -25,9 +25,11 @@ class SourceError(Exception):
     """A file that cannot be read as Python. The message names the file and the cause."""
 
 
-class Token(NamedTuple):
-    text: str
-    line: int
+class Tokens(NamedTuple):
+    """A tree in prefix order. Fields are named and lists closed, so equal texts mean equal trees."""
+
+    texts: list[str]
+    lines: list[int]
 
 
 class Difference(NamedTuple):
@@ -55,57 +57,67 @@ def parse_file(path: Path) -> ast.Module:
         raise SourceError(f"{path}: {error.strerror}") from None
 
 
-def _reads_docstrings(tree: ast.Module) -> bool:
-    names = (getattr(node, field, None) for node in ast.walk(tree) for field in ("id", "attr", "name", "value"))
-    return any(isinstance(name, str) and name in DOCSTRING_READERS for name in names)
+def _without_docstring(node: Documented, keep_docstrings: bool) -> list[ast.stmt]:
+    body = node.body
+    if not keep_docstrings and ast.get_docstring(node, clean=False) is not None:
+        body = body[1:]
+    return [] if len(body) == 1 and isinstance(body[0], ast.Pass) else body
 
 
-def _fields(node: ast.AST, keep_docstrings: bool) -> Iterator[tuple[str, object]]:
-    """The fields that carry meaning, in a form that every Python version agrees on."""
-    for field, value in sorted(ast.iter_fields(node), key=lambda item: item[0]):
-        if field == "body" and isinstance(node, DOCUMENTED_NODES):
-            if not keep_docstrings and ast.get_docstring(node, clean=False) is not None:
-                value = value[1:]
-            if len(value) == 1 and isinstance(value[0], ast.Pass):
-                value = []
-        if isinstance(node, ast.JoinedStr):  # some versions pad f-strings with empty pieces
-            value = [part for part in value if not (isinstance(part, ast.Constant) and part.value == "")]
-        if field not in SPELLING_FIELDS and value is not None and value != []:
-            yield field, value
+@functools.cache
+def _meaningful_fields(fields: tuple[str, ...]) -> list[str]:
+    return sorted(set(fields) - SPELLING_FIELDS)
 
 
-def tokens(tree: ast.Module) -> Iterator[Token]:
-    """The tree in prefix order. Fields are named and lists closed, so equal sequences mean equal trees."""
-    keep_docstrings = _reads_docstrings(tree)
-    pending: list[tuple[object, int]] = [(tree, 1)]
+def _flatten(tree: ast.Module, keep_docstrings: bool) -> Tokens:
+    """In a form that every Python version agrees on: absent and empty fields are left out."""
+    texts: list[str] = []
+    lines: list[int] = []
+    pending: list[object] = [tree]
+    line = 1
     while pending:
-        item, line = pending.pop()
-        children: list[object] = []
+        item = pending.pop()
         if isinstance(item, ast.AST):
             line = getattr(item, "lineno", line)
-            fields = dict(_fields(item, keep_docstrings))
-            text, children = f"{type(item).__name__}({','.join(fields)})", list(fields.values())
+            fields = {}
+            for field in _meaningful_fields(item._fields):
+                value = getattr(item, field, None)
+                if field == "body" and isinstance(item, Documented):
+                    value = _without_docstring(item, keep_docstrings)
+                elif field == "values" and isinstance(item, ast.JoinedStr):  # some versions pad with empty pieces
+                    value = [part for part in item.values if getattr(part, "value", None) != ""]
+                if value is not None and value != []:
+                    fields[field] = value
+            texts.append(f"{type(item).__name__}({','.join(fields)})")
+            pending += reversed(fields.values())
         elif isinstance(item, list):
-            text, children = "[", [*item, END_OF_LIST]
+            texts.append("[")
+            pending.append(END_OF_LIST)
+            pending += reversed(item)
         elif item is END_OF_LIST:
-            text = "]"
-        elif type(item) is int:
-            text = hex(item)  # decimal conversion has a length limit
+            texts.append("]")
         else:
-            text = ascii(item)
-        yield Token(text, line)
-        pending.extend((child, line) for child in reversed(children))
+            texts.append(hex(item) if type(item) is int else ascii(item))  # decimal conversion has a length limit
+        lines.append(line)
+    return Tokens(texts, lines)
+
+
+def tokens(tree: ast.Module) -> Tokens:
+    """Docstrings count only in a program that may read them."""
+    flat = _flatten(tree, keep_docstrings=False)
+    return flat if DOCSTRING_READERS.isdisjoint(flat.texts) else _flatten(tree, keep_docstrings=True)
 
 
 def digest(tree: ast.Module) -> str:
     """A SHA-256 that equivalent programs share."""
-    return hashlib.sha256("\n".join(token.text for token in tokens(tree)).encode()).hexdigest()
+    return hashlib.sha256("\n".join(tokens(tree).texts).encode()).hexdigest()
 
 
 def first_difference(a: ast.Module, b: ast.Module) -> Difference | None:
-    for left, right in zip(tokens(a), tokens(b), strict=True):
-        if left.text != right.text:
-            return Difference(left.line, right.line)
+    left, right = tokens(a), tokens(b)
+    for index, (text_a, text_b) in enumerate(zip(left.texts, right.texts, strict=True)):
+        if text_a != text_b:
+            return Difference(left.lines[index], right.lines[index])
     return None
 
 

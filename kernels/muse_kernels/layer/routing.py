@@ -12,6 +12,7 @@ from muse_kernels.moe.problem import Routes
 
 ROUTER_MULTIPLIER = tl.constexpr(0.1767766952966369)
 EXPERT_INPUT_EPSILON = tl.constexpr(1e-5)
+NORM_PIECE = tl.constexpr(1024)  # channels; a program is a single warp, so that it needs no barrier
 
 
 class Routing(NamedTuple):
@@ -27,18 +28,20 @@ def _choose_experts(
     ids: tl.tensor,
     routes: Routes,
     EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
+    top_k: tl.tensor,
 ) -> None:
     expert, token = tl.arange(0, EXPERTS), tl.program_id(0)
     biases = tl.load(bias + expert)
     wait_for_inputs()
     first_local = tl.load(local_start)
     scores = tl.sigmoid(ROUTER_MULTIPLIER * tl.load(logits + token * EXPERTS + expert))
-    # Ranking every expert against every other is one parallel step, where k maxima would be k in a row.
-    biased = scores + biases
-    ahead = tl.where(expert[:, None] < expert, biased[:, None] >= biased, biased[:, None] > biased)
-    rank = tl.sum(ahead.to(tl.int32), 0)
-    is_chosen, route = rank < TOP_K, token * TOP_K + rank
+    # As integers in the same order, a warp finds the largest in one instruction. Ties go to the lower expert.
+    bits = (scores + biases).to(tl.int32, bitcast=True)
+    keys, rank = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), tl.zeros([EXPERTS], tl.int32) + top_k
+    for place in range(top_k):  # not a constant, or the loop would be unrolled into cold code
+        is_best = expert == tl.min(tl.where((keys == tl.max(keys)) & (rank == top_k), expert, EXPERTS))
+        keys, rank = tl.where(is_best, -(2**31), keys), tl.where(is_best, place, rank)
+    is_chosen, route = rank < top_k, token * top_k + rank
     tl.store(ids + route, expert, is_chosen)
     tl.store(routes.ids + route, (expert - first_local + EXPERTS) % EXPERTS, is_chosen)
     tl.store(routes.weights + route, scores / (tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-15), is_chosen)
@@ -46,12 +49,16 @@ def _choose_experts(
 
 @triton.jit
 def _normalise_input(pooled: tl.tensor, gain: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
-    channel = tl.arange(0, padded(WIDTH))
+    """One piece of a token's row. Each piece works out the whole row's norm."""
+    everywhere = tl.arange(0, padded(WIDTH))
+    channel = (tl.program_id(1) - 1) * NORM_PIECE + tl.arange(0, NORM_PIECE)
     gains = tl.load(gain + channel, channel < WIDTH, 0.0)
     wait_for_inputs()
-    at = tl.program_id(0).to(tl.int64) * WIDTH + channel
-    row = tl.load(pooled + at, channel < WIDTH, 0.0).to(tl.float32)
-    tl.store(x + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + EXPERT_INPUT_EPSILON) * gains, channel < WIDTH)
+    start = tl.program_id(0).to(tl.int64) * WIDTH
+    piece = tl.load(pooled + start + channel, channel < WIDTH, 0.0).to(tl.float32)
+    row = tl.load(pooled + start + everywhere, everywhere < WIDTH, 0.0).to(tl.float32)
+    factor = tl.rsqrt(tl.sum(row * row) / WIDTH + EXPERT_INPUT_EPSILON)
+    tl.store(x + start + channel, piece * factor * gains, channel < WIDTH)
 
 
 @triton.jit
@@ -64,11 +71,11 @@ def _routing_kernel(
     routes: Routes,
     x: tl.tensor,
     EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
+    top_k: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
     if tl.program_id(1) == 0:
-        _choose_experts(logits, weights.bias, local_start, ids, routes, EXPERTS, TOP_K)
+        _choose_experts(logits, weights.bias, local_start, ids, routes, EXPERTS, top_k)
     else:
         _normalise_input(pooled, weights.input_gain, x, WIDTH)
 
@@ -80,7 +87,7 @@ def route_tokens(
     tokens, experts = logits.shape
     ids, x = local_start.new_empty(tokens, top_k), torch.empty_like(pooled)
     routes = Routes(torch.empty_like(ids), logits.new_empty(tokens, top_k))
-    _routing_kernel[tokens, 2](
-        logits, pooled, weights, local_start, ids, routes, x, experts, top_k, x.shape[1], num_warps=16, launch_pdl=True
+    _routing_kernel[tokens, 1 + triton.cdiv(x.shape[1], NORM_PIECE.value)](
+        logits, pooled, weights, local_start, ids, routes, x, experts, top_k, x.shape[1], num_warps=1, launch_pdl=True
     )
     return ids, routes, x

@@ -24,6 +24,7 @@ BLOCK_DEPTH = gl.constexpr(64)
 ESCAPE_SLOTS = gl.constexpr(8)
 WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
 LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
+LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
 IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its lane, its register and its half
 
 
@@ -60,10 +61,12 @@ def _best_shift(rows: torch.Tensor) -> int:
 
 
 def packed_blocks(rows: torch.Tensor) -> Blocks | None:
-    """None if a block has too many escapes, or if scaling would change a weight."""
+    """None if a block has too many escapes, or if the weights do not survive scaling."""
     shift = max(-LARGEST_SHIFT, min(_best_shift(rows), LARGEST_SHIFT))
     scaled = rows * 2.0**shift
     if not torch.equal((scaled * 2.0**-shift).view(torch.int16), rows.view(torch.int16)):
+        return None
+    if scaled.nan_to_num(0, 0, 0).abs().max() > LARGEST_SCALED_WEIGHT:
         return None
     bits = in_lane_order(scaled).view(torch.int16).int() & 0xFFFF
     is_escape = (bits >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(2)

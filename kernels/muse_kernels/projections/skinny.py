@@ -12,18 +12,9 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import (
-    arrive_expecting,
-    commit_copies,
-    copy_granule,
-    copy_to_shared,
-    copy_word,
-    init_barrier,
-    publish_to_async_units,
-    wait_barrier,
-    wait_copies,
-)
+from muse_kernels.hopper.barriers import arrive_expecting, init_barrier, publish_to_async_units, wait_barrier
 from muse_kernels.hopper.compile_time import compile_time, indices
+from muse_kernels.hopper.copies import commit_copies, copy_granule, copy_to_shared, copy_word, wait_copies
 from muse_kernels.hopper.launch import wait_for_inputs
 from muse_kernels.hopper.memory import (
     collect_words,

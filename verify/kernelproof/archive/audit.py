@@ -88,6 +88,8 @@ def _judged_bytes(e: Evidence) -> Iterator[str]:
 def _equivalence(e: Evidence) -> Iterator[str]:
     if declared_board(e.submission) != e.board.name:
         yield f"{e.entry.submission}: the first line is not `{header_line(e.board.name)}`"
+    if e.submission == e.judged:
+        return
     published = check_equivalence.parse(e.submission, str(e.entry.submission))
     judged = check_equivalence.parse(e.judged, str(e.entry.judged))
     if difference := check_equivalence.first_difference(published, judged):

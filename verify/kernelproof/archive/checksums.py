@@ -47,3 +47,7 @@ def faults(root: Path) -> list[str]:
 
 def render(digests: Mapping[str, str]) -> bytes:
     return "".join(f"{digests[name]}  {name}\n" for name in sorted(digests)).encode()
+
+
+if __name__ == "__main__":  # `make checksums`
+    Path(CHECKSUMS).write_bytes(render(on_disk(Path())))

@@ -34,6 +34,7 @@ class CaseId(Record):
 
 class Overhead(Record):
     overhead_ns: Annotated[float, Field(ge=0)]
+    node_ns: float | None = None  # what one more tiny graph node costs, which differs between machines
 
 
 class Timing(Record):

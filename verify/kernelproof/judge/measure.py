@@ -60,7 +60,7 @@ def time_case(problem: Problem, case: Case, seed: int, calls: Sequence[Call], ti
     """`calls` is the implementation under test, then its rival if there is one. A wrong output ends the case."""
     capture_data = problem.draw(case, derive_seed(seed, "capture")).data
     sides = [_Side.capture(call, capture_data) for call in calls]
-    overhead_ns, needed = timer.overhead_ns(), []
+    overhead, needed = timer.overhead(), []
     for repetition in range(case.repetitions):
         trial = problem.draw(case, derive_seed(seed, repetition))
         needed.append(trial.work)
@@ -76,7 +76,7 @@ def time_case(problem: Problem, case: Case, seed: int, calls: Sequence[Call], ti
     return Timed(
         name=case.name,
         seed=seed,
-        overhead_ns=overhead_ns,
+        overhead=overhead,
         runs_ns=own.runs_ns,
         rival_runs_ns=[ns for rival in rivals for ns in rival.runs_ns],
         checks=list(own.worst.values()),

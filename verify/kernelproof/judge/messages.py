@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from kernelproof.archive.records import Baseline, Check, FailureKind, Machine, Mode, Test
+from kernelproof.archive.records import Baseline, Check, FailureKind, Machine, Mode, Overhead, Test
 from kernelproof.problems.board import Case
 
 
@@ -58,7 +58,7 @@ class Timed(BaseModel):
     event: Literal["timed"] = "timed"
     name: str
     seed: int
-    overhead_ns: float
+    overhead: Overhead
     runs_ns: list[int]
     rival_runs_ns: list[int]
     checks: list[Check]

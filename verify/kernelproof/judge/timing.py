@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from kernelproof.archive.records import Overhead
+
 SPIN_CYCLES = 600_000  # about 300 us, in which the host queues the rest of the repetition
 FLUSH_BYTES = 256 << 20
 OVERHEAD_REPETITIONS = 40
@@ -38,8 +40,8 @@ class ColdTimer:
         end.synchronize()
         return round(start.elapsed_time(end) * 1e6)
 
-    def overhead_ns(self) -> float:
-        """The fixed cost of a replay: what a graph of no nodes would take."""
+    def overhead(self) -> Overhead:
+        """The fixed cost of a replay is what a graph of no nodes would take."""
         pairs = [(self.replay_ns(self.one_node), self.replay_ns(self.two_nodes)) for _ in range(OVERHEAD_REPETITIONS)]
         one, two = map(statistics.median, zip(*pairs, strict=True))
-        return 2 * one - two
+        return Overhead(overhead_ns=max(2 * one - two, 0), node_ns=two - one)

@@ -4,7 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 
 from kernelproof.archive import rules
-from kernelproof.archive.records import Benchmark, Check, Failure, FailureKind, Overhead, Peer, Summary, Test
+from kernelproof.archive.records import Benchmark, Check, Failure, FailureKind, Peer, Summary, Test
 from kernelproof.judge.messages import Ready, Timed
 from kernelproof.judge.plan import Plan
 from kernelproof.problems.board import Board, Work
@@ -42,16 +42,16 @@ class Verdict:
 
     def add_timing(self, timed: Timed) -> None:
         _require_right(timed.name, timed.checks, timed.rival_checks)
-        if min(timed.runs_ns) <= timed.overhead_ns:
+        if min(timed.runs_ns) <= timed.overhead.overhead_ns:
             raise Failed("below floor", timed.name, "a replay took no longer than an empty graph")
         case = next(case for case in self.plan.scored if case.name == timed.name)
         times = {
             "speedup": None,
             "baseline_ns": None,
-            "median_ns": statistics.median(timed.runs_ns) - timed.overhead_ns,
+            "median_ns": statistics.median(timed.runs_ns) - timed.overhead.overhead_ns,
         }
         if timed.rival_runs_ns:
-            times = vars(score_case(Samples("", 1, timed.rival_runs_ns, timed.runs_ns, timed.overhead_ns)))
+            times = vars(score_case(Samples("", 1, timed.rival_runs_ns, timed.runs_ns, timed.overhead.overhead_ns)))
         benchmark = Benchmark.model_validate(
             {
                 **timed.model_dump(include={"name", "runs_ns", "checks", "bytes", "flops"}),
@@ -59,7 +59,7 @@ class Verdict:
                 "case": case.identity | {"seed": timed.seed},
                 "baseline_runs_ns": timed.rival_runs_ns,
                 "baseline_checks": timed.rival_checks,
-                "replay_overhead": Overhead(overhead_ns=timed.overhead_ns),
+                "replay_overhead": timed.overhead,
                 "speed_of_light_ns": Work(timed.bytes, timed.flops).floor_ns,
             }
         )
@@ -69,8 +69,7 @@ class Verdict:
 
     def add_peer_timing(self, name: str, timed: Timed) -> None:
         benchmark = next(benchmark for benchmark in self.benchmarks if benchmark.name == timed.name)
-        overhead = Overhead(overhead_ns=timed.overhead_ns)
-        benchmark.peer = Peer(name=name, runs_ns=timed.runs_ns, replay_overhead=overhead, checks=timed.checks)
+        benchmark.peer = Peer(name=name, runs_ns=timed.runs_ns, replay_overhead=timed.overhead, checks=timed.checks)
 
     def require_complete(self) -> None:
         for planned, finished in ((self.plan.tests, self.tests), (self.plan.scored, self.benchmarks)):

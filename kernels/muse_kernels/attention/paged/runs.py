@@ -29,8 +29,9 @@ from muse_kernels.attention.paged.tiles import (
 )
 from muse_kernels.attention.paged.tokens import RawToken, prepare_new_token, query_rows
 from muse_kernels.attention.problem import GROUP, HEAD_DIM, NO_SCORE, PART_WORDS
-from muse_kernels.hopper.barriers import publish_to_async_units, wait_copies
+from muse_kernels.hopper.barriers import publish_to_async_units
 from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.copies import wait_copies
 from muse_kernels.hopper.memory import (
     load_global,
     load_matrices,

@@ -23,8 +23,8 @@ from muse_kernels.attention.paged.plan import (
     PagedPlan,
     Run,
 )
-from muse_kernels.hopper.barriers import commit_copies, copy_granule_or_zeros, copy_word
 from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.copies import commit_copies, copy_granule_or_zeros, copy_word
 from muse_kernels.hopper.memory import load_global, load_shared, shared_base, store_shared
 from muse_kernels.hopper.numbers import e4m3_to_fp16
 from muse_kernels.hopper.threads import Registers, from_lane, pinned, thread_index

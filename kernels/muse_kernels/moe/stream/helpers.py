@@ -14,9 +14,6 @@ from muse_kernels.hopper.barriers import (
     advanced,
     arrive_as_warp,
     arrive_expecting,
-    arrive_when_copied,
-    copy_granule,
-    copy_to_shared,
     filled_barrier,
     released,
     ring_start,
@@ -24,6 +21,7 @@ from muse_kernels.hopper.barriers import (
     wait_emptied,
 )
 from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.copies import arrive_when_copied, copy_granule, copy_to_shared
 from muse_kernels.hopper.memory import load_global, shared_base, store_global, store_shared
 from muse_kernels.hopper.threads import Registers, ballot, effect, from_lane, keep_rolled, lane_index, sync_warp
 from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH
@@ -53,8 +51,9 @@ def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
 
 @gluon.jit
 def _count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
-    """The count before this warp's, in its first lane. The warp waits for it only where it is used."""
-    return effect("@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;", ",l,b", (counter, lane_index() == 0))
+    """The count before this warp's."""
+    PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"
+    return from_lane(effect(PTX, ",l,b", (counter, lane_index() == 0)), 0)
 
 
 @gluon.jit
@@ -66,13 +65,12 @@ def _announce(ticket: gl.tensor, tickets: Ring, plan: StreamPlan) -> Ring:
 
 
 @gluon.jit
-def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: StreamPlan) -> tuple[Ring, gl.tensor]:
-    """A lane for each band. Draws the next ticket on the way, late enough to keep the SMs level."""
+def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: StreamPlan) -> Ring:
+    """A lane for each band."""
     band, fetches, size = lane_index(), lane_index() < item.bands, item.k_parts * plan.unit_bytes
     matrix = gl.where(item.is_down, buffers.down.bands, buffers.gate_up.bands)
     first_band = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS + item.first_band
     header = matrix + (first_band + band).to(gl.int64) * (HEADER_BYTES + item.steps * size)
-    drawn = 0
     for step in range(item.steps):
         keep_rolled()
         stage, filled = shared_base() + stages.slot * plan.stage_bytes, filled_barrier(stages)
@@ -81,10 +79,8 @@ def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: Str
         if step == 0:
             copy_to_shared(stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once)
         copy_to_shared(stage + band * size, header + HEADER_BYTES + step * size, size, filled, fetches, plan.once)
-        if step == gl.maximum(item.steps - plan.lead, 0):
-            drawn = _count_one(buffers.counters + NEXT_TICKET, "relaxed")
         stages = advanced(stages)
-    return stages, gl.num_programs(0) + from_lane(drawn, 0)
+    return stages
 
 
 @gluon.jit
@@ -95,7 +91,8 @@ def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
     tickets = _announce(ticket, tickets, plan)
     schedule = read_schedule(plan)
     while ticket < schedule.items:
-        stages, ticket = _request_weights(item_for(ticket, schedule, plan), stages, buffers, plan)
+        stages = _request_weights(item_for(ticket, schedule, plan), stages, buffers, plan)
+        ticket = gl.num_programs(0) + _count_one(buffers.counters + NEXT_TICKET, "relaxed")
         tickets = _announce(ticket, tickets, plan)
 
 
@@ -168,7 +165,7 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
             effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, lane_index() < 2))
         tickets = released(tickets)
         ticket = await_ticket(tickets, plan)
-    if from_lane(_count_one(buffers.counters + DEPARTED, "acq_rel"), 0) == gl.num_programs(0) - 1:
+    if _count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
         for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
             keep_rolled()
             store_global(buffers.counters + word, (0, 0, 0, 0), True)

@@ -138,7 +138,7 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
             (signal_progress, (buffers, plan)),
         ],
         [1, 1, 1],
-        [56, 56, 56],
+        [64, 64, 64],
     )
     keep_shared(shared)
 

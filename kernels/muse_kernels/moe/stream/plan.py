@@ -31,11 +31,9 @@ class StreamTiling(NamedTuple):
     tile: int  # the most routes that share one pass over an expert's weights
     up_bands: int  # of an item: 1, 2, 4 or 8. The warps of a band split K, so fewer bands make items shorter,
     down_bands: int  # which evens out the SMs' work, but read the activations more often.
-    interleaved: bool = False  # all tiles advance together, so that a popular expert's tiles share weights in L2
     finish_routes: int = 2  # of a token, that the last step waits for at once
-    once: bool = True
-    lead: int = 1
-    stages: int = 3
+    once: bool = True  # the weights are marked as the first to leave L2
+    stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
 
 
 class StreamPlan(NamedTuple):
@@ -48,10 +46,8 @@ class StreamPlan(NamedTuple):
     tile: gl.constexpr
     up_bands: gl.constexpr
     down_bands: gl.constexpr
-    interleaved: gl.constexpr
     finish_routes: gl.constexpr
     once: gl.constexpr
-    lead: gl.constexpr
     stages: gl.constexpr
     stage_bytes: gl.constexpr
     # Offsets in a stage, which starts with one unit for each consumer warp.

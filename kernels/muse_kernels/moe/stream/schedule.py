@@ -91,12 +91,8 @@ def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
     DOWN_ITEMS: gl.constexpr = plan.hidden // BAND_ROWS // plan.down_bands
     is_down = ticket >= schedule.tiles * UP_ITEMS
     index = gl.where(is_down, ticket - schedule.tiles * UP_ITEMS, ticket).to(gl.uint32)
-    if plan.interleaved:
-        position = (index // schedule.tiles.to(gl.uint32)).to(gl.int32)
-        tile = index.to(gl.int32) - position * schedule.tiles
-    else:
-        tile = gl.where(is_down, index // DOWN_ITEMS, index // UP_ITEMS).to(gl.int32)
-        position = gl.where(is_down, index % DOWN_ITEMS, index % UP_ITEMS).to(gl.int32)
+    tile = gl.where(is_down, index // DOWN_ITEMS, index // UP_ITEMS).to(gl.int32)
+    position = gl.where(is_down, index % DOWN_ITEMS, index % UP_ITEMS).to(gl.int32)
 
     expert = count_bits(ballot(schedule.tiles_end <= tile))
     earlier = (tile - schedule.tiles_end + (schedule.routes + plan.tile - 1) // plan.tile) * plan.tile

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+HOPPER := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -x 9.0)
+
+.PHONY: verify test lint baseline peer checksums
+
+# Audits the archive, with no torch. On a Hopper GPU it then reruns the four boards.
+verify: .venv/base
+	$(BIN)/kernelproof verify .
+ifeq ($(HOPPER),)
+	@echo "No Hopper GPU here, so the boards were audited but not rerun."
+else
+	$(MAKE) baseline
+	PATH="$(CURDIR)/$(BIN):$$PATH" kernelproof verify . --rerun
+endif
+
+test: .venv/dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# SGLang pins another torch and a whole server, of which its kernels need neither.
+baseline: .venv/base
+	$(INSTALL) --editable ".[kernels,baseline]"
+	$(INSTALL) --no-deps sglang==0.5.23
+
+peer: baseline
+	$(INSTALL) --no-deps --upgrade --target .venv/peer sglang==1.0.1
+
+# After an edit to prose or comments under boards/.
+checksums: .venv/base
+	$(BIN)/python -m kernelproof.archive.checksums
+
+.venv/base: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kernelproof needs Python 3.11 or later; try make PYTHON=python3.12")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/dev: .venv/base
+	$(INSTALL) --editable ".[kernels,dev]"
+	touch $@

@@ -1,0 +1,37 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.archives import REPOSITORY
+
+torch.set_num_threads(1)  # the tests run in parallel themselves
+
+
+def pytest_collection_modifyitems(items):
+    if not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture
+def archive(tmp_path):
+    """A copy of the published archive."""
+    root = tmp_path / "archive"
+    for folder in ("boards", "results"):
+        shutil.copytree(REPOSITORY / folder, root / folder)
+    for file in ("SHA256SUMS", "README.md"):
+        shutil.copy(REPOSITORY / file, root)
+    return root
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    """The challenge's official runs, which are not ours to ship."""
+    folder = Path(os.environ.get("KERNELPROOF_OUTSIDE_DATA", REPOSITORY.parent / "shared" / "data"))
+    if not (folder / "official_runs.json").exists():
+        pytest.skip("set KERNELPROOF_OUTSIDE_DATA to a folder with official_runs.json")
+    return folder

@@ -1,0 +1,74 @@
+import contextlib
+import gzip
+import io
+import json
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+from kernelproof.archive import checksums
+from kernelproof.archive.files import embed
+from kernelproof.cli.app import main
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+MOE = "muse_moe_w4a16"
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    def json(self):
+        return json.loads(self.out)
+
+    def assert_one_line(self, status, *words):
+        assert (self.status, self.err.count("\n")) == (status, 1), self
+        assert all(str(word) in self.err for word in words), self.err
+
+
+def kernelproof(*arguments):
+    out, err = io.StringIO(), io.StringIO()
+    handler = signal.getsignal(signal.SIGTERM)
+    argv = mock.patch("sys.argv", ["kernelproof", *map(str, arguments)])
+    with argv, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main()
+        except SystemExit as stop:
+            return Outcome(stop.code or 0, out.getvalue(), err.getvalue())
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+
+
+@contextlib.contextmanager
+def edited(path):
+    document = json.loads(path.read_text())
+    yield document
+    path.write_text(json.dumps(document))
+
+
+def regenerate_checksums(root):
+    (root / "SHA256SUMS").write_bytes(checksums.render(checksums.on_disk(root)))
+
+
+def broken_links(root):
+    outcome = kernelproof("verify", root, "--json")
+    broken = {(link["board"], link["link"]) for link in outcome.json()["links"] if link["status"] == "broken"}
+    assert outcome.status == bool(broken)
+    return broken
+
+
+def judge_output(folder, board=MOE):
+    """The published run, as `kernelproof judge` wrote it."""
+    results = REPOSITORY / "results" / board
+    document = json.loads((results / "run.json").read_text())
+    document["judged"] = embed(gzip.decompress((results / "judged.py.gz").read_bytes()))
+    path = folder / f"{board}.json"
+    path.write_text(json.dumps(document))
+    return path
+
+
+def snapshot(root):
+    return {path.relative_to(root): path.is_file() and path.read_bytes() for path in root.rglob("*")}

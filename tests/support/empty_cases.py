@@ -1,0 +1,60 @@
+"""The boards' arguments at full size but with nothing in them, which is enough to compile kernels."""
+
+import math
+
+import torch
+
+from kernelproof.problems.muse_attention_decode.cases import HEADS
+from kernelproof.problems.muse_bf16_proj.cases import SHAPES, output_width
+
+BF16 = torch.bfloat16
+
+
+def attention_data(batch, ctx, layer, heads="tp8", q_len=1, spread="fixed", page=64, **_):
+    (q_heads, kv_heads), sliding = HEADS[heads], layer == "sliding"
+    longest = {"fixed": ctx, "agentic": math.ceil(1.075 * ctx), "mixed": 4 * ctx}[spread]
+    cache = torch.empty(1, page, kv_heads, 64, dtype=torch.float8_e4m3fn)
+    return {
+        "qkv": torch.empty(batch, q_len, 128 * (q_heads + kv_heads), dtype=BF16),
+        "attn_input": torch.empty(batch * q_len, 8192, dtype=BF16),
+        "stream": torch.empty(batch * q_len, 8192),
+        "local_start": torch.empty(1, dtype=torch.int32),
+        **{"k_cache": cache, "v_cache": cache, "k_scale": torch.ones(()), "v_scale": torch.ones(())},
+        "page_table": torch.empty(batch, math.ceil((longest + q_len) / page), dtype=torch.int32),
+        "seq_lens": torch.empty(batch, dtype=torch.int32),
+        "cache_loc": torch.empty(batch * q_len, dtype=torch.int64),
+        "config": {"window": 2048 * sliding, "rope_theta": 5e5 * sliding, "sm_scale": 0.125, "qk_scale_factor": 5.5},
+    }
+
+
+def linear_weight(kernels, layer):
+    (n, k), parts = SHAPES[layer], 2 if layer == "router" else 1
+    words, escapes = torch.empty(1, 1, 2 + parts, 32, 4, dtype=torch.int32), torch.empty(8, dtype=torch.int32)
+    return kernels.LinearWeight(torch.empty(n, parts, k, dtype=BF16), kernels.Blocks(words, escapes, 0.5))
+
+
+def stream_experts(kernels):
+    matrices = kernels.StreamMatrices(torch.empty(32, 1, 16, dtype=torch.uint8), torch.empty(32))
+    return kernels.StreamExperts(matrices, matrices, torch.empty(4096), 4096, 5)
+
+
+def arguments(board, kernels, params):
+    """For the `kernel_fn` of `kernels`, which is the board's bundle."""
+    if board == "muse_attention_decode":
+        return (attention_data(**params),)
+    if board == "muse_bf16_proj":
+        m, layer = params["m"], params["layer"]
+        n, k = SHAPES[layer]
+        data = {"x": torch.empty(m, k, dtype=BF16), "config": {"layer": layer, "n": output_width(layer, m, n)}}
+        return data, {layer: linear_weight(kernels, layer)}
+    if board == "muse_moe_w4a16":
+        ids = torch.empty(params["bs"], 8, dtype=torch.int32)
+        data = {"hidden_states": torch.empty(len(ids), 4096, dtype=BF16), "topk_ids": ids, "topk_weights": ids.float()}
+        return data, stream_experts(kernels)
+    boundary = kernels.Boundary(*[torch.empty(8192)] * 4)
+    state = kernels.LayerWeights(
+        **{layer: linear_weight(kernels, layer) for layer in SHAPES},
+        **{"after_attention": boundary, "after_experts": boundary, "experts": stream_experts(kernels)},
+        routing=kernels.Routing(torch.empty(256), torch.empty(4096)),
+    )
+    return attention_data(**params), state

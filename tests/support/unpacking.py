@@ -1,0 +1,71 @@
+"""Reads the repacked weights back on a CPU, following the layouts' descriptions."""
+
+import torch
+
+from muse_kernels.moe.stream import layout
+
+
+def unsigned(words):
+    return words.long() & 0xFFFFFFFF
+
+
+def rotated_left(words, bits):
+    return (words << bits | words >> 32 - bits) & 0xFFFFFFFF
+
+
+def bytes_of(words):
+    return torch.stack([words >> 8 * i & 255 for i in range(4)], dim=-1).flatten(-2)
+
+
+def unpack_blocks(blocks):
+    """The BF16 `[n, k]` that `projections.blocks` stored."""
+    words = unsigned(blocks.words.transpose(2, 3).flatten(3))
+    if words.shape[3] == 16:
+        bits = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(2)
+    else:
+        nibbles = torch.stack([words[..., 8:], rotated_left(words[..., 8:], 4)], dim=-1).flatten(3)
+        bits = (bytes_of(words[..., :8]) | bytes_of(nibbles & 0x87878787 | 0x38383838) << 8).flatten(2)
+        strip, block, slot = blocks.escapes.nonzero(as_tuple=True)
+        escapes = unsigned(blocks.escapes[strip, block, slot])
+        bits[strip, block, escapes & 1023] = escapes >> 16
+
+    place = torch.arange(1024)
+    lane, register, element = place // 32, place // 2 % 16, place % 2
+    row = lane // 4 * 2 + register % 2
+    channel = register // 8 * 32 + lane % 4 * 8 + register // 2 % 4 * 2 + element
+    tiles = torch.zeros(*bits.shape[:2], 16, 64, dtype=torch.int16)
+    tiles[:, :, row, channel] = bits.short()
+    return tiles.transpose(1, 2).flatten(2).flatten(0, 1).view(torch.bfloat16) * blocks.factor
+
+
+def band_from_operands(operands):
+    """`[..., units, 4 quarters, 32 lanes, 4 words, 4 registers, 2]` -> `[..., 32 rows, k]`."""
+    units = operands.shape[-6]
+    quarter, lane, word, register, element = torch.meshgrid(*map(torch.arange, (4, 32, 4, 4, 2)), indexing="ij")
+    row = quarter % 2 * 16 + register % 2 * 8 + lane // 4
+    channel = quarter // 2 * 64 + lane % 4 * 16 + word * 4 + register // 2 * 2 + element
+    tiles = operands.new_zeros(*operands.shape[:-6], units, 32, 128)
+    tiles[..., row, channel] = operands
+    return tiles.transpose(-3, -2).flatten(-2)
+
+
+def unpack_bands(bands, scale_bytes):
+    """One matrix's nibbles and, for each of them, its E4M3 scale as a byte."""
+    units = bands[:, layout.HEADER_BYTES.value :].unflatten(1, (-1, layout.unit_bytes(scale_bytes)))
+
+    def words(raw):
+        return unsigned(raw.contiguous().view(torch.int32))
+
+    codes = layout.decoded_codes(words(units[..., :2048])).unflatten(2, (4, 32, 4))
+    nibbles = torch.stack([codes >> 4 * i & 15 for i in range(8)], dim=-1).unflatten(-1, (4, 2))
+    if scale_bytes == 8:
+        first, second = words(units[..., 2048:]).unflatten(2, (32, 2)).unbind(3)
+        pairs = torch.stack([first, first >> 8, second, second >> 8], dim=2) & 0x00FF00FF
+    else:
+        word, rest = words(units[..., 2048:2176]), units[..., 2176:].long()
+        last = (rest & 15) << 1 | rest >> 4 << 17 | word >> 3 & 0x10001
+        fields = torch.stack([word >> 4, word >> 9, rotated_left(word, 18), last], dim=2) & 0x001F001F
+        least = (words(bands[:, :64]) - 0x77807780 >> 4).view(-1, 1, 8, 2).transpose(2, 3)
+        pairs = fields + least.repeat_interleave(4, dim=3).repeat(1, 1, 2, 1)
+    scales = torch.stack([pairs & 255, pairs >> 16] * 2, dim=-1)[..., None, :, None].expand_as(nibbles)
+    return band_from_operands(nibbles).flatten(0, 1), band_from_operands(scales).flatten(0, 1)

@@ -1,0 +1,45 @@
+import pytest
+
+from kernelproof.archive.bundle import bundle
+from kernelproof.errors import InputError
+from kernelproof.problems.registry import BOARDS
+from support.archives import MOE, REPOSITORY, kernelproof
+
+BOARD = BOARDS["muse_attention_decode"]
+ENTRY = "from muse_kernels.a import double\n\ndef kernel_fn(data):\n    return double(data)\n"
+
+
+def library(folder, entry=ENTRY, **modules):
+    (folder / "boards").mkdir()
+    (folder / "boards" / f"{BOARD.name}.py").write_text(entry)
+    for name, text in modules.items():
+        (folder / f"{name}.py").write_text(text)
+    return folder
+
+
+def test_a_bundle_has_just_what_is_used_with_its_comments(tmp_path):
+    a = '"""About a."""\nimport math\nimport os\nfrom muse_kernels.b import TWO\n\n'
+    a += "def double(unused):\n    return TWO * math.floor(unused)  # why\n\ndef unused():\n    return os\n"
+    source = bundle(BOARD, library(tmp_path, a=a, b="# the reason\nONE, TWO = 1, 2\nTHREE = 3\n")).decode()
+    assert source.startswith(f"# okc: problem={BOARD.name}\n# Generated")
+    assert all(kept in source for kept in ("# About a.", "# why"))
+    assert not any(dropped in source for dropped in ("import os", "def unused", "THREE", "from muse_kernels"))
+    exec(source, names := {})
+    assert names["kernel_fn"](3.5) == 6
+
+
+def test_two_definitions_of_one_name_are_refused(tmp_path):
+    entry = ENTRY.replace("double(data)", "double(N)") + "N = 1\n"
+    with pytest.raises(InputError, match="`N` means one thing"):
+        bundle(BOARD, library(tmp_path, entry, a="N = 2\ndef double(x):\n    return N * x\n"))
+
+
+def test_every_published_board_is_the_current_library():
+    assert kernelproof("bundle", "--check", "--archive", REPOSITORY).status == 0
+
+
+def test_check_notices_an_outdated_board(archive):
+    with (archive / "boards" / MOE / "submission.py").open("a") as file:
+        file.write("EXTRA = 1\n")
+    outcome = kernelproof("bundle", MOE, "--check", "--archive", archive)
+    assert (outcome.status, outcome.out) == (1, f"{MOE}: outdated\n")

@@ -1,0 +1,29 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from kernelproof.problems.registry import BOARDS
+from support import odd_shapes
+from support.archives import kernelproof
+
+OPERATIONS = ["projections", "attention", "experts"]
+
+
+@pytest.mark.parametrize("board", BOARDS)
+def test_each_bundle_passes_the_scaled_down_judge(board, tmp_path):
+    assert kernelproof("bundle", board, "--out", tmp_path).status == 0
+    outcome = kernelproof("judge", tmp_path / f"{board}.py", "--device", "cpu", "--out", tmp_path)
+    assert outcome.status == 0, outcome
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_odd_shapes_under_the_interpreter(operation):
+    subprocess.run([sys.executable, odd_shapes.__file__, operation], check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_odd_shapes_on_the_gpu(operation):
+    getattr(odd_shapes, operation)(torch.device("cuda", 0))

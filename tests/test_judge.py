@@ -1,0 +1,190 @@
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kernelproof.archive.records import Check, Overhead
+from kernelproof.errors import InputError
+from kernelproof.judge import machine, measure
+from kernelproof.judge.messages import Timed
+from kernelproof.judge.plan import Options, plan
+from kernelproof.judge.verdict import Failed, Verdict
+from kernelproof.problems.board import Case, Work
+from kernelproof.problems.problem import Trial
+from kernelproof.problems.registry import BOARDS
+from support.archives import MOE, kernelproof
+
+PROJECTIONS = """# okc: problem=muse_bf16_proj
+import os, signal, time, torch
+
+def prepare(weights):
+    return weights
+
+def kernel_fn(data, state):
+    weight = state[data["config"]["layer"]][: data["config"]["n"]]
+    out = (data["x"].float() @ weight.float().T).to(weight.dtype)
+    if data["config"]["layer"] == "pooler":
+        {}
+    return out
+"""
+
+STARTER_MOE = """# okc: problem=muse_moe_w4a16
+import nvfp4, torch
+
+def prepare(w):
+    dense = lambda name: torch.stack([nvfp4.dequantize(w[name][e], w[name + "_sf"][e], w[name + "_gs"][e]) for e in range(32)])
+    return dense("w13"), dense("w2"), 1 + w["post_norm_w"].float()
+
+def kernel_fn(data, state):
+    w13, w2, gain = state
+    gate, up = torch.einsum("mk,enk->emn", data["hidden_states"].float(), w13).chunk(2, 2)
+    z = torch.einsum("emk,enk->emn", gate * gate.sigmoid() * up, w2) * gain
+    share = ((data["topk_ids"] == torch.arange(32)[:, None, None]) * data["topk_weights"]).sum(2, keepdim=True)
+    return (share * z / (z.square().mean(2, keepdim=True) + 1e-8).sqrt()).sum(0).bfloat16()
+"""  # noqa: E501
+
+
+def judge(folder, source, *options):
+    (folder / "submission.py").write_text(source)
+    outcome = kernelproof("judge", folder / "submission.py", "--device", "cpu", "--out", folder / "run.json", *options)
+    return outcome, json.loads((folder / "run.json").read_text()) if (folder / "run.json").exists() else None
+
+
+def test_a_right_submission_passes_with_no_score_and_cannot_be_published(tmp_path):
+    outcome, run = judge(tmp_path, PROJECTIONS.format("print('noise')"), "--json")
+    assert outcome.status == 0 and outcome.json()["passed"]
+    assert len(run["tests"]) == 6 and run["summary"]["speedup"] is None
+    assert (tmp_path / "run.log").read_text() == "noise\n"
+    kernelproof("publish", tmp_path / "run.json", "--archive", tmp_path).assert_one_line(1, "cpu run")
+
+
+def test_a_challenge_starter_that_imports_nvfp4_runs_unchanged_on_fresh_seeds(tmp_path):
+    (_, first), (_, second) = judge(tmp_path, STARTER_MOE), judge(tmp_path, STARTER_MOE, "--case", "small 1")
+    assert first["summary"]["passed"] and second["summary"]["passed"]
+    assert first["tests"][0]["case"]["seed"] != second["tests"][0]["case"]["seed"]
+    _, repeated = judge(tmp_path, STARTER_MOE, "--case", "small 1", "--seed", first["seed"])
+    assert repeated["tests"] == first["tests"][:1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [
+        ("out = out[:, 1:]", "wrong", "output has shape [16, 511], expected [16, 512]"),
+        ("out = out.float()", "wrong", "output has dtype torch.float32"),
+        ("out = None", "wrong", "output is a NoneType"),
+        ("out[0, 0] = torch.nan", "wrong", "NaN"),
+        ("out = (out * 1.03).to(out.dtype)", "wrong", "output error is"),
+        ("1 / 0", "error", "ZeroDivisionError: division by zero (line 11)"),
+        ("os._exit(0)", "crash", "exited with status 0"),
+        ("os.kill(os.getpid(), signal.SIGSEGV)", "crash", "signal 11"),
+        ("torch.empty(1 << 58)", "out of memory", "allocate"),
+    ],
+)
+def test_a_fault_is_named_and_the_finished_cases_are_kept(tmp_path, fault, kind, words):
+    outcome, run = judge(tmp_path, PROJECTIONS.format(fault))
+    assert outcome.status == 1 and f"FAILED: {kind} in small 3: " in outcome.out and words in outcome.out
+    assert [test["name"] for test in run["tests"]][:2] == ["small 1", "small 2"]
+
+
+def test_a_hang_ends_at_the_time_limit_and_leaves_no_process(tmp_path):
+    _, run = judge(tmp_path, PROJECTIONS.format("print(os.getpid()); time.sleep(999)"), "--time-limit", 5)
+    assert (run["failure"]["kind"], run["failure"]["stage"], len(run["tests"])) == ("timeout", "small 3", 2)
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "run.log").read_text()), 0)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("int main() {}", "not valid Python: line 1"),
+        ("def kernel_fn(data): pass", "the first line must be"),
+        ("# okc: problem=gemm\n", 'unknown board "gemm"'),
+        ("# okc: problem=muse_attention_decode\n", "defines no `kernel_fn`"),
+        ("# okc: problem=muse_attention_decode\nkernel_fn = 3", "defines no `kernel_fn`"),
+        ("# okc: problem=muse_bf16_proj\ndef kernel_fn(data, state): pass", "defines no `prepare`"),
+        ("#" * 1_000_001, "1,000,001 bytes"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_file_that_is_no_submission_gets_one_line(tmp_path, source, words):
+    judge(tmp_path, source)[0].assert_one_line(2, "submission.py", words)
+
+
+def test_no_gpu_gets_one_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (tmp_path / "s.py").write_text(PROJECTIONS.format("pass"))
+    kernelproof("judge", tmp_path / "s.py", "--out", tmp_path).assert_one_line(2, "no CUDA GPU", "--device cpu")
+
+
+def test_a_gpu_that_is_not_hopper_is_named(monkeypatch):
+    answers = {"is_available": True, "get_device_capability": (8, 0), "get_device_name": "NVIDIA A100"}
+    monkeypatch.setattr(torch, "cuda", SimpleNamespace(**{name: lambda a=a: a for name, a in answers.items()}))
+    with pytest.raises(InputError, match="NVIDIA A100 is not a Hopper GPU"):
+        machine.hopper_device()
+
+
+def test_case_names_match_whole_words():
+    board = BOARDS["muse_attention_decode"]
+    chosen = plan(board, Options(cases=("decode 1",)))
+    assert (chosen.mode, [case.name for case in chosen.scored]) == ("partial", ["decode 1 sliding", "decode 1 full"])
+    with pytest.raises(InputError, match='no case "decode 2"'):
+        plan(board, Options(cases=("decode 2",)))
+
+
+class Replays:
+    """Stands in for CUDA graphs and their timer, and notes the order of the replays."""
+
+    def __init__(self):
+        self.order = []
+
+    def capture(self, call):
+        return SimpleNamespace(call=call, output=None)
+
+    def replay_ns(self, captured):
+        captured.output = captured.call()
+        self.order.append(captured.output)
+        return 1000
+
+    def overhead(self):
+        return Overhead(overhead_ns=1)
+
+
+def test_every_repetition_has_fresh_inputs_a_swapped_order_and_a_check(monkeypatch):
+    replays, checked = Replays(), []
+    monkeypatch.setattr(measure, "Captured", replays.capture)
+
+    def draw(case, seed):
+        def check(after, output):
+            checked.append(output)
+            return [Check(name="error", error=abs(output[1] - seed), bound=0.5)]
+
+        return Trial({"seed": torch.tensor(seed)}, Work(1, 1), check)
+
+    calls = [lambda data, side=side: (side, int(data["seed"])) for side in ("ours", "theirs")]
+    timed = measure.time_case(SimpleNamespace(draw=draw), Case("c", {}, repetitions=4), 7, calls, replays)
+    assert [side for side, _ in replays.order] == ["theirs", "ours", "ours", "theirs"] * 2
+    assert len({seed for _, seed in replays.order}) == 4
+    assert sorted(checked) == sorted(replays.order) and timed.checks[0].error == timed.rival_checks[0].error == 0
+
+
+def verdict_on(ns, rival_ns):
+    board = BOARDS[MOE]
+    verdict, right = Verdict(board, plan(board, Options())), [Check(name="error", error=0, bound=1)]
+    for case in board.scored:
+        times = {"runs_ns": [ns] * 2, "rival_runs_ns": rival_ns, "overhead": Overhead(overhead_ns=4000)}
+        verdict.add_timing(Timed(name=case.name, seed=0, checks=right, rival_checks=[], bytes=48e6, flops=1, **times))
+    return verdict
+
+
+def test_a_time_below_the_floor_fails():
+    with pytest.raises(Failed) as raised:
+        verdict_on(12_000, [50_000] * 2)
+    assert raised.value.failure.kind == "below floor"
+
+
+def test_without_a_baseline_there_are_times_but_no_speedup():
+    verdict = verdict_on(24_000, [])
+    assert (verdict.benchmarks[0].median_ns, verdict.benchmarks[0].speedup) == (20_000, None)
+    assert verdict.summary(0).passed and verdict.summary(0).speedup is None

@@ -1,0 +1,90 @@
+"""Repacked weights come back bit for bit."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kernelproof.problems.problem import Draws
+from muse_kernels.moe.problem import unpack_nibbles
+from muse_kernels.moe.stream.kernel import prepare_stream_experts
+from muse_kernels.moe.stream.layout import pack_bands, scale_bytes_for
+from muse_kernels.projections.blocks import packed_blocks, plain_blocks
+from support.odd_shapes import draw_experts
+from support.unpacking import unpack_bands, unpack_blocks
+
+
+def same_bits(a, b):
+    return torch.equal(a.view(torch.int16), b.view(torch.int16))
+
+
+def normal_weights(seed=0, scale=2**-6):
+    return (Draws(seed, "cpu").normal(32, 128) * scale).bfloat16()
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(
+    seed=st.integers(0, 2**31),
+    exponent=st.integers(-140, 120),
+    planted=st.dictionaries(st.integers(0, 32 * 128 - 1), st.integers(-(2**15), 2**15 - 1), max_size=40),
+)
+def test_any_bf16_weights_are_stored_exactly(seed, exponent, planted):
+    weights = normal_weights(seed, 2.0**exponent)
+    for place, bits in planted.items():
+        weights.view(torch.int16).view(-1)[place] = bits
+    unpacked = unpack_blocks(packed_blocks(weights) or plain_blocks(weights))
+    is_number = ~weights.isnan()  # multiplying by the factor may change a NaN's payload
+    assert torch.equal(unpacked.isnan(), ~is_number) and same_bits(unpacked[is_number], weights[is_number])
+
+
+def test_zeros_subnormals_outliers_and_infinities_are_escapes():
+    weights = normal_weights()
+    weights[3, 60:67] = torch.tensor([0.0, -0.0, 1e-40, -1e20, 300, torch.inf, -torch.inf])
+    blocks = packed_blocks(weights)
+    assert blocks.words.nbytes == weights.nbytes * 3 // 4 and same_bits(unpack_blocks(blocks), weights)
+
+
+def test_a_matrix_that_compresses_badly_stays_plain():
+    weights = normal_weights()
+    weights[:, ::2] = 0
+    assert packed_blocks(weights) is None
+
+
+def test_a_real_language_models_weights_are_packed_exactly():
+    if not (model := os.environ.get("KERNELPROOF_TEST_MODEL")):
+        pytest.skip("set KERNELPROOF_TEST_MODEL to a BF16 model on huggingface.co, which is then downloaded")
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    try:
+        tensors = load_file(hf_hub_download(model, "model.safetensors"))
+    except OSError as error:
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+    matrices = [weight for name, weight in tensors.items() if name.endswith("proj.weight")]
+    packed = [(weight, blocks) for weight in matrices if (blocks := packed_blocks(weight))]
+    print(f"{len(packed)} of {len(matrices)} matrices are packed")
+    assert len(packed) > 0.9 * len(matrices)
+    assert all(same_bits(unpack_blocks(blocks), weight) for weight, blocks in packed)
+
+
+@pytest.mark.parametrize(("scales", "scale_bytes"), [("board", 5), ("any", 8)])
+def test_nvfp4_codes_and_scales_are_stored_exactly(scales, scale_bytes):
+    (matrices, _, _), _ = draw_experts("cpu", 1, 512, 64, scales)
+    assert scale_bytes_for(matrices.scales) == scale_bytes
+    order = Draws(0, "cpu").permutation(128)
+    nibbles, block_scales = unpack_bands(pack_bands(matrices, order, scale_bytes).bands[0], scale_bytes)
+    assert torch.equal(nibbles, unpack_nibbles(matrices.codes[0, order]).long())
+    assert torch.equal(block_scales, matrices.scales.view(torch.uint8)[0, order].repeat_interleave(16, dim=1).long())
+
+
+@pytest.mark.parametrize(
+    ("row", "scale_bytes"), [([40, 71], 5), ([40, 72], 8), ([7, 9], 8), ([0, 0], 8), ([9, 200], None)]
+)
+def test_scales_take_five_bytes_only_if_normal_and_close(row, scale_bytes):
+    assert scale_bytes_for(torch.tensor([row], dtype=torch.uint8).view(torch.float8_e4m3fn)) == scale_bytes
+
+
+def test_other_widths_are_left_to_the_general_path():
+    assert prepare_stream_experts(*draw_experts("cpu", 1, 512, 512)[0]) is None

@@ -1,0 +1,162 @@
+"""The Hopper kernels, where the boards' own cases do not reach. Those with "small" in their name suit a sanitizer."""
+
+import pytest
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from kernelproof.judge.timing import Captured
+from kernelproof.problems import nvfp4
+from kernelproof.problems.compare import compare
+from kernelproof.problems.muse_attention_decode import reference as attention_reference
+from kernelproof.problems.muse_attention_decode.inputs import make_inputs
+from kernelproof.problems.muse_bf16_proj.cases import SHAPES, output_width
+from kernelproof.problems.problem import Draws
+from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
+from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_global, store_shared
+from muse_kernels.hopper.threads import lane_index, sync_warp
+from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices
+from muse_kernels.moe.stream import layout
+from muse_kernels.moe.stream.kernel import prepare_stream_experts, stream_experts
+from muse_kernels.moe.stream.layout import HEADER_BYTES, decode_word, load_bases, load_codes, load_scales
+from muse_kernels.projections.linear import linear, prepare_linear
+from support.odd_shapes import assert_holds, draw_experts, draw_routes
+from support.unpacking import band_from_operands
+
+pytestmark = pytest.mark.gpu
+GPU = torch.device("cuda", 0)
+
+
+@gluon.jit
+def decode_units(bands, out, WORDS: gl.constexpr, SCALE_BYTES: gl.constexpr):
+    """A warp for each band of one unit."""
+    shared = reserve_shared(4 * WORDS)
+    for word in range(lane_index(), WORDS, 32):
+        store_shared(shared_base() + 4 * word, load_global(bands + gl.program_id(0) * WORDS + word, True, (0,)), True)
+    sync_warp()
+    scales = load_scales(shared_base() + HEADER_BYTES, load_bases(shared_base()), SCALE_BYTES)
+    for quarter in gl.static_range(4):
+        codes = load_codes(shared_base() + HEADER_BYTES, quarter)
+        for i in gl.static_range(4):
+            at = (((gl.program_id(0) * 4 + quarter) * 32 + lane_index()) * 4 + i) * 4
+            store_global(out + at, decode_word(codes[i], scales[quarter]), True)
+    keep_shared(shared)
+
+
+@pytest.mark.parametrize(("least", "span", "scale_bytes"), [(range(8, 96), 32, 5), (range(1), 127, 8)])
+def test_the_nvfp4_decode_is_exact_for_every_code_and_scale(least, span, scale_bytes):
+    draws, rows = Draws(0, GPU), 32 * 88
+    codes = draws.integers(0, 256, 1, rows, 64, dtype=torch.uint8)
+    scales = draws.integers(least.start, least.stop, 1, rows, 1) + draws.integers(0, span, 1, rows, 8)
+    pairs = scales.repeat_interleave(8, dim=2) * 16 + (codes & 15)
+    assert len(pairs.unique()) > 0.97 * 16 * (127 - least.start)
+    matrices = Nvfp4Matrices(codes, scales.to(torch.uint8).view(torch.float8_e4m3fn), torch.ones(1, device=GPU))
+    bands = layout.pack_bands(matrices, torch.arange(rows, device=GPU), scale_bytes).bands[0].view(torch.int32)
+    out = torch.empty(len(bands), 1, 4, 32, 4, 4, dtype=torch.int32, device=GPU)
+    decode_units[(len(bands),)](bands, out, bands.shape[1], scale_bytes, num_warps=1)
+    decoded = band_from_operands(out.view(torch.bfloat16).unflatten(-1, (4, 2)).cpu()).flatten(0, 1).float()
+    assert torch.equal(decoded * PRODUCT_CORRECTION, nvfp4.dequantize(*matrices)[0].cpu())
+
+
+def assert_experts_are_right(tokens, experts, hidden, inner, among, scales="board"):
+    weights, reference = draw_experts(GPU, experts, hidden, inner, scales)
+    prepared, (x, routes) = prepare_stream_experts(*weights), draw_routes(GPU, tokens, hidden, experts, among)
+    out = stream_experts(x, routes, prepared)
+    assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
+    assert all(torch.equal(stream_experts(x, routes, prepared), out) for _ in range(3))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 16, 33])
+def test_small_expert_batches_are_right_and_repeatable(tokens):
+    assert_experts_are_right(tokens, experts=4, hidden=4096, inner=4096, among=10)
+
+
+def test_experts_with_zero_and_subnormal_scales_and_other_widths():
+    assert_experts_are_right(20, experts=5, hidden=1024, inner=3072, among=30, scales="any")
+
+
+def test_one_expert_takes_every_token():
+    assert_experts_are_right(300, experts=1, hidden=2048, inner=1024, among=8)
+
+
+def test_4096_tokens_with_every_route_local():
+    assert_experts_are_right(4096, experts=32, hidden=4096, inner=4096, among=32)
+
+
+def test_small_batch_with_no_local_routes_gives_zeros():
+    prepared = prepare_stream_experts(*draw_experts(GPU, 4, 4096, 4096)[0])
+    x, routes = draw_routes(GPU, 5, 4096, experts=0, among=20)
+    assert not stream_experts(x, routes, prepared).any()
+
+
+def assert_attention_is_right(data, after, out):
+    assert_holds(attention_reference.check(data, attention_reference.Context.gather(data), after, out))
+
+
+@pytest.mark.parametrize("q_len", [1, 8])
+@pytest.mark.parametrize(
+    ("batch", "layer", "page"), [(1, "sliding", 64), (1, "full", 1), (19, "sliding", 1), (3, "full", 64)]
+)
+def test_small_attention_changes_only_the_new_rows_and_is_repeatable(batch, layer, page, q_len):
+    data = make_inputs(GPU, 1, batch=batch, ctx=1500, heads="tp8", layer=layer, q_len=q_len, spread="mixed", page=page)
+    before = {name: attention_reference.as_rows(data[name]).clone() for name in ("k_cache", "v_cache")}
+    out = attend(data)
+    assert_attention_is_right(data, data, out)
+    assert torch.equal(attend(data), out)
+    for name, rows in before.items():
+        changed = (attention_reference.as_rows(data[name]) != rows).flatten(1).any(dim=1).nonzero().flatten()
+        assert torch.equal(changed, data["cache_loc"].sort().values)
+
+
+@pytest.mark.parametrize(("batch", "layer", "q_len"), [(3, "full", 8), (19, "sliding", 8), (40, "full", 1)])
+def test_one_graph_follows_changing_lengths_down_to_an_empty_cache(batch, layer, q_len):
+    data = make_inputs(GPU, 2, batch=batch, ctx=2300, heads="tp8", layer=layer, q_len=q_len, page=64)
+    captured, draws = Captured(lambda: attend(data)), Draws(0, GPU)
+    for longest in (0, 1, 56, 57, 63, 64, 65, 2040, 2047, 2048, 2049, 2300):
+        data["seq_lens"].copy_(draws.integers(0, longest + 1, batch))[0] = longest
+        data["cache_loc"].copy_(attention_reference.cache_rows(data, attention_reference.new_positions(data)).flatten())
+        captured.graph.replay()
+        assert_attention_is_right(data, data, captured.output)
+
+
+def test_a_key_far_above_all_earlier_ones_moves_the_softmax_reference():
+    data = make_inputs(GPU, 3, batch=3, ctx=60_000, heads="tp8", layer="full", q_len=8, page=64)
+    queries = attention_reference.NewTokens.split(data["qkv"], data).q[:, :, ::8]
+    rows = attention_reference.cache_rows(data, 777 + 7001 * torch.arange(8, device=GPU).expand(3, 8))
+    attention_reference.as_rows(data["k_cache"])[rows] = (4 * queries).to(torch.float8_e4m3fn).view(torch.uint8)
+    assert_attention_is_right(data, data, attend(data))
+
+
+def test_cache_rows_beyond_4_gib():
+    data = make_inputs(GPU, 4, batch=3, ctx=1500, heads="tp8", layer="full", q_len=8, page=64)
+    skipped = 2**32 // (64 * 128) + 5
+    for name in ("k_cache", "v_cache"):
+        data[name] = torch.nn.functional.pad(data[name].view(torch.uint8), (0,) * 6 + (skipped, 0)).view(
+            data[name].dtype
+        )
+    data["page_table"] += skipped
+    data["cache_loc"] += 64 * skipped
+    assert_attention_is_right(data, data, attend(data))
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 13, 30])
+@pytest.mark.parametrize("layer", SHAPES)
+def test_small_projections_read_every_escape_back_exactly(layer, tokens):
+    draws, (rows, k) = Draws(0, GPU), SHAPES[layer]
+    weight = (draws.normal(rows, k) / k**0.5).bfloat16()
+    columns = torch.arange(tokens, device=GPU) * 33
+    weight[::5, columns] = torch.tensor([0, 1e-20, -3e10, 77], device=GPU).bfloat16()[columns % 4]
+    prepared = prepare_linear(weight.float() if layer == "router" else weight)
+    assert prepared.blocks.words.shape[2] == (4 if layer == "router" else 3)
+    n = output_width(layer, tokens, rows)
+    probes = torch.nn.functional.one_hot(columns, k).bfloat16()
+    assert torch.equal(linear(probes, prepared, n, prefetch=1 << 20).float(), weight[:n, columns].T.float())
+
+
+def test_weights_that_stay_plain_take_the_same_kernel():
+    draws = Draws(0, GPU)
+    weight = (draws.normal(4096, 8192) * (draws.uniform(4096, 8192) < 0.5)).bfloat16()
+    prepared = prepare_linear(weight)
+    for tokens in (1, 16, 32):
+        x = draws.normal(tokens, 8192).bfloat16()
+        assert_holds(compare("output", linear(x, prepared), (x.double() @ weight.double().T).bfloat16(), 3e-3))
