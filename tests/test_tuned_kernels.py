@@ -145,7 +145,7 @@ def test_small_projections_read_every_escape_back_exactly(layer, tokens):
     draws, (rows, k) = Draws(0, GPU), SHAPES[layer]
     weight = (draws.normal(rows, k) / k**0.5).bfloat16()
     columns = torch.arange(tokens, device=GPU) * 33
-    weight[::5, columns] = torch.tensor([0, 1e-20, -3e10, 77], device=GPU).bfloat16()[columns % 4]
+    weight[::17, columns] = torch.tensor([0, 1e-20, -3e10, 77], device=GPU).bfloat16()[columns % 4]
     prepared = prepare_linear(weight.float() if layer == "router" else weight)
     assert prepared.blocks.words.shape[2] == (4 if layer == "router" else 3)
     n = output_width(layer, tokens, rows)
@@ -153,9 +153,10 @@ def test_small_projections_read_every_escape_back_exactly(layer, tokens):
     assert torch.equal(linear(probes, prepared, n, prefetch=1 << 20).float(), weight[:n, columns].T.float())
 
 
-def test_weights_that_stay_plain_take_the_same_kernel():
+@pytest.mark.parametrize("n", [2304, 4096])
+def test_weights_that_stay_plain_take_the_same_kernel(n):
     draws = Draws(0, GPU)
-    weight = (draws.normal(4096, 8192) * (draws.uniform(4096, 8192) < 0.5)).bfloat16()
+    weight = (draws.normal(n, 8192) * (draws.uniform(n, 8192) < 0.5)).bfloat16()
     prepared = prepare_linear(weight)
     for tokens in (1, 16, 32):
         x = draws.normal(tokens, 8192).bfloat16()

@@ -23,10 +23,3 @@ def wait_for_inputs() -> None:
         tl.inline_asm_elementwise(
             "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r,~{memory}", [], tl.int32, False, 1
         )
-
-
-@triton.jit
-def prefetch_lines(pointers: tl.tensor) -> None:
-    """Asks for each pointer's line to be brought into L2."""
-    if not INTERPRETED:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)

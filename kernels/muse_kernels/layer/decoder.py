@@ -1,5 +1,6 @@
 """One GPU's share of a decoder layer. Each launch starts while the one before it is still running."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -55,15 +56,11 @@ def decoder_layer(
     tokens, hidden = stream.shape
     qkv = linear(attention_input, weights.qkv_gate).unflatten(0, (len(cache.lengths), -1))
     attended = gated_attention(qkv, cache, rule).flatten(0, 1)
-    h, stream = cross_boundary(stream, linear(attended, weights.o, prefetch=PREFETCH_BYTES), weights.after_attention)
+    project = functools.partial(linear, prefetch=PREFETCH_BYTES)
+    h, stream = cross_boundary(stream, project(attended, weights.o), weights.after_attention)
 
-    logits, pooled = (
-        linear(h, weights.router, prefetch=PREFETCH_BYTES),
-        linear(h, weights.pooler, prefetch=PREFETCH_BYTES),
-    )
+    logits, pooled = project(h, weights.router), project(h, weights.pooler)
     ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, EXPERTS_PER_TOKEN)
     mixed = routed_experts(x, routes, weights.experts)
-    branch = linear(
-        mixed, weights.unpooler, hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden, PREFETCH_BYTES
-    )
+    branch = project(mixed, weights.unpooler, hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden)
     return *cross_boundary(stream, branch, weights.after_experts), ids

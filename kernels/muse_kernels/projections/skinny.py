@@ -17,6 +17,7 @@ from muse_kernels.hopper.compile_time import compile_time, indices
 from muse_kernels.hopper.copies import commit_copies, copy_granule, copy_to_shared, copy_word, wait_copies
 from muse_kernels.hopper.launch import wait_for_inputs
 from muse_kernels.hopper.memory import (
+    MOST_SHARED_BYTES,
     collect_words,
     keep_shared,
     load_shared,
@@ -75,6 +76,14 @@ class SkinnyPlan(NamedTuple):
     escapes_at: gl.constexpr
     barrier_at: gl.constexpr
     stage_bytes: gl.constexpr
+
+
+@gluon.jit
+def _prefetch_weights(weights: Blocks, plan: SkinnyPlan) -> None:
+    """A thread for each strip."""
+    strip, along_k = gl.program_id(0) * plan.strips + thread_index(), gl.program_id(1) * plan.steps * plan.warps
+    first = weights.words + (strip * (plan.k // BLOCK_DEPTH) + along_k) * plan.granules * 128
+    prefetch_bytes(first, plan.prefetched_blocks * plan.granules * GRANULE_BYTES, thread_index() < plan.strips)
 
 
 @gluon.jit
@@ -182,11 +191,7 @@ def _skinny_kernel(
     RING_BYTES: gl.constexpr = plan.stages * plan.stage_bytes
     shared = reserve_shared(plan.warps * RING_BYTES)
     if plan.prefetched_blocks > 0:
-        block = (gl.program_id(0) * plan.strips + thread_index()) * (plan.k // BLOCK_DEPTH) + gl.program_id(
-            1
-        ) * plan.steps * plan.warps
-        size = plan.prefetched_blocks * plan.granules * GRANULE_BYTES
-        prefetch_bytes(weights.words + block * plan.granules * 128, size, thread_index() < plan.strips)
+        _prefetch_weights(weights, plan)
     warp, stage = warp_index(), 0
     ring = shared_base() + warp * RING_BYTES
     if plan.bulk:
@@ -232,10 +237,12 @@ def skinny_linear(
     tokens_at = tiling.strips * granules * GRANULE_BYTES.value
     escapes_at = tokens_at + 2 * groups * GRANULE_BYTES.value
     barrier_at = escapes_at + 128
+    stage_bytes = barrier_at + 128
+    stages = min(tiling.stages, steps, MOST_SHARED_BYTES // (tiling.warps * stage_bytes))  # plain blocks are larger
     plan = SkinnyPlan(
-        *(n, k, parts, granules, groups, *tiling._replace(stages=min(tiling.stages, steps)), steps),
+        *(n, k, parts, granules, groups, *tiling._replace(stages=stages), steps),
         min(blocks, prefetch // (strips * tiling.splits * granules * GRANULE_BYTES.value)),
-        *(tokens_at, escapes_at, barrier_at, (barrier_at + 128) // 128 * 128),
+        *(tokens_at, escapes_at, barrier_at, stage_bytes),
     )
     out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
     mailbox = zeroed_scratch(strips * tiling.splits * groups * 128, x.device)

@@ -37,6 +37,7 @@ from muse_kernels.hopper.threads import ballot, highest_bit, keep_rolled, sync_t
 
 MOST_BALANCED_REQUESTS = 32  # one to a lane
 ANY_NUMBER = 2**30
+SHORT_RUN_TILES = 5
 
 
 @gluon.jit(do_not_specialize=["requests", "most_pages"])
@@ -73,7 +74,7 @@ def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> P
         return None
     if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
         return PagedTiling(0, spread=1, loads=5) if requests >= 16 else PagedTiling(0, spread=4, loads=4)
-    # A single request's CTAs take one tile each, where there are enough of them.
+    # A CTA takes a single tile where that leaves half the GPU free to merge, and otherwise one for each team.
     tiles = _most_tiles(q_len, cache, rule)
     splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, -(-tiles // 2))
     spread = 1 if splits <= 8 else 4 if splits <= 36 else 64
@@ -89,7 +90,8 @@ def paged_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, t
     buffers = PagedBuffers(qkv, cache, frequencies, mailbox, log_sums, out, rule.score_scale * LOG2_E)
     most_tiles = -(-_most_tiles(q_len, cache, rule) // tiling.splits) if tiling.splits and rule.window else ANY_NUMBER
     tiling = tiling._replace(ahead=min(tiling.ahead, -(-most_tiles // 2)))
-    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, rule.rope_theta != 0, most_tiles, *tiling)
+    takes_turns = q_len > 1 and most_tiles > SHORT_RUN_TILES
+    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, rule.rope_theta != 0, most_tiles, takes_turns, *tiling)
     ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
     _paged_kernel[(ctas,)](
         buffers, requests, cache.page_table.shape[1], compile_time(plan), num_warps=16, launch_pdl=True

@@ -47,6 +47,7 @@ class PagedPlan(NamedTuple):
     window: gl.constexpr
     has_rope: gl.constexpr
     most_tiles: gl.constexpr  # of a run
+    takes_turns: gl.constexpr
     splits: gl.constexpr
     spread: gl.constexpr
     loads: gl.constexpr

@@ -65,6 +65,21 @@ def _has_rows(warp: gl.tensor, plan: PagedPlan) -> gl.tensor:
 
 
 @gluon.jit
+def _wait_for_turn(tile: gl.tensor, plan: PagedPlan) -> None:
+    """In a long run the teams take turns at the exponentials, so that one's run beside the other's products."""
+    if plan.takes_turns:
+        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (tile & 1), CTA_THREADS, tile > 0))
+
+
+@gluon.jit
+def _pass_turn(tile: gl.tensor, run: Run, last_weights: gl.tensor, plan: PagedPlan) -> None:
+    """The unused operand keeps this after the exponentials."""
+    if plan.takes_turns:
+        operands = (TURN_BARRIERS + (~tile & 1), CTA_THREADS, tile + 1 < run.tiles, last_weights)
+        effect("@$3 bar.arrive $1, $2;", ",r,n,b,r", operands)
+
+
+@gluon.jit
 def _attend_to_tiles(
     run: Run, team: Team, warp: gl.tensor, scale: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
 ) -> Attended:
@@ -83,14 +98,11 @@ def _attend_to_tiles(
         # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
         products = fp8_times_transpose(load_matrices(queries) + load_matrices(queries + 32), keys + stage_offset(step))
         weights = [gl.to_tensor(0) for _ in indices(16)]
-        # The teams take turns at the exponentials, so that one's run beside the other's products.
-        tile, takes_turns = 2 * step + (warp >> 3), plan.q_len > 1 and plan.most_tiles > 5
-        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (tile & 1), CTA_THREADS, takes_turns & (tile > 0)))
+        _wait_for_turn(2 * step + (warp >> 3), plan)
         if _has_rows(warp, plan):
             scores = row_scores(products, team.first_position + step * STEP_KEYS, run, plan)
             weights, attended = weigh(scores, scale, attended, step == 0)
-        has_next = takes_turns & (tile + 1 < run.tiles)
-        effect("@$3 bar.arrive $1, $2;", ",r,n,b,r", (TURN_BARRIERS + (~tile & 1), CTA_THREADS, has_next, weights[15]))
+        _pass_turn(2 * step + (warp >> 3), run, weights[15], plan)
         sums = add_fp16_product(attended.sums, weights, values + wide_offset(step))
         attended = Attended(attended.reference, attended.total, sums)
     return attended
@@ -135,9 +147,8 @@ def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers:
         )
         other = rebased(other, reference)
         total = [ours.total[row] + other.total[row] for row in indices(ROWS)]
-        _post_part(
-            Attended(reference, total, [ours.sums[i] + other.sums[i] for i in indices(32)]), run, warp, buffers, plan
-        )
+        sums = [ours.sums[i] + other.sums[i] for i in indices(32)]
+        _post_part(Attended(reference, total, sums), run, warp, buffers, plan)
 
 
 @gluon.jit

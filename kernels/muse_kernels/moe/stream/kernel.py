@@ -70,13 +70,8 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: to
     """None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
     up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
-    if not (
-        hidden in STREAM_WIDTHS
-        and inner in STREAM_WIDTHS
-        and experts <= MOST_STREAM_EXPERTS
-        and up_bytes
-        and down_bytes
-    ):
+    fits = hidden in STREAM_WIDTHS and inner in STREAM_WIDTHS and experts <= MOST_STREAM_EXPERTS
+    if not (fits and up_bytes and down_bytes):
         return None
     # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
     # rows, or four adjacent output channels, so that it can store whole words.
@@ -117,7 +112,7 @@ def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     stages, tickets = start_rings(plan)
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    init_ring(stages, thread, 1 + 32, CONSUMER_WARPS)
+    init_ring(stages, thread, 1 + 32, CONSUMER_WARPS)  # filled by the weights' warp, and each lane of the activations'
     init_ring(tickets, thread - 32, 1, 1)
     summed_or_stored = shared_base() + plan.summed_barriers + (thread - 64) * BARRIER_BYTES
     init_barrier(summed_or_stored, CONSUMER_WARPS, (thread >= 64) & (thread < 64 + 2 * TICKET_SLOTS))
@@ -157,15 +152,13 @@ def _launch_stream(
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
 
 
-def stream_experts(
-    x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling | None = None
-) -> torch.Tensor:
+def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
     """A token's experts must differ from one another."""
     if routes.ids.shape[1] != TOP_K.value:
         raise ValueError(f"the streaming experts take {TOP_K.value} routes for each token, not {routes.ids.shape[1]}")
     out = torch.empty_like(x)
     for first in range(0, len(x), MOST_STREAM_TOKENS):
         part = slice(first, first + MOST_STREAM_TOKENS)
-        chosen = tiling or next(tiling for most, tiling in STREAM_TILINGS.items() if len(x[part]) <= most)
-        _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], chosen)
+        tiling = next(tiling for most, tiling in STREAM_TILINGS.items() if len(x[part]) <= most)
+        _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], tiling)
     return out
