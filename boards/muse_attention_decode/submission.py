@@ -5,8 +5,11 @@ import functools
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from typing import Any
 from typing import NamedTuple
+from typing import TypeAlias
 from typing import TypeVar
 
 
@@ -16,6 +19,8 @@ from typing import TypeVar
 HEAD_DIM = tl.constexpr(64)
 GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
+NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a run with no keys makes no NaN
+PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 LOG2_E = 1.4426950408889634
 
 
@@ -54,6 +59,12 @@ def rope_frequencies(theta: float, device: torch.device) -> torch.Tensor:
 # Every kernel here calls `wait_for_inputs` before it touches anything but constant weights.
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
+H200_SMS = 132
+
+
+def sm_count(device: torch.device) -> int:
+    """An H200's for a CPU tensor, with which kernels are only compiled."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H200_SMS
 
 
 @triton.jit
@@ -104,6 +115,12 @@ def compile_time(settings: Settings) -> Settings:
 def padded(size: int) -> int:
     """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
     return 1 << max(size - 1, 0).bit_length()
+
+
+@tl.core.builtin
+def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
+    """`range` for comprehensions, which Triton unrolls only over tuples."""
+    return tl.tuple([tl.constexpr(index) for index in range(count)])
 
 
 # ==== muse_kernels.hopper.mailbox ====
@@ -163,8 +180,6 @@ def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
 # The last ones each own a few heads of one new token: while they wait, they store its key and
 # value and attend to the new tokens, and then they merge the parts, normalise and gate.
 
-NO_SCORE = tl.constexpr(-1e30)  # a finite start for the running maximum, so that a run with no keys makes no NaN
-PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 ROUND_TO_E4M3 = tl.constexpr("""{
 .reg .b16 bytes, low, high;
 .reg .b32 halves;
@@ -422,6 +437,1120 @@ def general_attention(
     return out
 
 
+# ==== muse_kernels.hopper.threads ====
+# Gluon, one thread at a time.
+#
+# The tuned kernels use no block tensors. A scalar that comes out of inline PTX is one register of
+# each thread, and a tuple of scalars is an array of registers, so these functions give CUDA's
+# programming model: each thread addresses memory itself, and warps branch independently. Gluon's
+# own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
+
+Registers: TypeAlias = gl.tuple  # of scalars
+
+
+@gluon.jit
+def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction whose result `$0` depends on its operands alone."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
+
+
+@gluon.jit
+def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
+
+
+@gluon.jit
+def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+    """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
+    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def keep_rolled() -> None:
+    """Tells the assembler the same of the loop that this is in."""
+    effect('.pragma "nounroll";', "", ())
+
+
+@gluon.jit
+def thread_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %tid.x;", "", ())
+
+
+@gluon.jit
+def lane_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %laneid;", "", ())
+
+
+@gluon.jit
+def as_float(word: gl.tensor) -> gl.tensor:
+    return word.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def as_word(value: gl.tensor) -> gl.tensor:
+    return value.to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def zero_registers(COUNT: gl.constexpr) -> Registers:
+    return [gl.to_tensor(0.0) for _ in indices(COUNT)]
+
+
+@gluon.jit
+def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+
+
+@gluon.jit
+def pinned(word: gl.tensor) -> gl.tensor:
+    """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
+    return from_lane(word, lane_index())
+
+
+@gluon.jit
+def warp_index() -> gl.tensor:
+    """Through a shuffle, from which the assembler learns that all lanes agree."""
+    return from_lane(thread_index() >> 5, 0)
+
+
+@gluon.jit
+def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
+    """The FP32 `value` of the lane whose index differs in these bits."""
+    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
+
+
+@gluon.jit
+def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
+    for bit in gl.static_range(LOG2_LANES):
+        value += across(value, 1 << bit)
+    return value
+
+
+@gluon.jit
+def running_sum(word: gl.tensor) -> gl.tensor:
+    """The sum over this lane and those below it."""
+    for bit in gl.static_range(5):
+        word = effect(
+            "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
+            ",r,n",
+            (word, 1 << bit),
+        )
+    return word
+
+
+@gluon.jit
+def ballot(condition: gl.tensor) -> gl.tensor:
+    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+
+
+@gluon.jit
+def highest_bit(word: gl.tensor) -> gl.tensor:
+    """Its index, or -1 in a zero word."""
+    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Barriers 0 to 7 are left to Gluon."""
+    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
+# ==== muse_kernels.hopper.memory ====
+# Each thread's own loads and stores, of one, two or four 32-bit words. Shared memory is addressed in bytes.
+
+PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
+
+
+@gluon.constexpr_function
+def operand_list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+@gluon.constexpr_function
+def _vector(words: int) -> str:
+    return f".v{words}.b32" if words > 1 else ".b32"
+
+
+@gluon.constexpr_function
+def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
+    load = f"{opcode}{_vector(words)} {operand_list(0, words)}, [${words}];"
+    return f"@${words + 1} {load}" if is_guarded else load
+
+
+@gluon.constexpr_function
+def _store_ptx(opcode: str, words: int) -> str:
+    return f"@$2 {opcode}{_vector(words)} [$1], {operand_list(3, words)};"
+
+
+@gluon.constexpr_function
+def tied_operands(count: int) -> str:
+    """Constraints for inputs that share their registers with the first outputs."""
+    return "".join(f",{i}" for i in range(count))
+
+
+@gluon.jit
+def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The kernel's one allocation. Pass it to `keep_shared` at the kernel's end."""
+    return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def keep_shared(shared: gl.shared_memory_descriptor) -> None:
+    """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
+    if hidden_from_compiler(0) != 0:
+        shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+
+
+@gluon.jit
+def shared_base() -> gl.tensor:
+    """The address of that allocation, which is aligned to 1024 bytes."""
+    return integer_op("mov.u32 $0, global_smem;", "", ())
+
+
+@gluon.jit
+def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
+    PTX: gl.constexpr = _load_ptx("ld.shared", WORDS, False)
+    return gl.inline_asm_elementwise(PTX, "=r," * WORDS + "r", [address], (gl.int32,) * WORDS, False, 1)
+
+
+@gluon.jit
+def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    operands = (address, guard) + words
+    effect(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def load_global(
+    pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
+) -> Registers:
+    """As many words as `otherwise` has, which is the result where `guard` is false."""
+    WORDS: gl.constexpr = len(otherwise)
+    CONSTRAINTS: gl.constexpr = "=r," * WORDS + "l,b" + tied_operands(WORDS)
+    operands = (pointer, guard) + otherwise
+    return gl.inline_asm_elementwise(
+        _load_ptx(OPCODE, WORDS, True), CONSTRAINTS, operands, (gl.int32,) * WORDS, False, 1
+    )
+
+
+@gluon.jit
+def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
+    operands = (pointer, guard) + words
+    effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def prefetch_line(pointer: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
+
+
+@gluon.jit
+def load_matrices(row: gl.tensor) -> Registers:
+    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
+    PTX: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
+
+
+@gluon.jit
+def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    """`mailbox.post` for one thread."""
+    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
+
+
+@gluon.jit
+def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
+    """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
+    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
+    is_waiting = True
+    while is_waiting:
+        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        is_missing = False
+        for i in gl.static_range(len(slots)):
+            least = rows[i][0].to(gl.uint32)
+            for j in gl.static_range(1, len(rows[i])):
+                least = gl.minimum(least, rows[i][j].to(gl.uint32))
+            is_missing |= wanted[i] & (least == 0)
+        is_waiting = ballot(is_missing) != 0
+    for i in gl.static_range(len(slots)):
+        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
+    return rows
+
+
+# ==== muse_kernels.attention.paged.plan ====
+# What the paged kernel knows at compile time, its buffers, and how keys are shared out among CTAs.
+
+KV_HEADS = gl.constexpr(2)
+Q_HEADS = gl.constexpr(16)
+QKV_WIDTH = gl.constexpr(2304)
+TILE_KEYS = gl.constexpr(64)
+CTA_THREADS = gl.constexpr(512)
+TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head; a CTA's two teams take alternate tiles
+CTA_BARRIER = gl.constexpr(8)
+TEAM_BARRIERS, TURN_BARRIERS = gl.constexpr(9), gl.constexpr(11)  # the first of two each
+RUN_START_TILES = gl.constexpr(8)  # what starting on another request costs a CTA
+
+# A team's shared memory: a ring of K and V tiles as cached, two FP16 copies of each head's V,
+# and a ring of page-table entries.
+STAGES = gl.constexpr(4)
+TILE_BYTES = gl.constexpr(8192)
+WIDE_VALUES = gl.constexpr(STAGES * 2 * TILE_BYTES)
+PAGE_ENTRIES = gl.constexpr(WIDE_VALUES + 4 * TILE_BYTES)
+TEAM_BYTES = gl.constexpr(PAGE_ENTRIES + 2 * STAGES * 4 * TILE_KEYS)
+# After both teams': the E4M3 queries as [token, KV head, head, 80 bytes], and the new tokens' cache rows.
+QUERIES = gl.constexpr(2 * TEAM_BYTES)
+QUERY_PITCH = gl.constexpr(80)
+NEW_ROWS = gl.constexpr(QUERIES + 8 * Q_HEADS * QUERY_PITCH)
+PAGED_SHARED_BYTES = gl.constexpr(NEW_ROWS + 8 * 256)
+
+
+class PagedTiling(NamedTuple):
+    splits: int  # CTAs for each request; 0 shares all of them out by the requests' lengths
+    spread: int  # the groups of eight lanes that merge one head: 1, 4 (a warp) or 64 (a CTA)
+    loads: int  # the parts that such a group waits for at once
+    ahead: int = 2  # tiles that a team has requested and not yet used. A thread that asks for more is stalled.
+
+
+class PagedPlan(NamedTuple):
+    q_len: gl.constexpr
+    page: gl.constexpr
+    window: gl.constexpr
+    has_rope: gl.constexpr
+    most_tiles: gl.constexpr  # of a run
+    takes_turns: gl.constexpr
+    splits: gl.constexpr
+    spread: gl.constexpr
+    loads: gl.constexpr
+    ahead: gl.constexpr
+
+
+class PagedBuffers(NamedTuple):
+    qkv: torch.Tensor
+    cache: PagedCache
+    frequencies: torch.Tensor
+    parts: torch.Tensor  # a mailbox of FP16 pairs, `[slots, q_len * 16 heads, 32]`
+    log_sums: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
+    out: torch.Tensor
+    score_scale: float
+
+
+class Run(NamedTuple):
+    """Consecutive tiles of one request's keys, the new tokens included."""
+
+    request: gl.tensor
+    length: gl.tensor  # the request's cached tokens
+    first_position: gl.tensor
+    tiles: gl.tensor
+    slot: gl.tensor
+
+
+class Shares(NamedTuple):
+    """All requests' tiles end to end, a request to each lane, each after a gap of RUN_START_TILES."""
+
+    length: gl.tensor
+    start: gl.tensor
+    end: gl.tensor
+    per_cta: gl.tensor
+
+
+@gluon.jit
+def _oldest_position(length: gl.tensor, plan: PagedPlan) -> gl.tensor:
+    return gl.maximum(length - plan.window + 1, 0) if plan.window else 0
+
+
+@gluon.jit
+def _tile_count(length: gl.tensor, plan: PagedPlan) -> gl.tensor:
+    return (length - _oldest_position(length, plan) + (plan.q_len + TILE_KEYS - 1)) >> 6
+
+
+@gluon.jit
+def even_run(buffers: PagedBuffers, plan: PagedPlan) -> Run:
+    cta = gl.program_id(0)
+    request, split = cta // plan.splits, cta % plan.splits
+    length = load_global(buffers.cache.lengths + request, True, (0,))[0]
+    first, end = [_tile_count(length, plan) * edge // plan.splits for edge in (split, split + 1)]
+    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta)
+
+
+@gluon.jit
+def share_by_length(requests: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> Shares:
+    is_request = lane_index() < requests
+    length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
+    tiles = gl.where(is_request, _tile_count(length, plan), 0)
+    end = running_sum(gl.where(is_request, tiles + RUN_START_TILES, 0))
+    return Shares(length, end - tiles, end, (from_lane(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
+
+
+@gluon.jit
+def _overlap(shares: Shares) -> tuple[gl.tensor, gl.tensor]:
+    """The first tile that this CTA has of this lane's request, and how many, which may be negative."""
+    first = gl.maximum(gl.program_id(0) * shares.per_cta, shares.start)
+    return first - shares.start, gl.minimum((gl.program_id(0) + 1) * shares.per_cta, shares.end) - first
+
+
+@gluon.jit
+def has_share(shares: Shares) -> gl.tensor:
+    return _overlap(shares)[1] > 0
+
+
+@gluon.jit
+def shared_run(request: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
+    first, tiles = _overlap(shares)
+    length = from_lane(shares.length, request)
+    first_position = _oldest_position(length, plan) + from_lane(first, request) * TILE_KEYS
+    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request)
+
+
+@gluon.jit
+def slots_of(request: gl.tensor, shares: Shares, plan: PagedPlan) -> tuple[gl.tensor, gl.tensor]:
+    """The first mailbox slot of a request's runs, and their number."""
+    if plan.splits:
+        first, count = request * plan.splits, plan.splits
+    else:
+        first_cta, last_cta = shares.start // shares.per_cta, (shares.end - 1) // shares.per_cta
+        first, count = from_lane(first_cta, request) + request, from_lane(last_cta - first_cta + 1, request)
+    return first, count
+
+
+# ==== muse_kernels.hopper.numbers ====
+# Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
+
+PACK_E4M3 = gl.constexpr("""{
+.reg .b16 low, high;
+cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+mov.b32 $0, {low, high};
+}""")
+WIDEN_E4M3 = gl.constexpr("""{
+.reg .b16 low, high;
+mov.b32 {low, high}, $2;
+cvt.rn.f16x2.e4m3x2 $0, low;
+cvt.rn.f16x2.e4m3x2 $1, high;
+}""")
+UNPACK_FP16 = gl.constexpr(
+    "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+)
+
+
+@gluon.jit
+def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_bf16(words: Registers) -> Registers:
+    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_fp16(words: Registers) -> Registers:
+    pairs = [gl.inline_asm_elementwise(UNPACK_FP16, "=f,=f,r", [word], (gl.float32,) * 2, True, 1) for word in words]
+    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return integer_op("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
+
+
+@gluon.jit
+def pack_e4m3(values: Registers) -> Registers:
+    quads = [[values[4 * word + i] for i in indices(4)] for word in indices(len(values) // 4)]
+    return [integer_op(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
+
+
+@gluon.jit
+def e4m3_to_fp16(words: Registers) -> Registers:
+    pairs = [gl.inline_asm_elementwise(WIDEN_E4M3, "=r,=r,r", [word], (gl.int32,) * 2, True, 1) for word in words]
+    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def quick_exp2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_reciprocal(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_log2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_sigmoid(x: gl.tensor) -> gl.tensor:
+    return quick_reciprocal(1 + quick_exp2(x * -1.4426950408889634))
+
+
+@gluon.jit
+def sum_of_squares(values: Registers) -> gl.tensor:
+    total = values[0] * values[0]
+    for i in gl.static_range(1, len(values)):
+        total += values[i] * values[i]
+    return total
+
+
+# ==== muse_kernels.attention.paged.merge ====
+# Merges the runs' parts in a fixed order, then normalises and gates. Eight lanes hold one head.
+
+NO_PART = gl.constexpr(2 * NO_SCORE.value)  # below even a run that had no keys
+
+
+class Merged(NamedTuple):
+    reference: gl.tensor
+    sums: Registers  # eight channels, then the weights' total
+
+
+@gluon.jit
+def _merged(parts: Registers) -> Merged:
+    reference = parts[0].reference
+    for i in gl.static_range(1, len(parts)):
+        reference = gl.maximum(reference, parts[i].reference)
+    sums = zero_registers(9)
+    for i in gl.static_range(len(parts)):
+        weight = quick_exp2(parts[i].reference - reference)
+        sums = [sums[c] + weight * parts[i].sums[c] for c in indices(9)]
+    return Merged(reference, sums)
+
+
+@gluon.jit
+def _merged_over_warp(part: Merged) -> Merged:
+    reference = gl.maximum(part.reference, across(part.reference, 8))
+    reference = gl.maximum(reference, across(reference, 16))
+    sums = [value * quick_exp2(part.reference - reference) for value in part.sums]
+    sums = [value + across(value, 8) for value in sums]
+    return Merged(reference, [value + across(value, 16) for value in sums])
+
+
+@gluon.jit
+def _load_part(address: gl.tensor) -> Merged:
+    words = load_shared(address, 4) + load_shared(address + 16, 4) + load_shared(address + 32, 2)
+    return Merged(as_float(words[9]), [as_float(words[c]) for c in indices(9)])
+
+
+@gluon.jit
+def _merged_over_cta(part: Merged) -> Merged:
+    """Of each warp's part. Only the first warp gets the result."""
+    PART_BYTES: gl.constexpr = 48
+    parts, words = shared_base() + QUERIES, [as_word(value) for value in part.sums + (part.reference,)]
+    own = parts + ((thread_index() >> 5) * 8 + lane_index()) * PART_BYTES
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    for first in gl.static_range(0, 10, 4):
+        store_shared(own + 4 * first, [words[first + i] for i in indices(min(4, 10 - first))], lane_index() < 8)
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    if thread_index() < 32:
+        part = _merged_over_warp(
+            _merged([_load_part(parts + (32 * i + lane_index()) * PART_BYTES) for i in indices(4)])
+        )
+    return part
+
+
+@gluon.jit
+def _collect_parts(
+    head: gl.tensor, first_slot: gl.tensor, slots: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
+) -> Merged:
+    """This group's share of the parts of a request's `head`, which counts over its new tokens too."""
+    merged = Merged(gl.to_tensor(NO_PART), zero_registers(9))
+    for first in range(0, slots, plan.spread * plan.loads):
+        keep_rolled()
+        numbers = [first + i * plan.spread + (thread_index() >> 3 & plan.spread - 1) for i in indices(plan.loads)]
+        heads = [(first_slot + number) * (plan.q_len * Q_HEADS) + head for number in numbers]
+        wanted = [number < slots for number in numbers]
+        mailboxes = [buffers.parts + (at * PART_WORDS + (lane_index() & 7) * 4) for at in heads]
+        mailboxes += [buffers.log_sums + at for at in heads]
+        words = collect_words(mailboxes, wanted + wanted, [4 if i < plan.loads else 1 for i in indices(2 * plan.loads)])
+        log_sums = [gl.where(wanted[i], as_float(words[plan.loads + i][0]), NO_PART) for i in indices(plan.loads)]
+        parts = [Merged(log_sums[i], unpack_fp16(words[i]) + (gl.to_tensor(1.0),)) for i in indices(plan.loads)]
+        IS_ONLY_ROUND: gl.constexpr = plan.splits > 0 and plan.splits <= plan.spread * plan.loads
+        merged = _merged([parts[i] if i < plan.loads else merged for i in indices(plan.loads + 1 - IS_ONLY_ROUND)])
+    return merged
+
+
+@gluon.jit
+def _finish_head(row: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    """`row` counts heads over all tokens."""
+    token, head, lane = row >> 4, row & Q_HEADS - 1, lane_index() & 7
+    # Undoes the order of `_post_part` and the swap of `finish_own_rows`.
+    channels = [((lane & 1) * 4 + (i ^ head >> 3)) * 8 + (lane >> 1) * 2 for i in indices(4)]
+    gate_row = buffers.qkv + (token * QKV_WIDTH + (Q_HEADS + 2 * KV_HEADS + head) * HEAD_DIM)
+    gates = [load_global(gate_row + channel, True, (0,))[0] for channel in channels]
+    value_scale = load_global(buffers.cache.value_scale, True, (0,))[0]
+
+    first_slot, slots = slots_of(token // plan.q_len, shares, plan)
+    merged = _collect_parts(row & plan.q_len * Q_HEADS - 1, first_slot, slots, buffers, plan)
+    if plan.spread > 1:
+        merged = _merged_over_warp(merged)
+    if plan.spread > 4:
+        merged = _merged_over_cta(merged)
+
+    attended = [merged.sums[c] * (as_float(value_scale) * quick_reciprocal(merged.sums[8])) for c in indices(8)]
+    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(attended), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    gates = unpack_bf16(gates)
+    gated = [attended[c] * factor * quick_sigmoid(gates[c]) for c in indices(8)]
+    for i in gl.static_range(4):
+        word, is_first_group = pack_bf16(gated[2 * i], gated[2 * i + 1]), thread_index() >> 3 & plan.spread - 1 == 0
+        store_global(buffers.out + (row * HEAD_DIM + channels[i]), (word,), is_first_group)
+
+
+@gluon.jit
+def finish_heads(requests: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    """Heads go to the last CTAs first, which in a small batch have no keys and are already waiting."""
+    ctas, rows = gl.num_programs(0), requests * plan.q_len * Q_HEADS
+    task, tasks_at_once = ctas - 1 - gl.program_id(0), ctas
+    if plan.spread <= 4:
+        task, tasks_at_once = task + warp_index() * ctas, ctas * (CTA_THREADS // 32)
+    ROWS_PER_TASK: gl.constexpr = 4 if plan.spread == 1 else 1
+    for first in range(task * ROWS_PER_TASK, rows, tasks_at_once * ROWS_PER_TASK):
+        keep_rolled()
+        _finish_head(first + (lane_index() >> 3 & ROWS_PER_TASK - 1), shares, buffers, plan)
+
+
+# ==== muse_kernels.attention.paged.softmax ====
+# A tile's softmax weights. A thread has 16 keys of two rows, or of one where there is a single new token.
+#
+# Any reference near a row's maximum gives the same softmax. So a tile is first weighed against
+# the reference that the row already has, and the maximum is taken only if a weight overflows.
+
+LARGEST_WEIGHT_LOG2 = gl.constexpr(6.0)  # at the maximum; FP16 then has room for weights far above it and far below
+
+
+class Attended(NamedTuple):
+    """For each of a thread's rows."""
+
+    reference: Registers  # the score, in powers of two, that has weight 1
+    total: Registers  # this thread's share of the weights' sum
+    sums: Registers  # the weighted values of both rows, as wgmma lays them out
+
+
+@gluon.jit
+def row_scores(products: Registers, first: gl.tensor, run: Run, plan: PagedPlan) -> Registers:
+    """Each row's 16 products, with minus infinity for the keys that it does not see."""
+    rows = [[products[i // 2 * 4 + row * 2 + i % 2] for i in indices(16)] for row in indices(2)]
+    if plan.q_len == 1:
+        rows = [[rows[0][i] + rows[1][i] for i in indices(16)] for _ in indices(1)]
+    is_edge = first + TILE_KEYS > run.length + 1
+    if plan.window and plan.q_len > 1:
+        is_edge |= first < run.length + plan.q_len - plan.window
+    if is_edge:
+        draft = 0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2
+        age = run.length + draft - first - (lane_index() & 3) * 2
+        OLDEST: gl.constexpr = plan.window if plan.window else 2**31
+        rows = [
+            [
+                gl.where((age + row - (i // 2 * 8 + i % 2)).to(gl.uint32) < OLDEST, rows[row][i], -float("inf"))
+                for i in indices(16)
+            ]
+            for row in indices(len(rows))
+        ]
+    return rows
+
+
+@gluon.jit
+def _row_maximum(scores: Registers) -> gl.tensor:
+    # As effects, or the compiler would hoist them out of the branch that is there to skip them.
+    scores = [as_float(effect("max.f32 $0, $1, $2;", ",f,f", (scores[i], scores[i + 8]))) for i in indices(8)]
+    for _ in gl.static_range(3):
+        scores = [gl.maximum(scores[2 * i], scores[2 * i + 1]) for i in indices(len(scores) // 2)]
+    best = gl.maximum(scores[0], across(scores[0], 1))
+    return gl.maximum(best, across(best, 2))
+
+
+@gluon.jit
+def _row_total(weights: Registers) -> gl.tensor:
+    for _ in gl.static_range(3):
+        weights = [add_fp16_pairs(weights[2 * i], weights[2 * i + 1]) for i in indices(len(weights) // 2)]
+    low, high = unpack_fp16(weights)
+    return low + high
+
+
+@gluon.jit
+def rebased(attended: Attended, reference: Registers) -> Attended:
+    ROWS: gl.constexpr = len(reference)
+    decay = [quick_exp2(attended.reference[row] - reference[row]) for row in indices(ROWS)]
+    sums = [attended.sums[i] * decay[i // 2 % 2] if i // 2 % 2 < ROWS else attended.sums[i] for i in indices(32)]
+    return Attended(reference, [attended.total[row] * decay[row] for row in indices(ROWS)], sums)
+
+
+@gluon.jit
+def weigh(
+    scores: Registers, scale: gl.tensor, attended: Attended, needs_maximum: gl.tensor
+) -> tuple[Registers, Attended]:
+    """The FP16 weights as an A operand, and the state with their sum added."""
+    ROWS: gl.constexpr = len(scores)
+    weights, totals = [[gl.to_tensor(0) for _ in indices(8)] for _ in scores], attended.total
+    is_pending = True
+    while is_pending:
+        if needs_maximum:
+            best = [_row_maximum(row) * scale - LARGEST_WEIGHT_LOG2 for row in scores]
+            attended = rebased(attended, [gl.maximum(attended.reference[row], best[row]) for row in indices(ROWS)])
+        powers = [
+            [quick_exp2(gl.fma(score, scale, -attended.reference[row])) for score in scores[row]]
+            for row in indices(ROWS)
+        ]
+        weights = [[pack_fp16(row[2 * i], row[2 * i + 1]) for i in indices(8)] for row in powers]
+        totals = [_row_total(row) for row in weights]
+        is_pending = (ballot(totals[0] + totals[ROWS - 1] == float("inf")) != 0) & ~needs_maximum
+        needs_maximum = True
+    operand = [weights[i % 2][i // 2] if i % 2 < ROWS else gl.to_tensor(0) for i in indices(16)]
+    return operand, Attended(
+        attended.reference, [attended.total[row] + totals[row] for row in indices(ROWS)], attended.sums
+    )
+
+
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+@gluon.jit
+def copy_granule_or_zeros(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
+    """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
+    effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
+
+
+@gluon.jit
+def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def commit_copies() -> None:
+    """Closes a group of this thread's granule and word copies."""
+    effect("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
+    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
+
+
+# ==== muse_kernels.hopper.wgmma ====
+# A warpgroup's 64 x 64 matrix products, with A in registers and B in shared memory.
+#
+# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
+# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
+# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
+
+@gluon.jit
+def swizzled(row: gl.tensor, granule: gl.tensor) -> gl.tensor:
+    return row * 128 + ((granule ^ row) & 7) * 16
+
+
+@gluon.constexpr_function
+def _products_ptx(shape: str, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
+    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
+    lines = [
+        ".reg .b32 first, low; .reg .b64 b;",
+        f"bfe.u32 first, ${32 + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
+    ]
+    for step in range(steps):
+        lines.append(
+            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
+            f"wgmma.mma_async.sync.aligned.{shape} {operand_list(0, 32)}, {operand_list(32 + 4 * step, 4)},"
+            f" b, {int(accumulates or step > 0)}, 1, 1{transposed};"
+        )
+    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
+
+
+@gluon.jit
+def fp8_times_transpose(a: Registers, b: gl.tensor) -> Registers:
+    """`A @ B.T` for the 64 E4M3 values from address `b` on in each row."""
+    PTX: gl.constexpr = _products_ptx("m64n64k32.f32.e4m3.e4m3", 2, 32, False, "")
+    return gl.inline_asm_elementwise(PTX, "=f," * 32 + "r," * 8 + "r", a + (b,), (gl.float32,) * 32, False, 1)
+
+
+@gluon.jit
+def add_fp16_product(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
+    PTX: gl.constexpr = _products_ptx("m64n64k16.f32.f16.f16", 4, 2048, True, ", 1")
+    CONSTRAINTS: gl.constexpr = "=f," * 32 + "r," * 16 + "r" + tied_operands(32)
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * 32, False, 1)
+
+
+# ==== muse_kernels.attention.paged.tiles ====
+# A team's tiles of keys and values, from the page table to shared memory.
+#
+# Eight threads share a cache row, which has both KV heads, and each thread has two rows of a tile.
+# It widens the values that it fetched itself, so one barrier for each tile is enough. Page-table
+# entries travel with an earlier tile, and are there when they are needed.
+
+HALF_TILE = gl.constexpr(32)  # rows between a thread's two
+STEP_KEYS = gl.constexpr(2 * TILE_KEYS)  # from one of a team's tiles to its next
+
+
+class Team(NamedTuple):
+    """A thread's view of its team's tiles. Positions and addresses are those of the first step."""
+
+    steps: gl.tensor
+    first_position: gl.tensor
+    base: gl.tensor
+    own_position: gl.tensor  # of this thread's first row
+    own_granule: gl.tensor  # in the K tile
+    own_wide_granule: gl.tensor
+    cached_end: gl.tensor
+    table: gl.tensor
+
+
+@gluon.jit
+def join_team(run: Run, warp: gl.tensor, table: gl.tensor) -> Team:
+    team, row, kv_head = warp >> 3, (thread_index() & TEAM_THREADS - 1) >> 3, thread_index() >> 2 & 1
+    base, first = shared_base() + team * TEAM_BYTES, from_lane(run.first_position + team * TILE_KEYS, 0)
+    # For the second KV head each pair of FP16 granules is swapped, which keeps the heads on different banks.
+    wide = base + WIDE_VALUES + kv_head * TILE_BYTES + swizzled(row, (thread_index() & 3) * 2 + kv_head)
+    steps, end = (run.tiles + 1 - team) >> 1, gl.minimum(run.length, run.first_position + run.tiles * TILE_KEYS)
+    granule = pinned(base + swizzled(row, thread_index()))
+    return Team(from_lane(steps, 0), first, base, first + row, granule, pinned(wide), from_lane(end, 0), table)
+
+
+@gluon.jit
+def stage_offset(step: gl.tensor) -> gl.tensor:
+    """Of the keys. The values follow them."""
+    return (step & STAGES - 1) * (2 * TILE_BYTES)
+
+
+@gluon.jit
+def wide_offset(step: gl.tensor) -> gl.tensor:
+    return (step & 1) * (2 * TILE_BYTES)
+
+
+@gluon.jit
+def _page_entry(team: Team, step: gl.tensor) -> gl.tensor:
+    """This thread's two entries are adjacent."""
+    return team.base + PAGE_ENTRIES + (step & 2 * STAGES - 1) * (4 * TILE_KEYS) + (thread_index() & TEAM_THREADS - 8)
+
+
+@gluon.jit
+def _request_tile(pages: Registers, team: Team, step: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    position, target = team.own_position + step * STEP_KEYS, team.own_granule + stage_offset(step)
+    if step < team.steps:
+        for i in gl.static_range(2):
+            row = pages[i].to(gl.uint32) * plan.page + (position + i * HALF_TILE).to(gl.uint32) % plan.page
+            at, is_cached = row.to(gl.int64) * 128, position + i * HALF_TILE < team.cached_end
+            for cache in gl.static_range(2):
+                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
+                copy_granule_or_zeros(target + i * HALF_TILE * 128 + cache * TILE_BYTES, source, is_cached)
+    if plan.most_tiles > 2 * plan.ahead:
+        half = thread_index() & 7
+        later = position + plan.ahead * STEP_KEYS + half * HALF_TILE
+        is_wanted = (half < 2) & (later < team.cached_end)
+        copy_word(
+            _page_entry(team, step + plan.ahead) + 4 * half, team.table + later.to(gl.uint32) // plan.page, is_wanted
+        )
+    commit_copies()
+
+
+@gluon.jit
+def request_first_tiles(team: Team, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    positions = [team.own_position + i // 2 * STEP_KEYS + i % 2 * HALF_TILE for i in indices(2 * plan.ahead)]
+    pages = [load_global(team.table + at.to(gl.uint32) // plan.page, at < team.cached_end, (0,))[0] for at in positions]
+    for step in gl.static_range(plan.ahead):
+        _request_tile((pages[2 * step], pages[2 * step + 1]), team, step, buffers, plan)
+
+
+@gluon.jit
+def request_later_tile(team: Team, step: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    if plan.most_tiles > 2 * plan.ahead:
+        _request_tile(load_shared(_page_entry(team, step), 2), team, step, buffers, plan)
+    else:
+        commit_copies()
+
+
+@gluon.jit
+def finish_own_rows(team: Team, step: gl.tensor, length: gl.tensor, plan: PagedPlan) -> None:
+    """Puts the new tokens into their rows and widens the values."""
+    own = team.own_granule + stage_offset(step)
+    if team.first_position + step * STEP_KEYS + TILE_KEYS > length:
+        for i in gl.static_range(4):
+            draft = team.own_position + step * STEP_KEYS + i % 2 * HALF_TILE - length
+            new = load_shared(
+                shared_base() + NEW_ROWS + (draft & 7) * 256 + i // 2 * 128 + (thread_index() & 7) * 16, 4
+            )
+            store_shared(own + i * HALF_TILE * 128, new, (draft >= 0) & (draft < plan.q_len))
+    raw = [load_shared(own + TILE_BYTES + i * HALF_TILE * 128, 4) for i in indices(2)]
+    for i in gl.static_range(4):
+        granule = (team.own_wide_granule + wide_offset(step) ^ i % 2 * 16) + i // 2 * HALF_TILE * 128
+        store_shared(granule, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
+
+
+# ==== muse_kernels.attention.paged.tokens ====
+# The new tokens: QK-norm, RoPE, rounding to E4M3 and the cache store, while the first keys are on their way.
+#
+# A warp takes one token and one KV head. Eight lanes share a head, so three passes cover its eight
+# query heads and then its key and value.
+
+class RawToken(NamedTuple):
+    queries: Registers  # two passes of four words
+    key_or_value: Registers
+    frequencies: Registers
+    cache_row: gl.tensor
+    cache_scale: gl.tensor
+
+
+@gluon.jit
+def load_new_token(request: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> RawToken:
+    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
+    token, exists = request * plan.q_len + draft, draft < plan.q_len
+    channels = buffers.qkv + (token * QKV_WIDTH + (lane_index() & 7) * 8)
+    heads = (kv_head * GROUP + group, kv_head * GROUP + 4 + group, Q_HEADS + (group & 1) * KV_HEADS + kv_head)
+    words = [load_global(channels + head * HEAD_DIM, exists, (0, 0, 0, 0)) for head in heads]
+    frequencies = load_global(buffers.frequencies + (lane_index() & 7) * 4, exists & plan.has_rope, (0, 0, 0, 0))
+    scale = gl.where(group == 0, buffers.cache.key_scale, buffers.cache.value_scale)
+    cache_row = load_global(buffers.cache.new_rows + token, exists, (0,))[0]  # the low word
+    return RawToken(
+        (words[0], words[1]), words[2], frequencies, cache_row, as_float(load_global(scale, exists, (0,))[0])
+    )
+
+
+@gluon.jit
+def _normalised(x: Registers, turns: Registers, plan: PagedPlan) -> Registers:
+    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    if plan.has_rope:
+        x = [
+            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(8)
+        ]
+    return [value * factor for value in x]
+
+
+@gluon.jit
+def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
+    if draft < plan.q_len:
+        turns = [sine_and_cosine((run.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
+        for i in gl.static_range(2):
+            q = _normalised(unpack_bf16(raw.queries[i]), turns, plan)
+            words = pack_e4m3(q)
+            at = (
+                shared_base()
+                + QUERIES
+                + ((thread_index() >> 5) * GROUP + 4 * i + group) * QUERY_PITCH
+                + (lane_index() & 7) * 8
+            )
+            store_shared(at, words, True)
+            if plan.q_len == 1:  # the MMA has rows to spare, so a second token's carry what the rounding lost
+                rounded = unpack_fp16(e4m3_to_fp16(words))
+                store_shared(at + Q_HEADS * QUERY_PITCH, pack_e4m3([q[c] - rounded[c] for c in indices(8)]), True)
+
+        run_end = run.first_position + run.tiles * TILE_KEYS
+        if run_end > run.length:
+            value = unpack_bf16(raw.key_or_value)
+            key, inverse = _normalised(value, turns, plan), gl.div_rn(1.0, raw.cache_scale)
+            words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
+            within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
+            store_shared(shared_base() + NEW_ROWS + draft * 256 + group * 128 + within_row, words, group < 2)
+            target = (
+                gl.where(group == 0, buffers.cache.k, buffers.cache.v) + raw.cache_row.to(gl.int64) * 128 + within_row
+            )
+            store_global(target, words, (group < 2) & (run_end >= run.length + plan.q_len))
+
+
+@gluon.jit
+def query_rows(plan: PagedPlan) -> gl.tensor:
+    """This lane's address for `load_matrices`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
+    draft = (0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2) + (lane_index() >> 3 & 1)
+    head = (draft * KV_HEADS + (thread_index() >> 7 & 1)) * GROUP + (lane_index() & 7)
+    return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16
+
+
+# ==== muse_kernels.hopper.barriers ====
+# Barriers in shared memory, and the rings built from them.
+
+@gluon.jit
+def publish_to_async_units() -> None:
+    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
+    effect("fence.proxy.async.shared::cta;", "", ())
+
+
+# ==== muse_kernels.attention.paged.runs ====
+# A CTA attends to one run of keys and posts its part of the result.
+
+@gluon.jit
+def _has_rows(warp: gl.tensor, plan: PagedPlan) -> gl.tensor:
+    """A single token fills one warp's rows. Each warpgroup picks another warp, and so another scheduler."""
+    return warp & 3 == warp >> 2 if plan.q_len == 1 else True
+
+
+@gluon.jit
+def _wait_for_turn(tile: gl.tensor, plan: PagedPlan) -> None:
+    """In a long run the teams take turns at the exponentials, so that one's run beside the other's products."""
+    if plan.takes_turns:
+        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (tile & 1), CTA_THREADS, tile > 0))
+
+
+@gluon.jit
+def _pass_turn(tile: gl.tensor, run: Run, last_weights: gl.tensor, plan: PagedPlan) -> None:
+    """The unused operand keeps this after the exponentials."""
+    if plan.takes_turns:
+        operands = (TURN_BARRIERS + (~tile & 1), CTA_THREADS, tile + 1 < run.tiles, last_weights)
+        effect("@$3 bar.arrive $1, $2;", ",r,n,b,r", operands)
+
+
+@gluon.jit
+def _attend_to_tiles(
+    run: Run, team: Team, warp: gl.tensor, scale: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
+) -> Attended:
+    ROWS: gl.constexpr = 1 if plan.q_len == 1 else 2
+    kv_head, queries = warp >> 2 & 1, pinned(query_rows(plan))
+    keys, values = team.base + kv_head * HEAD_DIM, team.base + WIDE_VALUES + kv_head * TILE_BYTES
+    attended = Attended([gl.to_tensor(NO_SCORE) for _ in indices(ROWS)], zero_registers(ROWS), zero_registers(32))
+    for step in range(team.steps):
+        keep_rolled()
+        wait_copies(plan.ahead - 1)
+        finish_own_rows(team, step, run.length, plan)
+        publish_to_async_units()
+        effect("bar.sync $1, $2;", ",r,n", (TEAM_BARRIERS + (warp >> 3), TEAM_THREADS))
+        request_later_tile(team, step + plan.ahead, buffers, plan)
+
+        # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
+        products = fp8_times_transpose(load_matrices(queries) + load_matrices(queries + 32), keys + stage_offset(step))
+        weights = [gl.to_tensor(0) for _ in indices(16)]
+        _wait_for_turn(2 * step + (warp >> 3), plan)
+        if _has_rows(warp, plan):
+            scores = row_scores(products, team.first_position + step * STEP_KEYS, run, plan)
+            weights, attended = weigh(scores, scale, attended, step == 0)
+        _pass_turn(2 * step + (warp >> 3), run, weights[15], plan)
+        sums = add_fp16_product(attended.sums, weights, values + wide_offset(step))
+        attended = Attended(attended.reference, attended.total, sums)
+    return attended
+
+
+@gluon.jit
+def _post_part(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    """Lane t of a row posts words 8t to 8t + 7: its two channels of every eight."""
+    draft = 0 if plan.q_len == 1 else (warp & 3) * 2
+    first = (run.slot * plan.q_len + draft) * Q_HEADS + (warp >> 2 & 1) * GROUP + (lane_index() >> 2)
+    for row in gl.static_range(len(attended.total)):
+        total, head = gl.maximum(sum_over_lanes(attended.total[row], 2), 1e-30), first + row * Q_HEADS
+        inverse = quick_reciprocal(total)
+        for half in gl.static_range(2):
+            sums = [attended.sums[16 * half + i // 2 * 4 + 2 * row + i % 2] * inverse for i in indices(8)]
+            slots = buffers.parts + (head * PART_WORDS + (lane_index() & 3) * 8 + 4 * half)
+            post_words(slots, [pack_fp16(sums[2 * i], sums[2 * i + 1]) for i in indices(4)], True)
+        log_sum = attended.reference[row] + quick_log2(total)
+        post_words(buffers.log_sums + head, (as_word(log_sum),), lane_index() & 3 == 0)
+
+
+@gluon.jit
+def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    """The second team hands its state to the first through the rings, which are idle now."""
+    ROWS: gl.constexpr = len(attended.total)
+    PITCH: gl.constexpr = 16 * TEAM_THREADS
+    own = shared_base() + 16 * (thread_index() & (128 + 31 if plan.q_len == 1 else TEAM_THREADS - 1))
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    if (warp >= 8) & _has_rows(warp, plan):
+        for i in gl.static_range(8):
+            store_shared(own + i * PITCH, [as_word(attended.sums[4 * i + j]) for j in indices(2 * ROWS)], True)
+        store_shared(own + 8 * PITCH, [as_word(value) for value in attended.reference + attended.total], True)
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    if (warp < 8) & _has_rows(warp, plan):
+        theirs = [[as_float(word) for word in load_shared(own + i * PITCH, 2 * ROWS)] for i in indices(9)]
+        reference = [gl.maximum(attended.reference[row], theirs[8][row]) for row in indices(ROWS)]
+        ours = rebased(attended, reference)
+        other = Attended(
+            [theirs[8][row] for row in indices(ROWS)],
+            [theirs[8][ROWS + row] for row in indices(ROWS)],
+            [theirs[i // 4][i % (2 * ROWS)] for i in indices(32)],
+        )
+        other = rebased(other, reference)
+        total = [ours.total[row] + other.total[row] for row in indices(ROWS)]
+        sums = [ours.sums[i] + other.sums[i] for i in indices(32)]
+        _post_part(Attended(reference, total, sums), run, warp, buffers, plan)
+
+
+@gluon.jit
+def attend_and_post(run: Run, raw: RawToken, most_pages: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    HEADS: gl.constexpr = plan.q_len * Q_HEADS
+    warp, table = warp_index(), buffers.cache.page_table + run.request.to(gl.int64) * most_pages
+    key_scale = load_global(buffers.cache.key_scale, True, (0,))[0]
+    team = join_team(run, warp, table)
+    request_first_tiles(team, buffers, plan)
+    # A mailbox that is read before it is written would otherwise come from memory, late.
+    prefetch_line(buffers.log_sums + (run.slot * HEADS + 8 * thread_index()), 8 * thread_index() < HEADS)
+    prefetch_line(buffers.parts + (run.slot * HEADS * PART_WORDS + 8 * thread_index()), thread_index() < 4 * HEADS)
+    prepare_new_token(raw, run, buffers, plan)
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    attended = _attend_to_tiles(run, team, warp, buffers.score_scale * as_float(key_scale), buffers, plan)
+    if plan.most_tiles > 1:
+        _join_teams_and_post(attended, run, warp, buffers, plan)
+    elif (warp < 8) & _has_rows(warp, plan):
+        _post_part(attended, run, warp, buffers, plan)
+
+
+# ==== muse_kernels.attention.paged.kernel ====
+# Attention for two KV heads and one or eight new tokens, in one launch of at most a CTA for each SM.
+#
+# A CTA streams a run of one request's keys, whole cache rows at a time. Scores come from FP8
+# warpgroup products straight on the cached bytes, and values are widened to FP16. The new tokens
+# are keys like any other, put into their tile from registers. Every CTA posts its part to a
+# mailbox and then merges a share of the heads.
+
+MOST_BALANCED_REQUESTS = 32  # one to a lane
+ANY_NUMBER = 2**30
+SHORT_RUN_TILES = 5
+
+
+@gluon.jit(do_not_specialize=["requests", "most_pages"])
+def _paged_kernel(buffers: PagedBuffers, requests: gl.tensor, most_pages: gl.tensor, plan: PagedPlan) -> None:
+    shared = reserve_shared(PAGED_SHARED_BYTES)
+    wait_for_inputs()
+    if plan.splits:
+        shares = 0
+        if gl.program_id(0) < requests * plan.splits:
+            run = even_run(buffers, plan)
+            attend_and_post(run, load_new_token(run.request, buffers, plan), most_pages, buffers, plan)
+    else:
+        shares = share_by_length(requests, buffers, plan)
+        pending = ballot(has_share(shares))
+        while pending != 0:
+            keep_rolled()
+            run = shared_run(highest_bit(pending), shares, plan)
+            attend_and_post(run, load_new_token(run.request, buffers, plan), most_pages, buffers, plan)
+            pending ^= 1 << run.request
+            sync_threads(CTA_BARRIER, CTA_THREADS)
+    finish_heads(requests, shares, buffers, plan)
+    keep_shared(shared)
+
+
+def _most_tiles(q_len: int, cache: PagedCache, rule: AttentionRule) -> int:
+    most_keys = rule.window + q_len - 1 if rule.window else cache.page_table.shape[1] * cache.k.shape[1]
+    return -(-most_keys // TILE_KEYS.value)
+
+
+def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> PagedTiling | None:
+    """As measured on an H200. None for a shape that this kernel does not serve."""
+    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
+    if cache.k.shape[2] != KV_HEADS.value or q_len not in (1, 8) or requests > sms:
+        return None
+    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
+        return PagedTiling(0, spread=1, loads=5) if requests >= 16 else PagedTiling(0, spread=4, loads=4)
+    # A CTA takes a single tile where that leaves half the GPU free to merge, and otherwise one for each team.
+    tiles = _most_tiles(q_len, cache, rule)
+    splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, -(-tiles // 2))
+    spread = 1 if splits <= 8 else 4 if splits <= 36 else 64
+    return PagedTiling(splits, spread, loads=-(-splits // spread), ahead=1 if rule.window else 2)
+
+
+def paged_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: PagedTiling) -> torch.Tensor:
+    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
+    heads = (sms + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
+    mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
+    out = qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value)
+    frequencies, log_sums = rope_frequencies(rule.rope_theta, qkv.device), mailbox[heads * PART_WORDS.value :]
+    buffers = PagedBuffers(qkv, cache, frequencies, mailbox, log_sums, out, rule.score_scale * LOG2_E)
+    most_tiles = -(-_most_tiles(q_len, cache, rule) // tiling.splits) if tiling.splits and rule.window else ANY_NUMBER
+    tiling = tiling._replace(ahead=min(tiling.ahead, -(-most_tiles // 2)))
+    takes_turns = q_len > 1 and most_tiles > SHORT_RUN_TILES
+    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, rule.rope_theta != 0, most_tiles, takes_turns, *tiling)
+    ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
+    _paged_kernel[(ctas,)](
+        buffers, requests, cache.page_table.shape[1], compile_time(plan), num_warps=16, launch_pdl=True
+    )
+    return out
+
+
 # ==== muse_kernels.attention.tilings ====
 # From an attention step's shape to its tiling, as measured on an H200.
 
@@ -457,6 +1586,8 @@ def attention_tiling(requests: int, q_len: int, kv_heads: int, most_keys: int) -
 
 def gated_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> torch.Tensor:
     """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place."""
+    if not INTERPRETED and (tuned := paged_tiling(qkv, cache, rule)):
+        return paged_attention(qkv, cache, rule, tuned)
     requests, q_len, _ = qkv.shape
     _, page, kv_heads, _ = cache.k.shape
     most_keys = rule.window or cache.page_table.shape[1] * page

@@ -5,17 +5,12 @@ import functools
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from typing import Any
 from typing import NamedTuple
-
-
-# ==== muse_kernels.hopper.compile_time ====
-# Helpers for what a kernel knows when it is compiled.
-
-@triton.constexpr_function
-def padded(size: int) -> int:
-    """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
-    return 1 << max(size - 1, 0).bit_length()
+from typing import TypeAlias
+from typing import TypeVar
 
 
 # ==== muse_kernels.hopper.launch ====
@@ -24,6 +19,12 @@ def padded(size: int) -> int:
 # Every kernel here calls `wait_for_inputs` before it touches anything but constant weights.
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
+H200_SMS = 132
+
+
+def sm_count(device: torch.device) -> int:
+    """An H200's for a CPU tensor, with which kernels are only compiled."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H200_SMS
 
 
 @triton.jit
@@ -35,6 +36,410 @@ def wait_for_inputs() -> None:
         )
 
 
+# ==== muse_kernels.hopper.compile_time ====
+# Helpers for what a kernel knows when it is compiled.
+
+Settings = TypeVar("Settings", bound=tuple)
+
+
+def compile_time(settings: Settings) -> Settings:
+    """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
+    return type(settings)(*map(tl.constexpr, settings))
+
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@tl.core.builtin
+def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
+    """`range` for comprehensions, which Triton unrolls only over tuples."""
+    return tl.tuple([tl.constexpr(index) for index in range(count)])
+
+
+# ==== muse_kernels.hopper.threads ====
+# Gluon, one thread at a time.
+#
+# The tuned kernels use no block tensors. A scalar that comes out of inline PTX is one register of
+# each thread, and a tuple of scalars is an array of registers, so these functions give CUDA's
+# programming model: each thread addresses memory itself, and warps branch independently. Gluon's
+# own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
+
+Registers: TypeAlias = gl.tuple  # of scalars
+
+
+@gluon.jit
+def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction whose result `$0` depends on its operands alone."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
+
+
+@gluon.jit
+def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
+
+
+@gluon.jit
+def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+    """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
+    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def keep_rolled() -> None:
+    """Tells the assembler the same of the loop that this is in."""
+    effect('.pragma "nounroll";', "", ())
+
+
+@gluon.jit
+def thread_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %tid.x;", "", ())
+
+
+@gluon.jit
+def lane_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %laneid;", "", ())
+
+
+@gluon.jit
+def as_float(word: gl.tensor) -> gl.tensor:
+    return word.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def as_word(value: gl.tensor) -> gl.tensor:
+    return value.to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def zero_registers(COUNT: gl.constexpr) -> Registers:
+    return [gl.to_tensor(0.0) for _ in indices(COUNT)]
+
+
+@gluon.jit
+def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+
+
+@gluon.jit
+def warp_index() -> gl.tensor:
+    """Through a shuffle, from which the assembler learns that all lanes agree."""
+    return from_lane(thread_index() >> 5, 0)
+
+
+@gluon.jit
+def ballot(condition: gl.tensor) -> gl.tensor:
+    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+
+
+@gluon.jit
+def highest_bit(word: gl.tensor) -> gl.tensor:
+    """Its index, or -1 in a zero word."""
+    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def sync_warp() -> None:
+    effect("bar.warp.sync -1;", "", ())
+
+
+@gluon.jit
+def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Barriers 0 to 7 are left to Gluon."""
+    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
+# ==== muse_kernels.projections.blocks ====
+# How the skinny kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
+#
+# A block is a strip of 16 rows by 64 of K, stored as granules of 16 bytes for each lane. Lane
+# 4g + t has the strip's rows 2g and 2g + 1, which are the MMA's g and g + 8, and eight adjacent
+# channels of every 32. A plain block is four granules: the A operand of each MMA.
+#
+# A packed block is three: the weights' low bytes, and then four bits of each high byte, which are the
+# sign and the exponent's bits 3 to 1. The rest of the exponent is implied, because the matrix is
+# scaled by a power of two that brings nearly all weights into [2^-15, 2). The few others are
+# escapes, listed for each block and patched into the registers. Decoding is exact.
+
+STRIP_ROWS = gl.constexpr(16)
+BLOCK_DEPTH = gl.constexpr(64)
+ESCAPE_SLOTS = gl.constexpr(8)
+WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
+LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
+LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
+IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its lane, its register and its half
+
+
+class Blocks(NamedTuple):
+    words: torch.Tensor  # int32 [strips, K / 64, granules, 32 lanes, 4]
+    escapes: torch.Tensor  # int32 [strips, K / 64, slots]; unused if the blocks are plain
+    factor: float  # undoes the scaling
+
+
+def in_lane_order(rows: torch.Tensor) -> torch.Tensor:
+    """`[n, k]` -> `[strips, blocks, 32 lanes, 32]`, in the order of a lane's registers."""
+    n, k = rows.shape
+    # strip, g, row half, block, K half, t, MMA, column half, element
+    return (
+        rows.view(n // 16, 8, 2, k // 64, 2, 4, 2, 2, 2)
+        .permute(0, 3, 1, 5, 4, 6, 7, 2, 8)
+        .reshape(n // 16, k // 64, 32, 32)
+    )
+
+
+def _as_granules(lane_bytes: torch.Tensor) -> torch.Tensor:
+    return lane_bytes.contiguous().view(torch.int32).unflatten(3, (-1, 4)).transpose(2, 3).contiguous()
+
+
+def plain_blocks(rows: torch.Tensor) -> Blocks:
+    words = _as_granules(in_lane_order(rows))
+    return Blocks(words, words.new_zeros(ESCAPE_SLOTS.value), 1.0)
+
+
+def _best_shift(rows: torch.Tensor) -> int:
+    """What to add to the exponents so that the most fall inside the window."""
+    counts = torch.bincount((rows.view(torch.int16).int() >> 7 & 0xFF).flatten(), minlength=256)
+    return FIRST_EXPONENT - int(counts.unfold(0, WINDOW_EXPONENTS, 1).sum(dim=1).argmax())
+
+
+def packed_blocks(rows: torch.Tensor) -> Blocks | None:
+    """None if a block has too many escapes, or if the weights do not survive scaling."""
+    shift = max(-LARGEST_SHIFT, min(_best_shift(rows), LARGEST_SHIFT))
+    scaled = rows * 2.0**shift
+    if not torch.equal((scaled * 2.0**-shift).view(torch.int16), rows.view(torch.int16)):
+        return None
+    if scaled.nan_to_num(0, 0, 0).abs().max() > LARGEST_SCALED_WEIGHT:
+        return None
+    bits = in_lane_order(scaled).view(torch.int16).int() & 0xFFFF
+    is_escape = (bits >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(2)
+    if is_escape.sum(dim=2).max() > ESCAPE_SLOTS.value:
+        return None
+    is_used, place = is_escape.to(torch.uint8).topk(ESCAPE_SLOTS.value)
+    escapes = (bits.flatten(2).gather(2, place) << 16 | IS_ESCAPE | place.int()) * is_used
+
+    # Of every eight weights, the first four's bits stay in place and the others' are rotated by half a byte.
+    first, second = (bits >> 8 & 0x87).unflatten(3, (4, 2, 4)).unbind(4)
+    nibbles = (first | second >> 4 | second.roll(-1, dims=4) << 4 & 0xFF).flatten(3)
+    return Blocks(_as_granules(torch.cat([bits & 0xFF, nibbles], dim=3).to(torch.uint8)), escapes, 2.0**-shift)
+
+
+@gluon.jit
+def _select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
+
+
+@gluon.jit
+def decode_block(words: Registers) -> Registers:
+    """A lane's twelve words of a packed block -> its four A operands, but for the escapes."""
+    nibbles = [words[8 + i] for i in indices(4)]
+    rotated = [integer_op("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
+    highs = [(rotated if i % 2 else nibbles)[i // 2] for i in indices(8)]
+    highs = [integer_op("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
+    return [_select_bytes(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
+
+
+@gluon.jit
+def with_escapes(blocks: Registers, own_slot: gl.tensor) -> Registers:
+    """Patches up to four decoded blocks. The lanes hold their slots, in order."""
+    pending = ballot((own_slot != 0) & (lane_index() < len(blocks) * ESCAPE_SLOTS))
+    while pending != 0:
+        keep_rolled()
+        slot = highest_bit(pending)
+        escape = from_lane(own_slot, slot)
+        register = gl.where(escape >> 5 & 31 == lane_index(), slot // ESCAPE_SLOTS * 16 + (escape >> 1 & 15), -1)
+        selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
+        blocks = [
+            [
+                gl.where(register == 16 * b + i, _select_bytes(blocks[b][i], escape, selector), blocks[b][i])
+                for i in indices(16)
+            ]
+            for b in indices(len(blocks))
+        ]
+        pending ^= 1 << slot
+    return blocks
+
+
+# ==== muse_kernels.projections.general ====
+# out = x @ W.T for any shape, in plain Triton.
+#
+# With few tokens the weights dominate the time, so they are the MMA's wide operand and each program
+# streams a band of their rows once. Where there are too few bands to fill the GPU, K is split as
+# well, and a second launch adds the splits' sums in a fixed order.
+
+SUMMED_AT_ONCE = 4096
+
+
+class LinearTiling(NamedTuple):
+    rows: int  # of the weights, in a band; any number, so that the bands can match the SM count
+    tokens: int
+    depth: int  # along K, in one step
+    stages: int  # enough bytes in flight to cover DRAM latency
+    warps: int = 4
+    splits: int = 1
+
+
+@triton.jit
+def _band_product(
+    weight_rows: tl.tensor,
+    has_row: tl.tensor,
+    token_rows: tl.tensor,
+    has_token: tl.tensor,
+    K: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """This split's share of `[rows, tokens]`."""
+    STEPS: tl.constexpr = (K + SPLITS * DEPTH - 1) // (SPLITS * DEPTH)
+    k = tl.program_id(2) * STEPS * DEPTH + tl.arange(0, DEPTH)
+    weight_k, token_k = k[None, :], k[:, None]
+    total = tl.zeros([has_row.shape[0], has_token.shape[0]], tl.float32)
+    for step in range(STEPS):
+        weight_mask, token_mask = has_row[:, None], has_token[None, :]
+        if STEPS * DEPTH * SPLITS != K:
+            weight_mask &= weight_k + step * DEPTH < K
+            token_mask &= token_k + step * DEPTH < K
+        weights = tl.load(weight_rows[:, None] + weight_k + step * DEPTH, weight_mask, 0.0)
+        total = tl.dot(weights, tl.load(token_rows[None, :] + token_k + step * DEPTH, token_mask, 0.0), total)
+    return total
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _linear_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    BAND: tl.constexpr = padded(ROWS)
+    row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
+    has_row = (tl.arange(0, BAND) < ROWS) & (row < N * PARTS)
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    wait_for_inputs()
+    weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
+    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH, SPLITS)
+    if PARTS > 1:
+        total = tl.sum(total.reshape(BAND // PARTS, PARTS, TOKENS), 1)
+
+    column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, BAND // PARTS)
+    has_column = (tl.arange(0, BAND // PARTS) < ROWS // PARTS) & (column < N)
+    out_row = tl.program_id(2).to(tl.int64) * tokens + token
+    tl.store(out + out_row[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
+
+
+@triton.jit
+def _add_splits_kernel(
+    sums: tl.tensor, out: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    at, split = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, padded(SPLITS))[:, None]
+    wait_for_inputs()
+    tl.store(out + at, tl.sum(tl.load(sums + split * size + at, (split < SPLITS) & (at < size), 0.0), 0), at < size)
+
+
+def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) -> torch.Tensor:
+    """`weight` is BF16 `[n, parts, k]`. Two parts are the halves of an FP32 weight, and give an FP32 output."""
+    tokens, (n, parts, k) = len(x), weight.shape
+    out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
+    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows), tiling.splits
+    sums = x.new_empty(tiling.splits, tokens, n, dtype=torch.float32) if tiling.splits > 1 else out
+    _linear_kernel[grid](
+        *(x, weight, sums, tokens, n, k, parts),
+        *(tiling.rows, tiling.tokens, tiling.depth, tiling.splits),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        launch_pdl=True,
+    )
+    if tiling.splits > 1:
+        block = SUMMED_AT_ONCE // padded(tiling.splits)
+        _add_splits_kernel[(triton.cdiv(out.numel(), block),)](
+            sums, out, out.numel(), tiling.splits, block, launch_pdl=True
+        )
+    return out
+
+
+# ==== muse_kernels.hopper.barriers ====
+# Barriers in shared memory, and the rings built from them.
+
+WAIT_FOR_PHASE = gl.constexpr("""{
+.reg .pred done;
+again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
+@!done bra again;
+}""")
+
+
+@gluon.jit
+def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r,b", (barrier, arrivals, guard))
+
+
+@gluon.jit
+def publish_to_async_units() -> None:
+    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
+    effect("fence.proxy.async.shared::cta;", "", ())
+
+
+@gluon.jit
+def wait_barrier(barrier: gl.tensor, phase: gl.tensor) -> None:
+    effect(WAIT_FOR_PHASE, ",r,r", (barrier, phase))
+
+
+@gluon.jit
+def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    """The phase then also waits for `size` bytes of copies."""
+    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
+
+
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+COPY_ONCE = gl.constexpr(f"""{{
+.reg .b64 policy;
+createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
+}}""")
+
+
+@gluon.jit
+def copy_to_shared(
+    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
+) -> None:
+    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
+    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
+    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+
+
+@gluon.jit
+def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
+    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def commit_copies() -> None:
+    """Closes a group of this thread's granule and word copies."""
+    effect("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
+    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
+
+
 # ==== muse_kernels.hopper.mailbox ====
 # Hands partial results from one program to another within a launch.
 #
@@ -43,33 +448,149 @@ def wait_for_inputs() -> None:
 # launch. Collectors come last in their grid, so everything they wait for has already started.
 
 NEGATIVE_ZERO = tl.constexpr(-(2**31))
-AWAIT_WORD = tl.constexpr("""{
-.reg .pred missing;
-again: setp.eq.s32 missing, $0, 0;
-@missing ld.volatile.global.b32 $0, [$1];
-@missing bra again;
-}""")
 
 
-@triton.jit
-def post(slots: tl.tensor, words: tl.tensor, mask: tl.tensor) -> None:
-    """`words` hold floating-point values, so a zero can travel with its top sign bit set."""
-    tl.store(slots, tl.where(words == 0, NEGATIVE_ZERO, words), mask, cache_modifier=".cg")
+# ==== muse_kernels.hopper.memory ====
+# Each thread's own loads and stores, of one, two or four 32-bit words. Shared memory is addressed in bytes.
+
+MOST_SHARED_BYTES = 227 * 1024
+PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
 
 
-@triton.jit
-def collect(slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """The posted words, and negative zero outside `mask`."""
-    words = tl.load(slots, mask, NEGATIVE_ZERO, volatile=True)
-    while tl.max((words == 0).to(tl.int32)) != 0:
-        words = tl.load(slots, mask, NEGATIVE_ZERO, volatile=True)
-    # Several threads hold copies of a small tile, and the test above saw only one of them. Each
-    # makes sure of its own, and all must have done so before one clears the slots.
-    if not INTERPRETED:
-        words = tl.inline_asm_elementwise(AWAIT_WORD, "=r,l,0", [slots, words], tl.int32, False, 1)
-    tl.debug_barrier()
-    tl.store(slots, 0, mask)
-    return words
+@gluon.constexpr_function
+def operand_list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+@gluon.constexpr_function
+def _vector(words: int) -> str:
+    return f".v{words}.b32" if words > 1 else ".b32"
+
+
+@gluon.constexpr_function
+def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
+    load = f"{opcode}{_vector(words)} {operand_list(0, words)}, [${words}];"
+    return f"@${words + 1} {load}" if is_guarded else load
+
+
+@gluon.constexpr_function
+def _store_ptx(opcode: str, words: int) -> str:
+    return f"@$2 {opcode}{_vector(words)} [$1], {operand_list(3, words)};"
+
+
+@gluon.constexpr_function
+def tied_operands(count: int) -> str:
+    """Constraints for inputs that share their registers with the first outputs."""
+    return "".join(f",{i}" for i in range(count))
+
+
+@gluon.jit
+def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The kernel's one allocation. Pass it to `keep_shared` at the kernel's end."""
+    return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def keep_shared(shared: gl.shared_memory_descriptor) -> None:
+    """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
+    if hidden_from_compiler(0) != 0:
+        shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+
+
+@gluon.jit
+def shared_base() -> gl.tensor:
+    """The address of that allocation, which is aligned to 1024 bytes."""
+    return integer_op("mov.u32 $0, global_smem;", "", ())
+
+
+@gluon.jit
+def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
+    PTX: gl.constexpr = _load_ptx("ld.shared", WORDS, False)
+    return gl.inline_asm_elementwise(PTX, "=r," * WORDS + "r", [address], (gl.int32,) * WORDS, False, 1)
+
+
+@gluon.jit
+def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    operands = (address, guard) + words
+    effect(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def load_global(
+    pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
+) -> Registers:
+    """As many words as `otherwise` has, which is the result where `guard` is false."""
+    WORDS: gl.constexpr = len(otherwise)
+    CONSTRAINTS: gl.constexpr = "=r," * WORDS + "l,b" + tied_operands(WORDS)
+    operands = (pointer, guard) + otherwise
+    return gl.inline_asm_elementwise(
+        _load_ptx(OPCODE, WORDS, True), CONSTRAINTS, operands, (gl.int32,) * WORDS, False, 1
+    )
+
+
+@gluon.jit
+def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
+    operands = (pointer, guard) + words
+    effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def prefetch_bytes(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r,b", (pointer, size, guard))
+
+
+@gluon.jit
+def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    """`mailbox.post` for one thread."""
+    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
+
+
+@gluon.jit
+def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
+    """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
+    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
+    is_waiting = True
+    while is_waiting:
+        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        is_missing = False
+        for i in gl.static_range(len(slots)):
+            least = rows[i][0].to(gl.uint32)
+            for j in gl.static_range(1, len(rows[i])):
+                least = gl.minimum(least, rows[i][j].to(gl.uint32))
+            is_missing |= wanted[i] & (least == 0)
+        is_waiting = ballot(is_missing) != 0
+    for i in gl.static_range(len(slots)):
+        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
+    return rows
+
+
+# ==== muse_kernels.hopper.mma ====
+# A warp's 16 x 8 x 16 matrix product.
+#
+# Lane 4g + t holds, two elements to a register:
+#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
+#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
+# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
+
+@gluon.constexpr_function
+def _product_ptx(element: str) -> str:
+    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
+
+
+@gluon.jit
+def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + sums
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+
+
+# ==== muse_kernels.hopper.numbers ====
+# Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
+
+@gluon.jit
+def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
 
 
 # ==== muse_kernels.hopper.scratch ====
@@ -85,199 +606,309 @@ def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
     return _zeros(1 << max(10, (words - 1).bit_length()), device)
 
 
-# ==== muse_kernels.projections.general ====
-# out = x @ W.T for any shape, in plain Triton.
+# ==== muse_kernels.projections.skinny ====
+# out = x @ W.T for up to 32 tokens.
 #
-# With few tokens the weights dominate the time, so they are the MMA's wide operand and each program
-# streams a band of their rows once. Where there are too few bands to fill the GPU, K is split as
-# well, and the last split adds the others' sums in a fixed order.
+# The time is one read of the weights. A CTA owns a band of strips and its warps take turns along K.
+# Each warp copies just the bytes that it will use into a ring of its own, so it never waits for
+# another. Where few bands would read too much of x between them, CTAs split K as well. Each
+# then adds up a share of the band's outputs, in a fixed order.
 
-class LinearTiling(NamedTuple):
-    rows: int  # of the weights, in a band; any number, so that the bands can match the SM count
-    tokens: int
-    depth: int  # along K, in one step
-    stages: int  # enough bytes in flight to cover DRAM latency
-    warps: int = 4
+GRANULE_BYTES = gl.constexpr(512)  # one for each lane of a warp
+SUMS_BARRIER = gl.constexpr(8)
+
+
+class SkinnyTiling(NamedTuple):
+    strips: int  # in a band, at most four
+    warps: int
+    stages: int
     splits: int = 1
-    warp_splits: int = 1  # a band too narrow to share out by rows gives each warp its own part of every step
+    bulk: bool = False  # fetches whole blocks with the copy engine, which leaves the lanes free to fetch x
 
 
-@triton.jit
-def _band_product(
-    weight_rows: tl.tensor,
-    has_row: tl.tensor,
-    token_rows: tl.tensor,
-    has_token: tl.tensor,
-    K: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-    WARP_SPLITS: tl.constexpr,
-) -> tl.tensor:
-    """This split's share of `[rows, tokens]`."""
-    STEPS: tl.constexpr = (K + SPLITS * DEPTH - 1) // (SPLITS * DEPTH)
-    k = tl.program_id(2) * STEPS * DEPTH + tl.arange(0, DEPTH)
-    if WARP_SPLITS == 1:
-        weight_k, token_k = k[None, :], k[:, None]
-        total = tl.zeros([has_row.shape[0], has_token.shape[0]], tl.float32)
-    else:
-        k = tl.program_id(2) * STEPS * DEPTH + tl.arange(0, WARP_SPLITS)[:, None] * (DEPTH // WARP_SPLITS)
-        k += tl.arange(0, DEPTH // WARP_SPLITS)[None, :]
-        weight_k, token_k = k[:, None, :], k[:, :, None]
-        total = tl.zeros([WARP_SPLITS, has_row.shape[0], has_token.shape[0]], tl.float32)
-    for step in range(STEPS):
-        weight_mask, token_mask = has_row[:, None], has_token[None, :]
-        if STEPS * DEPTH * SPLITS != K:
-            weight_mask &= weight_k + step * DEPTH < K
-            token_mask &= token_k + step * DEPTH < K
-        weights = tl.load(weight_rows[:, None] + weight_k + step * DEPTH, weight_mask, 0.0)
-        total = tl.dot(weights, tl.load(token_rows[None, :] + token_k + step * DEPTH, token_mask, 0.0), total)
-    if WARP_SPLITS > 1:
-        total = tl.sum(total, 0)
-    return total
+class SkinnyPlan(NamedTuple):
+    n: gl.constexpr
+    k: gl.constexpr
+    parts: gl.constexpr
+    granules: gl.constexpr  # of a block: 3 if it is packed
+    groups: gl.constexpr  # of eight tokens
+    strips: gl.constexpr
+    warps: gl.constexpr
+    stages: gl.constexpr
+    splits: gl.constexpr
+    bulk: gl.constexpr
+    steps: gl.constexpr
+    prefetched_blocks: gl.constexpr  # of each strip, while the previous kernel is still running
+    # A warp's stage: its blocks, its tokens, its escapes and its barrier.
+    tokens_at: gl.constexpr
+    escapes_at: gl.constexpr
+    barrier_at: gl.constexpr
+    stage_bytes: gl.constexpr
 
 
-@triton.jit
-def _add_other_splits(total: tl.tensor, mailbox: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    """The whole sum in the last split. The others post theirs."""
-    HEIGHT: tl.constexpr = total.shape[0]
-    WIDTH: tl.constexpr = total.shape[1]
-    tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    slots = mailbox + tile * SPLITS * HEIGHT * WIDTH + tl.arange(0, HEIGHT)[:, None] * WIDTH + tl.arange(0, WIDTH)
-    if tl.program_id(2) < SPLITS - 1:
-        post(slots + tl.program_id(2) * HEIGHT * WIDTH, total.to(tl.int32, bitcast=True), mask)
-    else:
-        split = tl.arange(0, padded(SPLITS - 1))[:, None, None]
-        words = collect(slots + split * HEIGHT * WIDTH, mask & (split < SPLITS - 1))
-        total += tl.sum(words.to(tl.float32, bitcast=True), 0)
-    return total
+@gluon.jit
+def _prefetch_weights(weights: Blocks, plan: SkinnyPlan) -> None:
+    """A thread for each strip."""
+    strip, along_k = gl.program_id(0) * plan.strips + thread_index(), gl.program_id(1) * plan.steps * plan.warps
+    first = weights.words + (strip * (plan.k // BLOCK_DEPTH) + along_k) * plan.granules * 128
+    prefetch_bytes(first, plan.prefetched_blocks * plan.granules * GRANULE_BYTES, thread_index() < plan.strips)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _linear_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    mailbox: tl.tensor,
-    tokens: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-    WARP_SPLITS: tl.constexpr,
+@gluon.jit
+def _request_step(
+    step: gl.tensor,
+    warp: gl.tensor,
+    stage: gl.tensor,
+    x: gl.tensor,
+    tokens: gl.tensor,
+    weights: Blocks,
+    plan: SkinnyPlan,
 ) -> None:
-    BAND: tl.constexpr = padded(ROWS)
-    row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
-    has_row = (tl.arange(0, BAND) < ROWS) & (row < N * PARTS)
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    BLOCKS: gl.constexpr = plan.k // BLOCK_DEPTH
+    lane, along_k = lane_index(), (gl.program_id(1) * plan.steps + step) * plan.warps + warp
+    if step < plan.steps:
+        channels = x + ((lane >> 2) * plan.k + along_k * BLOCK_DEPTH + (lane & 3) * 8)
+        for i in gl.static_range(2 * plan.groups):
+            target, is_token = stage + plan.tokens_at + i * GRANULE_BYTES + 16 * lane, i // 2 * 8 + (lane >> 2) < tokens
+            copy_granule(target, channels + (i // 2 * 8 * plan.k + i % 2 * 32), is_token)
+        block = gl.program_id(0) * plan.strips * BLOCKS + along_k
+        if plan.bulk:
+            BLOCK_BYTES: gl.constexpr = plan.granules * GRANULE_BYTES
+            sync_warp()
+            arrive_expecting(stage + plan.barrier_at, plan.strips * BLOCK_BYTES, lane == 0)
+            for strip in gl.static_range(plan.strips):
+                source = weights.words + (block + strip * BLOCKS) * (BLOCK_BYTES // 4)
+                copy_to_shared(
+                    stage + strip * BLOCK_BYTES, source, BLOCK_BYTES, stage + plan.barrier_at, lane == 0, True
+                )
+        else:
+            words = weights.words + (block * plan.granules * 128 + 4 * lane)
+            for i in gl.static_range(plan.strips * plan.granules):
+                source = words + (i // plan.granules * BLOCKS * plan.granules + i % plan.granules) * 128
+                copy_granule(stage + i * GRANULE_BYTES + 16 * lane, source, True)
+        if plan.granules == 3:
+            slot = weights.escapes + ((block + lane // ESCAPE_SLOTS * BLOCKS) * ESCAPE_SLOTS + lane % ESCAPE_SLOTS)
+            copy_word(stage + plan.escapes_at + 4 * lane, slot, lane < plan.strips * ESCAPE_SLOTS)
+    commit_copies()
+
+
+@gluon.jit
+def _add_step(sums: Registers, stage: gl.tensor, plan: SkinnyPlan) -> Registers:
+    own = stage + 16 * lane_index()
+    granules = [load_shared(own + i * GRANULE_BYTES, 4) for i in indices(plan.strips * plan.granules)]
+    a = [
+        [granules[s * plan.granules + i // 4][i % 4] for i in indices(4 * plan.granules)] for s in indices(plan.strips)
+    ]
+    b = [load_shared(own + plan.tokens_at + i * GRANULE_BYTES, 4) for i in indices(2 * plan.groups)]
+    if plan.granules == 3:
+        own_slot = load_shared(stage + plan.escapes_at + 4 * lane_index(), 1)[0]
+        a = with_escapes([decode_block(words) for words in a], own_slot)
+    for mma in gl.static_range(4):
+        operands = [[words[4 * mma + i] for i in indices(4)] for words in a]
+        pairs = [[b[2 * group + mma // 2][mma % 2 * 2 + i] for i in indices(2)] for group in indices(plan.groups)]
+        sums = [
+            add_product(
+                sums[i], operands[i // plan.groups], pairs[i % plan.groups][0], pairs[i % plan.groups][1], "bf16"
+            )
+            for i in indices(len(sums))
+        ]
+    return sums
+
+
+@gluon.jit
+def _cta_sums(item: gl.tensor, plan: SkinnyPlan) -> Registers:
+    """An item is one lane's share of one MMA's sums: two adjacent rows for two tokens."""
+    sums = zero_registers(4)
+    for warp in gl.static_range(plan.warps):
+        words = load_shared(shared_base() + warp * plan.stages * plan.stage_bytes + 16 * item, 4)
+        sums = [sums[i] + as_float(words[i]) for i in indices(4)]
+    return sums
+
+
+@gluon.jit
+def _first_token(item: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    return (item >> 5) % plan.groups * 8 + (item & 3) * 2
+
+
+@gluon.jit
+def _slot(item: gl.tensor, split: gl.tensor, mailbox: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    return mailbox + 4 * ((gl.program_id(0) * plan.splits + split) * (plan.strips * plan.groups * 32) + item)
+
+
+@gluon.jit
+def _finish(
+    item: gl.tensor, out: gl.tensor, mailbox: gl.tensor, tokens: gl.tensor, factor: gl.tensor, plan: SkinnyPlan
+) -> None:
+    token, sums = _first_token(item, plan), _cta_sums(item, plan)
+    if plan.splits > 1:
+        slots = [_slot(item, (gl.program_id(1) + 1 + i) % plan.splits, mailbox, plan) for i in indices(plan.splits - 1)]
+        others = collect_words(slots, [token < tokens for _ in slots], [4 for _ in slots])
+        for split in gl.static_range(plan.splits - 1):
+            sums = [sums[i] + as_float(others[split][i]) for i in indices(4)]
+    pair = (gl.program_id(0) * plan.strips + (item >> 5) // plan.groups) * 8 + (item >> 2 & 7)
+    for i in gl.static_range(2):
+        upper, lower = sums[i] * factor, sums[2 + i] * factor
+        word = pack_bf16(upper, lower) if plan.parts == 1 else as_word(upper + lower)
+        store_global(out + ((token + i) * plan.n + pair * (2 // plan.parts)), (word,), token + i < tokens)
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _skinny_kernel(
+    x: gl.tensor, tokens: gl.tensor, weights: Blocks, out: gl.tensor, mailbox: gl.tensor, plan: SkinnyPlan
+) -> None:
+    RING_BYTES: gl.constexpr = plan.stages * plan.stage_bytes
+    shared = reserve_shared(plan.warps * RING_BYTES)
+    if plan.prefetched_blocks > 0:
+        _prefetch_weights(weights, plan)
+    warp, stage = warp_index(), 0
+    ring = shared_base() + warp * RING_BYTES
+    if plan.bulk:
+        init_barrier(ring + lane_index() * plan.stage_bytes + plan.barrier_at, 1, lane_index() < plan.stages)
+        publish_to_async_units()
     wait_for_inputs()
-    weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
-    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH, SPLITS, WARP_SPLITS)
-    if PARTS > 1:
-        total = tl.sum(total.reshape(BAND // PARTS, PARTS, TOKENS), 1)
 
-    column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, BAND // PARTS)
-    has_column = (tl.arange(0, BAND // PARTS) < ROWS // PARTS) & (column < N)
-    if SPLITS > 1:
-        total = _add_other_splits(total, mailbox, has_column[:, None], SPLITS)
-    if tl.program_id(2) == SPLITS - 1:
-        tl.store(out + token.to(tl.int64)[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
+    sums = [zero_registers(4) for _ in indices(plan.strips * plan.groups)]
+    # The first turns only fill the ring. One loop for both keeps the code small, and it is fetched cold.
+    for step in range(hidden_from_compiler(plan.steps + plan.stages)):
+        keep_rolled()
+        if step >= plan.stages:
+            wait_copies(plan.stages - 1)
+            if plan.bulk:
+                wait_barrier(ring + stage + plan.barrier_at, (step // plan.stages + 1) & 1)
+            sums = _add_step(sums, ring + stage, plan)
+        _request_step(step, warp, ring + stage, x, tokens, weights, plan)
+        stage = gl.where(stage == RING_BYTES - plan.stage_bytes, 0, stage + plan.stage_bytes)
+
+    sync_warp()
+    for i in gl.static_range(len(sums)):
+        store_shared(ring + i * GRANULE_BYTES + 16 * lane_index(), [as_word(value) for value in sums[i]], True)
+    sync_threads(SUMS_BARRIER, 32 * plan.warps)
+    if plan.splits > 1:
+        for item in range(thread_index(), 32 * len(sums), 32 * plan.warps):
+            keep_rolled()
+            is_posted = ((item >> 5) % plan.splits != gl.program_id(1)) & (_first_token(item, plan) < tokens)
+            words = [as_word(value) for value in _cta_sums(item, plan)]
+            post_words(_slot(item, gl.program_id(1), mailbox, plan), words, is_posted)
+    for product in range((thread_index() >> 5) * plan.splits + gl.program_id(1), len(sums), plan.warps * plan.splits):
+        keep_rolled()
+        _finish(32 * product + lane_index(), out, mailbox, tokens, weights.factor, plan)
+    keep_shared(shared)
 
 
-def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) -> torch.Tensor:
-    """`weight` is BF16 `[n, parts, k]`. Two parts are the halves of an FP32 weight, and give an FP32 output."""
-    tokens, (n, parts, k) = len(x), weight.shape
+def skinny_linear(
+    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: SkinnyTiling, prefetch: int = 0
+) -> torch.Tensor:
+    """About `prefetch` bytes of the weights are brought into L2 before the previous kernel has finished."""
+    (tokens, k), granules, groups = x.shape, weights.words.shape[2], (len(x) + 7) // 8
+    strips, blocks = n * parts // STRIP_ROWS.value, k // BLOCK_DEPTH.value // tiling.splits
+    steps = blocks // tiling.warps
+    tokens_at = tiling.strips * granules * GRANULE_BYTES.value
+    escapes_at = tokens_at + 2 * groups * GRANULE_BYTES.value
+    barrier_at = escapes_at + 128
+    stage_bytes = barrier_at + 128
+    stages = min(tiling.stages, steps, MOST_SHARED_BYTES // (tiling.warps * stage_bytes))  # plain blocks are larger
+    plan = SkinnyPlan(
+        *(n, k, parts, granules, groups, *tiling._replace(stages=stages), steps),
+        min(blocks, prefetch // (strips * tiling.splits * granules * GRANULE_BYTES.value)),
+        *(tokens_at, escapes_at, barrier_at, stage_bytes),
+    )
     out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
-    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows), tiling.splits
-    tile_words = padded(tiling.rows) * tiling.tokens if tiling.splits > 1 else 0
-    mailbox = zeroed_scratch(grid[0] * grid[1] * grid[2] * tile_words, x.device)
-    _linear_kernel[grid](
-        *(x, weight, out, mailbox, tokens, n, k, parts),
-        *(tiling.rows, tiling.tokens, tiling.depth, tiling.splits, tiling.warp_splits),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-        launch_pdl=True,
+    mailbox = zeroed_scratch(strips * tiling.splits * groups * 128, x.device)
+    _skinny_kernel[strips // tiling.strips, tiling.splits](
+        x, tokens, weights, out, mailbox, compile_time(plan), num_warps=tiling.warps, launch_pdl=True
     )
     return out
 
 
 # ==== muse_kernels.projections.tilings ====
-# From a projection's shape to its tiling, as measured on an H200.
+# From a projection's shape to the way it is computed, as measured on an H200.
 
-# (n, k) -> the most tokens that a tiling serves -> the tiling
-LINEAR_TILINGS: dict[tuple[int, int], dict[int, LinearTiling]] = {
-    (2304, 8192): {
-        8: LinearTiling(rows=9, tokens=8, depth=512, stages=4, warp_splits=4),
-        16: LinearTiling(rows=53, tokens=16, depth=256, stages=5, splits=3),
-        32: LinearTiling(rows=53, tokens=32, depth=256, stages=4, splits=3),
-        128: LinearTiling(rows=128, tokens=64, depth=64, stages=9, splits=2),
-        256: LinearTiling(rows=64, tokens=128, depth=128, stages=4),
+CUBLAS = None  # where the library's kernel is the quickest that we have
+
+# (n, k, parts) -> the most tokens that a tiling serves -> the tiling
+LINEAR_TILINGS: dict[tuple[int, int, int], dict[int, SkinnyTiling | LinearTiling | None]] = {
+    (2304, 8192, 1): {
+        8: SkinnyTiling(2, 16, 3),
+        32: SkinnyTiling(3, 8, 3, 2),
+        128: LinearTiling(128, 64, 64, 8, 4, 3),
+        256: CUBLAS,
     },
-    (8192, 1024): {
-        8: LinearTiling(rows=64, tokens=8, depth=256, stages=3),
-        16: LinearTiling(rows=64, tokens=16, depth=128, stages=5),
-        32: LinearTiling(rows=64, tokens=32, depth=256, stages=4),
-        128: LinearTiling(rows=64, tokens=128, depth=128, stages=4),
-        256: LinearTiling(rows=128, tokens=64, depth=64, stages=4),
+    (8192, 1024, 1): {
+        1: SkinnyTiling(2, 16, 1),
+        8: SkinnyTiling(2, 8, 2, bulk=True),
+        16: LinearTiling(64, 16, 128, 5),
+        32: LinearTiling(64, 32, 128, 5),
+        256: CUBLAS,
     },
-    (4096, 8192): {
-        8: LinearTiling(rows=32, tokens=8, depth=256, stages=5, warp_splits=4),
-        16: LinearTiling(rows=64, tokens=16, depth=128, stages=5, splits=2),
-        32: LinearTiling(rows=64, tokens=32, depth=128, stages=4, splits=2),
-        128: LinearTiling(rows=64, tokens=64, depth=128, stages=6),
-        256: LinearTiling(rows=128, tokens=128, depth=64, stages=6, warps=8, splits=2),
+    (4096, 8192, 1): {
+        8: SkinnyTiling(2, 16, 2),
+        16: SkinnyTiling(2, 16, 2, bulk=True),
+        32: SkinnyTiling(4, 8, 2, 2),
+        128: LinearTiling(128, 64, 64, 8, 4, 2),
+        256: LinearTiling(128, 128, 64, 6, 8, 2),
     },
-    (1024, 4096): {
-        8: LinearTiling(rows=8, tokens=8, depth=256, stages=12, warp_splits=4),
-    },
-    (8192, 4096): {
-        16: LinearTiling(rows=64, tokens=16, depth=128, stages=5),
-        32: LinearTiling(rows=64, tokens=32, depth=128, stages=4),
-        128: LinearTiling(rows=128, tokens=64, depth=128, stages=4),
-        256: LinearTiling(rows=128, tokens=128, depth=64, stages=6, warps=8),
-    },
-    (256, 8192): {
-        8: LinearTiling(rows=16, tokens=8, depth=256, stages=9, splits=4, warp_splits=4),
-        16: LinearTiling(rows=16, tokens=16, depth=256, stages=9, splits=4, warp_splits=4),
-        32: LinearTiling(rows=16, tokens=32, depth=256, stages=8, splits=4, warp_splits=4),
-        128: LinearTiling(rows=64, tokens=32, depth=128, stages=9, splits=4),
-        256: LinearTiling(rows=64, tokens=32, depth=128, stages=9, splits=2),
+    (1024, 4096, 1): {8: SkinnyTiling(1, 16, 4)},
+    (8192, 4096, 1): {32: SkinnyTiling(4, 8, 2, bulk=True), 256: CUBLAS},
+    (256, 8192, 2): {
+        8: SkinnyTiling(1, 16, 4, 2),
+        16: SkinnyTiling(2, 8, 4, 4),
+        32: SkinnyTiling(2, 8, 3, 4),
+        128: LinearTiling(64, 32, 128, 9, 4, 4),
+        256: LinearTiling(128, 64, 64, 9, 4, 8),
     },
 }
 
 
-def linear_tiling(tokens: int, n: int, k: int) -> LinearTiling:
-    for most_tokens, tiling in LINEAR_TILINGS.get((n, k), {}).items():
-        if tokens <= most_tokens:
-            return tiling
+def general_tiling(tokens: int) -> LinearTiling:
     if tokens <= 64:
         return LinearTiling(rows=64, tokens=max(16, padded(tokens)), depth=128, stages=5)
     return LinearTiling(rows=128, tokens=128, depth=64, stages=4, warps=8)
 
 
+def linear_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | LinearTiling | None:
+    measured = LINEAR_TILINGS.get((n, k, parts), {})
+    return next((tiling for most, tiling in measured.items() if tokens <= most), general_tiling(tokens))
+
+
 # ==== muse_kernels.projections.linear ====
 # A linear layer without bias.
 
-def prepare_linear(weight: torch.Tensor) -> torch.Tensor:
-    """`[n, k]` -> BF16 `[n, parts, k]`. An FP32 weight becomes a high and a low half, which keep 16 bits of it."""
+class LinearWeight(NamedTuple):
+    rows: torch.Tensor  # BF16 [n, parts, k]
+    blocks: Blocks | None  # the same for the skinny kernel, where a tiling of it has been measured
+
+
+def prepare_linear(weight: torch.Tensor) -> LinearWeight:
+    """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
     high = weight.bfloat16()
-    return torch.stack([high] if weight.dtype == torch.bfloat16 else [high, (weight - high).bfloat16()], dim=1)
+    rows = torch.stack([high] if weight.dtype == torch.bfloat16 else [high, (weight - high).bfloat16()], dim=1)
+    n, parts, k = rows.shape
+    # The skinny tilings' CTAs wait for one another, so all of them must fit on the GPU at once.
+    if INTERPRETED or (n, k, parts) not in LINEAR_TILINGS or sm_count(weight.device) < H200_SMS:
+        return LinearWeight(rows, None)
+    return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, n: int | None = None) -> torch.Tensor:
-    """BF16 `x [tokens, k]` times the first `n` rows of a prepared weight, in that weight's original dtype."""
-    weight = weight[:n]
-    return general_linear(x, weight, linear_tiling(len(x), len(weight), x.shape[1]))
+def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None, prefetch: int = 0) -> torch.Tensor:
+    """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
+    rows = weight.rows[:n]
+    n, parts, k = rows.shape
+    tiling = linear_tiling(len(x), n, k, parts)
+    if tiling is None:
+        return torch.nn.functional.linear(x, rows[:, 0])
+    if isinstance(tiling, LinearTiling):
+        return general_linear(x, rows, tiling)
+    if weight.blocks is None:
+        return general_linear(x, rows, general_tiling(len(x)))
+    return skinny_linear(x, weight.blocks, n, parts, tiling, prefetch)
 
 
 # ==== muse_kernels.boards.muse_bf16_proj ====
 # The projection board's entry points.
 
-def prepare(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def prepare(weights: dict[str, torch.Tensor]) -> dict[str, LinearWeight]:
     return {layer: prepare_linear(weight) for layer, weight in weights.items()}
 
 
-def kernel_fn(data: dict[str, Any], state: dict[str, torch.Tensor]) -> torch.Tensor:
+def kernel_fn(data: dict[str, Any], state: dict[str, LinearWeight]) -> torch.Tensor:
     return linear(data["x"], state[data["config"]["layer"]], data["config"]["n"])

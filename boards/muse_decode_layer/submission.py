@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from typing import Any
 from typing import NamedTuple
+from typing import TypeAlias
 from typing import TypeVar
 
 
@@ -18,6 +19,8 @@ from typing import TypeVar
 HEAD_DIM = tl.constexpr(64)
 GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
+NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a run with no keys makes no NaN
+PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 LOG2_E = 1.4426950408889634
 
 
@@ -177,8 +180,6 @@ def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
 # The last ones each own a few heads of one new token: while they wait, they store its key and
 # value and attend to the new tokens, and then they merge the parts, normalise and gate.
 
-NO_SCORE = tl.constexpr(-1e30)  # a finite start for the running maximum, so that a run with no keys makes no NaN
-PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 ROUND_TO_E4M3 = tl.constexpr("""{
 .reg .b16 bytes, low, high;
 .reg .b32 halves;
@@ -436,6 +437,1250 @@ def general_attention(
     return out
 
 
+# ==== muse_kernels.hopper.threads ====
+# Gluon, one thread at a time.
+#
+# The tuned kernels use no block tensors. A scalar that comes out of inline PTX is one register of
+# each thread, and a tuple of scalars is an array of registers, so these functions give CUDA's
+# programming model: each thread addresses memory itself, and warps branch independently. Gluon's
+# own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
+
+Registers: TypeAlias = gl.tuple  # of scalars
+
+
+@gluon.jit
+def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction whose result `$0` depends on its operands alone."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
+
+
+@gluon.jit
+def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
+
+
+@gluon.jit
+def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+    """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
+    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def keep_rolled() -> None:
+    """Tells the assembler the same of the loop that this is in."""
+    effect('.pragma "nounroll";', "", ())
+
+
+@gluon.jit
+def thread_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %tid.x;", "", ())
+
+
+@gluon.jit
+def lane_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %laneid;", "", ())
+
+
+@gluon.jit
+def as_float(word: gl.tensor) -> gl.tensor:
+    return word.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def as_word(value: gl.tensor) -> gl.tensor:
+    return value.to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def zero_registers(COUNT: gl.constexpr) -> Registers:
+    return [gl.to_tensor(0.0) for _ in indices(COUNT)]
+
+
+@gluon.jit
+def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+
+
+@gluon.jit
+def pinned(word: gl.tensor) -> gl.tensor:
+    """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
+    return from_lane(word, lane_index())
+
+
+@gluon.jit
+def warp_index() -> gl.tensor:
+    """Through a shuffle, from which the assembler learns that all lanes agree."""
+    return from_lane(thread_index() >> 5, 0)
+
+
+@gluon.jit
+def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
+    """The FP32 `value` of the lane whose index differs in these bits."""
+    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
+
+
+@gluon.jit
+def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
+    for bit in gl.static_range(LOG2_LANES):
+        value += across(value, 1 << bit)
+    return value
+
+
+@gluon.jit
+def running_sum(word: gl.tensor) -> gl.tensor:
+    """The sum over this lane and those below it."""
+    for bit in gl.static_range(5):
+        word = effect(
+            "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
+            ",r,n",
+            (word, 1 << bit),
+        )
+    return word
+
+
+@gluon.jit
+def ballot(condition: gl.tensor) -> gl.tensor:
+    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+
+
+@gluon.jit
+def count_bits(word: gl.tensor) -> gl.tensor:
+    return integer_op("popc.b32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def highest_bit(word: gl.tensor) -> gl.tensor:
+    """Its index, or -1 in a zero word."""
+    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def sync_warp() -> None:
+    effect("bar.warp.sync -1;", "", ())
+
+
+@gluon.jit
+def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Barriers 0 to 7 are left to Gluon."""
+    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
+# ==== muse_kernels.hopper.memory ====
+# Each thread's own loads and stores, of one, two or four 32-bit words. Shared memory is addressed in bytes.
+
+MOST_SHARED_BYTES = 227 * 1024
+PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
+
+
+@gluon.constexpr_function
+def operand_list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+@gluon.constexpr_function
+def _vector(words: int) -> str:
+    return f".v{words}.b32" if words > 1 else ".b32"
+
+
+@gluon.constexpr_function
+def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
+    load = f"{opcode}{_vector(words)} {operand_list(0, words)}, [${words}];"
+    return f"@${words + 1} {load}" if is_guarded else load
+
+
+@gluon.constexpr_function
+def _store_ptx(opcode: str, words: int) -> str:
+    return f"@$2 {opcode}{_vector(words)} [$1], {operand_list(3, words)};"
+
+
+@gluon.constexpr_function
+def tied_operands(count: int) -> str:
+    """Constraints for inputs that share their registers with the first outputs."""
+    return "".join(f",{i}" for i in range(count))
+
+
+@gluon.jit
+def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The kernel's one allocation. Pass it to `keep_shared` at the kernel's end."""
+    return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def keep_shared(shared: gl.shared_memory_descriptor) -> None:
+    """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
+    if hidden_from_compiler(0) != 0:
+        shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+
+
+@gluon.jit
+def shared_base() -> gl.tensor:
+    """The address of that allocation, which is aligned to 1024 bytes."""
+    return integer_op("mov.u32 $0, global_smem;", "", ())
+
+
+@gluon.jit
+def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
+    PTX: gl.constexpr = _load_ptx("ld.shared", WORDS, False)
+    return gl.inline_asm_elementwise(PTX, "=r," * WORDS + "r", [address], (gl.int32,) * WORDS, False, 1)
+
+
+@gluon.jit
+def load_shared_byte(address: gl.tensor) -> gl.tensor:
+    return effect("ld.shared.u8 $0, [$1];", ",r", (address,))
+
+
+@gluon.jit
+def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    operands = (address, guard) + words
+    effect(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def load_global(
+    pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
+) -> Registers:
+    """As many words as `otherwise` has, which is the result where `guard` is false."""
+    WORDS: gl.constexpr = len(otherwise)
+    CONSTRAINTS: gl.constexpr = "=r," * WORDS + "l,b" + tied_operands(WORDS)
+    operands = (pointer, guard) + otherwise
+    return gl.inline_asm_elementwise(
+        _load_ptx(OPCODE, WORDS, True), CONSTRAINTS, operands, (gl.int32,) * WORDS, False, 1
+    )
+
+
+@gluon.jit
+def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
+    operands = (pointer, guard) + words
+    effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def prefetch_line(pointer: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
+
+
+@gluon.jit
+def prefetch_bytes(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r,b", (pointer, size, guard))
+
+
+@gluon.jit
+def load_matrices(row: gl.tensor) -> Registers:
+    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
+    PTX: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
+
+
+@gluon.jit
+def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    """`mailbox.post` for one thread."""
+    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
+
+
+@gluon.jit
+def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
+    """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
+    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
+    is_waiting = True
+    while is_waiting:
+        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        is_missing = False
+        for i in gl.static_range(len(slots)):
+            least = rows[i][0].to(gl.uint32)
+            for j in gl.static_range(1, len(rows[i])):
+                least = gl.minimum(least, rows[i][j].to(gl.uint32))
+            is_missing |= wanted[i] & (least == 0)
+        is_waiting = ballot(is_missing) != 0
+    for i in gl.static_range(len(slots)):
+        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
+    return rows
+
+
+# ==== muse_kernels.attention.paged.plan ====
+# What the paged kernel knows at compile time, its buffers, and how keys are shared out among CTAs.
+
+KV_HEADS = gl.constexpr(2)
+Q_HEADS = gl.constexpr(16)
+QKV_WIDTH = gl.constexpr(2304)
+TILE_KEYS = gl.constexpr(64)
+CTA_THREADS = gl.constexpr(512)
+TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head; a CTA's two teams take alternate tiles
+CTA_BARRIER = gl.constexpr(8)
+TEAM_BARRIERS, TURN_BARRIERS = gl.constexpr(9), gl.constexpr(11)  # the first of two each
+RUN_START_TILES = gl.constexpr(8)  # what starting on another request costs a CTA
+
+# A team's shared memory: a ring of K and V tiles as cached, two FP16 copies of each head's V,
+# and a ring of page-table entries.
+STAGES = gl.constexpr(4)
+TILE_BYTES = gl.constexpr(8192)
+WIDE_VALUES = gl.constexpr(STAGES * 2 * TILE_BYTES)
+PAGE_ENTRIES = gl.constexpr(WIDE_VALUES + 4 * TILE_BYTES)
+TEAM_BYTES = gl.constexpr(PAGE_ENTRIES + 2 * STAGES * 4 * TILE_KEYS)
+# After both teams': the E4M3 queries as [token, KV head, head, 80 bytes], and the new tokens' cache rows.
+QUERIES = gl.constexpr(2 * TEAM_BYTES)
+QUERY_PITCH = gl.constexpr(80)
+NEW_ROWS = gl.constexpr(QUERIES + 8 * Q_HEADS * QUERY_PITCH)
+PAGED_SHARED_BYTES = gl.constexpr(NEW_ROWS + 8 * 256)
+
+
+class PagedTiling(NamedTuple):
+    splits: int  # CTAs for each request; 0 shares all of them out by the requests' lengths
+    spread: int  # the groups of eight lanes that merge one head: 1, 4 (a warp) or 64 (a CTA)
+    loads: int  # the parts that such a group waits for at once
+    ahead: int = 2  # tiles that a team has requested and not yet used. A thread that asks for more is stalled.
+
+
+class PagedPlan(NamedTuple):
+    q_len: gl.constexpr
+    page: gl.constexpr
+    window: gl.constexpr
+    has_rope: gl.constexpr
+    most_tiles: gl.constexpr  # of a run
+    takes_turns: gl.constexpr
+    splits: gl.constexpr
+    spread: gl.constexpr
+    loads: gl.constexpr
+    ahead: gl.constexpr
+
+
+class PagedBuffers(NamedTuple):
+    qkv: torch.Tensor
+    cache: PagedCache
+    frequencies: torch.Tensor
+    parts: torch.Tensor  # a mailbox of FP16 pairs, `[slots, q_len * 16 heads, 32]`
+    log_sums: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
+    out: torch.Tensor
+    score_scale: float
+
+
+class Run(NamedTuple):
+    """Consecutive tiles of one request's keys, the new tokens included."""
+
+    request: gl.tensor
+    length: gl.tensor  # the request's cached tokens
+    first_position: gl.tensor
+    tiles: gl.tensor
+    slot: gl.tensor
+
+
+class Shares(NamedTuple):
+    """All requests' tiles end to end, a request to each lane, each after a gap of RUN_START_TILES."""
+
+    length: gl.tensor
+    start: gl.tensor
+    end: gl.tensor
+    per_cta: gl.tensor
+
+
+@gluon.jit
+def _oldest_position(length: gl.tensor, plan: PagedPlan) -> gl.tensor:
+    return gl.maximum(length - plan.window + 1, 0) if plan.window else 0
+
+
+@gluon.jit
+def _tile_count(length: gl.tensor, plan: PagedPlan) -> gl.tensor:
+    return (length - _oldest_position(length, plan) + (plan.q_len + TILE_KEYS - 1)) >> 6
+
+
+@gluon.jit
+def even_run(buffers: PagedBuffers, plan: PagedPlan) -> Run:
+    cta = gl.program_id(0)
+    request, split = cta // plan.splits, cta % plan.splits
+    length = load_global(buffers.cache.lengths + request, True, (0,))[0]
+    first, end = [_tile_count(length, plan) * edge // plan.splits for edge in (split, split + 1)]
+    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta)
+
+
+@gluon.jit
+def share_by_length(requests: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> Shares:
+    is_request = lane_index() < requests
+    length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
+    tiles = gl.where(is_request, _tile_count(length, plan), 0)
+    end = running_sum(gl.where(is_request, tiles + RUN_START_TILES, 0))
+    return Shares(length, end - tiles, end, (from_lane(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
+
+
+@gluon.jit
+def _overlap(shares: Shares) -> tuple[gl.tensor, gl.tensor]:
+    """The first tile that this CTA has of this lane's request, and how many, which may be negative."""
+    first = gl.maximum(gl.program_id(0) * shares.per_cta, shares.start)
+    return first - shares.start, gl.minimum((gl.program_id(0) + 1) * shares.per_cta, shares.end) - first
+
+
+@gluon.jit
+def has_share(shares: Shares) -> gl.tensor:
+    return _overlap(shares)[1] > 0
+
+
+@gluon.jit
+def shared_run(request: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
+    first, tiles = _overlap(shares)
+    length = from_lane(shares.length, request)
+    first_position = _oldest_position(length, plan) + from_lane(first, request) * TILE_KEYS
+    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request)
+
+
+@gluon.jit
+def slots_of(request: gl.tensor, shares: Shares, plan: PagedPlan) -> tuple[gl.tensor, gl.tensor]:
+    """The first mailbox slot of a request's runs, and their number."""
+    if plan.splits:
+        first, count = request * plan.splits, plan.splits
+    else:
+        first_cta, last_cta = shares.start // shares.per_cta, (shares.end - 1) // shares.per_cta
+        first, count = from_lane(first_cta, request) + request, from_lane(last_cta - first_cta + 1, request)
+    return first, count
+
+
+# ==== muse_kernels.hopper.numbers ====
+# Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
+
+PACK_E4M3 = gl.constexpr("""{
+.reg .b16 low, high;
+cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+mov.b32 $0, {low, high};
+}""")
+WIDEN_E4M3 = gl.constexpr("""{
+.reg .b16 low, high;
+mov.b32 {low, high}, $2;
+cvt.rn.f16x2.e4m3x2 $0, low;
+cvt.rn.f16x2.e4m3x2 $1, high;
+}""")
+UNPACK_FP16 = gl.constexpr(
+    "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+)
+
+
+@gluon.jit
+def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_bf16(words: Registers) -> Registers:
+    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_fp16(words: Registers) -> Registers:
+    pairs = [gl.inline_asm_elementwise(UNPACK_FP16, "=f,=f,r", [word], (gl.float32,) * 2, True, 1) for word in words]
+    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return integer_op("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
+
+
+@gluon.jit
+def pack_e4m3(values: Registers) -> Registers:
+    quads = [[values[4 * word + i] for i in indices(4)] for word in indices(len(values) // 4)]
+    return [integer_op(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
+
+
+@gluon.jit
+def e4m3_to_fp16(words: Registers) -> Registers:
+    pairs = [gl.inline_asm_elementwise(WIDEN_E4M3, "=r,=r,r", [word], (gl.int32,) * 2, True, 1) for word in words]
+    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def quick_exp2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_reciprocal(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_log2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_sigmoid(x: gl.tensor) -> gl.tensor:
+    return quick_reciprocal(1 + quick_exp2(x * -1.4426950408889634))
+
+
+@gluon.jit
+def sum_of_squares(values: Registers) -> gl.tensor:
+    total = values[0] * values[0]
+    for i in gl.static_range(1, len(values)):
+        total += values[i] * values[i]
+    return total
+
+
+# ==== muse_kernels.attention.paged.merge ====
+# Merges the runs' parts in a fixed order, then normalises and gates. Eight lanes hold one head.
+
+NO_PART = gl.constexpr(2 * NO_SCORE.value)  # below even a run that had no keys
+
+
+class Merged(NamedTuple):
+    reference: gl.tensor
+    sums: Registers  # eight channels, then the weights' total
+
+
+@gluon.jit
+def _merged(parts: Registers) -> Merged:
+    reference = parts[0].reference
+    for i in gl.static_range(1, len(parts)):
+        reference = gl.maximum(reference, parts[i].reference)
+    sums = zero_registers(9)
+    for i in gl.static_range(len(parts)):
+        weight = quick_exp2(parts[i].reference - reference)
+        sums = [sums[c] + weight * parts[i].sums[c] for c in indices(9)]
+    return Merged(reference, sums)
+
+
+@gluon.jit
+def _merged_over_warp(part: Merged) -> Merged:
+    reference = gl.maximum(part.reference, across(part.reference, 8))
+    reference = gl.maximum(reference, across(reference, 16))
+    sums = [value * quick_exp2(part.reference - reference) for value in part.sums]
+    sums = [value + across(value, 8) for value in sums]
+    return Merged(reference, [value + across(value, 16) for value in sums])
+
+
+@gluon.jit
+def _load_part(address: gl.tensor) -> Merged:
+    words = load_shared(address, 4) + load_shared(address + 16, 4) + load_shared(address + 32, 2)
+    return Merged(as_float(words[9]), [as_float(words[c]) for c in indices(9)])
+
+
+@gluon.jit
+def _merged_over_cta(part: Merged) -> Merged:
+    """Of each warp's part. Only the first warp gets the result."""
+    PART_BYTES: gl.constexpr = 48
+    parts, words = shared_base() + QUERIES, [as_word(value) for value in part.sums + (part.reference,)]
+    own = parts + ((thread_index() >> 5) * 8 + lane_index()) * PART_BYTES
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    for first in gl.static_range(0, 10, 4):
+        store_shared(own + 4 * first, [words[first + i] for i in indices(min(4, 10 - first))], lane_index() < 8)
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    if thread_index() < 32:
+        part = _merged_over_warp(
+            _merged([_load_part(parts + (32 * i + lane_index()) * PART_BYTES) for i in indices(4)])
+        )
+    return part
+
+
+@gluon.jit
+def _collect_parts(
+    head: gl.tensor, first_slot: gl.tensor, slots: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
+) -> Merged:
+    """This group's share of the parts of a request's `head`, which counts over its new tokens too."""
+    merged = Merged(gl.to_tensor(NO_PART), zero_registers(9))
+    for first in range(0, slots, plan.spread * plan.loads):
+        keep_rolled()
+        numbers = [first + i * plan.spread + (thread_index() >> 3 & plan.spread - 1) for i in indices(plan.loads)]
+        heads = [(first_slot + number) * (plan.q_len * Q_HEADS) + head for number in numbers]
+        wanted = [number < slots for number in numbers]
+        mailboxes = [buffers.parts + (at * PART_WORDS + (lane_index() & 7) * 4) for at in heads]
+        mailboxes += [buffers.log_sums + at for at in heads]
+        words = collect_words(mailboxes, wanted + wanted, [4 if i < plan.loads else 1 for i in indices(2 * plan.loads)])
+        log_sums = [gl.where(wanted[i], as_float(words[plan.loads + i][0]), NO_PART) for i in indices(plan.loads)]
+        parts = [Merged(log_sums[i], unpack_fp16(words[i]) + (gl.to_tensor(1.0),)) for i in indices(plan.loads)]
+        IS_ONLY_ROUND: gl.constexpr = plan.splits > 0 and plan.splits <= plan.spread * plan.loads
+        merged = _merged([parts[i] if i < plan.loads else merged for i in indices(plan.loads + 1 - IS_ONLY_ROUND)])
+    return merged
+
+
+@gluon.jit
+def _finish_head(row: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    """`row` counts heads over all tokens."""
+    token, head, lane = row >> 4, row & Q_HEADS - 1, lane_index() & 7
+    # Undoes the order of `_post_part` and the swap of `finish_own_rows`.
+    channels = [((lane & 1) * 4 + (i ^ head >> 3)) * 8 + (lane >> 1) * 2 for i in indices(4)]
+    gate_row = buffers.qkv + (token * QKV_WIDTH + (Q_HEADS + 2 * KV_HEADS + head) * HEAD_DIM)
+    gates = [load_global(gate_row + channel, True, (0,))[0] for channel in channels]
+    value_scale = load_global(buffers.cache.value_scale, True, (0,))[0]
+
+    first_slot, slots = slots_of(token // plan.q_len, shares, plan)
+    merged = _collect_parts(row & plan.q_len * Q_HEADS - 1, first_slot, slots, buffers, plan)
+    if plan.spread > 1:
+        merged = _merged_over_warp(merged)
+    if plan.spread > 4:
+        merged = _merged_over_cta(merged)
+
+    attended = [merged.sums[c] * (as_float(value_scale) * quick_reciprocal(merged.sums[8])) for c in indices(8)]
+    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(attended), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    gates = unpack_bf16(gates)
+    gated = [attended[c] * factor * quick_sigmoid(gates[c]) for c in indices(8)]
+    for i in gl.static_range(4):
+        word, is_first_group = pack_bf16(gated[2 * i], gated[2 * i + 1]), thread_index() >> 3 & plan.spread - 1 == 0
+        store_global(buffers.out + (row * HEAD_DIM + channels[i]), (word,), is_first_group)
+
+
+@gluon.jit
+def finish_heads(requests: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    """Heads go to the last CTAs first, which in a small batch have no keys and are already waiting."""
+    ctas, rows = gl.num_programs(0), requests * plan.q_len * Q_HEADS
+    task, tasks_at_once = ctas - 1 - gl.program_id(0), ctas
+    if plan.spread <= 4:
+        task, tasks_at_once = task + warp_index() * ctas, ctas * (CTA_THREADS // 32)
+    ROWS_PER_TASK: gl.constexpr = 4 if plan.spread == 1 else 1
+    for first in range(task * ROWS_PER_TASK, rows, tasks_at_once * ROWS_PER_TASK):
+        keep_rolled()
+        _finish_head(first + (lane_index() >> 3 & ROWS_PER_TASK - 1), shares, buffers, plan)
+
+
+# ==== muse_kernels.attention.paged.softmax ====
+# A tile's softmax weights. A thread has 16 keys of two rows, or of one where there is a single new token.
+#
+# Any reference near a row's maximum gives the same softmax. So a tile is first weighed against
+# the reference that the row already has, and the maximum is taken only if a weight overflows.
+
+LARGEST_WEIGHT_LOG2 = gl.constexpr(6.0)  # at the maximum; FP16 then has room for weights far above it and far below
+
+
+class Attended(NamedTuple):
+    """For each of a thread's rows."""
+
+    reference: Registers  # the score, in powers of two, that has weight 1
+    total: Registers  # this thread's share of the weights' sum
+    sums: Registers  # the weighted values of both rows, as wgmma lays them out
+
+
+@gluon.jit
+def row_scores(products: Registers, first: gl.tensor, run: Run, plan: PagedPlan) -> Registers:
+    """Each row's 16 products, with minus infinity for the keys that it does not see."""
+    rows = [[products[i // 2 * 4 + row * 2 + i % 2] for i in indices(16)] for row in indices(2)]
+    if plan.q_len == 1:
+        rows = [[rows[0][i] + rows[1][i] for i in indices(16)] for _ in indices(1)]
+    is_edge = first + TILE_KEYS > run.length + 1
+    if plan.window and plan.q_len > 1:
+        is_edge |= first < run.length + plan.q_len - plan.window
+    if is_edge:
+        draft = 0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2
+        age = run.length + draft - first - (lane_index() & 3) * 2
+        OLDEST: gl.constexpr = plan.window if plan.window else 2**31
+        rows = [
+            [
+                gl.where((age + row - (i // 2 * 8 + i % 2)).to(gl.uint32) < OLDEST, rows[row][i], -float("inf"))
+                for i in indices(16)
+            ]
+            for row in indices(len(rows))
+        ]
+    return rows
+
+
+@gluon.jit
+def _row_maximum(scores: Registers) -> gl.tensor:
+    # As effects, or the compiler would hoist them out of the branch that is there to skip them.
+    scores = [as_float(effect("max.f32 $0, $1, $2;", ",f,f", (scores[i], scores[i + 8]))) for i in indices(8)]
+    for _ in gl.static_range(3):
+        scores = [gl.maximum(scores[2 * i], scores[2 * i + 1]) for i in indices(len(scores) // 2)]
+    best = gl.maximum(scores[0], across(scores[0], 1))
+    return gl.maximum(best, across(best, 2))
+
+
+@gluon.jit
+def _row_total(weights: Registers) -> gl.tensor:
+    for _ in gl.static_range(3):
+        weights = [add_fp16_pairs(weights[2 * i], weights[2 * i + 1]) for i in indices(len(weights) // 2)]
+    low, high = unpack_fp16(weights)
+    return low + high
+
+
+@gluon.jit
+def rebased(attended: Attended, reference: Registers) -> Attended:
+    ROWS: gl.constexpr = len(reference)
+    decay = [quick_exp2(attended.reference[row] - reference[row]) for row in indices(ROWS)]
+    sums = [attended.sums[i] * decay[i // 2 % 2] if i // 2 % 2 < ROWS else attended.sums[i] for i in indices(32)]
+    return Attended(reference, [attended.total[row] * decay[row] for row in indices(ROWS)], sums)
+
+
+@gluon.jit
+def weigh(
+    scores: Registers, scale: gl.tensor, attended: Attended, needs_maximum: gl.tensor
+) -> tuple[Registers, Attended]:
+    """The FP16 weights as an A operand, and the state with their sum added."""
+    ROWS: gl.constexpr = len(scores)
+    weights, totals = [[gl.to_tensor(0) for _ in indices(8)] for _ in scores], attended.total
+    is_pending = True
+    while is_pending:
+        if needs_maximum:
+            best = [_row_maximum(row) * scale - LARGEST_WEIGHT_LOG2 for row in scores]
+            attended = rebased(attended, [gl.maximum(attended.reference[row], best[row]) for row in indices(ROWS)])
+        powers = [
+            [quick_exp2(gl.fma(score, scale, -attended.reference[row])) for score in scores[row]]
+            for row in indices(ROWS)
+        ]
+        weights = [[pack_fp16(row[2 * i], row[2 * i + 1]) for i in indices(8)] for row in powers]
+        totals = [_row_total(row) for row in weights]
+        is_pending = (ballot(totals[0] + totals[ROWS - 1] == float("inf")) != 0) & ~needs_maximum
+        needs_maximum = True
+    operand = [weights[i % 2][i // 2] if i % 2 < ROWS else gl.to_tensor(0) for i in indices(16)]
+    return operand, Attended(
+        attended.reference, [attended.total[row] + totals[row] for row in indices(ROWS)], attended.sums
+    )
+
+
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+COPY_ONCE = gl.constexpr(f"""{{
+.reg .b64 policy;
+createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
+}}""")
+
+
+@gluon.jit
+def copy_to_shared(
+    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
+) -> None:
+    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
+    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
+    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+
+
+@gluon.jit
+def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
+    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def copy_granule_or_zeros(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
+    """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
+    effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
+
+
+@gluon.jit
+def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def commit_copies() -> None:
+    """Closes a group of this thread's granule and word copies."""
+    effect("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
+    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
+
+
+@gluon.jit
+def arrive_when_copied(barrier: gl.tensor) -> None:
+    """One arrival for each lane, once its granules have landed."""
+    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+
+
+# ==== muse_kernels.hopper.wgmma ====
+# A warpgroup's 64 x 64 matrix products, with A in registers and B in shared memory.
+#
+# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
+# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
+# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
+
+@gluon.jit
+def swizzled(row: gl.tensor, granule: gl.tensor) -> gl.tensor:
+    return row * 128 + ((granule ^ row) & 7) * 16
+
+
+@gluon.constexpr_function
+def _products_ptx(shape: str, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
+    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
+    lines = [
+        ".reg .b32 first, low; .reg .b64 b;",
+        f"bfe.u32 first, ${32 + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
+    ]
+    for step in range(steps):
+        lines.append(
+            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
+            f"wgmma.mma_async.sync.aligned.{shape} {operand_list(0, 32)}, {operand_list(32 + 4 * step, 4)},"
+            f" b, {int(accumulates or step > 0)}, 1, 1{transposed};"
+        )
+    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
+
+
+@gluon.jit
+def fp8_times_transpose(a: Registers, b: gl.tensor) -> Registers:
+    """`A @ B.T` for the 64 E4M3 values from address `b` on in each row."""
+    PTX: gl.constexpr = _products_ptx("m64n64k32.f32.e4m3.e4m3", 2, 32, False, "")
+    return gl.inline_asm_elementwise(PTX, "=f," * 32 + "r," * 8 + "r", a + (b,), (gl.float32,) * 32, False, 1)
+
+
+@gluon.jit
+def add_fp16_product(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
+    PTX: gl.constexpr = _products_ptx("m64n64k16.f32.f16.f16", 4, 2048, True, ", 1")
+    CONSTRAINTS: gl.constexpr = "=f," * 32 + "r," * 16 + "r" + tied_operands(32)
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * 32, False, 1)
+
+
+# ==== muse_kernels.attention.paged.tiles ====
+# A team's tiles of keys and values, from the page table to shared memory.
+#
+# Eight threads share a cache row, which has both KV heads, and each thread has two rows of a tile.
+# It widens the values that it fetched itself, so one barrier for each tile is enough. Page-table
+# entries travel with an earlier tile, and are there when they are needed.
+
+HALF_TILE = gl.constexpr(32)  # rows between a thread's two
+STEP_KEYS = gl.constexpr(2 * TILE_KEYS)  # from one of a team's tiles to its next
+
+
+class Team(NamedTuple):
+    """A thread's view of its team's tiles. Positions and addresses are those of the first step."""
+
+    steps: gl.tensor
+    first_position: gl.tensor
+    base: gl.tensor
+    own_position: gl.tensor  # of this thread's first row
+    own_granule: gl.tensor  # in the K tile
+    own_wide_granule: gl.tensor
+    cached_end: gl.tensor
+    table: gl.tensor
+
+
+@gluon.jit
+def join_team(run: Run, warp: gl.tensor, table: gl.tensor) -> Team:
+    team, row, kv_head = warp >> 3, (thread_index() & TEAM_THREADS - 1) >> 3, thread_index() >> 2 & 1
+    base, first = shared_base() + team * TEAM_BYTES, from_lane(run.first_position + team * TILE_KEYS, 0)
+    # For the second KV head each pair of FP16 granules is swapped, which keeps the heads on different banks.
+    wide = base + WIDE_VALUES + kv_head * TILE_BYTES + swizzled(row, (thread_index() & 3) * 2 + kv_head)
+    steps, end = (run.tiles + 1 - team) >> 1, gl.minimum(run.length, run.first_position + run.tiles * TILE_KEYS)
+    granule = pinned(base + swizzled(row, thread_index()))
+    return Team(from_lane(steps, 0), first, base, first + row, granule, pinned(wide), from_lane(end, 0), table)
+
+
+@gluon.jit
+def stage_offset(step: gl.tensor) -> gl.tensor:
+    """Of the keys. The values follow them."""
+    return (step & STAGES - 1) * (2 * TILE_BYTES)
+
+
+@gluon.jit
+def wide_offset(step: gl.tensor) -> gl.tensor:
+    return (step & 1) * (2 * TILE_BYTES)
+
+
+@gluon.jit
+def _page_entry(team: Team, step: gl.tensor) -> gl.tensor:
+    """This thread's two entries are adjacent."""
+    return team.base + PAGE_ENTRIES + (step & 2 * STAGES - 1) * (4 * TILE_KEYS) + (thread_index() & TEAM_THREADS - 8)
+
+
+@gluon.jit
+def _request_tile(pages: Registers, team: Team, step: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    position, target = team.own_position + step * STEP_KEYS, team.own_granule + stage_offset(step)
+    if step < team.steps:
+        for i in gl.static_range(2):
+            row = pages[i].to(gl.uint32) * plan.page + (position + i * HALF_TILE).to(gl.uint32) % plan.page
+            at, is_cached = row.to(gl.int64) * 128, position + i * HALF_TILE < team.cached_end
+            for cache in gl.static_range(2):
+                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
+                copy_granule_or_zeros(target + i * HALF_TILE * 128 + cache * TILE_BYTES, source, is_cached)
+    if plan.most_tiles > 2 * plan.ahead:
+        half = thread_index() & 7
+        later = position + plan.ahead * STEP_KEYS + half * HALF_TILE
+        is_wanted = (half < 2) & (later < team.cached_end)
+        copy_word(
+            _page_entry(team, step + plan.ahead) + 4 * half, team.table + later.to(gl.uint32) // plan.page, is_wanted
+        )
+    commit_copies()
+
+
+@gluon.jit
+def request_first_tiles(team: Team, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    positions = [team.own_position + i // 2 * STEP_KEYS + i % 2 * HALF_TILE for i in indices(2 * plan.ahead)]
+    pages = [load_global(team.table + at.to(gl.uint32) // plan.page, at < team.cached_end, (0,))[0] for at in positions]
+    for step in gl.static_range(plan.ahead):
+        _request_tile((pages[2 * step], pages[2 * step + 1]), team, step, buffers, plan)
+
+
+@gluon.jit
+def request_later_tile(team: Team, step: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    if plan.most_tiles > 2 * plan.ahead:
+        _request_tile(load_shared(_page_entry(team, step), 2), team, step, buffers, plan)
+    else:
+        commit_copies()
+
+
+@gluon.jit
+def finish_own_rows(team: Team, step: gl.tensor, length: gl.tensor, plan: PagedPlan) -> None:
+    """Puts the new tokens into their rows and widens the values."""
+    own = team.own_granule + stage_offset(step)
+    if team.first_position + step * STEP_KEYS + TILE_KEYS > length:
+        for i in gl.static_range(4):
+            draft = team.own_position + step * STEP_KEYS + i % 2 * HALF_TILE - length
+            new = load_shared(
+                shared_base() + NEW_ROWS + (draft & 7) * 256 + i // 2 * 128 + (thread_index() & 7) * 16, 4
+            )
+            store_shared(own + i * HALF_TILE * 128, new, (draft >= 0) & (draft < plan.q_len))
+    raw = [load_shared(own + TILE_BYTES + i * HALF_TILE * 128, 4) for i in indices(2)]
+    for i in gl.static_range(4):
+        granule = (team.own_wide_granule + wide_offset(step) ^ i % 2 * 16) + i // 2 * HALF_TILE * 128
+        store_shared(granule, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
+
+
+# ==== muse_kernels.attention.paged.tokens ====
+# The new tokens: QK-norm, RoPE, rounding to E4M3 and the cache store, while the first keys are on their way.
+#
+# A warp takes one token and one KV head. Eight lanes share a head, so three passes cover its eight
+# query heads and then its key and value.
+
+class RawToken(NamedTuple):
+    queries: Registers  # two passes of four words
+    key_or_value: Registers
+    frequencies: Registers
+    cache_row: gl.tensor
+    cache_scale: gl.tensor
+
+
+@gluon.jit
+def load_new_token(request: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> RawToken:
+    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
+    token, exists = request * plan.q_len + draft, draft < plan.q_len
+    channels = buffers.qkv + (token * QKV_WIDTH + (lane_index() & 7) * 8)
+    heads = (kv_head * GROUP + group, kv_head * GROUP + 4 + group, Q_HEADS + (group & 1) * KV_HEADS + kv_head)
+    words = [load_global(channels + head * HEAD_DIM, exists, (0, 0, 0, 0)) for head in heads]
+    frequencies = load_global(buffers.frequencies + (lane_index() & 7) * 4, exists & plan.has_rope, (0, 0, 0, 0))
+    scale = gl.where(group == 0, buffers.cache.key_scale, buffers.cache.value_scale)
+    cache_row = load_global(buffers.cache.new_rows + token, exists, (0,))[0]  # the low word
+    return RawToken(
+        (words[0], words[1]), words[2], frequencies, cache_row, as_float(load_global(scale, exists, (0,))[0])
+    )
+
+
+@gluon.jit
+def _normalised(x: Registers, turns: Registers, plan: PagedPlan) -> Registers:
+    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    if plan.has_rope:
+        x = [
+            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(8)
+        ]
+    return [value * factor for value in x]
+
+
+@gluon.jit
+def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
+    if draft < plan.q_len:
+        turns = [sine_and_cosine((run.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
+        for i in gl.static_range(2):
+            q = _normalised(unpack_bf16(raw.queries[i]), turns, plan)
+            words = pack_e4m3(q)
+            at = (
+                shared_base()
+                + QUERIES
+                + ((thread_index() >> 5) * GROUP + 4 * i + group) * QUERY_PITCH
+                + (lane_index() & 7) * 8
+            )
+            store_shared(at, words, True)
+            if plan.q_len == 1:  # the MMA has rows to spare, so a second token's carry what the rounding lost
+                rounded = unpack_fp16(e4m3_to_fp16(words))
+                store_shared(at + Q_HEADS * QUERY_PITCH, pack_e4m3([q[c] - rounded[c] for c in indices(8)]), True)
+
+        run_end = run.first_position + run.tiles * TILE_KEYS
+        if run_end > run.length:
+            value = unpack_bf16(raw.key_or_value)
+            key, inverse = _normalised(value, turns, plan), gl.div_rn(1.0, raw.cache_scale)
+            words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
+            within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
+            store_shared(shared_base() + NEW_ROWS + draft * 256 + group * 128 + within_row, words, group < 2)
+            target = (
+                gl.where(group == 0, buffers.cache.k, buffers.cache.v) + raw.cache_row.to(gl.int64) * 128 + within_row
+            )
+            store_global(target, words, (group < 2) & (run_end >= run.length + plan.q_len))
+
+
+@gluon.jit
+def query_rows(plan: PagedPlan) -> gl.tensor:
+    """This lane's address for `load_matrices`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
+    draft = (0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2) + (lane_index() >> 3 & 1)
+    head = (draft * KV_HEADS + (thread_index() >> 7 & 1)) * GROUP + (lane_index() & 7)
+    return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16
+
+
+# ==== muse_kernels.hopper.barriers ====
+# Barriers in shared memory, and the rings built from them.
+
+BARRIER_BYTES = gl.constexpr(8)
+
+WAIT_FOR_PHASE = gl.constexpr("""{
+.reg .pred done;
+again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
+@!done bra again;
+}""")
+
+
+@gluon.jit
+def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r,b", (barrier, arrivals, guard))
+
+
+@gluon.jit
+def publish_to_async_units() -> None:
+    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
+    effect("fence.proxy.async.shared::cta;", "", ())
+
+
+@gluon.jit
+def wait_barrier(barrier: gl.tensor, phase: gl.tensor) -> None:
+    effect(WAIT_FOR_PHASE, ",r,r", (barrier, phase))
+
+
+@gluon.jit
+def arrive_as_warp(barrier: gl.tensor) -> None:
+    sync_warp()
+    effect("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
+
+
+@gluon.jit
+def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    """The phase then also waits for `size` bytes of copies."""
+    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
+
+
+class Ring(NamedTuple):
+    """One warp's place in a ring of slots. Each slot has two barriers: filled, then emptied."""
+
+    barriers: gl.tensor
+    slots: gl.tensor
+    slot: gl.tensor
+    phase: gl.tensor
+
+
+@gluon.jit
+def ring_start(barriers: gl.tensor, SLOTS: gl.constexpr) -> Ring:
+    return Ring(barriers, gl.to_tensor(SLOTS), gl.to_tensor(0), gl.to_tensor(0))
+
+
+@gluon.jit
+def init_ring(ring: Ring, index: gl.tensor, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr) -> None:
+    """Threads with `index` from 0 to twice the slots each set up one barrier."""
+    arrivals = gl.where(index & 1 == 0, FILLERS, EMPTIERS)
+    init_barrier(ring.barriers + index * BARRIER_BYTES, arrivals, (index >= 0) & (index < 2 * ring.slots))
+
+
+@gluon.jit
+def filled_barrier(ring: Ring) -> gl.tensor:
+    return ring.barriers + ring.slot * 2 * BARRIER_BYTES
+
+
+@gluon.jit
+def wait_filled(ring: Ring) -> None:
+    wait_barrier(filled_barrier(ring), ring.phase)
+
+
+@gluon.jit
+def wait_emptied(ring: Ring) -> None:
+    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1)
+
+
+@gluon.jit
+def advanced(ring: Ring) -> Ring:
+    wraps = ring.slot + 1 == ring.slots
+    return Ring(ring.barriers, ring.slots, gl.where(wraps, 0, ring.slot + 1), ring.phase ^ wraps.to(gl.int32))
+
+
+@gluon.jit
+def released(ring: Ring) -> Ring:
+    """This warp is done with the slot."""
+    arrive_as_warp(filled_barrier(ring) + BARRIER_BYTES)
+    return advanced(ring)
+
+
+# ==== muse_kernels.attention.paged.runs ====
+# A CTA attends to one run of keys and posts its part of the result.
+
+@gluon.jit
+def _has_rows(warp: gl.tensor, plan: PagedPlan) -> gl.tensor:
+    """A single token fills one warp's rows. Each warpgroup picks another warp, and so another scheduler."""
+    return warp & 3 == warp >> 2 if plan.q_len == 1 else True
+
+
+@gluon.jit
+def _wait_for_turn(tile: gl.tensor, plan: PagedPlan) -> None:
+    """In a long run the teams take turns at the exponentials, so that one's run beside the other's products."""
+    if plan.takes_turns:
+        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (tile & 1), CTA_THREADS, tile > 0))
+
+
+@gluon.jit
+def _pass_turn(tile: gl.tensor, run: Run, last_weights: gl.tensor, plan: PagedPlan) -> None:
+    """The unused operand keeps this after the exponentials."""
+    if plan.takes_turns:
+        operands = (TURN_BARRIERS + (~tile & 1), CTA_THREADS, tile + 1 < run.tiles, last_weights)
+        effect("@$3 bar.arrive $1, $2;", ",r,n,b,r", operands)
+
+
+@gluon.jit
+def _attend_to_tiles(
+    run: Run, team: Team, warp: gl.tensor, scale: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
+) -> Attended:
+    ROWS: gl.constexpr = 1 if plan.q_len == 1 else 2
+    kv_head, queries = warp >> 2 & 1, pinned(query_rows(plan))
+    keys, values = team.base + kv_head * HEAD_DIM, team.base + WIDE_VALUES + kv_head * TILE_BYTES
+    attended = Attended([gl.to_tensor(NO_SCORE) for _ in indices(ROWS)], zero_registers(ROWS), zero_registers(32))
+    for step in range(team.steps):
+        keep_rolled()
+        wait_copies(plan.ahead - 1)
+        finish_own_rows(team, step, run.length, plan)
+        publish_to_async_units()
+        effect("bar.sync $1, $2;", ",r,n", (TEAM_BARRIERS + (warp >> 3), TEAM_THREADS))
+        request_later_tile(team, step + plan.ahead, buffers, plan)
+
+        # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
+        products = fp8_times_transpose(load_matrices(queries) + load_matrices(queries + 32), keys + stage_offset(step))
+        weights = [gl.to_tensor(0) for _ in indices(16)]
+        _wait_for_turn(2 * step + (warp >> 3), plan)
+        if _has_rows(warp, plan):
+            scores = row_scores(products, team.first_position + step * STEP_KEYS, run, plan)
+            weights, attended = weigh(scores, scale, attended, step == 0)
+        _pass_turn(2 * step + (warp >> 3), run, weights[15], plan)
+        sums = add_fp16_product(attended.sums, weights, values + wide_offset(step))
+        attended = Attended(attended.reference, attended.total, sums)
+    return attended
+
+
+@gluon.jit
+def _post_part(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    """Lane t of a row posts words 8t to 8t + 7: its two channels of every eight."""
+    draft = 0 if plan.q_len == 1 else (warp & 3) * 2
+    first = (run.slot * plan.q_len + draft) * Q_HEADS + (warp >> 2 & 1) * GROUP + (lane_index() >> 2)
+    for row in gl.static_range(len(attended.total)):
+        total, head = gl.maximum(sum_over_lanes(attended.total[row], 2), 1e-30), first + row * Q_HEADS
+        inverse = quick_reciprocal(total)
+        for half in gl.static_range(2):
+            sums = [attended.sums[16 * half + i // 2 * 4 + 2 * row + i % 2] * inverse for i in indices(8)]
+            slots = buffers.parts + (head * PART_WORDS + (lane_index() & 3) * 8 + 4 * half)
+            post_words(slots, [pack_fp16(sums[2 * i], sums[2 * i + 1]) for i in indices(4)], True)
+        log_sum = attended.reference[row] + quick_log2(total)
+        post_words(buffers.log_sums + head, (as_word(log_sum),), lane_index() & 3 == 0)
+
+
+@gluon.jit
+def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    """The second team hands its state to the first through the rings, which are idle now."""
+    ROWS: gl.constexpr = len(attended.total)
+    PITCH: gl.constexpr = 16 * TEAM_THREADS
+    own = shared_base() + 16 * (thread_index() & (128 + 31 if plan.q_len == 1 else TEAM_THREADS - 1))
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    if (warp >= 8) & _has_rows(warp, plan):
+        for i in gl.static_range(8):
+            store_shared(own + i * PITCH, [as_word(attended.sums[4 * i + j]) for j in indices(2 * ROWS)], True)
+        store_shared(own + 8 * PITCH, [as_word(value) for value in attended.reference + attended.total], True)
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    if (warp < 8) & _has_rows(warp, plan):
+        theirs = [[as_float(word) for word in load_shared(own + i * PITCH, 2 * ROWS)] for i in indices(9)]
+        reference = [gl.maximum(attended.reference[row], theirs[8][row]) for row in indices(ROWS)]
+        ours = rebased(attended, reference)
+        other = Attended(
+            [theirs[8][row] for row in indices(ROWS)],
+            [theirs[8][ROWS + row] for row in indices(ROWS)],
+            [theirs[i // 4][i % (2 * ROWS)] for i in indices(32)],
+        )
+        other = rebased(other, reference)
+        total = [ours.total[row] + other.total[row] for row in indices(ROWS)]
+        sums = [ours.sums[i] + other.sums[i] for i in indices(32)]
+        _post_part(Attended(reference, total, sums), run, warp, buffers, plan)
+
+
+@gluon.jit
+def attend_and_post(run: Run, raw: RawToken, most_pages: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    HEADS: gl.constexpr = plan.q_len * Q_HEADS
+    warp, table = warp_index(), buffers.cache.page_table + run.request.to(gl.int64) * most_pages
+    key_scale = load_global(buffers.cache.key_scale, True, (0,))[0]
+    team = join_team(run, warp, table)
+    request_first_tiles(team, buffers, plan)
+    # A mailbox that is read before it is written would otherwise come from memory, late.
+    prefetch_line(buffers.log_sums + (run.slot * HEADS + 8 * thread_index()), 8 * thread_index() < HEADS)
+    prefetch_line(buffers.parts + (run.slot * HEADS * PART_WORDS + 8 * thread_index()), thread_index() < 4 * HEADS)
+    prepare_new_token(raw, run, buffers, plan)
+    sync_threads(CTA_BARRIER, CTA_THREADS)
+    attended = _attend_to_tiles(run, team, warp, buffers.score_scale * as_float(key_scale), buffers, plan)
+    if plan.most_tiles > 1:
+        _join_teams_and_post(attended, run, warp, buffers, plan)
+    elif (warp < 8) & _has_rows(warp, plan):
+        _post_part(attended, run, warp, buffers, plan)
+
+
+# ==== muse_kernels.attention.paged.kernel ====
+# Attention for two KV heads and one or eight new tokens, in one launch of at most a CTA for each SM.
+#
+# A CTA streams a run of one request's keys, whole cache rows at a time. Scores come from FP8
+# warpgroup products straight on the cached bytes, and values are widened to FP16. The new tokens
+# are keys like any other, put into their tile from registers. Every CTA posts its part to a
+# mailbox and then merges a share of the heads.
+
+MOST_BALANCED_REQUESTS = 32  # one to a lane
+ANY_NUMBER = 2**30
+SHORT_RUN_TILES = 5
+
+
+@gluon.jit(do_not_specialize=["requests", "most_pages"])
+def _paged_kernel(buffers: PagedBuffers, requests: gl.tensor, most_pages: gl.tensor, plan: PagedPlan) -> None:
+    shared = reserve_shared(PAGED_SHARED_BYTES)
+    wait_for_inputs()
+    if plan.splits:
+        shares = 0
+        if gl.program_id(0) < requests * plan.splits:
+            run = even_run(buffers, plan)
+            attend_and_post(run, load_new_token(run.request, buffers, plan), most_pages, buffers, plan)
+    else:
+        shares = share_by_length(requests, buffers, plan)
+        pending = ballot(has_share(shares))
+        while pending != 0:
+            keep_rolled()
+            run = shared_run(highest_bit(pending), shares, plan)
+            attend_and_post(run, load_new_token(run.request, buffers, plan), most_pages, buffers, plan)
+            pending ^= 1 << run.request
+            sync_threads(CTA_BARRIER, CTA_THREADS)
+    finish_heads(requests, shares, buffers, plan)
+    keep_shared(shared)
+
+
+def _most_tiles(q_len: int, cache: PagedCache, rule: AttentionRule) -> int:
+    most_keys = rule.window + q_len - 1 if rule.window else cache.page_table.shape[1] * cache.k.shape[1]
+    return -(-most_keys // TILE_KEYS.value)
+
+
+def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> PagedTiling | None:
+    """As measured on an H200. None for a shape that this kernel does not serve."""
+    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
+    if cache.k.shape[2] != KV_HEADS.value or q_len not in (1, 8) or requests > sms:
+        return None
+    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
+        return PagedTiling(0, spread=1, loads=5) if requests >= 16 else PagedTiling(0, spread=4, loads=4)
+    # A CTA takes a single tile where that leaves half the GPU free to merge, and otherwise one for each team.
+    tiles = _most_tiles(q_len, cache, rule)
+    splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, -(-tiles // 2))
+    spread = 1 if splits <= 8 else 4 if splits <= 36 else 64
+    return PagedTiling(splits, spread, loads=-(-splits // spread), ahead=1 if rule.window else 2)
+
+
+def paged_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: PagedTiling) -> torch.Tensor:
+    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
+    heads = (sms + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
+    mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
+    out = qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value)
+    frequencies, log_sums = rope_frequencies(rule.rope_theta, qkv.device), mailbox[heads * PART_WORDS.value :]
+    buffers = PagedBuffers(qkv, cache, frequencies, mailbox, log_sums, out, rule.score_scale * LOG2_E)
+    most_tiles = -(-_most_tiles(q_len, cache, rule) // tiling.splits) if tiling.splits and rule.window else ANY_NUMBER
+    tiling = tiling._replace(ahead=min(tiling.ahead, -(-most_tiles // 2)))
+    takes_turns = q_len > 1 and most_tiles > SHORT_RUN_TILES
+    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, rule.rope_theta != 0, most_tiles, takes_turns, *tiling)
+    ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
+    _paged_kernel[(ctas,)](
+        buffers, requests, cache.page_table.shape[1], compile_time(plan), num_warps=16, launch_pdl=True
+    )
+    return out
+
+
 # ==== muse_kernels.attention.tilings ====
 # From an attention step's shape to its tiling, as measured on an H200.
 
@@ -471,6 +1716,8 @@ def attention_tiling(requests: int, q_len: int, kv_heads: int, most_keys: int) -
 
 def gated_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> torch.Tensor:
     """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place."""
+    if not INTERPRETED and (tuned := paged_tiling(qkv, cache, rule)):
+        return paged_attention(qkv, cache, rule, tuned)
     requests, q_len, _ = qkv.shape
     _, page, kv_heads, _ = cache.k.shape
     most_keys = rule.window or cache.page_table.shape[1] * page
@@ -584,6 +1831,7 @@ def unpack_nibbles(codes: torch.Tensor) -> torch.Tensor:
 
 ROUTER_MULTIPLIER = tl.constexpr(0.1767766952966369)
 EXPERT_INPUT_EPSILON = tl.constexpr(1e-5)
+NORM_PIECE = tl.constexpr(1024)  # channels; a program is a single warp, so that it needs no barrier
 
 
 class Routing(NamedTuple):
@@ -599,18 +1847,20 @@ def _choose_experts(
     ids: tl.tensor,
     routes: Routes,
     EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
+    top_k: tl.tensor,
 ) -> None:
     expert, token = tl.arange(0, EXPERTS), tl.program_id(0)
     biases = tl.load(bias + expert)
     wait_for_inputs()
     first_local = tl.load(local_start)
     scores = tl.sigmoid(ROUTER_MULTIPLIER * tl.load(logits + token * EXPERTS + expert))
-    # Ranking every expert against every other is one parallel step, where k maxima would be k in a row.
-    biased = scores + biases
-    ahead = tl.where(expert[:, None] < expert, biased[:, None] >= biased, biased[:, None] > biased)
-    rank = tl.sum(ahead.to(tl.int32), 0)
-    is_chosen, route = rank < TOP_K, token * TOP_K + rank
+    # As integers in the same order, a warp finds the largest in one instruction. Ties go to the lower expert.
+    bits = (scores + biases).to(tl.int32, bitcast=True)
+    keys, rank = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), tl.zeros([EXPERTS], tl.int32) + top_k
+    for place in range(top_k):  # not a constant, or the loop would be unrolled into cold code
+        is_best = expert == tl.min(tl.where((keys == tl.max(keys)) & (rank == top_k), expert, EXPERTS))
+        keys, rank = tl.where(is_best, -(2**31), keys), tl.where(is_best, place, rank)
+    is_chosen, route = rank < top_k, token * top_k + rank
     tl.store(ids + route, expert, is_chosen)
     tl.store(routes.ids + route, (expert - first_local + EXPERTS) % EXPERTS, is_chosen)
     tl.store(routes.weights + route, scores / (tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-15), is_chosen)
@@ -618,12 +1868,16 @@ def _choose_experts(
 
 @triton.jit
 def _normalise_input(pooled: tl.tensor, gain: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
-    channel = tl.arange(0, padded(WIDTH))
+    """One piece of a token's row. Each piece works out the whole row's norm."""
+    everywhere = tl.arange(0, padded(WIDTH))
+    channel = (tl.program_id(1) - 1) * NORM_PIECE + tl.arange(0, NORM_PIECE)
     gains = tl.load(gain + channel, channel < WIDTH, 0.0)
     wait_for_inputs()
-    at = tl.program_id(0).to(tl.int64) * WIDTH + channel
-    row = tl.load(pooled + at, channel < WIDTH, 0.0).to(tl.float32)
-    tl.store(x + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + EXPERT_INPUT_EPSILON) * gains, channel < WIDTH)
+    start = tl.program_id(0).to(tl.int64) * WIDTH
+    piece = tl.load(pooled + start + channel, channel < WIDTH, 0.0).to(tl.float32)
+    row = tl.load(pooled + start + everywhere, everywhere < WIDTH, 0.0).to(tl.float32)
+    factor = tl.rsqrt(tl.sum(row * row) / WIDTH + EXPERT_INPUT_EPSILON)
+    tl.store(x + start + channel, piece * factor * gains, channel < WIDTH)
 
 
 @triton.jit
@@ -636,11 +1890,11 @@ def _routing_kernel(
     routes: Routes,
     x: tl.tensor,
     EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr,
+    top_k: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
     if tl.program_id(1) == 0:
-        _choose_experts(logits, weights.bias, local_start, ids, routes, EXPERTS, TOP_K)
+        _choose_experts(logits, weights.bias, local_start, ids, routes, EXPERTS, top_k)
     else:
         _normalise_input(pooled, weights.input_gain, x, WIDTH)
 
@@ -652,8 +1906,8 @@ def route_tokens(
     tokens, experts = logits.shape
     ids, x = local_start.new_empty(tokens, top_k), torch.empty_like(pooled)
     routes = Routes(torch.empty_like(ids), logits.new_empty(tokens, top_k))
-    _routing_kernel[tokens, 2](
-        logits, pooled, weights, local_start, ids, routes, x, experts, top_k, x.shape[1], num_warps=16, launch_pdl=True
+    _routing_kernel[tokens, 1 + triton.cdiv(x.shape[1], NORM_PIECE.value)](
+        logits, pooled, weights, local_start, ids, routes, x, experts, top_k, x.shape[1], num_warps=1, launch_pdl=True
     )
     return ids, routes, x
 
@@ -909,333 +2163,22 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
     return out
 
 
-# ==== muse_kernels.hopper.threads ====
-# Gluon, one thread at a time.
-#
-# The tuned kernels use no block tensors. A scalar that comes out of inline PTX is one register of
-# each thread, and a tuple of scalars is an array of registers, so these functions give CUDA's
-# programming model: each thread addresses memory itself, and warps branch independently. Gluon's
-# own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
-
-Registers = gl.tuple  # of scalars
-
-
-@gluon.jit
-def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
-    """An instruction whose result `$0` depends on its operands alone."""
-    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
-
-
-@gluon.jit
-def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
-    """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
-    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
-
-
-@gluon.jit
-def thread_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %tid.x;", "", ())
-
-
-@gluon.jit
-def lane_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %laneid;", "", ())
-
-
-@gluon.jit
-def as_float(word: gl.tensor) -> gl.tensor:
-    return word.to(gl.float32, bitcast=True)
-
-
-@gluon.jit
-def as_word(value: gl.tensor) -> gl.tensor:
-    return value.to(gl.int32, bitcast=True)
-
-
-@gluon.jit
-def zero_registers(COUNT: gl.constexpr) -> Registers:
-    return [gl.to_tensor(0.0) for _ in indices(COUNT)]
-
-
-@gluon.jit
-def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
-
-
-@gluon.jit
-def warp_index() -> gl.tensor:
-    """Through a shuffle, from which the assembler learns that all lanes agree."""
-    return from_lane(thread_index() >> 5, 0)
-
-
-@gluon.jit
-def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
-    """The FP32 `value` of the lane whose index differs in these bits."""
-    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
-
-
-@gluon.jit
-def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
-    for bit in gl.static_range(LOG2_LANES):
-        value += across(value, 1 << bit)
-    return value
-
-
-@gluon.jit
-def running_sum(word: gl.tensor) -> gl.tensor:
-    """The sum over this lane and those below it."""
-    for bit in gl.static_range(5):
-        word = effect(
-            "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
-            ",r,n",
-            (word, 1 << bit),
-        )
-    return word
-
-
-@gluon.jit
-def ballot(condition: gl.tensor) -> gl.tensor:
-    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
-
-
-@gluon.jit
-def count_bits(word: gl.tensor) -> gl.tensor:
-    return integer_op("popc.b32 $0, $1;", ",r", (word,))
-
-
-@gluon.jit
-def highest_bit(word: gl.tensor) -> gl.tensor:
-    """Its index, or -1 in a zero word."""
-    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
-
-
-@gluon.jit
-def sync_warp() -> None:
-    effect("bar.warp.sync -1;", "", ())
-
-
-@gluon.jit
-def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
-    """Barriers 0 to 7 are left to Gluon."""
-    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
-
-
-@gluon.jit
-def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
-
-
-@gluon.jit
-def unpack_bf16(words: Registers) -> Registers:
-    """Two FP32 values for each word, the low half first."""
-    values = ()
-    for i in gl.static_range(len(words)):
-        values += (as_float(words[i] << 16), as_float(words[i] & -0x10000))
-    return values
-
-
-# ==== muse_kernels.hopper.barriers ====
-# Barriers in shared memory, the rings built from them, and the bulk copies that fill those rings.
-
-BARRIER_BYTES = gl.constexpr(8)
-
-WAIT_FOR_PHASE = gl.constexpr("""{
-.reg .pred done;
-again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
-@!done bra again;
-}""")
-COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
-COPY_ONCE = gl.constexpr(f"""{{
-.reg .b64 policy;
-createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
-}}""")
-
-
-@gluon.jit
-def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r,b", (barrier, arrivals, guard))
-
-
-@gluon.jit
-def publish_to_async_units() -> None:
-    """Makes what ordinary stores wrote to shared memory visible to copies and to wgmma."""
-    effect("fence.proxy.async.shared::cta;", "", ())
-
-
-@gluon.jit
-def wait_barrier(barrier: gl.tensor, phase: gl.tensor) -> None:
-    effect(WAIT_FOR_PHASE, ",r,r", (barrier, phase))
-
-
-@gluon.jit
-def arrive_as_warp(barrier: gl.tensor) -> None:
-    sync_warp()
-    effect("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
-
-
-@gluon.jit
-def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
-    """The phase then also waits for `size` bytes of copies."""
-    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
-
-
-@gluon.jit
-def copy_to_shared(
-    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
-) -> None:
-    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
-    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
-    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
-
-
-class Ring(NamedTuple):
-    """One warp's place in a ring of slots. Each slot has two barriers: filled, then emptied."""
-
-    barriers: gl.tensor
-    slots: gl.tensor
-    slot: gl.tensor
-    phase: gl.tensor
-
-
-@gluon.jit
-def ring_start(barriers: gl.tensor, SLOTS: gl.constexpr) -> Ring:
-    return Ring(barriers, gl.to_tensor(SLOTS), gl.to_tensor(0), gl.to_tensor(0))
-
-
-@gluon.jit
-def init_ring(ring: Ring, index: gl.tensor, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr) -> None:
-    """Threads with `index` from 0 to twice the slots each set up one barrier."""
-    arrivals = gl.where(index & 1 == 0, FILLERS, EMPTIERS)
-    init_barrier(ring.barriers + index * BARRIER_BYTES, arrivals, (index >= 0) & (index < 2 * ring.slots))
-
-
-@gluon.jit
-def filled_barrier(ring: Ring) -> gl.tensor:
-    return ring.barriers + ring.slot * 2 * BARRIER_BYTES
-
-
-@gluon.jit
-def wait_filled(ring: Ring) -> None:
-    wait_barrier(filled_barrier(ring), ring.phase)
-
-
-@gluon.jit
-def wait_emptied(ring: Ring) -> None:
-    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1)
-
-
-@gluon.jit
-def advanced(ring: Ring) -> Ring:
-    wraps = ring.slot + 1 == ring.slots
-    return Ring(ring.barriers, ring.slots, gl.where(wraps, 0, ring.slot + 1), ring.phase ^ wraps.to(gl.int32))
-
-
-@gluon.jit
-def released(ring: Ring) -> Ring:
-    """This warp is done with the slot."""
-    arrive_as_warp(filled_barrier(ring) + BARRIER_BYTES)
-    return advanced(ring)
-
-
-# ==== muse_kernels.hopper.memory ====
-# Each thread's own loads and stores, of one, two or four 32-bit words. Shared memory is addressed in bytes.
-
-MOST_SHARED_BYTES = 227 * 1024
-PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
-
-
-@gluon.constexpr_function
-def operand_list(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
-
-
-@gluon.constexpr_function
-def _vector(words: int) -> str:
-    return f".v{words}.b32" if words > 1 else ".b32"
-
-
-@gluon.constexpr_function
-def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
-    load = f"{opcode}{_vector(words)} {operand_list(0, words)}, [${words}];"
-    return f"@${words + 1} {load}" if is_guarded else load
-
-
-@gluon.constexpr_function
-def _store_ptx(opcode: str, words: int) -> str:
-    return f"@$2 {opcode}{_vector(words)} [$1], {operand_list(3, words)};"
-
-
-@gluon.constexpr_function
-def tied_operands(count: int) -> str:
-    """Constraints for inputs that share their registers with the first outputs."""
-    return "".join(f",{i}" for i in range(count))
-
-
-@gluon.jit
-def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """The kernel's one allocation. Call `_keep_alive` on it at the kernel's end."""
-    return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
-def shared_base() -> gl.tensor:
-    """The address of that allocation, which is aligned to 1024 bytes."""
-    return integer_op("mov.u32 $0, global_smem;", "", ())
-
-
-@gluon.jit
-def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
-    PTX: gl.constexpr = _load_ptx("ld.shared", WORDS, False)
-    return gl.inline_asm_elementwise(PTX, "=r," * WORDS + "r", [address], (gl.int32,) * WORDS, False, 1)
-
-
-@gluon.jit
-def load_shared_byte(address: gl.tensor) -> gl.tensor:
-    return effect("ld.shared.u8 $0, [$1];", ",r", (address,))
-
-
-@gluon.jit
-def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
-    operands = (address, guard) + words
-    effect(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
-
-
-@gluon.jit
-def load_global(
-    pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
-) -> Registers:
-    """As many words as `otherwise` has, which is the result where `guard` is false."""
-    WORDS: gl.constexpr = len(otherwise)
-    CONSTRAINTS: gl.constexpr = "=r," * WORDS + "l,b" + tied_operands(WORDS)
-    operands = (pointer, guard) + otherwise
-    return gl.inline_asm_elementwise(
-        _load_ptx(OPCODE, WORDS, True), CONSTRAINTS, operands, (gl.int32,) * WORDS, False, 1
-    )
-
-
-@gluon.jit
-def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
-    operands = (pointer, guard) + words
-    effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
-
-
 # ==== muse_kernels.moe.stream.layout ====
 # How the streaming kernel stores NVFP4 weights, and how a thread decodes them.
 #
-# A band is 64 rows, one warpgroup's share of a product. It is stored as a header and then one unit
-# for every 256 of K, in the order in which the threads read it. Lane 4g + t of each warp owns rows g
-# and g + 8 of that warp's 16, and block t of every four. So a thread's codes share few scales, and
-# the activations must be in `operand_order`.
+# A band is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
+# in the order in which a warp reads it. A unit is four quarters: each strip's first 64 of K, then
+# each strip's second. Of a quarter, lane 4g + t owns scale block t of rows g and g + 8. The MMA does
+# not care in which order K is summed, so a lane simply reads those 16 channels of the activations.
 #
-# A unit is the codes, as [4 quarters, 128 threads, 4 words], and then each thread's eight scales.
-# These take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3
-# values. The header then has each row's smallest.
+# A unit is the codes, as [4 quarters, 32 lanes, 4 words], and then each lane's eight scales. These
+# take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3 values.
+# The header then has each row's smallest.
 
-BAND_ROWS = gl.constexpr(64)
-UNIT_DEPTH = gl.constexpr(256)
-HEADER_BYTES = gl.constexpr(128)
-CODE_BYTES = gl.constexpr(8192)
+BAND_ROWS = gl.constexpr(32)
+UNIT_DEPTH = gl.constexpr(128)
+HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
+CODE_BYTES = gl.constexpr(2048)
 NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
 SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
 RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
@@ -1269,12 +2212,7 @@ class StreamMatrices(NamedTuple):
 
 
 def unit_bytes(scale_bytes: int) -> int:
-    return CODE_BYTES.value + 128 * scale_bytes
-
-
-def operand_order(width: int, device: torch.device) -> torch.Tensor:
-    """For each position along K in shared memory, the channel that it holds."""
-    return torch.arange(width, device=device).view(-1, 4, 8, 2).transpose(1, 2).flatten()
+    return CODE_BYTES.value + 32 * scale_bytes
 
 
 def scale_bytes_for(scales: torch.Tensor) -> int | None:
@@ -1313,19 +2251,20 @@ def _as_bytes(words: torch.Tensor) -> torch.Tensor:
 
 
 def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor:
-    # band, warp, row half, g, unit, quarter, t, word, column half
-    codes = codes.view(-1, 4, 2, 8, codes.shape[1] // 128, 4, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
+    # band, strip, row half, g, unit, K half, t, word, column half
+    codes = codes.view(-1, 2, 2, 8, codes.shape[1] // 64, 2, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
     a, b, c, d = (stored_words[place][codes[..., place].int()] for place in range(4))
     return _as_bytes(a ^ b ^ c ^ d)
 
 
 def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The bands' headers and the units' scales. In every word the low half is row g's, and the high one row g + 8's."""
-    scales = scales.long().view(-1, 4, 2, 8, scales.shape[1] // 16, 4, 4)  # band, warp, row half, g, unit, quarter, t
+    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # band, strip, row half, g, unit, K half, t
     least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes == NARROW_SCALE_BYTES)
     bases = (least << 4) + RAISED_SCALE_BIAS
-    headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16)[:, None])[:, 0]
-    upper, lower = (scales - least).permute(2, 5, 0, 4, 1, 3, 6)  # quarter, band, unit, warp, g, t
+    headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16).transpose(1, 2)[:, None])[:, 0]
+    headers = torch.nn.functional.pad(headers, (0, HEADER_BYTES.value - headers.shape[1]))
+    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, band, unit, g, t
     pairs = upper | lower << 16
     if scale_bytes == FULL_SCALE_BYTES:
         return headers, _as_bytes(torch.stack([pairs[0] | pairs[1] << 8, pairs[2] | pairs[3] << 8], dim=-1))
@@ -1344,21 +2283,31 @@ def pack_bands(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: in
 
 
 @gluon.jit
-def load_scales(unit: gl.tensor, thread: gl.tensor, bases: gl.tensor, SCALE_BYTES: gl.constexpr) -> Registers:
-    """For each quarter of a unit, the raised BF16 scales of this thread's two rows."""
+def load_bases(header: gl.tensor) -> Registers:
+    """For each strip, what the narrow scales of this lane's two rows are counted from."""
+    return load_shared(header + (lane_index() >> 2) * 8, 2)
+
+
+@gluon.jit
+def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) -> Registers:
+    """For each quarter of a unit, the raised BF16 scales of this lane's two rows."""
     if SCALE_BYTES == 8:
-        first, second = load_shared(unit + CODE_BYTES + 8 * thread, 2)
-        pairs = (first << 4, first >> 4, second << 4, second >> 4)
-        scales = [integer_op(RAISE_SCALES, ",r", (pair,)) for pair in pairs]
+        first, second = load_shared(unit + CODE_BYTES + 8 * lane_index(), 2)
+        scales = [
+            integer_op(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)
+        ]
     else:
-        word, rest = (
-            load_shared(unit + CODE_BYTES + 4 * thread, 1)[0],
-            load_shared_byte(unit + CODE_BYTES + 512 + thread),
-        )
+        word = load_shared(unit + CODE_BYTES + 4 * lane_index(), 1)[0]
+        rest = load_shared_byte(unit + CODE_BYTES + 128 + lane_index())
         third = integer_op("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
-        fourth = (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010)
-        scales = [bases + (pair & 0x01F001F0) for pair in (word, word >> 5, third, fourth)]
+        pairs = (word, word >> 5, third, (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010))
+        scales = [bases[quarter % 2] + (pairs[quarter] & 0x01F001F0) for quarter in indices(4)]
     return scales
+
+
+@gluon.jit
+def load_codes(unit: gl.tensor, QUARTER: gl.constexpr) -> Registers:
+    return load_shared(unit + (QUARTER * 32 + lane_index()) * 16, 4)
 
 
 @gluon.jit
@@ -1371,31 +2320,29 @@ def decode_word(word: gl.tensor, scales: gl.tensor) -> Registers:
 # What the streaming kernel knows at compile time, and the buffers that it works on.
 
 TOP_K = gl.constexpr(8)
-WARPGROUPS = gl.constexpr(4)
 CONSUMER_WARPS = gl.constexpr(16)
 CONSUMERS = gl.constexpr(512)
 TICKET_SLOTS = gl.constexpr(4)
 CONSUMER_BARRIER, ROUTING_BARRIER = gl.constexpr(8), gl.constexpr(9)
+ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
 
 # Words of the counters, each on a line of its own. After them, for each tile, how many
-# gate-and-up items have finished each 256 of its activations.
+# gate-and-up items have finished each piece of its activations.
 NEXT_TICKET = gl.constexpr(0)
-GATHERED = gl.constexpr(32)
-DEPARTED = gl.constexpr(64)
+DEPARTED = gl.constexpr(32)
+FINISHED_IN_ALL = gl.constexpr(64)
 FINISHED = gl.constexpr(96)
-FINISHED_PER_TILE = gl.constexpr(16)
+PIECES = gl.constexpr(16)
+PIECE_CHANNELS = gl.constexpr(256)
 
 
 class StreamTiling(NamedTuple):
     tile: int  # the most routes that share one pass over an expert's weights
-    up_bands: int  # of an item: 1, 2 or 4. Spare warpgroups split K, so items are shorter but read more activations.
-    down_bands: int
-    interleaved: bool = False  # all tiles advance together, so that a popular expert's tiles share weights in L2
+    up_bands: int  # of an item: 1, 2, 4 or 8. The warps of a band split K, so fewer bands make items shorter,
+    down_bands: int  # which evens out the SMs' work, but read the activations more often.
     finish_routes: int = 2  # of a token, that the last step waits for at once
-    burst: int = 2
-    once: bool = True
-    stages: int = 8
-    least_width: int = 8
+    once: bool = True  # the weights are marked as the first to leave L2
+    stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
 
 
 class StreamPlan(NamedTuple):
@@ -1408,37 +2355,34 @@ class StreamPlan(NamedTuple):
     tile: gl.constexpr
     up_bands: gl.constexpr
     down_bands: gl.constexpr
-    interleaved: gl.constexpr
     finish_routes: gl.constexpr
-    burst: gl.constexpr
     once: gl.constexpr
     stages: gl.constexpr
-    least_width: gl.constexpr
     stage_bytes: gl.constexpr
-    # Offsets in a stage, which starts with one unit for each warpgroup.
+    # Offsets in a stage, which starts with one unit for each consumer warp.
     headers: gl.constexpr
     activations: gl.constexpr
     # Offsets in shared memory, which starts with the stages.
-    partial_sums: gl.constexpr
+    warp_sums: gl.constexpr
     masks: gl.constexpr
+    tile_tokens: gl.constexpr
     stage_ring: gl.constexpr
     ticket_ring: gl.constexpr
     tickets: gl.constexpr
-    stored_barriers: gl.constexpr
-    gathered_barrier: gl.constexpr
+    summed_barriers: gl.constexpr  # for each ticket: the warps have handed their partial sums over
+    stored_barriers: gl.constexpr  # and have stored the results
     shared_bytes: gl.constexpr
 
 
 class StreamBuffers(NamedTuple):
-    """Routes are sorted by expert. A tile's activations are `[K / 8, routes, 8]`, as wgmma reads them."""
+    """The rows of `h` and `y` are the routes, sorted by expert."""
 
     x: torch.Tensor
     routes: Routes
     gate_up: StreamMatrices
     down: StreamMatrices
     gain: torch.Tensor
-    tiled_x: torch.Tensor
-    tiled_h: torch.Tensor
+    h: torch.Tensor
     y: torch.Tensor  # a mailbox of BF16 pairs, `[routes, hidden / 2]`
     counters: torch.Tensor
     out: torch.Tensor
@@ -1448,21 +2392,19 @@ class StreamBuffers(NamedTuple):
 def plan_stream(
     tokens: int, hidden: int, inner: int, experts: int, scale_bytes: int, tiling: StreamTiling
 ) -> StreamPlan:
-    k_parts, mask_words = WARPGROUPS.value // min(tiling.up_bands, tiling.down_bands), padded((tokens + 31) // 32)
-    headers = WARPGROUPS.value * unit_bytes(scale_bytes)
-    activations = headers + WARPGROUPS.value * HEADER_BYTES.value
-    stage_bytes = activations + k_parts * UNIT_DEPTH.value * 2 * tiling.tile
+    k_parts, mask_words = CONSUMER_WARPS.value // min(tiling.up_bands, tiling.down_bands), padded((tokens + 31) // 32)
+    headers = CONSUMER_WARPS.value * unit_bytes(scale_bytes)
+    activations = headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value
+    stage_bytes = -(-(activations + tiling.tile * (2 * k_parts * UNIT_DEPTH.value + ROW_PADDING.value)) // 128) * 128
     sizes = {
-        # Also what the last stage's narrow tiles overread, and where the last step sums its squares.
-        "partial_sums": max(
-            1024, (CONSUMERS.value - CONSUMERS.value // k_parts) * 2 * max(tiling.least_width, tiling.tile)
-        ),
+        "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
+        "tile_tokens": 256,
         "stage_ring": 128,
         "ticket_ring": 16 * TICKET_SLOTS.value,
         "tickets": 4 * TICKET_SLOTS.value,
+        "summed_barriers": 8 * TICKET_SLOTS.value,
         "stored_barriers": 8 * TICKET_SLOTS.value,
-        "gathered_barrier": 8,
     }
     stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
     offsets, end = {}, stages * stage_bytes
@@ -1501,6 +2443,7 @@ class Item(NamedTuple):
     is_down: gl.tensor
     expert: gl.tensor
     tile: gl.tensor
+    first_rank: gl.tensor  # among the expert's routes
     first_route: gl.tensor
     routes: gl.tensor
     first_band: gl.tensor
@@ -1508,15 +2451,6 @@ class Item(NamedTuple):
     k_parts: gl.tensor  # the units along K in each step
     depth: gl.tensor
     steps: gl.tensor
-
-
-class Placement(NamedTuple):
-    """Where a token's routes lie, one route to each of the first lanes."""
-
-    local_lanes: gl.tensor  # a bit for each route that is this GPU's
-    first_route: gl.tensor  # of the route's tile
-    routes: gl.tensor  # in that tile
-    column: gl.tensor
 
 
 @gluon.jit
@@ -1540,7 +2474,7 @@ def read_schedule(plan: StreamPlan) -> Schedule:
     sync_threads(ROUTING_BARRIER, CONSUMERS + HELPER_THREADS)
     routes = 0
     for word in gl.static_range(plan.mask_words):
-        routes += count_bits(load_shared(shared_base() + plan.masks + word * 128 + lane_index() * 4, 1)[0])
+        routes += count_bits(_token_mask(lane_index(), word, plan))
     ends = running_sum(routes | (routes + plan.tile - 1) // plan.tile << 16)
     tiles = from_lane(ends, 31) >> 16
     ITEMS_PER_TILE: gl.constexpr = (2 * plan.inner // plan.up_bands + plan.hidden // plan.down_bands) // BAND_ROWS
@@ -1553,28 +2487,18 @@ def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
     DOWN_ITEMS: gl.constexpr = plan.hidden // BAND_ROWS // plan.down_bands
     is_down = ticket >= schedule.tiles * UP_ITEMS
     index = gl.where(is_down, ticket - schedule.tiles * UP_ITEMS, ticket).to(gl.uint32)
-    if plan.interleaved:
-        position = (index // schedule.tiles.to(gl.uint32)).to(gl.int32)
-        tile = index.to(gl.int32) - position * schedule.tiles
-    else:
-        tile = gl.where(is_down, index // DOWN_ITEMS, index // UP_ITEMS).to(gl.int32)
-        position = gl.where(is_down, index % DOWN_ITEMS, index % UP_ITEMS).to(gl.int32)
+    tile = gl.where(is_down, index // DOWN_ITEMS, index // UP_ITEMS).to(gl.int32)
+    position = gl.where(is_down, index % DOWN_ITEMS, index % UP_ITEMS).to(gl.int32)
 
     expert = count_bits(ballot(schedule.tiles_end <= tile))
     earlier = (tile - schedule.tiles_end + (schedule.routes + plan.tile - 1) // plan.tile) * plan.tile
-    first_route = from_lane(schedule.first_route + earlier, expert)
+    first_rank, first_route = from_lane(earlier, expert), from_lane(schedule.first_route + earlier, expert)
     routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
     bands = gl.where(is_down, plan.down_bands, plan.up_bands)
-    k_parts = gl.where(is_down, WARPGROUPS // plan.down_bands, WARPGROUPS // plan.up_bands)
+    k_parts = gl.where(is_down, CONSUMER_WARPS // plan.down_bands, CONSUMER_WARPS // plan.up_bands)
     depth = gl.where(is_down, plan.inner, plan.hidden)
-    steps = depth * bands // (UNIT_DEPTH * WARPGROUPS)
-    return Item(is_down, expert, tile, first_route, routes, position * bands, bands, k_parts, depth, steps)
-
-
-@gluon.jit
-def share_of(warpgroup: gl.tensor, item: Item) -> tuple[gl.tensor, gl.tensor]:
-    """A warpgroup's band, and which unit of each step it takes."""
-    return item.first_band + (warpgroup & item.bands - 1), warpgroup >> (item.bands >> 1)
+    steps = hidden_from_compiler(depth * bands // (UNIT_DEPTH * CONSUMER_WARPS))
+    return Item(is_down, expert, tile, first_rank, first_route, routes, position * bands, bands, k_parts, depth, steps)
 
 
 @gluon.jit
@@ -1584,21 +2508,31 @@ def await_ticket(tickets: Ring, plan: StreamPlan) -> gl.tensor:
 
 
 @gluon.jit
-def load_token_ids(token: gl.tensor, buffers: StreamBuffers) -> gl.tensor:
-    is_route = (token < buffers.tokens) & (lane_index() < TOP_K)
-    return load_global(buffers.routes.ids + token * TOP_K + lane_index(), is_route, (-1,))[0]
+def _token_mask(expert: gl.tensor, WORD: gl.constexpr, plan: StreamPlan) -> gl.tensor:
+    return load_shared(shared_base() + plan.masks + WORD * 128 + expert * 4, 1)[0]
 
 
 @gluon.jit
-def place_routes(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Placement:
-    local_lanes, expert = ballot((expert >= 0) & (expert < plan.experts)), expert & 31
-    rank = 0
+def tile_tokens(item: Item, columns: Registers, plan: StreamPlan) -> Registers:
+    """The tokens of these routes of the item's tile."""
+    tokens, column = shared_base() + plan.tile_tokens, -item.first_rank
+    for word in gl.static_range(plan.mask_words):
+        mask = _token_mask(item.expert, word, plan)
+        own = column + count_bits(mask & (1 << lane_index()) - 1)
+        is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < item.routes)
+        store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
+        column += count_bits(mask)
+    sync_warp()
+    return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
+
+
+@gluon.jit
+def sorted_route(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: StreamPlan) -> gl.tensor:
+    route = from_lane(schedule.first_route, expert)
     for word in gl.static_range(plan.mask_words):
         earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        rank += count_bits(load_shared(shared_base() + plan.masks + word * 128 + expert * 4, 1)[0] & earlier_tokens)
-    column = rank % plan.tile
-    routes = gl.minimum(from_lane(schedule.routes, expert) - (rank - column), plan.tile)
-    return Placement(local_lanes, from_lane(schedule.first_route, expert) + rank - column, routes, column)
+        route += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
+    return route
 
 
 # ==== muse_kernels.moe.stream.helpers ====
@@ -1606,7 +2540,10 @@ def place_routes(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: 
 #
 # Weights and activations have a warp each, because weights depend on nothing and must keep flowing
 # while activations are awaited. The third warp makes finished work visible to other CTAs, which
-# takes a fence that would otherwise stall a whole warpgroup.
+# takes a fence that would otherwise stall the consumers.
+
+ALL_TILES = gl.constexpr(-1)
+
 
 @gluon.jit
 def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
@@ -1618,9 +2555,8 @@ def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
 @gluon.jit
 def _count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
     """The count before this warp's."""
-    return from_lane(
-        effect("@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;", ",l,b", (counter, lane_index() == 0)), 0
-    )
+    PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"
+    return from_lane(effect(PTX, ",l,b", (counter, lane_index() == 0)), 0)
 
 
 @gluon.jit
@@ -1633,30 +2569,26 @@ def _announce(ticket: gl.tensor, tickets: Ring, plan: StreamPlan) -> Ring:
 
 @gluon.jit
 def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: StreamPlan) -> Ring:
-    """Each of the first four lanes fetches for one warpgroup."""
-    warpgroup = lane_index()
-    band, k_part = share_of(warpgroup, item)
+    """A lane for each band."""
+    band, fetches, size = lane_index(), lane_index() < item.bands, item.k_parts * plan.unit_bytes
     matrix = gl.where(item.is_down, buffers.down.bands, buffers.gate_up.bands)
-    band += item.expert * gl.where(item.is_down, plan.hidden // BAND_ROWS, 2 * plan.inner // BAND_ROWS)
-    header = matrix + band.to(gl.int64) * (HEADER_BYTES + item.depth // UNIT_DEPTH * plan.unit_bytes)
-    unit, fetches = header + HEADER_BYTES + k_part * plan.unit_bytes, warpgroup < WARPGROUPS
+    first_band = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS + item.first_band
+    header = matrix + (first_band + band).to(gl.int64) * (HEADER_BYTES + item.steps * size)
     for step in range(item.steps):
+        keep_rolled()
         stage, filled = shared_base() + stages.slot * plan.stage_bytes, filled_barrier(stages)
         wait_emptied(stages)
-        arrive_expecting(filled, plan.unit_bytes + gl.where(step == 0, HEADER_BYTES, 0), fetches)
-        copy_to_shared(stage + warpgroup * plan.unit_bytes, unit, plan.unit_bytes, filled, fetches, plan.once)
+        arrive_expecting(filled, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
         if step == 0:
-            copy_to_shared(
-                stage + plan.headers + warpgroup * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once
-            )
-        unit += item.k_parts * plan.unit_bytes
+            copy_to_shared(stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once)
+        copy_to_shared(stage + band * size, header + HEADER_BYTES + step * size, size, filled, fetches, plan.once)
         stages = advanced(stages)
     return stages
 
 
 @gluon.jit
 def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Takes tickets until they run out. The first one past the end is announced too, and ends the other warps' loops."""
+    """Takes tickets until they run out. The first past the end is announced too, and ends the other warps."""
     stages, tickets = start_rings(plan)
     ticket = gl.program_id(0)
     tickets = _announce(ticket, tickets, plan)
@@ -1668,44 +2600,57 @@ def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
 
 
 @gluon.jit
-def _finished_units(item: Item, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
-    """A bit for each 256 of K whose activations are in memory and may be copied."""
-    counter = gl.where(
-        item.is_down, FINISHED + item.tile * FINISHED_PER_TILE + lane_index() % FINISHED_PER_TILE, GATHERED
-    )
-    due = gl.where(
-        item.is_down, 2 * UNIT_DEPTH // (BAND_ROWS * plan.up_bands), gl.minimum(buffers.tokens, gl.num_programs(0))
-    )
+def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
+    """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
+    PIECE_ITEMS: gl.constexpr = 2 * PIECE_CHANNELS // (BAND_ROWS * plan.up_bands)
+    is_piece = lane_index() < PIECES
+    counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
+    due = PIECE_ITEMS * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
-    effect("fence.proxy.async.global;", "", ())
-    return finished
+    sync_warp()
+    return gl.where(finished < 0, ALL_TILES, finished)
+
+
+@gluon.jit
+def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: Item) -> None:
+    """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
+    pitch = 2 * item.k_parts * UNIT_DEPTH + ROW_PADDING
+    target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
+    for first in range(0, item.k_parts * UNIT_DEPTH, PIECE_CHANNELS):
+        keep_rolled()
+        for i in gl.static_range(len(offsets)):
+            is_route, row = (
+                4 * i + (lane_index() >> 3) < item.routes,
+                source + (offsets[i] + first + (lane_index() & 7) * 8),
+            )
+            for line in gl.static_range(PIECE_CHANNELS // 64):
+                copy_granule(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
 
 
 @gluon.jit
 def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
     stages, tickets = start_rings(plan)
     schedule = read_schedule(plan)
-    ticket, finished = await_ticket(tickets, plan), 0
+    ticket, finished = gl.program_id(0), 0
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
-        source = gl.where(item.is_down, buffers.tiled_h, buffers.tiled_x) + item.first_route * item.depth
-        values, needed = item.k_parts * UNIT_DEPTH * item.routes, (1 << item.k_parts) - 1
-        finished = gl.where(item.is_down, 0, finished)
+        columns = [4 * i + (lane_index() >> 3) for i in indices((plan.tile + 3) // 4)]
+        if item.is_down:
+            source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+        else:
+            source, offsets = buffers.x, [token * plan.hidden for token in tile_tokens(item, columns, plan)]
+        pieces = item.k_parts * UNIT_DEPTH // PIECE_CHANNELS
+        needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
         for _ in range(item.steps):
+            keep_rolled()
             while finished & needed != needed:
-                finished = _finished_units(item, buffers, plan)
-            target, filled = shared_base() + stages.slot * plan.stage_bytes + plan.activations, filled_barrier(stages)
+                finished = _finished_pieces(item, schedule, buffers, plan)
             wait_emptied(stages)
-            arrive_expecting(filled, 2 * values, lane_index() == 0)
-            copy_to_shared(target, source, 2 * values, filled, lane_index() == 0, False)
-            source, needed, stages = source + values, needed << item.k_parts, advanced(stages)
+            _request_rows(shared_base() + stages.slot * plan.stage_bytes + plan.activations, source, offsets, item)
+            arrive_when_copied(filled_barrier(stages))
+            source, needed, stages = source + pieces * PIECE_CHANNELS, needed << pieces, advanced(stages)
         tickets = advanced(tickets)
         ticket = await_ticket(tickets, plan)
-
-
-@gluon.jit
-def _release_one(counter: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard & (lane_index() == 0)))
 
 
 @gluon.jit
@@ -1713,130 +2658,105 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Also, in the last CTA to leave, resets the counters for the next launch."""
     _, tickets = start_rings(plan)
     schedule = read_schedule(plan)
-    wait_barrier(shared_base() + plan.gathered_barrier, 0)
-    _release_one(buffers.counters + GATHERED, gl.program_id(0) < buffers.tokens)
     ticket = await_ticket(tickets, plan)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
-        unit = item.first_band * BAND_ROWS // (2 * UNIT_DEPTH)
+        piece = FINISHED + item.tile * PIECES + item.first_band * BAND_ROWS // (2 * PIECE_CHANNELS)
+        counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
         wait_barrier(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES, tickets.phase)
-        _release_one(buffers.counters + FINISHED + item.tile * FINISHED_PER_TILE + unit, ~item.is_down)
+        if ~item.is_down:
+            effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, lane_index() < 2))
         tickets = released(tickets)
         ticket = await_ticket(tickets, plan)
     if _count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
-        for word in range(4 * lane_index(), FINISHED + schedule.tiles * FINISHED_PER_TILE, 128):
+        for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
+            keep_rolled()
             store_global(buffers.counters + word, (0, 0, 0, 0), True)
 
 
-# ==== muse_kernels.hopper.wgmma ====
-# Warpgroup matrix products with the A operand in registers.
+# ==== muse_kernels.hopper.mma ====
+# A warp's 16 x 8 x 16 matrix product.
 #
-# Lane 4g + t of warp w holds, of each 16 columns of A, four registers of two elements:
-# row 16w + g then row 16w + g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9.
-# Of each 8 columns of the result it holds four values: those two rows, at columns 2t and 2t + 1.
-
-@gluon.jit
-def core_matrix_descriptor(address: gl.tensor, k_pitch: gl.tensor) -> gl.tensor:
-    """The low word that describes an unswizzled B operand.
-
-    Eight values along K make a granule of 16 bytes. The granules of consecutive columns are adjacent,
-    and a column's next granule lies `k_pitch` granules on. Adding n to the word moves n granules.
-    """
-    return (address >> 4 & 0x3FFF) | k_pitch << 16
-
+# Lane 4g + t holds, two elements to a register:
+#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
+#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
+# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
 
 @gluon.constexpr_function
-def _products_ptx(sums: int, steps: int) -> str:
-    a, descriptor, stride = sums, sums + 4 * steps, sums + 4 * steps + 1
-    lines = [".reg .b32 low; .reg .b64 b; wgmma.fence.sync.aligned;"]
-    for step in range(steps):
-        lines.append(
-            f"mad.lo.s32 low, ${stride}, {step}, ${descriptor}; mov.b64 b, {{low, 8}};"
-            f"wgmma.mma_async.sync.aligned.m64n{2 * sums}k16.f32.bf16.bf16"
-            f" {operand_list(0, sums)}, {operand_list(a + 4 * step, 4)}, b, 1, 1, 1, 0;"
-        )
-    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
+def _product_ptx(element: str) -> str:
+    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
 
 
 @gluon.jit
-def add_products(sums: Registers, a: Registers, descriptor: gl.tensor, stride: gl.tensor) -> Registers:
-    """`sums + A @ B` in BF16, waited for. `stride` is added to the descriptor for every 16 of K."""
-    CONSTRAINTS: gl.constexpr = "=f," * len(sums) + "r," * len(a) + "r,r" + tied_operands(len(sums))
-    PTX: gl.constexpr = _products_ptx(len(sums), len(a) // 4)
-    return gl.inline_asm_elementwise(
-        PTX, CONSTRAINTS, a + (descriptor, stride) + sums, (gl.float32,) * len(sums), False, 1
-    )
+def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + sums
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
 
 
 # ==== muse_kernels.moe.stream.products ====
 # The consumers' work on one item: decode, multiply, and store the activations or the expert's output.
+#
+# A warp takes one unit of every stage. Its sums are a list over groups of eight routes and the
+# band's two strips, each with the four values of one MMA. The warps that share a band add theirs
+# at the end.
 
 @gluon.jit
-def _add_unit(
-    sums: Registers, unit: gl.tensor, activations: gl.tensor, routes: gl.tensor, bases: gl.tensor, plan: StreamPlan
+def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
+    """`rows` are this lane's activations in each group."""
+    scales = load_scales(unit, bases, plan.scale_bytes)
+    for half in gl.static_range(2):
+        codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
+        for pair in gl.static_range(2):
+            words = [[codes[strip][2 * pair + word] for word in indices(2)] for strip in indices(2)]
+            a = [[decode_word(word, scales[2 * half + strip]) for word in words[strip]] for strip in indices(2)]
+            added: Registers = ()
+            for group in gl.static_range(len(rows)):
+                b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
+                firsts = [add_product(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
+                added += [add_product(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
+            sums = added
+    return sums
+
+
+@gluon.jit
+def _add_k_parts(
+    sums: Registers, stage: gl.tensor, band: gl.tensor, k_part: gl.tensor, item: Item, tickets: Ring, plan: StreamPlan
 ) -> Registers:
-    thread = thread_index() & 127
-    scales = load_scales(unit, thread, bases, plan.scale_bytes)
-    quarters = [load_shared(unit + (quarter * 128 + thread) * 16, 4) for quarter in indices(4)]
-    # The pitch is the tile's true width. Columns past it read the next granule's values, and are never stored.
-    descriptor = core_matrix_descriptor(activations, routes)
-    for first in gl.static_range(0, 4, plan.burst):
-        weights = ()
-        for word in gl.static_range(4 * plan.burst):
-            weights += decode_word(quarters[first + word // 4][word % 4], scales[first + word // 4])
-        sums = add_products(sums, weights, descriptor + first * 8 * routes, 2 * routes)
+    """The whole sums, in each band's first warp. The others' pass through the item's last stage."""
+    if len(sums) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
+        pitch, first = plan.unit_bytes, band * item.k_parts + 1
+    else:
+        pitch, first = len(sums) * 512, band * (item.k_parts - 1)
+        sync_threads(CONSUMER_BARRIER, CONSUMERS)
+    parts = stage + first * pitch + lane_index() * 16
+    summed = shared_base() + plan.summed_barriers + tickets.slot * BARRIER_BYTES
+    for i in gl.static_range(len(sums)):
+        store_shared(parts + (k_part - 1) * pitch + i * 512, [as_word(value) for value in sums[i]], k_part > 0)
+    publish_to_async_units()
+    arrive_as_warp(summed)
+    if k_part == 0:
+        wait_barrier(summed, tickets.phase)
+        for part in range(hidden_from_compiler(item.k_parts - 1)):
+            keep_rolled()
+            others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(sums))]
+            sums = [[sums[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(sums))]
     return sums
 
 
 @gluon.jit
-def _add_k_parts(sums: Registers, item: Item, plan: StreamPlan) -> Registers:
-    """The whole sums, in the warpgroups that took the first unit of each step."""
-    owners = item.bands * 128
-    own = shared_base() + plan.partial_sums + thread_index() * 16
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)  # the previous item's have been read
-    for i in gl.static_range(len(sums) // 4):
-        words = [as_word(sums[4 * i + j]) for j in indices(4)]
-        store_shared(own + (i * (CONSUMERS - owners) - owners) * 16, words, thread_index() >= owners)
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)
-    if thread_index() < owners:
-        for part in range(item.k_parts - 1):
-            others = ()
-            for i in gl.static_range(len(sums) // 4):
-                others += load_shared(own + (i * (CONSUMERS - owners) + part * owners) * 16, 4)
-            sums = [sums[i] + as_float(others[i]) for i in indices(len(sums))]
-    return sums
-
-
-@gluon.jit
-def _store_activations(
-    sums: Registers, factor: gl.tensor, item: Item, strip: gl.tensor, buffers: StreamBuffers, plan: StreamPlan
+def _store_route(
+    rows: Registers, column: gl.tensor, band: gl.tensor, item: Item, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
-    """A warp's 16 rows are 8 gate rows and their up rows, which give one granule of each route."""
-    first_column = 2 * (lane_index() & 3)
-    granules = (
-        buffers.tiled_h + item.first_route * plan.inner + (strip * item.routes + first_column) * 8 + (lane_index() >> 2)
-    )
-    for i in gl.static_range(len(sums) // 2):
-        gate, up = sums[i // 2 * 4 + i % 2] * factor, sums[i // 2 * 4 + i % 2 + 2] * factor
-        activation = pack_bf16(gl.fdiv(gate * up, 1 + gl.exp(-gate)), 0.0)
-        is_route = first_column + (i // 2 * 8 + i % 2) < item.routes
-        effect("@$3 st.global.b16 [$1], $2;", ",l,r,b", (granules + (i // 2 * 8 + i % 2) * 8, activation, is_route))
-
-
-@gluon.jit
-def _post_outputs(
-    sums: Registers, factor: gl.tensor, item: Item, strip: gl.tensor, buffers: StreamBuffers, plan: StreamPlan
-) -> None:
-    """A thread's two rows are adjacent channels, which make one word of the mailbox."""
-    first_column = 2 * (lane_index() & 3)
-    slots = buffers.y + (item.first_route + first_column) * (plan.hidden // 2) + strip * 8 + (lane_index() >> 2)
-    for i in gl.static_range(len(sums) // 2):
-        word = pack_bf16(sums[i // 2 * 4 + i % 2] * factor, sums[i // 2 * 4 + i % 2 + 2] * factor)
-        slot, is_route = (
-            slots + (i // 2 * 8 + i % 2) * (plan.hidden // 2),
-            first_column + (i // 2 * 8 + i % 2) < item.routes,
-        )
-        store_global(slot, (gl.where(word == 0, NEGATIVE_ZERO, word),), is_route, "st.relaxed.gpu.global")
+    """A lane's four rows are two adjacent channels' gate and up, or four adjacent channels of the output."""
+    route, lane_rows = item.first_route + column, band * BAND_ROWS + (lane_index() >> 2) * 4
+    if item.is_down:
+        words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
+        post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
+    else:
+        word = pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
+        store_global(buffers.h + (route * plan.inner + (lane_rows >> 1)), (word,), column < item.routes)
 
 
 @gluon.jit
@@ -1845,98 +2765,64 @@ def _multiply(
     factor: gl.tensor,
     warp: gl.tensor,
     stages: Ring,
+    tickets: Ring,
     buffers: StreamBuffers,
     plan: StreamPlan,
-    WIDTH: gl.constexpr,
+    GROUPS: gl.constexpr,
 ) -> Ring:
-    band, k_part = share_of(warp >> 2, item)
-    header = plan.headers + (warp >> 2) * HEADER_BYTES + (thread_index() & 127) // 4 * 4
-    unit, activations = (warp >> 2) * plan.unit_bytes, plan.activations + k_part * UNIT_DEPTH * 2 * item.routes
+    band, k_part = warp & item.bands - 1, warp >> highest_bit(item.bands)
+    unit = (band * item.k_parts + k_part) * plan.unit_bytes
+    # Lanes past the tile's last route read that route again, and what they sum is never stored.
+    columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
+    within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
+    rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
+
     wait_filled(stages)
-    bases = load_shared(shared_base() + stages.slot * plan.stage_bytes + header, 1)[0]
-    sums = zero_registers(WIDTH // 2)
-    for _ in range(item.steps):
+    stage = shared_base() + stages.slot * plan.stage_bytes
+    bases = load_bases(stage + plan.headers + band * HEADER_BYTES)
+    sums = [zero_registers(4) for _ in indices(2 * GROUPS)]
+    for step in range(item.steps):
+        keep_rolled()
         stage = shared_base() + stages.slot * plan.stage_bytes
-        wait_filled(stages)
-        sums = _add_unit(sums, stage + unit, stage + activations, item.routes, bases, plan)
-        stages = released(stages)
-    if item.k_parts > 1:
-        sums = _add_k_parts(sums, item, plan)
+        sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
+        if step < item.steps - 1:
+            stages = released(stages)
+            wait_filled(stages)
+    sums = _add_k_parts(sums, stage, band, k_part, item, tickets, plan)
+    stages = released(stages)
+
     if k_part == 0:
-        strip = band * (BAND_ROWS // 16) + (warp & 3)
-        if item.is_down:
-            _post_outputs(sums, factor, item, strip, buffers, plan)
-        else:
-            _store_activations(sums, factor, item, strip, buffers, plan)
+        for i in gl.static_range(2 * GROUPS):
+            products = [sums[i // 2 * 2 + row // 2][row % 2 * 2 + i % 2] * factor for row in indices(4)]
+            _store_route(
+                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_band + band, item, buffers, plan
+            )
     return stages
 
 
 @gluon.jit
 def multiply_item(
-    item: Item, factor: gl.tensor, warp: gl.tensor, stages: Ring, buffers: StreamBuffers, plan: StreamPlan
+    item: Item,
+    factor: gl.tensor,
+    warp: gl.tensor,
+    stages: Ring,
+    tickets: Ring,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
 ) -> Ring:
-    """With the narrowest MMA that holds the tile."""
-    if plan.tile <= plan.least_width or item.routes <= plan.least_width:
-        stages = _multiply(item, factor, warp, stages, buffers, plan, plan.least_width)
-    else:
-        stages = _multiply(item, factor, warp, stages, buffers, plan, plan.tile)
+    """With as few MMAs as hold the tile."""
+    for groups in gl.static_range(1, (plan.tile + 7) // 8 + 1):
+        if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:
+            stages = _multiply(item, factor, warp, stages, tickets, buffers, plan, groups)
     return stages
 
 
 # ==== muse_kernels.moe.stream.tokens ====
-# The consumers' work on whole tokens: laying inputs out before the products, and finishing outputs after them.
-#
-# A token's row is shared out eight channels to a thread.
-
-@gluon.jit
-def _has_channels(plan: StreamPlan) -> gl.tensor:
-    return thread_index() % CONSUMERS < plan.hidden // 8
-
-
-@gluon.jit
-def load_token(token: gl.tensor, buffers: StreamBuffers, plan: StreamPlan) -> tuple[gl.tensor, Registers]:
-    """The token's experts, and this thread's granule of it in operand order."""
-    pairs = buffers.x + token * plan.hidden + (thread_index() >> 3) * 64 + (thread_index() & 7) * 2
-    exists = (token < buffers.tokens) & _has_channels(plan)
-    return load_token_ids(token, buffers), [load_global(pairs + 16 * block, exists, (0,))[0] for block in indices(4)]
-
-
-@gluon.jit
-def gather_tokens(
-    ids: gl.tensor, granule: Registers, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
-) -> None:
-    """Copies this CTA's tokens into their experts' tiles. The first token has been loaded already."""
-    for token in range(gl.program_id(0), buffers.tokens, gl.num_programs(0)):
-        next_ids, next_granule = load_token(token + gl.num_programs(0), buffers, plan)
-        placed = place_routes(token, ids, schedule, plan)
-        start, lanes = placed.first_route * plan.hidden + placed.column * 8, placed.local_lanes
-        while lanes != 0:
-            lane = highest_bit(lanes)
-            target = buffers.tiled_x + from_lane(start, lane) + thread_index() * from_lane(placed.routes, lane) * 8
-            store_global(target, granule, _has_channels(plan))
-            lanes ^= 1 << lane
-        ids, granule = next_ids, next_granule
-
-
-@gluon.jit
-def _collect_rows(slots: Registers, wanted: Registers) -> tuple[Registers, ...]:
-    """Waits for four words from each of these mailboxes, and clears them. Unwanted rows come back as zeros."""
-    rows = [[gl.to_tensor(0) for _ in indices(4)] for _ in slots]
-    is_waiting = True
-    while is_waiting:
-        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
-        is_missing = False
-        for i in gl.static_range(len(slots)):
-            is_missing |= wanted[i] & ((rows[i][0] == 0) | (rows[i][1] == 0) | (rows[i][2] == 0) | (rows[i][3] == 0))
-        is_waiting = ballot(is_missing) != 0
-    for i in gl.static_range(len(slots)):
-        store_global(slots[i], (0, 0, 0, 0), wanted[i])
-    return rows
-
+# The last step: a token's post-norm and weighted sum, with its row shared out eight channels to a thread.
 
 @gluon.jit
 def _sum_over_cta(values: Registers, plan: StreamPlan) -> Registers:
-    warp_sums = shared_base() + plan.partial_sums
+    warp_sums = shared_base() + plan.warp_sums
     values = [sum_over_lanes(value, 5) for value in values]
     sync_threads(CONSUMER_BARRIER, CONSUMERS)  # the previous sums have been read
     for i in gl.static_range(len(values)):
@@ -1951,40 +2837,32 @@ def _sum_over_cta(values: Registers, plan: StreamPlan) -> Registers:
 
 
 @gluon.jit
-def _gained(words: Registers, gains: Registers) -> tuple[Registers, gl.tensor]:
-    """The row's channels times the gain, and the sum of their squares."""
-    y = unpack_bf16(words)
-    z, squares = [y[c] * as_float(gains[c]) for c in indices(8)], 0.0
-    for c in gl.static_range(8):
-        squares += z[c] * z[c]
-    return z, squares
-
-
-@gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
     """The post-norm and the weighted sum, always from the token's last slot to its first."""
-    channel, has_channels = thread_index() * 8, _has_channels(plan)
-    ids = load_token_ids(token, buffers)
+    channel = thread_index() * 8
+    has_channels = channel < plan.hidden
+    expert = load_global(buffers.routes.ids + token * TOP_K + lane_index(), lane_index() < TOP_K, (-1,))[0]
     weight = load_global(buffers.routes.weights + token * TOP_K + lane_index(), lane_index() < TOP_K, (0,))[0]
     gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
     gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
-    placed = place_routes(token, ids, schedule, plan)
-    waiting, total = placed.local_lanes, zero_registers(8)
+    route = sorted_route(token, expert & 31, schedule, plan)
+    waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
     while waiting != 0:
-        slots, wanted, weights = (), (), ()
+        lanes: Registers = ()
         for _ in gl.static_range(plan.finish_routes):
-            lane = highest_bit(waiting) & 31
-            slots += (
-                buffers.y + from_lane(placed.first_route + placed.column, lane) * (plan.hidden // 2) + channel // 2,
-            )
-            wanted += ((waiting != 0) & has_channels,)
-            weights += (as_float(from_lane(weight, lane)),)
-            waiting &= ~(1 << lane)
-        rows = [_gained(words, gains) for words in _collect_rows(slots, wanted)]
-        squares = _sum_over_cta([row[1] for row in rows], plan)
+            lane = highest_bit(waiting)
+            lanes += (lane,)
+            waiting &= ~(1 << (lane & 31))
+        slots = [buffers.y + from_lane(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
+        wanted = [(lane >= 0) & has_channels for lane in lanes]
+        rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
+        rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
+        squares = _sum_over_cta([sum_of_squares(row) for row in rows], plan)
         for i in gl.static_range(plan.finish_routes):
-            factor = weights[i] * gl.rsqrt(squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON)
-            total = [total[c] + factor * rows[i][0][c] for c in indices(8)]
+            factor = as_float(from_lane(weight, lanes[i])) * gl.rsqrt(
+                squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON
+            )
+            total = [total[c] + factor * rows[i][c] for c in indices(8)]
     words = [pack_bf16(total[2 * pair], total[2 * pair + 1]) for pair in indices(4)]
     store_global(buffers.out + token * plan.hidden + channel, words, has_channels)
 
@@ -1994,7 +2872,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
 #
 # The time is one read of the active experts' weights, so everything else is arranged to happen
 # while that stream runs. CTAs draw items from a queue. One warp requests an item's weights into a
-# ring; sixteen warps decode them in registers, straight into wgmma's A operand. Down items follow
+# ring; sixteen warps decode them in registers, straight into the MMA's A operand. Down items follow
 # gate-and-up items in the same queue, so their weights arrive while their inputs are still being
 # made. CTAs that find the queue empty finish the tokens.
 
@@ -2004,10 +2882,11 @@ MOST_STREAM_TOKENS = 512  # in one launch
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
-    1: StreamTiling(1, 1, 1, stages=3),
-    8: StreamTiling(8, 2, 1),
-    32: StreamTiling(16, 2, 2),
-    MOST_STREAM_TOKENS: StreamTiling(32, 4, 4, interleaved=True),
+    1: StreamTiling(1, 2, 2, finish_routes=3, once=False),
+    8: StreamTiling(8, 4, 2),
+    16: StreamTiling(16, 4, 4),
+    32: StreamTiling(16, 4, 4, stages=4),
+    MOST_STREAM_TOKENS: StreamTiling(32, 8, 8, stages=4),
 }
 
 
@@ -2023,18 +2902,14 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: to
     """None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
     up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
-    if not (
-        hidden in STREAM_WIDTHS
-        and inner in STREAM_WIDTHS
-        and experts <= MOST_STREAM_EXPERTS
-        and up_bytes
-        and down_bytes
-    ):
+    fits = hidden in STREAM_WIDTHS and inner in STREAM_WIDTHS and experts <= MOST_STREAM_EXPERTS
+    if not (fits and up_bytes and down_bytes):
         return None
-    # A thread owns rows g and g + 8: a gate row and its up row, or two adjacent output channels.
-    channels = operand_order(inner, gain.device).view(-1, 8)
-    up_rows = torch.stack([channels, channels + inner], dim=1).flatten()
-    down_rows = torch.arange(hidden, device=gain.device).view(-1, 8, 2).transpose(1, 2).flatten()
+    # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
+    # rows, or four adjacent output channels, so that it can store whole words.
+    channels = torch.arange(inner, device=gain.device).view(-1, 8, 2).transpose(1, 2)
+    up_rows = torch.stack([channels, channels + inner], dim=2).flatten()
+    down_rows = torch.arange(hidden, device=gain.device).view(-1, 8, 4).transpose(1, 2).flatten()
     scale_bytes = max(up_bytes, down_bytes)
     return StreamExperts(
         pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), gain, inner, scale_bytes
@@ -2042,23 +2917,19 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: to
 
 
 @gluon.jit
-def _consume(
-    ids: Registers, token_ids: gl.tensor, granule: Registers, buffers: StreamBuffers, plan: StreamPlan
-) -> None:
+def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     warp, is_expert = warp_index(), lane_index() < plan.experts
     up_factors = load_global(buffers.gate_up.factors + lane_index(), is_expert, (0,))[0]
     down_factors = load_global(buffers.down.factors + lane_index(), is_expert, (0,))[0]
     mark_routes(ids, plan)
     schedule = read_schedule(plan)
-    gather_tokens(token_ids, granule, schedule, buffers, plan)
-    arrive_as_warp(shared_base() + plan.gathered_barrier)
 
     stages, tickets = start_rings(plan)
     ticket = await_ticket(tickets, plan)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
         factor = as_float(from_lane(gl.where(item.is_down, down_factors, up_factors), item.expert))
-        stages = multiply_item(item, factor, warp, stages, buffers, plan)
+        stages = multiply_item(item, factor, warp, stages, tickets, buffers, plan)
         arrive_as_warp(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES)
         tickets = advanced(tickets)
         ticket = await_ticket(tickets, plan)
@@ -2073,11 +2944,10 @@ def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     stages, tickets = start_rings(plan)
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    init_ring(stages, thread, WARPGROUPS + 1, CONSUMER_WARPS)
+    init_ring(stages, thread, 1 + 32, CONSUMER_WARPS)  # filled by the weights' warp, and each lane of the activations'
     init_ring(tickets, thread - 32, 1, 1)
-    # The gathered barrier follows the stored ones.
-    is_ours = (thread >= 64) & (thread <= 64 + TICKET_SLOTS)
-    init_barrier(shared_base() + plan.stored_barriers + (thread - 64) * BARRIER_BYTES, CONSUMER_WARPS, is_ours)
+    summed_or_stored = shared_base() + plan.summed_barriers + (thread - 64) * BARRIER_BYTES
+    init_barrier(summed_or_stored, CONSUMER_WARPS, (thread >= 64) & (thread < 64 + 2 * TICKET_SLOTS))
     publish_to_async_units()
 
 
@@ -2087,10 +2957,9 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     _init_shared(plan)
     wait_for_inputs()
     ids = load_route_ids(buffers, plan)
-    token_ids, granule = load_token(gl.program_id(0), buffers, plan)
     gl.warp_specialize(
         [
-            (_consume, (ids, token_ids, granule, buffers, plan)),
+            (_consume, (ids, buffers, plan)),
             (fetch_weights, (buffers, plan)),
             (fetch_activations, (buffers, plan)),
             (signal_progress, (buffers, plan)),
@@ -2098,7 +2967,7 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
         [1, 1, 1],
         [64, 64, 64],
     )
-    shared._keep_alive()
+    keep_shared(shared)
 
 
 def _launch_stream(
@@ -2107,37 +2976,23 @@ def _launch_stream(
     (tokens, hidden), experts = x.shape, len(weights.down.bands)
     most_routes = tokens * TOP_K.value
     mailbox_words = most_routes * hidden // 2
-    counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * FINISHED_PER_TILE.value
+    counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
-    tiled_x, tiled_h = x.new_empty(most_routes, hidden), x.new_empty(most_routes, weights.inner)
-    buffers = StreamBuffers(
-        x,
-        routes,
-        weights.gate_up,
-        weights.down,
-        weights.gain,
-        tiled_x,
-        tiled_h,
-        scratch,
-        scratch[mailbox_words:],
-        out,
-        tokens,
-    )
+    h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
+    buffers = StreamBuffers(x, routes, weights.gate_up, weights.down, weights.gain, h, scratch, counters, out, tokens)
     plan = plan_stream(tokens, hidden, weights.inner, experts, weights.scale_bytes, tiling)
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
 
 
-def stream_experts(
-    x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling | None = None
-) -> torch.Tensor:
+def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
     """A token's experts must differ from one another."""
     if routes.ids.shape[1] != TOP_K.value:
         raise ValueError(f"the streaming experts take {TOP_K.value} routes for each token, not {routes.ids.shape[1]}")
     out = torch.empty_like(x)
     for first in range(0, len(x), MOST_STREAM_TOKENS):
         part = slice(first, first + MOST_STREAM_TOKENS)
-        chosen = tiling or next(tiling for most, tiling in STREAM_TILINGS.items() if len(x[part]) <= most)
-        _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], chosen)
+        tiling = next(tiling for most, tiling in STREAM_TILINGS.items() if len(x[part]) <= most)
+        _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], tiling)
     return out
 
 
@@ -2161,12 +3016,125 @@ def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) ->
     return general_experts(x, routes, weights)
 
 
+# ==== muse_kernels.projections.blocks ====
+# How the skinny kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
+#
+# A block is a strip of 16 rows by 64 of K, stored as granules of 16 bytes for each lane. Lane
+# 4g + t has the strip's rows 2g and 2g + 1, which are the MMA's g and g + 8, and eight adjacent
+# channels of every 32. A plain block is four granules: the A operand of each MMA.
+#
+# A packed block is three: the weights' low bytes, and then four bits of each high byte, which are the
+# sign and the exponent's bits 3 to 1. The rest of the exponent is implied, because the matrix is
+# scaled by a power of two that brings nearly all weights into [2^-15, 2). The few others are
+# escapes, listed for each block and patched into the registers. Decoding is exact.
+
+STRIP_ROWS = gl.constexpr(16)
+BLOCK_DEPTH = gl.constexpr(64)
+ESCAPE_SLOTS = gl.constexpr(8)
+WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
+LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
+LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
+IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its lane, its register and its half
+
+
+class Blocks(NamedTuple):
+    words: torch.Tensor  # int32 [strips, K / 64, granules, 32 lanes, 4]
+    escapes: torch.Tensor  # int32 [strips, K / 64, slots]; unused if the blocks are plain
+    factor: float  # undoes the scaling
+
+
+def in_lane_order(rows: torch.Tensor) -> torch.Tensor:
+    """`[n, k]` -> `[strips, blocks, 32 lanes, 32]`, in the order of a lane's registers."""
+    n, k = rows.shape
+    # strip, g, row half, block, K half, t, MMA, column half, element
+    return (
+        rows.view(n // 16, 8, 2, k // 64, 2, 4, 2, 2, 2)
+        .permute(0, 3, 1, 5, 4, 6, 7, 2, 8)
+        .reshape(n // 16, k // 64, 32, 32)
+    )
+
+
+def _as_granules(lane_bytes: torch.Tensor) -> torch.Tensor:
+    return lane_bytes.contiguous().view(torch.int32).unflatten(3, (-1, 4)).transpose(2, 3).contiguous()
+
+
+def plain_blocks(rows: torch.Tensor) -> Blocks:
+    words = _as_granules(in_lane_order(rows))
+    return Blocks(words, words.new_zeros(ESCAPE_SLOTS.value), 1.0)
+
+
+def _best_shift(rows: torch.Tensor) -> int:
+    """What to add to the exponents so that the most fall inside the window."""
+    counts = torch.bincount((rows.view(torch.int16).int() >> 7 & 0xFF).flatten(), minlength=256)
+    return FIRST_EXPONENT - int(counts.unfold(0, WINDOW_EXPONENTS, 1).sum(dim=1).argmax())
+
+
+def packed_blocks(rows: torch.Tensor) -> Blocks | None:
+    """None if a block has too many escapes, or if the weights do not survive scaling."""
+    shift = max(-LARGEST_SHIFT, min(_best_shift(rows), LARGEST_SHIFT))
+    scaled = rows * 2.0**shift
+    if not torch.equal((scaled * 2.0**-shift).view(torch.int16), rows.view(torch.int16)):
+        return None
+    if scaled.nan_to_num(0, 0, 0).abs().max() > LARGEST_SCALED_WEIGHT:
+        return None
+    bits = in_lane_order(scaled).view(torch.int16).int() & 0xFFFF
+    is_escape = (bits >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(2)
+    if is_escape.sum(dim=2).max() > ESCAPE_SLOTS.value:
+        return None
+    is_used, place = is_escape.to(torch.uint8).topk(ESCAPE_SLOTS.value)
+    escapes = (bits.flatten(2).gather(2, place) << 16 | IS_ESCAPE | place.int()) * is_used
+
+    # Of every eight weights, the first four's bits stay in place and the others' are rotated by half a byte.
+    first, second = (bits >> 8 & 0x87).unflatten(3, (4, 2, 4)).unbind(4)
+    nibbles = (first | second >> 4 | second.roll(-1, dims=4) << 4 & 0xFF).flatten(3)
+    return Blocks(_as_granules(torch.cat([bits & 0xFF, nibbles], dim=3).to(torch.uint8)), escapes, 2.0**-shift)
+
+
+@gluon.jit
+def _select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
+
+
+@gluon.jit
+def decode_block(words: Registers) -> Registers:
+    """A lane's twelve words of a packed block -> its four A operands, but for the escapes."""
+    nibbles = [words[8 + i] for i in indices(4)]
+    rotated = [integer_op("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
+    highs = [(rotated if i % 2 else nibbles)[i // 2] for i in indices(8)]
+    highs = [integer_op("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
+    return [_select_bytes(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
+
+
+@gluon.jit
+def with_escapes(blocks: Registers, own_slot: gl.tensor) -> Registers:
+    """Patches up to four decoded blocks. The lanes hold their slots, in order."""
+    pending = ballot((own_slot != 0) & (lane_index() < len(blocks) * ESCAPE_SLOTS))
+    while pending != 0:
+        keep_rolled()
+        slot = highest_bit(pending)
+        escape = from_lane(own_slot, slot)
+        register = gl.where(escape >> 5 & 31 == lane_index(), slot // ESCAPE_SLOTS * 16 + (escape >> 1 & 15), -1)
+        selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
+        blocks = [
+            [
+                gl.where(register == 16 * b + i, _select_bytes(blocks[b][i], escape, selector), blocks[b][i])
+                for i in indices(16)
+            ]
+            for b in indices(len(blocks))
+        ]
+        pending ^= 1 << slot
+    return blocks
+
+
 # ==== muse_kernels.projections.general ====
 # out = x @ W.T for any shape, in plain Triton.
 #
 # With few tokens the weights dominate the time, so they are the MMA's wide operand and each program
 # streams a band of their rows once. Where there are too few bands to fill the GPU, K is split as
-# well, and the last split adds the others' sums in a fixed order.
+# well, and a second launch adds the splits' sums in a fixed order.
+
+SUMMED_AT_ONCE = 4096
+
 
 class LinearTiling(NamedTuple):
     rows: int  # of the weights, in a band; any number, so that the bands can match the SM count
@@ -2175,7 +3143,6 @@ class LinearTiling(NamedTuple):
     stages: int  # enough bytes in flight to cover DRAM latency
     warps: int = 4
     splits: int = 1
-    warp_splits: int = 1  # a band too narrow to share out by rows gives each warp its own part of every step
 
 
 @triton.jit
@@ -2187,19 +3154,12 @@ def _band_product(
     K: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLITS: tl.constexpr,
-    WARP_SPLITS: tl.constexpr,
 ) -> tl.tensor:
     """This split's share of `[rows, tokens]`."""
     STEPS: tl.constexpr = (K + SPLITS * DEPTH - 1) // (SPLITS * DEPTH)
     k = tl.program_id(2) * STEPS * DEPTH + tl.arange(0, DEPTH)
-    if WARP_SPLITS == 1:
-        weight_k, token_k = k[None, :], k[:, None]
-        total = tl.zeros([has_row.shape[0], has_token.shape[0]], tl.float32)
-    else:
-        k = tl.program_id(2) * STEPS * DEPTH + tl.arange(0, WARP_SPLITS)[:, None] * (DEPTH // WARP_SPLITS)
-        k += tl.arange(0, DEPTH // WARP_SPLITS)[None, :]
-        weight_k, token_k = k[:, None, :], k[:, :, None]
-        total = tl.zeros([WARP_SPLITS, has_row.shape[0], has_token.shape[0]], tl.float32)
+    weight_k, token_k = k[None, :], k[:, None]
+    total = tl.zeros([has_row.shape[0], has_token.shape[0]], tl.float32)
     for step in range(STEPS):
         weight_mask, token_mask = has_row[:, None], has_token[None, :]
         if STEPS * DEPTH * SPLITS != K:
@@ -2207,24 +3167,6 @@ def _band_product(
             token_mask &= token_k + step * DEPTH < K
         weights = tl.load(weight_rows[:, None] + weight_k + step * DEPTH, weight_mask, 0.0)
         total = tl.dot(weights, tl.load(token_rows[None, :] + token_k + step * DEPTH, token_mask, 0.0), total)
-    if WARP_SPLITS > 1:
-        total = tl.sum(total, 0)
-    return total
-
-
-@triton.jit
-def _add_other_splits(total: tl.tensor, mailbox: tl.tensor, mask: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
-    """The whole sum in the last split. The others post theirs."""
-    HEIGHT: tl.constexpr = total.shape[0]
-    WIDTH: tl.constexpr = total.shape[1]
-    tile = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    slots = mailbox + tile * SPLITS * HEIGHT * WIDTH + tl.arange(0, HEIGHT)[:, None] * WIDTH + tl.arange(0, WIDTH)
-    if tl.program_id(2) < SPLITS - 1:
-        post(slots + tl.program_id(2) * HEIGHT * WIDTH, total.to(tl.int32, bitcast=True), mask)
-    else:
-        split = tl.arange(0, padded(SPLITS - 1))[:, None, None]
-        words = collect(slots + split * HEIGHT * WIDTH, mask & (split < SPLITS - 1))
-        total += tl.sum(words.to(tl.float32, bitcast=True), 0)
     return total
 
 
@@ -2233,7 +3175,6 @@ def _linear_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    mailbox: tl.tensor,
     tokens: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -2242,7 +3183,6 @@ def _linear_kernel(
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
     SPLITS: tl.constexpr,
-    WARP_SPLITS: tl.constexpr,
 ) -> None:
     BAND: tl.constexpr = padded(ROWS)
     row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
@@ -2250,16 +3190,23 @@ def _linear_kernel(
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     wait_for_inputs()
     weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
-    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH, SPLITS, WARP_SPLITS)
+    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH, SPLITS)
     if PARTS > 1:
         total = tl.sum(total.reshape(BAND // PARTS, PARTS, TOKENS), 1)
 
     column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, BAND // PARTS)
     has_column = (tl.arange(0, BAND // PARTS) < ROWS // PARTS) & (column < N)
-    if SPLITS > 1:
-        total = _add_other_splits(total, mailbox, has_column[:, None], SPLITS)
-    if tl.program_id(2) == SPLITS - 1:
-        tl.store(out + token.to(tl.int64)[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
+    out_row = tl.program_id(2).to(tl.int64) * tokens + token
+    tl.store(out + out_row[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
+
+
+@triton.jit
+def _add_splits_kernel(
+    sums: tl.tensor, out: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    at, split = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, padded(SPLITS))[:, None]
+    wait_for_inputs()
+    tl.store(out + at, tl.sum(tl.load(sums + split * size + at, (split < SPLITS) & (at < size), 0.0), 0), at < size)
 
 
 def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) -> torch.Tensor:
@@ -2267,85 +3214,317 @@ def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) 
     tokens, (n, parts, k) = len(x), weight.shape
     out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
     grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows), tiling.splits
-    tile_words = padded(tiling.rows) * tiling.tokens if tiling.splits > 1 else 0
-    mailbox = zeroed_scratch(grid[0] * grid[1] * grid[2] * tile_words, x.device)
+    sums = x.new_empty(tiling.splits, tokens, n, dtype=torch.float32) if tiling.splits > 1 else out
     _linear_kernel[grid](
-        *(x, weight, out, mailbox, tokens, n, k, parts),
-        *(tiling.rows, tiling.tokens, tiling.depth, tiling.splits, tiling.warp_splits),
+        *(x, weight, sums, tokens, n, k, parts),
+        *(tiling.rows, tiling.tokens, tiling.depth, tiling.splits),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         launch_pdl=True,
+    )
+    if tiling.splits > 1:
+        block = SUMMED_AT_ONCE // padded(tiling.splits)
+        _add_splits_kernel[(triton.cdiv(out.numel(), block),)](
+            sums, out, out.numel(), tiling.splits, block, launch_pdl=True
+        )
+    return out
+
+
+# ==== muse_kernels.projections.skinny ====
+# out = x @ W.T for up to 32 tokens.
+#
+# The time is one read of the weights. A CTA owns a band of strips and its warps take turns along K.
+# Each warp copies just the bytes that it will use into a ring of its own, so it never waits for
+# another. Where few bands would read too much of x between them, CTAs split K as well. Each
+# then adds up a share of the band's outputs, in a fixed order.
+
+GRANULE_BYTES = gl.constexpr(512)  # one for each lane of a warp
+SUMS_BARRIER = gl.constexpr(8)
+
+
+class SkinnyTiling(NamedTuple):
+    strips: int  # in a band, at most four
+    warps: int
+    stages: int
+    splits: int = 1
+    bulk: bool = False  # fetches whole blocks with the copy engine, which leaves the lanes free to fetch x
+
+
+class SkinnyPlan(NamedTuple):
+    n: gl.constexpr
+    k: gl.constexpr
+    parts: gl.constexpr
+    granules: gl.constexpr  # of a block: 3 if it is packed
+    groups: gl.constexpr  # of eight tokens
+    strips: gl.constexpr
+    warps: gl.constexpr
+    stages: gl.constexpr
+    splits: gl.constexpr
+    bulk: gl.constexpr
+    steps: gl.constexpr
+    prefetched_blocks: gl.constexpr  # of each strip, while the previous kernel is still running
+    # A warp's stage: its blocks, its tokens, its escapes and its barrier.
+    tokens_at: gl.constexpr
+    escapes_at: gl.constexpr
+    barrier_at: gl.constexpr
+    stage_bytes: gl.constexpr
+
+
+@gluon.jit
+def _prefetch_weights(weights: Blocks, plan: SkinnyPlan) -> None:
+    """A thread for each strip."""
+    strip, along_k = gl.program_id(0) * plan.strips + thread_index(), gl.program_id(1) * plan.steps * plan.warps
+    first = weights.words + (strip * (plan.k // BLOCK_DEPTH) + along_k) * plan.granules * 128
+    prefetch_bytes(first, plan.prefetched_blocks * plan.granules * GRANULE_BYTES, thread_index() < plan.strips)
+
+
+@gluon.jit
+def _request_step(
+    step: gl.tensor,
+    warp: gl.tensor,
+    stage: gl.tensor,
+    x: gl.tensor,
+    tokens: gl.tensor,
+    weights: Blocks,
+    plan: SkinnyPlan,
+) -> None:
+    BLOCKS: gl.constexpr = plan.k // BLOCK_DEPTH
+    lane, along_k = lane_index(), (gl.program_id(1) * plan.steps + step) * plan.warps + warp
+    if step < plan.steps:
+        channels = x + ((lane >> 2) * plan.k + along_k * BLOCK_DEPTH + (lane & 3) * 8)
+        for i in gl.static_range(2 * plan.groups):
+            target, is_token = stage + plan.tokens_at + i * GRANULE_BYTES + 16 * lane, i // 2 * 8 + (lane >> 2) < tokens
+            copy_granule(target, channels + (i // 2 * 8 * plan.k + i % 2 * 32), is_token)
+        block = gl.program_id(0) * plan.strips * BLOCKS + along_k
+        if plan.bulk:
+            BLOCK_BYTES: gl.constexpr = plan.granules * GRANULE_BYTES
+            sync_warp()
+            arrive_expecting(stage + plan.barrier_at, plan.strips * BLOCK_BYTES, lane == 0)
+            for strip in gl.static_range(plan.strips):
+                source = weights.words + (block + strip * BLOCKS) * (BLOCK_BYTES // 4)
+                copy_to_shared(
+                    stage + strip * BLOCK_BYTES, source, BLOCK_BYTES, stage + plan.barrier_at, lane == 0, True
+                )
+        else:
+            words = weights.words + (block * plan.granules * 128 + 4 * lane)
+            for i in gl.static_range(plan.strips * plan.granules):
+                source = words + (i // plan.granules * BLOCKS * plan.granules + i % plan.granules) * 128
+                copy_granule(stage + i * GRANULE_BYTES + 16 * lane, source, True)
+        if plan.granules == 3:
+            slot = weights.escapes + ((block + lane // ESCAPE_SLOTS * BLOCKS) * ESCAPE_SLOTS + lane % ESCAPE_SLOTS)
+            copy_word(stage + plan.escapes_at + 4 * lane, slot, lane < plan.strips * ESCAPE_SLOTS)
+    commit_copies()
+
+
+@gluon.jit
+def _add_step(sums: Registers, stage: gl.tensor, plan: SkinnyPlan) -> Registers:
+    own = stage + 16 * lane_index()
+    granules = [load_shared(own + i * GRANULE_BYTES, 4) for i in indices(plan.strips * plan.granules)]
+    a = [
+        [granules[s * plan.granules + i // 4][i % 4] for i in indices(4 * plan.granules)] for s in indices(plan.strips)
+    ]
+    b = [load_shared(own + plan.tokens_at + i * GRANULE_BYTES, 4) for i in indices(2 * plan.groups)]
+    if plan.granules == 3:
+        own_slot = load_shared(stage + plan.escapes_at + 4 * lane_index(), 1)[0]
+        a = with_escapes([decode_block(words) for words in a], own_slot)
+    for mma in gl.static_range(4):
+        operands = [[words[4 * mma + i] for i in indices(4)] for words in a]
+        pairs = [[b[2 * group + mma // 2][mma % 2 * 2 + i] for i in indices(2)] for group in indices(plan.groups)]
+        sums = [
+            add_product(
+                sums[i], operands[i // plan.groups], pairs[i % plan.groups][0], pairs[i % plan.groups][1], "bf16"
+            )
+            for i in indices(len(sums))
+        ]
+    return sums
+
+
+@gluon.jit
+def _cta_sums(item: gl.tensor, plan: SkinnyPlan) -> Registers:
+    """An item is one lane's share of one MMA's sums: two adjacent rows for two tokens."""
+    sums = zero_registers(4)
+    for warp in gl.static_range(plan.warps):
+        words = load_shared(shared_base() + warp * plan.stages * plan.stage_bytes + 16 * item, 4)
+        sums = [sums[i] + as_float(words[i]) for i in indices(4)]
+    return sums
+
+
+@gluon.jit
+def _first_token(item: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    return (item >> 5) % plan.groups * 8 + (item & 3) * 2
+
+
+@gluon.jit
+def _slot(item: gl.tensor, split: gl.tensor, mailbox: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    return mailbox + 4 * ((gl.program_id(0) * plan.splits + split) * (plan.strips * plan.groups * 32) + item)
+
+
+@gluon.jit
+def _finish(
+    item: gl.tensor, out: gl.tensor, mailbox: gl.tensor, tokens: gl.tensor, factor: gl.tensor, plan: SkinnyPlan
+) -> None:
+    token, sums = _first_token(item, plan), _cta_sums(item, plan)
+    if plan.splits > 1:
+        slots = [_slot(item, (gl.program_id(1) + 1 + i) % plan.splits, mailbox, plan) for i in indices(plan.splits - 1)]
+        others = collect_words(slots, [token < tokens for _ in slots], [4 for _ in slots])
+        for split in gl.static_range(plan.splits - 1):
+            sums = [sums[i] + as_float(others[split][i]) for i in indices(4)]
+    pair = (gl.program_id(0) * plan.strips + (item >> 5) // plan.groups) * 8 + (item >> 2 & 7)
+    for i in gl.static_range(2):
+        upper, lower = sums[i] * factor, sums[2 + i] * factor
+        word = pack_bf16(upper, lower) if plan.parts == 1 else as_word(upper + lower)
+        store_global(out + ((token + i) * plan.n + pair * (2 // plan.parts)), (word,), token + i < tokens)
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _skinny_kernel(
+    x: gl.tensor, tokens: gl.tensor, weights: Blocks, out: gl.tensor, mailbox: gl.tensor, plan: SkinnyPlan
+) -> None:
+    RING_BYTES: gl.constexpr = plan.stages * plan.stage_bytes
+    shared = reserve_shared(plan.warps * RING_BYTES)
+    if plan.prefetched_blocks > 0:
+        _prefetch_weights(weights, plan)
+    warp, stage = warp_index(), 0
+    ring = shared_base() + warp * RING_BYTES
+    if plan.bulk:
+        init_barrier(ring + lane_index() * plan.stage_bytes + plan.barrier_at, 1, lane_index() < plan.stages)
+        publish_to_async_units()
+    wait_for_inputs()
+
+    sums = [zero_registers(4) for _ in indices(plan.strips * plan.groups)]
+    # The first turns only fill the ring. One loop for both keeps the code small, and it is fetched cold.
+    for step in range(hidden_from_compiler(plan.steps + plan.stages)):
+        keep_rolled()
+        if step >= plan.stages:
+            wait_copies(plan.stages - 1)
+            if plan.bulk:
+                wait_barrier(ring + stage + plan.barrier_at, (step // plan.stages + 1) & 1)
+            sums = _add_step(sums, ring + stage, plan)
+        _request_step(step, warp, ring + stage, x, tokens, weights, plan)
+        stage = gl.where(stage == RING_BYTES - plan.stage_bytes, 0, stage + plan.stage_bytes)
+
+    sync_warp()
+    for i in gl.static_range(len(sums)):
+        store_shared(ring + i * GRANULE_BYTES + 16 * lane_index(), [as_word(value) for value in sums[i]], True)
+    sync_threads(SUMS_BARRIER, 32 * plan.warps)
+    if plan.splits > 1:
+        for item in range(thread_index(), 32 * len(sums), 32 * plan.warps):
+            keep_rolled()
+            is_posted = ((item >> 5) % plan.splits != gl.program_id(1)) & (_first_token(item, plan) < tokens)
+            words = [as_word(value) for value in _cta_sums(item, plan)]
+            post_words(_slot(item, gl.program_id(1), mailbox, plan), words, is_posted)
+    for product in range((thread_index() >> 5) * plan.splits + gl.program_id(1), len(sums), plan.warps * plan.splits):
+        keep_rolled()
+        _finish(32 * product + lane_index(), out, mailbox, tokens, weights.factor, plan)
+    keep_shared(shared)
+
+
+def skinny_linear(
+    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: SkinnyTiling, prefetch: int = 0
+) -> torch.Tensor:
+    """About `prefetch` bytes of the weights are brought into L2 before the previous kernel has finished."""
+    (tokens, k), granules, groups = x.shape, weights.words.shape[2], (len(x) + 7) // 8
+    strips, blocks = n * parts // STRIP_ROWS.value, k // BLOCK_DEPTH.value // tiling.splits
+    steps = blocks // tiling.warps
+    tokens_at = tiling.strips * granules * GRANULE_BYTES.value
+    escapes_at = tokens_at + 2 * groups * GRANULE_BYTES.value
+    barrier_at = escapes_at + 128
+    stage_bytes = barrier_at + 128
+    stages = min(tiling.stages, steps, MOST_SHARED_BYTES // (tiling.warps * stage_bytes))  # plain blocks are larger
+    plan = SkinnyPlan(
+        *(n, k, parts, granules, groups, *tiling._replace(stages=stages), steps),
+        min(blocks, prefetch // (strips * tiling.splits * granules * GRANULE_BYTES.value)),
+        *(tokens_at, escapes_at, barrier_at, stage_bytes),
+    )
+    out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
+    mailbox = zeroed_scratch(strips * tiling.splits * groups * 128, x.device)
+    _skinny_kernel[strips // tiling.strips, tiling.splits](
+        x, tokens, weights, out, mailbox, compile_time(plan), num_warps=tiling.warps, launch_pdl=True
     )
     return out
 
 
 # ==== muse_kernels.projections.tilings ====
-# From a projection's shape to its tiling, as measured on an H200.
+# From a projection's shape to the way it is computed, as measured on an H200.
 
-# (n, k) -> the most tokens that a tiling serves -> the tiling
-LINEAR_TILINGS: dict[tuple[int, int], dict[int, LinearTiling]] = {
-    (2304, 8192): {
-        8: LinearTiling(rows=9, tokens=8, depth=512, stages=4, warp_splits=4),
-        16: LinearTiling(rows=53, tokens=16, depth=256, stages=5, splits=3),
-        32: LinearTiling(rows=53, tokens=32, depth=256, stages=4, splits=3),
-        128: LinearTiling(rows=128, tokens=64, depth=64, stages=9, splits=2),
-        256: LinearTiling(rows=64, tokens=128, depth=128, stages=4),
+CUBLAS = None  # where the library's kernel is the quickest that we have
+
+# (n, k, parts) -> the most tokens that a tiling serves -> the tiling
+LINEAR_TILINGS: dict[tuple[int, int, int], dict[int, SkinnyTiling | LinearTiling | None]] = {
+    (2304, 8192, 1): {
+        8: SkinnyTiling(2, 16, 3),
+        32: SkinnyTiling(3, 8, 3, 2),
+        128: LinearTiling(128, 64, 64, 8, 4, 3),
+        256: CUBLAS,
     },
-    (8192, 1024): {
-        8: LinearTiling(rows=64, tokens=8, depth=256, stages=3),
-        16: LinearTiling(rows=64, tokens=16, depth=128, stages=5),
-        32: LinearTiling(rows=64, tokens=32, depth=256, stages=4),
-        128: LinearTiling(rows=64, tokens=128, depth=128, stages=4),
-        256: LinearTiling(rows=128, tokens=64, depth=64, stages=4),
+    (8192, 1024, 1): {
+        1: SkinnyTiling(2, 16, 1),
+        8: SkinnyTiling(2, 8, 2, bulk=True),
+        16: LinearTiling(64, 16, 128, 5),
+        32: LinearTiling(64, 32, 128, 5),
+        256: CUBLAS,
     },
-    (4096, 8192): {
-        8: LinearTiling(rows=32, tokens=8, depth=256, stages=5, warp_splits=4),
-        16: LinearTiling(rows=64, tokens=16, depth=128, stages=5, splits=2),
-        32: LinearTiling(rows=64, tokens=32, depth=128, stages=4, splits=2),
-        128: LinearTiling(rows=64, tokens=64, depth=128, stages=6),
-        256: LinearTiling(rows=128, tokens=128, depth=64, stages=6, warps=8, splits=2),
+    (4096, 8192, 1): {
+        8: SkinnyTiling(2, 16, 2),
+        16: SkinnyTiling(2, 16, 2, bulk=True),
+        32: SkinnyTiling(4, 8, 2, 2),
+        128: LinearTiling(128, 64, 64, 8, 4, 2),
+        256: LinearTiling(128, 128, 64, 6, 8, 2),
     },
-    (1024, 4096): {
-        8: LinearTiling(rows=8, tokens=8, depth=256, stages=12, warp_splits=4),
-    },
-    (8192, 4096): {
-        16: LinearTiling(rows=64, tokens=16, depth=128, stages=5),
-        32: LinearTiling(rows=64, tokens=32, depth=128, stages=4),
-        128: LinearTiling(rows=128, tokens=64, depth=128, stages=4),
-        256: LinearTiling(rows=128, tokens=128, depth=64, stages=6, warps=8),
-    },
-    (256, 8192): {
-        8: LinearTiling(rows=16, tokens=8, depth=256, stages=9, splits=4, warp_splits=4),
-        16: LinearTiling(rows=16, tokens=16, depth=256, stages=9, splits=4, warp_splits=4),
-        32: LinearTiling(rows=16, tokens=32, depth=256, stages=8, splits=4, warp_splits=4),
-        128: LinearTiling(rows=64, tokens=32, depth=128, stages=9, splits=4),
-        256: LinearTiling(rows=64, tokens=32, depth=128, stages=9, splits=2),
+    (1024, 4096, 1): {8: SkinnyTiling(1, 16, 4)},
+    (8192, 4096, 1): {32: SkinnyTiling(4, 8, 2, bulk=True), 256: CUBLAS},
+    (256, 8192, 2): {
+        8: SkinnyTiling(1, 16, 4, 2),
+        16: SkinnyTiling(2, 8, 4, 4),
+        32: SkinnyTiling(2, 8, 3, 4),
+        128: LinearTiling(64, 32, 128, 9, 4, 4),
+        256: LinearTiling(128, 64, 64, 9, 4, 8),
     },
 }
 
 
-def linear_tiling(tokens: int, n: int, k: int) -> LinearTiling:
-    for most_tokens, tiling in LINEAR_TILINGS.get((n, k), {}).items():
-        if tokens <= most_tokens:
-            return tiling
+def general_tiling(tokens: int) -> LinearTiling:
     if tokens <= 64:
         return LinearTiling(rows=64, tokens=max(16, padded(tokens)), depth=128, stages=5)
     return LinearTiling(rows=128, tokens=128, depth=64, stages=4, warps=8)
 
 
+def linear_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | LinearTiling | None:
+    measured = LINEAR_TILINGS.get((n, k, parts), {})
+    return next((tiling for most, tiling in measured.items() if tokens <= most), general_tiling(tokens))
+
+
 # ==== muse_kernels.projections.linear ====
 # A linear layer without bias.
 
-def prepare_linear(weight: torch.Tensor) -> torch.Tensor:
-    """`[n, k]` -> BF16 `[n, parts, k]`. An FP32 weight becomes a high and a low half, which keep 16 bits of it."""
+class LinearWeight(NamedTuple):
+    rows: torch.Tensor  # BF16 [n, parts, k]
+    blocks: Blocks | None  # the same for the skinny kernel, where a tiling of it has been measured
+
+
+def prepare_linear(weight: torch.Tensor) -> LinearWeight:
+    """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
     high = weight.bfloat16()
-    return torch.stack([high] if weight.dtype == torch.bfloat16 else [high, (weight - high).bfloat16()], dim=1)
+    rows = torch.stack([high] if weight.dtype == torch.bfloat16 else [high, (weight - high).bfloat16()], dim=1)
+    n, parts, k = rows.shape
+    # The skinny tilings' CTAs wait for one another, so all of them must fit on the GPU at once.
+    if INTERPRETED or (n, k, parts) not in LINEAR_TILINGS or sm_count(weight.device) < H200_SMS:
+        return LinearWeight(rows, None)
+    return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
 
 
-def linear(x: torch.Tensor, weight: torch.Tensor, n: int | None = None) -> torch.Tensor:
-    """BF16 `x [tokens, k]` times the first `n` rows of a prepared weight, in that weight's original dtype."""
-    weight = weight[:n]
-    return general_linear(x, weight, linear_tiling(len(x), len(weight), x.shape[1]))
+def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None, prefetch: int = 0) -> torch.Tensor:
+    """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
+    rows = weight.rows[:n]
+    n, parts, k = rows.shape
+    tiling = linear_tiling(len(x), n, k, parts)
+    if tiling is None:
+        return torch.nn.functional.linear(x, rows[:, 0])
+    if isinstance(tiling, LinearTiling):
+        return general_linear(x, rows, tiling)
+    if weight.blocks is None:
+        return general_linear(x, rows, general_tiling(len(x)))
+    return skinny_linear(x, weight.blocks, n, parts, tiling, prefetch)
 
 
 # ==== muse_kernels.layer.decoder ====
@@ -2353,15 +3532,16 @@ def linear(x: torch.Tensor, weight: torch.Tensor, n: int | None = None) -> torch
 
 EXPERTS_PER_TOKEN = 8
 GPUS = 8
+PREFETCH_BYTES = 16 << 20  # of a projection's weights, asked for while the kernel before it runs
 SLICED_UNPOOLER_TOKENS = 8  # up to here each GPU computes only its own slice of the unpooler's columns
 
 
 class LayerWeights(NamedTuple):
-    qkv_gate: torch.Tensor
-    o: torch.Tensor
-    router: torch.Tensor
-    pooler: torch.Tensor
-    unpooler: torch.Tensor
+    qkv_gate: LinearWeight
+    o: LinearWeight
+    router: LinearWeight
+    pooler: LinearWeight
+    unpooler: LinearWeight
     after_attention: Boundary
     routing: Routing
     experts: PreparedExperts
@@ -2393,12 +3573,13 @@ def decoder_layer(
     tokens, hidden = stream.shape
     qkv = linear(attention_input, weights.qkv_gate).unflatten(0, (len(cache.lengths), -1))
     attended = gated_attention(qkv, cache, rule).flatten(0, 1)
-    h, stream = cross_boundary(stream, linear(attended, weights.o), weights.after_attention)
+    project = functools.partial(linear, prefetch=PREFETCH_BYTES)
+    h, stream = cross_boundary(stream, project(attended, weights.o), weights.after_attention)
 
-    logits, pooled = linear(h, weights.router), linear(h, weights.pooler)
+    logits, pooled = project(h, weights.router), project(h, weights.pooler)
     ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, EXPERTS_PER_TOKEN)
     mixed = routed_experts(x, routes, weights.experts)
-    branch = linear(mixed, weights.unpooler, hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden)
+    branch = project(mixed, weights.unpooler, hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden)
     return *cross_boundary(stream, branch, weights.after_experts), ids
 
 

@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from typing import Any
 from typing import NamedTuple
+from typing import TypeAlias
 from typing import TypeVar
 
 
@@ -351,7 +352,7 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
 # programming model: each thread addresses memory itself, and warps branch independently. Gluon's
 # own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
 
-Registers = gl.tuple  # of scalars
+Registers: TypeAlias = gl.tuple  # of scalars
 
 
 @gluon.jit
@@ -364,6 +365,18 @@ def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> 
 def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
+
+
+@gluon.jit
+def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+    """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
+    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def keep_rolled() -> None:
+    """Tells the assembler the same of the loop that this is in."""
+    effect('.pragma "nounroll";', "", ())
 
 
 @gluon.jit
@@ -454,22 +467,8 @@ def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
-@gluon.jit
-def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
-
-
-@gluon.jit
-def unpack_bf16(words: Registers) -> Registers:
-    """Two FP32 values for each word, the low half first."""
-    values = ()
-    for i in gl.static_range(len(words)):
-        values += (as_float(words[i] << 16), as_float(words[i] & -0x10000))
-    return values
-
-
 # ==== muse_kernels.hopper.barriers ====
-# Barriers in shared memory, the rings built from them, and the bulk copies that fill those rings.
+# Barriers in shared memory, and the rings built from them.
 
 BARRIER_BYTES = gl.constexpr(8)
 
@@ -478,12 +477,6 @@ WAIT_FOR_PHASE = gl.constexpr("""{
 again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
 @!done bra again;
 }""")
-COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
-COPY_ONCE = gl.constexpr(f"""{{
-.reg .b64 policy;
-createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
-}}""")
 
 
 @gluon.jit
@@ -493,7 +486,7 @@ def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, guard: gl.tensor) -> N
 
 @gluon.jit
 def publish_to_async_units() -> None:
-    """Makes what ordinary stores wrote to shared memory visible to copies and to wgmma."""
+    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
     effect("fence.proxy.async.shared::cta;", "", ())
 
 
@@ -512,15 +505,6 @@ def arrive_as_warp(barrier: gl.tensor) -> None:
 def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
     """The phase then also waits for `size` bytes of copies."""
     effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
-
-
-@gluon.jit
-def copy_to_shared(
-    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
-) -> None:
-    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
-    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
-    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
 
 
 class Ring(NamedTuple):
@@ -572,6 +556,16 @@ def released(ring: Ring) -> Ring:
     return advanced(ring)
 
 
+# ==== muse_kernels.hopper.mailbox ====
+# Hands partial results from one program to another within a launch.
+#
+# A word is its own flag: zero means "not yet". That costs one trip through L2, where a counter
+# would cost three (store, count, load). The collector clears what it has read, ready for the next
+# launch. Collectors come last in their grid, so everything they wait for has already started.
+
+NEGATIVE_ZERO = tl.constexpr(-(2**31))
+
+
 # ==== muse_kernels.hopper.memory ====
 # Each thread's own loads and stores, of one, two or four 32-bit words. Shared memory is addressed in bytes.
 
@@ -608,8 +602,15 @@ def tied_operands(count: int) -> str:
 
 @gluon.jit
 def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """The kernel's one allocation. Call `_keep_alive` on it at the kernel's end."""
+    """The kernel's one allocation. Pass it to `keep_shared` at the kernel's end."""
     return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def keep_shared(shared: gl.shared_memory_descriptor) -> None:
+    """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
+    if hidden_from_compiler(0) != 0:
+        shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
 
 
 @gluon.jit
@@ -654,6 +655,31 @@ def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE:
     effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
 
 
+@gluon.jit
+def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    """`mailbox.post` for one thread."""
+    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
+
+
+@gluon.jit
+def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
+    """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
+    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
+    is_waiting = True
+    while is_waiting:
+        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        is_missing = False
+        for i in gl.static_range(len(slots)):
+            least = rows[i][0].to(gl.uint32)
+            for j in gl.static_range(1, len(rows[i])):
+                least = gl.minimum(least, rows[i][j].to(gl.uint32))
+            is_missing |= wanted[i] & (least == 0)
+        is_waiting = ballot(is_missing) != 0
+    for i in gl.static_range(len(slots)):
+        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
+    return rows
+
+
 # ==== muse_kernels.hopper.scratch ====
 # Scratch memory that is zero before a launch and that the launch leaves zero again.
 
@@ -667,22 +693,54 @@ def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
     return _zeros(1 << max(10, (words - 1).bit_length()), device)
 
 
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+COPY_ONCE = gl.constexpr(f"""{{
+.reg .b64 policy;
+createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
+}}""")
+
+
+@gluon.jit
+def copy_to_shared(
+    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
+) -> None:
+    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
+    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
+    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+
+
+@gluon.jit
+def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
+    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def arrive_when_copied(barrier: gl.tensor) -> None:
+    """One arrival for each lane, once its granules have landed."""
+    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+
+
 # ==== muse_kernels.moe.stream.layout ====
 # How the streaming kernel stores NVFP4 weights, and how a thread decodes them.
 #
-# A band is 64 rows, one warpgroup's share of a product. It is stored as a header and then one unit
-# for every 256 of K, in the order in which the threads read it. Lane 4g + t of each warp owns rows g
-# and g + 8 of that warp's 16, and block t of every four. So a thread's codes share few scales, and
-# the activations must be in `operand_order`.
+# A band is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
+# in the order in which a warp reads it. A unit is four quarters: each strip's first 64 of K, then
+# each strip's second. Of a quarter, lane 4g + t owns scale block t of rows g and g + 8. The MMA does
+# not care in which order K is summed, so a lane simply reads those 16 channels of the activations.
 #
-# A unit is the codes, as [4 quarters, 128 threads, 4 words], and then each thread's eight scales.
-# These take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3
-# values. The header then has each row's smallest.
+# A unit is the codes, as [4 quarters, 32 lanes, 4 words], and then each lane's eight scales. These
+# take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3 values.
+# The header then has each row's smallest.
 
-BAND_ROWS = gl.constexpr(64)
-UNIT_DEPTH = gl.constexpr(256)
-HEADER_BYTES = gl.constexpr(128)
-CODE_BYTES = gl.constexpr(8192)
+BAND_ROWS = gl.constexpr(32)
+UNIT_DEPTH = gl.constexpr(128)
+HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
+CODE_BYTES = gl.constexpr(2048)
 NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
 SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
 RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
@@ -716,12 +774,7 @@ class StreamMatrices(NamedTuple):
 
 
 def unit_bytes(scale_bytes: int) -> int:
-    return CODE_BYTES.value + 128 * scale_bytes
-
-
-def operand_order(width: int, device: torch.device) -> torch.Tensor:
-    """For each position along K in shared memory, the channel that it holds."""
-    return torch.arange(width, device=device).view(-1, 4, 8, 2).transpose(1, 2).flatten()
+    return CODE_BYTES.value + 32 * scale_bytes
 
 
 def scale_bytes_for(scales: torch.Tensor) -> int | None:
@@ -760,19 +813,20 @@ def _as_bytes(words: torch.Tensor) -> torch.Tensor:
 
 
 def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor:
-    # band, warp, row half, g, unit, quarter, t, word, column half
-    codes = codes.view(-1, 4, 2, 8, codes.shape[1] // 128, 4, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
+    # band, strip, row half, g, unit, K half, t, word, column half
+    codes = codes.view(-1, 2, 2, 8, codes.shape[1] // 64, 2, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
     a, b, c, d = (stored_words[place][codes[..., place].int()] for place in range(4))
     return _as_bytes(a ^ b ^ c ^ d)
 
 
 def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The bands' headers and the units' scales. In every word the low half is row g's, and the high one row g + 8's."""
-    scales = scales.long().view(-1, 4, 2, 8, scales.shape[1] // 16, 4, 4)  # band, warp, row half, g, unit, quarter, t
+    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # band, strip, row half, g, unit, K half, t
     least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes == NARROW_SCALE_BYTES)
     bases = (least << 4) + RAISED_SCALE_BIAS
-    headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16)[:, None])[:, 0]
-    upper, lower = (scales - least).permute(2, 5, 0, 4, 1, 3, 6)  # quarter, band, unit, warp, g, t
+    headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16).transpose(1, 2)[:, None])[:, 0]
+    headers = torch.nn.functional.pad(headers, (0, HEADER_BYTES.value - headers.shape[1]))
+    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, band, unit, g, t
     pairs = upper | lower << 16
     if scale_bytes == FULL_SCALE_BYTES:
         return headers, _as_bytes(torch.stack([pairs[0] | pairs[1] << 8, pairs[2] | pairs[3] << 8], dim=-1))
@@ -791,21 +845,31 @@ def pack_bands(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: in
 
 
 @gluon.jit
-def load_scales(unit: gl.tensor, thread: gl.tensor, bases: gl.tensor, SCALE_BYTES: gl.constexpr) -> Registers:
-    """For each quarter of a unit, the raised BF16 scales of this thread's two rows."""
+def load_bases(header: gl.tensor) -> Registers:
+    """For each strip, what the narrow scales of this lane's two rows are counted from."""
+    return load_shared(header + (lane_index() >> 2) * 8, 2)
+
+
+@gluon.jit
+def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) -> Registers:
+    """For each quarter of a unit, the raised BF16 scales of this lane's two rows."""
     if SCALE_BYTES == 8:
-        first, second = load_shared(unit + CODE_BYTES + 8 * thread, 2)
-        pairs = (first << 4, first >> 4, second << 4, second >> 4)
-        scales = [integer_op(RAISE_SCALES, ",r", (pair,)) for pair in pairs]
+        first, second = load_shared(unit + CODE_BYTES + 8 * lane_index(), 2)
+        scales = [
+            integer_op(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)
+        ]
     else:
-        word, rest = (
-            load_shared(unit + CODE_BYTES + 4 * thread, 1)[0],
-            load_shared_byte(unit + CODE_BYTES + 512 + thread),
-        )
+        word = load_shared(unit + CODE_BYTES + 4 * lane_index(), 1)[0]
+        rest = load_shared_byte(unit + CODE_BYTES + 128 + lane_index())
         third = integer_op("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
-        fourth = (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010)
-        scales = [bases + (pair & 0x01F001F0) for pair in (word, word >> 5, third, fourth)]
+        pairs = (word, word >> 5, third, (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010))
+        scales = [bases[quarter % 2] + (pairs[quarter] & 0x01F001F0) for quarter in indices(4)]
     return scales
+
+
+@gluon.jit
+def load_codes(unit: gl.tensor, QUARTER: gl.constexpr) -> Registers:
+    return load_shared(unit + (QUARTER * 32 + lane_index()) * 16, 4)
 
 
 @gluon.jit
@@ -818,31 +882,29 @@ def decode_word(word: gl.tensor, scales: gl.tensor) -> Registers:
 # What the streaming kernel knows at compile time, and the buffers that it works on.
 
 TOP_K = gl.constexpr(8)
-WARPGROUPS = gl.constexpr(4)
 CONSUMER_WARPS = gl.constexpr(16)
 CONSUMERS = gl.constexpr(512)
 TICKET_SLOTS = gl.constexpr(4)
 CONSUMER_BARRIER, ROUTING_BARRIER = gl.constexpr(8), gl.constexpr(9)
+ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
 
 # Words of the counters, each on a line of its own. After them, for each tile, how many
-# gate-and-up items have finished each 256 of its activations.
+# gate-and-up items have finished each piece of its activations.
 NEXT_TICKET = gl.constexpr(0)
-GATHERED = gl.constexpr(32)
-DEPARTED = gl.constexpr(64)
+DEPARTED = gl.constexpr(32)
+FINISHED_IN_ALL = gl.constexpr(64)
 FINISHED = gl.constexpr(96)
-FINISHED_PER_TILE = gl.constexpr(16)
+PIECES = gl.constexpr(16)
+PIECE_CHANNELS = gl.constexpr(256)
 
 
 class StreamTiling(NamedTuple):
     tile: int  # the most routes that share one pass over an expert's weights
-    up_bands: int  # of an item: 1, 2 or 4. Spare warpgroups split K, so items are shorter but read more activations.
-    down_bands: int
-    interleaved: bool = False  # all tiles advance together, so that a popular expert's tiles share weights in L2
+    up_bands: int  # of an item: 1, 2, 4 or 8. The warps of a band split K, so fewer bands make items shorter,
+    down_bands: int  # which evens out the SMs' work, but read the activations more often.
     finish_routes: int = 2  # of a token, that the last step waits for at once
-    burst: int = 2
-    once: bool = True
-    stages: int = 8
-    least_width: int = 8
+    once: bool = True  # the weights are marked as the first to leave L2
+    stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
 
 
 class StreamPlan(NamedTuple):
@@ -855,37 +917,34 @@ class StreamPlan(NamedTuple):
     tile: gl.constexpr
     up_bands: gl.constexpr
     down_bands: gl.constexpr
-    interleaved: gl.constexpr
     finish_routes: gl.constexpr
-    burst: gl.constexpr
     once: gl.constexpr
     stages: gl.constexpr
-    least_width: gl.constexpr
     stage_bytes: gl.constexpr
-    # Offsets in a stage, which starts with one unit for each warpgroup.
+    # Offsets in a stage, which starts with one unit for each consumer warp.
     headers: gl.constexpr
     activations: gl.constexpr
     # Offsets in shared memory, which starts with the stages.
-    partial_sums: gl.constexpr
+    warp_sums: gl.constexpr
     masks: gl.constexpr
+    tile_tokens: gl.constexpr
     stage_ring: gl.constexpr
     ticket_ring: gl.constexpr
     tickets: gl.constexpr
-    stored_barriers: gl.constexpr
-    gathered_barrier: gl.constexpr
+    summed_barriers: gl.constexpr  # for each ticket: the warps have handed their partial sums over
+    stored_barriers: gl.constexpr  # and have stored the results
     shared_bytes: gl.constexpr
 
 
 class StreamBuffers(NamedTuple):
-    """Routes are sorted by expert. A tile's activations are `[K / 8, routes, 8]`, as wgmma reads them."""
+    """The rows of `h` and `y` are the routes, sorted by expert."""
 
     x: torch.Tensor
     routes: Routes
     gate_up: StreamMatrices
     down: StreamMatrices
     gain: torch.Tensor
-    tiled_x: torch.Tensor
-    tiled_h: torch.Tensor
+    h: torch.Tensor
     y: torch.Tensor  # a mailbox of BF16 pairs, `[routes, hidden / 2]`
     counters: torch.Tensor
     out: torch.Tensor
@@ -895,21 +954,19 @@ class StreamBuffers(NamedTuple):
 def plan_stream(
     tokens: int, hidden: int, inner: int, experts: int, scale_bytes: int, tiling: StreamTiling
 ) -> StreamPlan:
-    k_parts, mask_words = WARPGROUPS.value // min(tiling.up_bands, tiling.down_bands), padded((tokens + 31) // 32)
-    headers = WARPGROUPS.value * unit_bytes(scale_bytes)
-    activations = headers + WARPGROUPS.value * HEADER_BYTES.value
-    stage_bytes = activations + k_parts * UNIT_DEPTH.value * 2 * tiling.tile
+    k_parts, mask_words = CONSUMER_WARPS.value // min(tiling.up_bands, tiling.down_bands), padded((tokens + 31) // 32)
+    headers = CONSUMER_WARPS.value * unit_bytes(scale_bytes)
+    activations = headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value
+    stage_bytes = -(-(activations + tiling.tile * (2 * k_parts * UNIT_DEPTH.value + ROW_PADDING.value)) // 128) * 128
     sizes = {
-        # Also what the last stage's narrow tiles overread, and where the last step sums its squares.
-        "partial_sums": max(
-            1024, (CONSUMERS.value - CONSUMERS.value // k_parts) * 2 * max(tiling.least_width, tiling.tile)
-        ),
+        "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
+        "tile_tokens": 256,
         "stage_ring": 128,
         "ticket_ring": 16 * TICKET_SLOTS.value,
         "tickets": 4 * TICKET_SLOTS.value,
+        "summed_barriers": 8 * TICKET_SLOTS.value,
         "stored_barriers": 8 * TICKET_SLOTS.value,
-        "gathered_barrier": 8,
     }
     stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
     offsets, end = {}, stages * stage_bytes
@@ -948,6 +1005,7 @@ class Item(NamedTuple):
     is_down: gl.tensor
     expert: gl.tensor
     tile: gl.tensor
+    first_rank: gl.tensor  # among the expert's routes
     first_route: gl.tensor
     routes: gl.tensor
     first_band: gl.tensor
@@ -955,15 +1013,6 @@ class Item(NamedTuple):
     k_parts: gl.tensor  # the units along K in each step
     depth: gl.tensor
     steps: gl.tensor
-
-
-class Placement(NamedTuple):
-    """Where a token's routes lie, one route to each of the first lanes."""
-
-    local_lanes: gl.tensor  # a bit for each route that is this GPU's
-    first_route: gl.tensor  # of the route's tile
-    routes: gl.tensor  # in that tile
-    column: gl.tensor
 
 
 @gluon.jit
@@ -987,7 +1036,7 @@ def read_schedule(plan: StreamPlan) -> Schedule:
     sync_threads(ROUTING_BARRIER, CONSUMERS + HELPER_THREADS)
     routes = 0
     for word in gl.static_range(plan.mask_words):
-        routes += count_bits(load_shared(shared_base() + plan.masks + word * 128 + lane_index() * 4, 1)[0])
+        routes += count_bits(_token_mask(lane_index(), word, plan))
     ends = running_sum(routes | (routes + plan.tile - 1) // plan.tile << 16)
     tiles = from_lane(ends, 31) >> 16
     ITEMS_PER_TILE: gl.constexpr = (2 * plan.inner // plan.up_bands + plan.hidden // plan.down_bands) // BAND_ROWS
@@ -1000,28 +1049,18 @@ def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
     DOWN_ITEMS: gl.constexpr = plan.hidden // BAND_ROWS // plan.down_bands
     is_down = ticket >= schedule.tiles * UP_ITEMS
     index = gl.where(is_down, ticket - schedule.tiles * UP_ITEMS, ticket).to(gl.uint32)
-    if plan.interleaved:
-        position = (index // schedule.tiles.to(gl.uint32)).to(gl.int32)
-        tile = index.to(gl.int32) - position * schedule.tiles
-    else:
-        tile = gl.where(is_down, index // DOWN_ITEMS, index // UP_ITEMS).to(gl.int32)
-        position = gl.where(is_down, index % DOWN_ITEMS, index % UP_ITEMS).to(gl.int32)
+    tile = gl.where(is_down, index // DOWN_ITEMS, index // UP_ITEMS).to(gl.int32)
+    position = gl.where(is_down, index % DOWN_ITEMS, index % UP_ITEMS).to(gl.int32)
 
     expert = count_bits(ballot(schedule.tiles_end <= tile))
     earlier = (tile - schedule.tiles_end + (schedule.routes + plan.tile - 1) // plan.tile) * plan.tile
-    first_route = from_lane(schedule.first_route + earlier, expert)
+    first_rank, first_route = from_lane(earlier, expert), from_lane(schedule.first_route + earlier, expert)
     routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
     bands = gl.where(is_down, plan.down_bands, plan.up_bands)
-    k_parts = gl.where(is_down, WARPGROUPS // plan.down_bands, WARPGROUPS // plan.up_bands)
+    k_parts = gl.where(is_down, CONSUMER_WARPS // plan.down_bands, CONSUMER_WARPS // plan.up_bands)
     depth = gl.where(is_down, plan.inner, plan.hidden)
-    steps = depth * bands // (UNIT_DEPTH * WARPGROUPS)
-    return Item(is_down, expert, tile, first_route, routes, position * bands, bands, k_parts, depth, steps)
-
-
-@gluon.jit
-def share_of(warpgroup: gl.tensor, item: Item) -> tuple[gl.tensor, gl.tensor]:
-    """A warpgroup's band, and which unit of each step it takes."""
-    return item.first_band + (warpgroup & item.bands - 1), warpgroup >> (item.bands >> 1)
+    steps = hidden_from_compiler(depth * bands // (UNIT_DEPTH * CONSUMER_WARPS))
+    return Item(is_down, expert, tile, first_rank, first_route, routes, position * bands, bands, k_parts, depth, steps)
 
 
 @gluon.jit
@@ -1031,21 +1070,31 @@ def await_ticket(tickets: Ring, plan: StreamPlan) -> gl.tensor:
 
 
 @gluon.jit
-def load_token_ids(token: gl.tensor, buffers: StreamBuffers) -> gl.tensor:
-    is_route = (token < buffers.tokens) & (lane_index() < TOP_K)
-    return load_global(buffers.routes.ids + token * TOP_K + lane_index(), is_route, (-1,))[0]
+def _token_mask(expert: gl.tensor, WORD: gl.constexpr, plan: StreamPlan) -> gl.tensor:
+    return load_shared(shared_base() + plan.masks + WORD * 128 + expert * 4, 1)[0]
 
 
 @gluon.jit
-def place_routes(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Placement:
-    local_lanes, expert = ballot((expert >= 0) & (expert < plan.experts)), expert & 31
-    rank = 0
+def tile_tokens(item: Item, columns: Registers, plan: StreamPlan) -> Registers:
+    """The tokens of these routes of the item's tile."""
+    tokens, column = shared_base() + plan.tile_tokens, -item.first_rank
+    for word in gl.static_range(plan.mask_words):
+        mask = _token_mask(item.expert, word, plan)
+        own = column + count_bits(mask & (1 << lane_index()) - 1)
+        is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < item.routes)
+        store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
+        column += count_bits(mask)
+    sync_warp()
+    return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
+
+
+@gluon.jit
+def sorted_route(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: StreamPlan) -> gl.tensor:
+    route = from_lane(schedule.first_route, expert)
     for word in gl.static_range(plan.mask_words):
         earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        rank += count_bits(load_shared(shared_base() + plan.masks + word * 128 + expert * 4, 1)[0] & earlier_tokens)
-    column = rank % plan.tile
-    routes = gl.minimum(from_lane(schedule.routes, expert) - (rank - column), plan.tile)
-    return Placement(local_lanes, from_lane(schedule.first_route, expert) + rank - column, routes, column)
+        route += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
+    return route
 
 
 # ==== muse_kernels.moe.stream.helpers ====
@@ -1053,7 +1102,10 @@ def place_routes(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: 
 #
 # Weights and activations have a warp each, because weights depend on nothing and must keep flowing
 # while activations are awaited. The third warp makes finished work visible to other CTAs, which
-# takes a fence that would otherwise stall a whole warpgroup.
+# takes a fence that would otherwise stall the consumers.
+
+ALL_TILES = gl.constexpr(-1)
+
 
 @gluon.jit
 def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
@@ -1065,9 +1117,8 @@ def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
 @gluon.jit
 def _count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
     """The count before this warp's."""
-    return from_lane(
-        effect("@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;", ",l,b", (counter, lane_index() == 0)), 0
-    )
+    PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"
+    return from_lane(effect(PTX, ",l,b", (counter, lane_index() == 0)), 0)
 
 
 @gluon.jit
@@ -1080,30 +1131,26 @@ def _announce(ticket: gl.tensor, tickets: Ring, plan: StreamPlan) -> Ring:
 
 @gluon.jit
 def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: StreamPlan) -> Ring:
-    """Each of the first four lanes fetches for one warpgroup."""
-    warpgroup = lane_index()
-    band, k_part = share_of(warpgroup, item)
+    """A lane for each band."""
+    band, fetches, size = lane_index(), lane_index() < item.bands, item.k_parts * plan.unit_bytes
     matrix = gl.where(item.is_down, buffers.down.bands, buffers.gate_up.bands)
-    band += item.expert * gl.where(item.is_down, plan.hidden // BAND_ROWS, 2 * plan.inner // BAND_ROWS)
-    header = matrix + band.to(gl.int64) * (HEADER_BYTES + item.depth // UNIT_DEPTH * plan.unit_bytes)
-    unit, fetches = header + HEADER_BYTES + k_part * plan.unit_bytes, warpgroup < WARPGROUPS
+    first_band = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS + item.first_band
+    header = matrix + (first_band + band).to(gl.int64) * (HEADER_BYTES + item.steps * size)
     for step in range(item.steps):
+        keep_rolled()
         stage, filled = shared_base() + stages.slot * plan.stage_bytes, filled_barrier(stages)
         wait_emptied(stages)
-        arrive_expecting(filled, plan.unit_bytes + gl.where(step == 0, HEADER_BYTES, 0), fetches)
-        copy_to_shared(stage + warpgroup * plan.unit_bytes, unit, plan.unit_bytes, filled, fetches, plan.once)
+        arrive_expecting(filled, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
         if step == 0:
-            copy_to_shared(
-                stage + plan.headers + warpgroup * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once
-            )
-        unit += item.k_parts * plan.unit_bytes
+            copy_to_shared(stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once)
+        copy_to_shared(stage + band * size, header + HEADER_BYTES + step * size, size, filled, fetches, plan.once)
         stages = advanced(stages)
     return stages
 
 
 @gluon.jit
 def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Takes tickets until they run out. The first one past the end is announced too, and ends the other warps' loops."""
+    """Takes tickets until they run out. The first past the end is announced too, and ends the other warps."""
     stages, tickets = start_rings(plan)
     ticket = gl.program_id(0)
     tickets = _announce(ticket, tickets, plan)
@@ -1115,44 +1162,57 @@ def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
 
 
 @gluon.jit
-def _finished_units(item: Item, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
-    """A bit for each 256 of K whose activations are in memory and may be copied."""
-    counter = gl.where(
-        item.is_down, FINISHED + item.tile * FINISHED_PER_TILE + lane_index() % FINISHED_PER_TILE, GATHERED
-    )
-    due = gl.where(
-        item.is_down, 2 * UNIT_DEPTH // (BAND_ROWS * plan.up_bands), gl.minimum(buffers.tokens, gl.num_programs(0))
-    )
+def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
+    """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
+    PIECE_ITEMS: gl.constexpr = 2 * PIECE_CHANNELS // (BAND_ROWS * plan.up_bands)
+    is_piece = lane_index() < PIECES
+    counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
+    due = PIECE_ITEMS * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
-    effect("fence.proxy.async.global;", "", ())
-    return finished
+    sync_warp()
+    return gl.where(finished < 0, ALL_TILES, finished)
+
+
+@gluon.jit
+def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: Item) -> None:
+    """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
+    pitch = 2 * item.k_parts * UNIT_DEPTH + ROW_PADDING
+    target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
+    for first in range(0, item.k_parts * UNIT_DEPTH, PIECE_CHANNELS):
+        keep_rolled()
+        for i in gl.static_range(len(offsets)):
+            is_route, row = (
+                4 * i + (lane_index() >> 3) < item.routes,
+                source + (offsets[i] + first + (lane_index() & 7) * 8),
+            )
+            for line in gl.static_range(PIECE_CHANNELS // 64):
+                copy_granule(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
 
 
 @gluon.jit
 def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
     stages, tickets = start_rings(plan)
     schedule = read_schedule(plan)
-    ticket, finished = await_ticket(tickets, plan), 0
+    ticket, finished = gl.program_id(0), 0
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
-        source = gl.where(item.is_down, buffers.tiled_h, buffers.tiled_x) + item.first_route * item.depth
-        values, needed = item.k_parts * UNIT_DEPTH * item.routes, (1 << item.k_parts) - 1
-        finished = gl.where(item.is_down, 0, finished)
+        columns = [4 * i + (lane_index() >> 3) for i in indices((plan.tile + 3) // 4)]
+        if item.is_down:
+            source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+        else:
+            source, offsets = buffers.x, [token * plan.hidden for token in tile_tokens(item, columns, plan)]
+        pieces = item.k_parts * UNIT_DEPTH // PIECE_CHANNELS
+        needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
         for _ in range(item.steps):
+            keep_rolled()
             while finished & needed != needed:
-                finished = _finished_units(item, buffers, plan)
-            target, filled = shared_base() + stages.slot * plan.stage_bytes + plan.activations, filled_barrier(stages)
+                finished = _finished_pieces(item, schedule, buffers, plan)
             wait_emptied(stages)
-            arrive_expecting(filled, 2 * values, lane_index() == 0)
-            copy_to_shared(target, source, 2 * values, filled, lane_index() == 0, False)
-            source, needed, stages = source + values, needed << item.k_parts, advanced(stages)
+            _request_rows(shared_base() + stages.slot * plan.stage_bytes + plan.activations, source, offsets, item)
+            arrive_when_copied(filled_barrier(stages))
+            source, needed, stages = source + pieces * PIECE_CHANNELS, needed << pieces, advanced(stages)
         tickets = advanced(tickets)
         ticket = await_ticket(tickets, plan)
-
-
-@gluon.jit
-def _release_one(counter: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard & (lane_index() == 0)))
 
 
 @gluon.jit
@@ -1160,140 +1220,141 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Also, in the last CTA to leave, resets the counters for the next launch."""
     _, tickets = start_rings(plan)
     schedule = read_schedule(plan)
-    wait_barrier(shared_base() + plan.gathered_barrier, 0)
-    _release_one(buffers.counters + GATHERED, gl.program_id(0) < buffers.tokens)
     ticket = await_ticket(tickets, plan)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
-        unit = item.first_band * BAND_ROWS // (2 * UNIT_DEPTH)
+        piece = FINISHED + item.tile * PIECES + item.first_band * BAND_ROWS // (2 * PIECE_CHANNELS)
+        counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
         wait_barrier(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES, tickets.phase)
-        _release_one(buffers.counters + FINISHED + item.tile * FINISHED_PER_TILE + unit, ~item.is_down)
+        if ~item.is_down:
+            effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, lane_index() < 2))
         tickets = released(tickets)
         ticket = await_ticket(tickets, plan)
     if _count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
-        for word in range(4 * lane_index(), FINISHED + schedule.tiles * FINISHED_PER_TILE, 128):
+        for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
+            keep_rolled()
             store_global(buffers.counters + word, (0, 0, 0, 0), True)
 
 
-# ==== muse_kernels.hopper.mailbox ====
-# Hands partial results from one program to another within a launch.
+# ==== muse_kernels.hopper.mma ====
+# A warp's 16 x 8 x 16 matrix product.
 #
-# A word is its own flag: zero means "not yet". That costs one trip through L2, where a counter
-# would cost three (store, count, load). The collector clears what it has read, ready for the next
-# launch. Collectors come last in their grid, so everything they wait for has already started.
-
-NEGATIVE_ZERO = tl.constexpr(-(2**31))
-
-
-# ==== muse_kernels.hopper.wgmma ====
-# Warpgroup matrix products with the A operand in registers.
-#
-# Lane 4g + t of warp w holds, of each 16 columns of A, four registers of two elements:
-# row 16w + g then row 16w + g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9.
-# Of each 8 columns of the result it holds four values: those two rows, at columns 2t and 2t + 1.
-
-@gluon.jit
-def core_matrix_descriptor(address: gl.tensor, k_pitch: gl.tensor) -> gl.tensor:
-    """The low word that describes an unswizzled B operand.
-
-    Eight values along K make a granule of 16 bytes. The granules of consecutive columns are adjacent,
-    and a column's next granule lies `k_pitch` granules on. Adding n to the word moves n granules.
-    """
-    return (address >> 4 & 0x3FFF) | k_pitch << 16
-
+# Lane 4g + t holds, two elements to a register:
+#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
+#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
+# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
 
 @gluon.constexpr_function
-def _products_ptx(sums: int, steps: int) -> str:
-    a, descriptor, stride = sums, sums + 4 * steps, sums + 4 * steps + 1
-    lines = [".reg .b32 low; .reg .b64 b; wgmma.fence.sync.aligned;"]
-    for step in range(steps):
-        lines.append(
-            f"mad.lo.s32 low, ${stride}, {step}, ${descriptor}; mov.b64 b, {{low, 8}};"
-            f"wgmma.mma_async.sync.aligned.m64n{2 * sums}k16.f32.bf16.bf16"
-            f" {operand_list(0, sums)}, {operand_list(a + 4 * step, 4)}, b, 1, 1, 1, 0;"
-        )
-    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
+def _product_ptx(element: str) -> str:
+    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
 
 
 @gluon.jit
-def add_products(sums: Registers, a: Registers, descriptor: gl.tensor, stride: gl.tensor) -> Registers:
-    """`sums + A @ B` in BF16, waited for. `stride` is added to the descriptor for every 16 of K."""
-    CONSTRAINTS: gl.constexpr = "=f," * len(sums) + "r," * len(a) + "r,r" + tied_operands(len(sums))
-    PTX: gl.constexpr = _products_ptx(len(sums), len(a) // 4)
-    return gl.inline_asm_elementwise(
-        PTX, CONSTRAINTS, a + (descriptor, stride) + sums, (gl.float32,) * len(sums), False, 1
-    )
+def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + sums
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+
+
+# ==== muse_kernels.hopper.numbers ====
+# Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
+
+@gluon.jit
+def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_bf16(words: Registers) -> Registers:
+    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def quick_exp2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_reciprocal(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_sigmoid(x: gl.tensor) -> gl.tensor:
+    return quick_reciprocal(1 + quick_exp2(x * -1.4426950408889634))
+
+
+@gluon.jit
+def sum_of_squares(values: Registers) -> gl.tensor:
+    total = values[0] * values[0]
+    for i in gl.static_range(1, len(values)):
+        total += values[i] * values[i]
+    return total
 
 
 # ==== muse_kernels.moe.stream.products ====
 # The consumers' work on one item: decode, multiply, and store the activations or the expert's output.
+#
+# A warp takes one unit of every stage. Its sums are a list over groups of eight routes and the
+# band's two strips, each with the four values of one MMA. The warps that share a band add theirs
+# at the end.
 
 @gluon.jit
-def _add_unit(
-    sums: Registers, unit: gl.tensor, activations: gl.tensor, routes: gl.tensor, bases: gl.tensor, plan: StreamPlan
+def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
+    """`rows` are this lane's activations in each group."""
+    scales = load_scales(unit, bases, plan.scale_bytes)
+    for half in gl.static_range(2):
+        codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
+        for pair in gl.static_range(2):
+            words = [[codes[strip][2 * pair + word] for word in indices(2)] for strip in indices(2)]
+            a = [[decode_word(word, scales[2 * half + strip]) for word in words[strip]] for strip in indices(2)]
+            added: Registers = ()
+            for group in gl.static_range(len(rows)):
+                b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
+                firsts = [add_product(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
+                added += [add_product(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
+            sums = added
+    return sums
+
+
+@gluon.jit
+def _add_k_parts(
+    sums: Registers, stage: gl.tensor, band: gl.tensor, k_part: gl.tensor, item: Item, tickets: Ring, plan: StreamPlan
 ) -> Registers:
-    thread = thread_index() & 127
-    scales = load_scales(unit, thread, bases, plan.scale_bytes)
-    quarters = [load_shared(unit + (quarter * 128 + thread) * 16, 4) for quarter in indices(4)]
-    # The pitch is the tile's true width. Columns past it read the next granule's values, and are never stored.
-    descriptor = core_matrix_descriptor(activations, routes)
-    for first in gl.static_range(0, 4, plan.burst):
-        weights = ()
-        for word in gl.static_range(4 * plan.burst):
-            weights += decode_word(quarters[first + word // 4][word % 4], scales[first + word // 4])
-        sums = add_products(sums, weights, descriptor + first * 8 * routes, 2 * routes)
+    """The whole sums, in each band's first warp. The others' pass through the item's last stage."""
+    if len(sums) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
+        pitch, first = plan.unit_bytes, band * item.k_parts + 1
+    else:
+        pitch, first = len(sums) * 512, band * (item.k_parts - 1)
+        sync_threads(CONSUMER_BARRIER, CONSUMERS)
+    parts = stage + first * pitch + lane_index() * 16
+    summed = shared_base() + plan.summed_barriers + tickets.slot * BARRIER_BYTES
+    for i in gl.static_range(len(sums)):
+        store_shared(parts + (k_part - 1) * pitch + i * 512, [as_word(value) for value in sums[i]], k_part > 0)
+    publish_to_async_units()
+    arrive_as_warp(summed)
+    if k_part == 0:
+        wait_barrier(summed, tickets.phase)
+        for part in range(hidden_from_compiler(item.k_parts - 1)):
+            keep_rolled()
+            others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(sums))]
+            sums = [[sums[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(sums))]
     return sums
 
 
 @gluon.jit
-def _add_k_parts(sums: Registers, item: Item, plan: StreamPlan) -> Registers:
-    """The whole sums, in the warpgroups that took the first unit of each step."""
-    owners = item.bands * 128
-    own = shared_base() + plan.partial_sums + thread_index() * 16
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)  # the previous item's have been read
-    for i in gl.static_range(len(sums) // 4):
-        words = [as_word(sums[4 * i + j]) for j in indices(4)]
-        store_shared(own + (i * (CONSUMERS - owners) - owners) * 16, words, thread_index() >= owners)
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)
-    if thread_index() < owners:
-        for part in range(item.k_parts - 1):
-            others = ()
-            for i in gl.static_range(len(sums) // 4):
-                others += load_shared(own + (i * (CONSUMERS - owners) + part * owners) * 16, 4)
-            sums = [sums[i] + as_float(others[i]) for i in indices(len(sums))]
-    return sums
-
-
-@gluon.jit
-def _store_activations(
-    sums: Registers, factor: gl.tensor, item: Item, strip: gl.tensor, buffers: StreamBuffers, plan: StreamPlan
+def _store_route(
+    rows: Registers, column: gl.tensor, band: gl.tensor, item: Item, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
-    """A warp's 16 rows are 8 gate rows and their up rows, which give one granule of each route."""
-    first_column = 2 * (lane_index() & 3)
-    granules = (
-        buffers.tiled_h + item.first_route * plan.inner + (strip * item.routes + first_column) * 8 + (lane_index() >> 2)
-    )
-    for i in gl.static_range(len(sums) // 2):
-        gate, up = sums[i // 2 * 4 + i % 2] * factor, sums[i // 2 * 4 + i % 2 + 2] * factor
-        activation = pack_bf16(gl.fdiv(gate * up, 1 + gl.exp(-gate)), 0.0)
-        is_route = first_column + (i // 2 * 8 + i % 2) < item.routes
-        effect("@$3 st.global.b16 [$1], $2;", ",l,r,b", (granules + (i // 2 * 8 + i % 2) * 8, activation, is_route))
-
-
-@gluon.jit
-def _post_outputs(
-    sums: Registers, factor: gl.tensor, item: Item, strip: gl.tensor, buffers: StreamBuffers, plan: StreamPlan
-) -> None:
-    """A thread's two rows are adjacent channels, which make one word of the mailbox."""
-    first_column = 2 * (lane_index() & 3)
-    slots = buffers.y + (item.first_route + first_column) * (plan.hidden // 2) + strip * 8 + (lane_index() >> 2)
-    for i in gl.static_range(len(sums) // 2):
-        word = pack_bf16(sums[i // 2 * 4 + i % 2] * factor, sums[i // 2 * 4 + i % 2 + 2] * factor)
-        slot, is_route = (
-            slots + (i // 2 * 8 + i % 2) * (plan.hidden // 2),
-            first_column + (i // 2 * 8 + i % 2) < item.routes,
-        )
-        store_global(slot, (gl.where(word == 0, NEGATIVE_ZERO, word),), is_route, "st.relaxed.gpu.global")
+    """A lane's four rows are two adjacent channels' gate and up, or four adjacent channels of the output."""
+    route, lane_rows = item.first_route + column, band * BAND_ROWS + (lane_index() >> 2) * 4
+    if item.is_down:
+        words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
+        post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
+    else:
+        word = pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
+        store_global(buffers.h + (route * plan.inner + (lane_rows >> 1)), (word,), column < item.routes)
 
 
 @gluon.jit
@@ -1302,98 +1363,64 @@ def _multiply(
     factor: gl.tensor,
     warp: gl.tensor,
     stages: Ring,
+    tickets: Ring,
     buffers: StreamBuffers,
     plan: StreamPlan,
-    WIDTH: gl.constexpr,
+    GROUPS: gl.constexpr,
 ) -> Ring:
-    band, k_part = share_of(warp >> 2, item)
-    header = plan.headers + (warp >> 2) * HEADER_BYTES + (thread_index() & 127) // 4 * 4
-    unit, activations = (warp >> 2) * plan.unit_bytes, plan.activations + k_part * UNIT_DEPTH * 2 * item.routes
+    band, k_part = warp & item.bands - 1, warp >> highest_bit(item.bands)
+    unit = (band * item.k_parts + k_part) * plan.unit_bytes
+    # Lanes past the tile's last route read that route again, and what they sum is never stored.
+    columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
+    within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
+    rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
+
     wait_filled(stages)
-    bases = load_shared(shared_base() + stages.slot * plan.stage_bytes + header, 1)[0]
-    sums = zero_registers(WIDTH // 2)
-    for _ in range(item.steps):
+    stage = shared_base() + stages.slot * plan.stage_bytes
+    bases = load_bases(stage + plan.headers + band * HEADER_BYTES)
+    sums = [zero_registers(4) for _ in indices(2 * GROUPS)]
+    for step in range(item.steps):
+        keep_rolled()
         stage = shared_base() + stages.slot * plan.stage_bytes
-        wait_filled(stages)
-        sums = _add_unit(sums, stage + unit, stage + activations, item.routes, bases, plan)
-        stages = released(stages)
-    if item.k_parts > 1:
-        sums = _add_k_parts(sums, item, plan)
+        sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
+        if step < item.steps - 1:
+            stages = released(stages)
+            wait_filled(stages)
+    sums = _add_k_parts(sums, stage, band, k_part, item, tickets, plan)
+    stages = released(stages)
+
     if k_part == 0:
-        strip = band * (BAND_ROWS // 16) + (warp & 3)
-        if item.is_down:
-            _post_outputs(sums, factor, item, strip, buffers, plan)
-        else:
-            _store_activations(sums, factor, item, strip, buffers, plan)
+        for i in gl.static_range(2 * GROUPS):
+            products = [sums[i // 2 * 2 + row // 2][row % 2 * 2 + i % 2] * factor for row in indices(4)]
+            _store_route(
+                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_band + band, item, buffers, plan
+            )
     return stages
 
 
 @gluon.jit
 def multiply_item(
-    item: Item, factor: gl.tensor, warp: gl.tensor, stages: Ring, buffers: StreamBuffers, plan: StreamPlan
+    item: Item,
+    factor: gl.tensor,
+    warp: gl.tensor,
+    stages: Ring,
+    tickets: Ring,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
 ) -> Ring:
-    """With the narrowest MMA that holds the tile."""
-    if plan.tile <= plan.least_width or item.routes <= plan.least_width:
-        stages = _multiply(item, factor, warp, stages, buffers, plan, plan.least_width)
-    else:
-        stages = _multiply(item, factor, warp, stages, buffers, plan, plan.tile)
+    """With as few MMAs as hold the tile."""
+    for groups in gl.static_range(1, (plan.tile + 7) // 8 + 1):
+        if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:
+            stages = _multiply(item, factor, warp, stages, tickets, buffers, plan, groups)
     return stages
 
 
 # ==== muse_kernels.moe.stream.tokens ====
-# The consumers' work on whole tokens: laying inputs out before the products, and finishing outputs after them.
-#
-# A token's row is shared out eight channels to a thread.
-
-@gluon.jit
-def _has_channels(plan: StreamPlan) -> gl.tensor:
-    return thread_index() % CONSUMERS < plan.hidden // 8
-
-
-@gluon.jit
-def load_token(token: gl.tensor, buffers: StreamBuffers, plan: StreamPlan) -> tuple[gl.tensor, Registers]:
-    """The token's experts, and this thread's granule of it in operand order."""
-    pairs = buffers.x + token * plan.hidden + (thread_index() >> 3) * 64 + (thread_index() & 7) * 2
-    exists = (token < buffers.tokens) & _has_channels(plan)
-    return load_token_ids(token, buffers), [load_global(pairs + 16 * block, exists, (0,))[0] for block in indices(4)]
-
-
-@gluon.jit
-def gather_tokens(
-    ids: gl.tensor, granule: Registers, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
-) -> None:
-    """Copies this CTA's tokens into their experts' tiles. The first token has been loaded already."""
-    for token in range(gl.program_id(0), buffers.tokens, gl.num_programs(0)):
-        next_ids, next_granule = load_token(token + gl.num_programs(0), buffers, plan)
-        placed = place_routes(token, ids, schedule, plan)
-        start, lanes = placed.first_route * plan.hidden + placed.column * 8, placed.local_lanes
-        while lanes != 0:
-            lane = highest_bit(lanes)
-            target = buffers.tiled_x + from_lane(start, lane) + thread_index() * from_lane(placed.routes, lane) * 8
-            store_global(target, granule, _has_channels(plan))
-            lanes ^= 1 << lane
-        ids, granule = next_ids, next_granule
-
-
-@gluon.jit
-def _collect_rows(slots: Registers, wanted: Registers) -> tuple[Registers, ...]:
-    """Waits for four words from each of these mailboxes, and clears them. Unwanted rows come back as zeros."""
-    rows = [[gl.to_tensor(0) for _ in indices(4)] for _ in slots]
-    is_waiting = True
-    while is_waiting:
-        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
-        is_missing = False
-        for i in gl.static_range(len(slots)):
-            is_missing |= wanted[i] & ((rows[i][0] == 0) | (rows[i][1] == 0) | (rows[i][2] == 0) | (rows[i][3] == 0))
-        is_waiting = ballot(is_missing) != 0
-    for i in gl.static_range(len(slots)):
-        store_global(slots[i], (0, 0, 0, 0), wanted[i])
-    return rows
-
+# The last step: a token's post-norm and weighted sum, with its row shared out eight channels to a thread.
 
 @gluon.jit
 def _sum_over_cta(values: Registers, plan: StreamPlan) -> Registers:
-    warp_sums = shared_base() + plan.partial_sums
+    warp_sums = shared_base() + plan.warp_sums
     values = [sum_over_lanes(value, 5) for value in values]
     sync_threads(CONSUMER_BARRIER, CONSUMERS)  # the previous sums have been read
     for i in gl.static_range(len(values)):
@@ -1408,40 +1435,32 @@ def _sum_over_cta(values: Registers, plan: StreamPlan) -> Registers:
 
 
 @gluon.jit
-def _gained(words: Registers, gains: Registers) -> tuple[Registers, gl.tensor]:
-    """The row's channels times the gain, and the sum of their squares."""
-    y = unpack_bf16(words)
-    z, squares = [y[c] * as_float(gains[c]) for c in indices(8)], 0.0
-    for c in gl.static_range(8):
-        squares += z[c] * z[c]
-    return z, squares
-
-
-@gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
     """The post-norm and the weighted sum, always from the token's last slot to its first."""
-    channel, has_channels = thread_index() * 8, _has_channels(plan)
-    ids = load_token_ids(token, buffers)
+    channel = thread_index() * 8
+    has_channels = channel < plan.hidden
+    expert = load_global(buffers.routes.ids + token * TOP_K + lane_index(), lane_index() < TOP_K, (-1,))[0]
     weight = load_global(buffers.routes.weights + token * TOP_K + lane_index(), lane_index() < TOP_K, (0,))[0]
     gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
     gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
-    placed = place_routes(token, ids, schedule, plan)
-    waiting, total = placed.local_lanes, zero_registers(8)
+    route = sorted_route(token, expert & 31, schedule, plan)
+    waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
     while waiting != 0:
-        slots, wanted, weights = (), (), ()
+        lanes: Registers = ()
         for _ in gl.static_range(plan.finish_routes):
-            lane = highest_bit(waiting) & 31
-            slots += (
-                buffers.y + from_lane(placed.first_route + placed.column, lane) * (plan.hidden // 2) + channel // 2,
-            )
-            wanted += ((waiting != 0) & has_channels,)
-            weights += (as_float(from_lane(weight, lane)),)
-            waiting &= ~(1 << lane)
-        rows = [_gained(words, gains) for words in _collect_rows(slots, wanted)]
-        squares = _sum_over_cta([row[1] for row in rows], plan)
+            lane = highest_bit(waiting)
+            lanes += (lane,)
+            waiting &= ~(1 << (lane & 31))
+        slots = [buffers.y + from_lane(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
+        wanted = [(lane >= 0) & has_channels for lane in lanes]
+        rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
+        rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
+        squares = _sum_over_cta([sum_of_squares(row) for row in rows], plan)
         for i in gl.static_range(plan.finish_routes):
-            factor = weights[i] * gl.rsqrt(squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON)
-            total = [total[c] + factor * rows[i][0][c] for c in indices(8)]
+            factor = as_float(from_lane(weight, lanes[i])) * gl.rsqrt(
+                squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON
+            )
+            total = [total[c] + factor * rows[i][c] for c in indices(8)]
     words = [pack_bf16(total[2 * pair], total[2 * pair + 1]) for pair in indices(4)]
     store_global(buffers.out + token * plan.hidden + channel, words, has_channels)
 
@@ -1451,7 +1470,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
 #
 # The time is one read of the active experts' weights, so everything else is arranged to happen
 # while that stream runs. CTAs draw items from a queue. One warp requests an item's weights into a
-# ring; sixteen warps decode them in registers, straight into wgmma's A operand. Down items follow
+# ring; sixteen warps decode them in registers, straight into the MMA's A operand. Down items follow
 # gate-and-up items in the same queue, so their weights arrive while their inputs are still being
 # made. CTAs that find the queue empty finish the tokens.
 
@@ -1461,10 +1480,11 @@ MOST_STREAM_TOKENS = 512  # in one launch
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
-    1: StreamTiling(1, 1, 1, stages=3),
-    8: StreamTiling(8, 2, 1),
-    32: StreamTiling(16, 2, 2),
-    MOST_STREAM_TOKENS: StreamTiling(32, 4, 4, interleaved=True),
+    1: StreamTiling(1, 2, 2, finish_routes=3, once=False),
+    8: StreamTiling(8, 4, 2),
+    16: StreamTiling(16, 4, 4),
+    32: StreamTiling(16, 4, 4, stages=4),
+    MOST_STREAM_TOKENS: StreamTiling(32, 8, 8, stages=4),
 }
 
 
@@ -1480,18 +1500,14 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: to
     """None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
     up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
-    if not (
-        hidden in STREAM_WIDTHS
-        and inner in STREAM_WIDTHS
-        and experts <= MOST_STREAM_EXPERTS
-        and up_bytes
-        and down_bytes
-    ):
+    fits = hidden in STREAM_WIDTHS and inner in STREAM_WIDTHS and experts <= MOST_STREAM_EXPERTS
+    if not (fits and up_bytes and down_bytes):
         return None
-    # A thread owns rows g and g + 8: a gate row and its up row, or two adjacent output channels.
-    channels = operand_order(inner, gain.device).view(-1, 8)
-    up_rows = torch.stack([channels, channels + inner], dim=1).flatten()
-    down_rows = torch.arange(hidden, device=gain.device).view(-1, 8, 2).transpose(1, 2).flatten()
+    # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
+    # rows, or four adjacent output channels, so that it can store whole words.
+    channels = torch.arange(inner, device=gain.device).view(-1, 8, 2).transpose(1, 2)
+    up_rows = torch.stack([channels, channels + inner], dim=2).flatten()
+    down_rows = torch.arange(hidden, device=gain.device).view(-1, 8, 4).transpose(1, 2).flatten()
     scale_bytes = max(up_bytes, down_bytes)
     return StreamExperts(
         pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), gain, inner, scale_bytes
@@ -1499,23 +1515,19 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: to
 
 
 @gluon.jit
-def _consume(
-    ids: Registers, token_ids: gl.tensor, granule: Registers, buffers: StreamBuffers, plan: StreamPlan
-) -> None:
+def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     warp, is_expert = warp_index(), lane_index() < plan.experts
     up_factors = load_global(buffers.gate_up.factors + lane_index(), is_expert, (0,))[0]
     down_factors = load_global(buffers.down.factors + lane_index(), is_expert, (0,))[0]
     mark_routes(ids, plan)
     schedule = read_schedule(plan)
-    gather_tokens(token_ids, granule, schedule, buffers, plan)
-    arrive_as_warp(shared_base() + plan.gathered_barrier)
 
     stages, tickets = start_rings(plan)
     ticket = await_ticket(tickets, plan)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
         factor = as_float(from_lane(gl.where(item.is_down, down_factors, up_factors), item.expert))
-        stages = multiply_item(item, factor, warp, stages, buffers, plan)
+        stages = multiply_item(item, factor, warp, stages, tickets, buffers, plan)
         arrive_as_warp(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES)
         tickets = advanced(tickets)
         ticket = await_ticket(tickets, plan)
@@ -1530,11 +1542,10 @@ def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     stages, tickets = start_rings(plan)
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    init_ring(stages, thread, WARPGROUPS + 1, CONSUMER_WARPS)
+    init_ring(stages, thread, 1 + 32, CONSUMER_WARPS)  # filled by the weights' warp, and each lane of the activations'
     init_ring(tickets, thread - 32, 1, 1)
-    # The gathered barrier follows the stored ones.
-    is_ours = (thread >= 64) & (thread <= 64 + TICKET_SLOTS)
-    init_barrier(shared_base() + plan.stored_barriers + (thread - 64) * BARRIER_BYTES, CONSUMER_WARPS, is_ours)
+    summed_or_stored = shared_base() + plan.summed_barriers + (thread - 64) * BARRIER_BYTES
+    init_barrier(summed_or_stored, CONSUMER_WARPS, (thread >= 64) & (thread < 64 + 2 * TICKET_SLOTS))
     publish_to_async_units()
 
 
@@ -1544,10 +1555,9 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     _init_shared(plan)
     wait_for_inputs()
     ids = load_route_ids(buffers, plan)
-    token_ids, granule = load_token(gl.program_id(0), buffers, plan)
     gl.warp_specialize(
         [
-            (_consume, (ids, token_ids, granule, buffers, plan)),
+            (_consume, (ids, buffers, plan)),
             (fetch_weights, (buffers, plan)),
             (fetch_activations, (buffers, plan)),
             (signal_progress, (buffers, plan)),
@@ -1555,7 +1565,7 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
         [1, 1, 1],
         [64, 64, 64],
     )
-    shared._keep_alive()
+    keep_shared(shared)
 
 
 def _launch_stream(
@@ -1564,37 +1574,23 @@ def _launch_stream(
     (tokens, hidden), experts = x.shape, len(weights.down.bands)
     most_routes = tokens * TOP_K.value
     mailbox_words = most_routes * hidden // 2
-    counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * FINISHED_PER_TILE.value
+    counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
-    tiled_x, tiled_h = x.new_empty(most_routes, hidden), x.new_empty(most_routes, weights.inner)
-    buffers = StreamBuffers(
-        x,
-        routes,
-        weights.gate_up,
-        weights.down,
-        weights.gain,
-        tiled_x,
-        tiled_h,
-        scratch,
-        scratch[mailbox_words:],
-        out,
-        tokens,
-    )
+    h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
+    buffers = StreamBuffers(x, routes, weights.gate_up, weights.down, weights.gain, h, scratch, counters, out, tokens)
     plan = plan_stream(tokens, hidden, weights.inner, experts, weights.scale_bytes, tiling)
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
 
 
-def stream_experts(
-    x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling | None = None
-) -> torch.Tensor:
+def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
     """A token's experts must differ from one another."""
     if routes.ids.shape[1] != TOP_K.value:
         raise ValueError(f"the streaming experts take {TOP_K.value} routes for each token, not {routes.ids.shape[1]}")
     out = torch.empty_like(x)
     for first in range(0, len(x), MOST_STREAM_TOKENS):
         part = slice(first, first + MOST_STREAM_TOKENS)
-        chosen = tiling or next(tiling for most, tiling in STREAM_TILINGS.items() if len(x[part]) <= most)
-        _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], chosen)
+        tiling = next(tiling for most, tiling in STREAM_TILINGS.items() if len(x[part]) <= most)
+        _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], tiling)
     return out
 
 
