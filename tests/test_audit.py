@@ -187,3 +187,40 @@ def test_compare_shows_how_much_faster_the_second_run_is(archive, tmp_path):
         run["benchmarks"][0]["speedup"] *= 2
     cases = kernelproof("compare", archive / RUN, tmp_path / "b.json", "--json").json()["cases"]
     assert [case["b_over_a"] for case in cases] == [2, 1, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("form", "encoding"),
+    [("{digest} *{name}", "utf-8"), ("SHA256 ({name}) = {digest}", "utf-8-sig"), ("{upper}  ./{name}\r\n\r", "utf-16")],
+)
+def test_checksum_lists_hold_in_their_usual_forms(archive, form, encoding):
+    lines = [line.split("  ") for line in (archive / "SHA256SUMS").read_text().splitlines()]
+    text = "".join(form.format(digest=digest, upper=digest.upper(), name=name) + "\n" for digest, name in lines)
+    (archive / "SHA256SUMS").write_bytes(text.encode(encoding))
+    assert broken_links(archive) == set()
+
+
+def test_converted_line_ends_are_named(archive):
+    (archive / SUBMISSION).write_bytes((archive / SUBMISSION).read_bytes().replace(b"\n", b"\r\n"))
+    assert broken_links(archive) == {(None, "checksums")}
+    assert "line ends converted" in kernelproof("verify", archive).out
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        (RESULT, lambda: b" " * 16_000_001, "limit of 16,000,000 bytes"),
+        (RESULT, lambda: b'{"a":' * 40 + b"1" + b"}" * 40, "limit of 32 levels"),
+        (RESULT, lambda: b"[" * 1_000_000, "limit of 32 levels"),
+        (f"results/{MOE}/judged.py.gz", lambda: gzip.compress(bytes(50_000_000), 1), "unpacks to more than"),
+    ],
+)
+def test_files_over_a_limit_are_refused(archive, name, content, words):
+    (archive / name).write_bytes(content())
+    kernelproof("verify", archive).assert_one_line(2, name, words)
+
+
+def test_a_link_out_of_our_archive_is_refused(archive):
+    (archive / SUBMISSION).unlink()
+    (archive / SUBMISSION).symlink_to(REPOSITORY / SUBMISSION)
+    kernelproof("verify", archive).assert_one_line(2, "leads outside")

@@ -1,11 +1,15 @@
+import ast
+import random
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
+import libcst as cst
 import pytest
 
 import check_equivalence
-from support.archives import kernelproof
+from support.archives import REPOSITORY, kernelproof
 
 
 def digest(source):
@@ -64,3 +68,61 @@ def test_the_script_works_when_copied_out_alone(tmp_path):
     assert run("a")[0] == 2
     found = kernelproof("equivalent", tmp_path / "a", tmp_path / "c", "--json")
     assert (found.status, found.json()) == (1, {"equivalent": False, "first_difference": {"line_a": 2, "line_b": 4}})
+
+
+PROGRAM = (REPOSITORY / "verify/kernelproof/scoring/score.py").read_text()
+
+
+class Cosmetics(cst.CSTTransformer):
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+
+    def leave_Integer(self, original, node):
+        return node.with_changes(value=self.random.choice([hex, oct, str])(node.evaluated_value))
+
+    def leave_BinaryOperation(self, original, node):
+        if self.random.random() < 0.5:
+            return node
+        opening = cst.LeftParen(cst.ParenthesizedWhitespace())
+        return node.with_changes(lpar=[opening, *node.lpar], rpar=[*node.rpar, cst.RightParen()])
+
+    def leave_SimpleString(self, original, node):
+        is_docstring = node.quote == '"""'
+        return node.with_changes(value=repr(str(self.random.random()) if is_docstring else node.evaluated_value))
+
+    def leave_SimpleStatementLine(self, original, node):
+        return node.with_changes(leading_lines=[cst.EmptyLine(comment=cst.Comment("# c"))] * self.random.randrange(3))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_cosmetic_rewrites_never_change_the_digest(seed):
+    rewritten = cst.parse_module(PROGRAM).visit(Cosmetics(seed)).code
+    assert rewritten != PROGRAM and digest(rewritten.encode()) == digest(PROGRAM.encode())
+
+
+def test_changing_any_one_name_number_or_operator_always_does():
+    digests = [digest(PROGRAM.encode())]
+    for index in range(len(list(ast.walk(ast.parse(PROGRAM))))):
+        match node := list(ast.walk(tree := ast.parse(PROGRAM)))[index]:
+            case ast.Name():
+                node.id += "_"
+            case ast.Constant(value=int() | float()):
+                node.value += 1
+            case ast.BinOp():
+                node.op = ast.Pow()
+            case _:
+                continue
+        digests.append(digest(ast.unparse(tree).encode()))
+    assert len(set(digests)) == len(digests) > 100
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
+def test_the_digest_is_the_same_on_every_python(version, tmp_path):
+    candidates = [*Path.home().glob(f".pyenv/versions/{version}.*/bin/python"), shutil.which(f"python{version}")]
+    if not (python := candidates[0]):
+        pytest.skip(f"Python {version} is not installed")
+    source = (REPOSITORY / "boards/muse_decode_layer/submission.py").read_bytes()
+    source += b"""x = f'{a!r:>{w}}{b:{w}}' 'c' f'' f'{d=}{e:}', "\\N{SNOWMAN}"\nclass C(D, m=1): pass\n"""
+    script = "import sys, check_equivalence as c; print(c.digest(c.parse(sys.stdin.buffer.read(), '')))"
+    done = subprocess.run([python, "-B", "-c", script], cwd=REPOSITORY / "verify", input=source, capture_output=True)
+    assert done.stdout.decode().strip() == digest(source)

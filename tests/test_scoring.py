@@ -57,7 +57,7 @@ def test_score_reproduces_every_official_run(outside_data, tmp_path):
         ([9, 9, 9], [8, 8], 'case "decode 16" has 2 samples, the baseline 3'),
         ([9], [8], "at least one pair"),
         ([9, 9], [8, 2], "fixed cost"),
-        ([9, 9], [8, float("nan")], "runs_ns.1"),
+        ([9, 9], [8, float("nan")], "NaN is not a number"),
     ],
 )
 def test_samples_that_cannot_be_scored_are_named(tmp_path, baseline, runs, words):

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 SPELLING_FIELDS = {"kind", "type_comment", "type_ignores"}
 Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-DOCSTRING_READERS = {ascii("__doc__"), ascii("getdoc")}
+DOCSTRING_READERS = {ascii(name) for name in ("__doc__", "getdoc", "doctest", "pydoc")}
 END_OF_LIST = object()
 
 

@@ -1,47 +1,32 @@
 """The chain of evidence, link by link. No code from the archive is run."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-import check_equivalence
-from kernelproof.archive import checksums, rules
+from kernelproof.archive import checksums, foreign, rules
 from kernelproof.archive.files import (
     content_digest,
     decompress,
     read_bytes,
     read_json,
     read_record,
+    read_source,
     read_text,
     sha256,
     validate,
 )
-from kernelproof.archive.layout import Entry, entries
-from kernelproof.archive.records import Result, Run
+from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, Entry, entries, require_inside, result_folders
+from kernelproof.archive.links import Link
+from kernelproof.archive.records import ChallengeResult, Result, Run
 from kernelproof.archive.reruns import compare_with_record
 from kernelproof.archive.result import derive_result
-from kernelproof.archive.submission import declared_board, header_line
+from kernelproof.archive.submission import equivalence_faults
 from kernelproof.archive.transaction import was_interrupted
 from kernelproof.errors import InputError
 from kernelproof.problems.board import Board
 from kernelproof.problems.registry import find_board
 from kernelproof.report import readme
-
-
-@dataclass(frozen=True)
-class Link:
-    board: str | None
-    link: str
-    status: Literal["holds", "broken"]
-    detail: str
-
-    @classmethod
-    def from_faults(cls, board: str | None, link: str, faults: Iterable[str], claim: str) -> "Link":
-        found = list(faults)
-        if not found:
-            return cls(board, link, "holds", claim)
-        return cls(board, link, "broken", found[0] + (f" (and {len(found) - 1} more)" if found[1:] else ""))
 
 
 @dataclass(frozen=True)
@@ -66,16 +51,30 @@ class Evidence:
         document = read_json(entry.run)
         run = validate(Run, document, entry.run)
         judged = decompress(read_bytes(entry.judged), entry.judged)
-        return cls(entry, board, result, run, content_digest(document), judged, read_bytes(entry.submission))
+        return cls(entry, board, result, run, content_digest(document), judged, read_source(entry.submission))
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A published score, and the code that a rerun would test it with: the judged bytes wherever they are known."""
+
+    result: ChallengeResult
+    path: Path
+    source: bytes | None
 
 
 @dataclass(frozen=True)
 class Audit:
     links: list[Link]
-    evidence: list[Evidence]
+    claims: list[Claim]
 
     @property
     def holds(self) -> bool:
+        """Nothing is broken, though links may lack evidence."""
+        return all(link.status != "broken" for link in self.links)
+
+    @property
+    def verified(self) -> bool:
         return all(link.status == "holds" for link in self.links)
 
 
@@ -86,14 +85,7 @@ def _judged_bytes(e: Evidence) -> Iterator[str]:
 
 
 def _equivalence(e: Evidence) -> Iterator[str]:
-    if declared_board(e.submission) != e.board.name:
-        yield f"{e.entry.submission}: the first line is not `{header_line(e.board.name)}`"
-    if e.submission == e.judged:
-        return
-    published = check_equivalence.parse(e.submission, str(e.entry.submission))
-    judged = check_equivalence.parse(e.judged, str(e.entry.judged))
-    if difference := check_equivalence.first_difference(published, judged):
-        yield f"{e.entry.submission}:{difference.line_a} differs from line {difference.line_b} of the judged file"
+    return equivalence_faults(e.board.name, e.submission, e.entry.submission, e.judged, e.entry.judged)
 
 
 def _cases(e: Evidence) -> Iterator[str]:
@@ -153,9 +145,16 @@ BOARD_LINKS: list[tuple[str, Callable[[Evidence], Iterator[str]], str]] = [
 ]
 
 
-def audit(root: Path) -> Audit:
-    if was_interrupted(root):
-        raise InputError(f"{root}: a publish was killed part-way; the next `kernelproof publish` undoes it first")
+def _audit_foreign(root: Path, folders: list[Path], originals: Path | None) -> Audit:
+    found = foreign.read_entries(root, folders, originals)
+    links = [foreign.checksums_link(root, found), *(link for entry in found for link in foreign.entry_links(entry))]
+    return Audit(links, [Claim(entry.result, entry.path, entry.judged or entry.submission) for entry in found])
+
+
+def _audit_ours(root: Path) -> Audit:
+    covered = [path for folder in COVERED_FOLDERS for path in (root / folder, *(root / folder).rglob("*"))]
+    for path in (root / CHECKSUMS, root / "README.md", *covered):
+        require_inside(root, path)
     evidence = [Evidence.read(entry) for entry in entries(root)]
     if not evidence:
         raise InputError(f"{root}: the archive has no boards")
@@ -166,4 +165,19 @@ def audit(root: Path) -> Audit:
             links.append(_reruns(e))
     stale = _stale_figures(root / "README.md", readme.archive_figures([e.result for e in evidence]))
     links.append(Link.from_faults(None, "readme", stale, "its figures are the records'"))
-    return Audit(links, evidence)
+    return Audit(links, [Claim(e.result, e.entry.submission, e.judged) for e in evidence])
+
+
+def audit(root: Path, originals: Path | None = None) -> Audit:
+    """`originals` is a folder with the judged files, for an archive that does not ship them."""
+    if was_interrupted(root):
+        raise InputError(f"{root}: a publish was killed part-way; the next `kernelproof publish` undoes it first")
+    folders = result_folders(root)
+    is_ours = any(entry.run.exists() and entry.judged.exists() for entry in entries(root)) or any(
+        "format_version" in read_json(require_inside(root, folder / "RESULT.json")) for folder in folders
+    )
+    if folders and not is_ours:
+        return _audit_foreign(root, folders, originals)
+    if originals:
+        raise InputError(f"{root}: ships its own judged files, so --judged does not apply")
+    return _audit_ours(root)

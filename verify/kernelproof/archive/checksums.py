@@ -8,7 +8,8 @@ from kernelproof.archive.files import read_bytes, read_text, sha256
 from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
 from kernelproof.errors import InputError
 
-LINE = re.compile(r"([0-9a-fA-F]{64}) [ *](.+)")
+GNU_LINE = re.compile(r"(?P<digest>[0-9a-fA-F]{64})(?: [ *]|[ \t])(?P<name>.+)")
+BSD_LINE = re.compile(r"SHA256 ?\((?P<name>.+)\) ?= (?P<digest>[0-9a-fA-F]{64})")
 
 
 def is_covered(name: str) -> bool:
@@ -26,22 +27,29 @@ def on_disk(root: Path) -> dict[str, str]:
 def listed(root: Path) -> dict[str, str]:
     digests: dict[str, str] = {}
     for number, line in enumerate(read_text(root / CHECKSUMS).splitlines(), 1):
-        if not line.strip():
+        if not (line := line.strip()) or line.startswith("#"):
             continue
-        if not (match := LINE.fullmatch(line)):
+        if not (match := GNU_LINE.fullmatch(line) or BSD_LINE.fullmatch(line)):
             raise InputError(f"{root / CHECKSUMS}: line {number} is not a SHA-256 and a file name")
-        name, digest = match[2].removeprefix("./"), match[1].lower()
+        name, digest = match["name"].replace("\\", "/").removeprefix("./"), match["digest"].lower()
         if digests.setdefault(name, digest) != digest:
             raise InputError(f"{root / CHECKSUMS}: line {number} lists {name} again with another checksum")
     return digests
 
 
+def mismatch(name: str, content: bytes, digest: str) -> str:
+    if sha256(content.replace(b"\r\n", b"\n")) == digest:
+        return f"{name} has had its line ends converted to CRLF, probably by git; clone with core.autocrlf=false"
+    return f"{name} does not match its checksum"
+
+
 def faults(root: Path) -> list[str]:
     expected, found = listed(root), on_disk(root)
+    changed = [name for name in expected if found.get(name) not in (None, expected[name])]
     return [
         *(f"{name} is listed but missing" for name in expected if name not in found),
         *(f"{name} is not listed in {CHECKSUMS}" for name in sorted(found) if name not in expected),
-        *(f"{name} does not match its checksum" for name in expected if found.get(name) not in (None, expected[name])),
+        *(mismatch(name, read_bytes(root / name), expected[name]) for name in changed),
     ]
 
 

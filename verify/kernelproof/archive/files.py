@@ -1,6 +1,7 @@
 """Reading and writing records, with one clear line for whatever is wrong with a file."""
 
 import base64
+import codecs
 import gzip
 import hashlib
 import io
@@ -8,7 +9,7 @@ import json
 import re
 import zlib
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -16,6 +17,8 @@ from kernelproof.archive.records import FORMAT_VERSION
 from kernelproof.errors import InputError
 
 MAX_SUBMISSION_BYTES = 1_000_000
+MAX_FILE_BYTES = 16_000_000
+MAX_NESTING = 32
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -26,16 +29,42 @@ def sha256(content: bytes) -> str:
 
 def read_bytes(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES:,} bytes")
+    return content
+
+
+def read_source(path: Path) -> bytes:
+    if len(source := read_bytes(path)) > MAX_SUBMISSION_BYTES:
+        raise InputError(f"{path}: {len(source):,} bytes; a submission may have {MAX_SUBMISSION_BYTES:,}")
+    return source
 
 
 def read_text(path: Path) -> str:
+    content = read_bytes(path)
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n")
+        return content.decode(encoding).replace("\r\n", "\n")
     except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text") from None
+        raise InputError(f"{path}: not UTF-8 text, nor UTF-16 with a byte-order mark") from None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number that JSON has")
+
+
+def _is_too_deep(document: object) -> bool:
+    level = [document]
+    for _ in range(MAX_NESTING):
+        containers = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
+        level = [child for children in containers for child in children]
+    return bool(level)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -48,10 +77,15 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    too_deep = InputError(f"{path}: nested more than the limit of {MAX_NESTING} levels")
     try:
-        document = json.loads(read_bytes(path), object_pairs_hook=_without_duplicates)
-    except (ValueError, RecursionError) as error:
+        document = json.loads(read_bytes(path), object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
+    except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    if _is_too_deep(document):
+        raise too_deep
     if not isinstance(document, dict):
         raise InputError(f"{path}: expected a JSON object, found a {type(document).__name__}")
     return document

@@ -1,5 +1,6 @@
 """Where an archive keeps its files."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,8 +51,22 @@ def entries(root: Path) -> list[Entry]:
     return [Entry(root, name) for name in sorted(names)]
 
 
+def result_folders(root: Path) -> list[Path]:
+    """Teams put their boards at the top or under `boards/`."""
+    return sorted(path.parent for pattern in ("*/RESULT.json", "boards/*/RESULT.json") for path in root.glob(pattern))
+
+
+def require_inside(root: Path, path: Path) -> Path:
+    """No name or link in a stranger's archive may lead to a file outside it, or to a device or a pipe."""
+    if "\0" in str(path) or not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)):
+        raise InputError(f"{path}: leads outside the archive")
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise InputError(f"{path}: not a plain file")
+    return path
+
+
 def is_archive(folder: Path) -> bool:
-    return (folder / "boards").is_dir() or (folder / CHECKSUMS).is_file()
+    return (folder / "boards").is_dir() or (folder / CHECKSUMS).is_file() or bool(result_folders(folder))
 
 
 def find_archive(given: Path | None) -> Path:
@@ -61,4 +76,4 @@ def find_archive(given: Path | None) -> Path:
     for folder in candidates:
         if is_archive(folder):
             return folder
-    raise InputError(f"{given or Path.cwd()}: not an archive: it has no boards/ folder and no {CHECKSUMS}")
+    raise InputError(f"{given or Path.cwd()}: not an archive: it has no boards/, {CHECKSUMS} or */RESULT.json")

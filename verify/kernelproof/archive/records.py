@@ -183,8 +183,8 @@ class Run(Record):
     judged: str | None = None
 
 
-class Result(Record):
-    """The challenge's published fields, then ours."""
+class ChallengeResult(Record):
+    """A record as teams published it after the challenge."""
 
     problem: str
     team: str
@@ -203,6 +203,8 @@ class Result(Record):
     evaluator_code_sha256: str | None = None
     board_rank_snapshot: dict[str, Any] | None = None
 
+
+class Result(ChallengeResult):
     format_version: int
     judged_by: str
     ast_digest: Sha256

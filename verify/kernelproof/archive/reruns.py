@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from kernelproof.archive.records import Result, Run
+from kernelproof.archive.records import ChallengeResult, Run
 from kernelproof.archive.rules import RERUN_TOLERANCE, gpu_fault
 
 
@@ -16,7 +16,7 @@ class Reproduction:
     detail: str
 
 
-def compare_with_record(result: Result, rerun: Run) -> Reproduction:
+def compare_with_record(result: ChallengeResult, rerun: Run) -> Reproduction:
     speedup = rerun.summary.speedup
     if speedup is None:
         detail = str(rerun.failure or "the rerun has no score")

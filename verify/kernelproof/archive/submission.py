@@ -2,11 +2,12 @@
 
 import ast
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import check_equivalence
-from kernelproof.archive.files import MAX_SUBMISSION_BYTES, read_bytes
+from kernelproof.archive.files import read_source
 from kernelproof.errors import InputError
 from kernelproof.problems.board import Board
 from kernelproof.problems.registry import find_board
@@ -30,6 +31,15 @@ def declared_board(source: bytes) -> str | None:
     return match[1].decode() if match else None
 
 
+def equivalence_faults(board: str, source: bytes, path: Path, judged: bytes, judged_path: Path) -> Iterator[str]:
+    if declared_board(source) != board:
+        yield f"{path}: the first line is not `{header_line(board)}`"
+    if source != judged:
+        trees = check_equivalence.parse(source, str(path)), check_equivalence.parse(judged, str(judged_path))
+        if difference := check_equivalence.first_difference(*trees):
+            yield f"{path}:{difference.line_a} differs from line {difference.line_b} of the judged file"
+
+
 def _may_define(tree: ast.Module, name: str) -> bool:
     """Errs towards yes: the worker finds out for certain."""
     fields = ("name", "id", "asname", "value")
@@ -37,9 +47,7 @@ def _may_define(tree: ast.Module, name: str) -> bool:
 
 
 def read_submission(path: Path) -> Submission:
-    source = read_bytes(path)
-    if len(source) > MAX_SUBMISSION_BYTES:
-        raise InputError(f"{path}: {len(source):,} bytes; a submission may have {MAX_SUBMISSION_BYTES:,}")
+    source = read_source(path)
     tree = check_equivalence.parse(source, str(path))
     if (name := declared_board(source)) is None:
         raise InputError(f"{path}: the first line must be `{header_line('<board>')}`")

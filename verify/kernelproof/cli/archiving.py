@@ -25,20 +25,27 @@ def _print_audit(found: Audit) -> None:
     print_table(Table(["Board", "Link", "Status", "Detail"], rows), text_columns=4)
     if broken := [f"{link.board or 'archive'}: {link.link}" for link in found.links if link.status == "broken"]:
         print(f"\nBROKEN: {'; '.join(broken)}")
+    elif not found.verified:
+        lacking = sum(link.status == "no evidence" for link in found.links)
+        print(
+            f"\nINCOMPLETE: nothing is broken, but {lacking} of {len(found.links)} links have no evidence", flush=True
+        )
     else:
-        scores = ", ".join(f"{e.board.name} {e.result.speedup:.3f}x" for e in found.evidence)
+        scores = ", ".join(f"{claim.result.problem} {claim.result.speedup:.3f}x" for claim in found.claims)
         print(f"\nVERIFIED: {scores} (self-judged)", flush=True)
 
 
 def _rerun(found: Audit, boards: list[str], out: Path, quiet: bool) -> list[Reproduction]:
-    reproductions = []
-    for e in found.evidence:
-        if not boards or e.board.name in boards:
-            # The audit has just shown that submission.py is this program, and these are the recorded bytes.
-            submission = Submission(e.entry.submission, e.judged, e.board)
-            run, _ = run_and_show(submission, Options(needs_baseline=True), out, quiet)
-            reproductions.append(compare_with_record(e.result, run))
-    return reproductions
+    planned = []
+    for claim in found.claims:
+        if not boards or claim.result.problem in boards:
+            if claim.source is None:
+                raise InputError(f"{claim.path}: missing, so there is nothing to rerun")
+            planned.append((claim.result, Submission(claim.path, claim.source, find_board(claim.result.problem))))
+    return [
+        compare_with_record(result, run_and_show(submission, Options(needs_baseline=True), out, quiet)[0])
+        for result, submission in planned
+    ]
 
 
 def verify(
@@ -46,6 +53,10 @@ def verify(
     rerun: Annotated[bool, typer.Option("--rerun", help="Then run the published code on this GPU.")] = False,
     board: Annotated[list[str] | None, typer.Option(help="Rerun only this board.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the reruns' records.")] = RUNS,
+    judged: Annotated[
+        Path | None, typer.Option(help="A folder with the judged files of another team's archive.")
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail where a link has no evidence.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Audit an archive's chain of evidence. Without --rerun, none of its code is run."""
@@ -53,8 +64,8 @@ def verify(
     if boards and not rerun:
         raise InputError("--board chooses what to rerun, so it needs --rerun")
     root = find_archive(archive)
-    found = audit(root)
-    if missing := set(boards) - {e.board.name for e in found.evidence}:
+    found = audit(root, judged)
+    if missing := set(boards) - {claim.result.problem for claim in found.claims}:
         raise InputError(f"{root}: has no result for {', '.join(sorted(missing))}")
     if rerun and out.suffix == ".json":
         raise InputError(f"{out}: give --out a folder")
@@ -63,9 +74,18 @@ def verify(
     if not as_json:
         _print_audit(found)
     reruns = _rerun(found, boards, out, quiet=as_json) if rerun and found.holds else []
-    holds = found.holds and all(reproduction.outcome != "not reproduced" for reproduction in reruns)
+    holds = (found.verified if strict else found.holds) and all(
+        reproduction.outcome != "not reproduced" for reproduction in reruns
+    )
     if as_json:
-        print_json({"holds": holds, "links": list(map(asdict, found.links)), "reruns": list(map(asdict, reruns))})
+        print_json(
+            {
+                "holds": holds,
+                "verified": holds and found.verified,
+                "links": list(map(asdict, found.links)),
+                "reruns": list(map(asdict, reruns)),
+            }
+        )
     else:
         for reproduction in reruns:
             print(f"{reproduction.board}: {reproduction.outcome}: {reproduction.detail}")
