@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 HOPPER := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -x 9.0)
 
-.PHONY: verify test lint baseline peer checksums
+.PHONY: verify test lint baseline peer checksums schemas
 
 # Audits the archive, with no torch. On a Hopper GPU it then reruns the four boards.
 verify: .venv/base
@@ -34,6 +34,10 @@ peer: baseline
 # After an edit to prose or comments under boards/.
 checksums: .venv/base
 	$(BIN)/python -m kernelproof.archive.checksums
+
+# After a change to the record models.
+schemas: .venv/base
+	$(BIN)/python -m kernelproof.archive.schemas
 
 .venv/base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kernelproof needs Python 3.11 or later; try make PYTHON=python3.12")'

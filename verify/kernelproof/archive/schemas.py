@@ -1,0 +1,18 @@
+"""JSON Schemas of the records, for readers in other languages. `make schemas` writes them to `schemas/`."""
+
+import json
+from pathlib import Path
+
+from kernelproof.archive.records import Record, Result, Run
+
+MODELS: dict[str, type[Record]] = {"RESULT.schema.json": Result, "run.schema.json": Run}
+
+
+def render(model: type[Record]) -> str:
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **model.model_json_schema()}
+    return json.dumps(schema, indent=2) + "\n"
+
+
+if __name__ == "__main__":
+    for name, model in MODELS.items():
+        Path("schemas", name).write_text(render(model), newline="\n")
