@@ -1,17 +1,15 @@
 import json
-from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
 
 from kernelproof.archive.schemas import MODELS, render
-
-ROOT = Path(__file__).parents[1]
+from support.archives import REPOSITORY
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_schemas_describe_the_current_models(name):
-    committed = json.loads((ROOT / "schemas" / name).read_text())
+    committed = json.loads((REPOSITORY / "schemas" / name).read_text())
     Draft202012Validator.check_schema(committed)
     current = json.loads(render(MODELS[name]))
     assert committed == current, "run `make schemas`"
@@ -21,8 +19,8 @@ def test_schemas_describe_the_current_models(name):
     ("name", "pattern"), [("RESULT.schema.json", "boards/*/RESULT.json"), ("run.schema.json", "results/**/*.json")]
 )
 def test_published_records_fit_their_schema_and_damaged_ones_do_not(name, pattern):
-    validator = Draft202012Validator(json.loads((ROOT / "schemas" / name).read_text()))
-    records = [json.loads(path.read_text()) for path in ROOT.glob(pattern)]
+    validator = Draft202012Validator(json.loads((REPOSITORY / "schemas" / name).read_text()))
+    records = [json.loads(path.read_text()) for path in REPOSITORY.glob(pattern)]
     assert len(records) >= 4
     for record in records:
         validator.validate(record)

@@ -3,11 +3,10 @@ import os
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 from hatchling.builders.wheel import WheelBuilder
 
-ROOT = Path(__file__).parents[1]
+from support.archives import REPOSITORY
 
 AUDIT_WITHOUT_TORCH = """
 import sys
@@ -19,7 +18,7 @@ app.main()
 
 
 def test_the_wheel_audits_the_archive_inside_it(tmp_path):
-    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    (wheel,) = WheelBuilder(str(REPOSITORY)).build(directory=str(tmp_path), versions=["standard"])
     site = tmp_path / "site"
     with zipfile.ZipFile(wheel) as contents:
         contents.extractall(site)
