@@ -10,8 +10,9 @@ from kernelproof.archive.bundle import bundle
 from kernelproof.problems.registry import BOARDS
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
-from muse_kernels.projections.skinny import SkinnyTiling
-from muse_kernels.projections.tilings import LINEAR_TILINGS
+from muse_kernels.projections.banded.blocks import Blocks
+from muse_kernels.projections.banded.plan import plan_bands
+from muse_kernels.projections.tilings import BANDED_TILINGS
 from support.empty_cases import arguments
 from support.sm90 import compiling
 
@@ -33,11 +34,20 @@ def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monk
     for launch in {launch.compiled.hash: launch for launch in launches}.values():
         assert launch.registers_and_spills()[1] == 0, (launch.compiled.name, launch.arguments.get("plan"))
         assert launch.compiled.metadata.shared <= MOST_SHARED_BYTES
+        if launch.compiled.name in ("_banded_kernel", "_paged_kernel", "_stream_kernel"):
+            # In doubt, ptxas waits after every wgmma, which costs a quarter of the speed and fails no other test.
+            assert 2 * (sass := launch.sass()).count("WARPGROUP.ARRIVE") <= sass.count("GMMA."), launch.arguments[
+                "plan"
+            ]
 
 
-def test_skinny_tilings_cover_their_matrix_and_ctas_that_wait_for_each_other_fit_at_once():
-    for (n, k, parts), tilings in LINEAR_TILINGS.items():
-        for tiling in (tiling for tiling in tilings.values() if isinstance(tiling, SkinnyTiling)):
-            bands, rest = divmod(n * parts, 16 * tiling.strips)
-            assert rest == 0 and k % (64 * tiling.warps * tiling.splits) == 0 and tiling.strips <= 4
-            assert tiling.splits == 1 or bands * tiling.splits <= H200_SMS
+@pytest.mark.parametrize("block_words", [1568, 2048])
+def test_banded_tilings_cover_their_matrix_and_fit_at_once_whether_packed_or_plain(block_words):
+    for (n, k, parts), tilings in BANDED_TILINGS.items():
+        blocks = Blocks(torch.empty(n * parts // 64, k // 64, block_words, device="meta"), 1.0)
+        for tokens, tiling in tilings.items():
+            plan = plan_bands(tokens, n, parts, blocks, 0, tiling, prefetch=0)
+            groups, rest = divmod(n * parts, 64 * tiling.bands)
+            assert rest == 0 and k % (128 * tiling.teams) == 0
+            assert groups * tiling.splits * -(-tokens // tiling.tokens) <= H200_SMS
+            assert plan.stages >= 3 and plan.shared_bytes <= MOST_SHARED_BYTES

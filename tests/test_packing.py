@@ -11,7 +11,7 @@ from kernelproof.problems.problem import Draws
 from muse_kernels.moe.problem import unpack_nibbles
 from muse_kernels.moe.stream.kernel import prepare_stream_experts
 from muse_kernels.moe.stream.layout import pack_bands, scale_bytes_for
-from muse_kernels.projections.blocks import packed_blocks, plain_blocks
+from muse_kernels.projections.banded.blocks import packed_blocks, plain_blocks
 from support.odd_shapes import draw_experts
 from support.unpacking import unpack_bands, unpack_blocks
 
@@ -21,14 +21,14 @@ def same_bits(a, b):
 
 
 def normal_weights(seed=0, scale=2**-6):
-    return (Draws(seed, "cpu").normal(32, 128) * scale).bfloat16()
+    return (Draws(seed, "cpu").normal(64, 128) * scale).bfloat16()
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(
     seed=st.integers(0, 2**31),
     exponent=st.integers(-140, 120),
-    planted=st.dictionaries(st.integers(0, 32 * 128 - 1), st.integers(-(2**15), 2**15 - 1), max_size=40),
+    planted=st.dictionaries(st.integers(0, 64 * 128 - 1), st.integers(-(2**15), 2**15 - 1), max_size=40),
 )
 def test_any_bf16_weights_are_stored_exactly(seed, exponent, planted):
     weights = normal_weights(seed, 2.0**exponent)
@@ -43,7 +43,7 @@ def test_zeros_subnormals_outliers_and_infinities_are_escapes():
     weights = normal_weights()
     weights[3, 60:67] = torch.tensor([0.0, -0.0, 1e-40, -1e20, 300, torch.inf, -torch.inf])
     blocks = packed_blocks(weights)
-    assert blocks.words.nbytes == weights.nbytes * 3 // 4 and same_bits(unpack_blocks(blocks), weights)
+    assert blocks.words.nbytes == weights.nbytes * 49 // 64 and same_bits(unpack_blocks(blocks), weights)
 
 
 def test_a_matrix_that_compresses_badly_stays_plain():

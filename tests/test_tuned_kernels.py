@@ -15,7 +15,7 @@ from kernelproof.problems.problem import Draws
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.threads import lane_index, sync_warp
-from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices
+from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices, Routes
 from muse_kernels.moe.stream import layout
 from muse_kernels.moe.stream.kernel import prepare_stream_experts, stream_experts
 from muse_kernels.moe.stream.layout import HEADER_BYTES, decode_word, load_bases, load_codes, load_scales
@@ -66,7 +66,7 @@ def assert_experts_are_right(tokens, experts, hidden, inner, among, scales="boar
     assert all(torch.equal(stream_experts(x, routes, prepared), out) for _ in range(3))
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 16, 33])
+@pytest.mark.parametrize("tokens", [1, 5, 16, 33, 70])
 def test_small_expert_batches_are_right_and_repeatable(tokens):
     assert_experts_are_right(tokens, experts=4, hidden=4096, inner=4096, among=10)
 
@@ -77,6 +77,18 @@ def test_experts_with_zero_and_subnormal_scales_and_other_widths():
 
 def test_one_expert_takes_every_token():
     assert_experts_are_right(300, experts=1, hidden=2048, inner=1024, among=8)
+
+
+def test_gathered_tiles_of_every_size_with_other_widths_and_wide_scales():
+    assert_experts_are_right(150, experts=32, hidden=1024, inner=3072, among=150, scales="any")
+
+
+def test_fewer_than_eight_routes_for_each_token():
+    weights, reference = draw_experts(GPU, 4, 4096, 4096)
+    x, routes = draw_routes(GPU, 5, 4096, experts=4, among=8)
+    routes = Routes(*(part[:, :6].contiguous() for part in routes))
+    out = stream_experts(x, routes, prepare_stream_experts(*weights))
+    assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
 
 
 def test_4096_tokens_with_every_route_local():
@@ -108,7 +120,10 @@ def test_small_attention_changes_only_the_new_rows_and_is_repeatable(batch, laye
         assert torch.equal(changed, data["cache_loc"].sort().values)
 
 
-@pytest.mark.parametrize(("batch", "layer", "q_len"), [(3, "full", 8), (19, "sliding", 8), (40, "full", 1)])
+@pytest.mark.parametrize(
+    ("batch", "layer", "q_len"),
+    [(3, "full", 8), (19, "sliding", 8), (40, "full", 1), (2, "sliding", 8), (7, "sliding", 1), (2, "sliding", 3)],
+)
 def test_one_graph_follows_changing_lengths_down_to_an_empty_cache(batch, layer, q_len):
     data = make_inputs(GPU, 2, batch=batch, ctx=2300, heads="tp8", layer=layer, q_len=q_len, page=64)
     captured, draws = Captured(lambda: attend(data)), Draws(0, GPU)
@@ -139,18 +154,18 @@ def test_cache_rows_beyond_4_gib():
     assert_attention_is_right(data, data, attend(data))
 
 
-@pytest.mark.parametrize("tokens", [1, 7, 13, 30])
+@pytest.mark.parametrize("tokens", [1, 7, 13, 30, 100, 129])
 @pytest.mark.parametrize("layer", SHAPES)
 def test_small_projections_read_every_escape_back_exactly(layer, tokens):
     draws, (rows, k) = Draws(0, GPU), SHAPES[layer]
     weight = (draws.normal(rows, k) / k**0.5).bfloat16()
-    columns = torch.arange(tokens, device=GPU) * 33
-    weight[::17, columns] = torch.tensor([0, 1e-20, -3e10, 77], device=GPU).bfloat16()[columns % 4]
+    columns = torch.arange(tokens, device=GPU) * 33 % k
+    weight[::17, columns[-30:]] = torch.tensor([0, 1e-20, -3e10, 77], device=GPU).bfloat16()[columns[-30:] % 4]
     prepared = prepare_linear(weight.float() if layer == "router" else weight)
-    assert prepared.blocks.words.shape[2] == (4 if layer == "router" else 3)
+    assert prepared.blocks.words.shape[2] == (2048 if layer == "router" else 1568)
     n = output_width(layer, tokens, rows)
     probes = torch.nn.functional.one_hot(columns, k).bfloat16()
-    assert torch.equal(linear(probes, prepared, n, prefetch=1 << 20).float(), weight[:n, columns].T.float())
+    assert torch.equal(linear(probes, prepared, n).float(), weight[:n, columns].T.float())
 
 
 @pytest.mark.parametrize("n", [2304, 4096])
@@ -158,6 +173,14 @@ def test_weights_that_stay_plain_take_the_same_kernel(n):
     draws = Draws(0, GPU)
     weight = (draws.normal(n, 8192) * (draws.uniform(n, 8192) < 0.5)).bfloat16()
     prepared = prepare_linear(weight)
-    for tokens in (1, 16, 32):
+    for tokens in (1, 32, 128):
         x = draws.normal(tokens, 8192).bfloat16()
         assert_holds(compare("output", linear(x, prepared), (x.double() @ weight.double().T).bfloat16(), 3e-3))
+
+
+def test_a_strip_with_every_escape_slot_in_use():
+    weight = (Draws(0, GPU).uniform(8192, 1024) + 1).bfloat16()
+    weight[5, 3:11] = torch.tensor([0, 1e-20, -3e10, 7e7, 1e-9, -1e-30, 1e12, 3e-12], device=GPU).bfloat16()
+    prepared = prepare_linear(weight)
+    assert prepared.blocks.words[0, 0, 1536:1544].all()
+    assert torch.equal(linear(torch.eye(32, 1024, device=GPU).bfloat16(), prepared), weight[:, :32].T)

@@ -48,7 +48,9 @@ def compiling(on_launch):
 
     def run(self, *args, grid, warmup, **options):
         compiled = real_run(self, *args, grid=grid, warmup=True, **options)
-        on_launch(Launch(compiled, tuple(grid), dict(zip(self.arg_names, args, strict=False))))
+        if not warmup:
+            on_launch(Launch(compiled, tuple(grid), dict(zip(self.arg_names, args, strict=False))))
+        return compiled
 
     triton.runtime.driver.set_active(_CompileOnlyDriver())
     JITFunction.run = run

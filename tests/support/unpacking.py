@@ -18,24 +18,26 @@ def bytes_of(words):
 
 
 def unpack_blocks(blocks):
-    """The BF16 `[n, k]` that `projections.blocks` stored."""
-    words = unsigned(blocks.words.transpose(2, 3).flatten(3))
-    if words.shape[3] == 16:
-        bits = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(2)
+    """The BF16 `[n, k]` that `projections.banded.blocks` stored."""
+    granules = blocks.words.shape[2] // 512
+    words = unsigned(blocks.words[..., : 512 * granules].unflatten(2, (4, granules, 32, 4)).transpose(3, 4).flatten(4))
+    if granules == 4:
+        bits = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(3)
     else:
-        nibbles = torch.stack([words[..., 8:], rotated_left(words[..., 8:], 4)], dim=-1).flatten(3)
-        bits = (bytes_of(words[..., :8]) | bytes_of(nibbles & 0x87878787 | 0x38383838) << 8).flatten(2)
-        strip, block, slot = blocks.escapes.nonzero(as_tuple=True)
-        escapes = unsigned(blocks.escapes[strip, block, slot])
-        bits[strip, block, escapes & 1023] = escapes >> 16
+        nibbles = torch.stack([words[..., 8:], rotated_left(words[..., 8:], 4)], dim=-1).flatten(4)
+        bits = (bytes_of(words[..., :8]) | bytes_of(nibbles & 0x87878787 | 0x38383838) << 8).flatten(3)
+        slots = unsigned(blocks.words[..., 1536:]).unflatten(2, (4, 8))
+        band, block, strip, slot = (slots != 0).cumprod(dim=3).nonzero(as_tuple=True)  # up to the first empty one
+        escapes = slots[band, block, strip, slot]
+        bits[band, block, strip, escapes & 1023] = escapes >> 16
 
     place = torch.arange(1024)
     lane, register, element = place // 32, place // 2 % 16, place % 2
     row = lane // 4 * 2 + register % 2
-    channel = register // 8 * 32 + lane % 4 * 8 + register // 2 % 4 * 2 + element
-    tiles = torch.zeros(*bits.shape[:2], 16, 64, dtype=torch.int16)
-    tiles[:, :, row, channel] = bits.short()
-    return tiles.transpose(1, 2).flatten(2).flatten(0, 1).view(torch.bfloat16) * blocks.factor
+    channel = register // 2 * 8 + lane % 4 * 2 + element
+    tiles = torch.zeros(*bits.shape[:3], 16, 64, dtype=torch.int16)
+    tiles[..., row, channel] = bits.short()
+    return tiles.permute(0, 2, 3, 1, 4).flatten(3).flatten(0, 2).view(torch.bfloat16) * blocks.factor
 
 
 def band_from_operands(operands):

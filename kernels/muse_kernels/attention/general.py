@@ -15,7 +15,6 @@ from muse_kernels.attention.problem import (
     GROUP,
     HEAD_DIM,
     HEAD_NORM_EPSILON,
-    LOG2_E,
     NO_SCORE,
     PART_WORDS,
     AttentionRule,
@@ -275,7 +274,7 @@ def general_attention(
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
     _attention_kernel[(runs + heads // tiling.merged_heads,)](
         *(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), mailbox, mailbox[part_words:], out),
-        *(cache.page_table.shape[1], runs, rule.score_scale * LOG2_E),
+        *(cache.page_table.shape[1], runs, rule.scale_in_bits),
         compile_time(Geometry(q_len, kv_heads, page, rule.window, rule.rope_theta != 0, token_block)),
         compile_time(tiling),
         num_warps=tiling.warps,

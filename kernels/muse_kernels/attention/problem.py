@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 
+from muse_kernels.hopper.numbers import LOG2_E
+
 HEAD_DIM = tl.constexpr(64)
 GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
 NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a run with no keys makes no NaN
 PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
-LOG2_E = 1.4426950408889634
 
 
 class PagedCache(NamedTuple):
@@ -28,6 +29,11 @@ class AttentionRule(NamedTuple):
     window: int  # 0 attends to the whole context
     rope_theta: float  # 0 applies no RoPE
     score_scale: float  # multiplies the product of a normalised query and a key
+
+    @property
+    def scale_in_bits(self) -> float:
+        """For scores that are powers of two."""
+        return self.score_scale * LOG2_E.value
 
 
 def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:

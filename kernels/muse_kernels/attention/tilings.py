@@ -4,6 +4,7 @@ import triton
 
 from muse_kernels.attention.general import AttentionTiling
 from muse_kernels.hopper.compile_time import padded
+from muse_kernels.hopper.tables import tiling_for
 
 MERGED_PARTS = 128  # as many as one program holds in registers
 SHORT_CONTEXT = 4096
@@ -26,7 +27,7 @@ ATTENTION_TILINGS = {
 
 def attention_tiling(requests: int, q_len: int, kv_heads: int, most_keys: int) -> AttentionTiling:
     tilings = ATTENTION_TILINGS[most_keys <= SHORT_CONTEXT, q_len == 1]
-    tiling = next((tiling for most, tiling in tilings.items() if requests <= most), tilings[max(tilings)])
+    tiling = tiling_for(requests, tilings, tilings[max(tilings)])
     splits = max(1, min(2 * tiling.splits // (requests * kv_heads), triton.cdiv(most_keys, tiling.keys), MERGED_PARTS))
     merged_heads = 1 if requests <= 2 else min(8, MERGED_PARTS // padded(splits))
     return tiling._replace(splits=splits, kv_heads=1 if kv_heads % 2 else tiling.kv_heads, merged_heads=merged_heads)

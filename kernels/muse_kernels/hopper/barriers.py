@@ -14,11 +14,13 @@ WAIT_FOR_PHASE = gl.constexpr("""{
 again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
 @!done bra again;
 }""")
+SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;"))
 
 
 @gluon.jit
-def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r,b", (barrier, arrivals, guard))
+def init_barrier(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
+    """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
+    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
 
 
 @gluon.jit
@@ -28,8 +30,15 @@ def publish_to_async_units() -> None:
 
 
 @gluon.jit
-def wait_barrier(barrier: gl.tensor, phase: gl.tensor) -> None:
-    effect(WAIT_FOR_PHASE, ",r,r", (barrier, phase))
+def publish_global_to_async_units() -> None:
+    """The same for all the writes to global memory that this thread has acquired."""
+    effect("fence.proxy.async.global;", "", ())
+
+
+@gluon.jit
+def wait_barrier(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
+    """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
+    effect(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
 
 
 @gluon.jit
@@ -58,11 +67,19 @@ def ring_start(barriers: gl.tensor, SLOTS: gl.constexpr) -> Ring:
     return Ring(barriers, gl.to_tensor(SLOTS), gl.to_tensor(0), gl.to_tensor(0))
 
 
+@gluon.constexpr_function
+def _init_ring_ptx(slots: int, fillers: int, emptiers: int) -> str:
+    inits = [
+        f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {emptiers if i % 2 else fillers};" for i in range(2 * slots)
+    ]
+    return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
+
+
 @gluon.jit
-def init_ring(ring: Ring, index: gl.tensor, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr) -> None:
-    """Threads with `index` from 0 to twice the slots each set up one barrier."""
-    arrivals = gl.where(index & 1 == 0, FILLERS, EMPTIERS)
-    init_barrier(ring.barriers + index * BARRIER_BYTES, arrivals, (index >= 0) & (index < 2 * ring.slots))
+def init_ring(
+    barriers: gl.tensor, SLOTS: gl.constexpr, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr, guard: gl.tensor
+) -> None:
+    effect(_init_ring_ptx(SLOTS, FILLERS, EMPTIERS), ",r,b", (barriers, guard))
 
 
 @gluon.jit
@@ -71,13 +88,13 @@ def filled_barrier(ring: Ring) -> gl.tensor:
 
 
 @gluon.jit
-def wait_filled(ring: Ring) -> None:
-    wait_barrier(filled_barrier(ring), ring.phase)
+def wait_filled(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
+    wait_barrier(filled_barrier(ring), ring.phase, SLEEPS)
 
 
 @gluon.jit
-def wait_emptied(ring: Ring) -> None:
-    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1)
+def wait_emptied(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
+    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1, SLEEPS)
 
 
 @gluon.jit

@@ -11,6 +11,9 @@ COPY_ONCE = gl.constexpr(f"""{{
 createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
 @$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
 }}""")
+COPY_BOX = gl.constexpr(
+    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2, {$3, $4}], [$5];"
+)
 
 
 @gluon.jit
@@ -54,3 +57,16 @@ def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
 def arrive_when_copied(barrier: gl.tensor) -> None:
     """One arrival for each lane, once its granules have landed."""
     effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+
+
+@gluon.jit
+def tensor_map(KERNEL: gl.constexpr) -> gl.tensor:
+    """The address of the tensor descriptor that is this kernel's first argument. Also starts to fetch it."""
+    PTX: gl.constexpr = "mov.b64 $0, " + KERNEL + "_param_0; cvta.param.u64 $0, $0; prefetch.tensormap [$0];"
+    return gl.inline_asm_elementwise(PTX, "=l", [], gl.int64, False, 1)
+
+
+@gluon.jit
+def copy_box(target: gl.tensor, described: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor) -> None:
+    """One box of a matrix, by TMA. What lies outside the matrix arrives as zeros."""
+    effect(COPY_BOX, ",r,l,r,r,r", (target, described, column, row, barrier))

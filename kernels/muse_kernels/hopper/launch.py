@@ -1,6 +1,6 @@
 """Programmatic dependent launch: a kernel starts while the one before it is still running.
 
-Every kernel here calls `wait_for_inputs` before it touches anything but constant weights.
+Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
 """
 
 import torch

@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.mailbox import NEGATIVE_ZERO
-from muse_kernels.hopper.threads import Registers, ballot, effect, hidden_from_compiler, integer_op
+from muse_kernels.hopper.threads import Registers, as_float, ballot, effect, hidden_from_compiler, integer_op
 
 MOST_SHARED_BYTES = 227 * 1024
 PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
@@ -88,6 +88,12 @@ def load_global(
 
 
 @gluon.jit
+def load_floats(pointer: gl.tensor, COUNT: gl.constexpr) -> Registers:
+    quads = [load_global(pointer + 4 * quad, True, (0, 0, 0, 0)) for quad in indices(COUNT // 4)]
+    return [as_float(quads[i // 4][i % 4]) for i in indices(COUNT)]
+
+
+@gluon.jit
 def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
     operands = (pointer, guard) + words
     effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
@@ -104,9 +110,11 @@ def prefetch_bytes(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> Non
 
 
 @gluon.jit
-def load_matrices(row: gl.tensor) -> Registers:
+def load_matrices(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
     """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
-    PTX: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    PTX: gl.constexpr = (
+        "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
+    )
     return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
 
 

@@ -6,6 +6,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.threads import Registers, as_float, integer_op
 
+LOG2_E = gl.constexpr(1.4426950408889634)
 PACK_E4M3 = gl.constexpr("""{
 .reg .b16 low, high;
 cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
@@ -21,6 +22,12 @@ cvt.rn.f16x2.e4m3x2 $1, high;
 UNPACK_FP16 = gl.constexpr(
     "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
 )
+
+
+@gluon.jit
+def select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """Each nibble of `selector` picks one of the eight bytes."""
+    return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
 
 
 @gluon.jit
@@ -78,7 +85,7 @@ def quick_log2(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def quick_sigmoid(x: gl.tensor) -> gl.tensor:
-    return quick_reciprocal(1 + quick_exp2(x * -1.4426950408889634))
+    return quick_reciprocal(1 + quick_exp2(x * -LOG2_E))
 
 
 @gluon.jit

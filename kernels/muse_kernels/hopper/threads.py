@@ -132,3 +132,15 @@ def sync_warp() -> None:
 def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Barriers 0 to 7 are left to Gluon."""
     effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
+@gluon.jit
+def arrive_at_barrier(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Counts toward the others' `sync_threads`, without waiting."""
+    effect("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
+@gluon.jit
+def elected() -> gl.tensor:
+    """True in one lane. In a branch on this, the assembler issues bulk copies without a loop over the lanes."""
+    return effect("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0

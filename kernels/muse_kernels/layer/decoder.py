@@ -1,6 +1,5 @@
 """One GPU's share of a decoder layer. Each launch starts while the one before it is still running."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -8,15 +7,18 @@ import torch
 from muse_kernels.attention.attention import gated_attention
 from muse_kernels.attention.problem import AttentionRule, PagedCache
 from muse_kernels.layer.boundary import Boundary, cross_boundary, prepare_boundary
+from muse_kernels.layer.boundary_epilogue import boundary_epilogue
 from muse_kernels.layer.routing import Routing, route_tokens
+from muse_kernels.layer.routing_epilogue import routing_epilogue
 from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
 from muse_kernels.moe.problem import expert_matrices
-from muse_kernels.projections.linear import LinearWeight, linear, prepare_linear
+from muse_kernels.moe.stream.plan import TOP_K
+from muse_kernels.projections.linear import LinearWeight, linear, linear_into, prepare_linear, takes_epilogue
 
-EXPERTS_PER_TOKEN = 8
 GPUS = 8
-PREFETCH_BYTES = 16 << 20  # of a projection's weights, asked for while the kernel before it runs
 SLICED_UNPOOLER_TOKENS = 8  # up to here each GPU computes only its own slice of the unpooler's columns
+
+LayerOutputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # the next attention input, the stream, the experts
 
 
 class LayerWeights(NamedTuple):
@@ -44,6 +46,34 @@ def prepare_layer(weights: dict[str, torch.Tensor]) -> LayerWeights:
     )
 
 
+def _branch_width(tokens: int, hidden: int) -> int:
+    return hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden
+
+
+def _after_attention_in_steps(
+    attended: torch.Tensor, stream: torch.Tensor, local_start: torch.Tensor, weights: LayerWeights
+) -> LayerOutputs:
+    h, stream = cross_boundary(stream, linear(attended, weights.o), weights.after_attention)
+    logits, pooled = linear(h, weights.router), linear(h, weights.pooler)
+    ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, TOP_K.value)
+    branch = linear(routed_experts(x, routes, weights.experts), weights.unpooler, _branch_width(*stream.shape))
+    return *cross_boundary(stream, branch, weights.after_experts), ids
+
+
+def _after_attention_fused(
+    attended: torch.Tensor, stream: torch.Tensor, local_start: torch.Tensor, weights: LayerWeights
+) -> LayerOutputs:
+    """Four launches: every step between two products is the epilogue of the first."""
+    epilogue, h, stream = boundary_epilogue(stream, weights.after_attention)
+    linear_into(epilogue, attended, weights.o)
+    epilogue, routed = routing_epilogue(len(h), weights.router, weights.routing, local_start)
+    linear_into(epilogue, h, weights.pooler)
+    mixed = routed_experts(routed.x, routed.routes, weights.experts)
+    epilogue, next_input, stream = boundary_epilogue(stream, weights.after_experts)
+    linear_into(epilogue, mixed, weights.unpooler, _branch_width(*stream.shape))
+    return next_input, stream, routed.ids
+
+
 def decoder_layer(
     attention_input: torch.Tensor,
     stream: torch.Tensor,
@@ -51,16 +81,11 @@ def decoder_layer(
     rule: AttentionRule,
     local_start: torch.Tensor,
     weights: LayerWeights,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The next layer's attention input, the residual stream and the chosen experts."""
-    tokens, hidden = stream.shape
+) -> LayerOutputs:
     qkv = linear(attention_input, weights.qkv_gate).unflatten(0, (len(cache.lengths), -1))
-    attended = gated_attention(qkv, cache, rule).flatten(0, 1)
-    project = functools.partial(linear, prefetch=PREFETCH_BYTES)
-    h, stream = cross_boundary(stream, project(attended, weights.o), weights.after_attention)
-
-    logits, pooled = project(h, weights.router), project(h, weights.pooler)
-    ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, EXPERTS_PER_TOKEN)
-    mixed = routed_experts(x, routes, weights.experts)
-    branch = project(mixed, weights.unpooler, hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden)
-    return *cross_boundary(stream, branch, weights.after_experts), ids
+    attended = gated_attention(qkv, cache, rule, is_cache_ready=True).flatten(0, 1)
+    is_fused = all(
+        takes_epilogue(len(stream), w) for w in (weights.o, weights.router, weights.pooler, weights.unpooler)
+    )
+    rest = _after_attention_fused if is_fused else _after_attention_in_steps
+    return rest(attended, stream, local_start, weights)

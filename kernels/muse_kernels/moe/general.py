@@ -13,6 +13,7 @@ import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.moe.general_layout import (
     CHUNK,
     PLANE,
@@ -169,7 +170,7 @@ def _combine_kernel(
 
 def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> torch.Tensor:
     (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
-    tiling = next((t for most, t in EXPERT_TILINGS.items() if tokens <= most), LARGE_EXPERT_TILING)
+    tiling = tiling_for(tokens, EXPERT_TILINGS, LARGE_EXPERT_TILING)
     experts, inner, count = len(weights.down.words), weights.gate_up.words.shape[3] // 2, tokens * top_k
     lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
     planar_x, h, y, out = (

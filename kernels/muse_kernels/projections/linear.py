@@ -5,15 +5,17 @@ from typing import NamedTuple
 import torch
 
 from muse_kernels.hopper.launch import H200_SMS, INTERPRETED, sm_count
-from muse_kernels.projections.blocks import Blocks, packed_blocks, plain_blocks
-from muse_kernels.projections.general import LinearTiling, general_linear
-from muse_kernels.projections.skinny import skinny_linear
-from muse_kernels.projections.tilings import LINEAR_TILINGS, general_tiling, linear_tiling
+from muse_kernels.projections.banded.blocks import Blocks, packed_blocks, plain_blocks
+from muse_kernels.projections.banded.kernel import Epilogue, banded_linear, banded_linear_into
+from muse_kernels.projections.general import general_linear
+from muse_kernels.projections.tilings import BANDED_TILINGS, banded_tiling, general_tiling, is_cublas_quicker
+
+PREFETCH_BYTES = 8 << 20  # more only delay the last loads of the kernel that is still running
 
 
 class LinearWeight(NamedTuple):
     rows: torch.Tensor  # BF16 [n, parts, k]
-    blocks: Blocks | None  # the same for the skinny kernel, where a tiling of it has been measured
+    blocks: Blocks | None  # the same for the banded kernel, where a tiling of it has been measured
 
 
 def prepare_linear(weight: torch.Tensor) -> LinearWeight:
@@ -21,21 +23,33 @@ def prepare_linear(weight: torch.Tensor) -> LinearWeight:
     high = weight.bfloat16()
     rows = torch.stack([high] if weight.dtype == torch.bfloat16 else [high, (weight - high).bfloat16()], dim=1)
     n, parts, k = rows.shape
-    # The skinny tilings' CTAs wait for one another, so all of them must fit on the GPU at once.
-    if INTERPRETED or (n, k, parts) not in LINEAR_TILINGS or sm_count(weight.device) < H200_SMS:
+    if INTERPRETED or (n, k, parts) not in BANDED_TILINGS:
         return LinearWeight(rows, None)
+    # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
     return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
 
 
-def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None, prefetch: int = 0) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch.Tensor:
     """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
     rows = weight.rows[:n]
     n, parts, k = rows.shape
-    tiling = linear_tiling(len(x), n, k, parts)
-    if tiling is None:
+    if is_cublas_quicker(len(x), n, k, parts):
         return torch.nn.functional.linear(x, rows[:, 0])
-    if isinstance(tiling, LinearTiling):
-        return general_linear(x, rows, tiling)
-    if weight.blocks is None:
-        return general_linear(x, rows, general_tiling(len(x)))
-    return skinny_linear(x, weight.blocks, n, parts, tiling, prefetch)
+    if weight.blocks and (tiling := banded_tiling(len(x), n, k, parts)):
+        return banded_linear(x, weight.blocks, n, parts, tiling)
+    return general_linear(x, rows, general_tiling(len(x)))
+
+
+def takes_epilogue(tokens: int, weight: LinearWeight) -> bool:
+    """Whether `linear_into` serves this product, or could take this weight as a rider."""
+    n, parts, k = weight.rows.shape
+    has_room = sm_count(weight.rows.device) >= H200_SMS
+    return has_room and weight.blocks is not None and banded_tiling(tokens, n, k, parts) is not None
+
+
+def linear_into(epilogue: Epilogue, x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> None:
+    """`linear` in the middle of a chain of kernels: it starts on its weights early, and its rows go to `epilogue`."""
+    n, parts, k = weight.rows[:n].shape
+    tiling = banded_tiling(len(x), n, k, parts)
+    assert weight.blocks and tiling and parts == 1
+    banded_linear_into(epilogue, x, weight.blocks, n, tiling, PREFETCH_BYTES)

@@ -6,7 +6,7 @@ import sys
 import typer
 
 from check_equivalence import SourceError
-from kernelproof.cli import archiving, judging, reading
+from kernelproof.cli import archiving, judging, profiling, reading
 from kernelproof.cli.output import print_note
 from kernelproof.errors import InputError, Refusal
 
@@ -22,6 +22,7 @@ for command in (
     archiving.verify,
     reading.equivalent,
     judging.judge,
+    profiling.profile,
     reading.score,
     archiving.bundle,
     archiving.publish,

@@ -2,7 +2,6 @@
 
 import enum
 import itertools
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +10,7 @@ import typer
 from kernelproof.archive.files import to_json
 from kernelproof.archive.records import Run
 from kernelproof.archive.submission import Submission, read_submission
-from kernelproof.cli.output import JsonFlag, finish, print_json, print_note, print_table
+from kernelproof.cli.output import JsonFlag, can_write_file, can_write_in, finish, print_json, print_note, print_table
 from kernelproof.errors import InputError
 from kernelproof.judge import supervise
 from kernelproof.judge.plan import Options, plan
@@ -20,6 +19,8 @@ from kernelproof.report.tables import case_table, peer_summary
 RUNS = Path("runs")
 INTERRUPTED_STATUS = 130
 BASELINE_BUILD_NOTE = " (SGLang compiles for about ten minutes the first time)"
+CaseOption = Annotated[list[str] | None, typer.Option(help='Only cases with these words, such as "decode 16".')]
+SeedOption = Annotated[int | None, typer.Option(min=0, max=2**48, help="Repeat an earlier run's inputs.")]
 
 
 class Device(enum.StrEnum):
@@ -29,9 +30,7 @@ class Device(enum.StrEnum):
 
 def require_writable(out: Path) -> None:
     """Asked before a run, whose minutes would otherwise be lost."""
-    folder = out.parent if out.suffix == ".json" else out
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK) or (out.suffix == ".json" and out.is_dir()):
+    if not (can_write_file(out) if out.suffix == ".json" else can_write_in(out)):
         raise InputError(f"{out}: cannot write a run there")
 
 
@@ -91,9 +90,9 @@ def judge(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...")],
     out: Annotated[Path, typer.Option(help="A folder for the runs or, for one submission, a .json file.")] = RUNS,
     quick: Annotated[bool, typer.Option("--quick", help="Ten repetitions of the lightest and heaviest loads.")] = False,
-    case: Annotated[list[str] | None, typer.Option(help='Only cases with these words, such as "decode 16".')] = None,
+    case: CaseOption = None,
     device: Annotated[Device, typer.Option(help="cpu checks a scaled-down problem and gives no score.")] = Device.cuda,
-    seed: Annotated[int | None, typer.Option(min=0, max=2**48, help="Repeat an earlier run's inputs.")] = None,
+    seed: SeedOption = None,
     time_limit: Annotated[float | None, typer.Option(min=1, help="Seconds, if less than the board allows.")] = None,
     peer: Annotated[
         Path | None, typer.Option(help="Also time the SGLang 1.0.1 that is installed in this folder.")

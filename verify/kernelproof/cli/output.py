@@ -1,12 +1,14 @@
-"""Printing, and the options that commands share."""
+"""Printing and writing, and the options that commands share."""
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from kernelproof.errors import InputError
 from kernelproof.report.tables import Table
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
@@ -28,6 +30,28 @@ def print_table(table: Table, text_columns: int = 1) -> None:
     for row in rows:
         cells = (cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
         print("  ".join(cells).rstrip())
+
+
+def can_write_in(folder: Path) -> bool:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    return existing.is_dir() and os.access(existing, os.W_OK)
+
+
+def can_write_file(path: Path) -> bool:
+    return can_write_in(path.parent) and not path.is_dir()
+
+
+def require_writable_file(path: Path, suffix: str) -> None:
+    """The suffix is required so that a slip of the hand cannot overwrite a record or a submission."""
+    if path.suffix.lower() != suffix:
+        raise InputError(f"{path}: give a name that ends in {suffix}")
+    if not can_write_file(path):
+        raise InputError(f"{path}: cannot write a file there")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
 
 
 def finish(holds: bool) -> None:

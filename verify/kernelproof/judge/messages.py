@@ -18,8 +18,9 @@ def derive_seed(seed: int, label: object) -> int:
 class Job(BaseModel):
     problem: str  # "module:class"
     entry_points: tuple[str, ...]
-    submission: Path | None  # None times the problem's peer alone
-    needs_baseline: bool
+    submission: Path
+    task: Literal["judge", "rehearse", "time the peer", "trace"] = "judge"
+    needs_baseline: bool = False
     mode: Mode
     seed: int
     tests: list[Case]
@@ -67,6 +68,19 @@ class Timed(BaseModel):
     flops: float
 
 
+class KernelSpan(BaseModel):
+    name: str
+    start_ns: int  # from the start of the replay's first kernel
+    end_ns: int
+
+
+class Traced(BaseModel):
+    event: Literal["traced"] = "traced"
+    name: str
+    kernels: list[KernelSpan]
+    checks: list[Check]
+
+
 class Raised(BaseModel):
     event: Literal["raised"] = "raised"
     kind: FailureKind
@@ -77,5 +91,5 @@ class Finished(BaseModel):
     event: Literal["finished"] = "finished"
 
 
-Event = Stage | Unusable | Ready | Tested | Timed | Raised | Finished
+Event = Stage | Unusable | Ready | Tested | Timed | Traced | Raised | Finished
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])

@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from kernelproof.judge.messages import EVENT, Event, Job
 
 POLL_S = 0.2
+LOG = "output.log"
 
 
 class WorkerDied(Exception):
@@ -25,6 +26,11 @@ class WorkerProcess:
     def __init__(self, process: subprocess.Popen[bytes], channel: int) -> None:
         self.process, self.channel = process, channel
         self.unread = b""
+
+    def go_ahead(self) -> None:
+        """A judging worker builds the baseline at once, but waits for this before it runs the submission."""
+        assert self.process.stdin
+        self.process.stdin.close()
 
     def next_event(self, deadline: float) -> Event:
         while b"\n" not in self.unread:
@@ -52,7 +58,7 @@ class WorkerProcess:
 
 
 @contextlib.contextmanager
-def start_worker(job: Job, folder: Path, log: Path, first_on_path: Path | None = None) -> Iterator[WorkerProcess]:
+def start_worker(job: Job, folder: Path, first_on_path: Path | None = None) -> Iterator[WorkerProcess]:
     """On leaving, the worker and everything that it started are killed."""
     job_file = folder / "job.json"
     job_file.write_text(job.model_dump_json())
@@ -61,10 +67,10 @@ def start_worker(job: Job, folder: Path, log: Path, first_on_path: Path | None =
         paths = [str(first_on_path.resolve()), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     ours, theirs = os.pipe()
-    with log.open("ab") as output:
+    with (folder / LOG).open("ab") as output:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "kernelproof.judge.worker", str(job_file), str(theirs)],
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             pass_fds=[theirs],
@@ -72,10 +78,14 @@ def start_worker(job: Job, folder: Path, log: Path, first_on_path: Path | None =
             start_new_session=True,
         )
     os.close(theirs)
+    worker = WorkerProcess(process, ours)
     try:
-        yield WorkerProcess(process, ours)
+        if job.task != "judge":
+            worker.go_ahead()
+        yield worker
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        worker.go_ahead()
         os.close(ours)

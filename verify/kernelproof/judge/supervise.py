@@ -1,6 +1,9 @@
 """Runs a submission in a worker, within the board's time limits, and writes up the run."""
 
+import collections
+import contextlib
 import importlib.util
+import os
 import secrets
 import tempfile
 import time
@@ -14,13 +17,14 @@ from kernelproof.archive.records import FORMAT_VERSION, Failure, Run, Summary
 from kernelproof.archive.submission import Submission
 from kernelproof.errors import InputError
 from kernelproof.judge.messages import Event, Finished, Job, Raised, Ready, Stage, Tested, Timed, Unusable, derive_seed
-from kernelproof.judge.plan import Options, plan
-from kernelproof.judge.process import WorkerDied, WorkerProcess, start_worker
+from kernelproof.judge.plan import Options, Plan, plan
+from kernelproof.judge.process import LOG, WorkerDied, WorkerProcess, start_worker
 from kernelproof.judge.verdict import Failed, Verdict
 
 SETUP_LIMIT_S = 1800  # on a fresh machine Marlin alone compiles for seven minutes
 PREPARE_LIMIT_S = 300
 KEPT_OUTPUT_BYTES = 1 << 20
+LEAST_CORES_TO_REHEARSE = 4
 
 Progress = Callable[[str, int, int], None]  # the stage, cases finished, cases in all
 
@@ -36,7 +40,7 @@ def _now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def _events(worker: WorkerProcess, submission: Submission, limit_s: float) -> Iterator[Event]:
+def events_of(worker: WorkerProcess, submission: Submission, limit_s: float) -> Iterator[Event]:
     """The worker's events until it has finished. Any other end is raised as a named failure."""
     stage = Stage(name="start-up", party="judge")
     limits = {"set-up": (time.monotonic() + SETUP_LIMIT_S, float(SETUP_LIMIT_S))}
@@ -100,15 +104,49 @@ def _follow_peer(events: Iterator[Event], verdict: Verdict, progress: Progress) 
     return []
 
 
+def _rehearse(job: Job, folder: Path, submission: Submission, limit_s: float) -> None:
+    """Two more workers run half of the cases each, which fills the compilers' caches while the baseline is built.
+
+    They have ended before anything is timed. What goes wrong in them is left for the judging worker to report.
+    """
+    middle = len(job.scored) // 2
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for number, scored in enumerate((job.scored[:middle], job.scored[middle:])):
+            (own_folder := folder / f"rehearsal {number}").mkdir()
+            rehearsal = job.model_copy(update={"task": "rehearse", "tests": [], "scored": scored})
+            workers.append(stack.enter_context(start_worker(rehearsal, own_folder)))
+        for worker in workers:
+            try:
+                collections.deque(events_of(worker, submission, limit_s), maxlen=0)
+            except InputError:
+                pass
+            except Failed as failed:
+                if failed.failure.kind in ("timeout", "interrupted"):
+                    raise
+
+
 def _tail(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - KEPT_OUTPUT_BYTES))
         return file.read().decode(errors="replace")
 
 
-def judge(submission: Submission, options: Options, progress: Progress = lambda *_: None) -> Judgement:
+@contextlib.contextmanager
+def prepared_job(submission: Submission, cases: Plan, seed: int) -> Iterator[tuple[Job, Path]]:
+    """And a folder for its workers."""
     if importlib.util.find_spec("torch") is None:
         raise InputError('judging needs torch and Triton: run `pip install ".[kernels]"` in the kernelproof checkout')
+    with tempfile.TemporaryDirectory(prefix="kernelproof-") as name:
+        board, judged = submission.board, Path(name) / "submission.py"
+        judged.write_bytes(submission.source)  # a copy, so that the recorded bytes are the ones that run
+        yield (
+            Job(problem=board.problem, entry_points=board.entry_points, submission=judged, seed=seed, **vars(cases)),
+            Path(name),
+        )
+
+
+def judge(submission: Submission, options: Options, progress: Progress = lambda *_: None) -> Judgement:
     board, submitted_at = submission.board, _now()
     seed = secrets.randbits(48) if options.seed is None else options.seed
     verdict = Verdict(board, plan(board, options))
@@ -116,27 +154,21 @@ def judge(submission: Submission, options: Options, progress: Progress = lambda 
     failure: Failure | None = None
     notices: list[str] = []
 
-    with tempfile.TemporaryDirectory(prefix="kernelproof-") as name:
-        folder = Path(name)
-        judged, log = folder / "submission.py", folder / "output.log"
-        judged.write_bytes(submission.source)  # a copy, so that the recorded bytes are the ones that run
-        job = Job(
-            problem=board.problem,
-            entry_points=board.entry_points,
-            submission=judged,
-            needs_baseline=options.needs_baseline,
-            seed=seed,
-            **vars(verdict.plan),
-        )
+    with prepared_job(submission, verdict.plan, seed) as (job, folder):
+        job.needs_baseline = options.needs_baseline
         try:
-            with start_worker(job, folder, log) as worker:
-                _follow(_events(worker, submission, limit_s), verdict, progress)
+            with start_worker(job, folder) as worker:
+                if job.mode == "quick" and len(job.scored) > 1 and (os.cpu_count() or 1) >= LEAST_CORES_TO_REHEARSE:
+                    progress("compiling", 0, len(job.scored))
+                    _rehearse(job, folder, submission, limit_s)
+                worker.go_ahead()
+                _follow(events_of(worker, submission, limit_s), verdict, progress)
         except Failed as failed:
             failure = failed.failure
         if options.peer_path and verdict.benchmarks and not failure:
-            with start_worker(job.model_copy(update={"submission": None}), folder, log, options.peer_path) as worker:
-                notices += _follow_peer(_events(worker, submission, limit_s), verdict, progress)
-        output = _tail(log)
+            with start_worker(job.model_copy(update={"task": "time the peer"}), folder, options.peer_path) as worker:
+                notices += _follow_peer(events_of(worker, submission, limit_s), verdict, progress)
+        output = _tail(folder / LOG)
 
     ready, bootstrap_seed = verdict.ready, derive_seed(seed, "bootstrap") % 2**32
     run = Run(

@@ -16,7 +16,7 @@ class Failed(Exception):
         self.failure = Failure(kind=kind, stage=stage, message=message)
 
 
-def _require_right(case: str, checks: list[Check], baseline_checks: list[Check]) -> None:
+def require_right(case: str, checks: list[Check], baseline_checks: list[Check]) -> None:
     if not checks:
         raise Failed("wrong", case, "the output was not checked")
     sides: list[tuple[FailureKind, list[Check]]] = [("wrong", checks), ("baseline", baseline_checks)]
@@ -38,10 +38,10 @@ class Verdict:
 
     def add_test(self, test: Test) -> None:
         self.tests.append(test)
-        _require_right(test.name, test.checks, test.baseline_checks)
+        require_right(test.name, test.checks, test.baseline_checks)
 
     def add_timing(self, timed: Timed) -> None:
-        _require_right(timed.name, timed.checks, timed.rival_checks)
+        require_right(timed.name, timed.checks, timed.rival_checks)
         if min(timed.runs_ns) <= timed.overhead.overhead_ns:
             raise Failed("below floor", timed.name, "a replay took no longer than an empty graph")
         case = next(case for case in self.plan.scored if case.name == timed.name)

@@ -18,6 +18,7 @@ from kernelproof.judge.machine import fingerprint, hopper_device
 from kernelproof.judge.measure import Call, cloned, run_once, time_case
 from kernelproof.judge.messages import Event, Finished, Job, Raised, Ready, Stage, Tested, Unusable, derive_seed
 from kernelproof.judge.timing import ColdTimer
+from kernelproof.judge.tracing import trace_case
 from kernelproof.problems.problem import NotInstalled, Problem, Setting
 
 
@@ -76,6 +77,7 @@ class Worker:
 
     def judge(self, path: Path) -> None:
         baseline = self._baseline()
+        sys.stdin.read()  # until the parent says to go ahead
         submission = self._submission(path)
         for case in self.job.tests:
             self.send(Stage(name=case.name, party="submission"))
@@ -90,6 +92,19 @@ class Worker:
                 self.send(Stage(name=case.name, party="submission"))
                 self.send(time_case(self.problem, case, self._seed(case.name), calls, timer))
 
+    def rehearse(self, path: Path) -> None:
+        submission = self._submission(path)
+        for case in [*self.job.tests, *self.job.scored]:
+            self.send(Stage(name=case.name, party="submission"))
+            submission(self.problem.draw(case, self._seed("warm-up")).data)
+
+    def trace(self, path: Path) -> None:
+        self.send(Ready(machine=fingerprint(self.device), setup=self.problem.setup, rival=None, notice=None))
+        submission, timer = self._submission(path), ColdTimer()
+        for case in self.job.scored:
+            self.send(Stage(name=case.name, party="submission"))
+            self.send(trace_case(self.problem, case, self._seed(case.name), submission, timer))
+
     def time_peer(self) -> None:
         self.send(Stage(name="building the peer", party="baseline"))
         if (peer := self.problem.peer()) is None:
@@ -102,7 +117,7 @@ class Worker:
                 self.send(time_case(self.problem, case, self._seed(case.name), [peer.call], timer))
 
 
-def _describe(error: BaseException, submission: Path | None) -> Raised:
+def _describe(error: BaseException, submission: Path) -> Raised:
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(submission)]
     while error.__cause__ and type(error).__name__ in ("CompilationError", "InterpreterError"):
         error = error.__cause__  # Triton wraps the cause in a listing of each calling kernel
@@ -123,8 +138,12 @@ def main(job_file: str, channel_fd: str) -> None:
 
         try:
             worker = Worker(job, send)
-            if job.submission:
+            if job.task == "judge":
                 worker.judge(job.submission)
+            elif job.task == "rehearse":
+                worker.rehearse(job.submission)
+            elif job.task == "trace":
+                worker.trace(job.submission)
             else:
                 worker.time_peer()
             send(Finished())

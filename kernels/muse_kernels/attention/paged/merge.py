@@ -6,8 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.paged.plan import (
-    CTA_BARRIER,
-    CTA_THREADS,
+    ATTENDER_BARRIER,
+    ATTENDERS,
     KV_HEADS,
     Q_HEADS,
     QKV_WIDTH,
@@ -84,10 +84,10 @@ def _merged_over_cta(part: Merged) -> Merged:
     PART_BYTES: gl.constexpr = 48
     parts, words = shared_base() + QUERIES, [as_word(value) for value in part.sums + (part.reference,)]
     own = parts + ((thread_index() >> 5) * 8 + lane_index()) * PART_BYTES
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     for first in gl.static_range(0, 10, 4):
         store_shared(own + 4 * first, [words[first + i] for i in indices(min(4, 10 - first))], lane_index() < 8)
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     if thread_index() < 32:
         part = _merged_over_warp(
             _merged([_load_part(parts + (32 * i + lane_index()) * PART_BYTES) for i in indices(4)])
@@ -143,12 +143,12 @@ def _finish_head(row: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: Pa
 
 
 @gluon.jit
-def finish_heads(requests: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
+def finish_heads(shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
     """Heads go to the last CTAs first, which in a small batch have no keys and are already waiting."""
-    ctas, rows = gl.num_programs(0), requests * plan.q_len * Q_HEADS
+    ctas, rows = gl.num_programs(0), buffers.requests * plan.q_len * Q_HEADS
     task, tasks_at_once = ctas - 1 - gl.program_id(0), ctas
     if plan.spread <= 4:
-        task, tasks_at_once = task + warp_index() * ctas, ctas * (CTA_THREADS // 32)
+        task, tasks_at_once = task + warp_index() * ctas, ctas * (ATTENDERS // 32)
     ROWS_PER_TASK: gl.constexpr = 4 if plan.spread == 1 else 1
     for first in range(task * ROWS_PER_TASK, rows, tasks_at_once * ROWS_PER_TASK):
         keep_rolled()

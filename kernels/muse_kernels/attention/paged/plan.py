@@ -7,38 +7,40 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.problem import PagedCache
-from muse_kernels.hopper.memory import load_global
+from muse_kernels.hopper.barriers import Ring
+from muse_kernels.hopper.memory import load_global, shared_base
 from muse_kernels.hopper.threads import from_lane, lane_index, running_sum
 
 KV_HEADS = gl.constexpr(2)
 Q_HEADS = gl.constexpr(16)
 QKV_WIDTH = gl.constexpr(2304)
 TILE_KEYS = gl.constexpr(64)
-CTA_THREADS = gl.constexpr(512)
-TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head; a CTA's two teams take alternate tiles
-CTA_BARRIER = gl.constexpr(8)
-TEAM_BARRIERS, TURN_BARRIERS = gl.constexpr(9), gl.constexpr(11)  # the first of two each
+ATTENDERS = gl.constexpr(512)  # two teams, which take alternate tiles
+TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head
+LOADERS = gl.constexpr(128)
+ATTENDER_BARRIER, PREPARED_BARRIER = gl.constexpr(8), gl.constexpr(9)
+TURN_BARRIERS = gl.constexpr(10)  # one for each team
 RUN_START_TILES = gl.constexpr(8)  # what starting on another request costs a CTA
 
-# A team's shared memory: a ring of K and V tiles as cached, two FP16 copies of each head's V,
-# and a ring of page-table entries.
-STAGES = gl.constexpr(4)
+# Shared memory has rings of tiles, into which a CTA's tiles go by their number: the values in FP16, a tile for each
+# head; the values as cached, until they are widened; the keys, which stay for both waits; and page-table entries.
+SLOTS = gl.constexpr(4)
 TILE_BYTES = gl.constexpr(8192)
-WIDE_VALUES = gl.constexpr(STAGES * 2 * TILE_BYTES)
-PAGE_ENTRIES = gl.constexpr(WIDE_VALUES + 4 * TILE_BYTES)
-TEAM_BYTES = gl.constexpr(PAGE_ENTRIES + 2 * STAGES * 4 * TILE_KEYS)
-# After both teams': the E4M3 queries as [token, KV head, head, 80 bytes], and the new tokens' cache rows.
-QUERIES = gl.constexpr(2 * TEAM_BYTES)
+CACHED_VALUES = gl.constexpr(2 * SLOTS * TILE_BYTES)
+CACHED_KEYS = gl.constexpr(CACHED_VALUES + SLOTS * TILE_BYTES)
+PAGE_ENTRIES = gl.constexpr(CACHED_KEYS + 2 * SLOTS * TILE_BYTES)
+# Then the E4M3 queries as [token, KV head, head, 80 bytes], the new tokens' cache rows, and the slots' barriers.
+QUERIES = gl.constexpr(PAGE_ENTRIES + 2 * SLOTS * 4 * TILE_KEYS)
 QUERY_PITCH = gl.constexpr(80)
 NEW_ROWS = gl.constexpr(QUERIES + 8 * Q_HEADS * QUERY_PITCH)
-PAGED_SHARED_BYTES = gl.constexpr(NEW_ROWS + 8 * 256)
+SLOT_BARRIERS = gl.constexpr(NEW_ROWS + 8 * 256)
+PAGED_SHARED_BYTES = gl.constexpr(SLOT_BARRIERS + 16 * SLOTS)
 
 
 class PagedTiling(NamedTuple):
     splits: int  # CTAs for each request; 0 shares all of them out by the requests' lengths
     spread: int  # the groups of eight lanes that merge one head: 1, 4 (a warp) or 64 (a CTA)
     loads: int  # the parts that such a group waits for at once
-    ahead: int = 2  # tiles that a team has requested and not yet used. A thread that asks for more is stalled.
 
 
 class PagedPlan(NamedTuple):
@@ -46,12 +48,11 @@ class PagedPlan(NamedTuple):
     page: gl.constexpr
     window: gl.constexpr
     has_rope: gl.constexpr
-    most_tiles: gl.constexpr  # of a run
-    takes_turns: gl.constexpr
+    prefetches_table: gl.constexpr
+    is_cache_ready: gl.constexpr
     splits: gl.constexpr
     spread: gl.constexpr
     loads: gl.constexpr
-    ahead: gl.constexpr
 
 
 class PagedBuffers(NamedTuple):
@@ -62,6 +63,8 @@ class PagedBuffers(NamedTuple):
     log_sums: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
     out: torch.Tensor
     score_scale: float
+    requests: int
+    most_pages: int
 
 
 class Run(NamedTuple):
@@ -71,7 +74,8 @@ class Run(NamedTuple):
     length: gl.tensor  # the request's cached tokens
     first_position: gl.tensor
     tiles: gl.tensor
-    slot: gl.tensor
+    slot: gl.tensor  # in the mailbox
+    first_number: gl.tensor  # of its first tile, among all that the CTA takes
 
 
 class Shares(NamedTuple):
@@ -81,6 +85,26 @@ class Shares(NamedTuple):
     start: gl.tensor
     end: gl.tensor
     per_cta: gl.tensor
+
+
+@gluon.jit
+def slot_ring(number: gl.tensor) -> Ring:
+    return Ring(shared_base() + SLOT_BARRIERS, gl.to_tensor(SLOTS), number & SLOTS - 1, number >> 2 & 1)
+
+
+@gluon.jit
+def wide_values(number: gl.tensor) -> gl.tensor:
+    return shared_base() + (number & SLOTS - 1) * (2 * TILE_BYTES)
+
+
+@gluon.jit
+def cached_values(number: gl.tensor) -> gl.tensor:
+    return shared_base() + CACHED_VALUES + (number & SLOTS - 1) * TILE_BYTES
+
+
+@gluon.jit
+def cached_keys(number: gl.tensor) -> gl.tensor:
+    return shared_base() + CACHED_KEYS + (number & 2 * SLOTS - 1) * TILE_BYTES
 
 
 @gluon.jit
@@ -99,12 +123,12 @@ def even_run(buffers: PagedBuffers, plan: PagedPlan) -> Run:
     request, split = cta // plan.splits, cta % plan.splits
     length = load_global(buffers.cache.lengths + request, True, (0,))[0]
     first, end = [_tile_count(length, plan) * edge // plan.splits for edge in (split, split + 1)]
-    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta)
+    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta, gl.to_tensor(0))
 
 
 @gluon.jit
-def share_by_length(requests: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> Shares:
-    is_request = lane_index() < requests
+def share_by_length(buffers: PagedBuffers, plan: PagedPlan) -> Shares:
+    is_request = lane_index() < buffers.requests
     length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
     tiles = gl.where(is_request, _tile_count(length, plan), 0)
     end = running_sum(gl.where(is_request, tiles + RUN_START_TILES, 0))
@@ -124,11 +148,11 @@ def has_share(shares: Shares) -> gl.tensor:
 
 
 @gluon.jit
-def shared_run(request: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
+def shared_run(request: gl.tensor, first_number: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
     first, tiles = _overlap(shares)
     length = from_lane(shares.length, request)
     first_position = _oldest_position(length, plan) + from_lane(first, request) * TILE_KEYS
-    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request)
+    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request, first_number)
 
 
 @gluon.jit

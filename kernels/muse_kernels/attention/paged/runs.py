@@ -4,34 +4,35 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.paged.plan import (
-    CTA_BARRIER,
-    CTA_THREADS,
+    ATTENDER_BARRIER,
+    ATTENDERS,
+    LOADERS,
+    PREPARED_BARRIER,
     Q_HEADS,
-    TEAM_BARRIERS,
     TEAM_THREADS,
     TILE_BYTES,
+    TILE_KEYS,
     TURN_BARRIERS,
-    WIDE_VALUES,
     PagedBuffers,
     PagedPlan,
     Run,
+    cached_keys,
+    slot_ring,
+    wide_values,
 )
-from muse_kernels.attention.paged.softmax import Attended, rebased, row_scores, weigh
-from muse_kernels.attention.paged.tiles import (
-    STEP_KEYS,
-    Team,
-    finish_own_rows,
-    join_team,
-    request_first_tiles,
-    request_later_tile,
-    stage_offset,
-    wide_offset,
+from muse_kernels.attention.paged.softmax import (
+    Attended,
+    exponents_of,
+    lowered,
+    rebased,
+    row_scores,
+    weigh,
+    would_overflow,
 )
 from muse_kernels.attention.paged.tokens import RawToken, prepare_new_token, query_rows
 from muse_kernels.attention.problem import GROUP, HEAD_DIM, NO_SCORE, PART_WORDS
-from muse_kernels.hopper.barriers import publish_to_async_units
+from muse_kernels.hopper.barriers import released, wait_filled
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.copies import wait_copies
 from muse_kernels.hopper.memory import (
     load_global,
     load_matrices,
@@ -65,46 +66,44 @@ def _has_rows(warp: gl.tensor, plan: PagedPlan) -> gl.tensor:
 
 
 @gluon.jit
-def _wait_for_turn(tile: gl.tensor, plan: PagedPlan) -> None:
-    """In a long run the teams take turns at the exponentials, so that one's run beside the other's products."""
-    if plan.takes_turns:
-        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (tile & 1), CTA_THREADS, tile > 0))
+def _wait_for_turn(tile: gl.tensor, warp: gl.tensor, plan: PagedPlan) -> None:
+    """The teams take turns at the exponentials. Left alone they fall into step, and then leave that unit idle."""
+    if plan.q_len > 1:
+        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (warp >> 3), ATTENDERS, tile > 0))
 
 
 @gluon.jit
-def _pass_turn(tile: gl.tensor, run: Run, last_weights: gl.tensor, plan: PagedPlan) -> None:
-    """The unused operand keeps this after the exponentials."""
-    if plan.takes_turns:
-        operands = (TURN_BARRIERS + (~tile & 1), CTA_THREADS, tile + 1 < run.tiles, last_weights)
-        effect("@$3 bar.arrive $1, $2;", ",r,n,b,r", operands)
+def _pass_turn(tile: gl.tensor, warp: gl.tensor, run: Run, first_total: gl.tensor, plan: PagedPlan) -> None:
+    """No total has these bits. The test holds the assembler back until the first row's exponentials are done."""
+    if plan.q_len > 1:
+        is_awaited = (tile + 1 < run.tiles) & (as_word(first_total) != -0x7FFFFFFF)
+        effect("@$3 bar.arrive $1, $2;", ",r,n,b", (TURN_BARRIERS + 1 - (warp >> 3), ATTENDERS, is_awaited))
 
 
 @gluon.jit
-def _attend_to_tiles(
-    run: Run, team: Team, warp: gl.tensor, scale: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
-) -> Attended:
+def _attend_to_tiles(run: Run, warp: gl.tensor, scale: gl.tensor, plan: PagedPlan) -> Attended:
     ROWS: gl.constexpr = 1 if plan.q_len == 1 else 2
     kv_head, queries = warp >> 2 & 1, pinned(query_rows(plan))
-    keys, values = team.base + kv_head * HEAD_DIM, team.base + WIDE_VALUES + kv_head * TILE_BYTES
     attended = Attended([gl.to_tensor(NO_SCORE) for _ in indices(ROWS)], zero_registers(ROWS), zero_registers(32))
-    for step in range(team.steps):
+    for tile in range(((warp >> 3) - run.first_number) & 1, run.tiles, 2):
         keep_rolled()
-        wait_copies(plan.ahead - 1)
-        finish_own_rows(team, step, run.length, plan)
-        publish_to_async_units()
-        effect("bar.sync $1, $2;", ",r,n", (TEAM_BARRIERS + (warp >> 3), TEAM_THREADS))
-        request_later_tile(team, step + plan.ahead, buffers, plan)
-
         # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
-        products = fp8_times_transpose(load_matrices(queries) + load_matrices(queries + 32), keys + stage_offset(step))
+        number, a = run.first_number + tile, load_matrices(queries) + load_matrices(queries + 32)
+        wait_filled(slot_ring(number), True)
+        products = fp8_times_transpose(a, cached_keys(number) + kv_head * HEAD_DIM)
         weights = [gl.to_tensor(0) for _ in indices(16)]
-        _wait_for_turn(2 * step + (warp >> 3), plan)
         if _has_rows(warp, plan):
-            scores = row_scores(products, team.first_position + step * STEP_KEYS, run, plan)
-            weights, attended = weigh(scores, scale, attended, step == 0)
-        _pass_turn(2 * step + (warp >> 3), run, weights[15], plan)
-        sums = add_fp16_product(attended.sums, weights, values + wide_offset(step))
+            scores = row_scores(products, run.first_position + tile * TILE_KEYS, run, plan)
+            exponents, attended = exponents_of(scores, scale, attended, tile < 2)
+            overflows = would_overflow(exponents)
+            _wait_for_turn(tile, warp, plan)  # before the branch, above which the assembler cannot move exponentials
+            if overflows:
+                exponents, attended = lowered(exponents, attended)
+            weights, attended = weigh(exponents, attended)
+            _pass_turn(tile, warp, run, attended.total[0], plan)
+        sums = add_fp16_product(attended.sums, weights, wide_values(number) + kv_head * TILE_BYTES)
         attended = Attended(attended.reference, attended.total, sums)
+        released(slot_ring(number))
     return attended
 
 
@@ -126,16 +125,16 @@ def _post_part(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuff
 
 @gluon.jit
 def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """The second team hands its state to the first through the rings, which are idle now."""
+    """The second team hands its state to the first through the FP16 values' ring, which is idle now."""
     ROWS: gl.constexpr = len(attended.total)
     PITCH: gl.constexpr = 16 * TEAM_THREADS
     own = shared_base() + 16 * (thread_index() & (128 + 31 if plan.q_len == 1 else TEAM_THREADS - 1))
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     if (warp >= 8) & _has_rows(warp, plan):
         for i in gl.static_range(8):
             store_shared(own + i * PITCH, [as_word(attended.sums[4 * i + j]) for j in indices(2 * ROWS)], True)
         store_shared(own + 8 * PITCH, [as_word(value) for value in attended.reference + attended.total], True)
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     if (warp < 8) & _has_rows(warp, plan):
         theirs = [[as_float(word) for word in load_shared(own + i * PITCH, 2 * ROWS)] for i in indices(9)]
         reference = [gl.maximum(attended.reference[row], theirs[8][row]) for row in indices(ROWS)]
@@ -152,19 +151,13 @@ def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers:
 
 
 @gluon.jit
-def attend_and_post(run: Run, raw: RawToken, most_pages: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+def attend_and_post(run: Run, raw: RawToken, buffers: PagedBuffers, plan: PagedPlan) -> None:
     HEADS: gl.constexpr = plan.q_len * Q_HEADS
-    warp, table = warp_index(), buffers.cache.page_table + run.request.to(gl.int64) * most_pages
-    key_scale = load_global(buffers.cache.key_scale, True, (0,))[0]
-    team = join_team(run, warp, table)
-    request_first_tiles(team, buffers, plan)
+    warp, key_scale = warp_index(), load_global(buffers.cache.key_scale, True, (0,))[0]
     # A mailbox that is read before it is written would otherwise come from memory, late.
     prefetch_line(buffers.log_sums + (run.slot * HEADS + 8 * thread_index()), 8 * thread_index() < HEADS)
     prefetch_line(buffers.parts + (run.slot * HEADS * PART_WORDS + 8 * thread_index()), thread_index() < 4 * HEADS)
     prepare_new_token(raw, run, buffers, plan)
-    sync_threads(CTA_BARRIER, CTA_THREADS)
-    attended = _attend_to_tiles(run, team, warp, buffers.score_scale * as_float(key_scale), buffers, plan)
-    if plan.most_tiles > 1:
-        _join_teams_and_post(attended, run, warp, buffers, plan)
-    elif (warp < 8) & _has_rows(warp, plan):
-        _post_part(attended, run, warp, buffers, plan)
+    sync_threads(PREPARED_BARRIER, ATTENDERS + LOADERS)
+    attended = _attend_to_tiles(run, warp, buffers.score_scale * as_float(key_scale), plan)
+    _join_teams_and_post(attended, run, warp, buffers, plan)

@@ -1,7 +1,7 @@
 """A tile's softmax weights. A thread has 16 keys of two rows, or of one where there is a single new token.
 
-Any reference near a row's maximum gives the same softmax. So a tile is first weighed against
-the reference that the row already has, and the maximum is taken only if a weight overflows.
+Any reference near a row's maximum gives the same softmax. So a row keeps the reference of its
+first tile, and the maximum is taken again only when a weight would overflow.
 """
 
 from typing import NamedTuple
@@ -10,11 +10,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.paged.plan import TILE_KEYS, PagedPlan, Run
+from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.numbers import add_fp16_pairs, pack_fp16, quick_exp2, unpack_fp16
-from muse_kernels.hopper.threads import Registers, across, as_float, ballot, effect, lane_index, thread_index
+from muse_kernels.hopper.threads import Registers, across, as_float, as_word, ballot, effect, lane_index, thread_index
 
-LARGEST_WEIGHT_LOG2 = gl.constexpr(6.0)  # at the maximum; FP16 then has room for weights far above it and far below
+# Weights are FP16, and eight of them are added in it. The maximum's has room far above it and far below.
+MAXIMUM_WEIGHT_LOG2 = gl.constexpr(3.0)
+LARGEST_WEIGHT_LOG2 = gl.constexpr(12.5)
 
 
 class Attended(NamedTuple):
@@ -75,26 +78,43 @@ def rebased(attended: Attended, reference: Registers) -> Attended:
 
 
 @gluon.jit
-def weigh(
-    scores: Registers, scale: gl.tensor, attended: Attended, needs_maximum: gl.tensor
+def would_overflow(exponents: Registers) -> gl.tensor:
+    """Against a positive bound floats compare like integers, of which one instruction takes three."""
+    words = [as_word(exponents[i // 16][i % 16]) for i in indices(16 * len(exponents))]
+    chains = [words[i] for i in indices(4)]
+    for i in gl.static_range(4, len(words), 4):
+        chains = [gl.maximum(chains[j], words[i + j]) for j in indices(4)]
+    largest = gl.maximum(gl.maximum(chains[0], chains[1]), gl.maximum(chains[2], chains[3]))
+    return ballot(as_float(largest) > LARGEST_WEIGHT_LOG2) != 0
+
+
+@gluon.jit
+def exponents_of(
+    scores: Registers, scale: gl.tensor, attended: Attended, is_first: gl.tensor
 ) -> tuple[Registers, Attended]:
-    """The FP16 weights as an A operand, and the state with their sum added."""
+    """The weights' logarithms, and the state with a reference."""
     ROWS: gl.constexpr = len(scores)
-    weights, totals = [[gl.to_tensor(0) for _ in indices(8)] for _ in scores], attended.total
-    is_pending = True
-    while is_pending:
-        if needs_maximum:
-            best = [_row_maximum(row) * scale - LARGEST_WEIGHT_LOG2 for row in scores]
-            attended = rebased(attended, [gl.maximum(attended.reference[row], best[row]) for row in indices(ROWS)])
-        powers = [
-            [quick_exp2(gl.fma(score, scale, -attended.reference[row])) for score in scores[row]]
-            for row in indices(ROWS)
-        ]
-        weights = [[pack_fp16(row[2 * i], row[2 * i + 1]) for i in indices(8)] for row in powers]
-        totals = [_row_total(row) for row in weights]
-        is_pending = (ballot(totals[0] + totals[ROWS - 1] == float("inf")) != 0) & ~needs_maximum
-        needs_maximum = True
+    if is_first:  # a row that sees no key here sees none later
+        reference = [gl.maximum(_row_maximum(row) * scale - MAXIMUM_WEIGHT_LOG2, NO_SCORE) for row in scores]
+        attended = Attended(reference, attended.total, attended.sums)
+    exponents = [[gl.fma(score, scale, -attended.reference[row]) for score in scores[row]] for row in indices(ROWS)]
+    return exponents, attended
+
+
+@gluon.jit
+def lowered(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
+    """Against a reference that is raised to the rows' maxima."""
+    ROWS: gl.constexpr = len(exponents)
+    rises = [gl.maximum(_row_maximum(row) - MAXIMUM_WEIGHT_LOG2, 0.0) for row in exponents]
+    attended = rebased(attended, [attended.reference[row] + rises[row] for row in indices(ROWS)])
+    return [[exponent - rises[row] for exponent in exponents[row]] for row in indices(ROWS)], attended
+
+
+@gluon.jit
+def weigh(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
+    """The FP16 weights as an A operand, and the state with their sum added."""
+    ROWS: gl.constexpr = len(exponents)
+    weights = [[pack_fp16(quick_exp2(row[2 * i]), quick_exp2(row[2 * i + 1])) for i in indices(8)] for row in exponents]
+    totals = [attended.total[row] + _row_total(weights[row]) for row in indices(ROWS)]
     operand = [weights[i % 2][i // 2] if i % 2 < ROWS else gl.to_tensor(0) for i in indices(16)]
-    return operand, Attended(
-        attended.reference, [attended.total[row] + totals[row] for row in indices(ROWS)], attended.sums
-    )
+    return operand, Attended(attended.reference, totals, attended.sums)

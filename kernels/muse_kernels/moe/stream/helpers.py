@@ -15,6 +15,7 @@ from muse_kernels.hopper.barriers import (
     arrive_as_warp,
     arrive_expecting,
     filled_barrier,
+    publish_global_to_async_units,
     released,
     ring_start,
     wait_barrier,
@@ -23,12 +24,25 @@ from muse_kernels.hopper.barriers import (
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.copies import arrive_when_copied, copy_granule, copy_to_shared
 from muse_kernels.hopper.memory import load_global, shared_base, store_global, store_shared
-from muse_kernels.hopper.threads import Registers, ballot, effect, from_lane, keep_rolled, lane_index, sync_warp
+from muse_kernels.hopper.threads import (
+    Registers,
+    ballot,
+    effect,
+    from_lane,
+    keep_rolled,
+    lane_index,
+    sync_threads,
+    sync_warp,
+)
+from muse_kernels.moe.stream.gathered import tile_rows
 from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH
 from muse_kernels.moe.stream.plan import (
+    CONSUMERS,
     DEPARTED,
     FINISHED,
     FINISHED_IN_ALL,
+    GATHERED,
+    GATHERING_BARRIER,
     NEXT_TICKET,
     PIECE_CHANNELS,
     PIECES,
@@ -40,6 +54,7 @@ from muse_kernels.moe.stream.plan import (
 from muse_kernels.moe.stream.schedule import Item, Schedule, await_ticket, item_for, read_schedule, tile_tokens
 
 ALL_TILES = gl.constexpr(-1)
+COUNT_AND_RELEASE = gl.constexpr("@$2 red.release.gpu.global.add.u32 [$1], 1;")
 
 
 @gluon.jit
@@ -47,6 +62,16 @@ def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
     """The stages and the tickets."""
     stages = ring_start(shared_base() + plan.stage_ring, plan.stages)
     return stages, ring_start(shared_base() + plan.ticket_ring, TICKET_SLOTS)
+
+
+@gluon.jit
+def summed_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
+    return shared_base() + plan.item_barriers + tickets.slot * 2 * BARRIER_BYTES
+
+
+@gluon.jit
+def stored_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
+    return summed_barrier(tickets, plan) + BARRIER_BYTES
 
 
 @gluon.jit
@@ -74,7 +99,7 @@ def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: Str
     for step in range(item.steps):
         keep_rolled()
         stage, filled = shared_base() + stages.slot * plan.stage_bytes, filled_barrier(stages)
-        wait_emptied(stages)
+        wait_emptied(stages, SLEEPS=True)
         arrive_expecting(filled, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
         if step == 0:
             copy_to_shared(stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once)
@@ -105,6 +130,8 @@ def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, pla
     due = PIECE_ITEMS * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
     sync_warp()
+    if plan.gathers:
+        publish_global_to_async_units()
     return gl.where(finished < 0, ALL_TILES, finished)
 
 
@@ -125,29 +152,50 @@ def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: 
 
 
 @gluon.jit
+def _await_gathering(buffers: StreamBuffers) -> None:
+    gathered = 0
+    while gathered != gl.num_programs(0):
+        gathered = from_lane(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    publish_global_to_async_units()
+
+
+@gluon.jit
 def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
     stages, tickets = start_rings(plan)
     schedule = read_schedule(plan)
     ticket, finished = gl.program_id(0), 0
+    if plan.gathers and ticket < schedule.items:
+        _await_gathering(buffers)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
-        columns = [4 * i + (lane_index() >> 3) for i in indices((plan.tile + 3) // 4)]
-        if item.is_down:
-            source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+        channels = item.k_parts * UNIT_DEPTH  # of a step
+        if plan.gathers:
+            source = gl.where(item.is_down, buffers.h, buffers.gathered)
+            source += item.first_route * gl.where(item.is_down, plan.inner, plan.hidden)
+            stride = channels * tile_rows(item.routes)
         else:
-            source, offsets = buffers.x, [token * plan.hidden for token in tile_tokens(item, columns, plan)]
-        pieces = item.k_parts * UNIT_DEPTH // PIECE_CHANNELS
+            stride, columns = channels, [4 * i + (lane_index() >> 3) for i in indices((plan.tile + 3) // 4)]
+            if item.is_down:
+                source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+            else:
+                source, offsets = buffers.x, [token * plan.hidden for token in tile_tokens(item, columns, plan)]
+        pieces = channels // PIECE_CHANNELS
         needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
         for _ in range(item.steps):
             keep_rolled()
             while finished & needed != needed:
                 finished = _finished_pieces(item, schedule, buffers, plan)
-            wait_emptied(stages)
-            _request_rows(shared_base() + stages.slot * plan.stage_bytes + plan.activations, source, offsets, item)
-            arrive_when_copied(filled_barrier(stages))
-            source, needed, stages = source + pieces * PIECE_CHANNELS, needed << pieces, advanced(stages)
+            wait_emptied(stages, SLEEPS=True)
+            target, filled = shared_base() + stages.slot * plan.stage_bytes + plan.activations, filled_barrier(stages)
+            if plan.gathers:
+                arrive_expecting(filled, 2 * stride, lane_index() == 0)
+                copy_to_shared(target, source, 2 * stride, filled, lane_index() == 0, False)
+            else:
+                _request_rows(target, source, offsets, item)
+                arrive_when_copied(filled)
+            source, needed, stages = source + stride, needed << pieces, advanced(stages)
         tickets = advanced(tickets)
-        ticket = await_ticket(tickets, plan)
+        ticket = await_ticket(tickets, plan, SLEEPS=True)
 
 
 @gluon.jit
@@ -155,16 +203,19 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Also, in the last CTA to leave, resets the counters for the next launch."""
     _, tickets = start_rings(plan)
     schedule = read_schedule(plan)
-    ticket = await_ticket(tickets, plan)
+    if plan.gathers:
+        sync_threads(GATHERING_BARRIER, CONSUMERS + 32)
+        effect(COUNT_AND_RELEASE, ",l,b", (buffers.counters + GATHERED, lane_index() == 0))
+    ticket = await_ticket(tickets, plan, SLEEPS=True)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
         piece = FINISHED + item.tile * PIECES + item.first_band * BAND_ROWS // (2 * PIECE_CHANNELS)
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
-        wait_barrier(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES, tickets.phase)
+        wait_barrier(stored_barrier(tickets, plan), tickets.phase, SLEEPS=True)
         if ~item.is_down:
-            effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, lane_index() < 2))
+            effect(COUNT_AND_RELEASE, ",l,b", (counter, lane_index() < 2))
         tickets = released(tickets)
-        ticket = await_ticket(tickets, plan)
+        ticket = await_ticket(tickets, plan, SLEEPS=True)
     if _count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
         for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
             keep_rolled()

@@ -14,24 +14,47 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import (
-    BARRIER_BYTES,
     advanced,
     arrive_as_warp,
-    init_barrier,
     init_ring,
     publish_to_async_units,
 )
 from muse_kernels.hopper.compile_time import compile_time
 from muse_kernels.hopper.launch import sm_count, wait_for_inputs
-from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_shared
+from muse_kernels.hopper.memory import (
+    keep_shared,
+    load_global,
+    prefetch_line,
+    reserve_shared,
+    shared_base,
+    store_shared,
+)
 from muse_kernels.hopper.scratch import zeroed_scratch
-from muse_kernels.hopper.threads import Registers, as_float, from_lane, lane_index, thread_index, warp_index
+from muse_kernels.hopper.tables import tiling_for
+from muse_kernels.hopper.threads import (
+    Registers,
+    arrive_at_barrier,
+    as_float,
+    from_lane,
+    lane_index,
+    thread_index,
+    warp_index,
+)
 from muse_kernels.moe.problem import Nvfp4Matrices, Routes
-from muse_kernels.moe.stream.helpers import fetch_activations, fetch_weights, signal_progress, start_rings
+from muse_kernels.moe.stream.gathered import gather_tokens
+from muse_kernels.moe.stream.helpers import (
+    fetch_activations,
+    fetch_weights,
+    signal_progress,
+    start_rings,
+    stored_barrier,
+)
 from muse_kernels.moe.stream.layout import StreamMatrices, pack_bands, scale_bytes_for
 from muse_kernels.moe.stream.plan import (
     CONSUMER_WARPS,
+    CONSUMERS,
     FINISHED,
+    GATHERING_BARRIER,
     PIECES,
     TICKET_SLOTS,
     TOP_K,
@@ -52,10 +75,9 @@ MOST_STREAM_TOKENS = 512  # in one launch
 STREAM_TILINGS = {
     1: StreamTiling(1, 2, 2, finish_routes=3, once=False),
     8: StreamTiling(8, 4, 2),
-    16: StreamTiling(16, 4, 4),
-    32: StreamTiling(16, 4, 4, stages=4),
-    MOST_STREAM_TOKENS: StreamTiling(32, 8, 8, stages=4),
+    32: StreamTiling(16, 4, 4, stages=4, fine_experts=2),
 }
+LARGE_STREAM_TILING = StreamTiling(40, 8, 8, stages=4, fine_experts=8, gathers=True)
 
 
 class StreamExperts(NamedTuple):
@@ -91,6 +113,9 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     down_factors = load_global(buffers.down.factors + lane_index(), is_expert, (0,))[0]
     mark_routes(ids, plan)
     schedule = read_schedule(plan)
+    if plan.gathers:
+        gather_tokens(schedule, buffers, plan)
+        arrive_at_barrier(GATHERING_BARRIER, CONSUMERS + 32)
 
     stages, tickets = start_rings(plan)
     ticket = await_ticket(tickets, plan)
@@ -98,7 +123,7 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
         item = item_for(ticket, schedule, plan)
         factor = as_float(from_lane(gl.where(item.is_down, down_factors, up_factors), item.expert))
         stages = multiply_item(item, factor, warp, stages, tickets, buffers, plan)
-        arrive_as_warp(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES)
+        arrive_as_warp(stored_barrier(tickets, plan))
         tickets = advanced(tickets)
         ticket = await_ticket(tickets, plan)
 
@@ -110,13 +135,24 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
 @gluon.jit
 def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
-    stages, tickets = start_rings(plan)
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    init_ring(stages, thread, 1 + 32, CONSUMER_WARPS)  # filled by the weights' warp, and each lane of the activations'
-    init_ring(tickets, thread - 32, 1, 1)
-    summed_or_stored = shared_base() + plan.summed_barriers + (thread - 64) * BARRIER_BYTES
-    init_barrier(summed_or_stored, CONSUMER_WARPS, (thread >= 64) & (thread < 64 + 2 * TICKET_SLOTS))
+    FILLERS: gl.constexpr = (
+        2 if plan.gathers else 1 + 32
+    )  # the weights' warp, and the activations' or each of its lanes
+    init_ring(shared_base() + plan.stage_ring, plan.stages, FILLERS, CONSUMER_WARPS, thread == 0)
+    init_ring(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
+    init_ring(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
     publish_to_async_units()
+
+
+@gluon.jit
+def _prefetch_inputs(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """What is asked of memory once the rings are filling has microseconds of weights ahead of it."""
+    LINES: gl.constexpr = plan.hidden // 64
+    token = gl.program_id(0) + thread_index() // LINES * gl.num_programs(0)
+    prefetch_line(buffers.x + (token * plan.hidden + thread_index() % LINES * 64), token < buffers.tokens)
+    line = gl.program_id(0) * 32
+    prefetch_line(buffers.counters + line, (thread_index() == 0) & (line < FINISHED + plan.experts * PIECES))
 
 
 @gluon.jit
@@ -125,6 +161,7 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     _init_shared(plan)
     wait_for_inputs()
     ids = load_route_ids(buffers, plan)
+    _prefetch_inputs(buffers, plan)
     gl.warp_specialize(
         [
             (_consume, (ids, buffers, plan)),
@@ -142,23 +179,28 @@ def _launch_stream(
     x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor, tiling: StreamTiling
 ) -> None:
     (tokens, hidden), experts = x.shape, len(weights.down.bands)
-    most_routes = tokens * TOP_K.value
+    most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
-    buffers = StreamBuffers(x, routes, weights.gate_up, weights.down, weights.gain, h, scratch, counters, out, tokens)
+    gathered = x.new_empty(most_routes, hidden) if tiling.gathers else x
+    buffers = StreamBuffers(
+        x, routes, weights.gate_up, weights.down, weights.gain, gathered, h, scratch, counters, out, tokens
+    )
     plan = plan_stream(tokens, hidden, weights.inner, experts, weights.scale_bytes, tiling)
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
 
 
 def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
     """A token's experts must differ from one another."""
-    if routes.ids.shape[1] != TOP_K.value:
-        raise ValueError(f"the streaming experts take {TOP_K.value} routes for each token, not {routes.ids.shape[1]}")
+    if (missing := TOP_K.value - routes.ids.shape[1]) < 0:
+        raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
+    if missing:  # the rest are made another GPU's
+        routes = Routes(*(torch.nn.functional.pad(part, (0, missing), value=-1) for part in routes))
     out = torch.empty_like(x)
     for first in range(0, len(x), MOST_STREAM_TOKENS):
         part = slice(first, first + MOST_STREAM_TOKENS)
-        tiling = next(tiling for most, tiling in STREAM_TILINGS.items() if len(x[part]) <= most)
+        tiling = tiling_for(len(x[part]), STREAM_TILINGS, LARGE_STREAM_TILING)
         _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], tiling)
     return out

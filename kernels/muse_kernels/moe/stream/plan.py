@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import triton
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import padded
@@ -14,7 +15,8 @@ TOP_K = gl.constexpr(8)
 CONSUMER_WARPS = gl.constexpr(16)
 CONSUMERS = gl.constexpr(512)
 TICKET_SLOTS = gl.constexpr(4)
-CONSUMER_BARRIER, ROUTING_BARRIER = gl.constexpr(8), gl.constexpr(9)
+CONSUMER_BARRIER, ROUTING_BARRIER, GATHERING_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
+FINE_BANDS = gl.constexpr(2)
 ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
 
 # Words of the counters, each on a line of its own. After them, for each tile, how many
@@ -22,7 +24,8 @@ ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stag
 NEXT_TICKET = gl.constexpr(0)
 DEPARTED = gl.constexpr(32)
 FINISHED_IN_ALL = gl.constexpr(64)
-FINISHED = gl.constexpr(96)
+GATHERED = gl.constexpr(96)
+FINISHED = gl.constexpr(128)
 PIECES = gl.constexpr(16)
 PIECE_CHANNELS = gl.constexpr(256)
 
@@ -34,6 +37,10 @@ class StreamTiling(NamedTuple):
     finish_routes: int = 2  # of a token, that the last step waits for at once
     once: bool = True  # the weights are marked as the first to leave L2
     stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
+    fine_experts: int = (
+        0  # with one group of routes. Their down items come last and are short, so all SMs end together.
+    )
+    gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
 
 
 class StreamPlan(NamedTuple):
@@ -49,6 +56,8 @@ class StreamPlan(NamedTuple):
     finish_routes: gl.constexpr
     once: gl.constexpr
     stages: gl.constexpr
+    fine_experts: gl.constexpr
+    gathers: gl.constexpr
     stage_bytes: gl.constexpr
     # Offsets in a stage, which starts with one unit for each consumer warp.
     headers: gl.constexpr
@@ -60,19 +69,21 @@ class StreamPlan(NamedTuple):
     stage_ring: gl.constexpr
     ticket_ring: gl.constexpr
     tickets: gl.constexpr
-    summed_barriers: gl.constexpr  # for each ticket: the warps have handed their partial sums over
-    stored_barriers: gl.constexpr  # and have stored the results
+    item_barriers: (
+        gl.constexpr
+    )  # two for each ticket: the warps have handed over their partial sums, and stored the rest
     shared_bytes: gl.constexpr
 
 
 class StreamBuffers(NamedTuple):
-    """The rows of `h` and `y` are the routes, sorted by expert."""
+    """The rows of `gathered`, `h` and `y` are the routes, sorted by expert."""
 
     x: torch.Tensor
     routes: Routes
     gate_up: StreamMatrices
     down: StreamMatrices
     gain: torch.Tensor
+    gathered: torch.Tensor
     h: torch.Tensor
     y: torch.Tensor  # a mailbox of BF16 pairs, `[routes, hidden / 2]`
     counters: torch.Tensor
@@ -80,13 +91,20 @@ class StreamBuffers(NamedTuple):
     tokens: int
 
 
+def _rounded_up(size: int, alignment: int) -> int:
+    return triton.cdiv(size, alignment) * alignment
+
+
 def plan_stream(
     tokens: int, hidden: int, inner: int, experts: int, scale_bytes: int, tiling: StreamTiling
 ) -> StreamPlan:
-    k_parts, mask_words = CONSUMER_WARPS.value // min(tiling.up_bands, tiling.down_bands), padded((tokens + 31) // 32)
-    headers = CONSUMER_WARPS.value * unit_bytes(scale_bytes)
-    activations = headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value
-    stage_bytes = -(-(activations + tiling.tile * (2 * k_parts * UNIT_DEPTH.value + ROW_PADDING.value)) // 128) * 128
+    mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
+    alignment, padding = (1024, 0) if tiling.gathers else (128, ROW_PADDING.value)
+    activations = _rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
+    shapes = [(tiling.tile, tiling.up_bands), (tiling.tile, tiling.down_bands)]
+    shapes += [(min(8, tiling.tile), FINE_BANDS.value)] if tiling.fine_experts else []
+    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // bands * UNIT_DEPTH.value + padding) for rows, bands in shapes)
+    stage_bytes = _rounded_up(activations + most_bytes, alignment)
     sizes = {
         "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
@@ -94,8 +112,7 @@ def plan_stream(
         "stage_ring": 128,
         "ticket_ring": 16 * TICKET_SLOTS.value,
         "tickets": 4 * TICKET_SLOTS.value,
-        "summed_barriers": 8 * TICKET_SLOTS.value,
-        "stored_barriers": 8 * TICKET_SLOTS.value,
+        "item_barriers": 16 * TICKET_SLOTS.value,
     }
     stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
     offsets, end = {}, stages * stage_bytes

@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import (
-    BARRIER_BYTES,
     Ring,
     arrive_as_warp,
     publish_to_async_units,
@@ -18,7 +17,7 @@ from muse_kernels.hopper.barriers import (
     wait_filled,
 )
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
+from muse_kernels.hopper.memory import load_matrices, load_shared, post_words, shared_base, store_global, store_shared
 from muse_kernels.hopper.mma import add_product
 from muse_kernels.hopper.numbers import pack_bf16, quick_sigmoid
 from muse_kernels.hopper.threads import (
@@ -32,6 +31,9 @@ from muse_kernels.hopper.threads import (
     sync_threads,
     zero_registers,
 )
+from muse_kernels.hopper.wgmma import await_products, start_bf16_products, swizzled
+from muse_kernels.moe.stream.gathered import place_in_tile, tile_rows
+from muse_kernels.moe.stream.helpers import summed_barrier
 from muse_kernels.moe.stream.layout import (
     BAND_ROWS,
     HEADER_BYTES,
@@ -41,7 +43,14 @@ from muse_kernels.moe.stream.layout import (
     load_codes,
     load_scales,
 )
-from muse_kernels.moe.stream.plan import CONSUMER_BARRIER, CONSUMERS, ROW_PADDING, StreamBuffers, StreamPlan
+from muse_kernels.moe.stream.plan import (
+    CONSUMER_BARRIER,
+    CONSUMER_WARPS,
+    CONSUMERS,
+    ROW_PADDING,
+    StreamBuffers,
+    StreamPlan,
+)
 from muse_kernels.moe.stream.schedule import Item
 
 
@@ -56,11 +65,37 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
             a = [[decode_word(word, scales[2 * half + strip]) for word in words[strip]] for strip in indices(2)]
             added: Registers = ()
             for group in gl.static_range(len(rows)):
-                b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
+                if plan.gathers:
+                    b = load_matrices((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
+                else:
+                    b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
                 firsts = [add_product(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
                 added += [add_product(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
             sums = added
     return sums
+
+
+@gluon.jit
+def _add_unit_as_warpgroup(
+    sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan
+) -> Registers:
+    """The four warps have four bands and the same K. It pays from two groups on, as it runs beside the decode."""
+    GROUPS: gl.constexpr = len(sums) // 2
+    scales = load_scales(unit, bases, plan.scale_bytes)
+    strips = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(4 * GROUPS)] for strip in indices(2)]
+    upper, lower = strips
+    for half in gl.static_range(2):
+        codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
+        for first in gl.static_range(0, 4, 2):
+            b = tile + half * GROUPS * 1024 + 32 * first
+            a = [decode_word(codes[0][first + i], scales[2 * half]) for i in indices(2)]
+            upper = start_bf16_products(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+            lower = await_products(lower, 1)
+            a = [decode_word(codes[1][first + i], scales[2 * half + 1]) for i in indices(2)]
+            lower = start_bf16_products(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+            upper = await_products(upper, 1)
+    lower = await_products(lower, 0)
+    return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(2 * GROUPS)]
 
 
 @gluon.jit
@@ -74,14 +109,16 @@ def _add_k_parts(
         pitch, first = len(sums) * 512, band * (item.k_parts - 1)
         sync_threads(CONSUMER_BARRIER, CONSUMERS)
     parts = stage + first * pitch + lane_index() * 16
-    summed = shared_base() + plan.summed_barriers + tickets.slot * BARRIER_BYTES
+    summed = summed_barrier(tickets, plan)
     for i in gl.static_range(len(sums)):
         store_shared(parts + (k_part - 1) * pitch + i * 512, [as_word(value) for value in sums[i]], k_part > 0)
     publish_to_async_units()
     arrive_as_warp(summed)
     if k_part == 0:
         wait_barrier(summed, tickets.phase)
-        for part in range(hidden_from_compiler(item.k_parts - 1)):
+        # Only a single group can be a fine item. Knowing the count keeps the loop out of the larger tiles' code.
+        IS_KNOWN: gl.constexpr = len(sums) > 2 and plan.up_bands == plan.down_bands
+        for part in range(CONSUMER_WARPS // plan.up_bands - 1 if IS_KNOWN else hidden_from_compiler(item.k_parts - 1)):
             keep_rolled()
             others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(sums))]
             sums = [[sums[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(sums))]
@@ -99,7 +136,11 @@ def _store_route(
         post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
     else:
         word = pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
-        store_global(buffers.h + (route * plan.inner + (lane_rows >> 1)), (word,), column < item.routes)
+        if plan.gathers:
+            at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
+        else:
+            at = route * plan.inner + (lane_rows >> 1)
+        store_global(buffers.h + at, (word,), column < item.routes)
 
 
 @gluon.jit
@@ -115,10 +156,14 @@ def _multiply(
 ) -> Ring:
     band, k_part = warp & item.bands - 1, warp >> highest_bit(item.bands)
     unit = (band * item.k_parts + k_part) * plan.unit_bytes
-    # Lanes past the tile's last route read that route again, and what they sum is never stored.
-    columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
-    within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
-    rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
+    if plan.gathers:
+        tile = plan.activations + k_part * GROUPS * 2048
+        rows = [tile + swizzled(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
+    else:
+        # Lanes past the tile's last route read that route again, and what they sum is never stored.
+        columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
+        within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
+        rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
 
     wait_filled(stages)
     stage = shared_base() + stages.slot * plan.stage_bytes
@@ -127,7 +172,10 @@ def _multiply(
     for step in range(item.steps):
         keep_rolled()
         stage = shared_base() + stages.slot * plan.stage_bytes
-        sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
+        if plan.gathers and GROUPS > 1:
+            sums = _add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan)
+        else:
+            sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
         if step < item.steps - 1:
             stages = released(stages)
             wait_filled(stages)

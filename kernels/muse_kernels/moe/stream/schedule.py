@@ -23,6 +23,7 @@ from muse_kernels.hopper.threads import (
     effect,
     from_lane,
     hidden_from_compiler,
+    highest_bit,
     lane_index,
     running_sum,
     sync_threads,
@@ -30,7 +31,15 @@ from muse_kernels.hopper.threads import (
     thread_index,
 )
 from muse_kernels.moe.stream.layout import BAND_ROWS, UNIT_DEPTH
-from muse_kernels.moe.stream.plan import CONSUMER_WARPS, CONSUMERS, ROUTING_BARRIER, TOP_K, StreamBuffers, StreamPlan
+from muse_kernels.moe.stream.plan import (
+    CONSUMER_WARPS,
+    CONSUMERS,
+    FINE_BANDS,
+    ROUTING_BARRIER,
+    TOP_K,
+    StreamBuffers,
+    StreamPlan,
+)
 
 HELPER_THREADS = gl.constexpr(96)
 
@@ -38,8 +47,10 @@ HELPER_THREADS = gl.constexpr(96)
 class Schedule(NamedTuple):
     routes: gl.tensor  # of this lane's expert
     first_route: gl.tensor  # among the routes sorted by expert
-    tiles_end: gl.tensor  # the tiles of this expert and those before it
+    first_tile: gl.tensor
+    down_order: gl.tensor  # the first tile's place among the down items
     tiles: gl.tensor  # of all experts
+    coarse_tiles: gl.tensor
     items: gl.tensor
 
 
@@ -53,7 +64,6 @@ class Item(NamedTuple):
     first_band: gl.tensor
     bands: gl.tensor
     k_parts: gl.tensor  # the units along K in each step
-    depth: gl.tensor
     steps: gl.tensor
 
 
@@ -79,35 +89,52 @@ def read_schedule(plan: StreamPlan) -> Schedule:
     routes = 0
     for word in gl.static_range(plan.mask_words):
         routes += count_bits(_token_mask(lane_index(), word, plan))
-    ends = running_sum(routes | (routes + plan.tile - 1) // plan.tile << 16)
-    tiles = from_lane(ends, 31) >> 16
-    ITEMS_PER_TILE: gl.constexpr = (2 * plan.inner // plan.up_bands + plan.hidden // plan.down_bands) // BAND_ROWS
-    return Schedule(routes, (ends & 0xFFFF) - routes, ends >> 16, tiles, tiles * ITEMS_PER_TILE)
+    sizes = ((routes + 7) & -8 if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
+    ends = running_sum(sizes)
+    first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, from_lane(ends, 31) >> 16
+    down_order, coarse_tiles = first_tile, tiles
+    if plan.fine_experts > 0:
+        is_light, below = (routes > 0) & (routes <= 8), (1 << lane_index()) - 1
+        is_fine = is_light & (count_bits(ballot(is_light) & ~below) <= plan.fine_experts)
+        fine = ballot(is_fine)
+        coarse_tiles = tiles - count_bits(fine)
+        down_order = gl.where(is_fine, coarse_tiles + count_bits(fine & below), first_tile - count_bits(fine & below))
+    items = tiles * (2 * plan.inner // BAND_ROWS // plan.up_bands)
+    items += coarse_tiles * (plan.hidden // BAND_ROWS // plan.down_bands)
+    items += (tiles - coarse_tiles) * (plan.hidden // BAND_ROWS // FINE_BANDS)
+    return Schedule(routes, first_route, first_tile, down_order, tiles, coarse_tiles, items)
 
 
 @gluon.jit
 def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
-    UP_ITEMS: gl.constexpr = 2 * plan.inner // BAND_ROWS // plan.up_bands
-    DOWN_ITEMS: gl.constexpr = plan.hidden // BAND_ROWS // plan.down_bands
-    is_down = ticket >= schedule.tiles * UP_ITEMS
-    index = gl.where(is_down, ticket - schedule.tiles * UP_ITEMS, ticket).to(gl.uint32)
-    tile = gl.where(is_down, index // DOWN_ITEMS, index // UP_ITEMS).to(gl.int32)
-    position = gl.where(is_down, index % DOWN_ITEMS, index % UP_ITEMS).to(gl.int32)
-
-    expert = count_bits(ballot(schedule.tiles_end <= tile))
-    earlier = (tile - schedule.tiles_end + (schedule.routes + plan.tile - 1) // plan.tile) * plan.tile
-    first_rank, first_route = from_lane(earlier, expert), from_lane(schedule.first_route + earlier, expert)
-    routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    UP_BANDS: gl.constexpr = 2 * plan.inner // BAND_ROWS  # of a matrix
+    DOWN_BANDS: gl.constexpr = plan.hidden // BAND_ROWS
+    down_ticket = ticket - schedule.tiles * (UP_BANDS // plan.up_bands)
+    is_down = down_ticket >= 0
     bands = gl.where(is_down, plan.down_bands, plan.up_bands)
     k_parts = gl.where(is_down, CONSUMER_WARPS // plan.down_bands, CONSUMER_WARPS // plan.up_bands)
-    depth = gl.where(is_down, plan.inner, plan.hidden)
-    steps = hidden_from_compiler(depth * bands // (UNIT_DEPTH * CONSUMER_WARPS))
-    return Item(is_down, expert, tile, first_rank, first_route, routes, position * bands, bands, k_parts, depth, steps)
+    band = gl.where(is_down, down_ticket, ticket) * bands  # counted over all tiles
+    if plan.fine_experts > 0:
+        fine_ticket = down_ticket - schedule.coarse_tiles * (DOWN_BANDS // plan.down_bands)
+        band = gl.where(fine_ticket >= 0, schedule.coarse_tiles * DOWN_BANDS + fine_ticket * FINE_BANDS, band)
+        bands = gl.where(fine_ticket >= 0, FINE_BANDS, bands)
+        k_parts = gl.where(fine_ticket >= 0, CONSUMER_WARPS // FINE_BANDS, k_parts)
+    order = gl.where(is_down, band.to(gl.uint32) // DOWN_BANDS, band.to(gl.uint32) // UP_BANDS).to(gl.int32)
+    first_band = band - order * gl.where(is_down, DOWN_BANDS, UP_BANDS)
+
+    earlier_tiles = order - gl.where(is_down, schedule.down_order, schedule.first_tile)
+    earlier = earlier_tiles * plan.tile
+    expert = highest_bit(ballot((earlier >= 0) & (earlier < schedule.routes)))
+    tile, first_rank = from_lane(schedule.first_tile + earlier_tiles, expert), from_lane(earlier, expert)
+    first_route = from_lane(schedule.first_route + earlier, expert)
+    routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    steps = hidden_from_compiler(gl.where(is_down, plan.inner, plan.hidden) * bands // (UNIT_DEPTH * CONSUMER_WARPS))
+    return Item(is_down, expert, tile, first_rank, first_route, routes, first_band, bands, k_parts, steps)
 
 
 @gluon.jit
-def await_ticket(tickets: Ring, plan: StreamPlan) -> gl.tensor:
-    wait_filled(tickets)
+def await_ticket(tickets: Ring, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
+    wait_filled(tickets, SLEEPS)
     return from_lane(load_shared(shared_base() + plan.tickets + 4 * tickets.slot, 1)[0], 0)
 
 
@@ -131,9 +158,10 @@ def tile_tokens(item: Item, columns: Registers, plan: StreamPlan) -> Registers:
 
 
 @gluon.jit
-def sorted_route(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: StreamPlan) -> gl.tensor:
-    route = from_lane(schedule.first_route, expert)
+def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    """How many earlier tokens the expert has."""
+    rank = 0
     for word in gl.static_range(plan.mask_words):
         earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        route += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
-    return route
+        rank += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
+    return rank

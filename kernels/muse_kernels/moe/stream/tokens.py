@@ -4,40 +4,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import collect_words, load_global, load_shared, shared_base, store_global, store_shared
+from muse_kernels.hopper.memory import collect_words, load_global, shared_base, store_global
 from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
+from muse_kernels.hopper.reductions import sum_over_cta
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
-    as_word,
     ballot,
     from_lane,
     highest_bit,
     lane_index,
-    sum_over_lanes,
-    sync_threads,
     thread_index,
     zero_registers,
 )
 from muse_kernels.moe.problem import POST_NORM_EPSILON
-from muse_kernels.moe.stream.plan import CONSUMER_BARRIER, CONSUMER_WARPS, CONSUMERS, TOP_K, StreamBuffers, StreamPlan
-from muse_kernels.moe.stream.schedule import Schedule, sorted_route
-
-
-@gluon.jit
-def _sum_over_cta(values: Registers, plan: StreamPlan) -> Registers:
-    warp_sums = shared_base() + plan.warp_sums
-    values = [sum_over_lanes(value, 5) for value in values]
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)  # the previous sums have been read
-    for i in gl.static_range(len(values)):
-        store_shared(
-            warp_sums + (i * CONSUMER_WARPS + (thread_index() >> 5)) * 4, (as_word(values[i]),), lane_index() == 0
-        )
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)
-    words = [
-        load_shared(warp_sums + (i * CONSUMER_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))
-    ]
-    return [sum_over_lanes(as_float(word), 4) for word in words]
+from muse_kernels.moe.stream.plan import TOP_K, StreamBuffers, StreamPlan
+from muse_kernels.moe.stream.schedule import Schedule, rank_in_expert
 
 
 @gluon.jit
@@ -49,7 +31,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
     weight = load_global(buffers.routes.weights + token * TOP_K + lane_index(), lane_index() < TOP_K, (0,))[0]
     gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
     gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
-    route = sorted_route(token, expert & 31, schedule, plan)
+    route = from_lane(schedule.first_route, expert & 31) + rank_in_expert(token, expert & 31, plan)
     waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
     while waiting != 0:
         lanes: Registers = ()
@@ -61,7 +43,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
         wanted = [(lane >= 0) & has_channels for lane in lanes]
         rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
         rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
-        squares = _sum_over_cta([sum_of_squares(row) for row in rows], plan)
+        squares = sum_over_cta([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
         for i in gl.static_range(plan.finish_routes):
             factor = as_float(from_lane(weight, lanes[i])) * gl.rsqrt(
                 squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON

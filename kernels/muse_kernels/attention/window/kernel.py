@@ -1,0 +1,197 @@
+"""Sliding-window attention for a few tokens, in one launch.
+
+The time is a chain of dependent steps, so each is kept short. A cluster takes one token and one KV
+head. Every warp loads a few dozen keys and values straight into its MMA operands and attends to
+them alone, with no barrier. The parts meet once, in the cluster's shared memory.
+"""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.attention.problem import (
+    GROUP,
+    HEAD_DIM,
+    NO_SCORE,
+    AttentionRule,
+    PagedCache,
+    rope_frequencies,
+)
+from muse_kernels.attention.table import is_small_table, prefetch_table
+from muse_kernels.attention.window.parts import finish_head, load_gates, open_inboxes, send_part, window_shared_bytes
+from muse_kernels.attention.window.plan import (
+    MOST_DRAFTS,
+    PIECE_KEYS,
+    Task,
+    WindowBuffers,
+    WindowPlan,
+    WindowTiling,
+    own_task,
+)
+from muse_kernels.attention.window.tokens import load_drafts, load_queries, query_operands, store_drafts
+from muse_kernels.hopper.clusters import arrive_in_cluster, launch_clusters
+from muse_kernels.hopper.compile_time import compile_time, indices
+from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared
+from muse_kernels.hopper.mma import add_product
+from muse_kernels.hopper.numbers import e4m3_to_fp16, pack_fp16, quick_exp2, select_bytes
+from muse_kernels.hopper.tables import tiling_for
+from muse_kernels.hopper.threads import (
+    Registers,
+    across,
+    from_lane,
+    lane_index,
+    sum_over_lanes,
+    warp_index,
+    zero_registers,
+)
+
+LONGEST_WINDOW = 2048
+# the most clusters that a tiling serves -> the tiling
+WINDOW_TILINGS: dict[int, WindowTiling | None] = {16: WindowTiling(16, 4, 1), 32: WindowTiling(8, 4, 2)}
+
+
+@gluon.jit
+def _load_pages(first: gl.tensor, length: gl.tensor, table: gl.tensor, plan: WindowPlan) -> Registers:
+    """Of this lane's position in each piece, from position `first` on. Negative where nothing is cached."""
+    positions = [first + PIECE_KEYS * piece + lane_index() for piece in indices(plan.pieces)]
+    return [load_global(table + at.to(gl.uint32) // plan.page, (at >= 0) & (at < length), (-1,))[0] for at in positions]
+
+
+@gluon.jit
+def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
+    """For every eight keys, this lane's four words of a key and two each of two values."""
+    positions = [(first + PIECE_KEYS * piece + lane_index()).to(gl.uint32) for piece in indices(plan.pieces)]
+    rows = [pages[i] * plan.page + (positions[i] % plan.page).to(gl.int32) for i in indices(plan.pieces)]
+    g, t = lane_index() >> 2, lane_index() & 3
+    keys, values = (
+        buffers.cache.k + (task.kv_head * HEAD_DIM + 16 * t),
+        buffers.cache.v + (task.kv_head * HEAD_DIM + 8 * g),
+    )
+    groups: Registers = ()
+    for group in gl.static_range(4 * plan.pieces):
+        own = [from_lane(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
+        offsets = [row.to(gl.int64) * (plan.kv_heads * HEAD_DIM) for row in own]
+        words = load_global(keys + offsets[0], own[0] >= 0, (0, 0, 0, 0))
+        words += load_global(values + offsets[1], own[1] >= 0, (0, 0))
+        groups += (words + load_global(values + offsets[2], own[2] >= 0, (0, 0)),)
+    return groups
+
+
+@gluon.jit
+def _group_scores(queries: Registers, words: Registers) -> Registers:
+    """Of head g and keys 2t and 2t + 1. The MMA's other eight rows are not used."""
+    key, scores = e4m3_to_fp16([words[i] for i in indices(4)]), zero_registers(4)
+    for i in gl.static_range(0, 8, 2):
+        scores = add_product(scores, (queries[i], 0, queries[i + 1], 0), key[i], key[i + 1], "f16")
+    return scores[0], scores[1]
+
+
+@gluon.jit
+def _value_pairs(words: Registers) -> Registers:
+    """For each of this lane's eight channels, keys 2t and 2t + 1 in FP16."""
+    return e4m3_to_fp16(
+        [select_bytes(words[4 + i // 2], words[6 + i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(4)]
+    )
+
+
+@gluon.jit
+def _attend_to_groups(
+    groups: Registers, queries: Registers, unseen: gl.tensor, scale: gl.tensor
+) -> tuple[Registers, gl.tensor, gl.tensor]:
+    """The weighted values, the largest score and the total weight. The first `unseen` keys do not count."""
+    scores = [_group_scores(queries, words) for words in groups]
+    unseen -= 2 * (lane_index() & 3)
+    scores = [
+        gl.where(i // 2 * 8 + i % 2 >= unseen, scores[i // 2][i % 2] * scale, -float("inf"))
+        for i in indices(2 * len(groups))
+    ]
+    best = gl.to_tensor(NO_SCORE)
+    for i in gl.static_range(len(scores)):
+        best = gl.maximum(best, scores[i])
+    best = gl.maximum(best, across(best, 1))
+    best = gl.maximum(best, across(best, 2))
+    weights = [quick_exp2(score - best) for score in scores]
+
+    # The values are the A operand, so that the weights are already laid out as B.
+    sums, total = [zero_registers(4) for _ in indices(4)], 0.0
+    for i in gl.static_range(0, len(groups), 2):
+        low, high = _value_pairs(groups[i]), _value_pairs(groups[i + 1])
+        b0, b1 = pack_fp16(weights[2 * i], weights[2 * i + 1]), pack_fp16(weights[2 * i + 2], weights[2 * i + 3])
+        sums = [
+            add_product(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16")
+            for c in indices(4)
+        ]
+        total += weights[2 * i] + weights[2 * i + 1] + (weights[2 * i + 2] + weights[2 * i + 3])
+    return sums, best, sum_over_lanes(total, 2)
+
+
+@gluon.jit
+def _join_cluster(plan: WindowPlan) -> None:
+    open_inboxes(plan)
+    arrive_in_cluster()
+
+
+@gluon.jit(do_not_specialize=["most_pages"])
+def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPlan) -> None:
+    WARP_KEYS: gl.constexpr = PIECE_KEYS * plan.pieces
+    shared, warp, task = reserve_shared(window_shared_bytes(plan.warps, plan.ctas)), warp_index(), own_task(plan)
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
+    if not plan.is_cache_ready:
+        wait_for_inputs()
+    length = load_global(buffers.cache.lengths + task.request, True, (0,))[0]
+    # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
+    newer_keys, head = (task.rank * plan.warps + warp) * WARP_KEYS, warp * plan.ctas + task.rank
+    position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
+    first = position + 1 - newer_keys - WARP_KEYS
+    if plan.is_cache_ready:
+        groups = _load_cached(_load_pages(first, length, table, plan), first, task, buffers, plan)
+        _join_cluster(plan)
+        wait_for_inputs()
+    raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+    raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
+    if not plan.is_cache_ready:
+        pages = _load_pages(first, length, table, plan)
+    queries, drafts = query_operands(raw_queries, position, plan), [gl.to_tensor(0) for _ in indices(8)]
+    if not plan.is_cache_ready:
+        _join_cluster(plan)
+        groups = _load_cached(pages, first, task, buffers, plan)
+    if newer_keys == 0:
+        drafts = store_drafts(raw_drafts, length, task, buffers, plan)
+    groups = [
+        [groups[g][i] | drafts[i] for i in indices(8)] if g == len(groups) - 1 else groups[g]
+        for g in indices(len(groups))
+    ]
+
+    unseen = gl.maximum(position + 1 - plan.window, 0) - first
+    sums, best, total = _attend_to_groups(groups, queries, unseen, buffers.score_scale * raw_drafts.key_scale)
+    send_part(sums, best, total, warp, task, plan)
+    if head < GROUP:
+        finish_head(head, gates, raw_drafts.value_scale, task, buffers, plan)
+    keep_shared(shared)
+
+
+def window_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> WindowTiling | None:
+    """As measured on an H200. None for a shape that this kernel does not serve, or where it is the slower."""
+    (requests, q_len, _), kv_heads = qkv.shape, cache.k.shape[2]
+    if not 0 < rule.window <= LONGEST_WINDOW or q_len > MOST_DRAFTS.value:
+        return None
+    return tiling_for(requests * q_len * kv_heads, WINDOW_TILINGS, None)
+
+
+def window_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: WindowTiling, is_cache_ready: bool = False
+) -> torch.Tensor:
+    (requests, q_len, _), (_, page, kv_heads, _) = qkv.shape, cache.k.shape
+    out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
+    buffers = WindowBuffers(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), out, rule.scale_in_bits)
+    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
+    plan = WindowPlan(q_len, kv_heads, page, rule.window, *options, *tiling)
+    launch_clusters(
+        *(_window_kernel, (1, kv_heads, requests * q_len), tiling.ctas),
+        *(buffers, cache.page_table.shape[1], compile_time(plan)),
+        num_warps=tiling.warps,
+        launch_pdl=True,
+    )
+    return out

@@ -1,0 +1,106 @@
+"""The new tokens, prepared in registers while the cached keys are on their way.
+
+Lane 4g + t has channels 16t to 16t + 15 of query head g, or of key g of every eight.
+Of the values it has channels 8g to 8g + 7 of keys 2t and 2t + 1.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.attention.problem import GROUP, HEAD_DIM, HEAD_NORM_EPSILON
+from muse_kernels.attention.rope import sine_and_cosine
+from muse_kernels.attention.window.plan import MOST_DRAFTS, Task, WindowBuffers, WindowPlan, head_of
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import load_global, store_global
+from muse_kernels.hopper.numbers import pack_e4m3, pack_fp16, quick_reciprocal, sum_of_squares, unpack_bf16
+from muse_kernels.hopper.threads import Registers, as_float, as_word, from_lane, lane_index, sum_over_lanes
+
+
+class RawDrafts(NamedTuple):
+    """The last eight positions up to the task's token, as far as they are new."""
+
+    key: Registers
+    value_rows: Registers
+    frequencies: Registers
+    cache_row: gl.tensor
+    key_scale: gl.tensor
+    value_scale: gl.tensor
+
+
+@gluon.jit
+def _load_channels(head: gl.tensor, guard: gl.tensor) -> Registers:
+    channels = head + (lane_index() & 3) * 16
+    return load_global(channels, guard, (0, 0, 0, 0)) + load_global(channels + 8, guard, (0, 0, 0, 0))
+
+
+@gluon.jit
+def _normed_and_turned(words: Registers, turns: Registers, plan: WindowPlan) -> Registers:
+    x = unpack_bf16(words)
+    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 2) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    if plan.has_rope:
+        x = [
+            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(16)
+        ]
+    return [value * factor for value in x]
+
+
+@gluon.jit
+def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
+    """And, last, this lane's one of the 32 frequencies."""
+    head = head_of(task.token, task.kv_head * GROUP + (lane_index() >> 2), buffers, plan)
+    return _load_channels(head, True) + load_global(buffers.frequencies + lane_index(), True, (0,))
+
+
+@gluon.jit
+def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Registers:
+    own = sine_and_cosine(position.to(gl.float32) * as_float(raw[8]))
+    turns: Registers = ()
+    if plan.has_rope:
+        turns = [[as_float(from_lane(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
+    q = _normed_and_turned([raw[i] for i in indices(8)], turns, plan)
+    return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
+
+
+@gluon.jit
+def _draft_in(slot: gl.tensor, task: Task) -> gl.tensor:
+    """Which new token is in that one of the last eight places. Negative where the key is a cached one."""
+    return task.draft - (MOST_DRAFTS - 1) + slot
+
+
+@gluon.jit
+def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> RawDrafts:
+    first, head, g, t = (
+        task.token - task.draft,
+        GROUP * plan.kv_heads + task.kv_head,
+        lane_index() >> 2,
+        lane_index() & 3,
+    )
+    key = _load_channels(head_of(first + _draft_in(g, task), head, buffers, plan), guard & (_draft_in(g, task) >= 0))
+    drafts = [_draft_in(2 * t + i, task) for i in indices(2)]
+    rows = [head_of(first + draft, head + plan.kv_heads, buffers, plan) + 8 * g for draft in drafts]
+    values = [load_global(rows[i], guard & (drafts[i] >= 0), (0, 0, 0, 0)) for i in indices(2)]
+    low, high = [load_global(buffers.frequencies + 8 * t + 4 * i, guard, (0, 0, 0, 0)) for i in indices(2)]
+    cache_row = load_global(buffers.cache.new_rows + task.token, guard, (0,))[0]  # the low word
+    scales = [load_global(scale, True, (0,))[0] for scale in (buffers.cache.key_scale, buffers.cache.value_scale)]
+    return RawDrafts(key, values, low + high, cache_row, as_float(scales[0]), as_float(scales[1]))
+
+
+@gluon.jit
+def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
+    """Appends the task's own token to the cache. Gives all eight keys and values in E4M3, or zero if cached."""
+    position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
+    turns = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
+    key_factor, value_factor = quick_reciprocal(raw.key_scale), quick_reciprocal(raw.value_scale)
+    key = pack_e4m3([value * key_factor for value in _normed_and_turned(raw.key, turns, plan)])
+    values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
+    row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM
+    store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, lane_index() >> 2 == MOST_DRAFTS - 1)
+    store_global(buffers.cache.v + row + (lane_index() >> 2) * 8, values[1], lane_index() & 3 == 3)
+    # Masking matters even for zeros: ptxas 12.8 garbles four E4M3 bytes that it knows to be alike.
+    words, slots = (
+        key + values[0] + values[1],
+        [lane_index() >> 2 if i < 4 else (lane_index() & 3) * 2 + i // 6 for i in indices(8)],
+    )
+    return [gl.where(_draft_in(slots[i], task) >= 0, words[i], 0) for i in indices(8)]

@@ -1,0 +1,76 @@
+"""The step between two blocks, as the epilogue of the projection that ends the first. A thread has 16 channels."""
+
+from typing import NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import collect_words, load_floats, prefetch_bytes, store_global
+from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
+from muse_kernels.hopper.reductions import sum_over_cta
+from muse_kernels.hopper.threads import as_word, lane_index, thread_index
+from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
+from muse_kernels.projections.banded.kernel import Epilogue
+
+EPILOGUE_HIDDEN = gl.constexpr(8192)
+PIECE = gl.constexpr(2048)  # channels, of which each thread has four
+
+
+class Crossing(NamedTuple):
+    stream: torch.Tensor
+    weights: Boundary
+    next_input: torch.Tensor
+    next_stream: torch.Tensor
+
+
+@gluon.jit
+def _prefetch_crossing(token: gl.tensor, _rows: gl.tensor, crossing: Crossing, _ROWS: gl.constexpr) -> None:
+    prefetch_bytes(crossing.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
+    for i in gl.static_range(len(crossing.weights)):
+        prefetch_bytes(crossing.weights[i], 4 * EPILOGUE_HIDDEN, (lane_index() == 0) & (token == 0))
+
+
+@gluon.jit
+def _own_channels(row: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
+    pieces = [load_floats(row + piece * PIECE + 4 * thread_index(), 4) for piece in indices(PIECES)]
+    return [pieces[i // 4][i % 4] for i in indices(4 * PIECES)]
+
+
+@gluon.jit
+def _cross(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, crossing: Crossing, WIDTH: gl.constexpr) -> None:
+    """A narrow branch counts as padded with zeros."""
+    PIECES: gl.constexpr = EPILOGUE_HIDDEN // PIECE
+    FILLED: gl.constexpr = (WIDTH + PIECE - 1) // PIECE
+    start, weights = token * EPILOGUE_HIDDEN, crossing.weights
+    stream, alpha = _own_channels(crossing.stream + start, PIECES), _own_channels(weights.alpha, PIECES)
+    branch_gain, beta = _own_channels(weights.branch_gain, FILLED), _own_channels(weights.beta, FILLED)
+    next_gain, carried = _own_channels(weights.next_gain, PIECES), [alpha[i] * stream[i] for i in indices(4 * PIECES)]
+    channels = [piece * PIECE + 4 * thread_index() for piece in indices(FILLED)]
+    words = collect_words([row + (at >> 1) for at in channels], [at < WIDTH for at in channels], [2 for _ in channels])
+    branch = unpack_bf16([words[i // 2][i % 2] for i in indices(2 * FILLED)])
+    update = [branch_gain[i] * branch[i] for i in indices(4 * FILLED)]
+    added, overlap = [beta[i] * update[i] for i in indices(4 * FILLED)], 0.0
+    for i in gl.static_range(len(added)):
+        overlap += carried[i] * added[i]
+
+    # The new stream's norm follows from these four sums, so the CTA needs to meet only once.
+    sums = sum_over_cta((sum_of_squares(update), sum_of_squares(carried), overlap, sum_of_squares(added)), scratch)
+    share = gl.rsqrt(sums[0] * (1 / EPILOGUE_HIDDEN) + BRANCH_EPSILON)
+    squares = gl.maximum(sums[1] + share * (2 * sums[2] + share * sums[3]), 0.0)
+    factor = gl.rsqrt(squares * (1 / EPILOGUE_HIDDEN) + STREAM_EPSILON)
+    mixed = [carried[i] + share * added[i] if i < len(added) else carried[i] for i in indices(4 * PIECES)]
+    for piece in gl.static_range(PIECES):
+        at = start + piece * PIECE + 4 * thread_index()
+        normalised = [mixed[4 * piece + i] * factor * next_gain[4 * piece + i] for i in indices(4)]
+        store_global(
+            crossing.next_input + at, [pack_bf16(normalised[2 * i], normalised[2 * i + 1]) for i in indices(2)], True
+        )
+        store_global(crossing.next_stream + at, [as_word(mixed[4 * piece + i]) for i in indices(4)], True)
+
+
+def boundary_epilogue(stream: torch.Tensor, weights: Boundary) -> tuple[Epilogue, torch.Tensor, torch.Tensor]:
+    """And the tensors that it will fill: the next block's BF16 input and the new FP32 stream."""
+    crossing = Crossing(stream, weights, torch.empty_like(stream, dtype=torch.bfloat16), torch.empty_like(stream))
+    return Epilogue(_prefetch_crossing, _cross, crossing), crossing.next_input, crossing.next_stream

@@ -1,0 +1,122 @@
+"""How the banded kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
+
+A block is a band of 64 rows by 64 of K. Each warp of a warpgroup has a strip of 16 of those rows,
+stored as granules of 16 bytes for each lane. Lane 4g + t has the strip's rows 2g and 2g + 1, which
+are the MMA's g and g + 8. A plain strip is four granules: the A operand of each MMA.
+
+A packed strip is three: the weights' low bytes, and then four bits of each high byte, which are the
+sign and the exponent's bits 3 to 1. The rest of the exponent is implied, because the matrix is
+scaled by a power of two that brings nearly all weights into [2^-15, 2). The few others are
+escapes, listed for each strip at the end of the block and patched into the registers. Decoding is exact.
+"""
+
+from typing import NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import load_shared
+from muse_kernels.hopper.numbers import select_bytes
+from muse_kernels.hopper.threads import Registers, ballot, hidden_from_compiler, integer_op, keep_rolled, lane_index
+
+BAND_HEIGHT = gl.constexpr(64)
+BLOCK_DEPTH = gl.constexpr(64)
+ESCAPE_SLOTS = gl.constexpr(8)
+GRANULE_BYTES = gl.constexpr(512)  # of a warp
+PLAIN_BLOCK_BYTES = gl.constexpr(16 * GRANULE_BYTES)
+WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
+LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
+LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
+IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its lane, its register and its half
+
+
+class Blocks(NamedTuple):
+    words: torch.Tensor  # int32 [bands, K / 64, words of a block]
+    factor: float  # undoes the scaling
+
+
+def _in_lane_order(rows: torch.Tensor) -> torch.Tensor:
+    """`[n, k]` -> `[bands, blocks, 4 strips, 32 lanes, 32]`, in the order of a lane's registers."""
+    n, k = rows.shape
+    # band, strip, g, row half, block, MMA, column half, t, element
+    ordered = rows.view(n // 64, 4, 8, 2, k // 64, 4, 2, 4, 2).permute(0, 4, 1, 2, 7, 5, 6, 3, 8)
+    return ordered.reshape(n // 64, k // 64, 4, 32, 32)
+
+
+def _as_granules(lane_bytes: torch.Tensor) -> torch.Tensor:
+    return lane_bytes.contiguous().view(torch.int32).unflatten(4, (-1, 4)).transpose(3, 4).flatten(2)
+
+
+def plain_blocks(rows: torch.Tensor) -> Blocks:
+    return Blocks(_as_granules(_in_lane_order(rows)), 1.0)
+
+
+def _best_shift(rows: torch.Tensor) -> int:
+    """What to add to the exponents so that the most fall inside the window."""
+    counts = torch.bincount((rows.view(torch.int16).int() >> 7 & 0xFF).flatten(), minlength=256)
+    return FIRST_EXPONENT - int(counts.unfold(0, WINDOW_EXPONENTS, 1).sum(dim=1).argmax())
+
+
+def packed_blocks(rows: torch.Tensor) -> Blocks | None:
+    """None if a strip has too many escapes, or if the weights do not survive scaling."""
+    shift = max(-LARGEST_SHIFT, min(_best_shift(rows), LARGEST_SHIFT))
+    scaled = rows * 2.0**shift
+    if not torch.equal((scaled * 2.0**-shift).view(torch.int16), rows.view(torch.int16)):
+        return None
+    if scaled.nan_to_num(0, 0, 0).abs().max() > LARGEST_SCALED_WEIGHT:
+        return None
+    bits = _in_lane_order(scaled).view(torch.int16).int() & 0xFFFF
+    is_escape = (bits >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(3)
+    if is_escape.sum(dim=3).max() > ESCAPE_SLOTS.value:
+        return None
+    is_used, place = is_escape.to(torch.uint8).topk(ESCAPE_SLOTS.value)
+    escapes = (bits.flatten(3).gather(3, place) << 16 | IS_ESCAPE | place.int()) * is_used
+
+    # Of every eight weights, the first four's bits stay in place and the others' are rotated by half a byte.
+    first, second = (bits >> 8 & 0x87).unflatten(4, (4, 2, 4)).unbind(5)
+    nibbles = (first | second >> 4 | second.roll(-1, dims=5) << 4 & 0xFF).flatten(4)
+    granules = _as_granules(torch.cat([bits & 0xFF, nibbles], dim=4).to(torch.uint8))
+    return Blocks(torch.cat([granules, escapes.flatten(2)], dim=2), 2.0**-shift)
+
+
+@gluon.jit
+def _decode_strip(words: Registers) -> Registers:
+    """A lane's twelve words of a packed strip -> its four A operands, but for the escapes."""
+    nibbles = [words[8 + i] for i in indices(4)]
+    rotated = [integer_op("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
+    highs = [(rotated if i % 2 else nibbles)[i // 2] for i in indices(8)]
+    highs = [integer_op("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
+    return [select_bytes(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
+
+
+@gluon.jit
+def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor) -> Registers:
+    """Patches a decoded strip. The slots in use come first, and `escape` is the very first."""
+    slot = 0
+    while ballot(escape != 0) != 0:
+        keep_rolled()
+        slot += 1
+        following = load_shared(slots + 4 * (slot & ESCAPE_SLOTS - 1), 1)[0]
+        registers = hidden_from_compiler((escape >> 5 & 31 == lane_index()).to(gl.int32) << (escape >> 1 & 15))
+        selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
+        operands = [
+            gl.where(registers & 1 << i != 0, select_bytes(operands[i], escape, selector), operands[i])
+            for i in indices(16)
+        ]
+        escape = gl.where(slot < ESCAPE_SLOTS, following, 0)
+    return operands
+
+
+@gluon.jit
+def load_strip(block: gl.tensor, strip: gl.tensor, BLOCK_BYTES: gl.constexpr) -> Registers:
+    """This lane's four A operands, from a block in shared memory."""
+    GRANULES: gl.constexpr = 4 if BLOCK_BYTES == PLAIN_BLOCK_BYTES else 3
+    own = block + strip * GRANULES * GRANULE_BYTES + 16 * lane_index()
+    granules = [load_shared(own + i * GRANULE_BYTES, 4) for i in indices(GRANULES)]
+    operands = [granules[i // 4][i % 4] for i in indices(4 * GRANULES)]
+    if GRANULES == 3:
+        slots = block + 4 * GRANULES * GRANULE_BYTES + 4 * ESCAPE_SLOTS * strip
+        operands = _with_escapes(_decode_strip(operands), slots, load_shared(slots, 1)[0])
+    return operands

@@ -1,0 +1,116 @@
+"""From the warpgroups' partial sums to the output.
+
+Each CTA of a cluster owns a range of the tokens. Every warpgroup sends it their sums, into an
+inbox of `[parts of K, token pairs, bands, 32 row pairs]`, and it adds the parts in a fixed order.
+The inbox also turns the sums round, so that a warp stores whole lines.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.barriers import arrive_expecting, init_barrier, wait_barrier
+from muse_kernels.hopper.clusters import arrive_in_cluster, await_cluster, send_words
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
+from muse_kernels.hopper.numbers import pack_bf16
+from muse_kernels.hopper.threads import Registers, as_float, as_word, keep_rolled, lane_index, sync_threads
+from muse_kernels.projections.banded.plan import (
+    MULTIPLIED_BARRIER,
+    PAIR_BYTES,
+    SUMS_BARRIER,
+    BandedBuffers,
+    BandedPlan,
+    band_share,
+    rider_parts,
+    rider_share,
+)
+
+
+@gluon.jit
+def _owned_pairs(plan: BandedPlan) -> gl.tensor:
+    return gl.maximum(gl.minimum(plan.tokens // 2 - band_share(plan).rank * plan.owned_pairs, plan.owned_pairs), 0)
+
+
+@gluon.jit
+def _inbox_address(part: gl.tensor, pair: gl.tensor, band: gl.tensor, rows: gl.tensor, plan: BandedPlan) -> gl.tensor:
+    """The row pairs are swizzled, because a warp writes four token pairs at once."""
+    line, place = (part * plan.owned_pairs + pair) * plan.bands + band, rows ^ (pair & 3) * (2 * plan.parts)
+    return shared_base() + plan.inbox + (32 * line + place) * (16 // plan.parts)
+
+
+@gluon.jit
+def open_inbox(plan: BandedPlan) -> None:
+    barrier, lines = shared_base() + plan.inbox_barrier, (plan.splits - 1) * plan.teams * plan.bands
+    init_barrier(barrier, 1, True)
+    arrive_expecting(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
+
+
+@gluon.jit
+def _group_sums(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -> Registers:
+    """For two tokens: this lane's two rows, or their sum if they are the halves of FP32 weights."""
+    own = [sums[4 * GROUP + i] for i in indices(4)]
+    return own if PARTS == 1 else [own[i] + own[2 + i] for i in indices(2)]
+
+
+@gluon.jit
+def send_sums(sums: Registers, warp: gl.tensor, plan: BandedPlan) -> None:
+    rank, band, rows = band_share(plan).rank, (warp >> 2) % plan.bands, (warp & 3) * 8 + (lane_index() >> 2)
+    if plan.splits > 1:
+        if plan.inbox == 0:  # it takes the ring's place, so it opens only now
+            arrive_in_cluster()
+        await_cluster()
+    elif plan.inbox == 0:
+        sync_threads(MULTIPLIED_BARRIER, 128 * plan.bands * plan.teams)
+    for group in gl.static_range(plan.tokens // 8):
+        if plan.owned_pairs % 4 == 0:
+            owner, pair = 4 * group // plan.owned_pairs, 4 * group % plan.owned_pairs + (lane_index() & 3)
+        else:
+            pair = 4 * group + (lane_index() & 3)
+            owner, pair = pair // plan.owned_pairs, pair % plan.owned_pairs
+        address = _inbox_address(rank * plan.teams + (warp >> 2) // plan.bands, pair, band, rows, plan)
+        words = [as_word(value) for value in _group_sums(sums, group, plan.parts)]
+        if plan.splits > 1:
+            send_words(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
+        store_shared(address, words, owner == rank)
+
+
+@gluon.jit
+def post_rider_sums(
+    sums: Registers, warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan
+) -> None:
+    share, PARTS = rider_share(plan), rider_parts(plan.k, plan.rider_steps)
+    part, band = share.rank * plan.teams + (warp >> 2) // plan.bands, share.first_band + (warp >> 2) % plan.bands
+    column = band * 32 + (warp & 3) * 8 + (lane_index() >> 2)
+    for i in gl.static_range(plan.tokens // 4):
+        token = share.first_token + i // 2 * 8 + (lane_index() & 3) * 2 + i % 2
+        word = as_word(_group_sums(sums, i // 2, 2)[i % 2])
+        post_words(
+            buffers.rider_sums + ((token * PARTS + part) * plan.rider_bands * 32 + column), (word,), token < tokens
+        )
+
+
+@gluon.jit
+def store_outputs(
+    warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan, POSTS: gl.constexpr
+) -> None:
+    """Every warp takes part. A lane has a word of each token: two BF16 columns, or one in FP32."""
+    sync_threads(SUMS_BARRIER, 32 * gl.num_warps())
+    if plan.splits > 1:
+        wait_barrier(shared_base() + plan.inbox_barrier, 0)
+    share, band = band_share(plan), warp % plan.bands
+    for pair in range(warp // plan.bands, _owned_pairs(plan), gl.num_warps() // plan.bands):
+        keep_rolled()
+        addresses = [_inbox_address(part, pair, band, lane_index(), plan) for part in indices(plan.splits * plan.teams)]
+        parts = [[as_float(word) for word in load_shared(address, 4 // plan.parts)] for address in addresses]
+        sums = parts[0]
+        for part in gl.static_range(1, len(parts)):
+            sums = [sums[i] + parts[part][i] for i in indices(len(sums))]
+        sums = [value * buffers.weights.factor for value in sums]
+        for i in gl.static_range(2):
+            token = share.first_token + 2 * (share.rank * plan.owned_pairs + pair) + i
+            word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
+            target = buffers.out + (token * (plan.n * plan.parts // 2) + (share.first_band + band) * 32 + lane_index())
+            if POSTS:
+                post_words(target, (word,), token < tokens)
+            else:
+                store_global(target, (word,), token < tokens)

@@ -1,0 +1,44 @@
+"""The `profile` command."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelproof.archive.submission import read_submission
+from kernelproof.cli.judging import INTERRUPTED_STATUS, CaseOption, SeedOption
+from kernelproof.cli.output import JsonFlag, finish, print_json, print_table, require_writable_file, write_file
+from kernelproof.judge import profile as profiling
+from kernelproof.report.timeline import steps_of, timeline_picture, timeline_table
+
+
+def profile(
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
+    case: CaseOption = None,
+    svg: Annotated[Path | None, typer.Option(help="Also draw the timelines in this .svg file.")] = None,
+    seed: SeedOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show when each kernel of a replay starts and ends. This runs the submission's code with your rights."""
+    submission = read_submission(file)
+    if svg:
+        require_writable_file(svg, ".svg")
+    found = profiling.profile(submission, tuple(case or ()), seed)
+    if svg and found.traces and not found.failure:
+        write_file(svg, timeline_picture(found.traces, found.gpu or "unknown GPU"))
+    if as_json:
+        cases = [{"name": trace.name, "kernels": list(map(asdict, steps_of(trace.kernels)))} for trace in found.traces]
+        failure = found.failure.model_dump() if found.failure else None
+        print_json(
+            {"problem": submission.board.name, "gpu": found.gpu, "seed": found.seed, "cases": cases, "failure": failure}
+        )
+    else:
+        for trace in found.traces:
+            print_table(timeline_table(trace))
+            print()
+        if found.failure:
+            print(f"{file}: FAILED: {found.failure}")
+    if found.failure and found.failure.kind == "interrupted":
+        raise typer.Exit(INTERRUPTED_STATUS)
+    finish(not found.failure)

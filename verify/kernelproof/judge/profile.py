@@ -1,0 +1,45 @@
+"""Runs a submission in a worker, to trace its replays instead of scoring them."""
+
+import dataclasses
+import secrets
+from dataclasses import dataclass, field
+
+from kernelproof.archive.records import Failure
+from kernelproof.archive.submission import Submission
+from kernelproof.errors import InputError
+from kernelproof.judge.messages import Ready, Traced
+from kernelproof.judge.plan import Options, plan
+from kernelproof.judge.process import start_worker
+from kernelproof.judge.supervise import events_of, prepared_job
+from kernelproof.judge.verdict import Failed, require_right
+
+TRACED_REPETITIONS = 9
+
+
+@dataclass
+class Profile:
+    seed: int
+    gpu: str | None = None
+    traces: list[Traced] = field(default_factory=list)
+    failure: Failure | None = None
+
+
+def profile(submission: Submission, cases: tuple[str, ...], seed: int | None) -> Profile:
+    board = submission.board
+    chosen = plan(board, Options(cases=cases))
+    if not chosen.scored:
+        raise InputError(f"only scored cases can be profiled: {', '.join(case.name for case in board.scored)}")
+    scored = [dataclasses.replace(case, repetitions=TRACED_REPETITIONS) for case in chosen.scored]
+    found = Profile(secrets.randbits(48) if seed is None else seed)
+    with prepared_job(submission, dataclasses.replace(chosen, tests=[], scored=scored), found.seed) as (job, folder):
+        try:
+            with start_worker(job.model_copy(update={"task": "trace"}), folder) as worker:
+                for event in events_of(worker, submission, board.time_limit_s):
+                    if isinstance(event, Ready):
+                        found.gpu = event.machine.gpu
+                    elif isinstance(event, Traced):
+                        require_right(event.name, event.checks, [])
+                        found.traces.append(event)
+        except Failed as failed:
+            found.failure = failed.failure
+    return found
