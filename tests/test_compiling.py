@@ -1,12 +1,15 @@
 """Every scored case compiles for sm_90, here with no GPU."""
 
+import contextlib
 import importlib.util
 import sys
 
 import pytest
 import torch
+import triton
 
 from kernelproof.archive.bundle import bundle
+from kernelproof.judge.rehearsal import compiling_in_parallel
 from kernelproof.problems.registry import BOARDS
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
@@ -17,16 +20,33 @@ from support.empty_cases import arguments
 from support.sm90 import compiling
 
 
-@pytest.mark.parametrize("board", BOARDS)
-def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monkeypatch):
+def import_bundle(board, tmp_path, monkeypatch):
     (tmp_path / "submission.py").write_bytes(bundle(BOARDS[board]))
     spec = importlib.util.spec_from_file_location("submission", tmp_path / "submission.py")
     kernels = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "submission", kernels)
     spec.loader.exec_module(kernels)
     monkeypatch.setattr(torch.nn.functional, "linear", lambda x, weight: x.new_empty(len(x), len(weight)))
+    return kernels
 
-    launches = []
+
+def test_after_a_rehearsal_a_fresh_import_finds_every_kernel_in_the_cache(tmp_path, monkeypatch):
+    board, hits = "muse_decode_layer", []
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit))
+    for is_rehearsal in (True, False):
+        kernels = import_bundle(board, tmp_path, monkeypatch)
+        with compiling(lambda _: None), compiling_in_parallel() if is_rehearsal else contextlib.nullcontext():
+            kernels.kernel_fn(*arguments(board, kernels, BOARDS[board].scored[0].params))
+    assert hits == [True] * 6
+
+
+@pytest.mark.parametrize("board", BOARDS)
+def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monkeypatch):
+    kernels, launches = import_bundle(board, tmp_path, monkeypatch), []
+    with compiling(lambda _: None), compiling_in_parallel():
+        for case in BOARDS[board].scored:
+            kernels.kernel_fn(*arguments(board, kernels, case.params))
     with compiling(launches.append):
         for case in BOARDS[board].scored:
             kernels.kernel_fn(*arguments(board, kernels, case.params))
@@ -34,11 +54,12 @@ def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monk
     for launch in {launch.compiled.hash: launch for launch in launches}.values():
         assert launch.registers_and_spills()[1] == 0, (launch.compiled.name, launch.arguments.get("plan"))
         assert launch.compiled.metadata.shared <= MOST_SHARED_BYTES
-        if launch.compiled.name in ("_banded_kernel", "_paged_kernel", "_stream_kernel"):
-            # In doubt, ptxas waits after every wgmma, which costs a quarter of the speed and fails no other test.
-            assert 2 * (sass := launch.sass()).count("WARPGROUP.ARRIVE") <= sass.count("GMMA."), launch.arguments[
-                "plan"
-            ]
+        # In doubt, ptxas waits after every wgmma, which costs a quarter of the speed and fails no other test.
+        # It does so in attention for a single token, but that is bound by its loads.
+        plan = launch.arguments.get("plan")
+        if plan is not None and getattr(plan, "q_len", None) != 1:
+            sass = launch.sass()
+            assert 2 * sass.count("WARPGROUP.ARRIVE") <= sass.count("GMMA."), plan
 
 
 @pytest.mark.parametrize("block_words", [1568, 2048])

@@ -19,7 +19,7 @@ GPU = torch.device("cuda", 0)
 
 @pytest.fixture(scope="module")
 def layer():
-    problem = DecoderLayer(Setting(GPU, seed=1, quick=True))
+    problem = DecoderLayer(Setting(GPU, seed=1, rehearsal=True))
     return problem, prepare(problem.weights)
 
 

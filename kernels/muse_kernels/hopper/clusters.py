@@ -25,9 +25,9 @@ def launch_clusters(kernel: Any, grid: tuple[int, ...], ctas: int, *arguments: A
     Gluon's own `num_ctas` has to be a power of two. A kernel that has no block tensors is the same
     code for any number, so it is compiled for one CTA and only its launcher is told otherwise.
     """
-    compiled = kernel.warmup(*arguments, grid=grid, **options)
-    compiled.packed_metadata = compiled.metadata.num_warps, ctas, compiled.metadata.shared
-    kernel[grid](*arguments, **options)
+    if compiled := kernel.warmup(*arguments, grid=grid, **options):  # None where a hook skips compiling
+        compiled.packed_metadata = compiled.metadata.num_warps, ctas, compiled.metadata.shared
+        kernel[grid](*arguments, **options)
 
 
 @gluon.jit

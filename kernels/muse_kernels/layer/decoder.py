@@ -84,8 +84,7 @@ def decoder_layer(
 ) -> LayerOutputs:
     qkv = linear(attention_input, weights.qkv_gate).unflatten(0, (len(cache.lengths), -1))
     attended = gated_attention(qkv, cache, rule, is_cache_ready=True).flatten(0, 1)
-    is_fused = all(
-        takes_epilogue(len(stream), w) for w in (weights.o, weights.router, weights.pooler, weights.unpooler)
-    )
+    later = weights.o, weights.router, weights.pooler, weights.unpooler
+    is_fused = all(takes_epilogue(len(stream), weight) for weight in later)
     rest = _after_attention_fused if is_fused else _after_attention_in_steps
     return rest(attended, stream, local_start, weights)

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import importlib.util
-import os
 import secrets
 import tempfile
 import time
@@ -24,7 +23,6 @@ from kernelproof.judge.verdict import Failed, Verdict
 SETUP_LIMIT_S = 1800  # on a fresh machine Marlin alone compiles for seven minutes
 PREPARE_LIMIT_S = 300
 KEPT_OUTPUT_BYTES = 1 << 20
-LEAST_CORES_TO_REHEARSE = 4
 
 Progress = Callable[[str, int, int], None]  # the stage, cases finished, cases in all
 
@@ -105,25 +103,20 @@ def _follow_peer(events: Iterator[Event], verdict: Verdict, progress: Progress) 
 
 
 def _rehearse(job: Job, folder: Path, submission: Submission, limit_s: float) -> None:
-    """Two more workers run half of the cases each, which fills the compilers' caches while the baseline is built.
+    """A second worker compiles the submission's Triton kernels while the first builds the baseline.
 
-    They have ended before anything is timed. What goes wrong in them is left for the judging worker to report.
+    It has ended before anything is checked or timed. What goes wrong in it is left for the first to report.
     """
-    middle = len(job.scored) // 2
-    with contextlib.ExitStack() as stack:
-        workers = []
-        for number, scored in enumerate((job.scored[:middle], job.scored[middle:])):
-            (own_folder := folder / f"rehearsal {number}").mkdir()
-            rehearsal = job.model_copy(update={"task": "rehearse", "tests": [], "scored": scored})
-            workers.append(stack.enter_context(start_worker(rehearsal, own_folder)))
-        for worker in workers:
-            try:
-                collections.deque(events_of(worker, submission, limit_s), maxlen=0)
-            except InputError:
-                pass
-            except Failed as failed:
-                if failed.failure.kind in ("timeout", "interrupted"):
-                    raise
+    (own_folder := folder / "rehearsal").mkdir()
+    with (
+        start_worker(job.model_copy(update={"task": "rehearse"}), own_folder) as worker,
+        contextlib.suppress(InputError),
+    ):
+        try:
+            collections.deque(events_of(worker, submission, limit_s), maxlen=0)
+        except Failed as failed:
+            if failed.failure.kind == "interrupted":
+                raise
 
 
 def _tail(log: Path) -> str:
@@ -158,8 +151,8 @@ def judge(submission: Submission, options: Options, progress: Progress = lambda 
         job.needs_baseline = options.needs_baseline
         try:
             with start_worker(job, folder) as worker:
-                if job.mode == "quick" and len(job.scored) > 1 and (os.cpu_count() or 1) >= LEAST_CORES_TO_REHEARSE:
-                    progress("compiling", 0, len(job.scored))
+                if not options.on_cpu and b"triton" in submission.source:
+                    progress("compiling", 0, len(job.tests) + len(job.scored))
                     _rehearse(job, folder, submission, limit_s)
                 worker.go_ahead()
                 _follow(events_of(worker, submission, limit_s), verdict, progress)

@@ -37,7 +37,8 @@ class Worker:
             interpreter.enable()
         self.device = torch.device("cpu") if job.mode == "cpu" else hopper_device()
         send(Stage(name="drawing the weights", party="judge"))
-        self.problem: Problem = pkgutil.resolve_name(job.problem)(Setting(self.device, job.seed, job.mode == "quick"))
+        setting = Setting(self.device, job.seed, quick=job.mode == "quick", rehearsal=job.task == "rehearse")
+        self.problem: Problem = pkgutil.resolve_name(job.problem)(setting)
 
     def _seed(self, case_name: str) -> int:
         return derive_seed(self.job.seed, case_name)
@@ -93,10 +94,13 @@ class Worker:
                 self.send(time_case(self.problem, case, self._seed(case.name), calls, timer))
 
     def rehearse(self, path: Path) -> None:
+        from kernelproof.judge.rehearsal import compiling_in_parallel  # here, because it imports Triton
+
         submission = self._submission(path)
-        for case in [*self.job.tests, *self.job.scored]:
-            self.send(Stage(name=case.name, party="submission"))
-            submission(self.problem.draw(case, self._seed("warm-up")).data)
+        with compiling_in_parallel():
+            for case in [*self.job.tests, *self.job.scored]:
+                self.send(Stage(name=case.name, party="submission"))
+                submission(self.problem.draw(case, self._seed("warm-up")).data)
 
     def trace(self, path: Path) -> None:
         self.send(Ready(machine=fingerprint(self.device), setup=self.problem.setup, rival=None, notice=None))

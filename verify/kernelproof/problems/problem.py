@@ -23,6 +23,7 @@ class Setting:
     device: torch.device
     seed: int
     quick: bool = False
+    rehearsal: bool = False  # nothing is timed, so the problem need not be calibrated
 
     @property
     def scaled_down(self) -> bool:

@@ -112,7 +112,7 @@ def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> P
     tiles = _most_tiles(q_len, cache, rule)
     splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
     spread = 1 if splits <= 8 else 4 if splits <= 36 else 64
-    return PagedTiling(splits, spread, loads=-(-splits // spread))
+    return PagedTiling(splits, spread, loads=triton.cdiv(splits, spread))
 
 
 def paged_attention(
@@ -126,15 +126,8 @@ def paged_attention(
     buffers = PagedBuffers(
         qkv, cache, frequencies, mailbox, log_sums, out, rule.scale_in_bits, requests, cache.page_table.shape[1]
     )
-    plan = PagedPlan(
-        q_len,
-        cache.k.shape[1],
-        rule.window,
-        rule.rope_theta != 0,
-        is_small_table(cache.page_table),
-        is_cache_ready,
-        *tiling,
-    )
+    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
+    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, *options, *tiling)
     ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
     _paged_kernel[(ctas,)](buffers, compile_time(plan), num_warps=16, launch_pdl=True)
     return out

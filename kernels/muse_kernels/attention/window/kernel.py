@@ -79,6 +79,13 @@ def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: Window
 
 
 @gluon.jit
+def _with_drafts(groups: Registers, drafts: Registers) -> Registers:
+    """The new tokens' places in the last group were loaded as zeros."""
+    LAST: gl.constexpr = len(groups) - 1
+    return [groups[g] for g in indices(LAST)] + ([groups[LAST][i] | drafts[i] for i in indices(8)],)
+
+
+@gluon.jit
 def _group_scores(queries: Registers, words: Registers) -> Registers:
     """Of head g and keys 2t and 2t + 1. The MMA's other eight rows are not used."""
     key, scores = e4m3_to_fp16([words[i] for i in indices(4)]), zero_registers(4)
@@ -145,6 +152,7 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     newer_keys, head = (task.rank * plan.warps + warp) * WARP_KEYS, warp * plan.ctas + task.rank
     position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
     first = position + 1 - newer_keys - WARP_KEYS
+    # Either way, the loads that can start first come first, and arithmetic fills the waits.
     if plan.is_cache_ready:
         groups = _load_cached(_load_pages(first, length, table, plan), first, task, buffers, plan)
         _join_cluster(plan)
@@ -159,10 +167,7 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
         groups = _load_cached(pages, first, task, buffers, plan)
     if newer_keys == 0:
         drafts = store_drafts(raw_drafts, length, task, buffers, plan)
-    groups = [
-        [groups[g][i] | drafts[i] for i in indices(8)] if g == len(groups) - 1 else groups[g]
-        for g in indices(len(groups))
-    ]
+    groups = _with_drafts(groups, drafts)
 
     unseen = gl.maximum(position + 1 - plan.window, 0) - first
     sums, best, total = _attend_to_groups(groups, queries, unseen, buffers.score_scale * raw_drafts.key_scale)

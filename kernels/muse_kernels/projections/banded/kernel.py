@@ -115,7 +115,7 @@ def _open_barriers(plan: BandedPlan) -> None:
 
 @gluon.jit(do_not_specialize=["tokens"])
 def _banded_kernel(
-    x: tma.tensor_descriptor,
+    x: tma.tensor_descriptor,  # reached through `tensor_map`
     tokens: gl.tensor,
     buffers: BandedBuffers,
     plan: BandedPlan,

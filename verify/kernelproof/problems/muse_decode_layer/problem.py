@@ -21,8 +21,7 @@ from kernelproof.problems.muse_moe_w4a16.inputs import busiest_start
 from kernelproof.problems.muse_moe_w4a16.reference import count_local
 from kernelproof.problems.problem import Draws, Rival, Setting, Trial
 
-ROUTER_TRIES = 5000
-QUICK_ROUTER_TRIES = 200
+ROUTER_SEARCH, QUICK_ROUTER_SEARCH = (8, 5000), (1, 200)  # inputs of each case, and routers to try on them
 
 
 class DecoderLayer:
@@ -32,11 +31,10 @@ class DecoderLayer:
         self.reference = Layer(self.weights)
         self.helpers = {"nvfp4": nvfp4}
         self.setup: dict[str, Any] = {"weight_seed": WEIGHT_SEED}
-        if not setting.scaled_down:
-            sample = router_search.Sample.draw(self._router_input, setting.seed)
-            seed, error = router_search.search(
-                sample, setting.seed, QUICK_ROUTER_TRIES if setting.quick else ROUTER_TRIES
-            )
+        if not (setting.scaled_down or setting.rehearsal):
+            inputs, tries = QUICK_ROUTER_SEARCH if setting.quick else ROUTER_SEARCH
+            sample = router_search.Sample.draw(self._router_input, setting.seed, inputs)
+            seed, error = router_search.search(sample, setting.seed, tries)
             self.weights |= draw_router(Draws(seed, self.device), self.hidden)
             self.setup |= {"router_seed": seed, "router_error": error}
 

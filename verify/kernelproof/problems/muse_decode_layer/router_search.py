@@ -12,7 +12,6 @@ from kernelproof.problems.muse_decode_layer.reference import router_scores
 from kernelproof.problems.muse_moe_w4a16.cases import EXPERTS, LOCAL_EXPERTS, TOP_K
 from kernelproof.problems.problem import Draws
 
-INPUTS_PER_CASE = 8
 GOOD_ENOUGH = 0.015
 SEED_MODULUS = 2**63 - 1
 INPUT_SEED_STEP = 0x2545F4914F6CDD1D
@@ -38,8 +37,8 @@ class Sample:
     targets: torch.Tensor  # [loads, 2]
 
     @classmethod
-    def draw(cls, router_input: Callable[[Case, int], torch.Tensor], seed: int) -> "Sample":
-        cases = [case for case in BOARD.scored for _ in range(INPUTS_PER_CASE)]
+    def draw(cls, router_input: Callable[[Case, int], torch.Tensor], seed: int, inputs_per_case: int) -> "Sample":
+        cases = [case for case in BOARD.scored for _ in range(inputs_per_case)]
         hs = [router_input(case, (seed + j * INPUT_SEED_STEP) % SEED_MODULUS) for j, case in enumerate(cases)]
         device = hs[0].device
         weights = torch.tensor([[float(c.weight * (c.load == load)) for c in cases] for load in ROUTING_TARGETS])

@@ -1,0 +1,44 @@
+"""Fills Triton's cache on all cores. Triton itself compiles one kernel at a time, when it is first launched.
+
+Nothing is launched meanwhile, so whatever the submission computes is garbage. The process that does this is
+thrown away.
+"""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, NoReturn
+from unittest import mock
+
+import triton
+from triton.runtime import JITFunction
+
+MOST_COMPILERS = 16
+
+
+@contextlib.contextmanager
+def compiling_in_parallel() -> Iterator[None]:
+    """Inside, each new kernel is compiled by a child process and its launch is skipped. Leaving waits for them."""
+    compile_kernel, started, running = JITFunction._do_compile, set(), list[int]()
+
+    def compile_and_exit(function: Any, *arguments: Any) -> NoReturn:
+        try:
+            kernel = compile_kernel(function, *arguments)
+            triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)  # which gcc builds
+        finally:
+            os._exit(0)
+
+    def compile_in_a_child(function: Any, key: str, *arguments: Any) -> None:
+        # A function's cache key depends on which functions got theirs before it, so the parent keeps that order.
+        if (function.cache_key, key) not in started:
+            started.add((function.cache_key, key))
+            if len(running) >= min(os.cpu_count() or 1, MOST_COMPILERS):
+                os.waitpid(running.pop(0), 0)
+            running.append(os.fork() or compile_and_exit(function, key, *arguments))
+
+    try:
+        with mock.patch.object(JITFunction, "_do_compile", compile_in_a_child):
+            yield
+    finally:
+        for child in running:
+            os.waitpid(child, 0)
