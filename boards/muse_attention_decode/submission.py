@@ -13,6 +13,246 @@ from typing import TypeAlias
 from typing import TypeVar
 
 
+# ==== muse_kernels.hopper.compile_time ====
+# Helpers for what a kernel knows when it is compiled.
+
+Settings = TypeVar("Settings", bound=tuple)
+
+
+def compile_time(settings: Settings) -> Settings:
+    """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
+    return type(settings)(*map(tl.constexpr, settings))
+
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@tl.core.builtin
+def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
+    """`range` for comprehensions, which Triton unrolls only over tuples."""
+    return tl.tuple([tl.constexpr(index) for index in range(count)])
+
+
+# ==== muse_kernels.hopper.threads ====
+# Gluon, one thread at a time.
+#
+# The tuned kernels use no block tensors. A scalar that comes out of inline PTX is one register of
+# each thread, and a tuple of scalars is an array of registers, so these functions give CUDA's
+# programming model: each thread addresses memory itself, and warps branch independently. Gluon's
+# own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
+
+Registers: TypeAlias = gl.tuple  # of scalars
+
+
+@gluon.jit
+def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction whose result `$0` depends on its operands alone."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
+
+
+@gluon.jit
+def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
+
+
+@gluon.jit
+def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+    """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
+    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def keep_rolled() -> None:
+    """Tells the assembler the same of the loop that this is in."""
+    effect('.pragma "nounroll";', "", ())
+
+
+@gluon.jit
+def thread_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %tid.x;", "", ())
+
+
+@gluon.jit
+def lane_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %laneid;", "", ())
+
+
+@gluon.jit
+def as_float(word: gl.tensor) -> gl.tensor:
+    return word.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def as_word(value: gl.tensor) -> gl.tensor:
+    return value.to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def zero_registers(COUNT: gl.constexpr) -> Registers:
+    return [gl.to_tensor(0.0) for _ in indices(COUNT)]
+
+
+@gluon.jit
+def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+
+
+@gluon.jit
+def pinned(word: gl.tensor) -> gl.tensor:
+    """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
+    return from_lane(word, lane_index())
+
+
+@gluon.jit
+def warp_index() -> gl.tensor:
+    """Through a shuffle, from which the assembler learns that all lanes agree."""
+    return from_lane(thread_index() >> 5, 0)
+
+
+@gluon.jit
+def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
+    """The FP32 `value` of the lane whose index differs in these bits."""
+    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
+
+
+@gluon.jit
+def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
+    for bit in gl.static_range(LOG2_LANES):
+        value += across(value, 1 << bit)
+    return value
+
+
+@gluon.jit
+def running_sum(word: gl.tensor) -> gl.tensor:
+    """The sum over this lane and those below it."""
+    for bit in gl.static_range(5):
+        word = effect(
+            "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
+            ",r,n",
+            (word, 1 << bit),
+        )
+    return word
+
+
+@gluon.jit
+def ballot(condition: gl.tensor) -> gl.tensor:
+    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+
+
+@gluon.jit
+def highest_bit(word: gl.tensor) -> gl.tensor:
+    """Its index, or -1 in a zero word."""
+    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def sync_warp() -> None:
+    effect("bar.warp.sync -1;", "", ())
+
+
+@gluon.jit
+def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Barriers 0 to 7 are left to Gluon."""
+    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
+# ==== muse_kernels.hopper.numbers ====
+# Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
+
+LOG2_E = gl.constexpr(1.4426950408889634)
+PACK_E4M3 = gl.constexpr("""{
+.reg .b16 low, high;
+cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+mov.b32 $0, {low, high};
+}""")
+WIDEN_E4M3 = gl.constexpr("""{
+.reg .b16 low, high;
+mov.b32 {low, high}, $2;
+cvt.rn.f16x2.e4m3x2 $0, low;
+cvt.rn.f16x2.e4m3x2 $1, high;
+}""")
+UNPACK_FP16 = gl.constexpr(
+    "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+)
+
+
+@gluon.jit
+def select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """Each nibble of `selector` picks one of the eight bytes."""
+    return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
+
+
+@gluon.jit
+def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_bf16(words: Registers) -> Registers:
+    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_fp16(words: Registers) -> Registers:
+    pairs = [gl.inline_asm_elementwise(UNPACK_FP16, "=f,=f,r", [word], (gl.float32,) * 2, True, 1) for word in words]
+    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return integer_op("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
+
+
+@gluon.jit
+def pack_e4m3(values: Registers) -> Registers:
+    quads = [[values[4 * word + i] for i in indices(4)] for word in indices(len(values) // 4)]
+    return [integer_op(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
+
+
+@gluon.jit
+def e4m3_to_fp16(words: Registers) -> Registers:
+    pairs = [gl.inline_asm_elementwise(WIDEN_E4M3, "=r,=r,r", [word], (gl.int32,) * 2, True, 1) for word in words]
+    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def quick_exp2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_reciprocal(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_log2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_sigmoid(x: gl.tensor) -> gl.tensor:
+    return quick_reciprocal(1 + quick_exp2(x * -LOG2_E))
+
+
+@gluon.jit
+def sum_of_squares(values: Registers) -> gl.tensor:
+    total = values[0] * values[0]
+    for i in gl.static_range(1, len(values)):
+        total += values[i] * values[i]
+    return total
+
+
 # ==== muse_kernels.attention.problem ====
 # One attention step's arguments.
 
@@ -21,7 +261,6 @@ GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
 NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a run with no keys makes no NaN
 PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
-LOG2_E = 1.4426950408889634
 
 
 class PagedCache(NamedTuple):
@@ -38,6 +277,11 @@ class AttentionRule(NamedTuple):
     window: int  # 0 attends to the whole context
     rope_theta: float  # 0 applies no RoPE
     score_scale: float  # multiplies the product of a normalised query and a key
+
+    @property
+    def scale_in_bits(self) -> float:
+        """For scores that are powers of two."""
+        return self.score_scale * LOG2_E.value
 
 
 def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:
@@ -56,7 +300,7 @@ def rope_frequencies(theta: float, device: torch.device) -> torch.Tensor:
 # ==== muse_kernels.hopper.launch ====
 # Programmatic dependent launch: a kernel starts while the one before it is still running.
 #
-# Every kernel here calls `wait_for_inputs` before it touches anything but constant weights.
+# Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 H200_SMS = 132
@@ -98,29 +342,6 @@ def sine_and_cosine(angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     else:
         sine, cosine = tl.inline_asm_elementwise(SINE_AND_COSINE, "=f,=f,f", [angle], (tl.float32, tl.float32), True, 1)
     return sine, cosine
-
-
-# ==== muse_kernels.hopper.compile_time ====
-# Helpers for what a kernel knows when it is compiled.
-
-Settings = TypeVar("Settings", bound=tuple)
-
-
-def compile_time(settings: Settings) -> Settings:
-    """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
-    return type(settings)(*map(tl.constexpr, settings))
-
-
-@triton.constexpr_function
-def padded(size: int) -> int:
-    """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
-@tl.core.builtin
-def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
-    """`range` for comprehensions, which Triton unrolls only over tuples."""
-    return tl.tuple([tl.constexpr(index) for index in range(count)])
 
 
 # ==== muse_kernels.hopper.mailbox ====
@@ -427,7 +648,7 @@ def general_attention(
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
     _attention_kernel[(runs + heads // tiling.merged_heads,)](
         *(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), mailbox, mailbox[part_words:], out),
-        *(cache.page_table.shape[1], runs, rule.score_scale * LOG2_E),
+        *(cache.page_table.shape[1], runs, rule.scale_in_bits),
         compile_time(Geometry(q_len, kv_heads, page, rule.window, rule.rope_theta != 0, token_block)),
         compile_time(tiling),
         num_warps=tiling.warps,
@@ -437,123 +658,99 @@ def general_attention(
     return out
 
 
-# ==== muse_kernels.hopper.threads ====
-# Gluon, one thread at a time.
-#
-# The tuned kernels use no block tensors. A scalar that comes out of inline PTX is one register of
-# each thread, and a tuple of scalars is an array of registers, so these functions give CUDA's
-# programming model: each thread addresses memory itself, and warps branch independently. Gluon's
-# own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
+# ==== muse_kernels.hopper.barriers ====
+# Barriers in shared memory, and the rings built from them.
 
-Registers: TypeAlias = gl.tuple  # of scalars
+BARRIER_BYTES = gl.constexpr(8)
 
-
-@gluon.jit
-def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
-    """An instruction whose result `$0` depends on its operands alone."""
-    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
+WAIT_FOR_PHASE = gl.constexpr("""{
+.reg .pred done;
+again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
+@!done bra again;
+}""")
+SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;"))
 
 
 @gluon.jit
-def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
-    """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
-    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
+def init_barrier(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
+    """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
+    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
 
 
 @gluon.jit
-def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
-    """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
-    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+def publish_to_async_units() -> None:
+    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
+    effect("fence.proxy.async.shared::cta;", "", ())
 
 
 @gluon.jit
-def keep_rolled() -> None:
-    """Tells the assembler the same of the loop that this is in."""
-    effect('.pragma "nounroll";', "", ())
+def wait_barrier(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
+    """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
+    effect(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
 
 
 @gluon.jit
-def thread_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %tid.x;", "", ())
+def arrive_as_warp(barrier: gl.tensor) -> None:
+    sync_warp()
+    effect("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
 
 
 @gluon.jit
-def lane_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %laneid;", "", ())
+def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    """The phase then also waits for `size` bytes of copies."""
+    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
+
+
+class Ring(NamedTuple):
+    """One warp's place in a ring of slots. Each slot has two barriers: filled, then emptied."""
+
+    barriers: gl.tensor
+    slots: gl.tensor
+    slot: gl.tensor
+    phase: gl.tensor
+
+
+@gluon.constexpr_function
+def _init_ring_ptx(slots: int, fillers: int, emptiers: int) -> str:
+    inits = [
+        f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {emptiers if i % 2 else fillers};" for i in range(2 * slots)
+    ]
+    return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
 
 
 @gluon.jit
-def as_float(word: gl.tensor) -> gl.tensor:
-    return word.to(gl.float32, bitcast=True)
+def init_ring(
+    barriers: gl.tensor, SLOTS: gl.constexpr, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr, guard: gl.tensor
+) -> None:
+    effect(_init_ring_ptx(SLOTS, FILLERS, EMPTIERS), ",r,b", (barriers, guard))
 
 
 @gluon.jit
-def as_word(value: gl.tensor) -> gl.tensor:
-    return value.to(gl.int32, bitcast=True)
+def filled_barrier(ring: Ring) -> gl.tensor:
+    return ring.barriers + ring.slot * 2 * BARRIER_BYTES
 
 
 @gluon.jit
-def zero_registers(COUNT: gl.constexpr) -> Registers:
-    return [gl.to_tensor(0.0) for _ in indices(COUNT)]
+def wait_filled(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
+    wait_barrier(filled_barrier(ring), ring.phase, SLEEPS)
 
 
 @gluon.jit
-def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+def wait_emptied(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
+    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1, SLEEPS)
 
 
 @gluon.jit
-def pinned(word: gl.tensor) -> gl.tensor:
-    """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
-    return from_lane(word, lane_index())
+def advanced(ring: Ring) -> Ring:
+    wraps = ring.slot + 1 == ring.slots
+    return Ring(ring.barriers, ring.slots, gl.where(wraps, 0, ring.slot + 1), ring.phase ^ wraps.to(gl.int32))
 
 
 @gluon.jit
-def warp_index() -> gl.tensor:
-    """Through a shuffle, from which the assembler learns that all lanes agree."""
-    return from_lane(thread_index() >> 5, 0)
-
-
-@gluon.jit
-def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
-    """The FP32 `value` of the lane whose index differs in these bits."""
-    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
-
-
-@gluon.jit
-def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
-    for bit in gl.static_range(LOG2_LANES):
-        value += across(value, 1 << bit)
-    return value
-
-
-@gluon.jit
-def running_sum(word: gl.tensor) -> gl.tensor:
-    """The sum over this lane and those below it."""
-    for bit in gl.static_range(5):
-        word = effect(
-            "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
-            ",r,n",
-            (word, 1 << bit),
-        )
-    return word
-
-
-@gluon.jit
-def ballot(condition: gl.tensor) -> gl.tensor:
-    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
-
-
-@gluon.jit
-def highest_bit(word: gl.tensor) -> gl.tensor:
-    """Its index, or -1 in a zero word."""
-    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
-
-
-@gluon.jit
-def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
-    """Barriers 0 to 7 are left to Gluon."""
-    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+def released(ring: Ring) -> Ring:
+    """This warp is done with the slot."""
+    arrive_as_warp(filled_barrier(ring) + BARRIER_BYTES)
+    return advanced(ring)
 
 
 # ==== muse_kernels.hopper.memory ====
@@ -645,9 +842,11 @@ def prefetch_line(pointer: gl.tensor, guard: gl.tensor) -> None:
 
 
 @gluon.jit
-def load_matrices(row: gl.tensor) -> Registers:
+def load_matrices(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
     """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
-    PTX: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    PTX: gl.constexpr = (
+        "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
+    )
     return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
 
 
@@ -683,31 +882,32 @@ KV_HEADS = gl.constexpr(2)
 Q_HEADS = gl.constexpr(16)
 QKV_WIDTH = gl.constexpr(2304)
 TILE_KEYS = gl.constexpr(64)
-CTA_THREADS = gl.constexpr(512)
-TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head; a CTA's two teams take alternate tiles
-CTA_BARRIER = gl.constexpr(8)
-TEAM_BARRIERS, TURN_BARRIERS = gl.constexpr(9), gl.constexpr(11)  # the first of two each
+ATTENDERS = gl.constexpr(512)  # two teams, which take alternate tiles
+TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head
+LOADERS = gl.constexpr(128)
+ATTENDER_BARRIER, PREPARED_BARRIER = gl.constexpr(8), gl.constexpr(9)
+TURN_BARRIERS = gl.constexpr(10)  # one for each team
 RUN_START_TILES = gl.constexpr(8)  # what starting on another request costs a CTA
 
-# A team's shared memory: a ring of K and V tiles as cached, two FP16 copies of each head's V,
-# and a ring of page-table entries.
-STAGES = gl.constexpr(4)
+# Shared memory has rings of tiles, into which a CTA's tiles go by their number: the values in FP16, a tile for each
+# head; the values as cached, until they are widened; the keys, which stay for both waits; and page-table entries.
+SLOTS = gl.constexpr(4)
 TILE_BYTES = gl.constexpr(8192)
-WIDE_VALUES = gl.constexpr(STAGES * 2 * TILE_BYTES)
-PAGE_ENTRIES = gl.constexpr(WIDE_VALUES + 4 * TILE_BYTES)
-TEAM_BYTES = gl.constexpr(PAGE_ENTRIES + 2 * STAGES * 4 * TILE_KEYS)
-# After both teams': the E4M3 queries as [token, KV head, head, 80 bytes], and the new tokens' cache rows.
-QUERIES = gl.constexpr(2 * TEAM_BYTES)
+CACHED_VALUES = gl.constexpr(2 * SLOTS * TILE_BYTES)
+CACHED_KEYS = gl.constexpr(CACHED_VALUES + SLOTS * TILE_BYTES)
+PAGE_ENTRIES = gl.constexpr(CACHED_KEYS + 2 * SLOTS * TILE_BYTES)
+# Then the E4M3 queries as [token, KV head, head, 80 bytes], the new tokens' cache rows, and the slots' barriers.
+QUERIES = gl.constexpr(PAGE_ENTRIES + 2 * SLOTS * 4 * TILE_KEYS)
 QUERY_PITCH = gl.constexpr(80)
 NEW_ROWS = gl.constexpr(QUERIES + 8 * Q_HEADS * QUERY_PITCH)
-PAGED_SHARED_BYTES = gl.constexpr(NEW_ROWS + 8 * 256)
+SLOT_BARRIERS = gl.constexpr(NEW_ROWS + 8 * 256)
+PAGED_SHARED_BYTES = gl.constexpr(SLOT_BARRIERS + 16 * SLOTS)
 
 
 class PagedTiling(NamedTuple):
     splits: int  # CTAs for each request; 0 shares all of them out by the requests' lengths
     spread: int  # the groups of eight lanes that merge one head: 1, 4 (a warp) or 64 (a CTA)
     loads: int  # the parts that such a group waits for at once
-    ahead: int = 2  # tiles that a team has requested and not yet used. A thread that asks for more is stalled.
 
 
 class PagedPlan(NamedTuple):
@@ -715,12 +915,11 @@ class PagedPlan(NamedTuple):
     page: gl.constexpr
     window: gl.constexpr
     has_rope: gl.constexpr
-    most_tiles: gl.constexpr  # of a run
-    takes_turns: gl.constexpr
+    prefetches_table: gl.constexpr
+    is_cache_ready: gl.constexpr
     splits: gl.constexpr
     spread: gl.constexpr
     loads: gl.constexpr
-    ahead: gl.constexpr
 
 
 class PagedBuffers(NamedTuple):
@@ -731,6 +930,8 @@ class PagedBuffers(NamedTuple):
     log_sums: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
     out: torch.Tensor
     score_scale: float
+    requests: int
+    most_pages: int
 
 
 class Run(NamedTuple):
@@ -740,7 +941,8 @@ class Run(NamedTuple):
     length: gl.tensor  # the request's cached tokens
     first_position: gl.tensor
     tiles: gl.tensor
-    slot: gl.tensor
+    slot: gl.tensor  # in the mailbox
+    first_number: gl.tensor  # of its first tile, among all that the CTA takes
 
 
 class Shares(NamedTuple):
@@ -750,6 +952,26 @@ class Shares(NamedTuple):
     start: gl.tensor
     end: gl.tensor
     per_cta: gl.tensor
+
+
+@gluon.jit
+def slot_ring(number: gl.tensor) -> Ring:
+    return Ring(shared_base() + SLOT_BARRIERS, gl.to_tensor(SLOTS), number & SLOTS - 1, number >> 2 & 1)
+
+
+@gluon.jit
+def wide_values(number: gl.tensor) -> gl.tensor:
+    return shared_base() + (number & SLOTS - 1) * (2 * TILE_BYTES)
+
+
+@gluon.jit
+def cached_values(number: gl.tensor) -> gl.tensor:
+    return shared_base() + CACHED_VALUES + (number & SLOTS - 1) * TILE_BYTES
+
+
+@gluon.jit
+def cached_keys(number: gl.tensor) -> gl.tensor:
+    return shared_base() + CACHED_KEYS + (number & 2 * SLOTS - 1) * TILE_BYTES
 
 
 @gluon.jit
@@ -768,12 +990,12 @@ def even_run(buffers: PagedBuffers, plan: PagedPlan) -> Run:
     request, split = cta // plan.splits, cta % plan.splits
     length = load_global(buffers.cache.lengths + request, True, (0,))[0]
     first, end = [_tile_count(length, plan) * edge // plan.splits for edge in (split, split + 1)]
-    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta)
+    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta, gl.to_tensor(0))
 
 
 @gluon.jit
-def share_by_length(requests: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> Shares:
-    is_request = lane_index() < requests
+def share_by_length(buffers: PagedBuffers, plan: PagedPlan) -> Shares:
+    is_request = lane_index() < buffers.requests
     length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
     tiles = gl.where(is_request, _tile_count(length, plan), 0)
     end = running_sum(gl.where(is_request, tiles + RUN_START_TILES, 0))
@@ -793,11 +1015,11 @@ def has_share(shares: Shares) -> gl.tensor:
 
 
 @gluon.jit
-def shared_run(request: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
+def shared_run(request: gl.tensor, first_number: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
     first, tiles = _overlap(shares)
     length = from_lane(shares.length, request)
     first_position = _oldest_position(length, plan) + from_lane(first, request) * TILE_KEYS
-    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request)
+    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request, first_number)
 
 
 @gluon.jit
@@ -809,92 +1031,6 @@ def slots_of(request: gl.tensor, shares: Shares, plan: PagedPlan) -> tuple[gl.te
         first_cta, last_cta = shares.start // shares.per_cta, (shares.end - 1) // shares.per_cta
         first, count = from_lane(first_cta, request) + request, from_lane(last_cta - first_cta + 1, request)
     return first, count
-
-
-# ==== muse_kernels.hopper.numbers ====
-# Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
-
-PACK_E4M3 = gl.constexpr("""{
-.reg .b16 low, high;
-cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
-cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
-mov.b32 $0, {low, high};
-}""")
-WIDEN_E4M3 = gl.constexpr("""{
-.reg .b16 low, high;
-mov.b32 {low, high}, $2;
-cvt.rn.f16x2.e4m3x2 $0, low;
-cvt.rn.f16x2.e4m3x2 $1, high;
-}""")
-UNPACK_FP16 = gl.constexpr(
-    "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
-)
-
-
-@gluon.jit
-def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
-
-
-@gluon.jit
-def unpack_bf16(words: Registers) -> Registers:
-    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]
-
-
-@gluon.jit
-def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
-
-
-@gluon.jit
-def unpack_fp16(words: Registers) -> Registers:
-    pairs = [gl.inline_asm_elementwise(UNPACK_FP16, "=f,=f,r", [word], (gl.float32,) * 2, True, 1) for word in words]
-    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
-
-
-@gluon.jit
-def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return integer_op("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
-
-
-@gluon.jit
-def pack_e4m3(values: Registers) -> Registers:
-    quads = [[values[4 * word + i] for i in indices(4)] for word in indices(len(values) // 4)]
-    return [integer_op(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
-
-
-@gluon.jit
-def e4m3_to_fp16(words: Registers) -> Registers:
-    pairs = [gl.inline_asm_elementwise(WIDEN_E4M3, "=r,=r,r", [word], (gl.int32,) * 2, True, 1) for word in words]
-    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
-
-
-@gluon.jit
-def quick_exp2(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def quick_reciprocal(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def quick_log2(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def quick_sigmoid(x: gl.tensor) -> gl.tensor:
-    return quick_reciprocal(1 + quick_exp2(x * -1.4426950408889634))
-
-
-@gluon.jit
-def sum_of_squares(values: Registers) -> gl.tensor:
-    total = values[0] * values[0]
-    for i in gl.static_range(1, len(values)):
-        total += values[i] * values[i]
-    return total
 
 
 # ==== muse_kernels.attention.paged.merge ====
@@ -941,10 +1077,10 @@ def _merged_over_cta(part: Merged) -> Merged:
     PART_BYTES: gl.constexpr = 48
     parts, words = shared_base() + QUERIES, [as_word(value) for value in part.sums + (part.reference,)]
     own = parts + ((thread_index() >> 5) * 8 + lane_index()) * PART_BYTES
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     for first in gl.static_range(0, 10, 4):
         store_shared(own + 4 * first, [words[first + i] for i in indices(min(4, 10 - first))], lane_index() < 8)
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     if thread_index() < 32:
         part = _merged_over_warp(
             _merged([_load_part(parts + (32 * i + lane_index()) * PART_BYTES) for i in indices(4)])
@@ -1000,12 +1136,12 @@ def _finish_head(row: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: Pa
 
 
 @gluon.jit
-def finish_heads(requests: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
+def finish_heads(shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
     """Heads go to the last CTAs first, which in a small batch have no keys and are already waiting."""
-    ctas, rows = gl.num_programs(0), requests * plan.q_len * Q_HEADS
+    ctas, rows = gl.num_programs(0), buffers.requests * plan.q_len * Q_HEADS
     task, tasks_at_once = ctas - 1 - gl.program_id(0), ctas
     if plan.spread <= 4:
-        task, tasks_at_once = task + warp_index() * ctas, ctas * (CTA_THREADS // 32)
+        task, tasks_at_once = task + warp_index() * ctas, ctas * (ATTENDERS // 32)
     ROWS_PER_TASK: gl.constexpr = 4 if plan.spread == 1 else 1
     for first in range(task * ROWS_PER_TASK, rows, tasks_at_once * ROWS_PER_TASK):
         keep_rolled()
@@ -1015,10 +1151,12 @@ def finish_heads(requests: gl.tensor, shares: Shares, buffers: PagedBuffers, pla
 # ==== muse_kernels.attention.paged.softmax ====
 # A tile's softmax weights. A thread has 16 keys of two rows, or of one where there is a single new token.
 #
-# Any reference near a row's maximum gives the same softmax. So a tile is first weighed against
-# the reference that the row already has, and the maximum is taken only if a weight overflows.
+# Any reference near a row's maximum gives the same softmax. So a row keeps the reference of its
+# first tile, and the maximum is taken again only when a weight would overflow.
 
-LARGEST_WEIGHT_LOG2 = gl.constexpr(6.0)  # at the maximum; FP16 then has room for weights far above it and far below
+# Weights are FP16, and eight of them are added in it. The maximum's has room far above it and far below.
+MAXIMUM_WEIGHT_LOG2 = gl.constexpr(3.0)
+LARGEST_WEIGHT_LOG2 = gl.constexpr(12.5)
 
 
 class Attended(NamedTuple):
@@ -1079,201 +1217,46 @@ def rebased(attended: Attended, reference: Registers) -> Attended:
 
 
 @gluon.jit
-def weigh(
-    scores: Registers, scale: gl.tensor, attended: Attended, needs_maximum: gl.tensor
+def would_overflow(exponents: Registers) -> gl.tensor:
+    """Against a positive bound floats compare like integers, of which one instruction takes three."""
+    words = [as_word(exponents[i // 16][i % 16]) for i in indices(16 * len(exponents))]
+    chains = [words[i] for i in indices(4)]
+    for i in gl.static_range(4, len(words), 4):
+        chains = [gl.maximum(chains[j], words[i + j]) for j in indices(4)]
+    largest = gl.maximum(gl.maximum(chains[0], chains[1]), gl.maximum(chains[2], chains[3]))
+    return ballot(as_float(largest) > LARGEST_WEIGHT_LOG2) != 0
+
+
+@gluon.jit
+def exponents_of(
+    scores: Registers, scale: gl.tensor, attended: Attended, is_first: gl.tensor
 ) -> tuple[Registers, Attended]:
-    """The FP16 weights as an A operand, and the state with their sum added."""
+    """The weights' logarithms, and the state with a reference."""
     ROWS: gl.constexpr = len(scores)
-    weights, totals = [[gl.to_tensor(0) for _ in indices(8)] for _ in scores], attended.total
-    is_pending = True
-    while is_pending:
-        if needs_maximum:
-            best = [_row_maximum(row) * scale - LARGEST_WEIGHT_LOG2 for row in scores]
-            attended = rebased(attended, [gl.maximum(attended.reference[row], best[row]) for row in indices(ROWS)])
-        powers = [
-            [quick_exp2(gl.fma(score, scale, -attended.reference[row])) for score in scores[row]]
-            for row in indices(ROWS)
-        ]
-        weights = [[pack_fp16(row[2 * i], row[2 * i + 1]) for i in indices(8)] for row in powers]
-        totals = [_row_total(row) for row in weights]
-        is_pending = (ballot(totals[0] + totals[ROWS - 1] == float("inf")) != 0) & ~needs_maximum
-        needs_maximum = True
+    if is_first:  # a row that sees no key here sees none later
+        reference = [gl.maximum(_row_maximum(row) * scale - MAXIMUM_WEIGHT_LOG2, NO_SCORE) for row in scores]
+        attended = Attended(reference, attended.total, attended.sums)
+    exponents = [[gl.fma(score, scale, -attended.reference[row]) for score in scores[row]] for row in indices(ROWS)]
+    return exponents, attended
+
+
+@gluon.jit
+def lowered(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
+    """Against a reference that is raised to the rows' maxima."""
+    ROWS: gl.constexpr = len(exponents)
+    rises = [gl.maximum(_row_maximum(row) - MAXIMUM_WEIGHT_LOG2, 0.0) for row in exponents]
+    attended = rebased(attended, [attended.reference[row] + rises[row] for row in indices(ROWS)])
+    return [[exponent - rises[row] for exponent in exponents[row]] for row in indices(ROWS)], attended
+
+
+@gluon.jit
+def weigh(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
+    """The FP16 weights as an A operand, and the state with their sum added."""
+    ROWS: gl.constexpr = len(exponents)
+    weights = [[pack_fp16(quick_exp2(row[2 * i]), quick_exp2(row[2 * i + 1])) for i in indices(8)] for row in exponents]
+    totals = [attended.total[row] + _row_total(weights[row]) for row in indices(ROWS)]
     operand = [weights[i % 2][i // 2] if i % 2 < ROWS else gl.to_tensor(0) for i in indices(16)]
-    return operand, Attended(
-        attended.reference, [attended.total[row] + totals[row] for row in indices(ROWS)], attended.sums
-    )
-
-
-# ==== muse_kernels.hopper.copies ====
-# Asynchronous copies from global to shared memory.
-
-@gluon.jit
-def copy_granule_or_zeros(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
-    """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
-    effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
-
-
-@gluon.jit
-def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
-
-
-@gluon.jit
-def commit_copies() -> None:
-    """Closes a group of this thread's granule and word copies."""
-    effect("cp.async.commit_group;", "", ())
-
-
-@gluon.jit
-def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
-    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
-
-
-# ==== muse_kernels.hopper.wgmma ====
-# A warpgroup's 64 x 64 matrix products, with A in registers and B in shared memory.
-#
-# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
-# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
-# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
-
-@gluon.jit
-def swizzled(row: gl.tensor, granule: gl.tensor) -> gl.tensor:
-    return row * 128 + ((granule ^ row) & 7) * 16
-
-
-@gluon.constexpr_function
-def _products_ptx(shape: str, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
-    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
-    lines = [
-        ".reg .b32 first, low; .reg .b64 b;",
-        f"bfe.u32 first, ${32 + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
-    ]
-    for step in range(steps):
-        lines.append(
-            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
-            f"wgmma.mma_async.sync.aligned.{shape} {operand_list(0, 32)}, {operand_list(32 + 4 * step, 4)},"
-            f" b, {int(accumulates or step > 0)}, 1, 1{transposed};"
-        )
-    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
-
-
-@gluon.jit
-def fp8_times_transpose(a: Registers, b: gl.tensor) -> Registers:
-    """`A @ B.T` for the 64 E4M3 values from address `b` on in each row."""
-    PTX: gl.constexpr = _products_ptx("m64n64k32.f32.e4m3.e4m3", 2, 32, False, "")
-    return gl.inline_asm_elementwise(PTX, "=f," * 32 + "r," * 8 + "r", a + (b,), (gl.float32,) * 32, False, 1)
-
-
-@gluon.jit
-def add_fp16_product(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    PTX: gl.constexpr = _products_ptx("m64n64k16.f32.f16.f16", 4, 2048, True, ", 1")
-    CONSTRAINTS: gl.constexpr = "=f," * 32 + "r," * 16 + "r" + tied_operands(32)
-    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * 32, False, 1)
-
-
-# ==== muse_kernels.attention.paged.tiles ====
-# A team's tiles of keys and values, from the page table to shared memory.
-#
-# Eight threads share a cache row, which has both KV heads, and each thread has two rows of a tile.
-# It widens the values that it fetched itself, so one barrier for each tile is enough. Page-table
-# entries travel with an earlier tile, and are there when they are needed.
-
-HALF_TILE = gl.constexpr(32)  # rows between a thread's two
-STEP_KEYS = gl.constexpr(2 * TILE_KEYS)  # from one of a team's tiles to its next
-
-
-class Team(NamedTuple):
-    """A thread's view of its team's tiles. Positions and addresses are those of the first step."""
-
-    steps: gl.tensor
-    first_position: gl.tensor
-    base: gl.tensor
-    own_position: gl.tensor  # of this thread's first row
-    own_granule: gl.tensor  # in the K tile
-    own_wide_granule: gl.tensor
-    cached_end: gl.tensor
-    table: gl.tensor
-
-
-@gluon.jit
-def join_team(run: Run, warp: gl.tensor, table: gl.tensor) -> Team:
-    team, row, kv_head = warp >> 3, (thread_index() & TEAM_THREADS - 1) >> 3, thread_index() >> 2 & 1
-    base, first = shared_base() + team * TEAM_BYTES, from_lane(run.first_position + team * TILE_KEYS, 0)
-    # For the second KV head each pair of FP16 granules is swapped, which keeps the heads on different banks.
-    wide = base + WIDE_VALUES + kv_head * TILE_BYTES + swizzled(row, (thread_index() & 3) * 2 + kv_head)
-    steps, end = (run.tiles + 1 - team) >> 1, gl.minimum(run.length, run.first_position + run.tiles * TILE_KEYS)
-    granule = pinned(base + swizzled(row, thread_index()))
-    return Team(from_lane(steps, 0), first, base, first + row, granule, pinned(wide), from_lane(end, 0), table)
-
-
-@gluon.jit
-def stage_offset(step: gl.tensor) -> gl.tensor:
-    """Of the keys. The values follow them."""
-    return (step & STAGES - 1) * (2 * TILE_BYTES)
-
-
-@gluon.jit
-def wide_offset(step: gl.tensor) -> gl.tensor:
-    return (step & 1) * (2 * TILE_BYTES)
-
-
-@gluon.jit
-def _page_entry(team: Team, step: gl.tensor) -> gl.tensor:
-    """This thread's two entries are adjacent."""
-    return team.base + PAGE_ENTRIES + (step & 2 * STAGES - 1) * (4 * TILE_KEYS) + (thread_index() & TEAM_THREADS - 8)
-
-
-@gluon.jit
-def _request_tile(pages: Registers, team: Team, step: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    position, target = team.own_position + step * STEP_KEYS, team.own_granule + stage_offset(step)
-    if step < team.steps:
-        for i in gl.static_range(2):
-            row = pages[i].to(gl.uint32) * plan.page + (position + i * HALF_TILE).to(gl.uint32) % plan.page
-            at, is_cached = row.to(gl.int64) * 128, position + i * HALF_TILE < team.cached_end
-            for cache in gl.static_range(2):
-                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
-                copy_granule_or_zeros(target + i * HALF_TILE * 128 + cache * TILE_BYTES, source, is_cached)
-    if plan.most_tiles > 2 * plan.ahead:
-        half = thread_index() & 7
-        later = position + plan.ahead * STEP_KEYS + half * HALF_TILE
-        is_wanted = (half < 2) & (later < team.cached_end)
-        copy_word(
-            _page_entry(team, step + plan.ahead) + 4 * half, team.table + later.to(gl.uint32) // plan.page, is_wanted
-        )
-    commit_copies()
-
-
-@gluon.jit
-def request_first_tiles(team: Team, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    positions = [team.own_position + i // 2 * STEP_KEYS + i % 2 * HALF_TILE for i in indices(2 * plan.ahead)]
-    pages = [load_global(team.table + at.to(gl.uint32) // plan.page, at < team.cached_end, (0,))[0] for at in positions]
-    for step in gl.static_range(plan.ahead):
-        _request_tile((pages[2 * step], pages[2 * step + 1]), team, step, buffers, plan)
-
-
-@gluon.jit
-def request_later_tile(team: Team, step: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    if plan.most_tiles > 2 * plan.ahead:
-        _request_tile(load_shared(_page_entry(team, step), 2), team, step, buffers, plan)
-    else:
-        commit_copies()
-
-
-@gluon.jit
-def finish_own_rows(team: Team, step: gl.tensor, length: gl.tensor, plan: PagedPlan) -> None:
-    """Puts the new tokens into their rows and widens the values."""
-    own = team.own_granule + stage_offset(step)
-    if team.first_position + step * STEP_KEYS + TILE_KEYS > length:
-        for i in gl.static_range(4):
-            draft = team.own_position + step * STEP_KEYS + i % 2 * HALF_TILE - length
-            new = load_shared(
-                shared_base() + NEW_ROWS + (draft & 7) * 256 + i // 2 * 128 + (thread_index() & 7) * 16, 4
-            )
-            store_shared(own + i * HALF_TILE * 128, new, (draft >= 0) & (draft < plan.q_len))
-    raw = [load_shared(own + TILE_BYTES + i * HALF_TILE * 128, 4) for i in indices(2)]
-    for i in gl.static_range(4):
-        granule = (team.own_wide_granule + wide_offset(step) ^ i % 2 * 16) + i // 2 * HALF_TILE * 128
-        store_shared(granule, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
+    return operand, Attended(attended.reference, totals, attended.sums)
 
 
 # ==== muse_kernels.attention.paged.tokens ====
@@ -1355,13 +1338,56 @@ def query_rows(plan: PagedPlan) -> gl.tensor:
     return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16
 
 
-# ==== muse_kernels.hopper.barriers ====
-# Barriers in shared memory, and the rings built from them.
+# ==== muse_kernels.hopper.wgmma ====
+# A warpgroup's matrix products of 64 rows, with A in registers and B in shared memory.
+#
+# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
+# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
+# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
 
 @gluon.jit
-def publish_to_async_units() -> None:
-    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
-    effect("fence.proxy.async.shared::cta;", "", ())
+def swizzled(row: gl.tensor, granule: gl.tensor) -> gl.tensor:
+    return row * 128 + ((granule ^ row) & 7) * 16
+
+
+@gluon.constexpr_function
+def _products_ptx(types: str, sums: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
+    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
+    lines = [
+        ".reg .b32 first, low; .reg .b64 b;",
+        f"bfe.u32 first, ${sums + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
+    ]
+    for step in range(steps):
+        lines.append(
+            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
+            f"wgmma.mma_async.sync.aligned.m64n{2 * sums}{types} {operand_list(0, sums)},"
+            f" {operand_list(sums + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
+        )
+    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
+
+
+@gluon.constexpr_function
+def _wait_ptx(pending: int) -> str:
+    return f"wgmma.wait_group.sync.aligned {pending};"
+
+
+@gluon.jit
+def _accumulate(PTX: gl.constexpr, sums: Registers, a: Registers, b: gl.tensor) -> Registers:
+    CONSTRAINTS: gl.constexpr = "=f," * len(sums) + "r," * len(a) + "r" + tied_operands(len(sums))
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * len(sums), False, 1)
+
+
+@gluon.jit
+def fp8_times_transpose(a: Registers, b: gl.tensor) -> Registers:
+    """`A @ B.T` for the 64 E4M3 values from address `b` on in each of 64 rows."""
+    PTX: gl.constexpr = _products_ptx("k32.f32.e4m3.e4m3", 32, 2, 32, False, "") + _wait_ptx(0)
+    return gl.inline_asm_elementwise(PTX, "=f," * 32 + "r," * 8 + "r", a + (b,), (gl.float32,) * 32, False, 1)
+
+
+@gluon.jit
+def add_fp16_product(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
+    """Adds `A @ B`, where B is 64 x 64."""
+    return _accumulate(_products_ptx("k16.f32.f16.f16", 32, 4, 2048, True, ", 1") + _wait_ptx(0), sums, a, b)
 
 
 # ==== muse_kernels.attention.paged.runs ====
@@ -1374,46 +1400,44 @@ def _has_rows(warp: gl.tensor, plan: PagedPlan) -> gl.tensor:
 
 
 @gluon.jit
-def _wait_for_turn(tile: gl.tensor, plan: PagedPlan) -> None:
-    """In a long run the teams take turns at the exponentials, so that one's run beside the other's products."""
-    if plan.takes_turns:
-        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (tile & 1), CTA_THREADS, tile > 0))
+def _wait_for_turn(tile: gl.tensor, warp: gl.tensor, plan: PagedPlan) -> None:
+    """The teams take turns at the exponentials. Left alone they fall into step, and then leave that unit idle."""
+    if plan.q_len > 1:
+        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (warp >> 3), ATTENDERS, tile > 0))
 
 
 @gluon.jit
-def _pass_turn(tile: gl.tensor, run: Run, last_weights: gl.tensor, plan: PagedPlan) -> None:
-    """The unused operand keeps this after the exponentials."""
-    if plan.takes_turns:
-        operands = (TURN_BARRIERS + (~tile & 1), CTA_THREADS, tile + 1 < run.tiles, last_weights)
-        effect("@$3 bar.arrive $1, $2;", ",r,n,b,r", operands)
+def _pass_turn(tile: gl.tensor, warp: gl.tensor, run: Run, first_total: gl.tensor, plan: PagedPlan) -> None:
+    """No total has these bits. The test holds the assembler back until the first row's exponentials are done."""
+    if plan.q_len > 1:
+        is_awaited = (tile + 1 < run.tiles) & (as_word(first_total) != -0x7FFFFFFF)
+        effect("@$3 bar.arrive $1, $2;", ",r,n,b", (TURN_BARRIERS + 1 - (warp >> 3), ATTENDERS, is_awaited))
 
 
 @gluon.jit
-def _attend_to_tiles(
-    run: Run, team: Team, warp: gl.tensor, scale: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
-) -> Attended:
+def _attend_to_tiles(run: Run, warp: gl.tensor, scale: gl.tensor, plan: PagedPlan) -> Attended:
     ROWS: gl.constexpr = 1 if plan.q_len == 1 else 2
     kv_head, queries = warp >> 2 & 1, pinned(query_rows(plan))
-    keys, values = team.base + kv_head * HEAD_DIM, team.base + WIDE_VALUES + kv_head * TILE_BYTES
     attended = Attended([gl.to_tensor(NO_SCORE) for _ in indices(ROWS)], zero_registers(ROWS), zero_registers(32))
-    for step in range(team.steps):
+    for tile in range(((warp >> 3) - run.first_number) & 1, run.tiles, 2):
         keep_rolled()
-        wait_copies(plan.ahead - 1)
-        finish_own_rows(team, step, run.length, plan)
-        publish_to_async_units()
-        effect("bar.sync $1, $2;", ",r,n", (TEAM_BARRIERS + (warp >> 3), TEAM_THREADS))
-        request_later_tile(team, step + plan.ahead, buffers, plan)
-
         # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
-        products = fp8_times_transpose(load_matrices(queries) + load_matrices(queries + 32), keys + stage_offset(step))
+        number, a = run.first_number + tile, load_matrices(queries) + load_matrices(queries + 32)
+        wait_filled(slot_ring(number), True)
+        products = fp8_times_transpose(a, cached_keys(number) + kv_head * HEAD_DIM)
         weights = [gl.to_tensor(0) for _ in indices(16)]
-        _wait_for_turn(2 * step + (warp >> 3), plan)
         if _has_rows(warp, plan):
-            scores = row_scores(products, team.first_position + step * STEP_KEYS, run, plan)
-            weights, attended = weigh(scores, scale, attended, step == 0)
-        _pass_turn(2 * step + (warp >> 3), run, weights[15], plan)
-        sums = add_fp16_product(attended.sums, weights, values + wide_offset(step))
+            scores = row_scores(products, run.first_position + tile * TILE_KEYS, run, plan)
+            exponents, attended = exponents_of(scores, scale, attended, tile < 2)
+            overflows = would_overflow(exponents)
+            _wait_for_turn(tile, warp, plan)  # before the branch, above which the assembler cannot move exponentials
+            if overflows:
+                exponents, attended = lowered(exponents, attended)
+            weights, attended = weigh(exponents, attended)
+            _pass_turn(tile, warp, run, attended.total[0], plan)
+        sums = add_fp16_product(attended.sums, weights, wide_values(number) + kv_head * TILE_BYTES)
         attended = Attended(attended.reference, attended.total, sums)
+        released(slot_ring(number))
     return attended
 
 
@@ -1435,16 +1459,16 @@ def _post_part(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuff
 
 @gluon.jit
 def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """The second team hands its state to the first through the rings, which are idle now."""
+    """The second team hands its state to the first through the FP16 values' ring, which is idle now."""
     ROWS: gl.constexpr = len(attended.total)
     PITCH: gl.constexpr = 16 * TEAM_THREADS
     own = shared_base() + 16 * (thread_index() & (128 + 31 if plan.q_len == 1 else TEAM_THREADS - 1))
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     if (warp >= 8) & _has_rows(warp, plan):
         for i in gl.static_range(8):
             store_shared(own + i * PITCH, [as_word(attended.sums[4 * i + j]) for j in indices(2 * ROWS)], True)
         store_shared(own + 8 * PITCH, [as_word(value) for value in attended.reference + attended.total], True)
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     if (warp < 8) & _has_rows(warp, plan):
         theirs = [[as_float(word) for word in load_shared(own + i * PITCH, 2 * ROWS)] for i in indices(9)]
         reference = [gl.maximum(attended.reference[row], theirs[8][row]) for row in indices(ROWS)]
@@ -1461,62 +1485,230 @@ def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers:
 
 
 @gluon.jit
-def attend_and_post(run: Run, raw: RawToken, most_pages: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+def attend_and_post(run: Run, raw: RawToken, buffers: PagedBuffers, plan: PagedPlan) -> None:
     HEADS: gl.constexpr = plan.q_len * Q_HEADS
-    warp, table = warp_index(), buffers.cache.page_table + run.request.to(gl.int64) * most_pages
-    key_scale = load_global(buffers.cache.key_scale, True, (0,))[0]
-    team = join_team(run, warp, table)
-    request_first_tiles(team, buffers, plan)
+    warp, key_scale = warp_index(), load_global(buffers.cache.key_scale, True, (0,))[0]
     # A mailbox that is read before it is written would otherwise come from memory, late.
     prefetch_line(buffers.log_sums + (run.slot * HEADS + 8 * thread_index()), 8 * thread_index() < HEADS)
     prefetch_line(buffers.parts + (run.slot * HEADS * PART_WORDS + 8 * thread_index()), thread_index() < 4 * HEADS)
     prepare_new_token(raw, run, buffers, plan)
-    sync_threads(CTA_BARRIER, CTA_THREADS)
-    attended = _attend_to_tiles(run, team, warp, buffers.score_scale * as_float(key_scale), buffers, plan)
-    if plan.most_tiles > 1:
-        _join_teams_and_post(attended, run, warp, buffers, plan)
-    elif (warp < 8) & _has_rows(warp, plan):
-        _post_part(attended, run, warp, buffers, plan)
+    sync_threads(PREPARED_BARRIER, ATTENDERS + LOADERS)
+    attended = _attend_to_tiles(run, warp, buffers.score_scale * as_float(key_scale), plan)
+    _join_teams_and_post(attended, run, warp, buffers, plan)
+
+
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+@gluon.jit
+def copy_granule_or_zeros(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
+    """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
+    effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
+
+
+@gluon.jit
+def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def commit_copies() -> None:
+    """Closes a group of this thread's granule and word copies."""
+    effect("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
+    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
+
+
+# ==== muse_kernels.attention.paged.tiles ====
+# The loaders: four warps that bring a run's tiles from the page table to the teams.
+#
+# Eight threads share a cache row, which has both KV heads, and each thread has four rows of a tile.
+# It widens the values that it fetched itself, so loaders never wait for one another. Page-table
+# entries travel with an earlier tile, and are there when they are needed.
+
+OWN_ROWS, ROW_STEP = gl.constexpr(4), gl.constexpr(16)
+AHEAD = SLOTS  # tiles that are requested and not yet widened
+
+
+class Loader(NamedTuple):
+    """A thread's view of the run's first tile."""
+
+    position: gl.tensor  # of its first row
+    granule: gl.tensor  # that row's offset in a tile
+    wide_granule: gl.tensor
+    cached_end: gl.tensor
+    table: gl.tensor
+
+
+@gluon.jit
+def _loader_for(run: Run, buffers: PagedBuffers) -> Loader:
+    row, kv_head = (thread_index() & LOADERS - 1) >> 3, thread_index() >> 2 & 1
+    # For the second KV head each pair of FP16 granules is swapped, which keeps the heads on different banks.
+    wide = kv_head * TILE_BYTES + swizzled(row, (thread_index() & 3) * 2 + kv_head)
+    end = gl.minimum(run.length, run.first_position + run.tiles * TILE_KEYS)
+    table = buffers.cache.page_table + run.request.to(gl.int64) * buffers.most_pages
+    return Loader(run.first_position + row, pinned(swizzled(row, thread_index())), pinned(wide), end, table)
+
+
+@gluon.jit
+def _page_entries(tile: gl.tensor) -> gl.tensor:
+    """This thread's four are adjacent."""
+    return shared_base() + PAGE_ENTRIES + (tile & 2 * SLOTS - 1) * (4 * TILE_KEYS) + (thread_index() & LOADERS - 8) * 2
+
+
+@gluon.jit
+def _request_tile(
+    pages: Registers, loader: Loader, tile: gl.tensor, run: Run, buffers: PagedBuffers, plan: PagedPlan
+) -> None:
+    position = loader.position + tile * TILE_KEYS
+    targets = cached_keys(run.first_number + tile), cached_values(run.first_number + tile)
+    if tile < run.tiles:
+        for i in gl.static_range(OWN_ROWS):
+            row = pages[i].to(gl.uint32) * plan.page + (position + i * ROW_STEP).to(gl.uint32) % plan.page
+            at, is_cached = row.to(gl.int64) * 128, position + i * ROW_STEP < loader.cached_end
+            for cache in gl.static_range(2):
+                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
+                copy_granule_or_zeros(targets[cache] + loader.granule + i * ROW_STEP * 128, source, is_cached)
+    later_row = thread_index() & 7
+    later = position + AHEAD * TILE_KEYS + later_row * ROW_STEP
+    is_wanted = (later_row < OWN_ROWS) & (later < loader.cached_end)
+    copy_word(_page_entries(tile + AHEAD) + 4 * later_row, loader.table + later.to(gl.uint32) // plan.page, is_wanted)
+    commit_copies()
+
+
+@gluon.jit
+def _fetch_first_entries(loader: Loader, plan: PagedPlan) -> None:
+    for first in gl.static_range(0, AHEAD, 2):
+        tile, row = first + (thread_index() >> 2 & 1), thread_index() & 3
+        position = loader.position + tile * TILE_KEYS + row * ROW_STEP
+        is_wanted = position < loader.cached_end
+        copy_word(_page_entries(tile) + 4 * row, loader.table + position.to(gl.uint32) // plan.page, is_wanted)
+    commit_copies()
+    wait_copies(0)
+
+
+@gluon.jit
+def _hand_over(loader: Loader, tile: gl.tensor, run: Run, plan: PagedPlan) -> None:
+    """Puts the new tokens into their rows and widens the values."""
+    number = run.first_number + tile
+    keys, values = cached_keys(number) + loader.granule, cached_values(number) + loader.granule
+    wait_emptied(slot_ring(number), True)  # which also frees the keys' stage that is requested next
+    wait_copies(AHEAD - 1)
+    if run.first_position + (tile + 1) * TILE_KEYS > run.length:
+        draft = loader.position + tile * TILE_KEYS - run.length  # of which only one row can be new
+        row, draft = (ROW_STEP - 1 - draft) >> 4, draft & ROW_STEP - 1
+        is_new = (row >= 0) & (row < OWN_ROWS) & (draft < plan.q_len)
+        for i in gl.static_range(2):
+            new = load_shared(shared_base() + NEW_ROWS + (draft & 7) * 256 + i * 128 + (thread_index() & 7) * 16, 4)
+            store_shared((values if i else keys) + row * ROW_STEP * 128, new, is_new)
+    raw = [load_shared(values + i * ROW_STEP * 128, 4) for i in indices(OWN_ROWS)]
+    for i in gl.static_range(2 * OWN_ROWS):
+        granule = (wide_values(number) + loader.wide_granule ^ i % 2 * 16) + i // 2 * ROW_STEP * 128
+        store_shared(granule, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
+    publish_to_async_units()
+    arrive_as_warp(filled_barrier(slot_ring(number)))
+
+
+@gluon.jit
+def load_run(run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    loader = _loader_for(run, buffers)
+    _fetch_first_entries(loader, plan)
+    # The first turns only request. One loop for both keeps the code small, and it is fetched cold.
+    for tile in range(-AHEAD, run.tiles):
+        keep_rolled()
+        if tile >= 0:
+            _hand_over(loader, tile, run, plan)
+        sync_warp()
+        _request_tile(load_shared(_page_entries(tile + AHEAD), 4), loader, tile + AHEAD, run, buffers, plan)
+        if tile == -1:
+            sync_threads(PREPARED_BARRIER, ATTENDERS + LOADERS)
+
+
+# ==== muse_kernels.attention.table ====
+# Which page-table entries are needed follows from the lengths. A small table is fetched whole, at the same time.
+
+SMALL_TABLE_BYTES = 512 << 10
+
+
+def is_small_table(page_table: torch.Tensor) -> bool:
+    return page_table.nbytes <= SMALL_TABLE_BYTES
+
+
+@gluon.jit
+def prefetch_table(table: gl.tensor, entries: gl.tensor) -> None:
+    """At most a line for each thread of the grid."""
+    cta = (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
+    entry = 32 * (thread_index() * (gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)) + cta)
+    prefetch_line(table + entry, entry < entries)
 
 
 # ==== muse_kernels.attention.paged.kernel ====
 # Attention for two KV heads and one or eight new tokens, in one launch of at most a CTA for each SM.
 #
-# A CTA streams a run of one request's keys, whole cache rows at a time. Scores come from FP8
-# warpgroup products straight on the cached bytes, and values are widened to FP16. The new tokens
-# are keys like any other, put into their tile from registers. Every CTA posts its part to a
-# mailbox and then merges a share of the heads.
+# A CTA streams a run of one request's keys, whole cache rows at a time. Four warps load the tiles and
+# widen the values to FP16. Sixteen attend to them, with FP8 warpgroup products straight on the cached
+# keys. The new tokens are keys like any other, put into their tile from shared memory. Every CTA posts
+# its part to a mailbox and then merges a share of the heads.
 
 MOST_BALANCED_REQUESTS = 32  # one to a lane
-ANY_NUMBER = 2**30
-SHORT_RUN_TILES = 5
 
 
-@gluon.jit(do_not_specialize=["requests", "most_pages"])
-def _paged_kernel(buffers: PagedBuffers, requests: gl.tensor, most_pages: gl.tensor, plan: PagedPlan) -> None:
-    shared = reserve_shared(PAGED_SHARED_BYTES)
-    wait_for_inputs()
-    if plan.splits:
-        shares = 0
-        if gl.program_id(0) < requests * plan.splits:
-            run = even_run(buffers, plan)
-            attend_and_post(run, load_new_token(run.request, buffers, plan), most_pages, buffers, plan)
+@gluon.jit
+def _take_run(run: Run, buffers: PagedBuffers, plan: PagedPlan, LOADS: gl.constexpr) -> None:
+    if LOADS:
+        load_run(run, buffers, plan)
     else:
-        shares = share_by_length(requests, buffers, plan)
-        pending = ballot(has_share(shares))
+        attend_and_post(run, load_new_token(run.request, buffers, plan), buffers, plan)
+
+
+@gluon.jit
+def _take_runs(buffers: PagedBuffers, plan: PagedPlan, LOADS: gl.constexpr) -> Shares:
+    """The loaders and the teams each work out the same runs."""
+    if plan.splits:
+        shares = Shares(0, 0, 0, 0)
+        if gl.program_id(0) < buffers.requests * plan.splits:
+            _take_run(even_run(buffers, plan), buffers, plan, LOADS)
+    else:
+        shares = share_by_length(buffers, plan)
+        pending, number = ballot(has_share(shares)), 0
         while pending != 0:
             keep_rolled()
-            run = shared_run(highest_bit(pending), shares, plan)
-            attend_and_post(run, load_new_token(run.request, buffers, plan), most_pages, buffers, plan)
-            pending ^= 1 << run.request
-            sync_threads(CTA_BARRIER, CTA_THREADS)
-    finish_heads(requests, shares, buffers, plan)
+            run = shared_run(highest_bit(pending), number, shares, plan)
+            _take_run(run, buffers, plan, LOADS)
+            pending, number = pending ^ 1 << run.request, number + run.tiles
+    return shares
+
+
+@gluon.jit
+def _attend(buffers: PagedBuffers, plan: PagedPlan) -> None:
+    wait_for_inputs()
+    finish_heads(_take_runs(buffers, plan, False), buffers, plan)
+
+
+@gluon.jit
+def _load(buffers: PagedBuffers, plan: PagedPlan) -> None:
+    if not plan.is_cache_ready:
+        wait_for_inputs()
+    _take_runs(buffers, plan, True)
+
+
+@gluon.jit
+def _paged_kernel(buffers: PagedBuffers, plan: PagedPlan) -> None:
+    shared = reserve_shared(PAGED_SHARED_BYTES)
+    prefetch_line(buffers.cache.lengths, thread_index() == 0)  # while the loaders start
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
+    init_ring(shared_base() + SLOT_BARRIERS, SLOTS, LOADERS // 32, TEAM_THREADS // 32, thread_index() == 32)
+    gl.warp_specialize([(_attend, (buffers, plan)), (_load, (buffers, plan))], [LOADERS // 32], [64])
     keep_shared(shared)
 
 
 def _most_tiles(q_len: int, cache: PagedCache, rule: AttentionRule) -> int:
     most_keys = rule.window + q_len - 1 if rule.window else cache.page_table.shape[1] * cache.k.shape[1]
-    return -(-most_keys // TILE_KEYS.value)
+    return triton.cdiv(most_keys, TILE_KEYS.value)
 
 
 def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> PagedTiling | None:
@@ -1528,27 +1720,38 @@ def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> P
         return PagedTiling(0, spread=1, loads=5) if requests >= 16 else PagedTiling(0, spread=4, loads=4)
     # A CTA takes a single tile where that leaves half the GPU free to merge, and otherwise one for each team.
     tiles = _most_tiles(q_len, cache, rule)
-    splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, -(-tiles // 2))
+    splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
     spread = 1 if splits <= 8 else 4 if splits <= 36 else 64
-    return PagedTiling(splits, spread, loads=-(-splits // spread), ahead=1 if rule.window else 2)
+    return PagedTiling(splits, spread, loads=triton.cdiv(splits, spread))
 
 
-def paged_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: PagedTiling) -> torch.Tensor:
+def paged_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: PagedTiling, is_cache_ready: bool = False
+) -> torch.Tensor:
     (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
     heads = (sms + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
     mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
     out = qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value)
     frequencies, log_sums = rope_frequencies(rule.rope_theta, qkv.device), mailbox[heads * PART_WORDS.value :]
-    buffers = PagedBuffers(qkv, cache, frequencies, mailbox, log_sums, out, rule.score_scale * LOG2_E)
-    most_tiles = -(-_most_tiles(q_len, cache, rule) // tiling.splits) if tiling.splits and rule.window else ANY_NUMBER
-    tiling = tiling._replace(ahead=min(tiling.ahead, -(-most_tiles // 2)))
-    takes_turns = q_len > 1 and most_tiles > SHORT_RUN_TILES
-    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, rule.rope_theta != 0, most_tiles, takes_turns, *tiling)
-    ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
-    _paged_kernel[(ctas,)](
-        buffers, requests, cache.page_table.shape[1], compile_time(plan), num_warps=16, launch_pdl=True
+    buffers = PagedBuffers(
+        qkv, cache, frequencies, mailbox, log_sums, out, rule.scale_in_bits, requests, cache.page_table.shape[1]
     )
+    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
+    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, *options, *tiling)
+    ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
+    _paged_kernel[(ctas,)](buffers, compile_time(plan), num_warps=16, launch_pdl=True)
     return out
+
+
+# ==== muse_kernels.hopper.tables ====
+# Tables of measured tilings.
+
+Tiling = TypeVar("Tiling")
+
+
+def tiling_for(size: int, tilings: dict[int, Tiling], otherwise: Tiling) -> Tiling:
+    """`tilings` maps the largest size that each serves to it, in rising order."""
+    return next((tiling for most, tiling in tilings.items() if size <= most), otherwise)
 
 
 # ==== muse_kernels.attention.tilings ====
@@ -1575,19 +1778,518 @@ ATTENTION_TILINGS = {
 
 def attention_tiling(requests: int, q_len: int, kv_heads: int, most_keys: int) -> AttentionTiling:
     tilings = ATTENTION_TILINGS[most_keys <= SHORT_CONTEXT, q_len == 1]
-    tiling = next((tiling for most, tiling in tilings.items() if requests <= most), tilings[max(tilings)])
+    tiling = tiling_for(requests, tilings, tilings[max(tilings)])
     splits = max(1, min(2 * tiling.splits // (requests * kv_heads), triton.cdiv(most_keys, tiling.keys), MERGED_PARTS))
     merged_heads = 1 if requests <= 2 else min(8, MERGED_PARTS // padded(splits))
     return tiling._replace(splits=splits, kv_heads=1 if kv_heads % 2 else tiling.kv_heads, merged_heads=merged_heads)
 
 
+# ==== muse_kernels.attention.window.plan ====
+# What the window kernel knows at compile time, its buffers, and each cluster's task.
+
+PIECE_KEYS = gl.constexpr(32)  # a key to a lane in the page table
+MOST_DRAFTS = gl.constexpr(8)
+
+
+class WindowTiling(NamedTuple):
+    ctas: int  # of a cluster
+    warps: int
+    pieces: int  # of each warp; all the cluster's together must cover the window
+
+
+class WindowPlan(NamedTuple):
+    q_len: gl.constexpr
+    kv_heads: gl.constexpr
+    page: gl.constexpr
+    window: gl.constexpr
+    has_rope: gl.constexpr
+    prefetches_table: gl.constexpr
+    is_cache_ready: gl.constexpr
+    ctas: gl.constexpr
+    warps: gl.constexpr
+    pieces: gl.constexpr
+
+
+class WindowBuffers(NamedTuple):
+    qkv: torch.Tensor
+    cache: PagedCache
+    frequencies: torch.Tensor
+    out: torch.Tensor
+    score_scale: float
+
+
+class Task(NamedTuple):
+    """One token and one KV head, with its eight query heads."""
+
+    token: gl.tensor
+    kv_head: gl.tensor
+    request: gl.tensor
+    draft: gl.tensor
+    rank: gl.tensor  # in the cluster
+
+
+@gluon.jit
+def own_task(plan: WindowPlan) -> Task:
+    token = gl.program_id(2)
+    return Task(token, gl.program_id(1), token // plan.q_len, token % plan.q_len, gl.program_id(0))
+
+
+@gluon.jit
+def head_of(token: gl.tensor, head: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> gl.tensor:
+    """`head` counts over a token's queries, keys, values and gates."""
+    return buffers.qkv + (token * 18 * plan.kv_heads + head) * 64
+
+
+# ==== muse_kernels.hopper.clusters ====
+# Clusters: a few CTAs that run at the same time and can write to one another's shared memory.
+
+@gluon.constexpr_function
+def _send_ptx(words: int) -> str:
+    return f"""{{
+.reg .b32 target, barrier;
+mapa.shared::cluster.u32 target, $1, $3;
+mapa.shared::cluster.u32 barrier, $2, $3;
+@$4 st.async.shared::cluster.mbarrier::complete_tx::bytes.v{words}.b32 [target], {operand_list(5, words)}, [barrier];
+}}"""
+
+
+def launch_clusters(kernel: Any, grid: tuple[int, ...], ctas: int, *arguments: Any, **options: Any) -> None:
+    """`grid[0]` counts clusters, and `program_id(0)` their CTAs. The constant arguments must determine `ctas`.
+
+    Gluon's own `num_ctas` has to be a power of two. A kernel that has no block tensors is the same
+    code for any number, so it is compiled for one CTA and only its launcher is told otherwise.
+    """
+    if compiled := kernel.warmup(*arguments, grid=grid, **options):  # None where a hook skips compiling
+        compiled.packed_metadata = compiled.metadata.num_warps, ctas, compiled.metadata.shared
+        kernel[grid](*arguments, **options)
+
+
+@gluon.jit
+def arrive_in_cluster() -> None:
+    """Every thread calls this once, when its CTA may be sent to as far as it is concerned. It does not wait."""
+    effect("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
+
+
+@gluon.jit
+def await_cluster() -> None:
+    effect("barrier.cluster.wait;", "", ())
+
+
+@gluon.jit
+def send_words(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
+    """Two or four words into the shared memory of that CTA, whose `barrier` counts their bytes."""
+    operands = (address, barrier, rank, guard) + words
+    effect(_send_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
+
+
+# ==== muse_kernels.hopper.mma ====
+# A warp's 16 x 8 x 16 matrix product.
+#
+# Lane 4g + t holds, two elements to a register:
+#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
+#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
+# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
+
+@gluon.constexpr_function
+def _product_ptx(element: str) -> str:
+    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
+
+
+@gluon.jit
+def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + sums
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+
+
+# ==== muse_kernels.hopper.reductions ====
+# Reductions over a warp in one instruction, and over sixteen warps.
+
+@gluon.jit
+def reduce_over_warp(word: gl.tensor, OPERATION: gl.constexpr) -> gl.tensor:
+    return effect("redux.sync." + OPERATION + ".s32 $0, $1, -1;", ",r", (word,))
+
+
+@gluon.jit
+def in_integer_order(word: gl.tensor) -> gl.tensor:
+    """A float's bits <-> an integer that compares as the float does."""
+    return word ^ (word >> 31 & 0x7FFFFFFF)
+
+
+@gluon.jit
+def warp_maximum(value: gl.tensor) -> gl.tensor:
+    return as_float(in_integer_order(reduce_over_warp(in_integer_order(as_word(value)), "max")))
+
+
+# ==== muse_kernels.attention.window.parts ====
+# From the warps' partial results to the output, through the cluster's shared memory.
+#
+# Query head h belongs to warp h // ctas of CTA h % ctas. Its inbox has a row of 64 FP16 sums from
+# every warp of the cluster, and then each one's largest score and total weight.
+
+ROW_BYTES, PART_BYTES = gl.constexpr(128), gl.constexpr(128 + 8)
+INBOXES = gl.constexpr(128)  # after the barrier
+
+
+@gluon.constexpr_function
+def window_shared_bytes(warps: int, ctas: int) -> int:
+    return INBOXES.value + max(GROUP.value, ctas) * warps * PART_BYTES.value
+
+
+@gluon.jit
+def _inbox_of(head: gl.tensor, plan: WindowPlan) -> gl.tensor:
+    return shared_base() + INBOXES + head // plan.ctas * (plan.ctas * plan.warps * PART_BYTES)
+
+
+@gluon.jit
+def open_inboxes(plan: WindowPlan) -> None:
+    init_barrier(shared_base(), 1, thread_index() == 0)
+    arrive_expecting(shared_base(), window_shared_bytes(plan.warps, plan.ctas) - INBOXES, thread_index() == 0)
+
+
+@gluon.jit
+def send_part(
+    sums: Registers, best: gl.tensor, total: gl.tensor, warp: gl.tensor, task: Task, plan: WindowPlan
+) -> None:
+    """Lane 4g + t has head g's `best` and `total`, and the sums of channels 8g to 8g + 7 for heads 2t and 2t + 1."""
+    part, g, t = task.rank * plan.warps + warp, lane_index() >> 2, lane_index() & 3
+    await_cluster()
+    weights = _inbox_of(g, plan) + plan.ctas * plan.warps * ROW_BYTES + 8 * part
+    send_words(g % plan.ctas, weights, (as_word(best), as_word(total)), shared_base(), t == 0)
+    for i in gl.static_range(2):
+        head, words = 2 * t + i, [pack_fp16(channels[i], channels[2 + i]) for channels in sums]
+        send_words(head % plan.ctas, _inbox_of(head, plan) + swizzled(part, g), words, shared_base(), True)
+
+
+@gluon.jit
+def load_gates(head: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> gl.tensor:
+    gates = head_of(task.token, (GROUP + 2) * plan.kv_heads + task.kv_head * GROUP + head, buffers, plan)
+    return load_global(gates + 2 * lane_index(), head < GROUP, (0,))[0]
+
+
+@gluon.jit
+def _weighted_rows(inbox: gl.tensor, weights: Registers) -> Registers:
+    """Lane l gives the weights of parts 2l and 2l + 1 of every 64, and gets channels 2l and 2l + 1."""
+    sums = [zero_registers(4) for _ in indices(8)]
+    for first in gl.static_range(0, 32 * len(weights), 32):
+        pairs = [from_lane(weights[first // 32], first // 2 % 32 + 4 * i + (lane_index() & 3)) for i in indices(4)]
+        rows = [load_matrices(inbox + swizzled(first + lane_index(), granule), True) for granule in indices(8)]
+        for i in gl.static_range(0, 4, 2):
+            a = (pairs[i], 0, pairs[i + 1], 0)
+            sums = [add_product(sums[c], a, rows[c][i], rows[c][i + 1], "f16") for c in indices(8)]
+    # Every row g of the product is the same, so lane 4g + t keeps granule g.
+    for bit in gl.static_range(3):
+        is_upper = lane_index() >> 2 + bit & 1 == 1
+        sums = [
+            [gl.where(is_upper, sums[2 * c + 1][i], sums[2 * c][i]) for i in indices(2)]
+            for c in indices(len(sums) // 2)
+        ]
+    return sums[0]
+
+
+@gluon.jit
+def finish_head(
+    head: gl.tensor, gates: gl.tensor, value_scale: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan
+) -> None:
+    """Merges the head's parts in a fixed order, then normalises and gates."""
+    PARTS: gl.constexpr = plan.ctas * plan.warps
+    inbox, gates = _inbox_of(head, plan), [quick_sigmoid(gate) for gate in unpack_bf16((gates,))]
+    wait_barrier(shared_base(), 0)
+    places = [inbox + PARTS * ROW_BYTES + (64 * i + 2 * lane_index()) % PARTS * 8 for i in indices((PARTS + 63) // 64)]
+    pairs = [[as_float(word) for word in load_shared(place, 4)] for place in places]
+    best = gl.maximum(
+        gl.maximum(pairs[0][0], pairs[0][2]), gl.maximum(pairs[len(pairs) - 1][0], pairs[len(pairs) - 1][2])
+    )
+    best = warp_maximum(best)
+    weights = [(quick_exp2(pair[0] - best), quick_exp2(pair[2] - best)) for pair in pairs]
+    total = 0.0
+    for i in gl.static_range(len(pairs)):
+        total += weights[i][0] * pairs[i][1] + weights[i][1] * pairs[i][3]
+    packed = [pack_fp16(weights[i // 2][0], weights[i // 2][1]) for i in indices(PARTS // 32)]
+    low, high = _weighted_rows(inbox, packed)
+    squares = low * low + high * high
+    for bit in gl.static_range(5):  # the two sums together, as their shuffles are slow
+        squares += across(squares, 1 << bit)
+        if 2 << bit < PARTS:
+            total += across(total, 1 << bit)
+    scale = value_scale * quick_reciprocal(total)
+    factor = scale * gl.rsqrt(squares * scale * scale * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    out = buffers.out + (((task.token * plan.kv_heads + task.kv_head) * GROUP + head) * HEAD_DIM + 2 * lane_index())
+    store_global(out, (pack_bf16(low * factor * gates[0], high * factor * gates[1]),), True)
+
+
+# ==== muse_kernels.attention.window.tokens ====
+# The new tokens, prepared in registers while the cached keys are on their way.
+#
+# Lane 4g + t has channels 16t to 16t + 15 of query head g, or of key g of every eight.
+# Of the values it has channels 8g to 8g + 7 of keys 2t and 2t + 1.
+
+class RawDrafts(NamedTuple):
+    """The last eight positions up to the task's token, as far as they are new."""
+
+    key: Registers
+    value_rows: Registers
+    frequencies: Registers
+    cache_row: gl.tensor
+    key_scale: gl.tensor
+    value_scale: gl.tensor
+
+
+@gluon.jit
+def _load_channels(head: gl.tensor, guard: gl.tensor) -> Registers:
+    channels = head + (lane_index() & 3) * 16
+    return load_global(channels, guard, (0, 0, 0, 0)) + load_global(channels + 8, guard, (0, 0, 0, 0))
+
+
+@gluon.jit
+def _normed_and_turned(words: Registers, turns: Registers, plan: WindowPlan) -> Registers:
+    x = unpack_bf16(words)
+    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 2) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    if plan.has_rope:
+        x = [
+            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(16)
+        ]
+    return [value * factor for value in x]
+
+
+@gluon.jit
+def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
+    """And, last, this lane's one of the 32 frequencies."""
+    head = head_of(task.token, task.kv_head * GROUP + (lane_index() >> 2), buffers, plan)
+    return _load_channels(head, True) + load_global(buffers.frequencies + lane_index(), True, (0,))
+
+
+@gluon.jit
+def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Registers:
+    own = sine_and_cosine(position.to(gl.float32) * as_float(raw[8]))
+    turns: Registers = ()
+    if plan.has_rope:
+        turns = [[as_float(from_lane(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
+    q = _normed_and_turned([raw[i] for i in indices(8)], turns, plan)
+    return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
+
+
+@gluon.jit
+def _draft_in(slot: gl.tensor, task: Task) -> gl.tensor:
+    """Which new token is in that one of the last eight places. Negative where the key is a cached one."""
+    return task.draft - (MOST_DRAFTS - 1) + slot
+
+
+@gluon.jit
+def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> RawDrafts:
+    first, head, g, t = (
+        task.token - task.draft,
+        GROUP * plan.kv_heads + task.kv_head,
+        lane_index() >> 2,
+        lane_index() & 3,
+    )
+    key = _load_channels(head_of(first + _draft_in(g, task), head, buffers, plan), guard & (_draft_in(g, task) >= 0))
+    drafts = [_draft_in(2 * t + i, task) for i in indices(2)]
+    rows = [head_of(first + draft, head + plan.kv_heads, buffers, plan) + 8 * g for draft in drafts]
+    values = [load_global(rows[i], guard & (drafts[i] >= 0), (0, 0, 0, 0)) for i in indices(2)]
+    low, high = [load_global(buffers.frequencies + 8 * t + 4 * i, guard, (0, 0, 0, 0)) for i in indices(2)]
+    cache_row = load_global(buffers.cache.new_rows + task.token, guard, (0,))[0]  # the low word
+    scales = [load_global(scale, True, (0,))[0] for scale in (buffers.cache.key_scale, buffers.cache.value_scale)]
+    return RawDrafts(key, values, low + high, cache_row, as_float(scales[0]), as_float(scales[1]))
+
+
+@gluon.jit
+def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
+    """Appends the task's own token to the cache. Gives all eight keys and values in E4M3, or zero if cached."""
+    position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
+    turns = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
+    key_factor, value_factor = quick_reciprocal(raw.key_scale), quick_reciprocal(raw.value_scale)
+    key = pack_e4m3([value * key_factor for value in _normed_and_turned(raw.key, turns, plan)])
+    values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
+    row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM
+    store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, lane_index() >> 2 == MOST_DRAFTS - 1)
+    store_global(buffers.cache.v + row + (lane_index() >> 2) * 8, values[1], lane_index() & 3 == 3)
+    # Masking matters even for zeros: ptxas 12.8 garbles four E4M3 bytes that it knows to be alike.
+    words, slots = (
+        key + values[0] + values[1],
+        [lane_index() >> 2 if i < 4 else (lane_index() & 3) * 2 + i // 6 for i in indices(8)],
+    )
+    return [gl.where(_draft_in(slots[i], task) >= 0, words[i], 0) for i in indices(8)]
+
+
+# ==== muse_kernels.attention.window.kernel ====
+# Sliding-window attention for a few tokens, in one launch.
+#
+# The time is a chain of dependent steps, so each is kept short. A cluster takes one token and one KV
+# head. Every warp loads a few dozen keys and values straight into its MMA operands and attends to
+# them alone, with no barrier. The parts meet once, in the cluster's shared memory.
+
+LONGEST_WINDOW = 2048
+# the most clusters that a tiling serves -> the tiling
+WINDOW_TILINGS: dict[int, WindowTiling | None] = {16: WindowTiling(16, 4, 1), 32: WindowTiling(8, 4, 2)}
+
+
+@gluon.jit
+def _load_pages(first: gl.tensor, length: gl.tensor, table: gl.tensor, plan: WindowPlan) -> Registers:
+    """Of this lane's position in each piece, from position `first` on. Negative where nothing is cached."""
+    positions = [first + PIECE_KEYS * piece + lane_index() for piece in indices(plan.pieces)]
+    return [load_global(table + at.to(gl.uint32) // plan.page, (at >= 0) & (at < length), (-1,))[0] for at in positions]
+
+
+@gluon.jit
+def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
+    """For every eight keys, this lane's four words of a key and two each of two values."""
+    positions = [(first + PIECE_KEYS * piece + lane_index()).to(gl.uint32) for piece in indices(plan.pieces)]
+    rows = [pages[i] * plan.page + (positions[i] % plan.page).to(gl.int32) for i in indices(plan.pieces)]
+    g, t = lane_index() >> 2, lane_index() & 3
+    keys, values = (
+        buffers.cache.k + (task.kv_head * HEAD_DIM + 16 * t),
+        buffers.cache.v + (task.kv_head * HEAD_DIM + 8 * g),
+    )
+    groups: Registers = ()
+    for group in gl.static_range(4 * plan.pieces):
+        own = [from_lane(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
+        offsets = [row.to(gl.int64) * (plan.kv_heads * HEAD_DIM) for row in own]
+        words = load_global(keys + offsets[0], own[0] >= 0, (0, 0, 0, 0))
+        words += load_global(values + offsets[1], own[1] >= 0, (0, 0))
+        groups += (words + load_global(values + offsets[2], own[2] >= 0, (0, 0)),)
+    return groups
+
+
+@gluon.jit
+def _with_drafts(groups: Registers, drafts: Registers) -> Registers:
+    """The new tokens' places in the last group were loaded as zeros."""
+    LAST: gl.constexpr = len(groups) - 1
+    return [groups[g] for g in indices(LAST)] + ([groups[LAST][i] | drafts[i] for i in indices(8)],)
+
+
+@gluon.jit
+def _group_scores(queries: Registers, words: Registers) -> Registers:
+    """Of head g and keys 2t and 2t + 1. The MMA's other eight rows are not used."""
+    key, scores = e4m3_to_fp16([words[i] for i in indices(4)]), zero_registers(4)
+    for i in gl.static_range(0, 8, 2):
+        scores = add_product(scores, (queries[i], 0, queries[i + 1], 0), key[i], key[i + 1], "f16")
+    return scores[0], scores[1]
+
+
+@gluon.jit
+def _value_pairs(words: Registers) -> Registers:
+    """For each of this lane's eight channels, keys 2t and 2t + 1 in FP16."""
+    return e4m3_to_fp16(
+        [select_bytes(words[4 + i // 2], words[6 + i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(4)]
+    )
+
+
+@gluon.jit
+def _attend_to_groups(
+    groups: Registers, queries: Registers, unseen: gl.tensor, scale: gl.tensor
+) -> tuple[Registers, gl.tensor, gl.tensor]:
+    """The weighted values, the largest score and the total weight. The first `unseen` keys do not count."""
+    scores = [_group_scores(queries, words) for words in groups]
+    unseen -= 2 * (lane_index() & 3)
+    scores = [
+        gl.where(i // 2 * 8 + i % 2 >= unseen, scores[i // 2][i % 2] * scale, -float("inf"))
+        for i in indices(2 * len(groups))
+    ]
+    best = gl.to_tensor(NO_SCORE)
+    for i in gl.static_range(len(scores)):
+        best = gl.maximum(best, scores[i])
+    best = gl.maximum(best, across(best, 1))
+    best = gl.maximum(best, across(best, 2))
+    weights = [quick_exp2(score - best) for score in scores]
+
+    # The values are the A operand, so that the weights are already laid out as B.
+    sums, total = [zero_registers(4) for _ in indices(4)], 0.0
+    for i in gl.static_range(0, len(groups), 2):
+        low, high = _value_pairs(groups[i]), _value_pairs(groups[i + 1])
+        b0, b1 = pack_fp16(weights[2 * i], weights[2 * i + 1]), pack_fp16(weights[2 * i + 2], weights[2 * i + 3])
+        sums = [
+            add_product(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16")
+            for c in indices(4)
+        ]
+        total += weights[2 * i] + weights[2 * i + 1] + (weights[2 * i + 2] + weights[2 * i + 3])
+    return sums, best, sum_over_lanes(total, 2)
+
+
+@gluon.jit
+def _join_cluster(plan: WindowPlan) -> None:
+    open_inboxes(plan)
+    arrive_in_cluster()
+
+
+@gluon.jit(do_not_specialize=["most_pages"])
+def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPlan) -> None:
+    WARP_KEYS: gl.constexpr = PIECE_KEYS * plan.pieces
+    shared, warp, task = reserve_shared(window_shared_bytes(plan.warps, plan.ctas)), warp_index(), own_task(plan)
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
+    if not plan.is_cache_ready:
+        wait_for_inputs()
+    length = load_global(buffers.cache.lengths + task.request, True, (0,))[0]
+    # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
+    newer_keys, head = (task.rank * plan.warps + warp) * WARP_KEYS, warp * plan.ctas + task.rank
+    position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
+    first = position + 1 - newer_keys - WARP_KEYS
+    # Either way, the loads that can start first come first, and arithmetic fills the waits.
+    if plan.is_cache_ready:
+        groups = _load_cached(_load_pages(first, length, table, plan), first, task, buffers, plan)
+        _join_cluster(plan)
+        wait_for_inputs()
+    raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+    raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
+    if not plan.is_cache_ready:
+        pages = _load_pages(first, length, table, plan)
+    queries, drafts = query_operands(raw_queries, position, plan), [gl.to_tensor(0) for _ in indices(8)]
+    if not plan.is_cache_ready:
+        _join_cluster(plan)
+        groups = _load_cached(pages, first, task, buffers, plan)
+    if newer_keys == 0:
+        drafts = store_drafts(raw_drafts, length, task, buffers, plan)
+    groups = _with_drafts(groups, drafts)
+
+    unseen = gl.maximum(position + 1 - plan.window, 0) - first
+    sums, best, total = _attend_to_groups(groups, queries, unseen, buffers.score_scale * raw_drafts.key_scale)
+    send_part(sums, best, total, warp, task, plan)
+    if head < GROUP:
+        finish_head(head, gates, raw_drafts.value_scale, task, buffers, plan)
+    keep_shared(shared)
+
+
+def window_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> WindowTiling | None:
+    """As measured on an H200. None for a shape that this kernel does not serve, or where it is the slower."""
+    (requests, q_len, _), kv_heads = qkv.shape, cache.k.shape[2]
+    if not 0 < rule.window <= LONGEST_WINDOW or q_len > MOST_DRAFTS.value:
+        return None
+    return tiling_for(requests * q_len * kv_heads, WINDOW_TILINGS, None)
+
+
+def window_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: WindowTiling, is_cache_ready: bool = False
+) -> torch.Tensor:
+    (requests, q_len, _), (_, page, kv_heads, _) = qkv.shape, cache.k.shape
+    out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
+    buffers = WindowBuffers(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), out, rule.scale_in_bits)
+    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
+    plan = WindowPlan(q_len, kv_heads, page, rule.window, *options, *tiling)
+    launch_clusters(
+        *(_window_kernel, (1, kv_heads, requests * q_len), tiling.ctas),
+        *(buffers, cache.page_table.shape[1], compile_time(plan)),
+        num_warps=tiling.warps,
+        launch_pdl=True,
+    )
+    return out
+
+
 # ==== muse_kernels.attention.attention ====
 # Everything between a layer's QKV projection and its output projection.
 
-def gated_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> torch.Tensor:
-    """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place."""
+def gated_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, is_cache_ready: bool = False
+) -> torch.Tensor:
+    """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place.
+
+    `is_cache_ready` promises that the previous kernel writes nothing but `qkv`, so keys can be fetched while it runs.
+    """
+    if not INTERPRETED and (short := window_tiling(qkv, cache, rule)):
+        return window_attention(qkv, cache, rule, short, is_cache_ready)
     if not INTERPRETED and (tuned := paged_tiling(qkv, cache, rule)):
-        return paged_attention(qkv, cache, rule, tuned)
+        return paged_attention(qkv, cache, rule, tuned, is_cache_ready)
     requests, q_len, _ = qkv.shape
     _, page, kv_heads, _ = cache.k.shape
     most_keys = rule.window or cache.page_table.shape[1] * page

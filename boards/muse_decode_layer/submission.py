@@ -7,10 +7,269 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from typing import Any
 from typing import NamedTuple
 from typing import TypeAlias
 from typing import TypeVar
+
+
+# ==== muse_kernels.hopper.compile_time ====
+# Helpers for what a kernel knows when it is compiled.
+
+Settings = TypeVar("Settings", bound=tuple)
+
+
+def compile_time(settings: Settings) -> Settings:
+    """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
+    return type(settings)(*map(tl.constexpr, settings))
+
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@tl.core.builtin
+def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
+    """`range` for comprehensions, which Triton unrolls only over tuples."""
+    return tl.tuple([tl.constexpr(index) for index in range(count)])
+
+
+# ==== muse_kernels.hopper.threads ====
+# Gluon, one thread at a time.
+#
+# The tuned kernels use no block tensors. A scalar that comes out of inline PTX is one register of
+# each thread, and a tuple of scalars is an array of registers, so these functions give CUDA's
+# programming model: each thread addresses memory itself, and warps branch independently. Gluon's
+# own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
+
+Registers: TypeAlias = gl.tuple  # of scalars
+
+
+@gluon.jit
+def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction whose result `$0` depends on its operands alone."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
+
+
+@gluon.jit
+def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+    """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
+    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
+
+
+@gluon.jit
+def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+    """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
+    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def keep_rolled() -> None:
+    """Tells the assembler the same of the loop that this is in."""
+    effect('.pragma "nounroll";', "", ())
+
+
+@gluon.jit
+def thread_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %tid.x;", "", ())
+
+
+@gluon.jit
+def lane_index() -> gl.tensor:
+    return integer_op("mov.u32 $0, %laneid;", "", ())
+
+
+@gluon.jit
+def as_float(word: gl.tensor) -> gl.tensor:
+    return word.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def as_word(value: gl.tensor) -> gl.tensor:
+    return value.to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def zero_registers(COUNT: gl.constexpr) -> Registers:
+    return [gl.to_tensor(0.0) for _ in indices(COUNT)]
+
+
+@gluon.jit
+def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+
+
+@gluon.jit
+def pinned(word: gl.tensor) -> gl.tensor:
+    """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
+    return from_lane(word, lane_index())
+
+
+@gluon.jit
+def warp_index() -> gl.tensor:
+    """Through a shuffle, from which the assembler learns that all lanes agree."""
+    return from_lane(thread_index() >> 5, 0)
+
+
+@gluon.jit
+def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
+    """The FP32 `value` of the lane whose index differs in these bits."""
+    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
+
+
+@gluon.jit
+def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
+    for bit in gl.static_range(LOG2_LANES):
+        value += across(value, 1 << bit)
+    return value
+
+
+@gluon.jit
+def running_sum(word: gl.tensor) -> gl.tensor:
+    """The sum over this lane and those below it."""
+    for bit in gl.static_range(5):
+        word = effect(
+            "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
+            ",r,n",
+            (word, 1 << bit),
+        )
+    return word
+
+
+@gluon.jit
+def ballot(condition: gl.tensor) -> gl.tensor:
+    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+
+
+@gluon.jit
+def count_bits(word: gl.tensor) -> gl.tensor:
+    return integer_op("popc.b32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def highest_bit(word: gl.tensor) -> gl.tensor:
+    """Its index, or -1 in a zero word."""
+    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
+
+
+@gluon.jit
+def sync_warp() -> None:
+    effect("bar.warp.sync -1;", "", ())
+
+
+@gluon.jit
+def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Barriers 0 to 7 are left to Gluon."""
+    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
+@gluon.jit
+def arrive_at_barrier(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Counts toward the others' `sync_threads`, without waiting."""
+    effect("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
+@gluon.jit
+def elected() -> gl.tensor:
+    """True in one lane. In a branch on this, the assembler issues bulk copies without a loop over the lanes."""
+    return effect("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
+
+
+# ==== muse_kernels.hopper.numbers ====
+# Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
+
+LOG2_E = gl.constexpr(1.4426950408889634)
+PACK_E4M3 = gl.constexpr("""{
+.reg .b16 low, high;
+cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
+cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
+mov.b32 $0, {low, high};
+}""")
+WIDEN_E4M3 = gl.constexpr("""{
+.reg .b16 low, high;
+mov.b32 {low, high}, $2;
+cvt.rn.f16x2.e4m3x2 $0, low;
+cvt.rn.f16x2.e4m3x2 $1, high;
+}""")
+UNPACK_FP16 = gl.constexpr(
+    "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
+)
+
+
+@gluon.jit
+def select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """Each nibble of `selector` picks one of the eight bytes."""
+    return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
+
+
+@gluon.jit
+def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_bf16(words: Registers) -> Registers:
+    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_fp16(words: Registers) -> Registers:
+    pairs = [gl.inline_asm_elementwise(UNPACK_FP16, "=f,=f,r", [word], (gl.float32,) * 2, True, 1) for word in words]
+    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return integer_op("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
+
+
+@gluon.jit
+def pack_e4m3(values: Registers) -> Registers:
+    quads = [[values[4 * word + i] for i in indices(4)] for word in indices(len(values) // 4)]
+    return [integer_op(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
+
+
+@gluon.jit
+def e4m3_to_fp16(words: Registers) -> Registers:
+    pairs = [gl.inline_asm_elementwise(WIDEN_E4M3, "=r,=r,r", [word], (gl.int32,) * 2, True, 1) for word in words]
+    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def quick_exp2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_reciprocal(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_log2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_sigmoid(x: gl.tensor) -> gl.tensor:
+    return quick_reciprocal(1 + quick_exp2(x * -LOG2_E))
+
+
+@gluon.jit
+def sum_of_squares(values: Registers) -> gl.tensor:
+    total = values[0] * values[0]
+    for i in gl.static_range(1, len(values)):
+        total += values[i] * values[i]
+    return total
 
 
 # ==== muse_kernels.attention.problem ====
@@ -21,7 +280,6 @@ GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
 NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a run with no keys makes no NaN
 PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
-LOG2_E = 1.4426950408889634
 
 
 class PagedCache(NamedTuple):
@@ -38,6 +296,11 @@ class AttentionRule(NamedTuple):
     window: int  # 0 attends to the whole context
     rope_theta: float  # 0 applies no RoPE
     score_scale: float  # multiplies the product of a normalised query and a key
+
+    @property
+    def scale_in_bits(self) -> float:
+        """For scores that are powers of two."""
+        return self.score_scale * LOG2_E.value
 
 
 def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:
@@ -56,7 +319,7 @@ def rope_frequencies(theta: float, device: torch.device) -> torch.Tensor:
 # ==== muse_kernels.hopper.launch ====
 # Programmatic dependent launch: a kernel starts while the one before it is still running.
 #
-# Every kernel here calls `wait_for_inputs` before it touches anything but constant weights.
+# Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 H200_SMS = 132
@@ -98,29 +361,6 @@ def sine_and_cosine(angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     else:
         sine, cosine = tl.inline_asm_elementwise(SINE_AND_COSINE, "=f,=f,f", [angle], (tl.float32, tl.float32), True, 1)
     return sine, cosine
-
-
-# ==== muse_kernels.hopper.compile_time ====
-# Helpers for what a kernel knows when it is compiled.
-
-Settings = TypeVar("Settings", bound=tuple)
-
-
-def compile_time(settings: Settings) -> Settings:
-    """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
-    return type(settings)(*map(tl.constexpr, settings))
-
-
-@triton.constexpr_function
-def padded(size: int) -> int:
-    """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
-@tl.core.builtin
-def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
-    """`range` for comprehensions, which Triton unrolls only over tuples."""
-    return tl.tuple([tl.constexpr(index) for index in range(count)])
 
 
 # ==== muse_kernels.hopper.mailbox ====
@@ -427,7 +667,7 @@ def general_attention(
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
     _attention_kernel[(runs + heads // tiling.merged_heads,)](
         *(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), mailbox, mailbox[part_words:], out),
-        *(cache.page_table.shape[1], runs, rule.score_scale * LOG2_E),
+        *(cache.page_table.shape[1], runs, rule.scale_in_bits),
         compile_time(Geometry(q_len, kv_heads, page, rule.window, rule.rope_theta != 0, token_block)),
         compile_time(tiling),
         num_warps=tiling.warps,
@@ -437,133 +677,110 @@ def general_attention(
     return out
 
 
-# ==== muse_kernels.hopper.threads ====
-# Gluon, one thread at a time.
-#
-# The tuned kernels use no block tensors. A scalar that comes out of inline PTX is one register of
-# each thread, and a tuple of scalars is an array of registers, so these functions give CUDA's
-# programming model: each thread addresses memory itself, and warps branch independently. Gluon's
-# own scalar stores assume that all threads agree, so such kernels write memory only through PTX.
+# ==== muse_kernels.hopper.barriers ====
+# Barriers in shared memory, and the rings built from them.
 
-Registers: TypeAlias = gl.tuple  # of scalars
+BARRIER_BYTES = gl.constexpr(8)
 
-
-@gluon.jit
-def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
-    """An instruction whose result `$0` depends on its operands alone."""
-    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
+WAIT_FOR_PHASE = gl.constexpr("""{
+.reg .pred done;
+again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
+@!done bra again;
+}""")
+SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;"))
 
 
 @gluon.jit
-def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
-    """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
-    return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
+def init_barrier(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
+    """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
+    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
 
 
 @gluon.jit
-def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
-    """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
-    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+def publish_to_async_units() -> None:
+    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
+    effect("fence.proxy.async.shared::cta;", "", ())
 
 
 @gluon.jit
-def keep_rolled() -> None:
-    """Tells the assembler the same of the loop that this is in."""
-    effect('.pragma "nounroll";', "", ())
+def publish_global_to_async_units() -> None:
+    """The same for all the writes to global memory that this thread has acquired."""
+    effect("fence.proxy.async.global;", "", ())
 
 
 @gluon.jit
-def thread_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %tid.x;", "", ())
+def wait_barrier(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
+    """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
+    effect(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
 
 
 @gluon.jit
-def lane_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %laneid;", "", ())
+def arrive_as_warp(barrier: gl.tensor) -> None:
+    sync_warp()
+    effect("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
 
 
 @gluon.jit
-def as_float(word: gl.tensor) -> gl.tensor:
-    return word.to(gl.float32, bitcast=True)
+def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    """The phase then also waits for `size` bytes of copies."""
+    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
+
+
+class Ring(NamedTuple):
+    """One warp's place in a ring of slots. Each slot has two barriers: filled, then emptied."""
+
+    barriers: gl.tensor
+    slots: gl.tensor
+    slot: gl.tensor
+    phase: gl.tensor
 
 
 @gluon.jit
-def as_word(value: gl.tensor) -> gl.tensor:
-    return value.to(gl.int32, bitcast=True)
+def ring_start(barriers: gl.tensor, SLOTS: gl.constexpr) -> Ring:
+    return Ring(barriers, gl.to_tensor(SLOTS), gl.to_tensor(0), gl.to_tensor(0))
+
+
+@gluon.constexpr_function
+def _init_ring_ptx(slots: int, fillers: int, emptiers: int) -> str:
+    inits = [
+        f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {emptiers if i % 2 else fillers};" for i in range(2 * slots)
+    ]
+    return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
 
 
 @gluon.jit
-def zero_registers(COUNT: gl.constexpr) -> Registers:
-    return [gl.to_tensor(0.0) for _ in indices(COUNT)]
+def init_ring(
+    barriers: gl.tensor, SLOTS: gl.constexpr, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr, guard: gl.tensor
+) -> None:
+    effect(_init_ring_ptx(SLOTS, FILLERS, EMPTIERS), ",r,b", (barriers, guard))
 
 
 @gluon.jit
-def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+def filled_barrier(ring: Ring) -> gl.tensor:
+    return ring.barriers + ring.slot * 2 * BARRIER_BYTES
 
 
 @gluon.jit
-def pinned(word: gl.tensor) -> gl.tensor:
-    """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
-    return from_lane(word, lane_index())
+def wait_filled(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
+    wait_barrier(filled_barrier(ring), ring.phase, SLEEPS)
 
 
 @gluon.jit
-def warp_index() -> gl.tensor:
-    """Through a shuffle, from which the assembler learns that all lanes agree."""
-    return from_lane(thread_index() >> 5, 0)
+def wait_emptied(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
+    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1, SLEEPS)
 
 
 @gluon.jit
-def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
-    """The FP32 `value` of the lane whose index differs in these bits."""
-    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
+def advanced(ring: Ring) -> Ring:
+    wraps = ring.slot + 1 == ring.slots
+    return Ring(ring.barriers, ring.slots, gl.where(wraps, 0, ring.slot + 1), ring.phase ^ wraps.to(gl.int32))
 
 
 @gluon.jit
-def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
-    for bit in gl.static_range(LOG2_LANES):
-        value += across(value, 1 << bit)
-    return value
-
-
-@gluon.jit
-def running_sum(word: gl.tensor) -> gl.tensor:
-    """The sum over this lane and those below it."""
-    for bit in gl.static_range(5):
-        word = effect(
-            "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
-            ",r,n",
-            (word, 1 << bit),
-        )
-    return word
-
-
-@gluon.jit
-def ballot(condition: gl.tensor) -> gl.tensor:
-    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
-
-
-@gluon.jit
-def count_bits(word: gl.tensor) -> gl.tensor:
-    return integer_op("popc.b32 $0, $1;", ",r", (word,))
-
-
-@gluon.jit
-def highest_bit(word: gl.tensor) -> gl.tensor:
-    """Its index, or -1 in a zero word."""
-    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
-
-
-@gluon.jit
-def sync_warp() -> None:
-    effect("bar.warp.sync -1;", "", ())
-
-
-@gluon.jit
-def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
-    """Barriers 0 to 7 are left to Gluon."""
-    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+def released(ring: Ring) -> Ring:
+    """This warp is done with the slot."""
+    arrive_as_warp(filled_barrier(ring) + BARRIER_BYTES)
+    return advanced(ring)
 
 
 # ==== muse_kernels.hopper.memory ====
@@ -650,6 +867,12 @@ def load_global(
 
 
 @gluon.jit
+def load_floats(pointer: gl.tensor, COUNT: gl.constexpr) -> Registers:
+    quads = [load_global(pointer + 4 * quad, True, (0, 0, 0, 0)) for quad in indices(COUNT // 4)]
+    return [as_float(quads[i // 4][i % 4]) for i in indices(COUNT)]
+
+
+@gluon.jit
 def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
     operands = (pointer, guard) + words
     effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
@@ -666,9 +889,11 @@ def prefetch_bytes(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> Non
 
 
 @gluon.jit
-def load_matrices(row: gl.tensor) -> Registers:
+def load_matrices(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
     """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
-    PTX: gl.constexpr = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];"
+    PTX: gl.constexpr = (
+        "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
+    )
     return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
 
 
@@ -704,31 +929,32 @@ KV_HEADS = gl.constexpr(2)
 Q_HEADS = gl.constexpr(16)
 QKV_WIDTH = gl.constexpr(2304)
 TILE_KEYS = gl.constexpr(64)
-CTA_THREADS = gl.constexpr(512)
-TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head; a CTA's two teams take alternate tiles
-CTA_BARRIER = gl.constexpr(8)
-TEAM_BARRIERS, TURN_BARRIERS = gl.constexpr(9), gl.constexpr(11)  # the first of two each
+ATTENDERS = gl.constexpr(512)  # two teams, which take alternate tiles
+TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head
+LOADERS = gl.constexpr(128)
+ATTENDER_BARRIER, PREPARED_BARRIER = gl.constexpr(8), gl.constexpr(9)
+TURN_BARRIERS = gl.constexpr(10)  # one for each team
 RUN_START_TILES = gl.constexpr(8)  # what starting on another request costs a CTA
 
-# A team's shared memory: a ring of K and V tiles as cached, two FP16 copies of each head's V,
-# and a ring of page-table entries.
-STAGES = gl.constexpr(4)
+# Shared memory has rings of tiles, into which a CTA's tiles go by their number: the values in FP16, a tile for each
+# head; the values as cached, until they are widened; the keys, which stay for both waits; and page-table entries.
+SLOTS = gl.constexpr(4)
 TILE_BYTES = gl.constexpr(8192)
-WIDE_VALUES = gl.constexpr(STAGES * 2 * TILE_BYTES)
-PAGE_ENTRIES = gl.constexpr(WIDE_VALUES + 4 * TILE_BYTES)
-TEAM_BYTES = gl.constexpr(PAGE_ENTRIES + 2 * STAGES * 4 * TILE_KEYS)
-# After both teams': the E4M3 queries as [token, KV head, head, 80 bytes], and the new tokens' cache rows.
-QUERIES = gl.constexpr(2 * TEAM_BYTES)
+CACHED_VALUES = gl.constexpr(2 * SLOTS * TILE_BYTES)
+CACHED_KEYS = gl.constexpr(CACHED_VALUES + SLOTS * TILE_BYTES)
+PAGE_ENTRIES = gl.constexpr(CACHED_KEYS + 2 * SLOTS * TILE_BYTES)
+# Then the E4M3 queries as [token, KV head, head, 80 bytes], the new tokens' cache rows, and the slots' barriers.
+QUERIES = gl.constexpr(PAGE_ENTRIES + 2 * SLOTS * 4 * TILE_KEYS)
 QUERY_PITCH = gl.constexpr(80)
 NEW_ROWS = gl.constexpr(QUERIES + 8 * Q_HEADS * QUERY_PITCH)
-PAGED_SHARED_BYTES = gl.constexpr(NEW_ROWS + 8 * 256)
+SLOT_BARRIERS = gl.constexpr(NEW_ROWS + 8 * 256)
+PAGED_SHARED_BYTES = gl.constexpr(SLOT_BARRIERS + 16 * SLOTS)
 
 
 class PagedTiling(NamedTuple):
     splits: int  # CTAs for each request; 0 shares all of them out by the requests' lengths
     spread: int  # the groups of eight lanes that merge one head: 1, 4 (a warp) or 64 (a CTA)
     loads: int  # the parts that such a group waits for at once
-    ahead: int = 2  # tiles that a team has requested and not yet used. A thread that asks for more is stalled.
 
 
 class PagedPlan(NamedTuple):
@@ -736,12 +962,11 @@ class PagedPlan(NamedTuple):
     page: gl.constexpr
     window: gl.constexpr
     has_rope: gl.constexpr
-    most_tiles: gl.constexpr  # of a run
-    takes_turns: gl.constexpr
+    prefetches_table: gl.constexpr
+    is_cache_ready: gl.constexpr
     splits: gl.constexpr
     spread: gl.constexpr
     loads: gl.constexpr
-    ahead: gl.constexpr
 
 
 class PagedBuffers(NamedTuple):
@@ -752,6 +977,8 @@ class PagedBuffers(NamedTuple):
     log_sums: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
     out: torch.Tensor
     score_scale: float
+    requests: int
+    most_pages: int
 
 
 class Run(NamedTuple):
@@ -761,7 +988,8 @@ class Run(NamedTuple):
     length: gl.tensor  # the request's cached tokens
     first_position: gl.tensor
     tiles: gl.tensor
-    slot: gl.tensor
+    slot: gl.tensor  # in the mailbox
+    first_number: gl.tensor  # of its first tile, among all that the CTA takes
 
 
 class Shares(NamedTuple):
@@ -771,6 +999,26 @@ class Shares(NamedTuple):
     start: gl.tensor
     end: gl.tensor
     per_cta: gl.tensor
+
+
+@gluon.jit
+def slot_ring(number: gl.tensor) -> Ring:
+    return Ring(shared_base() + SLOT_BARRIERS, gl.to_tensor(SLOTS), number & SLOTS - 1, number >> 2 & 1)
+
+
+@gluon.jit
+def wide_values(number: gl.tensor) -> gl.tensor:
+    return shared_base() + (number & SLOTS - 1) * (2 * TILE_BYTES)
+
+
+@gluon.jit
+def cached_values(number: gl.tensor) -> gl.tensor:
+    return shared_base() + CACHED_VALUES + (number & SLOTS - 1) * TILE_BYTES
+
+
+@gluon.jit
+def cached_keys(number: gl.tensor) -> gl.tensor:
+    return shared_base() + CACHED_KEYS + (number & 2 * SLOTS - 1) * TILE_BYTES
 
 
 @gluon.jit
@@ -789,12 +1037,12 @@ def even_run(buffers: PagedBuffers, plan: PagedPlan) -> Run:
     request, split = cta // plan.splits, cta % plan.splits
     length = load_global(buffers.cache.lengths + request, True, (0,))[0]
     first, end = [_tile_count(length, plan) * edge // plan.splits for edge in (split, split + 1)]
-    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta)
+    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta, gl.to_tensor(0))
 
 
 @gluon.jit
-def share_by_length(requests: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> Shares:
-    is_request = lane_index() < requests
+def share_by_length(buffers: PagedBuffers, plan: PagedPlan) -> Shares:
+    is_request = lane_index() < buffers.requests
     length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
     tiles = gl.where(is_request, _tile_count(length, plan), 0)
     end = running_sum(gl.where(is_request, tiles + RUN_START_TILES, 0))
@@ -814,11 +1062,11 @@ def has_share(shares: Shares) -> gl.tensor:
 
 
 @gluon.jit
-def shared_run(request: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
+def shared_run(request: gl.tensor, first_number: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
     first, tiles = _overlap(shares)
     length = from_lane(shares.length, request)
     first_position = _oldest_position(length, plan) + from_lane(first, request) * TILE_KEYS
-    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request)
+    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request, first_number)
 
 
 @gluon.jit
@@ -830,92 +1078,6 @@ def slots_of(request: gl.tensor, shares: Shares, plan: PagedPlan) -> tuple[gl.te
         first_cta, last_cta = shares.start // shares.per_cta, (shares.end - 1) // shares.per_cta
         first, count = from_lane(first_cta, request) + request, from_lane(last_cta - first_cta + 1, request)
     return first, count
-
-
-# ==== muse_kernels.hopper.numbers ====
-# Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
-
-PACK_E4M3 = gl.constexpr("""{
-.reg .b16 low, high;
-cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;
-cvt.rn.satfinite.e4m3x2.f32 high, $4, $3;
-mov.b32 $0, {low, high};
-}""")
-WIDEN_E4M3 = gl.constexpr("""{
-.reg .b16 low, high;
-mov.b32 {low, high}, $2;
-cvt.rn.f16x2.e4m3x2 $0, low;
-cvt.rn.f16x2.e4m3x2 $1, high;
-}""")
-UNPACK_FP16 = gl.constexpr(
-    "{ .reg .b16 low, high; mov.b32 {low, high}, $2; cvt.f32.f16 $0, low; cvt.f32.f16 $1, high; }"
-)
-
-
-@gluon.jit
-def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
-
-
-@gluon.jit
-def unpack_bf16(words: Registers) -> Registers:
-    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]
-
-
-@gluon.jit
-def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
-
-
-@gluon.jit
-def unpack_fp16(words: Registers) -> Registers:
-    pairs = [gl.inline_asm_elementwise(UNPACK_FP16, "=f,=f,r", [word], (gl.float32,) * 2, True, 1) for word in words]
-    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
-
-
-@gluon.jit
-def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return integer_op("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
-
-
-@gluon.jit
-def pack_e4m3(values: Registers) -> Registers:
-    quads = [[values[4 * word + i] for i in indices(4)] for word in indices(len(values) // 4)]
-    return [integer_op(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
-
-
-@gluon.jit
-def e4m3_to_fp16(words: Registers) -> Registers:
-    pairs = [gl.inline_asm_elementwise(WIDEN_E4M3, "=r,=r,r", [word], (gl.int32,) * 2, True, 1) for word in words]
-    return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]
-
-
-@gluon.jit
-def quick_exp2(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def quick_reciprocal(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def quick_log2(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def quick_sigmoid(x: gl.tensor) -> gl.tensor:
-    return quick_reciprocal(1 + quick_exp2(x * -1.4426950408889634))
-
-
-@gluon.jit
-def sum_of_squares(values: Registers) -> gl.tensor:
-    total = values[0] * values[0]
-    for i in gl.static_range(1, len(values)):
-        total += values[i] * values[i]
-    return total
 
 
 # ==== muse_kernels.attention.paged.merge ====
@@ -962,10 +1124,10 @@ def _merged_over_cta(part: Merged) -> Merged:
     PART_BYTES: gl.constexpr = 48
     parts, words = shared_base() + QUERIES, [as_word(value) for value in part.sums + (part.reference,)]
     own = parts + ((thread_index() >> 5) * 8 + lane_index()) * PART_BYTES
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     for first in gl.static_range(0, 10, 4):
         store_shared(own + 4 * first, [words[first + i] for i in indices(min(4, 10 - first))], lane_index() < 8)
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     if thread_index() < 32:
         part = _merged_over_warp(
             _merged([_load_part(parts + (32 * i + lane_index()) * PART_BYTES) for i in indices(4)])
@@ -1021,12 +1183,12 @@ def _finish_head(row: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: Pa
 
 
 @gluon.jit
-def finish_heads(requests: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
+def finish_heads(shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
     """Heads go to the last CTAs first, which in a small batch have no keys and are already waiting."""
-    ctas, rows = gl.num_programs(0), requests * plan.q_len * Q_HEADS
+    ctas, rows = gl.num_programs(0), buffers.requests * plan.q_len * Q_HEADS
     task, tasks_at_once = ctas - 1 - gl.program_id(0), ctas
     if plan.spread <= 4:
-        task, tasks_at_once = task + warp_index() * ctas, ctas * (CTA_THREADS // 32)
+        task, tasks_at_once = task + warp_index() * ctas, ctas * (ATTENDERS // 32)
     ROWS_PER_TASK: gl.constexpr = 4 if plan.spread == 1 else 1
     for first in range(task * ROWS_PER_TASK, rows, tasks_at_once * ROWS_PER_TASK):
         keep_rolled()
@@ -1036,10 +1198,12 @@ def finish_heads(requests: gl.tensor, shares: Shares, buffers: PagedBuffers, pla
 # ==== muse_kernels.attention.paged.softmax ====
 # A tile's softmax weights. A thread has 16 keys of two rows, or of one where there is a single new token.
 #
-# Any reference near a row's maximum gives the same softmax. So a tile is first weighed against
-# the reference that the row already has, and the maximum is taken only if a weight overflows.
+# Any reference near a row's maximum gives the same softmax. So a row keeps the reference of its
+# first tile, and the maximum is taken again only when a weight would overflow.
 
-LARGEST_WEIGHT_LOG2 = gl.constexpr(6.0)  # at the maximum; FP16 then has room for weights far above it and far below
+# Weights are FP16, and eight of them are added in it. The maximum's has room far above it and far below.
+MAXIMUM_WEIGHT_LOG2 = gl.constexpr(3.0)
+LARGEST_WEIGHT_LOG2 = gl.constexpr(12.5)
 
 
 class Attended(NamedTuple):
@@ -1100,230 +1264,46 @@ def rebased(attended: Attended, reference: Registers) -> Attended:
 
 
 @gluon.jit
-def weigh(
-    scores: Registers, scale: gl.tensor, attended: Attended, needs_maximum: gl.tensor
+def would_overflow(exponents: Registers) -> gl.tensor:
+    """Against a positive bound floats compare like integers, of which one instruction takes three."""
+    words = [as_word(exponents[i // 16][i % 16]) for i in indices(16 * len(exponents))]
+    chains = [words[i] for i in indices(4)]
+    for i in gl.static_range(4, len(words), 4):
+        chains = [gl.maximum(chains[j], words[i + j]) for j in indices(4)]
+    largest = gl.maximum(gl.maximum(chains[0], chains[1]), gl.maximum(chains[2], chains[3]))
+    return ballot(as_float(largest) > LARGEST_WEIGHT_LOG2) != 0
+
+
+@gluon.jit
+def exponents_of(
+    scores: Registers, scale: gl.tensor, attended: Attended, is_first: gl.tensor
 ) -> tuple[Registers, Attended]:
-    """The FP16 weights as an A operand, and the state with their sum added."""
+    """The weights' logarithms, and the state with a reference."""
     ROWS: gl.constexpr = len(scores)
-    weights, totals = [[gl.to_tensor(0) for _ in indices(8)] for _ in scores], attended.total
-    is_pending = True
-    while is_pending:
-        if needs_maximum:
-            best = [_row_maximum(row) * scale - LARGEST_WEIGHT_LOG2 for row in scores]
-            attended = rebased(attended, [gl.maximum(attended.reference[row], best[row]) for row in indices(ROWS)])
-        powers = [
-            [quick_exp2(gl.fma(score, scale, -attended.reference[row])) for score in scores[row]]
-            for row in indices(ROWS)
-        ]
-        weights = [[pack_fp16(row[2 * i], row[2 * i + 1]) for i in indices(8)] for row in powers]
-        totals = [_row_total(row) for row in weights]
-        is_pending = (ballot(totals[0] + totals[ROWS - 1] == float("inf")) != 0) & ~needs_maximum
-        needs_maximum = True
+    if is_first:  # a row that sees no key here sees none later
+        reference = [gl.maximum(_row_maximum(row) * scale - MAXIMUM_WEIGHT_LOG2, NO_SCORE) for row in scores]
+        attended = Attended(reference, attended.total, attended.sums)
+    exponents = [[gl.fma(score, scale, -attended.reference[row]) for score in scores[row]] for row in indices(ROWS)]
+    return exponents, attended
+
+
+@gluon.jit
+def lowered(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
+    """Against a reference that is raised to the rows' maxima."""
+    ROWS: gl.constexpr = len(exponents)
+    rises = [gl.maximum(_row_maximum(row) - MAXIMUM_WEIGHT_LOG2, 0.0) for row in exponents]
+    attended = rebased(attended, [attended.reference[row] + rises[row] for row in indices(ROWS)])
+    return [[exponent - rises[row] for exponent in exponents[row]] for row in indices(ROWS)], attended
+
+
+@gluon.jit
+def weigh(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
+    """The FP16 weights as an A operand, and the state with their sum added."""
+    ROWS: gl.constexpr = len(exponents)
+    weights = [[pack_fp16(quick_exp2(row[2 * i]), quick_exp2(row[2 * i + 1])) for i in indices(8)] for row in exponents]
+    totals = [attended.total[row] + _row_total(weights[row]) for row in indices(ROWS)]
     operand = [weights[i % 2][i // 2] if i % 2 < ROWS else gl.to_tensor(0) for i in indices(16)]
-    return operand, Attended(
-        attended.reference, [attended.total[row] + totals[row] for row in indices(ROWS)], attended.sums
-    )
-
-
-# ==== muse_kernels.hopper.copies ====
-# Asynchronous copies from global to shared memory.
-
-COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
-COPY_ONCE = gl.constexpr(f"""{{
-.reg .b64 policy;
-createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
-}}""")
-
-
-@gluon.jit
-def copy_to_shared(
-    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
-) -> None:
-    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
-    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
-    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
-
-
-@gluon.jit
-def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
-    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
-    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
-
-
-@gluon.jit
-def copy_granule_or_zeros(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
-    """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
-    effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
-
-
-@gluon.jit
-def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
-
-
-@gluon.jit
-def commit_copies() -> None:
-    """Closes a group of this thread's granule and word copies."""
-    effect("cp.async.commit_group;", "", ())
-
-
-@gluon.jit
-def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
-    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
-
-
-@gluon.jit
-def arrive_when_copied(barrier: gl.tensor) -> None:
-    """One arrival for each lane, once its granules have landed."""
-    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
-
-
-# ==== muse_kernels.hopper.wgmma ====
-# A warpgroup's 64 x 64 matrix products, with A in registers and B in shared memory.
-#
-# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
-# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
-# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
-
-@gluon.jit
-def swizzled(row: gl.tensor, granule: gl.tensor) -> gl.tensor:
-    return row * 128 + ((granule ^ row) & 7) * 16
-
-
-@gluon.constexpr_function
-def _products_ptx(shape: str, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
-    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
-    lines = [
-        ".reg .b32 first, low; .reg .b64 b;",
-        f"bfe.u32 first, ${32 + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
-    ]
-    for step in range(steps):
-        lines.append(
-            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
-            f"wgmma.mma_async.sync.aligned.{shape} {operand_list(0, 32)}, {operand_list(32 + 4 * step, 4)},"
-            f" b, {int(accumulates or step > 0)}, 1, 1{transposed};"
-        )
-    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; }"
-
-
-@gluon.jit
-def fp8_times_transpose(a: Registers, b: gl.tensor) -> Registers:
-    """`A @ B.T` for the 64 E4M3 values from address `b` on in each row."""
-    PTX: gl.constexpr = _products_ptx("m64n64k32.f32.e4m3.e4m3", 2, 32, False, "")
-    return gl.inline_asm_elementwise(PTX, "=f," * 32 + "r," * 8 + "r", a + (b,), (gl.float32,) * 32, False, 1)
-
-
-@gluon.jit
-def add_fp16_product(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    PTX: gl.constexpr = _products_ptx("m64n64k16.f32.f16.f16", 4, 2048, True, ", 1")
-    CONSTRAINTS: gl.constexpr = "=f," * 32 + "r," * 16 + "r" + tied_operands(32)
-    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * 32, False, 1)
-
-
-# ==== muse_kernels.attention.paged.tiles ====
-# A team's tiles of keys and values, from the page table to shared memory.
-#
-# Eight threads share a cache row, which has both KV heads, and each thread has two rows of a tile.
-# It widens the values that it fetched itself, so one barrier for each tile is enough. Page-table
-# entries travel with an earlier tile, and are there when they are needed.
-
-HALF_TILE = gl.constexpr(32)  # rows between a thread's two
-STEP_KEYS = gl.constexpr(2 * TILE_KEYS)  # from one of a team's tiles to its next
-
-
-class Team(NamedTuple):
-    """A thread's view of its team's tiles. Positions and addresses are those of the first step."""
-
-    steps: gl.tensor
-    first_position: gl.tensor
-    base: gl.tensor
-    own_position: gl.tensor  # of this thread's first row
-    own_granule: gl.tensor  # in the K tile
-    own_wide_granule: gl.tensor
-    cached_end: gl.tensor
-    table: gl.tensor
-
-
-@gluon.jit
-def join_team(run: Run, warp: gl.tensor, table: gl.tensor) -> Team:
-    team, row, kv_head = warp >> 3, (thread_index() & TEAM_THREADS - 1) >> 3, thread_index() >> 2 & 1
-    base, first = shared_base() + team * TEAM_BYTES, from_lane(run.first_position + team * TILE_KEYS, 0)
-    # For the second KV head each pair of FP16 granules is swapped, which keeps the heads on different banks.
-    wide = base + WIDE_VALUES + kv_head * TILE_BYTES + swizzled(row, (thread_index() & 3) * 2 + kv_head)
-    steps, end = (run.tiles + 1 - team) >> 1, gl.minimum(run.length, run.first_position + run.tiles * TILE_KEYS)
-    granule = pinned(base + swizzled(row, thread_index()))
-    return Team(from_lane(steps, 0), first, base, first + row, granule, pinned(wide), from_lane(end, 0), table)
-
-
-@gluon.jit
-def stage_offset(step: gl.tensor) -> gl.tensor:
-    """Of the keys. The values follow them."""
-    return (step & STAGES - 1) * (2 * TILE_BYTES)
-
-
-@gluon.jit
-def wide_offset(step: gl.tensor) -> gl.tensor:
-    return (step & 1) * (2 * TILE_BYTES)
-
-
-@gluon.jit
-def _page_entry(team: Team, step: gl.tensor) -> gl.tensor:
-    """This thread's two entries are adjacent."""
-    return team.base + PAGE_ENTRIES + (step & 2 * STAGES - 1) * (4 * TILE_KEYS) + (thread_index() & TEAM_THREADS - 8)
-
-
-@gluon.jit
-def _request_tile(pages: Registers, team: Team, step: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    position, target = team.own_position + step * STEP_KEYS, team.own_granule + stage_offset(step)
-    if step < team.steps:
-        for i in gl.static_range(2):
-            row = pages[i].to(gl.uint32) * plan.page + (position + i * HALF_TILE).to(gl.uint32) % plan.page
-            at, is_cached = row.to(gl.int64) * 128, position + i * HALF_TILE < team.cached_end
-            for cache in gl.static_range(2):
-                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
-                copy_granule_or_zeros(target + i * HALF_TILE * 128 + cache * TILE_BYTES, source, is_cached)
-    if plan.most_tiles > 2 * plan.ahead:
-        half = thread_index() & 7
-        later = position + plan.ahead * STEP_KEYS + half * HALF_TILE
-        is_wanted = (half < 2) & (later < team.cached_end)
-        copy_word(
-            _page_entry(team, step + plan.ahead) + 4 * half, team.table + later.to(gl.uint32) // plan.page, is_wanted
-        )
-    commit_copies()
-
-
-@gluon.jit
-def request_first_tiles(team: Team, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    positions = [team.own_position + i // 2 * STEP_KEYS + i % 2 * HALF_TILE for i in indices(2 * plan.ahead)]
-    pages = [load_global(team.table + at.to(gl.uint32) // plan.page, at < team.cached_end, (0,))[0] for at in positions]
-    for step in gl.static_range(plan.ahead):
-        _request_tile((pages[2 * step], pages[2 * step + 1]), team, step, buffers, plan)
-
-
-@gluon.jit
-def request_later_tile(team: Team, step: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    if plan.most_tiles > 2 * plan.ahead:
-        _request_tile(load_shared(_page_entry(team, step), 2), team, step, buffers, plan)
-    else:
-        commit_copies()
-
-
-@gluon.jit
-def finish_own_rows(team: Team, step: gl.tensor, length: gl.tensor, plan: PagedPlan) -> None:
-    """Puts the new tokens into their rows and widens the values."""
-    own = team.own_granule + stage_offset(step)
-    if team.first_position + step * STEP_KEYS + TILE_KEYS > length:
-        for i in gl.static_range(4):
-            draft = team.own_position + step * STEP_KEYS + i % 2 * HALF_TILE - length
-            new = load_shared(
-                shared_base() + NEW_ROWS + (draft & 7) * 256 + i // 2 * 128 + (thread_index() & 7) * 16, 4
-            )
-            store_shared(own + i * HALF_TILE * 128, new, (draft >= 0) & (draft < plan.q_len))
-    raw = [load_shared(own + TILE_BYTES + i * HALF_TILE * 128, 4) for i in indices(2)]
-    for i in gl.static_range(4):
-        granule = (team.own_wide_granule + wide_offset(step) ^ i % 2 * 16) + i // 2 * HALF_TILE * 128
-        store_shared(granule, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
+    return operand, Attended(attended.reference, totals, attended.sums)
 
 
 # ==== muse_kernels.attention.paged.tokens ====
@@ -1405,93 +1385,69 @@ def query_rows(plan: PagedPlan) -> gl.tensor:
     return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16
 
 
-# ==== muse_kernels.hopper.barriers ====
-# Barriers in shared memory, and the rings built from them.
+# ==== muse_kernels.hopper.wgmma ====
+# A warpgroup's matrix products of 64 rows, with A in registers and B in shared memory.
+#
+# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
+# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
+# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
 
-BARRIER_BYTES = gl.constexpr(8)
+@gluon.jit
+def swizzled(row: gl.tensor, granule: gl.tensor) -> gl.tensor:
+    return row * 128 + ((granule ^ row) & 7) * 16
 
-WAIT_FOR_PHASE = gl.constexpr("""{
-.reg .pred done;
-again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
-@!done bra again;
-}""")
+
+@gluon.constexpr_function
+def _products_ptx(types: str, sums: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
+    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
+    lines = [
+        ".reg .b32 first, low; .reg .b64 b;",
+        f"bfe.u32 first, ${sums + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
+    ]
+    for step in range(steps):
+        lines.append(
+            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
+            f"wgmma.mma_async.sync.aligned.m64n{2 * sums}{types} {operand_list(0, sums)},"
+            f" {operand_list(sums + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
+        )
+    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
+
+
+@gluon.constexpr_function
+def _wait_ptx(pending: int) -> str:
+    return f"wgmma.wait_group.sync.aligned {pending};"
 
 
 @gluon.jit
-def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r,b", (barrier, arrivals, guard))
+def _accumulate(PTX: gl.constexpr, sums: Registers, a: Registers, b: gl.tensor) -> Registers:
+    CONSTRAINTS: gl.constexpr = "=f," * len(sums) + "r," * len(a) + "r" + tied_operands(len(sums))
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * len(sums), False, 1)
 
 
 @gluon.jit
-def publish_to_async_units() -> None:
-    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
-    effect("fence.proxy.async.shared::cta;", "", ())
+def fp8_times_transpose(a: Registers, b: gl.tensor) -> Registers:
+    """`A @ B.T` for the 64 E4M3 values from address `b` on in each of 64 rows."""
+    PTX: gl.constexpr = _products_ptx("k32.f32.e4m3.e4m3", 32, 2, 32, False, "") + _wait_ptx(0)
+    return gl.inline_asm_elementwise(PTX, "=f," * 32 + "r," * 8 + "r", a + (b,), (gl.float32,) * 32, False, 1)
 
 
 @gluon.jit
-def wait_barrier(barrier: gl.tensor, phase: gl.tensor) -> None:
-    effect(WAIT_FOR_PHASE, ",r,r", (barrier, phase))
+def add_fp16_product(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
+    """Adds `A @ B`, where B is 64 x 64."""
+    return _accumulate(_products_ptx("k16.f32.f16.f16", 32, 4, 2048, True, ", 1") + _wait_ptx(0), sums, a, b)
 
 
 @gluon.jit
-def arrive_as_warp(barrier: gl.tensor) -> None:
-    sync_warp()
-    effect("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
+def start_bf16_products(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
+    """Starts to add `A @ B.T` for up to 64 of K. Neither `a` nor the sums may be touched until they are awaited."""
+    return _accumulate(_products_ptx("k16.f32.bf16.bf16", len(sums), len(a) // 4, 32, True, ", 0"), sums, a, b)
 
 
 @gluon.jit
-def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
-    """The phase then also waits for `size` bytes of copies."""
-    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
-
-
-class Ring(NamedTuple):
-    """One warp's place in a ring of slots. Each slot has two barriers: filled, then emptied."""
-
-    barriers: gl.tensor
-    slots: gl.tensor
-    slot: gl.tensor
-    phase: gl.tensor
-
-
-@gluon.jit
-def ring_start(barriers: gl.tensor, SLOTS: gl.constexpr) -> Ring:
-    return Ring(barriers, gl.to_tensor(SLOTS), gl.to_tensor(0), gl.to_tensor(0))
-
-
-@gluon.jit
-def init_ring(ring: Ring, index: gl.tensor, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr) -> None:
-    """Threads with `index` from 0 to twice the slots each set up one barrier."""
-    arrivals = gl.where(index & 1 == 0, FILLERS, EMPTIERS)
-    init_barrier(ring.barriers + index * BARRIER_BYTES, arrivals, (index >= 0) & (index < 2 * ring.slots))
-
-
-@gluon.jit
-def filled_barrier(ring: Ring) -> gl.tensor:
-    return ring.barriers + ring.slot * 2 * BARRIER_BYTES
-
-
-@gluon.jit
-def wait_filled(ring: Ring) -> None:
-    wait_barrier(filled_barrier(ring), ring.phase)
-
-
-@gluon.jit
-def wait_emptied(ring: Ring) -> None:
-    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1)
-
-
-@gluon.jit
-def advanced(ring: Ring) -> Ring:
-    wraps = ring.slot + 1 == ring.slots
-    return Ring(ring.barriers, ring.slots, gl.where(wraps, 0, ring.slot + 1), ring.phase ^ wraps.to(gl.int32))
-
-
-@gluon.jit
-def released(ring: Ring) -> Ring:
-    """This warp is done with the slot."""
-    arrive_as_warp(filled_barrier(ring) + BARRIER_BYTES)
-    return advanced(ring)
+def await_products(sums: Registers, PENDING: gl.constexpr) -> Registers:
+    """Waits for all that was started but the last `PENDING` calls."""
+    CONSTRAINTS: gl.constexpr = "=f" + ",=f" * (len(sums) - 1) + tied_operands(len(sums))
+    return gl.inline_asm_elementwise(_wait_ptx(PENDING), CONSTRAINTS, sums, (gl.float32,) * len(sums), False, 1)
 
 
 # ==== muse_kernels.attention.paged.runs ====
@@ -1504,46 +1460,44 @@ def _has_rows(warp: gl.tensor, plan: PagedPlan) -> gl.tensor:
 
 
 @gluon.jit
-def _wait_for_turn(tile: gl.tensor, plan: PagedPlan) -> None:
-    """In a long run the teams take turns at the exponentials, so that one's run beside the other's products."""
-    if plan.takes_turns:
-        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (tile & 1), CTA_THREADS, tile > 0))
+def _wait_for_turn(tile: gl.tensor, warp: gl.tensor, plan: PagedPlan) -> None:
+    """The teams take turns at the exponentials. Left alone they fall into step, and then leave that unit idle."""
+    if plan.q_len > 1:
+        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (warp >> 3), ATTENDERS, tile > 0))
 
 
 @gluon.jit
-def _pass_turn(tile: gl.tensor, run: Run, last_weights: gl.tensor, plan: PagedPlan) -> None:
-    """The unused operand keeps this after the exponentials."""
-    if plan.takes_turns:
-        operands = (TURN_BARRIERS + (~tile & 1), CTA_THREADS, tile + 1 < run.tiles, last_weights)
-        effect("@$3 bar.arrive $1, $2;", ",r,n,b,r", operands)
+def _pass_turn(tile: gl.tensor, warp: gl.tensor, run: Run, first_total: gl.tensor, plan: PagedPlan) -> None:
+    """No total has these bits. The test holds the assembler back until the first row's exponentials are done."""
+    if plan.q_len > 1:
+        is_awaited = (tile + 1 < run.tiles) & (as_word(first_total) != -0x7FFFFFFF)
+        effect("@$3 bar.arrive $1, $2;", ",r,n,b", (TURN_BARRIERS + 1 - (warp >> 3), ATTENDERS, is_awaited))
 
 
 @gluon.jit
-def _attend_to_tiles(
-    run: Run, team: Team, warp: gl.tensor, scale: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
-) -> Attended:
+def _attend_to_tiles(run: Run, warp: gl.tensor, scale: gl.tensor, plan: PagedPlan) -> Attended:
     ROWS: gl.constexpr = 1 if plan.q_len == 1 else 2
     kv_head, queries = warp >> 2 & 1, pinned(query_rows(plan))
-    keys, values = team.base + kv_head * HEAD_DIM, team.base + WIDE_VALUES + kv_head * TILE_BYTES
     attended = Attended([gl.to_tensor(NO_SCORE) for _ in indices(ROWS)], zero_registers(ROWS), zero_registers(32))
-    for step in range(team.steps):
+    for tile in range(((warp >> 3) - run.first_number) & 1, run.tiles, 2):
         keep_rolled()
-        wait_copies(plan.ahead - 1)
-        finish_own_rows(team, step, run.length, plan)
-        publish_to_async_units()
-        effect("bar.sync $1, $2;", ",r,n", (TEAM_BARRIERS + (warp >> 3), TEAM_THREADS))
-        request_later_tile(team, step + plan.ahead, buffers, plan)
-
         # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
-        products = fp8_times_transpose(load_matrices(queries) + load_matrices(queries + 32), keys + stage_offset(step))
+        number, a = run.first_number + tile, load_matrices(queries) + load_matrices(queries + 32)
+        wait_filled(slot_ring(number), True)
+        products = fp8_times_transpose(a, cached_keys(number) + kv_head * HEAD_DIM)
         weights = [gl.to_tensor(0) for _ in indices(16)]
-        _wait_for_turn(2 * step + (warp >> 3), plan)
         if _has_rows(warp, plan):
-            scores = row_scores(products, team.first_position + step * STEP_KEYS, run, plan)
-            weights, attended = weigh(scores, scale, attended, step == 0)
-        _pass_turn(2 * step + (warp >> 3), run, weights[15], plan)
-        sums = add_fp16_product(attended.sums, weights, values + wide_offset(step))
+            scores = row_scores(products, run.first_position + tile * TILE_KEYS, run, plan)
+            exponents, attended = exponents_of(scores, scale, attended, tile < 2)
+            overflows = would_overflow(exponents)
+            _wait_for_turn(tile, warp, plan)  # before the branch, above which the assembler cannot move exponentials
+            if overflows:
+                exponents, attended = lowered(exponents, attended)
+            weights, attended = weigh(exponents, attended)
+            _pass_turn(tile, warp, run, attended.total[0], plan)
+        sums = add_fp16_product(attended.sums, weights, wide_values(number) + kv_head * TILE_BYTES)
         attended = Attended(attended.reference, attended.total, sums)
+        released(slot_ring(number))
     return attended
 
 
@@ -1565,16 +1519,16 @@ def _post_part(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuff
 
 @gluon.jit
 def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """The second team hands its state to the first through the rings, which are idle now."""
+    """The second team hands its state to the first through the FP16 values' ring, which is idle now."""
     ROWS: gl.constexpr = len(attended.total)
     PITCH: gl.constexpr = 16 * TEAM_THREADS
     own = shared_base() + 16 * (thread_index() & (128 + 31 if plan.q_len == 1 else TEAM_THREADS - 1))
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     if (warp >= 8) & _has_rows(warp, plan):
         for i in gl.static_range(8):
             store_shared(own + i * PITCH, [as_word(attended.sums[4 * i + j]) for j in indices(2 * ROWS)], True)
         store_shared(own + 8 * PITCH, [as_word(value) for value in attended.reference + attended.total], True)
-    sync_threads(CTA_BARRIER, CTA_THREADS)
+    sync_threads(ATTENDER_BARRIER, ATTENDERS)
     if (warp < 8) & _has_rows(warp, plan):
         theirs = [[as_float(word) for word in load_shared(own + i * PITCH, 2 * ROWS)] for i in indices(9)]
         reference = [gl.maximum(attended.reference[row], theirs[8][row]) for row in indices(ROWS)]
@@ -1591,62 +1545,275 @@ def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers:
 
 
 @gluon.jit
-def attend_and_post(run: Run, raw: RawToken, most_pages: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
+def attend_and_post(run: Run, raw: RawToken, buffers: PagedBuffers, plan: PagedPlan) -> None:
     HEADS: gl.constexpr = plan.q_len * Q_HEADS
-    warp, table = warp_index(), buffers.cache.page_table + run.request.to(gl.int64) * most_pages
-    key_scale = load_global(buffers.cache.key_scale, True, (0,))[0]
-    team = join_team(run, warp, table)
-    request_first_tiles(team, buffers, plan)
+    warp, key_scale = warp_index(), load_global(buffers.cache.key_scale, True, (0,))[0]
     # A mailbox that is read before it is written would otherwise come from memory, late.
     prefetch_line(buffers.log_sums + (run.slot * HEADS + 8 * thread_index()), 8 * thread_index() < HEADS)
     prefetch_line(buffers.parts + (run.slot * HEADS * PART_WORDS + 8 * thread_index()), thread_index() < 4 * HEADS)
     prepare_new_token(raw, run, buffers, plan)
-    sync_threads(CTA_BARRIER, CTA_THREADS)
-    attended = _attend_to_tiles(run, team, warp, buffers.score_scale * as_float(key_scale), buffers, plan)
-    if plan.most_tiles > 1:
-        _join_teams_and_post(attended, run, warp, buffers, plan)
-    elif (warp < 8) & _has_rows(warp, plan):
-        _post_part(attended, run, warp, buffers, plan)
+    sync_threads(PREPARED_BARRIER, ATTENDERS + LOADERS)
+    attended = _attend_to_tiles(run, warp, buffers.score_scale * as_float(key_scale), plan)
+    _join_teams_and_post(attended, run, warp, buffers, plan)
+
+
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+COPY_ONCE = gl.constexpr(f"""{{
+.reg .b64 policy;
+createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
+}}""")
+COPY_BOX = gl.constexpr(
+    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2, {$3, $4}], [$5];"
+)
+
+
+@gluon.jit
+def copy_to_shared(
+    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
+) -> None:
+    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
+    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
+    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+
+
+@gluon.jit
+def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
+    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def copy_granule_or_zeros(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
+    """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
+    effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
+
+
+@gluon.jit
+def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def commit_copies() -> None:
+    """Closes a group of this thread's granule and word copies."""
+    effect("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
+    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
+
+
+@gluon.jit
+def arrive_when_copied(barrier: gl.tensor) -> None:
+    """One arrival for each lane, once its granules have landed."""
+    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+
+
+@gluon.jit
+def tensor_map(KERNEL: gl.constexpr) -> gl.tensor:
+    """The address of the tensor descriptor that is this kernel's first argument. Also starts to fetch it."""
+    PTX: gl.constexpr = "mov.b64 $0, " + KERNEL + "_param_0; cvta.param.u64 $0, $0; prefetch.tensormap [$0];"
+    return gl.inline_asm_elementwise(PTX, "=l", [], gl.int64, False, 1)
+
+
+@gluon.jit
+def copy_box(target: gl.tensor, described: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor) -> None:
+    """One box of a matrix, by TMA. What lies outside the matrix arrives as zeros."""
+    effect(COPY_BOX, ",r,l,r,r,r", (target, described, column, row, barrier))
+
+
+# ==== muse_kernels.attention.paged.tiles ====
+# The loaders: four warps that bring a run's tiles from the page table to the teams.
+#
+# Eight threads share a cache row, which has both KV heads, and each thread has four rows of a tile.
+# It widens the values that it fetched itself, so loaders never wait for one another. Page-table
+# entries travel with an earlier tile, and are there when they are needed.
+
+OWN_ROWS, ROW_STEP = gl.constexpr(4), gl.constexpr(16)
+AHEAD = SLOTS  # tiles that are requested and not yet widened
+
+
+class Loader(NamedTuple):
+    """A thread's view of the run's first tile."""
+
+    position: gl.tensor  # of its first row
+    granule: gl.tensor  # that row's offset in a tile
+    wide_granule: gl.tensor
+    cached_end: gl.tensor
+    table: gl.tensor
+
+
+@gluon.jit
+def _loader_for(run: Run, buffers: PagedBuffers) -> Loader:
+    row, kv_head = (thread_index() & LOADERS - 1) >> 3, thread_index() >> 2 & 1
+    # For the second KV head each pair of FP16 granules is swapped, which keeps the heads on different banks.
+    wide = kv_head * TILE_BYTES + swizzled(row, (thread_index() & 3) * 2 + kv_head)
+    end = gl.minimum(run.length, run.first_position + run.tiles * TILE_KEYS)
+    table = buffers.cache.page_table + run.request.to(gl.int64) * buffers.most_pages
+    return Loader(run.first_position + row, pinned(swizzled(row, thread_index())), pinned(wide), end, table)
+
+
+@gluon.jit
+def _page_entries(tile: gl.tensor) -> gl.tensor:
+    """This thread's four are adjacent."""
+    return shared_base() + PAGE_ENTRIES + (tile & 2 * SLOTS - 1) * (4 * TILE_KEYS) + (thread_index() & LOADERS - 8) * 2
+
+
+@gluon.jit
+def _request_tile(
+    pages: Registers, loader: Loader, tile: gl.tensor, run: Run, buffers: PagedBuffers, plan: PagedPlan
+) -> None:
+    position = loader.position + tile * TILE_KEYS
+    targets = cached_keys(run.first_number + tile), cached_values(run.first_number + tile)
+    if tile < run.tiles:
+        for i in gl.static_range(OWN_ROWS):
+            row = pages[i].to(gl.uint32) * plan.page + (position + i * ROW_STEP).to(gl.uint32) % plan.page
+            at, is_cached = row.to(gl.int64) * 128, position + i * ROW_STEP < loader.cached_end
+            for cache in gl.static_range(2):
+                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
+                copy_granule_or_zeros(targets[cache] + loader.granule + i * ROW_STEP * 128, source, is_cached)
+    later_row = thread_index() & 7
+    later = position + AHEAD * TILE_KEYS + later_row * ROW_STEP
+    is_wanted = (later_row < OWN_ROWS) & (later < loader.cached_end)
+    copy_word(_page_entries(tile + AHEAD) + 4 * later_row, loader.table + later.to(gl.uint32) // plan.page, is_wanted)
+    commit_copies()
+
+
+@gluon.jit
+def _fetch_first_entries(loader: Loader, plan: PagedPlan) -> None:
+    for first in gl.static_range(0, AHEAD, 2):
+        tile, row = first + (thread_index() >> 2 & 1), thread_index() & 3
+        position = loader.position + tile * TILE_KEYS + row * ROW_STEP
+        is_wanted = position < loader.cached_end
+        copy_word(_page_entries(tile) + 4 * row, loader.table + position.to(gl.uint32) // plan.page, is_wanted)
+    commit_copies()
+    wait_copies(0)
+
+
+@gluon.jit
+def _hand_over(loader: Loader, tile: gl.tensor, run: Run, plan: PagedPlan) -> None:
+    """Puts the new tokens into their rows and widens the values."""
+    number = run.first_number + tile
+    keys, values = cached_keys(number) + loader.granule, cached_values(number) + loader.granule
+    wait_emptied(slot_ring(number), True)  # which also frees the keys' stage that is requested next
+    wait_copies(AHEAD - 1)
+    if run.first_position + (tile + 1) * TILE_KEYS > run.length:
+        draft = loader.position + tile * TILE_KEYS - run.length  # of which only one row can be new
+        row, draft = (ROW_STEP - 1 - draft) >> 4, draft & ROW_STEP - 1
+        is_new = (row >= 0) & (row < OWN_ROWS) & (draft < plan.q_len)
+        for i in gl.static_range(2):
+            new = load_shared(shared_base() + NEW_ROWS + (draft & 7) * 256 + i * 128 + (thread_index() & 7) * 16, 4)
+            store_shared((values if i else keys) + row * ROW_STEP * 128, new, is_new)
+    raw = [load_shared(values + i * ROW_STEP * 128, 4) for i in indices(OWN_ROWS)]
+    for i in gl.static_range(2 * OWN_ROWS):
+        granule = (wide_values(number) + loader.wide_granule ^ i % 2 * 16) + i // 2 * ROW_STEP * 128
+        store_shared(granule, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
+    publish_to_async_units()
+    arrive_as_warp(filled_barrier(slot_ring(number)))
+
+
+@gluon.jit
+def load_run(run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    loader = _loader_for(run, buffers)
+    _fetch_first_entries(loader, plan)
+    # The first turns only request. One loop for both keeps the code small, and it is fetched cold.
+    for tile in range(-AHEAD, run.tiles):
+        keep_rolled()
+        if tile >= 0:
+            _hand_over(loader, tile, run, plan)
+        sync_warp()
+        _request_tile(load_shared(_page_entries(tile + AHEAD), 4), loader, tile + AHEAD, run, buffers, plan)
+        if tile == -1:
+            sync_threads(PREPARED_BARRIER, ATTENDERS + LOADERS)
+
+
+# ==== muse_kernels.attention.table ====
+# Which page-table entries are needed follows from the lengths. A small table is fetched whole, at the same time.
+
+SMALL_TABLE_BYTES = 512 << 10
+
+
+def is_small_table(page_table: torch.Tensor) -> bool:
+    return page_table.nbytes <= SMALL_TABLE_BYTES
+
+
+@gluon.jit
+def prefetch_table(table: gl.tensor, entries: gl.tensor) -> None:
+    """At most a line for each thread of the grid."""
+    cta = (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
+    entry = 32 * (thread_index() * (gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)) + cta)
+    prefetch_line(table + entry, entry < entries)
 
 
 # ==== muse_kernels.attention.paged.kernel ====
 # Attention for two KV heads and one or eight new tokens, in one launch of at most a CTA for each SM.
 #
-# A CTA streams a run of one request's keys, whole cache rows at a time. Scores come from FP8
-# warpgroup products straight on the cached bytes, and values are widened to FP16. The new tokens
-# are keys like any other, put into their tile from registers. Every CTA posts its part to a
-# mailbox and then merges a share of the heads.
+# A CTA streams a run of one request's keys, whole cache rows at a time. Four warps load the tiles and
+# widen the values to FP16. Sixteen attend to them, with FP8 warpgroup products straight on the cached
+# keys. The new tokens are keys like any other, put into their tile from shared memory. Every CTA posts
+# its part to a mailbox and then merges a share of the heads.
 
 MOST_BALANCED_REQUESTS = 32  # one to a lane
-ANY_NUMBER = 2**30
-SHORT_RUN_TILES = 5
 
 
-@gluon.jit(do_not_specialize=["requests", "most_pages"])
-def _paged_kernel(buffers: PagedBuffers, requests: gl.tensor, most_pages: gl.tensor, plan: PagedPlan) -> None:
-    shared = reserve_shared(PAGED_SHARED_BYTES)
-    wait_for_inputs()
-    if plan.splits:
-        shares = 0
-        if gl.program_id(0) < requests * plan.splits:
-            run = even_run(buffers, plan)
-            attend_and_post(run, load_new_token(run.request, buffers, plan), most_pages, buffers, plan)
+@gluon.jit
+def _take_run(run: Run, buffers: PagedBuffers, plan: PagedPlan, LOADS: gl.constexpr) -> None:
+    if LOADS:
+        load_run(run, buffers, plan)
     else:
-        shares = share_by_length(requests, buffers, plan)
-        pending = ballot(has_share(shares))
+        attend_and_post(run, load_new_token(run.request, buffers, plan), buffers, plan)
+
+
+@gluon.jit
+def _take_runs(buffers: PagedBuffers, plan: PagedPlan, LOADS: gl.constexpr) -> Shares:
+    """The loaders and the teams each work out the same runs."""
+    if plan.splits:
+        shares = Shares(0, 0, 0, 0)
+        if gl.program_id(0) < buffers.requests * plan.splits:
+            _take_run(even_run(buffers, plan), buffers, plan, LOADS)
+    else:
+        shares = share_by_length(buffers, plan)
+        pending, number = ballot(has_share(shares)), 0
         while pending != 0:
             keep_rolled()
-            run = shared_run(highest_bit(pending), shares, plan)
-            attend_and_post(run, load_new_token(run.request, buffers, plan), most_pages, buffers, plan)
-            pending ^= 1 << run.request
-            sync_threads(CTA_BARRIER, CTA_THREADS)
-    finish_heads(requests, shares, buffers, plan)
+            run = shared_run(highest_bit(pending), number, shares, plan)
+            _take_run(run, buffers, plan, LOADS)
+            pending, number = pending ^ 1 << run.request, number + run.tiles
+    return shares
+
+
+@gluon.jit
+def _attend(buffers: PagedBuffers, plan: PagedPlan) -> None:
+    wait_for_inputs()
+    finish_heads(_take_runs(buffers, plan, False), buffers, plan)
+
+
+@gluon.jit
+def _load(buffers: PagedBuffers, plan: PagedPlan) -> None:
+    if not plan.is_cache_ready:
+        wait_for_inputs()
+    _take_runs(buffers, plan, True)
+
+
+@gluon.jit
+def _paged_kernel(buffers: PagedBuffers, plan: PagedPlan) -> None:
+    shared = reserve_shared(PAGED_SHARED_BYTES)
+    prefetch_line(buffers.cache.lengths, thread_index() == 0)  # while the loaders start
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
+    init_ring(shared_base() + SLOT_BARRIERS, SLOTS, LOADERS // 32, TEAM_THREADS // 32, thread_index() == 32)
+    gl.warp_specialize([(_attend, (buffers, plan)), (_load, (buffers, plan))], [LOADERS // 32], [64])
     keep_shared(shared)
 
 
 def _most_tiles(q_len: int, cache: PagedCache, rule: AttentionRule) -> int:
     most_keys = rule.window + q_len - 1 if rule.window else cache.page_table.shape[1] * cache.k.shape[1]
-    return -(-most_keys // TILE_KEYS.value)
+    return triton.cdiv(most_keys, TILE_KEYS.value)
 
 
 def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> PagedTiling | None:
@@ -1658,27 +1825,38 @@ def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> P
         return PagedTiling(0, spread=1, loads=5) if requests >= 16 else PagedTiling(0, spread=4, loads=4)
     # A CTA takes a single tile where that leaves half the GPU free to merge, and otherwise one for each team.
     tiles = _most_tiles(q_len, cache, rule)
-    splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, -(-tiles // 2))
+    splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
     spread = 1 if splits <= 8 else 4 if splits <= 36 else 64
-    return PagedTiling(splits, spread, loads=-(-splits // spread), ahead=1 if rule.window else 2)
+    return PagedTiling(splits, spread, loads=triton.cdiv(splits, spread))
 
 
-def paged_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: PagedTiling) -> torch.Tensor:
+def paged_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: PagedTiling, is_cache_ready: bool = False
+) -> torch.Tensor:
     (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
     heads = (sms + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
     mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
     out = qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value)
     frequencies, log_sums = rope_frequencies(rule.rope_theta, qkv.device), mailbox[heads * PART_WORDS.value :]
-    buffers = PagedBuffers(qkv, cache, frequencies, mailbox, log_sums, out, rule.score_scale * LOG2_E)
-    most_tiles = -(-_most_tiles(q_len, cache, rule) // tiling.splits) if tiling.splits and rule.window else ANY_NUMBER
-    tiling = tiling._replace(ahead=min(tiling.ahead, -(-most_tiles // 2)))
-    takes_turns = q_len > 1 and most_tiles > SHORT_RUN_TILES
-    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, rule.rope_theta != 0, most_tiles, takes_turns, *tiling)
-    ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
-    _paged_kernel[(ctas,)](
-        buffers, requests, cache.page_table.shape[1], compile_time(plan), num_warps=16, launch_pdl=True
+    buffers = PagedBuffers(
+        qkv, cache, frequencies, mailbox, log_sums, out, rule.scale_in_bits, requests, cache.page_table.shape[1]
     )
+    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
+    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, *options, *tiling)
+    ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
+    _paged_kernel[(ctas,)](buffers, compile_time(plan), num_warps=16, launch_pdl=True)
     return out
+
+
+# ==== muse_kernels.hopper.tables ====
+# Tables of measured tilings.
+
+Tiling = TypeVar("Tiling")
+
+
+def tiling_for(size: int, tilings: dict[int, Tiling], otherwise: Tiling) -> Tiling:
+    """`tilings` maps the largest size that each serves to it, in rising order."""
+    return next((tiling for most, tiling in tilings.items() if size <= most), otherwise)
 
 
 # ==== muse_kernels.attention.tilings ====
@@ -1705,19 +1883,536 @@ ATTENTION_TILINGS = {
 
 def attention_tiling(requests: int, q_len: int, kv_heads: int, most_keys: int) -> AttentionTiling:
     tilings = ATTENTION_TILINGS[most_keys <= SHORT_CONTEXT, q_len == 1]
-    tiling = next((tiling for most, tiling in tilings.items() if requests <= most), tilings[max(tilings)])
+    tiling = tiling_for(requests, tilings, tilings[max(tilings)])
     splits = max(1, min(2 * tiling.splits // (requests * kv_heads), triton.cdiv(most_keys, tiling.keys), MERGED_PARTS))
     merged_heads = 1 if requests <= 2 else min(8, MERGED_PARTS // padded(splits))
     return tiling._replace(splits=splits, kv_heads=1 if kv_heads % 2 else tiling.kv_heads, merged_heads=merged_heads)
 
 
+# ==== muse_kernels.attention.window.plan ====
+# What the window kernel knows at compile time, its buffers, and each cluster's task.
+
+PIECE_KEYS = gl.constexpr(32)  # a key to a lane in the page table
+MOST_DRAFTS = gl.constexpr(8)
+
+
+class WindowTiling(NamedTuple):
+    ctas: int  # of a cluster
+    warps: int
+    pieces: int  # of each warp; all the cluster's together must cover the window
+
+
+class WindowPlan(NamedTuple):
+    q_len: gl.constexpr
+    kv_heads: gl.constexpr
+    page: gl.constexpr
+    window: gl.constexpr
+    has_rope: gl.constexpr
+    prefetches_table: gl.constexpr
+    is_cache_ready: gl.constexpr
+    ctas: gl.constexpr
+    warps: gl.constexpr
+    pieces: gl.constexpr
+
+
+class WindowBuffers(NamedTuple):
+    qkv: torch.Tensor
+    cache: PagedCache
+    frequencies: torch.Tensor
+    out: torch.Tensor
+    score_scale: float
+
+
+class Task(NamedTuple):
+    """One token and one KV head, with its eight query heads."""
+
+    token: gl.tensor
+    kv_head: gl.tensor
+    request: gl.tensor
+    draft: gl.tensor
+    rank: gl.tensor  # in the cluster
+
+
+@gluon.jit
+def own_task(plan: WindowPlan) -> Task:
+    token = gl.program_id(2)
+    return Task(token, gl.program_id(1), token // plan.q_len, token % plan.q_len, gl.program_id(0))
+
+
+@gluon.jit
+def head_of(token: gl.tensor, head: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> gl.tensor:
+    """`head` counts over a token's queries, keys, values and gates."""
+    return buffers.qkv + (token * 18 * plan.kv_heads + head) * 64
+
+
+# ==== muse_kernels.hopper.clusters ====
+# Clusters: a few CTAs that run at the same time and can write to one another's shared memory.
+
+@gluon.constexpr_function
+def _send_ptx(words: int) -> str:
+    return f"""{{
+.reg .b32 target, barrier;
+mapa.shared::cluster.u32 target, $1, $3;
+mapa.shared::cluster.u32 barrier, $2, $3;
+@$4 st.async.shared::cluster.mbarrier::complete_tx::bytes.v{words}.b32 [target], {operand_list(5, words)}, [barrier];
+}}"""
+
+
+def launch_clusters(kernel: Any, grid: tuple[int, ...], ctas: int, *arguments: Any, **options: Any) -> None:
+    """`grid[0]` counts clusters, and `program_id(0)` their CTAs. The constant arguments must determine `ctas`.
+
+    Gluon's own `num_ctas` has to be a power of two. A kernel that has no block tensors is the same
+    code for any number, so it is compiled for one CTA and only its launcher is told otherwise.
+    """
+    if compiled := kernel.warmup(*arguments, grid=grid, **options):  # None where a hook skips compiling
+        compiled.packed_metadata = compiled.metadata.num_warps, ctas, compiled.metadata.shared
+        kernel[grid](*arguments, **options)
+
+
+@gluon.jit
+def arrive_in_cluster() -> None:
+    """Every thread calls this once, when its CTA may be sent to as far as it is concerned. It does not wait."""
+    effect("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
+
+
+@gluon.jit
+def await_cluster() -> None:
+    effect("barrier.cluster.wait;", "", ())
+
+
+@gluon.jit
+def send_words(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
+    """Two or four words into the shared memory of that CTA, whose `barrier` counts their bytes."""
+    operands = (address, barrier, rank, guard) + words
+    effect(_send_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
+
+
+# ==== muse_kernels.hopper.mma ====
+# A warp's 16 x 8 x 16 matrix product.
+#
+# Lane 4g + t holds, two elements to a register:
+#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
+#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
+# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
+
+@gluon.constexpr_function
+def _product_ptx(element: str) -> str:
+    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
+
+
+@gluon.jit
+def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + sums
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+
+
+# ==== muse_kernels.hopper.reductions ====
+# Reductions over a warp in one instruction, and over sixteen warps.
+
+REDUCTION_BARRIER = gl.constexpr(15)
+REDUCED_WARPS = gl.constexpr(16)
+
+
+@gluon.jit
+def reduce_over_warp(word: gl.tensor, OPERATION: gl.constexpr) -> gl.tensor:
+    return effect("redux.sync." + OPERATION + ".s32 $0, $1, -1;", ",r", (word,))
+
+
+@gluon.jit
+def in_integer_order(word: gl.tensor) -> gl.tensor:
+    """A float's bits <-> an integer that compares as the float does."""
+    return word ^ (word >> 31 & 0x7FFFFFFF)
+
+
+@gluon.jit
+def warp_maximum(value: gl.tensor) -> gl.tensor:
+    return as_float(in_integer_order(reduce_over_warp(in_integer_order(as_word(value)), "max")))
+
+
+@gluon.jit
+def sum_over_cta(values: Registers, scratch: gl.tensor) -> Registers:
+    """Over the first sixteen warps, in a fixed order. Each value needs 64 bytes of shared memory at `scratch`."""
+    values = [sum_over_lanes(value, 5) for value in values]
+    sync_threads(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
+    for i in gl.static_range(len(values)):
+        store_shared(
+            scratch + (i * REDUCED_WARPS + (thread_index() >> 5)) * 4, (as_word(values[i]),), lane_index() == 0
+        )
+    sync_threads(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
+    words = [load_shared(scratch + (i * REDUCED_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))]
+    return [sum_over_lanes(as_float(word), 4) for word in words]
+
+
+# ==== muse_kernels.attention.window.parts ====
+# From the warps' partial results to the output, through the cluster's shared memory.
+#
+# Query head h belongs to warp h // ctas of CTA h % ctas. Its inbox has a row of 64 FP16 sums from
+# every warp of the cluster, and then each one's largest score and total weight.
+
+ROW_BYTES, PART_BYTES = gl.constexpr(128), gl.constexpr(128 + 8)
+INBOXES = gl.constexpr(128)  # after the barrier
+
+
+@gluon.constexpr_function
+def window_shared_bytes(warps: int, ctas: int) -> int:
+    return INBOXES.value + max(GROUP.value, ctas) * warps * PART_BYTES.value
+
+
+@gluon.jit
+def _inbox_of(head: gl.tensor, plan: WindowPlan) -> gl.tensor:
+    return shared_base() + INBOXES + head // plan.ctas * (plan.ctas * plan.warps * PART_BYTES)
+
+
+@gluon.jit
+def open_inboxes(plan: WindowPlan) -> None:
+    init_barrier(shared_base(), 1, thread_index() == 0)
+    arrive_expecting(shared_base(), window_shared_bytes(plan.warps, plan.ctas) - INBOXES, thread_index() == 0)
+
+
+@gluon.jit
+def send_part(
+    sums: Registers, best: gl.tensor, total: gl.tensor, warp: gl.tensor, task: Task, plan: WindowPlan
+) -> None:
+    """Lane 4g + t has head g's `best` and `total`, and the sums of channels 8g to 8g + 7 for heads 2t and 2t + 1."""
+    part, g, t = task.rank * plan.warps + warp, lane_index() >> 2, lane_index() & 3
+    await_cluster()
+    weights = _inbox_of(g, plan) + plan.ctas * plan.warps * ROW_BYTES + 8 * part
+    send_words(g % plan.ctas, weights, (as_word(best), as_word(total)), shared_base(), t == 0)
+    for i in gl.static_range(2):
+        head, words = 2 * t + i, [pack_fp16(channels[i], channels[2 + i]) for channels in sums]
+        send_words(head % plan.ctas, _inbox_of(head, plan) + swizzled(part, g), words, shared_base(), True)
+
+
+@gluon.jit
+def load_gates(head: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> gl.tensor:
+    gates = head_of(task.token, (GROUP + 2) * plan.kv_heads + task.kv_head * GROUP + head, buffers, plan)
+    return load_global(gates + 2 * lane_index(), head < GROUP, (0,))[0]
+
+
+@gluon.jit
+def _weighted_rows(inbox: gl.tensor, weights: Registers) -> Registers:
+    """Lane l gives the weights of parts 2l and 2l + 1 of every 64, and gets channels 2l and 2l + 1."""
+    sums = [zero_registers(4) for _ in indices(8)]
+    for first in gl.static_range(0, 32 * len(weights), 32):
+        pairs = [from_lane(weights[first // 32], first // 2 % 32 + 4 * i + (lane_index() & 3)) for i in indices(4)]
+        rows = [load_matrices(inbox + swizzled(first + lane_index(), granule), True) for granule in indices(8)]
+        for i in gl.static_range(0, 4, 2):
+            a = (pairs[i], 0, pairs[i + 1], 0)
+            sums = [add_product(sums[c], a, rows[c][i], rows[c][i + 1], "f16") for c in indices(8)]
+    # Every row g of the product is the same, so lane 4g + t keeps granule g.
+    for bit in gl.static_range(3):
+        is_upper = lane_index() >> 2 + bit & 1 == 1
+        sums = [
+            [gl.where(is_upper, sums[2 * c + 1][i], sums[2 * c][i]) for i in indices(2)]
+            for c in indices(len(sums) // 2)
+        ]
+    return sums[0]
+
+
+@gluon.jit
+def finish_head(
+    head: gl.tensor, gates: gl.tensor, value_scale: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan
+) -> None:
+    """Merges the head's parts in a fixed order, then normalises and gates."""
+    PARTS: gl.constexpr = plan.ctas * plan.warps
+    inbox, gates = _inbox_of(head, plan), [quick_sigmoid(gate) for gate in unpack_bf16((gates,))]
+    wait_barrier(shared_base(), 0)
+    places = [inbox + PARTS * ROW_BYTES + (64 * i + 2 * lane_index()) % PARTS * 8 for i in indices((PARTS + 63) // 64)]
+    pairs = [[as_float(word) for word in load_shared(place, 4)] for place in places]
+    best = gl.maximum(
+        gl.maximum(pairs[0][0], pairs[0][2]), gl.maximum(pairs[len(pairs) - 1][0], pairs[len(pairs) - 1][2])
+    )
+    best = warp_maximum(best)
+    weights = [(quick_exp2(pair[0] - best), quick_exp2(pair[2] - best)) for pair in pairs]
+    total = 0.0
+    for i in gl.static_range(len(pairs)):
+        total += weights[i][0] * pairs[i][1] + weights[i][1] * pairs[i][3]
+    packed = [pack_fp16(weights[i // 2][0], weights[i // 2][1]) for i in indices(PARTS // 32)]
+    low, high = _weighted_rows(inbox, packed)
+    squares = low * low + high * high
+    for bit in gl.static_range(5):  # the two sums together, as their shuffles are slow
+        squares += across(squares, 1 << bit)
+        if 2 << bit < PARTS:
+            total += across(total, 1 << bit)
+    scale = value_scale * quick_reciprocal(total)
+    factor = scale * gl.rsqrt(squares * scale * scale * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    out = buffers.out + (((task.token * plan.kv_heads + task.kv_head) * GROUP + head) * HEAD_DIM + 2 * lane_index())
+    store_global(out, (pack_bf16(low * factor * gates[0], high * factor * gates[1]),), True)
+
+
+# ==== muse_kernels.attention.window.tokens ====
+# The new tokens, prepared in registers while the cached keys are on their way.
+#
+# Lane 4g + t has channels 16t to 16t + 15 of query head g, or of key g of every eight.
+# Of the values it has channels 8g to 8g + 7 of keys 2t and 2t + 1.
+
+class RawDrafts(NamedTuple):
+    """The last eight positions up to the task's token, as far as they are new."""
+
+    key: Registers
+    value_rows: Registers
+    frequencies: Registers
+    cache_row: gl.tensor
+    key_scale: gl.tensor
+    value_scale: gl.tensor
+
+
+@gluon.jit
+def _load_channels(head: gl.tensor, guard: gl.tensor) -> Registers:
+    channels = head + (lane_index() & 3) * 16
+    return load_global(channels, guard, (0, 0, 0, 0)) + load_global(channels + 8, guard, (0, 0, 0, 0))
+
+
+@gluon.jit
+def _normed_and_turned(words: Registers, turns: Registers, plan: WindowPlan) -> Registers:
+    x = unpack_bf16(words)
+    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 2) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    if plan.has_rope:
+        x = [
+            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(16)
+        ]
+    return [value * factor for value in x]
+
+
+@gluon.jit
+def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
+    """And, last, this lane's one of the 32 frequencies."""
+    head = head_of(task.token, task.kv_head * GROUP + (lane_index() >> 2), buffers, plan)
+    return _load_channels(head, True) + load_global(buffers.frequencies + lane_index(), True, (0,))
+
+
+@gluon.jit
+def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Registers:
+    own = sine_and_cosine(position.to(gl.float32) * as_float(raw[8]))
+    turns: Registers = ()
+    if plan.has_rope:
+        turns = [[as_float(from_lane(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
+    q = _normed_and_turned([raw[i] for i in indices(8)], turns, plan)
+    return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
+
+
+@gluon.jit
+def _draft_in(slot: gl.tensor, task: Task) -> gl.tensor:
+    """Which new token is in that one of the last eight places. Negative where the key is a cached one."""
+    return task.draft - (MOST_DRAFTS - 1) + slot
+
+
+@gluon.jit
+def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> RawDrafts:
+    first, head, g, t = (
+        task.token - task.draft,
+        GROUP * plan.kv_heads + task.kv_head,
+        lane_index() >> 2,
+        lane_index() & 3,
+    )
+    key = _load_channels(head_of(first + _draft_in(g, task), head, buffers, plan), guard & (_draft_in(g, task) >= 0))
+    drafts = [_draft_in(2 * t + i, task) for i in indices(2)]
+    rows = [head_of(first + draft, head + plan.kv_heads, buffers, plan) + 8 * g for draft in drafts]
+    values = [load_global(rows[i], guard & (drafts[i] >= 0), (0, 0, 0, 0)) for i in indices(2)]
+    low, high = [load_global(buffers.frequencies + 8 * t + 4 * i, guard, (0, 0, 0, 0)) for i in indices(2)]
+    cache_row = load_global(buffers.cache.new_rows + task.token, guard, (0,))[0]  # the low word
+    scales = [load_global(scale, True, (0,))[0] for scale in (buffers.cache.key_scale, buffers.cache.value_scale)]
+    return RawDrafts(key, values, low + high, cache_row, as_float(scales[0]), as_float(scales[1]))
+
+
+@gluon.jit
+def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
+    """Appends the task's own token to the cache. Gives all eight keys and values in E4M3, or zero if cached."""
+    position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
+    turns = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
+    key_factor, value_factor = quick_reciprocal(raw.key_scale), quick_reciprocal(raw.value_scale)
+    key = pack_e4m3([value * key_factor for value in _normed_and_turned(raw.key, turns, plan)])
+    values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
+    row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM
+    store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, lane_index() >> 2 == MOST_DRAFTS - 1)
+    store_global(buffers.cache.v + row + (lane_index() >> 2) * 8, values[1], lane_index() & 3 == 3)
+    # Masking matters even for zeros: ptxas 12.8 garbles four E4M3 bytes that it knows to be alike.
+    words, slots = (
+        key + values[0] + values[1],
+        [lane_index() >> 2 if i < 4 else (lane_index() & 3) * 2 + i // 6 for i in indices(8)],
+    )
+    return [gl.where(_draft_in(slots[i], task) >= 0, words[i], 0) for i in indices(8)]
+
+
+# ==== muse_kernels.attention.window.kernel ====
+# Sliding-window attention for a few tokens, in one launch.
+#
+# The time is a chain of dependent steps, so each is kept short. A cluster takes one token and one KV
+# head. Every warp loads a few dozen keys and values straight into its MMA operands and attends to
+# them alone, with no barrier. The parts meet once, in the cluster's shared memory.
+
+LONGEST_WINDOW = 2048
+# the most clusters that a tiling serves -> the tiling
+WINDOW_TILINGS: dict[int, WindowTiling | None] = {16: WindowTiling(16, 4, 1), 32: WindowTiling(8, 4, 2)}
+
+
+@gluon.jit
+def _load_pages(first: gl.tensor, length: gl.tensor, table: gl.tensor, plan: WindowPlan) -> Registers:
+    """Of this lane's position in each piece, from position `first` on. Negative where nothing is cached."""
+    positions = [first + PIECE_KEYS * piece + lane_index() for piece in indices(plan.pieces)]
+    return [load_global(table + at.to(gl.uint32) // plan.page, (at >= 0) & (at < length), (-1,))[0] for at in positions]
+
+
+@gluon.jit
+def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
+    """For every eight keys, this lane's four words of a key and two each of two values."""
+    positions = [(first + PIECE_KEYS * piece + lane_index()).to(gl.uint32) for piece in indices(plan.pieces)]
+    rows = [pages[i] * plan.page + (positions[i] % plan.page).to(gl.int32) for i in indices(plan.pieces)]
+    g, t = lane_index() >> 2, lane_index() & 3
+    keys, values = (
+        buffers.cache.k + (task.kv_head * HEAD_DIM + 16 * t),
+        buffers.cache.v + (task.kv_head * HEAD_DIM + 8 * g),
+    )
+    groups: Registers = ()
+    for group in gl.static_range(4 * plan.pieces):
+        own = [from_lane(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
+        offsets = [row.to(gl.int64) * (plan.kv_heads * HEAD_DIM) for row in own]
+        words = load_global(keys + offsets[0], own[0] >= 0, (0, 0, 0, 0))
+        words += load_global(values + offsets[1], own[1] >= 0, (0, 0))
+        groups += (words + load_global(values + offsets[2], own[2] >= 0, (0, 0)),)
+    return groups
+
+
+@gluon.jit
+def _with_drafts(groups: Registers, drafts: Registers) -> Registers:
+    """The new tokens' places in the last group were loaded as zeros."""
+    LAST: gl.constexpr = len(groups) - 1
+    return [groups[g] for g in indices(LAST)] + ([groups[LAST][i] | drafts[i] for i in indices(8)],)
+
+
+@gluon.jit
+def _group_scores(queries: Registers, words: Registers) -> Registers:
+    """Of head g and keys 2t and 2t + 1. The MMA's other eight rows are not used."""
+    key, scores = e4m3_to_fp16([words[i] for i in indices(4)]), zero_registers(4)
+    for i in gl.static_range(0, 8, 2):
+        scores = add_product(scores, (queries[i], 0, queries[i + 1], 0), key[i], key[i + 1], "f16")
+    return scores[0], scores[1]
+
+
+@gluon.jit
+def _value_pairs(words: Registers) -> Registers:
+    """For each of this lane's eight channels, keys 2t and 2t + 1 in FP16."""
+    return e4m3_to_fp16(
+        [select_bytes(words[4 + i // 2], words[6 + i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(4)]
+    )
+
+
+@gluon.jit
+def _attend_to_groups(
+    groups: Registers, queries: Registers, unseen: gl.tensor, scale: gl.tensor
+) -> tuple[Registers, gl.tensor, gl.tensor]:
+    """The weighted values, the largest score and the total weight. The first `unseen` keys do not count."""
+    scores = [_group_scores(queries, words) for words in groups]
+    unseen -= 2 * (lane_index() & 3)
+    scores = [
+        gl.where(i // 2 * 8 + i % 2 >= unseen, scores[i // 2][i % 2] * scale, -float("inf"))
+        for i in indices(2 * len(groups))
+    ]
+    best = gl.to_tensor(NO_SCORE)
+    for i in gl.static_range(len(scores)):
+        best = gl.maximum(best, scores[i])
+    best = gl.maximum(best, across(best, 1))
+    best = gl.maximum(best, across(best, 2))
+    weights = [quick_exp2(score - best) for score in scores]
+
+    # The values are the A operand, so that the weights are already laid out as B.
+    sums, total = [zero_registers(4) for _ in indices(4)], 0.0
+    for i in gl.static_range(0, len(groups), 2):
+        low, high = _value_pairs(groups[i]), _value_pairs(groups[i + 1])
+        b0, b1 = pack_fp16(weights[2 * i], weights[2 * i + 1]), pack_fp16(weights[2 * i + 2], weights[2 * i + 3])
+        sums = [
+            add_product(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16")
+            for c in indices(4)
+        ]
+        total += weights[2 * i] + weights[2 * i + 1] + (weights[2 * i + 2] + weights[2 * i + 3])
+    return sums, best, sum_over_lanes(total, 2)
+
+
+@gluon.jit
+def _join_cluster(plan: WindowPlan) -> None:
+    open_inboxes(plan)
+    arrive_in_cluster()
+
+
+@gluon.jit(do_not_specialize=["most_pages"])
+def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPlan) -> None:
+    WARP_KEYS: gl.constexpr = PIECE_KEYS * plan.pieces
+    shared, warp, task = reserve_shared(window_shared_bytes(plan.warps, plan.ctas)), warp_index(), own_task(plan)
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
+    if not plan.is_cache_ready:
+        wait_for_inputs()
+    length = load_global(buffers.cache.lengths + task.request, True, (0,))[0]
+    # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
+    newer_keys, head = (task.rank * plan.warps + warp) * WARP_KEYS, warp * plan.ctas + task.rank
+    position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
+    first = position + 1 - newer_keys - WARP_KEYS
+    # Either way, the loads that can start first come first, and arithmetic fills the waits.
+    if plan.is_cache_ready:
+        groups = _load_cached(_load_pages(first, length, table, plan), first, task, buffers, plan)
+        _join_cluster(plan)
+        wait_for_inputs()
+    raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+    raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
+    if not plan.is_cache_ready:
+        pages = _load_pages(first, length, table, plan)
+    queries, drafts = query_operands(raw_queries, position, plan), [gl.to_tensor(0) for _ in indices(8)]
+    if not plan.is_cache_ready:
+        _join_cluster(plan)
+        groups = _load_cached(pages, first, task, buffers, plan)
+    if newer_keys == 0:
+        drafts = store_drafts(raw_drafts, length, task, buffers, plan)
+    groups = _with_drafts(groups, drafts)
+
+    unseen = gl.maximum(position + 1 - plan.window, 0) - first
+    sums, best, total = _attend_to_groups(groups, queries, unseen, buffers.score_scale * raw_drafts.key_scale)
+    send_part(sums, best, total, warp, task, plan)
+    if head < GROUP:
+        finish_head(head, gates, raw_drafts.value_scale, task, buffers, plan)
+    keep_shared(shared)
+
+
+def window_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> WindowTiling | None:
+    """As measured on an H200. None for a shape that this kernel does not serve, or where it is the slower."""
+    (requests, q_len, _), kv_heads = qkv.shape, cache.k.shape[2]
+    if not 0 < rule.window <= LONGEST_WINDOW or q_len > MOST_DRAFTS.value:
+        return None
+    return tiling_for(requests * q_len * kv_heads, WINDOW_TILINGS, None)
+
+
+def window_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: WindowTiling, is_cache_ready: bool = False
+) -> torch.Tensor:
+    (requests, q_len, _), (_, page, kv_heads, _) = qkv.shape, cache.k.shape
+    out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
+    buffers = WindowBuffers(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), out, rule.scale_in_bits)
+    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
+    plan = WindowPlan(q_len, kv_heads, page, rule.window, *options, *tiling)
+    launch_clusters(
+        *(_window_kernel, (1, kv_heads, requests * q_len), tiling.ctas),
+        *(buffers, cache.page_table.shape[1], compile_time(plan)),
+        num_warps=tiling.warps,
+        launch_pdl=True,
+    )
+    return out
+
+
 # ==== muse_kernels.attention.attention ====
 # Everything between a layer's QKV projection and its output projection.
 
-def gated_attention(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> torch.Tensor:
-    """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place."""
+def gated_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, is_cache_ready: bool = False
+) -> torch.Tensor:
+    """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place.
+
+    `is_cache_ready` promises that the previous kernel writes nothing but `qkv`, so keys can be fetched while it runs.
+    """
+    if not INTERPRETED and (short := window_tiling(qkv, cache, rule)):
+        return window_attention(qkv, cache, rule, short, is_cache_ready)
     if not INTERPRETED and (tuned := paged_tiling(qkv, cache, rule)):
-        return paged_attention(qkv, cache, rule, tuned)
+        return paged_attention(qkv, cache, rule, tuned, is_cache_ready)
     requests, q_len, _ = qkv.shape
     _, page, kv_heads, _ = cache.k.shape
     most_keys = rule.window or cache.page_table.shape[1] * page
@@ -1790,6 +2485,609 @@ def cross_boundary(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary
         launch_pdl=True,
     )
     return next_input, next_stream
+
+
+# ==== muse_kernels.projections.banded.blocks ====
+# How the banded kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
+#
+# A block is a band of 64 rows by 64 of K. Each warp of a warpgroup has a strip of 16 of those rows,
+# stored as granules of 16 bytes for each lane. Lane 4g + t has the strip's rows 2g and 2g + 1, which
+# are the MMA's g and g + 8. A plain strip is four granules: the A operand of each MMA.
+#
+# A packed strip is three: the weights' low bytes, and then four bits of each high byte, which are the
+# sign and the exponent's bits 3 to 1. The rest of the exponent is implied, because the matrix is
+# scaled by a power of two that brings nearly all weights into [2^-15, 2). The few others are
+# escapes, listed for each strip at the end of the block and patched into the registers. Decoding is exact.
+
+BAND_HEIGHT = gl.constexpr(64)
+BLOCK_DEPTH = gl.constexpr(64)
+ESCAPE_SLOTS = gl.constexpr(8)
+GRANULE_BYTES = gl.constexpr(512)  # of a warp
+PLAIN_BLOCK_BYTES = gl.constexpr(16 * GRANULE_BYTES)
+WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
+LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
+LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
+IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its lane, its register and its half
+
+
+class Blocks(NamedTuple):
+    words: torch.Tensor  # int32 [bands, K / 64, words of a block]
+    factor: float  # undoes the scaling
+
+
+def _in_lane_order(rows: torch.Tensor) -> torch.Tensor:
+    """`[n, k]` -> `[bands, blocks, 4 strips, 32 lanes, 32]`, in the order of a lane's registers."""
+    n, k = rows.shape
+    # band, strip, g, row half, block, MMA, column half, t, element
+    ordered = rows.view(n // 64, 4, 8, 2, k // 64, 4, 2, 4, 2).permute(0, 4, 1, 2, 7, 5, 6, 3, 8)
+    return ordered.reshape(n // 64, k // 64, 4, 32, 32)
+
+
+def _as_granules(lane_bytes: torch.Tensor) -> torch.Tensor:
+    return lane_bytes.contiguous().view(torch.int32).unflatten(4, (-1, 4)).transpose(3, 4).flatten(2)
+
+
+def plain_blocks(rows: torch.Tensor) -> Blocks:
+    return Blocks(_as_granules(_in_lane_order(rows)), 1.0)
+
+
+def _best_shift(rows: torch.Tensor) -> int:
+    """What to add to the exponents so that the most fall inside the window."""
+    counts = torch.bincount((rows.view(torch.int16).int() >> 7 & 0xFF).flatten(), minlength=256)
+    return FIRST_EXPONENT - int(counts.unfold(0, WINDOW_EXPONENTS, 1).sum(dim=1).argmax())
+
+
+def packed_blocks(rows: torch.Tensor) -> Blocks | None:
+    """None if a strip has too many escapes, or if the weights do not survive scaling."""
+    shift = max(-LARGEST_SHIFT, min(_best_shift(rows), LARGEST_SHIFT))
+    scaled = rows * 2.0**shift
+    if not torch.equal((scaled * 2.0**-shift).view(torch.int16), rows.view(torch.int16)):
+        return None
+    if scaled.nan_to_num(0, 0, 0).abs().max() > LARGEST_SCALED_WEIGHT:
+        return None
+    bits = _in_lane_order(scaled).view(torch.int16).int() & 0xFFFF
+    is_escape = (bits >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(3)
+    if is_escape.sum(dim=3).max() > ESCAPE_SLOTS.value:
+        return None
+    is_used, place = is_escape.to(torch.uint8).topk(ESCAPE_SLOTS.value)
+    escapes = (bits.flatten(3).gather(3, place) << 16 | IS_ESCAPE | place.int()) * is_used
+
+    # Of every eight weights, the first four's bits stay in place and the others' are rotated by half a byte.
+    first, second = (bits >> 8 & 0x87).unflatten(4, (4, 2, 4)).unbind(5)
+    nibbles = (first | second >> 4 | second.roll(-1, dims=5) << 4 & 0xFF).flatten(4)
+    granules = _as_granules(torch.cat([bits & 0xFF, nibbles], dim=4).to(torch.uint8))
+    return Blocks(torch.cat([granules, escapes.flatten(2)], dim=2), 2.0**-shift)
+
+
+@gluon.jit
+def _decode_strip(words: Registers) -> Registers:
+    """A lane's twelve words of a packed strip -> its four A operands, but for the escapes."""
+    nibbles = [words[8 + i] for i in indices(4)]
+    rotated = [integer_op("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
+    highs = [(rotated if i % 2 else nibbles)[i // 2] for i in indices(8)]
+    highs = [integer_op("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
+    return [select_bytes(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
+
+
+@gluon.jit
+def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor) -> Registers:
+    """Patches a decoded strip. The slots in use come first, and `escape` is the very first."""
+    slot = 0
+    while ballot(escape != 0) != 0:
+        keep_rolled()
+        slot += 1
+        following = load_shared(slots + 4 * (slot & ESCAPE_SLOTS - 1), 1)[0]
+        registers = hidden_from_compiler((escape >> 5 & 31 == lane_index()).to(gl.int32) << (escape >> 1 & 15))
+        selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
+        operands = [
+            gl.where(registers & 1 << i != 0, select_bytes(operands[i], escape, selector), operands[i])
+            for i in indices(16)
+        ]
+        escape = gl.where(slot < ESCAPE_SLOTS, following, 0)
+    return operands
+
+
+@gluon.jit
+def load_strip(block: gl.tensor, strip: gl.tensor, BLOCK_BYTES: gl.constexpr) -> Registers:
+    """This lane's four A operands, from a block in shared memory."""
+    GRANULES: gl.constexpr = 4 if BLOCK_BYTES == PLAIN_BLOCK_BYTES else 3
+    own = block + strip * GRANULES * GRANULE_BYTES + 16 * lane_index()
+    granules = [load_shared(own + i * GRANULE_BYTES, 4) for i in indices(GRANULES)]
+    operands = [granules[i // 4][i % 4] for i in indices(4 * GRANULES)]
+    if GRANULES == 3:
+        slots = block + 4 * GRANULES * GRANULE_BYTES + 4 * ESCAPE_SLOTS * strip
+        operands = _with_escapes(_decode_strip(operands), slots, load_shared(slots, 1)[0])
+    return operands
+
+
+# ==== muse_kernels.projections.banded.plan ====
+# What the banded kernel knows at compile time, its buffers, and each CTA's share of the product.
+
+BLOCK_ROW_BYTES = gl.constexpr(2 * BLOCK_DEPTH)  # of x
+PAIR_BYTES = gl.constexpr(512)  # a band's FP32 sums for two tokens
+START_BARRIER, MULTIPLIED_BARRIER, SUMS_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
+LARGEST_SEPARATE_INBOX = 32 << 10  # a larger one would cost the ring too many stages, and takes its place at the end
+LEAST_OVERLAPPED_TOKENS = 64
+TAIL_BYTES = 1024  # of shared memory: the barriers and an epilogue's scratch
+
+
+class BandedTiling(NamedTuple):
+    tokens: int  # of a CTA: a power of two from 8 to 128
+    splits: int  # CTAs along K, which form a cluster
+    bands: int = 1  # of a CTA, with a warpgroup each
+    teams: int = 2  # of such warpgroups. Each takes one of a stage's blocks.
+    stages: int = 8  # at most
+
+
+class BandedPlan(NamedTuple):
+    n: gl.constexpr
+    k: gl.constexpr
+    parts: gl.constexpr
+    block_bytes: gl.constexpr
+    tokens: gl.constexpr
+    splits: gl.constexpr
+    bands: gl.constexpr
+    teams: gl.constexpr
+    stages: gl.constexpr
+    overlaps: gl.constexpr  # a step is decoded while the one before it is multiplied
+    once: gl.constexpr  # no other CTA reads the same weights
+    rider_bands: gl.constexpr  # of a second matrix, in plain blocks, whose product comes first
+    rider_steps: gl.constexpr
+    early_steps: gl.constexpr  # whose weights are requested while the previous kernel is still running
+    prefetched_steps: gl.constexpr  # after those: brought into L2
+    owned_pairs: gl.constexpr  # of tokens, whose sums one CTA of a cluster adds up
+    weights_at: gl.constexpr  # in a stage, after x
+    stage_bytes: gl.constexpr
+    # Offsets in shared memory, which starts with the stages.
+    inbox: gl.constexpr
+    inbox_barrier: gl.constexpr
+    ring: gl.constexpr
+    scratch: gl.constexpr
+    shared_bytes: gl.constexpr
+
+
+class BandedBuffers(NamedTuple):
+    weights: Blocks
+    out: torch.Tensor  # with an epilogue, a mailbox of BF16 pairs
+    rider: Blocks
+    rider_sums: torch.Tensor  # a mailbox of FP32, `[tokens, parts of K, the rider's width]`
+
+
+class BandShare(NamedTuple):
+    first_band: gl.tensor
+    first_token: gl.tensor
+    rank: gl.tensor  # in the cluster
+    first_block: gl.tensor
+    steps: gl.tensor
+
+
+def plan_bands(
+    tokens: int, n: int, parts: int, weights: Blocks, rider_bands: int, tiling: BandedTiling, prefetch: int
+) -> BandedPlan:
+    """About `prefetch` bytes of the weights are fetched before the previous kernel has finished."""
+    blocks, block_bytes, bands = weights.words.shape[1], 4 * weights.words.shape[2], n * parts // BAND_HEIGHT.value
+    steps = blocks // (tiling.teams * tiling.splits)
+    rider_steps, owned_pairs = steps * rider_bands // bands, triton.cdiv(tiling.tokens // 2, tiling.splits)
+    if owned_pairs > 4:
+        owned_pairs = triton.cdiv(owned_pairs, 4) * 4  # so that a warp sends each group of tokens to one CTA
+    weights_at = tiling.teams * tiling.tokens * BLOCK_ROW_BYTES.value
+    weights_bytes = tiling.bands * tiling.teams * (PLAIN_BLOCK_BYTES.value if rider_bands else block_bytes)
+    stage_bytes = triton.cdiv(weights_at + weights_bytes, 1024) * 1024  # as the swizzle needs
+    inbox_bytes = tiling.splits * tiling.teams * owned_pairs * tiling.bands * PAIR_BYTES.value // parts
+    separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
+    stages = min(tiling.stages, steps, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
+    inbox = stages * stage_bytes if separate_bytes else 0
+    tail = max(stages * stage_bytes, inbox + inbox_bytes)
+    fetched_steps = min(rider_steps + steps, triton.cdiv(prefetch * steps, bands * blocks * block_bytes))
+    return BandedPlan(
+        *(n, blocks * BLOCK_DEPTH.value, parts, block_bytes, *tiling._replace(stages=stages)),
+        *(tiling.tokens >= LEAST_OVERLAPPED_TOKENS, tokens <= tiling.tokens, rider_bands, rider_steps),
+        *(min(fetched_steps, stages), max(fetched_steps - max(stages, rider_steps), 0), owned_pairs),
+        *(weights_at, stage_bytes, inbox, tail, tail + 16, tail + TAIL_BYTES // 2, tail + TAIL_BYTES),
+    )
+
+
+@gluon.jit
+def band_share(plan: BandedPlan) -> BandShare:
+    ROUND_STEPS: gl.constexpr = 2 if plan.overlaps else 1  # a split has whole rounds
+    ROUNDS: gl.constexpr = plan.k // (BLOCK_DEPTH * plan.teams * ROUND_STEPS)
+    cluster, rank = gl.program_id(0) // plan.splits, gl.program_id(0) % plan.splits
+    first, end = [ROUNDS * edge // plan.splits * ROUND_STEPS for edge in (rank, rank + 1)]
+    return BandShare(cluster * plan.bands, gl.program_id(1) * plan.tokens, rank, first * plan.teams, end - first)
+
+
+@gluon.jit
+def rider_share(plan: BandedPlan) -> BandShare:
+    """Every CTA takes an equal piece of the rider. Its `rank` is its place along K."""
+    GROUPS: gl.constexpr = plan.rider_bands // plan.bands
+    group, rank = gl.program_id(0) % GROUPS, gl.program_id(0) // GROUPS
+    first_block = rank * plan.rider_steps * plan.teams
+    return BandShare(group * plan.bands, gl.program_id(1) * plan.tokens, rank, first_block, plan.rider_steps)
+
+
+@gluon.constexpr_function
+def rider_parts(k: int, rider_steps: int) -> int:
+    """How many sums of each output the rider's mailbox has: one from every team along K."""
+    return k // BLOCK_DEPTH.value // rider_steps if rider_steps else 0
+
+
+@gluon.jit
+def band_ring(plan: BandedPlan) -> Ring:
+    return ring_start(shared_base() + plan.ring, plan.stages)
+
+
+@gluon.jit
+def stage_of(ring: Ring, plan: BandedPlan) -> gl.tensor:
+    return shared_base() + ring.slot * plan.stage_bytes
+
+
+# ==== muse_kernels.projections.banded.feed ====
+# The lane that fills the ring. A stage has a block of K for each team: x's, swizzled for wgmma, then each band's.
+
+class StepSource(NamedTuple):
+    first_block: gl.tensor  # along K
+    weights: gl.tensor  # of the first band
+    block_bytes: gl.tensor
+
+
+@gluon.jit
+def _locate(step: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> StepSource:
+    share, words, block_bytes = band_share(plan), buffers.weights.words, plan.block_bytes
+    band, block = share.first_band, share.first_block + (step - plan.rider_steps) * plan.teams
+    if plan.rider_steps > 0:
+        rider, rides = rider_share(plan), step < plan.rider_steps
+        band, words = gl.where(rides, rider.first_band, band), gl.where(rides, buffers.rider.words, words)
+        block = gl.where(rides, rider.first_block + step * plan.teams, block)
+        block_bytes = gl.where(rides, PLAIN_BLOCK_BYTES, block_bytes)
+    return StepSource(block, words + (band * (plan.k // BLOCK_DEPTH) + block) * (block_bytes >> 2), block_bytes)
+
+
+@gluon.jit
+def _band_weights(source: StepSource, band: gl.tensor, plan: BandedPlan) -> gl.tensor:
+    return source.weights + band * (plan.k // BLOCK_DEPTH) * (source.block_bytes >> 2)
+
+
+@gluon.jit
+def _request_bands(source: StepSource, ring: Ring, plan: BandedPlan) -> None:
+    """Also tells the barrier to expect the step's x."""
+    size = plan.teams * source.block_bytes
+    arrive_expecting(filled_barrier(ring), plan.weights_at + plan.bands * size, True)
+    for band in gl.static_range(plan.bands):
+        target = stage_of(ring, plan) + plan.weights_at + band * size
+        copy_to_shared(target, _band_weights(source, band, plan), size, filled_barrier(ring), True, plan.once)
+
+
+@gluon.jit
+def _request_early(buffers: BandedBuffers, plan: BandedPlan) -> None:
+    """Weights depend on nothing, so they can be on their way while the previous kernel is still running."""
+    ring = band_ring(plan)
+    for step in range(hidden_from_compiler(plan.early_steps)):
+        keep_rolled()
+        _request_bands(_locate(step, buffers, plan), ring, plan)
+        ring = advanced(ring)
+    if plan.prefetched_steps > 0:
+        source = _locate(max(plan.early_steps, plan.rider_steps), buffers, plan)
+        for band in gl.static_range(plan.bands):
+            prefetch_bytes(
+                _band_weights(source, band, plan), plan.prefetched_steps * plan.teams * plan.block_bytes, True
+            )
+
+
+@gluon.jit
+def feed_ring(x_map: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> None:
+    if plan.early_steps > 0:
+        _request_early(buffers, plan)
+    wait_for_inputs()
+    ring, share = band_ring(plan), band_share(plan)
+    for step in range(hidden_from_compiler(plan.rider_steps + share.steps)):
+        keep_rolled()
+        source = _locate(step, buffers, plan)
+        if step >= plan.early_steps:
+            wait_emptied(ring)
+            _request_bands(source, ring, plan)
+        for team in gl.static_range(plan.teams):
+            target = stage_of(ring, plan) + team * plan.tokens * BLOCK_ROW_BYTES
+            copy_box(target, x_map, share.first_token, (source.first_block + team) * BLOCK_DEPTH, filled_barrier(ring))
+        ring = advanced(ring)
+
+
+# ==== muse_kernels.projections.banded.sums ====
+# From the warpgroups' partial sums to the output.
+#
+# Each CTA of a cluster owns a range of the tokens. Every warpgroup sends it their sums, into an
+# inbox of `[parts of K, token pairs, bands, 32 row pairs]`, and it adds the parts in a fixed order.
+# The inbox also turns the sums round, so that a warp stores whole lines.
+
+@gluon.jit
+def _owned_pairs(plan: BandedPlan) -> gl.tensor:
+    return gl.maximum(gl.minimum(plan.tokens // 2 - band_share(plan).rank * plan.owned_pairs, plan.owned_pairs), 0)
+
+
+@gluon.jit
+def _inbox_address(part: gl.tensor, pair: gl.tensor, band: gl.tensor, rows: gl.tensor, plan: BandedPlan) -> gl.tensor:
+    """The row pairs are swizzled, because a warp writes four token pairs at once."""
+    line, place = (part * plan.owned_pairs + pair) * plan.bands + band, rows ^ (pair & 3) * (2 * plan.parts)
+    return shared_base() + plan.inbox + (32 * line + place) * (16 // plan.parts)
+
+
+@gluon.jit
+def open_inbox(plan: BandedPlan) -> None:
+    barrier, lines = shared_base() + plan.inbox_barrier, (plan.splits - 1) * plan.teams * plan.bands
+    init_barrier(barrier, 1, True)
+    arrive_expecting(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
+
+
+@gluon.jit
+def _group_sums(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -> Registers:
+    """For two tokens: this lane's two rows, or their sum if they are the halves of FP32 weights."""
+    own = [sums[4 * GROUP + i] for i in indices(4)]
+    return own if PARTS == 1 else [own[i] + own[2 + i] for i in indices(2)]
+
+
+@gluon.jit
+def send_sums(sums: Registers, warp: gl.tensor, plan: BandedPlan) -> None:
+    rank, band, rows = band_share(plan).rank, (warp >> 2) % plan.bands, (warp & 3) * 8 + (lane_index() >> 2)
+    if plan.splits > 1:
+        if plan.inbox == 0:  # it takes the ring's place, so it opens only now
+            arrive_in_cluster()
+        await_cluster()
+    elif plan.inbox == 0:
+        sync_threads(MULTIPLIED_BARRIER, 128 * plan.bands * plan.teams)
+    for group in gl.static_range(plan.tokens // 8):
+        if plan.owned_pairs % 4 == 0:
+            owner, pair = 4 * group // plan.owned_pairs, 4 * group % plan.owned_pairs + (lane_index() & 3)
+        else:
+            pair = 4 * group + (lane_index() & 3)
+            owner, pair = pair // plan.owned_pairs, pair % plan.owned_pairs
+        address = _inbox_address(rank * plan.teams + (warp >> 2) // plan.bands, pair, band, rows, plan)
+        words = [as_word(value) for value in _group_sums(sums, group, plan.parts)]
+        if plan.splits > 1:
+            send_words(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
+        store_shared(address, words, owner == rank)
+
+
+@gluon.jit
+def post_rider_sums(
+    sums: Registers, warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan
+) -> None:
+    share, PARTS = rider_share(plan), rider_parts(plan.k, plan.rider_steps)
+    part, band = share.rank * plan.teams + (warp >> 2) // plan.bands, share.first_band + (warp >> 2) % plan.bands
+    column = band * 32 + (warp & 3) * 8 + (lane_index() >> 2)
+    for i in gl.static_range(plan.tokens // 4):
+        token = share.first_token + i // 2 * 8 + (lane_index() & 3) * 2 + i % 2
+        word = as_word(_group_sums(sums, i // 2, 2)[i % 2])
+        post_words(
+            buffers.rider_sums + ((token * PARTS + part) * plan.rider_bands * 32 + column), (word,), token < tokens
+        )
+
+
+@gluon.jit
+def store_outputs(
+    warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan, POSTS: gl.constexpr
+) -> None:
+    """Every warp takes part. A lane has a word of each token: two BF16 columns, or one in FP32."""
+    sync_threads(SUMS_BARRIER, 32 * gl.num_warps())
+    if plan.splits > 1:
+        wait_barrier(shared_base() + plan.inbox_barrier, 0)
+    share, band = band_share(plan), warp % plan.bands
+    for pair in range(warp // plan.bands, _owned_pairs(plan), gl.num_warps() // plan.bands):
+        keep_rolled()
+        addresses = [_inbox_address(part, pair, band, lane_index(), plan) for part in indices(plan.splits * plan.teams)]
+        parts = [[as_float(word) for word in load_shared(address, 4 // plan.parts)] for address in addresses]
+        sums = parts[0]
+        for part in gl.static_range(1, len(parts)):
+            sums = [sums[i] + parts[part][i] for i in indices(len(sums))]
+        sums = [value * buffers.weights.factor for value in sums]
+        for i in gl.static_range(2):
+            token = share.first_token + 2 * (share.rank * plan.owned_pairs + pair) + i
+            word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
+            target = buffers.out + (token * (plan.n * plan.parts // 2) + (share.first_band + band) * 32 + lane_index())
+            if POSTS:
+                post_words(target, (word,), token < tokens)
+            else:
+                store_global(target, (word,), token < tokens)
+
+
+# ==== muse_kernels.projections.banded.kernel ====
+# out = x @ W.T for up to a few hundred tokens, in one launch.
+#
+# The weights are read once, so they are wgmma's wide operand and are decoded in its registers. A CTA
+# owns a band or two of them. Where that would leave SMs idle or read too much of x, the CTAs of a
+# cluster split K, and add their sums through one another's shared memory.
+#
+# An epilogue takes the place of the kernel that would read the output next. The output then goes to
+# a mailbox, from which each token's row is collected by one CTA.
+
+class Epilogue(NamedTuple):
+    """Two Gluon functions that are run for every token. All CTAs must fit on the GPU at once."""
+
+    # By one spare warp, beside the product and even before the previous kernel has finished:
+    # (token, its rows of the rider's mailbox, arguments, the number of those rows).
+    begin: Any
+    # By all 16 warps of a CTA: (token, its row of the mailbox, 512 bytes of shared memory, arguments, the row's width).
+    finish: Any
+    arguments: tuple
+    rider: Blocks | None = None  # an FP32 matrix of a few bands that x is also multiplied by
+
+
+@gluon.jit
+def _start_step(sums: Registers, ring: Ring, warp: gl.tensor, plan: BandedPlan, BLOCK_BYTES: gl.constexpr) -> Registers:
+    band, team = (warp >> 2) % plan.bands, (warp >> 2) // plan.bands
+    wait_filled(ring)
+    block = stage_of(ring, plan) + plan.weights_at + (band * plan.teams + team) * BLOCK_BYTES
+    x = stage_of(ring, plan) + team * plan.tokens * BLOCK_ROW_BYTES
+    return start_bf16_products(sums, load_strip(block, warp & 3, BLOCK_BYTES), x)
+
+
+@gluon.jit
+def _multiply_band(
+    steps: gl.tensor, ring: Ring, warp: gl.tensor, plan: BandedPlan, BLOCK_BYTES: gl.constexpr
+) -> tuple[Registers, Ring]:
+    sums, oldest = zero_registers(plan.tokens // 2), ring
+    steps = hidden_from_compiler(steps)
+    gl.assume(steps > 0)  # a way round the loop would make the assembler wait for every product
+    for step in range(0, steps, 2 if plan.overlaps else 1):
+        keep_rolled()
+        if plan.overlaps:  # two steps in each round, because an operand in flight must keep its registers
+            for half in gl.static_range(2):
+                sums, ring = await_products(_start_step(sums, ring, warp, plan, BLOCK_BYTES), 1), advanced(ring)
+                if step + half > 0:
+                    oldest = released(oldest)
+        else:
+            sums = await_products(_start_step(sums, ring, warp, plan, BLOCK_BYTES), 0)
+            ring = released(ring)
+    if plan.overlaps:
+        sums = await_products(sums, 0)
+        released(oldest)
+    return sums, ring
+
+
+@gluon.jit
+def _multiply_bands(warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> None:
+    ring = band_ring(plan)
+    if plan.rider_steps > 0:
+        sums, ring = _multiply_band(plan.rider_steps, ring, warp, plan, PLAIN_BLOCK_BYTES)
+        post_rider_sums(sums, warp, tokens, buffers, plan)
+    send_sums(_multiply_band(band_share(plan).steps, ring, warp, plan, plan.block_bytes)[0], warp, plan)
+
+
+@gluon.jit
+def _open_barriers(plan: BandedPlan) -> None:
+    init_ring(shared_base() + plan.ring, plan.stages, 1, 4 * plan.bands * plan.teams, True)
+    if plan.splits > 1:
+        open_inbox(plan)
+    publish_to_async_units()
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _banded_kernel(
+    x: tma.tensor_descriptor,  # reached through `tensor_map`
+    tokens: gl.tensor,
+    buffers: BandedBuffers,
+    plan: BandedPlan,
+    BEGIN: gl.constexpr,
+    FINISH: gl.constexpr,
+    arguments: gl.tuple,
+) -> None:
+    FEEDER: gl.constexpr = 4 * plan.bands * plan.teams  # the warp after those that multiply; the rest are spare
+    shared, warp = reserve_shared(plan.shared_bytes), warp_index()
+    ctas, cta = gl.num_programs(0) * gl.num_programs(1), gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
+    if warp == FEEDER:
+        x_map = tensor_map("_banded_kernel")
+        if elected():
+            _open_barriers(plan)
+        if plan.splits > 1:
+            arrive_in_cluster()
+        arrive_at_barrier(START_BARRIER, 32 * gl.num_warps())
+        if elected():
+            feed_ring(x_map, buffers, plan)
+        sync_warp()
+    else:
+        if plan.splits > 1 and (plan.inbox > 0 or warp > FEEDER):
+            arrive_in_cluster()
+        sync_threads(START_BARRIER, 32 * gl.num_warps())
+        if warp < FEEDER:
+            _multiply_bands(warp, tokens, buffers, plan)
+        elif BEGIN is not None:
+            PARTS: gl.constexpr = rider_parts(plan.k, plan.rider_steps)
+            for token in range(cta + (warp - FEEDER - 1) * ctas, tokens, (gl.num_warps() - FEEDER - 1) * ctas):
+                BEGIN(token, buffers.rider_sums + token * PARTS * plan.rider_bands * 32, arguments, PARTS)
+    store_outputs(warp, tokens, buffers, plan, FINISH is not None)
+    if FINISH is not None:
+        for token in range(cta, tokens, ctas):
+            keep_rolled()
+            FINISH(token, buffers.out + token * (plan.n // 2), shared_base() + plan.scratch, arguments, plan.n)
+    keep_shared(shared)
+
+
+def _launch_banded(x: torch.Tensor, buffers: BandedBuffers, plan: BandedPlan, epilogue: Epilogue) -> None:
+    boxes = TensorDescriptor.from_tensor(x, [plan.tokens, BLOCK_DEPTH.value], gl.NVMMASharedLayout(128, 16))
+    grid = plan.n * plan.parts // (BAND_HEIGHT.value * plan.bands), triton.cdiv(len(x), plan.tokens)
+    arguments = boxes, len(x), buffers, compile_time(plan), epilogue.begin, epilogue.finish, epilogue.arguments
+    warps = padded(4 * plan.bands * plan.teams + 1)
+    launch_clusters(_banded_kernel, grid, plan.splits, *arguments, num_warps=warps, launch_pdl=True)
+
+
+def banded_linear(x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: BandedTiling) -> torch.Tensor:
+    words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
+    plan = plan_bands(len(x), n, parts, weights, rider_bands=0, tiling=tiling, prefetch=0)
+    _launch_banded(x, BandedBuffers(weights, words, weights, words), plan, Epilogue(None, None, ()))
+    return words.view(torch.bfloat16 if parts == 1 else torch.float32)
+
+
+def banded_linear_into(
+    epilogue: Epilogue, x: torch.Tensor, weights: Blocks, n: int, tiling: BandedTiling, prefetch: int
+) -> None:
+    rider_bands = len(epilogue.rider.words) if epilogue.rider else 0
+    plan = plan_bands(len(x), n, 1, weights, rider_bands, tiling, prefetch)
+    rider_words = len(x) * rider_parts(plan.k, plan.rider_steps) * rider_bands * BAND_HEIGHT.value // 2
+    mailbox = zeroed_scratch(rider_words + len(x) * n // 2, x.device)
+    _launch_banded(x, BandedBuffers(weights, mailbox[rider_words:], epilogue.rider or weights, mailbox), plan, epilogue)
+
+
+# ==== muse_kernels.layer.boundary_epilogue ====
+# The step between two blocks, as the epilogue of the projection that ends the first. A thread has 16 channels.
+
+EPILOGUE_HIDDEN = gl.constexpr(8192)
+PIECE = gl.constexpr(2048)  # channels, of which each thread has four
+
+
+class Crossing(NamedTuple):
+    stream: torch.Tensor
+    weights: Boundary
+    next_input: torch.Tensor
+    next_stream: torch.Tensor
+
+
+@gluon.jit
+def _prefetch_crossing(token: gl.tensor, _rows: gl.tensor, crossing: Crossing, _ROWS: gl.constexpr) -> None:
+    prefetch_bytes(crossing.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
+    for i in gl.static_range(len(crossing.weights)):
+        prefetch_bytes(crossing.weights[i], 4 * EPILOGUE_HIDDEN, (lane_index() == 0) & (token == 0))
+
+
+@gluon.jit
+def _own_channels(row: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
+    pieces = [load_floats(row + piece * PIECE + 4 * thread_index(), 4) for piece in indices(PIECES)]
+    return [pieces[i // 4][i % 4] for i in indices(4 * PIECES)]
+
+
+@gluon.jit
+def _cross(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, crossing: Crossing, WIDTH: gl.constexpr) -> None:
+    """A narrow branch counts as padded with zeros."""
+    PIECES: gl.constexpr = EPILOGUE_HIDDEN // PIECE
+    FILLED: gl.constexpr = (WIDTH + PIECE - 1) // PIECE
+    start, weights = token * EPILOGUE_HIDDEN, crossing.weights
+    stream, alpha = _own_channels(crossing.stream + start, PIECES), _own_channels(weights.alpha, PIECES)
+    branch_gain, beta = _own_channels(weights.branch_gain, FILLED), _own_channels(weights.beta, FILLED)
+    next_gain, carried = _own_channels(weights.next_gain, PIECES), [alpha[i] * stream[i] for i in indices(4 * PIECES)]
+    channels = [piece * PIECE + 4 * thread_index() for piece in indices(FILLED)]
+    words = collect_words([row + (at >> 1) for at in channels], [at < WIDTH for at in channels], [2 for _ in channels])
+    branch = unpack_bf16([words[i // 2][i % 2] for i in indices(2 * FILLED)])
+    update = [branch_gain[i] * branch[i] for i in indices(4 * FILLED)]
+    added, overlap = [beta[i] * update[i] for i in indices(4 * FILLED)], 0.0
+    for i in gl.static_range(len(added)):
+        overlap += carried[i] * added[i]
+
+    # The new stream's norm follows from these four sums, so the CTA needs to meet only once.
+    sums = sum_over_cta((sum_of_squares(update), sum_of_squares(carried), overlap, sum_of_squares(added)), scratch)
+    share = gl.rsqrt(sums[0] * (1 / EPILOGUE_HIDDEN) + BRANCH_EPSILON)
+    squares = gl.maximum(sums[1] + share * (2 * sums[2] + share * sums[3]), 0.0)
+    factor = gl.rsqrt(squares * (1 / EPILOGUE_HIDDEN) + STREAM_EPSILON)
+    mixed = [carried[i] + share * added[i] if i < len(added) else carried[i] for i in indices(4 * PIECES)]
+    for piece in gl.static_range(PIECES):
+        at = start + piece * PIECE + 4 * thread_index()
+        normalised = [mixed[4 * piece + i] * factor * next_gain[4 * piece + i] for i in indices(4)]
+        store_global(
+            crossing.next_input + at, [pack_bf16(normalised[2 * i], normalised[2 * i + 1]) for i in indices(2)], True
+        )
+        store_global(crossing.next_stream + at, [as_word(mixed[4 * piece + i]) for i in indices(4)], True)
+
+
+def boundary_epilogue(stream: torch.Tensor, weights: Boundary) -> tuple[Epilogue, torch.Tensor, torch.Tensor]:
+    """And the tensors that it will fill: the next block's BF16 input and the new FP32 stream."""
+    crossing = Crossing(stream, weights, torch.empty_like(stream, dtype=torch.bfloat16), torch.empty_like(stream))
+    return Epilogue(_prefetch_crossing, _cross, crossing), crossing.next_input, crossing.next_stream
 
 
 # ==== muse_kernels.moe.problem ====
@@ -1910,6 +3208,553 @@ def route_tokens(
         logits, pooled, weights, local_start, ids, routes, x, experts, top_k, x.shape[1], num_warps=1, launch_pdl=True
     )
     return ids, routes, x
+
+
+# ==== muse_kernels.moe.stream.layout ====
+# How the streaming kernel stores NVFP4 weights, and how a thread decodes them.
+#
+# A band is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
+# in the order in which a warp reads it. A unit is four quarters: each strip's first 64 of K, then
+# each strip's second. Of a quarter, lane 4g + t owns scale block t of rows g and g + 8. The MMA does
+# not care in which order K is summed, so a lane simply reads those 16 channels of the activations.
+#
+# A unit is the codes, as [4 quarters, 32 lanes, 4 words], and then each lane's eight scales. These
+# take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3 values.
+# The header then has each row's smallest.
+
+BAND_ROWS = gl.constexpr(32)
+UNIT_DEPTH = gl.constexpr(128)
+HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
+CODE_BYTES = gl.constexpr(2048)
+NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
+SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
+RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
+
+# Eight integer operations spread a word over four pairs of BF16, each code on bits 15, 8, 7 and 6.
+# No plain shifts can do that, but these are an invertible map over GF(2), and its inverse is what is stored.
+DECODE_WORD = gl.constexpr("""{
+.reg .b32 a, b, c, d, r, t;
+.reg .b16 upper, lower;
+shf.r.wrap.b32 r, $4, $4, 6;
+and.b32 a, $4, 0x81C081C0;
+shl.b32 t, r, 2;   lop3.b32 b, $4, t, 0x81C081C0, 0x28;
+shl.b32 t, $4, 4;  lop3.b32 c, r, t, 0x81C081C0, 0x28;
+shl.b32 t, $4, 6;  lop3.b32 d, r, t, 0x81C081C0, 0x28;
+mov.b32 {upper, lower}, $5;
+mov.b32 t, {upper, upper};  mul.bf16x2 $0, a, t;  mul.bf16x2 $2, c, t;
+mov.b32 t, {lower, lower};  mul.bf16x2 $1, b, t;  mul.bf16x2 $3, d, t;
+}""")
+# E4M3 bits on 4 to 10 of a BF16 are the scale times 2^-120, subnormal or not.
+RAISE_SCALES = gl.constexpr("""{
+.reg .b32 t, up;
+and.b32 t, $1, 0x07F007F0;
+mov.b32 up, 0x7B807B80;  mul.bf16x2 t, t, up;
+mov.b32 up, 0x7B007B00;  mul.bf16x2 $0, t, up;
+}""")
+
+
+class StreamMatrices(NamedTuple):
+    bands: torch.Tensor  # uint8 [experts, bands, header and units]
+    factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
+
+
+def unit_bytes(scale_bytes: int) -> int:
+    return CODE_BYTES.value + 32 * scale_bytes
+
+
+def scale_bytes_for(scales: torch.Tensor) -> int | None:
+    """How many bytes a thread's scales need, or None if some are negative or not numbers."""
+    least, most = scales.view(torch.uint8).aminmax(dim=-1)
+    if most.max() > LARGEST_SCALE:
+        return None
+    is_narrow = least.min() >= SMALLEST_NORMAL_SCALE and (most - least).max() < 32
+    return NARROW_SCALE_BYTES if is_narrow else FULL_SCALE_BYTES
+
+
+def decoded_codes(word: int) -> int:
+    """What DECODE_WORD takes from a stored word, as eight nibbles in order."""
+    rotated = (word >> 6 | word << 26) & 0xFFFFFFFF
+    pairs = (word, word ^ rotated << 2, rotated ^ word << 4, rotated ^ word << 6)
+    halves = [pair >> shift for pair in pairs for shift in (0, 16)]
+    return sum((half >> 12 & 8 | half >> 6 & 7) << 4 * i for i, half in enumerate(halves))
+
+
+def _stored_words(device: torch.device) -> torch.Tensor:
+    """`[4, 256]`: the word that decodes to one byte of codes in one place. By Gauss-Jordan elimination."""
+    rows = [(decoded_codes(1 << bit), 1 << bit) for bit in range(32)]
+    for bit in range(32):
+        pivot = rows.pop(next(i for i in range(bit, 32) if rows[i][0] >> bit & 1))
+        rows = [(codes ^ pivot[0], word ^ pivot[1]) if codes >> bit & 1 else (codes, word) for codes, word in rows]
+        rows.insert(bit, pivot)
+    table = [[0] for _ in range(4)]
+    for bit, (_, word) in enumerate(rows):
+        table[bit // 8] += [known ^ word for known in table[bit // 8]]
+    return torch.tensor(table, device=device).int()
+
+
+def _as_bytes(words: torch.Tensor) -> torch.Tensor:
+    """`[bands, units, ...]` words -> `[bands, units, bytes]`."""
+    return words.int().flatten(2).contiguous().view(torch.uint8)
+
+
+def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor:
+    # band, strip, row half, g, unit, K half, t, word, column half
+    codes = codes.view(-1, 2, 2, 8, codes.shape[1] // 64, 2, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
+    a, b, c, d = (stored_words[place][codes[..., place].int()] for place in range(4))
+    return _as_bytes(a ^ b ^ c ^ d)
+
+
+def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The bands' headers and the units' scales. In every word the low half is row g's, and the high one row g + 8's."""
+    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # band, strip, row half, g, unit, K half, t
+    least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes == NARROW_SCALE_BYTES)
+    bases = (least << 4) + RAISED_SCALE_BIAS
+    headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16).transpose(1, 2)[:, None])[:, 0]
+    headers = torch.nn.functional.pad(headers, (0, HEADER_BYTES.value - headers.shape[1]))
+    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, band, unit, g, t
+    pairs = upper | lower << 16
+    if scale_bytes == FULL_SCALE_BYTES:
+        return headers, _as_bytes(torch.stack([pairs[0] | pairs[1] << 8, pairs[2] | pairs[3] << 8], dim=-1))
+    word = (pairs[3] & 0x10001) << 3 | pairs[0] << 4 | pairs[1] << 9 | pairs[2] << 14 | pairs[2] >> 18
+    rest = upper[3] >> 1 | lower[3] >> 1 << 4
+    return headers, torch.cat([_as_bytes(word), rest.flatten(2).to(torch.uint8)], dim=2)
+
+
+def pack_bands(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
+    stored_words, experts = _stored_words(row_order.device), []
+    for codes, scales in zip(matrices.codes, matrices.scales.view(torch.uint8), strict=True):
+        headers, unit_scales = _pack_scales(scales[row_order], scale_bytes)
+        units = torch.cat([_pack_codes(codes[row_order], stored_words), unit_scales], dim=2)
+        experts.append(torch.cat([headers, units.flatten(1)], dim=1))
+    return StreamMatrices(torch.stack(experts), matrices.global_scales * PRODUCT_CORRECTION)
+
+
+@gluon.jit
+def load_bases(header: gl.tensor) -> Registers:
+    """For each strip, what the narrow scales of this lane's two rows are counted from."""
+    return load_shared(header + (lane_index() >> 2) * 8, 2)
+
+
+@gluon.jit
+def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) -> Registers:
+    """For each quarter of a unit, the raised BF16 scales of this lane's two rows."""
+    if SCALE_BYTES == 8:
+        first, second = load_shared(unit + CODE_BYTES + 8 * lane_index(), 2)
+        scales = [
+            integer_op(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)
+        ]
+    else:
+        word = load_shared(unit + CODE_BYTES + 4 * lane_index(), 1)[0]
+        rest = load_shared_byte(unit + CODE_BYTES + 128 + lane_index())
+        third = integer_op("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
+        pairs = (word, word >> 5, third, (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010))
+        scales = [bases[quarter % 2] + (pairs[quarter] & 0x01F001F0) for quarter in indices(4)]
+    return scales
+
+
+@gluon.jit
+def load_codes(unit: gl.tensor, QUARTER: gl.constexpr) -> Registers:
+    return load_shared(unit + (QUARTER * 32 + lane_index()) * 16, 4)
+
+
+@gluon.jit
+def decode_word(word: gl.tensor, scales: gl.tensor) -> Registers:
+    """Eight codes -> this thread's A operand for 16 of K, exactly 2^7 too small."""
+    return gl.inline_asm_elementwise(DECODE_WORD, "=r,=r,=r,=r,r,r", [word, scales], (gl.int32,) * 4, True, 1)
+
+
+# ==== muse_kernels.moe.stream.plan ====
+# What the streaming kernel knows at compile time, and the buffers that it works on.
+
+TOP_K = gl.constexpr(8)
+CONSUMER_WARPS = gl.constexpr(16)
+CONSUMERS = gl.constexpr(512)
+TICKET_SLOTS = gl.constexpr(4)
+CONSUMER_BARRIER, ROUTING_BARRIER, GATHERING_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
+FINE_BANDS = gl.constexpr(2)
+ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
+
+# Words of the counters, each on a line of its own. After them, for each tile, how many
+# gate-and-up items have finished each piece of its activations.
+NEXT_TICKET = gl.constexpr(0)
+DEPARTED = gl.constexpr(32)
+FINISHED_IN_ALL = gl.constexpr(64)
+GATHERED = gl.constexpr(96)
+FINISHED = gl.constexpr(128)
+PIECES = gl.constexpr(16)
+PIECE_CHANNELS = gl.constexpr(256)
+
+
+class StreamTiling(NamedTuple):
+    tile: int  # the most routes that share one pass over an expert's weights
+    up_bands: int  # of an item: 1, 2, 4 or 8. The warps of a band split K, so fewer bands make items shorter,
+    down_bands: int  # which evens out the SMs' work, but read the activations more often.
+    finish_routes: int = 2  # of a token, that the last step waits for at once
+    once: bool = True  # the weights are marked as the first to leave L2
+    stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
+    fine_experts: int = (
+        0  # with one group of routes. Their down items come last and are short, so all SMs end together.
+    )
+    gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
+
+
+class StreamPlan(NamedTuple):
+    hidden: gl.constexpr
+    inner: gl.constexpr
+    experts: gl.constexpr
+    scale_bytes: gl.constexpr
+    unit_bytes: gl.constexpr
+    mask_words: gl.constexpr  # for each expert, a bit for each token
+    tile: gl.constexpr
+    up_bands: gl.constexpr
+    down_bands: gl.constexpr
+    finish_routes: gl.constexpr
+    once: gl.constexpr
+    stages: gl.constexpr
+    fine_experts: gl.constexpr
+    gathers: gl.constexpr
+    stage_bytes: gl.constexpr
+    # Offsets in a stage, which starts with one unit for each consumer warp.
+    headers: gl.constexpr
+    activations: gl.constexpr
+    # Offsets in shared memory, which starts with the stages.
+    warp_sums: gl.constexpr
+    masks: gl.constexpr
+    tile_tokens: gl.constexpr
+    stage_ring: gl.constexpr
+    ticket_ring: gl.constexpr
+    tickets: gl.constexpr
+    item_barriers: (
+        gl.constexpr
+    )  # two for each ticket: the warps have handed over their partial sums, and stored the rest
+    shared_bytes: gl.constexpr
+
+
+class StreamBuffers(NamedTuple):
+    """The rows of `gathered`, `h` and `y` are the routes, sorted by expert."""
+
+    x: torch.Tensor
+    routes: Routes
+    gate_up: StreamMatrices
+    down: StreamMatrices
+    gain: torch.Tensor
+    gathered: torch.Tensor
+    h: torch.Tensor
+    y: torch.Tensor  # a mailbox of BF16 pairs, `[routes, hidden / 2]`
+    counters: torch.Tensor
+    out: torch.Tensor
+    tokens: int
+
+
+def _rounded_up(size: int, alignment: int) -> int:
+    return triton.cdiv(size, alignment) * alignment
+
+
+def plan_stream(
+    tokens: int, hidden: int, inner: int, experts: int, scale_bytes: int, tiling: StreamTiling
+) -> StreamPlan:
+    mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
+    alignment, padding = (1024, 0) if tiling.gathers else (128, ROW_PADDING.value)
+    activations = _rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
+    shapes = [(tiling.tile, tiling.up_bands), (tiling.tile, tiling.down_bands)]
+    shapes += [(min(8, tiling.tile), FINE_BANDS.value)] if tiling.fine_experts else []
+    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // bands * UNIT_DEPTH.value + padding) for rows, bands in shapes)
+    stage_bytes = _rounded_up(activations + most_bytes, alignment)
+    sizes = {
+        "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
+        "masks": 128 * mask_words,
+        "tile_tokens": 256,
+        "stage_ring": 128,
+        "ticket_ring": 16 * TICKET_SLOTS.value,
+        "tickets": 4 * TICKET_SLOTS.value,
+        "item_barriers": 16 * TICKET_SLOTS.value,
+    }
+    stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
+    offsets, end = {}, stages * stage_bytes
+    for name, size in sizes.items():
+        offsets[name], end = end, end + size
+    return StreamPlan(
+        *(hidden, inner, experts, scale_bytes, unit_bytes(scale_bytes), mask_words, *tiling._replace(stages=stages)),
+        *(stage_bytes, headers, activations),
+        **offsets,
+        shared_bytes=end,
+    )
+
+
+# ==== muse_kernels.projections.general ====
+# out = x @ W.T for any shape, in plain Triton.
+#
+# With few tokens the weights dominate the time, so they are the MMA's wide operand and each program
+# streams a band of their rows once. Where there are too few bands to fill the GPU, K is split as
+# well, and a second launch adds the splits' sums in a fixed order.
+
+SUMMED_AT_ONCE = 4096
+
+
+class LinearTiling(NamedTuple):
+    rows: int  # of the weights, in a band; any number, so that the bands can match the SM count
+    tokens: int
+    depth: int  # along K, in one step
+    stages: int  # enough bytes in flight to cover DRAM latency
+    warps: int = 4
+    splits: int = 1
+
+
+@triton.jit
+def _band_product(
+    weight_rows: tl.tensor,
+    has_row: tl.tensor,
+    token_rows: tl.tensor,
+    has_token: tl.tensor,
+    K: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """This split's share of `[rows, tokens]`."""
+    STEPS: tl.constexpr = (K + SPLITS * DEPTH - 1) // (SPLITS * DEPTH)
+    k = tl.program_id(2) * STEPS * DEPTH + tl.arange(0, DEPTH)
+    weight_k, token_k = k[None, :], k[:, None]
+    total = tl.zeros([has_row.shape[0], has_token.shape[0]], tl.float32)
+    for step in range(STEPS):
+        weight_mask, token_mask = has_row[:, None], has_token[None, :]
+        if STEPS * DEPTH * SPLITS != K:
+            weight_mask &= weight_k + step * DEPTH < K
+            token_mask &= token_k + step * DEPTH < K
+        weights = tl.load(weight_rows[:, None] + weight_k + step * DEPTH, weight_mask, 0.0)
+        total = tl.dot(weights, tl.load(token_rows[None, :] + token_k + step * DEPTH, token_mask, 0.0), total)
+    return total
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _linear_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PARTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    BAND: tl.constexpr = padded(ROWS)
+    row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
+    has_row = (tl.arange(0, BAND) < ROWS) & (row < N * PARTS)
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    wait_for_inputs()
+    weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
+    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH, SPLITS)
+    if PARTS > 1:
+        total = tl.sum(total.reshape(BAND // PARTS, PARTS, TOKENS), 1)
+
+    column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, BAND // PARTS)
+    has_column = (tl.arange(0, BAND // PARTS) < ROWS // PARTS) & (column < N)
+    out_row = tl.program_id(2).to(tl.int64) * tokens + token
+    tl.store(out + out_row[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
+
+
+@triton.jit
+def _add_splits_kernel(
+    sums: tl.tensor, out: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    at, split = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, padded(SPLITS))[:, None]
+    wait_for_inputs()
+    tl.store(out + at, tl.sum(tl.load(sums + split * size + at, (split < SPLITS) & (at < size), 0.0), 0), at < size)
+
+
+def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) -> torch.Tensor:
+    """`weight` is BF16 `[n, parts, k]`. Two parts are the halves of an FP32 weight, and give an FP32 output."""
+    tokens, (n, parts, k) = len(x), weight.shape
+    out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
+    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows), tiling.splits
+    sums = x.new_empty(tiling.splits, tokens, n, dtype=torch.float32) if tiling.splits > 1 else out
+    _linear_kernel[grid](
+        *(x, weight, sums, tokens, n, k, parts),
+        *(tiling.rows, tiling.tokens, tiling.depth, tiling.splits),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        launch_pdl=True,
+    )
+    if tiling.splits > 1:
+        block = SUMMED_AT_ONCE // padded(tiling.splits)
+        _add_splits_kernel[(triton.cdiv(out.numel(), block),)](
+            sums, out, out.numel(), tiling.splits, block, launch_pdl=True
+        )
+    return out
+
+
+# ==== muse_kernels.projections.tilings ====
+# From a projection's shape to the way it is computed, as measured on an H200.
+
+def _streaming(splits: int) -> dict[int, BandedTiling | None]:
+    """Up to 32 tokens the time is one read of the weights. More stages only delay the first."""
+    return {tokens: BandedTiling(tokens, splits, stages=6) for tokens in (8, 16, 32)}
+
+
+def _wide(splits: int) -> dict[int, BandedTiling | None]:
+    return {128: BandedTiling(128, splits), 256: BandedTiling(128, splits, bands=2, teams=1)}
+
+
+# (n, k, parts) -> the most tokens that a tiling serves -> the tiling. Clusters of more than two CTAs cannot use
+# every SM, so those tilings either leave some SMs free or are small enough to share them.
+BANDED_TILINGS = {
+    (2304, 8192, 1): _streaming(3) | _wide(3),
+    (8192, 1024, 1): _streaming(1) | _wide(1),
+    (4096, 8192, 1): _streaming(2) | _wide(2),
+    (1024, 4096, 1): _streaming(6),
+    (8192, 4096, 1): _streaming(1) | _wide(1),
+    (256, 8192, 2): _streaming(8) | {128: BandedTiling(64, 8, 1, 1, stages=6), 256: BandedTiling(128, 8, 2, 1)},
+}
+CUBLAS_TOKENS = range(129, 257)
+CUBLAS_SHAPES = {(2304, 8192, 1), (8192, 1024, 1), (8192, 4096, 1)}
+
+
+def is_cublas_quicker(tokens: int, n: int, k: int, parts: int) -> bool:
+    return tokens in CUBLAS_TOKENS and (n, k, parts) in CUBLAS_SHAPES
+
+
+def banded_tiling(tokens: int, n: int, k: int, parts: int) -> BandedTiling | None:
+    return tiling_for(tokens, BANDED_TILINGS.get((n, k, parts), {}), None)
+
+
+def general_tiling(tokens: int) -> LinearTiling:
+    if tokens <= 64:
+        return LinearTiling(rows=64, tokens=max(16, padded(tokens)), depth=128, stages=5)
+    return LinearTiling(rows=128, tokens=128, depth=64, stages=4, warps=8)
+
+
+# ==== muse_kernels.projections.linear ====
+# A linear layer without bias.
+
+PREFETCH_BYTES = 8 << 20  # more only delay the last loads of the kernel that is still running
+
+
+class LinearWeight(NamedTuple):
+    rows: torch.Tensor  # BF16 [n, parts, k]
+    blocks: Blocks | None  # the same for the banded kernel, where a tiling of it has been measured
+
+
+def prepare_linear(weight: torch.Tensor) -> LinearWeight:
+    """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
+    high = weight.bfloat16()
+    rows = torch.stack([high] if weight.dtype == torch.bfloat16 else [high, (weight - high).bfloat16()], dim=1)
+    n, parts, k = rows.shape
+    if INTERPRETED or (n, k, parts) not in BANDED_TILINGS:
+        return LinearWeight(rows, None)
+    # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
+    return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
+
+
+def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch.Tensor:
+    """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
+    rows = weight.rows[:n]
+    n, parts, k = rows.shape
+    if is_cublas_quicker(len(x), n, k, parts):
+        return torch.nn.functional.linear(x, rows[:, 0])
+    if weight.blocks and (tiling := banded_tiling(len(x), n, k, parts)):
+        return banded_linear(x, weight.blocks, n, parts, tiling)
+    return general_linear(x, rows, general_tiling(len(x)))
+
+
+def takes_epilogue(tokens: int, weight: LinearWeight) -> bool:
+    """Whether `linear_into` serves this product, or could take this weight as a rider."""
+    n, parts, k = weight.rows.shape
+    has_room = sm_count(weight.rows.device) >= H200_SMS
+    return has_room and weight.blocks is not None and banded_tiling(tokens, n, k, parts) is not None
+
+
+def linear_into(epilogue: Epilogue, x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> None:
+    """`linear` in the middle of a chain of kernels: it starts on its weights early, and its rows go to `epilogue`."""
+    n, parts, k = weight.rows[:n].shape
+    tiling = banded_tiling(len(x), n, k, parts)
+    assert weight.blocks and tiling and parts == 1
+    banded_linear_into(epilogue, x, weight.blocks, n, tiling, PREFETCH_BYTES)
+
+
+# ==== muse_kernels.layer.routing_epilogue ====
+# Top-8 routing and the experts' input norm, as the epilogue of the pooler. The router rides along in that launch.
+#
+# The router's product comes first, so the experts are chosen while the pooler's weights are still streaming.
+
+ALL_EXPERTS = gl.constexpr(256)  # eight to a lane
+POOLED_WIDTH = gl.constexpr(4096)  # eight channels to a thread
+PARTS_AT_ONCE = gl.constexpr(8)
+CHOSEN = gl.constexpr(-(2**31))
+
+
+class Routed(NamedTuple):
+    weights: Routing
+    local_start: torch.Tensor
+    ids: torch.Tensor
+    routes: Routes
+    x: torch.Tensor
+
+
+@gluon.jit
+def _collect_logits(rows: gl.tensor, PARTS: gl.constexpr) -> Registers:
+    logits = zero_registers(8)
+    for first in range(0, PARTS, hidden_from_compiler(PARTS_AT_ONCE)):
+        keep_rolled()
+        slots = [
+            rows + ((first + i // 2) * ALL_EXPERTS + 8 * lane_index() + i % 2 * 4) for i in indices(2 * PARTS_AT_ONCE)
+        ]
+        words = collect_words(slots, [True for _ in slots], [4 for _ in slots])
+        for part in gl.static_range(PARTS_AT_ONCE):
+            logits = [logits[i] + as_float(words[2 * part + i // 4][i % 4]) for i in indices(8)]
+    return logits
+
+
+@gluon.jit
+def _route_token(token: gl.tensor, rows: gl.tensor, routed: Routed, PARTS: gl.constexpr) -> None:
+    """Lane i ends up with the i-th best expert. Ties go to the lower one."""
+    biases = load_floats(routed.weights.bias + 8 * lane_index(), 8)
+    prefetch_bytes(routed.weights.input_gain, 4 * POOLED_WIDTH, (lane_index() == 0) & (token == 0))
+    wait_for_inputs()
+    first_local = load_global(routed.local_start, True, (0,))[0]
+    scores = [1 / (1 + gl.exp(-ROUTER_MULTIPLIER * logit)) for logit in _collect_logits(rows, PARTS)]
+    keys = [gl.maximum(in_integer_order(as_word(scores[i] + biases[i])), CHOSEN + 1) for i in indices(8)]
+    expert, score = 0, 0.0
+    for place in range(0, TOP_K, hidden_from_compiler(1)):
+        keep_rolled()
+        own_key, own_expert, own_score = keys[0], 8 * lane_index(), scores[0]
+        for i in gl.static_range(1, 8):
+            is_better = keys[i] > own_key
+            own_key, own_score = gl.maximum(keys[i], own_key), gl.where(is_better, scores[i], own_score)
+            own_expert = gl.where(is_better, 8 * lane_index() + i, own_expert)
+        best = reduce_over_warp(gl.where(own_key == reduce_over_warp(own_key, "max"), own_expert, ALL_EXPERTS), "min")
+        best_score = as_float(from_lane(as_word(own_score), best >> 3))
+        expert, score = (
+            gl.where(lane_index() == place, best, expert),
+            gl.where(lane_index() == place, best_score, score),
+        )
+        keys = [gl.where(8 * lane_index() + i == best, CHOSEN, keys[i]) for i in indices(8)]
+    route, is_route = token * TOP_K + lane_index(), lane_index() < TOP_K
+    store_global(routed.ids + route, (expert,), is_route)
+    store_global(routed.routes.ids + route, ((expert - first_local) & ALL_EXPERTS - 1,), is_route)
+    store_global(routed.routes.weights + route, (as_word(score / (sum_over_lanes(score, 3) + 1e-15)),), is_route)
+
+
+@gluon.jit
+def _norm_token(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, routed: Routed, WIDTH: gl.constexpr) -> None:
+    gl.static_assert(WIDTH == POOLED_WIDTH)
+    gains = load_floats(routed.weights.input_gain + 8 * thread_index(), 8)
+    pooled = unpack_bf16(collect_words((row + 4 * thread_index(),), (True,), (4,))[0])
+    factor = gl.rsqrt(sum_over_cta((sum_of_squares(pooled),), scratch)[0] * (1 / WIDTH) + EXPERT_INPUT_EPSILON)
+    x = [pooled[i] * factor * gains[i] for i in indices(8)]
+    words = [pack_bf16(x[2 * i], x[2 * i + 1]) for i in indices(4)]
+    store_global(routed.x + (token * WIDTH + 8 * thread_index()), words, True)
+
+
+def routing_epilogue(
+    tokens: int, router: LinearWeight, weights: Routing, local_start: torch.Tensor
+) -> tuple[Epilogue, Routed]:
+    """And the tensors that it will fill, as `route_tokens` gives them."""
+    ids = local_start.new_empty(tokens, TOP_K.value)
+    routes = Routes(torch.empty_like(ids), torch.empty_like(ids, dtype=torch.float32))
+    routed = Routed(weights, local_start, ids, routes, ids.new_empty(tokens, POOLED_WIDTH.value, dtype=torch.bfloat16))
+    return Epilogue(_route_token, _norm_token, routed, router.blocks), routed
 
 
 # ==== muse_kernels.moe.general_layout ====
@@ -2137,7 +3982,7 @@ def _combine_kernel(
 
 def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> torch.Tensor:
     (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
-    tiling = next((t for most, t in EXPERT_TILINGS.items() if tokens <= most), LARGE_EXPERT_TILING)
+    tiling = tiling_for(tokens, EXPERT_TILINGS, LARGE_EXPERT_TILING)
     experts, inner, count = len(weights.down.words), weights.gate_up.words.shape[3] // 2, tokens * top_k
     lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
     planar_x, h, y, out = (
@@ -2163,261 +4008,6 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
     return out
 
 
-# ==== muse_kernels.moe.stream.layout ====
-# How the streaming kernel stores NVFP4 weights, and how a thread decodes them.
-#
-# A band is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
-# in the order in which a warp reads it. A unit is four quarters: each strip's first 64 of K, then
-# each strip's second. Of a quarter, lane 4g + t owns scale block t of rows g and g + 8. The MMA does
-# not care in which order K is summed, so a lane simply reads those 16 channels of the activations.
-#
-# A unit is the codes, as [4 quarters, 32 lanes, 4 words], and then each lane's eight scales. These
-# take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3 values.
-# The header then has each row's smallest.
-
-BAND_ROWS = gl.constexpr(32)
-UNIT_DEPTH = gl.constexpr(128)
-HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
-CODE_BYTES = gl.constexpr(2048)
-NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
-SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
-RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
-
-# Eight integer operations spread a word over four pairs of BF16, each code on bits 15, 8, 7 and 6.
-# No plain shifts can do that, but these are an invertible map over GF(2), and its inverse is what is stored.
-DECODE_WORD = gl.constexpr("""{
-.reg .b32 a, b, c, d, r, t;
-.reg .b16 upper, lower;
-shf.r.wrap.b32 r, $4, $4, 6;
-and.b32 a, $4, 0x81C081C0;
-shl.b32 t, r, 2;   lop3.b32 b, $4, t, 0x81C081C0, 0x28;
-shl.b32 t, $4, 4;  lop3.b32 c, r, t, 0x81C081C0, 0x28;
-shl.b32 t, $4, 6;  lop3.b32 d, r, t, 0x81C081C0, 0x28;
-mov.b32 {upper, lower}, $5;
-mov.b32 t, {upper, upper};  mul.bf16x2 $0, a, t;  mul.bf16x2 $2, c, t;
-mov.b32 t, {lower, lower};  mul.bf16x2 $1, b, t;  mul.bf16x2 $3, d, t;
-}""")
-# E4M3 bits on 4 to 10 of a BF16 are the scale times 2^-120, subnormal or not.
-RAISE_SCALES = gl.constexpr("""{
-.reg .b32 t, up;
-and.b32 t, $1, 0x07F007F0;
-mov.b32 up, 0x7B807B80;  mul.bf16x2 t, t, up;
-mov.b32 up, 0x7B007B00;  mul.bf16x2 $0, t, up;
-}""")
-
-
-class StreamMatrices(NamedTuple):
-    bands: torch.Tensor  # uint8 [experts, bands, header and units]
-    factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
-
-
-def unit_bytes(scale_bytes: int) -> int:
-    return CODE_BYTES.value + 32 * scale_bytes
-
-
-def scale_bytes_for(scales: torch.Tensor) -> int | None:
-    """How many bytes a thread's scales need, or None if some are negative or not numbers."""
-    least, most = scales.view(torch.uint8).aminmax(dim=-1)
-    if most.max() > LARGEST_SCALE:
-        return None
-    is_narrow = least.min() >= SMALLEST_NORMAL_SCALE and (most - least).max() < 32
-    return NARROW_SCALE_BYTES if is_narrow else FULL_SCALE_BYTES
-
-
-def decoded_codes(word: int) -> int:
-    """What DECODE_WORD takes from a stored word, as eight nibbles in order."""
-    rotated = (word >> 6 | word << 26) & 0xFFFFFFFF
-    pairs = (word, word ^ rotated << 2, rotated ^ word << 4, rotated ^ word << 6)
-    halves = [pair >> shift for pair in pairs for shift in (0, 16)]
-    return sum((half >> 12 & 8 | half >> 6 & 7) << 4 * i for i, half in enumerate(halves))
-
-
-def _stored_words(device: torch.device) -> torch.Tensor:
-    """`[4, 256]`: the word that decodes to one byte of codes in one place. By Gauss-Jordan elimination."""
-    rows = [(decoded_codes(1 << bit), 1 << bit) for bit in range(32)]
-    for bit in range(32):
-        pivot = rows.pop(next(i for i in range(bit, 32) if rows[i][0] >> bit & 1))
-        rows = [(codes ^ pivot[0], word ^ pivot[1]) if codes >> bit & 1 else (codes, word) for codes, word in rows]
-        rows.insert(bit, pivot)
-    table = [[0] for _ in range(4)]
-    for bit, (_, word) in enumerate(rows):
-        table[bit // 8] += [known ^ word for known in table[bit // 8]]
-    return torch.tensor(table, device=device).int()
-
-
-def _as_bytes(words: torch.Tensor) -> torch.Tensor:
-    """`[bands, units, ...]` words -> `[bands, units, bytes]`."""
-    return words.int().flatten(2).contiguous().view(torch.uint8)
-
-
-def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor:
-    # band, strip, row half, g, unit, K half, t, word, column half
-    codes = codes.view(-1, 2, 2, 8, codes.shape[1] // 64, 2, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
-    a, b, c, d = (stored_words[place][codes[..., place].int()] for place in range(4))
-    return _as_bytes(a ^ b ^ c ^ d)
-
-
-def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The bands' headers and the units' scales. In every word the low half is row g's, and the high one row g + 8's."""
-    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # band, strip, row half, g, unit, K half, t
-    least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes == NARROW_SCALE_BYTES)
-    bases = (least << 4) + RAISED_SCALE_BIAS
-    headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16).transpose(1, 2)[:, None])[:, 0]
-    headers = torch.nn.functional.pad(headers, (0, HEADER_BYTES.value - headers.shape[1]))
-    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, band, unit, g, t
-    pairs = upper | lower << 16
-    if scale_bytes == FULL_SCALE_BYTES:
-        return headers, _as_bytes(torch.stack([pairs[0] | pairs[1] << 8, pairs[2] | pairs[3] << 8], dim=-1))
-    word = (pairs[3] & 0x10001) << 3 | pairs[0] << 4 | pairs[1] << 9 | pairs[2] << 14 | pairs[2] >> 18
-    rest = upper[3] >> 1 | lower[3] >> 1 << 4
-    return headers, torch.cat([_as_bytes(word), rest.flatten(2).to(torch.uint8)], dim=2)
-
-
-def pack_bands(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
-    stored_words, experts = _stored_words(row_order.device), []
-    for codes, scales in zip(matrices.codes, matrices.scales.view(torch.uint8), strict=True):
-        headers, unit_scales = _pack_scales(scales[row_order], scale_bytes)
-        units = torch.cat([_pack_codes(codes[row_order], stored_words), unit_scales], dim=2)
-        experts.append(torch.cat([headers, units.flatten(1)], dim=1))
-    return StreamMatrices(torch.stack(experts), matrices.global_scales * PRODUCT_CORRECTION)
-
-
-@gluon.jit
-def load_bases(header: gl.tensor) -> Registers:
-    """For each strip, what the narrow scales of this lane's two rows are counted from."""
-    return load_shared(header + (lane_index() >> 2) * 8, 2)
-
-
-@gluon.jit
-def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) -> Registers:
-    """For each quarter of a unit, the raised BF16 scales of this lane's two rows."""
-    if SCALE_BYTES == 8:
-        first, second = load_shared(unit + CODE_BYTES + 8 * lane_index(), 2)
-        scales = [
-            integer_op(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)
-        ]
-    else:
-        word = load_shared(unit + CODE_BYTES + 4 * lane_index(), 1)[0]
-        rest = load_shared_byte(unit + CODE_BYTES + 128 + lane_index())
-        third = integer_op("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
-        pairs = (word, word >> 5, third, (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010))
-        scales = [bases[quarter % 2] + (pairs[quarter] & 0x01F001F0) for quarter in indices(4)]
-    return scales
-
-
-@gluon.jit
-def load_codes(unit: gl.tensor, QUARTER: gl.constexpr) -> Registers:
-    return load_shared(unit + (QUARTER * 32 + lane_index()) * 16, 4)
-
-
-@gluon.jit
-def decode_word(word: gl.tensor, scales: gl.tensor) -> Registers:
-    """Eight codes -> this thread's A operand for 16 of K, exactly 2^7 too small."""
-    return gl.inline_asm_elementwise(DECODE_WORD, "=r,=r,=r,=r,r,r", [word, scales], (gl.int32,) * 4, True, 1)
-
-
-# ==== muse_kernels.moe.stream.plan ====
-# What the streaming kernel knows at compile time, and the buffers that it works on.
-
-TOP_K = gl.constexpr(8)
-CONSUMER_WARPS = gl.constexpr(16)
-CONSUMERS = gl.constexpr(512)
-TICKET_SLOTS = gl.constexpr(4)
-CONSUMER_BARRIER, ROUTING_BARRIER = gl.constexpr(8), gl.constexpr(9)
-ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
-
-# Words of the counters, each on a line of its own. After them, for each tile, how many
-# gate-and-up items have finished each piece of its activations.
-NEXT_TICKET = gl.constexpr(0)
-DEPARTED = gl.constexpr(32)
-FINISHED_IN_ALL = gl.constexpr(64)
-FINISHED = gl.constexpr(96)
-PIECES = gl.constexpr(16)
-PIECE_CHANNELS = gl.constexpr(256)
-
-
-class StreamTiling(NamedTuple):
-    tile: int  # the most routes that share one pass over an expert's weights
-    up_bands: int  # of an item: 1, 2, 4 or 8. The warps of a band split K, so fewer bands make items shorter,
-    down_bands: int  # which evens out the SMs' work, but read the activations more often.
-    finish_routes: int = 2  # of a token, that the last step waits for at once
-    once: bool = True  # the weights are marked as the first to leave L2
-    stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
-
-
-class StreamPlan(NamedTuple):
-    hidden: gl.constexpr
-    inner: gl.constexpr
-    experts: gl.constexpr
-    scale_bytes: gl.constexpr
-    unit_bytes: gl.constexpr
-    mask_words: gl.constexpr  # for each expert, a bit for each token
-    tile: gl.constexpr
-    up_bands: gl.constexpr
-    down_bands: gl.constexpr
-    finish_routes: gl.constexpr
-    once: gl.constexpr
-    stages: gl.constexpr
-    stage_bytes: gl.constexpr
-    # Offsets in a stage, which starts with one unit for each consumer warp.
-    headers: gl.constexpr
-    activations: gl.constexpr
-    # Offsets in shared memory, which starts with the stages.
-    warp_sums: gl.constexpr
-    masks: gl.constexpr
-    tile_tokens: gl.constexpr
-    stage_ring: gl.constexpr
-    ticket_ring: gl.constexpr
-    tickets: gl.constexpr
-    summed_barriers: gl.constexpr  # for each ticket: the warps have handed their partial sums over
-    stored_barriers: gl.constexpr  # and have stored the results
-    shared_bytes: gl.constexpr
-
-
-class StreamBuffers(NamedTuple):
-    """The rows of `h` and `y` are the routes, sorted by expert."""
-
-    x: torch.Tensor
-    routes: Routes
-    gate_up: StreamMatrices
-    down: StreamMatrices
-    gain: torch.Tensor
-    h: torch.Tensor
-    y: torch.Tensor  # a mailbox of BF16 pairs, `[routes, hidden / 2]`
-    counters: torch.Tensor
-    out: torch.Tensor
-    tokens: int
-
-
-def plan_stream(
-    tokens: int, hidden: int, inner: int, experts: int, scale_bytes: int, tiling: StreamTiling
-) -> StreamPlan:
-    k_parts, mask_words = CONSUMER_WARPS.value // min(tiling.up_bands, tiling.down_bands), padded((tokens + 31) // 32)
-    headers = CONSUMER_WARPS.value * unit_bytes(scale_bytes)
-    activations = headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value
-    stage_bytes = -(-(activations + tiling.tile * (2 * k_parts * UNIT_DEPTH.value + ROW_PADDING.value)) // 128) * 128
-    sizes = {
-        "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
-        "masks": 128 * mask_words,
-        "tile_tokens": 256,
-        "stage_ring": 128,
-        "ticket_ring": 16 * TICKET_SLOTS.value,
-        "tickets": 4 * TICKET_SLOTS.value,
-        "summed_barriers": 8 * TICKET_SLOTS.value,
-        "stored_barriers": 8 * TICKET_SLOTS.value,
-    }
-    stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
-    offsets, end = {}, stages * stage_bytes
-    for name, size in sizes.items():
-        offsets[name], end = end, end + size
-    return StreamPlan(
-        *(hidden, inner, experts, scale_bytes, unit_bytes(scale_bytes), mask_words, *tiling._replace(stages=stages)),
-        *(stage_bytes, headers, activations),
-        **offsets,
-        shared_bytes=end,
-    )
-
-
 # ==== muse_kernels.moe.stream.schedule ====
 # Routing, and the items of work that follow from it.
 #
@@ -2434,8 +4024,10 @@ HELPER_THREADS = gl.constexpr(96)
 class Schedule(NamedTuple):
     routes: gl.tensor  # of this lane's expert
     first_route: gl.tensor  # among the routes sorted by expert
-    tiles_end: gl.tensor  # the tiles of this expert and those before it
+    first_tile: gl.tensor
+    down_order: gl.tensor  # the first tile's place among the down items
     tiles: gl.tensor  # of all experts
+    coarse_tiles: gl.tensor
     items: gl.tensor
 
 
@@ -2449,7 +4041,6 @@ class Item(NamedTuple):
     first_band: gl.tensor
     bands: gl.tensor
     k_parts: gl.tensor  # the units along K in each step
-    depth: gl.tensor
     steps: gl.tensor
 
 
@@ -2475,35 +4066,52 @@ def read_schedule(plan: StreamPlan) -> Schedule:
     routes = 0
     for word in gl.static_range(plan.mask_words):
         routes += count_bits(_token_mask(lane_index(), word, plan))
-    ends = running_sum(routes | (routes + plan.tile - 1) // plan.tile << 16)
-    tiles = from_lane(ends, 31) >> 16
-    ITEMS_PER_TILE: gl.constexpr = (2 * plan.inner // plan.up_bands + plan.hidden // plan.down_bands) // BAND_ROWS
-    return Schedule(routes, (ends & 0xFFFF) - routes, ends >> 16, tiles, tiles * ITEMS_PER_TILE)
+    sizes = ((routes + 7) & -8 if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
+    ends = running_sum(sizes)
+    first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, from_lane(ends, 31) >> 16
+    down_order, coarse_tiles = first_tile, tiles
+    if plan.fine_experts > 0:
+        is_light, below = (routes > 0) & (routes <= 8), (1 << lane_index()) - 1
+        is_fine = is_light & (count_bits(ballot(is_light) & ~below) <= plan.fine_experts)
+        fine = ballot(is_fine)
+        coarse_tiles = tiles - count_bits(fine)
+        down_order = gl.where(is_fine, coarse_tiles + count_bits(fine & below), first_tile - count_bits(fine & below))
+    items = tiles * (2 * plan.inner // BAND_ROWS // plan.up_bands)
+    items += coarse_tiles * (plan.hidden // BAND_ROWS // plan.down_bands)
+    items += (tiles - coarse_tiles) * (plan.hidden // BAND_ROWS // FINE_BANDS)
+    return Schedule(routes, first_route, first_tile, down_order, tiles, coarse_tiles, items)
 
 
 @gluon.jit
 def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
-    UP_ITEMS: gl.constexpr = 2 * plan.inner // BAND_ROWS // plan.up_bands
-    DOWN_ITEMS: gl.constexpr = plan.hidden // BAND_ROWS // plan.down_bands
-    is_down = ticket >= schedule.tiles * UP_ITEMS
-    index = gl.where(is_down, ticket - schedule.tiles * UP_ITEMS, ticket).to(gl.uint32)
-    tile = gl.where(is_down, index // DOWN_ITEMS, index // UP_ITEMS).to(gl.int32)
-    position = gl.where(is_down, index % DOWN_ITEMS, index % UP_ITEMS).to(gl.int32)
-
-    expert = count_bits(ballot(schedule.tiles_end <= tile))
-    earlier = (tile - schedule.tiles_end + (schedule.routes + plan.tile - 1) // plan.tile) * plan.tile
-    first_rank, first_route = from_lane(earlier, expert), from_lane(schedule.first_route + earlier, expert)
-    routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    UP_BANDS: gl.constexpr = 2 * plan.inner // BAND_ROWS  # of a matrix
+    DOWN_BANDS: gl.constexpr = plan.hidden // BAND_ROWS
+    down_ticket = ticket - schedule.tiles * (UP_BANDS // plan.up_bands)
+    is_down = down_ticket >= 0
     bands = gl.where(is_down, plan.down_bands, plan.up_bands)
     k_parts = gl.where(is_down, CONSUMER_WARPS // plan.down_bands, CONSUMER_WARPS // plan.up_bands)
-    depth = gl.where(is_down, plan.inner, plan.hidden)
-    steps = hidden_from_compiler(depth * bands // (UNIT_DEPTH * CONSUMER_WARPS))
-    return Item(is_down, expert, tile, first_rank, first_route, routes, position * bands, bands, k_parts, depth, steps)
+    band = gl.where(is_down, down_ticket, ticket) * bands  # counted over all tiles
+    if plan.fine_experts > 0:
+        fine_ticket = down_ticket - schedule.coarse_tiles * (DOWN_BANDS // plan.down_bands)
+        band = gl.where(fine_ticket >= 0, schedule.coarse_tiles * DOWN_BANDS + fine_ticket * FINE_BANDS, band)
+        bands = gl.where(fine_ticket >= 0, FINE_BANDS, bands)
+        k_parts = gl.where(fine_ticket >= 0, CONSUMER_WARPS // FINE_BANDS, k_parts)
+    order = gl.where(is_down, band.to(gl.uint32) // DOWN_BANDS, band.to(gl.uint32) // UP_BANDS).to(gl.int32)
+    first_band = band - order * gl.where(is_down, DOWN_BANDS, UP_BANDS)
+
+    earlier_tiles = order - gl.where(is_down, schedule.down_order, schedule.first_tile)
+    earlier = earlier_tiles * plan.tile
+    expert = highest_bit(ballot((earlier >= 0) & (earlier < schedule.routes)))
+    tile, first_rank = from_lane(schedule.first_tile + earlier_tiles, expert), from_lane(earlier, expert)
+    first_route = from_lane(schedule.first_route + earlier, expert)
+    routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    steps = hidden_from_compiler(gl.where(is_down, plan.inner, plan.hidden) * bands // (UNIT_DEPTH * CONSUMER_WARPS))
+    return Item(is_down, expert, tile, first_rank, first_route, routes, first_band, bands, k_parts, steps)
 
 
 @gluon.jit
-def await_ticket(tickets: Ring, plan: StreamPlan) -> gl.tensor:
-    wait_filled(tickets)
+def await_ticket(tickets: Ring, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
+    wait_filled(tickets, SLEEPS)
     return from_lane(load_shared(shared_base() + plan.tickets + 4 * tickets.slot, 1)[0], 0)
 
 
@@ -2527,12 +4135,56 @@ def tile_tokens(item: Item, columns: Registers, plan: StreamPlan) -> Registers:
 
 
 @gluon.jit
-def sorted_route(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: StreamPlan) -> gl.tensor:
-    route = from_lane(schedule.first_route, expert)
+def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    """How many earlier tokens the expert has."""
+    rank = 0
     for word in gl.static_range(plan.mask_words):
         earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        route += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
-    return route
+        rank += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
+    return rank
+
+
+# ==== muse_kernels.moe.stream.gathered ====
+# The activations of a large batch, laid out tile by tile as wgmma reads them.
+#
+# A tile has its routes rounded up to groups of eight. It is stored as a block for every 64 channels,
+# with a swizzled row of 128 bytes for each route, so one bulk copy fetches a step. The weights give a
+# lane 16 adjacent channels, where wgmma gives it a word of every granule. So a row's 32 words are
+# transposed: word 8t + c becomes word t of granule c.
+
+@gluon.jit
+def tile_rows(routes: gl.tensor) -> gl.tensor:
+    return (routes + 7) & -8
+
+
+@gluon.jit
+def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor:
+    """Where a route's pair of channels lies, counted in BF16 values from the tile's start."""
+    return (word >> 5) * rows * 64 + (swizzled(row, word) >> 1) + (word >> 3 & 3) * 2
+
+
+@gluon.jit
+def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Copies this CTA's share of the tokens into the tiles of their routes, a granule to a thread."""
+    word = (thread_index() >> 3) * 32 + (thread_index() & 7)
+    has_words = 2 * word < plan.hidden
+    for token in range(gl.program_id(0), buffers.tokens, gl.num_programs(0)):
+        keep_rolled()
+        expert = load_global(buffers.routes.ids + token * TOP_K + lane_index(), lane_index() < TOP_K, (-1,))[0]
+        words = [
+            load_global(buffers.x + (token * plan.hidden + 2 * word + 16 * t), has_words, (0,))[0] for t in indices(4)
+        ]
+        rank = rank_in_expert(token, expert & 31, plan)
+        row = rank % plan.tile
+        first_route = from_lane(schedule.first_route, expert & 31) + rank - row
+        rows = tile_rows(gl.minimum(from_lane(schedule.routes, expert & 31) - rank + row, plan.tile))
+        pending = ballot((expert >= 0) & (expert < plan.experts))
+        while pending != 0:
+            keep_rolled()
+            lane = highest_bit(pending)
+            place = place_in_tile(from_lane(row, lane), from_lane(rows, lane), word)
+            store_global(buffers.gathered + (from_lane(first_route, lane) * plan.hidden + place), words, has_words)
+            pending ^= 1 << lane
 
 
 # ==== muse_kernels.moe.stream.helpers ====
@@ -2543,6 +4195,7 @@ def sorted_route(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: 
 # takes a fence that would otherwise stall the consumers.
 
 ALL_TILES = gl.constexpr(-1)
+COUNT_AND_RELEASE = gl.constexpr("@$2 red.release.gpu.global.add.u32 [$1], 1;")
 
 
 @gluon.jit
@@ -2550,6 +4203,16 @@ def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
     """The stages and the tickets."""
     stages = ring_start(shared_base() + plan.stage_ring, plan.stages)
     return stages, ring_start(shared_base() + plan.ticket_ring, TICKET_SLOTS)
+
+
+@gluon.jit
+def summed_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
+    return shared_base() + plan.item_barriers + tickets.slot * 2 * BARRIER_BYTES
+
+
+@gluon.jit
+def stored_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
+    return summed_barrier(tickets, plan) + BARRIER_BYTES
 
 
 @gluon.jit
@@ -2577,7 +4240,7 @@ def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: Str
     for step in range(item.steps):
         keep_rolled()
         stage, filled = shared_base() + stages.slot * plan.stage_bytes, filled_barrier(stages)
-        wait_emptied(stages)
+        wait_emptied(stages, SLEEPS=True)
         arrive_expecting(filled, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
         if step == 0:
             copy_to_shared(stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once)
@@ -2608,6 +4271,8 @@ def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, pla
     due = PIECE_ITEMS * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
     sync_warp()
+    if plan.gathers:
+        publish_global_to_async_units()
     return gl.where(finished < 0, ALL_TILES, finished)
 
 
@@ -2628,29 +4293,50 @@ def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: 
 
 
 @gluon.jit
+def _await_gathering(buffers: StreamBuffers) -> None:
+    gathered = 0
+    while gathered != gl.num_programs(0):
+        gathered = from_lane(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    publish_global_to_async_units()
+
+
+@gluon.jit
 def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
     stages, tickets = start_rings(plan)
     schedule = read_schedule(plan)
     ticket, finished = gl.program_id(0), 0
+    if plan.gathers and ticket < schedule.items:
+        _await_gathering(buffers)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
-        columns = [4 * i + (lane_index() >> 3) for i in indices((plan.tile + 3) // 4)]
-        if item.is_down:
-            source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+        channels = item.k_parts * UNIT_DEPTH  # of a step
+        if plan.gathers:
+            source = gl.where(item.is_down, buffers.h, buffers.gathered)
+            source += item.first_route * gl.where(item.is_down, plan.inner, plan.hidden)
+            stride = channels * tile_rows(item.routes)
         else:
-            source, offsets = buffers.x, [token * plan.hidden for token in tile_tokens(item, columns, plan)]
-        pieces = item.k_parts * UNIT_DEPTH // PIECE_CHANNELS
+            stride, columns = channels, [4 * i + (lane_index() >> 3) for i in indices((plan.tile + 3) // 4)]
+            if item.is_down:
+                source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+            else:
+                source, offsets = buffers.x, [token * plan.hidden for token in tile_tokens(item, columns, plan)]
+        pieces = channels // PIECE_CHANNELS
         needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
         for _ in range(item.steps):
             keep_rolled()
             while finished & needed != needed:
                 finished = _finished_pieces(item, schedule, buffers, plan)
-            wait_emptied(stages)
-            _request_rows(shared_base() + stages.slot * plan.stage_bytes + plan.activations, source, offsets, item)
-            arrive_when_copied(filled_barrier(stages))
-            source, needed, stages = source + pieces * PIECE_CHANNELS, needed << pieces, advanced(stages)
+            wait_emptied(stages, SLEEPS=True)
+            target, filled = shared_base() + stages.slot * plan.stage_bytes + plan.activations, filled_barrier(stages)
+            if plan.gathers:
+                arrive_expecting(filled, 2 * stride, lane_index() == 0)
+                copy_to_shared(target, source, 2 * stride, filled, lane_index() == 0, False)
+            else:
+                _request_rows(target, source, offsets, item)
+                arrive_when_copied(filled)
+            source, needed, stages = source + stride, needed << pieces, advanced(stages)
         tickets = advanced(tickets)
-        ticket = await_ticket(tickets, plan)
+        ticket = await_ticket(tickets, plan, SLEEPS=True)
 
 
 @gluon.jit
@@ -2658,41 +4344,23 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Also, in the last CTA to leave, resets the counters for the next launch."""
     _, tickets = start_rings(plan)
     schedule = read_schedule(plan)
-    ticket = await_ticket(tickets, plan)
+    if plan.gathers:
+        sync_threads(GATHERING_BARRIER, CONSUMERS + 32)
+        effect(COUNT_AND_RELEASE, ",l,b", (buffers.counters + GATHERED, lane_index() == 0))
+    ticket = await_ticket(tickets, plan, SLEEPS=True)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
         piece = FINISHED + item.tile * PIECES + item.first_band * BAND_ROWS // (2 * PIECE_CHANNELS)
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
-        wait_barrier(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES, tickets.phase)
+        wait_barrier(stored_barrier(tickets, plan), tickets.phase, SLEEPS=True)
         if ~item.is_down:
-            effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, lane_index() < 2))
+            effect(COUNT_AND_RELEASE, ",l,b", (counter, lane_index() < 2))
         tickets = released(tickets)
-        ticket = await_ticket(tickets, plan)
+        ticket = await_ticket(tickets, plan, SLEEPS=True)
     if _count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
         for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
             keep_rolled()
             store_global(buffers.counters + word, (0, 0, 0, 0), True)
-
-
-# ==== muse_kernels.hopper.mma ====
-# A warp's 16 x 8 x 16 matrix product.
-#
-# Lane 4g + t holds, two elements to a register:
-#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
-#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
-# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
-
-@gluon.constexpr_function
-def _product_ptx(element: str) -> str:
-    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
-
-
-@gluon.jit
-def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
-    operands = a + (b0, b1) + sums
-    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
-    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
 
 
 # ==== muse_kernels.moe.stream.products ====
@@ -2713,11 +4381,37 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
             a = [[decode_word(word, scales[2 * half + strip]) for word in words[strip]] for strip in indices(2)]
             added: Registers = ()
             for group in gl.static_range(len(rows)):
-                b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
+                if plan.gathers:
+                    b = load_matrices((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
+                else:
+                    b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
                 firsts = [add_product(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
                 added += [add_product(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
             sums = added
     return sums
+
+
+@gluon.jit
+def _add_unit_as_warpgroup(
+    sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan
+) -> Registers:
+    """The four warps have four bands and the same K. It pays from two groups on, as it runs beside the decode."""
+    GROUPS: gl.constexpr = len(sums) // 2
+    scales = load_scales(unit, bases, plan.scale_bytes)
+    strips = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(4 * GROUPS)] for strip in indices(2)]
+    upper, lower = strips
+    for half in gl.static_range(2):
+        codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
+        for first in gl.static_range(0, 4, 2):
+            b = tile + half * GROUPS * 1024 + 32 * first
+            a = [decode_word(codes[0][first + i], scales[2 * half]) for i in indices(2)]
+            upper = start_bf16_products(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+            lower = await_products(lower, 1)
+            a = [decode_word(codes[1][first + i], scales[2 * half + 1]) for i in indices(2)]
+            lower = start_bf16_products(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+            upper = await_products(upper, 1)
+    lower = await_products(lower, 0)
+    return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(2 * GROUPS)]
 
 
 @gluon.jit
@@ -2731,14 +4425,16 @@ def _add_k_parts(
         pitch, first = len(sums) * 512, band * (item.k_parts - 1)
         sync_threads(CONSUMER_BARRIER, CONSUMERS)
     parts = stage + first * pitch + lane_index() * 16
-    summed = shared_base() + plan.summed_barriers + tickets.slot * BARRIER_BYTES
+    summed = summed_barrier(tickets, plan)
     for i in gl.static_range(len(sums)):
         store_shared(parts + (k_part - 1) * pitch + i * 512, [as_word(value) for value in sums[i]], k_part > 0)
     publish_to_async_units()
     arrive_as_warp(summed)
     if k_part == 0:
         wait_barrier(summed, tickets.phase)
-        for part in range(hidden_from_compiler(item.k_parts - 1)):
+        # Only a single group can be a fine item. Knowing the count keeps the loop out of the larger tiles' code.
+        IS_KNOWN: gl.constexpr = len(sums) > 2 and plan.up_bands == plan.down_bands
+        for part in range(CONSUMER_WARPS // plan.up_bands - 1 if IS_KNOWN else hidden_from_compiler(item.k_parts - 1)):
             keep_rolled()
             others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(sums))]
             sums = [[sums[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(sums))]
@@ -2756,7 +4452,11 @@ def _store_route(
         post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
     else:
         word = pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
-        store_global(buffers.h + (route * plan.inner + (lane_rows >> 1)), (word,), column < item.routes)
+        if plan.gathers:
+            at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
+        else:
+            at = route * plan.inner + (lane_rows >> 1)
+        store_global(buffers.h + at, (word,), column < item.routes)
 
 
 @gluon.jit
@@ -2772,10 +4472,14 @@ def _multiply(
 ) -> Ring:
     band, k_part = warp & item.bands - 1, warp >> highest_bit(item.bands)
     unit = (band * item.k_parts + k_part) * plan.unit_bytes
-    # Lanes past the tile's last route read that route again, and what they sum is never stored.
-    columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
-    within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
-    rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
+    if plan.gathers:
+        tile = plan.activations + k_part * GROUPS * 2048
+        rows = [tile + swizzled(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
+    else:
+        # Lanes past the tile's last route read that route again, and what they sum is never stored.
+        columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
+        within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
+        rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
 
     wait_filled(stages)
     stage = shared_base() + stages.slot * plan.stage_bytes
@@ -2784,7 +4488,10 @@ def _multiply(
     for step in range(item.steps):
         keep_rolled()
         stage = shared_base() + stages.slot * plan.stage_bytes
-        sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
+        if plan.gathers and GROUPS > 1:
+            sums = _add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan)
+        else:
+            sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
         if step < item.steps - 1:
             stages = released(stages)
             wait_filled(stages)
@@ -2821,22 +4528,6 @@ def multiply_item(
 # The last step: a token's post-norm and weighted sum, with its row shared out eight channels to a thread.
 
 @gluon.jit
-def _sum_over_cta(values: Registers, plan: StreamPlan) -> Registers:
-    warp_sums = shared_base() + plan.warp_sums
-    values = [sum_over_lanes(value, 5) for value in values]
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)  # the previous sums have been read
-    for i in gl.static_range(len(values)):
-        store_shared(
-            warp_sums + (i * CONSUMER_WARPS + (thread_index() >> 5)) * 4, (as_word(values[i]),), lane_index() == 0
-        )
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)
-    words = [
-        load_shared(warp_sums + (i * CONSUMER_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))
-    ]
-    return [sum_over_lanes(as_float(word), 4) for word in words]
-
-
-@gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
     """The post-norm and the weighted sum, always from the token's last slot to its first."""
     channel = thread_index() * 8
@@ -2845,7 +4536,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
     weight = load_global(buffers.routes.weights + token * TOP_K + lane_index(), lane_index() < TOP_K, (0,))[0]
     gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
     gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
-    route = sorted_route(token, expert & 31, schedule, plan)
+    route = from_lane(schedule.first_route, expert & 31) + rank_in_expert(token, expert & 31, plan)
     waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
     while waiting != 0:
         lanes: Registers = ()
@@ -2857,7 +4548,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
         wanted = [(lane >= 0) & has_channels for lane in lanes]
         rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
         rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
-        squares = _sum_over_cta([sum_of_squares(row) for row in rows], plan)
+        squares = sum_over_cta([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
         for i in gl.static_range(plan.finish_routes):
             factor = as_float(from_lane(weight, lanes[i])) * gl.rsqrt(
                 squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON
@@ -2884,10 +4575,9 @@ MOST_STREAM_TOKENS = 512  # in one launch
 STREAM_TILINGS = {
     1: StreamTiling(1, 2, 2, finish_routes=3, once=False),
     8: StreamTiling(8, 4, 2),
-    16: StreamTiling(16, 4, 4),
-    32: StreamTiling(16, 4, 4, stages=4),
-    MOST_STREAM_TOKENS: StreamTiling(32, 8, 8, stages=4),
+    32: StreamTiling(16, 4, 4, stages=4, fine_experts=2),
 }
+LARGE_STREAM_TILING = StreamTiling(40, 8, 8, stages=4, fine_experts=8, gathers=True)
 
 
 class StreamExperts(NamedTuple):
@@ -2923,6 +4613,9 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     down_factors = load_global(buffers.down.factors + lane_index(), is_expert, (0,))[0]
     mark_routes(ids, plan)
     schedule = read_schedule(plan)
+    if plan.gathers:
+        gather_tokens(schedule, buffers, plan)
+        arrive_at_barrier(GATHERING_BARRIER, CONSUMERS + 32)
 
     stages, tickets = start_rings(plan)
     ticket = await_ticket(tickets, plan)
@@ -2930,7 +4623,7 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
         item = item_for(ticket, schedule, plan)
         factor = as_float(from_lane(gl.where(item.is_down, down_factors, up_factors), item.expert))
         stages = multiply_item(item, factor, warp, stages, tickets, buffers, plan)
-        arrive_as_warp(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES)
+        arrive_as_warp(stored_barrier(tickets, plan))
         tickets = advanced(tickets)
         ticket = await_ticket(tickets, plan)
 
@@ -2942,13 +4635,24 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
 @gluon.jit
 def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
-    stages, tickets = start_rings(plan)
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    init_ring(stages, thread, 1 + 32, CONSUMER_WARPS)  # filled by the weights' warp, and each lane of the activations'
-    init_ring(tickets, thread - 32, 1, 1)
-    summed_or_stored = shared_base() + plan.summed_barriers + (thread - 64) * BARRIER_BYTES
-    init_barrier(summed_or_stored, CONSUMER_WARPS, (thread >= 64) & (thread < 64 + 2 * TICKET_SLOTS))
+    FILLERS: gl.constexpr = (
+        2 if plan.gathers else 1 + 32
+    )  # the weights' warp, and the activations' or each of its lanes
+    init_ring(shared_base() + plan.stage_ring, plan.stages, FILLERS, CONSUMER_WARPS, thread == 0)
+    init_ring(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
+    init_ring(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
     publish_to_async_units()
+
+
+@gluon.jit
+def _prefetch_inputs(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """What is asked of memory once the rings are filling has microseconds of weights ahead of it."""
+    LINES: gl.constexpr = plan.hidden // 64
+    token = gl.program_id(0) + thread_index() // LINES * gl.num_programs(0)
+    prefetch_line(buffers.x + (token * plan.hidden + thread_index() % LINES * 64), token < buffers.tokens)
+    line = gl.program_id(0) * 32
+    prefetch_line(buffers.counters + line, (thread_index() == 0) & (line < FINISHED + plan.experts * PIECES))
 
 
 @gluon.jit
@@ -2957,6 +4661,7 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     _init_shared(plan)
     wait_for_inputs()
     ids = load_route_ids(buffers, plan)
+    _prefetch_inputs(buffers, plan)
     gl.warp_specialize(
         [
             (_consume, (ids, buffers, plan)),
@@ -2974,24 +4679,29 @@ def _launch_stream(
     x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor, tiling: StreamTiling
 ) -> None:
     (tokens, hidden), experts = x.shape, len(weights.down.bands)
-    most_routes = tokens * TOP_K.value
+    most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
-    buffers = StreamBuffers(x, routes, weights.gate_up, weights.down, weights.gain, h, scratch, counters, out, tokens)
+    gathered = x.new_empty(most_routes, hidden) if tiling.gathers else x
+    buffers = StreamBuffers(
+        x, routes, weights.gate_up, weights.down, weights.gain, gathered, h, scratch, counters, out, tokens
+    )
     plan = plan_stream(tokens, hidden, weights.inner, experts, weights.scale_bytes, tiling)
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
 
 
 def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
     """A token's experts must differ from one another."""
-    if routes.ids.shape[1] != TOP_K.value:
-        raise ValueError(f"the streaming experts take {TOP_K.value} routes for each token, not {routes.ids.shape[1]}")
+    if (missing := TOP_K.value - routes.ids.shape[1]) < 0:
+        raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
+    if missing:  # the rest are made another GPU's
+        routes = Routes(*(torch.nn.functional.pad(part, (0, missing), value=-1) for part in routes))
     out = torch.empty_like(x)
     for first in range(0, len(x), MOST_STREAM_TOKENS):
         part = slice(first, first + MOST_STREAM_TOKENS)
-        tiling = next(tiling for most, tiling in STREAM_TILINGS.items() if len(x[part]) <= most)
+        tiling = tiling_for(len(x[part]), STREAM_TILINGS, LARGE_STREAM_TILING)
         _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], tiling)
     return out
 
@@ -3016,524 +4726,13 @@ def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) ->
     return general_experts(x, routes, weights)
 
 
-# ==== muse_kernels.projections.blocks ====
-# How the skinny kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
-#
-# A block is a strip of 16 rows by 64 of K, stored as granules of 16 bytes for each lane. Lane
-# 4g + t has the strip's rows 2g and 2g + 1, which are the MMA's g and g + 8, and eight adjacent
-# channels of every 32. A plain block is four granules: the A operand of each MMA.
-#
-# A packed block is three: the weights' low bytes, and then four bits of each high byte, which are the
-# sign and the exponent's bits 3 to 1. The rest of the exponent is implied, because the matrix is
-# scaled by a power of two that brings nearly all weights into [2^-15, 2). The few others are
-# escapes, listed for each block and patched into the registers. Decoding is exact.
-
-STRIP_ROWS = gl.constexpr(16)
-BLOCK_DEPTH = gl.constexpr(64)
-ESCAPE_SLOTS = gl.constexpr(8)
-WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
-LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
-LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
-IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its lane, its register and its half
-
-
-class Blocks(NamedTuple):
-    words: torch.Tensor  # int32 [strips, K / 64, granules, 32 lanes, 4]
-    escapes: torch.Tensor  # int32 [strips, K / 64, slots]; unused if the blocks are plain
-    factor: float  # undoes the scaling
-
-
-def in_lane_order(rows: torch.Tensor) -> torch.Tensor:
-    """`[n, k]` -> `[strips, blocks, 32 lanes, 32]`, in the order of a lane's registers."""
-    n, k = rows.shape
-    # strip, g, row half, block, K half, t, MMA, column half, element
-    return (
-        rows.view(n // 16, 8, 2, k // 64, 2, 4, 2, 2, 2)
-        .permute(0, 3, 1, 5, 4, 6, 7, 2, 8)
-        .reshape(n // 16, k // 64, 32, 32)
-    )
-
-
-def _as_granules(lane_bytes: torch.Tensor) -> torch.Tensor:
-    return lane_bytes.contiguous().view(torch.int32).unflatten(3, (-1, 4)).transpose(2, 3).contiguous()
-
-
-def plain_blocks(rows: torch.Tensor) -> Blocks:
-    words = _as_granules(in_lane_order(rows))
-    return Blocks(words, words.new_zeros(ESCAPE_SLOTS.value), 1.0)
-
-
-def _best_shift(rows: torch.Tensor) -> int:
-    """What to add to the exponents so that the most fall inside the window."""
-    counts = torch.bincount((rows.view(torch.int16).int() >> 7 & 0xFF).flatten(), minlength=256)
-    return FIRST_EXPONENT - int(counts.unfold(0, WINDOW_EXPONENTS, 1).sum(dim=1).argmax())
-
-
-def packed_blocks(rows: torch.Tensor) -> Blocks | None:
-    """None if a block has too many escapes, or if the weights do not survive scaling."""
-    shift = max(-LARGEST_SHIFT, min(_best_shift(rows), LARGEST_SHIFT))
-    scaled = rows * 2.0**shift
-    if not torch.equal((scaled * 2.0**-shift).view(torch.int16), rows.view(torch.int16)):
-        return None
-    if scaled.nan_to_num(0, 0, 0).abs().max() > LARGEST_SCALED_WEIGHT:
-        return None
-    bits = in_lane_order(scaled).view(torch.int16).int() & 0xFFFF
-    is_escape = (bits >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(2)
-    if is_escape.sum(dim=2).max() > ESCAPE_SLOTS.value:
-        return None
-    is_used, place = is_escape.to(torch.uint8).topk(ESCAPE_SLOTS.value)
-    escapes = (bits.flatten(2).gather(2, place) << 16 | IS_ESCAPE | place.int()) * is_used
-
-    # Of every eight weights, the first four's bits stay in place and the others' are rotated by half a byte.
-    first, second = (bits >> 8 & 0x87).unflatten(3, (4, 2, 4)).unbind(4)
-    nibbles = (first | second >> 4 | second.roll(-1, dims=4) << 4 & 0xFF).flatten(3)
-    return Blocks(_as_granules(torch.cat([bits & 0xFF, nibbles], dim=3).to(torch.uint8)), escapes, 2.0**-shift)
-
-
-@gluon.jit
-def _select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
-    return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
-
-
-@gluon.jit
-def decode_block(words: Registers) -> Registers:
-    """A lane's twelve words of a packed block -> its four A operands, but for the escapes."""
-    nibbles = [words[8 + i] for i in indices(4)]
-    rotated = [integer_op("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
-    highs = [(rotated if i % 2 else nibbles)[i // 2] for i in indices(8)]
-    highs = [integer_op("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
-    return [_select_bytes(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
-
-
-@gluon.jit
-def with_escapes(blocks: Registers, own_slot: gl.tensor) -> Registers:
-    """Patches up to four decoded blocks. The lanes hold their slots, in order."""
-    pending = ballot((own_slot != 0) & (lane_index() < len(blocks) * ESCAPE_SLOTS))
-    while pending != 0:
-        keep_rolled()
-        slot = highest_bit(pending)
-        escape = from_lane(own_slot, slot)
-        register = gl.where(escape >> 5 & 31 == lane_index(), slot // ESCAPE_SLOTS * 16 + (escape >> 1 & 15), -1)
-        selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
-        blocks = [
-            [
-                gl.where(register == 16 * b + i, _select_bytes(blocks[b][i], escape, selector), blocks[b][i])
-                for i in indices(16)
-            ]
-            for b in indices(len(blocks))
-        ]
-        pending ^= 1 << slot
-    return blocks
-
-
-# ==== muse_kernels.projections.general ====
-# out = x @ W.T for any shape, in plain Triton.
-#
-# With few tokens the weights dominate the time, so they are the MMA's wide operand and each program
-# streams a band of their rows once. Where there are too few bands to fill the GPU, K is split as
-# well, and a second launch adds the splits' sums in a fixed order.
-
-SUMMED_AT_ONCE = 4096
-
-
-class LinearTiling(NamedTuple):
-    rows: int  # of the weights, in a band; any number, so that the bands can match the SM count
-    tokens: int
-    depth: int  # along K, in one step
-    stages: int  # enough bytes in flight to cover DRAM latency
-    warps: int = 4
-    splits: int = 1
-
-
-@triton.jit
-def _band_product(
-    weight_rows: tl.tensor,
-    has_row: tl.tensor,
-    token_rows: tl.tensor,
-    has_token: tl.tensor,
-    K: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> tl.tensor:
-    """This split's share of `[rows, tokens]`."""
-    STEPS: tl.constexpr = (K + SPLITS * DEPTH - 1) // (SPLITS * DEPTH)
-    k = tl.program_id(2) * STEPS * DEPTH + tl.arange(0, DEPTH)
-    weight_k, token_k = k[None, :], k[:, None]
-    total = tl.zeros([has_row.shape[0], has_token.shape[0]], tl.float32)
-    for step in range(STEPS):
-        weight_mask, token_mask = has_row[:, None], has_token[None, :]
-        if STEPS * DEPTH * SPLITS != K:
-            weight_mask &= weight_k + step * DEPTH < K
-            token_mask &= token_k + step * DEPTH < K
-        weights = tl.load(weight_rows[:, None] + weight_k + step * DEPTH, weight_mask, 0.0)
-        total = tl.dot(weights, tl.load(token_rows[None, :] + token_k + step * DEPTH, token_mask, 0.0), total)
-    return total
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _linear_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    tokens: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    PARTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> None:
-    BAND: tl.constexpr = padded(ROWS)
-    row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
-    has_row = (tl.arange(0, BAND) < ROWS) & (row < N * PARTS)
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    wait_for_inputs()
-    weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
-    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH, SPLITS)
-    if PARTS > 1:
-        total = tl.sum(total.reshape(BAND // PARTS, PARTS, TOKENS), 1)
-
-    column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, BAND // PARTS)
-    has_column = (tl.arange(0, BAND // PARTS) < ROWS // PARTS) & (column < N)
-    out_row = tl.program_id(2).to(tl.int64) * tokens + token
-    tl.store(out + out_row[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
-
-
-@triton.jit
-def _add_splits_kernel(
-    sums: tl.tensor, out: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    at, split = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, padded(SPLITS))[:, None]
-    wait_for_inputs()
-    tl.store(out + at, tl.sum(tl.load(sums + split * size + at, (split < SPLITS) & (at < size), 0.0), 0), at < size)
-
-
-def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) -> torch.Tensor:
-    """`weight` is BF16 `[n, parts, k]`. Two parts are the halves of an FP32 weight, and give an FP32 output."""
-    tokens, (n, parts, k) = len(x), weight.shape
-    out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
-    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows), tiling.splits
-    sums = x.new_empty(tiling.splits, tokens, n, dtype=torch.float32) if tiling.splits > 1 else out
-    _linear_kernel[grid](
-        *(x, weight, sums, tokens, n, k, parts),
-        *(tiling.rows, tiling.tokens, tiling.depth, tiling.splits),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-        launch_pdl=True,
-    )
-    if tiling.splits > 1:
-        block = SUMMED_AT_ONCE // padded(tiling.splits)
-        _add_splits_kernel[(triton.cdiv(out.numel(), block),)](
-            sums, out, out.numel(), tiling.splits, block, launch_pdl=True
-        )
-    return out
-
-
-# ==== muse_kernels.projections.skinny ====
-# out = x @ W.T for up to 32 tokens.
-#
-# The time is one read of the weights. A CTA owns a band of strips and its warps take turns along K.
-# Each warp copies just the bytes that it will use into a ring of its own, so it never waits for
-# another. Where few bands would read too much of x between them, CTAs split K as well. Each
-# then adds up a share of the band's outputs, in a fixed order.
-
-GRANULE_BYTES = gl.constexpr(512)  # one for each lane of a warp
-SUMS_BARRIER = gl.constexpr(8)
-
-
-class SkinnyTiling(NamedTuple):
-    strips: int  # in a band, at most four
-    warps: int
-    stages: int
-    splits: int = 1
-    bulk: bool = False  # fetches whole blocks with the copy engine, which leaves the lanes free to fetch x
-
-
-class SkinnyPlan(NamedTuple):
-    n: gl.constexpr
-    k: gl.constexpr
-    parts: gl.constexpr
-    granules: gl.constexpr  # of a block: 3 if it is packed
-    groups: gl.constexpr  # of eight tokens
-    strips: gl.constexpr
-    warps: gl.constexpr
-    stages: gl.constexpr
-    splits: gl.constexpr
-    bulk: gl.constexpr
-    steps: gl.constexpr
-    prefetched_blocks: gl.constexpr  # of each strip, while the previous kernel is still running
-    # A warp's stage: its blocks, its tokens, its escapes and its barrier.
-    tokens_at: gl.constexpr
-    escapes_at: gl.constexpr
-    barrier_at: gl.constexpr
-    stage_bytes: gl.constexpr
-
-
-@gluon.jit
-def _prefetch_weights(weights: Blocks, plan: SkinnyPlan) -> None:
-    """A thread for each strip."""
-    strip, along_k = gl.program_id(0) * plan.strips + thread_index(), gl.program_id(1) * plan.steps * plan.warps
-    first = weights.words + (strip * (plan.k // BLOCK_DEPTH) + along_k) * plan.granules * 128
-    prefetch_bytes(first, plan.prefetched_blocks * plan.granules * GRANULE_BYTES, thread_index() < plan.strips)
-
-
-@gluon.jit
-def _request_step(
-    step: gl.tensor,
-    warp: gl.tensor,
-    stage: gl.tensor,
-    x: gl.tensor,
-    tokens: gl.tensor,
-    weights: Blocks,
-    plan: SkinnyPlan,
-) -> None:
-    BLOCKS: gl.constexpr = plan.k // BLOCK_DEPTH
-    lane, along_k = lane_index(), (gl.program_id(1) * plan.steps + step) * plan.warps + warp
-    if step < plan.steps:
-        channels = x + ((lane >> 2) * plan.k + along_k * BLOCK_DEPTH + (lane & 3) * 8)
-        for i in gl.static_range(2 * plan.groups):
-            target, is_token = stage + plan.tokens_at + i * GRANULE_BYTES + 16 * lane, i // 2 * 8 + (lane >> 2) < tokens
-            copy_granule(target, channels + (i // 2 * 8 * plan.k + i % 2 * 32), is_token)
-        block = gl.program_id(0) * plan.strips * BLOCKS + along_k
-        if plan.bulk:
-            BLOCK_BYTES: gl.constexpr = plan.granules * GRANULE_BYTES
-            sync_warp()
-            arrive_expecting(stage + plan.barrier_at, plan.strips * BLOCK_BYTES, lane == 0)
-            for strip in gl.static_range(plan.strips):
-                source = weights.words + (block + strip * BLOCKS) * (BLOCK_BYTES // 4)
-                copy_to_shared(
-                    stage + strip * BLOCK_BYTES, source, BLOCK_BYTES, stage + plan.barrier_at, lane == 0, True
-                )
-        else:
-            words = weights.words + (block * plan.granules * 128 + 4 * lane)
-            for i in gl.static_range(plan.strips * plan.granules):
-                source = words + (i // plan.granules * BLOCKS * plan.granules + i % plan.granules) * 128
-                copy_granule(stage + i * GRANULE_BYTES + 16 * lane, source, True)
-        if plan.granules == 3:
-            slot = weights.escapes + ((block + lane // ESCAPE_SLOTS * BLOCKS) * ESCAPE_SLOTS + lane % ESCAPE_SLOTS)
-            copy_word(stage + plan.escapes_at + 4 * lane, slot, lane < plan.strips * ESCAPE_SLOTS)
-    commit_copies()
-
-
-@gluon.jit
-def _add_step(sums: Registers, stage: gl.tensor, plan: SkinnyPlan) -> Registers:
-    own = stage + 16 * lane_index()
-    granules = [load_shared(own + i * GRANULE_BYTES, 4) for i in indices(plan.strips * plan.granules)]
-    a = [
-        [granules[s * plan.granules + i // 4][i % 4] for i in indices(4 * plan.granules)] for s in indices(plan.strips)
-    ]
-    b = [load_shared(own + plan.tokens_at + i * GRANULE_BYTES, 4) for i in indices(2 * plan.groups)]
-    if plan.granules == 3:
-        own_slot = load_shared(stage + plan.escapes_at + 4 * lane_index(), 1)[0]
-        a = with_escapes([decode_block(words) for words in a], own_slot)
-    for mma in gl.static_range(4):
-        operands = [[words[4 * mma + i] for i in indices(4)] for words in a]
-        pairs = [[b[2 * group + mma // 2][mma % 2 * 2 + i] for i in indices(2)] for group in indices(plan.groups)]
-        sums = [
-            add_product(
-                sums[i], operands[i // plan.groups], pairs[i % plan.groups][0], pairs[i % plan.groups][1], "bf16"
-            )
-            for i in indices(len(sums))
-        ]
-    return sums
-
-
-@gluon.jit
-def _cta_sums(item: gl.tensor, plan: SkinnyPlan) -> Registers:
-    """An item is one lane's share of one MMA's sums: two adjacent rows for two tokens."""
-    sums = zero_registers(4)
-    for warp in gl.static_range(plan.warps):
-        words = load_shared(shared_base() + warp * plan.stages * plan.stage_bytes + 16 * item, 4)
-        sums = [sums[i] + as_float(words[i]) for i in indices(4)]
-    return sums
-
-
-@gluon.jit
-def _first_token(item: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
-    return (item >> 5) % plan.groups * 8 + (item & 3) * 2
-
-
-@gluon.jit
-def _slot(item: gl.tensor, split: gl.tensor, mailbox: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
-    return mailbox + 4 * ((gl.program_id(0) * plan.splits + split) * (plan.strips * plan.groups * 32) + item)
-
-
-@gluon.jit
-def _finish(
-    item: gl.tensor, out: gl.tensor, mailbox: gl.tensor, tokens: gl.tensor, factor: gl.tensor, plan: SkinnyPlan
-) -> None:
-    token, sums = _first_token(item, plan), _cta_sums(item, plan)
-    if plan.splits > 1:
-        slots = [_slot(item, (gl.program_id(1) + 1 + i) % plan.splits, mailbox, plan) for i in indices(plan.splits - 1)]
-        others = collect_words(slots, [token < tokens for _ in slots], [4 for _ in slots])
-        for split in gl.static_range(plan.splits - 1):
-            sums = [sums[i] + as_float(others[split][i]) for i in indices(4)]
-    pair = (gl.program_id(0) * plan.strips + (item >> 5) // plan.groups) * 8 + (item >> 2 & 7)
-    for i in gl.static_range(2):
-        upper, lower = sums[i] * factor, sums[2 + i] * factor
-        word = pack_bf16(upper, lower) if plan.parts == 1 else as_word(upper + lower)
-        store_global(out + ((token + i) * plan.n + pair * (2 // plan.parts)), (word,), token + i < tokens)
-
-
-@gluon.jit(do_not_specialize=["tokens"])
-def _skinny_kernel(
-    x: gl.tensor, tokens: gl.tensor, weights: Blocks, out: gl.tensor, mailbox: gl.tensor, plan: SkinnyPlan
-) -> None:
-    RING_BYTES: gl.constexpr = plan.stages * plan.stage_bytes
-    shared = reserve_shared(plan.warps * RING_BYTES)
-    if plan.prefetched_blocks > 0:
-        _prefetch_weights(weights, plan)
-    warp, stage = warp_index(), 0
-    ring = shared_base() + warp * RING_BYTES
-    if plan.bulk:
-        init_barrier(ring + lane_index() * plan.stage_bytes + plan.barrier_at, 1, lane_index() < plan.stages)
-        publish_to_async_units()
-    wait_for_inputs()
-
-    sums = [zero_registers(4) for _ in indices(plan.strips * plan.groups)]
-    # The first turns only fill the ring. One loop for both keeps the code small, and it is fetched cold.
-    for step in range(hidden_from_compiler(plan.steps + plan.stages)):
-        keep_rolled()
-        if step >= plan.stages:
-            wait_copies(plan.stages - 1)
-            if plan.bulk:
-                wait_barrier(ring + stage + plan.barrier_at, (step // plan.stages + 1) & 1)
-            sums = _add_step(sums, ring + stage, plan)
-        _request_step(step, warp, ring + stage, x, tokens, weights, plan)
-        stage = gl.where(stage == RING_BYTES - plan.stage_bytes, 0, stage + plan.stage_bytes)
-
-    sync_warp()
-    for i in gl.static_range(len(sums)):
-        store_shared(ring + i * GRANULE_BYTES + 16 * lane_index(), [as_word(value) for value in sums[i]], True)
-    sync_threads(SUMS_BARRIER, 32 * plan.warps)
-    if plan.splits > 1:
-        for item in range(thread_index(), 32 * len(sums), 32 * plan.warps):
-            keep_rolled()
-            is_posted = ((item >> 5) % plan.splits != gl.program_id(1)) & (_first_token(item, plan) < tokens)
-            words = [as_word(value) for value in _cta_sums(item, plan)]
-            post_words(_slot(item, gl.program_id(1), mailbox, plan), words, is_posted)
-    for product in range((thread_index() >> 5) * plan.splits + gl.program_id(1), len(sums), plan.warps * plan.splits):
-        keep_rolled()
-        _finish(32 * product + lane_index(), out, mailbox, tokens, weights.factor, plan)
-    keep_shared(shared)
-
-
-def skinny_linear(
-    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: SkinnyTiling, prefetch: int = 0
-) -> torch.Tensor:
-    """About `prefetch` bytes of the weights are brought into L2 before the previous kernel has finished."""
-    (tokens, k), granules, groups = x.shape, weights.words.shape[2], (len(x) + 7) // 8
-    strips, blocks = n * parts // STRIP_ROWS.value, k // BLOCK_DEPTH.value // tiling.splits
-    steps = blocks // tiling.warps
-    tokens_at = tiling.strips * granules * GRANULE_BYTES.value
-    escapes_at = tokens_at + 2 * groups * GRANULE_BYTES.value
-    barrier_at = escapes_at + 128
-    stage_bytes = barrier_at + 128
-    stages = min(tiling.stages, steps, MOST_SHARED_BYTES // (tiling.warps * stage_bytes))  # plain blocks are larger
-    plan = SkinnyPlan(
-        *(n, k, parts, granules, groups, *tiling._replace(stages=stages), steps),
-        min(blocks, prefetch // (strips * tiling.splits * granules * GRANULE_BYTES.value)),
-        *(tokens_at, escapes_at, barrier_at, stage_bytes),
-    )
-    out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
-    mailbox = zeroed_scratch(strips * tiling.splits * groups * 128, x.device)
-    _skinny_kernel[strips // tiling.strips, tiling.splits](
-        x, tokens, weights, out, mailbox, compile_time(plan), num_warps=tiling.warps, launch_pdl=True
-    )
-    return out
-
-
-# ==== muse_kernels.projections.tilings ====
-# From a projection's shape to the way it is computed, as measured on an H200.
-
-CUBLAS = None  # where the library's kernel is the quickest that we have
-
-# (n, k, parts) -> the most tokens that a tiling serves -> the tiling
-LINEAR_TILINGS: dict[tuple[int, int, int], dict[int, SkinnyTiling | LinearTiling | None]] = {
-    (2304, 8192, 1): {
-        8: SkinnyTiling(2, 16, 3),
-        32: SkinnyTiling(3, 8, 3, 2),
-        128: LinearTiling(128, 64, 64, 8, 4, 3),
-        256: CUBLAS,
-    },
-    (8192, 1024, 1): {
-        1: SkinnyTiling(2, 16, 1),
-        8: SkinnyTiling(2, 8, 2, bulk=True),
-        16: LinearTiling(64, 16, 128, 5),
-        32: LinearTiling(64, 32, 128, 5),
-        256: CUBLAS,
-    },
-    (4096, 8192, 1): {
-        8: SkinnyTiling(2, 16, 2),
-        16: SkinnyTiling(2, 16, 2, bulk=True),
-        32: SkinnyTiling(4, 8, 2, 2),
-        128: LinearTiling(128, 64, 64, 8, 4, 2),
-        256: LinearTiling(128, 128, 64, 6, 8, 2),
-    },
-    (1024, 4096, 1): {8: SkinnyTiling(1, 16, 4)},
-    (8192, 4096, 1): {32: SkinnyTiling(4, 8, 2, bulk=True), 256: CUBLAS},
-    (256, 8192, 2): {
-        8: SkinnyTiling(1, 16, 4, 2),
-        16: SkinnyTiling(2, 8, 4, 4),
-        32: SkinnyTiling(2, 8, 3, 4),
-        128: LinearTiling(64, 32, 128, 9, 4, 4),
-        256: LinearTiling(128, 64, 64, 9, 4, 8),
-    },
-}
-
-
-def general_tiling(tokens: int) -> LinearTiling:
-    if tokens <= 64:
-        return LinearTiling(rows=64, tokens=max(16, padded(tokens)), depth=128, stages=5)
-    return LinearTiling(rows=128, tokens=128, depth=64, stages=4, warps=8)
-
-
-def linear_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | LinearTiling | None:
-    measured = LINEAR_TILINGS.get((n, k, parts), {})
-    return next((tiling for most, tiling in measured.items() if tokens <= most), general_tiling(tokens))
-
-
-# ==== muse_kernels.projections.linear ====
-# A linear layer without bias.
-
-class LinearWeight(NamedTuple):
-    rows: torch.Tensor  # BF16 [n, parts, k]
-    blocks: Blocks | None  # the same for the skinny kernel, where a tiling of it has been measured
-
-
-def prepare_linear(weight: torch.Tensor) -> LinearWeight:
-    """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
-    high = weight.bfloat16()
-    rows = torch.stack([high] if weight.dtype == torch.bfloat16 else [high, (weight - high).bfloat16()], dim=1)
-    n, parts, k = rows.shape
-    # The skinny tilings' CTAs wait for one another, so all of them must fit on the GPU at once.
-    if INTERPRETED or (n, k, parts) not in LINEAR_TILINGS or sm_count(weight.device) < H200_SMS:
-        return LinearWeight(rows, None)
-    return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
-
-
-def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None, prefetch: int = 0) -> torch.Tensor:
-    """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
-    rows = weight.rows[:n]
-    n, parts, k = rows.shape
-    tiling = linear_tiling(len(x), n, k, parts)
-    if tiling is None:
-        return torch.nn.functional.linear(x, rows[:, 0])
-    if isinstance(tiling, LinearTiling):
-        return general_linear(x, rows, tiling)
-    if weight.blocks is None:
-        return general_linear(x, rows, general_tiling(len(x)))
-    return skinny_linear(x, weight.blocks, n, parts, tiling, prefetch)
-
-
 # ==== muse_kernels.layer.decoder ====
 # One GPU's share of a decoder layer. Each launch starts while the one before it is still running.
 
-EXPERTS_PER_TOKEN = 8
 GPUS = 8
-PREFETCH_BYTES = 16 << 20  # of a projection's weights, asked for while the kernel before it runs
 SLICED_UNPOOLER_TOKENS = 8  # up to here each GPU computes only its own slice of the unpooler's columns
+
+LayerOutputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # the next attention input, the stream, the experts
 
 
 class LayerWeights(NamedTuple):
@@ -3561,6 +4760,34 @@ def prepare_layer(weights: dict[str, torch.Tensor]) -> LayerWeights:
     )
 
 
+def _branch_width(tokens: int, hidden: int) -> int:
+    return hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden
+
+
+def _after_attention_in_steps(
+    attended: torch.Tensor, stream: torch.Tensor, local_start: torch.Tensor, weights: LayerWeights
+) -> LayerOutputs:
+    h, stream = cross_boundary(stream, linear(attended, weights.o), weights.after_attention)
+    logits, pooled = linear(h, weights.router), linear(h, weights.pooler)
+    ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, TOP_K.value)
+    branch = linear(routed_experts(x, routes, weights.experts), weights.unpooler, _branch_width(*stream.shape))
+    return *cross_boundary(stream, branch, weights.after_experts), ids
+
+
+def _after_attention_fused(
+    attended: torch.Tensor, stream: torch.Tensor, local_start: torch.Tensor, weights: LayerWeights
+) -> LayerOutputs:
+    """Four launches: every step between two products is the epilogue of the first."""
+    epilogue, h, stream = boundary_epilogue(stream, weights.after_attention)
+    linear_into(epilogue, attended, weights.o)
+    epilogue, routed = routing_epilogue(len(h), weights.router, weights.routing, local_start)
+    linear_into(epilogue, h, weights.pooler)
+    mixed = routed_experts(routed.x, routed.routes, weights.experts)
+    epilogue, next_input, stream = boundary_epilogue(stream, weights.after_experts)
+    linear_into(epilogue, mixed, weights.unpooler, _branch_width(*stream.shape))
+    return next_input, stream, routed.ids
+
+
 def decoder_layer(
     attention_input: torch.Tensor,
     stream: torch.Tensor,
@@ -3568,19 +4795,13 @@ def decoder_layer(
     rule: AttentionRule,
     local_start: torch.Tensor,
     weights: LayerWeights,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The next layer's attention input, the residual stream and the chosen experts."""
-    tokens, hidden = stream.shape
+) -> LayerOutputs:
     qkv = linear(attention_input, weights.qkv_gate).unflatten(0, (len(cache.lengths), -1))
-    attended = gated_attention(qkv, cache, rule).flatten(0, 1)
-    project = functools.partial(linear, prefetch=PREFETCH_BYTES)
-    h, stream = cross_boundary(stream, project(attended, weights.o), weights.after_attention)
-
-    logits, pooled = project(h, weights.router), project(h, weights.pooler)
-    ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, EXPERTS_PER_TOKEN)
-    mixed = routed_experts(x, routes, weights.experts)
-    branch = project(mixed, weights.unpooler, hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden)
-    return *cross_boundary(stream, branch, weights.after_experts), ids
+    attended = gated_attention(qkv, cache, rule, is_cache_ready=True).flatten(0, 1)
+    later = weights.o, weights.router, weights.pooler, weights.unpooler
+    is_fused = all(takes_epilogue(len(stream), weight) for weight in later)
+    rest = _after_attention_fused if is_fused else _after_attention_in_steps
+    return rest(attended, stream, local_start, weights)
 
 
 # ==== muse_kernels.boards.muse_decode_layer ====

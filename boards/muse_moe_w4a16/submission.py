@@ -16,7 +16,7 @@ from typing import TypeVar
 # ==== muse_kernels.hopper.launch ====
 # Programmatic dependent launch: a kernel starts while the one before it is still running.
 #
-# Every kernel here calls `wait_for_inputs` before it touches anything but constant weights.
+# Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 H200_SMS = 132
@@ -57,6 +57,17 @@ def padded(size: int) -> int:
 def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
     """`range` for comprehensions, which Triton unrolls only over tuples."""
     return tl.tuple([tl.constexpr(index) for index in range(count)])
+
+
+# ==== muse_kernels.hopper.tables ====
+# Tables of measured tilings.
+
+Tiling = TypeVar("Tiling")
+
+
+def tiling_for(size: int, tilings: dict[int, Tiling], otherwise: Tiling) -> Tiling:
+    """`tilings` maps the largest size that each serves to it, in rising order."""
+    return next((tiling for most, tiling in tilings.items() if size <= most), otherwise)
 
 
 # ==== muse_kernels.moe.problem ====
@@ -318,7 +329,7 @@ def _combine_kernel(
 
 def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> torch.Tensor:
     (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
-    tiling = next((t for most, t in EXPERT_TILINGS.items() if tokens <= most), LARGE_EXPERT_TILING)
+    tiling = tiling_for(tokens, EXPERT_TILINGS, LARGE_EXPERT_TILING)
     experts, inner, count = len(weights.down.words), weights.gate_up.words.shape[3] // 2, tokens * top_k
     lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
     planar_x, h, y, out = (
@@ -467,6 +478,12 @@ def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
+@gluon.jit
+def arrive_at_barrier(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Counts toward the others' `sync_threads`, without waiting."""
+    effect("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
 # ==== muse_kernels.hopper.barriers ====
 # Barriers in shared memory, and the rings built from them.
 
@@ -477,11 +494,7 @@ WAIT_FOR_PHASE = gl.constexpr("""{
 again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
 @!done bra again;
 }""")
-
-
-@gluon.jit
-def init_barrier(barrier: gl.tensor, arrivals: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,r,b", (barrier, arrivals, guard))
+SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;"))
 
 
 @gluon.jit
@@ -491,8 +504,15 @@ def publish_to_async_units() -> None:
 
 
 @gluon.jit
-def wait_barrier(barrier: gl.tensor, phase: gl.tensor) -> None:
-    effect(WAIT_FOR_PHASE, ",r,r", (barrier, phase))
+def publish_global_to_async_units() -> None:
+    """The same for all the writes to global memory that this thread has acquired."""
+    effect("fence.proxy.async.global;", "", ())
+
+
+@gluon.jit
+def wait_barrier(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
+    """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
+    effect(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
 
 
 @gluon.jit
@@ -521,11 +541,19 @@ def ring_start(barriers: gl.tensor, SLOTS: gl.constexpr) -> Ring:
     return Ring(barriers, gl.to_tensor(SLOTS), gl.to_tensor(0), gl.to_tensor(0))
 
 
+@gluon.constexpr_function
+def _init_ring_ptx(slots: int, fillers: int, emptiers: int) -> str:
+    inits = [
+        f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {emptiers if i % 2 else fillers};" for i in range(2 * slots)
+    ]
+    return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
+
+
 @gluon.jit
-def init_ring(ring: Ring, index: gl.tensor, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr) -> None:
-    """Threads with `index` from 0 to twice the slots each set up one barrier."""
-    arrivals = gl.where(index & 1 == 0, FILLERS, EMPTIERS)
-    init_barrier(ring.barriers + index * BARRIER_BYTES, arrivals, (index >= 0) & (index < 2 * ring.slots))
+def init_ring(
+    barriers: gl.tensor, SLOTS: gl.constexpr, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr, guard: gl.tensor
+) -> None:
+    effect(_init_ring_ptx(SLOTS, FILLERS, EMPTIERS), ",r,b", (barriers, guard))
 
 
 @gluon.jit
@@ -534,13 +562,13 @@ def filled_barrier(ring: Ring) -> gl.tensor:
 
 
 @gluon.jit
-def wait_filled(ring: Ring) -> None:
-    wait_barrier(filled_barrier(ring), ring.phase)
+def wait_filled(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
+    wait_barrier(filled_barrier(ring), ring.phase, SLEEPS)
 
 
 @gluon.jit
-def wait_emptied(ring: Ring) -> None:
-    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1)
+def wait_emptied(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
+    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1, SLEEPS)
 
 
 @gluon.jit
@@ -656,6 +684,20 @@ def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE:
 
 
 @gluon.jit
+def prefetch_line(pointer: gl.tensor, guard: gl.tensor) -> None:
+    effect("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
+
+
+@gluon.jit
+def load_matrices(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
+    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
+    PTX: gl.constexpr = (
+        "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
+    )
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
+
+
+@gluon.jit
 def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
     """`mailbox.post` for one thread."""
     store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
@@ -693,36 +735,56 @@ def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
     return _zeros(1 << max(10, (words - 1).bit_length()), device)
 
 
-# ==== muse_kernels.hopper.copies ====
-# Asynchronous copies from global to shared memory.
+# ==== muse_kernels.hopper.wgmma ====
+# A warpgroup's matrix products of 64 rows, with A in registers and B in shared memory.
+#
+# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
+# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
+# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
 
-COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
-COPY_ONCE = gl.constexpr(f"""{{
-.reg .b64 policy;
-createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
-}}""")
+@gluon.jit
+def swizzled(row: gl.tensor, granule: gl.tensor) -> gl.tensor:
+    return row * 128 + ((granule ^ row) & 7) * 16
+
+
+@gluon.constexpr_function
+def _products_ptx(types: str, sums: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
+    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
+    lines = [
+        ".reg .b32 first, low; .reg .b64 b;",
+        f"bfe.u32 first, ${sums + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
+    ]
+    for step in range(steps):
+        lines.append(
+            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
+            f"wgmma.mma_async.sync.aligned.m64n{2 * sums}{types} {operand_list(0, sums)},"
+            f" {operand_list(sums + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
+        )
+    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
+
+
+@gluon.constexpr_function
+def _wait_ptx(pending: int) -> str:
+    return f"wgmma.wait_group.sync.aligned {pending};"
 
 
 @gluon.jit
-def copy_to_shared(
-    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
-) -> None:
-    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
-    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
-    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+def _accumulate(PTX: gl.constexpr, sums: Registers, a: Registers, b: gl.tensor) -> Registers:
+    CONSTRAINTS: gl.constexpr = "=f," * len(sums) + "r," * len(a) + "r" + tied_operands(len(sums))
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * len(sums), False, 1)
 
 
 @gluon.jit
-def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
-    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
-    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+def start_bf16_products(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
+    """Starts to add `A @ B.T` for up to 64 of K. Neither `a` nor the sums may be touched until they are awaited."""
+    return _accumulate(_products_ptx("k16.f32.bf16.bf16", len(sums), len(a) // 4, 32, True, ", 0"), sums, a, b)
 
 
 @gluon.jit
-def arrive_when_copied(barrier: gl.tensor) -> None:
-    """One arrival for each lane, once its granules have landed."""
-    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+def await_products(sums: Registers, PENDING: gl.constexpr) -> Registers:
+    """Waits for all that was started but the last `PENDING` calls."""
+    CONSTRAINTS: gl.constexpr = "=f" + ",=f" * (len(sums) - 1) + tied_operands(len(sums))
+    return gl.inline_asm_elementwise(_wait_ptx(PENDING), CONSTRAINTS, sums, (gl.float32,) * len(sums), False, 1)
 
 
 # ==== muse_kernels.moe.stream.layout ====
@@ -885,7 +947,8 @@ TOP_K = gl.constexpr(8)
 CONSUMER_WARPS = gl.constexpr(16)
 CONSUMERS = gl.constexpr(512)
 TICKET_SLOTS = gl.constexpr(4)
-CONSUMER_BARRIER, ROUTING_BARRIER = gl.constexpr(8), gl.constexpr(9)
+CONSUMER_BARRIER, ROUTING_BARRIER, GATHERING_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
+FINE_BANDS = gl.constexpr(2)
 ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
 
 # Words of the counters, each on a line of its own. After them, for each tile, how many
@@ -893,7 +956,8 @@ ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stag
 NEXT_TICKET = gl.constexpr(0)
 DEPARTED = gl.constexpr(32)
 FINISHED_IN_ALL = gl.constexpr(64)
-FINISHED = gl.constexpr(96)
+GATHERED = gl.constexpr(96)
+FINISHED = gl.constexpr(128)
 PIECES = gl.constexpr(16)
 PIECE_CHANNELS = gl.constexpr(256)
 
@@ -905,6 +969,10 @@ class StreamTiling(NamedTuple):
     finish_routes: int = 2  # of a token, that the last step waits for at once
     once: bool = True  # the weights are marked as the first to leave L2
     stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
+    fine_experts: int = (
+        0  # with one group of routes. Their down items come last and are short, so all SMs end together.
+    )
+    gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
 
 
 class StreamPlan(NamedTuple):
@@ -920,6 +988,8 @@ class StreamPlan(NamedTuple):
     finish_routes: gl.constexpr
     once: gl.constexpr
     stages: gl.constexpr
+    fine_experts: gl.constexpr
+    gathers: gl.constexpr
     stage_bytes: gl.constexpr
     # Offsets in a stage, which starts with one unit for each consumer warp.
     headers: gl.constexpr
@@ -931,19 +1001,21 @@ class StreamPlan(NamedTuple):
     stage_ring: gl.constexpr
     ticket_ring: gl.constexpr
     tickets: gl.constexpr
-    summed_barriers: gl.constexpr  # for each ticket: the warps have handed their partial sums over
-    stored_barriers: gl.constexpr  # and have stored the results
+    item_barriers: (
+        gl.constexpr
+    )  # two for each ticket: the warps have handed over their partial sums, and stored the rest
     shared_bytes: gl.constexpr
 
 
 class StreamBuffers(NamedTuple):
-    """The rows of `h` and `y` are the routes, sorted by expert."""
+    """The rows of `gathered`, `h` and `y` are the routes, sorted by expert."""
 
     x: torch.Tensor
     routes: Routes
     gate_up: StreamMatrices
     down: StreamMatrices
     gain: torch.Tensor
+    gathered: torch.Tensor
     h: torch.Tensor
     y: torch.Tensor  # a mailbox of BF16 pairs, `[routes, hidden / 2]`
     counters: torch.Tensor
@@ -951,13 +1023,20 @@ class StreamBuffers(NamedTuple):
     tokens: int
 
 
+def _rounded_up(size: int, alignment: int) -> int:
+    return triton.cdiv(size, alignment) * alignment
+
+
 def plan_stream(
     tokens: int, hidden: int, inner: int, experts: int, scale_bytes: int, tiling: StreamTiling
 ) -> StreamPlan:
-    k_parts, mask_words = CONSUMER_WARPS.value // min(tiling.up_bands, tiling.down_bands), padded((tokens + 31) // 32)
-    headers = CONSUMER_WARPS.value * unit_bytes(scale_bytes)
-    activations = headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value
-    stage_bytes = -(-(activations + tiling.tile * (2 * k_parts * UNIT_DEPTH.value + ROW_PADDING.value)) // 128) * 128
+    mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
+    alignment, padding = (1024, 0) if tiling.gathers else (128, ROW_PADDING.value)
+    activations = _rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
+    shapes = [(tiling.tile, tiling.up_bands), (tiling.tile, tiling.down_bands)]
+    shapes += [(min(8, tiling.tile), FINE_BANDS.value)] if tiling.fine_experts else []
+    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // bands * UNIT_DEPTH.value + padding) for rows, bands in shapes)
+    stage_bytes = _rounded_up(activations + most_bytes, alignment)
     sizes = {
         "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
@@ -965,8 +1044,7 @@ def plan_stream(
         "stage_ring": 128,
         "ticket_ring": 16 * TICKET_SLOTS.value,
         "tickets": 4 * TICKET_SLOTS.value,
-        "summed_barriers": 8 * TICKET_SLOTS.value,
-        "stored_barriers": 8 * TICKET_SLOTS.value,
+        "item_barriers": 16 * TICKET_SLOTS.value,
     }
     stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
     offsets, end = {}, stages * stage_bytes
@@ -996,8 +1074,10 @@ HELPER_THREADS = gl.constexpr(96)
 class Schedule(NamedTuple):
     routes: gl.tensor  # of this lane's expert
     first_route: gl.tensor  # among the routes sorted by expert
-    tiles_end: gl.tensor  # the tiles of this expert and those before it
+    first_tile: gl.tensor
+    down_order: gl.tensor  # the first tile's place among the down items
     tiles: gl.tensor  # of all experts
+    coarse_tiles: gl.tensor
     items: gl.tensor
 
 
@@ -1011,7 +1091,6 @@ class Item(NamedTuple):
     first_band: gl.tensor
     bands: gl.tensor
     k_parts: gl.tensor  # the units along K in each step
-    depth: gl.tensor
     steps: gl.tensor
 
 
@@ -1037,35 +1116,52 @@ def read_schedule(plan: StreamPlan) -> Schedule:
     routes = 0
     for word in gl.static_range(plan.mask_words):
         routes += count_bits(_token_mask(lane_index(), word, plan))
-    ends = running_sum(routes | (routes + plan.tile - 1) // plan.tile << 16)
-    tiles = from_lane(ends, 31) >> 16
-    ITEMS_PER_TILE: gl.constexpr = (2 * plan.inner // plan.up_bands + plan.hidden // plan.down_bands) // BAND_ROWS
-    return Schedule(routes, (ends & 0xFFFF) - routes, ends >> 16, tiles, tiles * ITEMS_PER_TILE)
+    sizes = ((routes + 7) & -8 if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
+    ends = running_sum(sizes)
+    first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, from_lane(ends, 31) >> 16
+    down_order, coarse_tiles = first_tile, tiles
+    if plan.fine_experts > 0:
+        is_light, below = (routes > 0) & (routes <= 8), (1 << lane_index()) - 1
+        is_fine = is_light & (count_bits(ballot(is_light) & ~below) <= plan.fine_experts)
+        fine = ballot(is_fine)
+        coarse_tiles = tiles - count_bits(fine)
+        down_order = gl.where(is_fine, coarse_tiles + count_bits(fine & below), first_tile - count_bits(fine & below))
+    items = tiles * (2 * plan.inner // BAND_ROWS // plan.up_bands)
+    items += coarse_tiles * (plan.hidden // BAND_ROWS // plan.down_bands)
+    items += (tiles - coarse_tiles) * (plan.hidden // BAND_ROWS // FINE_BANDS)
+    return Schedule(routes, first_route, first_tile, down_order, tiles, coarse_tiles, items)
 
 
 @gluon.jit
 def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
-    UP_ITEMS: gl.constexpr = 2 * plan.inner // BAND_ROWS // plan.up_bands
-    DOWN_ITEMS: gl.constexpr = plan.hidden // BAND_ROWS // plan.down_bands
-    is_down = ticket >= schedule.tiles * UP_ITEMS
-    index = gl.where(is_down, ticket - schedule.tiles * UP_ITEMS, ticket).to(gl.uint32)
-    tile = gl.where(is_down, index // DOWN_ITEMS, index // UP_ITEMS).to(gl.int32)
-    position = gl.where(is_down, index % DOWN_ITEMS, index % UP_ITEMS).to(gl.int32)
-
-    expert = count_bits(ballot(schedule.tiles_end <= tile))
-    earlier = (tile - schedule.tiles_end + (schedule.routes + plan.tile - 1) // plan.tile) * plan.tile
-    first_rank, first_route = from_lane(earlier, expert), from_lane(schedule.first_route + earlier, expert)
-    routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    UP_BANDS: gl.constexpr = 2 * plan.inner // BAND_ROWS  # of a matrix
+    DOWN_BANDS: gl.constexpr = plan.hidden // BAND_ROWS
+    down_ticket = ticket - schedule.tiles * (UP_BANDS // plan.up_bands)
+    is_down = down_ticket >= 0
     bands = gl.where(is_down, plan.down_bands, plan.up_bands)
     k_parts = gl.where(is_down, CONSUMER_WARPS // plan.down_bands, CONSUMER_WARPS // plan.up_bands)
-    depth = gl.where(is_down, plan.inner, plan.hidden)
-    steps = hidden_from_compiler(depth * bands // (UNIT_DEPTH * CONSUMER_WARPS))
-    return Item(is_down, expert, tile, first_rank, first_route, routes, position * bands, bands, k_parts, depth, steps)
+    band = gl.where(is_down, down_ticket, ticket) * bands  # counted over all tiles
+    if plan.fine_experts > 0:
+        fine_ticket = down_ticket - schedule.coarse_tiles * (DOWN_BANDS // plan.down_bands)
+        band = gl.where(fine_ticket >= 0, schedule.coarse_tiles * DOWN_BANDS + fine_ticket * FINE_BANDS, band)
+        bands = gl.where(fine_ticket >= 0, FINE_BANDS, bands)
+        k_parts = gl.where(fine_ticket >= 0, CONSUMER_WARPS // FINE_BANDS, k_parts)
+    order = gl.where(is_down, band.to(gl.uint32) // DOWN_BANDS, band.to(gl.uint32) // UP_BANDS).to(gl.int32)
+    first_band = band - order * gl.where(is_down, DOWN_BANDS, UP_BANDS)
+
+    earlier_tiles = order - gl.where(is_down, schedule.down_order, schedule.first_tile)
+    earlier = earlier_tiles * plan.tile
+    expert = highest_bit(ballot((earlier >= 0) & (earlier < schedule.routes)))
+    tile, first_rank = from_lane(schedule.first_tile + earlier_tiles, expert), from_lane(earlier, expert)
+    first_route = from_lane(schedule.first_route + earlier, expert)
+    routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    steps = hidden_from_compiler(gl.where(is_down, plan.inner, plan.hidden) * bands // (UNIT_DEPTH * CONSUMER_WARPS))
+    return Item(is_down, expert, tile, first_rank, first_route, routes, first_band, bands, k_parts, steps)
 
 
 @gluon.jit
-def await_ticket(tickets: Ring, plan: StreamPlan) -> gl.tensor:
-    wait_filled(tickets)
+def await_ticket(tickets: Ring, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
+    wait_filled(tickets, SLEEPS)
     return from_lane(load_shared(shared_base() + plan.tickets + 4 * tickets.slot, 1)[0], 0)
 
 
@@ -1089,12 +1185,88 @@ def tile_tokens(item: Item, columns: Registers, plan: StreamPlan) -> Registers:
 
 
 @gluon.jit
-def sorted_route(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: StreamPlan) -> gl.tensor:
-    route = from_lane(schedule.first_route, expert)
+def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    """How many earlier tokens the expert has."""
+    rank = 0
     for word in gl.static_range(plan.mask_words):
         earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        route += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
-    return route
+        rank += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
+    return rank
+
+
+# ==== muse_kernels.moe.stream.gathered ====
+# The activations of a large batch, laid out tile by tile as wgmma reads them.
+#
+# A tile has its routes rounded up to groups of eight. It is stored as a block for every 64 channels,
+# with a swizzled row of 128 bytes for each route, so one bulk copy fetches a step. The weights give a
+# lane 16 adjacent channels, where wgmma gives it a word of every granule. So a row's 32 words are
+# transposed: word 8t + c becomes word t of granule c.
+
+@gluon.jit
+def tile_rows(routes: gl.tensor) -> gl.tensor:
+    return (routes + 7) & -8
+
+
+@gluon.jit
+def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor:
+    """Where a route's pair of channels lies, counted in BF16 values from the tile's start."""
+    return (word >> 5) * rows * 64 + (swizzled(row, word) >> 1) + (word >> 3 & 3) * 2
+
+
+@gluon.jit
+def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Copies this CTA's share of the tokens into the tiles of their routes, a granule to a thread."""
+    word = (thread_index() >> 3) * 32 + (thread_index() & 7)
+    has_words = 2 * word < plan.hidden
+    for token in range(gl.program_id(0), buffers.tokens, gl.num_programs(0)):
+        keep_rolled()
+        expert = load_global(buffers.routes.ids + token * TOP_K + lane_index(), lane_index() < TOP_K, (-1,))[0]
+        words = [
+            load_global(buffers.x + (token * plan.hidden + 2 * word + 16 * t), has_words, (0,))[0] for t in indices(4)
+        ]
+        rank = rank_in_expert(token, expert & 31, plan)
+        row = rank % plan.tile
+        first_route = from_lane(schedule.first_route, expert & 31) + rank - row
+        rows = tile_rows(gl.minimum(from_lane(schedule.routes, expert & 31) - rank + row, plan.tile))
+        pending = ballot((expert >= 0) & (expert < plan.experts))
+        while pending != 0:
+            keep_rolled()
+            lane = highest_bit(pending)
+            place = place_in_tile(from_lane(row, lane), from_lane(rows, lane), word)
+            store_global(buffers.gathered + (from_lane(first_route, lane) * plan.hidden + place), words, has_words)
+            pending ^= 1 << lane
+
+
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+COPY_ONCE = gl.constexpr(f"""{{
+.reg .b64 policy;
+createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
+}}""")
+
+
+@gluon.jit
+def copy_to_shared(
+    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
+) -> None:
+    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
+    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
+    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+
+
+@gluon.jit
+def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
+    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def arrive_when_copied(barrier: gl.tensor) -> None:
+    """One arrival for each lane, once its granules have landed."""
+    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
 
 
 # ==== muse_kernels.moe.stream.helpers ====
@@ -1105,6 +1277,7 @@ def sorted_route(token: gl.tensor, expert: gl.tensor, schedule: Schedule, plan: 
 # takes a fence that would otherwise stall the consumers.
 
 ALL_TILES = gl.constexpr(-1)
+COUNT_AND_RELEASE = gl.constexpr("@$2 red.release.gpu.global.add.u32 [$1], 1;")
 
 
 @gluon.jit
@@ -1112,6 +1285,16 @@ def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
     """The stages and the tickets."""
     stages = ring_start(shared_base() + plan.stage_ring, plan.stages)
     return stages, ring_start(shared_base() + plan.ticket_ring, TICKET_SLOTS)
+
+
+@gluon.jit
+def summed_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
+    return shared_base() + plan.item_barriers + tickets.slot * 2 * BARRIER_BYTES
+
+
+@gluon.jit
+def stored_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
+    return summed_barrier(tickets, plan) + BARRIER_BYTES
 
 
 @gluon.jit
@@ -1139,7 +1322,7 @@ def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: Str
     for step in range(item.steps):
         keep_rolled()
         stage, filled = shared_base() + stages.slot * plan.stage_bytes, filled_barrier(stages)
-        wait_emptied(stages)
+        wait_emptied(stages, SLEEPS=True)
         arrive_expecting(filled, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
         if step == 0:
             copy_to_shared(stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once)
@@ -1170,6 +1353,8 @@ def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, pla
     due = PIECE_ITEMS * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
     sync_warp()
+    if plan.gathers:
+        publish_global_to_async_units()
     return gl.where(finished < 0, ALL_TILES, finished)
 
 
@@ -1190,29 +1375,50 @@ def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: 
 
 
 @gluon.jit
+def _await_gathering(buffers: StreamBuffers) -> None:
+    gathered = 0
+    while gathered != gl.num_programs(0):
+        gathered = from_lane(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    publish_global_to_async_units()
+
+
+@gluon.jit
 def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
     stages, tickets = start_rings(plan)
     schedule = read_schedule(plan)
     ticket, finished = gl.program_id(0), 0
+    if plan.gathers and ticket < schedule.items:
+        _await_gathering(buffers)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
-        columns = [4 * i + (lane_index() >> 3) for i in indices((plan.tile + 3) // 4)]
-        if item.is_down:
-            source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+        channels = item.k_parts * UNIT_DEPTH  # of a step
+        if plan.gathers:
+            source = gl.where(item.is_down, buffers.h, buffers.gathered)
+            source += item.first_route * gl.where(item.is_down, plan.inner, plan.hidden)
+            stride = channels * tile_rows(item.routes)
         else:
-            source, offsets = buffers.x, [token * plan.hidden for token in tile_tokens(item, columns, plan)]
-        pieces = item.k_parts * UNIT_DEPTH // PIECE_CHANNELS
+            stride, columns = channels, [4 * i + (lane_index() >> 3) for i in indices((plan.tile + 3) // 4)]
+            if item.is_down:
+                source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+            else:
+                source, offsets = buffers.x, [token * plan.hidden for token in tile_tokens(item, columns, plan)]
+        pieces = channels // PIECE_CHANNELS
         needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
         for _ in range(item.steps):
             keep_rolled()
             while finished & needed != needed:
                 finished = _finished_pieces(item, schedule, buffers, plan)
-            wait_emptied(stages)
-            _request_rows(shared_base() + stages.slot * plan.stage_bytes + plan.activations, source, offsets, item)
-            arrive_when_copied(filled_barrier(stages))
-            source, needed, stages = source + pieces * PIECE_CHANNELS, needed << pieces, advanced(stages)
+            wait_emptied(stages, SLEEPS=True)
+            target, filled = shared_base() + stages.slot * plan.stage_bytes + plan.activations, filled_barrier(stages)
+            if plan.gathers:
+                arrive_expecting(filled, 2 * stride, lane_index() == 0)
+                copy_to_shared(target, source, 2 * stride, filled, lane_index() == 0, False)
+            else:
+                _request_rows(target, source, offsets, item)
+                arrive_when_copied(filled)
+            source, needed, stages = source + stride, needed << pieces, advanced(stages)
         tickets = advanced(tickets)
-        ticket = await_ticket(tickets, plan)
+        ticket = await_ticket(tickets, plan, SLEEPS=True)
 
 
 @gluon.jit
@@ -1220,16 +1426,19 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Also, in the last CTA to leave, resets the counters for the next launch."""
     _, tickets = start_rings(plan)
     schedule = read_schedule(plan)
-    ticket = await_ticket(tickets, plan)
+    if plan.gathers:
+        sync_threads(GATHERING_BARRIER, CONSUMERS + 32)
+        effect(COUNT_AND_RELEASE, ",l,b", (buffers.counters + GATHERED, lane_index() == 0))
+    ticket = await_ticket(tickets, plan, SLEEPS=True)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
         piece = FINISHED + item.tile * PIECES + item.first_band * BAND_ROWS // (2 * PIECE_CHANNELS)
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
-        wait_barrier(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES, tickets.phase)
+        wait_barrier(stored_barrier(tickets, plan), tickets.phase, SLEEPS=True)
         if ~item.is_down:
-            effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, lane_index() < 2))
+            effect(COUNT_AND_RELEASE, ",l,b", (counter, lane_index() < 2))
         tickets = released(tickets)
-        ticket = await_ticket(tickets, plan)
+        ticket = await_ticket(tickets, plan, SLEEPS=True)
     if _count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
         for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
             keep_rolled()
@@ -1260,6 +1469,9 @@ def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELE
 # ==== muse_kernels.hopper.numbers ====
 # Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
 
+LOG2_E = gl.constexpr(1.4426950408889634)
+
+
 @gluon.jit
 def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
     return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
@@ -1282,7 +1494,7 @@ def quick_reciprocal(x: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def quick_sigmoid(x: gl.tensor) -> gl.tensor:
-    return quick_reciprocal(1 + quick_exp2(x * -1.4426950408889634))
+    return quick_reciprocal(1 + quick_exp2(x * -LOG2_E))
 
 
 @gluon.jit
@@ -1311,11 +1523,37 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
             a = [[decode_word(word, scales[2 * half + strip]) for word in words[strip]] for strip in indices(2)]
             added: Registers = ()
             for group in gl.static_range(len(rows)):
-                b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
+                if plan.gathers:
+                    b = load_matrices((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
+                else:
+                    b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
                 firsts = [add_product(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
                 added += [add_product(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
             sums = added
     return sums
+
+
+@gluon.jit
+def _add_unit_as_warpgroup(
+    sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan
+) -> Registers:
+    """The four warps have four bands and the same K. It pays from two groups on, as it runs beside the decode."""
+    GROUPS: gl.constexpr = len(sums) // 2
+    scales = load_scales(unit, bases, plan.scale_bytes)
+    strips = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(4 * GROUPS)] for strip in indices(2)]
+    upper, lower = strips
+    for half in gl.static_range(2):
+        codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
+        for first in gl.static_range(0, 4, 2):
+            b = tile + half * GROUPS * 1024 + 32 * first
+            a = [decode_word(codes[0][first + i], scales[2 * half]) for i in indices(2)]
+            upper = start_bf16_products(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+            lower = await_products(lower, 1)
+            a = [decode_word(codes[1][first + i], scales[2 * half + 1]) for i in indices(2)]
+            lower = start_bf16_products(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+            upper = await_products(upper, 1)
+    lower = await_products(lower, 0)
+    return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(2 * GROUPS)]
 
 
 @gluon.jit
@@ -1329,14 +1567,16 @@ def _add_k_parts(
         pitch, first = len(sums) * 512, band * (item.k_parts - 1)
         sync_threads(CONSUMER_BARRIER, CONSUMERS)
     parts = stage + first * pitch + lane_index() * 16
-    summed = shared_base() + plan.summed_barriers + tickets.slot * BARRIER_BYTES
+    summed = summed_barrier(tickets, plan)
     for i in gl.static_range(len(sums)):
         store_shared(parts + (k_part - 1) * pitch + i * 512, [as_word(value) for value in sums[i]], k_part > 0)
     publish_to_async_units()
     arrive_as_warp(summed)
     if k_part == 0:
         wait_barrier(summed, tickets.phase)
-        for part in range(hidden_from_compiler(item.k_parts - 1)):
+        # Only a single group can be a fine item. Knowing the count keeps the loop out of the larger tiles' code.
+        IS_KNOWN: gl.constexpr = len(sums) > 2 and plan.up_bands == plan.down_bands
+        for part in range(CONSUMER_WARPS // plan.up_bands - 1 if IS_KNOWN else hidden_from_compiler(item.k_parts - 1)):
             keep_rolled()
             others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(sums))]
             sums = [[sums[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(sums))]
@@ -1354,7 +1594,11 @@ def _store_route(
         post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
     else:
         word = pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
-        store_global(buffers.h + (route * plan.inner + (lane_rows >> 1)), (word,), column < item.routes)
+        if plan.gathers:
+            at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
+        else:
+            at = route * plan.inner + (lane_rows >> 1)
+        store_global(buffers.h + at, (word,), column < item.routes)
 
 
 @gluon.jit
@@ -1370,10 +1614,14 @@ def _multiply(
 ) -> Ring:
     band, k_part = warp & item.bands - 1, warp >> highest_bit(item.bands)
     unit = (band * item.k_parts + k_part) * plan.unit_bytes
-    # Lanes past the tile's last route read that route again, and what they sum is never stored.
-    columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
-    within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
-    rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
+    if plan.gathers:
+        tile = plan.activations + k_part * GROUPS * 2048
+        rows = [tile + swizzled(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
+    else:
+        # Lanes past the tile's last route read that route again, and what they sum is never stored.
+        columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
+        within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
+        rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
 
     wait_filled(stages)
     stage = shared_base() + stages.slot * plan.stage_bytes
@@ -1382,7 +1630,10 @@ def _multiply(
     for step in range(item.steps):
         keep_rolled()
         stage = shared_base() + stages.slot * plan.stage_bytes
-        sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
+        if plan.gathers and GROUPS > 1:
+            sums = _add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan)
+        else:
+            sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
         if step < item.steps - 1:
             stages = released(stages)
             wait_filled(stages)
@@ -1415,24 +1666,29 @@ def multiply_item(
     return stages
 
 
-# ==== muse_kernels.moe.stream.tokens ====
-# The last step: a token's post-norm and weighted sum, with its row shared out eight channels to a thread.
+# ==== muse_kernels.hopper.reductions ====
+# Reductions over a warp in one instruction, and over sixteen warps.
+
+REDUCTION_BARRIER = gl.constexpr(15)
+REDUCED_WARPS = gl.constexpr(16)
+
 
 @gluon.jit
-def _sum_over_cta(values: Registers, plan: StreamPlan) -> Registers:
-    warp_sums = shared_base() + plan.warp_sums
+def sum_over_cta(values: Registers, scratch: gl.tensor) -> Registers:
+    """Over the first sixteen warps, in a fixed order. Each value needs 64 bytes of shared memory at `scratch`."""
     values = [sum_over_lanes(value, 5) for value in values]
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)  # the previous sums have been read
+    sync_threads(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
     for i in gl.static_range(len(values)):
         store_shared(
-            warp_sums + (i * CONSUMER_WARPS + (thread_index() >> 5)) * 4, (as_word(values[i]),), lane_index() == 0
+            scratch + (i * REDUCED_WARPS + (thread_index() >> 5)) * 4, (as_word(values[i]),), lane_index() == 0
         )
-    sync_threads(CONSUMER_BARRIER, CONSUMERS)
-    words = [
-        load_shared(warp_sums + (i * CONSUMER_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))
-    ]
+    sync_threads(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
+    words = [load_shared(scratch + (i * REDUCED_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))]
     return [sum_over_lanes(as_float(word), 4) for word in words]
 
+
+# ==== muse_kernels.moe.stream.tokens ====
+# The last step: a token's post-norm and weighted sum, with its row shared out eight channels to a thread.
 
 @gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
@@ -1443,7 +1699,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
     weight = load_global(buffers.routes.weights + token * TOP_K + lane_index(), lane_index() < TOP_K, (0,))[0]
     gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
     gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
-    route = sorted_route(token, expert & 31, schedule, plan)
+    route = from_lane(schedule.first_route, expert & 31) + rank_in_expert(token, expert & 31, plan)
     waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
     while waiting != 0:
         lanes: Registers = ()
@@ -1455,7 +1711,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
         wanted = [(lane >= 0) & has_channels for lane in lanes]
         rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
         rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
-        squares = _sum_over_cta([sum_of_squares(row) for row in rows], plan)
+        squares = sum_over_cta([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
         for i in gl.static_range(plan.finish_routes):
             factor = as_float(from_lane(weight, lanes[i])) * gl.rsqrt(
                 squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON
@@ -1482,10 +1738,9 @@ MOST_STREAM_TOKENS = 512  # in one launch
 STREAM_TILINGS = {
     1: StreamTiling(1, 2, 2, finish_routes=3, once=False),
     8: StreamTiling(8, 4, 2),
-    16: StreamTiling(16, 4, 4),
-    32: StreamTiling(16, 4, 4, stages=4),
-    MOST_STREAM_TOKENS: StreamTiling(32, 8, 8, stages=4),
+    32: StreamTiling(16, 4, 4, stages=4, fine_experts=2),
 }
+LARGE_STREAM_TILING = StreamTiling(40, 8, 8, stages=4, fine_experts=8, gathers=True)
 
 
 class StreamExperts(NamedTuple):
@@ -1521,6 +1776,9 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     down_factors = load_global(buffers.down.factors + lane_index(), is_expert, (0,))[0]
     mark_routes(ids, plan)
     schedule = read_schedule(plan)
+    if plan.gathers:
+        gather_tokens(schedule, buffers, plan)
+        arrive_at_barrier(GATHERING_BARRIER, CONSUMERS + 32)
 
     stages, tickets = start_rings(plan)
     ticket = await_ticket(tickets, plan)
@@ -1528,7 +1786,7 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
         item = item_for(ticket, schedule, plan)
         factor = as_float(from_lane(gl.where(item.is_down, down_factors, up_factors), item.expert))
         stages = multiply_item(item, factor, warp, stages, tickets, buffers, plan)
-        arrive_as_warp(shared_base() + plan.stored_barriers + tickets.slot * BARRIER_BYTES)
+        arrive_as_warp(stored_barrier(tickets, plan))
         tickets = advanced(tickets)
         ticket = await_ticket(tickets, plan)
 
@@ -1540,13 +1798,24 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
 @gluon.jit
 def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
-    stages, tickets = start_rings(plan)
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    init_ring(stages, thread, 1 + 32, CONSUMER_WARPS)  # filled by the weights' warp, and each lane of the activations'
-    init_ring(tickets, thread - 32, 1, 1)
-    summed_or_stored = shared_base() + plan.summed_barriers + (thread - 64) * BARRIER_BYTES
-    init_barrier(summed_or_stored, CONSUMER_WARPS, (thread >= 64) & (thread < 64 + 2 * TICKET_SLOTS))
+    FILLERS: gl.constexpr = (
+        2 if plan.gathers else 1 + 32
+    )  # the weights' warp, and the activations' or each of its lanes
+    init_ring(shared_base() + plan.stage_ring, plan.stages, FILLERS, CONSUMER_WARPS, thread == 0)
+    init_ring(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
+    init_ring(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
     publish_to_async_units()
+
+
+@gluon.jit
+def _prefetch_inputs(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """What is asked of memory once the rings are filling has microseconds of weights ahead of it."""
+    LINES: gl.constexpr = plan.hidden // 64
+    token = gl.program_id(0) + thread_index() // LINES * gl.num_programs(0)
+    prefetch_line(buffers.x + (token * plan.hidden + thread_index() % LINES * 64), token < buffers.tokens)
+    line = gl.program_id(0) * 32
+    prefetch_line(buffers.counters + line, (thread_index() == 0) & (line < FINISHED + plan.experts * PIECES))
 
 
 @gluon.jit
@@ -1555,6 +1824,7 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     _init_shared(plan)
     wait_for_inputs()
     ids = load_route_ids(buffers, plan)
+    _prefetch_inputs(buffers, plan)
     gl.warp_specialize(
         [
             (_consume, (ids, buffers, plan)),
@@ -1572,24 +1842,29 @@ def _launch_stream(
     x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor, tiling: StreamTiling
 ) -> None:
     (tokens, hidden), experts = x.shape, len(weights.down.bands)
-    most_routes = tokens * TOP_K.value
+    most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
-    buffers = StreamBuffers(x, routes, weights.gate_up, weights.down, weights.gain, h, scratch, counters, out, tokens)
+    gathered = x.new_empty(most_routes, hidden) if tiling.gathers else x
+    buffers = StreamBuffers(
+        x, routes, weights.gate_up, weights.down, weights.gain, gathered, h, scratch, counters, out, tokens
+    )
     plan = plan_stream(tokens, hidden, weights.inner, experts, weights.scale_bytes, tiling)
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
 
 
 def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
     """A token's experts must differ from one another."""
-    if routes.ids.shape[1] != TOP_K.value:
-        raise ValueError(f"the streaming experts take {TOP_K.value} routes for each token, not {routes.ids.shape[1]}")
+    if (missing := TOP_K.value - routes.ids.shape[1]) < 0:
+        raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
+    if missing:  # the rest are made another GPU's
+        routes = Routes(*(torch.nn.functional.pad(part, (0, missing), value=-1) for part in routes))
     out = torch.empty_like(x)
     for first in range(0, len(x), MOST_STREAM_TOKENS):
         part = slice(first, first + MOST_STREAM_TOKENS)
-        tiling = next(tiling for most, tiling in STREAM_TILINGS.items() if len(x[part]) <= most)
+        tiling = tiling_for(len(x[part]), STREAM_TILINGS, LARGE_STREAM_TILING)
         _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], tiling)
     return out
 
