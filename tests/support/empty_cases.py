@@ -51,10 +51,12 @@ def arguments(board, kernels, params):
         ids = torch.empty(params["bs"], 8, dtype=torch.int32)
         data = {"hidden_states": torch.empty(len(ids), 4096, dtype=BF16), "topk_ids": ids, "topk_weights": ids.float()}
         return data, stream_experts(kernels)
-    boundary = kernels.Boundary(*[torch.empty(8192)] * 4)
+    norm = torch.empty(8192, dtype=BF16)
     state = kernels.LayerWeights(
         **{layer: linear_weight(kernels, layer) for layer in SHAPES},
-        **{"after_attention": boundary, "after_experts": boundary, "experts": stream_experts(kernels)},
+        after_attention=kernels.prepare_boundary(None, norm, norm),
+        after_experts=kernels.prepare_boundary(norm, norm, norm),
+        experts=stream_experts(kernels),
         routing=kernels.Routing(torch.empty(256), torch.empty(4096)),
     )
     return attention_data(**params), state

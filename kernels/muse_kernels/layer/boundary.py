@@ -15,21 +15,19 @@ GATE_TEMPERATURE = 0.3
 
 
 class Boundary(NamedTuple):
-    """FP32 `[hidden]` each."""
+    """`[hidden]` each. A norm's gain is one more than its weight, which stays BF16 because every token reads it."""
 
-    branch_gain: torch.Tensor  # applied before the branch's norm
-    alpha: torch.Tensor  # the stream's share
-    beta: torch.Tensor  # the branch's share
-    next_gain: torch.Tensor
+    post_norm: torch.Tensor  # applied before the branch's norm
+    alpha: torch.Tensor  # FP32: the stream's share
+    beta: torch.Tensor  # FP32: the branch's share
+    pre_norm: torch.Tensor
 
 
 def prepare_boundary(post_norm: torch.Tensor | None, gate: torch.Tensor, pre_norm: torch.Tensor) -> Boundary:
     logit = gate.float() / GATE_TEMPERATURE
     beta = logit.sigmoid()
     alpha = ((-logit).sigmoid() * (1 + beta)).clamp_min(1e-3).sqrt()
-    return Boundary(
-        torch.ones_like(beta) if post_norm is None else 1 + post_norm.float(), alpha, beta, 1 + pre_norm.float()
-    )
+    return Boundary(torch.zeros_like(pre_norm) if post_norm is None else post_norm, alpha, beta, pre_norm)
 
 
 @triton.jit
@@ -44,13 +42,13 @@ def _boundary_kernel(
 ) -> None:
     channel = tl.arange(0, padded(HIDDEN))
     inside = channel < HIDDEN
-    branch_gain = tl.load(weights.branch_gain + channel, inside, 0.0)
+    branch_gain = 1 + tl.load(weights.post_norm + channel, inside, 0.0).to(tl.float32)
     alpha, beta = tl.load(weights.alpha + channel, inside, 0.0), tl.load(weights.beta + channel, inside, 0.0)
-    next_gain = tl.load(weights.next_gain + channel, inside, 0.0)
+    next_gain = 1 + tl.load(weights.pre_norm + channel, inside, 0.0).to(tl.float32)
     wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     carried = alpha * tl.load(stream + token * HIDDEN + channel, inside, 0.0)
-    update = branch_gain * tl.load(branch + token * BRANCH_WIDTH + channel, channel < BRANCH_WIDTH, 0.0)
+    update = branch_gain * tl.load(branch + token * BRANCH_WIDTH + channel, channel < BRANCH_WIDTH, 0.0).to(tl.float32)
     mixed = carried + beta * update * tl.rsqrt(tl.sum(update * update) / HIDDEN + BRANCH_EPSILON)
     tl.store(next_stream + token * HIDDEN + channel, mixed, inside)
     normalised = mixed * tl.rsqrt(tl.sum(mixed * mixed) / HIDDEN + STREAM_EPSILON)

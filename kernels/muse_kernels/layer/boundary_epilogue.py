@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import collect_words, load_floats, prefetch_bytes, store_global
+from muse_kernels.hopper.memory import collect_words, load_floats, load_global, prefetch_bytes, store_global
 from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
 from muse_kernels.hopper.reductions import sum_over_cta
 from muse_kernels.hopper.threads import as_word, lane_index, thread_index
@@ -29,7 +29,8 @@ class Crossing(NamedTuple):
 def _prefetch_crossing(token: gl.tensor, _rows: gl.tensor, crossing: Crossing, _ROWS: gl.constexpr) -> None:
     prefetch_bytes(crossing.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
     for i in gl.static_range(len(crossing.weights)):
-        prefetch_bytes(crossing.weights[i], 4 * EPILOGUE_HIDDEN, (lane_index() == 0) & (token == 0))
+        size = EPILOGUE_HIDDEN * crossing.weights[i].dtype.element_ty.primitive_bitwidth // 8
+        prefetch_bytes(crossing.weights[i], size, (lane_index() == 0) & (token == 0))
 
 
 @gluon.jit
@@ -39,18 +40,34 @@ def _own_channels(row: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _own_norm_words(norm: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
+    pieces = [load_global(norm + piece * PIECE + 4 * thread_index(), True, (0, 0)) for piece in indices(PIECES)]
+    return [pieces[i // 2][i % 2] for i in indices(2 * PIECES)]
+
+
+@gluon.jit
+def _with_gains(values: gl.tuple, norm_words: gl.tuple) -> gl.tuple:
+    weights = unpack_bf16(norm_words)
+    return [values[i] + values[i] * weights[i] for i in indices(len(values))]
+
+
+@gluon.jit
+def _collect_branch(row: gl.tensor, WIDTH: gl.constexpr, PIECES: gl.constexpr) -> gl.tuple:
+    channels = [piece * PIECE + 4 * thread_index() for piece in indices(PIECES)]
+    words = collect_words([row + (at >> 1) for at in channels], [at < WIDTH for at in channels], [2 for _ in channels])
+    return unpack_bf16([words[i // 2][i % 2] for i in indices(2 * PIECES)])
+
+
+@gluon.jit
 def _cross(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, crossing: Crossing, WIDTH: gl.constexpr) -> None:
     """A narrow branch counts as padded with zeros."""
     PIECES: gl.constexpr = EPILOGUE_HIDDEN // PIECE
     FILLED: gl.constexpr = (WIDTH + PIECE - 1) // PIECE
     start, weights = token * EPILOGUE_HIDDEN, crossing.weights
     stream, alpha = _own_channels(crossing.stream + start, PIECES), _own_channels(weights.alpha, PIECES)
-    branch_gain, beta = _own_channels(weights.branch_gain, FILLED), _own_channels(weights.beta, FILLED)
-    next_gain, carried = _own_channels(weights.next_gain, PIECES), [alpha[i] * stream[i] for i in indices(4 * PIECES)]
-    channels = [piece * PIECE + 4 * thread_index() for piece in indices(FILLED)]
-    words = collect_words([row + (at >> 1) for at in channels], [at < WIDTH for at in channels], [2 for _ in channels])
-    branch = unpack_bf16([words[i // 2][i % 2] for i in indices(2 * FILLED)])
-    update = [branch_gain[i] * branch[i] for i in indices(4 * FILLED)]
+    post_norm, pre_norm = _own_norm_words(weights.post_norm, FILLED), _own_norm_words(weights.pre_norm, PIECES)
+    beta, carried = _own_channels(weights.beta, FILLED), [alpha[i] * stream[i] for i in indices(4 * PIECES)]
+    update = _with_gains(_collect_branch(row, WIDTH, FILLED), post_norm)
     added, overlap = [beta[i] * update[i] for i in indices(4 * FILLED)], 0.0
     for i in gl.static_range(len(added)):
         overlap += carried[i] * added[i]
@@ -61,13 +78,16 @@ def _cross(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, crossing: Cross
     squares = gl.maximum(sums[1] + share * (2 * sums[2] + share * sums[3]), 0.0)
     factor = gl.rsqrt(squares * (1 / EPILOGUE_HIDDEN) + STREAM_EPSILON)
     mixed = [carried[i] + share * added[i] if i < len(added) else carried[i] for i in indices(4 * PIECES)]
+    normalised = _with_gains([value * factor for value in mixed], pre_norm)
     for piece in gl.static_range(PIECES):
         at = start + piece * PIECE + 4 * thread_index()
-        normalised = [mixed[4 * piece + i] * factor * next_gain[4 * piece + i] for i in indices(4)]
-        store_global(
-            crossing.next_input + at, [pack_bf16(normalised[2 * i], normalised[2 * i + 1]) for i in indices(2)], True
-        )
+        words = [pack_bf16(normalised[4 * piece + i], normalised[4 * piece + i + 1]) for i in (0, 2)]
+        store_global(crossing.next_input + at, words, True)
         store_global(crossing.next_stream + at, [as_word(mixed[4 * piece + i]) for i in indices(4)], True)
+
+
+def suits_epilogue(weights: Boundary) -> bool:
+    return weights.post_norm.dtype == weights.pre_norm.dtype == torch.bfloat16
 
 
 def boundary_epilogue(stream: torch.Tensor, weights: Boundary) -> tuple[Epilogue, torch.Tensor, torch.Tensor]:

@@ -7,7 +7,7 @@ import torch
 from muse_kernels.attention.attention import gated_attention
 from muse_kernels.attention.problem import AttentionRule, PagedCache
 from muse_kernels.layer.boundary import Boundary, cross_boundary, prepare_boundary
-from muse_kernels.layer.boundary_epilogue import boundary_epilogue
+from muse_kernels.layer.boundary_epilogue import boundary_epilogue, suits_epilogue
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.layer.routing_epilogue import routing_epilogue
 from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
@@ -86,5 +86,6 @@ def decoder_layer(
     attended = gated_attention(qkv, cache, rule, is_cache_ready=True).flatten(0, 1)
     later = weights.o, weights.router, weights.pooler, weights.unpooler
     is_fused = all(takes_epilogue(len(stream), weight) for weight in later)
+    is_fused &= suits_epilogue(weights.after_attention) and suits_epilogue(weights.after_experts)
     rest = _after_attention_fused if is_fused else _after_attention_in_steps
     return rest(attended, stream, local_start, weights)

@@ -11,6 +11,7 @@ from muse_kernels.projections.general import general_linear
 from muse_kernels.projections.tilings import BANDED_TILINGS, banded_tiling, general_tiling, is_cublas_quicker
 
 PREFETCH_BYTES = 8 << 20  # more only delay the last loads of the kernel that is still running
+MOST_EPILOGUE_SPLITS = 6  # an epilogue's registers take a whole SM, and sixteen clusters of eight do not fit
 
 
 class LinearWeight(NamedTuple):
@@ -52,4 +53,5 @@ def linear_into(epilogue: Epilogue, x: torch.Tensor, weight: LinearWeight, n: in
     n, parts, k = weight.rows[:n].shape
     tiling = banded_tiling(len(x), n, k, parts)
     assert weight.blocks and tiling and parts == 1
+    tiling = tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS))
     banded_linear_into(epilogue, x, weight.blocks, n, tiling, PREFETCH_BYTES)

@@ -21,7 +21,7 @@ BANDED_TILINGS = {
     (2304, 8192, 1): _streaming(3) | _wide(3),
     (8192, 1024, 1): _streaming(1) | _wide(1),
     (4096, 8192, 1): _streaming(2) | _wide(2),
-    (1024, 4096, 1): _streaming(6),
+    (1024, 4096, 1): _streaming(8),
     (8192, 4096, 1): _streaming(1) | _wide(1),
     (256, 8192, 2): _streaming(8) | {128: BandedTiling(64, 8, 1, 1, stages=6), 256: BandedTiling(128, 8, 2, 1)},
 }
