@@ -973,14 +973,14 @@ def _banded_kernel(
         x_map = tensor_map("_banded_kernel")
         if elected():
             _open_barriers(plan)
-        if plan.splits > 1:
+        if plan.splits > 1 and plan.inbox > 0:
             arrive_in_cluster()
         arrive_at_barrier(START_BARRIER, 32 * gl.num_warps())
         if elected():
             feed_ring(x_map, buffers, plan)
         sync_warp()
     else:
-        if plan.splits > 1 and (plan.inbox > 0 or warp > FEEDER):
+        if plan.splits > 1 and plan.inbox > 0:
             arrive_in_cluster()
         sync_threads(START_BARRIER, 32 * gl.num_warps())
         if warp < FEEDER:
@@ -989,6 +989,8 @@ def _banded_kernel(
             PARTS: gl.constexpr = rider_parts(plan.k, plan.rider_steps)
             for token in range(cta + (warp - FEEDER - 1) * ctas, tokens, (gl.num_warps() - FEEDER - 1) * ctas):
                 BEGIN(token, buffers.rider_sums + token * PARTS * plan.rider_bands * 32, arguments, PARTS)
+    if plan.splits > 1 and plan.inbox == 0 and warp >= FEEDER:  # the others have arrived in `send_sums`
+        arrive_in_cluster()
     store_outputs(warp, tokens, buffers, plan, FINISH is not None)
     if FINISH is not None:
         for token in range(cta, tokens, ctas):
@@ -1145,7 +1147,7 @@ BANDED_TILINGS = {
     (2304, 8192, 1): _streaming(3) | _wide(3),
     (8192, 1024, 1): _streaming(1) | _wide(1),
     (4096, 8192, 1): _streaming(2) | _wide(2),
-    (1024, 4096, 1): _streaming(6),
+    (1024, 4096, 1): _streaming(8),
     (8192, 4096, 1): _streaming(1) | _wide(1),
     (256, 8192, 2): _streaming(8) | {128: BandedTiling(64, 8, 1, 1, stages=6), 256: BandedTiling(128, 8, 2, 1)},
 }

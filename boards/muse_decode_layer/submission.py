@@ -2428,21 +2428,19 @@ GATE_TEMPERATURE = 0.3
 
 
 class Boundary(NamedTuple):
-    """FP32 `[hidden]` each."""
+    """`[hidden]` each. A norm's gain is one more than its weight, which stays BF16 because every token reads it."""
 
-    branch_gain: torch.Tensor  # applied before the branch's norm
-    alpha: torch.Tensor  # the stream's share
-    beta: torch.Tensor  # the branch's share
-    next_gain: torch.Tensor
+    post_norm: torch.Tensor  # applied before the branch's norm
+    alpha: torch.Tensor  # FP32: the stream's share
+    beta: torch.Tensor  # FP32: the branch's share
+    pre_norm: torch.Tensor
 
 
 def prepare_boundary(post_norm: torch.Tensor | None, gate: torch.Tensor, pre_norm: torch.Tensor) -> Boundary:
     logit = gate.float() / GATE_TEMPERATURE
     beta = logit.sigmoid()
     alpha = ((-logit).sigmoid() * (1 + beta)).clamp_min(1e-3).sqrt()
-    return Boundary(
-        torch.ones_like(beta) if post_norm is None else 1 + post_norm.float(), alpha, beta, 1 + pre_norm.float()
-    )
+    return Boundary(torch.zeros_like(pre_norm) if post_norm is None else post_norm, alpha, beta, pre_norm)
 
 
 @triton.jit
@@ -2457,13 +2455,13 @@ def _boundary_kernel(
 ) -> None:
     channel = tl.arange(0, padded(HIDDEN))
     inside = channel < HIDDEN
-    branch_gain = tl.load(weights.branch_gain + channel, inside, 0.0)
+    branch_gain = 1 + tl.load(weights.post_norm + channel, inside, 0.0).to(tl.float32)
     alpha, beta = tl.load(weights.alpha + channel, inside, 0.0), tl.load(weights.beta + channel, inside, 0.0)
-    next_gain = tl.load(weights.next_gain + channel, inside, 0.0)
+    next_gain = 1 + tl.load(weights.pre_norm + channel, inside, 0.0).to(tl.float32)
     wait_for_inputs()
     token = tl.program_id(0).to(tl.int64)
     carried = alpha * tl.load(stream + token * HIDDEN + channel, inside, 0.0)
-    update = branch_gain * tl.load(branch + token * BRANCH_WIDTH + channel, channel < BRANCH_WIDTH, 0.0)
+    update = branch_gain * tl.load(branch + token * BRANCH_WIDTH + channel, channel < BRANCH_WIDTH, 0.0).to(tl.float32)
     mixed = carried + beta * update * tl.rsqrt(tl.sum(update * update) / HIDDEN + BRANCH_EPSILON)
     tl.store(next_stream + token * HIDDEN + channel, mixed, inside)
     normalised = mixed * tl.rsqrt(tl.sum(mixed * mixed) / HIDDEN + STREAM_EPSILON)
@@ -2976,14 +2974,14 @@ def _banded_kernel(
         x_map = tensor_map("_banded_kernel")
         if elected():
             _open_barriers(plan)
-        if plan.splits > 1:
+        if plan.splits > 1 and plan.inbox > 0:
             arrive_in_cluster()
         arrive_at_barrier(START_BARRIER, 32 * gl.num_warps())
         if elected():
             feed_ring(x_map, buffers, plan)
         sync_warp()
     else:
-        if plan.splits > 1 and (plan.inbox > 0 or warp > FEEDER):
+        if plan.splits > 1 and plan.inbox > 0:
             arrive_in_cluster()
         sync_threads(START_BARRIER, 32 * gl.num_warps())
         if warp < FEEDER:
@@ -2992,6 +2990,8 @@ def _banded_kernel(
             PARTS: gl.constexpr = rider_parts(plan.k, plan.rider_steps)
             for token in range(cta + (warp - FEEDER - 1) * ctas, tokens, (gl.num_warps() - FEEDER - 1) * ctas):
                 BEGIN(token, buffers.rider_sums + token * PARTS * plan.rider_bands * 32, arguments, PARTS)
+    if plan.splits > 1 and plan.inbox == 0 and warp >= FEEDER:  # the others have arrived in `send_sums`
+        arrive_in_cluster()
     store_outputs(warp, tokens, buffers, plan, FINISH is not None)
     if FINISH is not None:
         for token in range(cta, tokens, ctas):
@@ -3043,7 +3043,8 @@ class Crossing(NamedTuple):
 def _prefetch_crossing(token: gl.tensor, _rows: gl.tensor, crossing: Crossing, _ROWS: gl.constexpr) -> None:
     prefetch_bytes(crossing.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
     for i in gl.static_range(len(crossing.weights)):
-        prefetch_bytes(crossing.weights[i], 4 * EPILOGUE_HIDDEN, (lane_index() == 0) & (token == 0))
+        size = EPILOGUE_HIDDEN * crossing.weights[i].dtype.element_ty.primitive_bitwidth // 8
+        prefetch_bytes(crossing.weights[i], size, (lane_index() == 0) & (token == 0))
 
 
 @gluon.jit
@@ -3053,18 +3054,34 @@ def _own_channels(row: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _own_norm_words(norm: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
+    pieces = [load_global(norm + piece * PIECE + 4 * thread_index(), True, (0, 0)) for piece in indices(PIECES)]
+    return [pieces[i // 2][i % 2] for i in indices(2 * PIECES)]
+
+
+@gluon.jit
+def _with_gains(values: gl.tuple, norm_words: gl.tuple) -> gl.tuple:
+    weights = unpack_bf16(norm_words)
+    return [values[i] + values[i] * weights[i] for i in indices(len(values))]
+
+
+@gluon.jit
+def _collect_branch(row: gl.tensor, WIDTH: gl.constexpr, PIECES: gl.constexpr) -> gl.tuple:
+    channels = [piece * PIECE + 4 * thread_index() for piece in indices(PIECES)]
+    words = collect_words([row + (at >> 1) for at in channels], [at < WIDTH for at in channels], [2 for _ in channels])
+    return unpack_bf16([words[i // 2][i % 2] for i in indices(2 * PIECES)])
+
+
+@gluon.jit
 def _cross(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, crossing: Crossing, WIDTH: gl.constexpr) -> None:
     """A narrow branch counts as padded with zeros."""
     PIECES: gl.constexpr = EPILOGUE_HIDDEN // PIECE
     FILLED: gl.constexpr = (WIDTH + PIECE - 1) // PIECE
     start, weights = token * EPILOGUE_HIDDEN, crossing.weights
     stream, alpha = _own_channels(crossing.stream + start, PIECES), _own_channels(weights.alpha, PIECES)
-    branch_gain, beta = _own_channels(weights.branch_gain, FILLED), _own_channels(weights.beta, FILLED)
-    next_gain, carried = _own_channels(weights.next_gain, PIECES), [alpha[i] * stream[i] for i in indices(4 * PIECES)]
-    channels = [piece * PIECE + 4 * thread_index() for piece in indices(FILLED)]
-    words = collect_words([row + (at >> 1) for at in channels], [at < WIDTH for at in channels], [2 for _ in channels])
-    branch = unpack_bf16([words[i // 2][i % 2] for i in indices(2 * FILLED)])
-    update = [branch_gain[i] * branch[i] for i in indices(4 * FILLED)]
+    post_norm, pre_norm = _own_norm_words(weights.post_norm, FILLED), _own_norm_words(weights.pre_norm, PIECES)
+    beta, carried = _own_channels(weights.beta, FILLED), [alpha[i] * stream[i] for i in indices(4 * PIECES)]
+    update = _with_gains(_collect_branch(row, WIDTH, FILLED), post_norm)
     added, overlap = [beta[i] * update[i] for i in indices(4 * FILLED)], 0.0
     for i in gl.static_range(len(added)):
         overlap += carried[i] * added[i]
@@ -3075,13 +3092,16 @@ def _cross(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, crossing: Cross
     squares = gl.maximum(sums[1] + share * (2 * sums[2] + share * sums[3]), 0.0)
     factor = gl.rsqrt(squares * (1 / EPILOGUE_HIDDEN) + STREAM_EPSILON)
     mixed = [carried[i] + share * added[i] if i < len(added) else carried[i] for i in indices(4 * PIECES)]
+    normalised = _with_gains([value * factor for value in mixed], pre_norm)
     for piece in gl.static_range(PIECES):
         at = start + piece * PIECE + 4 * thread_index()
-        normalised = [mixed[4 * piece + i] * factor * next_gain[4 * piece + i] for i in indices(4)]
-        store_global(
-            crossing.next_input + at, [pack_bf16(normalised[2 * i], normalised[2 * i + 1]) for i in indices(2)], True
-        )
+        words = [pack_bf16(normalised[4 * piece + i], normalised[4 * piece + i + 1]) for i in (0, 2)]
+        store_global(crossing.next_input + at, words, True)
         store_global(crossing.next_stream + at, [as_word(mixed[4 * piece + i]) for i in indices(4)], True)
+
+
+def suits_epilogue(weights: Boundary) -> bool:
+    return weights.post_norm.dtype == weights.pre_norm.dtype == torch.bfloat16
 
 
 def boundary_epilogue(stream: torch.Tensor, weights: Boundary) -> tuple[Epilogue, torch.Tensor, torch.Tensor]:
@@ -3603,7 +3623,7 @@ BANDED_TILINGS = {
     (2304, 8192, 1): _streaming(3) | _wide(3),
     (8192, 1024, 1): _streaming(1) | _wide(1),
     (4096, 8192, 1): _streaming(2) | _wide(2),
-    (1024, 4096, 1): _streaming(6),
+    (1024, 4096, 1): _streaming(8),
     (8192, 4096, 1): _streaming(1) | _wide(1),
     (256, 8192, 2): _streaming(8) | {128: BandedTiling(64, 8, 1, 1, stages=6), 256: BandedTiling(128, 8, 2, 1)},
 }
@@ -3629,6 +3649,7 @@ def general_tiling(tokens: int) -> LinearTiling:
 # A linear layer without bias.
 
 PREFETCH_BYTES = 8 << 20  # more only delay the last loads of the kernel that is still running
+MOST_EPILOGUE_SPLITS = 6  # an epilogue's registers take a whole SM, and sixteen clusters of eight do not fit
 
 
 class LinearWeight(NamedTuple):
@@ -3670,6 +3691,7 @@ def linear_into(epilogue: Epilogue, x: torch.Tensor, weight: LinearWeight, n: in
     n, parts, k = weight.rows[:n].shape
     tiling = banded_tiling(len(x), n, k, parts)
     assert weight.blocks and tiling and parts == 1
+    tiling = tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS))
     banded_linear_into(epilogue, x, weight.blocks, n, tiling, PREFETCH_BYTES)
 
 
@@ -4800,6 +4822,7 @@ def decoder_layer(
     attended = gated_attention(qkv, cache, rule, is_cache_ready=True).flatten(0, 1)
     later = weights.o, weights.router, weights.pooler, weights.unpooler
     is_fused = all(takes_epilogue(len(stream), weight) for weight in later)
+    is_fused &= suits_epilogue(weights.after_attention) and suits_epilogue(weights.after_experts)
     rest = _after_attention_fused if is_fused else _after_attention_in_steps
     return rest(attended, stream, local_start, weights)
 

@@ -29,7 +29,7 @@ class Crossing(NamedTuple):
 def _prefetch_crossing(token: gl.tensor, _rows: gl.tensor, crossing: Crossing, _ROWS: gl.constexpr) -> None:
     prefetch_bytes(crossing.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
     for i in gl.static_range(len(crossing.weights)):
-        size = EPILOGUE_HIDDEN * crossing.weights[i].dtype.element_ty.primitive_bitwidth // 8
+        size = EPILOGUE_HIDDEN * crossing.weights[i].dtype.element_ty.primitive_bitwidth // 8  # type: ignore[attr-defined]
         prefetch_bytes(crossing.weights[i], size, (lane_index() == 0) & (token == 0))
 
 

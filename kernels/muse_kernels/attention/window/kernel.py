@@ -82,7 +82,7 @@ def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: Window
 def _with_drafts(groups: Registers, drafts: Registers) -> Registers:
     """The new tokens' places in the last group were loaded as zeros."""
     LAST: gl.constexpr = len(groups) - 1
-    return [groups[g] for g in indices(LAST)] + ([groups[LAST][i] | drafts[i] for i in indices(8)],)
+    return [groups[g] for g in indices(LAST)] + ([groups[LAST][i] | drafts[i] for i in indices(8)],)  # type: ignore[operator]
 
 
 @gluon.jit
