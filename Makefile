@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 HOPPER := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -x 9.0)
 
-.PHONY: verify test lint baseline peer checksums schemas
+.PHONY: verify test lint baseline peer checksums schemas chart
 
 # Audits the archive, with no torch. On a Hopper GPU it then reruns the four boards.
 verify: .venv/base
@@ -38,6 +38,10 @@ checksums: .venv/base
 # After a change to the record models.
 schemas: .venv/base
 	$(BIN)/python -m kernelproof.archive.schemas
+
+# After a publication.
+chart: .venv/base
+	$(BIN)/kernelproof report . --out build/report.html --svg docs/speedups.svg
 
 .venv/base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kernelproof needs Python 3.11 or later; try make PYTHON=python3.12")'

@@ -4,11 +4,13 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-from support.archives import REPOSITORY
+from support.archives import MOE, REPOSITORY
+from support.signing import allowed_signers, first_rerun, needs_ssh, new_key
 
-AUDIT_WITHOUT_TORCH = """
+WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = sys.modules["triton"] = None
 from kernelproof.cli import app
@@ -17,9 +19,12 @@ app.main()
 """
 
 
-def test_the_wheel_audits_the_archive_inside_it(tmp_path):
-    (wheel,) = WheelBuilder(str(REPOSITORY)).build(directory=str(tmp_path), versions=["standard"])
-    site = tmp_path / "site"
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """Runs the command from the unpacked wheel, in a folder that is no archive."""
+    folder = tmp_path_factory.mktemp("wheel")
+    (wheel,) = WheelBuilder(str(REPOSITORY)).build(directory=str(folder), versions=["standard"])
+    site = folder / "site"
     with zipfile.ZipFile(wheel) as contents:
         contents.extractall(site)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
@@ -27,12 +32,32 @@ def test_the_wheel_audits_the_archive_inside_it(tmp_path):
         "kernelproof",
         "muse_kernels",
     }
-    finished = subprocess.run(
-        [sys.executable, "-c", AUDIT_WITHOUT_TORCH, str(site), "verify", "--strict", "--json"],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(site)},
-        capture_output=True,
-        text=True,
-    )
-    assert finished.returncode == 0, finished.stderr
-    assert json.loads(finished.stdout)["verified"]
+
+    def run(*arguments):
+        finished = subprocess.run(
+            [sys.executable, "-c", WITHOUT_TORCH, site, *arguments, "--json"],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": str(site)},
+            capture_output=True,
+            text=True,
+        )
+        assert finished.returncode == 0, finished.stderr
+        return json.loads(finished.stdout)
+
+    return run
+
+
+def test_the_wheel_audits_the_archive_inside_it(installed):
+    assert installed("verify", "--strict")["verified"]
+
+
+def test_the_wheel_writes_the_page(installed, tmp_path):
+    installed("report", "--out", tmp_path / "page.html", "--svg", tmp_path / "chart.svg")
+    assert "decode 16 full" in (tmp_path / "page.html").read_text() and (tmp_path / "chart.svg").exists()
+
+
+@needs_ssh
+def test_the_wheel_signs_and_checks_signatures(installed, archive, tmp_path):
+    installed("attest", first_rerun(archive), "--archive", archive, "--key", new_key(tmp_path, "visitor"))
+    boards = installed("verify", archive, "--signers", allowed_signers(tmp_path, "visitor"))["boards"]
+    assert [board["name"] for board in boards if board["status"] == "replicated"] == [MOE]

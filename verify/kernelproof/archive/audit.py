@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.archive import checksums, foreign, rules
+from kernelproof.archive.attestations import StoredRun, check_attestations
 from kernelproof.archive.files import (
     content_digest,
     decompress,
@@ -14,13 +15,14 @@ from kernelproof.archive.files import (
     read_source,
     read_text,
     sha256,
-    validate,
 )
 from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, Entry, entries, require_inside, result_folders
 from kernelproof.archive.links import Link
 from kernelproof.archive.records import ChallengeResult, Result, Run
 from kernelproof.archive.reruns import compare_with_record
 from kernelproof.archive.result import derive_result
+from kernelproof.archive.signatures import Signers
+from kernelproof.archive.status import Standing, run_status, standing
 from kernelproof.archive.submission import equivalence_faults
 from kernelproof.archive.transaction import was_interrupted
 from kernelproof.errors import InputError
@@ -40,6 +42,7 @@ class Evidence:
     run_digest: str
     judged: bytes
     submission: bytes
+    runs: list[StoredRun]  # the published run, then its reruns
 
     @classmethod
     def read(cls, entry: Entry) -> "Evidence":
@@ -48,10 +51,9 @@ class Evidence:
         except InputError as error:
             raise InputError(f"{entry.root}: {error}") from None
         result = read_record(Result, entry.result)
-        document = read_json(entry.run)
-        run = validate(Run, document, entry.run)
-        judged = decompress(read_bytes(entry.judged), entry.judged)
-        return cls(entry, board, result, run, content_digest(document), judged, read_source(entry.submission))
+        runs = [StoredRun.read(path) for path in (entry.run, *entry.reruns)]
+        judged, digest = decompress(read_bytes(entry.judged), entry.judged), content_digest(runs[0].document)
+        return cls(entry, board, result, runs[0].run, digest, judged, read_source(entry.submission), runs)
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Claim:
 class Audit:
     links: list[Link]
     claims: list[Claim]
+    standings: list[Standing]
+    evidence: list[Evidence]  # only archives in our own layout have any
 
     @property
     def holds(self) -> bool:
@@ -122,9 +126,7 @@ def _board_readme(e: Evidence) -> Iterator[str]:
 
 def _reruns(e: Evidence) -> Link:
     faults, outcomes = [], []
-    for path in e.entry.reruns:
-        document = read_json(path)
-        rerun = validate(Run, document, path)
+    for path, document, rerun in e.runs[1:]:
         found = [*rules.case_faults(e.board, rerun), *rules.score_faults(e.board, rerun)]
         if path != e.entry.rerun(rerun.finished_at, content_digest(document)):
             found.append("its content does not match the digest in its name")
@@ -145,39 +147,53 @@ BOARD_LINKS: list[tuple[str, Callable[[Evidence], Iterator[str]], str]] = [
 ]
 
 
-def _audit_foreign(root: Path, folders: list[Path], originals: Path | None) -> Audit:
+def _audit_foreign(root: Path, folders: list[Path], originals: Path | None, signers: Signers | None) -> Audit:
     found = foreign.read_entries(root, folders, originals)
     links = [foreign.checksums_link(root, found), *(link for entry in found for link in foreign.entry_links(entry))]
-    return Audit(links, [Claim(entry.result, entry.path, entry.judged or entry.submission) for entry in found])
+    if signers:
+        links.append(Link(None, "signatures", "no evidence", "the archive has no runs that could be signed"))
+    claims = [Claim(entry.result, entry.path, entry.judged or entry.submission) for entry in found]
+    return Audit(links, claims, [Standing(entry.folder.name) for entry in found], [])
 
 
-def _audit_ours(root: Path) -> Audit:
+def _audit_board(e: Evidence, signers: Signers | None, is_intact: bool) -> tuple[list[Link], Standing]:
+    links = [Link.from_faults(e.board.name, name, faults(e), claim) for name, faults, claim in BOARD_LINKS]
+    if e.runs[1:]:
+        links.append(_reruns(e))
+    vouching = check_attestations(e.entry, e.runs, signers) if signers else None
+    if vouching:
+        links.append(vouching.link)
+    if not is_intact or any(link.status == "broken" for link in links):
+        return links, Standing(e.board.name, ["local"] if run_status(e.run) == "local" else [])
+    return links, standing(e.result, e.runs[0], e.runs[1:], vouching.principals if vouching else {})
+
+
+def _audit_ours(root: Path, signers: Signers | None) -> Audit:
     covered = [path for folder in COVERED_FOLDERS for path in (root / folder, *(root / folder).rglob("*"))]
     for path in (root / CHECKSUMS, root / "README.md", *covered):
         require_inside(root, path)
     evidence = [Evidence.read(entry) for entry in entries(root)]
     if not evidence:
         raise InputError(f"{root}: the archive has no boards")
-    links = [Link.from_faults(None, "checksums", checksums.faults(root), "every file is listed and matches")]
-    for e in evidence:
-        links += [Link.from_faults(e.board.name, name, faults(e), claim) for name, faults, claim in BOARD_LINKS]
-        if e.entry.reruns:
-            links.append(_reruns(e))
+    listed = Link.from_faults(None, "checksums", checksums.faults(root), "every file is listed and matches")
     stale = _stale_figures(root / "README.md", readme.archive_figures([e.result for e in evidence]))
-    links.append(Link.from_faults(None, "readme", stale, "its figures are the records'"))
-    return Audit(links, [Claim(e.result, e.entry.submission, e.judged) for e in evidence])
+    front = Link.from_faults(None, "readme", stale, "its figures are the records'")
+    boards = [_audit_board(e, signers, listed.status == "holds") for e in evidence]
+    links = [listed, *(link for own, _ in boards for link in own), front]
+    claims = [Claim(e.result, e.entry.submission, e.judged) for e in evidence]
+    return Audit(links, claims, [earned for _, earned in boards], evidence)
 
 
-def audit(root: Path, originals: Path | None = None) -> Audit:
+def audit(root: Path, originals: Path | None = None, signers_file: Path | None = None) -> Audit:
     """`originals` is a folder with the judged files, for an archive that does not ship them."""
     if was_interrupted(root):
         raise InputError(f"{root}: a publish was killed part-way; the next `kernelproof publish` undoes it first")
-    folders = result_folders(root)
+    folders, signers = result_folders(root), Signers.read(signers_file, root) if signers_file else None
     is_ours = any(entry.run.exists() and entry.judged.exists() for entry in entries(root)) or any(
         "format_version" in read_json(require_inside(root, folder / "RESULT.json")) for folder in folders
     )
     if folders and not is_ours:
-        return _audit_foreign(root, folders, originals)
+        return _audit_foreign(root, folders, originals, signers)
     if originals:
         raise InputError(f"{root}: ships its own judged files, so --judged does not apply")
-    return _audit_ours(root)
+    return _audit_ours(root, signers)

@@ -45,6 +45,17 @@ class Entry:
         """A rerun is named after its content, so that no sample in it can change unnoticed."""
         return self.run.with_name("reruns") / f"{finished_at[:10]}-{digest[:16]}.json"
 
+    @property
+    def attestations(self) -> list[Path]:
+        return sorted(self.run.with_name("attestations").glob("*.json"))
+
+    def attestation(self, run_digest: str, signature_digest: str) -> Path:
+        return self.run.with_name("attestations") / f"{run_digest[:16]}-{signature_digest[:8]}.json"
+
+
+def signature_of(statement: Path) -> Path:
+    return statement.with_name(statement.name + ".sig")
+
 
 def entries(root: Path) -> list[Entry]:
     names = {path.name for folder in COVERED_FOLDERS for path in (root / folder).glob("*") if path.is_dir()}

@@ -1,9 +1,10 @@
-"""Writes a passed run into an archive."""
+"""Writes passed runs, and signatures of them, into an archive."""
 
 from pathlib import Path
 from typing import Any
 
 from kernelproof.archive import checksums, rules, transaction
+from kernelproof.archive.attestations import StoredRun, statement
 from kernelproof.archive.files import (
     compress,
     content_digest,
@@ -15,10 +16,11 @@ from kernelproof.archive.files import (
     to_json,
     validate,
 )
-from kernelproof.archive.layout import CHECKSUMS, Entry, entries
+from kernelproof.archive.layout import CHECKSUMS, Entry, entries, signature_of
 from kernelproof.archive.records import Result, Run
 from kernelproof.archive.reruns import Reproduction, compare_with_record
 from kernelproof.archive.result import derive_result
+from kernelproof.archive.signatures import sign
 from kernelproof.errors import InputError, Refusal
 from kernelproof.problems.board import Board
 from kernelproof.problems.registry import find_board
@@ -51,6 +53,12 @@ def _commit(root: Path, changes: Changes) -> None:
     transaction.commit(root, {**changes, root / CHECKSUMS: checksums.render(digests)})
 
 
+def _attestations_of_others(entry: Entry, runs: list[dict[str, Any]]) -> list[Path]:
+    prefixes = tuple(entry.attestation(content_digest(run), "").stem for run in runs)
+    statements = [path for path in entry.attestations if not path.name.startswith(prefixes)]
+    return statements + [signature_of(path) for path in statements if signature_of(path).exists()]
+
+
 def publish(path: Path, root: Path, team: str, baseline_note: str | None) -> Result:
     board, run, document = _read_passed_run(path)
     if fault := rules.gpu_fault(run):
@@ -70,6 +78,8 @@ def publish(path: Path, root: Path, team: str, baseline_note: str | None) -> Res
             read_record(Result, other.result) for other in entries(root) if other != entry and other.result.exists()
         ]
         outdated = [p for p in entry.reruns if read_json(p).get("submission_sha256") != run.submission_sha256]
+        kept = [document, *(read_json(p) for p in entry.reruns if p not in outdated)]
+        outdated += _attestations_of_others(entry, kept)
         changes: Changes = {
             entry.submission: judged,
             entry.judged: compress(judged),
@@ -94,3 +104,18 @@ def publish_rerun(path: Path, root: Path) -> Reproduction:
             raise Refusal(f"{path}: is the published run itself, not a rerun")
         _commit(root, {entry.rerun(run.finished_at, content_digest(document)): to_json(document)})
     return compare_with_record(result, run)
+
+
+def attest(path: Path, root: Path, key: Path) -> Path:
+    """Signs a run that the archive holds, and stores the statement and its signature beside it."""
+    board, _, document = _read_passed_run(path)
+    entry, digest = Entry(root, board.name), content_digest(document)
+    with transaction.exclusive(root):
+        runs = (StoredRun.read(file) for file in (entry.run, *entry.reruns) if file.exists())
+        if not (stored := next((run for run in runs if content_digest(run.document) == digest), None)):
+            raise Refusal(f"{path}: is not in the archive; store it first with `publish` or `publish --rerun`")
+        message = to_json(statement(entry, stored))
+        signature = sign(message, key)
+        target = entry.attestation(digest, sha256(signature))
+        _commit(root, {target: message, signature_of(target): signature})
+    return target

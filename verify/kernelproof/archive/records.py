@@ -132,6 +132,7 @@ class Benchmark(Record):
 
 class Machine(Record):
     gpu: str | None
+    gpu_uuid: str | None = None
     driver: str | None
     cuda: str | None
     torch: str
@@ -168,6 +169,7 @@ class Run(Record):
     problem: str
     mode: Mode
     submission_sha256: Sha256
+    judge_digest: Sha256 | None = None
     submitted_at: Timestamp
     finished_at: Timestamp
     seed: int

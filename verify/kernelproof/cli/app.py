@@ -6,7 +6,7 @@ import sys
 import typer
 
 from check_equivalence import SourceError
-from kernelproof.cli import archiving, judging, profiling, reading
+from kernelproof.cli import archiving, judging, profiling, reading, reporting
 from kernelproof.cli.output import print_note
 from kernelproof.errors import InputError, Refusal
 
@@ -26,6 +26,8 @@ for command in (
     reading.score,
     archiving.bundle,
     archiving.publish,
+    archiving.attest,
+    reporting.report,
     reading.compare,
     reading.boards,
 ):

@@ -1,4 +1,4 @@
-"""Commands on an archive: `verify`, `bundle` and `publish`."""
+"""Commands on an archive: `verify`, `bundle`, `publish` and `attest`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +9,7 @@ import typer
 import check_equivalence
 from kernelproof.archive import publish as publishing
 from kernelproof.archive.audit import Audit, audit
-from kernelproof.archive.layout import Entry, find_archive
+from kernelproof.archive.layout import Entry, find_archive, signature_of
 from kernelproof.archive.reruns import Reproduction, compare_with_record
 from kernelproof.archive.submission import Submission
 from kernelproof.cli.judging import RUNS, require_writable, run_and_show
@@ -19,10 +19,16 @@ from kernelproof.judge.plan import Options
 from kernelproof.problems.registry import BOARDS, find_board
 from kernelproof.report.tables import Table
 
+ArchiveArgument = Annotated[Path | None, typer.Argument(help="Default: this folder, else the installed archive.")]
+JudgedOption = Annotated[Path | None, typer.Option(help="A folder with the judged files of another team's archive.")]
+SignersOption = Annotated[Path | None, typer.Option(help="Check signatures against your allowed_signers file.")]
+
 
 def _print_audit(found: Audit) -> None:
     rows = [[link.board or "archive", link.link, link.status, link.detail] for link in found.links]
     print_table(Table(["Board", "Link", "Status", "Detail"], rows), text_columns=4)
+    if earned := [f"{standing.board}: {standing.status}" for standing in found.standings if standing.status]:
+        print(f"\nStatus: {'; '.join(earned)}")
     if broken := [f"{link.board or 'archive'}: {link.link}" for link in found.links if link.status == "broken"]:
         print(f"\nBROKEN: {'; '.join(broken)}")
     elif not found.verified:
@@ -49,22 +55,21 @@ def _rerun(found: Audit, boards: list[str], out: Path, quiet: bool) -> list[Repr
 
 
 def verify(
-    archive: Annotated[Path | None, typer.Argument(help="Default: this folder, else the installed archive.")] = None,
+    archive: ArchiveArgument = None,
     rerun: Annotated[bool, typer.Option("--rerun", help="Then run the published code on this GPU.")] = False,
     board: Annotated[list[str] | None, typer.Option(help="Rerun only this board.")] = None,
     out: Annotated[Path, typer.Option(help="The folder for the reruns' records.")] = RUNS,
-    judged: Annotated[
-        Path | None, typer.Option(help="A folder with the judged files of another team's archive.")
-    ] = None,
+    judged: JudgedOption = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail where a link has no evidence.")] = False,
     as_json: JsonFlag = False,
+    signers: SignersOption = None,
 ) -> None:
     """Audit an archive's chain of evidence. Without --rerun, none of its code is run."""
     boards = [find_board(name).name for name in board or []]
     if boards and not rerun:
         raise InputError("--board chooses what to rerun, so it needs --rerun")
     root = find_archive(archive)
-    found = audit(root, judged)
+    found = audit(root, judged, signers)
     if missing := set(boards) - {claim.result.problem for claim in found.claims}:
         raise InputError(f"{root}: has no result for {', '.join(sorted(missing))}")
     if rerun and out.suffix == ".json":
@@ -83,6 +88,7 @@ def verify(
                 "holds": holds,
                 "verified": holds and found.verified,
                 "links": list(map(asdict, found.links)),
+                "boards": [{"name": s.board, "status": s.status, "earned": s.earned} for s in found.standings],
                 "reruns": list(map(asdict, reruns)),
             }
         )
@@ -149,3 +155,19 @@ def publish(
         print_json(document)
     else:
         print(line)
+
+
+def attest(
+    run: Annotated[Path, typer.Argument(metavar="RUN.json")],
+    key: Annotated[Path, typer.Option(help="Your SSH private key, or a public key whose private one ssh-agent has.")],
+    archive: ArchiveOption = Path(),
+    as_json: JsonFlag = False,
+) -> None:
+    """Vouch for a run in the archive: sign an in-toto statement about it with your SSH key."""
+    if not archive.is_dir():
+        raise InputError(f"{archive}: no such folder")
+    statement = publishing.attest(run, archive, key)
+    if as_json:
+        print_json({"statement": str(statement), "signature": str(signature_of(statement))})
+    else:
+        print(f"Signed: {statement}")

@@ -9,6 +9,7 @@ import typer
 
 from kernelproof.archive.files import to_json
 from kernelproof.archive.records import Run
+from kernelproof.archive.status import run_status
 from kernelproof.archive.submission import Submission, read_submission
 from kernelproof.cli.output import JsonFlag, can_write_file, can_write_in, finish, print_json, print_note, print_table
 from kernelproof.errors import InputError
@@ -114,7 +115,7 @@ def judge(
     for submission in submissions:
         run, path = run_and_show(submission, options, out, quiet=as_json)
         verdict = run.model_dump(mode="json", include={"problem", "mode", "summary", "failure"})
-        reports.append({"file": str(submission.path), "run": str(path), **verdict})
+        reports.append({"file": str(submission.path), "run": str(path), **verdict, "status": run_status(run)})
     passed = all(report["summary"]["passed"] for report in reports)
     if as_json:
         print_json({"passed": passed, "runs": reports})

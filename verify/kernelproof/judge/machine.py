@@ -40,6 +40,7 @@ def fingerprint(device: torch.device) -> Machine:
     on_gpu = device.type == "cuda"
     return Machine(
         gpu=torch.cuda.get_device_name(device) if on_gpu else None,
+        gpu_uuid=str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None,
         driver=_driver_version() if on_gpu else None,
         cuda=torch.version.cuda,
         torch=torch.__version__,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from kernelproof.archive.files import embed, sha256
+from kernelproof.archive.files import content_digest, embed, read_text, sha256
 from kernelproof.archive.records import FORMAT_VERSION, Failure, Run, Summary
 from kernelproof.archive.submission import Submission
 from kernelproof.errors import InputError
@@ -36,6 +36,13 @@ class Judgement:
 
 def _now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _judge_digest() -> str:
+    """Of the code that draws the inputs, checks, times and scores."""
+    package = Path(__file__).parents[1]
+    files = sorted(path for part in ("judge", "problems", "scoring") for path in (package / part).rglob("*.py"))
+    return content_digest({path.relative_to(package).as_posix(): read_text(path) for path in files})
 
 
 def events_of(worker: WorkerProcess, submission: Submission, limit_s: float) -> Iterator[Event]:
@@ -169,6 +176,7 @@ def judge(submission: Submission, options: Options, progress: Progress = lambda 
         problem=board.name,
         mode=verdict.plan.mode,
         submission_sha256=sha256(submission.source),
+        judge_digest=_judge_digest(),
         submitted_at=submitted_at,
         finished_at=_now(),
         seed=seed,

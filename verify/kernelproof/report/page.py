@@ -1,0 +1,91 @@
+"""An archive at a glance: one self-contained page, and its main chart as a picture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelproof.archive.audit import Audit
+from kernelproof.archive.records import Benchmark, ChallengeResult
+from kernelproof.report.render import render
+
+
+class Rivals(NamedTuple):
+    """Speedups that the challenge's own judge measured, on its machines."""
+
+    without_cuda: float
+    with_source: float
+    winner: float
+
+
+RIVAL_NAMES = ("Best without CUDA C++", "Best with public source", "First place")
+CHALLENGE_SCORES = {
+    "muse_attention_decode": Rivals(2.34, 2.97, 3.34),
+    "muse_bf16_proj": Rivals(1.31, 1.62, 1.73),
+    "muse_decode_layer": Rivals(1.74, 2.41, 2.61),
+    "muse_moe_w4a16": Rivals(1.83, 2.63, 2.84),
+}
+
+
+class Spread(NamedTuple):
+    """Of one side's samples, in microseconds and less the replay's fixed cost."""
+
+    least: float
+    lower_quartile: float
+    upper_quartile: float
+    most: float
+
+
+def _spread(samples: Sequence[float], benchmark: Benchmark) -> Spread | None:
+    if not samples:
+        return None
+    microseconds = (np.array(samples, dtype=float) - benchmark.replay_overhead.overhead_ns) / 1000
+    return Spread(*np.percentile(microseconds, [0, 25, 75, 100]).tolist())
+
+
+@dataclass(frozen=True)
+class CaseView:
+    name: str
+    speedup: float | None
+    bars: list[tuple[str, float, Spread | None]]  # whose time, how many microseconds, and its samples
+
+    @classmethod
+    def of(cls, b: Benchmark) -> "CaseView":
+        bars = [
+            ("baseline", b.baseline_ns, _spread(b.baseline_runs_ns, b)),
+            ("kernel", b.median_ns, _spread(b.runs_ns, b)),
+            ("floor", b.speed_of_light_ns, None),
+        ]
+        return cls(b.name, b.speedup, [(side, (ns or 0) / 1000, spread) for side, ns, spread in bars])
+
+    @property
+    def longest(self) -> float:
+        """The end of the scale, which one slow sample must not stretch."""
+        return 1.2 * max(max(time, spread.upper_quartile if spread else 0) for _, time, spread in self.bars)
+
+
+def _rivals(result: ChallengeResult) -> list[tuple[str, float]]:
+    return list(zip(RIVAL_NAMES, CHALLENGE_SCORES.get(result.problem, ()), strict=False))
+
+
+def _render(template: str, found: Audit) -> bytes:
+    results = [claim.result for claim in found.claims]
+    scores = [score for result in results for score in (result.speedup_ci95[1], *dict(_rivals(result)).values())]
+    return render(
+        template,
+        audit=found,
+        results=results,
+        rivals=_rivals,
+        widest=max(1.0, *scores),
+        statuses={standing.board: standing.status for standing in found.standings},
+        case_view=CaseView.of,
+    )
+
+
+def page(found: Audit) -> bytes:
+    return _render("page.html", found)
+
+
+def chart(found: Audit) -> bytes:
+    return _render("chart.svg", found)
