@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import triton
+import triton.language as tl
 
 from kernelproof.archive.bundle import bundle
 from kernelproof.judge.rehearsal import compiling_in_parallel
@@ -39,6 +40,20 @@ def test_after_a_rehearsal_a_fresh_import_finds_every_kernel_in_the_cache(tmp_pa
         with compiling(lambda _: None), compiling_in_parallel() if is_rehearsal else contextlib.nullcontext():
             kernels.kernel_fn(*arguments(board, kernels, BOARDS[board].scored[0].params))
     assert hits == [True] * 6
+
+
+def test_a_rehearsal_compiles_an_autotuners_choices_but_leaves_it_no_timings(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    configs = [triton.Config({"SIZE": size}) for size in (32, 64)]
+
+    @triton.autotune(configs, key=["value"], cache_results=True, do_bench=lambda call, **_: call() or [1.0])
+    @triton.jit
+    def fill(out, value, SIZE: tl.constexpr):
+        tl.store(out + tl.arange(0, SIZE), value)
+
+    with compiling(lambda _: None), compiling_in_parallel():
+        fill[(1,)](torch.empty(64), 2.0)
+    assert len(list(tmp_path.rglob("fill.cubin"))) == 2 and not list(tmp_path.rglob("*.autotune.json"))
 
 
 @pytest.mark.parametrize("board", BOARDS)

@@ -1,1 +1,1 @@
-"""Skinny BF16 matrix products."""
+"""BF16 matrix products of a few tokens."""

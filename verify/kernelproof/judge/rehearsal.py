@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from unittest import mock
 
 import triton
-from triton.runtime import JITFunction
+from triton.runtime import Autotuner, JITFunction
 
 MOST_COMPILERS = 16
 
@@ -37,7 +37,11 @@ def compiling_in_parallel() -> Iterator[None]:
             running.append(os.fork() or compile_and_exit(function, key, *arguments))
 
     try:
-        with mock.patch.object(JITFunction, "_do_compile", compile_in_a_child):
+        with (
+            mock.patch.object(JITFunction, "_do_compile", compile_in_a_child),
+            # An autotuner would store what it makes of the skipped launches, and the real run would believe it.
+            mock.patch.object(Autotuner, "check_disk_cache", lambda _tuner, _key, _configs, benchmark: benchmark()),
+        ):
             yield
     finally:
         for child in running:
