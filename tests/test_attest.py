@@ -95,8 +95,9 @@ def test_a_signature_that_no_longer_fits_is_broken_even_with_new_checksums(archi
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_signers_list_saved_on_windows_is_read(archive, tmp_path, encoding):
-    attest(archive, first_rerun(archive), new_key(tmp_path, "visitor"))
+def test_a_signers_list_and_a_signature_saved_on_windows_are_read(archive, tmp_path, encoding):
+    _, signature = attest(archive, first_rerun(archive), new_key(tmp_path, "visitor"))
+    signature.write_text(signature.read_text().replace("\n", " \r\n"), encoding=encoding)
     signers = allowed_signers(tmp_path, "visitor")
     signers.write_text(f"# people I know\n\n{signers.read_text()}", encoding=encoding, newline="\r\n")
     assert moe_audit(archive, "--signers", signers)[0] == "holds"

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import re
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 
 from kernelproof.archive.files import content_digest
 from kernelproof.problems.registry import BOARDS
-from support.archives import MOE, REPOSITORY, broken_links, edited, kernelproof, regenerate_checksums
+from support.archives import MOE, REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums
 
 RUN, RESULT, SUBMISSION = f"results/{MOE}/run.json", f"boards/{MOE}/RESULT.json", f"boards/{MOE}/submission.py"
 
@@ -224,3 +225,26 @@ def test_a_link_out_of_our_archive_is_refused(archive):
     (archive / SUBMISSION).unlink()
     (archive / SUBMISSION).symlink_to(REPOSITORY / SUBMISSION)
     kernelproof("verify", archive).assert_one_line(2, "leads outside")
+
+
+@pytest.mark.parametrize("line_end", ["  \n", "\r"])
+def test_a_readme_saved_with_other_line_ends_holds_and_can_be_published_into(archive, tmp_path, line_end):
+    readme = archive / "README.md"
+    readme.write_bytes(readme.read_bytes().replace(b"\n", line_end.encode()))
+    assert broken_links(archive) == set()
+    assert kernelproof("publish", judge_output(tmp_path), "--archive", archive).status == 0
+    assert broken_links(archive) == set()
+
+
+def test_a_time_in_another_form_is_refused_with_the_right_one(archive):
+    with edited(archive / "boards" / MOE / "RESULT.json") as result:
+        result["finished_at"] = "2026-12-25 12:00:00+01:00"
+    kernelproof("verify", archive).assert_one_line(2, "finished_at", "UTC", "T23:59:59Z")
+
+
+def test_text_that_the_terminal_cannot_show_is_escaped(archive):
+    with edited(archive / "boards" / MOE / "RESULT.json") as result:
+        result["gpu"] = "Zo\u00eb's"
+    command, environment = [sys.executable, "-m", "kernelproof", "verify", archive], {"PYTHONIOENCODING": "ascii"}
+    finished = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr) == (1, "") and "Zo\\xeb's" in finished.stdout

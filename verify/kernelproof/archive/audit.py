@@ -116,7 +116,7 @@ def _score(e: Evidence) -> Iterator[str]:
 
 
 def _stale_figures(path: Path, figures: str) -> Iterator[str]:
-    if readme.find_figures(read_text(path)) != figures:
+    if not readme.has_figures(read_text(path), figures):
         yield f"{path}: its generated figures are not the record's"
 
 

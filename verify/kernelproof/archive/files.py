@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from kernelproof.archive.records import FORMAT_VERSION
+from kernelproof.archive.records import FORMAT_VERSION, PATTERN_NAMES
 from kernelproof.errors import InputError
 
 MAX_SUBMISSION_BYTES = 1_000_000
@@ -48,7 +48,7 @@ def read_text(path: Path) -> str:
     content = read_bytes(path)
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return content.decode(encoding).replace("\r\n", "\n")
+        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text, nor UTF-16 with a byte-order mark") from None
 
@@ -101,7 +101,8 @@ def validate(model: type[Model], document: dict[str, Any], path: Path) -> Model:
         first = error.errors()[0]
         if first["type"] == "value_error":
             raise InputError(f"{path}: {first['ctx']['error']}") from None
-        raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        cause = PATTERN_NAMES.get(first.get("ctx", {}).get("pattern", ""), first["msg"])
+        raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {cause}") from None
 
 
 def read_record(model: type[Model], path: Path) -> Model:

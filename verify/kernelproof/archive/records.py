@@ -12,8 +12,13 @@ from kernelproof.scoring.score import Samples
 
 FORMAT_VERSION = 1
 
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-Timestamp = Annotated[str, Field(pattern=r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$")]
+SHA256_PATTERN, TIMESTAMP_PATTERN = r"^[0-9a-f]{64}$", r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$"
+PATTERN_NAMES = {
+    SHA256_PATTERN: "must be a SHA-256 in 64 lower-case hexadecimal digits",
+    TIMESTAMP_PATTERN: "must be a time in UTC, written like 2026-01-31T23:59:59Z",
+}
+Sha256 = Annotated[str, Field(pattern=SHA256_PATTERN)]
+Timestamp = Annotated[str, Field(pattern=TIMESTAMP_PATTERN)]
 Positive = Annotated[float, Field(gt=0)]
 Mode = Literal["full", "quick", "partial", "cpu"]
 FailureKind = Literal["wrong", "error", "crash", "timeout", "out of memory", "below floor", "baseline", "interrupted"]

@@ -50,7 +50,7 @@ class Signers:
         with tempfile.TemporaryDirectory(prefix="kernelproof-") as name:
             allowed, signed = Path(name) / "allowed_signers", Path(name) / "signature"
             allowed.write_bytes(self.text.encode())
-            signed.write_bytes(signature.encode())
+            signed.write_bytes("".join(f"{line.strip()}\n" for line in signature.strip().splitlines()).encode())
             if _ssh_keygen("check-novalidate", "-s", signed, *NAMESPACE, message=message).returncode:
                 return None
             files = "-f", allowed, "-s", signed

@@ -1,5 +1,6 @@
 """The `kernelproof` command."""
 
+import io
 import signal
 import sys
 
@@ -36,6 +37,8 @@ for command in (
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a worker never outlives its parent
+    if isinstance(sys.stdout, io.TextIOWrapper):  # records may hold text that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="kernelproof")
     except (InputError, SourceError, Refusal) as error:

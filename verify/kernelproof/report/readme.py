@@ -11,12 +11,16 @@ from kernelproof.archive.records import Result, Run
 from kernelproof.report.tables import Table, case_table, peer_summary
 
 BEGIN, END = "<!-- figures: written by `kernelproof publish` -->", "<!-- end of figures -->"
-BLOCK = re.compile(f"{re.escape(BEGIN)}\n(.*?)\n?{re.escape(END)}", re.DOTALL)
+BLOCK = re.compile(f"{re.escape(BEGIN)}[ \t]*\n(.*?)\n?{re.escape(END)}", re.DOTALL)
 
 
-def find_figures(text: str) -> str | None:
-    blocks = BLOCK.findall(text)
-    return blocks[0] if len(blocks) == 1 else None
+def _trimmed(text: str) -> str:
+    return "\n".join(line.rstrip() for line in text.split("\n"))
+
+
+def has_figures(text: str, figures: str) -> bool:
+    """Editors add and remove spaces at the ends of lines, so those do not count."""
+    return BLOCK.findall(_trimmed(text)) == [_trimmed(figures)]
 
 
 def with_figures(text: str, figures: str) -> str:
