@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from support.archives import MOE, edited, judge_output, kernelproof, regenerate_checksums, snapshot
-from support.signing import allowed_signers, first_rerun, needs_ssh, new_key
+from support.archives import MOE, edited, first_rerun, judge_output, kernelproof, regenerate_checksums, snapshot
+from support.signing import allowed_signers, needs_ssh, new_key
 
 pytestmark = needs_ssh
 

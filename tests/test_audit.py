@@ -9,7 +9,16 @@ import pytest
 
 from kernelproof.archive.files import content_digest
 from kernelproof.problems.registry import BOARDS
-from support.archives import MOE, REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums
+from support.archives import (
+    MOE,
+    REPOSITORY,
+    broken_links,
+    edited,
+    first_rerun,
+    judge_output,
+    kernelproof,
+    regenerate_checksums,
+)
 
 RUN, RESULT, SUBMISSION = f"results/{MOE}/run.json", f"boards/{MOE}/RESULT.json", f"boards/{MOE}/submission.py"
 
@@ -144,7 +153,7 @@ def test_changed_figures_break_the_readme_links(archive):
 
 
 def test_a_changed_sample_in_a_rerun_breaks_the_reruns_link(archive):
-    with edited(next((archive / "results" / MOE / "reruns").glob("*.json"))) as rerun:
+    with edited(first_rerun(archive)) as rerun:
         rerun["benchmarks"][0]["runs_ns"][0] += 1
     assert broken_after_new_checksums(archive) == {"reruns"}
 

@@ -7,8 +7,8 @@ import zipfile
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-from support.archives import MOE, REPOSITORY
-from support.signing import allowed_signers, first_rerun, needs_ssh, new_key
+from support.archives import MOE, REPOSITORY, first_rerun
+from support.signing import allowed_signers, needs_ssh, new_key
 
 WITHOUT_TORCH = """
 import sys

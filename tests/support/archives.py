@@ -72,3 +72,7 @@ def judge_output(folder, board=MOE):
 
 def snapshot(root):
     return {path.relative_to(root): path.is_file() and path.read_bytes() for path in root.rglob("*")}
+
+
+def first_rerun(archive):
+    return next((archive / "results" / MOE / "reruns").iterdir())

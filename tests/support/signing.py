@@ -5,8 +5,6 @@ import subprocess
 
 import pytest
 
-from support.archives import MOE
-
 needs_ssh = pytest.mark.skipif(not shutil.which("ssh-keygen"), reason="needs OpenSSH's ssh-keygen")
 
 
@@ -18,7 +16,3 @@ def new_key(folder, name):
 def allowed_signers(folder, *names):
     (folder / "signers").write_text("".join(f"{name} {(folder / f'{name}.pub').read_text()}" for name in names))
     return folder / "signers"
-
-
-def first_rerun(archive):
-    return next((archive / "results" / MOE / "reruns").iterdir())

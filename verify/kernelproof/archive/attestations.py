@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelproof.archive.files import read_bytes, read_json, read_text, sha256, to_json, validate
+from kernelproof.archive.files import content_digest, read_bytes, read_json, read_text, sha256, to_json, validate
 from kernelproof.archive.layout import Entry, signature_of
 from kernelproof.archive.links import Link
 from kernelproof.archive.records import Run
@@ -23,6 +23,10 @@ class StoredRun(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> "StoredRun":
         return cls(path, document := read_json(path), validate(Run, document, path))
+
+    @property
+    def digest(self) -> str:
+        return content_digest(self.document)
 
 
 def statement(entry: Entry, stored: StoredRun) -> dict[str, Any]:
@@ -58,13 +62,14 @@ class Vouching:
 
 def check_attestations(entry: Entry, runs: list[StoredRun], signers: Signers) -> Vouching:
     principals: dict[Path, list[list[str]]] = {}
+    statements = {stored.path: statement(entry, stored) for stored in runs}
     faults, strangers = [], 0
     for path in entry.attestations:
         if not signature_of(path).is_file():
             faults.append(f"{path}: has no signature beside it")
             continue
         claimed = read_json(path)
-        about = next((stored.path for stored in runs if statement(entry, stored) == claimed), None)
+        about = next((run for run, expected in statements.items() if expected == claimed), None)
         signed_by = signers.who_signed(read_bytes(path), read_text(signature_of(path)))
         if signed_by is None:
             faults.append(f"{path}: its signature is not valid for these exact bytes")

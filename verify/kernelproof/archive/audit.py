@@ -7,7 +7,6 @@ from pathlib import Path
 from kernelproof.archive import checksums, foreign, rules
 from kernelproof.archive.attestations import StoredRun, check_attestations
 from kernelproof.archive.files import (
-    content_digest,
     decompress,
     read_bytes,
     read_json,
@@ -38,8 +37,6 @@ class Evidence:
     entry: Entry
     board: Board
     result: Result
-    run: Run
-    run_digest: str
     judged: bytes
     submission: bytes
     runs: list[StoredRun]  # the published run, then its reruns
@@ -52,8 +49,12 @@ class Evidence:
             raise InputError(f"{entry.root}: {error}") from None
         result = read_record(Result, entry.result)
         runs = [StoredRun.read(path) for path in (entry.run, *entry.reruns)]
-        judged, digest = decompress(read_bytes(entry.judged), entry.judged), content_digest(runs[0].document)
-        return cls(entry, board, result, runs[0].run, digest, judged, read_source(entry.submission), runs)
+        judged = decompress(read_bytes(entry.judged), entry.judged)
+        return cls(entry, board, result, judged, read_source(entry.submission), runs)
+
+    @property
+    def run(self) -> Run:
+        return self.runs[0].run
 
 
 @dataclass(frozen=True)
@@ -104,10 +105,10 @@ def _score(e: Evidence) -> Iterator[str]:
     faults = [f"{e.entry.run}: {fault}" for fault in rules.score_faults(e.board, e.run)]
     yield from faults
     # A median hides most changes to a single sample; the digest does not.
-    if e.run_digest != e.result.run_digest:
+    if (digest := e.runs[0].digest) != e.result.run_digest:
         yield f"{e.entry.run} does not match run_digest in {e.entry.result}: a sample or another value has changed"
     elif not faults and e.run.baseline:
-        expected = derive_result(e.board, e.run, e.run_digest, e.judged, e.result.team, e.result.baseline_note)
+        expected = derive_result(e.board, e.run, digest, e.judged, e.result.team, e.result.baseline_note)
         for field, value in expected:
             if (recorded := getattr(e.result, field)) != value:
                 yield f"{e.entry.result}: {field} is {recorded}, but the evidence gives {value}"
@@ -126,9 +127,10 @@ def _board_readme(e: Evidence) -> Iterator[str]:
 
 def _reruns(e: Evidence) -> Link:
     faults, outcomes = [], []
-    for path, document, rerun in e.runs[1:]:
+    for stored in e.runs[1:]:
+        path, rerun = stored.path, stored.run
         found = [*rules.case_faults(e.board, rerun), *rules.score_faults(e.board, rerun)]
-        if path != e.entry.rerun(rerun.finished_at, content_digest(document)):
+        if path != e.entry.rerun(rerun.finished_at, stored.digest):
             found.append("its content does not match the digest in its name")
         if rerun.submission_sha256 != e.run.submission_sha256:
             found.append("it is a run of other code")

@@ -14,7 +14,6 @@ from kernelproof.archive.files import (
     read_text,
     sha256,
     to_json,
-    validate,
 )
 from kernelproof.archive.layout import CHECKSUMS, Entry, entries, signature_of
 from kernelproof.archive.records import Result, Run
@@ -31,8 +30,7 @@ Changes = dict[Path, bytes | None]
 
 def _read_passed_run(path: Path) -> tuple[Board, Run, dict[str, Any]]:
     """The run, and its document as the archive stores it."""
-    document = read_json(path)
-    run = validate(Run, document, path)
+    _, document, run = StoredRun.read(path)
     board = find_board(run.problem)
     if fault := next(rules.case_faults(board, run), None) or next(rules.score_faults(board, run), None):
         raise Refusal(f"{path}: cannot be published: {fault}")
@@ -77,8 +75,9 @@ def publish(path: Path, root: Path, team: str, baseline_note: str | None) -> Res
         others = [
             read_record(Result, other.result) for other in entries(root) if other != entry and other.result.exists()
         ]
-        outdated = [p for p in entry.reruns if read_json(p).get("submission_sha256") != run.submission_sha256]
-        kept = [document, *(read_json(p) for p in entry.reruns if p not in outdated)]
+        reruns = {file: read_json(file) for file in entry.reruns}
+        outdated = [file for file, rerun in reruns.items() if rerun.get("submission_sha256") != run.submission_sha256]
+        kept = [document, *(rerun for file, rerun in reruns.items() if file not in outdated)]
         outdated += _attestations_of_others(entry, kept)
         changes: Changes = {
             entry.submission: judged,
@@ -95,14 +94,14 @@ def publish(path: Path, root: Path, team: str, baseline_note: str | None) -> Res
 def publish_rerun(path: Path, root: Path) -> Reproduction:
     """Stores a rerun of the published code, whether or not it bears the score out."""
     board, run, document = _read_passed_run(path)
-    entry = Entry(root, board.name)
+    entry, digest = Entry(root, board.name), content_digest(document)
     with transaction.exclusive(root):
         result = read_record(Result, entry.result)
         if run.submission_sha256 != result.submission_sha256:
             raise Refusal(f"{path}: is not a run of the code that is published for {board.name}")
-        if content_digest(document) == result.run_digest:
+        if digest == result.run_digest:
             raise Refusal(f"{path}: is the published run itself, not a rerun")
-        _commit(root, {entry.rerun(run.finished_at, content_digest(document)): to_json(document)})
+        _commit(root, {entry.rerun(run.finished_at, digest): to_json(document)})
     return compare_with_record(result, run)
 
 
@@ -112,7 +111,7 @@ def attest(path: Path, root: Path, key: Path) -> Path:
     entry, digest = Entry(root, board.name), content_digest(document)
     with transaction.exclusive(root):
         runs = (StoredRun.read(file) for file in (entry.run, *entry.reruns) if file.exists())
-        if not (stored := next((run for run in runs if content_digest(run.document) == digest), None)):
+        if not (stored := next((run for run in runs if run.digest == digest), None)):
             raise Refusal(f"{path}: is not in the archive; store it first with `publish` or `publish --rerun`")
         message = to_json(statement(entry, stored))
         signature = sign(message, key)

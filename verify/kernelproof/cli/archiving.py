@@ -13,7 +13,7 @@ from kernelproof.archive.layout import Entry, find_archive, signature_of
 from kernelproof.archive.reruns import Reproduction, compare_with_record
 from kernelproof.archive.submission import Submission
 from kernelproof.cli.judging import RUNS, require_writable, run_and_show
-from kernelproof.cli.output import ArchiveOption, JsonFlag, finish, print_json, print_table
+from kernelproof.cli.output import ArchiveOption, JsonFlag, finish, print_json, print_table, write_file
 from kernelproof.errors import InputError
 from kernelproof.judge.plan import Options
 from kernelproof.problems.registry import BOARDS, find_board
@@ -122,15 +122,19 @@ def bundle(
         root = find_archive(archive)
         outcomes = {name: _currency(source, Entry(root, name).submission) for name, source in sources.items()}
     else:
-        out.mkdir(parents=True, exist_ok=True)
         outcomes = {name: str(out / f"{name}.py") for name in sources}
         for name, source in sources.items():
-            Path(outcomes[name]).write_bytes(source)
+            write_file(Path(outcomes[name]), source)
     if as_json:
         print_json({"boards": [{"name": name, "status" if check else "file": to} for name, to in outcomes.items()]})
     else:
         print("\n".join(f"{name}: {outcome}" for name, outcome in outcomes.items()))
     finish(not check or set(outcomes.values()) == {"current"})
+
+
+def _require_folder(archive: Path) -> None:
+    if not archive.is_dir():
+        raise InputError(f"{archive}: no such folder")
 
 
 def publish(
@@ -142,8 +146,7 @@ def publish(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a full, passed H200 run into an archive: all of its files or none."""
-    if not archive.is_dir():
-        raise InputError(f"{archive}: no such folder")
+    _require_folder(archive)
     if rerun:
         reproduction = publishing.publish_rerun(run, archive)
         document = asdict(reproduction)
@@ -164,8 +167,7 @@ def attest(
     as_json: JsonFlag = False,
 ) -> None:
     """Vouch for a run in the archive: sign an in-toto statement about it with your SSH key."""
-    if not archive.is_dir():
-        raise InputError(f"{archive}: no such folder")
+    _require_folder(archive)
     statement = publishing.attest(run, archive, key)
     if as_json:
         print_json({"statement": str(statement), "signature": str(signature_of(statement))})

@@ -11,7 +11,16 @@ from kernelproof.archive.files import to_json
 from kernelproof.archive.records import Run
 from kernelproof.archive.status import run_status
 from kernelproof.archive.submission import Submission, read_submission
-from kernelproof.cli.output import JsonFlag, can_write_file, can_write_in, finish, print_json, print_note, print_table
+from kernelproof.cli.output import (
+    JsonFlag,
+    can_write_file,
+    can_write_in,
+    finish,
+    print_json,
+    print_note,
+    print_table,
+    write_file,
+)
 from kernelproof.errors import InputError
 from kernelproof.judge import supervise
 from kernelproof.judge.plan import Options, plan
@@ -41,8 +50,7 @@ def _save(judgement: supervise.Judgement, out: Path) -> Path:
         stem = f"{run.problem}-{run.finished_at.replace('-', '').replace(':', '')}"
         names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         path = next(path for name in names if not (path := out / f"{name}.json").exists())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(to_json(run.model_dump(mode="json")))
+    write_file(path, to_json(run.model_dump(mode="json")))
     if judgement.output:
         path.with_suffix(".log").write_text(judgement.output, encoding="utf-8")
     return path

@@ -14,6 +14,10 @@ from kernelproof.errors import InputError
 from kernelproof.report.page import chart, page
 
 
+def _would_be_covered(path: Path, root: Path) -> bool:
+    return path.is_relative_to(root) and is_covered(path.relative_to(root).as_posix())
+
+
 def report(
     archive: ArchiveArgument = None,
     out: Annotated[Path, typer.Option(help="The page.")] = Path("report.html"),
@@ -27,9 +31,7 @@ def report(
     outputs = [(out, ".html", page)] + ([(svg, ".svg", chart)] if svg else [])
     for path, suffix, _ in outputs:
         require_writable_file(path, suffix)
-        if path.resolve().is_relative_to(root.resolve()) and is_covered(
-            path.resolve().relative_to(root.resolve()).as_posix()
-        ):
+        if _would_be_covered(path.resolve(), root.resolve()):
             raise InputError(f"{path}: a file there would break the archive's checksums")
     found = audit(root, judged, signers)
     for path, _, draw in outputs:

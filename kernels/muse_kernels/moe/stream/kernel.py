@@ -136,9 +136,8 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
 def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    FILLERS: gl.constexpr = (
-        2 if plan.gathers else 1 + 32
-    )  # the weights' warp, and the activations' or each of its lanes
+    # The weights' warp, and the activations' or each of its lanes.
+    FILLERS: gl.constexpr = 2 if plan.gathers else 1 + 32
     init_ring(shared_base() + plan.stage_ring, plan.stages, FILLERS, CONSUMER_WARPS, thread == 0)
     init_ring(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
     init_ring(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)

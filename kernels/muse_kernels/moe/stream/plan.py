@@ -37,9 +37,8 @@ class StreamTiling(NamedTuple):
     finish_routes: int = 2  # of a token, that the last step waits for at once
     once: bool = True  # the weights are marked as the first to leave L2
     stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
-    fine_experts: int = (
-        0  # with one group of routes. Their down items come last and are short, so all SMs end together.
-    )
+    # Experts with one group of routes, whose down items come last and are short, so all SMs end together.
+    fine_experts: int = 0
     gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
 
 
@@ -69,9 +68,8 @@ class StreamPlan(NamedTuple):
     stage_ring: gl.constexpr
     ticket_ring: gl.constexpr
     tickets: gl.constexpr
-    item_barriers: (
-        gl.constexpr
-    )  # two for each ticket: the warps have handed over their partial sums, and stored the rest
+    # Two for each ticket: the warps have handed over their partial sums, and stored the rest.
+    item_barriers: gl.constexpr
     shared_bytes: gl.constexpr
 
 
