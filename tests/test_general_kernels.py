@@ -1,12 +1,10 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 
 from kernelproof.problems.registry import BOARDS
 from support import odd_shapes
 from support.archives import kernelproof
+from support.interpreted import run_interpreted
 
 OPERATIONS = ["projections", "attention", "experts"]
 
@@ -20,7 +18,7 @@ def test_each_bundle_passes_the_scaled_down_judge(board, tmp_path):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_odd_shapes_under_the_interpreter(operation):
-    subprocess.run([sys.executable, odd_shapes.__file__, operation], check=True)
+    run_interpreted(f"support.odd_shapes:{operation}")
 
 
 @pytest.mark.gpu

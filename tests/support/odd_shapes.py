@@ -1,13 +1,6 @@
-"""The general paths at shapes that no board lists. Run as a script, it uses Triton's interpreter."""
-
-import sys
+"""The general paths at shapes that no board lists."""
 
 import torch
-
-from kernelproof.judge import interpreter
-
-if __name__ == "__main__":
-    interpreter.enable()
 
 from kernelproof.problems import nvfp4
 from kernelproof.problems.compare import compare
@@ -19,7 +12,7 @@ from muse_kernels.attention.general import general_attention
 from muse_kernels.attention.problem import attention_arguments
 from muse_kernels.attention.tilings import attention_tiling
 from muse_kernels.moe.general import general_experts, prepare_planar_experts
-from muse_kernels.moe.problem import Routes, expert_matrices
+from muse_kernels.moe.problem import PostNorm, Routes, expert_matrices
 from muse_kernels.projections.general import LinearTiling, general_linear
 from muse_kernels.projections.linear import prepare_linear
 
@@ -38,7 +31,7 @@ def draw_experts(device, experts, hidden, inner, scales="board"):
         weights |= {name: codes, f"{name}_sf": block_scales, f"{name}_gs": global_scales * draws.normal(experts).exp()}
     post_norm = (0.1 * draws.normal(hidden)).bfloat16()
     matrices = (expert_matrices(weights, name, experts) for name in ("w13", "w2"))
-    return (*matrices, 1 + post_norm.float()), Experts(weights, post_norm)
+    return (*matrices, PostNorm(1 + post_norm.float(), hidden)), Experts(weights, post_norm)
 
 
 def draw_routes(device, tokens, hidden, experts, among):
@@ -53,7 +46,7 @@ def projections(device):
     draws = Draws(0, device)
     for dtype, tolerance in ((torch.bfloat16, 3e-3), (torch.float32, 2e-5)):
         x, weight = draws.normal(19, 208).bfloat16(), draws.normal(75, 208).to(dtype)
-        out = general_linear(x, prepare_linear(weight).rows, LinearTiling(54, 16, 32, stages=2, splits=3))
+        out = general_linear(x, prepare_linear(weight).rows, LinearTiling(54, 16, 32, stages=2))
         assert_holds(compare("output", out, (x.double() @ weight.double().T).to(dtype), tolerance))
 
 
@@ -62,7 +55,7 @@ def attention(device):
     data = attention_inputs.make_inputs(device, 0, **params)
     data["config"]["window"] = 100
     context = attention_reference.Context.gather(data)
-    out = general_attention(data["qkv"], *attention_arguments(data), attention_tiling(2, 11, 2, 100))
+    out = general_attention(data["qkv"], *attention_arguments(data), attention_tiling(2, 11, 2, 100, 8, 64))
     assert_holds(attention_reference.check(data, context, data, out))
 
 
@@ -71,7 +64,3 @@ def experts(device):
     x, routes = draw_routes(device, 21, 512, 3, among=9)
     out = general_experts(x, routes, prepare_planar_experts(*weights))
     assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](torch.device("cpu"))

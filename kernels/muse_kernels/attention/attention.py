@@ -1,13 +1,24 @@
 """Everything between a layer's QKV projection and its output projection."""
 
 import torch
+import torch.nn.functional as F
 
 from muse_kernels.attention.general import general_attention
 from muse_kernels.attention.paged.kernel import paged_attention, paged_tiling
-from muse_kernels.attention.problem import AttentionRule, PagedCache
+from muse_kernels.attention.problem import GROUP, HEAD_DIM, AttentionRule, PagedCache, group_size
 from muse_kernels.attention.tilings import attention_tiling
 from muse_kernels.attention.window.kernel import window_attention, window_tiling
+from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import INTERPRETED
+
+
+def _with_padded_groups(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, group: int) -> torch.Tensor:
+    """Each KV head gets query heads of zeros up to a power of two, whose results are dropped."""
+    _, _, kv_heads, head_dim = cache.k.shape
+    q, kv, gate = qkv.split([kv_heads * head_dim * heads for heads in (group, 2, group)], dim=2)
+    q, gate = (F.pad(x.unflatten(2, (kv_heads, -1)), (0, (padded(group) - group) * head_dim)) for x in (q, gate))
+    attended = gated_attention(torch.cat([q.flatten(2), kv, gate.flatten(2)], dim=2), cache, rule)
+    return attended.unflatten(2, (kv_heads, -1))[..., : group * head_dim].flatten(2).contiguous()
 
 
 def gated_attention(
@@ -17,11 +28,13 @@ def gated_attention(
 
     `is_cache_ready` promises that the previous kernel writes nothing but `qkv`, so keys can be fetched while it runs.
     """
-    if not INTERPRETED and (short := window_tiling(qkv, cache, rule)):
+    (requests, q_len, _), (_, page, kv_heads, head_dim), group = qkv.shape, cache.k.shape, group_size(qkv, cache)
+    if group != padded(group):
+        return _with_padded_groups(qkv, cache, rule, group)
+    is_tuned = not INTERPRETED and (group, head_dim) == (GROUP.value, HEAD_DIM.value)
+    if is_tuned and (short := window_tiling(qkv, cache, rule)):
         return window_attention(qkv, cache, rule, short, is_cache_ready)
-    if not INTERPRETED and (tuned := paged_tiling(qkv, cache, rule)):
+    if is_tuned and (tuned := paged_tiling(qkv, cache, rule)):
         return paged_attention(qkv, cache, rule, tuned, is_cache_ready)
-    requests, q_len, _ = qkv.shape
-    _, page, kv_heads, _ = cache.k.shape
     most_keys = rule.window or cache.page_table.shape[1] * page
-    return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys))
+    return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys, group, head_dim))

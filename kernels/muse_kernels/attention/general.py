@@ -12,13 +12,11 @@ import triton
 import triton.language as tl
 
 from muse_kernels.attention.problem import (
-    GROUP,
-    HEAD_DIM,
     HEAD_NORM_EPSILON,
     NO_SCORE,
-    PART_WORDS,
     AttentionRule,
     PagedCache,
+    group_size,
     rope_frequencies,
 )
 from muse_kernels.attention.rope import sine_and_cosine
@@ -27,6 +25,7 @@ from muse_kernels.hopper.launch import INTERPRETED, wait_for_inputs
 from muse_kernels.hopper.mailbox import collect, post
 from muse_kernels.hopper.scratch import zeroed_scratch
 
+MOST_SUMS = 8192  # that a program keeps in registers, unless one token has more
 ROUND_TO_E4M3 = tl.constexpr("""{
 .reg .b16 bytes, low, high;
 .reg .b32 halves;
@@ -52,6 +51,8 @@ class Geometry(NamedTuple):
 
     q_len: tl.constexpr
     kv_heads: tl.constexpr
+    group: tl.constexpr  # a power of two, as is the next
+    head_dim: tl.constexpr
     page: tl.constexpr
     window: tl.constexpr
     has_rope: tl.constexpr
@@ -61,7 +62,7 @@ class Geometry(NamedTuple):
 @triton.jit
 def _head_offset(token: tl.tensor, head: tl.tensor, shape: Geometry) -> tl.tensor:
     """In `qkv`, whose heads are the queries, then the keys, the values and the gates."""
-    return (token.to(tl.int64) * (2 * GROUP + 2) * shape.kv_heads + head) * HEAD_DIM
+    return (token.to(tl.int64) * (2 * shape.group + 2) * shape.kv_heads + head) * shape.head_dim
 
 
 @triton.jit
@@ -69,12 +70,12 @@ def _normalised_heads(
     heads: tl.tensor, mask: tl.tensor, positions: tl.tensor, frequencies: tl.tensor, shape: Geometry
 ) -> tl.tensor:
     """RoPE of the RMS norm of the head that each pointer in `heads` starts."""
-    x = tl.load(heads[:, None] + tl.arange(0, HEAD_DIM), mask[:, None], 0.0).to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + HEAD_NORM_EPSILON)[:, None]
+    x = tl.load(heads[:, None] + tl.arange(0, shape.head_dim), mask[:, None], 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / shape.head_dim + HEAD_NORM_EPSILON)[:, None]
     if shape.has_rope:
-        angles = positions.to(tl.float32)[:, None] * tl.load(frequencies + tl.arange(0, HEAD_DIM // 2))
+        angles = positions.to(tl.float32)[:, None] * tl.load(frequencies + tl.arange(0, shape.head_dim // 2))
         sine, cosine = sine_and_cosine(angles)
-        even, odd = x.reshape(x.shape[0], HEAD_DIM // 2, 2).split()
+        even, odd = x.reshape(x.shape[0], shape.head_dim // 2, 2).split()
         x = tl.join(even * cosine - odd * sine, even * sine + odd * cosine).reshape(x.shape)
     return x
 
@@ -112,9 +113,10 @@ def _attend_to_run(
     shape: Geometry,
     tiling: AttentionTiling,
 ) -> None:
-    HEADS: tl.constexpr = tiling.kv_heads * GROUP
+    HEADS: tl.constexpr = tiling.kv_heads * shape.group
+    PART_WORDS: tl.constexpr = shape.head_dim // 2
     ROWS: tl.constexpr = shape.token_block * HEADS
-    WIDTH: tl.constexpr = tiling.kv_heads * HEAD_DIM
+    WIDTH: tl.constexpr = tiling.kv_heads * shape.head_dim
     TOKEN_BLOCKS: tl.constexpr = triton.cdiv(shape.q_len, shape.token_block)
     HEAD_BLOCKS: tl.constexpr = shape.kv_heads // tiling.kv_heads
     head_block, program = program % HEAD_BLOCKS, program // HEAD_BLOCKS
@@ -127,7 +129,7 @@ def _attend_to_run(
     draft, head = token_block * shape.token_block + row // HEADS, head_block * HEADS + row % HEADS
     token, is_token = request * shape.q_len + draft, draft < shape.q_len
     q = _normalised_heads(qkv + _head_offset(token, head, shape), is_token, length + draft, frequencies, shape)
-    is_own_half = (row % HEADS // GROUP)[:, None, None] == tl.arange(0, tiling.kv_heads)[None, :, None]
+    is_own_half = (row % HEADS // shape.group)[:, None, None] == tl.arange(0, tiling.kv_heads)[None, :, None]
     q = tl.where(is_own_half, q[:, None, :], 0.0).reshape(ROWS, WIDTH)
     q = q.to(tl.float8e4nv if tiling.fp8_queries else tl.float16)
 
@@ -155,8 +157,8 @@ def _attend_to_run(
 
     low, high = (attended * (1 / tl.maximum(total, 1e-30))[:, None]).reshape(ROWS, WIDTH // 2, 2).split()
     low, high = low.to(tl.float16).to(tl.uint16, bitcast=True), high.to(tl.float16).to(tl.uint16, bitcast=True)
-    slot, word = (token * shape.kv_heads * GROUP + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
-    is_result = is_token[:, None] & ((row % HEADS // GROUP)[:, None] == word // PART_WORDS)
+    slot, word = (token * shape.kv_heads * shape.group + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
+    is_result = is_token[:, None] & ((row % HEADS // shape.group)[:, None] == word // PART_WORDS)
     post(parts + slot[:, None] * PART_WORDS + word % PART_WORDS, low.to(tl.int32) | high.to(tl.int32) << 16, is_result)
     post(log_sums + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
 
@@ -173,7 +175,7 @@ def _attend_to_new_tokens(
     HEADS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The unnormalised result, its maximum and its sum. Also stores this token's key and value."""
-    own_draft, kv_head = token % shape.q_len, first_head // GROUP
+    own_draft, kv_head = token % shape.q_len, first_head // shape.group
     length, cache_row = tl.load(cache.lengths + token // shape.q_len), tl.load(cache.new_rows + token)
     key_scale, value_scale = tl.load(cache.key_scale), tl.load(cache.value_scale)
     head = first_head + tl.arange(0, HEADS)
@@ -181,21 +183,23 @@ def _attend_to_new_tokens(
     q = _normalised_heads(qkv + _head_offset(token, head, shape), head >= 0, positions, frequencies, shape)
 
     best, total = tl.full([HEADS], NO_SCORE, tl.float32), tl.zeros([HEADS], tl.float32)
-    attended = tl.zeros([HEADS, HEAD_DIM], tl.float32)
+    attended = tl.zeros([HEADS, shape.head_dim], tl.float32)
     for first in range(0, shape.q_len, shape.token_block):
         draft = first + tl.arange(0, shape.token_block)
         is_visible = draft <= own_draft
         if shape.window:
             is_visible &= draft > own_draft - shape.window
-        key_heads = qkv + _head_offset(token - own_draft + draft, shape.kv_heads * GROUP + kv_head, shape)
+        key_heads = qkv + _head_offset(token - own_draft + draft, shape.kv_heads * shape.group + kv_head, shape)
         keys = _normalised_heads(key_heads, is_visible, length + draft, frequencies, shape)
         values = tl.load(
-            key_heads[:, None] + shape.kv_heads * HEAD_DIM + tl.arange(0, HEAD_DIM), is_visible[:, None], 0.0
+            key_heads[:, None] + shape.kv_heads * shape.head_dim + tl.arange(0, shape.head_dim),
+            is_visible[:, None],
+            0.0,
         )
         keys, values = _as_cached(keys / key_scale), _as_cached(values.to(tl.float32) / value_scale)
 
-        at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)
-        is_stored = ((draft == own_draft) & (first_head % GROUP == 0))[:, None]
+        at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * shape.head_dim + tl.arange(0, shape.head_dim)
+        is_stored = ((draft == own_draft) & (first_head % shape.group == 0))[:, None]
         tl.store(cache.k + at, keys.to(tl.float8e4nv), is_stored)
         tl.store(cache.v + at, values.to(tl.float8e4nv), is_stored)
 
@@ -219,9 +223,10 @@ def _finish_heads(
     tiling: AttentionTiling,
 ) -> None:
     HEADS: tl.constexpr = tiling.merged_heads
-    Q_HEADS: tl.constexpr = shape.kv_heads * GROUP
+    PART_WORDS: tl.constexpr = shape.head_dim // 2
+    Q_HEADS: tl.constexpr = shape.kv_heads * shape.group
     token, first_head = program * HEADS // Q_HEADS, program * HEADS % Q_HEADS
-    head, channel = first_head + tl.arange(0, HEADS), tl.arange(0, HEAD_DIM)
+    head, channel = first_head + tl.arange(0, HEADS), tl.arange(0, shape.head_dim)
     gate = tl.load(qkv + _head_offset(token, Q_HEADS + 2 * shape.kv_heads + head, shape)[:, None] + channel)
     value_scale = tl.load(cache.value_scale)
     attended, best, total = _attend_to_new_tokens(token, first_head, qkv, cache, frequencies, score_scale, shape, HEADS)
@@ -233,10 +238,12 @@ def _finish_heads(
     weights, decay, best, total = _softmax_step(log_sum, 1.0, best, total)
     low = tl.sum(words.to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     high = tl.sum((words >> 16).to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
-    attended = (attended * decay + tl.join(low, high).reshape(HEADS, HEAD_DIM)) * (value_scale / total)[:, None]
+    attended = (attended * decay + tl.join(low, high).reshape(HEADS, shape.head_dim)) * (value_scale / total)[:, None]
 
-    attended *= tl.rsqrt(tl.sum(attended * attended, 1) / HEAD_DIM + HEAD_NORM_EPSILON)[:, None]
-    tl.store(out + (token * Q_HEADS + head)[:, None] * HEAD_DIM + channel, attended * tl.sigmoid(gate.to(tl.float32)))
+    attended *= tl.rsqrt(tl.sum(attended * attended, 1) / shape.head_dim + HEAD_NORM_EPSILON)[:, None]
+    tl.store(
+        out + (token * Q_HEADS + head)[:, None] * shape.head_dim + channel, attended * tl.sigmoid(gate.to(tl.float32))
+    )
 
 
 @triton.jit(do_not_specialize=["most_pages", "runs"])
@@ -265,17 +272,17 @@ def general_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: AttentionTiling
 ) -> torch.Tensor:
     requests, q_len, _ = qkv.shape
-    _, page, kv_heads, _ = cache.k.shape
-    heads = requests * q_len * kv_heads * GROUP.value
-    token_block = min(8, padded(q_len))
+    (_, page, kv_heads, head_dim), group = cache.k.shape, group_size(qkv, cache)
+    heads = requests * q_len * kv_heads * group
+    token_block = min(8, padded(q_len), max(1, MOST_SUMS // (group * head_dim)))
     runs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
-    part_words = heads * tiling.splits * PART_WORDS.value
+    part_words = heads * tiling.splits * head_dim // 2
     mailbox = zeroed_scratch(part_words + heads * tiling.splits, qkv.device)
-    out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
+    out = qkv.new_empty(requests, q_len, kv_heads * group * head_dim)
     _attention_kernel[(runs + heads // tiling.merged_heads,)](
-        *(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), mailbox, mailbox[part_words:], out),
+        *(qkv, cache, rope_frequencies(rule.rope_theta, head_dim, qkv.device), mailbox, mailbox[part_words:], out),
         *(cache.page_table.shape[1], runs, rule.scale_in_bits),
-        compile_time(Geometry(q_len, kv_heads, page, rule.window, rule.rope_theta != 0, token_block)),
+        compile_time(Geometry(q_len, kv_heads, group, head_dim, page, rule.window, rule.rope_theta != 0, token_block)),
         compile_time(tiling),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from muse_kernels.hopper.numbers import LOG2_E
 
+# The tuned kernels' geometry.
 HEAD_DIM = tl.constexpr(64)
 GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
@@ -36,6 +37,11 @@ class AttentionRule(NamedTuple):
         return self.score_scale * LOG2_E.value
 
 
+def group_size(qkv: torch.Tensor, cache: PagedCache) -> int:
+    """How many query heads share a KV head."""
+    return qkv.shape[2] // (2 * cache.k.shape[2] * cache.k.shape[3]) - 1
+
+
 def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:
     """From the `data` of the attention and layer boards."""
     names, config = ("k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"), data["config"]
@@ -44,6 +50,6 @@ def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule
 
 
 @functools.cache
-def rope_frequencies(theta: float, device: torch.device) -> torch.Tensor:
+def rope_frequencies(theta: float, head_dim: int, device: torch.device) -> torch.Tensor:
     """Computed as the model computes them: at position 2^20 their last bit is a sixteenth of a radian."""
-    return 1 / (theta or 1.0) ** (torch.arange(0, HEAD_DIM.value, 2, device=device).float() / HEAD_DIM.value)
+    return 1 / (theta or 1.0) ** (torch.arange(0, head_dim, 2, device=device).float() / head_dim)

@@ -3,6 +3,7 @@
 import triton
 
 from muse_kernels.attention.general import AttentionTiling
+from muse_kernels.attention.problem import GROUP, HEAD_DIM
 from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.tables import tiling_for
 
@@ -25,9 +26,15 @@ ATTENTION_TILINGS = {
 }
 
 
-def attention_tiling(requests: int, q_len: int, kv_heads: int, most_keys: int) -> AttentionTiling:
+def attention_tiling(
+    requests: int, q_len: int, kv_heads: int, most_keys: int, group: int, head_dim: int
+) -> AttentionTiling:
     tilings = ATTENTION_TILINGS[most_keys <= SHORT_CONTEXT, q_len == 1]
     tiling = tiling_for(requests, tilings, tilings[max(tilings)])
+    if kv_heads % 2 or group > GROUP.value or head_dim > HEAD_DIM.value:
+        tiling = tiling._replace(kv_heads=1)
+    if head_dim > HEAD_DIM.value:  # a step keeps its bytes
+        tiling = tiling._replace(keys=max(32, tiling.keys * HEAD_DIM.value // head_dim))
     splits = max(1, min(2 * tiling.splits // (requests * kv_heads), triton.cdiv(most_keys, tiling.keys), MERGED_PARTS))
-    merged_heads = 1 if requests <= 2 else min(8, MERGED_PARTS // padded(splits))
-    return tiling._replace(splits=splits, kv_heads=1 if kv_heads % 2 else tiling.kv_heads, merged_heads=merged_heads)
+    merged_heads = 1 if requests <= 2 else min(8, group, MERGED_PARTS // padded(splits))
+    return tiling._replace(splits=splits, merged_heads=merged_heads)

@@ -13,6 +13,10 @@ def compile_time(settings: Settings) -> Settings:
     return type(settings)(*map(tl.constexpr, settings))
 
 
+def rounded_up(size: int, multiple: int) -> int:
+    return triton.cdiv(size, multiple) * multiple
+
+
 @triton.constexpr_function
 def padded(size: int) -> int:
     """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""

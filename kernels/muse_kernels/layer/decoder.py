@@ -10,13 +10,13 @@ from muse_kernels.layer.boundary import Boundary, cross_boundary, prepare_bounda
 from muse_kernels.layer.boundary_epilogue import boundary_epilogue, suits_epilogue
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.layer.routing_epilogue import routing_epilogue
-from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
-from muse_kernels.moe.problem import expert_matrices
+from muse_kernels.moe.experts import PreparedExperts, routed_experts
 from muse_kernels.moe.stream.plan import TOP_K
 from muse_kernels.projections.linear import LinearWeight, linear, linear_into, prepare_linear, takes_epilogue
 
 GPUS = 8
 SLICED_UNPOOLER_TOKENS = 8  # up to here each GPU computes only its own slice of the unpooler's columns
+FUSED_SHAPES = (8192, 1, 1024), (256, 2, 8192), (4096, 1, 8192), (8192, 1, 4096)  # o, router, pooler, unpooler
 
 LayerOutputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # the next attention input, the stream, the experts
 
@@ -31,23 +31,38 @@ class LayerWeights(NamedTuple):
     routing: Routing
     experts: PreparedExperts
     after_experts: Boundary
+    top_k: int = TOP_K.value
+    unpooler_slices: int = GPUS
 
 
-def prepare_layer(weights: dict[str, torch.Tensor]) -> LayerWeights:
-    gate_up, down = (expert_matrices(weights, name, len(weights[name])) for name in ("w13", "w2"))
+def prepare_layer(weights: dict[str, torch.Tensor], experts: PreparedExperts) -> LayerWeights:
     return LayerWeights(
-        **{name: prepare_linear(weights[name]) for name in ("qkv_gate", "o", "router", "pooler", "unpooler")},
+        qkv_gate=prepare_linear(weights["qkv_gate"]),
+        o=prepare_linear(weights["o"]),
+        router=prepare_linear(weights["router"]),
+        pooler=prepare_linear(weights["pooler"]),
+        unpooler=prepare_linear(weights["unpooler"]),
         after_attention=prepare_boundary(None, weights["attn_residual_gate"], weights["pre_ffn_norm"]),
         routing=Routing(weights["router_bias"], 1 + weights["pre_expert_norm"].float()),
-        experts=prepare_experts(gate_up, down, weights["post_expert_norm"]),
+        experts=experts,
         after_experts=prepare_boundary(
             weights["post_ffn_norm"], weights["ffn_residual_gate"], weights["next_pre_attn_norm"]
         ),
     )
 
 
-def _branch_width(tokens: int, hidden: int) -> int:
-    return hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden
+def _branch_width(stream: torch.Tensor, weights: LayerWeights) -> int:
+    return stream.shape[1] // (weights.unpooler_slices if len(stream) <= SLICED_UNPOOLER_TOKENS else 1)
+
+
+def _can_fuse(tokens: int, weights: LayerWeights) -> bool:
+    later = weights.o, weights.router, weights.pooler, weights.unpooler
+    return (
+        tuple(weight.rows.shape for weight in later) == FUSED_SHAPES
+        and weights.top_k == TOP_K.value
+        and all(takes_epilogue(tokens, weight) for weight in later)
+        and all(map(suits_epilogue, (weights.after_attention, weights.after_experts)))
+    )
 
 
 def _after_attention_in_steps(
@@ -55,8 +70,8 @@ def _after_attention_in_steps(
 ) -> LayerOutputs:
     h, stream = cross_boundary(stream, linear(attended, weights.o), weights.after_attention)
     logits, pooled = linear(h, weights.router), linear(h, weights.pooler)
-    ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, TOP_K.value)
-    branch = linear(routed_experts(x, routes, weights.experts), weights.unpooler, _branch_width(*stream.shape))
+    ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, weights.top_k)
+    branch = linear(routed_experts(x, routes, weights.experts), weights.unpooler, _branch_width(stream, weights))
     return *cross_boundary(stream, branch, weights.after_experts), ids
 
 
@@ -70,7 +85,7 @@ def _after_attention_fused(
     linear_into(epilogue, h, weights.pooler)
     mixed = routed_experts(routed.x, routed.routes, weights.experts)
     epilogue, next_input, stream = boundary_epilogue(stream, weights.after_experts)
-    linear_into(epilogue, mixed, weights.unpooler, _branch_width(*stream.shape))
+    linear_into(epilogue, mixed, weights.unpooler, _branch_width(stream, weights))
     return next_input, stream, routed.ids
 
 
@@ -84,8 +99,5 @@ def decoder_layer(
 ) -> LayerOutputs:
     qkv = linear(attention_input, weights.qkv_gate).unflatten(0, (len(cache.lengths), -1))
     attended = gated_attention(qkv, cache, rule, is_cache_ready=True).flatten(0, 1)
-    later = weights.o, weights.router, weights.pooler, weights.unpooler
-    is_fused = all(takes_epilogue(len(stream), weight) for weight in later)
-    is_fused &= suits_epilogue(weights.after_attention) and suits_epilogue(weights.after_experts)
-    rest = _after_attention_fused if is_fused else _after_attention_in_steps
+    rest = _after_attention_fused if _can_fuse(len(stream), weights) else _after_attention_in_steps
     return rest(attended, stream, local_start, weights)

@@ -30,14 +30,14 @@ def _choose_experts(
     EXPERTS: tl.constexpr,
     top_k: tl.tensor,
 ) -> None:
-    expert, token = tl.arange(0, EXPERTS), tl.program_id(0)
-    biases = tl.load(bias + expert)
+    expert, token = tl.arange(0, padded(EXPERTS)), tl.program_id(0)
+    biases = tl.load(bias + expert, expert < EXPERTS, -float("inf"))
     wait_for_inputs()
     first_local = tl.load(local_start)
-    scores = tl.sigmoid(ROUTER_MULTIPLIER * tl.load(logits + token * EXPERTS + expert))
+    scores = tl.sigmoid(ROUTER_MULTIPLIER * tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0))
     # As integers in the same order, a warp finds the largest in one instruction. Ties go to the lower expert.
     bits = (scores + biases).to(tl.int32, bitcast=True)
-    keys, rank = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), tl.zeros([EXPERTS], tl.int32) + top_k
+    keys, rank = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), tl.zeros_like(expert) + top_k
     for place in range(top_k):  # not a constant, or the loop would be unrolled into cold code
         is_best = expert == tl.min(tl.where((keys == tl.max(keys)) & (rank == top_k), expert, EXPERTS))
         keys, rank = tl.where(is_best, -(2**31), keys), tl.where(is_best, place, rank)

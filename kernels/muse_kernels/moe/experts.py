@@ -1,24 +1,55 @@
 """One GPU's routed experts, with their post-norm and weighted sum."""
 
 import torch
+import torch.nn.functional as F
 
+from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.general import PlanarExperts, general_experts, prepare_planar_experts
-from muse_kernels.moe.problem import Nvfp4Matrices, Routes
-from muse_kernels.moe.stream.kernel import StreamExperts, prepare_stream_experts, stream_experts
+from muse_kernels.moe.general_layout import CHUNK
+from muse_kernels.moe.problem import SCALE_BLOCK, Nvfp4Matrices, PostNorm, Routes
+from muse_kernels.moe.stream.kernel import STREAM_WIDTHS, StreamExperts, prepare_stream_experts, stream_experts
+from muse_kernels.moe.stream.plan import TOP_K
 
 PreparedExperts = StreamExperts | PlanarExperts
 
 
-def prepare_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, post_norm: torch.Tensor) -> PreparedExperts:
+def _padded_matrices(matrices: Nvfp4Matrices, halves: int, n: int, k: int) -> Nvfp4Matrices:
+    """To `halves` times `[n, k]`. The new codes are zero, and the new scales repeat the last, so as to pack as well."""
+    codes, scales = (part.view(torch.uint8).unflatten(1, (halves, -1)) for part in matrices[:2])
+    rows, blocks = scales.shape[2:]
+    if (rows, blocks * SCALE_BLOCK.value) == (n, k):
+        return matrices
+    codes = F.pad(codes, (0, k // 2 - codes.shape[3], 0, n - rows))
+    scales = scales[:, :, torch.arange(n, device=codes.device).clamp_max(rows - 1)]
+    scales = scales[..., torch.arange(k // SCALE_BLOCK.value, device=codes.device).clamp_max(blocks - 1)]
+    return Nvfp4Matrices(codes.flatten(1, 2), scales.flatten(1, 2).view(matrices.scales.dtype), matrices.global_scales)
+
+
+def _padded_experts(
+    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm, multiple: int
+) -> tuple[Nvfp4Matrices, Nvfp4Matrices, PostNorm]:
+    hidden, inner = rounded_up(len(norm.gain), multiple), rounded_up(gate_up.codes.shape[1] // 2, multiple)
+    norm = norm._replace(gain=F.pad(norm.gain, (0, hidden - len(norm.gain))))
+    return _padded_matrices(gate_up, 2, inner, hidden), _padded_matrices(down, 1, hidden, inner), norm
+
+
+def prepare_experts(
+    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, post_norm: torch.Tensor | None, top_k: int = TOP_K.value
+) -> PreparedExperts:
     """Repacks the weights losslessly. `gate_up` has the gate's rows, then the up projection's."""
-    gain = 1 + post_norm.float()
-    streamed = None if INTERPRETED else prepare_stream_experts(gate_up, down, gain)
-    return streamed or prepare_planar_experts(gate_up, down, gain)
+    norm = PostNorm(down.global_scales.new_ones(down.codes.shape[1]), 0)
+    if post_norm is not None:
+        norm = PostNorm(1 + post_norm.float(), len(post_norm))
+    may_stream = not INTERPRETED and top_k <= TOP_K.value
+    streamed = prepare_stream_experts(*_padded_experts(gate_up, down, norm, STREAM_WIDTHS[0])) if may_stream else None
+    return streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
 
 
 def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) -> torch.Tensor:
     """BF16 `x [tokens, hidden]` -> the weighted sum over each token's local routes."""
+    if padding := len(weights.norm.gain) - x.shape[1]:
+        return routed_experts(F.pad(x, (0, padding)), routes, weights)[:, :-padding].contiguous()
     if isinstance(weights, StreamExperts):
         return stream_experts(x, routes, weights)
     return general_experts(x, routes, weights)

@@ -23,13 +23,13 @@ from muse_kernels.moe.general_layout import (
     pack_planar,
     planar_order,
 )
-from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Nvfp4Matrices, Routes
+from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Nvfp4Matrices, PostNorm, Routes
 
 
 class PlanarExperts(NamedTuple):
     gate_up: PlanarMatrices
     down: PlanarMatrices
-    gain: torch.Tensor
+    norm: PostNorm
 
 
 class ExpertTiling(NamedTuple):
@@ -46,15 +46,15 @@ EXPERT_TILINGS = {
 LARGE_EXPERT_TILING = ExpertTiling(routes=32, rows=128, stages=2)
 
 
-def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: torch.Tensor) -> PlanarExperts:
+def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> PlanarExperts:
     hidden, inner = down.codes.shape[1], gate_up.codes.shape[1] // 2
     if hidden % (2 * CHUNK.value) or inner % (2 * CHUNK.value):
         raise ValueError(f"the experts' widths must be multiples of {2 * CHUNK.value}, not {hidden} and {inner}")
     # Each gate row lies beside its up row, in the order in which the down projection reads them.
-    channels = planar_order(inner, gain.device)
+    channels = planar_order(inner, down.codes.device)
     paired_rows = torch.stack([channels, channels + inner], dim=1).flatten()
     return PlanarExperts(
-        pack_planar(gate_up, paired_rows), pack_planar(down, torch.arange(hidden, device=gain.device)), gain
+        pack_planar(gate_up, paired_rows), pack_planar(down, torch.arange(hidden, device=down.codes.device)), norm
     )
 
 
@@ -155,6 +155,7 @@ def _combine_kernel(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
+    NORM_WIDTH: tl.constexpr,
 ) -> None:
     channel, slot = tl.arange(0, padded(HIDDEN)), tl.arange(0, padded(TOP_K))
     gains = tl.load(gain + channel, channel < HIDDEN, 0.0)
@@ -164,7 +165,9 @@ def _combine_kernel(
     expert = tl.load(routes.ids + route, slot < TOP_K, -1)
     is_local = (expert >= 0) & (expert < EXPERTS)
     z = tl.load(y + route[:, None] * HIDDEN + channel, is_local[:, None] & (channel < HIDDEN), 0.0) * gains
-    factor = tl.load(routes.weights + route, is_local, 0.0) * tl.rsqrt(tl.sum(z * z, 1) / HIDDEN + POST_NORM_EPSILON)
+    factor = tl.load(routes.weights + route, is_local, 0.0)
+    if NORM_WIDTH:
+        factor *= tl.rsqrt(tl.sum(z * z, 1) / NORM_WIDTH + POST_NORM_EPSILON)
     tl.store(out + token * HIDDEN + channel, tl.sum(z * factor[:, None], 0), channel < HIDDEN)
 
 
@@ -192,5 +195,7 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
             num_stages=tiling.stages,
             launch_pdl=True,
         )
-    _combine_kernel[(tokens,)](y, routes, weights.gain, out, experts, top_k, hidden, num_warps=16, launch_pdl=True)
+    _combine_kernel[(tokens,)](
+        y, routes, weights.norm.gain, out, experts, top_k, hidden, weights.norm.width, num_warps=16, launch_pdl=True
+    )
     return out

@@ -22,6 +22,13 @@ class Nvfp4Matrices(NamedTuple):
     global_scales: torch.Tensor  # FP32 [experts]
 
 
+class PostNorm(NamedTuple):
+    """Of each expert's output, before the weighted sum."""
+
+    gain: torch.Tensor  # FP32 [hidden], applied before the norm
+    width: int  # the channels that are no padding; 0 for a model that has no such norm
+
+
 class Routes(NamedTuple):
     ids: torch.Tensor  # int32 [tokens, top k]; an id outside [0, experts) is another GPU's
     weights: torch.Tensor  # FP32 [tokens, top k]

@@ -8,7 +8,7 @@ from muse_kernels.hopper.launch import H200_SMS, INTERPRETED, sm_count
 from muse_kernels.projections.banded.blocks import Blocks, packed_blocks, plain_blocks
 from muse_kernels.projections.banded.kernel import Epilogue, banded_linear, banded_linear_into
 from muse_kernels.projections.general import general_linear
-from muse_kernels.projections.tilings import BANDED_TILINGS, banded_tiling, general_tiling, is_cublas_quicker
+from muse_kernels.projections.tilings import banded_tiling, general_tiling, is_cublas_quicker
 
 PREFETCH_BYTES = 8 << 20  # more only delay the last loads of the kernel that is still running
 MOST_EPILOGUE_SPLITS = 6  # an epilogue's registers take a whole SM, and sixteen clusters of eight do not fit
@@ -16,15 +16,15 @@ MOST_EPILOGUE_SPLITS = 6  # an epilogue's registers take a whole SM, and sixteen
 
 class LinearWeight(NamedTuple):
     rows: torch.Tensor  # BF16 [n, parts, k]
-    blocks: Blocks | None  # the same for the banded kernel, where a tiling of it has been measured
+    blocks: Blocks | None  # the same for the banded kernel, where that has a tiling for it
 
 
 def prepare_linear(weight: torch.Tensor) -> LinearWeight:
     """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
     high = weight.bfloat16()
-    rows = torch.stack([high] if weight.dtype == torch.bfloat16 else [high, (weight - high).bfloat16()], dim=1)
+    rows = high[:, None] if weight.dtype == torch.bfloat16 else torch.stack([high, (weight - high).bfloat16()], dim=1)
     n, parts, k = rows.shape
-    if INTERPRETED or (n, k, parts) not in BANDED_TILINGS:
+    if INTERPRETED or banded_tiling(1, n, k, parts) is None:
         return LinearWeight(rows, None)
     # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
     return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
@@ -34,7 +34,7 @@ def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch
     """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
     rows = weight.rows[:n]
     n, parts, k = rows.shape
-    if is_cublas_quicker(len(x), n, k, parts):
+    if not INTERPRETED and is_cublas_quicker(len(x), n, k, parts):
         return torch.nn.functional.linear(x, rows[:, 0])
     if weight.blocks and (tiling := banded_tiling(len(x), n, k, parts)):
         return banded_linear(x, weight.blocks, n, parts, tiling)

@@ -122,7 +122,10 @@ def paged_attention(
     heads = (sms + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
     mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
     out = qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value)
-    frequencies, log_sums = rope_frequencies(rule.rope_theta, qkv.device), mailbox[heads * PART_WORDS.value :]
+    frequencies, log_sums = (
+        rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device),
+        mailbox[heads * PART_WORDS.value :],
+    )
     buffers = PagedBuffers(
         qkv, cache, frequencies, mailbox, log_sums, out, rule.scale_in_bits, requests, cache.page_table.shape[1]
     )

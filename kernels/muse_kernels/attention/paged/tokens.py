@@ -9,6 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from muse_kernels.attention.heads import normed_and_turned
 from muse_kernels.attention.paged.plan import (
     KV_HEADS,
     NEW_ROWS,
@@ -21,12 +22,12 @@ from muse_kernels.attention.paged.plan import (
     PagedPlan,
     Run,
 )
-from muse_kernels.attention.problem import GROUP, HEAD_DIM, HEAD_NORM_EPSILON
+from muse_kernels.attention.problem import GROUP, HEAD_DIM
 from muse_kernels.attention.rope import sine_and_cosine
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global, shared_base, store_global, store_shared
-from muse_kernels.hopper.numbers import e4m3_to_fp16, pack_e4m3, sum_of_squares, unpack_bf16, unpack_fp16
-from muse_kernels.hopper.threads import Registers, as_float, lane_index, sum_over_lanes, thread_index
+from muse_kernels.hopper.numbers import e4m3_to_fp16, pack_e4m3, unpack_bf16, unpack_fp16
+from muse_kernels.hopper.threads import Registers, as_float, lane_index, thread_index
 
 
 class RawToken(NamedTuple):
@@ -53,22 +54,12 @@ def load_new_token(request: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -
 
 
 @gluon.jit
-def _normalised(x: Registers, turns: Registers, plan: PagedPlan) -> Registers:
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    if plan.has_rope:
-        x = [
-            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(8)
-        ]
-    return [value * factor for value in x]
-
-
-@gluon.jit
 def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
     draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
     if draft < plan.q_len:
         turns = [sine_and_cosine((run.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
         for i in gl.static_range(2):
-            q = _normalised(unpack_bf16(raw.queries[i]), turns, plan)
+            q = normed_and_turned(unpack_bf16(raw.queries[i]), turns, plan.has_rope)
             words = pack_e4m3(q)
             at = (
                 shared_base()
@@ -84,7 +75,7 @@ def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: Page
         run_end = run.first_position + run.tiles * TILE_KEYS
         if run_end > run.length:
             value = unpack_bf16(raw.key_or_value)
-            key, inverse = _normalised(value, turns, plan), gl.div_rn(1.0, raw.cache_scale)
+            key, inverse = normed_and_turned(value, turns, plan.has_rope), gl.div_rn(1.0, raw.cache_scale)
             words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
             within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
             store_shared(shared_base() + NEW_ROWS + draft * 256 + group * 128 + within_row, words, group < 2)

@@ -190,7 +190,9 @@ def window_attention(
 ) -> torch.Tensor:
     (requests, q_len, _), (_, page, kv_heads, _) = qkv.shape, cache.k.shape
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
-    buffers = WindowBuffers(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), out, rule.scale_in_bits)
+    buffers = WindowBuffers(
+        qkv, cache, rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device), out, rule.scale_in_bits
+    )
     options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
     plan = WindowPlan(q_len, kv_heads, page, rule.window, *options, *tiling)
     launch_clusters(

@@ -9,13 +9,14 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.problem import GROUP, HEAD_DIM, HEAD_NORM_EPSILON
+from muse_kernels.attention.heads import normed_and_turned
+from muse_kernels.attention.problem import GROUP, HEAD_DIM
 from muse_kernels.attention.rope import sine_and_cosine
 from muse_kernels.attention.window.plan import MOST_DRAFTS, Task, WindowBuffers, WindowPlan, head_of
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global, store_global
-from muse_kernels.hopper.numbers import pack_e4m3, pack_fp16, quick_reciprocal, sum_of_squares, unpack_bf16
-from muse_kernels.hopper.threads import Registers, as_float, as_word, from_lane, lane_index, sum_over_lanes
+from muse_kernels.hopper.numbers import pack_e4m3, pack_fp16, quick_reciprocal, unpack_bf16
+from muse_kernels.hopper.threads import Registers, as_float, as_word, from_lane, lane_index
 
 
 class RawDrafts(NamedTuple):
@@ -36,17 +37,6 @@ def _load_channels(head: gl.tensor, guard: gl.tensor) -> Registers:
 
 
 @gluon.jit
-def _normed_and_turned(words: Registers, turns: Registers, plan: WindowPlan) -> Registers:
-    x = unpack_bf16(words)
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 2) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    if plan.has_rope:
-        x = [
-            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(16)
-        ]
-    return [value * factor for value in x]
-
-
-@gluon.jit
 def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
     """And, last, this lane's one of the 32 frequencies."""
     head = head_of(task.token, task.kv_head * GROUP + (lane_index() >> 2), buffers, plan)
@@ -59,7 +49,7 @@ def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Reg
     turns: Registers = ()
     if plan.has_rope:
         turns = [[as_float(from_lane(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
-    q = _normed_and_turned([raw[i] for i in indices(8)], turns, plan)
+    q = normed_and_turned(unpack_bf16([raw[i] for i in indices(8)]), turns, plan.has_rope)
     return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
 
 
@@ -93,7 +83,7 @@ def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowB
     position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
     turns = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
     key_factor, value_factor = quick_reciprocal(raw.key_scale), quick_reciprocal(raw.value_scale)
-    key = pack_e4m3([value * key_factor for value in _normed_and_turned(raw.key, turns, plan)])
+    key = pack_e4m3([value * key_factor for value in normed_and_turned(unpack_bf16(raw.key), turns, plan.has_rope)])
     values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
     row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM
     store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, lane_index() >> 2 == MOST_DRAFTS - 1)

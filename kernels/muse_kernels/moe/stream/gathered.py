@@ -13,13 +13,8 @@ from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global, store_global
 from muse_kernels.hopper.threads import ballot, from_lane, highest_bit, keep_rolled, lane_index, thread_index
 from muse_kernels.hopper.wgmma import swizzled
-from muse_kernels.moe.stream.plan import TOP_K, StreamBuffers, StreamPlan
+from muse_kernels.moe.stream.plan import TOP_K, StreamBuffers, StreamPlan, tile_rows
 from muse_kernels.moe.stream.schedule import Schedule, rank_in_expert
-
-
-@gluon.jit
-def tile_rows(routes: gl.tensor) -> gl.tensor:
-    return (routes + 7) & -8
 
 
 @gluon.jit

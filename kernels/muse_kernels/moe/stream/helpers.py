@@ -34,7 +34,6 @@ from muse_kernels.hopper.threads import (
     sync_threads,
     sync_warp,
 )
-from muse_kernels.moe.stream.gathered import tile_rows
 from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH
 from muse_kernels.moe.stream.plan import (
     CONSUMERS,
@@ -50,6 +49,7 @@ from muse_kernels.moe.stream.plan import (
     TICKET_SLOTS,
     StreamBuffers,
     StreamPlan,
+    tile_rows,
 )
 from muse_kernels.moe.stream.schedule import Item, Schedule, await_ticket, item_for, read_schedule, tile_tokens
 

@@ -40,7 +40,7 @@ from muse_kernels.hopper.threads import (
     thread_index,
     warp_index,
 )
-from muse_kernels.moe.problem import Nvfp4Matrices, Routes
+from muse_kernels.moe.problem import Nvfp4Matrices, PostNorm, Routes
 from muse_kernels.moe.stream.gathered import gather_tokens
 from muse_kernels.moe.stream.helpers import (
     fetch_activations,
@@ -83,12 +83,12 @@ LARGE_STREAM_TILING = StreamTiling(40, 8, 8, stages=4, fine_experts=8, gathers=T
 class StreamExperts(NamedTuple):
     gate_up: StreamMatrices
     down: StreamMatrices
-    gain: torch.Tensor
+    norm: PostNorm
     inner: int
     scale_bytes: int
 
 
-def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: torch.Tensor) -> StreamExperts | None:
+def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> StreamExperts | None:
     """None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
     up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
@@ -97,12 +97,12 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: to
         return None
     # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
     # rows, or four adjacent output channels, so that it can store whole words.
-    channels = torch.arange(inner, device=gain.device).view(-1, 8, 2).transpose(1, 2)
+    channels = torch.arange(inner, device=down.codes.device).view(-1, 8, 2).transpose(1, 2)
     up_rows = torch.stack([channels, channels + inner], dim=2).flatten()
-    down_rows = torch.arange(hidden, device=gain.device).view(-1, 8, 4).transpose(1, 2).flatten()
+    down_rows = torch.arange(hidden, device=down.codes.device).view(-1, 8, 4).transpose(1, 2).flatten()
     scale_bytes = max(up_bytes, down_bytes)
     return StreamExperts(
-        pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), gain, inner, scale_bytes
+        pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), norm, inner, scale_bytes
     )
 
 
@@ -185,14 +185,13 @@ def _launch_stream(
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
     gathered = x.new_empty(most_routes, hidden) if tiling.gathers else x
     buffers = StreamBuffers(
-        x, routes, weights.gate_up, weights.down, weights.gain, gathered, h, scratch, counters, out, tokens
+        x, routes, weights.gate_up, weights.down, weights.norm.gain, gathered, h, scratch, counters, out, tokens
     )
-    plan = plan_stream(tokens, hidden, weights.inner, experts, weights.scale_bytes, tiling)
+    plan = plan_stream(tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, tiling)
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
 
 
 def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
-    """A token's experts must differ from one another."""
     if (missing := TOP_K.value - routes.ids.shape[1]) < 0:
         raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
     if missing:  # the rest are made another GPU's

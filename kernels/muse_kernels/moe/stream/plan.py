@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import torch
 import triton
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.compile_time import padded
+from muse_kernels.hopper.compile_time import padded, rounded_up
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_DEPTH, StreamMatrices, unit_bytes
@@ -46,6 +47,7 @@ class StreamPlan(NamedTuple):
     hidden: gl.constexpr
     inner: gl.constexpr
     experts: gl.constexpr
+    norm_width: gl.constexpr
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
     mask_words: gl.constexpr  # for each expert, a bit for each token
@@ -89,20 +91,22 @@ class StreamBuffers(NamedTuple):
     tokens: int
 
 
-def _rounded_up(size: int, alignment: int) -> int:
-    return triton.cdiv(size, alignment) * alignment
+@gluon.jit
+def tile_rows(routes: gl.tensor) -> gl.tensor:
+    """Of a gathered tile: whole groups of eight."""
+    return (routes + 7) & -8
 
 
 def plan_stream(
-    tokens: int, hidden: int, inner: int, experts: int, scale_bytes: int, tiling: StreamTiling
+    tokens: int, hidden: int, inner: int, experts: int, norm_width: int, scale_bytes: int, tiling: StreamTiling
 ) -> StreamPlan:
     mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
     alignment, padding = (1024, 0) if tiling.gathers else (128, ROW_PADDING.value)
-    activations = _rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
+    activations = rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
     shapes = [(tiling.tile, tiling.up_bands), (tiling.tile, tiling.down_bands)]
     shapes += [(min(8, tiling.tile), FINE_BANDS.value)] if tiling.fine_experts else []
     most_bytes = max(rows * (2 * CONSUMER_WARPS.value // bands * UNIT_DEPTH.value + padding) for rows, bands in shapes)
-    stage_bytes = _rounded_up(activations + most_bytes, alignment)
+    stage_bytes = rounded_up(activations + most_bytes, alignment)
     sizes = {
         "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
@@ -117,7 +121,8 @@ def plan_stream(
     for name, size in sizes.items():
         offsets[name], end = end, end + size
     return StreamPlan(
-        *(hidden, inner, experts, scale_bytes, unit_bytes(scale_bytes), mask_words, *tiling._replace(stages=stages)),
+        *(hidden, inner, experts, norm_width, scale_bytes, unit_bytes(scale_bytes), mask_words),
+        *tiling._replace(stages=stages),
         *(stage_bytes, headers, activations),
         **offsets,
         shared_bytes=end,

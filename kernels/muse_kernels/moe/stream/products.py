@@ -32,7 +32,7 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.hopper.wgmma import await_products, start_bf16_products, swizzled
-from muse_kernels.moe.stream.gathered import place_in_tile, tile_rows
+from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.helpers import summed_barrier
 from muse_kernels.moe.stream.layout import (
     BAND_ROWS,
@@ -50,6 +50,7 @@ from muse_kernels.moe.stream.plan import (
     ROW_PADDING,
     StreamBuffers,
     StreamPlan,
+    tile_rows,
 )
 from muse_kernels.moe.stream.schedule import Item
 

@@ -39,6 +39,7 @@ from muse_kernels.moe.stream.plan import (
     TOP_K,
     StreamBuffers,
     StreamPlan,
+    tile_rows,
 )
 
 HELPER_THREADS = gl.constexpr(96)
@@ -89,7 +90,7 @@ def read_schedule(plan: StreamPlan) -> Schedule:
     routes = 0
     for word in gl.static_range(plan.mask_words):
         routes += count_bits(_token_mask(lane_index(), word, plan))
-    sizes = ((routes + 7) & -8 if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
+    sizes = (tile_rows(routes) if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
     ends = running_sum(sizes)
     first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, from_lane(ends, 31) >> 16
     down_order, coarse_tiles = first_tile, tiles

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import Ring, ring_start
+from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES, shared_base
 from muse_kernels.projections.banded.blocks import BAND_HEIGHT, BLOCK_DEPTH, PLAIN_BLOCK_BYTES, Blocks
 
@@ -77,10 +78,10 @@ def plan_bands(
     steps = blocks // (tiling.teams * tiling.splits)
     rider_steps, owned_pairs = steps * rider_bands // bands, triton.cdiv(tiling.tokens // 2, tiling.splits)
     if owned_pairs > 4:
-        owned_pairs = triton.cdiv(owned_pairs, 4) * 4  # so that a warp sends each group of tokens to one CTA
+        owned_pairs = rounded_up(owned_pairs, 4)  # so that a warp sends each group of tokens to one CTA
     weights_at = tiling.teams * tiling.tokens * BLOCK_ROW_BYTES.value
     weights_bytes = tiling.bands * tiling.teams * (PLAIN_BLOCK_BYTES.value if rider_bands else block_bytes)
-    stage_bytes = triton.cdiv(weights_at + weights_bytes, 1024) * 1024  # as the swizzle needs
+    stage_bytes = rounded_up(weights_at + weights_bytes, 1024)  # as the swizzle needs
     inbox_bytes = tiling.splits * tiling.teams * owned_pairs * tiling.bands * PAIR_BYTES.value // parts
     separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
     stages = min(tiling.stages, steps, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
