@@ -1,5 +1,27 @@
-"""H200 kernels for one Muse Spark decoder layer, in Triton, Gluon and inline PTX.
+"""Hopper kernels for a decoder layer, in Triton, Gluon and inline PTX.
 
-The stable interface is the challenge's: `prepare` and `kernel_fn` in `muse_kernels.boards.<board>`.
-The other modules are internal.
+The stable interface is the names below, and `prepare` and `kernel_fn` in `muse_kernels.boards.<board>`. The other
+modules are internal.
 """
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from muse_kernels.api.attention import KVCache, PagedAttention
+    from muse_kernels.api.experts import Nvfp4Experts, Nvfp4Weight
+    from muse_kernels.api.layer import DecoderLayer
+    from muse_kernels.api.linear import Linear
+
+__all__ = ["DecoderLayer", "KVCache", "Linear", "Nvfp4Experts", "Nvfp4Weight", "PagedAttention"]
+_MODULES = dict(zip(__all__, ["layer", "attention", "linear", "experts", "experts", "attention"], strict=True))
+
+
+def __getattr__(name: str) -> Any:
+    """Loaded on first use: SGLang imports every installed plug-in's package, and a reader has no torch."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"{__name__}.api.{_MODULES[name]}"), name)
+    except ModuleNotFoundError as error:
+        raise ImportError(f"{__name__}.{name} needs {error.name}; install kernelproof's `kernels` extra") from error

@@ -1,0 +1,121 @@
+"""Prepared weights as an operator and a file can hold them: a list of tensors, and a string that says what they are."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import safetensors
+import torch
+from safetensors.torch import save_file
+
+from muse_kernels.layer.boundary import Boundary
+from muse_kernels.layer.decoder import LayerWeights
+from muse_kernels.layer.routing import Routing
+from muse_kernels.moe.general import PlanarExperts
+from muse_kernels.moe.general_layout import PlanarMatrices
+from muse_kernels.moe.problem import PostNorm
+from muse_kernels.moe.stream.kernel import StreamExperts
+from muse_kernels.moe.stream.layout import StreamMatrices
+from muse_kernels.projections.banded.blocks import Blocks
+from muse_kernels.projections.linear import LinearWeight
+
+# Saved files must always load. A change to one of these records, or to a packing, needs a new version and a migration.
+FILE_VERSION = "1"
+RECORDS = (
+    *(Blocks, LinearWeight, PostNorm, PlanarMatrices, PlanarExperts, StreamMatrices, StreamExperts),
+    *(Boundary, Routing, LayerWeights),
+)
+_BY_NAME: dict[str, Callable[..., Any]] = {record.__name__: record for record in RECORDS} | {"dict": dict}
+_parsed = functools.cache(json.loads)
+
+
+def _described(node: Any, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(node, torch.Tensor):
+        tensors.append(node.detach().contiguous())
+        return [len(tensors) - 1, str(node.dtype), list(node.shape)]
+    if isinstance(node, tuple | dict):
+        fields = node if isinstance(node, dict) else node._asdict()  # type: ignore[attr-defined]
+        return {"": type(node).__name__} | {name: _described(value, tensors) for name, value in fields.items()}
+    return node
+
+
+def _rebuilt(node: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    if isinstance(node, list):
+        index, *form = node
+        if [str(tensors[index].dtype), list(tensors[index].shape)] != form:
+            raise ValueError("weights are not as they were prepared")
+        return tensors[index]
+    if isinstance(node, dict):
+        return _BY_NAME[node[""]](**{name: _rebuilt(value, tensors) for name, value in node.items() if name})
+    return node
+
+
+def unpacked(weights: Sequence[torch.Tensor], layout: str) -> dict[str, Any]:
+    return _rebuilt(_parsed(layout), weights)
+
+
+def open_safetensors(path: Path, device: torch.device | str) -> Any:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path}: no such file")
+    try:
+        return safetensors.safe_open(path, "pt", device=str(device))
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path}: not a safetensors file: {error}") from None
+
+
+class PreparedModule(torch.nn.Module):
+    """Its weights are buffers, so it moves between devices like any module."""
+
+    KIND: ClassVar[str]
+    layout: str
+
+    def _hold(self, **parts: Any) -> None:
+        torch.nn.Module.__init__(self)
+        tensors: list[torch.Tensor] = []
+        self.layout = json.dumps(_described(parts, tensors))
+        for index, tensor in enumerate(tensors):
+            self.register_buffer(f"packed_{index}", tensor)
+
+    def _weights(self) -> list[torch.Tensor]:
+        return list(self._buffers.values())  # type: ignore[arg-type]
+
+    def _parts(self) -> dict[str, Any]:
+        return unpacked(self._weights(), self.layout)
+
+    def _apply(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """`model.to(torch.bfloat16)` must not round what has been packed, so only a change of device gets through."""
+        return super()._apply(lambda tensor: tensor.to(convert(tensor.new_empty(0)).device), recurse)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As one safetensors file. An earlier file of that name stays whole if this fails."""
+        path = Path(path)
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"{path.parent}: no such folder")
+        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+        tensors = {str(index): tensor.to("cpu", copy=True) for index, tensor in enumerate(self._weights())}
+        try:
+            save_file(tensors, partial, {"muse_kernels": FILE_VERSION, "kind": self.KIND, "layout": self.layout})
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cuda") -> Self:
+        with open_safetensors(Path(path), device) as file:
+            about = file.metadata() or {}
+            if "muse_kernels" not in about:
+                raise ValueError(f"{path}: was not written by `{cls.KIND}.save`")
+            if about["muse_kernels"] != FILE_VERSION:
+                raise ValueError(f"{path}: has format {about['muse_kernels']}; this muse_kernels reads {FILE_VERSION}")
+            if about.get("kind") != cls.KIND:
+                raise ValueError(f"{path}: holds a {about.get('kind')}, not a {cls.KIND}")
+            try:
+                parts = unpacked([file.get_tensor(str(index)) for index in range(len(file.keys()))], about["layout"])
+            except (ValueError, LookupError, TypeError, safetensors.SafetensorError):
+                raise ValueError(f"{path}: is damaged: its tensors are not those that it describes") from None
+        module = cls.__new__(cls)
+        module._hold(**parts)
+        return module

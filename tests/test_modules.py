@@ -1,0 +1,99 @@
+"""The public modules give right answers, as operators, compiled, in graphs and on several streams."""
+
+import pytest
+import torch
+
+from muse_kernels import Nvfp4Experts, PagedAttention
+from support import modules
+from support.archives import REPOSITORY
+from support.interpreted import run_interpreted, run_python
+
+GPU = torch.device("cuda", 0)
+CHECKS = ["linears", "attentions", "experts", "layers", "boards_layer", "operators", "compiled", "saved"]
+EXAMPLES = ["compiled_mlp.py", "decode_with_a_graph.py", "experts_from_checkpoint.py"]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_under_the_interpreter(check):
+    run_interpreted(f"support.modules:{check}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_the_gpu(check):
+    getattr(modules, check)(GPU)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_under_the_interpreter(example):
+    assert run_interpreted(str(REPOSITORY / "examples" / example))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("example", [*EXAMPLES, "other_models.py"])
+def test_an_example_on_the_gpu(example):
+    assert run_python(REPOSITORY / "examples" / example)
+
+
+@pytest.mark.gpu
+def test_the_compilers_own_graphs_leave_the_scratch_memory_alone():
+    for module, arguments, options in modules.small_calls(GPU):
+        compiled = torch.compile(module, fullgraph=True, mode="reduce-overhead")
+        for _ in range(4):
+            torch.testing.assert_close(compiled(*arguments, **options), module(*arguments, **options), atol=0, rtol=0)
+
+
+def whole_gpu_calls():
+    """Two of each kernel whose CTAs fill the GPU and wait for one another, on different inputs."""
+    gate_up, down = modules.draw_nvfp4(GPU, 8, 4096, 4096)
+    experts, attention = Nvfp4Experts(gate_up=gate_up, down=down), PagedAttention(q_heads=16, kv_heads=2)
+
+    def call_for(seed):
+        routes = modules.draw_routes(GPU, 16, 4096, 24, 8, seed)
+        qkv, cache, tables = modules.draw_step(GPU, [20_000] * 4, 1, 16, 2, 64, seed=seed)
+        return lambda: (experts(*routes), attention(qkv, cache, **tables))
+
+    return [call_for(seed) for seed in (1, 2)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("in_graphs", [False, True], ids=["eagerly", "in graphs captured on one stream"])
+def test_two_streams_that_run_the_same_modules_at_once_do_not_disturb_each_other(in_graphs):
+    calls, streams = whole_gpu_calls(), [torch.cuda.Stream() for _ in range(2)]
+    expected = [call() for call in calls]
+
+    def captured(call):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            outputs = call()
+        return lambda: graph.replay() or [output.clone() for output in outputs]
+
+    calls, found = list(map(captured, calls)) if in_graphs else calls, []
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(200_000_000)  # so that both queues are full before either starts
+    for _ in range(100):
+        for call, stream, due in zip(calls, streams, expected, strict=True):
+            with torch.cuda.stream(stream):
+                found += zip(call(), due, strict=True)
+    torch.cuda.synchronize()
+    assert all(torch.equal(*pair) for pair in found)
+
+
+@pytest.mark.gpu
+def test_each_stream_and_each_capture_has_scratch_memory_of_its_own():
+    from muse_kernels.api.streams import launching_on
+    from muse_kernels.hopper.scratch import zeroed_scratch
+
+    def scratch():
+        with launching_on(GPU):
+            return zeroed_scratch(5000, GPU)
+
+    held, graphs = [zeroed_scratch(5000, GPU), scratch()], [torch.cuda.CUDAGraph() for _ in range(2)]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        held.append(scratch())
+    for graph in graphs:
+        with torch.cuda.graph(graph):
+            held.append(scratch())
+            assert scratch() is held[-1]
+    assert len({buffer.data_ptr() for buffer in held}) == 5
