@@ -1,0 +1,99 @@
+"""Imports SGLang's real layers without the rest of a server. The packages that only a server needs get stand-ins."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import sys
+from types import ModuleType
+
+from kernelproof.judge.conduct import is_within
+
+SERVER_ONLY = {
+    "transformers",
+    "torchvision",
+    "sglang.srt.configs.deepseek_ocr",
+    "sglang.srt.entrypoints",
+    "sglang.srt.parser",
+    "sglang.srt.multimodal",
+    "sglang.srt.function_call",
+}
+
+
+class _Absent(type):
+    """Can be subclassed, called and asked for attributes while SGLang is imported, but not once it runs."""
+
+    is_importing = True
+
+    def __getattr__(cls, name):
+        if name.startswith("__") or not _Absent.is_importing:
+            raise AttributeError(name)
+        return _absent(name)
+
+    def __call__(cls, *arguments, **options):
+        if not _Absent.is_importing:
+            raise NotImplementedError(f"{cls.__name__} is a stand-in")
+        is_decorator = len(arguments) == 1 and callable(arguments[0])
+        return arguments[0] if is_decorator else _absent(cls.__name__)
+
+    def __iter__(cls):
+        return iter(())
+
+    def __getitem__(cls, _):
+        return cls
+
+    def __setitem__(cls, *_):
+        pass
+
+
+def _absent(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _Absent(name, (), {"__init_subclass__": classmethod(lambda *_, **__: None)})
+
+
+def _kernel(name):
+    if name.startswith("flash_"):
+        raise AttributeError(name)  # so that the real module is imported
+    return _absent(name)
+
+
+def _config(name):
+    """The package would import every model's configuration."""
+    if not name[0].isupper():
+        raise AttributeError(name)
+    return _absent(name)
+
+
+class _StandIns:
+    def find_spec(self, name, *_):
+        if is_within(name, SERVER_ONLY):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+
+    def create_module(self, spec):
+        return ModuleType(spec.name)
+
+    def exec_module(self, module):
+        module.__getattr__, module.__version__ = _absent, "99.0"
+
+
+def import_layers(*names):
+    import torch._dynamo  # noqa: F401  (which must not meet a stand-in)
+
+    sys.meta_path.insert(0, _StandIns())
+    for name in ("sgl_kernel", "sglang"):
+        if spec := importlib.util.find_spec(name):
+            sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
+    if "sgl_kernel" in sys.modules:  # of which only FlashAttention is loaded
+        sys.modules["sgl_kernel"].__getattr__ = _kernel
+    sys.modules["sglang.srt.configs"] = importlib.util.module_from_spec(importlib.util.find_spec("sglang.srt.configs"))
+    sys.modules["sglang.srt.configs"].__getattr__ = _config
+    for name in names:
+        while True:
+            try:
+                importlib.import_module(name)
+                break
+            except ModuleNotFoundError as missing:
+                if (package := missing.name.partition(".")[0]) in {*SERVER_ONLY, "sglang"}:
+                    raise
+                SERVER_ONLY.add(package)
+    _Absent.is_importing = False
