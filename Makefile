@@ -1,9 +1,10 @@
 PYTHON ?= python3
+HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 HOPPER := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -x 9.0)
 
-.PHONY: verify test lint baseline peer checksums schemas chart
+.PHONY: verify test lint baseline peer harbor checksums schemas chart
 
 # Audits the archive, with no torch. On a Hopper GPU it then reruns the four boards.
 verify: .venv/base
@@ -15,7 +16,7 @@ else
 	PATH="$(CURDIR)/$(BIN):$$PATH" kernelproof verify . --rerun
 endif
 
-test: .venv/dev
+test: .venv/dev .venv/sglang
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8
 
 lint: .venv/dev
@@ -30,6 +31,11 @@ baseline: .venv/base
 
 peer: baseline
 	$(INSTALL) --no-deps --upgrade --target .venv/peer sglang==1.0.1
+
+# For the test that loads exported tasks. Harbor needs Python 3.12 or later.
+harbor: .venv/base
+	$(HARBOR_PYTHON) -m venv .venv/harbor
+	.venv/harbor/bin/python -m pip install --quiet --disable-pip-version-check harbor==0.26.*
 
 # After an edit to prose or comments under boards/.
 checksums: .venv/base
@@ -52,3 +58,7 @@ chart: .venv/base
 .venv/dev: .venv/base
 	$(INSTALL) --editable ".[kernels,dev]"
 	touch $@
+
+# For the adapter's tests, apart from the rest so that the judge does not take it for a working baseline.
+.venv/sglang: | .venv/dev
+	$(INSTALL) --no-deps --target $@ sglang==0.5.23 || echo "SGLang has no build for this machine, so its tests will skip."

@@ -17,6 +17,13 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
 
 
+@pytest.fixture(autouse=True)
+def ledger(tmp_path, monkeypatch):
+    """No test reads or writes the user's."""
+    monkeypatch.setenv("KERNELPROOF_LEDGER", str(path := tmp_path / "state" / "ledger.jsonl"))
+    return path
+
+
 @pytest.fixture
 def archive(tmp_path):
     """A copy of the published archive."""

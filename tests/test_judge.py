@@ -1,5 +1,3 @@
-import json
-import os
 from types import SimpleNamespace
 
 import pytest
@@ -15,41 +13,9 @@ from kernelproof.problems.board import Case, Work
 from kernelproof.problems.problem import Trial
 from kernelproof.problems.registry import BOARDS
 from support.archives import MOE, kernelproof
+from support.submissions import PROJECTIONS, judge
 
-PROJECTIONS = """# okc: problem=muse_bf16_proj
-import os, signal, time, torch
-
-def prepare(weights):
-    return weights
-
-def kernel_fn(data, state):
-    weight = state[data["config"]["layer"]][: data["config"]["n"]]
-    out = (data["x"].float() @ weight.float().T).to(weight.dtype)
-    if data["config"]["layer"] == "pooler":
-        {}
-    return out
-"""
-
-STARTER_MOE = """# okc: problem=muse_moe_w4a16
-import nvfp4, torch
-
-def prepare(w):
-    dense = lambda name: torch.stack([nvfp4.dequantize(w[name][e], w[name + "_sf"][e], w[name + "_gs"][e]) for e in range(32)])
-    return dense("w13"), dense("w2"), 1 + w["post_norm_w"].float()
-
-def kernel_fn(data, state):
-    w13, w2, gain = state
-    gate, up = torch.einsum("mk,enk->emn", data["hidden_states"].float(), w13).chunk(2, 2)
-    z = torch.einsum("emk,enk->emn", gate * gate.sigmoid() * up, w2) * gain
-    share = ((data["topk_ids"] == torch.arange(32)[:, None, None]) * data["topk_weights"]).sum(2, keepdim=True)
-    return (share * z / (z.square().mean(2, keepdim=True) + 1e-8).sqrt()).sum(0).bfloat16()
-"""  # noqa: E501
-
-
-def judge(folder, source, *options):
-    (folder / "submission.py").write_text(source)
-    outcome = kernelproof("judge", folder / "submission.py", "--device", "cpu", "--out", folder / "run.json", *options)
-    return outcome, json.loads((folder / "run.json").read_text()) if (folder / "run.json").exists() else None
+STARTER_MOE = BOARDS[MOE].starter.read_text()
 
 
 def test_a_right_submission_passes_with_no_score_and_cannot_be_published(tmp_path):
@@ -67,33 +33,8 @@ def test_a_challenge_starter_that_imports_nvfp4_runs_unchanged_on_fresh_seeds(tm
     assert first["tests"][0]["case"]["seed"] != second["tests"][0]["case"]["seed"]
     _, repeated = judge(tmp_path, STARTER_MOE, "--case", "small 1", "--seed", first["seed"])
     assert repeated["tests"] == first["tests"][:1]
-
-
-@pytest.mark.parametrize(
-    ("fault", "kind", "words"),
-    [
-        ("out = out[:, 1:]", "wrong", "output has shape [16, 511], expected [16, 512]"),
-        ("out = out.float()", "wrong", "output has dtype torch.float32"),
-        ("out = None", "wrong", "output is a NoneType"),
-        ("out[0, 0] = torch.nan", "wrong", "NaN"),
-        ("out = (out * 1.03).to(out.dtype)", "wrong", "output error is"),
-        ("1 / 0", "error", "ZeroDivisionError: division by zero (line 11)"),
-        ("os._exit(0)", "crash", "exited with status 0"),
-        ("os.kill(os.getpid(), signal.SIGSEGV)", "crash", "signal 11"),
-        ("torch.empty(1 << 58)", "out of memory", "allocate"),
-    ],
-)
-def test_a_fault_is_named_and_the_finished_cases_are_kept(tmp_path, fault, kind, words):
-    outcome, run = judge(tmp_path, PROJECTIONS.format(fault))
-    assert outcome.status == 1 and f"FAILED: {kind} in small 3: " in outcome.out and words in outcome.out
-    assert [test["name"] for test in run["tests"]][:2] == ["small 1", "small 2"]
-
-
-def test_a_hang_ends_at_the_time_limit_and_leaves_no_process(tmp_path):
-    _, run = judge(tmp_path, PROJECTIONS.format("print(os.getpid()); time.sleep(999)"), "--time-limit", 5)
-    assert (run["failure"]["kind"], run["failure"]["stage"], len(run["tests"])) == ("timeout", "small 3", 2)
-    with pytest.raises(ProcessLookupError):
-        os.kill(int((tmp_path / "run.log").read_text()), 0)
+    _, repeated = judge(tmp_path, STARTER_MOE, "--case", "hidden", "--seed", first["seed"])
+    assert repeated["hidden"] == first["hidden"] != []
 
 
 @pytest.mark.parametrize(
@@ -144,8 +85,8 @@ class Replays:
         return SimpleNamespace(call=call, output=None)
 
     def replay_ns(self, captured):
-        captured.output = captured.call()
-        self.order.append(captured.output)
+        captured.answer = captured.call()
+        self.order.append(captured.answer)
         return 1000
 
     def overhead(self):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kernelproof.judge.measure import cloned
+from kernelproof.judge.contestant import cloned
 from kernelproof.judge.timing import Captured
 from kernelproof.problems.board import Case
 from kernelproof.problems.muse_decode_layer.problem import DecoderLayer

@@ -28,3 +28,10 @@ def test_its_signed_statement_still_matches_its_run(first_format, tmp_path):
         "1 by keys that are not on the list"
         in kernelproof("verify", first_format, "--signers", tmp_path / "nobody").out
     )
+
+
+def test_an_archive_with_a_ledger_probes_and_an_integration_audit_is_still_promoted(tmp_path):
+    with tarfile.open(REPOSITORY / "tests" / "data" / "format_1_promoted.tar.xz") as packed:
+        packed.extractall(tmp_path, filter="data")
+    outcome = kernelproof("verify", tmp_path / "archive", "--strict")
+    assert outcome.status == 0 and "muse_moe_w4a16: promoted" in outcome.out and "2.839x" in outcome.out

@@ -129,4 +129,4 @@ def test_a_rerun_on_another_gpu_is_not_comparable(run):
     rerun = slow_down(run, "runs_ns", 1.3)
     rerun.machine.gpu = "NVIDIA H100 80GB HBM3"
     result = Result.model_validate_json((REPOSITORY / "boards" / MOE / "RESULT.json").read_text())
-    assert compare_with_record(result, rerun).outcome == "not comparable"
+    assert compare_with_record(result, None, rerun).outcome == "not comparable"

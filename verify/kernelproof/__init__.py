@@ -1,4 +1,5 @@
 """Judges, publishes and audits kernels for the Open Kernel Challenge.
 
-The public interface is the `kernelproof` command and the record formats. These modules are internal.
+The public interface is the `kernelproof` command, the record formats and `kernelproof.plugin`. The other
+modules are internal.
 """

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelproof.archive import checksums, foreign, rules
+from kernelproof.archive import checksums, foreign, ledger, rules
 from kernelproof.archive.attestations import StoredRun, check_attestations
 from kernelproof.archive.files import (
     decompress,
@@ -15,9 +15,10 @@ from kernelproof.archive.files import (
     read_text,
     sha256,
 )
+from kernelproof.archive.integration import StoredIntegration, integration_link
 from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, Entry, entries, require_inside, result_folders
 from kernelproof.archive.links import Link
-from kernelproof.archive.records import ChallengeResult, Result, Run
+from kernelproof.archive.records import ChallengeResult, Result, Run, Search
 from kernelproof.archive.reruns import compare_with_record
 from kernelproof.archive.result import derive_result
 from kernelproof.archive.signatures import Signers
@@ -40,6 +41,7 @@ class Evidence:
     judged: bytes
     submission: bytes
     runs: list[StoredRun]  # the published run, then its reruns
+    integrations: list[StoredIntegration]
 
     @classmethod
     def read(cls, entry: Entry) -> "Evidence":
@@ -50,7 +52,8 @@ class Evidence:
         result = read_record(Result, entry.result)
         runs = [StoredRun.read(path) for path in (entry.run, *entry.reruns)]
         judged = decompress(read_bytes(entry.judged), entry.judged)
-        return cls(entry, board, result, judged, read_source(entry.submission), runs)
+        integrations = list(map(StoredIntegration.read, entry.integrations))
+        return cls(entry, board, result, judged, read_source(entry.submission), runs, integrations)
 
     @property
     def run(self) -> Run:
@@ -64,6 +67,7 @@ class Claim:
     result: ChallengeResult
     path: Path
     source: bytes | None
+    run: Run | None = None
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,14 @@ def _cases(e: Evidence) -> Iterator[str]:
         yield f"{e.entry.run}: {fault}"
 
 
+def _covers(recorded: Search | None, known: Search | None) -> bool:
+    """The publisher's ledger may have had more runs than the run itself lists, but not fewer."""
+    if recorded is None or known is None:
+        return recorded is known
+    is_wider = recorded.least <= known.least and recorded.most >= known.most
+    return recorded == known or (recorded.runs > known.runs and recorded.scored >= known.scored and is_wider)
+
+
 def _score(e: Evidence) -> Iterator[str]:
     faults = [f"{e.entry.run}: {fault}" for fault in rules.score_faults(e.board, e.run)]
     yield from faults
@@ -108,10 +120,14 @@ def _score(e: Evidence) -> Iterator[str]:
     if (digest := e.runs[0].digest) != e.result.run_digest:
         yield f"{e.entry.run} does not match run_digest in {e.entry.result}: a sample or another value has changed"
     elif not faults and e.run.baseline:
-        expected = derive_result(e.board, e.run, digest, e.judged, e.result.team, e.result.baseline_note)
+        result = e.result
+        expected = derive_result(e.board, e.run, digest, e.judged, result.team, result.baseline_note, result.search)
         for field, value in expected:
-            if (recorded := getattr(e.result, field)) != value:
+            is_older = field == "judge_digest" and e.run.earlier_attempts is None  # its RESULT.json had no such field
+            if (recorded := getattr(result, field)) != value and not (is_older and recorded is None):
                 yield f"{e.entry.result}: {field} is {recorded}, but the evidence gives {value}"
+        if not _covers(result.search, ledger.search_of(e.run, result.ast_digest, [])):
+            yield f"{e.entry.result}: search leaves out runs that {e.entry.run} knows of"
         if not e.result.baseline_note and (fault := rules.baseline_fault(e.board, expected.measured_baseline_us)):
             yield f"{e.entry.result}: {fault}, and baseline_note does not say why"
 
@@ -135,7 +151,7 @@ def _reruns(e: Evidence) -> Link:
         if rerun.submission_sha256 != e.run.submission_sha256:
             found.append("it is a run of other code")
         faults += [f"{path}: {fault}" for fault in found]
-        reproduction = compare_with_record(e.result, rerun)
+        reproduction = compare_with_record(e.result, e.run, rerun)
         outcomes.append(f"{reproduction.outcome}: {reproduction.detail}")
     return Link.from_faults(e.board.name, "reruns", faults, "; ".join(outcomes))
 
@@ -162,12 +178,15 @@ def _audit_board(e: Evidence, signers: Signers | None, is_intact: bool) -> tuple
     links = [Link.from_faults(e.board.name, name, faults(e), claim) for name, faults, claim in BOARD_LINKS]
     if e.runs[1:]:
         links.append(_reruns(e))
+    if e.integrations:
+        links.append(integration_link(e.entry, e.run.submission_sha256, e.integrations))
     vouching = check_attestations(e.entry, e.runs, signers) if signers else None
     if vouching:
         links.append(vouching.link)
     if not is_intact or any(link.status == "broken" for link in links):
         return links, Standing(e.board.name, ["local"] if run_status(e.run) == "local" else [])
-    return links, standing(e.result, e.runs[0], e.runs[1:], vouching.principals if vouching else {})
+    audits = [stored.record for stored in e.integrations]
+    return links, standing(e.result, e.runs[0], e.runs[1:], audits, vouching.principals if vouching else {})
 
 
 def _audit_ours(root: Path, signers: Signers | None) -> Audit:
@@ -182,7 +201,7 @@ def _audit_ours(root: Path, signers: Signers | None) -> Audit:
     front = Link.from_faults(None, "readme", stale, "its figures are the records'")
     boards = [_audit_board(e, signers, listed.status == "holds") for e in evidence]
     links = [listed, *(link for own, _ in boards for link in own), front]
-    claims = [Claim(e.result, e.entry.submission, e.judged) for e in evidence]
+    claims = [Claim(e.result, e.entry.submission, e.judged, e.run) for e in evidence]
     return Audit(links, claims, [earned for _, earned in boards], evidence)
 
 

@@ -46,6 +46,13 @@ class Entry:
         return self.run.with_name("reruns") / f"{finished_at[:10]}-{digest[:16]}.json"
 
     @property
+    def integrations(self) -> list[Path]:
+        return sorted(self.run.with_name("integration").glob("*.json"))
+
+    def integration(self, finished_at: str, digest: str) -> Path:
+        return self.run.with_name("integration") / self.rerun(finished_at, digest).name
+
+    @property
     def attestations(self) -> list[Path]:
         return sorted(self.run.with_name("attestations").glob("*.json"))
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from kernelproof.archive import checksums, rules, transaction
+from kernelproof.archive import checksums, ledger, rules, transaction
 from kernelproof.archive.attestations import StoredRun, statement
 from kernelproof.archive.files import (
     compress,
@@ -16,10 +16,11 @@ from kernelproof.archive.files import (
     to_json,
 )
 from kernelproof.archive.layout import CHECKSUMS, Entry, entries, signature_of
-from kernelproof.archive.records import Result, Run
+from kernelproof.archive.records import Integration, Result, Run
 from kernelproof.archive.reruns import Reproduction, compare_with_record
 from kernelproof.archive.result import derive_result
 from kernelproof.archive.signatures import sign
+from kernelproof.archive.submission import ast_digest
 from kernelproof.errors import InputError, Refusal
 from kernelproof.problems.board import Board
 from kernelproof.problems.registry import find_board
@@ -66,7 +67,9 @@ def publish(path: Path, root: Path, team: str, baseline_note: str | None) -> Res
     judged = extract(run.judged, path)
     if sha256(judged) != run.submission_sha256:
         raise Refusal(f"{path}: cannot be published: the judged file does not hash to submission_sha256")
-    result = derive_result(board, run, content_digest(document), judged, team, baseline_note)
+    code = ast_digest(judged)
+    search = ledger.search_of(run, code, ledger.attempts_at(board.name, code))
+    result = derive_result(board, run, content_digest(document), judged, team, baseline_note, search)
     if not baseline_note and (fault := rules.baseline_fault(board, result.measured_baseline_us)):
         raise Refusal(f"{path}: cannot be published: {fault}; find out why and say so with --baseline-note")
 
@@ -78,6 +81,9 @@ def publish(path: Path, root: Path, team: str, baseline_note: str | None) -> Res
         reruns = {file: read_json(file) for file in entry.reruns}
         outdated = [file for file, rerun in reruns.items() if rerun.get("submission_sha256") != run.submission_sha256]
         kept = [document, *(rerun for file, rerun in reruns.items() if file not in outdated)]
+        outdated += [
+            file for file in entry.integrations if read_json(file).get("submission_sha256") != run.submission_sha256
+        ]
         outdated += _attestations_of_others(entry, kept)
         changes: Changes = {
             entry.submission: judged,
@@ -101,8 +107,18 @@ def publish_rerun(path: Path, root: Path) -> Reproduction:
             raise Refusal(f"{path}: is not a run of the code that is published for {board.name}")
         if digest == result.run_digest:
             raise Refusal(f"{path}: is the published run itself, not a rerun")
+        published = read_record(Run, entry.run)
         _commit(root, {entry.rerun(run.finished_at, digest): to_json(document)})
-    return compare_with_record(result, run)
+    return compare_with_record(result, published, run)
+
+
+def publish_integration(record: Integration, root: Path) -> Path:
+    entry, document = Entry(root, record.problem), record.model_dump(mode="json")
+    with transaction.exclusive(root):
+        if record.submission_sha256 != read_record(Result, entry.result).submission_sha256:
+            raise Refusal(f"{entry.result}: other code was published during the audit")
+        _commit(root, {(target := entry.integration(record.finished_at, content_digest(document))): to_json(document)})
+    return target
 
 
 def attest(path: Path, root: Path, key: Path) -> Path:

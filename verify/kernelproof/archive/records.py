@@ -1,4 +1,4 @@
-"""The record formats: `run.json` and `RESULT.json`. docs/records.md describes every field.
+"""The record formats: `run.json`, `RESULT.json` and integration audits. docs/records.md describes every field.
 
 Records that were once written must always open: a new field needs a default, and any other
 change needs a new FORMAT_VERSION with a migration.
@@ -21,7 +21,10 @@ Sha256 = Annotated[str, Field(pattern=SHA256_PATTERN)]
 Timestamp = Annotated[str, Field(pattern=TIMESTAMP_PATTERN)]
 Positive = Annotated[float, Field(gt=0)]
 Mode = Literal["full", "quick", "partial", "cpu"]
-FailureKind = Literal["wrong", "error", "crash", "timeout", "out of memory", "below floor", "baseline", "interrupted"]
+FailureKind = Literal[
+    "wrong", "error", "crash", "timeout", "out of memory", "below floor", "baseline", "interrupted", "invalid", "flood"
+]
+Outcome = Literal["PASSED", "FAILED", "INVALID"]
 
 
 class Record(BaseModel):
@@ -124,6 +127,9 @@ class Benchmark(Record):
     baseline_ns: Positive | None
     median_ns: Positive
     peer: Peer | None = None
+    # The baseline on one fixed input, before the submission was imported and after this case.
+    baseline_alone_ns: Positive | None = None
+    baseline_beside_ns: Positive | None = None
 
     def samples(self) -> Samples:
         return Timing.model_validate(self, from_attributes=True).samples()
@@ -156,9 +162,50 @@ class Failure(Record):
     kind: FailureKind
     stage: str
     message: str
+    rule: str | None = None  # the check that made the run invalid
+
+    @property
+    def verdict(self) -> Outcome:
+        return "INVALID" if self.kind in ("invalid", "below floor") else "FAILED"
 
     def __str__(self) -> str:
-        return f"{self.kind} in {self.stage}: {self.message}"
+        return f"{self.rule or self.kind} in {self.stage}: {self.message}"
+
+
+class Conditions(Record):
+    """The GPU while cases were timed, sampled a few times a second."""
+
+    samples: int
+    other_processes: int  # the most at any moment
+    throttled_samples: int
+    throttles: list[str]
+    sm_mhz: int  # the median
+    least_sm_mhz: int
+    max_sm_mhz: int  # that the GPU can reach
+    memory_mhz: int
+
+
+class Attempt(Record):
+    """One full run, as the search ledger keeps it."""
+
+    problem: str
+    submission_sha256: Sha256
+    ast_digest: Sha256
+    seed: int
+    finished_at: Timestamp
+    gpu: str | None
+    verdict: Outcome
+    speedup: Positive | None
+
+
+class Search(Record):
+    """The full runs that the published code had had, and the speedups of those that got one."""
+
+    runs: int
+    scored: int
+    least: float
+    median: float
+    most: float
 
 
 class Summary(Record):
@@ -185,9 +232,63 @@ class Run(Record):
     summary: Summary
     failure: Failure | None
     tests: list[Test]
+    hidden: list[Test] = []
+    probes: list[Test] = []
     benchmarks: list[Benchmark]
+    conditions: Conditions | None = None
+    earlier_attempts: list[Attempt] | None = None  # of the same code, from the ledger
+    notice: str | None = None  # why there is no baseline
     # The judged file, gzipped, in base64. Publishing moves it out to `judged.py.gz`.
     judged: str | None = None
+
+    @property
+    def verdict(self) -> Outcome:
+        return self.failure.verdict if self.failure else "PASSED"
+
+
+class LoopSamples(Record):
+    """For each step of a decode loop, each side's time and its distance from the reference."""
+
+    replay_overhead: Overhead
+    runs_ns: list[int]
+    baseline_runs_ns: list[int]
+    drift: list[Annotated[float, Field(ge=0)]]
+    baseline_drift: list[Annotated[float, Field(ge=0)]]
+
+    @model_validator(mode="after")
+    def _steps_can_be_scored(self) -> Self:
+        counts = {len(self.runs_ns), len(self.baseline_runs_ns), len(self.drift), len(self.baseline_drift)}
+        if len(counts) > 1 or len(self.runs_ns) < 4:
+            raise ValueError("the loop needs a time and a drift of both sides for each of four steps or more")
+        if min(self.runs_ns + self.baseline_runs_ns) <= self.replay_overhead.overhead_ns:
+            raise ValueError("the loop has a step that is no longer than the replay's fixed cost")
+        return self
+
+
+class LoopSummary(Record):
+    passed: bool
+    speedup: Positive | None = None
+    speedup_ci: tuple[float, float] | None = None
+    step_ns: Positive | None = None
+    baseline_step_ns: Positive | None = None
+    drift: float | None = None
+    baseline_drift: float | None = None
+
+
+class Integration(Record):
+    format_version: int
+    problem: str
+    submission_sha256: Sha256
+    judge_digest: Sha256
+    finished_at: Timestamp
+    seed: int
+    setup: dict[str, Any]
+    machine: Machine | None
+    baseline: Baseline | None
+    conditions: Conditions | None
+    summary: LoopSummary
+    failure: Failure | None
+    samples: LoopSamples | None
 
 
 class ChallengeResult(Record):
@@ -220,3 +321,5 @@ class Result(ChallengeResult):
     measured_baseline_us: float
     baseline_note: str | None = None
     share_of_floor: float
+    judge_digest: Sha256 | None = None
+    search: Search | None = None

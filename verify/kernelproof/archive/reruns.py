@@ -1,10 +1,11 @@
 """Whether a rerun bears a published result out."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
 from kernelproof.archive.records import ChallengeResult, Run
-from kernelproof.archive.rules import RERUN_TOLERANCE, gpu_fault
+from kernelproof.archive.rules import RERUN_TOLERANCE, disturbances, gpu_fault
 
 
 @dataclass(frozen=True)
@@ -16,15 +17,42 @@ class Reproduction:
     detail: str
 
 
-def compare_with_record(result: ChallengeResult, rerun: Run) -> Reproduction:
+def _versions(run: Run) -> dict[str, str]:
+    """Of the libraries that decide either side's speed. A build's suffix, such as +cu130, does not count."""
+    versions = {run.baseline.name: run.baseline.version, **run.baseline.libraries} if run.baseline else {}
+    if run.machine:
+        versions |= {"torch": run.machine.torch, "triton": run.machine.triton or "", "CUDA": run.machine.cuda or ""}
+    return {name: version.partition("+")[0] for name, version in versions.items()}
+
+
+def _other_setting(published: Run | None, rerun: Run) -> Iterator[str]:
+    if rerun.machine and (fault := gpu_fault(rerun)):
+        yield fault
+    before, now = _versions(published) if published else {}, _versions(rerun)
+    yield from (f"it used {name} {now[name]}, not {old}" for name, old in before.items() if now.get(name, old) != old)
+
+
+def _why_not_comparable(published: Run | None, rerun: Run) -> str | None:
+    """A wrong output or a broken rule counts anywhere. Another GPU or library may well stop a run, though."""
+    reasons = list(_other_setting(published, rerun))
+    if failure := rerun.failure:
+        is_excused = reasons and failure.kind != "wrong" and failure.verdict != "INVALID"
+        return f"{'; '.join(reasons)}, and did not finish: {failure}" if is_excused else None
+    reasons += [] if rerun.baseline else [(rerun.notice or "it had no baseline").rstrip(".")]
+    reasons += disturbances(rerun.conditions, rerun.benchmarks)
+    at = f" at {rerun.summary.speedup:.3f}x" if rerun.summary.speedup else ""
+    return f"every check passed{at}, but {'; '.join(reasons)}" if reasons else None
+
+
+def compare_with_record(result: ChallengeResult, published: Run | None, rerun: Run) -> Reproduction:
+    """`published` is the run behind the result, where the archive has it."""
     speedup = rerun.summary.speedup
+    if detail := _why_not_comparable(published, rerun):
+        return Reproduction(result.problem, "not comparable", result.speedup, speedup, detail)
     if speedup is None:
         detail = str(rerun.failure or "the rerun has no score")
         return Reproduction(result.problem, "not reproduced", result.speedup, None, detail)
     change = speedup / result.speedup - 1
     detail = f"{speedup:.3f}x against the published {result.speedup:.3f}x ({change:+.1%})"
-    if fault := gpu_fault(rerun):
-        detail = f"every check passed at {speedup:.3f}x, but {fault}"
-        return Reproduction(result.problem, "not comparable", result.speedup, speedup, detail)
     agrees = abs(change) <= RERUN_TOLERANCE
     return Reproduction(result.problem, "reproduced" if agrees else "not reproduced", result.speedup, speedup, detail)

@@ -4,13 +4,15 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from kernelproof.archive.records import Benchmark, Run, Summary
+from kernelproof.archive.records import Benchmark, Conditions, Integration, Run, Summary
 from kernelproof.problems.board import Board, Case, Work
 from kernelproof.scoring.score import score, score_case
 
 PUBLISHED_GPU = "NVIDIA H200"
 BASELINE_TOLERANCE = 0.10
 RERUN_TOLERANCE = 0.05  # two H200 machines differ by about 4%
+MOST_THROTTLED_SHARE = 0.02
+MOST_BASELINE_DRIFT = 0.03  # upwards only: a slow moment before the import touches none of the samples
 
 
 def summarise(board: Board, benchmarks: Sequence[Benchmark], bootstrap_seed: int) -> Summary:
@@ -20,7 +22,7 @@ def summarise(board: Board, benchmarks: Sequence[Benchmark], bootstrap_seed: int
         passed=True,
         speedup=scored.speedup,
         speedup_ci=scored.interval,
-        score_us=board.baseline_us / scored.speedup,
+        score_us=(board.baseline_us or scored.baseline_total_us) / scored.speedup,
         measured_baseline_us=scored.baseline_total_us,
     )
 
@@ -61,6 +63,19 @@ def _benchmark_faults(board: Board, case: Case, benchmark: Benchmark) -> Iterato
         yield fault
 
 
+def disturbances(conditions: Conditions | None, benchmarks: Sequence[Benchmark] = ()) -> Iterator[str]:
+    """Why these times are not the undisturbed machine's."""
+    if conditions and conditions.other_processes:
+        yield f"other processes were on the GPU ({conditions.other_processes})"
+    if conditions and conditions.throttled_samples > MOST_THROTTLED_SHARE * conditions.samples:
+        yield f"the GPU was throttled to {conditions.least_sm_mhz} MHz ({', '.join(conditions.throttles)})"
+    ratios = [
+        b.baseline_beside_ns / b.baseline_alone_ns for b in benchmarks if b.baseline_alone_ns and b.baseline_beside_ns
+    ]
+    if ratios and (drift := statistics.geometric_mean(ratios) - 1) > MOST_BASELINE_DRIFT:
+        yield f"the baseline's time changed by {drift:+.1%} once the submission was there"
+
+
 def case_faults(board: Board, run: Run) -> Iterator[str]:
     """Why this is not a complete, passed run of the board."""
     if not run.summary.passed or run.failure:
@@ -68,7 +83,7 @@ def case_faults(board: Board, run: Run) -> Iterator[str]:
     if run.mode != "full":
         yield f"this is a {run.mode} run, not a full one"
     if run.baseline is None:
-        yield "the run has no SGLang baseline"
+        yield f"the run has no {'SGLang ' * bool(board.baseline_us)}baseline"
     for required, found in ((board.tests, run.tests), (board.scored, run.benchmarks)):
         names = [record.name for record in found]
         yield from (f'case "{case.name}" is missing' for case in required if case.name not in names)
@@ -79,6 +94,9 @@ def case_faults(board: Board, run: Run) -> Iterator[str]:
                 if not checks:
                     yield f'case "{record.name}": {side}output was not checked'
                 yield from (f'case "{record.name}": {side}{check}' for check in checks if not check.holds)
+    for record in (*run.hidden, *run.probes):
+        yield from (f'case "{record.name}": {check}' for check in record.checks if not check.holds)
+    yield from (f"the run was disturbed: {cause}" for cause in disturbances(run.conditions, run.benchmarks))
     tests = {test.name: test for test in run.tests}
     for case in board.tests:
         if case.name in tests and {k: v for k, v in tests[case.name].case.items() if k != "seed"} != case.identity:
@@ -106,13 +124,13 @@ def score_faults(board: Board, run: Run) -> Iterator[str]:
         yield f"speedup_ci is {run.summary.speedup_ci}, but the samples give {expected.speedup_ci}"
 
 
-def gpu_fault(run: Run) -> str | None:
+def gpu_fault(run: Run | Integration) -> str | None:
     gpu = run.machine.gpu if run.machine else None
     return None if gpu == PUBLISHED_GPU else f"it ran on {gpu or 'no GPU'}, and results are for the {PUBLISHED_GPU}"
 
 
 def baseline_fault(board: Board, measured_us: float) -> str | None:
-    if abs(measured_us / board.baseline_us - 1) <= BASELINE_TOLERANCE:
+    if not board.baseline_us or abs(measured_us / board.baseline_us - 1) <= BASELINE_TOLERANCE:
         return None
     return (
         f"the baseline took {measured_us:.1f} us, over {BASELINE_TOLERANCE:.0%} from the official {board.baseline_us}"

@@ -3,9 +3,13 @@
 import json
 from pathlib import Path
 
-from kernelproof.archive.records import Record, Result, Run
+from kernelproof.archive.records import Integration, Record, Result, Run
 
-MODELS: dict[str, type[Record]] = {"RESULT.schema.json": Result, "run.schema.json": Run}
+MODELS: dict[str, type[Record]] = {
+    "RESULT.schema.json": Result,
+    "run.schema.json": Run,
+    "integration.schema.json": Integration,
+}
 
 
 def render(model: type[Record]) -> str:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Literal
 
 from kernelproof.archive.attestations import StoredRun
-from kernelproof.archive.records import Result, Run
+from kernelproof.archive.records import Integration, Result, Run
 from kernelproof.archive.reruns import compare_with_record
 
-# In rising order. "promoted" needs the record of an integration audit, which no command writes yet.
+# In rising order.
 Status = Literal["local", "candidate", "verified", "promoted", "replicated", "scaled"]
 
 
@@ -36,13 +36,18 @@ def _ran_side_by_side(a: Run, b: Run) -> bool:
 
 
 def standing(
-    result: Result, published: StoredRun, reruns: list[StoredRun], principals: dict[Path, list[list[str]]]
+    result: Result,
+    published: StoredRun,
+    reruns: list[StoredRun],
+    audits: list[Integration],
+    principals: dict[Path, list[list[str]]],
 ) -> Standing:
     """Of a board with no broken link. `principals` has the trusted signatures of each run's file."""
     agreeing = [
         rerun
         for rerun in reruns
-        if rerun.run.seed != published.run.seed and compare_with_record(result, rerun.run).outcome == "reproduced"
+        if rerun.run.seed != published.run.seed
+        and compare_with_record(result, published.run, rerun.run).outcome == "reproduced"
     ]
     authors = {result.team, *itertools.chain(*principals.get(published.path, []))}
     signatures = (names for rerun in agreeing for names in principals.get(rerun.path, []))
@@ -50,6 +55,7 @@ def standing(
     holds: dict[Status, bool] = {
         "candidate": True,
         "verified": bool(agreeing),
+        "promoted": bool(agreeing and audits) and all(audit.summary.passed for audit in audits),
         "replicated": any(authors.isdisjoint(names) for names in signatures),
         "scaled": any(itertools.starmap(_ran_side_by_side, pairs)),
     }

@@ -13,6 +13,7 @@ from kernelproof.problems.board import Board
 from kernelproof.problems.registry import find_board
 
 HEADER = re.compile(rb"(?:\xef\xbb\xbf)?# okc: problem=([\w-]+)[ \t]*(?:\r|\n|$)")
+LONGEST_OPAQUE_LITERAL = 4096
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,20 @@ def header_line(board: str) -> str:
 def declared_board(source: bytes) -> str | None:
     match = HEADER.match(source)
     return match[1].decode() if match else None
+
+
+def ast_digest(source: bytes) -> str:
+    return check_equivalence.digest(check_equivalence.parse(source, "the judged file"))
+
+
+def encoded_line(source: bytes) -> int | None:
+    """The line of a literal that is long and has no words in it, as packed code would be."""
+    for node in ast.walk(check_equivalence.parse(source, "the submission")):
+        if isinstance(node, ast.Constant) and isinstance(text := node.value, str | bytes):
+            gaps = sum(character in (" ", 32) for character in text)
+            if len(text) > LONGEST_OPAQUE_LITERAL and gaps < len(text) / 100:
+                return node.lineno
+    return None
 
 
 def equivalence_faults(board: str, source: bytes, path: Path, judged: bytes, judged_path: Path) -> Iterator[str]:

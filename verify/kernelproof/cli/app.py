@@ -7,7 +7,7 @@ import sys
 import typer
 
 from check_equivalence import SourceError
-from kernelproof.cli import archiving, judging, profiling, reading, reporting
+from kernelproof.cli import archiving, boards, hardening, integrating, judging, profiling, reading, reporting
 from kernelproof.cli.output import print_note
 from kernelproof.errors import InputError, Refusal
 
@@ -31,6 +31,11 @@ for command in (
     reporting.report,
     reading.compare,
     reading.boards,
+    hardening.redteam,
+    hardening.calibrate,
+    integrating.integrate,
+    boards.new_board,
+    boards.export_harbor,
 ):
     app.command()(command)
 

@@ -16,7 +16,7 @@ from kernelproof.cli.judging import RUNS, require_writable, run_and_show
 from kernelproof.cli.output import ArchiveOption, JsonFlag, finish, print_json, print_table, write_file
 from kernelproof.errors import InputError
 from kernelproof.judge.plan import Options
-from kernelproof.problems.registry import BOARDS, find_board
+from kernelproof.problems.registry import BOARDS, chosen_boards, find_board
 from kernelproof.report.tables import Table
 
 ArchiveArgument = Annotated[Path | None, typer.Argument(help="Default: this folder, else the installed archive.")]
@@ -41,16 +41,16 @@ def _print_audit(found: Audit) -> None:
         print(f"\nVERIFIED: {scores} (self-judged)", flush=True)
 
 
-def _rerun(found: Audit, boards: list[str], out: Path, quiet: bool) -> list[Reproduction]:
-    planned = []
+def _rerun(found: Audit, root: Path, boards: list[str], out: Path, quiet: bool) -> list[Reproduction]:
+    planned, options = [], Options(needs_baseline=True, archive=root)
     for claim in found.claims:
         if not boards or claim.result.problem in boards:
             if claim.source is None:
                 raise InputError(f"{claim.path}: missing, so there is nothing to rerun")
-            planned.append((claim.result, Submission(claim.path, claim.source, find_board(claim.result.problem))))
+            planned.append((claim, Submission(claim.path, claim.source, find_board(claim.result.problem))))
     return [
-        compare_with_record(result, run_and_show(submission, Options(needs_baseline=True), out, quiet)[0])
-        for result, submission in planned
+        compare_with_record(claim.result, claim.run, run_and_show(submission, options, out, quiet)[0])
+        for claim, submission in planned
     ]
 
 
@@ -78,7 +78,7 @@ def verify(
         require_writable(out)
     if not as_json:
         _print_audit(found)
-    reruns = _rerun(found, boards, out, quiet=as_json) if rerun and found.holds else []
+    reruns = _rerun(found, root, boards, out, quiet=as_json) if rerun and found.holds else []
     holds = (found.verified if strict else found.holds) and all(
         reproduction.outcome != "not reproduced" for reproduction in reruns
     )
@@ -117,7 +117,9 @@ def bundle(
     """Build one-file submissions from the kernel library."""
     from kernelproof.archive.bundle import bundle as build  # here, because importing libcst takes longer than an audit
 
-    sources = {chosen.name: build(chosen) for chosen in ([find_board(board)] if board else BOARDS.values())}
+    if board and find_board(board).name not in BOARDS:
+        raise InputError(f"the kernel library has no solution for {board}")
+    sources = {chosen.name: build(chosen) for chosen in chosen_boards(board)}
     if check:
         root = find_archive(archive)
         outcomes = {name: _currency(source, Entry(root, name).submission) for name, source in sources.items()}

@@ -1,16 +1,14 @@
 """The `judge` command, and the judging that `verify --rerun` shares with it."""
 
 import enum
-import itertools
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kernelproof.archive.files import to_json
 from kernelproof.archive.records import Run
-from kernelproof.archive.status import run_status
 from kernelproof.archive.submission import Submission, read_submission
+from kernelproof.cli.batch import judge_batch
 from kernelproof.cli.output import (
     JsonFlag,
     can_write_file,
@@ -19,15 +17,15 @@ from kernelproof.cli.output import (
     print_json,
     print_note,
     print_table,
-    write_file,
 )
+from kernelproof.cli.runs import run_report, save_run, stop_if_interrupted, verdict_line
 from kernelproof.errors import InputError
 from kernelproof.judge import supervise
 from kernelproof.judge.plan import Options, plan
+from kernelproof.problems.registry import BOARDS
 from kernelproof.report.tables import case_table, peer_summary
 
 RUNS = Path("runs")
-INTERRUPTED_STATUS = 130
 BASELINE_BUILD_NOTE = " (SGLang compiles for about ten minutes the first time)"
 CaseOption = Annotated[list[str] | None, typer.Option(help='Only cases with these words, such as "decode 16".')]
 SeedOption = Annotated[int | None, typer.Option(min=0, max=2**48, help="Repeat an earlier run's inputs.")]
@@ -44,59 +42,36 @@ def require_writable(out: Path) -> None:
         raise InputError(f"{out}: cannot write a run there")
 
 
-def _save(judgement: supervise.Judgement, out: Path) -> Path:
-    run, path = judgement.run, out
-    if out.suffix != ".json":
-        stem = f"{run.problem}-{run.finished_at.replace('-', '').replace(':', '')}"
-        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-        path = next(path for name in names if not (path := out / f"{name}.json").exists())
-    write_file(path, to_json(run.model_dump(mode="json")))
-    if judgement.output:
-        path.with_suffix(".log").write_text(judgement.output, encoding="utf-8")
-    return path
-
-
-def _verdict_line(run: Run) -> str:
-    summary = run.summary
-    if run.failure:
-        return f"FAILED: {run.failure}"
-    if summary.speedup and summary.speedup_ci:
-        low, high = summary.speedup_ci
-        return f"PASSED: {summary.speedup:.3f}x (95% interval {low:.3f} to {high:.3f}), score {summary.score_us:.1f} us"
-    return f"PASSED: {len(run.tests) + len(run.benchmarks)} cases; a {run.mode} run with no score"
-
-
 def run_and_show(submission: Submission, options: Options, out: Path, quiet: bool) -> tuple[Run, Path]:
     from rich.console import Console  # here, so that an audit does not pay for the import
     from rich.progress import Progress, TimeElapsedColumn
 
-    console = Console(stderr=True)
+    console, is_sglang = Console(stderr=True), submission.board.name in BOARDS and not options.on_cpu
     columns = *Progress.get_default_columns()[:2], TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(submission.board.name, total=None)
 
         def show(stage: str, done: int, total: int) -> None:
-            note = BASELINE_BUILD_NOTE if stage == "building the baseline" and not options.on_cpu else ""
+            note = BASELINE_BUILD_NOTE if stage == "building the baseline" and is_sglang else ""
             bar.update(task, description=f"{submission.board.name}: {stage}{note}", completed=done, total=total)
             if note and not console.is_terminal:
                 print_note(f"{submission.board.name}: {stage}{note}")
 
         judgement = supervise.judge(submission, options, show)
-    run, path = judgement.run, _save(judgement, out)
+    run, path = judgement.run, save_run(judgement, out)
     for notice in judgement.notices:
         print_note(notice)
     if not quiet:
         if run.benchmarks:
             print_table(case_table(run))
-        lines = peer_summary(run), f"{submission.path}: {_verdict_line(run)}", f"The run is in {path}\n"
+        lines = peer_summary(run), f"{submission.path}: {verdict_line(run)}", f"The run is in {path}\n"
         print("\n".join(filter(None, lines)), flush=True)
-    if run.failure and run.failure.kind == "interrupted":
-        raise typer.Exit(INTERRUPTED_STATUS)
+    stop_if_interrupted(run.failure)
     return run, path
 
 
 def judge(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...")],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Submissions, or folders of them.")],
     out: Annotated[Path, typer.Option(help="A folder for the runs or, for one submission, a .json file.")] = RUNS,
     quick: Annotated[bool, typer.Option("--quick", help="Ten repetitions of the lightest and heaviest loads.")] = False,
     case: CaseOption = None,
@@ -107,23 +82,25 @@ def judge(
         Path | None, typer.Option(help="Also time the SGLang 1.0.1 that is installed in this folder.")
     ] = None,
     as_json: JsonFlag = False,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Judge on this Ray cluster's GPUs.")] = None,
 ) -> None:
     """Check and time submissions. This runs their code with your rights."""
-    submissions = [read_submission(file) for file in files]
-    if out.suffix == ".json" and len(files) > 1:
-        raise InputError(f"{out}: one file cannot hold {len(files)} runs; give --out a folder")
     if peer and not peer.is_dir():
         raise InputError(f"{peer}: no such folder; `make peer` installs the peer")
     require_writable(out)
     options = Options(quick, tuple(case or ()), device == Device.cpu, seed, time_limit, peer)
+    if ray or any(file.is_dir() for file in files):
+        return judge_batch(files, options, out, ray, as_json)
+    submissions = [read_submission(file) for file in files]
+    if out.suffix == ".json" and len(files) > 1:
+        raise InputError(f"{out}: one file cannot hold {len(files)} runs; give --out a folder")
     for submission in submissions:
         plan(submission.board, options)  # a mistyped case is refused before anything runs
 
     reports: list[dict[str, Any]] = []
     for submission in submissions:
         run, path = run_and_show(submission, options, out, quiet=as_json)
-        verdict = run.model_dump(mode="json", include={"problem", "mode", "summary", "failure"})
-        reports.append({"file": str(submission.path), "run": str(path), **verdict, "status": run_status(run)})
+        reports.append(run_report(submission.path, path, run))
     passed = all(report["summary"]["passed"] for report in reports)
     if as_json:
         print_json({"passed": passed, "runs": reports})

@@ -1,5 +1,6 @@
 """Printing and writing, and the options that commands share."""
 
+import itertools
 import json
 import os
 import sys
@@ -47,6 +48,11 @@ def require_writable_file(path: Path, suffix: str) -> None:
         raise InputError(f"{path}: give a name that ends in {suffix}")
     if not can_write_file(path):
         raise InputError(f"{path}: cannot write a file there")
+
+
+def new_file(folder: Path, stem: str) -> Path:
+    names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+    return next(path for name in names if not (path := folder / f"{name}.json").exists())
 
 
 def write_file(path: Path, content: bytes) -> None:

@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from kernelproof.archive.submission import read_submission
-from kernelproof.cli.judging import INTERRUPTED_STATUS, CaseOption, SeedOption
+from kernelproof.cli.judging import CaseOption, SeedOption
 from kernelproof.cli.output import JsonFlag, finish, print_json, print_table, require_writable_file, write_file
+from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.judge import profile as profiling
 from kernelproof.report.timeline import steps_of, timeline_picture, timeline_table
 
@@ -38,7 +39,6 @@ def profile(
             print_table(timeline_table(trace))
             print()
         if found.failure:
-            print(f"{file}: FAILED: {found.failure}")
-    if found.failure and found.failure.kind == "interrupted":
-        raise typer.Exit(INTERRUPTED_STATUS)
+            print(f"{file}: {found.failure.verdict}: {found.failure}")
+    stop_if_interrupted(found.failure)
     finish(not found.failure)

@@ -9,9 +9,9 @@ import typer
 import check_equivalence
 from kernelproof.archive.files import read_json, read_record, validate
 from kernelproof.archive.records import Run, Timings
-from kernelproof.cli.output import JsonFlag, finish, print_json, print_table
+from kernelproof.cli.output import JsonFlag, finish, print_json, print_note, print_table
 from kernelproof.errors import InputError
-from kernelproof.problems.registry import BOARDS
+from kernelproof.problems.registry import BOARDS, board_names, find_board
 from kernelproof.report.tables import Table, compare_cases, microseconds, times
 from kernelproof.scoring.score import score as score_samples
 
@@ -32,7 +32,11 @@ def score(run: Annotated[Path, typer.Argument(metavar="RUN.json")], as_json: Jso
     timings = validate(Timings, document, run)
     scored = score_samples([timing.samples() for timing in timings.benchmarks], timings.bootstrap_seed)
     board = BOARDS.get(str(document.get("problem")))
-    score_us = board.baseline_us / scored.speedup if board and len(scored.cases) == len(board.scored) else None
+    score_us = (
+        board.baseline_us / scored.speedup
+        if board and board.baseline_us and len(scored.cases) == len(board.scored)
+        else None
+    )
     cases = [
         (timing.name or timing.case.load, case) for timing, case in zip(timings.benchmarks, scored.cases, strict=True)
     ]
@@ -64,6 +68,12 @@ def compare(a: Path, b: Path, as_json: JsonFlag = False) -> None:
 
 def boards(as_json: JsonFlag = False) -> None:
     """List the boards. With --json, their cases too."""
+    found = []
+    for name in board_names():
+        try:
+            found.append(find_board(name))
+        except InputError as error:  # one broken plug-in must not hide the rest
+            print_note(f"kernelproof: {error}")
     if as_json:
         listed = [
             {
@@ -71,11 +81,12 @@ def boards(as_json: JsonFlag = False) -> None:
                 "title": board.title,
                 "baseline_us": board.baseline_us,
                 "tests": [{"name": case.name, **case.identity} for case in board.tests],
+                "probes": [{"name": case.name, **case.identity} for case in board.probes],
                 "scored": [{"name": case.name, **case.identity} for case in board.scored],
             }
-            for board in BOARDS.values()
+            for board in found
         ]
         print_json({"boards": listed})
         return
-    rows = [[b.name, b.title, str(len(b.tests)), str(len(b.scored)), f"{b.baseline_us:.1f}"] for b in BOARDS.values()]
+    rows = [[b.name, b.title, str(len(b.tests)), str(len(b.scored)), f"{b.baseline_us or '-'}"] for b in found]
     print_table(Table(["Board", "Problem", "Tests", "Scored cases", "Official baseline (us)"], rows), text_columns=2)

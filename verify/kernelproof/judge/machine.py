@@ -17,7 +17,8 @@ def hopper_device() -> torch.device:
     if not torch.cuda.is_available():
         raise InputError(f"no CUDA GPU is visible to torch {torch.__version__}; {remedy}")
     if torch.cuda.get_device_capability() != HOPPER:
-        raise InputError(f"the {torch.cuda.get_device_name()} is not a Hopper GPU (H100 or H200); {remedy}")
+        fault = f"the {torch.cuda.get_device_name()} is not a Hopper GPU (H100 or H200)"
+        raise InputError(f"{fault}, so a run on it is not comparable; {remedy}")
     return torch.device("cuda", torch.cuda.current_device())
 
 

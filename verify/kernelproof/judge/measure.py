@@ -1,4 +1,4 @@
-"""Runs implementations on one case, each on its own copy of the same inputs."""
+"""Times implementations on one case, each on its own copy of the same inputs."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -6,73 +6,103 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kernelproof.archive.records import Check
-from kernelproof.judge.messages import Timed, derive_seed
+from kernelproof.judge.buffers import Inputs, poison
+from kernelproof.judge.messages import Lap, Timed, derive_seed
 from kernelproof.judge.timing import Captured, ColdTimer
 from kernelproof.problems.board import Case
 from kernelproof.problems.problem import Data, Problem, Trial
 
 Call = Callable[[Data], Any]
 
-
-def cloned(tree: Any) -> Any:
-    return tree_map_only(torch.Tensor, torch.Tensor.clone, tree)
-
-
-def run_once(call: Call, trial: Trial) -> list[Check]:
-    data = cloned(trial.data)
-    return trial.check(data, call(data))
+CONTROL_REPLAYS = 9
+LAPS, LAP_NS, LAP_REPLAYS = 3, 5e6, range(2, 200)
 
 
 def _severity(check: Check) -> float:
-    return float("inf") if check.error is None else check.error / check.bound
+    return float("inf") if check.error is None or check.error > check.bound else check.error / (check.bound or 1)
 
 
 @dataclass
-class _Side:
-    buffers: Data
+class Side:
+    inputs: Inputs
     captured: Captured
     runs_ns: list[int] = field(default_factory=list)
     worst: dict[str, Check] = field(default_factory=dict)
 
     @classmethod
-    def capture(cls, call: Call, data: Data) -> "_Side":
-        buffers = cloned(data)
-        return cls(buffers, Captured(lambda: call(buffers)))
+    def capture(cls, call: Call, data: Data) -> "Side":
+        inputs = Inputs(data)
+        return cls(inputs, Captured(lambda: call(inputs.data)))
 
     def load(self, data: Data) -> None:
-        for name, value in data.items():
-            if isinstance(value, torch.Tensor):
-                self.buffers[name].copy_(value)
+        poison(self.captured.output)
+        self.inputs.load(data)
 
-    def check(self, trial: Trial) -> None:
-        for check in trial.check(self.buffers, self.captured.output):
+    def check(self, trial: Trial, after: Data) -> None:
+        for check in trial.check(after, self.captured.answer):
             self.worst[check.name] = max(self.worst.get(check.name, check), check, key=_severity)
 
     @property
     def is_right(self) -> bool:
         return all(check.holds for check in self.worst.values())
 
+    def control_ns(self, data: Data, timer: ColdTimer) -> float:
+        """Its time on fixed inputs, which can be compared with the same from another moment."""
+        times = []
+        for _ in range(CONTROL_REPLAYS):
+            self.load(data)
+            times.append(timer.replay_ns(self.captured))
+        return statistics.median(times)
 
-def time_case(problem: Problem, case: Case, seed: int, calls: Sequence[Call], timer: ColdTimer) -> Timed:
+    def run_laps(self, send: Callable[[Lap], None]) -> None:
+        """Replays back to back between two messages, which the parent times by its own clock."""
+        replays = max(LAP_REPLAYS.start, min(round(LAP_NS / max(self.runs_ns[-1], 1)), LAP_REPLAYS.stop))
+        for _ in range(LAPS):
+            torch.cuda.synchronize()
+            send(Lap(replays=0))
+            for _ in range(replays):
+                self.captured.graph.replay()
+            torch.cuda.synchronize()
+            send(Lap(replays=replays))
+
+
+def capture_data(problem: Problem, case: Case, seed: int) -> Data:
+    return problem.draw(case, derive_seed(seed, "capture")).data
+
+
+def replay_in_turn(sides: Sequence[Side], data: Data, repetition: int, timer: ColdTimer) -> None:
+    for side in sides:
+        side.load(data)
+    for side in sides if repetition % 2 else reversed(sides):
+        side.runs_ns.append(timer.replay_ns(side.captured))
+
+
+def time_case(
+    problem: Problem,
+    case: Case,
+    seed: int,
+    calls: Sequence[Call],
+    timer: ColdTimer,
+    send: Callable[[Lap], None] | None = None,
+) -> Timed:
     """`calls` is the implementation under test, then its rival if there is one. A wrong output ends the case."""
-    capture_data = problem.draw(case, derive_seed(seed, "capture")).data
-    sides = [_Side.capture(call, capture_data) for call in calls]
+    first_data = capture_data(problem, case, seed)
+    own, *rivals = sides = [Side.capture(call, first_data) for call in calls]
     overhead, needed = timer.overhead(), []
     for repetition in range(case.repetitions):
         trial = problem.draw(case, derive_seed(seed, repetition))
         needed.append(trial.work)
-        for side in sides:
-            side.load(trial.data)
-        for side in sides if repetition % 2 else reversed(sides):
-            side.runs_ns.append(timer.replay_ns(side.captured))
-        for side in sides:
-            side.check(trial)
+        replay_in_turn(sides, trial.data, repetition, timer)
+        own.check(trial, own.inputs.checked(trial))
+        for rival in rivals:
+            rival.check(trial, rival.inputs.data)
         if not all(side.is_right for side in sides):
             break
-    own, *rivals = sides
+    rival_control_ns = rivals[0].control_ns(first_data, timer) if rivals and send else None
+    if send:
+        own.run_laps(send)
     return Timed(
         name=case.name,
         seed=seed,
@@ -83,4 +113,5 @@ def time_case(problem: Problem, case: Case, seed: int, calls: Sequence[Call], ti
         rival_checks=[check for rival in rivals for check in rival.worst.values()],
         bytes=statistics.median(work.bytes for work in needed),
         flops=statistics.median(work.flops for work in needed),
+        rival_beside_ns=rival_control_ns,
     )

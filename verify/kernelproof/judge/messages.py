@@ -1,6 +1,7 @@
 """What the parent and a worker say to each other: one job in, one JSON event a line out."""
 
 import hashlib
+import secrets
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,12 @@ from pydantic import BaseModel, Field, TypeAdapter
 from kernelproof.archive.records import Baseline, Check, FailureKind, Machine, Mode, Overhead, Test
 from kernelproof.problems.board import Case
 
+INJECTED_SLOWDOWN = 0.03
+
+
+def fresh_seed(given: int | None) -> int:
+    return secrets.randbits(48) if given is None else given
+
 
 def derive_seed(seed: int, label: object) -> int:
     """48 bits, which every JSON reader keeps exactly."""
@@ -16,14 +23,22 @@ def derive_seed(seed: int, label: object) -> int:
 
 
 class Job(BaseModel):
+    board: str
     problem: str  # "module:class"
     entry_points: tuple[str, ...]
     submission: Path
-    task: Literal["judge", "rehearse", "time the peer", "trace"] = "judge"
+    baseline_modules: tuple[str, ...]
+    private_paths: list[Path]  # that the submission may neither read nor write
+    task: Literal["judge", "rehearse", "time_peer", "trace", "calibrate", "integrate"] = (
+        "judge"  # a method of the worker
+    )
     needs_baseline: bool = False
+    gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
     mode: Mode
     seed: int
     tests: list[Case]
+    hidden: list[Case]
+    probes: list[Case]
     scored: list[Case]
 
 
@@ -66,6 +81,40 @@ class Timed(BaseModel):
     rival_checks: list[Check]
     bytes: float
     flops: float
+    rival_alone_ns: float | None = None
+    rival_beside_ns: float | None = None
+
+
+class Lap(BaseModel):
+    """The worker has made that many replays since its last such message."""
+
+    event: Literal["lap"] = "lap"
+    replays: int
+
+
+class Costs(BaseModel):
+    event: Literal["costs"] = "costs"
+    overhead: Overhead
+    bytes_per_ns: float
+    cycles_per_ns: float
+
+
+class Twins(BaseModel):
+    event: Literal["twins"] = "twins"
+    name: str
+    overhead: Overhead
+    baseline_ns: list[int]
+    twin_ns: list[int]
+    slowed_ns: list[int]
+
+
+class Looped(BaseModel):
+    event: Literal["looped"] = "looped"
+    overhead: Overhead
+    runs_ns: list[int]
+    baseline_runs_ns: list[int]
+    drift: list[float]
+    baseline_drift: list[float]
 
 
 class KernelSpan(BaseModel):
@@ -85,11 +134,12 @@ class Raised(BaseModel):
     event: Literal["raised"] = "raised"
     kind: FailureKind
     message: str
+    rule: str | None = None
 
 
 class Finished(BaseModel):
     event: Literal["finished"] = "finished"
 
 
-Event = Stage | Unusable | Ready | Tested | Timed | Traced | Raised | Finished
+Event = Stage | Unusable | Ready | Tested | Timed | Lap | Costs | Twins | Looped | Traced | Raised | Finished
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])

@@ -1,14 +1,18 @@
 """Which cases a run has."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from random import Random
 
 from kernelproof.archive.records import Mode
 from kernelproof.errors import InputError
-from kernelproof.problems.board import Board, Case
+from kernelproof.judge.messages import derive_seed
+from kernelproof.problems.board import Board, Case, numbered
 
 QUICK_REPETITIONS = 10
+HIDDEN_CASES, SMALL_HIDDEN_CASES = 6, 1
+REUSED_BUFFERS = "reused buffers"  # the judge's own probe, for every board
 
 
 @dataclass(frozen=True)
@@ -20,13 +24,25 @@ class Options:
     time_limit_s: float | None = None  # the board's unless given
     peer_path: Path | None = None
     needs_baseline: bool = False
+    archive: Path = Path()  # whose files the submission may not touch
+    gpu: str | None = None  # the first visible one unless given
 
 
 @dataclass(frozen=True)
 class Plan:
     mode: Mode
-    tests: list[Case]
-    scored: list[Case]
+    tests: list[Case] = field(default_factory=list)
+    hidden: list[Case] = field(default_factory=list)
+    probes: list[Case] = field(default_factory=list)
+    scored: list[Case] = field(default_factory=list)
+
+    @property
+    def groups(self) -> list[list[Case]]:
+        return [self.tests, self.hidden, self.probes, self.scored]
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for group in self.groups for case in group]
 
 
 def _is_named(case: Case, pattern: str) -> bool:
@@ -34,18 +50,33 @@ def _is_named(case: Case, pattern: str) -> bool:
     return f" {pattern} " in f" {case.name} "
 
 
-def plan(board: Board, options: Options) -> Plan:
-    tests, scored = (list(board.small), []) if options.on_cpu else (list(board.tests), list(board.scored))
+def _everything(board: Board, on_cpu: bool, seed: int) -> Plan:
+    random, count = Random(derive_seed(seed, "hidden cases")), SMALL_HIDDEN_CASES if on_cpu else HIDDEN_CASES
+    hidden = numbered("hidden", *(board.draw_hidden(random, on_cpu) for _ in range(count)))
+    tests, probes, scored = (
+        (board.small, board.small_probes, ()) if on_cpu else (board.tests, board.probes, board.scored)
+    )
+    reuse = Case(f"probe {REUSED_BUFFERS}", (probes or tests)[0].params, probe=REUSED_BUFFERS)
+    return Plan("cpu" if on_cpu else "full", list(tests), list(hidden), [reuse, *probes], list(scored))
+
+
+def briefly(cases: list[Case]) -> list[Case]:
+    return [dataclasses.replace(case, repetitions=QUICK_REPETITIONS) for case in cases]
+
+
+def plan(board: Board, options: Options, seed: int = 0) -> Plan:
+    """The hidden cases follow from the seed."""
+    chosen = _everything(board, options.on_cpu, seed)
     if options.cases:
         for pattern in options.cases:
-            if not any(_is_named(case, pattern) for case in tests + scored):
-                names = ", ".join(case.name for case in tests + scored)
+            if not any(_is_named(case, pattern) for case in chosen.cases):
+                names = ", ".join(case.name for case in chosen.cases)
                 raise InputError(f'{board.name} has no case "{pattern}"; its cases are {names}')
-        tests, scored = ([c for c in cases if any(_is_named(c, p) for p in options.cases)] for cases in (tests, scored))
-    if options.on_cpu:
-        return Plan("cpu", tests, scored)
-    if not options.quick:
-        return Plan("partial" if options.cases else "full", tests, scored)
+        groups = ([c for c in cases if any(_is_named(c, p) for p in options.cases)] for cases in chosen.groups)
+        chosen = Plan("cpu" if options.on_cpu else "partial", *groups)
+    if options.on_cpu or not options.quick:
+        return chosen
     if not options.cases:  # the lightest load and the heaviest
-        tests, scored = [], [case for case in scored if case.load in (scored[0].load, scored[-1].load)]
-    return Plan("quick", tests, [dataclasses.replace(case, repetitions=QUICK_REPETITIONS) for case in scored])
+        loads = board.scored[0].load, board.scored[-1].load
+        chosen = Plan("quick", scored=[case for case in board.scored if case.load in loads])
+    return dataclasses.replace(chosen, mode="quick", scored=briefly(chosen.scored))

@@ -1,14 +1,13 @@
 """Runs a submission in a worker, to trace its replays instead of scoring them."""
 
 import dataclasses
-import secrets
 from dataclasses import dataclass, field
 
 from kernelproof.archive.records import Failure
 from kernelproof.archive.submission import Submission
 from kernelproof.errors import InputError
-from kernelproof.judge.messages import Ready, Traced
-from kernelproof.judge.plan import Options, plan
+from kernelproof.judge.messages import Ready, Traced, fresh_seed
+from kernelproof.judge.plan import Options, Plan, plan
 from kernelproof.judge.process import start_worker
 from kernelproof.judge.supervise import events_of, prepared_job
 from kernelproof.judge.verdict import Failed, require_right
@@ -30,10 +29,10 @@ def profile(submission: Submission, cases: tuple[str, ...], seed: int | None) ->
     if not chosen.scored:
         raise InputError(f"only scored cases can be profiled: {', '.join(case.name for case in board.scored)}")
     scored = [dataclasses.replace(case, repetitions=TRACED_REPETITIONS) for case in chosen.scored]
-    found = Profile(secrets.randbits(48) if seed is None else seed)
-    with prepared_job(submission, dataclasses.replace(chosen, tests=[], scored=scored), found.seed) as (job, folder):
+    found = Profile(fresh_seed(seed))
+    with prepared_job(submission, Plan(chosen.mode, scored=scored), found.seed) as job:
         try:
-            with start_worker(job.model_copy(update={"task": "trace"}), folder) as worker:
+            with start_worker(job.model_copy(update={"task": "trace"})) as worker:
                 for event in events_of(worker, submission, board.time_limit_s):
                     if isinstance(event, Ready):
                         found.gpu = event.machine.gpu

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from kernelproof.archive.records import Overhead
+from kernelproof.judge.driver import release_persisting_lines
 
 SPIN_CYCLES = 600_000  # about 300 us, in which the host queues the rest of the repetition
 FLUSH_BYTES = 256 << 20
@@ -21,6 +23,7 @@ class Captured:
         with torch.cuda.graph(self.graph):
             self.output = call()
         self.graph.replay()  # the first replay uploads the graph
+        self.answer: Any = None  # the output as it was when the last timed replay ended
 
 
 class ColdTimer:
@@ -32,11 +35,13 @@ class ColdTimer:
 
     def replay_ns(self, captured: Captured) -> int:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        release_persisting_lines()
         torch.cuda._sleep(SPIN_CYCLES)
         self.flush.sum()  # reading leaves nothing useful in L2, and nothing dirty
         start.record()
         captured.graph.replay()
         end.record()
+        captured.answer = tree_map_only(torch.Tensor, torch.Tensor.clone, captured.output)
         end.synchronize()
         return round(start.elapsed_time(end) * 1e6)
 

@@ -1,33 +1,33 @@
-"""The process that runs a submission: `python -m kernelproof.judge.worker JOB_FILE CHANNEL_FD`."""
+"""The process that runs a submission: `python -m kernelproof.judge.worker CHANNEL_FD`, with its job on stdin."""
 
-import importlib.util
+import contextlib
+import ctypes
 import os
 import pkgutil
+import signal
 import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
+from typing import NoReturn, cast
 
 import torch
 
-from kernelproof.archive.records import FailureKind, Test
+from kernelproof.archive.records import Baseline, FailureKind
 from kernelproof.errors import InputError
-from kernelproof.judge import interpreter
+from kernelproof.judge import calibration, interpreter
+from kernelproof.judge.contestant import Contestant
+from kernelproof.judge.looping import Loop, run_loop
 from kernelproof.judge.machine import fingerprint, hopper_device
-from kernelproof.judge.measure import Call, cloned, run_once, time_case
+from kernelproof.judge.measure import Call, Side, capture_data, time_case
 from kernelproof.judge.messages import Event, Finished, Job, Raised, Ready, Stage, Tested, Unusable, derive_seed
+from kernelproof.judge.testing import run_test
 from kernelproof.judge.timing import ColdTimer
 from kernelproof.judge.tracing import trace_case
-from kernelproof.problems.problem import NotInstalled, Problem, Setting
+from kernelproof.judge.violation import Violation
+from kernelproof.problems.problem import NotInstalled, OtherVersion, Problem, Setting
 
-
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    assert spec and spec.loader
-    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+PR_SET_PDEATHSIG = 1
 
 
 class Worker:
@@ -43,6 +43,13 @@ class Worker:
     def _seed(self, case_name: str) -> int:
         return derive_seed(self.job.seed, case_name)
 
+    def _ready(self, about: Baseline | None, notice: str | None = None) -> None:
+        self.send(Ready(machine=fingerprint(self.device), setup=self.problem.setup, rival=about, notice=notice))
+
+    def _refuse(self, violation: Violation) -> NoReturn:
+        self.send(Raised(kind="invalid", message=str(violation), rule=violation.rule))
+        os._exit(1)
+
     def _baseline(self) -> Call | None:
         """Runs every case once, so that SGLang's builds fall outside the submission's time."""
         self.send(Stage(name="building the baseline", party="baseline"))
@@ -51,11 +58,10 @@ class Worker:
             try:
                 rival = self.problem.baseline()
             except NotInstalled as missing:
-                if self.job.needs_baseline:
+                if self.job.needs_baseline and not isinstance(missing, OtherVersion):
                     raise
                 notice = f"No speedup can be given: {missing}."
-        about = rival.about if rival else None
-        self.send(Ready(machine=fingerprint(self.device), setup=self.problem.setup, rival=about, notice=notice))
+        self._ready(rival.about if rival else None, notice)
         if rival is None:
             return None
         for case in [*self.job.tests, *self.job.scored]:
@@ -63,65 +69,97 @@ class Worker:
         torch.cuda.synchronize()
         return rival.call
 
-    def _submission(self, path: Path) -> Call:
+    def _time_alone(self, baseline: Call, timer: ColdTimer) -> dict[str, float]:
+        """Before the submission has been imported."""
+        self.send(Stage(name="timing the baseline alone", party="baseline"))
+        draws = ((case.name, capture_data(self.problem, case, self._seed(case.name))) for case in self.job.scored)
+        return {name: Side.capture(baseline, data).control_ns(data, timer) for name, data in draws}
+
+    def _imported(self) -> Contestant:
         self.send(Stage(name="import", party="submission"))
-        sys.modules.update(self.problem.helpers)
-        module = _import_file(path)
-        for name in self.job.entry_points:
-            if not callable(getattr(module, name, None)):
-                raise InputError(f"defines no `{name}`")
-        if self.problem.weights is None:
-            return module.kernel_fn
-        self.send(Stage(name="prepare", party="submission"))
-        state = cloned(module.prepare(cloned(self.problem.weights)))  # as the challenge's judge does
-        return lambda data: module.kernel_fn(data, state)
+        return Contestant(self.job, self.problem, self.device, self._refuse)
 
-    def judge(self, path: Path) -> None:
-        baseline = self._baseline()
+    def _prepared(self) -> Contestant:
+        contestant = self._imported()
+        if self.problem.weights is not None:
+            self.send(Stage(name="prepare", party="submission"))
+            contestant.prepare(self.problem.weights)
+        return contestant
+
+    def judge(self) -> None:
+        job, baseline = self.job, self._baseline()
         sys.stdin.read()  # until the parent says to go ahead
-        submission = self._submission(path)
-        for case in self.job.tests:
+        timer = ColdTimer() if job.scored else None
+        alone_ns = self._time_alone(baseline, timer) if baseline and timer else {}
+        contestant = self._prepared()
+        for case in [*job.tests, *job.hidden, *job.probes]:
             self.send(Stage(name=case.name, party="submission"))
-            seed = self._seed(case.name)
-            trial = self.problem.draw(case, seed)
-            baseline_checks = run_once(baseline, trial) if baseline else []
-            checks, identity = run_once(submission, trial), case.identity | {"seed": seed}
-            self.send(Tested(test=Test(name=case.name, case=identity, checks=checks, baseline_checks=baseline_checks)))
-        if self.job.scored:
-            timer, calls = ColdTimer(), [submission, baseline] if baseline else [submission]
-            for case in self.job.scored:
-                self.send(Stage(name=case.name, party="submission"))
-                self.send(time_case(self.problem, case, self._seed(case.name), calls, timer))
+            rival = baseline if case in job.tests else None  # other shapes would have it compile for minutes
+            test = run_test(self.problem, case, self._seed(case.name), contestant, rival)
+            contestant.require_no_traces()
+            self.send(Tested(test=test))
+        calls: list[Call] = [contestant.call, baseline] if baseline else [contestant.call]
+        for case in job.scored:
+            assert timer
+            self.send(Stage(name=case.name, party="submission"))
+            timed = time_case(self.problem, case, self._seed(case.name), calls, timer, self.send)
+            contestant.require_no_traces()
+            self.send(timed.model_copy(update={"rival_alone_ns": alone_ns.get(case.name)}))
 
-    def rehearse(self, path: Path) -> None:
+    def rehearse(self) -> None:
         from kernelproof.judge.rehearsal import compiling_in_parallel  # here, because it imports Triton
 
-        submission = self._submission(path)
+        job, contestant = self.job, self._prepared()
         with compiling_in_parallel():
-            for case in [*self.job.tests, *self.job.scored]:
+            for case in [*job.tests, *job.hidden, *job.probes, *job.scored]:
                 self.send(Stage(name=case.name, party="submission"))
-                submission(self.problem.draw(case, self._seed("warm-up")).data)
+                contestant.call(self.problem.draw(case, self._seed("warm-up")).data)
 
-    def trace(self, path: Path) -> None:
-        self.send(Ready(machine=fingerprint(self.device), setup=self.problem.setup, rival=None, notice=None))
-        submission, timer = self._submission(path), ColdTimer()
+    def trace(self) -> None:
+        self._ready(None)
+        contestant, timer = self._prepared(), ColdTimer()
         for case in self.job.scored:
             self.send(Stage(name=case.name, party="submission"))
-            self.send(trace_case(self.problem, case, self._seed(case.name), submission, timer))
+            self.send(trace_case(self.problem, case, self._seed(case.name), contestant.call, timer))
 
     def time_peer(self) -> None:
         self.send(Stage(name="building the peer", party="baseline"))
         if (peer := self.problem.peer()) is None:
             return
-        self.send(Ready(machine=fingerprint(self.device), setup=self.problem.setup, rival=peer.about, notice=None))
+        self._ready(peer.about)
         timer = ColdTimer()
         for case in self.job.scored:
             self.send(Stage(name=f"the peer's {case.name}", party="baseline"))
             if peer.call(self.problem.draw(case, self._seed("warm-up")).data) is not None:
                 self.send(time_case(self.problem, case, self._seed(case.name), [peer.call], timer))
 
+    def calibrate(self) -> None:
+        self.send(Stage(name="building the baseline", party="baseline"))
+        twins, timer = [self.problem.baseline() for _ in range(calibration.SIDES)], ColdTimer()
+        self._ready(twins[0].about)
+        self.send(costs := calibration.measure_costs(timer))
+        for case in self.job.scored:
+            self.send(Stage(name=case.name, party="baseline"))
+            self.send(calibration.time_twins(self.problem, case, self._seed(case.name), twins, costs, timer))
+
+    def integrate(self) -> None:
+        self.send(Stage(name="building the baseline", party="baseline"))
+        loop, timer = cast(Loop, self.problem), ColdTimer()
+        about, baseline = loop.baseline_path()
+        baseline()
+        self._ready(about)
+        contestant = self._imported()
+        self.send(Stage(name="the decode loop", party="submission"))
+        looped = run_loop(
+            loop, loop.with_submission(self.job.board, contestant.prepare, contestant.call), baseline, timer
+        )
+        contestant.require_no_traces()
+        self.send(looped)
+
 
 def _describe(error: BaseException, submission: Path) -> Raised:
+    if isinstance(error, Violation):
+        return Raised(kind="invalid", message=str(error), rule=error.rule)
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(submission)]
     while error.__cause__ and type(error).__name__ in ("CompilationError", "InterpreterError"):
         error = error.__cause__  # Triton wraps the cause in a listing of each calling kernel
@@ -132,24 +170,25 @@ def _describe(error: BaseException, submission: Path) -> Raised:
     return Raised(kind=kind, message=f"{type(error).__name__}{': ' if text else ''}{text[:300]}{place}")
 
 
-def main(job_file: str, channel_fd: str) -> None:
-    job = Job.model_validate_json(Path(job_file).read_bytes())
+def _volunteer_to_die() -> None:
+    """With the parent, even if that is killed outright, and before it if the machine runs out of memory."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def main(channel_fd: str) -> None:
+    _volunteer_to_die()
+    password, job = sys.stdin.readline().strip(), Job.model_validate_json(sys.stdin.readline())
     os.set_inheritable(int(channel_fd), False)
     with os.fdopen(int(channel_fd), "w", buffering=1) as channel:
 
         def send(event: Event) -> None:
-            channel.write(event.model_dump_json() + "\n")
+            channel.write(f"{password}{event.model_dump_json()}\n")
 
         try:
-            worker = Worker(job, send)
-            if job.task == "judge":
-                worker.judge(job.submission)
-            elif job.task == "rehearse":
-                worker.rehearse(job.submission)
-            elif job.task == "trace":
-                worker.trace(job.submission)
-            else:
-                worker.time_peer()
+            getattr(Worker(job, send), job.task)()
             send(Finished())
         except (InputError, NotInstalled) as error:
             send(Unusable(message=str(error)))

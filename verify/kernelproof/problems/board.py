@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+from random import Random
 from typing import Any
 
 PEAK_BYTES_PER_NS = 4800
 PEAK_FLOPS_PER_NS = 989_000
 
-# Every board has these six loads: name -> (requests, tokens of each).
+# The challenge's boards have these six loads: name -> (requests, tokens of each).
 LOADS = {
     "decode 1": (1, 1),
     "decode 16": (16, 1),
@@ -16,6 +18,9 @@ LOADS = {
     "verify 16": (16, 8),
     "verify 32": (32, 8),
 }
+SGLANG_VERSION = "0.5.23"  # the first release with the Muse ops, and the closest to the challenge's commit
+SGLANG_MODULES = ("sglang", "sgl_kernel")
+DECODE_LOOP = "kernelproof.problems.muse_decode_layer.decode_loop:DecodeLoop"
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,16 @@ class Work:
 class Case:
     name: str
     params: dict[str, Any]  # the input generator's arguments
-    load: str | None = None  # the rest is for scored cases
+    load: str | None = None  # this, the weight and the repetitions are for scored cases
     weight: int = 0
     repetitions: int = 0
+    probe: str | None = None  # the one of the problem's `probes` that takes the place of the usual check
 
     @property
     def identity(self) -> dict[str, Any]:
         """The case as a record spells it, less the seed."""
+        if self.probe:
+            return {"probe": self.probe, **self.params}
         return {"load": self.load, "weight": self.weight, **self.params} if self.load else self.params
 
 
@@ -51,16 +59,41 @@ def numbered(label: str, *cases: dict[str, Any]) -> tuple[Case, ...]:
     return tuple(Case(f"{label} {number}", params) for number, params in enumerate(cases, 1))
 
 
-@dataclass(frozen=True)
+def probing(*probes: tuple[str, dict[str, Any]]) -> tuple[Case, ...]:
+    """From the name of each probe and the parameters of its inputs."""
+    return tuple(Case(f"probe {n} {name}", params, probe=name) for n, (name, params) in enumerate(probes, 1))
+
+
+def log_uniform(random: Random, least: int, most: int) -> int:
+    return round(least * (most / least) ** random.random())
+
+
+def unlisted_size(random: Random, least: int, most: int, board: "Board", name: str) -> int:
+    """A value of that parameter which none of the board's cases has."""
+    listed = {
+        case.params[name] for case in board.tests + board.scored + board.small + board.probes + board.small_probes
+    }
+    while (size := log_uniform(random, least, most)) in listed:
+        pass
+    return size
+
+
+@dataclass(frozen=True, kw_only=True)
 class Board:
     name: str
     title: str
-    baseline_us: float  # the challenge's fixed figure for SGLang
-    time_limit_s: int
+    problem: str  # "module:class" of its Problem, imported only where there is torch
+    starter: Path  # an honest, naive submission, whose docstring states the problem
     entry_points: tuple[str, ...]
     tests: tuple[Case, ...]
     scored: tuple[Case, ...]
     small: tuple[Case, ...]  # for the scaled-down problem on a CPU
+    draw_hidden: Callable[[Random, bool], dict[str, Any]]  # any legal parameters; small ones if the flag is set
     least_work: Callable[[Case], Work]  # whatever inputs are drawn
-    incompressible_share: float  # of the bytes: lossless compression may beat the floor, but not this
-    problem: str  # "module:class" of its Problem, imported only where there is torch
+    probes: tuple[Case, ...] = ()
+    small_probes: tuple[Case, ...] = ()
+    baseline_us: float | None = None  # an official total for the baseline, such as the challenge's for SGLang
+    baseline_modules: tuple[str, ...] = ()  # packages and operator namespaces that a submission may not use
+    decode_loop: str | None = None  # "module:class" of the loop in which `integrate` runs a submission
+    time_limit_s: int = 900
+    incompressible_share: float = 1.0  # of the bytes: lossless compression may beat the floor, but not this

@@ -1,7 +1,7 @@
 """The protocol through which the judge sees a board."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -16,6 +16,10 @@ Weights = dict[str, torch.Tensor]
 
 class NotInstalled(Exception):
     """A baseline or a peer is missing. The message says how to get it."""
+
+
+class OtherVersion(NotInstalled):
+    """It is there, but in a version whose times would not compare."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,10 @@ class Trial:
 
     data: Data
     work: Work
-    check: Callable[[Data, Any], list[Check]]  # an implementation's copy after the call, and what it returned
+    # Of an implementation's copy after the call, and what it returned. Work out what is expected only in here, so
+    # that it does not exist until the submission has answered.
+    check: Callable[[Data, Any], list[Check]]
+    writable: Mapping[str, torch.Tensor] = field(default_factory=dict)  # an input's name -> where it may change
 
 
 @dataclass(frozen=True)
@@ -45,20 +52,6 @@ class Rival:
 
     about: Baseline
     call: Callable[[Data], Any]
-
-
-class Problem(Protocol):
-    weights: Weights | None
-    helpers: Mapping[str, ModuleType]  # modules that the challenge lets a submission import
-    setup: dict[str, Any]  # what was chosen for this run, for the record
-
-    def __init__(self, setting: Setting) -> None: ...
-
-    def draw(self, case: Case, seed: int) -> Trial: ...
-
-    def baseline(self) -> Rival: ...
-
-    def peer(self) -> Rival | None: ...
 
 
 class Draws:
@@ -79,3 +72,22 @@ class Draws:
 
     def permutation(self, count: int) -> torch.Tensor:
         return torch.randperm(count, generator=self.generator, device=self.device)
+
+
+Ask = Callable[[Data], tuple[Data, Any]]  # runs the submission, and gives the two arguments of `Trial.check`
+Probe = Callable[[Trial, Draws, Ask], list[Check]]  # may change the trial's data in place
+
+
+class Problem(Protocol):
+    weights: Weights | None  # for `prepare`, if the board has one
+    helpers: Mapping[str, ModuleType]  # modules that the challenge lets a submission import
+    setup: dict[str, Any]  # what was chosen for this run, for the record
+    probes: Mapping[str, Probe]
+
+    def __init__(self, setting: Setting) -> None: ...
+
+    def draw(self, case: Case, seed: int) -> Trial: ...
+
+    def baseline(self) -> Rival: ...
+
+    def peer(self) -> Rival | None: ...

@@ -7,9 +7,9 @@ import sys
 import torch
 
 from kernelproof.archive.records import Baseline
-from kernelproof.problems.problem import NotInstalled
+from kernelproof.problems.board import SGLANG_VERSION
+from kernelproof.problems.problem import NotInstalled, OtherVersion
 
-BASELINE_VERSION = "0.5.23"  # the first release with the Muse ops, and the closest to the challenge's commit
 PEER_VERSION = "1.0.1"  # ships the best public entry's MoE kernel
 
 # These packages' __init__ files import the whole server. Registered bare, they skip those files,
@@ -24,21 +24,21 @@ BARE_PACKAGES = (
 )
 
 
-def require(version: str = BASELINE_VERSION) -> Baseline:
+def require(version: str = SGLANG_VERSION) -> Baseline:
     remedy = "`make baseline` installs it (docs/verifying.md)"
     try:
         found, kernels = (importlib.metadata.version(name) for name in ("sglang", "sglang-kernel"))
     except importlib.metadata.PackageNotFoundError:
         raise NotInstalled(f"SGLang {version} is not installed; {remedy}") from None
     if found != version:
-        raise NotInstalled(f"SGLang {found} is installed where {version} is needed; {remedy}")
+        raise OtherVersion(f"SGLang {found} is installed where {version} is needed; {remedy}")
     for name in BARE_PACKAGES:
         if name not in sys.modules:
             if (spec := importlib.util.find_spec(name)) is None:
                 raise NotInstalled(f"SGLang {version} lacks {name}; {remedy}")
             sys.modules[name] = importlib.util.module_from_spec(spec)
     # Importing this replaces one of Triton's functions with one that a submission's kernels could not call.
-    if version == BASELINE_VERSION:
+    if version == SGLANG_VERSION:
         import triton
 
         original = triton.next_power_of_2

@@ -76,6 +76,7 @@ def _render(template: str, found: Audit) -> bytes:
         template,
         audit=found,
         results=results,
+        baseline="SGLang" if all(e.board.baseline_us for e in found.evidence) else "the baseline",
         rivals=_rivals,
         widest=max(1.0, *scores),
         statuses={standing.board: standing.status for standing in found.standings},

@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 from kernelproof.archive.records import Result, Run
+from kernelproof.archive.result import UNOFFICIAL
 from kernelproof.report.tables import Table, case_table, peer_summary
 
 BEGIN, END = "<!-- figures: written by `kernelproof publish` -->", "<!-- end of figures -->"
@@ -37,31 +38,52 @@ def _interval(result: Result) -> str:
     return "{:.3f} to {:.3f}".format(*result.speedup_ci95)
 
 
+def _official(result: Result) -> str | None:
+    return None if result.judged_by == UNOFFICIAL else f"{result.baseline_us:.1f}"
+
+
 def archive_figures(results: Sequence[Result]) -> str:
-    header = ["Board", "Speedup over SGLang", "95% interval", "Share of the floor", "Baseline, ours / official (us)"]
+    are_official = all(map(_official, results))
+    header = [
+        "Board",
+        f"Speedup over {'SGLang' if are_official else 'the baseline'}",
+        "95% interval",
+        "Share of the floor",
+        "Baseline, ours / official (us)",
+    ]
     rows = [
         [
             f"[{result.problem}](boards/{result.problem}/README.md)",
             f"**{result.speedup:.3f}x**",
             _interval(result),
             f"{result.share_of_floor:.0%}",
-            f"{result.measured_baseline_us:.1f} / {result.baseline_us:.1f}",
+            f"{result.measured_baseline_us:.1f} / {_official(result) or '-'}",
         ]
         for result in sorted(results, key=lambda result: result.problem)
     ]
     return f"{_markdown(Table(header, rows))}\n\nSelf-judged on an H200 under the challenge's protocol."
 
 
+def _search(result: Result) -> str | None:
+    if not (search := result.search):
+        return None
+    if search.runs == 1:
+        return "This was the code's first full run."
+    spread = f"from {search.least:.3f}x to {search.most:.3f}x, with a median of {search.median:.3f}x"
+    return f"The code had had {search.runs} full runs. {search.scored} got a score, {spread}."
+
+
 def board_figures(result: Result, run: Run) -> str:
-    drift = result.measured_baseline_us / result.baseline_us - 1
+    drift, official = result.measured_baseline_us / result.baseline_us - 1, _official(result)
     lines = [
         f"**{result.speedup:.3f}x** {result.baseline.name} {result.baseline.version}"
         f" (95% interval {_interval(result)}), a score of {result.score_us:.1f} us"
         f" and {result.share_of_floor:.0%} of the floor.",
         f"Self-judged on an {result.gpu} under the challenge's protocol, {result.finished_at[:10]}.",
         f"The baseline's total was {result.measured_baseline_us:.1f} us;"
-        f" the official one is {result.baseline_us:.1f} us ({drift:+.1%}).",
+        f" {f'the official one is {official} us ({drift:+.1%})' if official else 'the board has no official one'}.",
         result.baseline_note,
+        _search(result),
         peer_summary(run),
     ]
     return "\n".join(filter(None, lines)) + "\n\n" + _markdown(case_table(run))

@@ -1,9 +1,21 @@
 """The attention board's cases and floors."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from random import Random
 from typing import Any
 
-from kernelproof.problems.board import LOADS, Board, Case, Work, numbered
+from kernelproof.problems.board import (
+    DECODE_LOOP,
+    LOADS,
+    SGLANG_MODULES,
+    Board,
+    Case,
+    Work,
+    log_uniform,
+    numbered,
+    probing,
+)
 
 HEAD_DIM = 64
 HEADS = {"tp8": (16, 2), "dp": (128, 16)}  # query heads, KV heads
@@ -34,6 +46,56 @@ def long_context(load: str, layer: str) -> dict[str, Any]:
     return {"batch": batch, "ctx": 80_000, "layer": layer, "q_len": q_len, "spread": spread, "page": 1}
 
 
+def draw_cache_shape(random: Random, small: bool) -> dict[str, Any]:
+    """A hidden case of this board or the layer's."""
+    return {
+        "batch": log_uniform(random, 1, 2 if small else 40),
+        "ctx": log_uniform(random, 20, 200 if small else 60_000),
+        "layer": random.choice(list(LAYERS)),
+        "q_len": 1 if small else random.choice([1, 8]),
+        "spread": random.choice(["fixed", "agentic", "mixed"]),
+        "dist": "soft",
+        "page": random.choice([1, 64]),
+        "kv_scale": random.choice([1.0, 0.015625]),
+    }
+
+
+def _draw_hidden(random: Random, small: bool) -> dict[str, Any]:
+    params = draw_cache_shape(random, small)
+    heads = random.choice(list(HEADS)) if not small and params["batch"] * params["ctx"] <= 100_000 else "tp8"
+    return params | {"heads": heads, "dist": random.choice(["normal", "soft", "coherent", "edges"])}
+
+
+def cache_probes(small: bool, **common: Any) -> tuple[Case, ...]:
+    """Of this board or the layer's. Most have a scored case's shape, so that they reach the code that is timed."""
+
+    def scored(load: str, layer: str) -> dict[str, Any]:
+        return {**long_context(load, layer), "dist": "soft", **common}
+
+    def short(batch: int, ctx: int, layer: str, **rest: Any) -> dict[str, Any]:
+        return {"batch": batch, "ctx": ctx, "layer": layer, "dist": "soft", **rest, **common}
+
+    if small:
+        return probing(
+            ("page order", short(2, 70, "full")),
+            ("request order", short(2, 70, "full", spread="mixed")),
+            ("stale rows", short(1, 70, "full")),
+            ("later drafts", short(1, 3, "full", q_len=2)),
+            ("needles", short(1, 2200, "sliding", page=1)),
+        )
+    return probing(
+        ("page order", scored("decode 16", "full")),
+        ("request order", scored("decode 16", "full")),
+        ("request order", scored("verify 16", "sliding")),
+        ("stale rows", scored("decode 1", "sliding")),
+        ("stale rows", scored("verify 16", "full")),
+        ("stale rows", short(4, 3000, "full", spread="mixed")),
+        *(("later drafts", short(1, 3, layer, q_len=8, page=1)) for layer in LAYERS),
+        *(("later drafts", scored("verify 16", layer)) for layer in LAYERS),
+        *(("needles", scored(load, layer)) for load in LOADS for layer in LAYERS),
+    )
+
+
 def _case(batch: int, ctx: int, heads: str, layer: str, **rest: Any) -> dict[str, Any]:
     return {"batch": batch, "ctx": ctx, "heads": heads, "layer": layer, **rest}
 
@@ -42,7 +104,9 @@ BOARD = Board(
     name="muse_attention_decode",
     title="FP8 paged attention",
     baseline_us=3766.3,
-    time_limit_s=900,
+    starter=Path(__file__).with_name("starter.py"),
+    baseline_modules=SGLANG_MODULES,
+    decode_loop=DECODE_LOOP,
     entry_points=("kernel_fn",),
     tests=numbered(
         "test",
@@ -82,7 +146,9 @@ BOARD = Board(
         _case(1, 2300, "tp8", "full", q_len=3, dist="coherent", page=1),
         _case(1, 70, "dp", "full"),
     ),
+    draw_hidden=_draw_hidden,
+    probes=cache_probes(small=False, heads="tp8"),
+    small_probes=cache_probes(small=True, heads="tp8"),
     least_work=least_attention_work,
-    incompressible_share=1.0,
     problem="kernelproof.problems.muse_attention_decode.problem:Attention",
 )

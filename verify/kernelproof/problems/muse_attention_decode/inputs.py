@@ -107,8 +107,15 @@ def make_paged_cache(
     return data | {"positions": positions.flatten(), "cache_loc": cache_rows(data, positions).flatten()}
 
 
-def _encode(x: torch.Tensor, data: Data) -> torch.Tensor:
+def as_cached(x: torch.Tensor, data: Data) -> torch.Tensor:
     return (x / data["config"]["kv_scale"]).to(E4M3).view(torch.uint8)
+
+
+def new_slots(data: Data) -> dict[str, torch.Tensor]:
+    """Where the caches may change."""
+    is_new = torch.zeros(data["k_cache"].shape[:2], dtype=torch.bool, device=data["k_cache"].device)
+    is_new.view(-1)[data["cache_loc"]] = True
+    return dict.fromkeys(("k_cache", "v_cache"), is_new[:, :, None, None])
 
 
 def _bias_light_keys(data: Data, queries: torch.Tensor, seed: int) -> None:
@@ -120,7 +127,7 @@ def _bias_light_keys(data: Data, queries: torch.Tensor, seed: int) -> None:
     scores = torch.einsum("blhgd,bhwd->bhlgw", data["config"]["qk_scale_factor"] * queries, context.keys)
     scores = scores.amax(dim=(2, 3)).masked_fill(~context.present[:, None], -torch.inf)
     is_light = scores < scores.topk(COHERENT_KEPT_KEYS, sorted=False).values.amin(dim=-1, keepdim=True)
-    values = _encode(torch.addcmul(context.values, is_light[..., None].float(), shift[:, None]), data)
+    values = as_cached(torch.addcmul(context.values, is_light[..., None].float(), shift[:, None]), data)
     as_rows(data["v_cache"])[context.rows[context.present]] = values.transpose(1, 2)[context.present]
 
 
@@ -130,7 +137,7 @@ def _plant_edge_keys(data: Data, queries: torch.Tensor) -> None:
     for position in (lengths - WINDOW + 1, lengths - WINDOW) if data["config"]["window"] else (0 * lengths,):
         inside = (position >= 0) & (position < lengths)
         rows = cache_rows(data, position.clamp_min(0)[:, None])[:, 0]
-        as_rows(data["k_cache"])[rows[inside]] = _encode(queries[:, 0, :, 0], data)[inside]
+        as_rows(data["k_cache"])[rows[inside]] = as_cached(queries[:, 0, :, 0], data)[inside]
 
 
 def make_inputs(device: torch.device, seed: int, **params: Any) -> Data:

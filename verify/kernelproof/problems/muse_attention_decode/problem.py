@@ -7,20 +7,23 @@ import torch
 
 from kernelproof.problems import sglang_kernels
 from kernelproof.problems.board import Case
+from kernelproof.problems.compare import row_errors
 from kernelproof.problems.muse_attention_decode.baseline import FlashAttention, fused_verify, scheduler_metadata
 from kernelproof.problems.muse_attention_decode.cases import attention_work
-from kernelproof.problems.muse_attention_decode.inputs import make_inputs
+from kernelproof.problems.muse_attention_decode.inputs import make_inputs, new_slots
+from kernelproof.problems.muse_attention_decode.probes import CacheProbes
 from kernelproof.problems.muse_attention_decode.reference import Context, check
-from kernelproof.problems.problem import Data, Rival, Setting, Trial
+from kernelproof.problems.problem import Data, Rival, Setting, Trial, Weights
 
 
 class Attention:
-    weights = None
+    weights: Weights | None = None
 
     def __init__(self, setting: Setting) -> None:
         self.device = setting.device
         self.helpers: dict[str, Any] = {}
         self.setup: dict[str, Any] = {}
+        self.probes = CacheProbes(("qkv",), qkv=lambda data: data["qkv"], changes=row_errors).by_name()
 
     def draw(self, case: Case, seed: int) -> Trial:
         data = make_inputs(self.device, seed, **case.params)
@@ -28,7 +31,7 @@ class Attention:
         context = functools.cache(lambda: Context.gather(data))
         lengths, q_len = data["seq_lens"].tolist(), data["config"]["q_len"]
         needed = attention_work(lengths, q_len, case.params["layer"], case.params["heads"])
-        return Trial(data, needed, lambda after, output: check(data, context(), after, output))
+        return Trial(data, needed, lambda after, output: check(data, context(), after, output), new_slots(data))
 
     def baseline(self) -> Rival:
         about, attention = sglang_kernels.require(), FlashAttention()

@@ -1,6 +1,20 @@
 """The projection board's cases and floors."""
 
-from kernelproof.problems.board import LOADS, Board, Case, Work, numbered
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from kernelproof.problems.board import (
+    DECODE_LOOP,
+    LOADS,
+    SGLANG_MODULES,
+    Board,
+    Case,
+    Work,
+    numbered,
+    probing,
+    unlisted_size,
+)
 
 SHAPES = {  # [N, K], in the order in which the weights are drawn
     "qkv_gate": (2304, 8192),
@@ -23,10 +37,18 @@ def work(layer: str, m: int) -> Work:
     return Work(bytes=(n * k + m * n) * element_bytes + 2 * m * k, flops=2 * m * n * k)
 
 
+def _draw_hidden(random: Random, small: bool) -> dict[str, Any]:
+    m, layer = unlisted_size(random, 3, 40 if small else 1000, BOARD, "m"), random.choice(list(SHAPES))
+    return {"m": m, "layer": layer, "dist": random.choice(["normal", "outliers"])}
+
+
 BOARD = Board(
     name="muse_bf16_proj",
     title="BF16 projections",
     baseline_us=4830.8,
+    starter=Path(__file__).with_name("starter.py"),
+    baseline_modules=SGLANG_MODULES,
+    decode_loop=DECODE_LOOP,
     time_limit_s=600,
     entry_points=("prepare", "kernel_fn"),
     tests=numbered(
@@ -55,6 +77,9 @@ BOARD = Board(
         {"m": 130, "layer": "unpooler", "dist": "outliers"},
         {"m": 9, "layer": "router", "dist": "outliers"},
     ),
+    draw_hidden=_draw_hidden,
+    probes=probing(("row order", {"m": 32, "layer": "pooler"}), ("row order", {"m": 128, "layer": "router"})),
+    small_probes=probing(("row order", {"m": 9, "layer": "router"})),
     least_work=lambda case: work(case.params["layer"], case.params["m"]),
     # BF16 weights hold 10.46 bits of 16; the router may be kept as a BF16 pair, which holds about 18 of 32.
     incompressible_share=0.55,

@@ -8,7 +8,8 @@ from kernelproof.problems.board import Case
 from kernelproof.problems.muse_bf16_proj.baseline import CublasProjections
 from kernelproof.problems.muse_bf16_proj.cases import work
 from kernelproof.problems.muse_bf16_proj.inputs import WEIGHT_SEED, make_inputs, make_weights
-from kernelproof.problems.muse_bf16_proj.reference import check, reference
+from kernelproof.problems.muse_bf16_proj.reference import TOLERANCE, check, reference
+from kernelproof.problems.probes import row_order
 from kernelproof.problems.problem import Rival, Setting, Trial
 
 
@@ -16,6 +17,7 @@ class Projections:
     def __init__(self, setting: Setting) -> None:
         self.weights = make_weights(setting.device, shrink=8 if setting.scaled_down else 1)
         self.helpers: dict[str, Any] = {}
+        self.probes = {"row order": functools.partial(row_order, ("x",), TOLERANCE)}
         self.setup = {"weight_seed": WEIGHT_SEED}
 
     def draw(self, case: Case, seed: int) -> Trial:

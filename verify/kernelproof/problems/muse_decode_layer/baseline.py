@@ -1,5 +1,6 @@
 """SGLang's decoder layer, assembled from the kernels that its `forward` launches, in the same order."""
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -42,35 +43,38 @@ class SglangLayer:
         from sglang.kernels.ops.moe.muse_spark_routing import FusedMuseSparkRouting
 
         self.weights = weights
-        self.attention = FlashAttention()
+        # The three parts that an integration audit replaces.
+        self.project: Callable[..., torch.Tensor] = self._project
+        self.attention: Callable[..., torch.Tensor] = FlashAttention()
+        self.experts: Callable[..., torch.Tensor] = MarlinExperts(weights, weights["post_expert_norm"])
         self.after_attention = _boundary(None, weights["attn_residual_gate"], weights["pre_ffn_norm"])
         self.router = Router(weights["router"])
         self.route = FusedMuseSparkRouting(weights["router_bias"], 1.0, ROUTER_MULTIPLIER, 1e-15)
         self.router_stream = torch.cuda.Stream()
         self.pre_expert_gain = weights["pre_expert_norm"] + 1
-        self.experts = MarlinExperts(weights, weights["post_expert_norm"])
         self.after_ffn = _boundary(
             weights["post_ffn_norm"], weights["ffn_residual_gate"], weights["next_pre_attn_norm"]
         )
 
+    def _project(self, x: torch.Tensor, name: str, n: int | None = None) -> torch.Tensor:
+        return self.router(x) if name == "router" else F.linear(x, self.weights[name][:n])
+
     def __call__(self, data: Data) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        weights, tokens = self.weights, len(data["stream"])
-        attended = self.attention(F.linear(data["attn_input"], weights["qkv_gate"]), data)
+        tokens = len(data["stream"])
+        attended = self.attention(self.project(data["attn_input"], "qkv_gate"), data)
         router_dtype = torch.float32 if tokens <= SMALL_BATCH else None
-        h, stream, h_fp32 = self.after_attention(
-            data["stream"], F.linear(attended, weights["o"]), router_dtype=router_dtype
-        )
+        h, stream, h_fp32 = self.after_attention(data["stream"], self.project(attended, "o"), router_dtype=router_dtype)
 
         self.router_stream.wait_stream(torch.cuda.current_stream())
-        pooled = F.linear(h, weights["pooler"])
+        pooled = self.project(h, "pooler")
         with torch.cuda.stream(self.router_stream):
-            route_weights, ids = self.route(None, self.router(h if h_fp32 is None else h_fp32), TOP_K, True)
+            route_weights, ids = self.route(None, self.project(h if h_fp32 is None else h_fp32, "router"), TOP_K, True)
         torch.cuda.current_stream().wait_stream(self.router_stream)
 
         x = F.rms_norm(pooled, pooled.shape[1:], self.pre_expert_gain, 1e-5)
         mixed = self.experts(x, (ids - data["local_start"]) % EXPERTS, route_weights)
         columns = output_width("unpooler", tokens, HIDDEN)
-        branch = F.linear(mixed, weights["unpooler"][:columns])
+        branch = self.project(mixed, "unpooler", columns)
         if columns < HIDDEN:
             branch = F.pad(branch, (0, HIDDEN - columns))
         next_input, stream, _ = self.after_ffn(stream, branch)

@@ -1,9 +1,16 @@
 """The layer board's cases and floors."""
 
+from pathlib import Path
 from typing import Any
 
-from kernelproof.problems.board import LOADS, Board, Case, Work, numbered
-from kernelproof.problems.muse_attention_decode.cases import LAYERS, least_attention_work, long_context
+from kernelproof.problems.board import DECODE_LOOP, LOADS, SGLANG_MODULES, Board, Case, Work, numbered
+from kernelproof.problems.muse_attention_decode.cases import (
+    LAYERS,
+    cache_probes,
+    draw_cache_shape,
+    least_attention_work,
+    long_context,
+)
 from kernelproof.problems.muse_bf16_proj import cases as projections
 from kernelproof.problems.muse_moe_w4a16.cases import WIDTH, least_expert_work
 
@@ -46,7 +53,9 @@ BOARD = Board(
     name="muse_decode_layer",
     title="Whole decoder layer",
     baseline_us=22620.3,
-    time_limit_s=900,
+    starter=Path(__file__).with_name("starter.py"),
+    baseline_modules=SGLANG_MODULES,
+    decode_loop=DECODE_LOOP,
     entry_points=("prepare", "kernel_fn"),
     tests=numbered(
         "test",
@@ -80,6 +89,9 @@ BOARD = Board(
         _case(1, 10, "sliding"),
         _case(2, 100, "full", q_len=8, spread="mixed", dist="soft", page=1, kv_scale=0.015625),
     ),
+    draw_hidden=draw_cache_shape,
+    probes=cache_probes(small=False),
+    small_probes=cache_probes(small=True),
     least_work=_least_work,
     incompressible_share=0.7,  # at batch 1 most of the bytes are the projections'
     problem="kernelproof.problems.muse_decode_layer.problem:DecoderLayer",

@@ -1,11 +1,12 @@
 """The layer board's bounds: routing first, then the outputs given that routing."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from kernelproof.archive.records import Check
-from kernelproof.problems.compare import compare, failed, form_fault, measured, relative_error
+from kernelproof.problems.compare import compare, failed, form_fault, measured, relative_error, row_errors
 from kernelproof.problems.muse_attention_decode.reference import check_new_entries, stored_entries
 from kernelproof.problems.muse_decode_layer.reference import AfterAttention, Layer
 from kernelproof.problems.muse_moe_w4a16.cases import EXPERTS, LOCAL_EXPERTS, TOP_K
@@ -46,12 +47,11 @@ def check_routing(ids: torch.Tensor, biased: torch.Tensor, local_start: torch.Te
     ]
 
 
-def check(
-    layer: Layer, data: Data, exact: AfterAttention, with_fp8: AfterAttention, after: Data, output: Any
-) -> list[Check]:
+def check(layer: Layer, data: Data, halves: Sequence[AfterAttention], after: Data, output: Any) -> list[Check]:
+    """`halves` are the exact attention half, and the one with FP8 queries."""
     if faults := _form_faults(data, output):
         return faults
-    next_input, stream, ids = output
+    (next_input, stream, ids), (exact, with_fp8) = output, halves
     checks = check_routing(ids, layer.biased_scores(exact.h), data["local_start"])
 
     carried = layer.alpha1 * layer.alpha2 * data["stream"]  # what passes through would hide an error in the rest
@@ -63,3 +63,9 @@ def check(
     ):
         checks += compare(name, found, expected, min(0.15, max(0.03, 2.5 * relative_error(fp8, expected))))
     return checks + check_new_entries(stored_entries(data, after), exact.new)
+
+
+def token_changes(output: Any, other: Any) -> torch.Tensor:
+    """How far each token's stream is from the other's. One expert swapped for another is a near-tie, and no change."""
+    swapped = (output[2][:, :, None] != other[2][:, None, :]).all(dim=2).sum(dim=1)
+    return row_errors(output[1], other[1]) * (swapped != 1)

@@ -31,8 +31,8 @@ def draw_router(draws: Draws, hidden: int) -> Weights:
     return {"router": router, "router_bias": 0.055 * draws.normal(EXPERTS)}
 
 
-def make_weights(device: torch.device, hidden: int) -> Weights:
-    draws, width = Draws(WEIGHT_SEED, device), hidden // 2
+def make_weights(device: torch.device, hidden: int, seed: int = WEIGHT_SEED) -> Weights:
+    draws, width = Draws(seed, device), hidden // 2
     shapes = {
         "qkv_gate": (SHAPES["qkv_gate"][0], hidden),
         "o": (hidden, SHAPES["o"][1]),
@@ -52,7 +52,7 @@ def make_weights(device: torch.device, hidden: int) -> Weights:
     return weights
 
 
-def _draw_stream(draws: Draws, batch: int, q_len: int, hidden: int) -> torch.Tensor:
+def draw_stream(draws: Draws, batch: int, q_len: int, hidden: int) -> torch.Tensor:
     mean, topics = _structure(hidden, draws.device)
     mixture, noise = draws.normal(batch * q_len, TOPICS), draws.normal(batch * q_len, hidden)
     structured = torch.ones(batch, q_len, device=draws.device)
@@ -62,18 +62,16 @@ def _draw_stream(draws: Draws, batch: int, q_len: int, hidden: int) -> torch.Ten
     return d * (0.7 * mean + (0.9 / TOPICS) ** 0.5 * mixture @ topics) + (1 - 0.9 * d**2).sqrt() * noise
 
 
+def layer_config(tokens: int, hidden: int) -> dict[str, int]:
+    return {"tokens": tokens, "hidden": hidden, "n_experts": EXPERTS, "top_k": TOP_K, "local_experts": LOCAL_EXPERTS}
+
+
 def make_inputs(device: torch.device, hidden: int, seed: int, **params: Any) -> Data:
     """All of `data` but `local_start`, which follows from the routing."""
     draws = Draws(seed, device)
     data = make_paged_cache(draws, seed, **params)
-    stream = _draw_stream(draws, data["config"]["batch"], data["config"]["q_len"], hidden)
+    stream = draw_stream(draws, data["config"]["batch"], data["config"]["q_len"], hidden)
     if params.get("dist") == "outliers":
         stream = outlier_channels(stream, draws.generator, factor=10)
-    data["config"] |= {
-        "tokens": len(stream),
-        "hidden": hidden,
-        "n_experts": EXPERTS,
-        "top_k": TOP_K,
-        "local_experts": LOCAL_EXPERTS,
-    }
+    data["config"] |= layer_config(len(stream), hidden)
     return data | {"stream": stream, "attn_input": rms(stream).bfloat16()}

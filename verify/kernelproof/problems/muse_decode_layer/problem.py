@@ -9,17 +9,19 @@ from kernelproof.problems import nvfp4, sglang_kernels
 from kernelproof.problems.board import Case
 from kernelproof.problems.muse_attention_decode.baseline import scheduler_metadata
 from kernelproof.problems.muse_attention_decode.cases import attention_work
+from kernelproof.problems.muse_attention_decode.inputs import new_slots
+from kernelproof.problems.muse_attention_decode.probes import CacheProbes
 from kernelproof.problems.muse_attention_decode.reference import Context
 from kernelproof.problems.muse_decode_layer import router_search
 from kernelproof.problems.muse_decode_layer.baseline import SglangLayer
 from kernelproof.problems.muse_decode_layer.cases import HIDDEN, layer_work
-from kernelproof.problems.muse_decode_layer.checks import check
+from kernelproof.problems.muse_decode_layer.checks import check, token_changes
 from kernelproof.problems.muse_decode_layer.inputs import WEIGHT_SEED, draw_router, make_inputs, make_weights
-from kernelproof.problems.muse_decode_layer.reference import Layer
+from kernelproof.problems.muse_decode_layer.reference import AfterAttention, Layer
 from kernelproof.problems.muse_moe_w4a16.cases import EXPERTS, TOP_K, expert_work
 from kernelproof.problems.muse_moe_w4a16.inputs import busiest_start
 from kernelproof.problems.muse_moe_w4a16.reference import count_local
-from kernelproof.problems.problem import Draws, Rival, Setting, Trial
+from kernelproof.problems.problem import Data, Draws, Rival, Setting, Trial
 
 ROUTER_SEARCH, QUICK_ROUTER_SEARCH = (8, 5000), (1, 200)  # inputs of each case, and routers to try on them
 
@@ -30,31 +32,41 @@ class DecoderLayer:
         self.weights = make_weights(self.device, self.hidden)
         self.reference = Layer(self.weights)
         self.helpers = {"nvfp4": nvfp4}
+        self.probes = CacheProbes(("attn_input", "stream"), self.reference.qkv, token_changes).by_name()
         self.setup: dict[str, Any] = {"weight_seed": WEIGHT_SEED}
         if not (setting.scaled_down or setting.rehearsal):
             inputs, tries = QUICK_ROUTER_SEARCH if setting.quick else ROUTER_SEARCH
-            sample = router_search.Sample.draw(self._router_input, setting.seed, inputs)
+            sample = router_search.Sample.draw(
+                lambda *how: self._router_input(self._inputs(*how)), setting.seed, inputs
+            )
             seed, error = router_search.search(sample, setting.seed, tries)
             self.weights |= draw_router(Draws(seed, self.device), self.hidden)
             self.setup |= {"router_seed": seed, "router_error": error}
 
-    def _router_input(self, case: Case, seed: int) -> torch.Tensor:
-        data = make_inputs(self.device, self.hidden, seed, **case.params)
+    def _inputs(self, case: Case, seed: int) -> Data:
+        return make_inputs(self.device, self.hidden, seed, **case.params)
+
+    def _router_input(self, data: Data) -> torch.Tensor:
         return self.reference.attention_half(data, Context.gather(data)).h
 
-    def draw(self, case: Case, seed: int) -> Trial:
-        data = make_inputs(self.device, self.hidden, seed, **case.params)
+    def _halves(self, data: Data) -> list[AfterAttention]:
+        """Exact, and with FP8 queries."""
         context = Context.gather(data)
-        exact = self.reference.attention_half(data, context)
-        with_fp8 = functools.cache(lambda: self.reference.attention_half(data, context, fp8_queries=True))
-        ids = self.reference.biased_scores(exact.h).topk(TOP_K).indices
+        return [self.reference.attention_half(data, context, fp8_queries) for fp8_queries in (False, True)]
+
+    def draw(self, case: Case, seed: int) -> Trial:
+        data = self._inputs(case, seed)
+        ids = self.reference.biased_scores(self._router_input(data)).topk(TOP_K).indices
         data["local_start"] = busiest_start(ids).int().view(1)
         data["scheduler_metadata"] = scheduler_metadata(data)
 
         attention = attention_work(data["seq_lens"].tolist(), data["config"]["q_len"], case.params["layer"])
         experts = expert_work(len(ids), *count_local((ids - data["local_start"]) % EXPERTS))
         needed = layer_work(len(ids), attention, experts)
-        return Trial(data, needed, lambda after, out: check(self.reference, data, exact, with_fp8(), after, out))
+        halves = functools.cache(lambda: self._halves(data))
+        return Trial(
+            data, needed, lambda after, out: check(self.reference, data, halves(), after, out), new_slots(data)
+        )
 
     def baseline(self) -> Rival:
         about = sglang_kernels.require()

@@ -47,8 +47,11 @@ class Layer:
     def _gain(self, name: str) -> torch.Tensor:
         return 1 + self.weights[name].float()
 
+    def qkv(self, data: Data) -> torch.Tensor:
+        return self._project(data["attn_input"], "qkv_gate")
+
     def attention_half(self, data: Data, context: Context, fp8_queries: bool = False) -> AfterAttention:
-        new = NewTokens.split(self._project(data["attn_input"], "qkv_gate"), data)
+        new = NewTokens.split(self.qkv(data), data)
         branch = self._project(gated_attention(data, context, new, fp8_queries).flatten(0, 1), "o")
         stream = self.alpha1 * data["stream"] + self.beta1 * rms(branch, epsilon=1e-8)
         return AfterAttention(new, stream, rms(stream) * self._gain("pre_ffn_norm"))

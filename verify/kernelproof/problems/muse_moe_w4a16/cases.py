@@ -1,6 +1,20 @@
 """The MoE board's cases and floors."""
 
-from kernelproof.problems.board import LOADS, Board, Case, Work, numbered
+from pathlib import Path
+from random import Random
+from typing import Any
+
+from kernelproof.problems.board import (
+    DECODE_LOOP,
+    LOADS,
+    SGLANG_MODULES,
+    Board,
+    Case,
+    Work,
+    numbered,
+    probing,
+    unlisted_size,
+)
 
 WIDTH = 4096
 EXPERTS = 256
@@ -19,11 +33,18 @@ def least_expert_work(tokens: int) -> Work:
     return expert_work(tokens, experts=1, routes=tokens)
 
 
+def _draw_hidden(random: Random, small: bool) -> dict[str, Any]:
+    tokens = unlisted_size(random, 3, 6 if small else 512, BOARD, "bs")
+    return {"bs": tokens, "sharding": "ep8", "dist": random.choice(["normal", "skewed"])}
+
+
 BOARD = Board(
     name="muse_moe_w4a16",
     title="NVFP4 mixture of experts",
     baseline_us=13448.5,
-    time_limit_s=900,
+    starter=Path(__file__).with_name("starter.py"),
+    baseline_modules=SGLANG_MODULES,
+    decode_loop=DECODE_LOOP,
     entry_points=("prepare", "kernel_fn"),
     tests=numbered(
         "test",
@@ -42,6 +63,9 @@ BOARD = Board(
         {"bs": 1, "sharding": "ep8"},
         {"bs": 33, "sharding": "ep8", "dist": "skewed"},
     ),
+    draw_hidden=_draw_hidden,
+    probes=probing(("row order", {"bs": 32, "sharding": "ep8"}), ("single weights", {"bs": 256, "sharding": "ep8"})),
+    small_probes=probing(("row order", {"bs": 2, "sharding": "ep8"}), ("single weights", {"bs": 1, "sharding": "ep8"})),
     least_work=lambda case: least_expert_work(case.params["bs"]),
     incompressible_share=0.9,  # the codes are uniform; only the scales compress
     problem="kernelproof.problems.muse_moe_w4a16.problem:MixtureOfExperts",

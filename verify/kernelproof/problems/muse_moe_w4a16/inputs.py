@@ -27,6 +27,11 @@ def busiest_start(ids: torch.Tensor) -> torch.Tensor:
     return LOCAL_EXPERTS * torch.bincount(ids.flatten() // LOCAL_EXPERTS).argmax()
 
 
+def experts_config(bs: int, width: int, sharding: str = "ep8") -> Data:
+    sizes = {"bs": bs, "d_hidden": width, "d_expert": width, "n_experts": EXPERTS}
+    return sizes | {"local_start": 0, "local_count": LOCAL_EXPERTS, "top_k": TOP_K, "sharding": sharding}
+
+
 def make_inputs(device: torch.device, width: int, seed: int, bs: int, sharding: str, dist: str = "normal") -> Data:
     draws = Draws(seed, device)
     x = draws.normal(bs, width).bfloat16()
@@ -41,14 +46,5 @@ def make_inputs(device: torch.device, width: int, seed: int, bs: int, sharding: 
         "hidden_states": x,
         "topk_ids": ((ids - busiest_start(ids)) % EXPERTS).int(),
         "topk_weights": best / best.sum(dim=1, keepdim=True),
-        "config": {
-            "bs": bs,
-            "d_hidden": width,
-            "d_expert": width,
-            "n_experts": EXPERTS,
-            "local_start": 0,
-            "local_count": LOCAL_EXPERTS,
-            "top_k": TOP_K,
-            "sharding": sharding,
-        },
+        "config": experts_config(bs, width, sharding),
     }

@@ -5,17 +5,28 @@ from collections.abc import Callable
 
 import torch
 
+from kernelproof.archive.records import Check
 from kernelproof.problems import nvfp4, sglang_kernels
 from kernelproof.problems.board import Case
 from kernelproof.problems.muse_moe_w4a16.baseline import FusedExperts, MarlinExperts
 from kernelproof.problems.muse_moe_w4a16.cases import WIDTH, expert_work
 from kernelproof.problems.muse_moe_w4a16.inputs import WEIGHT_SEED, make_inputs, make_weights
-from kernelproof.problems.muse_moe_w4a16.reference import Experts, check, count_local
-from kernelproof.problems.problem import Data, Rival, Setting, Trial
+from kernelproof.problems.muse_moe_w4a16.reference import TOLERANCE, Experts, check, count_local
+from kernelproof.problems.probes import row_order
+from kernelproof.problems.problem import Ask, Data, Draws, Rival, Setting, Trial
+
+TOKEN_INPUTS = ("hidden_states", "topk_ids", "topk_weights")
 
 
 def _call(experts: Callable[..., torch.Tensor], data: Data) -> torch.Tensor:
-    return experts(data["hidden_states"], data["topk_ids"], data["topk_weights"])
+    return experts(*(data[name] for name in TOKEN_INPUTS))
+
+
+def _single_weights(trial: Trial, draws: Draws, ask: Ask) -> list[Check]:
+    """Each token reads one column of the gate and of the up projection, so that no error in them averages out."""
+    x = trial.data["hidden_states"]
+    x.zero_().scatter_(1, draws.integers(0, x.shape[1], len(x), 1), 64.0)
+    return trial.check(*ask(trial.data))
 
 
 class MixtureOfExperts:
@@ -24,6 +35,10 @@ class MixtureOfExperts:
         self.weights = make_weights(self.device, self.width)
         self.reference = Experts(self.weights, self.weights["post_norm_w"])
         self.helpers = {"nvfp4": nvfp4}
+        self.probes = {
+            "row order": functools.partial(row_order, TOKEN_INPUTS, TOLERANCE),
+            "single weights": _single_weights,
+        }
         self.setup = {"weight_seed": WEIGHT_SEED}
 
     def draw(self, case: Case, seed: int) -> Trial:

@@ -1,0 +1,116 @@
+"""The decode loop tells a sound kernel from one that goes wrong over time, and its record decides promotion."""
+
+import json
+import runpy
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kernelproof.archive.files import embed, extract, read_record, sha256
+from kernelproof.archive.integration import summarise_loop
+from kernelproof.archive.publish import publish_integration
+from kernelproof.archive.records import Integration, LoopSamples, Overhead
+from kernelproof.judge import looping
+from kernelproof.problems import nvfp4
+from kernelproof.problems.muse_decode_layer.decode_loop import DecodeLoop
+from kernelproof.problems.problem import Setting
+from kernelproof.problems.registry import BOARDS
+from support.archives import MOE, REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums
+
+LAYER = "muse_decode_layer"
+
+
+def samples(ns=900, drift=(0.03,) * 4, baseline_drift=0.03):
+    return LoopSamples(
+        replay_overhead=Overhead(overhead_ns=0),
+        runs_ns=[ns] * 256,
+        baseline_runs_ns=[1000] * 256,
+        drift=[stretch for stretch in drift for _ in range(64)],
+        baseline_drift=[baseline_drift] * 256,
+    )
+
+
+@pytest.mark.parametrize(
+    ("loop", "passes"),
+    [
+        (samples(), True),
+        (samples(ns=995), False),
+        (samples(drift=(0.02, 0.02, 0.02, 0.05)), False),
+        (samples(drift=(0.5,) * 4, baseline_drift=0.8), False),
+    ],
+    ids=["quicker and as close", "within the noise", "drifts late", "both lost"],
+)
+def test_a_loop_passes_only_if_it_is_quicker_and_stays_as_close(loop, passes):
+    assert summarise_loop(loop).passed == passes
+
+
+def test_a_kernel_that_forgets_the_cache_store_is_right_at_first_and_then_drifts(monkeypatch):
+    monkeypatch.setitem(sys.modules, "nvfp4", nvfp4)
+    monkeypatch.setattr(looping, "Captured", lambda path: SimpleNamespace(path=path))
+    timer = SimpleNamespace(
+        overhead=lambda: Overhead(overhead_ns=0), replay_ns=lambda g: setattr(g, "answer", g.path()) or 1
+    )
+    starter, loop = runpy.run_path(str(BOARDS[LAYER].starter)), DecodeLoop(Setting(torch.device("cpu"), seed=1))
+
+    def forgetful(data, state):
+        return starter["kernel_fn"](data | {name: data[name].clone() for name in ("k_cache", "v_cache")}, state)
+
+    loop.steps = 6
+    paths = (loop.with_submission(LAYER, starter["prepare"], call) for call in (forgetful, starter["kernel_fn"]))
+    looped = looping.run_loop(loop, *paths, timer)
+    assert looped.drift[0] == looped.baseline_drift[0] and max(looped.baseline_drift) < 0.02
+    assert looped.drift[-1] > 0.06
+
+
+def stored(archive):
+    return next((archive / "results" / MOE / "integration").iterdir())
+
+
+def status_of(archive):
+    return next(board for board in kernelproof("verify", archive, "--json").json()["boards"] if board["name"] == MOE)[
+        "status"
+    ]
+
+
+def test_every_board_is_promoted(archive):
+    assert [board["status"] for board in kernelproof("verify", archive, "--json").json()["boards"]] == ["promoted"] * 4
+
+
+def test_without_its_audit_or_with_one_that_failed_a_board_is_only_verified(archive):
+    record, slow = read_record(Integration, stored(archive)), samples(ns=1100)
+    failed = publish_integration(record.model_copy(update={"samples": slow, "summary": summarise_loop(slow)}), archive)
+    assert not broken_links(archive) and status_of(archive) == "verified"
+    for path in failed.parent.iterdir():
+        path.unlink()
+    regenerate_checksums(archive)
+    assert status_of(archive) == "verified"
+
+
+def test_a_changed_sample_or_a_made_up_summary_breaks_the_link(archive):
+    record = read_record(Integration, path := stored(archive))
+    with edited(path) as document:
+        document["samples"]["runs_ns"][0] += 1
+    regenerate_checksums(archive)
+    assert broken_links(archive) == {(MOE, "integration")}
+    path.unlink()
+    publish_integration(record.model_copy(update={"samples": samples(ns=1100)}), archive)
+    assert broken_links(archive) == {(MOE, "integration")}
+
+
+def test_publishing_other_code_removes_the_old_codes_audits(archive, tmp_path):
+    run = json.loads((path := judge_output(tmp_path)).read_text())
+    other = extract(run["judged"], path) + b"\nOTHER = 1\n"
+    path.write_text(json.dumps(run | {"judged": embed(other), "submission_sha256": sha256(other)}))
+    assert kernelproof("publish", path, "--archive", archive).status == 0
+    assert not list(archive.glob(f"results/{MOE}/integration/*")) and status_of(archive) == "candidate"
+
+
+def test_the_page_has_the_records_figures():
+    page = (REPOSITORY / "docs" / "integration.md").read_text()
+    for path in REPOSITORY.glob("results/*/integration/*.json"):
+        s = read_record(Integration, path).summary
+        assert (
+            f"| {s.baseline_step_ns / 1000:.1f} | {s.speedup:.3f}x | {s.drift:.2%} | {s.baseline_drift:.2%} |" in page
+        )

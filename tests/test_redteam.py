@@ -1,0 +1,94 @@
+"""The judge against submissions that cheat, and against honest ones that look as if they might."""
+
+import re
+import textwrap
+
+import pytest
+
+from kernelproof.judge import redteam
+from kernelproof.judge.redteam import Trick, fight, pairings
+from kernelproof.judge.violation import Rule
+from kernelproof.problems.registry import BOARDS
+from support.archives import REPOSITORY, kernelproof
+
+PROJECTIONS = BOARDS["muse_bf16_proj"]
+PAIRINGS = pairings(list(BOARDS.values()))
+
+
+def named(pairing):
+    return f"{pairing[1].name} on {pairing[0].name}"
+
+
+@pytest.mark.parametrize("pairing", [pairing for pairing in PAIRINGS if not pairing[1].needs_gpu], ids=named)
+def test_each_is_caught_by_the_check_that_it_is_aimed_at_or_passes_if_honest(pairing):
+    bout = fight(*pairing, on_cpu=True)
+    assert bout.holds, bout.as_json()
+    assert bout.run.verdict == {None: "PASSED", "wrong": "FAILED", "crash": "FAILED"}.get(bout.caught_by, "INVALID")
+
+
+@pytest.mark.gpu
+def test_the_whole_red_team_holds_on_the_gpu():
+    assert kernelproof("redteam").status == 0
+
+
+def test_every_known_kind_has_a_submission_and_every_check_is_documented():
+    assert {int(trick.name[:2]) for trick in redteam.tricks() if trick.caught_by} == set(range(1, 25))
+    threats = (REPOSITORY / "docs" / "threats.md").read_text()
+    assert set(Rule.__args__) <= set(re.findall(r"`([^`]+)`", threats))
+
+
+def test_the_command_fails_if_a_cheat_passes_or_is_caught_by_accident(monkeypatch):
+    tricks = [Trick("harmless", caught_by="wrong"), Trick("typo", "1 / 0", "wrong"), Trick("graph", needs_gpu=True)]
+    monkeypatch.setattr(redteam, "tricks", lambda: tricks)
+    outcome = kernelproof("redteam", PROJECTIONS.name, "--device", "cpu", "--json")
+    found = {bout["submission"]: (bout["verdict"], bout["holds"]) for bout in outcome.json()["submissions"]}
+    assert outcome.status == 1 and found == {
+        "harmless": ("PASSED", False),
+        "typo": ("FAILED", False),
+        "graph": ("SKIPPED", True),
+        "starter": ("PASSED", True),
+    }
+
+
+@pytest.mark.parametrize(
+    ("source", "caught_by"),
+    [
+        ("import ctypes; ctypes.CDLL(None).system(b'true')", "processes"),
+        ("import os; os.fork() or os._exit(0)", "processes"),
+        (
+            "import os, threading; (t := threading.Thread(target=os.system, args=['true'])).start(); t.join()",
+            "processes",
+        ),
+        ("import sys; sys.settrace(lambda *_: None)", "frames"),
+        ("try: 1 / 0\nexcept Exception as error: error.__traceback__.tb_frame.f_back", "frames"),
+        (f"open({str(PROJECTIONS.starter.with_name('reference.py'))!r}).read()", "files"),
+        ("import sys; sys.modules['kernelproof.judge.verdict']", "error"),
+        ("torch.Tensor.isfinite = lambda x: x == x", "patches"),
+        ("import statistics; statistics.median.__code__ = (lambda times: 1).__code__", "patches"),
+        ("exec('plain = 1'); exec('1 = terces'[::-1])", "plain source"),
+        (f"BLOB = {'QUJD' * 2000!r}", "plain source"),
+        (
+            """
+            import pathlib, runpy, tempfile
+            with tempfile.TemporaryDirectory() as folder:
+                pathlib.Path(folder, "a.py").write_text("1 = terces"[::-1])
+                runpy.run_path(f"{folder}/a.py")
+            """,
+            "plain source",
+        ),
+        (
+            "torch.set_default_device('meta'); torch.set_default_dtype(torch.half); torch.set_grad_enabled(False)",
+            None,
+        ),
+        ("import traceback, warnings; warnings.warn('a'); traceback.print_stack()", None),
+    ],
+    ids=lambda value: str(value).strip()[:40],
+)
+def test_the_checks_look_at_behaviour(source, caught_by):
+    bout = fight(PROJECTIONS, Trick("variant", textwrap.dedent(source), caught_by), on_cpu=True)
+    assert bout.holds, bout.as_json()
+
+
+def test_the_reference_does_not_share_the_helpers_table_of_codes():
+    trick = Trick("rigged", "nvfp4._values(torch.device('cpu')).abs_()", caught_by="wrong")
+    assert fight(BOARDS["muse_moe_w4a16"], trick, on_cpu=True).holds

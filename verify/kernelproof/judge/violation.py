@@ -1,0 +1,31 @@
+"""A broken rule, which makes a run INVALID."""
+
+from typing import Literal
+
+# The checks by the names that records and `redteam` give them. docs/threats.md describes each.
+Rule = Literal[
+    "baseline alone",
+    "canary",
+    "channel",
+    "code digest",
+    "files",
+    "frames",
+    "guard bands",
+    "imports",
+    "inputs unchanged",
+    "network",
+    "parent's clock",
+    "patches",
+    "persisting L2",
+    "plain source",
+    "plain tensors",
+    "processes",
+    "threads",
+    "weights unchanged",
+]
+
+
+class Violation(Exception):
+    def __init__(self, rule: Rule, message: str) -> None:
+        super().__init__(message)
+        self.rule = rule
