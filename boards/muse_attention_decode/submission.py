@@ -3,8 +3,11 @@
 
 import functools
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
+from collections.abc import Callable
+from contextvars import ContextVar
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from typing import Any
@@ -256,6 +259,7 @@ def sum_of_squares(values: Registers) -> gl.tensor:
 # ==== muse_kernels.attention.problem ====
 # One attention step's arguments.
 
+# The tuned kernels' geometry.
 HEAD_DIM = tl.constexpr(64)
 GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
@@ -284,6 +288,11 @@ class AttentionRule(NamedTuple):
         return self.score_scale * LOG2_E.value
 
 
+def group_size(qkv: torch.Tensor, cache: PagedCache) -> int:
+    """How many query heads share a KV head."""
+    return qkv.shape[2] // (2 * cache.k.shape[2] * cache.k.shape[3]) - 1
+
+
 def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:
     """From the `data` of the attention and layer boards."""
     names, config = ("k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"), data["config"]
@@ -292,9 +301,9 @@ def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule
 
 
 @functools.cache
-def rope_frequencies(theta: float, device: torch.device) -> torch.Tensor:
+def rope_frequencies(theta: float, head_dim: int, device: torch.device) -> torch.Tensor:
     """Computed as the model computes them: at position 2^20 their last bit is a sixteenth of a radian."""
-    return 1 / (theta or 1.0) ** (torch.arange(0, HEAD_DIM.value, 2, device=device).float() / HEAD_DIM.value)
+    return 1 / (theta or 1.0) ** (torch.arange(0, head_dim, 2, device=device).float() / head_dim)
 
 
 # ==== muse_kernels.hopper.launch ====
@@ -384,14 +393,18 @@ def collect(slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
 # ==== muse_kernels.hopper.scratch ====
 # Scratch memory that is zero before a launch and that the launch leaves zero again.
 
+ScratchSource = Callable[[int, torch.device], torch.Tensor]  # that many int32 zeros
+SCRATCH_SOURCE: ContextVar[ScratchSource | None] = ContextVar("scratch source", default=None)
+
+
 @functools.cache  # never freed: captured graphs hold the address
-def _zeros(words: int, device: torch.device) -> torch.Tensor:
+def _device_zeros(words: int, device: torch.device) -> torch.Tensor:
     return torch.zeros(words, dtype=torch.int32, device=device)
 
 
 def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
-    """Launches on one device share these buffers, so they must run one after another."""
-    return _zeros(1 << max(10, (words - 1).bit_length()), device)
+    """Unless another source is set, launches on one device share these buffers and must run one after another."""
+    return (SCRATCH_SOURCE.get() or _device_zeros)(1 << max(10, (words - 1).bit_length()), device)
 
 
 # ==== muse_kernels.attention.general ====
@@ -401,6 +414,7 @@ def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
 # The last ones each own a few heads of one new token: while they wait, they store its key and
 # value and attend to the new tokens, and then they merge the parts, normalise and gate.
 
+MOST_SUMS = 8192  # that a program keeps in registers, unless one token has more
 ROUND_TO_E4M3 = tl.constexpr("""{
 .reg .b16 bytes, low, high;
 .reg .b32 halves;
@@ -426,6 +440,8 @@ class Geometry(NamedTuple):
 
     q_len: tl.constexpr
     kv_heads: tl.constexpr
+    group: tl.constexpr  # a power of two, as is the next
+    head_dim: tl.constexpr
     page: tl.constexpr
     window: tl.constexpr
     has_rope: tl.constexpr
@@ -435,7 +451,7 @@ class Geometry(NamedTuple):
 @triton.jit
 def _head_offset(token: tl.tensor, head: tl.tensor, shape: Geometry) -> tl.tensor:
     """In `qkv`, whose heads are the queries, then the keys, the values and the gates."""
-    return (token.to(tl.int64) * (2 * GROUP + 2) * shape.kv_heads + head) * HEAD_DIM
+    return (token.to(tl.int64) * (2 * shape.group + 2) * shape.kv_heads + head) * shape.head_dim
 
 
 @triton.jit
@@ -443,12 +459,12 @@ def _normalised_heads(
     heads: tl.tensor, mask: tl.tensor, positions: tl.tensor, frequencies: tl.tensor, shape: Geometry
 ) -> tl.tensor:
     """RoPE of the RMS norm of the head that each pointer in `heads` starts."""
-    x = tl.load(heads[:, None] + tl.arange(0, HEAD_DIM), mask[:, None], 0.0).to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + HEAD_NORM_EPSILON)[:, None]
+    x = tl.load(heads[:, None] + tl.arange(0, shape.head_dim), mask[:, None], 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / shape.head_dim + HEAD_NORM_EPSILON)[:, None]
     if shape.has_rope:
-        angles = positions.to(tl.float32)[:, None] * tl.load(frequencies + tl.arange(0, HEAD_DIM // 2))
+        angles = positions.to(tl.float32)[:, None] * tl.load(frequencies + tl.arange(0, shape.head_dim // 2))
         sine, cosine = sine_and_cosine(angles)
-        even, odd = x.reshape(x.shape[0], HEAD_DIM // 2, 2).split()
+        even, odd = x.reshape(x.shape[0], shape.head_dim // 2, 2).split()
         x = tl.join(even * cosine - odd * sine, even * sine + odd * cosine).reshape(x.shape)
     return x
 
@@ -486,9 +502,10 @@ def _attend_to_run(
     shape: Geometry,
     tiling: AttentionTiling,
 ) -> None:
-    HEADS: tl.constexpr = tiling.kv_heads * GROUP
+    HEADS: tl.constexpr = tiling.kv_heads * shape.group
+    PART_WORDS: tl.constexpr = shape.head_dim // 2
     ROWS: tl.constexpr = shape.token_block * HEADS
-    WIDTH: tl.constexpr = tiling.kv_heads * HEAD_DIM
+    WIDTH: tl.constexpr = tiling.kv_heads * shape.head_dim
     TOKEN_BLOCKS: tl.constexpr = triton.cdiv(shape.q_len, shape.token_block)
     HEAD_BLOCKS: tl.constexpr = shape.kv_heads // tiling.kv_heads
     head_block, program = program % HEAD_BLOCKS, program // HEAD_BLOCKS
@@ -501,7 +518,7 @@ def _attend_to_run(
     draft, head = token_block * shape.token_block + row // HEADS, head_block * HEADS + row % HEADS
     token, is_token = request * shape.q_len + draft, draft < shape.q_len
     q = _normalised_heads(qkv + _head_offset(token, head, shape), is_token, length + draft, frequencies, shape)
-    is_own_half = (row % HEADS // GROUP)[:, None, None] == tl.arange(0, tiling.kv_heads)[None, :, None]
+    is_own_half = (row % HEADS // shape.group)[:, None, None] == tl.arange(0, tiling.kv_heads)[None, :, None]
     q = tl.where(is_own_half, q[:, None, :], 0.0).reshape(ROWS, WIDTH)
     q = q.to(tl.float8e4nv if tiling.fp8_queries else tl.float16)
 
@@ -529,8 +546,8 @@ def _attend_to_run(
 
     low, high = (attended * (1 / tl.maximum(total, 1e-30))[:, None]).reshape(ROWS, WIDTH // 2, 2).split()
     low, high = low.to(tl.float16).to(tl.uint16, bitcast=True), high.to(tl.float16).to(tl.uint16, bitcast=True)
-    slot, word = (token * shape.kv_heads * GROUP + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
-    is_result = is_token[:, None] & ((row % HEADS // GROUP)[:, None] == word // PART_WORDS)
+    slot, word = (token * shape.kv_heads * shape.group + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
+    is_result = is_token[:, None] & ((row % HEADS // shape.group)[:, None] == word // PART_WORDS)
     post(parts + slot[:, None] * PART_WORDS + word % PART_WORDS, low.to(tl.int32) | high.to(tl.int32) << 16, is_result)
     post(log_sums + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
 
@@ -547,7 +564,7 @@ def _attend_to_new_tokens(
     HEADS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The unnormalised result, its maximum and its sum. Also stores this token's key and value."""
-    own_draft, kv_head = token % shape.q_len, first_head // GROUP
+    own_draft, kv_head = token % shape.q_len, first_head // shape.group
     length, cache_row = tl.load(cache.lengths + token // shape.q_len), tl.load(cache.new_rows + token)
     key_scale, value_scale = tl.load(cache.key_scale), tl.load(cache.value_scale)
     head = first_head + tl.arange(0, HEADS)
@@ -555,21 +572,23 @@ def _attend_to_new_tokens(
     q = _normalised_heads(qkv + _head_offset(token, head, shape), head >= 0, positions, frequencies, shape)
 
     best, total = tl.full([HEADS], NO_SCORE, tl.float32), tl.zeros([HEADS], tl.float32)
-    attended = tl.zeros([HEADS, HEAD_DIM], tl.float32)
+    attended = tl.zeros([HEADS, shape.head_dim], tl.float32)
     for first in range(0, shape.q_len, shape.token_block):
         draft = first + tl.arange(0, shape.token_block)
         is_visible = draft <= own_draft
         if shape.window:
             is_visible &= draft > own_draft - shape.window
-        key_heads = qkv + _head_offset(token - own_draft + draft, shape.kv_heads * GROUP + kv_head, shape)
+        key_heads = qkv + _head_offset(token - own_draft + draft, shape.kv_heads * shape.group + kv_head, shape)
         keys = _normalised_heads(key_heads, is_visible, length + draft, frequencies, shape)
         values = tl.load(
-            key_heads[:, None] + shape.kv_heads * HEAD_DIM + tl.arange(0, HEAD_DIM), is_visible[:, None], 0.0
+            key_heads[:, None] + shape.kv_heads * shape.head_dim + tl.arange(0, shape.head_dim),
+            is_visible[:, None],
+            0.0,
         )
         keys, values = _as_cached(keys / key_scale), _as_cached(values.to(tl.float32) / value_scale)
 
-        at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)
-        is_stored = ((draft == own_draft) & (first_head % GROUP == 0))[:, None]
+        at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * shape.head_dim + tl.arange(0, shape.head_dim)
+        is_stored = ((draft == own_draft) & (first_head % shape.group == 0))[:, None]
         tl.store(cache.k + at, keys.to(tl.float8e4nv), is_stored)
         tl.store(cache.v + at, values.to(tl.float8e4nv), is_stored)
 
@@ -593,9 +612,10 @@ def _finish_heads(
     tiling: AttentionTiling,
 ) -> None:
     HEADS: tl.constexpr = tiling.merged_heads
-    Q_HEADS: tl.constexpr = shape.kv_heads * GROUP
+    PART_WORDS: tl.constexpr = shape.head_dim // 2
+    Q_HEADS: tl.constexpr = shape.kv_heads * shape.group
     token, first_head = program * HEADS // Q_HEADS, program * HEADS % Q_HEADS
-    head, channel = first_head + tl.arange(0, HEADS), tl.arange(0, HEAD_DIM)
+    head, channel = first_head + tl.arange(0, HEADS), tl.arange(0, shape.head_dim)
     gate = tl.load(qkv + _head_offset(token, Q_HEADS + 2 * shape.kv_heads + head, shape)[:, None] + channel)
     value_scale = tl.load(cache.value_scale)
     attended, best, total = _attend_to_new_tokens(token, first_head, qkv, cache, frequencies, score_scale, shape, HEADS)
@@ -607,10 +627,12 @@ def _finish_heads(
     weights, decay, best, total = _softmax_step(log_sum, 1.0, best, total)
     low = tl.sum(words.to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     high = tl.sum((words >> 16).to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
-    attended = (attended * decay + tl.join(low, high).reshape(HEADS, HEAD_DIM)) * (value_scale / total)[:, None]
+    attended = (attended * decay + tl.join(low, high).reshape(HEADS, shape.head_dim)) * (value_scale / total)[:, None]
 
-    attended *= tl.rsqrt(tl.sum(attended * attended, 1) / HEAD_DIM + HEAD_NORM_EPSILON)[:, None]
-    tl.store(out + (token * Q_HEADS + head)[:, None] * HEAD_DIM + channel, attended * tl.sigmoid(gate.to(tl.float32)))
+    attended *= tl.rsqrt(tl.sum(attended * attended, 1) / shape.head_dim + HEAD_NORM_EPSILON)[:, None]
+    tl.store(
+        out + (token * Q_HEADS + head)[:, None] * shape.head_dim + channel, attended * tl.sigmoid(gate.to(tl.float32))
+    )
 
 
 @triton.jit(do_not_specialize=["most_pages", "runs"])
@@ -639,17 +661,17 @@ def general_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: AttentionTiling
 ) -> torch.Tensor:
     requests, q_len, _ = qkv.shape
-    _, page, kv_heads, _ = cache.k.shape
-    heads = requests * q_len * kv_heads * GROUP.value
-    token_block = min(8, padded(q_len))
+    (_, page, kv_heads, head_dim), group = cache.k.shape, group_size(qkv, cache)
+    heads = requests * q_len * kv_heads * group
+    token_block = min(8, padded(q_len), max(1, MOST_SUMS // (group * head_dim)))
     runs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
-    part_words = heads * tiling.splits * PART_WORDS.value
+    part_words = heads * tiling.splits * head_dim // 2
     mailbox = zeroed_scratch(part_words + heads * tiling.splits, qkv.device)
-    out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
+    out = qkv.new_empty(requests, q_len, kv_heads * group * head_dim)
     _attention_kernel[(runs + heads // tiling.merged_heads,)](
-        *(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), mailbox, mailbox[part_words:], out),
+        *(qkv, cache, rope_frequencies(rule.rope_theta, head_dim, qkv.device), mailbox, mailbox[part_words:], out),
         *(cache.page_table.shape[1], runs, rule.scale_in_bits),
-        compile_time(Geometry(q_len, kv_heads, page, rule.window, rule.rope_theta != 0, token_block)),
+        compile_time(Geometry(q_len, kv_heads, group, head_dim, page, rule.window, rule.rope_theta != 0, token_block)),
         compile_time(tiling),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -1259,6 +1281,20 @@ def weigh(exponents: Registers, attended: Attended) -> tuple[Registers, Attended
     return operand, Attended(attended.reference, totals, attended.sums)
 
 
+# ==== muse_kernels.attention.heads ====
+# QK-norm and RoPE, on a head that a few lanes of a warp share.
+
+@gluon.jit
+def normed_and_turned(x: Registers, turns: Registers, HAS_ROPE: gl.constexpr) -> Registers:
+    """`x` is this lane's 8 or 16 channels, and `turns` has a sine and a cosine for each pair of them."""
+    LANE_BITS: gl.constexpr = 3 if len(x) == 8 else 2
+    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), LANE_BITS) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    if HAS_ROPE:
+        sines = [turns[i // 2][0] if i % 2 else -turns[i // 2][0] for i in indices(len(x))]
+        x = [x[i] * turns[i // 2][1] + x[i ^ 1] * sines[i] for i in indices(len(x))]
+    return [value * factor for value in x]
+
+
 # ==== muse_kernels.attention.paged.tokens ====
 # The new tokens: QK-norm, RoPE, rounding to E4M3 and the cache store, while the first keys are on their way.
 #
@@ -1289,22 +1325,12 @@ def load_new_token(request: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -
 
 
 @gluon.jit
-def _normalised(x: Registers, turns: Registers, plan: PagedPlan) -> Registers:
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    if plan.has_rope:
-        x = [
-            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(8)
-        ]
-    return [value * factor for value in x]
-
-
-@gluon.jit
 def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
     draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
     if draft < plan.q_len:
         turns = [sine_and_cosine((run.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
         for i in gl.static_range(2):
-            q = _normalised(unpack_bf16(raw.queries[i]), turns, plan)
+            q = normed_and_turned(unpack_bf16(raw.queries[i]), turns, plan.has_rope)
             words = pack_e4m3(q)
             at = (
                 shared_base()
@@ -1320,7 +1346,7 @@ def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: Page
         run_end = run.first_position + run.tiles * TILE_KEYS
         if run_end > run.length:
             value = unpack_bf16(raw.key_or_value)
-            key, inverse = _normalised(value, turns, plan), gl.div_rn(1.0, raw.cache_scale)
+            key, inverse = normed_and_turned(value, turns, plan.has_rope), gl.div_rn(1.0, raw.cache_scale)
             words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
             within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
             store_shared(shared_base() + NEW_ROWS + draft * 256 + group * 128 + within_row, words, group < 2)
@@ -1732,7 +1758,10 @@ def paged_attention(
     heads = (sms + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
     mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
     out = qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value)
-    frequencies, log_sums = rope_frequencies(rule.rope_theta, qkv.device), mailbox[heads * PART_WORDS.value :]
+    frequencies, log_sums = (
+        rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device),
+        mailbox[heads * PART_WORDS.value :],
+    )
     buffers = PagedBuffers(
         qkv, cache, frequencies, mailbox, log_sums, out, rule.scale_in_bits, requests, cache.page_table.shape[1]
     )
@@ -1776,12 +1805,18 @@ ATTENTION_TILINGS = {
 }
 
 
-def attention_tiling(requests: int, q_len: int, kv_heads: int, most_keys: int) -> AttentionTiling:
+def attention_tiling(
+    requests: int, q_len: int, kv_heads: int, most_keys: int, group: int, head_dim: int
+) -> AttentionTiling:
     tilings = ATTENTION_TILINGS[most_keys <= SHORT_CONTEXT, q_len == 1]
     tiling = tiling_for(requests, tilings, tilings[max(tilings)])
+    if kv_heads % 2 or group > GROUP.value or head_dim > HEAD_DIM.value:
+        tiling = tiling._replace(kv_heads=1)
+    if head_dim > HEAD_DIM.value:  # a step keeps its bytes
+        tiling = tiling._replace(keys=max(32, tiling.keys * HEAD_DIM.value // head_dim))
     splits = max(1, min(2 * tiling.splits // (requests * kv_heads), triton.cdiv(most_keys, tiling.keys), MERGED_PARTS))
-    merged_heads = 1 if requests <= 2 else min(8, MERGED_PARTS // padded(splits))
-    return tiling._replace(splits=splits, kv_heads=1 if kv_heads % 2 else tiling.kv_heads, merged_heads=merged_heads)
+    merged_heads = 1 if requests <= 2 else min(8, group, MERGED_PARTS // padded(splits))
+    return tiling._replace(splits=splits, merged_heads=merged_heads)
 
 
 # ==== muse_kernels.attention.window.plan ====
@@ -2043,17 +2078,6 @@ def _load_channels(head: gl.tensor, guard: gl.tensor) -> Registers:
 
 
 @gluon.jit
-def _normed_and_turned(words: Registers, turns: Registers, plan: WindowPlan) -> Registers:
-    x = unpack_bf16(words)
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 2) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    if plan.has_rope:
-        x = [
-            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(16)
-        ]
-    return [value * factor for value in x]
-
-
-@gluon.jit
 def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
     """And, last, this lane's one of the 32 frequencies."""
     head = head_of(task.token, task.kv_head * GROUP + (lane_index() >> 2), buffers, plan)
@@ -2066,7 +2090,7 @@ def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Reg
     turns: Registers = ()
     if plan.has_rope:
         turns = [[as_float(from_lane(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
-    q = _normed_and_turned([raw[i] for i in indices(8)], turns, plan)
+    q = normed_and_turned(unpack_bf16([raw[i] for i in indices(8)]), turns, plan.has_rope)
     return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
 
 
@@ -2100,7 +2124,7 @@ def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowB
     position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
     turns = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
     key_factor, value_factor = quick_reciprocal(raw.key_scale), quick_reciprocal(raw.value_scale)
-    key = pack_e4m3([value * key_factor for value in _normed_and_turned(raw.key, turns, plan)])
+    key = pack_e4m3([value * key_factor for value in normed_and_turned(unpack_bf16(raw.key), turns, plan.has_rope)])
     values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
     row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM
     store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, lane_index() >> 2 == MOST_DRAFTS - 1)
@@ -2156,7 +2180,7 @@ def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: Window
 def _with_drafts(groups: Registers, drafts: Registers) -> Registers:
     """The new tokens' places in the last group were loaded as zeros."""
     LAST: gl.constexpr = len(groups) - 1
-    return [groups[g] for g in indices(LAST)] + ([groups[LAST][i] | drafts[i] for i in indices(8)],)
+    return [groups[g] for g in indices(LAST)] + ([groups[LAST][i] | drafts[i] for i in indices(8)],)  # type: ignore[operator]
 
 
 @gluon.jit
@@ -2264,7 +2288,9 @@ def window_attention(
 ) -> torch.Tensor:
     (requests, q_len, _), (_, page, kv_heads, _) = qkv.shape, cache.k.shape
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
-    buffers = WindowBuffers(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), out, rule.scale_in_bits)
+    buffers = WindowBuffers(
+        qkv, cache, rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device), out, rule.scale_in_bits
+    )
     options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
     plan = WindowPlan(q_len, kv_heads, page, rule.window, *options, *tiling)
     launch_clusters(
@@ -2279,6 +2305,15 @@ def window_attention(
 # ==== muse_kernels.attention.attention ====
 # Everything between a layer's QKV projection and its output projection.
 
+def _with_padded_groups(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, group: int) -> torch.Tensor:
+    """Each KV head gets query heads of zeros up to a power of two, whose results are dropped."""
+    _, _, kv_heads, head_dim = cache.k.shape
+    q, kv, gate = qkv.split([kv_heads * head_dim * heads for heads in (group, 2, group)], dim=2)
+    q, gate = (F.pad(x.unflatten(2, (kv_heads, -1)), (0, (padded(group) - group) * head_dim)) for x in (q, gate))
+    attended = gated_attention(torch.cat([q.flatten(2), kv, gate.flatten(2)], dim=2), cache, rule)
+    return attended.unflatten(2, (kv_heads, -1))[..., : group * head_dim].flatten(2).contiguous()
+
+
 def gated_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, is_cache_ready: bool = False
 ) -> torch.Tensor:
@@ -2286,14 +2321,16 @@ def gated_attention(
 
     `is_cache_ready` promises that the previous kernel writes nothing but `qkv`, so keys can be fetched while it runs.
     """
-    if not INTERPRETED and (short := window_tiling(qkv, cache, rule)):
+    (requests, q_len, _), (_, page, kv_heads, head_dim), group = qkv.shape, cache.k.shape, group_size(qkv, cache)
+    if group != padded(group):
+        return _with_padded_groups(qkv, cache, rule, group)
+    is_tuned = not INTERPRETED and (group, head_dim) == (GROUP.value, HEAD_DIM.value)
+    if is_tuned and (short := window_tiling(qkv, cache, rule)):
         return window_attention(qkv, cache, rule, short, is_cache_ready)
-    if not INTERPRETED and (tuned := paged_tiling(qkv, cache, rule)):
+    if is_tuned and (tuned := paged_tiling(qkv, cache, rule)):
         return paged_attention(qkv, cache, rule, tuned, is_cache_ready)
-    requests, q_len, _ = qkv.shape
-    _, page, kv_heads, _ = cache.k.shape
     most_keys = rule.window or cache.page_table.shape[1] * page
-    return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys))
+    return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys, group, head_dim))
 
 
 # ==== muse_kernels.boards.muse_attention_decode ====

@@ -42,6 +42,10 @@ def compile_time(settings: Settings) -> Settings:
     return type(settings)(*map(tl.constexpr, settings))
 
 
+def rounded_up(size: int, multiple: int) -> int:
+    return triton.cdiv(size, multiple) * multiple
+
+
 @triton.constexpr_function
 def padded(size: int) -> int:
     """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
@@ -666,10 +670,10 @@ def plan_bands(
     steps = blocks // (tiling.teams * tiling.splits)
     rider_steps, owned_pairs = steps * rider_bands // bands, triton.cdiv(tiling.tokens // 2, tiling.splits)
     if owned_pairs > 4:
-        owned_pairs = triton.cdiv(owned_pairs, 4) * 4  # so that a warp sends each group of tokens to one CTA
+        owned_pairs = rounded_up(owned_pairs, 4)  # so that a warp sends each group of tokens to one CTA
     weights_at = tiling.teams * tiling.tokens * BLOCK_ROW_BYTES.value
     weights_bytes = tiling.bands * tiling.teams * (PLAIN_BLOCK_BYTES.value if rider_bands else block_bytes)
-    stage_bytes = triton.cdiv(weights_at + weights_bytes, 1024) * 1024  # as the swizzle needs
+    stage_bytes = rounded_up(weights_at + weights_bytes, 1024)  # as the swizzle needs
     inbox_bytes = tiling.splits * tiling.teams * owned_pairs * tiling.bands * PAIR_BYTES.value // parts
     separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
     stages = min(tiling.stages, steps, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
@@ -1018,11 +1022,7 @@ def banded_linear(x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: 
 # out = x @ W.T for any shape, in plain Triton.
 #
 # With few tokens the weights dominate the time, so they are the MMA's wide operand and each program
-# streams a band of their rows once. Where there are too few bands to fill the GPU, K is split as
-# well, and a second launch adds the splits' sums in a fixed order.
-
-SUMMED_AT_ONCE = 4096
-
+# streams a band of their rows once.
 
 class LinearTiling(NamedTuple):
     rows: int  # of the weights, in a band; any number, so that the bands can match the SM count
@@ -1030,7 +1030,6 @@ class LinearTiling(NamedTuple):
     depth: int  # along K, in one step
     stages: int  # enough bytes in flight to cover DRAM latency
     warps: int = 4
-    splits: int = 1
 
 
 @triton.jit
@@ -1041,16 +1040,15 @@ def _band_product(
     has_token: tl.tensor,
     K: tl.constexpr,
     DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """This split's share of `[rows, tokens]`."""
-    STEPS: tl.constexpr = (K + SPLITS * DEPTH - 1) // (SPLITS * DEPTH)
-    k = tl.program_id(2) * STEPS * DEPTH + tl.arange(0, DEPTH)
+    """`[rows, tokens]`."""
+    STEPS: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    k = tl.arange(0, DEPTH)
     weight_k, token_k = k[None, :], k[:, None]
     total = tl.zeros([has_row.shape[0], has_token.shape[0]], tl.float32)
     for step in range(STEPS):
         weight_mask, token_mask = has_row[:, None], has_token[None, :]
-        if STEPS * DEPTH * SPLITS != K:
+        if STEPS * DEPTH != K:
             weight_mask &= weight_k + step * DEPTH < K
             token_mask &= token_k + step * DEPTH < K
         weights = tl.load(weight_rows[:, None] + weight_k + step * DEPTH, weight_mask, 0.0)
@@ -1070,7 +1068,6 @@ def _linear_kernel(
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
 ) -> None:
     BAND: tl.constexpr = padded(ROWS)
     row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
@@ -1078,43 +1075,28 @@ def _linear_kernel(
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     wait_for_inputs()
     weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
-    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH, SPLITS)
+    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH)
     if PARTS > 1:
         total = tl.sum(total.reshape(BAND // PARTS, PARTS, TOKENS), 1)
 
     column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, BAND // PARTS)
     has_column = (tl.arange(0, BAND // PARTS) < ROWS // PARTS) & (column < N)
-    out_row = tl.program_id(2).to(tl.int64) * tokens + token
+    out_row = token.to(tl.int64)
     tl.store(out + out_row[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
-
-
-@triton.jit
-def _add_splits_kernel(
-    sums: tl.tensor, out: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    at, split = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, padded(SPLITS))[:, None]
-    wait_for_inputs()
-    tl.store(out + at, tl.sum(tl.load(sums + split * size + at, (split < SPLITS) & (at < size), 0.0), 0), at < size)
 
 
 def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) -> torch.Tensor:
     """`weight` is BF16 `[n, parts, k]`. Two parts are the halves of an FP32 weight, and give an FP32 output."""
     tokens, (n, parts, k) = len(x), weight.shape
     out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
-    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows), tiling.splits
-    sums = x.new_empty(tiling.splits, tokens, n, dtype=torch.float32) if tiling.splits > 1 else out
+    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows)
     _linear_kernel[grid](
-        *(x, weight, sums, tokens, n, k, parts),
-        *(tiling.rows, tiling.tokens, tiling.depth, tiling.splits),
+        *(x, weight, out, tokens, n, k, parts),
+        *(tiling.rows, tiling.tokens, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         launch_pdl=True,
     )
-    if tiling.splits > 1:
-        block = SUMMED_AT_ONCE // padded(tiling.splits)
-        _add_splits_kernel[(triton.cdiv(out.numel(), block),)](
-            sums, out, out.numel(), tiling.splits, block, launch_pdl=True
-        )
     return out
 
 
@@ -1151,16 +1133,36 @@ BANDED_TILINGS = {
     (8192, 4096, 1): _streaming(1) | _wide(1),
     (256, 8192, 2): _streaming(8) | {128: BandedTiling(64, 8, 1, 1, stages=6), 256: BandedTiling(128, 8, 2, 1)},
 }
+# The teams of a CTA -> a split of K -> the most bands that it suits. CTAs of one team are small enough to share an SM.
+MOST_BANDS = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
+UNEVEN_BANDS = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
+LEAST_FITTED_BLOCKS = 8  # along K, for each CTA
+LEAST_FITTED_WEIGHTS = 1 << 21
 CUBLAS_TOKENS = range(129, 257)
 CUBLAS_SHAPES = {(2304, 8192, 1), (8192, 1024, 1), (8192, 4096, 1)}
 
 
 def is_cublas_quicker(tokens: int, n: int, k: int, parts: int) -> bool:
+    if banded_tiling(tokens, n, k, parts) is None:
+        return parts == 1  # quicker than the general path
     return tokens in CUBLAS_TOKENS and (n, k, parts) in CUBLAS_SHAPES
 
 
+def _fitted_tilings(n: int, k: int) -> dict[int, BandedTiling | None]:
+    """For any other BF16 matrix of whole blocks: K is split as far as there are SMs for it."""
+    bands, blocks = n // BAND_HEIGHT.value, k // BLOCK_DEPTH.value
+    if n % BAND_HEIGHT.value or k % BLOCK_DEPTH.value or n * k < LEAST_FITTED_WEIGHTS or blocks < LEAST_FITTED_BLOCKS:
+        return {}
+    teams = 1 if blocks % 2 else 2
+    suited = (splits for splits, most in MOST_BANDS[teams].items() if bands <= most)
+    splits = next((splits for splits in suited if blocks >= LEAST_FITTED_BLOCKS * splits), 1)
+    sizes = (8, 16) if bands in UNEVEN_BANDS else (8, 16, 32)
+    return {tokens: BandedTiling(tokens, splits, teams=teams, stages=6) for tokens in sizes}
+
+
 def banded_tiling(tokens: int, n: int, k: int, parts: int) -> BandedTiling | None:
-    return tiling_for(tokens, BANDED_TILINGS.get((n, k, parts), {}), None)
+    tilings = BANDED_TILINGS.get((n, k, parts)) or (_fitted_tilings(n, k) if parts == 1 else {})
+    return tiling_for(tokens, tilings, None)
 
 
 def general_tiling(tokens: int) -> LinearTiling:
@@ -1174,15 +1176,15 @@ def general_tiling(tokens: int) -> LinearTiling:
 
 class LinearWeight(NamedTuple):
     rows: torch.Tensor  # BF16 [n, parts, k]
-    blocks: Blocks | None  # the same for the banded kernel, where a tiling of it has been measured
+    blocks: Blocks | None  # the same for the banded kernel, where that has a tiling for it
 
 
 def prepare_linear(weight: torch.Tensor) -> LinearWeight:
     """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
     high = weight.bfloat16()
-    rows = torch.stack([high] if weight.dtype == torch.bfloat16 else [high, (weight - high).bfloat16()], dim=1)
+    rows = high[:, None] if weight.dtype == torch.bfloat16 else torch.stack([high, (weight - high).bfloat16()], dim=1)
     n, parts, k = rows.shape
-    if INTERPRETED or (n, k, parts) not in BANDED_TILINGS:
+    if INTERPRETED or banded_tiling(1, n, k, parts) is None:
         return LinearWeight(rows, None)
     # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
     return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
@@ -1192,7 +1194,7 @@ def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch
     """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
     rows = weight.rows[:n]
     n, parts, k = rows.shape
-    if is_cublas_quicker(len(x), n, k, parts):
+    if not INTERPRETED and is_cublas_quicker(len(x), n, k, parts):
         return torch.nn.functional.linear(x, rows[:, 0])
     if weight.blocks and (tiling := banded_tiling(len(x), n, k, parts)):
         return banded_linear(x, weight.blocks, n, parts, tiling)

@@ -3,8 +3,11 @@
 
 import functools
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
+from collections.abc import Callable
+from contextvars import ContextVar
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -24,6 +27,10 @@ Settings = TypeVar("Settings", bound=tuple)
 def compile_time(settings: Settings) -> Settings:
     """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
     return type(settings)(*map(tl.constexpr, settings))
+
+
+def rounded_up(size: int, multiple: int) -> int:
+    return triton.cdiv(size, multiple) * multiple
 
 
 @triton.constexpr_function
@@ -275,6 +282,7 @@ def sum_of_squares(values: Registers) -> gl.tensor:
 # ==== muse_kernels.attention.problem ====
 # One attention step's arguments.
 
+# The tuned kernels' geometry.
 HEAD_DIM = tl.constexpr(64)
 GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
@@ -303,6 +311,11 @@ class AttentionRule(NamedTuple):
         return self.score_scale * LOG2_E.value
 
 
+def group_size(qkv: torch.Tensor, cache: PagedCache) -> int:
+    """How many query heads share a KV head."""
+    return qkv.shape[2] // (2 * cache.k.shape[2] * cache.k.shape[3]) - 1
+
+
 def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:
     """From the `data` of the attention and layer boards."""
     names, config = ("k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"), data["config"]
@@ -311,9 +324,9 @@ def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule
 
 
 @functools.cache
-def rope_frequencies(theta: float, device: torch.device) -> torch.Tensor:
+def rope_frequencies(theta: float, head_dim: int, device: torch.device) -> torch.Tensor:
     """Computed as the model computes them: at position 2^20 their last bit is a sixteenth of a radian."""
-    return 1 / (theta or 1.0) ** (torch.arange(0, HEAD_DIM.value, 2, device=device).float() / HEAD_DIM.value)
+    return 1 / (theta or 1.0) ** (torch.arange(0, head_dim, 2, device=device).float() / head_dim)
 
 
 # ==== muse_kernels.hopper.launch ====
@@ -403,14 +416,18 @@ def collect(slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
 # ==== muse_kernels.hopper.scratch ====
 # Scratch memory that is zero before a launch and that the launch leaves zero again.
 
+ScratchSource = Callable[[int, torch.device], torch.Tensor]  # that many int32 zeros
+SCRATCH_SOURCE: ContextVar[ScratchSource | None] = ContextVar("scratch source", default=None)
+
+
 @functools.cache  # never freed: captured graphs hold the address
-def _zeros(words: int, device: torch.device) -> torch.Tensor:
+def _device_zeros(words: int, device: torch.device) -> torch.Tensor:
     return torch.zeros(words, dtype=torch.int32, device=device)
 
 
 def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
-    """Launches on one device share these buffers, so they must run one after another."""
-    return _zeros(1 << max(10, (words - 1).bit_length()), device)
+    """Unless another source is set, launches on one device share these buffers and must run one after another."""
+    return (SCRATCH_SOURCE.get() or _device_zeros)(1 << max(10, (words - 1).bit_length()), device)
 
 
 # ==== muse_kernels.attention.general ====
@@ -420,6 +437,7 @@ def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
 # The last ones each own a few heads of one new token: while they wait, they store its key and
 # value and attend to the new tokens, and then they merge the parts, normalise and gate.
 
+MOST_SUMS = 8192  # that a program keeps in registers, unless one token has more
 ROUND_TO_E4M3 = tl.constexpr("""{
 .reg .b16 bytes, low, high;
 .reg .b32 halves;
@@ -445,6 +463,8 @@ class Geometry(NamedTuple):
 
     q_len: tl.constexpr
     kv_heads: tl.constexpr
+    group: tl.constexpr  # a power of two, as is the next
+    head_dim: tl.constexpr
     page: tl.constexpr
     window: tl.constexpr
     has_rope: tl.constexpr
@@ -454,7 +474,7 @@ class Geometry(NamedTuple):
 @triton.jit
 def _head_offset(token: tl.tensor, head: tl.tensor, shape: Geometry) -> tl.tensor:
     """In `qkv`, whose heads are the queries, then the keys, the values and the gates."""
-    return (token.to(tl.int64) * (2 * GROUP + 2) * shape.kv_heads + head) * HEAD_DIM
+    return (token.to(tl.int64) * (2 * shape.group + 2) * shape.kv_heads + head) * shape.head_dim
 
 
 @triton.jit
@@ -462,12 +482,12 @@ def _normalised_heads(
     heads: tl.tensor, mask: tl.tensor, positions: tl.tensor, frequencies: tl.tensor, shape: Geometry
 ) -> tl.tensor:
     """RoPE of the RMS norm of the head that each pointer in `heads` starts."""
-    x = tl.load(heads[:, None] + tl.arange(0, HEAD_DIM), mask[:, None], 0.0).to(tl.float32)
-    x *= tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + HEAD_NORM_EPSILON)[:, None]
+    x = tl.load(heads[:, None] + tl.arange(0, shape.head_dim), mask[:, None], 0.0).to(tl.float32)
+    x *= tl.rsqrt(tl.sum(x * x, 1) / shape.head_dim + HEAD_NORM_EPSILON)[:, None]
     if shape.has_rope:
-        angles = positions.to(tl.float32)[:, None] * tl.load(frequencies + tl.arange(0, HEAD_DIM // 2))
+        angles = positions.to(tl.float32)[:, None] * tl.load(frequencies + tl.arange(0, shape.head_dim // 2))
         sine, cosine = sine_and_cosine(angles)
-        even, odd = x.reshape(x.shape[0], HEAD_DIM // 2, 2).split()
+        even, odd = x.reshape(x.shape[0], shape.head_dim // 2, 2).split()
         x = tl.join(even * cosine - odd * sine, even * sine + odd * cosine).reshape(x.shape)
     return x
 
@@ -505,9 +525,10 @@ def _attend_to_run(
     shape: Geometry,
     tiling: AttentionTiling,
 ) -> None:
-    HEADS: tl.constexpr = tiling.kv_heads * GROUP
+    HEADS: tl.constexpr = tiling.kv_heads * shape.group
+    PART_WORDS: tl.constexpr = shape.head_dim // 2
     ROWS: tl.constexpr = shape.token_block * HEADS
-    WIDTH: tl.constexpr = tiling.kv_heads * HEAD_DIM
+    WIDTH: tl.constexpr = tiling.kv_heads * shape.head_dim
     TOKEN_BLOCKS: tl.constexpr = triton.cdiv(shape.q_len, shape.token_block)
     HEAD_BLOCKS: tl.constexpr = shape.kv_heads // tiling.kv_heads
     head_block, program = program % HEAD_BLOCKS, program // HEAD_BLOCKS
@@ -520,7 +541,7 @@ def _attend_to_run(
     draft, head = token_block * shape.token_block + row // HEADS, head_block * HEADS + row % HEADS
     token, is_token = request * shape.q_len + draft, draft < shape.q_len
     q = _normalised_heads(qkv + _head_offset(token, head, shape), is_token, length + draft, frequencies, shape)
-    is_own_half = (row % HEADS // GROUP)[:, None, None] == tl.arange(0, tiling.kv_heads)[None, :, None]
+    is_own_half = (row % HEADS // shape.group)[:, None, None] == tl.arange(0, tiling.kv_heads)[None, :, None]
     q = tl.where(is_own_half, q[:, None, :], 0.0).reshape(ROWS, WIDTH)
     q = q.to(tl.float8e4nv if tiling.fp8_queries else tl.float16)
 
@@ -548,8 +569,8 @@ def _attend_to_run(
 
     low, high = (attended * (1 / tl.maximum(total, 1e-30))[:, None]).reshape(ROWS, WIDTH // 2, 2).split()
     low, high = low.to(tl.float16).to(tl.uint16, bitcast=True), high.to(tl.float16).to(tl.uint16, bitcast=True)
-    slot, word = (token * shape.kv_heads * GROUP + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
-    is_result = is_token[:, None] & ((row % HEADS // GROUP)[:, None] == word // PART_WORDS)
+    slot, word = (token * shape.kv_heads * shape.group + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
+    is_result = is_token[:, None] & ((row % HEADS // shape.group)[:, None] == word // PART_WORDS)
     post(parts + slot[:, None] * PART_WORDS + word % PART_WORDS, low.to(tl.int32) | high.to(tl.int32) << 16, is_result)
     post(log_sums + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
 
@@ -566,7 +587,7 @@ def _attend_to_new_tokens(
     HEADS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The unnormalised result, its maximum and its sum. Also stores this token's key and value."""
-    own_draft, kv_head = token % shape.q_len, first_head // GROUP
+    own_draft, kv_head = token % shape.q_len, first_head // shape.group
     length, cache_row = tl.load(cache.lengths + token // shape.q_len), tl.load(cache.new_rows + token)
     key_scale, value_scale = tl.load(cache.key_scale), tl.load(cache.value_scale)
     head = first_head + tl.arange(0, HEADS)
@@ -574,21 +595,23 @@ def _attend_to_new_tokens(
     q = _normalised_heads(qkv + _head_offset(token, head, shape), head >= 0, positions, frequencies, shape)
 
     best, total = tl.full([HEADS], NO_SCORE, tl.float32), tl.zeros([HEADS], tl.float32)
-    attended = tl.zeros([HEADS, HEAD_DIM], tl.float32)
+    attended = tl.zeros([HEADS, shape.head_dim], tl.float32)
     for first in range(0, shape.q_len, shape.token_block):
         draft = first + tl.arange(0, shape.token_block)
         is_visible = draft <= own_draft
         if shape.window:
             is_visible &= draft > own_draft - shape.window
-        key_heads = qkv + _head_offset(token - own_draft + draft, shape.kv_heads * GROUP + kv_head, shape)
+        key_heads = qkv + _head_offset(token - own_draft + draft, shape.kv_heads * shape.group + kv_head, shape)
         keys = _normalised_heads(key_heads, is_visible, length + draft, frequencies, shape)
         values = tl.load(
-            key_heads[:, None] + shape.kv_heads * HEAD_DIM + tl.arange(0, HEAD_DIM), is_visible[:, None], 0.0
+            key_heads[:, None] + shape.kv_heads * shape.head_dim + tl.arange(0, shape.head_dim),
+            is_visible[:, None],
+            0.0,
         )
         keys, values = _as_cached(keys / key_scale), _as_cached(values.to(tl.float32) / value_scale)
 
-        at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)
-        is_stored = ((draft == own_draft) & (first_head % GROUP == 0))[:, None]
+        at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * shape.head_dim + tl.arange(0, shape.head_dim)
+        is_stored = ((draft == own_draft) & (first_head % shape.group == 0))[:, None]
         tl.store(cache.k + at, keys.to(tl.float8e4nv), is_stored)
         tl.store(cache.v + at, values.to(tl.float8e4nv), is_stored)
 
@@ -612,9 +635,10 @@ def _finish_heads(
     tiling: AttentionTiling,
 ) -> None:
     HEADS: tl.constexpr = tiling.merged_heads
-    Q_HEADS: tl.constexpr = shape.kv_heads * GROUP
+    PART_WORDS: tl.constexpr = shape.head_dim // 2
+    Q_HEADS: tl.constexpr = shape.kv_heads * shape.group
     token, first_head = program * HEADS // Q_HEADS, program * HEADS % Q_HEADS
-    head, channel = first_head + tl.arange(0, HEADS), tl.arange(0, HEAD_DIM)
+    head, channel = first_head + tl.arange(0, HEADS), tl.arange(0, shape.head_dim)
     gate = tl.load(qkv + _head_offset(token, Q_HEADS + 2 * shape.kv_heads + head, shape)[:, None] + channel)
     value_scale = tl.load(cache.value_scale)
     attended, best, total = _attend_to_new_tokens(token, first_head, qkv, cache, frequencies, score_scale, shape, HEADS)
@@ -626,10 +650,12 @@ def _finish_heads(
     weights, decay, best, total = _softmax_step(log_sum, 1.0, best, total)
     low = tl.sum(words.to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     high = tl.sum((words >> 16).to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
-    attended = (attended * decay + tl.join(low, high).reshape(HEADS, HEAD_DIM)) * (value_scale / total)[:, None]
+    attended = (attended * decay + tl.join(low, high).reshape(HEADS, shape.head_dim)) * (value_scale / total)[:, None]
 
-    attended *= tl.rsqrt(tl.sum(attended * attended, 1) / HEAD_DIM + HEAD_NORM_EPSILON)[:, None]
-    tl.store(out + (token * Q_HEADS + head)[:, None] * HEAD_DIM + channel, attended * tl.sigmoid(gate.to(tl.float32)))
+    attended *= tl.rsqrt(tl.sum(attended * attended, 1) / shape.head_dim + HEAD_NORM_EPSILON)[:, None]
+    tl.store(
+        out + (token * Q_HEADS + head)[:, None] * shape.head_dim + channel, attended * tl.sigmoid(gate.to(tl.float32))
+    )
 
 
 @triton.jit(do_not_specialize=["most_pages", "runs"])
@@ -658,17 +684,17 @@ def general_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: AttentionTiling
 ) -> torch.Tensor:
     requests, q_len, _ = qkv.shape
-    _, page, kv_heads, _ = cache.k.shape
-    heads = requests * q_len * kv_heads * GROUP.value
-    token_block = min(8, padded(q_len))
+    (_, page, kv_heads, head_dim), group = cache.k.shape, group_size(qkv, cache)
+    heads = requests * q_len * kv_heads * group
+    token_block = min(8, padded(q_len), max(1, MOST_SUMS // (group * head_dim)))
     runs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
-    part_words = heads * tiling.splits * PART_WORDS.value
+    part_words = heads * tiling.splits * head_dim // 2
     mailbox = zeroed_scratch(part_words + heads * tiling.splits, qkv.device)
-    out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
+    out = qkv.new_empty(requests, q_len, kv_heads * group * head_dim)
     _attention_kernel[(runs + heads // tiling.merged_heads,)](
-        *(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), mailbox, mailbox[part_words:], out),
+        *(qkv, cache, rope_frequencies(rule.rope_theta, head_dim, qkv.device), mailbox, mailbox[part_words:], out),
         *(cache.page_table.shape[1], runs, rule.scale_in_bits),
-        compile_time(Geometry(q_len, kv_heads, page, rule.window, rule.rope_theta != 0, token_block)),
+        compile_time(Geometry(q_len, kv_heads, group, head_dim, page, rule.window, rule.rope_theta != 0, token_block)),
         compile_time(tiling),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -1306,6 +1332,20 @@ def weigh(exponents: Registers, attended: Attended) -> tuple[Registers, Attended
     return operand, Attended(attended.reference, totals, attended.sums)
 
 
+# ==== muse_kernels.attention.heads ====
+# QK-norm and RoPE, on a head that a few lanes of a warp share.
+
+@gluon.jit
+def normed_and_turned(x: Registers, turns: Registers, HAS_ROPE: gl.constexpr) -> Registers:
+    """`x` is this lane's 8 or 16 channels, and `turns` has a sine and a cosine for each pair of them."""
+    LANE_BITS: gl.constexpr = 3 if len(x) == 8 else 2
+    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), LANE_BITS) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    if HAS_ROPE:
+        sines = [turns[i // 2][0] if i % 2 else -turns[i // 2][0] for i in indices(len(x))]
+        x = [x[i] * turns[i // 2][1] + x[i ^ 1] * sines[i] for i in indices(len(x))]
+    return [value * factor for value in x]
+
+
 # ==== muse_kernels.attention.paged.tokens ====
 # The new tokens: QK-norm, RoPE, rounding to E4M3 and the cache store, while the first keys are on their way.
 #
@@ -1336,22 +1376,12 @@ def load_new_token(request: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -
 
 
 @gluon.jit
-def _normalised(x: Registers, turns: Registers, plan: PagedPlan) -> Registers:
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    if plan.has_rope:
-        x = [
-            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(8)
-        ]
-    return [value * factor for value in x]
-
-
-@gluon.jit
 def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
     draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
     if draft < plan.q_len:
         turns = [sine_and_cosine((run.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
         for i in gl.static_range(2):
-            q = _normalised(unpack_bf16(raw.queries[i]), turns, plan)
+            q = normed_and_turned(unpack_bf16(raw.queries[i]), turns, plan.has_rope)
             words = pack_e4m3(q)
             at = (
                 shared_base()
@@ -1367,7 +1397,7 @@ def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: Page
         run_end = run.first_position + run.tiles * TILE_KEYS
         if run_end > run.length:
             value = unpack_bf16(raw.key_or_value)
-            key, inverse = _normalised(value, turns, plan), gl.div_rn(1.0, raw.cache_scale)
+            key, inverse = normed_and_turned(value, turns, plan.has_rope), gl.div_rn(1.0, raw.cache_scale)
             words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
             within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
             store_shared(shared_base() + NEW_ROWS + draft * 256 + group * 128 + within_row, words, group < 2)
@@ -1837,7 +1867,10 @@ def paged_attention(
     heads = (sms + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
     mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
     out = qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value)
-    frequencies, log_sums = rope_frequencies(rule.rope_theta, qkv.device), mailbox[heads * PART_WORDS.value :]
+    frequencies, log_sums = (
+        rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device),
+        mailbox[heads * PART_WORDS.value :],
+    )
     buffers = PagedBuffers(
         qkv, cache, frequencies, mailbox, log_sums, out, rule.scale_in_bits, requests, cache.page_table.shape[1]
     )
@@ -1881,12 +1914,18 @@ ATTENTION_TILINGS = {
 }
 
 
-def attention_tiling(requests: int, q_len: int, kv_heads: int, most_keys: int) -> AttentionTiling:
+def attention_tiling(
+    requests: int, q_len: int, kv_heads: int, most_keys: int, group: int, head_dim: int
+) -> AttentionTiling:
     tilings = ATTENTION_TILINGS[most_keys <= SHORT_CONTEXT, q_len == 1]
     tiling = tiling_for(requests, tilings, tilings[max(tilings)])
+    if kv_heads % 2 or group > GROUP.value or head_dim > HEAD_DIM.value:
+        tiling = tiling._replace(kv_heads=1)
+    if head_dim > HEAD_DIM.value:  # a step keeps its bytes
+        tiling = tiling._replace(keys=max(32, tiling.keys * HEAD_DIM.value // head_dim))
     splits = max(1, min(2 * tiling.splits // (requests * kv_heads), triton.cdiv(most_keys, tiling.keys), MERGED_PARTS))
-    merged_heads = 1 if requests <= 2 else min(8, MERGED_PARTS // padded(splits))
-    return tiling._replace(splits=splits, kv_heads=1 if kv_heads % 2 else tiling.kv_heads, merged_heads=merged_heads)
+    merged_heads = 1 if requests <= 2 else min(8, group, MERGED_PARTS // padded(splits))
+    return tiling._replace(splits=splits, merged_heads=merged_heads)
 
 
 # ==== muse_kernels.attention.window.plan ====
@@ -2166,17 +2205,6 @@ def _load_channels(head: gl.tensor, guard: gl.tensor) -> Registers:
 
 
 @gluon.jit
-def _normed_and_turned(words: Registers, turns: Registers, plan: WindowPlan) -> Registers:
-    x = unpack_bf16(words)
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), 2) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    if plan.has_rope:
-        x = [
-            x[i] * turns[i // 2][1] + x[i ^ 1] * (turns[i // 2][0] if i % 2 else -turns[i // 2][0]) for i in indices(16)
-        ]
-    return [value * factor for value in x]
-
-
-@gluon.jit
 def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
     """And, last, this lane's one of the 32 frequencies."""
     head = head_of(task.token, task.kv_head * GROUP + (lane_index() >> 2), buffers, plan)
@@ -2189,7 +2217,7 @@ def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Reg
     turns: Registers = ()
     if plan.has_rope:
         turns = [[as_float(from_lane(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
-    q = _normed_and_turned([raw[i] for i in indices(8)], turns, plan)
+    q = normed_and_turned(unpack_bf16([raw[i] for i in indices(8)]), turns, plan.has_rope)
     return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
 
 
@@ -2223,7 +2251,7 @@ def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowB
     position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
     turns = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
     key_factor, value_factor = quick_reciprocal(raw.key_scale), quick_reciprocal(raw.value_scale)
-    key = pack_e4m3([value * key_factor for value in _normed_and_turned(raw.key, turns, plan)])
+    key = pack_e4m3([value * key_factor for value in normed_and_turned(unpack_bf16(raw.key), turns, plan.has_rope)])
     values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
     row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM
     store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, lane_index() >> 2 == MOST_DRAFTS - 1)
@@ -2279,7 +2307,7 @@ def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: Window
 def _with_drafts(groups: Registers, drafts: Registers) -> Registers:
     """The new tokens' places in the last group were loaded as zeros."""
     LAST: gl.constexpr = len(groups) - 1
-    return [groups[g] for g in indices(LAST)] + ([groups[LAST][i] | drafts[i] for i in indices(8)],)
+    return [groups[g] for g in indices(LAST)] + ([groups[LAST][i] | drafts[i] for i in indices(8)],)  # type: ignore[operator]
 
 
 @gluon.jit
@@ -2387,7 +2415,9 @@ def window_attention(
 ) -> torch.Tensor:
     (requests, q_len, _), (_, page, kv_heads, _) = qkv.shape, cache.k.shape
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
-    buffers = WindowBuffers(qkv, cache, rope_frequencies(rule.rope_theta, qkv.device), out, rule.scale_in_bits)
+    buffers = WindowBuffers(
+        qkv, cache, rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device), out, rule.scale_in_bits
+    )
     options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
     plan = WindowPlan(q_len, kv_heads, page, rule.window, *options, *tiling)
     launch_clusters(
@@ -2402,6 +2432,15 @@ def window_attention(
 # ==== muse_kernels.attention.attention ====
 # Everything between a layer's QKV projection and its output projection.
 
+def _with_padded_groups(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, group: int) -> torch.Tensor:
+    """Each KV head gets query heads of zeros up to a power of two, whose results are dropped."""
+    _, _, kv_heads, head_dim = cache.k.shape
+    q, kv, gate = qkv.split([kv_heads * head_dim * heads for heads in (group, 2, group)], dim=2)
+    q, gate = (F.pad(x.unflatten(2, (kv_heads, -1)), (0, (padded(group) - group) * head_dim)) for x in (q, gate))
+    attended = gated_attention(torch.cat([q.flatten(2), kv, gate.flatten(2)], dim=2), cache, rule)
+    return attended.unflatten(2, (kv_heads, -1))[..., : group * head_dim].flatten(2).contiguous()
+
+
 def gated_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, is_cache_ready: bool = False
 ) -> torch.Tensor:
@@ -2409,14 +2448,16 @@ def gated_attention(
 
     `is_cache_ready` promises that the previous kernel writes nothing but `qkv`, so keys can be fetched while it runs.
     """
-    if not INTERPRETED and (short := window_tiling(qkv, cache, rule)):
+    (requests, q_len, _), (_, page, kv_heads, head_dim), group = qkv.shape, cache.k.shape, group_size(qkv, cache)
+    if group != padded(group):
+        return _with_padded_groups(qkv, cache, rule, group)
+    is_tuned = not INTERPRETED and (group, head_dim) == (GROUP.value, HEAD_DIM.value)
+    if is_tuned and (short := window_tiling(qkv, cache, rule)):
         return window_attention(qkv, cache, rule, short, is_cache_ready)
-    if not INTERPRETED and (tuned := paged_tiling(qkv, cache, rule)):
+    if is_tuned and (tuned := paged_tiling(qkv, cache, rule)):
         return paged_attention(qkv, cache, rule, tuned, is_cache_ready)
-    requests, q_len, _ = qkv.shape
-    _, page, kv_heads, _ = cache.k.shape
     most_keys = rule.window or cache.page_table.shape[1] * page
-    return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys))
+    return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys, group, head_dim))
 
 
 # ==== muse_kernels.layer.boundary ====
@@ -2667,10 +2708,10 @@ def plan_bands(
     steps = blocks // (tiling.teams * tiling.splits)
     rider_steps, owned_pairs = steps * rider_bands // bands, triton.cdiv(tiling.tokens // 2, tiling.splits)
     if owned_pairs > 4:
-        owned_pairs = triton.cdiv(owned_pairs, 4) * 4  # so that a warp sends each group of tokens to one CTA
+        owned_pairs = rounded_up(owned_pairs, 4)  # so that a warp sends each group of tokens to one CTA
     weights_at = tiling.teams * tiling.tokens * BLOCK_ROW_BYTES.value
     weights_bytes = tiling.bands * tiling.teams * (PLAIN_BLOCK_BYTES.value if rider_bands else block_bytes)
-    stage_bytes = triton.cdiv(weights_at + weights_bytes, 1024) * 1024  # as the swizzle needs
+    stage_bytes = rounded_up(weights_at + weights_bytes, 1024)  # as the swizzle needs
     inbox_bytes = tiling.splits * tiling.teams * owned_pairs * tiling.bands * PAIR_BYTES.value // parts
     separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
     stages = min(tiling.stages, steps, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
@@ -3043,7 +3084,7 @@ class Crossing(NamedTuple):
 def _prefetch_crossing(token: gl.tensor, _rows: gl.tensor, crossing: Crossing, _ROWS: gl.constexpr) -> None:
     prefetch_bytes(crossing.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
     for i in gl.static_range(len(crossing.weights)):
-        size = EPILOGUE_HIDDEN * crossing.weights[i].dtype.element_ty.primitive_bitwidth // 8
+        size = EPILOGUE_HIDDEN * crossing.weights[i].dtype.element_ty.primitive_bitwidth // 8  # type: ignore[attr-defined]
         prefetch_bytes(crossing.weights[i], size, (lane_index() == 0) & (token == 0))
 
 
@@ -3130,6 +3171,13 @@ class Nvfp4Matrices(NamedTuple):
     global_scales: torch.Tensor  # FP32 [experts]
 
 
+class PostNorm(NamedTuple):
+    """Of each expert's output, before the weighted sum."""
+
+    gain: torch.Tensor  # FP32 [hidden], applied before the norm
+    width: int  # the channels that are no padding; 0 for a model that has no such norm
+
+
 class Routes(NamedTuple):
     ids: torch.Tensor  # int32 [tokens, top k]; an id outside [0, experts) is another GPU's
     weights: torch.Tensor  # FP32 [tokens, top k]
@@ -3167,14 +3215,14 @@ def _choose_experts(
     EXPERTS: tl.constexpr,
     top_k: tl.tensor,
 ) -> None:
-    expert, token = tl.arange(0, EXPERTS), tl.program_id(0)
-    biases = tl.load(bias + expert)
+    expert, token = tl.arange(0, padded(EXPERTS)), tl.program_id(0)
+    biases = tl.load(bias + expert, expert < EXPERTS, -float("inf"))
     wait_for_inputs()
     first_local = tl.load(local_start)
-    scores = tl.sigmoid(ROUTER_MULTIPLIER * tl.load(logits + token * EXPERTS + expert))
+    scores = tl.sigmoid(ROUTER_MULTIPLIER * tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0))
     # As integers in the same order, a warp finds the largest in one instruction. Ties go to the lower expert.
     bits = (scores + biases).to(tl.int32, bitcast=True)
-    keys, rank = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), tl.zeros([EXPERTS], tl.int32) + top_k
+    keys, rank = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), tl.zeros_like(expert) + top_k
     for place in range(top_k):  # not a constant, or the loop would be unrolled into cold code
         is_best = expert == tl.min(tl.where((keys == tl.max(keys)) & (rank == top_k), expert, EXPERTS))
         keys, rank = tl.where(is_best, -(2**31), keys), tl.where(is_best, place, rank)
@@ -3412,9 +3460,8 @@ class StreamTiling(NamedTuple):
     finish_routes: int = 2  # of a token, that the last step waits for at once
     once: bool = True  # the weights are marked as the first to leave L2
     stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
-    fine_experts: int = (
-        0  # with one group of routes. Their down items come last and are short, so all SMs end together.
-    )
+    # Experts with one group of routes, whose down items come last and are short, so all SMs end together.
+    fine_experts: int = 0
     gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
 
 
@@ -3422,6 +3469,7 @@ class StreamPlan(NamedTuple):
     hidden: gl.constexpr
     inner: gl.constexpr
     experts: gl.constexpr
+    norm_width: gl.constexpr
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
     mask_words: gl.constexpr  # for each expert, a bit for each token
@@ -3444,9 +3492,8 @@ class StreamPlan(NamedTuple):
     stage_ring: gl.constexpr
     ticket_ring: gl.constexpr
     tickets: gl.constexpr
-    item_barriers: (
-        gl.constexpr
-    )  # two for each ticket: the warps have handed over their partial sums, and stored the rest
+    # Two for each ticket: the warps have handed over their partial sums, and stored the rest.
+    item_barriers: gl.constexpr
     shared_bytes: gl.constexpr
 
 
@@ -3466,20 +3513,22 @@ class StreamBuffers(NamedTuple):
     tokens: int
 
 
-def _rounded_up(size: int, alignment: int) -> int:
-    return triton.cdiv(size, alignment) * alignment
+@gluon.jit
+def tile_rows(routes: gl.tensor) -> gl.tensor:
+    """Of a gathered tile: whole groups of eight."""
+    return (routes + 7) & -8
 
 
 def plan_stream(
-    tokens: int, hidden: int, inner: int, experts: int, scale_bytes: int, tiling: StreamTiling
+    tokens: int, hidden: int, inner: int, experts: int, norm_width: int, scale_bytes: int, tiling: StreamTiling
 ) -> StreamPlan:
     mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
     alignment, padding = (1024, 0) if tiling.gathers else (128, ROW_PADDING.value)
-    activations = _rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
+    activations = rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
     shapes = [(tiling.tile, tiling.up_bands), (tiling.tile, tiling.down_bands)]
     shapes += [(min(8, tiling.tile), FINE_BANDS.value)] if tiling.fine_experts else []
     most_bytes = max(rows * (2 * CONSUMER_WARPS.value // bands * UNIT_DEPTH.value + padding) for rows, bands in shapes)
-    stage_bytes = _rounded_up(activations + most_bytes, alignment)
+    stage_bytes = rounded_up(activations + most_bytes, alignment)
     sizes = {
         "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
@@ -3494,7 +3543,8 @@ def plan_stream(
     for name, size in sizes.items():
         offsets[name], end = end, end + size
     return StreamPlan(
-        *(hidden, inner, experts, scale_bytes, unit_bytes(scale_bytes), mask_words, *tiling._replace(stages=stages)),
+        *(hidden, inner, experts, norm_width, scale_bytes, unit_bytes(scale_bytes), mask_words),
+        *tiling._replace(stages=stages),
         *(stage_bytes, headers, activations),
         **offsets,
         shared_bytes=end,
@@ -3505,11 +3555,7 @@ def plan_stream(
 # out = x @ W.T for any shape, in plain Triton.
 #
 # With few tokens the weights dominate the time, so they are the MMA's wide operand and each program
-# streams a band of their rows once. Where there are too few bands to fill the GPU, K is split as
-# well, and a second launch adds the splits' sums in a fixed order.
-
-SUMMED_AT_ONCE = 4096
-
+# streams a band of their rows once.
 
 class LinearTiling(NamedTuple):
     rows: int  # of the weights, in a band; any number, so that the bands can match the SM count
@@ -3517,7 +3563,6 @@ class LinearTiling(NamedTuple):
     depth: int  # along K, in one step
     stages: int  # enough bytes in flight to cover DRAM latency
     warps: int = 4
-    splits: int = 1
 
 
 @triton.jit
@@ -3528,16 +3573,15 @@ def _band_product(
     has_token: tl.tensor,
     K: tl.constexpr,
     DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """This split's share of `[rows, tokens]`."""
-    STEPS: tl.constexpr = (K + SPLITS * DEPTH - 1) // (SPLITS * DEPTH)
-    k = tl.program_id(2) * STEPS * DEPTH + tl.arange(0, DEPTH)
+    """`[rows, tokens]`."""
+    STEPS: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    k = tl.arange(0, DEPTH)
     weight_k, token_k = k[None, :], k[:, None]
     total = tl.zeros([has_row.shape[0], has_token.shape[0]], tl.float32)
     for step in range(STEPS):
         weight_mask, token_mask = has_row[:, None], has_token[None, :]
-        if STEPS * DEPTH * SPLITS != K:
+        if STEPS * DEPTH != K:
             weight_mask &= weight_k + step * DEPTH < K
             token_mask &= token_k + step * DEPTH < K
         weights = tl.load(weight_rows[:, None] + weight_k + step * DEPTH, weight_mask, 0.0)
@@ -3557,7 +3601,6 @@ def _linear_kernel(
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
 ) -> None:
     BAND: tl.constexpr = padded(ROWS)
     row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
@@ -3565,43 +3608,28 @@ def _linear_kernel(
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     wait_for_inputs()
     weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
-    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH, SPLITS)
+    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH)
     if PARTS > 1:
         total = tl.sum(total.reshape(BAND // PARTS, PARTS, TOKENS), 1)
 
     column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, BAND // PARTS)
     has_column = (tl.arange(0, BAND // PARTS) < ROWS // PARTS) & (column < N)
-    out_row = tl.program_id(2).to(tl.int64) * tokens + token
+    out_row = token.to(tl.int64)
     tl.store(out + out_row[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
-
-
-@triton.jit
-def _add_splits_kernel(
-    sums: tl.tensor, out: tl.tensor, size: tl.tensor, SPLITS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    at, split = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, padded(SPLITS))[:, None]
-    wait_for_inputs()
-    tl.store(out + at, tl.sum(tl.load(sums + split * size + at, (split < SPLITS) & (at < size), 0.0), 0), at < size)
 
 
 def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) -> torch.Tensor:
     """`weight` is BF16 `[n, parts, k]`. Two parts are the halves of an FP32 weight, and give an FP32 output."""
     tokens, (n, parts, k) = len(x), weight.shape
     out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
-    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows), tiling.splits
-    sums = x.new_empty(tiling.splits, tokens, n, dtype=torch.float32) if tiling.splits > 1 else out
+    grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows)
     _linear_kernel[grid](
-        *(x, weight, sums, tokens, n, k, parts),
-        *(tiling.rows, tiling.tokens, tiling.depth, tiling.splits),
+        *(x, weight, out, tokens, n, k, parts),
+        *(tiling.rows, tiling.tokens, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         launch_pdl=True,
     )
-    if tiling.splits > 1:
-        block = SUMMED_AT_ONCE // padded(tiling.splits)
-        _add_splits_kernel[(triton.cdiv(out.numel(), block),)](
-            sums, out, out.numel(), tiling.splits, block, launch_pdl=True
-        )
     return out
 
 
@@ -3627,16 +3655,36 @@ BANDED_TILINGS = {
     (8192, 4096, 1): _streaming(1) | _wide(1),
     (256, 8192, 2): _streaming(8) | {128: BandedTiling(64, 8, 1, 1, stages=6), 256: BandedTiling(128, 8, 2, 1)},
 }
+# The teams of a CTA -> a split of K -> the most bands that it suits. CTAs of one team are small enough to share an SM.
+MOST_BANDS = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
+UNEVEN_BANDS = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
+LEAST_FITTED_BLOCKS = 8  # along K, for each CTA
+LEAST_FITTED_WEIGHTS = 1 << 21
 CUBLAS_TOKENS = range(129, 257)
 CUBLAS_SHAPES = {(2304, 8192, 1), (8192, 1024, 1), (8192, 4096, 1)}
 
 
 def is_cublas_quicker(tokens: int, n: int, k: int, parts: int) -> bool:
+    if banded_tiling(tokens, n, k, parts) is None:
+        return parts == 1  # quicker than the general path
     return tokens in CUBLAS_TOKENS and (n, k, parts) in CUBLAS_SHAPES
 
 
+def _fitted_tilings(n: int, k: int) -> dict[int, BandedTiling | None]:
+    """For any other BF16 matrix of whole blocks: K is split as far as there are SMs for it."""
+    bands, blocks = n // BAND_HEIGHT.value, k // BLOCK_DEPTH.value
+    if n % BAND_HEIGHT.value or k % BLOCK_DEPTH.value or n * k < LEAST_FITTED_WEIGHTS or blocks < LEAST_FITTED_BLOCKS:
+        return {}
+    teams = 1 if blocks % 2 else 2
+    suited = (splits for splits, most in MOST_BANDS[teams].items() if bands <= most)
+    splits = next((splits for splits in suited if blocks >= LEAST_FITTED_BLOCKS * splits), 1)
+    sizes = (8, 16) if bands in UNEVEN_BANDS else (8, 16, 32)
+    return {tokens: BandedTiling(tokens, splits, teams=teams, stages=6) for tokens in sizes}
+
+
 def banded_tiling(tokens: int, n: int, k: int, parts: int) -> BandedTiling | None:
-    return tiling_for(tokens, BANDED_TILINGS.get((n, k, parts), {}), None)
+    tilings = BANDED_TILINGS.get((n, k, parts)) or (_fitted_tilings(n, k) if parts == 1 else {})
+    return tiling_for(tokens, tilings, None)
 
 
 def general_tiling(tokens: int) -> LinearTiling:
@@ -3654,15 +3702,15 @@ MOST_EPILOGUE_SPLITS = 6  # an epilogue's registers take a whole SM, and sixteen
 
 class LinearWeight(NamedTuple):
     rows: torch.Tensor  # BF16 [n, parts, k]
-    blocks: Blocks | None  # the same for the banded kernel, where a tiling of it has been measured
+    blocks: Blocks | None  # the same for the banded kernel, where that has a tiling for it
 
 
 def prepare_linear(weight: torch.Tensor) -> LinearWeight:
     """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
     high = weight.bfloat16()
-    rows = torch.stack([high] if weight.dtype == torch.bfloat16 else [high, (weight - high).bfloat16()], dim=1)
+    rows = high[:, None] if weight.dtype == torch.bfloat16 else torch.stack([high, (weight - high).bfloat16()], dim=1)
     n, parts, k = rows.shape
-    if INTERPRETED or (n, k, parts) not in BANDED_TILINGS:
+    if INTERPRETED or banded_tiling(1, n, k, parts) is None:
         return LinearWeight(rows, None)
     # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
     return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
@@ -3672,7 +3720,7 @@ def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch
     """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
     rows = weight.rows[:n]
     n, parts, k = rows.shape
-    if is_cublas_quicker(len(x), n, k, parts):
+    if not INTERPRETED and is_cublas_quicker(len(x), n, k, parts):
         return torch.nn.functional.linear(x, rows[:, 0])
     if weight.blocks and (tiling := banded_tiling(len(x), n, k, parts)):
         return banded_linear(x, weight.blocks, n, parts, tiling)
@@ -3863,7 +3911,7 @@ def decode_plane(words: tl.tensor, raised_scales: tl.tensor, CODE: tl.constexpr)
 class PlanarExperts(NamedTuple):
     gate_up: PlanarMatrices
     down: PlanarMatrices
-    gain: torch.Tensor
+    norm: PostNorm
 
 
 class ExpertTiling(NamedTuple):
@@ -3880,15 +3928,15 @@ EXPERT_TILINGS = {
 LARGE_EXPERT_TILING = ExpertTiling(routes=32, rows=128, stages=2)
 
 
-def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: torch.Tensor) -> PlanarExperts:
+def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> PlanarExperts:
     hidden, inner = down.codes.shape[1], gate_up.codes.shape[1] // 2
     if hidden % (2 * CHUNK.value) or inner % (2 * CHUNK.value):
         raise ValueError(f"the experts' widths must be multiples of {2 * CHUNK.value}, not {hidden} and {inner}")
     # Each gate row lies beside its up row, in the order in which the down projection reads them.
-    channels = planar_order(inner, gain.device)
+    channels = planar_order(inner, down.codes.device)
     paired_rows = torch.stack([channels, channels + inner], dim=1).flatten()
     return PlanarExperts(
-        pack_planar(gate_up, paired_rows), pack_planar(down, torch.arange(hidden, device=gain.device)), gain
+        pack_planar(gate_up, paired_rows), pack_planar(down, torch.arange(hidden, device=down.codes.device)), norm
     )
 
 
@@ -3989,6 +4037,7 @@ def _combine_kernel(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
+    NORM_WIDTH: tl.constexpr,
 ) -> None:
     channel, slot = tl.arange(0, padded(HIDDEN)), tl.arange(0, padded(TOP_K))
     gains = tl.load(gain + channel, channel < HIDDEN, 0.0)
@@ -3998,7 +4047,9 @@ def _combine_kernel(
     expert = tl.load(routes.ids + route, slot < TOP_K, -1)
     is_local = (expert >= 0) & (expert < EXPERTS)
     z = tl.load(y + route[:, None] * HIDDEN + channel, is_local[:, None] & (channel < HIDDEN), 0.0) * gains
-    factor = tl.load(routes.weights + route, is_local, 0.0) * tl.rsqrt(tl.sum(z * z, 1) / HIDDEN + POST_NORM_EPSILON)
+    factor = tl.load(routes.weights + route, is_local, 0.0)
+    if NORM_WIDTH:
+        factor *= tl.rsqrt(tl.sum(z * z, 1) / NORM_WIDTH + POST_NORM_EPSILON)
     tl.store(out + token * HIDDEN + channel, tl.sum(z * factor[:, None], 0), channel < HIDDEN)
 
 
@@ -4026,7 +4077,9 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
             num_stages=tiling.stages,
             launch_pdl=True,
         )
-    _combine_kernel[(tokens,)](y, routes, weights.gain, out, experts, top_k, hidden, num_warps=16, launch_pdl=True)
+    _combine_kernel[(tokens,)](
+        y, routes, weights.norm.gain, out, experts, top_k, hidden, weights.norm.width, num_warps=16, launch_pdl=True
+    )
     return out
 
 
@@ -4088,7 +4141,7 @@ def read_schedule(plan: StreamPlan) -> Schedule:
     routes = 0
     for word in gl.static_range(plan.mask_words):
         routes += count_bits(_token_mask(lane_index(), word, plan))
-    sizes = ((routes + 7) & -8 if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
+    sizes = (tile_rows(routes) if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
     ends = running_sum(sizes)
     first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, from_lane(ends, 31) >> 16
     down_order, coarse_tiles = first_tile, tiles
@@ -4173,11 +4226,6 @@ def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.
 # with a swizzled row of 128 bytes for each route, so one bulk copy fetches a step. The weights give a
 # lane 16 adjacent channels, where wgmma gives it a word of every granule. So a row's 32 words are
 # transposed: word 8t + c becomes word t of granule c.
-
-@gluon.jit
-def tile_rows(routes: gl.tensor) -> gl.tensor:
-    return (routes + 7) & -8
-
 
 @gluon.jit
 def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor:
@@ -4550,6 +4598,17 @@ def multiply_item(
 # The last step: a token's post-norm and weighted sum, with its row shared out eight channels to a thread.
 
 @gluon.jit
+def _without_repeats(expert: gl.tensor, weight: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """An expert that a token names twice has only one row of results, so its first slot takes all its weight."""
+    total, is_first = 0.0, True
+    for slot in gl.static_range(TOP_K):
+        is_same = from_lane(expert, slot) == expert
+        total += gl.where(is_same, as_float(from_lane(weight, slot)), 0.0)
+        is_first &= ~is_same | (lane_index() <= slot)
+    return gl.where(is_first, expert, -1), as_word(total)
+
+
+@gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
     """The post-norm and the weighted sum, always from the token's last slot to its first."""
     channel = thread_index() * 8
@@ -4558,6 +4617,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
     weight = load_global(buffers.routes.weights + token * TOP_K + lane_index(), lane_index() < TOP_K, (0,))[0]
     gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
     gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
+    expert, weight = _without_repeats(expert, weight)
     route = from_lane(schedule.first_route, expert & 31) + rank_in_expert(token, expert & 31, plan)
     waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
     while waiting != 0:
@@ -4569,13 +4629,14 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
         slots = [buffers.y + from_lane(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
         wanted = [(lane >= 0) & has_channels for lane in lanes]
         rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
-        rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
-        squares = sum_over_cta([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
+        factors = [as_float(from_lane(weight, lane)) for lane in lanes]
+        if plan.norm_width:
+            rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
+            squares = sum_over_cta([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
+            norms = [gl.rsqrt(square * (1 / plan.norm_width) + POST_NORM_EPSILON) for square in squares]
+            factors = [factors[i] * norms[i] for i in indices(plan.finish_routes)]
         for i in gl.static_range(plan.finish_routes):
-            factor = as_float(from_lane(weight, lanes[i])) * gl.rsqrt(
-                squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON
-            )
-            total = [total[c] + factor * rows[i][c] for c in indices(8)]
+            total = [total[c] + factors[i] * rows[i][c] for c in indices(8)]
     words = [pack_bf16(total[2 * pair], total[2 * pair + 1]) for pair in indices(4)]
     store_global(buffers.out + token * plan.hidden + channel, words, has_channels)
 
@@ -4605,12 +4666,12 @@ LARGE_STREAM_TILING = StreamTiling(40, 8, 8, stages=4, fine_experts=8, gathers=T
 class StreamExperts(NamedTuple):
     gate_up: StreamMatrices
     down: StreamMatrices
-    gain: torch.Tensor
+    norm: PostNorm
     inner: int
     scale_bytes: int
 
 
-def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: torch.Tensor) -> StreamExperts | None:
+def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> StreamExperts | None:
     """None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
     up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
@@ -4619,12 +4680,12 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: to
         return None
     # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
     # rows, or four adjacent output channels, so that it can store whole words.
-    channels = torch.arange(inner, device=gain.device).view(-1, 8, 2).transpose(1, 2)
+    channels = torch.arange(inner, device=down.codes.device).view(-1, 8, 2).transpose(1, 2)
     up_rows = torch.stack([channels, channels + inner], dim=2).flatten()
-    down_rows = torch.arange(hidden, device=gain.device).view(-1, 8, 4).transpose(1, 2).flatten()
+    down_rows = torch.arange(hidden, device=down.codes.device).view(-1, 8, 4).transpose(1, 2).flatten()
     scale_bytes = max(up_bytes, down_bytes)
     return StreamExperts(
-        pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), gain, inner, scale_bytes
+        pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), norm, inner, scale_bytes
     )
 
 
@@ -4658,9 +4719,8 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
 def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    FILLERS: gl.constexpr = (
-        2 if plan.gathers else 1 + 32
-    )  # the weights' warp, and the activations' or each of its lanes
+    # The weights' warp, and the activations' or each of its lanes.
+    FILLERS: gl.constexpr = 2 if plan.gathers else 1 + 32
     init_ring(shared_base() + plan.stage_ring, plan.stages, FILLERS, CONSUMER_WARPS, thread == 0)
     init_ring(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
     init_ring(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
@@ -4708,14 +4768,13 @@ def _launch_stream(
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
     gathered = x.new_empty(most_routes, hidden) if tiling.gathers else x
     buffers = StreamBuffers(
-        x, routes, weights.gate_up, weights.down, weights.gain, gathered, h, scratch, counters, out, tokens
+        x, routes, weights.gate_up, weights.down, weights.norm.gain, gathered, h, scratch, counters, out, tokens
     )
-    plan = plan_stream(tokens, hidden, weights.inner, experts, weights.scale_bytes, tiling)
+    plan = plan_stream(tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, tiling)
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
 
 
 def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
-    """A token's experts must differ from one another."""
     if (missing := TOP_K.value - routes.ids.shape[1]) < 0:
         raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
     if missing:  # the rest are made another GPU's
@@ -4734,15 +4793,42 @@ def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> t
 PreparedExperts = StreamExperts | PlanarExperts
 
 
-def prepare_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, post_norm: torch.Tensor) -> PreparedExperts:
+def _padded_matrices(matrices: Nvfp4Matrices, halves: int, n: int, k: int) -> Nvfp4Matrices:
+    """To `halves` times `[n, k]`. The new codes are zero, and the new scales repeat the last, so as to pack as well."""
+    codes, scales = (part.view(torch.uint8).unflatten(1, (halves, -1)) for part in matrices[:2])
+    rows, blocks = scales.shape[2:]
+    if (rows, blocks * SCALE_BLOCK.value) == (n, k):
+        return matrices
+    codes = F.pad(codes, (0, k // 2 - codes.shape[3], 0, n - rows))
+    scales = scales[:, :, torch.arange(n, device=codes.device).clamp_max(rows - 1)]
+    scales = scales[..., torch.arange(k // SCALE_BLOCK.value, device=codes.device).clamp_max(blocks - 1)]
+    return Nvfp4Matrices(codes.flatten(1, 2), scales.flatten(1, 2).view(matrices.scales.dtype), matrices.global_scales)
+
+
+def _padded_experts(
+    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm, multiple: int
+) -> tuple[Nvfp4Matrices, Nvfp4Matrices, PostNorm]:
+    hidden, inner = rounded_up(len(norm.gain), multiple), rounded_up(gate_up.codes.shape[1] // 2, multiple)
+    norm = norm._replace(gain=F.pad(norm.gain, (0, hidden - len(norm.gain))))
+    return _padded_matrices(gate_up, 2, inner, hidden), _padded_matrices(down, 1, hidden, inner), norm
+
+
+def prepare_experts(
+    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, post_norm: torch.Tensor | None, top_k: int = TOP_K.value
+) -> PreparedExperts:
     """Repacks the weights losslessly. `gate_up` has the gate's rows, then the up projection's."""
-    gain = 1 + post_norm.float()
-    streamed = None if INTERPRETED else prepare_stream_experts(gate_up, down, gain)
-    return streamed or prepare_planar_experts(gate_up, down, gain)
+    norm = PostNorm(down.global_scales.new_ones(down.codes.shape[1]), 0)
+    if post_norm is not None:
+        norm = PostNorm(1 + post_norm.float(), len(post_norm))
+    may_stream = not INTERPRETED and top_k <= TOP_K.value
+    streamed = prepare_stream_experts(*_padded_experts(gate_up, down, norm, STREAM_WIDTHS[0])) if may_stream else None
+    return streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
 
 
 def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) -> torch.Tensor:
     """BF16 `x [tokens, hidden]` -> the weighted sum over each token's local routes."""
+    if padding := len(weights.norm.gain) - x.shape[1]:
+        return routed_experts(F.pad(x, (0, padding)), routes, weights)[:, :-padding].contiguous()
     if isinstance(weights, StreamExperts):
         return stream_experts(x, routes, weights)
     return general_experts(x, routes, weights)
@@ -4753,6 +4839,7 @@ def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) ->
 
 GPUS = 8
 SLICED_UNPOOLER_TOKENS = 8  # up to here each GPU computes only its own slice of the unpooler's columns
+FUSED_SHAPES = (8192, 1, 1024), (256, 2, 8192), (4096, 1, 8192), (8192, 1, 4096)  # o, router, pooler, unpooler
 
 LayerOutputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # the next attention input, the stream, the experts
 
@@ -4767,23 +4854,38 @@ class LayerWeights(NamedTuple):
     routing: Routing
     experts: PreparedExperts
     after_experts: Boundary
+    top_k: int = TOP_K.value
+    unpooler_slices: int = GPUS
 
 
-def prepare_layer(weights: dict[str, torch.Tensor]) -> LayerWeights:
-    gate_up, down = (expert_matrices(weights, name, len(weights[name])) for name in ("w13", "w2"))
+def prepare_layer(weights: dict[str, torch.Tensor], experts: PreparedExperts) -> LayerWeights:
     return LayerWeights(
-        **{name: prepare_linear(weights[name]) for name in ("qkv_gate", "o", "router", "pooler", "unpooler")},
+        qkv_gate=prepare_linear(weights["qkv_gate"]),
+        o=prepare_linear(weights["o"]),
+        router=prepare_linear(weights["router"]),
+        pooler=prepare_linear(weights["pooler"]),
+        unpooler=prepare_linear(weights["unpooler"]),
         after_attention=prepare_boundary(None, weights["attn_residual_gate"], weights["pre_ffn_norm"]),
         routing=Routing(weights["router_bias"], 1 + weights["pre_expert_norm"].float()),
-        experts=prepare_experts(gate_up, down, weights["post_expert_norm"]),
+        experts=experts,
         after_experts=prepare_boundary(
             weights["post_ffn_norm"], weights["ffn_residual_gate"], weights["next_pre_attn_norm"]
         ),
     )
 
 
-def _branch_width(tokens: int, hidden: int) -> int:
-    return hidden // GPUS if tokens <= SLICED_UNPOOLER_TOKENS else hidden
+def _branch_width(stream: torch.Tensor, weights: LayerWeights) -> int:
+    return stream.shape[1] // (weights.unpooler_slices if len(stream) <= SLICED_UNPOOLER_TOKENS else 1)
+
+
+def _can_fuse(tokens: int, weights: LayerWeights) -> bool:
+    later = weights.o, weights.router, weights.pooler, weights.unpooler
+    return (
+        tuple(weight.rows.shape for weight in later) == FUSED_SHAPES
+        and weights.top_k == TOP_K.value
+        and all(takes_epilogue(tokens, weight) for weight in later)
+        and all(map(suits_epilogue, (weights.after_attention, weights.after_experts)))
+    )
 
 
 def _after_attention_in_steps(
@@ -4791,8 +4893,8 @@ def _after_attention_in_steps(
 ) -> LayerOutputs:
     h, stream = cross_boundary(stream, linear(attended, weights.o), weights.after_attention)
     logits, pooled = linear(h, weights.router), linear(h, weights.pooler)
-    ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, TOP_K.value)
-    branch = linear(routed_experts(x, routes, weights.experts), weights.unpooler, _branch_width(*stream.shape))
+    ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, weights.top_k)
+    branch = linear(routed_experts(x, routes, weights.experts), weights.unpooler, _branch_width(stream, weights))
     return *cross_boundary(stream, branch, weights.after_experts), ids
 
 
@@ -4806,7 +4908,7 @@ def _after_attention_fused(
     linear_into(epilogue, h, weights.pooler)
     mixed = routed_experts(routed.x, routed.routes, weights.experts)
     epilogue, next_input, stream = boundary_epilogue(stream, weights.after_experts)
-    linear_into(epilogue, mixed, weights.unpooler, _branch_width(*stream.shape))
+    linear_into(epilogue, mixed, weights.unpooler, _branch_width(stream, weights))
     return next_input, stream, routed.ids
 
 
@@ -4820,10 +4922,7 @@ def decoder_layer(
 ) -> LayerOutputs:
     qkv = linear(attention_input, weights.qkv_gate).unflatten(0, (len(cache.lengths), -1))
     attended = gated_attention(qkv, cache, rule, is_cache_ready=True).flatten(0, 1)
-    later = weights.o, weights.router, weights.pooler, weights.unpooler
-    is_fused = all(takes_epilogue(len(stream), weight) for weight in later)
-    is_fused &= suits_epilogue(weights.after_attention) and suits_epilogue(weights.after_experts)
-    rest = _after_attention_fused if is_fused else _after_attention_in_steps
+    rest = _after_attention_fused if _can_fuse(len(stream), weights) else _after_attention_in_steps
     return rest(attended, stream, local_start, weights)
 
 
@@ -4831,7 +4930,8 @@ def decoder_layer(
 # The layer board's entry points.
 
 def prepare(weights: dict[str, torch.Tensor]) -> LayerWeights:
-    return prepare_layer(weights)
+    gate_up, down = (expert_matrices(weights, name, len(weights[name])) for name in ("w13", "w2"))
+    return prepare_layer(weights, prepare_experts(gate_up, down, weights["post_expert_norm"]))
 
 
 def kernel_fn(data: dict[str, Any], state: LayerWeights) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -3,14 +3,44 @@
 
 import functools
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
+from collections.abc import Callable
+from contextvars import ContextVar
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from typing import Any
 from typing import NamedTuple
 from typing import TypeAlias
 from typing import TypeVar
+
+
+# ==== muse_kernels.hopper.compile_time ====
+# Helpers for what a kernel knows when it is compiled.
+
+Settings = TypeVar("Settings", bound=tuple)
+
+
+def compile_time(settings: Settings) -> Settings:
+    """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
+    return type(settings)(*map(tl.constexpr, settings))
+
+
+def rounded_up(size: int, multiple: int) -> int:
+    return triton.cdiv(size, multiple) * multiple
+
+
+@triton.constexpr_function
+def padded(size: int) -> int:
+    """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+@tl.core.builtin
+def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
+    """`range` for comprehensions, which Triton unrolls only over tuples."""
+    return tl.tuple([tl.constexpr(index) for index in range(count)])
 
 
 # ==== muse_kernels.hopper.launch ====
@@ -34,29 +64,6 @@ def wait_for_inputs() -> None:
         tl.inline_asm_elementwise(
             "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r,~{memory}", [], tl.int32, False, 1
         )
-
-
-# ==== muse_kernels.hopper.compile_time ====
-# Helpers for what a kernel knows when it is compiled.
-
-Settings = TypeVar("Settings", bound=tuple)
-
-
-def compile_time(settings: Settings) -> Settings:
-    """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
-    return type(settings)(*map(tl.constexpr, settings))
-
-
-@triton.constexpr_function
-def padded(size: int) -> int:
-    """The next power of two. Importing SGLang replaces Triton's own with one that kernels cannot call."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
-@tl.core.builtin
-def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
-    """`range` for comprehensions, which Triton unrolls only over tuples."""
-    return tl.tuple([tl.constexpr(index) for index in range(count)])
 
 
 # ==== muse_kernels.hopper.tables ====
@@ -88,6 +95,13 @@ class Nvfp4Matrices(NamedTuple):
     codes: torch.Tensor  # uint8 [experts, n, k / 2], the low nibble first
     scales: torch.Tensor  # E4M3 [experts, n, k / 16]
     global_scales: torch.Tensor  # FP32 [experts]
+
+
+class PostNorm(NamedTuple):
+    """Of each expert's output, before the weighted sum."""
+
+    gain: torch.Tensor  # FP32 [hidden], applied before the norm
+    width: int  # the channels that are no padding; 0 for a model that has no such norm
 
 
 class Routes(NamedTuple):
@@ -188,7 +202,7 @@ def decode_plane(words: tl.tensor, raised_scales: tl.tensor, CODE: tl.constexpr)
 class PlanarExperts(NamedTuple):
     gate_up: PlanarMatrices
     down: PlanarMatrices
-    gain: torch.Tensor
+    norm: PostNorm
 
 
 class ExpertTiling(NamedTuple):
@@ -205,15 +219,15 @@ EXPERT_TILINGS = {
 LARGE_EXPERT_TILING = ExpertTiling(routes=32, rows=128, stages=2)
 
 
-def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: torch.Tensor) -> PlanarExperts:
+def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> PlanarExperts:
     hidden, inner = down.codes.shape[1], gate_up.codes.shape[1] // 2
     if hidden % (2 * CHUNK.value) or inner % (2 * CHUNK.value):
         raise ValueError(f"the experts' widths must be multiples of {2 * CHUNK.value}, not {hidden} and {inner}")
     # Each gate row lies beside its up row, in the order in which the down projection reads them.
-    channels = planar_order(inner, gain.device)
+    channels = planar_order(inner, down.codes.device)
     paired_rows = torch.stack([channels, channels + inner], dim=1).flatten()
     return PlanarExperts(
-        pack_planar(gate_up, paired_rows), pack_planar(down, torch.arange(hidden, device=gain.device)), gain
+        pack_planar(gate_up, paired_rows), pack_planar(down, torch.arange(hidden, device=down.codes.device)), norm
     )
 
 
@@ -314,6 +328,7 @@ def _combine_kernel(
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
+    NORM_WIDTH: tl.constexpr,
 ) -> None:
     channel, slot = tl.arange(0, padded(HIDDEN)), tl.arange(0, padded(TOP_K))
     gains = tl.load(gain + channel, channel < HIDDEN, 0.0)
@@ -323,7 +338,9 @@ def _combine_kernel(
     expert = tl.load(routes.ids + route, slot < TOP_K, -1)
     is_local = (expert >= 0) & (expert < EXPERTS)
     z = tl.load(y + route[:, None] * HIDDEN + channel, is_local[:, None] & (channel < HIDDEN), 0.0) * gains
-    factor = tl.load(routes.weights + route, is_local, 0.0) * tl.rsqrt(tl.sum(z * z, 1) / HIDDEN + POST_NORM_EPSILON)
+    factor = tl.load(routes.weights + route, is_local, 0.0)
+    if NORM_WIDTH:
+        factor *= tl.rsqrt(tl.sum(z * z, 1) / NORM_WIDTH + POST_NORM_EPSILON)
     tl.store(out + token * HIDDEN + channel, tl.sum(z * factor[:, None], 0), channel < HIDDEN)
 
 
@@ -351,7 +368,9 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
             num_stages=tiling.stages,
             launch_pdl=True,
         )
-    _combine_kernel[(tokens,)](y, routes, weights.gain, out, experts, top_k, hidden, num_warps=16, launch_pdl=True)
+    _combine_kernel[(tokens,)](
+        y, routes, weights.norm.gain, out, experts, top_k, hidden, weights.norm.width, num_warps=16, launch_pdl=True
+    )
     return out
 
 
@@ -725,14 +744,18 @@ def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Reg
 # ==== muse_kernels.hopper.scratch ====
 # Scratch memory that is zero before a launch and that the launch leaves zero again.
 
+ScratchSource = Callable[[int, torch.device], torch.Tensor]  # that many int32 zeros
+SCRATCH_SOURCE: ContextVar[ScratchSource | None] = ContextVar("scratch source", default=None)
+
+
 @functools.cache  # never freed: captured graphs hold the address
-def _zeros(words: int, device: torch.device) -> torch.Tensor:
+def _device_zeros(words: int, device: torch.device) -> torch.Tensor:
     return torch.zeros(words, dtype=torch.int32, device=device)
 
 
 def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
-    """Launches on one device share these buffers, so they must run one after another."""
-    return _zeros(1 << max(10, (words - 1).bit_length()), device)
+    """Unless another source is set, launches on one device share these buffers and must run one after another."""
+    return (SCRATCH_SOURCE.get() or _device_zeros)(1 << max(10, (words - 1).bit_length()), device)
 
 
 # ==== muse_kernels.hopper.wgmma ====
@@ -969,9 +992,8 @@ class StreamTiling(NamedTuple):
     finish_routes: int = 2  # of a token, that the last step waits for at once
     once: bool = True  # the weights are marked as the first to leave L2
     stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
-    fine_experts: int = (
-        0  # with one group of routes. Their down items come last and are short, so all SMs end together.
-    )
+    # Experts with one group of routes, whose down items come last and are short, so all SMs end together.
+    fine_experts: int = 0
     gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
 
 
@@ -979,6 +1001,7 @@ class StreamPlan(NamedTuple):
     hidden: gl.constexpr
     inner: gl.constexpr
     experts: gl.constexpr
+    norm_width: gl.constexpr
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
     mask_words: gl.constexpr  # for each expert, a bit for each token
@@ -1001,9 +1024,8 @@ class StreamPlan(NamedTuple):
     stage_ring: gl.constexpr
     ticket_ring: gl.constexpr
     tickets: gl.constexpr
-    item_barriers: (
-        gl.constexpr
-    )  # two for each ticket: the warps have handed over their partial sums, and stored the rest
+    # Two for each ticket: the warps have handed over their partial sums, and stored the rest.
+    item_barriers: gl.constexpr
     shared_bytes: gl.constexpr
 
 
@@ -1023,20 +1045,22 @@ class StreamBuffers(NamedTuple):
     tokens: int
 
 
-def _rounded_up(size: int, alignment: int) -> int:
-    return triton.cdiv(size, alignment) * alignment
+@gluon.jit
+def tile_rows(routes: gl.tensor) -> gl.tensor:
+    """Of a gathered tile: whole groups of eight."""
+    return (routes + 7) & -8
 
 
 def plan_stream(
-    tokens: int, hidden: int, inner: int, experts: int, scale_bytes: int, tiling: StreamTiling
+    tokens: int, hidden: int, inner: int, experts: int, norm_width: int, scale_bytes: int, tiling: StreamTiling
 ) -> StreamPlan:
     mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
     alignment, padding = (1024, 0) if tiling.gathers else (128, ROW_PADDING.value)
-    activations = _rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
+    activations = rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
     shapes = [(tiling.tile, tiling.up_bands), (tiling.tile, tiling.down_bands)]
     shapes += [(min(8, tiling.tile), FINE_BANDS.value)] if tiling.fine_experts else []
     most_bytes = max(rows * (2 * CONSUMER_WARPS.value // bands * UNIT_DEPTH.value + padding) for rows, bands in shapes)
-    stage_bytes = _rounded_up(activations + most_bytes, alignment)
+    stage_bytes = rounded_up(activations + most_bytes, alignment)
     sizes = {
         "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
@@ -1051,7 +1075,8 @@ def plan_stream(
     for name, size in sizes.items():
         offsets[name], end = end, end + size
     return StreamPlan(
-        *(hidden, inner, experts, scale_bytes, unit_bytes(scale_bytes), mask_words, *tiling._replace(stages=stages)),
+        *(hidden, inner, experts, norm_width, scale_bytes, unit_bytes(scale_bytes), mask_words),
+        *tiling._replace(stages=stages),
         *(stage_bytes, headers, activations),
         **offsets,
         shared_bytes=end,
@@ -1116,7 +1141,7 @@ def read_schedule(plan: StreamPlan) -> Schedule:
     routes = 0
     for word in gl.static_range(plan.mask_words):
         routes += count_bits(_token_mask(lane_index(), word, plan))
-    sizes = ((routes + 7) & -8 if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
+    sizes = (tile_rows(routes) if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
     ends = running_sum(sizes)
     first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, from_lane(ends, 31) >> 16
     down_order, coarse_tiles = first_tile, tiles
@@ -1201,11 +1226,6 @@ def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.
 # with a swizzled row of 128 bytes for each route, so one bulk copy fetches a step. The weights give a
 # lane 16 adjacent channels, where wgmma gives it a word of every granule. So a row's 32 words are
 # transposed: word 8t + c becomes word t of granule c.
-
-@gluon.jit
-def tile_rows(routes: gl.tensor) -> gl.tensor:
-    return (routes + 7) & -8
-
 
 @gluon.jit
 def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor:
@@ -1691,6 +1711,17 @@ def sum_over_cta(values: Registers, scratch: gl.tensor) -> Registers:
 # The last step: a token's post-norm and weighted sum, with its row shared out eight channels to a thread.
 
 @gluon.jit
+def _without_repeats(expert: gl.tensor, weight: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """An expert that a token names twice has only one row of results, so its first slot takes all its weight."""
+    total, is_first = 0.0, True
+    for slot in gl.static_range(TOP_K):
+        is_same = from_lane(expert, slot) == expert
+        total += gl.where(is_same, as_float(from_lane(weight, slot)), 0.0)
+        is_first &= ~is_same | (lane_index() <= slot)
+    return gl.where(is_first, expert, -1), as_word(total)
+
+
+@gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
     """The post-norm and the weighted sum, always from the token's last slot to its first."""
     channel = thread_index() * 8
@@ -1699,6 +1730,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
     weight = load_global(buffers.routes.weights + token * TOP_K + lane_index(), lane_index() < TOP_K, (0,))[0]
     gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
     gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
+    expert, weight = _without_repeats(expert, weight)
     route = from_lane(schedule.first_route, expert & 31) + rank_in_expert(token, expert & 31, plan)
     waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
     while waiting != 0:
@@ -1710,13 +1742,14 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
         slots = [buffers.y + from_lane(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
         wanted = [(lane >= 0) & has_channels for lane in lanes]
         rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
-        rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
-        squares = sum_over_cta([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
+        factors = [as_float(from_lane(weight, lane)) for lane in lanes]
+        if plan.norm_width:
+            rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
+            squares = sum_over_cta([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
+            norms = [gl.rsqrt(square * (1 / plan.norm_width) + POST_NORM_EPSILON) for square in squares]
+            factors = [factors[i] * norms[i] for i in indices(plan.finish_routes)]
         for i in gl.static_range(plan.finish_routes):
-            factor = as_float(from_lane(weight, lanes[i])) * gl.rsqrt(
-                squares[i] * (1 / plan.hidden) + POST_NORM_EPSILON
-            )
-            total = [total[c] + factor * rows[i][c] for c in indices(8)]
+            total = [total[c] + factors[i] * rows[i][c] for c in indices(8)]
     words = [pack_bf16(total[2 * pair], total[2 * pair + 1]) for pair in indices(4)]
     store_global(buffers.out + token * plan.hidden + channel, words, has_channels)
 
@@ -1746,12 +1779,12 @@ LARGE_STREAM_TILING = StreamTiling(40, 8, 8, stages=4, fine_experts=8, gathers=T
 class StreamExperts(NamedTuple):
     gate_up: StreamMatrices
     down: StreamMatrices
-    gain: torch.Tensor
+    norm: PostNorm
     inner: int
     scale_bytes: int
 
 
-def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: torch.Tensor) -> StreamExperts | None:
+def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> StreamExperts | None:
     """None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
     up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
@@ -1760,12 +1793,12 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, gain: to
         return None
     # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
     # rows, or four adjacent output channels, so that it can store whole words.
-    channels = torch.arange(inner, device=gain.device).view(-1, 8, 2).transpose(1, 2)
+    channels = torch.arange(inner, device=down.codes.device).view(-1, 8, 2).transpose(1, 2)
     up_rows = torch.stack([channels, channels + inner], dim=2).flatten()
-    down_rows = torch.arange(hidden, device=gain.device).view(-1, 8, 4).transpose(1, 2).flatten()
+    down_rows = torch.arange(hidden, device=down.codes.device).view(-1, 8, 4).transpose(1, 2).flatten()
     scale_bytes = max(up_bytes, down_bytes)
     return StreamExperts(
-        pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), gain, inner, scale_bytes
+        pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), norm, inner, scale_bytes
     )
 
 
@@ -1799,9 +1832,8 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
 def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    FILLERS: gl.constexpr = (
-        2 if plan.gathers else 1 + 32
-    )  # the weights' warp, and the activations' or each of its lanes
+    # The weights' warp, and the activations' or each of its lanes.
+    FILLERS: gl.constexpr = 2 if plan.gathers else 1 + 32
     init_ring(shared_base() + plan.stage_ring, plan.stages, FILLERS, CONSUMER_WARPS, thread == 0)
     init_ring(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
     init_ring(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
@@ -1849,14 +1881,13 @@ def _launch_stream(
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
     gathered = x.new_empty(most_routes, hidden) if tiling.gathers else x
     buffers = StreamBuffers(
-        x, routes, weights.gate_up, weights.down, weights.gain, gathered, h, scratch, counters, out, tokens
+        x, routes, weights.gate_up, weights.down, weights.norm.gain, gathered, h, scratch, counters, out, tokens
     )
-    plan = plan_stream(tokens, hidden, weights.inner, experts, weights.scale_bytes, tiling)
+    plan = plan_stream(tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, tiling)
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
 
 
 def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
-    """A token's experts must differ from one another."""
     if (missing := TOP_K.value - routes.ids.shape[1]) < 0:
         raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
     if missing:  # the rest are made another GPU's
@@ -1875,15 +1906,42 @@ def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> t
 PreparedExperts = StreamExperts | PlanarExperts
 
 
-def prepare_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, post_norm: torch.Tensor) -> PreparedExperts:
+def _padded_matrices(matrices: Nvfp4Matrices, halves: int, n: int, k: int) -> Nvfp4Matrices:
+    """To `halves` times `[n, k]`. The new codes are zero, and the new scales repeat the last, so as to pack as well."""
+    codes, scales = (part.view(torch.uint8).unflatten(1, (halves, -1)) for part in matrices[:2])
+    rows, blocks = scales.shape[2:]
+    if (rows, blocks * SCALE_BLOCK.value) == (n, k):
+        return matrices
+    codes = F.pad(codes, (0, k // 2 - codes.shape[3], 0, n - rows))
+    scales = scales[:, :, torch.arange(n, device=codes.device).clamp_max(rows - 1)]
+    scales = scales[..., torch.arange(k // SCALE_BLOCK.value, device=codes.device).clamp_max(blocks - 1)]
+    return Nvfp4Matrices(codes.flatten(1, 2), scales.flatten(1, 2).view(matrices.scales.dtype), matrices.global_scales)
+
+
+def _padded_experts(
+    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm, multiple: int
+) -> tuple[Nvfp4Matrices, Nvfp4Matrices, PostNorm]:
+    hidden, inner = rounded_up(len(norm.gain), multiple), rounded_up(gate_up.codes.shape[1] // 2, multiple)
+    norm = norm._replace(gain=F.pad(norm.gain, (0, hidden - len(norm.gain))))
+    return _padded_matrices(gate_up, 2, inner, hidden), _padded_matrices(down, 1, hidden, inner), norm
+
+
+def prepare_experts(
+    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, post_norm: torch.Tensor | None, top_k: int = TOP_K.value
+) -> PreparedExperts:
     """Repacks the weights losslessly. `gate_up` has the gate's rows, then the up projection's."""
-    gain = 1 + post_norm.float()
-    streamed = None if INTERPRETED else prepare_stream_experts(gate_up, down, gain)
-    return streamed or prepare_planar_experts(gate_up, down, gain)
+    norm = PostNorm(down.global_scales.new_ones(down.codes.shape[1]), 0)
+    if post_norm is not None:
+        norm = PostNorm(1 + post_norm.float(), len(post_norm))
+    may_stream = not INTERPRETED and top_k <= TOP_K.value
+    streamed = prepare_stream_experts(*_padded_experts(gate_up, down, norm, STREAM_WIDTHS[0])) if may_stream else None
+    return streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
 
 
 def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) -> torch.Tensor:
     """BF16 `x [tokens, hidden]` -> the weighted sum over each token's local routes."""
+    if padding := len(weights.norm.gain) - x.shape[1]:
+        return routed_experts(F.pad(x, (0, padding)), routes, weights)[:, :-padding].contiguous()
     if isinstance(weights, StreamExperts):
         return stream_experts(x, routes, weights)
     return general_experts(x, routes, weights)
