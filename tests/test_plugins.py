@@ -16,7 +16,7 @@ from kernelproof.judge.messages import Timed
 from kernelproof.judge.plan import Options, plan
 from kernelproof.judge.verdict import Verdict
 from kernelproof.problems.registry import BOARDS, find_board
-from support.archives import MOE, REPOSITORY, judge_output, kernelproof
+from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof
 from support.interpreted import run_python
 
 HARBOR = Path(sys.prefix, "harbor", "bin", "python")
@@ -173,3 +173,6 @@ def test_the_reward_is_the_speedup_on_the_tasks_own_board(tmp_path):
     reward, run = export(MOE, tmp_path) / "tests" / "reward.py", judge_output(tmp_path)
     assert float(run_python(reward, run)) == json.loads(run.read_text())["summary"]["speedup"]
     assert float(run_python(reward, judge_output(tmp_path, "muse_bf16_proj"))) == 0
+    with edited(run) as shared:
+        shared["conditions"]["other_processes"] = 1
+    assert float(run_python(reward, run)) == 0
