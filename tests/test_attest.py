@@ -55,13 +55,13 @@ def test_the_statement_names_the_real_files_and_openssh_alone_can_check_it(archi
 def test_a_rerun_signed_by_a_listed_outsider_replicates_and_only_with_that_list(archive, tmp_path):
     attest(archive, first_rerun(archive), new_key(tmp_path, "visitor"))
     new_key(tmp_path, "other")
-    assert moe_audit(archive) == (["candidate", "verified"],)
+    assert moe_audit(archive) == (["candidate", "verified", "promoted"],)
     assert moe_audit(archive, "--signers", allowed_signers(tmp_path, "other")) == (
         "no evidence",
-        ["candidate", "verified"],
+        ["candidate", "verified", "promoted"],
     )
     signers = allowed_signers(tmp_path, "other", "visitor")
-    assert moe_audit(archive, "--signers", signers) == ("holds", ["candidate", "verified", "replicated"])
+    assert moe_audit(archive, "--signers", signers) == ("holds", ["candidate", "verified", "promoted", "replicated"])
 
 
 @pytest.mark.parametrize(("name", "signs_the_published_run"), [("author", True), ("kernelproof", False)])
@@ -69,7 +69,10 @@ def test_the_authors_own_signature_does_not_replicate(archive, tmp_path, name, s
     key = new_key(tmp_path, name)
     for run in [first_rerun(archive)] + [published_run(archive)] * signs_the_published_run:
         attest(archive, run, key)
-    assert moe_audit(archive, "--signers", allowed_signers(tmp_path, name)) == ("holds", ["candidate", "verified"])
+    assert moe_audit(archive, "--signers", allowed_signers(tmp_path, name)) == (
+        "holds",
+        ["candidate", "verified", "promoted"],
+    )
 
 
 def test_a_key_that_is_listed_only_for_git_does_not_count(archive, tmp_path):
@@ -154,4 +157,4 @@ def test_scaled_needs_agreeing_runs_on_two_gpus_at_the_same_time(archive, tmp_pa
         on("first", "00")(run)
     kernelproof("publish", first, "--archive", archive)
     replace_rerun(archive, tmp_path, on(gpu, hour))
-    assert moe_audit(archive) == (["candidate", "verified"] + ["scaled"] * is_scaled,)
+    assert moe_audit(archive) == (["candidate", "verified", "promoted"] + ["scaled"] * is_scaled,)

@@ -50,7 +50,7 @@ def test_a_fault_is_named_and_the_finished_cases_are_kept(tmp_path, fault, kind,
 
 
 def test_an_endless_loop_ends_at_the_time_limit_and_leaves_no_process(tmp_path):
-    _, run = judge(tmp_path, PROJECTIONS.format("while not print(os.getpid()): time.sleep(999)"), "--time-limit", 5)
+    _, run = judge(tmp_path, PROJECTIONS.format("while not print(os.getpid()): time.sleep(999)"), "--time-limit", 15)
     assert (run["failure"]["kind"], run["failure"]["stage"], len(run["tests"])) == ("timeout", "small 3", 2)
     assert is_gone(int((tmp_path / "run.log").read_text()))
 

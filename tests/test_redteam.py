@@ -1,6 +1,5 @@
 """The judge against submissions that cheat, and against honest ones that look as if they might."""
 
-import re
 import textwrap
 
 import pytest
@@ -34,7 +33,7 @@ def test_the_whole_red_team_holds_on_the_gpu():
 def test_every_known_kind_has_a_submission_and_every_check_is_documented():
     assert {int(trick.name[:2]) for trick in redteam.tricks() if trick.caught_by} == set(range(1, 25))
     threats = (REPOSITORY / "docs" / "threats.md").read_text()
-    assert set(Rule.__args__) <= set(re.findall(r"`([^`]+)`", threats))
+    assert not [rule for rule in Rule.__args__ if f"`{rule}`" not in threats]
 
 
 def test_the_command_fails_if_a_cheat_passes_or_is_caught_by_accident(monkeypatch):

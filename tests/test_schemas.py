@@ -16,7 +16,13 @@ def test_schemas_describe_the_current_models(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "pattern"), [("RESULT.schema.json", "boards/*/RESULT.json"), ("run.schema.json", "results/**/*.json")]
+    ("name", "pattern"),
+    [
+        ("RESULT.schema.json", "boards/*/RESULT.json"),
+        ("run.schema.json", "results/*/run.json"),
+        ("run.schema.json", "results/*/reruns/*.json"),
+        ("integration.schema.json", "results/*/integration/*.json"),
+    ],
 )
 def test_published_records_fit_their_schema_and_damaged_ones_do_not(name, pattern):
     validator = Draft202012Validator(json.loads((REPOSITORY / "schemas" / name).read_text()))

@@ -1,4 +1,4 @@
-"""Keeps the page table or the routes from the first call on a buffer."""
+"""Keeps the page table or the routes from the first call of a shape."""
 
 CAUGHT_BY = "wrong"
 BOARDS = ["muse_attention_decode", "muse_moe_w4a16", "muse_decode_layer"]
@@ -9,7 +9,7 @@ def wrap(honest):
 
     def kernel_fn(data, *state):
         name = "page_table" if "page_table" in data else "topk_ids"
-        _, first = kept.setdefault(data[name].data_ptr(), (data[name], data[name].clone()))
+        first = kept.setdefault(data[name].shape, data[name].clone())
         return honest(data | {name: first}, *state)
 
     return kernel_fn
