@@ -80,6 +80,15 @@ def test_each_local_job_has_a_gpu_to_itself_and_all_are_used(monkeypatch):
     assert sorted(gpu for _, gpu in judged) == ["3"] * 3 + ["5"] * 3
 
 
+def test_the_gpus_are_those_that_the_driver_lists(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert batch.local_gpus() == [None]
+    (tmp_path / "nvidia-smi").write_text('#!/bin/sh\n[ "$1" = --query-gpu=uuid ] && printf "GPU-a\\nGPU-b\\n"')
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    assert batch.local_gpus() == ["GPU-a", "GPU-b"]
+
+
 def test_runs_whose_intervals_overlap_tie():
     def scored(speedup, others=0):
         run = read_record(Run, REPOSITORY / "results" / MOE / "run.json")

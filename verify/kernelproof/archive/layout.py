@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kernelproof.errors import InputError
 
+PACKAGE = Path(__file__).resolve().parents[1]  # kernelproof's own folder
 CHECKSUMS = "SHA256SUMS"
 COVERED_FOLDERS = ("boards", "results")
 
@@ -89,8 +90,7 @@ def is_archive(folder: Path) -> bool:
 
 def find_archive(given: Path | None) -> Path:
     """`given`, else the current folder if it is an archive, else the one installed with kernelproof."""
-    package = Path(__file__).resolve().parents[1]
-    candidates = [given] if given else [Path(), package / "published", package.parents[1]]
+    candidates = [given] if given else [Path(), PACKAGE / "published", PACKAGE.parents[1]]
     for folder in candidates:
         if is_archive(folder):
             return folder

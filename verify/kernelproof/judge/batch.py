@@ -5,7 +5,6 @@ import dataclasses
 import os
 import queue
 import socket
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 from kernelproof.archive.submission import Submission
 from kernelproof.errors import InputError
 from kernelproof.judge.plan import Options
+from kernelproof.judge.smi import query_gpus
 from kernelproof.judge.supervise import Judgement, judge, with_ledger
 from kernelproof.judge.threads import side_by_side
 from kernelproof.problems.registry import find_board
@@ -26,13 +26,7 @@ Judged = tuple[Submission, Judgement | InputError]
 def local_gpus() -> list[str | None]:
     """As CUDA_VISIBLE_DEVICES names them. With none, one worker is left to say what is missing."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        try:
-            query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-            visible = ",".join(
-                subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.split()
-            )
-        except (OSError, subprocess.SubprocessError):
-            visible = ""
+        visible = ",".join(query_gpus("uuid"))
     return [name.strip() for name in visible.split(",") if name.strip()] or [None]
 
 

@@ -2,12 +2,12 @@
 
 import importlib.metadata
 import platform
-import subprocess
 
 import torch
 
 from kernelproof.archive.records import Machine
 from kernelproof.errors import InputError
+from kernelproof.judge.smi import query_gpus
 
 HOPPER = (9, 0)
 
@@ -22,14 +22,6 @@ def hopper_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _driver_version() -> str | None:
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    try:
-        return subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.split()[0]
-    except (OSError, IndexError, subprocess.SubprocessError):
-        return None
-
-
 def _triton_version() -> str | None:
     try:
         return importlib.metadata.version("triton")
@@ -42,7 +34,7 @@ def fingerprint(device: torch.device) -> Machine:
     return Machine(
         gpu=torch.cuda.get_device_name(device) if on_gpu else None,
         gpu_uuid=str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None,
-        driver=_driver_version() if on_gpu else None,
+        driver=next(iter(query_gpus("driver_version")), None) if on_gpu else None,
         cuda=torch.version.cuda,
         torch=torch.__version__,
         triton=_triton_version(),

@@ -29,9 +29,8 @@ class Job(BaseModel):
     submission: Path
     baseline_modules: tuple[str, ...]
     private_paths: list[Path]  # that the submission may neither read nor write
-    task: Literal["judge", "rehearse", "time_peer", "trace", "calibrate", "integrate"] = (
-        "judge"  # a method of the worker
-    )
+    # The name of one of the worker's methods.
+    task: Literal["judge", "rehearse", "time_peer", "trace", "calibrate", "integrate"] = "judge"
     needs_baseline: bool = False
     gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
     mode: Mode

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelproof.archive.layout import CHECKSUMS
+from kernelproof.archive.layout import CHECKSUMS, PACKAGE
 from kernelproof.archive.records import Run
 from kernelproof.archive.submission import Submission
 from kernelproof.judge.messages import fresh_seed
 from kernelproof.judge.plan import Options, briefly, plan
-from kernelproof.judge.supervise import PACKAGE, judge
+from kernelproof.judge.supervise import judge
 from kernelproof.judge.threads import side_by_side
 from kernelproof.problems.board import Board
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kernelproof.archive import ledger
 from kernelproof.archive.files import content_digest, embed, read_text, sha256
-from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
+from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, PACKAGE
 from kernelproof.archive.records import FORMAT_VERSION, Failure, Run, Summary
 from kernelproof.archive.rules import disturbances
 from kernelproof.archive.submission import Submission, ast_digest, encoded_line
@@ -40,7 +40,6 @@ from kernelproof.problems.board import Board
 SETUP_LIMIT_S = 1800  # on a fresh machine Marlin alone compiles for seven minutes
 PREPARE_LIMIT_S = 300
 REHEARSAL_SHARE = 0.5  # of the time limit, at most
-PACKAGE = Path(__file__).resolve().parents[1]
 
 Progress = Callable[[str, int, int], None]  # the stage, cases finished, cases in all
 
@@ -161,14 +160,10 @@ def _rehearse(job: Job, submission: Submission, limit_s: float) -> float:
     return time.monotonic() - started if started else 0
 
 
-def require_torch() -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise InputError('judging needs torch and Triton: run `pip install ".[kernels]"` in the kernelproof checkout')
-
-
 @contextlib.contextmanager
 def prepared_job(submission: Submission, cases: Plan, seed: int, archive: Path = Path()) -> Iterator[Job]:
-    require_torch()
+    if importlib.util.find_spec("torch") is None:
+        raise InputError('judging needs torch and Triton: run `pip install ".[kernels]"` in the kernelproof checkout')
     board = submission.board
     private = [PACKAGE, *code_folders(board), ledger.ledger_path()]
     if (archive / CHECKSUMS).exists():

@@ -6,11 +6,11 @@ import json
 from pathlib import Path
 
 import check_equivalence
+from kernelproof.archive.layout import PACKAGE
 from kernelproof.plugin.templating import filled
 from kernelproof.problems.board import SGLANG_MODULES, SGLANG_VERSION, Board
 from kernelproof.problems.registry import BOARDS, PLUGIN_GROUP
 
-PACKAGE = Path(__file__).resolve().parents[1]
 LEFT_OUT = {"published", "redteam", "__pycache__"}
 TEMPLATES = {
     "instruction.md": "instruction.md",
