@@ -157,6 +157,14 @@ def test_a_ledger_that_cannot_be_written_costs_no_run(tmp_path, ledger):
     assert json.loads((tmp_path / "run.json").read_text())["earlier_attempts"] is None
 
 
+def test_a_ledger_that_is_damaged_during_a_run_does_not_cost_it(tmp_path, ledger, monkeypatch):
+    note_attempts(2.0)
+    monkeypatch.setattr(ledgers, "require_readable", lambda: ledger.write_text("damaged"))
+    (tmp_path / "s.py").write_text(PROJECTIONS.format(f"BLOB = {'A' * 5000!r}"))
+    outcome = kernelproof("judge", tmp_path / "s.py", "--out", tmp_path / "run.json")
+    assert outcome.status == 1 and "is in no ledger" in outcome.err and (tmp_path / "run.json").exists()
+
+
 def test_a_damaged_ledger_is_named_before_anything_runs(tmp_path, ledger):
     note_attempts(2.0)
     ledger.write_text(ledger.read_text() + '{"problem": "muse')

@@ -213,8 +213,9 @@ def with_ledger(judgement: Judgement, submission: Submission) -> Judgement:
         return judgement
     try:
         known = [*(run.earlier_attempts or []), *ledger.note(ledger.attempt_of(run, ast_digest(submission.source)))]
-    except OSError as error:
-        notice = f"The run is in no ledger: {error.filename}: {error.strerror}. KERNELPROOF_LEDGER can name another."
+    except (OSError, InputError) as error:
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else error
+        notice = f"The run is in no ledger: {cause}. KERNELPROOF_LEDGER can name another."
         return replace(judgement, notices=[*judgement.notices, notice])
     earlier = [attempt for place, attempt in enumerate(known) if attempt not in known[:place]]
     return replace(judgement, run=run.model_copy(update={"earlier_attempts": earlier}))
