@@ -27,7 +27,7 @@ def import_bundle(board, tmp_path, monkeypatch):
     kernels = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "submission", kernels)
     spec.loader.exec_module(kernels)
-    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, weight: x.new_empty(len(x), len(weight)))
+    monkeypatch.setattr(torch, "mm", lambda *_, out: out)
     return kernels
 
 

@@ -2,6 +2,10 @@
 
 import triton
 
-# Clusters and TMA rely on how this version launches a kernel, and under another they could be wrong without a sign.
-if not triton.__version__.startswith("3.6."):
-    raise ImportError(f'muse_kernels needs Triton 3.6, not {triton.__version__}; run `pip install "triton==3.6.*"`')
+TRITON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+
+# Clusters and TMA rely on how these launch a kernel, and under another release they could be wrong without a sign.
+if ".".join(triton.__version__.split(".")[:2]) not in TRITON_RELEASES:
+    raise ImportError(
+        f"muse_kernels needs Triton {TRITON_RELEASES[0]} to {TRITON_RELEASES[-1]}, not {triton.__version__}"
+    )

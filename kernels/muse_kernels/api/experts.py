@@ -38,7 +38,7 @@ def _check_weights(gate_up: Nvfp4Weight, down: Nvfp4Weight) -> None:
     require_weight("gate_up.global_scales", gate_up.global_scales, FP32, shape, device)
 
 
-def _with_one_global_scale(gate_up: Nvfp4Weight, down: Nvfp4Weight) -> tuple[Nvfp4Matrices, Nvfp4Matrices]:
+def with_one_global_scale(gate_up: Nvfp4Weight, down: Nvfp4Weight) -> tuple[Nvfp4Matrices, Nvfp4Matrices]:
     """The output is linear in the up projection, so the down projection can make up for its other scale."""
     first, second = (Nvfp4Matrices(*(part.detach().contiguous() for part in weight)) for weight in (gate_up, down))
     if first.global_scales.dim() == 1:
@@ -46,6 +46,12 @@ def _with_one_global_scale(gate_up: Nvfp4Weight, down: Nvfp4Weight) -> tuple[Nvf
     gate, up = first.global_scales.unbind(1)
     rest = second.global_scales * torch.where(gate == 0, 0, up / gate)
     return first._replace(global_scales=gate.contiguous()), second._replace(global_scales=rest)
+
+
+def local_ids(expert_ids: torch.Tensor, first_expert: int) -> torch.Tensor:
+    """As int32, counted from this GPU's first expert. A wider id must not wrap round to a local one."""
+    ids = expert_ids if expert_ids.dtype == torch.int32 else expert_ids.clamp(-1, 2**31 - 1).int()
+    return ids - first_expert if first_expert else ids
 
 
 @torch.library.custom_op("muse_kernels::nvfp4_experts", mutates_args=(), tags=OPERATOR_TAGS)
@@ -62,8 +68,7 @@ def nvfp4_experts_op(
     if not expert_ids.numel():
         return torch.zeros_like(x)
     with launching_on(device):
-        ids = expert_ids - parts["first_expert"] if parts["first_expert"] else expert_ids
-        return routed_experts(x, Routes(ids.int(), route_weights), parts["experts"])
+        return routed_experts(x, Routes(local_ids(expert_ids, parts["first_expert"]), route_weights), parts["experts"])
 
 
 @nvfp4_experts_op.register_fake
@@ -96,7 +101,7 @@ class Nvfp4Experts(PreparedModule):
         count, hidden, _ = down.codes.shape
         if post_norm is not None:
             require_weight("post_norm", post_norm, (BF16, FP32), (hidden,), down.codes.device)
-        experts = prepare_experts(*_with_one_global_scale(gate_up, down), post_norm, top_k)
+        experts = prepare_experts(*with_one_global_scale(gate_up, down), post_norm, top_k)
         self._hold(experts=experts, count=count, hidden=hidden, first_expert=first_expert, top_k=top_k)
 
     @classmethod

@@ -1,17 +1,18 @@
-"""Gives every stream, and every stream of every captured graph, scratch memory of its own.
+"""What a launch takes from the current stream: its scratch memory, and the number of SMs that it can use.
 
-Launches that share a buffer are then always ordered. A graph zeroes its buffers itself, once a replay, so they can
-come from its own memory pool, and a replay that was cut short spoils nothing.
+Every stream, and every stream of every captured graph, has scratch memory of its own, so launches that share a
+buffer are always ordered. A graph zeroes its buffers itself, once a replay, so they can come from its own memory
+pool, and a replay that was cut short spoils nothing.
 """
 
 import contextlib
-import ctypes
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from muse_kernels.hopper.launch import SM_LIMIT
 from muse_kernels.hopper.scratch import SCRATCH_SOURCE
 
 # `torch.compile`'s own graphs allow no memory in their pool that outlives a call, so they leave the operators out.
@@ -27,17 +28,28 @@ class _Buffers:
 _BUFFERS: dict[tuple[torch.cuda.Stream, bool], _Buffers] = {}  # a stream's own, and those of its latest capture
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+def _ask_driver(function: str, *arguments: Any) -> list[Any]:
+    from cuda.bindings import driver
+
+    error, *results = getattr(driver, function)(*arguments)
+    if error != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{function} failed with {error.name}")
+    return results
 
 
 def _capture_id(stream: torch.cuda.Stream) -> int:
-    status, capture = ctypes.c_int(), ctypes.c_uint64()
-    outputs = ctypes.byref(status), ctypes.byref(capture), None, None, None
-    if error := _driver().cuStreamGetCaptureInfo_v2(ctypes.c_void_p(stream.cuda_stream), *outputs):
-        raise RuntimeError(f"cuStreamGetCaptureInfo failed with CUDA error {error}")
-    return capture.value
+    return int(_ask_driver("cuStreamGetCaptureInfo", stream.cuda_stream)[1])
+
+
+def _stream_sms() -> int:
+    """Fewer than the device's in a green context. Under a limit of MPS the device itself reports fewer."""
+    from cuda.bindings.driver import CUdevResourceType
+
+    stream = torch.cuda.current_stream()
+    if not int(_ask_driver("cuCtxGetCurrent")[0]):
+        stream.query()  # a new thread has no context before its first call to CUDA's runtime
+    (context,) = _ask_driver("cuStreamGetCtx", stream.cuda_stream)
+    return _ask_driver("cuCtxGetDevResource", context, CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)[0].sm.smCount
 
 
 def _stream_zeros(words: int, device: torch.device) -> torch.Tensor:
@@ -55,9 +67,10 @@ def launching_on(device: torch.device) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    before = SCRATCH_SOURCE.set(_stream_zeros)
+    scratch_before, limit_before = SCRATCH_SOURCE.set(_stream_zeros), SM_LIMIT.set(_stream_sms)
     try:
         with torch.cuda.device(device):
             yield
     finally:
-        SCRATCH_SOURCE.reset(before)
+        SCRATCH_SOURCE.reset(scratch_before)
+        SM_LIMIT.reset(limit_before)

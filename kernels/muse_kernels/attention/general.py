@@ -21,7 +21,7 @@ from muse_kernels.attention.problem import (
 )
 from muse_kernels.attention.rope import sine_and_cosine
 from muse_kernels.hopper.compile_time import compile_time, padded
-from muse_kernels.hopper.launch import INTERPRETED, wait_for_inputs
+from muse_kernels.hopper.launch import INTERPRETED, LAUNCH_OPTIONS, wait_for_inputs
 from muse_kernels.hopper.mailbox import collect, post
 from muse_kernels.hopper.scratch import zeroed_scratch
 
@@ -199,7 +199,7 @@ def _attend_to_new_tokens(
         keys, values = _as_cached(keys / key_scale), _as_cached(values.to(tl.float32) / value_scale)
 
         at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * shape.head_dim + tl.arange(0, shape.head_dim)
-        is_stored = ((draft == own_draft) & (first_head % shape.group == 0))[:, None]
+        is_stored = ((draft == own_draft) & (first_head % shape.group == 0) & (cache_row >= 0))[:, None]
         tl.store(cache.k + at, keys.to(tl.float8e4nv), is_stored)
         tl.store(cache.v + at, values.to(tl.float8e4nv), is_stored)
 
@@ -286,6 +286,6 @@ def general_attention(
         compile_time(tiling),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        launch_pdl=True,
+        **LAUNCH_OPTIONS,
     )
     return out

@@ -23,7 +23,7 @@ class PagedCache(NamedTuple):
     value_scale: torch.Tensor
     page_table: torch.Tensor  # int32 [requests, most pages]
     lengths: torch.Tensor  # int32 [requests]: tokens already cached
-    new_rows: torch.Tensor  # int64 [tokens]: where each new token is stored
+    new_rows: torch.Tensor  # int64 [tokens]: where each new token is stored; nowhere if negative
 
 
 class AttentionRule(NamedTuple):

@@ -3,17 +3,28 @@
 Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
 """
 
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 H200_SMS = 132
+# The kernels are tuned and checked with multiplies and adds fused, which not every Triton does unless it is told to.
+LAUNCH_OPTIONS: dict[str, Any] = {"launch_pdl": True, "enable_fp_fusion": True}
+SM_LIMIT: ContextVar[Callable[[], int] | None] = ContextVar("SM limit", default=None)  # such as a green context's
 
 
 def sm_count(device: torch.device) -> int:
-    """An H200's for a CPU tensor, with which kernels are only compiled."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H200_SMS
+    """The SMs that a launch can use. CTAs that wait for one another would hang if there were more of them.
+
+    An H200's for a CPU tensor, with which kernels are only compiled.
+    """
+    count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H200_SMS
+    return min(count, limit()) if (limit := SM_LIMIT.get()) else count
 
 
 @triton.jit

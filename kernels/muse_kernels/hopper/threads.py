@@ -144,3 +144,10 @@ def arrive_at_barrier(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
 def elected() -> gl.tensor:
     """True in one lane. In a branch on this, the assembler issues bulk copies without a loop over the lanes."""
     return effect("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
+
+
+@gluon.jit
+def count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
+    """Adds one to a counter in global memory, for the whole warp. The result is the count before."""
+    PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"
+    return from_lane(effect(PTX, ",l,b", (counter, lane_index() == 0)), 0)

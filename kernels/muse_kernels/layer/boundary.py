@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, wait_for_inputs
 
 BRANCH_EPSILON = tl.constexpr(1e-8)
 STREAM_EPSILON = tl.constexpr(1e-5)
@@ -67,6 +67,6 @@ def cross_boundary(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary
         stream.shape[1],
         branch.shape[1],
         num_warps=16,
-        launch_pdl=True,
+        **LAUNCH_OPTIONS,
     )
     return next_input, next_stream

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, wait_for_inputs
 from muse_kernels.moe.problem import Routes
 
 ROUTER_MULTIPLIER = tl.constexpr(0.1767766952966369)
@@ -88,6 +88,6 @@ def route_tokens(
     ids, x = local_start.new_empty(tokens, top_k), torch.empty_like(pooled)
     routes = Routes(torch.empty_like(ids), logits.new_empty(tokens, top_k))
     _routing_kernel[tokens, 1 + triton.cdiv(x.shape[1], NORM_PIECE.value)](
-        logits, pooled, weights, local_start, ids, routes, x, experts, top_k, x.shape[1], num_warps=1, launch_pdl=True
+        logits, pooled, weights, local_start, ids, routes, x, experts, top_k, x.shape[1], num_warps=1, **LAUNCH_OPTIONS
     )
     return ids, routes, x

@@ -7,8 +7,15 @@ from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.general import PlanarExperts, general_experts, prepare_planar_experts
 from muse_kernels.moe.general_layout import CHUNK
+from muse_kernels.moe.grouped.experts import grouped_experts
 from muse_kernels.moe.problem import SCALE_BLOCK, Nvfp4Matrices, PostNorm, Routes
-from muse_kernels.moe.stream.kernel import STREAM_WIDTHS, StreamExperts, prepare_stream_experts, stream_experts
+from muse_kernels.moe.stream.kernel import (
+    MOST_STREAM_TOKENS,
+    STREAM_WIDTHS,
+    StreamExperts,
+    prepare_stream_experts,
+    stream_experts,
+)
 from muse_kernels.moe.stream.plan import TOP_K
 
 PreparedExperts = StreamExperts | PlanarExperts
@@ -51,5 +58,5 @@ def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) ->
     if padding := len(weights.norm.gain) - x.shape[1]:
         return routed_experts(F.pad(x, (0, padding)), routes, weights)[:, :-padding].contiguous()
     if isinstance(weights, StreamExperts):
-        return stream_experts(x, routes, weights)
+        return (stream_experts if len(x) <= MOST_STREAM_TOKENS else grouped_experts)(x, routes, weights)
     return general_experts(x, routes, weights)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, wait_for_inputs
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.moe.general_layout import (
     CHUNK,
@@ -184,7 +184,7 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
     )
 
     _list_routes_kernel[(experts + tokens,)](
-        x, routes.ids, planar_x, lists, counts, count, experts, hidden, launch_pdl=True
+        x, routes.ids, planar_x, lists, counts, count, experts, hidden, **LAUNCH_OPTIONS
     )
     most_tiles = min(count, experts + count // tiling.routes)
     for source, matrices, target in ((planar_x, weights.gate_up, h), (h, weights.down, y)):
@@ -193,9 +193,9 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
             *(source, matrices, target, lists, counts, count, experts, n, source.shape[1]),
             *(top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
             num_stages=tiling.stages,
-            launch_pdl=True,
+            **LAUNCH_OPTIONS,
         )
     _combine_kernel[(tokens,)](
-        y, routes, weights.norm.gain, out, experts, top_k, hidden, weights.norm.width, num_warps=16, launch_pdl=True
+        y, routes, weights.norm.gain, out, experts, top_k, hidden, weights.norm.width, num_warps=16, **LAUNCH_OPTIONS
     )
     return out

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, wait_for_inputs
 
 
 class LinearTiling(NamedTuple):
@@ -85,6 +85,6 @@ def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) 
         *(tiling.rows, tiling.tokens, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        launch_pdl=True,
+        **LAUNCH_OPTIONS,
     )
     return out

@@ -30,12 +30,17 @@ def prepare_linear(weight: torch.Tensor) -> LinearWeight:
     return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
 
 
+def cublas_linear(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """In BF16 as the kernels are, even under autocast, which leaves a call with `out` alone."""
+    return torch.mm(x, rows.T, out=x.new_empty(len(x), len(rows)))
+
+
 def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch.Tensor:
     """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
     rows = weight.rows[:n]
     n, parts, k = rows.shape
     if not INTERPRETED and is_cublas_quicker(len(x), n, k, parts):
-        return torch.nn.functional.linear(x, rows[:, 0])
+        return cublas_linear(x, rows[:, 0])
     if weight.blocks and (tiling := banded_tiling(len(x), n, k, parts)):
         return banded_linear(x, weight.blocks, n, parts, tiling)
     return general_linear(x, rows, general_tiling(len(x)))

@@ -1,58 +1,69 @@
-"""Muse Spark's NVFP4 experts, which SGLang runs through Marlin on Hopper."""
+"""Muse Spark's NVFP4 experts. They are repacked in place of SGLang's layout, and serve every batch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from muse_kernels.api.checks import BF16, E4M3, can_run_on
-from muse_kernels.api.experts import Nvfp4Experts, Nvfp4Weight
-from muse_kernels.moe.problem import POST_NORM_EPSILON
-from muse_kernels.moe.stream.kernel import MOST_STREAM_TOKENS, StreamExperts
+from muse_kernels.api.checks import BF16
+from muse_kernels.api.experts import Nvfp4Weight, local_ids, with_one_global_scale
+from muse_kernels.api.streams import launching_on
+from muse_kernels.hopper.launch import INTERPRETED
+from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
+from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Routes
+from muse_kernels.moe.stream.kernel import MOST_STREAM_EXPERTS, STREAM_WIDTHS
+from muse_kernels.moe.stream.layout import scale_bytes_for
+from muse_kernels.moe.stream.plan import TOP_K
+from muse_kernels.sglang_adapter.features import feature_obstacle, holds_on_every_rank
+from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in
 
-ATTRIBUTE = "_muse_kernels"
-
-
-@dataclass
-class _Replacement:
-    """No module, so that SGLang does not find its buffers among the layer's."""
-
-    experts: Nvfp4Experts
-    gain: torch.Tensor | None = None  # the norm's weight that they have been given
-
-    def use_gain(self, gain: torch.Tensor) -> None:
-        if gain is not self.gain:
-            self.experts._parts()["experts"].norm.gain[: len(gain)].copy_(gain)
-            self.gain = gain
+MATRICES, TENSORS = ("gate_up_proj", "down_proj"), ("", "_weight_scale", "_weight_scale_2")
 
 
-def _stored(layer: Any, name: str) -> Nvfp4Weight:
-    codes, scales, global_scales = (getattr(layer, f"{name}_weight{part}").data for part in ("", "_scale", "_scale_2"))
-    return Nvfp4Weight(codes, scales.view(E4M3), global_scales.float())
+def _obstacle(layer: Any) -> str | None:
+    """Of experts that still have the checkpoint's tensors."""
+    widths, norm = (layer.hidden_size, layer.intermediate_size_per_partition), layer.post_expert_norm
+    is_tuned = set(widths) <= set(STREAM_WIDTHS) and layer.num_local_experts <= MOST_STREAM_EXPERTS
+    if not (layer.use_marlin and layer.params_dtype == BF16 and layer.expert_tp_size == 1):
+        return "they are not whole experts with BF16 activations on the Marlin backend"
+    if not (INTERPRETED or (is_tuned and layer.top_k <= TOP_K.value)):
+        return f"{layer.num_local_experts} experts of {widths[0]} x {widths[1]}, top {layer.top_k}, are no tuned shape"
+    if type(norm).__name__ != "MuseSpark1xRMSNormWithInputScale" or norm.eps != POST_NORM_EPSILON.value:
+        return "the norm after them is not Muse Spark's"
+    if layer.quant_config.group_size != SCALE_BLOCK.value:
+        return f"{layer.quant_config.group_size} weights share a scale"
+    scales = [getattr(layer, f"{name}_weight_scale").data for name in MATRICES]
+    return None if holds_on_every_rank(all(map(scale_bytes_for, scales))) else "a block scale is negative or NaN"
 
 
-def prepare(original: Callable[..., None], layer: Any, *arguments: Any, **options: Any) -> None:
-    """Packs the weights while they are still the checkpoint's. Marlin's copy stays, for the calls that go to it."""
-    if hasattr(layer, "_forward_marlin") and layer.params_dtype == BF16 and can_run_on(layer.w2_weight.device):
-        experts = Nvfp4Experts(
-            gate_up=_stored(layer, "w13"),
-            down=_stored(layer, "w2"),
-            post_norm=layer.w2_weight.new_zeros(layer.hidden_size, dtype=BF16),  # the norm comes with each call
-            first_expert=layer.local_expert_offset,
-            top_k=layer.top_k,
-        )
-        setattr(
-            layer, ATTRIBUTE, _Replacement(experts) if isinstance(experts._parts()["experts"], StreamExperts) else None
-        )
-    original(layer, *arguments, **options)
+def _repacked(layer: Any) -> PreparedExperts:
+    gate_up, down = (Nvfp4Weight(*(getattr(layer, name + part).data for part in TENSORS)) for name in MATRICES)
+    post_norm = layer.post_expert_norm._get_effective_weight().detach().float() - 1
+    return prepare_experts(*with_one_global_scale(gate_up, down), post_norm, layer.top_k)
 
 
-def _has_our_norm(layer: Any, post_expert_norm: Any) -> bool:
-    if layer._post_expert_norm is not post_expert_norm:
-        layer.set_post_expert_norm(post_expert_norm)
-    is_ours = layer._post_expert_norm_weight_first and layer._post_expert_norm_eps == POST_NORM_EPSILON.value
-    return is_ours and layer._post_expert_norm_weight is not None
+def process_weights(original: Callable[..., None], method: Any, layer: Any) -> None:
+    """Keeps the prepared experts in the layer, or else the reason why they are SGLang's."""
+    if ours_in(layer) is None and type(layer).__name__ == "MuseSpark1xFp4Experts":
+        obstacle = feature_obstacle("experts", layer.down_proj.device) or _obstacle(layer)
+        torch.cuda.empty_cache()  # the last layer's originals; carved up for small tensors, they could never be freed
+        keep_in(layer, obstacle or _repacked(layer))
+        for name in () if obstacle else (name + part for name in MATRICES for part in TENSORS):
+            delattr(layer, name)
+    if not prepared_in(layer):
+        original(method, layer)
+
+
+def prepared_in(layer: Any) -> PreparedExperts | None:
+    return None if isinstance(held := ours_in(layer), str) else held
+
+
+def adopt(model: torch.nn.Module) -> str | None:
+    """The weights were taken while they were loaded."""
+    layers = modules_named(model, "MuseSpark1xFp4Experts")
+    if not layers:
+        return "the model has no NVFP4 experts of Muse Spark"
+    return next((ours_in(layer) for layer in layers if not prepared_in(layer)), None)
 
 
 def forward(
@@ -64,16 +75,18 @@ def forward(
     post_expert_norm: Any,
     pre_expert_norm: Any = None,
 ) -> torch.Tensor:
-    ours = None if torch.compiler.is_compiling() else getattr(layer, ATTRIBUTE, None)
-    fits = hidden_states.dtype == BF16 and len(hidden_states) <= MOST_STREAM_TOKENS and topk_ids.shape[1] <= layer.top_k
-    if not (ours and fits and _has_our_norm(layer, post_expert_norm)):
+    if not (experts := prepared_in(layer)):
         return original(layer, hidden_states, topk_scores, topk_ids, post_expert_norm, pre_expert_norm)
-    ours.use_gain(layer._post_expert_norm_weight)
+    if not len(hidden_states):
+        return torch.empty_like(hidden_states)
     x = hidden_states if pre_expert_norm is None else pre_expert_norm(hidden_states)
-    return ours.experts(x.contiguous(), topk_ids.contiguous(), topk_scores.float().contiguous())
+    routes = Routes(local_ids(topk_ids, layer.local_expert_offset).contiguous(), topk_scores.float().contiguous())
+    with launching_on(x.device):
+        return routed_experts(x.contiguous(), routes, experts)
 
 
+METHOD = "layers.muse_spark.muse_spark_nvfp4_moe.MuseSparkNvFp4FusedMoEMethod"
 HOOKS = {
-    "layers.quantization.marlin_utils_fp4.prepare_moe_nvfp4_layer_for_marlin": prepare,
+    f"{METHOD}.process_weights_after_loading": process_weights,
     "layers.muse_spark.muse_spark_fp4_moe.MuseSpark1xFp4Experts._forward_marlin": forward,
 }

@@ -1,44 +1,85 @@
-"""SGLang's BF16 products, where the banded kernel is quicker than cuBLAS."""
+"""SGLang's BF16 products. Muse Spark's matrices are packed in place of the originals, which frees a quarter."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from muse_kernels.api.checks import BF16, VECTOR_BYTES, can_run_on
-from muse_kernels.projections.banded.blocks import Blocks
-from muse_kernels.projections.banded.kernel import banded_linear
-from muse_kernels.projections.linear import prepare_linear
-from muse_kernels.projections.tilings import banded_tiling, is_cublas_quicker
+from muse_kernels.api.checks import BF16, VECTOR_BYTES
+from muse_kernels.api.streams import launching_on
+from muse_kernels.projections.linear import LinearWeight, prepare_linear
+from muse_kernels.projections.packed import packed_linear, without_rows
+from muse_kernels.projections.tilings import BANDED_TILINGS, banded_tiling
+from muse_kernels.sglang_adapter import COPIES, switch_words
+from muse_kernels.sglang_adapter.modules import modules_named
 
-# A parameter -> where a matrix lies in it -> the parameter's version when it was packed, and its blocks.
-_PACKED = WeakTensorKeyDictionary()
-
-
-def _blocks_of(weight: torch.Tensor) -> Blocks | None:
-    """Packing reads the weights on the host, so it waits for a call outside a graph, such as SGLang's warm-up."""
-    known = _PACKED.setdefault(weight if weight._base is None else weight._base, {})
-    place, version = (weight.data_ptr(), weight.shape), 0 if weight.is_inference() else weight._version
-    if place not in known or known[place][0] != version:
-        if torch.cuda.is_current_stream_capturing():
-            return None
-        known[place] = version, prepare_linear(weight.detach()).blocks
-    return known[place][1]
+# By the address of the parameter's data, because SGLang's custom operator may hand over another tensor object.
+_PACKED: dict[int, LinearWeight] = {}
 
 
-def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
-    if torch.compiler.is_compiling() or not (x.is_cuda and x.numel() and x.dtype == weight.dtype == BF16):
+def packed_of(weight: torch.Tensor) -> LinearWeight | None:
+    found = _PACKED.get(weight.data_ptr())
+    return found if found and found.rows.shape[::2] == weight.shape else None
+
+
+def is_shared_out(moe: Any) -> bool:
+    """From 1.0.1 on, each of four or eight ranks multiplies only its slice of the pooler and the unpooler."""
+    from sglang.srt.models import muse_spark
+
+    return moe.tp_size in (4, 8) and hasattr(muse_spark, "glue") and muse_spark.glue.sliced_projection_gpu()
+
+
+def _muse_spark_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Those whose every reader is hooked, and which are tuned for every batch that decodes."""
+    layers = [own for each in modules_named(model, "MuseSpark1xAttention") for own in (each.qkv_proj, each.o_proj)]
+    for moe in modules_named(model, "MuseSpark1xMoE"):
+        if moe.pre_expert_proj is not None and not is_shared_out(moe):
+            layers += moe.pre_expert_proj, moe.post_expert_proj
+    return [layer.weight for layer in layers if (*layer.weight.shape, 1) in BANDED_TILINGS]
+
+
+def _plain_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
+    from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+
+    layers = (own for own in model.modules() if type(getattr(own, "quant_method", None)) is UnquantizedLinearMethod)
+    weights: list[Any] = [layer.weight for layer in layers]
+    return [weight for weight in weights if weight.dim() == 2 and banded_tiling(1, weight.shape[0], weight.shape[1], 1)]
+
+
+def _pack(parameter: torch.Tensor, keeps_rows: bool) -> None:
+    weight = prepare_linear(parameter.data)
+    weight = weight if keeps_rows else without_rows(weight)
+    parameter.data = weight.rows[:, 0]
+    _PACKED[parameter.data_ptr()] = weight
+    weakref.finalize(parameter, _PACKED.pop, parameter.data_ptr(), None)
+
+
+def adopt(model: torch.nn.Module) -> str | None:
+    keeps_rows = COPIES in switch_words()
+    matrices = _muse_spark_matrices(model) + (_plain_matrices(model) if keeps_rows else [])
+    matrices = [weight for weight in matrices if weight.dtype == BF16 and weight.is_contiguous()]
+    for parameter in matrices:
+        if not packed_of(parameter):
+            _pack(parameter, keeps_rows)
+    if matrices:
         return None
-    if weight.dim() != 2 or weight.shape[1] != x.shape[-1] or weight.device != x.device or not can_run_on(x.device):
-        return None
-    if not (x.is_contiguous() and weight.is_contiguous()) or x.data_ptr() % VECTOR_BYTES:
-        return None
-    n, k = weight.shape
-    tiling = None if is_cublas_quicker(x.numel() // k, n, k, 1) else banded_tiling(x.numel() // k, n, k, 1)
-    if not tiling or not (blocks := _blocks_of(weight)):
-        return None
-    return banded_linear(x.view(-1, k), blocks, n, 1, tiling).view(*x.shape[:-1], n)
+    return "no BF16 matrix has a tuned shape" + (
+        "" if keeps_rows else f", and other models than Muse Spark need {COPIES}"
+    )
+
+
+def _product(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    with launching_on(x.device):
+        out = packed_linear(rows.clone() if rows.data_ptr() % VECTOR_BYTES else rows, weight)
+    return out.view(*x.shape[:-1], -1)
+
+
+def _packed_for(x: Any, weight: torch.Tensor, has_terms: bool) -> LinearWeight | None:
+    """Muse Spark's own calls always fit. With `copies`, the rest of another model's go to its own rows."""
+    fits = not (has_terms or torch.compiler.is_compiling()) and isinstance(x, torch.Tensor) and x.dtype == BF16
+    return packed_of(weight) if fits and x.numel() else None
 
 
 def dispatch(
@@ -48,16 +89,16 @@ def dispatch(
     bias: torch.Tensor | None,
     addend: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    out = _product(x, weight) if bias is None and addend is None else None
-    return original(x, weight, bias, addend) if out is None else out
+    packed = _packed_for(x, weight, bias is not None or addend is not None)
+    return _product(x, packed) if packed else original(x, weight, bias, addend)
 
 
 def apply(
     original: Callable[..., torch.Tensor], method: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """On an H200 a linear layer goes straight to `F.linear`, and not through the dispatch above."""
-    out = _product(x, layer.weight) if bias is None and isinstance(x, torch.Tensor) else None
-    return original(method, layer, x, bias) if out is None else out
+    packed = _packed_for(x, layer.weight, bias is not None)
+    return _product(x, packed) if packed else original(method, layer, x, bias)
 
 
 HOOKS = {

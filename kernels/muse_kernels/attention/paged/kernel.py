@@ -38,7 +38,7 @@ from muse_kernels.attention.problem import HEAD_DIM, PART_WORDS, AttentionRule, 
 from muse_kernels.attention.table import is_small_table, prefetch_table
 from muse_kernels.hopper.barriers import init_ring
 from muse_kernels.hopper.compile_time import compile_time
-from muse_kernels.hopper.launch import sm_count, wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count, wait_for_inputs
 from muse_kernels.hopper.memory import keep_shared, prefetch_line, reserve_shared, shared_base
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import ballot, highest_bit, keep_rolled, thread_index
@@ -132,5 +132,5 @@ def paged_attention(
     options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
     plan = PagedPlan(q_len, cache.k.shape[1], rule.window, *options, *tiling)
     ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
-    _paged_kernel[(ctas,)](buffers, compile_time(plan), num_warps=16, launch_pdl=True)
+    _paged_kernel[(ctas,)](buffers, compile_time(plan), num_warps=16, **LAUNCH_OPTIONS)
     return out

@@ -82,7 +82,7 @@ def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: Page
             target = (
                 gl.where(group == 0, buffers.cache.k, buffers.cache.v) + raw.cache_row.to(gl.int64) * 128 + within_row
             )
-            store_global(target, words, (group < 2) & (run_end >= run.length + plan.q_len))
+            store_global(target, words, (group < 2) & (run_end >= run.length + plan.q_len) & (raw.cache_row >= 0))
 
 
 @gluon.jit

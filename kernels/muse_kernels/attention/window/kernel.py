@@ -31,7 +31,7 @@ from muse_kernels.attention.window.plan import (
 from muse_kernels.attention.window.tokens import load_drafts, load_queries, query_operands, store_drafts
 from muse_kernels.hopper.clusters import arrive_in_cluster, launch_clusters
 from muse_kernels.hopper.compile_time import compile_time, indices
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import H200_SMS, LAUNCH_OPTIONS, sm_count, wait_for_inputs
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared
 from muse_kernels.hopper.mma import add_product
 from muse_kernels.hopper.numbers import e4m3_to_fp16, pack_fp16, quick_exp2, select_bytes
@@ -52,10 +52,15 @@ WINDOW_TILINGS: dict[int, WindowTiling | None] = {16: WindowTiling(16, 4, 1), 32
 
 
 @gluon.jit
-def _load_pages(first: gl.tensor, length: gl.tensor, table: gl.tensor, plan: WindowPlan) -> Registers:
-    """Of this lane's position in each piece, from position `first` on. Negative where nothing is cached."""
+def _load_pages(
+    first: gl.tensor, oldest: gl.tensor, length: gl.tensor, table: gl.tensor, plan: WindowPlan
+) -> Registers:
+    """Of this lane's position in each piece, from position `first` on. Negative where nothing is cached, and before the
+    window: those pages may have been freed, and a weight of zero does not cancel a NaN."""
     positions = [first + PIECE_KEYS * piece + lane_index() for piece in indices(plan.pieces)]
-    return [load_global(table + at.to(gl.uint32) // plan.page, (at >= 0) & (at < length), (-1,))[0] for at in positions]
+    entries = [table + at.to(gl.uint32) // plan.page for at in positions]
+    is_seen = [(at >= oldest) & (at < length) for at in positions]
+    return [load_global(entries[i], is_seen[i], (-1,))[0] for i in indices(plan.pieces)]
 
 
 @gluon.jit
@@ -151,16 +156,16 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
     newer_keys, head = (task.rank * plan.warps + warp) * WARP_KEYS, warp * plan.ctas + task.rank
     position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
-    first = position + 1 - newer_keys - WARP_KEYS
+    first, oldest = position + 1 - newer_keys - WARP_KEYS, gl.maximum(position + 1 - plan.window, 0)
     # Either way, the loads that can start first come first, and arithmetic fills the waits.
     if plan.is_cache_ready:
-        groups = _load_cached(_load_pages(first, length, table, plan), first, task, buffers, plan)
+        groups = _load_cached(_load_pages(first, oldest, length, table, plan), first, task, buffers, plan)
         _join_cluster(plan)
         wait_for_inputs()
     raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
     raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
     if not plan.is_cache_ready:
-        pages = _load_pages(first, length, table, plan)
+        pages = _load_pages(first, oldest, length, table, plan)
     queries, drafts = query_operands(raw_queries, position, plan), [gl.to_tensor(0) for _ in indices(8)]
     if not plan.is_cache_ready:
         _join_cluster(plan)
@@ -169,8 +174,7 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
         drafts = store_drafts(raw_drafts, length, task, buffers, plan)
     groups = _with_drafts(groups, drafts)
 
-    unseen = gl.maximum(position + 1 - plan.window, 0) - first
-    sums, best, total = _attend_to_groups(groups, queries, unseen, buffers.score_scale * raw_drafts.key_scale)
+    sums, best, total = _attend_to_groups(groups, queries, oldest - first, buffers.score_scale * raw_drafts.key_scale)
     send_part(sums, best, total, warp, task, plan)
     if head < GROUP:
         finish_head(head, gates, raw_drafts.value_scale, task, buffers, plan)
@@ -181,6 +185,8 @@ def window_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> 
     """As measured on an H200. None for a shape that this kernel does not serve, or where it is the slower."""
     (requests, q_len, _), kv_heads = qkv.shape, cache.k.shape[2]
     if not 0 < rule.window <= LONGEST_WINDOW or q_len > MOST_DRAFTS.value:
+        return None
+    if sm_count(qkv.device) < H200_SMS:  # a part of a GPU may have no room for a cluster of 16
         return None
     return tiling_for(requests * q_len * kv_heads, WINDOW_TILINGS, None)
 
@@ -199,6 +205,6 @@ def window_attention(
         *(_window_kernel, (1, kv_heads, requests * q_len), tiling.ctas),
         *(buffers, cache.page_table.shape[1], compile_time(plan)),
         num_warps=tiling.warps,
-        launch_pdl=True,
+        **LAUNCH_OPTIONS,
     )
     return out

@@ -85,9 +85,9 @@ def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowB
     key_factor, value_factor = quick_reciprocal(raw.key_scale), quick_reciprocal(raw.value_scale)
     key = pack_e4m3([value * key_factor for value in normed_and_turned(unpack_bf16(raw.key), turns, plan.has_rope)])
     values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
-    row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM
-    store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, lane_index() >> 2 == MOST_DRAFTS - 1)
-    store_global(buffers.cache.v + row + (lane_index() >> 2) * 8, values[1], lane_index() & 3 == 3)
+    row, has_row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM, raw.cache_row >= 0
+    store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, has_row & (lane_index() >> 2 == MOST_DRAFTS - 1))
+    store_global(buffers.cache.v + row + (lane_index() >> 2) * 8, values[1], has_row & (lane_index() & 3 == 3))
     # Masking matters even for zeros: ptxas 12.8 garbles four E4M3 bytes that it knows to be alike.
     words, slots = (
         key + values[0] + values[1],

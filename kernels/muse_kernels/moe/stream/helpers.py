@@ -27,6 +27,7 @@ from muse_kernels.hopper.memory import load_global, shared_base, store_global, s
 from muse_kernels.hopper.threads import (
     Registers,
     ballot,
+    count_one,
     effect,
     from_lane,
     keep_rolled,
@@ -75,13 +76,6 @@ def stored_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
 
 
 @gluon.jit
-def _count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
-    """The count before this warp's."""
-    PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"
-    return from_lane(effect(PTX, ",l,b", (counter, lane_index() == 0)), 0)
-
-
-@gluon.jit
 def _announce(ticket: gl.tensor, tickets: Ring, plan: StreamPlan) -> Ring:
     wait_emptied(tickets)
     store_shared(shared_base() + plan.tickets + 4 * tickets.slot, (ticket,), lane_index() == 0)
@@ -117,7 +111,7 @@ def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
     schedule = read_schedule(plan)
     while ticket < schedule.items:
         stages = _request_weights(item_for(ticket, schedule, plan), stages, buffers, plan)
-        ticket = gl.num_programs(0) + _count_one(buffers.counters + NEXT_TICKET, "relaxed")
+        ticket = gl.num_programs(0) + count_one(buffers.counters + NEXT_TICKET, "relaxed")
         tickets = _announce(ticket, tickets, plan)
 
 
@@ -216,7 +210,7 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
             effect(COUNT_AND_RELEASE, ",l,b", (counter, lane_index() < 2))
         tickets = released(tickets)
         ticket = await_ticket(tickets, plan, SLEEPS=True)
-    if _count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
+    if count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
         for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
             keep_rolled()
             store_global(buffers.counters + word, (0, 0, 0, 0), True)

@@ -20,7 +20,7 @@ from muse_kernels.hopper.barriers import (
     publish_to_async_units,
 )
 from muse_kernels.hopper.compile_time import compile_time
-from muse_kernels.hopper.launch import sm_count, wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count, wait_for_inputs
 from muse_kernels.hopper.memory import (
     keep_shared,
     load_global,
@@ -69,7 +69,7 @@ from muse_kernels.moe.stream.tokens import finish_token
 
 STREAM_WIDTHS = (1024, 2048, 3072, 4096)
 MOST_STREAM_EXPERTS = 32  # one to a lane
-MOST_STREAM_TOKENS = 512  # in one launch
+MOST_STREAM_TOKENS = 512
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
@@ -174,21 +174,20 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     keep_shared(shared)
 
 
-def _launch_stream(
-    x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor, tiling: StreamTiling
-) -> None:
+def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling) -> torch.Tensor:
     (tokens, hidden), experts = x.shape, len(weights.down.bands)
     most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
-    gathered = x.new_empty(most_routes, hidden) if tiling.gathers else x
+    gathered, out = x.new_empty(most_routes, hidden) if tiling.gathers else x, torch.empty_like(x)
     buffers = StreamBuffers(
         x, routes, weights.gate_up, weights.down, weights.norm.gain, gathered, h, scratch, counters, out, tokens
     )
     plan = plan_stream(tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, tiling)
-    _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
+    _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, **LAUNCH_OPTIONS)
+    return out
 
 
 def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
@@ -196,9 +195,4 @@ def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> t
         raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
     if missing:  # the rest are made another GPU's
         routes = Routes(*(torch.nn.functional.pad(part, (0, missing), value=-1) for part in routes))
-    out = torch.empty_like(x)
-    for first in range(0, len(x), MOST_STREAM_TOKENS):
-        part = slice(first, first + MOST_STREAM_TOKENS)
-        tiling = tiling_for(len(x[part]), STREAM_TILINGS, LARGE_STREAM_TILING)
-        _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], tiling)
-    return out
+    return _launch_stream(x, routes, weights, tiling_for(len(x), STREAM_TILINGS, LARGE_STREAM_TILING))

@@ -77,12 +77,12 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
 
 
 @gluon.jit
-def _add_unit_as_warpgroup(
-    sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan
+def add_unit_as_warpgroup(
+    sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr
 ) -> Registers:
     """The four warps have four bands and the same K. It pays from two groups on, as it runs beside the decode."""
     GROUPS: gl.constexpr = len(sums) // 2
-    scales = load_scales(unit, bases, plan.scale_bytes)
+    scales = load_scales(unit, bases, SCALE_BYTES)
     strips = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(4 * GROUPS)] for strip in indices(2)]
     upper, lower = strips
     for half in gl.static_range(2):
@@ -127,16 +127,26 @@ def _add_k_parts(
 
 
 @gluon.jit
+def lane_rows_of(sums: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor) -> Registers:
+    """For one of its routes, a lane's four rows: two adjacent channels' gate and up, or four of the output."""
+    return [sums[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
+
+
+@gluon.jit
+def swiglu_word(rows: Registers) -> gl.tensor:
+    return pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
+
+
+@gluon.jit
 def _store_route(
     rows: Registers, column: gl.tensor, band: gl.tensor, item: Item, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
-    """A lane's four rows are two adjacent channels' gate and up, or four adjacent channels of the output."""
     route, lane_rows = item.first_route + column, band * BAND_ROWS + (lane_index() >> 2) * 4
     if item.is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
         post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
     else:
-        word = pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
+        word = swiglu_word(rows)
         if plan.gathers:
             at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
         else:
@@ -174,7 +184,7 @@ def _multiply(
         keep_rolled()
         stage = shared_base() + stages.slot * plan.stage_bytes
         if plan.gathers and GROUPS > 1:
-            sums = _add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan)
+            sums = add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan.scale_bytes)
         else:
             sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
         if step < item.steps - 1:
@@ -185,7 +195,7 @@ def _multiply(
 
     if k_part == 0:
         for i in gl.static_range(2 * GROUPS):
-            products = [sums[i // 2 * 2 + row // 2][row % 2 * 2 + i % 2] * factor for row in indices(4)]
+            products = lane_rows_of(sums, i // 2, i % 2, factor)
             _store_route(
                 products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_band + band, item, buffers, plan
             )

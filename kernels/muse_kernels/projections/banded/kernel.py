@@ -21,6 +21,7 @@ from muse_kernels.hopper.barriers import Ring, advanced, init_ring, publish_to_a
 from muse_kernels.hopper.clusters import arrive_in_cluster, launch_clusters
 from muse_kernels.hopper.compile_time import compile_time, padded
 from muse_kernels.hopper.copies import tensor_map
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS
 from muse_kernels.hopper.memory import keep_shared, reserve_shared, shared_base
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import (
@@ -161,12 +162,14 @@ def _launch_banded(x: torch.Tensor, buffers: BandedBuffers, plan: BandedPlan, ep
     grid = plan.n * plan.parts // (BAND_HEIGHT.value * plan.bands), triton.cdiv(len(x), plan.tokens)
     arguments = boxes, len(x), buffers, compile_time(plan), epilogue.begin, epilogue.finish, epilogue.arguments
     warps = padded(4 * plan.bands * plan.teams + 1)
-    launch_clusters(_banded_kernel, grid, plan.splits, *arguments, num_warps=warps, launch_pdl=True)
+    launch_clusters(_banded_kernel, grid, plan.splits, *arguments, num_warps=warps, **LAUNCH_OPTIONS)
 
 
-def banded_linear(x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: BandedTiling) -> torch.Tensor:
+def banded_linear(
+    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: BandedTiling, prefetch: int = 0
+) -> torch.Tensor:
     words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
-    plan = plan_bands(len(x), n, parts, weights, rider_bands=0, tiling=tiling, prefetch=0)
+    plan = plan_bands(len(x), n, parts, weights, rider_bands=0, tiling=tiling, prefetch=prefetch)
     _launch_banded(x, BandedBuffers(weights, words, weights, words), plan, Epilogue(None, None, ()))
     return words.view(torch.bfloat16 if parts == 1 else torch.float32)
 

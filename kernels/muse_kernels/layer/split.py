@@ -1,0 +1,70 @@
+"""A decoder layer between its collectives, which sum `o` and the experts over the ranks.
+
+Each half is one launch where the GPU has room for an epilogue, and otherwise takes its steps one by one.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from muse_kernels.layer.boundary import Boundary, cross_boundary
+from muse_kernels.layer.boundary_epilogue import boundary_epilogue, suits_epilogue
+from muse_kernels.layer.decoder import FUSED_SHAPES
+from muse_kernels.layer.routing import Routing, route_tokens
+from muse_kernels.layer.routing_epilogue import routing_epilogue
+from muse_kernels.moe.experts import PreparedExperts, routed_experts
+from muse_kernels.moe.problem import Routes
+from muse_kernels.moe.stream.plan import TOP_K
+from muse_kernels.projections.linear import LinearWeight, linear_into, takes_epilogue
+from muse_kernels.projections.packed import packed_linear
+
+MOST_SPLIT_TOKENS = 256
+_, ROUTER_SHAPE, POOLER_SHAPE, UNPOOLER_SHAPE = FUSED_SHAPES
+
+
+class SplitWeights(NamedTuple):
+    """The experts are this rank's. Every rank has all the rest."""
+
+    after_attention: Boundary
+    router: LinearWeight
+    pooler: LinearWeight
+    routing: Routing
+    top_k: int
+    first_expert: torch.Tensor  # int32 [1]
+    experts: PreparedExperts
+    unpooler: LinearWeight
+    after_experts: Boundary
+
+
+def _fuses(tokens: int, weight: LinearWeight, shape: tuple[int, int, int]) -> bool:
+    return weight.rows.shape == shape and takes_epilogue(tokens, weight)
+
+
+def _pool_and_route(h: torch.Tensor, weights: SplitWeights) -> tuple[torch.Tensor, Routes]:
+    router, pooler = weights.router, weights.pooler
+    if weights.top_k == TOP_K.value and _fuses(len(h), router, ROUTER_SHAPE) and _fuses(len(h), pooler, POOLER_SHAPE):
+        epilogue, routed = routing_epilogue(len(h), router, weights.routing, weights.first_expert)
+        linear_into(epilogue, h, pooler)
+        return routed.x, routed.routes
+    logits, pooled = packed_linear(h, router), packed_linear(h, pooler)
+    _, routes, x = route_tokens(logits, pooled, weights.routing, weights.first_expert, weights.top_k)
+    return x, routes
+
+
+def up_to_experts_sum(
+    stream: torch.Tensor, attended: torch.Tensor, weights: SplitWeights
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """From `o`, summed over the ranks: this rank's share of the experts' output, and the new stream."""
+    h, stream = cross_boundary(stream, attended, weights.after_attention)
+    return routed_experts(*_pool_and_route(h, weights), weights.experts), stream
+
+
+def after_experts_sum(
+    stream: torch.Tensor, mixed: torch.Tensor, weights: SplitWeights
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """From the experts' output, summed over the ranks: the next attention's input, and the new stream."""
+    if _fuses(len(mixed), weights.unpooler, UNPOOLER_SHAPE) and suits_epilogue(weights.after_experts):
+        epilogue, next_input, stream = boundary_epilogue(stream, weights.after_experts)
+        linear_into(epilogue, mixed, weights.unpooler)
+        return next_input, stream
+    return cross_boundary(stream, packed_linear(mixed, weights.unpooler), weights.after_experts)

@@ -1,0 +1,1 @@
+"""The routed experts for prefill: a grouped GEMM on the streaming kernel's weights."""

@@ -1,0 +1,28 @@
+"""A BF16 matrix whose blocks are its only copy, at any batch."""
+
+import torch
+
+from muse_kernels.projections.banded.kernel import banded_linear
+from muse_kernels.projections.banded.unpack import unpacked_rows
+from muse_kernels.projections.linear import PREFETCH_BYTES, LinearWeight, cublas_linear, linear
+from muse_kernels.projections.tilings import banded_tiling
+
+
+def without_rows(weight: LinearWeight) -> LinearWeight:
+    """The rows keep their shape but no memory. They read as NaN, so that a stray reader cannot go unnoticed."""
+    return weight._replace(rows=weight.rows.new_full((), torch.nan).expand_as(weight.rows)) if weight.blocks else weight
+
+
+def has_rows(weight: LinearWeight) -> bool:
+    return any(weight.rows.stride())
+
+
+def packed_linear(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
+    """`linear`, also for a weight `without_rows`. The previous kernel must not write the weight."""
+    if has_rows(weight):
+        return linear(x, weight)
+    n, parts, k = weight.rows.shape
+    assert weight.blocks
+    if tiling := banded_tiling(len(x), n, k, parts):
+        return banded_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES)
+    return cublas_linear(x, unpacked_rows(weight.blocks))

@@ -1,0 +1,66 @@
+"""Features of a server that a part cannot be used with. All are known at start-up, and alike on every rank."""
+
+from typing import NamedTuple
+
+import torch
+
+from muse_kernels.api.checks import can_run_on
+from muse_kernels.sglang_adapter import PARTS
+
+WEIGHT_HOLDERS = ("linear", "experts", "layer")
+MATRIX_HOLDERS = ("linear", "layer")
+# The others restore tensors that are already in SGLang's layout, or rewrite them later.
+PLAIN_LOADS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "pt", "npcache", "dummy")
+
+
+class Feature(NamedTuple):
+    is_on: bool
+    excludes: tuple[str, ...]
+    reason: str
+
+
+def _features() -> list[Feature]:
+    from sglang.srt.layers.dp_attention import is_dp_attention_enabled
+    from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel
+
+    run, model, parallel = get_exec(), get_model(), get_parallel()
+    is_deterministic = run.deterministic.enable_deterministic_inference or run.deterministic.rl_on_policy_target
+    is_compiled = run.graph.enable_torch_compile or run.graph.cuda_graph_config.prefill.backend == "tc_piecewise"
+    is_reloaded = run.features.enable_memory_saver or model.checkpoint_engine_wait_weights_before_ready
+    is_shared = model.weight_cache_mode != "off" or model.remote_instance_weight_loader_start_seed_via_transfer_engine
+    is_offloaded = run.offload.cpu_offload_gb > 0 or run.offload.offload_group_size > 0
+    return [
+        Feature(bool(is_deterministic), PARTS, "deterministic mode is on, and our sums' order depends on the batch"),
+        Feature(is_compiled, PARTS, "the model runs under torch.compile"),
+        Feature(is_reloaded, WEIGHT_HOLDERS, "the server is set up to replace its weights while it runs"),
+        Feature(is_shared, WEIGHT_HOLDERS, "the weights are shared with other processes"),
+        Feature(model.load_format not in PLAIN_LOADS, WEIGHT_HOLDERS, f"the load format is {model.load_format}"),
+        Feature(model.startup_weight_load_mode != "serial", WEIGHT_HOLDERS, "the weights are loaded after the graphs"),
+        Feature(is_offloaded, WEIGHT_HOLDERS, "weights are offloaded to the host"),
+        Feature(
+            parallel.enable_layernorm_sp,
+            WEIGHT_HOLDERS,
+            "sequence parallelism and its guest experts read the weights in SGLang's layout",
+        ),
+        Feature(is_dp_attention_enabled(), MATRIX_HOLDERS, "data-parallel attention is on"),
+        Feature(parallel.enable_cp_decode_attn_tp, MATRIX_HOLDERS, "context parallelism slices the matrices"),
+        Feature(bool(get_lora().enable_lora), MATRIX_HOLDERS, "LoRA is on"),
+        Feature(run.features.enable_return_routed_experts, ("layer",), "the routed experts are returned to clients"),
+    ]
+
+
+def feature_obstacle(part: str, device: torch.device) -> str | None:
+    if not can_run_on(device):
+        return f"{device} is no Hopper GPU"
+    return next((feature.reason for feature in _features() if feature.is_on and part in feature.excludes), None)
+
+
+def holds_on_every_rank(condition: bool) -> bool:
+    """For a choice that follows from this rank's weights. SGLang's own path has collectives that all must enter."""
+    from sglang.srt.runtime_context import get_parallel
+
+    if (group := get_parallel().tp_group).world_size == 1:
+        return condition
+    agreed = torch.tensor([condition], dtype=torch.int32, device="cpu")
+    torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MIN, group.cpu_group)
+    return bool(agreed)

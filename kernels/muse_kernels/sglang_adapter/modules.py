@@ -1,0 +1,20 @@
+"""Finds SGLang's modules, and keeps what is ours beside them."""
+
+from typing import Any
+
+import torch
+
+# In a module's own dictionary, so that SGLang does not take our tensors for its buffers.
+ATTRIBUTE = "_muse_kernels"
+
+
+def modules_named(model: torch.nn.Module, class_name: str) -> list[Any]:
+    return [module for module in model.modules() if type(module).__name__ == class_name]
+
+
+def ours_in(module: Any) -> Any:
+    return vars(module).get(ATTRIBUTE)
+
+
+def keep_in(module: Any, value: Any) -> None:
+    vars(module)[ATTRIBUTE] = value
