@@ -21,6 +21,7 @@ from kernelproof.archive.links import Link
 from kernelproof.archive.records import ChallengeResult, Result, Run, Search
 from kernelproof.archive.reruns import compare_with_record
 from kernelproof.archive.result import derive_result
+from kernelproof.archive.serving import StoredServing, serving_link
 from kernelproof.archive.signatures import Signers
 from kernelproof.archive.status import Standing, run_status, standing
 from kernelproof.archive.submission import equivalence_faults
@@ -42,6 +43,7 @@ class Evidence:
     submission: bytes
     runs: list[StoredRun]  # the published run, then its reruns
     integrations: list[StoredIntegration]
+    servings: list[StoredServing]
 
     @classmethod
     def read(cls, entry: Entry) -> "Evidence":
@@ -53,7 +55,8 @@ class Evidence:
         runs = [StoredRun.read(path) for path in (entry.run, *entry.reruns)]
         judged = decompress(read_bytes(entry.judged), entry.judged)
         integrations = list(map(StoredIntegration.read, entry.integrations))
-        return cls(entry, board, result, judged, read_source(entry.submission), runs, integrations)
+        servings = list(map(StoredServing.read, entry.servings))
+        return cls(entry, board, result, judged, read_source(entry.submission), runs, integrations, servings)
 
     @property
     def run(self) -> Run:
@@ -180,6 +183,8 @@ def _audit_board(e: Evidence, signers: Signers | None, is_intact: bool) -> tuple
         links.append(_reruns(e))
     if e.integrations:
         links.append(integration_link(e.entry, e.run.submission_sha256, e.integrations))
+    if e.servings:
+        links.append(serving_link(e.entry, e.result.ast_digest, e.servings))
     vouching = check_attestations(e.entry, e.runs, signers) if signers else None
     if vouching:
         links.append(vouching.link)

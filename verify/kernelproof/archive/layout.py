@@ -54,6 +54,13 @@ class Entry:
         return self.run.with_name("integration") / self.rerun(finished_at, digest).name
 
     @property
+    def servings(self) -> list[Path]:
+        return sorted(self.run.with_name("serving").glob("*.json"))
+
+    def serving(self, finished_at: str, digest: str) -> Path:
+        return self.run.with_name("serving") / self.rerun(finished_at, digest).name
+
+    @property
     def attestations(self) -> list[Path]:
         return sorted(self.run.with_name("attestations").glob("*.json"))
 

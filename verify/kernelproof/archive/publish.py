@@ -19,6 +19,8 @@ from kernelproof.archive.layout import CHECKSUMS, Entry, entries, signature_of
 from kernelproof.archive.records import Integration, Result, Run
 from kernelproof.archive.reruns import Reproduction, compare_with_record
 from kernelproof.archive.result import derive_result
+from kernelproof.archive.serving import SERVED_BOARD
+from kernelproof.archive.serving_records import Serving
 from kernelproof.archive.signatures import sign
 from kernelproof.archive.submission import ast_digest
 from kernelproof.errors import InputError, Refusal
@@ -118,6 +120,14 @@ def publish_integration(record: Integration, root: Path) -> Path:
         if record.submission_sha256 != read_record(Result, entry.result).submission_sha256:
             raise Refusal(f"{entry.result}: other code was published during the audit")
         _commit(root, {(target := entry.integration(record.finished_at, content_digest(document))): to_json(document)})
+    return target
+
+
+def publish_serving(record: Serving, root: Path) -> Path:
+    document = record.model_dump(mode="json")
+    target = Entry(root, SERVED_BOARD).serving(record.finished_at, content_digest(document))
+    with transaction.exclusive(root):
+        _commit(root, {target: to_json(document)})
     return target
 
 

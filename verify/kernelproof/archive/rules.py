@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from kernelproof.archive.records import Benchmark, Conditions, Integration, Run, Summary
+from kernelproof.archive.serving_records import Serving
 from kernelproof.problems.board import Board, Case, Work
 from kernelproof.scoring.score import score, score_case
 
@@ -124,7 +125,7 @@ def score_faults(board: Board, run: Run) -> Iterator[str]:
         yield f"speedup_ci is {run.summary.speedup_ci}, but the samples give {expected.speedup_ci}"
 
 
-def gpu_fault(run: Run | Integration) -> str | None:
+def gpu_fault(run: Run | Integration | Serving) -> str | None:
     gpu = run.machine.gpu if run.machine else None
     return None if gpu == PUBLISHED_GPU else f"it ran on {gpu or 'no GPU'}, and results are for the {PUBLISHED_GPU}"
 

@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 from kernelproof.archive.records import Integration, Record, Result, Run
+from kernelproof.archive.serving_records import Serving
 
 MODELS: dict[str, type[Record]] = {
     "RESULT.schema.json": Result,
     "run.schema.json": Run,
     "integration.schema.json": Integration,
+    "serving.schema.json": Serving,
 }
 
 

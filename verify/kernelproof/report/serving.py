@@ -1,0 +1,33 @@
+"""A serving audit's figures as tables."""
+
+from kernelproof.archive.serving import distances, memory, prefill_times, step_times
+from kernelproof.archive.serving_records import Serving
+from kernelproof.report.tables import Table
+
+
+def cost_table(record: Serving) -> Table:
+    kinds = (
+        ("Decode step, {} (ms)", step_times, 1e6),
+        ("Prefill, {} (ms)", prefill_times, 1e6),
+        ("Memory {} (GB)", memory, 1e9),
+    )
+    rows = [
+        [
+            label.format(pair.name),
+            f"{pair.stock / unit:.2f}",
+            f"{pair.ours / unit:.2f}",
+            f"{pair.stock / pair.ours:.2f}x",
+        ]
+        for label, pairs, unit in kinds
+        for pair in pairs(record.samples)
+    ]
+    return Table([f"{record.engine.name} {record.engine.version}", "Stock", "With the plug-in", "Gain"], rows)
+
+
+def answer_table(record: Serving) -> Table:
+    header = [f"Distance from stock {record.engine.version}", "Other stock", "Bound", "With the plug-in", "Broken"]
+    rows = [
+        [own.group.capitalize(), *(f"{value:.4f}" for value in (own.other_stock, own.bound, own.ours, own.broken))]
+        for own in distances(record.samples)
+    ]
+    return Table(header, rows)

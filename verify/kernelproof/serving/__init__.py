@@ -1,0 +1,1 @@
+"""The serving audit: a real SGLang Engine with and without the kernels."""
