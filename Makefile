@@ -16,7 +16,7 @@ else
 	PATH="$(CURDIR)/$(BIN):$$PATH" kernelproof verify . --rerun
 endif
 
-test: .venv/dev .venv/sglang
+test: .venv/dev .venv/sglang-0.5.23 .venv/sglang-1.0.1 .venv/triton-3.6 .venv/triton-3.9
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8
 
 lint: .venv/dev
@@ -60,5 +60,9 @@ chart: .venv/base
 	touch $@
 
 # For the adapter's tests, apart from the rest so that the judge does not take it for a working baseline.
-.venv/sglang: | .venv/dev
-	$(INSTALL) --no-deps --target $@ sglang==0.5.23 || echo "SGLang has no build for this machine, so its tests will skip."
+.venv/sglang-%: | .venv/dev
+	$(INSTALL) --no-deps --target $@ sglang==$* || echo "SGLang has no build for this machine, so its tests will skip."
+
+# The oldest and the newest that the kernels admit. The tests compile them under both.
+.venv/triton-%: | .venv/dev
+	$(INSTALL) --no-deps --target $@ "triton==$*.*"

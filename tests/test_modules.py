@@ -10,6 +10,7 @@ from support.interpreted import run_interpreted, run_python
 
 GPU = torch.device("cuda", 0)
 CHECKS = ["linears", "attentions", "experts", "layers", "boards_layer", "operators", "compiled", "saved"]
+CHECKS += ["padded_rows", "freed_pages", "wide_ids", "autocast"]
 EXAMPLES = ["compiled_mlp.py", "decode_with_a_graph.py", "experts_from_checkpoint.py"]
 
 
@@ -78,6 +79,12 @@ def test_two_streams_that_run_the_same_modules_at_once_do_not_disturb_each_other
                 found += zip(call(), due, strict=True)
     torch.cuda.synchronize()
     assert all(torch.equal(*pair) for pair in found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sms", [16, 64])
+def test_a_green_context_gives_the_same_answers_and_does_not_hang(sms):
+    assert f"{sms} SMs hold" in run_python("-m", "support.green_context", sms)
 
 
 @pytest.mark.gpu

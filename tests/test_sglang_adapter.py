@@ -1,32 +1,78 @@
-"""The adapter inside SGLang's real classes. `make test` installs SGLang's sources in `.venv/sglang` for this."""
+"""The adapter inside SGLang's real classes. `make test` installs both releases' sources in `.venv` for this."""
 
 import importlib.metadata
 import importlib.util
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
+from kernelproof.problems.compare import compare
+from kernelproof.serving.audit import parts_in
 from muse_kernels import sglang_adapter
 from support.interpreted import run_python
-
-SOURCES = [] if importlib.util.find_spec("sglang") else [Path(sys.prefix, "sglang")]
-needs_sglang = pytest.mark.skipif(not all(map(Path.is_dir, SOURCES)), reason="needs SGLang; `make test` installs it")
+from support.odd_shapes import assert_holds
 
 
-@needs_sglang
-def test_the_hooks_find_their_targets_and_attention_is_right_under_the_interpreter():
+@pytest.fixture(params=sglang_adapter.SGLANG_VERSIONS)
+def sources(request):
+    """What to put on the path for that release."""
+    if (folder := Path(sys.prefix, f"sglang-{request.param}")).is_dir():
+        return [folder]
+    if not importlib.util.find_spec("sglang") or importlib.metadata.version("sglang") != request.param:
+        pytest.skip(f"needs SGLang {request.param}; `make test` installs it")
+    return []
+
+
+def run_ranks(folder, sources, ranks, *arguments):
+    def run(rank):
+        command = "-m", "support.sglang_ranks", folder, rank, ranks, *arguments
+        return run_python(*command, path=sources, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+
+    folder.mkdir()
+    with ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(run, range(ranks)))
+
+
+def test_attention_is_right_under_the_interpreter_and_keeps_the_reserved_slot_clean(sources):
     printed = run_python(
-        "-m", "support.sglang_calls", "cpu", "linear", "attention", path=SOURCES, CUDA_VISIBLE_DEVICES=""
+        "-m", "support.sglang_calls", "cpu", "linear", "attention", path=sources, CUDA_VISIBLE_DEVICES=""
     )
     assert "linear holds" in printed and "attention holds" in printed
 
 
-@needs_sglang
 @pytest.mark.gpu
-@pytest.mark.parametrize("part", sglang_adapter.PARTS)
-def test_each_hook_agrees_with_the_function_that_it_replaces(part):
-    assert f"{part} holds" in run_python("-m", "support.sglang_calls", "cuda", part, path=SOURCES)
+def test_the_hooks_agree_with_the_functions_that_they_replace(sources):
+    printed = run_python("-m", "support.sglang_calls", "cuda", "linear", "attention", path=sources)
+    assert "linear holds" in printed and "attention holds" in printed
+
+
+def test_two_ranks_give_what_one_does_and_what_sglangs_own_steps_do(sources, tmp_path):
+    for log in (*run_ranks(tmp_path / "one", sources, 1), *run_ranks(tmp_path / "two", sources, 2)):
+        assert parts_in(log) == dict.fromkeys(("linear", "experts", "layer"), "ours")
+        assert "originals: []" in log and "refusal: MUSE_KERNELS_SGLANG has repacked the weights" in log
+    alone, first, second = (torch.load(tmp_path / name) for name in ("one/0.pt", "two/0.pt", "two/1.pt"))
+    assert all(map(torch.equal, first["fused"], second["fused"]))
+    for expected in (alone["fused"], alone["steps"], first["steps"]):
+        for pair in zip(first["fused"], expected, strict=True):
+            assert_holds(compare("output", *pair, 0.006))
+
+
+@pytest.mark.parametrize(
+    ("argument", "reason", "parts"),
+    [
+        ("enable_deterministic_inference=True", "deterministic mode is on", sglang_adapter.PARTS),
+        ("enable_memory_saver=True", "replace its weights", ("linear", "experts", "layer")),
+    ],
+)
+def test_a_feature_that_we_cannot_serve_leaves_the_weights_to_sglang_and_the_log_says_why(
+    sources, tmp_path, argument, reason, parts
+):
+    (log,) = run_ranks(tmp_path / "one", sources, 1, argument)
+    assert set(parts_in(log)) == set(parts) and all(reason in line for line in parts_in(log).values())
+    assert log.count("experts is") == 1 and "0.mlp.experts.down_proj" in log and "refusal: None" in log
 
 
 def test_sglang_can_find_the_plugin_and_loading_it_imports_no_torch():
@@ -48,6 +94,6 @@ def test_a_mistyped_switch_and_another_sglang_are_named(monkeypatch):
     with pytest.raises(ValueError, match='has "moe"'):
         sglang_adapter.register()
     monkeypatch.setenv("MUSE_KERNELS_SGLANG", "all")
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: "1.0.1")
-    with pytest.raises(RuntimeError, match=r"not 1\.0\.1"):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "1.0.2")
+    with pytest.raises(RuntimeError, match=r"not 1\.0\.2"):
         sglang_adapter.register()

@@ -15,11 +15,15 @@ from kernelproof.problems.problem import Draws
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.threads import lane_index, sync_warp
+from muse_kernels.moe.experts import routed_experts
+from muse_kernels.moe.grouped.experts import MOST_GROUPED_TOKENS
 from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices, Routes
 from muse_kernels.moe.stream import layout
 from muse_kernels.moe.stream.kernel import prepare_stream_experts, stream_experts
 from muse_kernels.moe.stream.layout import HEADER_BYTES, decode_word, load_bases, load_codes, load_scales
+from muse_kernels.projections.banded.unpack import unpacked_rows
 from muse_kernels.projections.linear import linear, prepare_linear
+from muse_kernels.projections.packed import packed_linear, without_rows
 from support.odd_shapes import assert_holds, draw_experts, draw_routes
 from support.unpacking import band_from_operands
 
@@ -61,9 +65,9 @@ def test_the_nvfp4_decode_is_exact_for_every_code_and_scale(least, span, scale_b
 def assert_experts_are_right(tokens, experts, hidden, inner, among, scales="board"):
     weights, reference = draw_experts(GPU, experts, hidden, inner, scales)
     prepared, (x, routes) = prepare_stream_experts(*weights), draw_routes(GPU, tokens, hidden, experts, among)
-    out = stream_experts(x, routes, prepared)
+    out = routed_experts(x, routes, prepared)
     assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
-    assert all(torch.equal(stream_experts(x, routes, prepared), out) for _ in range(3))
+    assert all(torch.equal(routed_experts(x, routes, prepared), out) for _ in range(3))
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 16, 33, 70])
@@ -95,10 +99,20 @@ def test_4096_tokens_with_every_route_local():
     assert_experts_are_right(4096, experts=32, hidden=4096, inner=4096, among=32)
 
 
-def test_small_batch_with_no_local_routes_gives_zeros():
+def test_small_prefill_with_other_widths_wide_scales_and_an_expert_that_takes_most_tokens():
+    assert_experts_are_right(600, experts=3, hidden=1024, inner=2048, among=9, scales="any")
+
+
+@pytest.mark.parametrize("tokens", [753, 3012, MOST_GROUPED_TOKENS + 5])
+def test_prefill_of_one_rank_in_eight(tokens):
+    assert_experts_are_right(tokens, experts=32, hidden=4096, inner=4096, among=256)
+
+
+@pytest.mark.parametrize("tokens", [5, 600])
+def test_small_batch_with_no_local_routes_gives_zeros(tokens):
     prepared = prepare_stream_experts(*draw_experts(GPU, 4, 4096, 4096)[0])
-    x, routes = draw_routes(GPU, 5, 4096, experts=0, among=20)
-    assert not stream_experts(x, routes, prepared).any()
+    x, routes = draw_routes(GPU, tokens, 4096, experts=0, among=20)
+    assert not routed_experts(x, routes, prepared).any()
 
 
 def assert_attention_is_right(data, after, out):
@@ -166,6 +180,7 @@ def test_small_projections_read_every_escape_back_exactly(layer, tokens):
     n = output_width(layer, tokens, rows)
     probes = torch.nn.functional.one_hot(columns, k).bfloat16()
     assert torch.equal(linear(probes, prepared, n).float(), weight[:n, columns].T.float())
+    assert layer == "router" or torch.equal(unpacked_rows(prepared.blocks), weight)
 
 
 @pytest.mark.parametrize("n", [2304, 4096])
@@ -173,9 +188,10 @@ def test_weights_that_stay_plain_take_the_same_kernel(n):
     draws = Draws(0, GPU)
     weight = (draws.normal(n, 8192) * (draws.uniform(n, 8192) < 0.5)).bfloat16()
     prepared = prepare_linear(weight)
-    for tokens in (1, 32, 128):
+    for tokens in (1, 32, 128, 256, 300):
         x = draws.normal(tokens, 8192).bfloat16()
-        assert_holds(compare("output", linear(x, prepared), (x.double() @ weight.double().T).bfloat16(), 3e-3))
+        for out in (linear(x, prepared), packed_linear(x, without_rows(prepared))):
+            assert_holds(compare("output", out, (x.double() @ weight.double().T).bfloat16(), 3e-3))
 
 
 def test_a_strip_with_every_escape_slot_in_use():

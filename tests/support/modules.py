@@ -167,6 +167,51 @@ def attentions(device):
         assert_holds(compare("keys", cache.k.float().flatten(0, 1)[tables["slots"]] / 4, new_keys, 0.04))
 
 
+def padded_rows(device):
+    """On a GPU, once for each of the window, paged and general kernels."""
+    shapes = [((16, 2, 64), 2048), ((16, 2, 64), 0)] * (device.type == "cuda") + [((4, 1, 32), 0)]
+    for heads, window in shapes:
+        qkv, cache, tables = draw_step(device, [9, 0], 1, *heads)
+        whole = [torch.cat([x, x]) for x in (cache.k, cache.v)]  # so that there is memory before the cache
+        cache, before = (
+            KVCache(*(x.chunk(2)[1] for x in whole), cache.k_scale, cache.v_scale),
+            [x.float() for x in whole],
+        )
+        tables["slots"][1] = -1
+        PagedAttention(q_heads=heads[0], kv_heads=heads[1], head_dim=heads[2], window=window)(qkv, cache, **tables)
+        for new, old in zip(whole, before, strict=True):
+            changed = (new.float() != old).flatten(0, 1).flatten(1).any(dim=1).nonzero().flatten()
+            assert changed.tolist() == [len(cache.k) * cache.k.shape[1] + int(tables["slots"][0])]
+
+
+def freed_pages(device):
+    """Rows before the window hold NaN. On a GPU, once for each of the window, paged and general kernels."""
+    shapes = [([900], (16, 2, 64)), ([900] * 70, (16, 2, 64))] * (device.type == "cuda") + [([150], (4, 1, 32))]
+    for lengths, heads in shapes:
+        qkv, cache, tables = draw_step(device, lengths, 1, *heads, page=1)
+        expected, _ = expected_attention(qkv, cache, tables, *heads, window=100)
+        for x in (cache.k, cache.v):
+            x.view(torch.uint8)[tables["page_table"][:, : lengths[0] + 1 - 100]] = 0x7F
+        attention = PagedAttention(q_heads=heads[0], kv_heads=heads[1], head_dim=heads[2], window=100)
+        assert_holds(compare("output", attention(qkv, cache, **tables), expected, 0.04))
+
+
+def wide_ids(device):
+    gate_up, down = draw_nvfp4(device, 2, 80, 48)
+    x, ids, weights = draw_routes(device, 2, 80, 2, 2)
+    module = Nvfp4Experts(gate_up=gate_up, down=down, top_k=2)
+    assert module(x, ids, weights).any()
+    assert not module(x, ids + torch.tensor([[2**32], [-(2**32)]], device=device), weights).any()
+
+
+def autocast(device):
+    for shape in [(2304, 8192, 8), (2304, 8192, 300)] if device.type == "cuda" else [(75, 208, 3)]:
+        weight, x = draw_linear(device, *shape)
+        plain = Linear(weight)(x)
+        with torch.autocast(device.type, torch.float16):
+            torch.testing.assert_close(Linear(weight)(x), plain, atol=0, rtol=0)
+
+
 def experts(device):
     shapes = [(3, 80, 48, 5, 4, True), (3, 80, 48, 5, 4, False)]
     if device.type == "cuda":

@@ -5,9 +5,9 @@ kernels run under Triton's interpreter, where SGLang's own cannot, so they are h
 """
 
 import functools
+import importlib.metadata
 import os
 import sys
-from importlib.metadata import EntryPoint
 from types import SimpleNamespace
 from unittest import mock
 
@@ -24,11 +24,9 @@ if not ON_GPU:
 from kernelproof.judge.contestant import cloned  # noqa: E402
 from kernelproof.problems.compare import compare  # noqa: E402
 from kernelproof.problems.muse_attention_decode import inputs, reference  # noqa: E402
-from kernelproof.problems.muse_moe_w4a16.inputs import draw_experts  # noqa: E402
-from kernelproof.problems.muse_moe_w4a16.reference import Experts  # noqa: E402
 from kernelproof.problems.problem import Draws  # noqa: E402
 from support.odd_shapes import assert_holds  # noqa: E402
-from support.sglang_layers import import_layers  # noqa: E402
+from support.sglang_layers import import_layers, load_plugin  # noqa: E402
 
 E4M3 = torch.float8_e4m3fn
 
@@ -59,86 +57,25 @@ def replayed(call):
     return output.clone()
 
 
-def load_plugin():
-    from sglang.srt import plugins
-
-    entry = EntryPoint("muse_kernels", "muse_kernels.sglang_adapter:register", plugins.GENERAL_PLUGINS_GROUP)
-    with mock.patch.object(plugins, "entry_points", lambda group: [entry] * (group == entry.group)):
-        os.environ.pop("MUSE_KERNELS_SGLANG", None)
-        plugins.load_plugins()
-        assert not plugins.HookRegistry._hooks, "installing the package must change nothing"
-        os.environ["MUSE_KERNELS_SGLANG"], plugins._plugins_loaded = "all", False
-        plugins.load_plugins()
-    assert len(plugins.HookRegistry._patched) == 5
-
-
 def linear():
     from sglang.srt.layers.quantization import unquant
 
+    from muse_kernels.sglang_adapter.linear import adopt
+
     draws, method = Draws(0, DEVICE), unquant.UnquantizedLinearMethod()
-    layer = SimpleNamespace(weight=Parameter((draws.normal(2304, 8192) / 90).bfloat16(), requires_grad=False))
-    hooked = unquant._bf16_gemm_dispatch_impl
-    for tokens, bias, is_ours in (
-        (1, None, True),
-        (32, None, True),
-        (600, None, False),
-        (4, layer.weight[:, 0], False),
-    ):
+    original = (draws.normal(2304, 8192) / 90).bfloat16()
+    for switch, is_packed in (("all", False), ("all copies", True)):
+        os.environ["MUSE_KERNELS_SGLANG"] = switch
+        layer = bare(torch.nn.Module, weight=Parameter(original.clone(), requires_grad=False), quant_method=method)
+        assert (adopt(layer) is None) == is_packed, "another model's matrices are left alone unless asked"
+    for tokens, bias in ((1, None), (32, None), (600, None), (4, original[:, 0]))[0 if ON_GPU else -1 :]:
         x = draws.normal(tokens, 8192).bfloat16()
-        with spy("muse_kernels.sglang_adapter.linear", "banded_linear") as ours:
-            outputs = replayed(functools.partial(hooked, x, layer.weight, bias)), method.apply(layer, x, bias)
-        assert ours.call_count == 3 * (is_ours and ON_GPU)
+        with spy("muse_kernels.sglang_adapter.linear", "packed_linear") as ours:
+            dispatched = replayed(functools.partial(unquant._bf16_gemm_dispatch_impl, x, layer.weight, bias))
+            outputs = dispatched, method.apply(layer, x, bias)
+        assert ours.call_count == 3 * (bias is None)
         for output in outputs:
-            assert_holds(compare("output", output, hooked.__wrapped__(x, layer.weight, bias), 0.005))
-    x = draws.normal(2, 8192).bfloat16()
-    layer.weight.mul_(2)
-    assert_holds(compare("output", method.apply(layer, x), torch.nn.functional.linear(x, layer.weight), 0.005))
-
-
-def experts():
-    from sglang.srt.layers.moe import fused_moe_triton
-    from sglang.srt.layers.muse_spark.muse_spark_fp4_moe import MuseSpark1xFp4Experts
-    from sglang.srt.layers.muse_spark.muse_spark_layers import MuseSpark1xRMSNorm, MuseSpark1xRMSNormWithInputScale
-    from sglang.srt.layers.quantization.modelopt_quant import prepare_moe_nvfp4_layer_for_marlin
-
-    draws, width, first = Draws(0, DEVICE), 4096, 64
-    weights, ids = draw_experts(draws, 32, width), torch.arange(256, device=DEVICE, dtype=torch.int32) - first
-    parts = {"": "weight", "_sf": "weight_scale", "_gs": "weight_scale_2"}
-    layer = bare(
-        MuseSpark1xFp4Experts,
-        **{
-            f"{m}_{name}": Parameter(weights[m + part].clone(), False)
-            for m in ("w13", "w2")
-            for part, name in parts.items()
-        },
-        **dict.fromkeys(("hidden_size", "intermediate_size_per_partition"), width),
-        **dict.fromkeys(("_post_expert_norm", "_fused_finalize_op")),
-        **{"use_marlin": True, "top_k": 8, "num_local_experts": 32, "global_num_experts": 256},
-        local_expert_offset=first,
-        params_dtype=torch.bfloat16,
-        moe_runner_config=SimpleNamespace(is_gated=True),
-        _expert_map=torch.where((ids >= 0) & (ids < 32), ids, -1),
-    )
-    prepare_moe_nvfp4_layer_for_marlin(layer, 16)
-    post_norm = (0.1 * draws.normal(width)).bfloat16()
-    gain = {"weight": Parameter(post_norm, False), "eps": 1e-8, "hidden_size": width, "zero_centered_gamma": True}
-    ours, other = (
-        bare(kind, **gain, _frozen_weight=post_norm + 1)
-        for kind in (MuseSpark1xRMSNormWithInputScale, MuseSpark1xRMSNorm)
-    )
-    expected, align = Experts(weights, post_norm), fused_moe_triton.moe_align_block_size
-    # As in the baseline: the aligner's JIT build needs no more of sgl_kernel than FlashAttention does.
-    fused_moe_triton.moe_align_block_size = lambda ids, *a, **o: align(ids, *a, **o, pad_expert_ids=ids.numel() > 64)
-    for tokens, norm, is_ours in ((8, ours, True), (40, ours, True), (600, ours, False), (8, other, False)):
-        x, (shares, chosen) = draws.normal(tokens, width).bfloat16(), draws.uniform(tokens, 128).topk(8)
-        chosen[-1] = -1  # a padded row
-        arguments = x, shares, chosen.int(), norm
-        with spy("muse_kernels.api.experts", "routed_experts") as kernel:
-            output = replayed(functools.partial(layer, *arguments))
-        assert kernel.called == is_ours
-        assert_holds(compare("output", output, layer._forward_marlin.__wrapped__(layer, *arguments), 0.015))
-        if is_ours:
-            assert_holds(compare("output", output, expected(x, (chosen - first) % 256, shares).bfloat16(), 0.015))
+            assert_holds(compare("output", output, torch.nn.functional.linear(x, original, bias), 0.005))
 
 
 def _server_state(data, padded_rows):
@@ -172,7 +109,8 @@ def _server_state(data, padded_rows):
         **dict.fromkeys(unset) | dict.fromkeys((*off, "_decode_uses_static_max_seqlen_k"), False),
         **{"fa_impl_ver": 3, "topk": 1, "num_splits": 0, "decode_num_splits": 0, "attn_cp_size": 1, "page_size": page},
         **{"kv_cache_dtype": E4M3, "kv_cache_dtype_str": "fp8_e4m3", "forward_metadata": metadata},
-        kv_index_translator=SimpleNamespace(is_translating=False),
+        **dict.fromkeys(("kv_index_translator", "runner_ids"), SimpleNamespace(is_translating=False)),
+        get_paged_mha_kv_cache=lambda _: caches,
         token_to_kv_pool=SimpleNamespace(
             get_kv_buffer=lambda _: [x.flatten(0, 1) for x in caches], set_kv_buffer=store
         ),
@@ -185,8 +123,8 @@ def _server_state(data, padded_rows):
         out_cache_loc_is_physical=False,
         mha_return_lse=False,
     )
-    arguments = padded(data["positions"], 0, q_len), padded(data["qkv"].flatten(0, 1), 1.0, q_len), forward_batch
-    return backend, arguments, {"k_cache": caches[0][1:], "v_cache": caches[1][1:]}
+    arguments = padded(data["positions"], 0, q_len), padded(data["qkv"].flatten(0, 1), torch.nan, q_len), forward_batch
+    return backend, arguments, {"k_cache": caches[0][1:], "v_cache": caches[1][1:]}, [x[0] for x in caches]
 
 
 def _attention_module(data):
@@ -205,10 +143,11 @@ def _attention_module(data):
     if theta := config["rope_theta"]:
         angles = reference.rope_angles(torch.arange(1 << 16, device=DEVICE), theta)
         rotary = SimpleNamespace(base=theta, cos_sin_cache=torch.cat([angles.cos(), angles.sin()], dim=1))
+    identity = bare(torch.nn.Module, forward=lambda x: (x, None), weight=data["qkv"].new_empty(1, 1))
     return bare(
         MuseSpark1xAttention,
         **{"num_heads": 16, "num_kv_heads": 2, "head_dim": 64, "q_size": 1024, "kv_size": 128, "norm_eps": 1e-5},
-        **dict.fromkeys(("qkv_proj", "o_proj"), lambda x: (x, None)),
+        **dict.fromkeys(("qkv_proj", "o_proj"), identity),
         use_o_gate=True,
         attn=layer,
         rotary_emb=rotary,
@@ -221,21 +160,24 @@ def _attention_module(data):
 def attention():
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
-    from muse_kernels.sglang_adapter.attention import forward
+    from muse_kernels.sglang_adapter.attention import adopt, forward
 
     shapes = [("sliding", 1, 1, 1.0), ("full", 8, 64, 2**-6), ("full", 1, 1, 1.0), ("sliding", 8, 64, 1.0)]
     for kind, q_len, page, kv_scale in shapes if ON_GPU else shapes[:2]:
         size = {"batch": 3, "ctx": 3000} if ON_GPU else {"batch": 1, "ctx": 30}
         data = inputs.make_inputs(DEVICE, 0, **size, layer=kind, q_len=q_len, page=page, kv_scale=kv_scale, dist="soft")
         module, tokens = _attention_module(data), len(data["positions"])
-        backend, arguments, after = _server_state(data, padded_rows=1)
-        with forward_context(ForwardContext(backend)), spy("muse_kernels.api.attention", "gated_attention") as kernel:
+        assert adopt(module) is None
+        backend, arguments, after, reserved = _server_state(data, padded_rows=1)
+        before = [page.view(torch.uint8).clone() for page in reserved]
+        with forward_context(ForwardContext(backend)), spy(forward.__module__, "gated_attention") as kernel:
             output = replayed(functools.partial(module, *arguments))
-        assert kernel.called and output.isfinite().all()
+        assert kernel.called
+        assert all(torch.equal(page.view(torch.uint8), old) for page, old in zip(reserved, before, strict=True))
         own = output[:tokens].view(*data["qkv"].shape[:2], -1)
         assert_holds(reference.check(data, reference.Context.gather(data), after, own))
-        if ON_GPU:
-            backend, arguments, theirs = _server_state(cloned(data), padded_rows=1)
+        if ON_GPU and importlib.metadata.version("sglang") == "0.5.23":  # 1.0.1's own path needs a whole server
+            backend, arguments, theirs, _ = _server_state(cloned(data), padded_rows=1)
             with forward_context(ForwardContext(backend)):
                 expected = module.forward.__wrapped__(module, *arguments)
             assert_holds(compare("output", output[:tokens], expected[:tokens], 0.15))
@@ -248,13 +190,7 @@ def attention():
 
 
 if __name__ == "__main__":
-    import_layers(
-        "sglang.srt.models.muse_spark",
-        "sglang.srt.layers.attention.flashattention_backend",
-        "sglang.srt.layers.moe.fused_moe_triton",
-        "sglang.srt.layers.moe.token_dispatcher.standard",
-        "sglang.srt.plugins",
-    )
+    import_layers()
     load_plugin()
     for name in sys.argv[2:]:
         globals()[name]()

@@ -3,16 +3,28 @@
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import sys
+from importlib.metadata import EntryPoint
 from types import ModuleType
+from unittest import mock
 
 from kernelproof.judge.conduct import is_within
 
+LAYERS = [
+    "sglang.srt.models.muse_spark",
+    "sglang.srt.layers.attention.flashattention_backend",
+    "sglang.srt.layers.moe.fused_moe_triton",
+    "sglang.srt.layers.moe.token_dispatcher.standard",
+    "sglang.srt.model_executor.model_runner",
+    "sglang.srt.plugins",
+]
 SERVER_ONLY = {
     "transformers",
     "torchvision",
     "sglang.srt.configs.deepseek_ocr",
     "sglang.srt.entrypoints",
+    "sglang.srt.hf_transformers",
     "sglang.srt.parser",
     "sglang.srt.multimodal",
     "sglang.srt.function_call",
@@ -76,7 +88,7 @@ class _StandIns:
         module.__getattr__, module.__version__ = _absent, "99.0"
 
 
-def import_layers(*names):
+def import_layers():
     import torch._dynamo  # noqa: F401  (which must not meet a stand-in)
 
     sys.meta_path.insert(0, _StandIns())
@@ -87,7 +99,7 @@ def import_layers(*names):
         sys.modules["sgl_kernel"].__getattr__ = _kernel
     sys.modules["sglang.srt.configs"] = importlib.util.module_from_spec(importlib.util.find_spec("sglang.srt.configs"))
     sys.modules["sglang.srt.configs"].__getattr__ = _config
-    for name in names:
+    for name in LAYERS:
         while True:
             try:
                 importlib.import_module(name)
@@ -97,3 +109,21 @@ def import_layers(*names):
                     raise
                 SERVER_ONLY.add(package)
     _Absent.is_importing = False
+
+
+def standing_in():
+    return mock.patch.object(_Absent, "is_importing", True)
+
+
+def load_plugin():
+    """Through SGLang's own loader, which logs a hook whose target is missing and carries on."""
+    from sglang.srt import plugins
+
+    entry = EntryPoint("muse_kernels", "muse_kernels.sglang_adapter:register", plugins.GENERAL_PLUGINS_GROUP)
+    with mock.patch.object(plugins, "entry_points", lambda group: [entry] * (group == entry.group)):
+        os.environ.pop("MUSE_KERNELS_SGLANG", None)
+        plugins.load_plugins()
+        assert not plugins.HookRegistry._hooks, "installing the package must change nothing"
+        os.environ["MUSE_KERNELS_SGLANG"], plugins._plugins_loaded = "all", False
+        plugins.load_plugins()
+    assert len(plugins.HookRegistry._patched) == len(plugins.HookRegistry._hooks) == 7

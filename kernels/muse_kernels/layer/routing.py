@@ -34,7 +34,7 @@ def _choose_experts(
     biases = tl.load(bias + expert, expert < EXPERTS, -float("inf"))
     wait_for_inputs()
     first_local = tl.load(local_start)
-    scores = tl.sigmoid(ROUTER_MULTIPLIER * tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0))
+    scores = tl.sigmoid(tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0) * ROUTER_MULTIPLIER)
     # As integers in the same order, a warp finds the largest in one instruction. Ties go to the lower expert.
     bits = (scores + biases).to(tl.int32, bitcast=True)
     keys, rank = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), tl.zeros_like(expert) + top_k

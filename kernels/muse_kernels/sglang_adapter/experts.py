@@ -24,7 +24,7 @@ def _obstacle(layer: Any) -> str | None:
     """Of experts that still have the checkpoint's tensors."""
     widths, norm = (layer.hidden_size, layer.intermediate_size_per_partition), layer.post_expert_norm
     is_tuned = set(widths) <= set(STREAM_WIDTHS) and layer.num_local_experts <= MOST_STREAM_EXPERTS
-    if not (layer.use_marlin and layer.params_dtype == BF16 and layer.expert_tp_size == 1):
+    if not (layer.use_marlin and layer.params_dtype == BF16 and getattr(layer, "expert_tp_size", 1) == 1):
         return "they are not whole experts with BF16 activations on the Marlin backend"
     if not (INTERPRETED or (is_tuned and layer.top_k <= TOP_K.value)):
         return f"{layer.num_local_experts} experts of {widths[0]} x {widths[1]}, top {layer.top_k}, are no tuned shape"

@@ -51,7 +51,7 @@ def _drawn(name: str, shape: torch.Size, draws: Draws) -> dict[str, torch.Tensor
             f"{name}_input_scale": inputs,
         }
     if name.endswith("mlp.gate.weight"):
-        router = draw_router(draws, shape[1])
+        router = {part: values[: shape[0]] for part, values in draw_router(draws, shape[1]).items()}
         return {name: router["router"], name.removesuffix("weight") + "e_score_correction_bias": router["router_bias"]}
     if name.endswith("residual_gate.gate"):
         return {name: 0.3 * draws.normal(*shape) + GATE_SHIFT}
