@@ -21,9 +21,9 @@ from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices, Routes
 from muse_kernels.moe.stream import layout
 from muse_kernels.moe.stream.kernel import prepare_stream_experts, stream_experts
 from muse_kernels.moe.stream.layout import HEADER_BYTES, decode_word, load_bases, load_codes, load_scales
-from muse_kernels.projections.banded.unpack import unpacked_rows
 from muse_kernels.projections.linear import linear, prepare_linear
 from muse_kernels.projections.packed import packed_linear, without_rows
+from support.modules import draw_linear
 from support.odd_shapes import assert_holds, draw_experts, draw_routes
 from support.unpacking import band_from_operands
 
@@ -180,7 +180,21 @@ def test_small_projections_read_every_escape_back_exactly(layer, tokens):
     n = output_width(layer, tokens, rows)
     probes = torch.nn.functional.one_hot(columns, k).bfloat16()
     assert torch.equal(linear(probes, prepared, n).float(), weight[:n, columns].T.float())
-    assert layer == "router" or torch.equal(unpacked_rows(prepared.blocks), weight)
+
+
+@pytest.mark.parametrize("layer", ["qkv_gate", "o", "pooler", "unpooler"])
+def test_prefill_from_the_packed_copy_gives_every_weight_back_exactly(layer):
+    n, k = SHAPES[layer]
+    weight = (Draws(0, GPU).normal(n, k) / k**0.5).bfloat16()
+    packed, identity = without_rows(prepare_linear(weight)), torch.eye(k, device=GPU).bfloat16()
+    for tokens in (257, 400, 600, 753, 850, 1000, k):  # between them, every height of a tile
+        assert torch.equal(packed_linear(identity[-tokens:], packed), weight.T[-tokens:])
+
+
+def test_small_prefill_from_the_packed_copy():
+    weight, x = draw_linear(GPU, 8192, 1024, 300)
+    out = packed_linear(x, without_rows(prepare_linear(weight)))
+    assert_holds(compare("output", out, (x.double() @ weight.double().T).bfloat16(), 3e-3))
 
 
 @pytest.mark.parametrize("n", [2304, 4096])

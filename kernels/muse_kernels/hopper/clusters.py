@@ -5,8 +5,19 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from muse_kernels.hopper.barriers import BARRIER_BYTES, Ring, advanced, filled_barrier
 from muse_kernels.hopper.memory import operand_list
-from muse_kernels.hopper.threads import Registers, effect
+from muse_kernels.hopper.threads import Registers, effect, lane_index, sync_warp
+
+ARRIVE_AT_RANK = gl.constexpr("""{
+.reg .b32 barrier;
+@$3 mapa.shared::cluster.u32 barrier, $1, $2;
+@$3 mbarrier.arrive.shared::cluster.b64 _, [barrier];
+}""")
+MULTICAST_BOX = gl.constexpr(
+    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+    " [$1], [$2, {$3, $4}], [$5], $6;"
+)
 
 
 @gluon.constexpr_function
@@ -46,3 +57,19 @@ def send_words(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: g
     """Two or four words into the shared memory of that CTA, whose `barrier` counts their bytes."""
     operands = (address, barrier, rank, guard) + words
     effect(_send_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def multicast_box(
+    target: gl.tensor, described: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor, CTAS: gl.constexpr
+) -> None:
+    """`copy_box` to the same place in every CTA, each of whose barriers counts the bytes."""
+    effect(MULTICAST_BOX, ",r,l,r,r,r,n", (target, described, column, row, barrier, (1 << CTAS) - 1))
+
+
+@gluon.jit
+def released_in_cluster(ring: Ring, CTAS: gl.constexpr) -> Ring:
+    """Tells every CTA that this warp is done with the slot."""
+    sync_warp()
+    effect(ARRIVE_AT_RANK, ",r,r,b", (filled_barrier(ring) + BARRIER_BYTES, lane_index(), lane_index() < CTAS))
+    return advanced(ring)

@@ -147,6 +147,12 @@ def elected() -> gl.tensor:
 
 
 @gluon.jit
+def count_and_release(counter: gl.tensor, guard: gl.tensor) -> None:
+    """Whoever acquires the new count sees every write that this thread has made or seen."""
+    effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard))
+
+
+@gluon.jit
 def count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
     """Adds one to a counter in global memory, for the whole warp. The result is the count before."""
     PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"

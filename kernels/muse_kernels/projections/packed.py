@@ -2,10 +2,16 @@
 
 import torch
 
+from muse_kernels.hopper.tables import tiling_for
+from muse_kernels.projections.banded.gemm import packed_gemm
 from muse_kernels.projections.banded.kernel import banded_linear
-from muse_kernels.projections.banded.unpack import unpacked_rows
-from muse_kernels.projections.linear import PREFETCH_BYTES, LinearWeight, cublas_linear, linear
+from muse_kernels.projections.banded.plan import BandedTiling
+from muse_kernels.projections.linear import PREFETCH_BYTES, LinearWeight, linear
 from muse_kernels.projections.tilings import banded_tiling
+
+# A router has too few rows to fill the GPU with whole tiles, so K stays split until there are enough tokens.
+FP32_PREFILL_TILINGS = {1024: BandedTiling(128, 4, bands=2, teams=1), 2048: BandedTiling(128, 2, bands=2, teams=1)}
+LARGE_FP32_PREFILL_TILING = BandedTiling(128, 1, bands=2, teams=1)
 
 
 def without_rows(weight: LinearWeight) -> LinearWeight:
@@ -23,6 +29,9 @@ def packed_linear(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
         return linear(x, weight)
     n, parts, k = weight.rows.shape
     assert weight.blocks
-    if tiling := banded_tiling(len(x), n, k, parts):
-        return banded_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES)
-    return cublas_linear(x, unpacked_rows(weight.blocks))
+    tiling = banded_tiling(len(x), n, k, parts)
+    if parts == 2:
+        tiling = tiling or tiling_for(len(x), FP32_PREFILL_TILINGS, LARGE_FP32_PREFILL_TILING)
+    return (
+        banded_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES) if tiling else packed_gemm(x, weight.blocks)
+    )

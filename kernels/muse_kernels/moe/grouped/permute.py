@@ -40,15 +40,15 @@ def gather_kernel(
     gathered: gl.tensor,
     TOP_K: gl.constexpr,
     HIDDEN: gl.constexpr,
-    MOST_ROWS: gl.constexpr,
 ) -> None:
     """One token, with a lane for each of its routes. `rows` gets each route's sorted row, or -1."""
+    gl.static_assert(4 * 32 * gl.num_warps() * 2 == GATHERED_CHANNELS and HIDDEN % GATHERED_CHANNELS == 0)
     token, is_slot = gl.program_id(0), lane_index() < TOP_K
     route, own_word = token * TOP_K + lane_index(), (thread_index() >> 3) * 32 + (thread_index() & 7)
     words = [own_word + part * (GATHERED_CHANNELS // 2) for part in indices(HIDDEN // GATHERED_CHANNELS)]
     wait_for_inputs()
     expert, rank = load_global(ids + route, is_slot, (0,))[0], load_global(ranks + route, is_slot, (-1,))[0]
-    groups, pending = read_groups(counters, MOST_ROWS), ballot(rank >= 0)
+    groups, pending = read_groups(counters), ballot(rank >= 0)
     granules = [
         [load_global(x + (token * HIDDEN + 2 * word + 16 * t), pending != 0, (0,))[0] for t in indices(4)]
         for word in words

@@ -10,11 +10,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.memory import load_global
-from muse_kernels.hopper.threads import ballot, from_lane, highest_bit, lane_index, running_sum
+from muse_kernels.hopper.threads import (
+    ballot,
+    from_lane,
+    hidden_from_compiler,
+    highest_bit,
+    keep_rolled,
+    lane_index,
+    running_sum,
+)
 
-ROW_MULTIPLE = gl.constexpr(16)  # of a tile's height; each height has its own code
-# Words of the counters: each expert's routes, and then, on lines of their own, the two GEMMs' next tickets.
-GATE_UP_TICKET, DOWN_TICKET, GROUPED_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
+# Each height of a tile has its own code. Given more than eight, ptxas 12.8 waits after every wgmma.
+TILE_HEIGHTS = gl.constexpr((8, 16, 24, 32, 48, 64, 96, 128))
+MOST_TILE_ROWS = gl.constexpr(128)  # that share one pass over the weights; a thread has as many sums
+MOST_PADDING_ROWS = 31  # of an expert
+# Words of the counters, on lines of their own: each expert's routes, each expert's stored items of SwiGLU, the queue.
+STORED_ITEMS, GROUPED_TICKET, GROUPED_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
 
 
 class Groups(NamedTuple):
@@ -24,6 +35,7 @@ class Groups(NamedTuple):
     first_row: gl.tensor
     tile_height: gl.tensor  # the last tile's may be less
     first_tile: gl.tensor
+    tiles: gl.tensor
     all_tiles: gl.tensor  # the same in every lane
 
 
@@ -34,12 +46,33 @@ class Tile(NamedTuple):
 
 
 @gluon.jit
-def read_groups(counters: gl.tensor, MOST_ROWS: gl.constexpr) -> Groups:
+def _height_for(routes: gl.tensor) -> gl.tensor:
+    """The least of the heights that holds them."""
+    height = gl.where(routes > 0, TILE_HEIGHTS[0], 0)
+    for i in gl.static_range(1, len(TILE_HEIGHTS)):
+        height = gl.where(routes > TILE_HEIGHTS[i - 1], TILE_HEIGHTS[i], height)
+    return height
+
+
+@gluon.jit
+def read_groups(counters: gl.tensor) -> Groups:
     routes = load_global(counters + lane_index(), True, (0,))[0]
-    rows, tiles = (routes + ROW_MULTIPLE - 1) & -ROW_MULTIPLE, gl.cdiv(routes, MOST_ROWS)
-    height = gl.maximum(gl.cdiv(routes, gl.maximum(tiles, 1)) + ROW_MULTIPLE - 1, ROW_MULTIPLE) & -ROW_MULTIPLE
+    tiles = gl.cdiv(routes, MOST_TILE_ROWS)
+    height = _height_for(gl.maximum(gl.cdiv(routes, gl.maximum(tiles, 1)), 1))
+    before_last = gl.maximum(tiles - 1, 0) * height
+    rows = before_last + _height_for(routes - before_last)
     tiles_so_far = running_sum(tiles)
-    return Groups(rows, running_sum(rows) - rows, height, tiles_so_far - tiles, from_lane(tiles_so_far, 31))
+    return Groups(rows, running_sum(rows) - rows, height, tiles_so_far - tiles, tiles, from_lane(tiles_so_far, 31))
+
+
+@gluon.jit
+def tallest_first(groups: Groups) -> Groups:
+    """Numbers the tiles so that the queue ends with the shortest items."""
+    key, first_tile = groups.tile_height * 32 + lane_index(), 0
+    for other in range(hidden_from_compiler(32)):
+        keep_rolled()
+        first_tile += gl.where(from_lane(key, other) > key, from_lane(groups.tiles, other), 0)
+    return Groups(groups.rows, groups.first_row, groups.tile_height, first_tile, groups.tiles, groups.all_tiles)
 
 
 @gluon.jit
@@ -52,7 +85,7 @@ def _expert_tile(groups: Groups, expert: gl.tensor, index: gl.tensor) -> Tile:
 @gluon.jit
 def numbered_tile(groups: Groups, number: gl.tensor) -> Tile:
     """All lanes ask for the same one."""
-    expert = highest_bit(ballot(groups.first_tile <= number))  # an expert without routes shares the next one's number
+    expert = highest_bit(ballot((groups.first_tile <= number) & (number < groups.first_tile + groups.tiles)))
     return _expert_tile(groups, expert, number - from_lane(groups.first_tile, expert))
 
 

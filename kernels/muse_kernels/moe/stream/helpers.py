@@ -27,8 +27,8 @@ from muse_kernels.hopper.memory import load_global, shared_base, store_global, s
 from muse_kernels.hopper.threads import (
     Registers,
     ballot,
+    count_and_release,
     count_one,
-    effect,
     from_lane,
     keep_rolled,
     lane_index,
@@ -55,7 +55,6 @@ from muse_kernels.moe.stream.plan import (
 from muse_kernels.moe.stream.schedule import Item, Schedule, await_ticket, item_for, read_schedule, tile_tokens
 
 ALL_TILES = gl.constexpr(-1)
-COUNT_AND_RELEASE = gl.constexpr("@$2 red.release.gpu.global.add.u32 [$1], 1;")
 
 
 @gluon.jit
@@ -199,7 +198,7 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     schedule = read_schedule(plan)
     if plan.gathers:
         sync_threads(GATHERING_BARRIER, CONSUMERS + 32)
-        effect(COUNT_AND_RELEASE, ",l,b", (buffers.counters + GATHERED, lane_index() == 0))
+        count_and_release(buffers.counters + GATHERED, lane_index() == 0)
     ticket = await_ticket(tickets, plan, SLEEPS=True)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
@@ -207,7 +206,7 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
         wait_barrier(stored_barrier(tickets, plan), tickets.phase, SLEEPS=True)
         if ~item.is_down:
-            effect(COUNT_AND_RELEASE, ",l,b", (counter, lane_index() < 2))
+            count_and_release(counter, lane_index() < 2)
         tickets = released(tickets)
         ticket = await_ticket(tickets, plan, SLEEPS=True)
     if count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:

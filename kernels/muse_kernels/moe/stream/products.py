@@ -77,26 +77,39 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
 
 
 @gluon.jit
-def add_unit_as_warpgroup(
-    sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr
+def start_half_unit(
+    upper: Registers, lower: Registers, unit: gl.tensor, tile: gl.tensor, scales: Registers, HALF: gl.constexpr
+) -> tuple[Registers, Registers]:
+    """Each strip is decoded while the other is multiplied. The lower one's last products are left running."""
+    GROUPS: gl.constexpr = len(upper) // 4
+    codes = [load_codes(unit, 2 * HALF + strip) for strip in indices(2)]
+    for first in gl.static_range(0, 4, 2):
+        b = tile + HALF * GROUPS * 1024 + 32 * first
+        a = [decode_word(codes[0][first + i], scales[2 * HALF]) for i in indices(2)]
+        upper = start_bf16_products(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        lower = await_products(lower, 1)
+        a = [decode_word(codes[1][first + i], scales[2 * HALF + 1]) for i in indices(2)]
+        lower = start_bf16_products(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        upper = await_products(upper, 1)
+    return upper, lower
+
+
+@gluon.jit
+def sums_by_group(upper: Registers, lower: Registers) -> Registers:
+    """From wgmma's order to mma's."""
+    return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(len(upper) // 2)]
+
+
+@gluon.jit
+def _add_unit_as_warpgroup(
+    sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan
 ) -> Registers:
     """The four warps have four bands and the same K. It pays from two groups on, as it runs beside the decode."""
-    GROUPS: gl.constexpr = len(sums) // 2
-    scales = load_scales(unit, bases, SCALE_BYTES)
-    strips = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(4 * GROUPS)] for strip in indices(2)]
-    upper, lower = strips
+    scales = load_scales(unit, bases, plan.scale_bytes)
+    upper, lower = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(sums))] for strip in indices(2)]
     for half in gl.static_range(2):
-        codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
-        for first in gl.static_range(0, 4, 2):
-            b = tile + half * GROUPS * 1024 + 32 * first
-            a = [decode_word(codes[0][first + i], scales[2 * half]) for i in indices(2)]
-            upper = start_bf16_products(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
-            lower = await_products(lower, 1)
-            a = [decode_word(codes[1][first + i], scales[2 * half + 1]) for i in indices(2)]
-            lower = start_bf16_products(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
-            upper = await_products(upper, 1)
-    lower = await_products(lower, 0)
-    return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(2 * GROUPS)]
+        upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
+    return sums_by_group(upper, await_products(lower, 0))
 
 
 @gluon.jit
@@ -184,7 +197,7 @@ def _multiply(
         keep_rolled()
         stage = shared_base() + stages.slot * plan.stage_bytes
         if plan.gathers and GROUPS > 1:
-            sums = add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan.scale_bytes)
+            sums = _add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan)
         else:
             sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
         if step < item.steps - 1:

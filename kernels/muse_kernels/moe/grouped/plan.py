@@ -1,0 +1,117 @@
+"""What the grouped GEMM knows at compile time, its buffers, and how its warps hand items to one another."""
+
+from typing import NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.barriers import Ring, ring_start, wait_filled
+from muse_kernels.hopper.compile_time import rounded_up
+from muse_kernels.hopper.memory import MOST_SHARED_BYTES, load_shared, shared_base, store_shared
+from muse_kernels.hopper.threads import from_lane, hidden_from_compiler
+from muse_kernels.moe.grouped.tiles import MOST_TILE_ROWS
+from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH, StreamMatrices, unit_bytes
+
+GROUPED_WARPS = gl.constexpr(8)  # consumers, with a band of the weights each
+ITEM_N = gl.constexpr(GROUPED_WARPS * BAND_ROWS)
+ITEM_BYTES = 24
+SIGNAL_SLOTS = gl.constexpr(2)
+SIGNAL_RING_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.constexpr(192), 256  # after the stages
+
+
+class GroupedPlan(NamedTuple):
+    hidden: gl.constexpr
+    inner: gl.constexpr
+    scale_bytes: gl.constexpr
+    unit_bytes: gl.constexpr
+    once: gl.constexpr  # the weights are the first to leave L2
+    stages: gl.constexpr
+    # Offsets in a stage, which starts with the tile. The last two are filled only in an item's first stage.
+    units: gl.constexpr
+    headers: gl.constexpr
+    item: gl.constexpr
+    stage_bytes: gl.constexpr
+    shared_bytes: gl.constexpr
+
+
+class GroupedBuffers(NamedTuple):
+    gate_up: StreamMatrices
+    down: StreamMatrices
+    x: torch.Tensor  # tiles. The down projection's plain rows replace them.
+    h: torch.Tensor  # tiles, after SwiGLU
+    counters: torch.Tensor
+
+
+class GroupedItem(NamedTuple):
+    """One tile times a band for each consumer. One of no rows ends them."""
+
+    rows: gl.tensor
+    first_row: gl.tensor
+    first_band: gl.tensor
+    factor: gl.tensor  # the bits of an FP32
+    expert: gl.tensor
+    is_down: gl.tensor  # 0 or 1
+
+
+def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> GroupedPlan:
+    units = MOST_TILE_ROWS.value * 2 * UNIT_DEPTH.value
+    headers = units + GROUPED_WARPS.value * unit_bytes(scale_bytes)
+    item = headers + GROUPED_WARPS.value * HEADER_BYTES.value
+    stage_bytes = rounded_up(item + ITEM_BYTES, 1024)  # as the swizzle needs
+    stages = (MOST_SHARED_BYTES - 1024) // stage_bytes
+    return GroupedPlan(
+        hidden=hidden,
+        inner=inner,
+        scale_bytes=scale_bytes,
+        unit_bytes=unit_bytes(scale_bytes),
+        once=once,
+        stages=stages,
+        units=units,
+        headers=headers,
+        item=item,
+        stage_bytes=stage_bytes,
+        shared_bytes=stages * stage_bytes + GROUPED_TAIL_BYTES,
+    )
+
+
+@gluon.jit
+def grouped_ring(plan: GroupedPlan) -> Ring:
+    return ring_start(shared_base() + plan.stages * plan.stage_bytes, plan.stages)
+
+
+@gluon.jit
+def grouped_stage(ring: Ring, plan: GroupedPlan) -> gl.tensor:
+    return shared_base() + ring.slot * plan.stage_bytes
+
+
+@gluon.jit
+def signal_ring(plan: GroupedPlan) -> Ring:
+    """From the consumers to the warp that signals. A slot has the expert whose item is stored, or -1 at the end."""
+    return ring_start(grouped_ring(plan).barriers + SIGNAL_RING_AT, SIGNAL_SLOTS)
+
+
+@gluon.jit
+def signal_word(signals: Ring, plan: GroupedPlan) -> gl.tensor:
+    return grouped_ring(plan).barriers + SIGNAL_WORDS_AT + 4 * signals.slot
+
+
+@gluon.jit
+def item_k(item: GroupedItem, plan: GroupedPlan) -> gl.tensor:
+    return hidden_from_compiler(gl.where(item.is_down != 0, plan.inner, plan.hidden))
+
+
+@gluon.jit
+def post_item(item: GroupedItem, ring: Ring, plan: GroupedPlan) -> None:
+    address = grouped_stage(ring, plan) + plan.item
+    store_shared(address, (item.rows, item.first_row, item.first_band, item.factor), True)
+    store_shared(address + 16, (item.expert, item.is_down), True)
+
+
+@gluon.jit
+def await_item(ring: Ring, plan: GroupedPlan) -> GroupedItem:
+    wait_filled(ring)
+    rows, first_row, first_band, factor = load_shared(grouped_stage(ring, plan) + plan.item, 4)
+    expert, is_down = load_shared(grouped_stage(ring, plan) + plan.item + 16, 2)
+    # A shuffle shows the assembler that all lanes agree.
+    return GroupedItem(from_lane(rows, 0), first_row, first_band, factor, expert, from_lane(is_down, 0))

@@ -1,0 +1,221 @@
+"""out = x @ W.T for prefill, from the banded kernel's blocks, so that a server needs no other copy of W.
+
+Persistent clusters of two CTAs take tiles of the output in turn. A CTA has two bands of the tile, with a warpgroup
+each, which decodes its blocks in registers as wgmma's A operand. The tile's tokens are B. L2 could not deliver those
+to every CTA, so each of the two copies half of them to both.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from muse_kernels.hopper.barriers import (
+    BARRIER_BYTES,
+    Ring,
+    advanced,
+    arrive_expecting,
+    filled_barrier,
+    init_ring,
+    publish_to_async_units,
+    ring_start,
+    wait_emptied,
+    wait_filled,
+)
+from muse_kernels.hopper.clusters import (
+    arrive_in_cluster,
+    await_cluster,
+    launch_clusters,
+    multicast_box,
+    released_in_cluster,
+)
+from muse_kernels.hopper.copies import copy_to_shared, tensor_map
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count, wait_for_inputs
+from muse_kernels.hopper.memory import MOST_SHARED_BYTES, keep_shared, reserve_shared, shared_base, store_global
+from muse_kernels.hopper.numbers import pack_bf16
+from muse_kernels.hopper.threads import (
+    Registers,
+    elected,
+    hidden_from_compiler,
+    keep_rolled,
+    lane_index,
+    sync_warp,
+    thread_index,
+    warp_index,
+    zero_registers,
+)
+from muse_kernels.hopper.wgmma import await_products, start_bf16_products
+from muse_kernels.projections.banded.blocks import BAND_HEIGHT, BLOCK_DEPTH, Blocks, load_strip
+from muse_kernels.projections.banded.plan import BLOCK_ROW_BYTES
+
+GEMM_CTAS, GEMM_BANDS = gl.constexpr(2), gl.constexpr(2)  # of a cluster, and of a CTA
+GEMM_TILE_N = gl.constexpr(GEMM_CTAS * GEMM_BANDS * BAND_HEIGHT)
+BOX_TOKENS = gl.constexpr(32)  # a tile's height is a multiple of this, and each height has its own code
+LEAST_TILE_M, MOST_TILE_M = gl.constexpr(96), gl.constexpr(256)
+TILE_OVERHEAD_TOKENS = 32  # what a tile costs beyond its tokens
+MOST_GEMM_STAGES = gl.constexpr(8)
+GEMM_RING_AT = gl.constexpr(MOST_SHARED_BYTES - 1024)  # after the stages
+
+
+class GemmProblem(NamedTuple):
+    weights: Blocks
+    out: torch.Tensor
+    m: int
+    n: int
+    k_blocks: int
+    tile_m: int
+
+
+@gluon.jit
+def _gemm_stage_bytes(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> gl.tensor:
+    """A block of K: the tokens', then each band's. The swizzle needs the alignment."""
+    return (tile_m * BLOCK_ROW_BYTES + GEMM_BANDS * BLOCK_BYTES + 1023) & -1024
+
+
+@gluon.jit
+def _gemm_ring(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> Ring:
+    stages = gl.minimum(GEMM_RING_AT // _gemm_stage_bytes(tile_m, BLOCK_BYTES), MOST_GEMM_STAGES)
+    return ring_start(shared_base() + GEMM_RING_AT, stages)
+
+
+@gluon.jit
+def _tile_origin(tile: gl.tensor, problem: GemmProblem) -> tuple[gl.tensor, gl.tensor]:
+    """The first token, and this CTA's first band."""
+    tiles_n = problem.n // GEMM_TILE_N
+    return tile // tiles_n * problem.tile_m, (tile % tiles_n * GEMM_CTAS + gl.program_id(0) % GEMM_CTAS) * GEMM_BANDS
+
+
+@gluon.jit
+def _own_tiles(problem: GemmProblem) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    tiles = gl.cdiv(problem.m, problem.tile_m) * (problem.n // GEMM_TILE_N)
+    return gl.program_id(0) // GEMM_CTAS, tiles, gl.num_programs(0) // GEMM_CTAS
+
+
+@gluon.jit
+def _request_tile(
+    tile: gl.tensor, ring: Ring, x_map: gl.tensor, problem: GemmProblem, BLOCK_BYTES: gl.constexpr
+) -> Ring:
+    first_token, first_band = _tile_origin(tile, problem)
+    for block in range(problem.k_blocks):
+        keep_rolled()
+        stage, filled = shared_base() + ring.slot * _gemm_stage_bytes(problem.tile_m, BLOCK_BYTES), filled_barrier(ring)
+        wait_emptied(ring)
+        arrive_expecting(filled, problem.tile_m * BLOCK_ROW_BYTES + GEMM_BANDS * BLOCK_BYTES, True)
+        for band in gl.static_range(GEMM_BANDS):
+            source = problem.weights.words + ((first_band + band) * problem.k_blocks + block) * (BLOCK_BYTES // 4)
+            target = stage + problem.tile_m * BLOCK_ROW_BYTES + band * BLOCK_BYTES
+            copy_to_shared(target, source, BLOCK_BYTES, filled, True, False)
+        for token in range(gl.program_id(0) % GEMM_CTAS * BOX_TOKENS, problem.tile_m, GEMM_CTAS * BOX_TOKENS):
+            keep_rolled()
+            target = stage + token * BLOCK_ROW_BYTES
+            multicast_box(target, x_map, first_token + token, block * BLOCK_DEPTH, filled, GEMM_CTAS)
+        ring = advanced(ring)
+    return ring
+
+
+@gluon.jit
+def _sync_cluster() -> None:
+    arrive_in_cluster()
+    await_cluster()
+
+
+@gluon.jit
+def _produce_tiles(problem: GemmProblem, BLOCK_BYTES: gl.constexpr) -> None:
+    x_map = tensor_map("_packed_gemm_kernel")
+    _sync_cluster()
+    if (warp_index() & 3 == 0) & elected():
+        wait_for_inputs()
+        ring = _gemm_ring(problem.tile_m, BLOCK_BYTES)
+        first, end, stride = _own_tiles(problem)
+        for tile in range(first, end, stride):
+            ring = _request_tile(tile, ring, x_map, problem, BLOCK_BYTES)
+    sync_warp()
+    _sync_cluster()  # no CTA may leave while the other still signals its barriers
+
+
+@gluon.jit
+def _store_output(sums: Registers, tile: gl.tensor, problem: GemmProblem) -> None:
+    """For each of its tokens a lane has two adjacent columns, and eight lanes fill a sector."""
+    first_token, first_band = _tile_origin(tile, problem)
+    token, column = first_token + (lane_index() & 3) * 2, first_band * BAND_HEIGHT + (thread_index() >> 2) * 2
+    own, factor = problem.out + (token.to(gl.int64) * problem.n + column), problem.weights.factor
+    pitch, tokens_left = (
+        hidden_from_compiler(problem.n),
+        problem.m - token,
+    )  # or every offset would be kept in a register
+    for group in gl.static_range(len(sums) // 4):
+        for odd in gl.static_range(2):
+            word = pack_bf16(sums[4 * group + odd] * factor, sums[4 * group + 2 + odd] * factor)
+            store_global(own + (8 * group + odd) * pitch, (word,), 8 * group + odd < tokens_left)
+
+
+@gluon.jit
+def _consume_tiles_of(problem: GemmProblem, BLOCK_BYTES: gl.constexpr, TILE_M: gl.constexpr) -> None:
+    ring, warp = _gemm_ring(TILE_M, BLOCK_BYTES), warp_index()
+    first, end, stride = _own_tiles(problem)
+    gl.assume(problem.k_blocks > 0)  # a way round the loop would make the assembler wait for every product
+    for tile in range(first, end, stride):
+        sums, oldest = zero_registers(TILE_M // 2), ring
+        for block in range(0, problem.k_blocks, 2):
+            keep_rolled()
+            for half in gl.static_range(2):  # because an operand in flight must keep its registers
+                stage = shared_base() + ring.slot * _gemm_stage_bytes(TILE_M, BLOCK_BYTES)
+                wait_filled(ring)
+                a = load_strip(stage + TILE_M * BLOCK_ROW_BYTES + (warp >> 2) * BLOCK_BYTES, warp & 3, BLOCK_BYTES)
+                sums, ring = await_products(start_bf16_products(sums, a, stage), 1), advanced(ring)
+                if block + half > 0:
+                    oldest = released_in_cluster(oldest, GEMM_CTAS)
+        sums = await_products(sums, 0)
+        released_in_cluster(oldest, GEMM_CTAS)
+        _store_output(sums, tile, problem)
+
+
+@gluon.jit
+def _consume_tiles(problem: GemmProblem, BLOCK_BYTES: gl.constexpr) -> None:
+    _sync_cluster()
+    for tile_m in gl.static_range(LEAST_TILE_M, MOST_TILE_M + 1, BOX_TOKENS):
+        if problem.tile_m == tile_m:
+            _consume_tiles_of(problem, BLOCK_BYTES, tile_m)
+    _sync_cluster()
+
+
+@gluon.jit(do_not_specialize=["m", "n", "k_blocks", "tile_m"])
+def _packed_gemm_kernel(
+    x: tma.tensor_descriptor,  # reached through `tensor_map`
+    weights: Blocks,
+    out: gl.tensor,
+    m: gl.tensor,
+    n: gl.tensor,
+    k_blocks: gl.tensor,
+    tile_m: gl.tensor,
+    BLOCK_BYTES: gl.constexpr,
+) -> None:
+    gl.static_assert(gl.num_warps() == 4 * GEMM_BANDS)
+    shared = reserve_shared(GEMM_RING_AT + 2 * BARRIER_BYTES * MOST_GEMM_STAGES)
+    problem = GemmProblem(weights, out, m, n, k_blocks, tile_m)
+    init_ring(shared_base() + GEMM_RING_AT, MOST_GEMM_STAGES, 1, GEMM_CTAS * gl.num_warps(), thread_index() == 0)
+    publish_to_async_units()
+    gl.warp_specialize([(_consume_tiles, (problem, BLOCK_BYTES)), (_produce_tiles, (problem, BLOCK_BYTES))], [4], [40])
+    keep_shared(shared)
+
+
+def _tile_height(m: int, tiles_n: int, clusters: int) -> int:
+    """The one that wastes the least in the last wave."""
+    heights = range(MOST_TILE_M.value, LEAST_TILE_M.value - 1, -BOX_TOKENS.value)
+    return min(heights, key=lambda h: triton.cdiv(triton.cdiv(m, h) * tiles_n, clusters) * (h + TILE_OVERHEAD_TOKENS))
+
+
+def packed_gemm(x: torch.Tensor, weights: Blocks) -> torch.Tensor:
+    bands, k_blocks, words = weights.words.shape
+    m, n, clusters = len(x), bands * BAND_HEIGHT.value, sm_count(x.device) // GEMM_CTAS.value
+    assert n % GEMM_TILE_N.value == 0 and k_blocks % 2 == 0
+    boxes = TensorDescriptor.from_tensor(x, [BOX_TOKENS.value, BLOCK_DEPTH.value], gl.NVMMASharedLayout(128, 16))
+    out, tile_m = x.new_empty(m, n), _tile_height(m, n // GEMM_TILE_N.value, clusters)
+    arguments = boxes, weights, out, m, n, k_blocks, tile_m, 4 * words
+    options = {"num_warps": 4 * GEMM_BANDS.value, "maxnreg": 168, **LAUNCH_OPTIONS}
+    launch_clusters(_packed_gemm_kernel, (clusters,), GEMM_CTAS.value, *arguments, **options)
+    return out

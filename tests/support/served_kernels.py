@@ -1,0 +1,44 @@
+"""Compiles what a server launches to decode, to verify drafts and to prefill, and prints the kernels' names."""
+
+import importlib
+from types import SimpleNamespace
+
+import torch
+import triton
+
+from kernelproof.problems.registry import BOARDS
+from muse_kernels.boards.muse_decode_layer import kernel_fn
+from muse_kernels.hopper.memory import MOST_SHARED_BYTES
+from muse_kernels.layer.split import SplitWeights, after_experts_sum, up_to_experts_sum
+from muse_kernels.projections.packed import without_rows
+from support.empty_cases import arguments
+from support.sm90 import compiling
+
+BOARD, PREFILL_TOKENS = BOARDS["muse_decode_layer"], 1000
+MODULES = ("layer.decoder", "projections.linear", "moe.stream.kernel")
+LIBRARY = SimpleNamespace(
+    **{k: v for m in MODULES for k, v in vars(importlib.import_module(f"muse_kernels.{m}")).items()}
+)
+OVERLAPPED = ("_packed_gemm_kernel", "grouped_gemm_kernel")
+
+
+def check(launch):
+    name = launch.compiled.name
+    assert launch.registers_and_spills()[1] == 0 and launch.compiled.metadata.shared <= MOST_SHARED_BYTES, name
+    assert launch.compiled.metadata.enable_fp_fusion, name
+    if name in OVERLAPPED:
+        assert 2 * launch.sass().count("WARPGROUP.ARRIVE") <= launch.sass().count("GMMA."), name
+    print(name)
+
+
+if __name__ == "__main__":
+    print(triton.__version__)
+    with compiling(check):
+        for case in (BOARD.scored[0], BOARD.scored[-1]):
+            data, layer = arguments(BOARD.name, LIBRARY, case.params)
+            kernel_fn(data, layer)
+        own = {name: getattr(layer, name) for name in SplitWeights._fields if name != "first_expert"}
+        own |= {name: without_rows(own[name]) for name in ("router", "pooler", "unpooler")}
+        weights, stream = SplitWeights(first_expert=data["local_start"], **own), torch.empty(PREFILL_TOKENS, 8192)
+        mixed, stream = up_to_experts_sum(stream, stream.bfloat16(), weights)
+        after_experts_sum(stream, mixed, weights)

@@ -1,0 +1,20 @@
+"""The tuned kernels compile for sm_90 under the oldest and the newest Triton that a server may have."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from muse_kernels.api import TRITON_RELEASES
+from support.interpreted import run_python
+
+TUNED = {"_window_kernel", "_paged_kernel", "_banded_kernel", "_packed_gemm_kernel", "_stream_kernel"}
+TUNED |= {"rank_kernel", "gather_kernel", "grouped_gemm_kernel", "unpermute_kernel"}
+
+
+@pytest.mark.parametrize("release", [TRITON_RELEASES[0], TRITON_RELEASES[-1]])
+def test_each_tuned_kernel_compiles_without_spills_and_with_its_products_overlapped(release):
+    if not (folder := Path(sys.prefix, f"triton-{release}")).is_dir():
+        pytest.skip(f"needs Triton {release}; `make test` installs it")
+    version, *names = run_python("-m", "support.served_kernels", path=[folder], CUDA_VISIBLE_DEVICES="").split()
+    assert version.startswith(f"{release}.") and set(names) >= TUNED
