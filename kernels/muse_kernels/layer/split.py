@@ -18,7 +18,6 @@ from muse_kernels.moe.stream.plan import TOP_K
 from muse_kernels.projections.linear import LinearWeight, linear_into, takes_epilogue
 from muse_kernels.projections.packed import packed_linear
 
-MOST_SPLIT_TOKENS = int(__import__("os").environ.get("MST", 256))
 _, ROUTER_SHAPE, POOLER_SHAPE, UNPOOLER_SHAPE = FUSED_SHAPES
 
 

@@ -10,7 +10,9 @@ from muse_kernels.projections.linear import PREFETCH_BYTES, LinearWeight, linear
 from muse_kernels.projections.tilings import banded_tiling
 
 # A router has too few rows to fill the GPU with whole tiles, so K stays split until there are enough tokens.
-FP32_PREFILL_TILINGS = {1024: BandedTiling(128, 4, bands=2, teams=1), 2048: BandedTiling(128, 2, bands=2, teams=1)}
+FP32_PREFILL_TILINGS = {
+    most: BandedTiling(128, splits, bands=2, teams=1) for most, splits in ((512, 4), (1024, 3), (2048, 2))
+}
 LARGE_FP32_PREFILL_TILING = BandedTiling(128, 1, bands=2, teams=1)
 
 

@@ -9,7 +9,7 @@ from kernelproof.archive.serving import BATCHES, CONTEXTS
 
 LAYERS, SHALLOW_LAYERS = 62, 4  # many random layers magnify any rounding, so answers are compared after a few
 VOCABULARY, LOCAL_EXPERTS = 4096, 32
-WARM_STEPS, TIMED_STEPS = 8, 160
+WARM_STEPS, TIMED_STEPS = 8, 100
 PREFILL_CHUNK = 8192  # SGLang's own choice on an H200
 
 # The prompts reach past the sliding window. A group is a batch, and how many such batches are asked in turn.
