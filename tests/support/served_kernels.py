@@ -9,8 +9,9 @@ import triton
 from kernelproof.problems.registry import BOARDS
 from muse_kernels.boards.muse_decode_layer import kernel_fn
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
-from muse_kernels.layer.split import SplitWeights, after_experts_sum, up_to_experts_sum
-from muse_kernels.projections.packed import without_rows
+from muse_kernels.moe.experts import routed_experts
+from muse_kernels.moe.problem import Routes
+from muse_kernels.projections.packed import packed_linear, without_rows
 from support.empty_cases import arguments
 from support.sm90 import compiling
 
@@ -37,8 +38,5 @@ if __name__ == "__main__":
         for case in (BOARD.scored[0], BOARD.scored[-1]):
             data, layer = arguments(BOARD.name, LIBRARY, case.params)
             kernel_fn(data, layer)
-        own = {name: getattr(layer, name) for name in SplitWeights._fields if name != "first_expert"}
-        own |= {name: without_rows(own[name]) for name in ("router", "pooler", "unpooler")}
-        weights, stream = SplitWeights(first_expert=data["local_start"], **own), torch.empty(PREFILL_TOKENS, 8192)
-        mixed, stream = up_to_experts_sum(stream, stream.bfloat16(), weights)
-        after_experts_sum(stream, mixed, weights)
+        x, ids = torch.empty(PREFILL_TOKENS, 4096).bfloat16(), torch.empty(PREFILL_TOKENS, 8, dtype=torch.int32)
+        packed_linear(routed_experts(x, Routes(ids, ids.float()), layer.experts), without_rows(layer.unpooler))

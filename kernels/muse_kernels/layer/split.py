@@ -18,6 +18,7 @@ from muse_kernels.moe.stream.plan import TOP_K
 from muse_kernels.projections.linear import LinearWeight, linear_into, takes_epilogue
 from muse_kernels.projections.packed import packed_linear
 
+MOST_SPLIT_TOKENS = 256  # above this a server's own norms are quicker
 _, ROUTER_SHAPE, POOLER_SHAPE, UNPOOLER_SHAPE = FUSED_SHAPES
 
 

@@ -2,18 +2,10 @@
 
 import torch
 
-from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.projections.banded.gemm import packed_gemm
 from muse_kernels.projections.banded.kernel import banded_linear
-from muse_kernels.projections.banded.plan import BandedTiling
 from muse_kernels.projections.linear import PREFETCH_BYTES, LinearWeight, linear
 from muse_kernels.projections.tilings import banded_tiling
-
-# A router has too few rows to fill the GPU with whole tiles, so K stays split until there are enough tokens.
-FP32_PREFILL_TILINGS = {
-    most: BandedTiling(128, splits, bands=2, teams=1) for most, splits in ((512, 4), (1024, 3), (2048, 2))
-}
-LARGE_FP32_PREFILL_TILING = BandedTiling(128, 1, bands=2, teams=1)
 
 
 def without_rows(weight: LinearWeight) -> LinearWeight:
@@ -31,9 +23,7 @@ def packed_linear(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
         return linear(x, weight)
     n, parts, k = weight.rows.shape
     assert weight.blocks
-    tiling = banded_tiling(len(x), n, k, parts)
-    if parts == 2:
-        tiling = tiling or tiling_for(len(x), FP32_PREFILL_TILINGS, LARGE_FP32_PREFILL_TILING)
-    return (
-        banded_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES) if tiling else packed_gemm(x, weight.blocks)
-    )
+    if tiling := banded_tiling(len(x), n, k, parts):
+        return banded_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES)
+    assert parts == 1
+    return packed_gemm(x, weight.blocks)

@@ -54,8 +54,8 @@ from muse_kernels.projections.banded.plan import BLOCK_ROW_BYTES
 
 GEMM_CTAS, GEMM_BANDS = gl.constexpr(2), gl.constexpr(2)  # of a cluster, and of a CTA
 GEMM_TILE_N = gl.constexpr(GEMM_CTAS * GEMM_BANDS * BAND_HEIGHT)
-BOX_TOKENS = gl.constexpr(32)  # a tile's height is a multiple of this, and each height has its own code
-LEAST_TILE_M, MOST_TILE_M = gl.constexpr(96), gl.constexpr(256)
+BOX_TOKENS = gl.constexpr(32)  # of one copy; a tile's last may reach into the next tile
+GEMM_TILE_MS = gl.constexpr((256, 224, 192, 152, 128, 96))  # each has its own code
 TILE_OVERHEAD_TOKENS = 32  # what a tile costs beyond its tokens
 MOST_GEMM_STAGES = gl.constexpr(8)
 GEMM_RING_AT = gl.constexpr(MOST_SHARED_BYTES - 1024)  # after the stages
@@ -71,9 +71,14 @@ class GemmProblem(NamedTuple):
 
 
 @gluon.jit
+def _x_bytes(tile_m: gl.tensor) -> gl.tensor:
+    return ((tile_m + BOX_TOKENS - 1) & -BOX_TOKENS) * BLOCK_ROW_BYTES
+
+
+@gluon.jit
 def _gemm_stage_bytes(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> gl.tensor:
     """A block of K: the tokens', then each band's. The swizzle needs the alignment."""
-    return (tile_m * BLOCK_ROW_BYTES + GEMM_BANDS * BLOCK_BYTES + 1023) & -1024
+    return (_x_bytes(tile_m) + GEMM_BANDS * BLOCK_BYTES + 1023) & -1024
 
 
 @gluon.jit
@@ -103,11 +108,11 @@ def _request_tile(
     for block in range(problem.k_blocks):
         keep_rolled()
         stage, filled = shared_base() + ring.slot * _gemm_stage_bytes(problem.tile_m, BLOCK_BYTES), filled_barrier(ring)
-        wait_emptied(ring)
-        arrive_expecting(filled, problem.tile_m * BLOCK_ROW_BYTES + GEMM_BANDS * BLOCK_BYTES, True)
+        wait_emptied(ring, SLEEPS=True)
+        arrive_expecting(filled, _x_bytes(problem.tile_m) + GEMM_BANDS * BLOCK_BYTES, True)
         for band in gl.static_range(GEMM_BANDS):
             source = problem.weights.words + ((first_band + band) * problem.k_blocks + block) * (BLOCK_BYTES // 4)
-            target = stage + problem.tile_m * BLOCK_ROW_BYTES + band * BLOCK_BYTES
+            target = stage + _x_bytes(problem.tile_m) + band * BLOCK_BYTES
             copy_to_shared(target, source, BLOCK_BYTES, filled, True, False)
         for token in range(gl.program_id(0) % GEMM_CTAS * BOX_TOKENS, problem.tile_m, GEMM_CTAS * BOX_TOKENS):
             keep_rolled()
@@ -165,7 +170,7 @@ def _consume_tiles_of(problem: GemmProblem, BLOCK_BYTES: gl.constexpr, TILE_M: g
             for half in gl.static_range(2):  # because an operand in flight must keep its registers
                 stage = shared_base() + ring.slot * _gemm_stage_bytes(TILE_M, BLOCK_BYTES)
                 wait_filled(ring)
-                a = load_strip(stage + TILE_M * BLOCK_ROW_BYTES + (warp >> 2) * BLOCK_BYTES, warp & 3, BLOCK_BYTES)
+                a = load_strip(stage + _x_bytes(TILE_M) + (warp >> 2) * BLOCK_BYTES, warp & 3, BLOCK_BYTES)
                 sums, ring = await_products(start_bf16_products(sums, a, stage), 1), advanced(ring)
                 if block + half > 0:
                     oldest = released_in_cluster(oldest, GEMM_CTAS)
@@ -177,9 +182,9 @@ def _consume_tiles_of(problem: GemmProblem, BLOCK_BYTES: gl.constexpr, TILE_M: g
 @gluon.jit
 def _consume_tiles(problem: GemmProblem, BLOCK_BYTES: gl.constexpr) -> None:
     _sync_cluster()
-    for tile_m in gl.static_range(LEAST_TILE_M, MOST_TILE_M + 1, BOX_TOKENS):
-        if problem.tile_m == tile_m:
-            _consume_tiles_of(problem, BLOCK_BYTES, tile_m)
+    for i in gl.static_range(len(GEMM_TILE_MS)):
+        if problem.tile_m == GEMM_TILE_MS[i]:
+            _consume_tiles_of(problem, BLOCK_BYTES, GEMM_TILE_MS[i])
     _sync_cluster()
 
 
@@ -205,7 +210,7 @@ def _packed_gemm_kernel(
 
 def _tile_height(m: int, tiles_n: int, clusters: int) -> int:
     """The one that wastes the least in the last wave."""
-    heights = range(MOST_TILE_M.value, LEAST_TILE_M.value - 1, -BOX_TOKENS.value)
+    heights = GEMM_TILE_MS.value
     return min(heights, key=lambda h: triton.cdiv(triton.cdiv(m, h) * tiles_n, clusters) * (h + TILE_OVERHEAD_TOKENS))
 
 
