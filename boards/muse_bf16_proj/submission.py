@@ -20,6 +20,8 @@ from typing import TypeVar
 # Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
+# The kernels are tuned and checked with multiplies and adds fused, which not every Triton does unless it is told to.
+LAUNCH_OPTIONS: dict[str, Any] = {"launch_pdl": True, "enable_fp_fusion": True}
 
 
 @triton.jit
@@ -1008,12 +1010,14 @@ def _launch_banded(x: torch.Tensor, buffers: BandedBuffers, plan: BandedPlan, ep
     grid = plan.n * plan.parts // (BAND_HEIGHT.value * plan.bands), triton.cdiv(len(x), plan.tokens)
     arguments = boxes, len(x), buffers, compile_time(plan), epilogue.begin, epilogue.finish, epilogue.arguments
     warps = padded(4 * plan.bands * plan.teams + 1)
-    launch_clusters(_banded_kernel, grid, plan.splits, *arguments, num_warps=warps, launch_pdl=True)
+    launch_clusters(_banded_kernel, grid, plan.splits, *arguments, num_warps=warps, **LAUNCH_OPTIONS)
 
 
-def banded_linear(x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: BandedTiling) -> torch.Tensor:
+def banded_linear(
+    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: BandedTiling, prefetch: int = 0
+) -> torch.Tensor:
     words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
-    plan = plan_bands(len(x), n, parts, weights, rider_bands=0, tiling=tiling, prefetch=0)
+    plan = plan_bands(len(x), n, parts, weights, rider_bands=0, tiling=tiling, prefetch=prefetch)
     _launch_banded(x, BandedBuffers(weights, words, weights, words), plan, Epilogue(None, None, ()))
     return words.view(torch.bfloat16 if parts == 1 else torch.float32)
 
@@ -1095,7 +1099,7 @@ def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) 
         *(tiling.rows, tiling.tokens, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        launch_pdl=True,
+        **LAUNCH_OPTIONS,
     )
     return out
 
@@ -1190,12 +1194,17 @@ def prepare_linear(weight: torch.Tensor) -> LinearWeight:
     return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
 
 
+def cublas_linear(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """In BF16 as the kernels are, even under autocast, which leaves a call with `out` alone."""
+    return torch.mm(x, rows.T, out=x.new_empty(len(x), len(rows)))
+
+
 def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch.Tensor:
     """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
     rows = weight.rows[:n]
     n, parts, k = rows.shape
     if not INTERPRETED and is_cublas_quicker(len(x), n, k, parts):
-        return torch.nn.functional.linear(x, rows[:, 0])
+        return cublas_linear(x, rows[:, 0])
     if weight.blocks and (tiling := banded_tiling(len(x), n, k, parts)):
         return banded_linear(x, weight.blocks, n, parts, tiling)
     return general_linear(x, rows, general_tiling(len(x)))

@@ -50,11 +50,18 @@ def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 H200_SMS = 132
+# The kernels are tuned and checked with multiplies and adds fused, which not every Triton does unless it is told to.
+LAUNCH_OPTIONS: dict[str, Any] = {"launch_pdl": True, "enable_fp_fusion": True}
+SM_LIMIT: ContextVar[Callable[[], int] | None] = ContextVar("SM limit", default=None)  # such as a green context's
 
 
 def sm_count(device: torch.device) -> int:
-    """An H200's for a CPU tensor, with which kernels are only compiled."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H200_SMS
+    """The SMs that a launch can use. CTAs that wait for one another would hang if there were more of them.
+
+    An H200's for a CPU tensor, with which kernels are only compiled.
+    """
+    count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H200_SMS
+    return min(count, limit()) if (limit := SM_LIMIT.get()) else count
 
 
 @triton.jit
@@ -357,7 +364,7 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
     )
 
     _list_routes_kernel[(experts + tokens,)](
-        x, routes.ids, planar_x, lists, counts, count, experts, hidden, launch_pdl=True
+        x, routes.ids, planar_x, lists, counts, count, experts, hidden, **LAUNCH_OPTIONS
     )
     most_tiles = min(count, experts + count // tiling.routes)
     for source, matrices, target in ((planar_x, weights.gate_up, h), (h, weights.down, y)):
@@ -366,12 +373,29 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
             *(source, matrices, target, lists, counts, count, experts, n, source.shape[1]),
             *(top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
             num_stages=tiling.stages,
-            launch_pdl=True,
+            **LAUNCH_OPTIONS,
         )
     _combine_kernel[(tokens,)](
-        y, routes, weights.norm.gain, out, experts, top_k, hidden, weights.norm.width, num_warps=16, launch_pdl=True
+        y, routes, weights.norm.gain, out, experts, top_k, hidden, weights.norm.width, num_warps=16, **LAUNCH_OPTIONS
     )
     return out
+
+
+# ==== muse_kernels.hopper.scratch ====
+# Scratch memory that is zero before a launch and that the launch leaves zero again.
+
+ScratchSource = Callable[[int, torch.device], torch.Tensor]  # that many int32 zeros
+SCRATCH_SOURCE: ContextVar[ScratchSource | None] = ContextVar("scratch source", default=None)
+
+
+@functools.cache  # never freed: captured graphs hold the address
+def _device_zeros(words: int, device: torch.device) -> torch.Tensor:
+    return torch.zeros(words, dtype=torch.int32, device=device)
+
+
+def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
+    """Unless another source is set, launches on one device share these buffers and must run one after another."""
+    return (SCRATCH_SOURCE.get() or _device_zeros)(1 << max(10, (words - 1).bit_length()), device)
 
 
 # ==== muse_kernels.hopper.threads ====
@@ -501,6 +525,25 @@ def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
 def arrive_at_barrier(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Counts toward the others' `sync_threads`, without waiting."""
     effect("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
+
+
+@gluon.jit
+def elected() -> gl.tensor:
+    """True in one lane. In a branch on this, the assembler issues bulk copies without a loop over the lanes."""
+    return effect("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
+
+
+@gluon.jit
+def count_and_release(counter: gl.tensor, guard: gl.tensor) -> None:
+    """Whoever acquires the new count sees every write that this thread has made or seen."""
+    effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard))
+
+
+@gluon.jit
+def count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
+    """Adds one to a counter in global memory, for the whole warp. The result is the count before."""
+    PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"
+    return from_lane(effect(PTX, ",l,b", (counter, lane_index() == 0)), 0)
 
 
 # ==== muse_kernels.hopper.barriers ====
@@ -741,21 +784,43 @@ def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Reg
     return rows
 
 
-# ==== muse_kernels.hopper.scratch ====
-# Scratch memory that is zero before a launch and that the launch leaves zero again.
+# ==== muse_kernels.hopper.numbers ====
+# Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
 
-ScratchSource = Callable[[int, torch.device], torch.Tensor]  # that many int32 zeros
-SCRATCH_SOURCE: ContextVar[ScratchSource | None] = ContextVar("scratch source", default=None)
-
-
-@functools.cache  # never freed: captured graphs hold the address
-def _device_zeros(words: int, device: torch.device) -> torch.Tensor:
-    return torch.zeros(words, dtype=torch.int32, device=device)
+LOG2_E = gl.constexpr(1.4426950408889634)
 
 
-def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
-    """Unless another source is set, launches on one device share these buffers and must run one after another."""
-    return (SCRATCH_SOURCE.get() or _device_zeros)(1 << max(10, (words - 1).bit_length()), device)
+@gluon.jit
+def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
+    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+
+
+@gluon.jit
+def unpack_bf16(words: Registers) -> Registers:
+    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]
+
+
+@gluon.jit
+def quick_exp2(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_reciprocal(x: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
+
+
+@gluon.jit
+def quick_sigmoid(x: gl.tensor) -> gl.tensor:
+    return quick_reciprocal(1 + quick_exp2(x * -LOG2_E))
+
+
+@gluon.jit
+def sum_of_squares(values: Registers) -> gl.tensor:
+    total = values[0] * values[0]
+    for i in gl.static_range(1, len(values)):
+        total += values[i] * values[i]
+    return total
 
 
 # ==== muse_kernels.hopper.wgmma ====
@@ -808,6 +873,88 @@ def await_products(sums: Registers, PENDING: gl.constexpr) -> Registers:
     """Waits for all that was started but the last `PENDING` calls."""
     CONSTRAINTS: gl.constexpr = "=f" + ",=f" * (len(sums) - 1) + tied_operands(len(sums))
     return gl.inline_asm_elementwise(_wait_ptx(PENDING), CONSTRAINTS, sums, (gl.float32,) * len(sums), False, 1)
+
+
+# ==== muse_kernels.moe.grouped.tiles ====
+# Where the routes lie once they are sorted by expert.
+#
+# An expert's rows are cut into as few tiles as hold them, all of nearly the same height: a short tile
+# would cost a whole pass over the weights for little work. A tile is stored as in `stream.gathered`.
+
+# Each height of a tile has its own code. Given more than eight, ptxas 12.8 waits after every wgmma.
+TILE_HEIGHTS = gl.constexpr((8, 16, 24, 32, 48, 64, 96, 128))
+MOST_TILE_ROWS = gl.constexpr(128)  # that share one pass over the weights; a thread has as many sums
+MOST_PADDING_ROWS = 31  # of an expert
+# Words of the counters, on lines of their own: each expert's routes, each expert's stored items of SwiGLU, the queue.
+STORED_ITEMS, GROUPED_TICKET, GROUPED_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
+
+
+class Groups(NamedTuple):
+    """Of the expert whose id is this lane's."""
+
+    rows: gl.tensor  # with the padding
+    first_row: gl.tensor
+    tile_height: gl.tensor  # the last tile's may be less
+    first_tile: gl.tensor
+    tiles: gl.tensor
+    all_tiles: gl.tensor  # the same in every lane
+
+
+class Tile(NamedTuple):
+    expert: gl.tensor
+    first_row: gl.tensor
+    rows: gl.tensor
+
+
+@gluon.jit
+def _height_for(routes: gl.tensor) -> gl.tensor:
+    """The least of the heights that holds them."""
+    height = gl.where(routes > 0, TILE_HEIGHTS[0], 0)
+    for i in gl.static_range(1, len(TILE_HEIGHTS)):
+        height = gl.where(routes > TILE_HEIGHTS[i - 1], TILE_HEIGHTS[i], height)
+    return height
+
+
+@gluon.jit
+def read_groups(counters: gl.tensor) -> Groups:
+    routes = load_global(counters + lane_index(), True, (0,))[0]
+    tiles = gl.cdiv(routes, MOST_TILE_ROWS)
+    height = _height_for(gl.maximum(gl.cdiv(routes, gl.maximum(tiles, 1)), 1))
+    before_last = gl.maximum(tiles - 1, 0) * height
+    rows = before_last + _height_for(routes - before_last)
+    tiles_so_far = running_sum(tiles)
+    return Groups(rows, running_sum(rows) - rows, height, tiles_so_far - tiles, tiles, from_lane(tiles_so_far, 31))
+
+
+@gluon.jit
+def tallest_first(groups: Groups) -> Groups:
+    """Numbers the tiles so that the queue ends with the shortest items."""
+    key, first_tile = groups.tile_height * 32 + lane_index(), 0
+    for other in range(hidden_from_compiler(32)):
+        keep_rolled()
+        first_tile += gl.where(from_lane(key, other) > key, from_lane(groups.tiles, other), 0)
+    return Groups(groups.rows, groups.first_row, groups.tile_height, first_tile, groups.tiles, groups.all_tiles)
+
+
+@gluon.jit
+def _expert_tile(groups: Groups, expert: gl.tensor, index: gl.tensor) -> Tile:
+    height = from_lane(groups.tile_height, expert)
+    rows = gl.minimum(height, from_lane(groups.rows, expert) - index * height)
+    return Tile(expert, from_lane(groups.first_row, expert) + index * height, rows)
+
+
+@gluon.jit
+def numbered_tile(groups: Groups, number: gl.tensor) -> Tile:
+    """All lanes ask for the same one."""
+    expert = highest_bit(ballot((groups.first_tile <= number) & (number < groups.first_tile + groups.tiles)))
+    return _expert_tile(groups, expert, number - from_lane(groups.first_tile, expert))
+
+
+@gluon.jit
+def tile_of_route(groups: Groups, expert: gl.tensor, rank: gl.tensor) -> tuple[Tile, gl.tensor]:
+    """And the route's row in it. Each lane may ask for another route."""
+    height = from_lane(groups.tile_height, expert)
+    return _expert_tile(groups, expert, rank // height), rank % height
 
 
 # ==== muse_kernels.moe.stream.layout ====
@@ -961,6 +1108,250 @@ def load_codes(unit: gl.tensor, QUARTER: gl.constexpr) -> Registers:
 def decode_word(word: gl.tensor, scales: gl.tensor) -> Registers:
     """Eight codes -> this thread's A operand for 16 of K, exactly 2^7 too small."""
     return gl.inline_asm_elementwise(DECODE_WORD, "=r,=r,=r,=r,r,r", [word, scales], (gl.int32,) * 4, True, 1)
+
+
+# ==== muse_kernels.moe.grouped.plan ====
+# What the grouped GEMM knows at compile time, its buffers, and how its warps hand items to one another.
+
+GROUPED_WARPS = gl.constexpr(8)  # consumers, with a band of the weights each
+ITEM_N = gl.constexpr(GROUPED_WARPS * BAND_ROWS)
+ITEM_BYTES = 24
+# Short tiles stream their weights quickly and need every stage. Taller ones share a buffer between two stages.
+GROUPED_STAGES, TILE_BUFFERS = gl.constexpr(6), gl.constexpr(3)
+TILE_BUFFER_BYTES = gl.constexpr(MOST_TILE_ROWS * 2 * UNIT_DEPTH)
+SHORT_TILE_ROWS = gl.constexpr(MOST_TILE_ROWS // 2)
+SIGNAL_SLOTS = gl.constexpr(2)
+SIGNAL_RING_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.constexpr(192), 256  # after the stages
+
+
+class GroupedPlan(NamedTuple):
+    hidden: gl.constexpr
+    inner: gl.constexpr
+    scale_bytes: gl.constexpr
+    unit_bytes: gl.constexpr
+    once: gl.constexpr  # the weights are the first to leave L2
+    # Offsets in a stage, which starts with the units. They are filled only in an item's first stage.
+    headers: gl.constexpr
+    item: gl.constexpr
+    stage_bytes: gl.constexpr
+    barriers: gl.constexpr  # after the tiles' buffers and the stages
+    shared_bytes: gl.constexpr
+
+
+class GroupedBuffers(NamedTuple):
+    gate_up: StreamMatrices
+    down: StreamMatrices
+    x: torch.Tensor  # tiles. The down projection's plain rows replace them.
+    h: torch.Tensor  # tiles, after SwiGLU
+    counters: torch.Tensor
+
+
+class GroupedItem(NamedTuple):
+    """One tile times a band for each consumer. One of no rows ends them."""
+
+    rows: gl.tensor
+    first_row: gl.tensor
+    first_band: gl.tensor
+    factor: gl.tensor  # the bits of an FP32
+    expert: gl.tensor
+    is_down: gl.tensor  # 0 or 1
+
+
+def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> GroupedPlan:
+    headers = GROUPED_WARPS.value * unit_bytes(scale_bytes)
+    item = headers + GROUPED_WARPS.value * HEADER_BYTES.value
+    stage_bytes = rounded_up(item + ITEM_BYTES, 128)
+    barriers = TILE_BUFFERS.value * TILE_BUFFER_BYTES.value + GROUPED_STAGES.value * stage_bytes
+    return GroupedPlan(
+        hidden=hidden,
+        inner=inner,
+        scale_bytes=scale_bytes,
+        unit_bytes=unit_bytes(scale_bytes),
+        once=once,
+        headers=headers,
+        item=item,
+        stage_bytes=stage_bytes,
+        barriers=barriers,
+        shared_bytes=barriers + GROUPED_TAIL_BYTES,
+    )
+
+
+@gluon.jit
+def grouped_ring(plan: GroupedPlan) -> Ring:
+    return ring_start(shared_base() + plan.barriers, GROUPED_STAGES)
+
+
+@gluon.jit
+def grouped_stage(ring: Ring, plan: GroupedPlan) -> gl.tensor:
+    return shared_base() + TILE_BUFFERS * TILE_BUFFER_BYTES + ring.slot * plan.stage_bytes
+
+
+@gluon.jit
+def tile_buffer(ring: Ring, rows: gl.tensor) -> gl.tensor:
+    is_second = ring.slot >= TILE_BUFFERS
+    buffer = shared_base() + gl.where(is_second, ring.slot - TILE_BUFFERS, ring.slot) * TILE_BUFFER_BYTES
+    return buffer + gl.where(is_second & (rows <= SHORT_TILE_ROWS), TILE_BUFFER_BYTES // 2, 0)
+
+
+@gluon.jit
+def signal_ring(plan: GroupedPlan) -> Ring:
+    """From the consumers to the warp that signals. A slot has the expert whose item is stored, or -1 at the end."""
+    return ring_start(grouped_ring(plan).barriers + SIGNAL_RING_AT, SIGNAL_SLOTS)
+
+
+@gluon.jit
+def signal_word(signals: Ring, plan: GroupedPlan) -> gl.tensor:
+    return grouped_ring(plan).barriers + SIGNAL_WORDS_AT + 4 * signals.slot
+
+
+@gluon.jit
+def item_k(item: GroupedItem, plan: GroupedPlan) -> gl.tensor:
+    return hidden_from_compiler(gl.where(item.is_down != 0, plan.inner, plan.hidden))
+
+
+@gluon.jit
+def post_item(item: GroupedItem, ring: Ring, plan: GroupedPlan) -> None:
+    address = grouped_stage(ring, plan) + plan.item
+    store_shared(address, (item.rows, item.first_row, item.first_band, item.factor), True)
+    store_shared(address + 16, (item.expert, item.is_down), True)
+
+
+@gluon.jit
+def await_item(ring: Ring, plan: GroupedPlan) -> GroupedItem:
+    wait_filled(ring)
+    rows, first_row, first_band, factor = load_shared(grouped_stage(ring, plan) + plan.item, 4)
+    expert, is_down = load_shared(grouped_stage(ring, plan) + plan.item + 16, 2)
+    # A shuffle shows the assembler that all lanes agree.
+    return GroupedItem(from_lane(rows, 0), first_row, first_band, factor, expert, from_lane(is_down, 0))
+
+
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+COPY_ONCE = gl.constexpr(f"""{{
+.reg .b64 policy;
+createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
+}}""")
+
+
+@gluon.jit
+def copy_to_shared(
+    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
+) -> None:
+    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
+    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
+    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+
+
+@gluon.jit
+def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
+    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def arrive_when_copied(barrier: gl.tensor) -> None:
+    """One arrival for each lane, once its granules have landed."""
+    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+
+
+# ==== muse_kernels.moe.grouped.producer ====
+# The two warps beside the consumers: one draws items and fills the ring, and one tells other CTAs what is stored.
+
+@gluon.jit
+def _copy_from_bands(
+    target: gl.tensor,
+    source: gl.tensor,
+    band_bytes: gl.tensor,
+    filled: gl.tensor,
+    BYTES: gl.constexpr,
+    ONCE: gl.constexpr,
+) -> None:
+    for band in gl.static_range(GROUPED_WARPS):
+        copy_to_shared(target + band * BYTES, source + band * band_bytes, BYTES, filled, True, ONCE)
+
+
+@gluon.jit
+def _request_item(
+    item: GroupedItem, rows_before: gl.tensor, ring: Ring, buffers: GroupedBuffers, plan: GroupedPlan
+) -> Ring:
+    is_down, k = item.is_down != 0, item_k(item, plan)
+    bands = gl.where(is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS
+    band_bytes = HEADER_BYTES + k // UNIT_DEPTH * plan.unit_bytes
+    headers = gl.where(is_down, buffers.down.bands, buffers.gate_up.bands)
+    headers += (item.expert * bands + item.first_band).to(gl.int64) * band_bytes
+    tile, step_values = gl.where(is_down, buffers.h, buffers.x) + item.first_row * k, item.rows * UNIT_DEPTH
+    for step in range(k // UNIT_DEPTH):
+        keep_rolled()
+        stage, filled = grouped_stage(ring, plan), filled_barrier(ring)
+        wait_emptied(ring, SLEEPS=True)
+        if (item.rows > SHORT_TILE_ROWS) | ((rows_before > SHORT_TILE_ROWS) & (step < TILE_BUFFERS)):
+            wait_emptied(advanced(advanced(advanced(ring))), SLEEPS=True)  # the other stage of this buffer
+        if elected():
+            if step == 0:
+                post_item(item, ring, plan)
+            weights_bytes = GROUPED_WARPS * (plan.unit_bytes + gl.where(step == 0, HEADER_BYTES, 0))
+            arrive_expecting(filled, weights_bytes + 2 * step_values, True)
+            units = headers + (HEADER_BYTES + step * plan.unit_bytes)
+            _copy_from_bands(stage, units, band_bytes, filled, plan.unit_bytes, plan.once)
+            if step == 0:
+                _copy_from_bands(stage + plan.headers, headers, band_bytes, filled, HEADER_BYTES, False)
+            copy_to_shared(
+                tile_buffer(ring, item.rows), tile + step * step_values, 2 * step_values, filled, True, False
+            )
+        sync_warp()
+        ring = advanced(ring)
+    return ring
+
+
+@gluon.jit
+def _await_swiglu(expert: gl.tensor, groups: Groups, counters: gl.tensor, plan: GroupedPlan) -> None:
+    due, stored = from_lane(groups.tiles, expert) * (2 * plan.inner // ITEM_N), 0
+    while stored != due:
+        stored = from_lane(load_global(counters + STORED_ITEMS + expert, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    publish_global_to_async_units()
+
+
+@gluon.jit
+def _grouped_item(ticket: gl.tensor, groups: Groups, buffers: GroupedBuffers, plan: GroupedPlan) -> GroupedItem:
+    """Neighbouring tickets share a tile, and an expert's tiles follow one another, so both are reread from L2."""
+    UP_ITEMS: gl.constexpr = 2 * plan.inner // ITEM_N  # of a tile
+    DOWN_ITEMS: gl.constexpr = plan.hidden // ITEM_N
+    down_ticket = ticket - groups.all_tiles * UP_ITEMS
+    is_down = down_ticket >= 0
+    tile = numbered_tile(groups, gl.where(is_down, down_ticket // DOWN_ITEMS, ticket // UP_ITEMS))
+    first_band = gl.where(is_down, down_ticket % DOWN_ITEMS, ticket % UP_ITEMS) * GROUPED_WARPS
+    factor = load_global(gl.where(is_down, buffers.down.factors, buffers.gate_up.factors) + tile.expert, True, (0,))[0]
+    return GroupedItem(tile.rows, tile.first_row, first_band, factor, tile.expert, is_down.to(gl.int32))
+
+
+@gluon.jit
+def produce_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
+    """Even the first ticket is drawn, so no CTA ever waits for one that has yet to start."""
+    ring, groups = grouped_ring(plan), tallest_first(read_groups(buffers.counters))
+    ticket, rows_before = count_one(buffers.counters + GROUPED_TICKET, "relaxed"), 0
+    while ticket < groups.all_tiles * ((2 * plan.inner + plan.hidden) // ITEM_N):
+        item = _grouped_item(ticket, groups, buffers, plan)
+        if item.is_down != 0:
+            _await_swiglu(item.expert, groups, buffers.counters, plan)
+        ring, rows_before = _request_item(item, rows_before, ring, buffers, plan), item.rows
+        ticket = count_one(buffers.counters + GROUPED_TICKET, "relaxed")
+    wait_emptied(ring, SLEEPS=True)
+    post_item(GroupedItem(0, 0, 0, 0, 0, 0), ring, plan)
+    arrive_as_warp(filled_barrier(ring))
+
+
+@gluon.jit
+def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
+    """A release waits for all earlier stores, which would stall the consumers after every item."""
+    signals, expert = signal_ring(plan), 0
+    while expert >= 0:
+        wait_filled(signals, SLEEPS=True)
+        expert = from_lane(load_shared(signal_word(signals, plan), 1)[0], 0)
+        count_and_release(counters + STORED_ITEMS + expert, (lane_index() == 0) & (expert >= 0))
+        signals = released(signals)
 
 
 # ==== muse_kernels.moe.stream.plan ====
@@ -1257,36 +1648,25 @@ def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) 
             pending ^= 1 << lane
 
 
-# ==== muse_kernels.hopper.copies ====
-# Asynchronous copies from global to shared memory.
+# ==== muse_kernels.hopper.mma ====
+# A warp's 16 x 8 x 16 matrix product.
+#
+# Lane 4g + t holds, two elements to a register:
+#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
+#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
+# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
 
-COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
-COPY_ONCE = gl.constexpr(f"""{{
-.reg .b64 policy;
-createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
-}}""")
-
-
-@gluon.jit
-def copy_to_shared(
-    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
-) -> None:
-    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
-    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
-    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+@gluon.constexpr_function
+def _product_ptx(element: str) -> str:
+    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
 
 
 @gluon.jit
-def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
-    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
-    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
-
-
-@gluon.jit
-def arrive_when_copied(barrier: gl.tensor) -> None:
-    """One arrival for each lane, once its granules have landed."""
-    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + sums
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
 
 
 # ==== muse_kernels.moe.stream.helpers ====
@@ -1297,7 +1677,6 @@ def arrive_when_copied(barrier: gl.tensor) -> None:
 # takes a fence that would otherwise stall the consumers.
 
 ALL_TILES = gl.constexpr(-1)
-COUNT_AND_RELEASE = gl.constexpr("@$2 red.release.gpu.global.add.u32 [$1], 1;")
 
 
 @gluon.jit
@@ -1315,13 +1694,6 @@ def summed_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
 @gluon.jit
 def stored_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
     return summed_barrier(tickets, plan) + BARRIER_BYTES
-
-
-@gluon.jit
-def _count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
-    """The count before this warp's."""
-    PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"
-    return from_lane(effect(PTX, ",l,b", (counter, lane_index() == 0)), 0)
 
 
 @gluon.jit
@@ -1360,7 +1732,7 @@ def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
     schedule = read_schedule(plan)
     while ticket < schedule.items:
         stages = _request_weights(item_for(ticket, schedule, plan), stages, buffers, plan)
-        ticket = gl.num_programs(0) + _count_one(buffers.counters + NEXT_TICKET, "relaxed")
+        ticket = gl.num_programs(0) + count_one(buffers.counters + NEXT_TICKET, "relaxed")
         tickets = _announce(ticket, tickets, plan)
 
 
@@ -1448,7 +1820,7 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     schedule = read_schedule(plan)
     if plan.gathers:
         sync_threads(GATHERING_BARRIER, CONSUMERS + 32)
-        effect(COUNT_AND_RELEASE, ",l,b", (buffers.counters + GATHERED, lane_index() == 0))
+        count_and_release(buffers.counters + GATHERED, lane_index() == 0)
     ticket = await_ticket(tickets, plan, SLEEPS=True)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
@@ -1456,73 +1828,13 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
         wait_barrier(stored_barrier(tickets, plan), tickets.phase, SLEEPS=True)
         if ~item.is_down:
-            effect(COUNT_AND_RELEASE, ",l,b", (counter, lane_index() < 2))
+            count_and_release(counter, lane_index() < 2)
         tickets = released(tickets)
         ticket = await_ticket(tickets, plan, SLEEPS=True)
-    if _count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
+    if count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
         for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
             keep_rolled()
             store_global(buffers.counters + word, (0, 0, 0, 0), True)
-
-
-# ==== muse_kernels.hopper.mma ====
-# A warp's 16 x 8 x 16 matrix product.
-#
-# Lane 4g + t holds, two elements to a register:
-#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
-#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
-# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
-
-@gluon.constexpr_function
-def _product_ptx(element: str) -> str:
-    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
-
-
-@gluon.jit
-def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
-    operands = a + (b0, b1) + sums
-    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
-    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
-
-
-# ==== muse_kernels.hopper.numbers ====
-# Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
-
-LOG2_E = gl.constexpr(1.4426950408889634)
-
-
-@gluon.jit
-def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
-
-
-@gluon.jit
-def unpack_bf16(words: Registers) -> Registers:
-    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]
-
-
-@gluon.jit
-def quick_exp2(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def quick_reciprocal(x: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
-
-
-@gluon.jit
-def quick_sigmoid(x: gl.tensor) -> gl.tensor:
-    return quick_reciprocal(1 + quick_exp2(x * -LOG2_E))
-
-
-@gluon.jit
-def sum_of_squares(values: Registers) -> gl.tensor:
-    total = values[0] * values[0]
-    for i in gl.static_range(1, len(values)):
-        total += values[i] * values[i]
-    return total
 
 
 # ==== muse_kernels.moe.stream.products ====
@@ -1554,26 +1866,39 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
 
 
 @gluon.jit
+def start_half_unit(
+    upper: Registers, lower: Registers, unit: gl.tensor, tile: gl.tensor, scales: Registers, HALF: gl.constexpr
+) -> tuple[Registers, Registers]:
+    """Each strip is decoded while the other is multiplied. The lower one's last products are left running."""
+    GROUPS: gl.constexpr = len(upper) // 4
+    codes = [load_codes(unit, 2 * HALF + strip) for strip in indices(2)]
+    for first in gl.static_range(0, 4, 2):
+        b = tile + HALF * GROUPS * 1024 + 32 * first
+        a = [decode_word(codes[0][first + i], scales[2 * HALF]) for i in indices(2)]
+        upper = start_bf16_products(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        lower = await_products(lower, 1)
+        a = [decode_word(codes[1][first + i], scales[2 * HALF + 1]) for i in indices(2)]
+        lower = start_bf16_products(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        upper = await_products(upper, 1)
+    return upper, lower
+
+
+@gluon.jit
+def sums_by_group(upper: Registers, lower: Registers) -> Registers:
+    """From wgmma's order to mma's."""
+    return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(len(upper) // 2)]
+
+
+@gluon.jit
 def _add_unit_as_warpgroup(
     sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan
 ) -> Registers:
     """The four warps have four bands and the same K. It pays from two groups on, as it runs beside the decode."""
-    GROUPS: gl.constexpr = len(sums) // 2
     scales = load_scales(unit, bases, plan.scale_bytes)
-    strips = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(4 * GROUPS)] for strip in indices(2)]
-    upper, lower = strips
+    upper, lower = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(sums))] for strip in indices(2)]
     for half in gl.static_range(2):
-        codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
-        for first in gl.static_range(0, 4, 2):
-            b = tile + half * GROUPS * 1024 + 32 * first
-            a = [decode_word(codes[0][first + i], scales[2 * half]) for i in indices(2)]
-            upper = start_bf16_products(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
-            lower = await_products(lower, 1)
-            a = [decode_word(codes[1][first + i], scales[2 * half + 1]) for i in indices(2)]
-            lower = start_bf16_products(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
-            upper = await_products(upper, 1)
-    lower = await_products(lower, 0)
-    return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(2 * GROUPS)]
+        upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
+    return sums_by_group(upper, await_products(lower, 0))
 
 
 @gluon.jit
@@ -1604,16 +1929,26 @@ def _add_k_parts(
 
 
 @gluon.jit
+def lane_rows_of(sums: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor) -> Registers:
+    """For one of its routes, a lane's four rows: two adjacent channels' gate and up, or four of the output."""
+    return [sums[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
+
+
+@gluon.jit
+def swiglu_word(rows: Registers) -> gl.tensor:
+    return pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
+
+
+@gluon.jit
 def _store_route(
     rows: Registers, column: gl.tensor, band: gl.tensor, item: Item, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
-    """A lane's four rows are two adjacent channels' gate and up, or four adjacent channels of the output."""
     route, lane_rows = item.first_route + column, band * BAND_ROWS + (lane_index() >> 2) * 4
     if item.is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
         post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
     else:
-        word = pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
+        word = swiglu_word(rows)
         if plan.gathers:
             at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
         else:
@@ -1662,7 +1997,7 @@ def _multiply(
 
     if k_part == 0:
         for i in gl.static_range(2 * GROUPS):
-            products = [sums[i // 2 * 2 + row // 2][row % 2 * 2 + i % 2] * factor for row in indices(4)]
+            products = lane_rows_of(sums, i // 2, i % 2, factor)
             _store_route(
                 products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_band + band, item, buffers, plan
             )
@@ -1684,6 +2019,176 @@ def multiply_item(
         if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:
             stages = _multiply(item, factor, warp, stages, tickets, buffers, plan, groups)
     return stages
+
+
+# ==== muse_kernels.moe.grouped.gemm ====
+# Both matrices of every expert times that expert's tiles of routes, with SwiGLU between them.
+#
+# Persistent CTAs draw items from a queue, because routes are spread unevenly. A producer warp copies an
+# item's tile and weights into a ring, 128 of K to a stage. The consumers decode their bands in registers,
+# as wgmma's A operand, and the tile is B. All the items of the gate and up projections come first, and
+# one of the down projection waits only for its own expert's.
+
+@gluon.jit
+def _store_tile(
+    sums: Registers, item: GroupedItem, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan
+) -> None:
+    """The rows that pad the tile are stored too. They hold garbage, which no other row ever meets."""
+    ROWS: gl.constexpr = 4 * len(sums)
+    quad = (item.first_band + warp) * (BAND_ROWS // 4) + (lane_index() >> 2)  # of the matrix's rows
+    row, factor = (lane_index() & 3) * 2, as_float(item.factor)
+    if item.is_down != 0:
+        y = buffers.x + ((item.first_row + row) * plan.hidden + 4 * quad)
+        for i in gl.static_range(ROWS // 4):
+            values = lane_rows_of(sums, i // 2, i % 2, factor)
+            words = [pack_bf16(values[j], values[j + 1]) for j in (0, 2)]
+            store_global(y + (i // 2 * 8 + i % 2) * plan.hidden, words, True)
+    else:
+        for odd in gl.static_range(2):
+            h = buffers.h + (item.first_row * plan.inner + place_in_tile(row + odd, ROWS, quad))
+            for group in gl.static_range(ROWS // 8):
+                store_global(h + group * 8 * 64, (swiglu_word(lane_rows_of(sums, group, odd, factor)),), True)
+
+
+@gluon.jit
+def _multiply_tile(
+    item: GroupedItem, ring: Ring, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan, ROWS: gl.constexpr
+) -> Ring:
+    bases = load_bases(grouped_stage(ring, plan) + plan.headers + warp * HEADER_BYTES)
+    upper, lower = zero_registers(ROWS // 2), zero_registers(ROWS // 2)
+    for _ in range(item_k(item, plan) // UNIT_DEPTH):
+        keep_rolled()
+        unit, tile = grouped_stage(ring, plan) + warp * plan.unit_bytes, tile_buffer(ring, ROWS)
+        wait_filled(ring)
+        scales = load_scales(unit, bases, plan.scale_bytes)
+        for half in gl.static_range(2):
+            upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
+        lower = await_products(lower, 0)
+        ring = released(ring)
+    _store_tile(sums_by_group(upper, lower), item, warp, buffers, plan)
+    return ring
+
+
+@gluon.jit
+def _report_stored(expert: gl.tensor, signals: Ring, plan: GroupedPlan) -> Ring:
+    wait_emptied(signals)
+    store_shared(signal_word(signals, plan), (expert,), thread_index() == 0)
+    arrive_as_warp(filled_barrier(signals))
+    return advanced(signals)
+
+
+@gluon.jit
+def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
+    ring, signals, warp = grouped_ring(plan), signal_ring(plan), warp_index()
+    item = await_item(ring, plan)
+    while item.rows > 0:
+        for i in gl.static_range(len(TILE_HEIGHTS)):
+            if item.rows == TILE_HEIGHTS[i]:
+                ring = _multiply_tile(item, ring, warp, buffers, plan, TILE_HEIGHTS[i])
+        if item.is_down == 0:
+            signals = _report_stored(item.expert, signals, plan)
+        item = await_item(ring, plan)
+    _report_stored(gl.to_tensor(-1), signals, plan)
+
+
+@gluon.jit
+def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
+    gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden % ITEM_N == 0 and plan.inner % ITEM_N == 0)
+    shared = reserve_shared(plan.shared_bytes)
+    init_ring(grouped_ring(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
+    init_ring(signal_ring(plan).barriers, SIGNAL_SLOTS, GROUPED_WARPS, 1, thread_index() == 0)
+    publish_to_async_units()
+    wait_for_inputs()
+    gl.warp_specialize(
+        [(_consume_items, (buffers, plan)), (produce_items, (buffers, plan)), (signal_items, (buffers.counters, plan))],
+        [1, 1],
+        [40, 40],
+    )
+    keep_shared(shared)
+
+
+# ==== muse_kernels.moe.grouped.permute ====
+# Before the GEMMs, sorts the routes by expert and copies their tokens into tiles. After them, undoes that.
+
+RANKED_ROUTES = tl.constexpr(512)  # by one program
+GATHERED_CHANNELS = gl.constexpr(1024)  # by four warps at a time, a granule to a thread
+
+
+@triton.jit(do_not_specialize=["routes"])
+def rank_kernel(
+    ids: tl.tensor, ranks: tl.tensor, counters: tl.tensor, routes: tl.tensor, EXPERTS: tl.constexpr
+) -> None:
+    """A route's place among its expert's, or -1. The order varies from run to run, but no result depends on it."""
+    route = tl.program_id(0) * RANKED_ROUTES + tl.arange(0, RANKED_ROUTES)
+    wait_for_inputs()
+    expert = tl.load(ids + route, route < routes, -1)
+    is_local = (expert >= 0) & (expert < EXPERTS)
+    rank = tl.atomic_add(counters + expert, 1, is_local, sem="relaxed")
+    tl.store(ranks + route, tl.where(is_local, rank, -1), route < routes)
+
+
+@gluon.jit
+def gather_kernel(
+    x: gl.tensor,
+    ids: gl.tensor,
+    ranks: gl.tensor,
+    counters: gl.tensor,
+    rows: gl.tensor,
+    gathered: gl.tensor,
+    TOP_K: gl.constexpr,
+    HIDDEN: gl.constexpr,
+) -> None:
+    """One token, with a lane for each of its routes. `rows` gets each route's sorted row, or -1."""
+    gl.static_assert(4 * 32 * gl.num_warps() * 2 == GATHERED_CHANNELS and HIDDEN % GATHERED_CHANNELS == 0)
+    token, is_slot = gl.program_id(0), lane_index() < TOP_K
+    route, own_word = token * TOP_K + lane_index(), (thread_index() >> 3) * 32 + (thread_index() & 7)
+    words = [own_word + part * (GATHERED_CHANNELS // 2) for part in indices(HIDDEN // GATHERED_CHANNELS)]
+    wait_for_inputs()
+    expert, rank = load_global(ids + route, is_slot, (0,))[0], load_global(ranks + route, is_slot, (-1,))[0]
+    groups, pending = read_groups(counters), ballot(rank >= 0)
+    granules = [
+        [load_global(x + (token * HIDDEN + 2 * word + 16 * t), pending != 0, (0,))[0] for t in indices(4)]
+        for word in words
+    ]
+    tile, row = tile_of_route(groups, expert & 31, gl.maximum(rank, 0))
+    store_global(rows + route, (gl.where(rank >= 0, tile.first_row + row, -1),), thread_index() < TOP_K)
+    while pending != 0:
+        keep_rolled()
+        lane = highest_bit(pending)
+        start = gathered + from_lane(tile.first_row, lane) * HIDDEN
+        own_row, height = from_lane(row, lane), from_lane(tile.rows, lane)
+        for part in gl.static_range(len(words)):
+            store_global(start + place_in_tile(own_row, height, words[part]), granules[part], True)
+        pending ^= 1 << lane
+
+
+@triton.jit
+def unpermute_kernel(
+    y: tl.tensor,
+    rows: tl.tensor,
+    route_weights: tl.tensor,
+    gain: tl.tensor,
+    counters: tl.tensor,
+    out: tl.tensor,
+    top_k: tl.tensor,
+    HIDDEN: tl.constexpr,
+    NORM_WIDTH: tl.constexpr,
+) -> None:
+    """One token's post-norms and weighted sum. Also leaves the counters zero for the next call."""
+    token, channel = tl.program_id(0), tl.arange(0, padded(HIDDEN))
+    wait_for_inputs()
+    tl.store(counters + tl.arange(0, GROUPED_COUNTERS), 0, token == 0)
+    total = tl.zeros([padded(HIDDEN)], tl.float32)
+    for route in range(token * top_k, (token + 1) * top_k):
+        row = tl.load(rows + route)
+        if row >= 0:
+            z = tl.load(y + row * HIDDEN + channel, channel < HIDDEN, 0.0).to(tl.float32)
+            factor = tl.load(route_weights + route)
+            if NORM_WIDTH:
+                z *= tl.load(gain + channel, channel < HIDDEN, 0.0)
+                factor *= tl.rsqrt(tl.sum(z * z) / NORM_WIDTH + POST_NORM_EPSILON)
+            total += factor * z
+    tl.store(out + token * HIDDEN + channel, total, channel < HIDDEN)
 
 
 # ==== muse_kernels.hopper.reductions ====
@@ -1765,7 +2270,7 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
 
 STREAM_WIDTHS = (1024, 2048, 3072, 4096)
 MOST_STREAM_EXPERTS = 32  # one to a lane
-MOST_STREAM_TOKENS = 512  # in one launch
+MOST_STREAM_TOKENS = 512
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
@@ -1870,21 +2375,20 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     keep_shared(shared)
 
 
-def _launch_stream(
-    x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor, tiling: StreamTiling
-) -> None:
+def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling) -> torch.Tensor:
     (tokens, hidden), experts = x.shape, len(weights.down.bands)
     most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
-    gathered = x.new_empty(most_routes, hidden) if tiling.gathers else x
+    gathered, out = x.new_empty(most_routes, hidden) if tiling.gathers else x, torch.empty_like(x)
     buffers = StreamBuffers(
         x, routes, weights.gate_up, weights.down, weights.norm.gain, gathered, h, scratch, counters, out, tokens
     )
     plan = plan_stream(tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, tiling)
-    _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, launch_pdl=True)
+    _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, **LAUNCH_OPTIONS)
+    return out
 
 
 def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
@@ -1892,11 +2396,43 @@ def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> t
         raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
     if missing:  # the rest are made another GPU's
         routes = Routes(*(torch.nn.functional.pad(part, (0, missing), value=-1) for part in routes))
+    return _launch_stream(x, routes, weights, tiling_for(len(x), STREAM_TILINGS, LARGE_STREAM_TILING))
+
+
+# ==== muse_kernels.moe.grouped.experts ====
+# The routed experts of a large batch, in four launches.
+
+# In one pass. The buffers must hold the worst case, in which every route is local, and their offsets are 32-bit.
+MOST_GROUPED_TOKENS = 16384
+MOST_TOKENS_READ_ONCE = 1024  # up to here few experts have a second tile, so their weights need not stay in L2
+
+
+def _launch_grouped(x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor) -> None:
+    (tokens, hidden), top_k, inner, experts = x.shape, routes.ids.shape[1], weights.inner, len(weights.down.bands)
+    most_rows = tokens * top_k + experts * MOST_PADDING_ROWS
+    counters = zeroed_scratch(GROUPED_COUNTERS.value, x.device)
+    ranks, rows = torch.empty_like(routes.ids), torch.empty_like(routes.ids)
+    gathered, h = x.new_empty(most_rows, hidden), x.new_empty(most_rows, inner)
+    buffers = GroupedBuffers(weights.gate_up, weights.down, gathered, h, counters)
+    plan = plan_grouped(hidden, inner, weights.scale_bytes, once=tokens <= MOST_TOKENS_READ_ONCE)
+
+    programs = triton.cdiv(tokens * top_k, RANKED_ROUTES.value)
+    rank_kernel[(programs,)](routes.ids, ranks, counters, tokens * top_k, experts, **LAUNCH_OPTIONS)
+    gather_kernel[(tokens,)](x, routes.ids, ranks, counters, rows, gathered, top_k, hidden, **LAUNCH_OPTIONS)
+    grouped_gemm_kernel[(sm_count(x.device),)](
+        buffers, compile_time(plan), num_warps=GROUPED_WARPS.value, maxnreg=168, **LAUNCH_OPTIONS
+    )
+    gain, norm_width = weights.norm
+    unpermute_kernel[(tokens,)](
+        gathered, rows, routes.weights, gain, counters, out, top_k, hidden, norm_width, **LAUNCH_OPTIONS
+    )
+
+
+def grouped_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
     out = torch.empty_like(x)
-    for first in range(0, len(x), MOST_STREAM_TOKENS):
-        part = slice(first, first + MOST_STREAM_TOKENS)
-        tiling = tiling_for(len(x[part]), STREAM_TILINGS, LARGE_STREAM_TILING)
-        _launch_stream(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part], tiling)
+    for first in range(0, len(x), MOST_GROUPED_TOKENS):
+        part = slice(first, first + MOST_GROUPED_TOKENS)
+        _launch_grouped(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part])
     return out
 
 
@@ -1943,7 +2479,7 @@ def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) ->
     if padding := len(weights.norm.gain) - x.shape[1]:
         return routed_experts(F.pad(x, (0, padding)), routes, weights)[:, :-padding].contiguous()
     if isinstance(weights, StreamExperts):
-        return stream_experts(x, routes, weights)
+        return (stream_experts if len(x) <= MOST_STREAM_TOKENS else grouped_experts)(x, routes, weights)
     return general_experts(x, routes, weights)
 
 

@@ -34,6 +34,7 @@ from muse_kernels.hopper.threads import (
 )
 from muse_kernels.hopper.wgmma import await_products
 from muse_kernels.moe.grouped.plan import (
+    GROUPED_STAGES,
     GROUPED_WARPS,
     ITEM_N,
     SIGNAL_SLOTS,
@@ -46,6 +47,7 @@ from muse_kernels.moe.grouped.plan import (
     item_k,
     signal_ring,
     signal_word,
+    tile_buffer,
 )
 from muse_kernels.moe.grouped.producer import produce_items, signal_items
 from muse_kernels.moe.grouped.tiles import TILE_HEIGHTS
@@ -80,22 +82,16 @@ def _multiply_tile(
     item: GroupedItem, ring: Ring, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan, ROWS: gl.constexpr
 ) -> Ring:
     bases = load_bases(grouped_stage(ring, plan) + plan.headers + warp * HEADER_BYTES)
-    upper, lower, oldest = zero_registers(ROWS // 2), zero_registers(ROWS // 2), ring
-    steps = item_k(item, plan) // UNIT_DEPTH
-    gl.assume(steps > 0)  # a way round the loop would make the assembler wait for every product
-    for step in range(steps):
+    upper, lower = zero_registers(ROWS // 2), zero_registers(ROWS // 2)
+    for _ in range(item_k(item, plan) // UNIT_DEPTH):
         keep_rolled()
-        stage = grouped_stage(ring, plan)
-        unit = stage + plan.units + warp * plan.unit_bytes
+        unit, tile = grouped_stage(ring, plan) + warp * plan.unit_bytes, tile_buffer(ring, ROWS)
         wait_filled(ring)
         scales = load_scales(unit, bases, plan.scale_bytes)
-        upper, lower = start_half_unit(upper, lower, unit, stage, scales, 0)
-        if step > 0:  # the last step's products have finished by now
-            oldest = released(oldest)
-        upper, lower = start_half_unit(upper, lower, unit, stage, scales, 1)
-        ring = advanced(ring)
-    lower = await_products(lower, 0)
-    released(oldest)
+        for half in gl.static_range(2):
+            upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
+        lower = await_products(lower, 0)
+        ring = released(ring)
     _store_tile(sums_by_group(upper, lower), item, warp, buffers, plan)
     return ring
 
@@ -126,7 +122,7 @@ def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden % ITEM_N == 0 and plan.inner % ITEM_N == 0)
     shared = reserve_shared(plan.shared_bytes)
-    init_ring(grouped_ring(plan).barriers, plan.stages, 1, GROUPED_WARPS, thread_index() == 0)
+    init_ring(grouped_ring(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
     init_ring(signal_ring(plan).barriers, SIGNAL_SLOTS, GROUPED_WARPS, 1, thread_index() == 0)
     publish_to_async_units()
     wait_for_inputs()

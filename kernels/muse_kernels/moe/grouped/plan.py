@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import Ring, ring_start, wait_filled
 from muse_kernels.hopper.compile_time import rounded_up
-from muse_kernels.hopper.memory import MOST_SHARED_BYTES, load_shared, shared_base, store_shared
+from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
 from muse_kernels.hopper.threads import from_lane, hidden_from_compiler
 from muse_kernels.moe.grouped.tiles import MOST_TILE_ROWS
 from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH, StreamMatrices, unit_bytes
@@ -16,6 +16,10 @@ from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH, 
 GROUPED_WARPS = gl.constexpr(8)  # consumers, with a band of the weights each
 ITEM_N = gl.constexpr(GROUPED_WARPS * BAND_ROWS)
 ITEM_BYTES = 24
+# Short tiles stream their weights quickly and need every stage. Taller ones share a buffer between two stages.
+GROUPED_STAGES, TILE_BUFFERS = gl.constexpr(6), gl.constexpr(3)
+TILE_BUFFER_BYTES = gl.constexpr(MOST_TILE_ROWS * 2 * UNIT_DEPTH)
+SHORT_TILE_ROWS = gl.constexpr(MOST_TILE_ROWS // 2)
 SIGNAL_SLOTS = gl.constexpr(2)
 SIGNAL_RING_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.constexpr(192), 256  # after the stages
 
@@ -26,12 +30,11 @@ class GroupedPlan(NamedTuple):
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
     once: gl.constexpr  # the weights are the first to leave L2
-    stages: gl.constexpr
-    # Offsets in a stage, which starts with the tile. The last two are filled only in an item's first stage.
-    units: gl.constexpr
+    # Offsets in a stage, which starts with the units. They are filled only in an item's first stage.
     headers: gl.constexpr
     item: gl.constexpr
     stage_bytes: gl.constexpr
+    barriers: gl.constexpr  # after the tiles' buffers and the stages
     shared_bytes: gl.constexpr
 
 
@@ -55,34 +58,39 @@ class GroupedItem(NamedTuple):
 
 
 def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> GroupedPlan:
-    units = MOST_TILE_ROWS.value * 2 * UNIT_DEPTH.value
-    headers = units + GROUPED_WARPS.value * unit_bytes(scale_bytes)
+    headers = GROUPED_WARPS.value * unit_bytes(scale_bytes)
     item = headers + GROUPED_WARPS.value * HEADER_BYTES.value
-    stage_bytes = rounded_up(item + ITEM_BYTES, 1024)  # as the swizzle needs
-    stages = (MOST_SHARED_BYTES - 1024) // stage_bytes
+    stage_bytes = rounded_up(item + ITEM_BYTES, 128)
+    barriers = TILE_BUFFERS.value * TILE_BUFFER_BYTES.value + GROUPED_STAGES.value * stage_bytes
     return GroupedPlan(
         hidden=hidden,
         inner=inner,
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
         once=once,
-        stages=stages,
-        units=units,
         headers=headers,
         item=item,
         stage_bytes=stage_bytes,
-        shared_bytes=stages * stage_bytes + GROUPED_TAIL_BYTES,
+        barriers=barriers,
+        shared_bytes=barriers + GROUPED_TAIL_BYTES,
     )
 
 
 @gluon.jit
 def grouped_ring(plan: GroupedPlan) -> Ring:
-    return ring_start(shared_base() + plan.stages * plan.stage_bytes, plan.stages)
+    return ring_start(shared_base() + plan.barriers, GROUPED_STAGES)
 
 
 @gluon.jit
 def grouped_stage(ring: Ring, plan: GroupedPlan) -> gl.tensor:
-    return shared_base() + ring.slot * plan.stage_bytes
+    return shared_base() + TILE_BUFFERS * TILE_BUFFER_BYTES + ring.slot * plan.stage_bytes
+
+
+@gluon.jit
+def tile_buffer(ring: Ring, rows: gl.tensor) -> gl.tensor:
+    is_second = ring.slot >= TILE_BUFFERS
+    buffer = shared_base() + gl.where(is_second, ring.slot - TILE_BUFFERS, ring.slot) * TILE_BUFFER_BYTES
+    return buffer + gl.where(is_second & (rows <= SHORT_TILE_ROWS), TILE_BUFFER_BYTES // 2, 0)
 
 
 @gluon.jit

@@ -28,6 +28,8 @@ from muse_kernels.hopper.threads import (
 from muse_kernels.moe.grouped.plan import (
     GROUPED_WARPS,
     ITEM_N,
+    SHORT_TILE_ROWS,
+    TILE_BUFFERS,
     GroupedBuffers,
     GroupedItem,
     GroupedPlan,
@@ -37,6 +39,7 @@ from muse_kernels.moe.grouped.plan import (
     post_item,
     signal_ring,
     signal_word,
+    tile_buffer,
 )
 from muse_kernels.moe.grouped.tiles import (
     GROUPED_TICKET,
@@ -63,7 +66,9 @@ def _copy_from_bands(
 
 
 @gluon.jit
-def _request_item(item: GroupedItem, ring: Ring, buffers: GroupedBuffers, plan: GroupedPlan) -> Ring:
+def _request_item(
+    item: GroupedItem, rows_before: gl.tensor, ring: Ring, buffers: GroupedBuffers, plan: GroupedPlan
+) -> Ring:
     is_down, k = item.is_down != 0, item_k(item, plan)
     bands = gl.where(is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS
     band_bytes = HEADER_BYTES + k // UNIT_DEPTH * plan.unit_bytes
@@ -74,16 +79,20 @@ def _request_item(item: GroupedItem, ring: Ring, buffers: GroupedBuffers, plan: 
         keep_rolled()
         stage, filled = grouped_stage(ring, plan), filled_barrier(ring)
         wait_emptied(ring, SLEEPS=True)
+        if (item.rows > SHORT_TILE_ROWS) | ((rows_before > SHORT_TILE_ROWS) & (step < TILE_BUFFERS)):
+            wait_emptied(advanced(advanced(advanced(ring))), SLEEPS=True)  # the other stage of this buffer
         if elected():
             if step == 0:
                 post_item(item, ring, plan)
             weights_bytes = GROUPED_WARPS * (plan.unit_bytes + gl.where(step == 0, HEADER_BYTES, 0))
             arrive_expecting(filled, weights_bytes + 2 * step_values, True)
             units = headers + (HEADER_BYTES + step * plan.unit_bytes)
-            _copy_from_bands(stage + plan.units, units, band_bytes, filled, plan.unit_bytes, plan.once)
+            _copy_from_bands(stage, units, band_bytes, filled, plan.unit_bytes, plan.once)
             if step == 0:
                 _copy_from_bands(stage + plan.headers, headers, band_bytes, filled, HEADER_BYTES, False)
-            copy_to_shared(stage, tile + step * step_values, 2 * step_values, filled, True, False)
+            copy_to_shared(
+                tile_buffer(ring, item.rows), tile + step * step_values, 2 * step_values, filled, True, False
+            )
         sync_warp()
         ring = advanced(ring)
     return ring
@@ -114,12 +123,12 @@ def _grouped_item(ticket: gl.tensor, groups: Groups, buffers: GroupedBuffers, pl
 def produce_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     """Even the first ticket is drawn, so no CTA ever waits for one that has yet to start."""
     ring, groups = grouped_ring(plan), tallest_first(read_groups(buffers.counters))
-    ticket = count_one(buffers.counters + GROUPED_TICKET, "relaxed")
+    ticket, rows_before = count_one(buffers.counters + GROUPED_TICKET, "relaxed"), 0
     while ticket < groups.all_tiles * ((2 * plan.inner + plan.hidden) // ITEM_N):
         item = _grouped_item(ticket, groups, buffers, plan)
         if item.is_down != 0:
             _await_swiglu(item.expert, groups, buffers.counters, plan)
-        ring = _request_item(item, ring, buffers, plan)
+        ring, rows_before = _request_item(item, rows_before, ring, buffers, plan), item.rows
         ticket = count_one(buffers.counters + GROUPED_TICKET, "relaxed")
     wait_emptied(ring, SLEEPS=True)
     post_item(GroupedItem(0, 0, 0, 0, 0, 0), ring, plan)
