@@ -1,5 +1,6 @@
 import os
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,14 @@ def archive(tmp_path):
     for file in ("SHA256SUMS", "README.md"):
         shutil.copy(REPOSITORY / file, root)
     return root
+
+
+@pytest.fixture
+def promoted(tmp_path):
+    """A frozen archive of the experts, with a rerun and an integration audit."""
+    with tarfile.open(REPOSITORY / "tests" / "data" / "format_1_promoted.tar.xz") as packed:
+        packed.extractall(tmp_path / "frozen", filter="data")
+    return tmp_path / "frozen" / "archive"
 
 
 @pytest.fixture(scope="session")

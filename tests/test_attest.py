@@ -14,6 +14,11 @@ from support.signing import allowed_signers, needs_ssh, new_key
 pytestmark = needs_ssh
 
 
+@pytest.fixture
+def archive(promoted):
+    return promoted
+
+
 def published_run(archive):
     return archive / "results" / MOE / "run.json"
 
@@ -111,7 +116,7 @@ def test_wrong_keys_lists_and_runs_are_refused_and_change_nothing(archive, tmp_p
     sign = ["attest", "--archive", archive, "--key"]
     kernelproof(*sign, tmp_path / "lost", rerun).assert_one_line(2, "lost", "No such file")
     kernelproof(*sign, archive / "README.md", rerun).assert_one_line(2, "README.md", "cannot sign")
-    with edited(unstored := judge_output(tmp_path)) as run:
+    with edited(unstored := judge_output(tmp_path, root=archive)) as run:
         run["finished_at"] = "2030-01-01T00:00:00Z"
     kernelproof(*sign, key, unstored).assert_one_line(1, "publish --rerun")
     for not_a_list in (key, key.with_suffix(".pub")):
@@ -124,7 +129,7 @@ def test_wrong_keys_lists_and_runs_are_refused_and_change_nothing(archive, tmp_p
 def test_publishing_another_run_removes_only_the_signatures_of_the_run_that_it_replaces(archive, tmp_path):
     key = new_key(tmp_path, "visitor")
     replaced, kept = attest(archive, published_run(archive), key), attest(archive, first_rerun(archive), key)
-    with edited(newer := judge_output(tmp_path)) as run:
+    with edited(newer := judge_output(tmp_path, root=archive)) as run:
         run["finished_at"] = "2030-01-01T00:00:00Z"
     assert kernelproof("publish", newer, "--archive", archive).status == 0
     assert [path.exists() for path in replaced + kept] == [False, False, True, True]
@@ -153,7 +158,7 @@ def test_scaled_needs_agreeing_runs_on_two_gpus_at_the_same_time(archive, tmp_pa
 
         return change
 
-    with edited(first := judge_output(tmp_path)) as run:
+    with edited(first := judge_output(tmp_path, root=archive)) as run:
         on("first", "00")(run)
     kernelproof("publish", first, "--archive", archive)
     replace_rerun(archive, tmp_path, on(gpu, hour))

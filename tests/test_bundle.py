@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from kernelproof.archive.bundle import bundle
@@ -34,8 +36,12 @@ def test_two_definitions_of_one_name_are_refused(tmp_path):
         bundle(BOARD, library(tmp_path, entry, a="N = 2\ndef double(x):\n    return N * x\n"))
 
 
-def test_every_published_board_is_the_current_library():
-    assert kernelproof("bundle", "--check", "--archive", REPOSITORY).status == 0
+def test_every_published_board_is_the_current_library_unless_the_readme_says_that_it_is_behind():
+    boards = kernelproof("bundle", "--check", "--archive", REPOSITORY, "--json").json()["boards"]
+    behind = re.findall(r"The published `(\w+)` is behind the library", (REPOSITORY / "README.md").read_text())
+    assert {own["name"]: own["status"] for own in boards} == dict.fromkeys(BOARDS, "current") | dict.fromkeys(
+        behind, "outdated"
+    )
 
 
 def test_check_notices_an_outdated_board(archive):

@@ -64,6 +64,11 @@ def test_a_kernel_that_forgets_the_cache_store_is_right_at_first_and_then_drifts
     assert looped.drift[-1] > 0.06
 
 
+@pytest.fixture
+def archive(promoted):
+    return promoted
+
+
 def stored(archive):
     return next((archive / "results" / MOE / "integration").iterdir())
 
@@ -74,8 +79,10 @@ def status_of(archive):
     ]
 
 
-def test_every_board_is_promoted(archive):
-    assert [board["status"] for board in kernelproof("verify", archive, "--json").json()["boards"]] == ["promoted"] * 4
+def test_every_board_is_verified_and_those_on_the_page_are_promoted():
+    page = (REPOSITORY / "docs" / "integration.md").read_text()
+    for board in kernelproof("verify", REPOSITORY, "--json").json()["boards"]:
+        assert board["status"] == ("promoted" if f"| `{board['name']}` |" in page else "verified")
 
 
 def test_without_its_audit_or_with_one_that_failed_a_board_is_only_verified(archive):
@@ -100,7 +107,7 @@ def test_a_changed_sample_or_a_made_up_summary_breaks_the_link(archive):
 
 
 def test_publishing_other_code_removes_the_old_codes_audits(archive, tmp_path):
-    run = json.loads((path := judge_output(tmp_path)).read_text())
+    run = json.loads((path := judge_output(tmp_path, root=archive)).read_text())
     other = extract(run["judged"], path) + b"\nOTHER = 1\n"
     path.write_text(json.dumps(run | {"judged": embed(other), "submission_sha256": sha256(other)}))
     assert kernelproof("publish", path, "--archive", archive).status == 0

@@ -58,9 +58,10 @@ def test_an_input_on_another_device_or_out_of_alignment_is_named():
             module.op(right[0].new_empty(right[0].numel() + 1)[1:].view_as(right[0]), *right[1:])
 
 
-def test_another_triton_is_refused(monkeypatch):
-    monkeypatch.setattr(triton, "__version__", "3.8.0")
-    with pytest.raises(ImportError, match=r"needs Triton 3\.6, not 3\.8\.0"):
+@pytest.mark.parametrize("version", ["3.5.1", "3.10.0"])
+def test_another_triton_is_refused(monkeypatch, version):
+    monkeypatch.setattr(triton, "__version__", version)
+    with pytest.raises(ImportError, match=rf"needs Triton 3\.6 to 3\.9, not {version}"):
         importlib.reload(api)
 
 

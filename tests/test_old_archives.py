@@ -30,8 +30,6 @@ def test_its_signed_statement_still_matches_its_run(first_format, tmp_path):
     )
 
 
-def test_an_archive_with_a_ledger_probes_and_an_integration_audit_is_still_promoted(tmp_path):
-    with tarfile.open(REPOSITORY / "tests" / "data" / "format_1_promoted.tar.xz") as packed:
-        packed.extractall(tmp_path, filter="data")
-    outcome = kernelproof("verify", tmp_path / "archive", "--strict")
+def test_an_archive_with_a_ledger_probes_and_an_integration_audit_is_still_promoted(promoted):
+    outcome = kernelproof("verify", promoted, "--strict")
     assert outcome.status == 0 and "muse_moe_w4a16: promoted" in outcome.out and "2.839x" in outcome.out

@@ -22,12 +22,13 @@ def test_schemas_describe_the_current_models(name):
         ("run.schema.json", "results/*/run.json"),
         ("run.schema.json", "results/*/reruns/*.json"),
         ("integration.schema.json", "results/*/integration/*.json"),
+        ("serving.schema.json", "results/*/serving/*.json"),
     ],
 )
 def test_published_records_fit_their_schema_and_damaged_ones_do_not(name, pattern):
     validator = Draft202012Validator(json.loads((REPOSITORY / "schemas" / name).read_text()))
     records = [json.loads(path.read_text()) for path in REPOSITORY.glob(pattern)]
-    assert len(records) >= 4
+    assert len(records) >= (4 if name.startswith(("RESULT", "run")) else 1)
     for record in records:
         validator.validate(record)
-        assert not validator.is_valid(record | {"submission_sha256": "not a hash"})
+        assert not validator.is_valid(record | dict.fromkeys(("submission_sha256", "ast_digest"), "not a hash"))

@@ -3,15 +3,18 @@
 import importlib.metadata
 import importlib.util
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from kernelproof.problems.compare import compare
 from kernelproof.serving.audit import parts_in
 from muse_kernels import sglang_adapter
+from support.archives import REPOSITORY
 from support.interpreted import run_python
 from support.odd_shapes import assert_holds
 
@@ -73,6 +76,15 @@ def test_a_feature_that_we_cannot_serve_leaves_the_weights_to_sglang_and_the_log
     (log,) = run_ranks(tmp_path / "one", sources, 1, argument)
     assert set(parts_in(log)) == set(parts) and all(reason in line for line in parts_in(log).values())
     assert log.count("experts is") == 1 and "0.mlp.experts.down_proj" in log and "refusal: None" in log
+
+
+def test_the_kernels_extra_admits_whatever_sglang_pins(sources):
+    sglang = next(importlib.metadata.distributions(name="sglang", path=[*map(str, sources), *sys.path]))
+    theirs = {own.name: own.specifier for own in map(Requirement, sglang.requires) if not own.marker}
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    ours = list(map(Requirement, project["dependencies"] + project["optional-dependencies"]["kernels"]))
+    pins = [(own, pin.version) for own in ours for pin in theirs.get(own.name, ()) if pin.operator == "=="]
+    assert "torch" in {own.name for own, _ in pins} and all(version in own.specifier for own, version in pins)
 
 
 def test_sglang_can_find_the_plugin_and_loading_it_imports_no_torch():

@@ -60,9 +60,9 @@ def broken_links(root):
     return broken
 
 
-def judge_output(folder, board=MOE):
+def judge_output(folder, board=MOE, root=REPOSITORY):
     """The published run, as `kernelproof judge` wrote it."""
-    results = REPOSITORY / "results" / board
+    results = root / "results" / board
     document = json.loads((results / "run.json").read_text())
     document["judged"] = embed(gzip.decompress((results / "judged.py.gz").read_bytes()))
     path = folder / f"{board}.json"

@@ -5,7 +5,6 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from importlib.metadata import EntryPoint
 from types import ModuleType
 from unittest import mock
 
@@ -119,11 +118,9 @@ def load_plugin():
     """Through SGLang's own loader, which logs a hook whose target is missing and carries on."""
     from sglang.srt import plugins
 
-    entry = EntryPoint("muse_kernels", "muse_kernels.sglang_adapter:register", plugins.GENERAL_PLUGINS_GROUP)
-    with mock.patch.object(plugins, "entry_points", lambda group: [entry] * (group == entry.group)):
-        os.environ.pop("MUSE_KERNELS_SGLANG", None)
-        plugins.load_plugins()
-        assert not plugins.HookRegistry._hooks, "installing the package must change nothing"
-        os.environ["MUSE_KERNELS_SGLANG"], plugins._plugins_loaded = "all", False
-        plugins.load_plugins()
+    os.environ.pop("MUSE_KERNELS_SGLANG", None)
+    plugins.load_plugins()
+    assert not plugins.HookRegistry._hooks, "installing the package must change nothing"
+    os.environ["MUSE_KERNELS_SGLANG"], plugins._plugins_loaded = "all", False
+    plugins.load_plugins()
     assert len(plugins.HookRegistry._patched) == len(plugins.HookRegistry._hooks) == 7

@@ -1,4 +1,4 @@
-"""Switches Triton 3.6 to its interpreter, with the GPU's arithmetic.
+"""Switches Triton to its interpreter, with the GPU's arithmetic.
 
 As shipped, the interpreter treats BF16 values as the integers that store them, truncates where a
 GPU rounds, and loses the carry when it rounds to FP8. Each of these would fail a correct kernel.

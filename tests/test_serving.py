@@ -1,0 +1,142 @@
+"""A serving record passes only on all its evidence, and the audit and the docs follow from its samples."""
+
+import copy
+import importlib.metadata
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from kernelproof.archive.publish import publish_serving
+from kernelproof.archive.serving import SERVED_BOARD, StoredServing, shortfalls, summarise_serving
+from kernelproof.archive.serving_records import Serving
+from kernelproof.cli import integrating
+from kernelproof.report.serving import answer_table, cost_table
+from kernelproof.serving import audit, client
+from kernelproof.serving.model import fill_weights
+from support.archives import REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums, snapshot
+
+STORED = sorted(REPOSITORY.glob("results/*/serving/*.json"))
+
+
+def record_with(change=lambda _: None):
+    """A record that passes, unless `change` does something to its samples."""
+    document = json.loads(STORED[0].read_text())
+    samples = document["samples"]
+    samples["ours"]["prefills"] = copy.deepcopy(samples["stock"]["prefills"])
+    change(samples)
+    record = Serving.model_validate(document)
+    return record.model_copy(update={"summary": summarise_serving(record.samples)})
+
+
+def scaled(own, field, factor):
+    own[field] = [round(value * factor) for value in own[field]]
+
+
+CHANGES = {
+    "layer is SGLang's": lambda s: s["ours"]["parts"].update(layer="SGLang's, because LoRA is on"),
+    "attention is not in the log": lambda s: s["our_answers"]["parts"].pop("attention"),
+    "a stock server had the plug-in": lambda s: s["stock"]["parts"].update(linear="ours"),
+    "batch 32 with 16384 tokens is not always quicker": lambda s: scaled(s["ours"]["decodes"][-1], "long_ns", 2),
+    "prefill of 16384 tokens is 1.040": lambda s: scaled(s["ours"]["prefills"][1], "runs_ns", 1.04),
+    "memory after loading is 1.040": lambda s: s["ours"].update(loaded_bytes=round(1.04 * s["stock"]["loaded_bytes"])),
+    "memory at the end is 2.000": lambda s: s["ours"].update(final_bytes=2 * s["stock"]["final_bytes"]),
+    "from stock, above": lambda s: s["our_answers"].update(logprobs=s["broken_answers"]["logprobs"]),
+    "lets a broken kernel pass": lambda s: s["broken_answers"].update(logprobs=s["our_answers"]["logprobs"]),
+}
+
+
+@pytest.mark.parametrize("shortfall", CHANGES)
+def test_each_shortfall_fails_a_record_that_passes_without_it(shortfall):
+    assert record_with().summary.passed
+    record = record_with(CHANGES[shortfall])
+    assert not record.summary.passed and all(shortfall in found for found in shortfalls(record.samples))
+
+
+def serving_link(archive):
+    return next(link for link in kernelproof("verify", archive, "--json").json()["links"] if link["link"] == "serving")
+
+
+def test_a_changed_sample_breaks_the_link(archive):
+    with edited(archive / STORED[0].relative_to(REPOSITORY)) as document:
+        document["samples"]["ours"]["prefills"][0]["runs_ns"][0] += 1
+    regenerate_checksums(archive)
+    assert broken_links(archive) == {(SERVED_BOARD, "serving")}
+
+
+def test_a_made_up_summary_and_a_missing_load_break_the_link(archive):
+    failed = record_with(CHANGES["prefill of 16384 tokens is 1.040"])
+    flattering = failed.model_copy(update={"summary": failed.summary.model_copy(update={"passed": True})})
+    partial = record_with(lambda samples: [samples[side]["decodes"].pop() for side in ("stock", "ours")])
+    for record, cause in ((flattering, "does not follow from its samples"), (partial, "samples of every load")):
+        path = publish_serving(record, archive)
+        assert serving_link(archive)["status"] == "broken" and cause in serving_link(archive)["detail"]
+        path.unlink()
+
+
+def test_samples_that_cannot_be_compared_are_refused_in_one_line(archive):
+    with edited(path := archive / STORED[0].relative_to(REPOSITORY)) as document:
+        document["samples"]["our_answers"]["logprobs"]["prefill"].pop()
+    kernelproof("verify", archive).assert_one_line(2, path, "not of the same positions")
+
+
+def test_the_link_says_which_records_are_of_the_published_kernels_and_publishing_keeps_them(archive, tmp_path):
+    published = json.loads((archive / "boards" / SERVED_BOARD / "RESULT.json").read_text())["ast_digest"]
+    for path in archive.glob("results/*/serving/*"):
+        path.unlink()
+    for digest in (published, "0" * 64):
+        publish_serving(record_with().model_copy(update={"ast_digest": digest}), archive)
+    assert kernelproof("publish", judge_output(tmp_path, SERVED_BOARD), "--archive", archive).status == 0
+    detail = serving_link(archive)["detail"]
+    assert (detail.count("passed: "), detail.count("with other kernels")) == (2, 1)
+
+
+@pytest.mark.parametrize(("gpu", "is_stored"), [("NVIDIA H200", True), ("NVIDIA H100", False)])
+def test_the_command_stores_a_record_of_an_h200_and_keeps_any_other(archive, tmp_path, monkeypatch, gpu, is_stored):
+    record = record_with()
+    record = record.model_copy(update={"machine": record.machine.model_copy(update={"gpu": gpu})})
+    monkeypatch.setattr(integrating, "installed_engine", lambda: record.engine)
+    monkeypatch.setattr(integrating, "audit_serving", lambda *_: record)
+    before = snapshot(archive)
+    outcome = kernelproof("integrate", "--engine", "sglang", "--archive", archive, "--out", tmp_path / "runs", "--json")
+    assert outcome.status == 0 and (snapshot(archive) != before) == is_stored and not broken_links(archive)
+    assert StoredServing.read(tmp_path / outcome.json()["record"]).record == record
+
+
+def test_another_release_or_board_is_refused_in_one_line(archive, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.4.0")
+    kernelproof("integrate", "--engine", "sglang", "--archive", archive).assert_one_line(2, "not 0.4.0")
+    kernelproof("integrate", "muse_bf16_proj", "--engine", "sglang").assert_one_line(2, "takes no board")
+
+
+def test_a_part_that_was_ever_sglangs_counts_as_sglangs():
+    lines = ["attention is SGLang's, because the drafts are no chains", "attention is ours", "experts is ours"]
+    log = "".join(f"[12:00:00 TP0] MUSE_KERNELS_SGLANG: {line}\n" for line in lines)
+    assert audit.parts_in(log) == {"attention": "SGLang's, because the drafts are no chains", "experts": "ours"}
+
+
+def test_a_server_that_ignores_the_forced_token_is_not_timed():
+    engine = SimpleNamespace(generate=lambda **_: [{"output_ids": [0, 0]}])
+    with pytest.raises(RuntimeError, match="did not give the tokens"):
+        client.Client(engine, np.random.default_rng(0)).time_ns([[5, 6]], 2)
+
+
+def test_a_weight_follows_from_its_name_and_the_seed_whatever_else_the_model_has():
+    def first_weight(layers, seed):
+        fill_weights(model := torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(layers))), seed)
+        return model[0].weight
+
+    assert torch.equal(first_weight(1, 0), first_weight(3, 0)) and not torch.equal(
+        first_weight(1, 0), first_weight(1, 1)
+    )
+
+
+def test_the_docs_have_the_latest_records_figures():
+    page, readme = ((REPOSITORY / name).read_text() for name in ("docs/serving.md", "README.md"))
+    records = sorted((StoredServing.read(path).record for path in STORED), key=lambda record: record.finished_at)
+    latest = {record.engine.version: record for record in records}
+    for record in latest.values():
+        assert all(f"| {' | '.join(row)} |" in page for row in cost_table(record).rows + answer_table(record).rows)
+    assert f"**{latest['1.0.1'].summary.speedup:.2f}x** as fast as stock 1.0.1" in readme
