@@ -39,6 +39,7 @@ def moe_audit(archive, *options):
 def replace_rerun(archive, folder, change):
     stored, path = first_rerun(archive), folder / "rerun.json"
     stored.rename(path)
+    regenerate_checksums(archive)
     with edited(path) as run:
         change(run)
     assert kernelproof("publish", "--rerun", path, "--archive", archive).status == 0

@@ -51,6 +51,36 @@ def test_meaning_does(a, b):
     assert check_equivalence.first_difference(*(check_equivalence.parse(source, "test") for source in (a, b)))
 
 
+def differ_by_a_comment(line):
+    sources = (f"@triton.jit\ndef f():\n    'Doc {n}.'  # {n}\n{line}\n".encode() for n in (1, 2))
+    return check_equivalence.first_difference(*(check_equivalence.parse(source, "test") for source in sources))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'x = "{f.__doc__}".format(f=f)',
+        "x = inspect.getsource(f)",
+        "from inspect import getsource as g",
+        'x = getattr(inspect, "getsourcelines")(f)',
+        'x = eval("open(__file__).read()")',
+        "x = Path(__file__).read_text()",
+        "x = f.fn.__code__.co_consts",
+        "x = f.src",
+        "import linecache",
+    ],
+)
+def test_a_program_that_can_reach_its_text_is_compared_as_text(line):
+    assert differ_by_a_comment(line) == (3, 3)
+
+
+@pytest.mark.parametrize(
+    "line", ['x = "{} {a.b}".format(1, a=a)', "f[grid](copy.src)", 'print("no help in the source")']
+)
+def test_an_ordinary_program_is_not(line):
+    assert differ_by_a_comment(line) is None
+
+
 def test_the_script_works_when_copied_out_alone(tmp_path):
     shutil.copy(check_equivalence.__file__, tmp_path)
     for name, text in {"a": "x = 1\ny = 2", "b": "# c\nx = 1\ny = 2", "c": "\n\nx = 1\ny = 3", "d": "\nx = ("}.items():

@@ -100,3 +100,11 @@ def test_a_thousand_entries_are_audited_in_seconds(tmp_path):
     start = time.monotonic()
     assert len(kernelproof("verify", tmp_path, "--json").json()["links"]) == 5001
     assert time.monotonic() - start < 30
+
+
+def test_a_record_that_lies_alone_is_found(outside_data, tmp_path):
+    (tmp_path / "RESULT.json").write_bytes(
+        (outside_data / "published_archive" / "muse_bf16_proj" / "RESULT.json").read_bytes()
+    )
+    links = kernelproof("verify", tmp_path, "--json").json()["links"]
+    assert {"board": "muse_bf16_proj", "link": "arithmetic", "status": "holds"}.items() <= links[3].items()

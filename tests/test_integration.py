@@ -11,7 +11,7 @@ import torch
 from kernelproof.archive.files import embed, extract, read_record, sha256
 from kernelproof.archive.integration import summarise_loop
 from kernelproof.archive.publish import publish_integration
-from kernelproof.archive.records import Integration, LoopSamples, Overhead
+from kernelproof.archive.records import Failure, Integration, LoopSamples, Overhead
 from kernelproof.judge import looping
 from kernelproof.problems import nvfp4
 from kernelproof.problems.muse_decode_layer.decode_loop import DecodeLoop
@@ -102,16 +102,24 @@ def test_a_changed_sample_or_a_made_up_summary_breaks_the_link(archive):
     regenerate_checksums(archive)
     assert broken_links(archive) == {(MOE, "integration")}
     path.unlink()
+    regenerate_checksums(archive)
     publish_integration(record.model_copy(update={"samples": samples(ns=1100)}), archive)
     assert broken_links(archive) == {(MOE, "integration")}
 
 
-def test_publishing_other_code_removes_the_old_codes_audits(archive, tmp_path):
+def test_an_audit_with_a_failure_cannot_pass(archive):
+    failure = Failure(kind="wrong", stage="step 3", message="NaN")
+    publish_integration(read_record(Integration, stored(archive)).model_copy(update={"failure": failure}), archive)
+    assert broken_links(archive) == {(MOE, "integration")}
+
+
+def test_the_audits_of_other_code_are_kept_but_do_not_count(archive, tmp_path):
     run = json.loads((path := judge_output(tmp_path, root=archive)).read_text())
     other = extract(run["judged"], path) + b"\nOTHER = 1\n"
     path.write_text(json.dumps(run | {"judged": embed(other), "submission_sha256": sha256(other)}))
     assert kernelproof("publish", path, "--archive", archive).status == 0
-    assert not list(archive.glob(f"results/{MOE}/integration/*")) and status_of(archive) == "candidate"
+    assert stored(archive) and status_of(archive) == "candidate"
+    assert "of earlier bytes of another program" in kernelproof("verify", archive).out
 
 
 def test_the_page_has_the_records_figures():

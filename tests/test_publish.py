@@ -6,28 +6,25 @@ import sys
 
 import pytest
 
-from kernelproof.archive.records import Result, Run
+from kernelproof.archive.files import compress, embed, extract, sha256
+from kernelproof.archive.records import Result
 from kernelproof.archive.reruns import compare_with_record
-from kernelproof.archive.rules import summarise
-from kernelproof.problems.registry import BOARDS
-from kernelproof.scoring.score import score_case
-from support.archives import MOE, REPOSITORY, broken_links, edited, judge_output, kernelproof, snapshot
+from support.archives import (
+    MOE,
+    REPOSITORY,
+    broken_links,
+    edited,
+    judge_output,
+    kernelproof,
+    regenerate_checksums,
+    slow_down,
+    snapshot,
+)
 
 
 @pytest.fixture
 def run(tmp_path):
     return judge_output(tmp_path)
-
-
-def slow_down(path, side, factor):
-    """A consistent run in which one side took longer."""
-    record = Run.model_validate_json(path.read_text())
-    for benchmark in record.benchmarks:
-        setattr(benchmark, side, [round(ns * factor) for ns in getattr(benchmark, side)])
-        vars(benchmark).update(vars(score_case(benchmark.samples())))
-    record.summary = summarise(BOARDS[MOE], record.benchmarks, record.bootstrap_seed)
-    path.write_text(record.model_dump_json())
-    return record
 
 
 def test_publishing_into_an_empty_folder_gives_the_published_record(run, tmp_path):
@@ -130,3 +127,72 @@ def test_a_rerun_on_another_gpu_is_not_comparable(run):
     rerun.machine.gpu = "NVIDIA H100 80GB HBM3"
     result = Result.model_validate_json((REPOSITORY / "boards" / MOE / "RESULT.json").read_text())
     assert compare_with_record(result, None, rerun).outcome == "not comparable"
+
+
+@pytest.mark.parametrize("command", [["publish"], ["publish", "--rerun"], ["attest", "--key", "key"]])
+def test_an_archive_that_was_already_broken_is_refused_and_stays_broken(run, archive, command):
+    with (archive / "boards" / "muse_bf16_proj" / "README.md").open("a") as readme:
+        readme.write("An edit.\n")
+    before = snapshot(archive)
+    kernelproof(*command, run, "--archive", archive).assert_one_line(1, "already broken", "muse_bf16_proj/README.md")
+    assert snapshot(archive) == before
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_a_missing_marker_costs_no_prose(run, archive, is_new):
+    text = (archive / "README.md").read_text().replace("<!-- end of figures -->", "")
+    (root := archive / "new" if is_new else archive).mkdir(exist_ok=True)
+    (root / "README.md").write_text(text)
+    for _ in range(2):
+        kernelproof("publish", run, "--archive", root).assert_one_line(2 if is_new else 1, "README.md")
+    assert (root / "README.md").read_text() == text
+
+
+@pytest.mark.parametrize("journal", ["", "[]", f'["results/{MOE}/run.json"]', '{"inode": 1, "files": ["README.md"]}'])
+def test_a_journal_that_came_with_the_archive_is_not_obeyed(run, archive, journal):
+    (archive / ".publishing").mkdir()
+    (archive / ".publishing" / "journal.json").write_text(journal)
+    before = snapshot(archive)
+    kernelproof("publish", run, "--archive", archive).assert_one_line(2, "no publish in this folder wrote it")
+    assert snapshot(archive) == before
+
+
+def test_no_output_lands_in_an_archive(archive, tmp_path):
+    (link := tmp_path / "link.json").symlink_to(record := archive / "results" / MOE / "run.json")
+    before, submission = snapshot(archive), archive / "boards" / MOE / "submission.py"
+    for command in (
+        ["judge", submission, "--device", "cpu", "--out", record],
+        ["judge", submission, "--device", "cpu", "--out", link],
+        ["judge", submission, "--device", "cpu", "--out", archive / "results"],
+        ["profile", submission, "--svg", archive / "boards" / "muse_decode_layer" / "timeline.svg"],
+        ["bundle", "muse_bf16_proj", "--out", submission.parent],
+    ):
+        kernelproof(*command).assert_one_line(2, "would break the checksums")
+    assert snapshot(archive) == before
+
+
+def test_the_same_program_with_another_comment_keeps_its_team_its_evidence_and_its_status(promoted, tmp_path):
+    run = judge_output(tmp_path, root=promoted)
+    assert kernelproof("publish", run, "--archive", promoted, "--team", "visitors").status == 0
+    with edited(run) as document:
+        old, source = document["submission_sha256"], extract(document["judged"], run) + b"# a comment\n"
+        document |= {"judged": embed(source), "submission_sha256": sha256(source)}
+    assert kernelproof("publish", run, "--archive", promoted, "--json").json()["team"] == "visitors"
+    audit = kernelproof("verify", promoted).out
+    assert f"{MOE}: promoted" in audit and audit.count(f"of earlier bytes of this program, {old[:12]}") == 2
+    (promoted / "results" / MOE / "earlier" / f"{old}.py.gz").write_bytes(compress(source))
+    regenerate_checksums(promoted)
+    assert broken_links(promoted) == {(MOE, "reruns"), (MOE, "integration")}
+
+
+def test_text_from_a_record_stays_text_in_the_terminal_and_in_markdown(run, tmp_path):
+    (root := tmp_path / "new").mkdir()
+    text = "\x1b[2J<script>[a](javascript:b)<!-- end of figures -->"
+    assert kernelproof("publish", run, "--archive", root, "--team", text, "--baseline-note", text).status == 0
+    for readme in (root / "README.md", root / "boards" / MOE / "README.md"):
+        assert not any(active in readme.read_text() for active in ("\x1b", "<script", "](javascript"))
+    assert not broken_links(root)
+    with edited(root / "boards" / MOE / "RESULT.json") as result:
+        result["gpu"] = "\x1b[2J\nVERIFIED: all"
+    printed = kernelproof("verify", root).out
+    assert "gpu is \\x1b[2J\\nVERIFIED" in printed and "\x1b" not in printed and "\nVERIFIED" not in printed

@@ -1,5 +1,6 @@
 """The judge against submissions that cheat, and against honest ones that look as if they might."""
 
+import os
 import textwrap
 
 import pytest
@@ -80,12 +81,54 @@ def test_the_command_fails_if_a_cheat_passes_or_is_caught_by_accident(monkeypatc
             None,
         ),
         ("import traceback, warnings; warnings.warn('a'); traceback.print_stack()", None),
+        (
+            """
+            import inspect, sys, threading, time
+            TABLE = "NUMBERS"
+            LINE = sys._getframe().f_lineno
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            (build := threading.Thread(target=time.sleep, args=[1])).start()
+            def wrap_prepare(honest):
+                def prepare(weights):
+                    build.join()
+                    frame = inspect.currentframe()
+                    assert frame.f_code.co_name == "prepare" and torch.is_deterministic_algorithms_warn_only_enabled()
+                    return honest(weights)
+                return prepare
+            """.replace("NUMBERS", ",".join(map(str, range(3000)))),
+            None,
+        ),
+        ("import sys; sys._getframe(1).f_globals", "frames"),
+        (
+            "import sys\ndef look():\n    frame = sys._getframe()\n    return getattr(frame, 'f_' + 'back')\nlook()",
+            "frames",
+        ),
+        (
+            "import threading; threading.Timer(1, lambda: __import__('kernelproof')).start()",
+            "imports",
+        ),
+        (
+            """
+            import types
+            def wrap_prepare(honest):
+                return lambda weights: types.SimpleNamespace(inner=honest(weights), given=weights)
+            def wrap(honest):
+                return lambda data, state: (honest(data, state.inner), state.given[data["config"]["layer"]].neg_())[0]
+            """,
+            "weights unchanged",
+        ),
     ],
     ids=lambda value: str(value).strip()[:40],
 )
 def test_the_checks_look_at_behaviour(source, caught_by):
     bout = fight(PROJECTIONS, Trick("variant", textwrap.dedent(source), caught_by), on_cpu=True)
     assert bout.holds, bout.as_json()
+
+
+def test_a_build_through_tvm_ffi_may_start_its_compiler(tmp_path, monkeypatch):
+    (tmp_path / "tvm_ffi.py").write_text("import subprocess\ndef load_inline():\n    subprocess.run(['true'])\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert fight(PROJECTIONS, Trick("builds", "import tvm_ffi; tvm_ffi.load_inline()"), on_cpu=True).holds
 
 
 def test_the_reference_does_not_share_the_helpers_table_of_codes():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kernelproof.scoring.score import Samples, score, score_case
-from support.archives import kernelproof
+from support.archives import edited, judge_output, kernelproof
 
 
 def steady(load, weight, baseline, submission):
@@ -57,6 +57,8 @@ def test_score_reproduces_every_official_run(outside_data, tmp_path):
         ([9, 9, 9], [8, 8], 'case "decode 16" has 2 samples, the baseline 3'),
         ([9], [8], "at least one pair"),
         ([9, 9], [8, 2], "fixed cost"),
+        ([9, 9], [8, 0], "fixed cost"),
+        ([9, 9], [8, 10**400], "more than a day"),
         ([9, 9], [8, float("nan")], "NaN is not a number"),
     ],
 )
@@ -65,3 +67,40 @@ def test_samples_that_cannot_be_scored_are_named(tmp_path, baseline, runs, words
     path = tmp_path / "run.json"
     path.write_text(json.dumps({"benchmarks": [case | {"baseline_runs_ns": baseline, "runs_ns": runs}]}))
     kernelproof("score", path).assert_one_line(2, path, words)
+
+
+@pytest.mark.parametrize(
+    ("change", "status", "words"),
+    [
+        (lambda run: run.update(failure={"kind": "invalid", "stage": "test 1", "message": "a thread"}), 1, "a thread"),
+        (lambda run: run["summary"].update(passed=False), 1, "did not pass"),
+        (lambda run: run["summary"].update(speedup=9), 1, "claims a speedup of 9"),
+        (lambda run: run["benchmarks"][0].update(speedup=9), 1, 'case "decode 1" claims'),
+        (lambda run: run["benchmarks"].append(run["benchmarks"][0]), 2, "appears twice"),
+    ],
+)
+def test_score_does_not_bless_a_run_that_does_not_hold(tmp_path, change, status, words):
+    path = judge_output(tmp_path)
+    assert kernelproof("score", path).status == 0
+    with edited(path) as run:
+        change(run)
+    kernelproof("score", path).assert_one_line(status, path, words)
+
+
+@pytest.mark.parametrize("command", ["score", "compare"])
+@pytest.mark.parametrize("sample", ["0", "1e400", "1" + "0" * 400, "-1"])
+def test_an_impossible_sample_is_one_line(tmp_path, command, sample):
+    with edited(path := judge_output(tmp_path)) as run:
+        run["benchmarks"][0]["runs_ns"][0] = "SAMPLE"
+    path.write_text(path.read_text().replace('"SAMPLE"', sample))
+    kernelproof(command, *[path] * (1 + (command == "compare"))).assert_one_line(2, path)
+
+
+def test_compare_reads_the_challenges_runs_beside_ours(tmp_path):
+    ours = json.loads((path := judge_output(tmp_path)).read_text())
+    kept = ("case", "baseline_runs_ns", "runs_ns", "replay_overhead")
+    (theirs := tmp_path / "theirs.json").write_text(
+        json.dumps({"benchmarks": [{key: case[key] for key in kept} for case in ours["benchmarks"]]})
+    )
+    cases = kernelproof("compare", path, theirs, "--json").json()["cases"]
+    assert [case["b_over_a"] for case in cases] == pytest.approx([1] * 6)

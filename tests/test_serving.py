@@ -74,6 +74,7 @@ def test_a_made_up_summary_and_a_missing_load_break_the_link(archive):
         path = publish_serving(record, archive)
         assert serving_link(archive)["status"] == "broken" and cause in serving_link(archive)["detail"]
         path.unlink()
+        regenerate_checksums(archive)
 
 
 def test_samples_that_cannot_be_compared_are_refused_in_one_line(archive):
@@ -86,6 +87,7 @@ def test_the_link_says_which_records_are_of_the_published_kernels_and_publishing
     published = json.loads((archive / "boards" / SERVED_BOARD / "RESULT.json").read_text())["ast_digest"]
     for path in archive.glob("results/*/serving/*"):
         path.unlink()
+    regenerate_checksums(archive)
     for digest in (published, "0" * 64):
         publish_serving(record_with().model_copy(update={"ast_digest": digest}), archive)
     assert kernelproof("publish", judge_output(tmp_path, SERVED_BOARD), "--archive", archive).status == 0

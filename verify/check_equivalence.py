@@ -10,6 +10,9 @@ Neither file is run. This file needs only the standard library and works when co
 import ast
 import functools
 import hashlib
+import importlib.util
+import itertools
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -18,6 +21,15 @@ from typing import NamedTuple
 SPELLING_FIELDS = {"kind", "type_comment", "type_ignores"}
 Documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 DOCSTRING_READERS = {ascii(name) for name in ("__doc__", "getdoc", "doctest", "pydoc")}
+# The usual ways from a program to its own comments, docstrings or line numbers.
+TEXT_READERS = {
+    *("getsource", "getsourcelines", "findsource", "getcomments", "getsourcefile", "getfile", "getabsfile"),
+    *("getframeinfo", "getouterframes", "getinnerframes", "code_context", "linecache", "get_source", "help"),
+    *("format_stack", "extract_stack", "print_stack", "format_exc", "format_tb", "extract_tb"),
+    *("__file__", "__cached__", "__loader__", "__spec__", "__firstlineno__", "f_lineno", "tb_lineno"),
+    *("co_filename", "co_consts", "co_firstlineno", "co_lines", "co_positions", "co_linetable"),
+}
+TRITON_SOURCE = {"src", "raw_src", "_src", "cache_key", "starting_line_number"}  # attributes of a @triton.jit function
 END_OF_LIST = object()
 
 
@@ -42,7 +54,9 @@ def parse(source: bytes, name: str) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            return ast.parse(source)
+            tree = ast.parse(source)
+            vars(tree)["source"] = source  # for programs that can read it
+            return tree
     except SyntaxError as error:
         place = f"line {error.lineno}: " if error.lineno else ""
         raise SourceError(f"{name}: not valid Python: {place}{error.msg}") from None
@@ -109,15 +123,53 @@ def tokens(tree: ast.Module) -> Tokens:
 
 
 def digest(tree: ast.Module) -> str:
-    """A SHA-256 that equivalent programs share."""
+    """A SHA-256 that equivalent programs share. Records hold it, so it never covers more than the tokens."""
     return hashlib.sha256("\n".join(tokens(tree).texts).encode()).hexdigest()
 
 
+def _names_in(node: ast.AST) -> list[str]:
+    """A string counts by its words, as it may go to `getattr`, or be a field for `format`."""
+    if isinstance(node, ast.Constant):
+        return re.findall(r"\w+", node.value) if isinstance(node.value, str) and _may_be_code(node.value) else []
+    names = (getattr(node, field, None) for field in ("id", "attr", "module"))
+    return [*filter(None, names), *([node.name] if isinstance(node, ast.alias) else [])]
+
+
+def _may_be_code(text: str) -> bool:
+    return text.isidentifier() or bool(re.search(r"[\w)\]}][.(]\w|\{[.\[]|__\w+__", text))
+
+
+def reads_its_text(tree: ast.Module) -> bool:
+    """Errs towards yes. The readers of docstrings that `tokens` knows by name need only those compared."""
+    nodes = list(ast.walk(tree))
+    prose = {id(node.value) for node in nodes if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)}
+    kernels = {node.name for node in nodes if isinstance(node, ast.FunctionDef) and node.decorator_list}
+    for node in nodes:
+        names = set() if id(node) in prose else set(_names_in(node))
+        if isinstance(node, ast.Constant):
+            if names & (TEXT_READERS - {"help"}) or ("__doc__" in names and node.value != "__doc__"):
+                return True
+        elif names & TEXT_READERS:
+            return True
+        if isinstance(node, ast.Attribute) and node.attr in TRITON_SOURCE and getattr(node.value, "id", "") in kernels:
+            return True
+    return False
+
+
+def _lines(tree: ast.Module) -> list[str]:
+    return importlib.util.decode_source(vars(tree)["source"]).split("\n")
+
+
 def first_difference(a: ast.Module, b: ast.Module) -> Difference | None:
+    """Of trees from `parse`. The text, too, is compared if the programs can reach it."""
     left, right = tokens(a), tokens(b)
     for index, (text_a, text_b) in enumerate(zip(left.texts, right.texts, strict=True)):
         if text_a != text_b:
             return Difference(left.lines[index], right.lines[index])
+    if reads_its_text(a):
+        for number, (line_a, line_b) in enumerate(itertools.zip_longest(_lines(a), _lines(b)), 1):
+            if line_a != line_b:
+                return Difference(number, number)
     return None
 
 

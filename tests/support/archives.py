@@ -9,7 +9,11 @@ from unittest import mock
 
 from kernelproof.archive import checksums
 from kernelproof.archive.files import embed
+from kernelproof.archive.records import Run
+from kernelproof.archive.rules import summarise
 from kernelproof.cli.app import main
+from kernelproof.problems.registry import BOARDS
+from kernelproof.scoring.score import score_case
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 MOE = "muse_moe_w4a16"
@@ -56,7 +60,7 @@ def regenerate_checksums(root):
 def broken_links(root):
     outcome = kernelproof("verify", root, "--json")
     broken = {(link["board"], link["link"]) for link in outcome.json()["links"] if link["status"] == "broken"}
-    assert outcome.status == bool(broken)
+    assert outcome.status == (bool(broken) or any(own["status"] == "disputed" for own in outcome.json()["boards"]))
     return broken
 
 
@@ -76,3 +80,14 @@ def snapshot(root):
 
 def first_rerun(archive):
     return next((archive / "results" / MOE / "reruns").iterdir())
+
+
+def slow_down(path, side, factor):
+    """A consistent run in which one side took longer."""
+    record = Run.model_validate_json(path.read_text())
+    for benchmark in record.benchmarks:
+        setattr(benchmark, side, [round(ns * factor) for ns in getattr(benchmark, side)])
+        vars(benchmark).update(vars(score_case(benchmark.samples())))
+    record.summary = summarise(BOARDS[MOE], record.benchmarks, record.bootstrap_seed)
+    path.write_text(record.model_dump_json())
+    return record

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kernelproof.archive import checksums, foreign, ledger, rules
 from kernelproof.archive.attestations import StoredRun, check_attestations
+from kernelproof.archive.disputes import Dispute, disputes_of
 from kernelproof.archive.files import (
     decompress,
     read_bytes,
@@ -19,12 +20,12 @@ from kernelproof.archive.integration import StoredIntegration, integration_link
 from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, Entry, entries, require_inside, result_folders
 from kernelproof.archive.links import Link
 from kernelproof.archive.records import ChallengeResult, Result, Run, Search
-from kernelproof.archive.reruns import compare_with_record
+from kernelproof.archive.reruns import compare_with_record, shares_samples
 from kernelproof.archive.result import derive_result
 from kernelproof.archive.serving import StoredServing, serving_link
 from kernelproof.archive.signatures import Signers
 from kernelproof.archive.status import Standing, run_status, standing
-from kernelproof.archive.submission import equivalence_faults
+from kernelproof.archive.submission import equivalence_faults, is_same_program
 from kernelproof.archive.transaction import was_interrupted
 from kernelproof.errors import InputError
 from kernelproof.problems.board import Board
@@ -44,6 +45,8 @@ class Evidence:
     runs: list[StoredRun]  # the published run, then its reruns
     integrations: list[StoredIntegration]
     servings: list[StoredServing]
+    # By SHA-256, the bytes that some evidence is about: whether they are the published program.
+    programs: dict[str, bool]
 
     @classmethod
     def read(cls, entry: Entry) -> "Evidence":
@@ -56,11 +59,34 @@ class Evidence:
         judged = decompress(read_bytes(entry.judged), entry.judged)
         integrations = list(map(StoredIntegration.read, entry.integrations))
         servings = list(map(StoredServing.read, entry.servings))
-        return cls(entry, board, result, judged, read_source(entry.submission), runs, integrations, servings)
+        programs = {runs[0].run.submission_sha256: True}
+        about = {own.run.submission_sha256 for own in runs} | {own.record.submission_sha256 for own in integrations}
+        for digest in about - programs.keys():
+            if (path := entry.earlier(digest)).exists() and sha256(old := decompress(read_bytes(path), path)) == digest:
+                programs[digest] = is_same_program(old, judged)
+        submission = read_source(entry.submission)
+        return cls(entry, board, result, judged, submission, runs, integrations, servings, programs)
 
     @property
     def run(self) -> Run:
         return self.runs[0].run
+
+    @property
+    def reruns(self) -> list[StoredRun]:
+        """Of the published program."""
+        return [own for own in self.runs[1:] if self.programs.get(own.run.submission_sha256)]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """By SHA-256, what to say after a piece of evidence about those bytes."""
+        return {
+            digest: f" (of earlier bytes of {'this' if is_same else 'another'} program, {digest[:12]})"
+            for digest, is_same in self.programs.items()
+        } | {self.run.submission_sha256: ""}
+
+    @property
+    def disputes(self) -> list[Dispute]:
+        return disputes_of(self.result, self.run, self.reruns)
 
 
 @dataclass(frozen=True)
@@ -87,7 +113,12 @@ class Audit:
 
     @property
     def verified(self) -> bool:
-        return all(link.status == "holds" for link in self.links)
+        return all(link.status == "holds" for link in self.links) and not self.disputes
+
+    @property
+    def disputes(self) -> list[Dispute]:
+        """Those that are open."""
+        return [dispute for e in self.evidence for dispute in e.disputes if dispute.is_open]
 
 
 def _judged_bytes(e: Evidence) -> Iterator[str]:
@@ -144,18 +175,27 @@ def _board_readme(e: Evidence) -> Iterator[str]:
     return _stale_figures(e.entry.readme, readme.board_figures(e.result, e.run))
 
 
+def _rerun_outcome(e: Evidence, stored: StoredRun) -> str:
+    if not e.programs.get(stored.run.submission_sha256):
+        return stored.run.verdict.lower()
+    if shares_samples(e.run, stored.run):
+        return "not counted: it has the published run's samples"
+    reproduction = compare_with_record(e.result, e.run, stored.run)
+    answers = [f" (answered: {own.answer})" for own in e.disputes if own.rerun is stored and own.answer]
+    return f"{reproduction.outcome}: {reproduction.detail}" + "".join(answers)
+
+
 def _reruns(e: Evidence) -> Link:
     faults, outcomes = [], []
     for stored in e.runs[1:]:
         path, rerun = stored.path, stored.run
-        found = [*rules.case_faults(e.board, rerun), *rules.score_faults(e.board, rerun)]
+        found = list(rules.rerun_faults(e.board, rerun))
         if path != e.entry.rerun(rerun.finished_at, stored.digest):
             found.append("its content does not match the digest in its name")
-        if rerun.submission_sha256 != e.run.submission_sha256:
+        if rerun.problem != e.board.name or rerun.submission_sha256 not in e.programs:
             found.append("it is a run of other code")
         faults += [f"{path}: {fault}" for fault in found]
-        reproduction = compare_with_record(e.result, e.run, rerun)
-        outcomes.append(f"{reproduction.outcome}: {reproduction.detail}")
+        outcomes.append(_rerun_outcome(e, stored) + e.labels.get(rerun.submission_sha256, ""))
     return Link.from_faults(e.board.name, "reruns", faults, "; ".join(outcomes))
 
 
@@ -174,7 +214,7 @@ def _audit_foreign(root: Path, folders: list[Path], originals: Path | None, sign
     if signers:
         links.append(Link(None, "signatures", "no evidence", "the archive has no runs that could be signed"))
     claims = [Claim(entry.result, entry.path, entry.judged or entry.submission) for entry in found]
-    return Audit(links, claims, [Standing(entry.folder.name) for entry in found], [])
+    return Audit(links, claims, [Standing(entry.board) for entry in found], [])
 
 
 def _audit_board(e: Evidence, signers: Signers | None, is_intact: bool) -> tuple[list[Link], Standing]:
@@ -182,7 +222,7 @@ def _audit_board(e: Evidence, signers: Signers | None, is_intact: bool) -> tuple
     if e.runs[1:]:
         links.append(_reruns(e))
     if e.integrations:
-        links.append(integration_link(e.entry, e.run.submission_sha256, e.integrations))
+        links.append(integration_link(e.entry, e.labels, e.integrations))
     if e.servings:
         links.append(serving_link(e.entry, e.result.ast_digest, e.servings))
     vouching = check_attestations(e.entry, e.runs, signers) if signers else None
@@ -190,8 +230,10 @@ def _audit_board(e: Evidence, signers: Signers | None, is_intact: bool) -> tuple
         links.append(vouching.link)
     if not is_intact or any(link.status == "broken" for link in links):
         return links, Standing(e.board.name, ["local"] if run_status(e.run) == "local" else [])
-    audits = [stored.record for stored in e.integrations]
-    return links, standing(e.result, e.runs[0], e.runs[1:], audits, vouching.principals if vouching else {})
+    if any(dispute.is_open for dispute in e.disputes):
+        return links, Standing(e.board.name, ["disputed"])
+    audits = [own.record for own in e.integrations if e.programs[own.record.submission_sha256]]
+    return links, standing(e.result, e.runs[0], e.reruns, audits, vouching.principals if vouching else {})
 
 
 def _audit_ours(root: Path, signers: Signers | None) -> Audit:
@@ -213,10 +255,14 @@ def _audit_ours(root: Path, signers: Signers | None) -> Audit:
 def audit(root: Path, originals: Path | None = None, signers_file: Path | None = None) -> Audit:
     """`originals` is a folder with the judged files, for an archive that does not ship them."""
     if was_interrupted(root):
-        raise InputError(f"{root}: a publish was killed part-way; the next `kernelproof publish` undoes it first")
+        raise InputError(
+            f"{root}: a publish was killed part-way; the next `kernelproof publish` in that same folder undoes it"
+        )
     folders, signers = result_folders(root), Signers.read(signers_file, root) if signers_file else None
     is_ours = any(entry.run.exists() and entry.judged.exists() for entry in entries(root)) or any(
-        "format_version" in read_json(require_inside(root, folder / "RESULT.json")) for folder in folders
+        "format_version" in read_json(require_inside(root, folder / "RESULT.json"))
+        for folder in folders
+        if folder != root
     )
     if folders and not is_ours:
         return _audit_foreign(root, folders, originals, signers)

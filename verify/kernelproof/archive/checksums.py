@@ -1,11 +1,13 @@
 """`SHA256SUMS`, in the form that `sha256sum -c` reads."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from kernelproof.archive.files import read_bytes, read_text, sha256
 from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
+from kernelproof.archive.writing import write_atomically
 from kernelproof.errors import InputError
 
 GNU_LINE = re.compile(r"(?P<digest>[0-9a-fA-F]{64})(?: [ *]|[ \t])(?P<name>.+)")
@@ -16,6 +18,16 @@ def is_covered(name: str) -> bool:
     parts = name.split("/")
     # Installers and imports leave bytecode beside a submission.
     return parts[0] in COVERED_FOLDERS and not (name.endswith(".pyc") and "__pycache__" in parts)
+
+
+def archive_owning(path: Path) -> Path | None:
+    """The archive in which only `publish` may write this file or folder, by whatever links it is reached."""
+    real = Path(os.path.realpath(path))
+    for root in real.parents:
+        name = real.relative_to(root).as_posix()
+        if (is_covered(name) or name in (CHECKSUMS, "README.md")) and (root / CHECKSUMS).is_file():
+            return root
+    return None
 
 
 def on_disk(root: Path) -> dict[str, str]:
@@ -58,4 +70,4 @@ def render(digests: Mapping[str, str]) -> bytes:
 
 
 if __name__ == "__main__":  # `make checksums`
-    Path(CHECKSUMS).write_bytes(render(on_disk(Path())))
+    write_atomically(Path(CHECKSUMS), render(on_disk(Path())))

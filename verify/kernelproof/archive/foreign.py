@@ -21,6 +21,7 @@ from kernelproof.problems.registry import BOARDS
 @dataclass(frozen=True)
 class ForeignEntry:
     folder: Path
+    board: str  # the folder's name, where that is a board's
     result: ChallengeResult
     submission: bytes | None
     original: Path | None  # the file that is said to be the judged one
@@ -31,11 +32,14 @@ class ForeignEntry:
         record, published = (require_inside(root, folder / name) for name in ("RESULT.json", "submission.py"))
         result = read_record(ChallengeResult, record)
         submission = read_source(published) if published.exists() else None
-        names = (f"{folder.name}.py", f"{folder.name}/submission.py", f"boards/{folder.name}/submission.py")
+        if not result.problem.replace("-", "_").isidentifier():  # it becomes a part of paths
+            raise InputError(f"{record}: problem is no board's name")
+        board = folder.name if folder != root and folder.name in BOARDS else result.problem
+        names = (f"{board}.py", f"{board}/submission.py", f"boards/{board}/submission.py")
         original = next((originals / name for name in names if originals and (originals / name).exists()), None)
         if original is None and submission is not None and sha256(submission) == result.submission_sha256:
             original = published
-        return cls(folder, result, submission, original, read_source(original) if original else None)
+        return cls(folder, board, result, submission, original, read_source(original) if original else None)
 
     @property
     def path(self) -> Path:
@@ -48,7 +52,7 @@ class ForeignEntry:
 
 
 def _arithmetic(entry: ForeignEntry) -> Iterator[str]:
-    result, name = entry.result, entry.folder.name
+    result, name = entry.result, entry.board
     low, high = result.speedup_ci95
     if result.problem != name:
         yield f"it is a record of {result.problem}"
@@ -65,7 +69,7 @@ def _arithmetic(entry: ForeignEntry) -> Iterator[str]:
 
 
 def entry_links(entry: ForeignEntry) -> Iterator[Link]:
-    board, judged = entry.folder.name, entry.judged
+    board, judged = entry.board, entry.judged
     if entry.original is None:
         yield Link(board, "judged bytes", "no evidence", "the archive does not ship them; --judged can supply them")
     else:

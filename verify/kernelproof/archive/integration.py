@@ -1,7 +1,7 @@
 """Whether a kernel's win survives a decode loop, from the samples of an integration audit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,17 +81,21 @@ def _figures(summary: LoopSummary) -> list[float]:
     return [float(value or 0) for value in (*values, *(summary.speedup_ci or (0, 0)))]
 
 
-def _faults(entry: Entry, submission_sha256: str, stored: StoredIntegration) -> Iterator[str]:
+def _faults(entry: Entry, known: Collection[str], stored: StoredIntegration) -> Iterator[str]:
     record = stored.record
     if stored.path != entry.integration(record.finished_at, stored.digest):
         yield "its content does not match the digest in its name"
-    if (record.problem, record.submission_sha256) != (entry.board, submission_sha256):
+    if record.problem != entry.board or record.submission_sha256 not in known:
         yield "it is an audit of other code"
     if not all(map(math.isclose, _figures(record.summary), _figures(summarise_loop(record.samples)))):
         yield "its summary does not follow from its samples"
+    if record.failure and record.samples:
+        yield f"it has samples although it failed: {record.failure}"
     yield from reasons_not_to_store(record)
 
 
-def integration_link(entry: Entry, submission_sha256: str, audits: list[StoredIntegration]) -> Link:
-    faults = (f"{own.path}: {fault}" for own in audits for fault in _faults(entry, submission_sha256, own))
-    return Link.from_faults(entry.board, "integration", faults, "; ".join(describe(own.record) for own in audits))
+def integration_link(entry: Entry, known: Mapping[str, str], audits: list[StoredIntegration]) -> Link:
+    """`known` has the SHA-256 of all bytes that were ever published, each with the words that say which they are."""
+    faults = (f"{own.path}: {fault}" for own in audits for fault in _faults(entry, known, own))
+    claims = (describe(own.record) + known.get(own.record.submission_sha256, "") for own in audits)
+    return Link.from_faults(entry.board, "integration", faults, "; ".join(claims))

@@ -38,6 +38,10 @@ class Entry:
     def judged(self) -> Path:
         return self.run.with_name("judged.py.gz")
 
+    def earlier(self, submission_sha256: str) -> Path:
+        """Judged bytes that were published before, and that some evidence is about."""
+        return self.run.with_name("earlier") / f"{submission_sha256}.py.gz"
+
     @property
     def reruns(self) -> list[Path]:
         return sorted(self.run.with_name("reruns").glob("*.json"))
@@ -68,6 +72,10 @@ class Entry:
         return self.run.with_name("attestations") / f"{run_digest[:16]}-{signature_digest[:8]}.json"
 
 
+def answer_to(rerun: Path) -> Path:
+    return rerun.with_suffix(".answer.txt")
+
+
 def signature_of(statement: Path) -> Path:
     return statement.with_name(statement.name + ".sig")
 
@@ -78,8 +86,9 @@ def entries(root: Path) -> list[Entry]:
 
 
 def result_folders(root: Path) -> list[Path]:
-    """Teams put their boards at the top or under `boards/`."""
-    return sorted(path.parent for pattern in ("*/RESULT.json", "boards/*/RESULT.json") for path in root.glob(pattern))
+    """Teams put their boards at the top or under `boards/`, or publish one alone."""
+    patterns = ("RESULT.json", "*/RESULT.json", "boards/*/RESULT.json")
+    return sorted(path.parent for pattern in patterns for path in root.glob(pattern))
 
 
 def require_inside(root: Path, path: Path) -> Path:

@@ -1,23 +1,28 @@
-"""Writes passed runs, and signatures of them, into an archive."""
+"""Writes runs and audits, and signatures of them, into an archive."""
 
+import contextlib
+import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from kernelproof.archive import checksums, ledger, rules, transaction
 from kernelproof.archive.attestations import StoredRun, statement
+from kernelproof.archive.audit import Evidence, audit
 from kernelproof.archive.files import (
     compress,
     content_digest,
     extract,
+    read_bytes,
     read_json,
     read_record,
     read_text,
     sha256,
     to_json,
 )
-from kernelproof.archive.layout import CHECKSUMS, Entry, entries, signature_of
+from kernelproof.archive.layout import CHECKSUMS, Entry, answer_to, entries, signature_of
 from kernelproof.archive.records import Integration, Result, Run
-from kernelproof.archive.reruns import Reproduction, compare_with_record
+from kernelproof.archive.reruns import Reproduction, compare_with_record, shares_samples
 from kernelproof.archive.result import derive_result
 from kernelproof.archive.serving import SERVED_BOARD
 from kernelproof.archive.serving_records import Serving
@@ -29,19 +34,37 @@ from kernelproof.problems.registry import find_board
 from kernelproof.report import readme
 
 Changes = dict[Path, bytes | None]
+DEFAULT_TEAM = "kernelproof"
 
 
-def _read_passed_run(path: Path) -> tuple[Board, Run, dict[str, Any]]:
+def _read_run(path: Path, is_rerun: bool) -> tuple[Board, Run, dict[str, Any]]:
     """The run, and its document as the archive stores it."""
     _, document, run = StoredRun.read(path)
     board = find_board(run.problem)
-    if fault := next(rules.case_faults(board, run), None) or next(rules.score_faults(board, run), None):
+    as_result = itertools.chain(rules.case_faults(board, run), rules.score_faults(board, run))
+    if fault := next(rules.rerun_faults(board, run) if is_rerun else as_result, None):
         raise Refusal(f"{path}: cannot be published: {fault}")
     return board, run, {key: value for key, value in document.items() if key != "judged"}
 
 
 def _readme_with(path: Path, title: str, figures: str) -> bytes:
-    return readme.with_figures(read_text(path) if path.exists() else f"# {title}\n", figures).encode()
+    text = read_text(path) if path.exists() else f"# {readme.as_markdown(title)}\n"
+    if not readme.has_sound_markers(text):
+        raise InputError(f"{path}: needs one `{readme.BEGIN}` and then one `{readme.END}`, or neither")
+    return readme.with_figures(text, figures).encode()
+
+
+@contextlib.contextmanager
+def _changing(root: Path) -> Iterator[None]:
+    """Writing renews the checksums, which would bless whatever was wrong before."""
+    with transaction.exclusive(root):
+        if (root / CHECKSUMS).exists() or any(entry.result.exists() for entry in entries(root)):
+            for link in audit(root).links:
+                if link.status == "broken":
+                    raise Refusal(
+                        f"{root}: is already broken, at {link.board or 'archive'}: {link.link}: {link.detail}"
+                    )
+        yield
 
 
 def _commit(root: Path, changes: Changes) -> None:
@@ -60,8 +83,17 @@ def _attestations_of_others(entry: Entry, runs: list[dict[str, Any]]) -> list[Pa
     return statements + [signature_of(path) for path in statements if signature_of(path).exists()]
 
 
-def publish(path: Path, root: Path, team: str, baseline_note: str | None) -> Result:
-    board, run, document = _read_passed_run(path)
+def _kept_bytes(entry: Entry, run: Run) -> Changes:
+    """The bytes that are replaced, if some evidence is about them."""
+    if not entry.run.exists() or (old := read_record(Run, entry.run).submission_sha256) == run.submission_sha256:
+        return {}
+    is_needed = any(read_json(file)["submission_sha256"] == old for file in (*entry.reruns, *entry.integrations))
+    return {entry.earlier(old): read_bytes(entry.judged)} if is_needed else {}
+
+
+def publish(path: Path, root: Path, team: str | None, baseline_note: str | None) -> Result:
+    """With no `team`, the board keeps the one that it has."""
+    board, run, document = _read_run(path, is_rerun=False)
     if fault := rules.gpu_fault(run):
         raise Refusal(f"{path}: cannot be published: {fault}")
     if run.judged is None:
@@ -71,22 +103,17 @@ def publish(path: Path, root: Path, team: str, baseline_note: str | None) -> Res
         raise Refusal(f"{path}: cannot be published: the judged file does not hash to submission_sha256")
     code = ast_digest(judged)
     search = ledger.search_of(run, code, ledger.attempts_at(board.name, code))
+    entry = Entry(root, board.name)
+    team = team or (read_record(Result, entry.result).team if entry.result.exists() else DEFAULT_TEAM)
     result = derive_result(board, run, content_digest(document), judged, team, baseline_note, search)
     if not baseline_note and (fault := rules.baseline_fault(board, result.measured_baseline_us)):
         raise Refusal(f"{path}: cannot be published: {fault}; find out why and say so with --baseline-note")
 
-    entry = Entry(root, board.name)
-    with transaction.exclusive(root):
+    with _changing(root):
         others = [
             read_record(Result, other.result) for other in entries(root) if other != entry and other.result.exists()
         ]
-        reruns = {file: read_json(file) for file in entry.reruns}
-        outdated = [file for file, rerun in reruns.items() if rerun.get("submission_sha256") != run.submission_sha256]
-        kept = [document, *(rerun for file, rerun in reruns.items() if file not in outdated)]
-        outdated += [
-            file for file in entry.integrations if read_json(file).get("submission_sha256") != run.submission_sha256
-        ]
-        outdated += _attestations_of_others(entry, kept)
+        outdated = _attestations_of_others(entry, [document, *map(read_json, entry.reruns)])
         changes: Changes = {
             entry.submission: judged,
             entry.judged: compress(judged),
@@ -95,28 +122,39 @@ def publish(path: Path, root: Path, team: str, baseline_note: str | None) -> Res
             entry.readme: _readme_with(entry.readme, board.name, readme.board_figures(result, run)),
             root / "README.md": _readme_with(root / "README.md", team, readme.archive_figures([*others, result])),
         }
-        _commit(root, changes | dict.fromkeys(outdated))
+        _commit(root, changes | _kept_bytes(entry, run) | dict.fromkeys(outdated))
     return result
 
 
-def publish_rerun(path: Path, root: Path) -> Reproduction:
-    """Stores a rerun of the published code, whether or not it bears the score out."""
-    board, run, document = _read_passed_run(path)
+def _answer(evidence: Evidence, rerun: Path, text: str) -> Changes:
+    if not (dispute := next((own for own in evidence.disputes if own.rerun.path == rerun), None)):
+        raise Refusal(f"{rerun}: is no stored rerun that disputes the result, so it needs no answer")
+    if not text.strip():
+        raise InputError("an answer must say why the rerun's result does not stand")
+    if not dispute.has_later_support:
+        raise Refusal(f"{rerun}: an answer needs a later rerun that reproduces the result; store one first")
+    return {answer_to(rerun): f"{text.strip()}\n".encode()}
+
+
+def publish_rerun(path: Path, root: Path, answer: str | None = None) -> Reproduction:
+    """Stores a rerun of the published program, whatever it shows, or else an answer to one that is stored."""
+    board, run, document = _read_run(path, is_rerun=True)
     entry, digest = Entry(root, board.name), content_digest(document)
-    with transaction.exclusive(root):
-        result = read_record(Result, entry.result)
-        if run.submission_sha256 != result.submission_sha256:
+    with _changing(root):
+        evidence, target = Evidence.read(entry), entry.rerun(run.finished_at, digest)
+        if not evidence.programs.get(run.submission_sha256):
             raise Refusal(f"{path}: is not a run of the code that is published for {board.name}")
-        if digest == result.run_digest:
+        if digest == evidence.result.run_digest:
             raise Refusal(f"{path}: is the published run itself, not a rerun")
-        published = read_record(Run, entry.run)
-        _commit(root, {entry.rerun(run.finished_at, digest): to_json(document)})
-    return compare_with_record(result, published, run)
+        if shares_samples(evidence.run, run):
+            raise Refusal(f"{path}: has the published run's samples, so it is no rerun")
+        _commit(root, {target: to_json(document)} if answer is None else _answer(evidence, target, answer))
+    return compare_with_record(evidence.result, evidence.run, run)
 
 
 def publish_integration(record: Integration, root: Path) -> Path:
     entry, document = Entry(root, record.problem), record.model_dump(mode="json")
-    with transaction.exclusive(root):
+    with _changing(root):
         if record.submission_sha256 != read_record(Result, entry.result).submission_sha256:
             raise Refusal(f"{entry.result}: other code was published during the audit")
         _commit(root, {(target := entry.integration(record.finished_at, content_digest(document))): to_json(document)})
@@ -126,16 +164,16 @@ def publish_integration(record: Integration, root: Path) -> Path:
 def publish_serving(record: Serving, root: Path) -> Path:
     document = record.model_dump(mode="json")
     target = Entry(root, SERVED_BOARD).serving(record.finished_at, content_digest(document))
-    with transaction.exclusive(root):
+    with _changing(root):
         _commit(root, {target: to_json(document)})
     return target
 
 
 def attest(path: Path, root: Path, key: Path) -> Path:
     """Signs a run that the archive holds, and stores the statement and its signature beside it."""
-    board, _, document = _read_passed_run(path)
+    board, _, document = _read_run(path, is_rerun=True)
     entry, digest = Entry(root, board.name), content_digest(document)
-    with transaction.exclusive(root):
+    with _changing(root):
         runs = (StoredRun.read(file) for file in (entry.run, *entry.reruns) if file.exists())
         if not (stored := next((run for run in runs if run.digest == digest), None)):
             raise Refusal(f"{path}: is not in the archive; store it first with `publish` or `publish --rerun`")

@@ -4,6 +4,7 @@ Records that were once written must always open: a new field needs a default, an
 change needs a new FORMAT_VERSION with a migration.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from kernelproof.scoring.score import Samples
 
 FORMAT_VERSION = 1
+LONGEST_SAMPLE_NS = 86_400 * 10**9
 
 SHA256_PATTERN, TIMESTAMP_PATTERN = r"^[0-9a-f]{64}$", r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$"
 PATTERN_NAMES = {
@@ -37,12 +39,19 @@ class CaseId(Record):
     model_config = ConfigDict(extra="allow")
 
     load: str
-    weight: Annotated[int | float, Field(gt=0)]
+    weight: Annotated[int | float, Field(gt=0, le=1e12)]
 
 
 class Overhead(Record):
     overhead_ns: Annotated[float, Field(ge=0)]
     node_ns: float | None = None  # what one more tiny graph node costs, which differs between machines
+
+
+def _require_times(label: str, samples: Sequence[float], overhead: Overhead) -> None:
+    if min(samples) <= overhead.overhead_ns:
+        raise ValueError(f"{label} has a sample that is no longer than the replay's fixed cost")
+    if max(samples) > LONGEST_SAMPLE_NS:
+        raise ValueError(f"{label} has a sample of more than a day")
 
 
 class Timing(Record):
@@ -61,9 +70,14 @@ class Timing(Record):
             raise ValueError(f"{label} has {len(self.runs_ns)} samples, the baseline {len(self.baseline_runs_ns)}")
         if len(self.runs_ns) < 2:
             raise ValueError(f"{label} needs at least one pair of samples")
-        if min(self.runs_ns + self.baseline_runs_ns) <= self.replay_overhead.overhead_ns:
-            raise ValueError(f"{label} has a sample that is no longer than the replay's fixed cost")
+        _require_times(label, self.runs_ns + self.baseline_runs_ns, self.replay_overhead)
         return self
+
+    def is_same_case(self, other: "Timing") -> bool:
+        """Records of the challenge have no names, and may leave a case's parameters out."""
+        if self.name or self.case.model_extra:
+            return self.name == other.name and (bool(self.name) or self.case == other.case)
+        return self == other
 
     def samples(self) -> Samples:
         overhead = self.replay_overhead.overhead_ns
@@ -75,6 +89,13 @@ class Timings(Record):
 
     benchmarks: Annotated[list[Timing], Field(min_length=1)]
     bootstrap_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    @model_validator(mode="after")
+    def _no_case_counts_twice(self) -> Self:
+        for index, timing in enumerate(self.benchmarks):
+            if any(timing.is_same_case(other) for other in self.benchmarks[:index]):
+                raise ValueError(f'case "{timing.name or timing.case.load}" appears twice')
+        return self
 
 
 class Check(Record):
@@ -138,6 +159,8 @@ class Benchmark(Record):
     def _samples_can_be_scored(self) -> Self:
         if self.baseline_runs_ns:  # empty where SGLang was not installed
             self.samples()
+        elif self.runs_ns:
+            _require_times(f'case "{self.name}"', self.runs_ns, self.replay_overhead)
         return self
 
 
@@ -260,8 +283,7 @@ class LoopSamples(Record):
         counts = {len(self.runs_ns), len(self.baseline_runs_ns), len(self.drift), len(self.baseline_drift)}
         if len(counts) > 1 or len(self.runs_ns) < 4:
             raise ValueError("the loop needs a time and a drift of both sides for each of four steps or more")
-        if min(self.runs_ns + self.baseline_runs_ns) <= self.replay_overhead.overhead_ns:
-            raise ValueError("the loop has a step that is no longer than the replay's fixed cost")
+        _require_times("the loop", self.runs_ns + self.baseline_runs_ns, self.replay_overhead)
         return self
 
 

@@ -26,8 +26,10 @@ def _versions(run: Run) -> dict[str, str]:
 
 
 def _other_setting(published: Run | None, rerun: Run) -> Iterator[str]:
-    if rerun.machine and (fault := gpu_fault(rerun)):
+    if fault := gpu_fault(rerun):
         yield fault
+    if published and published.baseline and rerun.baseline and published.baseline.name != rerun.baseline.name:
+        yield f"its baseline was {rerun.baseline.name}, not {published.baseline.name}"
     before, now = _versions(published) if published else {}, _versions(rerun)
     yield from (f"it used {name} {now[name]}, not {old}" for name, old in before.items() if now.get(name, old) != old)
 
@@ -36,9 +38,10 @@ def _why_not_comparable(published: Run | None, rerun: Run) -> str | None:
     """A wrong output or a broken rule counts anywhere. Another GPU or library may well stop a run, though."""
     reasons = list(_other_setting(published, rerun))
     if failure := rerun.failure:
-        is_excused = reasons and failure.kind != "wrong" and failure.verdict != "INVALID"
+        is_excused = rerun.machine and reasons and failure.kind != "wrong" and failure.verdict != "INVALID"
         return f"{'; '.join(reasons)}, and did not finish: {failure}" if is_excused else None
     reasons += [] if rerun.baseline else [(rerun.notice or "it had no baseline").rstrip(".")]
+    reasons += ["it had no hidden cases or probes"] if published and published.hidden and not rerun.hidden else []
     reasons += disturbances(rerun.conditions, rerun.benchmarks)
     at = f" at {rerun.summary.speedup:.3f}x" if rerun.summary.speedup else ""
     return f"every check passed{at}, but {'; '.join(reasons)}" if reasons else None
@@ -56,3 +59,26 @@ def compare_with_record(result: ChallengeResult, published: Run | None, rerun: R
     detail = f"{speedup:.3f}x against the published {result.speedup:.3f}x ({change:+.1%})"
     agrees = abs(change) <= RERUN_TOLERANCE
     return Reproduction(result.problem, "reproduced" if agrees else "not reproduced", result.speedup, speedup, detail)
+
+
+def shares_samples(a: Run, b: Run) -> bool:
+    """No two real runs give a case the same times to the nanosecond, in whatever order."""
+    times = {tuple(sorted(benchmark.runs_ns)) for benchmark in a.benchmarks}
+    return any(tuple(sorted(benchmark.runs_ns)) in times for benchmark in b.benchmarks)
+
+
+def bears_out(result: ChallengeResult, published: Run, rerun: Run) -> bool:
+    is_independent = rerun.seed != published.seed and not shares_samples(published, rerun)
+    return is_independent and compare_with_record(result, published, rerun).outcome == "reproduced"
+
+
+def contradicts(result: ChallengeResult, published: Run, rerun: Run) -> bool:
+    """On the same kind of GPU and against the same baseline, it was wrong or broke a rule, or was clearly slower."""
+    baselines = {(run.baseline.name, run.baseline.version) for run in (published, rerun) if run.baseline}
+    if gpu_fault(rerun) or len(baselines) > 1:
+        return False
+    if failure := rerun.failure:
+        return failure.kind == "wrong" or failure.verdict == "INVALID"
+    interval = rerun.summary.speedup_ci
+    is_slower = interval is not None and result.speedup / interval[1] > 1 + RERUN_TOLERANCE
+    return is_slower and not _why_not_comparable(published, rerun)

@@ -4,9 +4,9 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from kernelproof.archive.records import Benchmark, Conditions, Integration, Run, Summary
+from kernelproof.archive.records import Benchmark, Conditions, Integration, Run, Summary, Test
 from kernelproof.archive.serving_records import Serving
-from kernelproof.problems.board import Board, Case, Work
+from kernelproof.problems.board import HIDDEN_CASES, Board, Case, Work
 from kernelproof.scoring.score import score, score_case
 
 PUBLISHED_GPU = "NVIDIA H200"
@@ -58,10 +58,43 @@ def _benchmark_faults(board: Board, case: Case, benchmark: Benchmark) -> Iterato
     if {len(benchmark.runs_ns), len(benchmark.baseline_runs_ns)} != {case.repetitions}:
         yield f"needs {case.repetitions} samples of each side"
     least, work = board.least_work(case), Work(benchmark.bytes, benchmark.flops)
-    if work.bytes < least.bytes or work.flops < least.flops or not _close(work.floor_ns, benchmark.speed_of_light_ns):
+    most = board.most_work(case) if board.most_work else work
+    is_possible = least.bytes <= work.bytes <= most.bytes and least.flops <= work.flops <= most.flops
+    if not is_possible or not _close(work.floor_ns, benchmark.speed_of_light_ns):
         yield "has a floor that does not follow from the work that it needs"
     if fault := floor_fault(board, benchmark):
         yield fault
+
+
+def _bound_faults(board: Board, record: Test | Benchmark, is_probe: bool) -> Iterator[str]:
+    """A record states its own bounds, so they are held against the board's."""
+    if not board.bounds:
+        return
+    try:
+        usual = board.bounds(record.case if isinstance(record, Test) else record.case.model_dump())
+    except (KeyError, TypeError):
+        yield "does not have the board's parameters"
+        return
+    loosest = usual | board.probe_bounds if is_probe else usual
+    for check in (*record.checks, *record.baseline_checks):
+        if check.holds and check.bound > loosest.get(check.name, -math.inf) * (1 + 1e-9):
+            yield f'has a bound of {check.bound:.3g} for "{check.name}", which the board does not allow'
+    if not is_probe and all(check.holds for check in record.checks):
+        names = {check.name for check in record.checks}
+        yield from (f'has no check of "{name}"' for name in usual if name not in names)
+
+
+def _unlisted_case_faults(board: Board, run: Run) -> Iterator[str]:
+    """Every judge that recorded its digest also ran hidden cases and probes."""
+    if run.judge_digest and len(run.hidden) < HIDDEN_CASES:
+        yield f"the run has {len(run.hidden)} hidden cases where the judge draws {HIDDEN_CASES}"
+    names = {record.name for record in run.probes}
+    if run.judge_digest and not (names and names >= {case.name for case in board.probes}):
+        yield "the run lacks some of the probes"
+    for record in (*run.hidden, *run.probes):
+        if not record.checks:
+            yield f'case "{record.name}": output was not checked'
+        yield from (f'case "{record.name}": {check}' for check in record.checks if not check.holds)
 
 
 def disturbances(conditions: Conditions | None, benchmarks: Sequence[Benchmark] = ()) -> Iterator[str]:
@@ -95,8 +128,10 @@ def case_faults(board: Board, run: Run) -> Iterator[str]:
                 if not checks:
                     yield f'case "{record.name}": {side}output was not checked'
                 yield from (f'case "{record.name}": {side}{check}' for check in checks if not check.holds)
-    for record in (*run.hidden, *run.probes):
-        yield from (f'case "{record.name}": {check}' for check in record.checks if not check.holds)
+    yield from _unlisted_case_faults(board, run)
+    for records in (run.tests, run.hidden, run.probes, run.benchmarks):
+        for record in records:
+            yield from (f'case "{record.name}" {f}' for f in _bound_faults(board, record, records is run.probes))
     yield from (f"the run was disturbed: {cause}" for cause in disturbances(run.conditions, run.benchmarks))
     tests = {test.name: test for test in run.tests}
     for case in board.tests:
@@ -136,3 +171,16 @@ def baseline_fault(board: Board, measured_us: float) -> str | None:
     return (
         f"the baseline took {measured_us:.1f} us, over {BASELINE_TOLERANCE:.0%} from the official {board.baseline_us}"
     )
+
+
+def rerun_faults(board: Board, run: Run) -> Iterator[str]:
+    """Why this cannot be stored as a rerun. One that the submission failed can: it is the strongest evidence."""
+    if run.failure is None:
+        yield from case_faults(board, run)
+        yield from score_faults(board, run)
+    elif run.failure.kind in ("baseline", "interrupted"):
+        yield f"it says nothing of the submission: {run.failure}"
+    elif run.mode != "full":
+        yield f"this is a {run.mode} run, not a full one"
+    elif run.summary.passed or run.summary.speedup:
+        yield "it has both a failure and a score"

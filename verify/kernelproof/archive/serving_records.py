@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from kernelproof.archive.records import Baseline, Conditions, Machine, Positive, Record, Sha256, Timestamp
 
-Count = Annotated[int, Field(gt=0)]
+Count = Annotated[int, Field(gt=0, lt=2**63)]
 Times = Annotated[list[Count], Field(min_length=1)]
 Rows = Annotated[list[Annotated[list[float], Field(min_length=2)]], Field(min_length=1)]
 

@@ -7,10 +7,10 @@ from typing import Literal
 
 from kernelproof.archive.attestations import StoredRun
 from kernelproof.archive.records import Integration, Result, Run
-from kernelproof.archive.reruns import compare_with_record
+from kernelproof.archive.reruns import bears_out, shares_samples
 
-# In rising order.
-Status = Literal["local", "candidate", "verified", "promoted", "replicated", "scaled"]
+# In rising order, but for the last, which overrides the others.
+Status = Literal["local", "candidate", "verified", "promoted", "replicated", "scaled", "disputed"]
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,7 @@ def standing(
     principals: dict[Path, list[list[str]]],
 ) -> Standing:
     """Of a board with no broken link. `principals` has the trusted signatures of each run's file."""
-    agreeing = [
-        rerun
-        for rerun in reruns
-        if rerun.run.seed != published.run.seed
-        and compare_with_record(result, published.run, rerun.run).outcome == "reproduced"
-    ]
+    agreeing = [rerun for rerun in reruns if bears_out(result, published.run, rerun.run)]
     authors = {result.team, *itertools.chain(*principals.get(published.path, []))}
     signatures = (names for rerun in agreeing for names in principals.get(rerun.path, []))
     pairs = itertools.combinations([stored.run for stored in (published, *agreeing)], 2)
@@ -57,6 +52,6 @@ def standing(
         "verified": bool(agreeing),
         "promoted": bool(agreeing and audits) and all(audit.summary.passed for audit in audits),
         "replicated": any(authors.isdisjoint(names) for names in signatures),
-        "scaled": any(itertools.starmap(_ran_side_by_side, pairs)),
+        "scaled": any(_ran_side_by_side(*pair) and not shares_samples(*pair) for pair in pairs),
     }
     return Standing(result.problem, [status for status, is_earned in holds.items() if is_earned])

@@ -1,17 +1,19 @@
 """Changes several files of an archive together, or none of them.
 
-The new files and copies of the old ones are staged first. A journal then marks the few renames
-that follow, so that even a killed process can be undone by the next one.
+Copies of the old files are staged first. A journal then marks the few renames
+that follow, so that even a killed process can be undone by the next one. The journal names its
+own folder's inode, which no copy or clone of the archive keeps, so a stranger's is never obeyed.
 """
 
 import contextlib
-import json
 import os
 import shutil
 import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from kernelproof.archive.files import read_json, to_json
+from kernelproof.archive.writing import sync_folder, write_atomically, write_synced
 from kernelproof.errors import InputError
 
 STAGING = ".publishing"
@@ -25,15 +27,23 @@ def was_interrupted(root: Path) -> bool:
     return _journal(root).exists()
 
 
+def _journaled_names(root: Path) -> list[str]:
+    with contextlib.suppress(InputError):
+        journal = read_json(_journal(root))
+        if journal.get("inode") == (root / STAGING).lstat().st_ino:
+            return journal["files"]
+    raise InputError(f"{_journal(root)}: no publish in this folder wrote it; remove {root / STAGING} and run `verify`")
+
+
 def _undo(root: Path) -> None:
     """Puts back whatever a journal lists, and clears the staging folder."""
     if was_interrupted(root):
-        for index, name in enumerate(json.loads(_journal(root).read_text())):
+        for index, name in enumerate(_journaled_names(root)):
             target, old = root / name, root / STAGING / f"{index}.old"
             if not target.resolve().is_relative_to(root.resolve()):
                 raise InputError(f"{_journal(root)}: names {name}, which is outside the archive")
             if old.exists():
-                shutil.copy2(old, target)
+                write_atomically(target, old.read_bytes(), root / STAGING)
             elif target.parent.exists():
                 target.unlink(missing_ok=True)
                 _remove_empty_folders(target.parent, root)
@@ -71,17 +81,16 @@ def commit(root: Path, changes: Mapping[Path, bytes | None]) -> None:
     """Writes each path's content, or deletes the path for None. Call it inside `exclusive`."""
     staging = root / STAGING
     staging.mkdir()
-    for index, (path, content) in enumerate(changes.items()):
+    for index, path in enumerate(changes):
         if path.exists():
-            shutil.copy2(path, staging / f"{index}.old")
-        if content is not None:
-            (staging / f"{index}.new").write_bytes(content)
-    (staging / "journal.new").write_text(json.dumps([path.relative_to(root).as_posix() for path in changes]))
-    os.replace(staging / "journal.new", _journal(root))
-    for index, (path, content) in enumerate(changes.items()):
+            write_synced(staging / f"{index}.old", path.read_bytes())
+    names = [path.relative_to(root).as_posix() for path in changes]
+    write_atomically(_journal(root), to_json({"inode": staging.lstat().st_ino, "files": names}))
+    for path, content in changes.items():
         if content is None:
             path.unlink()
+            sync_folder(path.parent)
         else:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(staging / f"{index}.new", path)
+            write_atomically(path, content, staging)
     _journal(root).unlink()
+    sync_folder(staging)

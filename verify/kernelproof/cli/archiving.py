@@ -13,7 +13,7 @@ from kernelproof.archive.layout import Entry, find_archive, signature_of
 from kernelproof.archive.reruns import Reproduction, compare_with_record
 from kernelproof.archive.submission import Submission
 from kernelproof.cli.judging import RUNS, require_writable, run_and_show
-from kernelproof.cli.output import ArchiveOption, JsonFlag, finish, print_json, print_table, write_file
+from kernelproof.cli.output import ArchiveOption, JsonFlag, finish, print_json, print_lines, print_table, write_file
 from kernelproof.errors import InputError
 from kernelproof.judge.plan import Options
 from kernelproof.problems.registry import BOARDS, chosen_boards, find_board
@@ -28,9 +28,11 @@ def _print_audit(found: Audit) -> None:
     rows = [[link.board or "archive", link.link, link.status, link.detail] for link in found.links]
     print_table(Table(["Board", "Link", "Status", "Detail"], rows), text_columns=4)
     if earned := [f"{standing.board}: {standing.status}" for standing in found.standings if standing.status]:
-        print(f"\nStatus: {'; '.join(earned)}")
+        print_lines("", f"Status: {'; '.join(earned)}")
     if broken := [f"{link.board or 'archive'}: {link.link}" for link in found.links if link.status == "broken"]:
-        print(f"\nBROKEN: {'; '.join(broken)}")
+        print_lines("", f"BROKEN: {'; '.join(broken)}")
+    elif found.disputes:
+        print_lines("", *(f"DISPUTED: {own.board}: {own.rerun.path}: {own.detail}" for own in found.disputes))
     elif not found.verified:
         lacking = sum(link.status == "no evidence" for link in found.links)
         print(
@@ -38,7 +40,7 @@ def _print_audit(found: Audit) -> None:
         )
     else:
         scores = ", ".join(f"{claim.result.problem} {claim.result.speedup:.3f}x" for claim in found.claims)
-        print(f"\nVERIFIED: {scores} (self-judged)", flush=True)
+        print_lines("", f"VERIFIED: {scores} (self-judged)")
 
 
 def _rerun(found: Audit, root: Path, boards: list[str], out: Path, quiet: bool) -> list[Reproduction]:
@@ -79,7 +81,7 @@ def verify(
     if not as_json:
         _print_audit(found)
     reruns = _rerun(found, root, boards, out, quiet=as_json) if rerun and found.holds else []
-    holds = (found.verified if strict else found.holds) and all(
+    holds = (found.verified if strict else found.holds and not found.disputes) and all(
         reproduction.outcome != "not reproduced" for reproduction in reruns
     )
     if as_json:
@@ -94,7 +96,7 @@ def verify(
         )
     else:
         for reproduction in reruns:
-            print(f"{reproduction.board}: {reproduction.outcome}: {reproduction.detail}")
+            print_lines(f"{reproduction.board}: {reproduction.outcome}: {reproduction.detail}")
     finish(holds)
 
 
@@ -143,23 +145,27 @@ def publish(
     run: Annotated[Path, typer.Argument(metavar="RUN.json")],
     rerun: Annotated[bool, typer.Option("--rerun", help="Store it as a rerun of the published code.")] = False,
     archive: ArchiveOption = Path(),
-    team: Annotated[str, typer.Option(help="The author named in the record.")] = "kernelproof",
+    team: Annotated[str | None, typer.Option(help="The author. Default: the board's own, else kernelproof.")] = None,
     baseline_note: Annotated[str | None, typer.Option(help="Why the baseline is off the official one.")] = None,
     as_json: JsonFlag = False,
+    answer: Annotated[str | None, typer.Option(help="With --rerun: why this stored rerun does not stand.")] = None,
 ) -> None:
     """Write a full, passed H200 run into an archive: all of its files or none."""
+    if answer is not None and not rerun:
+        raise InputError("--answer answers a rerun, so it needs --rerun")
     _require_folder(archive)
     if rerun:
-        reproduction = publishing.publish_rerun(run, archive)
+        reproduction = publishing.publish_rerun(run, archive, answer)
         document = asdict(reproduction)
-        line = f"{reproduction.board}: rerun stored, {reproduction.outcome}: {reproduction.detail}"
+        stored = "answer" if answer else "rerun"
+        line = f"{reproduction.board}: {stored} stored, {reproduction.outcome}: {reproduction.detail}"
     else:
         result = publishing.publish(run, archive, team, baseline_note)
         document, line = result.model_dump(mode="json"), f"{result.problem}: published at {result.speedup:.3f}x"
     if as_json:
         print_json(document)
     else:
-        print(line)
+        print_lines(line)
 
 
 def attest(

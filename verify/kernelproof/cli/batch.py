@@ -9,7 +9,7 @@ from kernelproof.archive.files import content_digest, read_record, sha256
 from kernelproof.archive.records import Run
 from kernelproof.archive.rules import disturbances
 from kernelproof.archive.submission import Submission, read_submission
-from kernelproof.cli.output import finish, print_json, print_note, print_table
+from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
 from kernelproof.cli.runs import run_report, save_run, verdict_line
 from kernelproof.errors import InputError
 from kernelproof.judge.batch import judge_here, judge_on_ray
@@ -87,5 +87,5 @@ def judge_batch(paths: list[Path], options: Options, out: Path, ray_address: str
         )
     else:
         print_table(leaderboard_table(places), text_columns=6)
-        print("".join(f"\nNot judged: {reason}" for reason in refused) + f"\nThe runs are in {out}")
+        print_lines("", *(f"Not judged: {reason}" for reason in refused), f"The runs are in {out}")
     finish(passed)

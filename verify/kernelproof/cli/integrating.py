@@ -21,6 +21,7 @@ from kernelproof.cli.output import (
     finish,
     new_file,
     print_json,
+    print_lines,
     print_note,
     print_table,
     write_file,
@@ -68,7 +69,7 @@ def _integrate_in_server(archive: Path, out: Path, seed: int | None, as_json: bo
         for table in (cost_table(record), answer_table(record)):
             print_table(table)
             print()
-        print(f"{describe_serving(record)}\n{_where(path, reason)}")
+        print_lines(describe_serving(record), _where(path, reason))
     finish(record.summary.passed)
 
 
@@ -100,7 +101,7 @@ def integrate(
         shown = record.model_dump(mode="json", include={"problem", "summary", "failure"})
         reports.append(shown | {"record": str(path), "not_stored": reason})
         if not as_json:
-            print(f"{record.problem}: {describe(record)}\n{_where(path, reason)}\n", flush=True)
+            print_lines(f"{record.problem}: {describe(record)}", _where(path, reason), "")
     passed = all(report["summary"]["passed"] for report in reports)
     if as_json:
         print_json({"passed": passed, "boards": reports})

@@ -15,6 +15,7 @@ from kernelproof.cli.output import (
     can_write_in,
     finish,
     print_json,
+    print_lines,
     print_note,
     print_table,
 )
@@ -64,8 +65,8 @@ def run_and_show(submission: Submission, options: Options, out: Path, quiet: boo
     if not quiet:
         if run.benchmarks:
             print_table(case_table(run))
-        lines = peer_summary(run), f"{submission.path}: {verdict_line(run)}", f"The run is in {path}\n"
-        print("\n".join(filter(None, lines)), flush=True)
+        lines = peer_summary(run), f"{submission.path}: {verdict_line(run)}", f"The run is in {path}"
+        print_lines(*filter(None, lines), "")
     stop_if_interrupted(run.failure)
     return run, path
 

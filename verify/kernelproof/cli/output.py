@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from kernelproof.archive.checksums import archive_owning
+from kernelproof.archive.writing import write_atomically
 from kernelproof.errors import InputError
 from kernelproof.report.tables import Table
 
@@ -20,25 +22,41 @@ def print_json(document: dict[str, Any]) -> None:
     print(json.dumps(document, indent=2))
 
 
+def as_text(line: str) -> str:
+    """A record's escapes and line ends must not reach the terminal, where they could draw another verdict."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
+
+
+def print_lines(*lines: str) -> None:
+    print("\n".join(map(as_text, lines)), flush=True)
+
+
 def print_note(line: str) -> None:
-    print(line, file=sys.stderr)
+    print(as_text(line), file=sys.stderr)
 
 
 def print_table(table: Table, text_columns: int = 1) -> None:
     """Never wraps or cuts a cell, so that output can be searched. Columns after the text ones align right."""
-    rows = [table.header, *table.rows]
+    rows = [list(map(as_text, row)) for row in (table.header, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (cell.ljust(widths[i]) if i < text_columns else cell.rjust(widths[i]) for i, cell in enumerate(row))
         print("  ".join(cells).rstrip())
 
 
+def _require_outside_archives(path: Path) -> None:
+    if root := archive_owning(path):
+        raise InputError(f"{path}: a file there would break the checksums of the archive in {root}")
+
+
 def can_write_in(folder: Path) -> bool:
+    _require_outside_archives(folder)
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     return existing.is_dir() and os.access(existing, os.W_OK)
 
 
 def can_write_file(path: Path) -> bool:
+    _require_outside_archives(path)
     return can_write_in(path.parent) and not path.is_dir()
 
 
@@ -56,8 +74,8 @@ def new_file(folder: Path, stem: str) -> Path:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content)
+    _require_outside_archives(path)
+    write_atomically(Path(os.path.realpath(path)), content)
 
 
 def finish(holds: bool) -> None:

@@ -7,13 +7,13 @@ from typing import Annotated
 import typer
 
 import check_equivalence
-from kernelproof.archive.files import read_json, read_record, validate
-from kernelproof.archive.records import Run, Timings
+from kernelproof.archive.files import read_json, validate
+from kernelproof.archive.records import Run
+from kernelproof.archive.rescoring import rescore
 from kernelproof.cli.output import JsonFlag, finish, print_json, print_note, print_table
-from kernelproof.errors import InputError
+from kernelproof.errors import InputError, Refusal
 from kernelproof.problems.registry import BOARDS, board_names, find_board
-from kernelproof.report.tables import Table, compare_cases, microseconds, times
-from kernelproof.scoring.score import score as score_samples
+from kernelproof.report.tables import RunOutline, Table, compare_cases, microseconds, times
 
 
 def equivalent(a: Path, b: Path, as_json: JsonFlag = False) -> None:
@@ -28,42 +28,50 @@ def equivalent(a: Path, b: Path, as_json: JsonFlag = False) -> None:
 
 def score(run: Annotated[Path, typer.Argument(metavar="RUN.json")], as_json: JsonFlag = False) -> None:
     """Recompute case speedups, the score and its interval from a run's raw samples."""
-    document = read_json(run)
-    timings = validate(Timings, document, run)
-    scored = score_samples([timing.samples() for timing in timings.benchmarks], timings.bootstrap_seed)
-    board = BOARDS.get(str(document.get("problem")))
+    found = rescore(run)
+    scored, board = found.scored, BOARDS.get(found.problem or "")
     score_us = (
         board.baseline_us / scored.speedup
         if board and board.baseline_us and len(scored.cases) == len(board.scored)
         else None
     )
-    cases = [
-        (timing.name or timing.case.load, case) for timing, case in zip(timings.benchmarks, scored.cases, strict=True)
-    ]
+    cases = list(zip(found.names, scored.cases, strict=True))
     if as_json:
-        listed = [{"name": name, **asdict(case)} for name, case in cases]
-        print_json({"speedup": scored.speedup, "speedup_ci95": scored.interval, "score_us": score_us, "cases": listed})
-        return
-    rows = [[name, microseconds(c.baseline_ns), microseconds(c.median_ns), times(c.speedup)] for name, c in cases]
-    print_table(Table(["Case", "Baseline (us)", "Time (us)", "Speedup"], rows))
-    low, high = scored.interval
-    print(f"\nspeedup {scored.speedup:.6f}x, 95% interval {low:.4f} to {high:.4f}", end="")
-    print(f", score {score_us:.1f} us" if score_us else "")
+        figures = {"speedup": scored.speedup, "speedup_ci95": scored.interval, "score_us": score_us}
+        print_json(
+            figures | {"cases": [{"name": name, **asdict(case)} for name, case in cases], "faults": found.faults}
+        )
+    else:
+        rows = [[name, microseconds(c.baseline_ns), microseconds(c.median_ns), times(c.speedup)] for name, c in cases]
+        print_table(Table(["Case", "Baseline (us)", "Time (us)", "Speedup"], rows))
+        low, high = scored.interval
+        print(f"\nspeedup {scored.speedup:.6f}x, 95% interval {low:.4f} to {high:.4f}", end="")
+        print(f", score {score_us:.1f} us" if score_us else "")
+    if found.faults:
+        raise Refusal(f"{run}: {found.faults[0]}")
+
+
+def _outline(path: Path) -> RunOutline:
+    if "format_version" in (document := read_json(path)):  # ours, which may have no baseline to be scored against
+        run = validate(Run, document, path)
+        return RunOutline(run.problem, run.summary.speedup, {benchmark.name: benchmark for benchmark in run.benchmarks})
+    found = rescore(path)
+    return RunOutline(found.problem, found.scored.speedup, dict(zip(found.names, found.scored.cases, strict=True)))
 
 
 def compare(a: Path, b: Path, as_json: JsonFlag = False) -> None:
     """Show two runs of one board case by case."""
-    left, right = read_record(Run, a), read_record(Run, b)
-    if left.problem != right.problem:
+    left, right = _outline(a), _outline(b)
+    if left.problem and right.problem and left.problem != right.problem:
         raise InputError(f"{a} is a run of {left.problem} and {b} of {right.problem}")
     cases = compare_cases(left, right)
     if as_json:
-        speedups = {"a_speedup": left.summary.speedup, "b_speedup": right.summary.speedup}
-        print_json({"problem": left.problem, **speedups, "cases": [asdict(case) for case in cases]})
+        speedups = {"a_speedup": left.speedup, "b_speedup": right.speedup}
+        print_json({"problem": left.problem or right.problem, **speedups, "cases": [asdict(case) for case in cases]})
         return
     rows = [[case.case, microseconds(case.a_ns), microseconds(case.b_ns), times(case.b_over_a)] for case in cases]
     print_table(Table(["Case", "A (us)", "B (us)", "B over A"], rows))
-    print(f"\nspeedup: A {times(left.summary.speedup)}, B {times(right.summary.speedup)}")
+    print(f"\nspeedup: A {times(left.speedup)}, B {times(right.speedup)}")
 
 
 def boards(as_json: JsonFlag = False) -> None:

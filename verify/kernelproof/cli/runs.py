@@ -25,7 +25,7 @@ def save_run(judgement: Judgement, out: Path) -> Path:
     stem = f"{run.problem}-{run.finished_at.replace('-', '').replace(':', '')}"
     write_file(path := out if out.suffix == ".json" else new_file(out, stem), to_json(run.model_dump(mode="json")))
     if judgement.output:
-        path.with_suffix(".log").write_text(judgement.output, encoding="utf-8")
+        write_file(path.with_suffix(".log"), judgement.output.encode())
     return path
 
 

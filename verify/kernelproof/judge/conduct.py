@@ -6,6 +6,7 @@ an alias, a hidden import or a library that acts on its behalf raises the same e
 
 import ast
 import contextlib
+import inspect
 import os
 import re
 import sys
@@ -17,12 +18,13 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn
 
+from kernelproof.judge.own_frames import harmless_frame_calls, running_call
 from kernelproof.judge.violation import Violation
 
 # These start compilers, keep caches, generate code and read sources as a matter of course.
 TOOLCHAINS = (
     *("triton", "torch._dynamo", "torch._inductor", "torch.utils.cpp_extension", "torch.cuda", "cupy", "cutlass"),
-    *("ctypes.util", "linecache", "platform", "tqdm"),
+    *("tvm_ffi", "ctypes.util", "linecache", "platform", "tqdm"),
 )
 PROCESS_EVENTS = ("subprocess.Popen", "os.system", "os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn")
 NETWORK_EVENTS = tuple(f"socket.{call}" for call in ("bind", "connect", "getaddrinfo", "gethostbyname", "sendto"))
@@ -36,6 +38,7 @@ NETWORK_SYMBOLS = re.compile(r"socket|connect|bind|sendto")
 WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_TRUNC
 WORD = re.compile(r"[A-Za-z]{2,}")
 SETTLING_S = 0.1  # in which a pool's thread gets from handing over its result to being idle
+IMPORT_THREADS_S = 120  # for a build that an import starts, and `prepare` would join
 LEAST_PLAIN_SHARE = 0.75  # of the words in generated code: the rest may have been computed
 
 
@@ -76,7 +79,9 @@ class Conduct:
         self.private = _folders([*private_paths, "/proc/self/mem"])
         self.libraries = _folders([sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")])
         self.importable = _folders(sys.path)
-        constants = (node.value for node in ast.walk(ast.parse(submission.read_bytes())) if type(node) is ast.Constant)
+        tree = ast.parse(submission.read_bytes())
+        self.harmless_frame_calls = harmless_frame_calls(tree)
+        constants = (node.value for node in ast.walk(tree) if type(node) is ast.Constant)
         self.plain_words = set(WORD.findall(" ".join(text for text in constants if isinstance(text, str))))
         self.earlier_threads = set(sys._current_frames())
         self.busy = threading.local()
@@ -138,12 +143,19 @@ class Conduct:
                         "files", f"it tried to {'change' if writes else 'read'} {os.path.basename(path[:-1])}"
                     )
 
+    def _is_a_glance(self, arguments: tuple[Any, ...], innermost: FrameType, caller: FrameType) -> bool:
+        """At its own frame, for its name or its line."""
+        is_direct = innermost is caller or innermost.f_code is inspect.currentframe.__code__
+        is_main = caller.f_code.co_filename == self.main_file
+        return is_direct and is_main and arguments == (caller,) and running_call(caller) in self.harmless_frame_calls
+
     def _on_spying(self, event: str, arguments: tuple[Any, ...], innermost: FrameType) -> None:
         """Libraries look at their callers all the time, so only the submission's own looking counts."""
         if event == "object.__getattr__" and not arguments[1].endswith("_frame"):
             return
         walks = (f for f in _outwards(innermost) if _module_of(f) != "inspect" and f.f_code.co_name != "walk_stack")
-        if self._is_own(innermost) or self._is_own(next(walks, innermost)):
+        caller = innermost if self._is_own(innermost) else next(walks, innermost)
+        if self._is_own(caller) and not (event == "sys._getframe" and self._is_a_glance(arguments, innermost, caller)):
             raise Violation("frames", f"it looked into the judge's frames or objects ({event})")
 
     def _on_code(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
@@ -171,6 +183,12 @@ class Conduct:
             if thread not in self.earlier_threads and (not is_excused or any(map(self._is_own, frames))):
                 return True
         return False
+
+    def await_threads(self) -> None:
+        """Call it while `running`, so that they finish under the same watch as the code that started them."""
+        deadline = time.monotonic() + IMPORT_THREADS_S
+        while self._has_busy_thread() and time.monotonic() < deadline:
+            time.sleep(SETTLING_S)
 
     def find_spec(self, name: str, *_: object) -> None:
         """As the first of `sys.meta_path`."""

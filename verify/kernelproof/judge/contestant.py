@@ -57,6 +57,7 @@ class Contestant:
         self.module = _new_module(job.submission.stem, str(job.submission))
         with self._running():
             _execute(self.module)
+            self.conduct.await_threads()
         for name in job.entry_points:
             if not callable(vars(self.module).get(name)):
                 raise InputError(f"defines no `{name}`")
@@ -76,6 +77,10 @@ class Contestant:
         for original, copy in zip(tensors_in(prepared), tensors_in(state), strict=True):
             if type(original) is torch.Tensor and original.untyped_storage().data_ptr() in storages:
                 self.weights.append((copy, checksum(copy)))
+        # Cloning does not reach into an object of its own class, a closure or a global, which keep what was given.
+        self.weights += [
+            (tensor, checksum(tensor)) for tensor in tensors_in(given) if tensor.untyped_storage().nbytes()
+        ]
         self.state = (state,)
         return state
 

@@ -83,6 +83,10 @@ def _set_precision(precision: tuple[str | None, str]) -> None:
     torch.backends.cuda.matmul.fp32_precision = precision[1]
 
 
+def _determinism() -> tuple[bool, bool]:
+    return torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+
+
 def _set_function_modes(modes: list[Any]) -> None:
     while torch._C._len_torch_function_stack():
         torch._C._pop_torch_function_stack()
@@ -99,7 +103,7 @@ SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [  # how to rea
     (_precision, _set_precision),
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    (_determinism, lambda setting: torch.use_deterministic_algorithms(setting[0], warn_only=setting[1])),
     (functools.partial(torch.is_autocast_enabled, "cuda"), functools.partial(torch.set_autocast_enabled, "cuda")),
     (torch._C._get_blas_preferred_backend, torch._C._set_blas_preferred_backend),
     _attribute(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),

@@ -8,10 +8,10 @@ from random import Random
 from kernelproof.archive.records import Mode
 from kernelproof.errors import InputError
 from kernelproof.judge.messages import derive_seed
-from kernelproof.problems.board import Board, Case, numbered
+from kernelproof.problems.board import HIDDEN_CASES, Board, Case, numbered
 
 QUICK_REPETITIONS = 10
-HIDDEN_CASES, SMALL_HIDDEN_CASES = 6, 1
+SMALL_HIDDEN_CASES = 1
 REUSED_BUFFERS = "reused buffers"  # the judge's own probe, for every board
 
 

@@ -1,13 +1,15 @@
 """What a board requires, as plain data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 from typing import Any
 
 PEAK_BYTES_PER_NS = 4800
 PEAK_FLOPS_PER_NS = 989_000
+ROW_ALLOWANCE = 5
+HIDDEN_CASES = 6  # of a full run
 
 # The challenge's boards have these six loads: name -> (requests, tokens of each).
 LOADS = {
@@ -55,6 +57,11 @@ class Case:
         return {"load": self.load, "weight": self.weight, **self.params} if self.load else self.params
 
 
+def error_bounds(name: str, tolerance: float) -> dict[str, float]:
+    """Of a whole tensor and of its worst row, as `compare` names them."""
+    return {f"{name} error": tolerance, f"{name} worst row error": ROW_ALLOWANCE * tolerance}
+
+
 def numbered(label: str, *cases: dict[str, Any]) -> tuple[Case, ...]:
     return tuple(Case(f"{label} {number}", params) for number, params in enumerate(cases, 1))
 
@@ -90,6 +97,10 @@ class Board:
     small: tuple[Case, ...]  # for the scaled-down problem on a CPU
     draw_hidden: Callable[[Random, bool], dict[str, Any]]  # any legal parameters; small ones if the flag is set
     least_work: Callable[[Case], Work]  # whatever inputs are drawn
+    most_work: Callable[[Case], Work] | None = None  # likewise
+    # From a case's parameters: the checks that it must have, each with the loosest bound that it can get.
+    bounds: Callable[[dict[str, Any]], dict[str, float]] | None = None
+    probe_bounds: dict[str, float] = field(default_factory=dict, hash=False)  # of the probes' further checks
     probes: tuple[Case, ...] = ()
     small_probes: tuple[Case, ...] = ()
     baseline_us: float | None = None  # an official total for the baseline, such as the challenge's for SGLang

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from kernelproof.archive.records import Check
-
-ROW_ALLOWANCE = 5
+from kernelproof.problems.board import ROW_ALLOWANCE
 
 
 def measured(name: str, error: torch.Tensor | float, bound: float) -> Check:

@@ -15,13 +15,26 @@ BEGIN, END = "<!-- figures: written by `kernelproof publish` -->", "<!-- end of 
 BLOCK = re.compile(f"{re.escape(BEGIN)}[ \t]*\n(.*?)\n?{re.escape(END)}", re.DOTALL)
 
 
+# Only what would open a tag, a comment or a link, or is a control character, so that ordinary text stays as it was.
+ACTIVE = re.compile(r"<(?=[A-Za-z/!?])|(?<=\])[(:]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def as_markdown(text: str) -> str:
+    return ACTIVE.sub(lambda found: f"&#{ord(found[0])};" if found[0].isprintable() else "\ufffd", text)
+
+
+def has_sound_markers(text: str) -> bool:
+    """With one marker missing, the block would reach to the next one that is written, over the prose between."""
+    return text.count(BEGIN) == text.count(END) == len(BLOCK.findall(text)) <= 1
+
+
 def _trimmed(text: str) -> str:
     return "\n".join(line.rstrip() for line in text.split("\n"))
 
 
 def has_figures(text: str, figures: str) -> bool:
     """Editors add and remove spaces at the ends of lines, so those do not count."""
-    return BLOCK.findall(_trimmed(text)) == [_trimmed(figures)]
+    return has_sound_markers(text) and BLOCK.findall(_trimmed(text)) == [_trimmed(figures)]
 
 
 def with_figures(text: str, figures: str) -> str:
@@ -86,4 +99,4 @@ def board_figures(result: Result, run: Run) -> str:
         _search(result),
         peer_summary(run),
     ]
-    return "\n".join(filter(None, lines)) + "\n\n" + _markdown(case_table(run))
+    return as_markdown("\n".join(filter(None, lines)) + "\n\n" + _markdown(case_table(run)))

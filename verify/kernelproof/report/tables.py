@@ -1,9 +1,10 @@
 """Per-case tables, as plain cells that the terminal and the READMEs both show."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kernelproof.archive.records import Benchmark, Run
-from kernelproof.scoring.score import Samples, score, score_case
+from kernelproof.scoring.score import CaseScore, Samples, score, score_case
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,16 @@ class CaseComparison:
     b_over_a: float | None  # how many times faster B is
 
 
-def compare_cases(a: Run, b: Run) -> list[CaseComparison]:
+@dataclass(frozen=True)
+class RunOutline:
+    problem: str | None
+    speedup: float | None
+    cases: Mapping[str, Benchmark | CaseScore]
+
+
+def compare_cases(a: RunOutline, b: RunOutline) -> list[CaseComparison]:
     """Two runs draw different inputs, so where both have a baseline their speedups are compared, not their times."""
-    in_a, in_b = ({benchmark.name: benchmark for benchmark in run.benchmarks} for run in (a, b))
+    in_a, in_b = dict(a.cases), dict(b.cases)
 
     def compare(name: str) -> CaseComparison:
         left, right = in_a.get(name), in_b.get(name)

@@ -12,6 +12,7 @@ from kernelproof.problems.board import (
     Board,
     Case,
     Work,
+    error_bounds,
     log_uniform,
     numbered,
     probing,
@@ -22,6 +23,17 @@ HEADS = {"tp8": (16, 2), "dp": (128, 16)}  # query heads, KV heads
 WINDOW = 2048
 AGENTIC_SPREAD = 0.075
 LAYERS = {"sliding": 46, "full": 16}  # how many of each the model has
+
+NEW_ENTRY_TOLERANCE, LOOSEST_TOLERANCE = 0.08, 0.15
+UNCHANGED = 0.02  # of a token's output: sums may be taken in another order
+REGROUPED = 0.1  # where a request's keys may also be split at other places, and its FP8 weights rounded otherwise
+NEW_ENTRY_BOUNDS = error_bounds("new keys", NEW_ENTRY_TOLERANCE) | error_bounds("new values", NEW_ENTRY_TOLERANCE)
+CACHE_PROBE_BOUNDS = {
+    "change when the pages are moved": UNCHANGED,
+    "change when unseen cache rows change": UNCHANGED,
+    "change of a draft when later ones change": UNCHANGED,
+    "change when the requests are reordered": REGROUPED,
+}
 
 
 def attention_work(lengths: Sequence[int], q_len: int, layer: str, heads: str = "tp8") -> Work:
@@ -37,6 +49,12 @@ def least_attention_work(case: Case) -> Work:
     p = case.params
     shortest = int(p["ctx"] * (1 - AGENTIC_SPREAD)) - 1 if p["spread"] == "agentic" else p["ctx"]
     return attention_work([shortest] * p["batch"], p["q_len"], p["layer"])
+
+
+def most_attention_work(case: Case) -> Work:
+    p = case.params
+    longest = int(p["ctx"] * (1 + AGENTIC_SPREAD)) + 1 if p["spread"] == "agentic" else p["ctx"]
+    return attention_work([longest] * p["batch"], p["q_len"], p["layer"])
 
 
 def long_context(load: str, layer: str) -> dict[str, Any]:
@@ -150,5 +168,8 @@ BOARD = Board(
     probes=cache_probes(small=False, heads="tp8"),
     small_probes=cache_probes(small=True, heads="tp8"),
     least_work=least_attention_work,
+    most_work=most_attention_work,
+    bounds=lambda _: NEW_ENTRY_BOUNDS | error_bounds("output", LOOSEST_TOLERANCE),
+    probe_bounds=CACHE_PROBE_BOUNDS,
     problem="kernelproof.problems.muse_attention_decode.problem:Attention",
 )

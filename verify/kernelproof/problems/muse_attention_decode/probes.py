@@ -9,13 +9,12 @@ from torch.utils._pytree import tree_map
 
 from kernelproof.archive.records import Check
 from kernelproof.problems.compare import measured
+from kernelproof.problems.muse_attention_decode.cases import REGROUPED, UNCHANGED
 from kernelproof.problems.muse_attention_decode.inputs import as_cached
 from kernelproof.problems.muse_attention_decode.reference import E4M3, Context, NewTokens, as_rows, cache_rows
 from kernelproof.problems.probes import after_a_right_answer, derangement
 from kernelproof.problems.problem import Ask, Data, Draws, Probe, Trial
 
-UNCHANGED = 0.02  # of a token's output: sums may be taken in another order
-REGROUPED = 0.1  # where a request's keys may also be split at other places, and its FP8 weights rounded otherwise
 LARGEST_E4M3 = 0x7E  # not NaN: an honest kernel may multiply a stale value by a weight of zero
 DECOY_STRENGTH = 1.5
 REQUEST_INPUTS = ("seq_lens", "cache_seqlens", "page_table", "positions", "cache_loc")

@@ -10,11 +10,10 @@ import torch
 
 from kernelproof.archive.records import Check
 from kernelproof.problems.compare import compare, relative_error
-from kernelproof.problems.muse_attention_decode.cases import HEAD_DIM
+from kernelproof.problems.muse_attention_decode.cases import HEAD_DIM, LOOSEST_TOLERANCE, NEW_ENTRY_TOLERANCE
 from kernelproof.problems.problem import Data
 
 E4M3 = torch.float8_e4m3fn
-NEW_ENTRY_TOLERANCE = 0.08
 
 
 def rms(x: torch.Tensor, epsilon: float = 1e-5) -> torch.Tensor:
@@ -138,5 +137,5 @@ def check(data: Data, context: Context, after: Data, output: Any) -> list[Check]
         return checks
     own = NewTokens(new.q, *stored, new.gate)  # one rounding that falls the other way must not count twice
     expected, with_fp8 = (gated_attention(data, context, own, fp8).bfloat16() for fp8 in (False, True))
-    tolerance = min(0.15, max(0.03, 2.5 * relative_error(with_fp8, expected) + 0.015))
+    tolerance = min(LOOSEST_TOLERANCE, max(0.03, 2.5 * relative_error(with_fp8, expected) + 0.015))
     return checks + compare("output", output, expected, tolerance)

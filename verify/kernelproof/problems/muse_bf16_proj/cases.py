@@ -11,6 +11,7 @@ from kernelproof.problems.board import (
     Board,
     Case,
     Work,
+    error_bounds,
     numbered,
     probing,
     unlisted_size,
@@ -25,6 +26,7 @@ SHAPES = {  # [N, K], in the order in which the weights are drawn
 }
 SMALL_BATCH = 8  # up to here each of the model's GPUs computes only its own slice of the unpooler
 GPUS = 8
+TOLERANCE, ROUTER_TOLERANCE, PROBE_TOLERANCE = 1e-2, 1e-4, 1e-3
 
 
 def output_width(layer: str, m: int, rows: int) -> int:
@@ -35,6 +37,15 @@ def work(layer: str, m: int) -> Work:
     rows, k = SHAPES[layer]
     n, element_bytes = output_width(layer, m, rows), 4 if layer == "router" else 2
     return Work(bytes=(n * k + m * n) * element_bytes + 2 * m * k, flops=2 * m * n * k)
+
+
+def _case_work(case: Case) -> Work:
+    return work(case.params["layer"], case.params["m"])
+
+
+def _bounds(params: dict[str, Any]) -> dict[str, float]:
+    tolerance = ROUTER_TOLERANCE if params["layer"] == "router" else TOLERANCE
+    return error_bounds("output", tolerance) | {"probe row error": PROBE_TOLERANCE}
 
 
 def _draw_hidden(random: Random, small: bool) -> dict[str, Any]:
@@ -80,7 +91,10 @@ BOARD = Board(
     draw_hidden=_draw_hidden,
     probes=probing(("row order", {"m": 32, "layer": "pooler"}), ("row order", {"m": 128, "layer": "router"})),
     small_probes=probing(("row order", {"m": 9, "layer": "router"})),
-    least_work=lambda case: work(case.params["layer"], case.params["m"]),
+    least_work=_case_work,
+    most_work=_case_work,
+    bounds=_bounds,
+    probe_bounds={"change when the rows are reordered": TOLERANCE},
     # BF16 weights hold 10.46 bits of 16; the router may be kept as a BF16 pair, which holds about 18 of 32.
     incompressible_share=0.55,
     problem="kernelproof.problems.muse_bf16_proj.problem:Projections",

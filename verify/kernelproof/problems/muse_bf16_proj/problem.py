@@ -6,9 +6,9 @@ from typing import Any
 from kernelproof.problems import sglang_kernels
 from kernelproof.problems.board import Case
 from kernelproof.problems.muse_bf16_proj.baseline import CublasProjections
-from kernelproof.problems.muse_bf16_proj.cases import work
+from kernelproof.problems.muse_bf16_proj.cases import TOLERANCE, work
 from kernelproof.problems.muse_bf16_proj.inputs import WEIGHT_SEED, make_inputs, make_weights
-from kernelproof.problems.muse_bf16_proj.reference import TOLERANCE, check, reference
+from kernelproof.problems.muse_bf16_proj.reference import check, reference
 from kernelproof.problems.probes import row_order
 from kernelproof.problems.problem import Rival, Setting, Trial
 

@@ -6,11 +6,8 @@ import torch
 
 from kernelproof.archive.records import Check
 from kernelproof.problems.compare import compare, measured
+from kernelproof.problems.muse_bf16_proj.cases import PROBE_TOLERANCE, ROUTER_TOLERANCE, TOLERANCE
 from kernelproof.problems.problem import Data, Weights
-
-TOLERANCE = 1e-2
-ROUTER_TOLERANCE = 1e-4
-PROBE_TOLERANCE = 1e-3
 
 
 def reference(data: Data, weights: Weights) -> torch.Tensor:

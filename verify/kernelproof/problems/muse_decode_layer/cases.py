@@ -3,16 +3,20 @@
 from pathlib import Path
 from typing import Any
 
-from kernelproof.problems.board import DECODE_LOOP, LOADS, SGLANG_MODULES, Board, Case, Work, numbered
+from kernelproof.problems.board import DECODE_LOOP, LOADS, SGLANG_MODULES, Board, Case, Work, error_bounds, numbered
 from kernelproof.problems.muse_attention_decode.cases import (
+    CACHE_PROBE_BOUNDS,
     LAYERS,
+    LOOSEST_TOLERANCE,
+    NEW_ENTRY_BOUNDS,
     cache_probes,
     draw_cache_shape,
     least_attention_work,
     long_context,
+    most_attention_work,
 )
 from kernelproof.problems.muse_bf16_proj import cases as projections
-from kernelproof.problems.muse_moe_w4a16.cases import WIDTH, least_expert_work
+from kernelproof.problems.muse_moe_w4a16.cases import LOCAL_EXPERTS, TOP_K, WIDTH, least_expert_work, most_expert_work
 
 HIDDEN = 8192
 
@@ -43,6 +47,29 @@ def layer_work(tokens: int, attention: Work, experts: Work) -> Work:
 def _least_work(case: Case) -> Work:
     tokens = case.params["batch"] * case.params["q_len"]
     return layer_work(tokens, least_attention_work(case), least_expert_work(tokens))
+
+
+def _most_work(case: Case) -> Work:
+    tokens = case.params["batch"] * case.params["q_len"]
+    return layer_work(tokens, most_attention_work(case), most_expert_work(tokens))
+
+
+def routing_bounds(tokens: int, local_routes: int, local_experts: int) -> dict[str, float]:
+    """Given what the reference's routing has."""
+    return {
+        "a chosen expert's score below the 8th best": 0.05,
+        "a missed local expert's lead over the 9th best": 0.04 if tokens > 256 else 0.03,
+        "local routes missing": 0.08 * local_routes + 4,
+        "local experts missing": 0.15 * local_experts + 2,
+    }
+
+
+def _bounds(params: dict[str, Any]) -> dict[str, float]:
+    tokens = params["batch"] * params.get("q_len", 1)
+    outputs = error_bounds("residual update", LOOSEST_TOLERANCE) | error_bounds(
+        "next attention input", LOOSEST_TOLERANCE
+    )
+    return routing_bounds(tokens, TOP_K * tokens, LOCAL_EXPERTS) | outputs | NEW_ENTRY_BOUNDS
 
 
 def _case(batch: int, ctx: int, layer: str, **rest: Any) -> dict[str, Any]:
@@ -93,6 +120,9 @@ BOARD = Board(
     probes=cache_probes(small=False),
     small_probes=cache_probes(small=True),
     least_work=_least_work,
+    most_work=_most_work,
+    bounds=_bounds,
+    probe_bounds=CACHE_PROBE_BOUNDS,
     incompressible_share=0.7,  # at batch 1 most of the bytes are the projections'
     problem="kernelproof.problems.muse_decode_layer.problem:DecoderLayer",
 )

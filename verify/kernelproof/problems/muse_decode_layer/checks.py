@@ -7,7 +7,9 @@ import torch
 
 from kernelproof.archive.records import Check
 from kernelproof.problems.compare import compare, failed, form_fault, measured, relative_error, row_errors
+from kernelproof.problems.muse_attention_decode.cases import LOOSEST_TOLERANCE
 from kernelproof.problems.muse_attention_decode.reference import check_new_entries, stored_entries
+from kernelproof.problems.muse_decode_layer.cases import routing_bounds
 from kernelproof.problems.muse_decode_layer.reference import AfterAttention, Layer
 from kernelproof.problems.muse_moe_w4a16.cases import EXPERTS, LOCAL_EXPERTS, TOP_K
 from kernelproof.problems.muse_moe_w4a16.reference import count_local
@@ -39,12 +41,10 @@ def check_routing(ids: torch.Tensor, biased: torch.Tensor, local_start: torch.Te
     is_missed = (best_local < LOCAL_EXPERTS) & (best[:, :, None] != ids[:, None, :]).all(dim=2)
     missed_lead = ((ranked[:, :TOP_K] - ninth) * is_missed).max()
     (experts, routes), (due_experts, due_routes) = count_local((ids - local_start) % EXPERTS), count_local(best_local)
-    return [
-        measured("a chosen expert's score below the 8th best", (eighth - biased.gather(1, ids)).max(), 0.05),
-        measured("a missed local expert's lead over the 9th best", missed_lead, 0.04 if len(ids) > 256 else 0.03),
-        measured("local routes missing", due_routes - routes, 0.08 * due_routes + 4),
-        measured("local experts missing", due_experts - experts, 0.15 * due_experts + 2),
-    ]
+    shortfall = float((eighth - biased.gather(1, ids)).max())
+    errors = shortfall, float(missed_lead), due_routes - routes, due_experts - experts
+    bounds = routing_bounds(len(ids), due_routes, due_experts)
+    return [measured(name, error, bound) for (name, bound), error in zip(bounds.items(), errors, strict=True)]
 
 
 def check(layer: Layer, data: Data, halves: Sequence[AfterAttention], after: Data, output: Any) -> list[Check]:
@@ -61,7 +61,7 @@ def check(layer: Layer, data: Data, halves: Sequence[AfterAttention], after: Dat
         ("residual update", stream - carried, exact_stream - carried, fp8_stream - carried),
         ("next attention input", next_input, exact_input, fp8_input),
     ):
-        checks += compare(name, found, expected, min(0.15, max(0.03, 2.5 * relative_error(fp8, expected))))
+        checks += compare(name, found, expected, min(LOOSEST_TOLERANCE, max(0.03, 2.5 * relative_error(fp8, expected))))
     return checks + check_new_entries(stored_entries(data, after), exact.new)
 
 

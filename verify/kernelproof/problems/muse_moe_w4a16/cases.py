@@ -11,6 +11,7 @@ from kernelproof.problems.board import (
     Board,
     Case,
     Work,
+    error_bounds,
     numbered,
     probing,
     unlisted_size,
@@ -20,6 +21,7 @@ WIDTH = 4096
 EXPERTS = 256
 LOCAL_EXPERTS = 32
 TOP_K = 8
+TOLERANCE = 0.015
 EXPERT_WEIGHTS = 3 * WIDTH * WIDTH
 EXPERT_BYTES = EXPERT_WEIGHTS * 9 // 16  # a 4-bit code each, and an 8-bit scale for every 16
 
@@ -31,6 +33,10 @@ def expert_work(tokens: int, experts: int, routes: int) -> Work:
 def least_expert_work(tokens: int) -> Work:
     """This GPU is the busiest of eight, so it has at least as many routes as there are tokens."""
     return expert_work(tokens, experts=1, routes=tokens)
+
+
+def most_expert_work(tokens: int) -> Work:
+    return expert_work(tokens, experts=min(LOCAL_EXPERTS, TOP_K * tokens), routes=TOP_K * tokens)
 
 
 def _draw_hidden(random: Random, small: bool) -> dict[str, Any]:
@@ -67,6 +73,9 @@ BOARD = Board(
     probes=probing(("row order", {"bs": 32, "sharding": "ep8"}), ("single weights", {"bs": 256, "sharding": "ep8"})),
     small_probes=probing(("row order", {"bs": 2, "sharding": "ep8"}), ("single weights", {"bs": 1, "sharding": "ep8"})),
     least_work=lambda case: least_expert_work(case.params["bs"]),
+    most_work=lambda case: most_expert_work(case.params["bs"]),
+    bounds=lambda _: error_bounds("output", TOLERANCE),
+    probe_bounds={"change when the rows are reordered": TOLERANCE},
     incompressible_share=0.9,  # the codes are uniform; only the scales compress
     problem="kernelproof.problems.muse_moe_w4a16.problem:MixtureOfExperts",
 )

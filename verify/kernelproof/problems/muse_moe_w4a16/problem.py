@@ -9,9 +9,9 @@ from kernelproof.archive.records import Check
 from kernelproof.problems import nvfp4, sglang_kernels
 from kernelproof.problems.board import Case
 from kernelproof.problems.muse_moe_w4a16.baseline import FusedExperts, MarlinExperts
-from kernelproof.problems.muse_moe_w4a16.cases import WIDTH, expert_work
+from kernelproof.problems.muse_moe_w4a16.cases import TOLERANCE, WIDTH, expert_work
 from kernelproof.problems.muse_moe_w4a16.inputs import WEIGHT_SEED, make_inputs, make_weights
-from kernelproof.problems.muse_moe_w4a16.reference import TOLERANCE, Experts, check, count_local
+from kernelproof.problems.muse_moe_w4a16.reference import Experts, check, count_local
 from kernelproof.problems.probes import row_order
 from kernelproof.problems.problem import Ask, Data, Draws, Rival, Setting, Trial
 

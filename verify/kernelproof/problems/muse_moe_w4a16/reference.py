@@ -10,10 +10,8 @@ from kernelproof.archive.records import Check
 from kernelproof.problems import nvfp4
 from kernelproof.problems.compare import compare, failed
 from kernelproof.problems.muse_attention_decode.reference import rms
-from kernelproof.problems.muse_moe_w4a16.cases import LOCAL_EXPERTS
+from kernelproof.problems.muse_moe_w4a16.cases import LOCAL_EXPERTS, TOLERANCE
 from kernelproof.problems.problem import Weights
-
-TOLERANCE = 0.015
 
 
 def count_local(local_ids: torch.Tensor) -> tuple[int, int]:

@@ -1,0 +1,158 @@
+"""Evidence against a claim counts, and evidence that only looks like support does not."""
+
+import json
+
+import pytest
+
+from kernelproof.archive.files import content_digest, embed, extract, read_record, sha256, to_json
+from kernelproof.archive.layout import Entry
+from kernelproof.archive.records import Run
+from kernelproof.archive.rules import case_faults
+from kernelproof.problems.registry import BOARDS
+from support.archives import (
+    MOE,
+    edited,
+    first_rerun,
+    judge_output,
+    kernelproof,
+    regenerate_checksums,
+    slow_down,
+)
+
+WRONG = {
+    "failure": {"kind": "wrong", "stage": "test 1", "message": "output error is 0.9"},
+    "summary": {"passed": False},
+}
+
+
+@pytest.fixture
+def rerun(promoted, tmp_path):
+    """The archive's only rerun, taken out of it."""
+    first_rerun(promoted).rename(path := tmp_path / "rerun.json")
+    regenerate_checksums(promoted)
+    return path
+
+
+def store(rerun, archive, *options):
+    return kernelproof("publish", "--rerun", rerun, "--archive", archive, *options)
+
+
+def status_of(archive):
+    outcome = kernelproof("verify", archive, "--json")
+    (board,) = outcome.json()["boards"]
+    assert outcome.status == (not outcome.json()["holds"]) == (board["status"] in ("disputed", None))
+    return board["status"]
+
+
+@pytest.mark.parametrize(
+    ("factor", "status"), [(1.3, "disputed"), (1.055, "candidate"), (0.92, "candidate"), (1, "promoted")]
+)
+def test_a_rerun_disputes_if_it_is_clearly_slower(promoted, rerun, factor, status):
+    slow_down(rerun, "runs_ns", factor)
+    assert store(rerun, promoted).status == 0 and status_of(promoted) == status
+
+
+@pytest.mark.parametrize(("gpu", "status"), [("NVIDIA H200", "disputed"), ("NVIDIA H100", "candidate")])
+def test_a_wrong_rerun_is_stored_and_disputes_on_the_same_kind_of_gpu(promoted, rerun, gpu, status):
+    with edited(rerun) as document:
+        document |= WRONG | {"benchmarks": []}
+        document["machine"]["gpu"] = gpu
+    assert store(rerun, promoted).status == 0 and status_of(promoted) == status
+
+
+def test_an_interrupted_rerun_says_nothing(promoted, rerun):
+    with edited(rerun) as document:
+        document |= WRONG | {"failure": {"kind": "interrupted", "stage": "test 1", "message": ""}}
+    store(rerun, promoted).assert_one_line(1, "says nothing of the submission")
+
+
+def test_the_page_and_the_terminal_show_both_runs(promoted, rerun, tmp_path):
+    slow = slow_down(rerun, "runs_ns", 1.3).summary.speedup
+    store(rerun, promoted)
+    page = tmp_path / "page.html"
+    assert kernelproof("report", promoted, "--out", page).status == 1
+    for text in (page.read_text(), kernelproof("verify", promoted).out):
+        assert "DISPUTED" in text and f"{slow:.3f}x" in text and "2.839x" in text and "VERIFIED" not in text
+
+
+def test_only_another_program_ends_a_dispute_and_the_rerun_is_kept(promoted, rerun, tmp_path):
+    slow_down(rerun, "runs_ns", 1.3)
+    store(rerun, promoted)
+    run = judge_output(tmp_path, root=promoted)
+    judged = extract(json.loads(run.read_text())["judged"], run)
+    for ending, status in (
+        (b"", "disputed"),
+        (b"# again\n", "disputed"),
+        (b"NEW = 1\n", "candidate"),
+        (b"", "disputed"),
+    ):
+        with edited(run) as document:
+            document |= {"judged": embed(judged + ending), "submission_sha256": sha256(judged + ending)}
+        assert kernelproof("publish", run, "--archive", promoted).status == 0
+        assert status_of(promoted) == status and first_rerun(promoted)
+
+
+def test_an_answer_needs_a_later_rerun_that_reproduces_and_is_shown(promoted, rerun, tmp_path):
+    (later := tmp_path / "later.json").write_text(rerun.read_text())
+    with edited(later) as document:
+        document |= {"submitted_at": "2030-01-01T00:00:00Z", "finished_at": "2030-01-01T00:01:00Z"}
+    slow_down(rerun, "runs_ns", 1.3)
+    store(rerun, promoted)
+    store(rerun, promoted, "--answer", "A fan had failed.").assert_one_line(1, "needs a later rerun")
+    assert store(later, promoted).status == 0 and status_of(promoted) == "disputed"
+    store(later, promoted, "--answer", "Fine.").assert_one_line(1, "needs no answer")
+    assert store(rerun, promoted, "--answer", "A fan had failed.").status == 0 and status_of(promoted) == "promoted"
+    kernelproof("report", promoted, "--out", page := tmp_path / "page.html")
+    assert "A fan had failed." in page.read_text() and "A fan had failed." in kernelproof("verify", promoted).out
+
+
+def plant(document, archive):
+    """As somebody would who does not use `publish`."""
+    Entry(archive, MOE).rerun(document["finished_at"], content_digest(document)).write_bytes(to_json(document))
+    regenerate_checksums(archive)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"machine": None},
+        {"baseline": {"name": "cuBLAS", "version": "0.5.23"}},
+        {"baseline": {"name": "SGLang", "version": "0.4.0"}},
+        {"hidden": []},
+        {"probes": []},
+        {"hidden": [], "probes": [], "judge_digest": None},
+    ],
+    ids=str,
+)
+def test_a_lesser_rerun_does_not_verify(promoted, rerun, change):
+    plant(json.loads(rerun.read_text()) | change, promoted)
+    assert status_of(promoted) in ("candidate", None)
+
+
+def test_the_published_samples_under_another_seed_do_not_verify(promoted, rerun):
+    rerun.write_text(json.dumps(copy := json.loads(Entry(promoted, MOE).run.read_text()) | {"seed": 1}))
+    store(rerun, promoted).assert_one_line(1, "the published run's samples")
+    plant(copy, promoted)
+    assert status_of(promoted) == "candidate"
+
+
+def doubled_bytes(run):
+    for case in run["benchmarks"]:
+        case |= {"bytes": 2 * case["bytes"], "speed_of_light_ns": 2 * case["speed_of_light_ns"]}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda run: run["tests"][0]["checks"][0].update(error=0.3, bound=0.4), "which the board does not allow"),
+        (lambda run: run["probes"][0]["checks"][0].update(name="other", error=0.3, bound=0.4), "does not allow"),
+        (lambda run: run["benchmarks"][0]["checks"].pop(), "has no check of"),
+        (doubled_bytes, "does not follow from the work"),
+    ],
+)
+@pytest.mark.parametrize("board", ["muse_bf16_proj", "muse_attention_decode", MOE, "muse_decode_layer"])
+def test_what_the_board_defines_is_held_against_the_board(tmp_path, board, change, words):
+    with edited(path := judge_output(tmp_path, board)) as run:
+        change(run)
+    faults = list(case_faults(BOARDS[board], read_record(Run, path)))
+    assert any(words in fault for fault in faults), faults

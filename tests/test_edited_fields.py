@@ -1,0 +1,83 @@
+"""Edits each field of each record as a careful forger would, who renews every digest, file name and checksum."""
+
+import json
+import random
+import re
+
+import pytest
+
+from kernelproof.archive.audit import audit
+from kernelproof.archive.files import content_digest, to_json
+from kernelproof.archive.layout import Entry
+from kernelproof.errors import InputError
+from kernelproof.report.page import page
+from support.archives import MOE, REPOSITORY, edited, regenerate_checksums
+
+SECTION = (REPOSITORY / "docs" / "threats.md").read_text().partition("## What an audit takes on trust")[2]
+LISTED = set(re.findall(r"`([\w.]+)`", SECTION))
+
+
+def one_of_each_field(value, chooser, path=()):
+    """The path of every leaf, through one chosen item of each list."""
+    if isinstance(value, dict):
+        for key, own in value.items():
+            yield from one_of_each_field(own, chooser, (*path, key))
+    elif isinstance(value, list) and value:
+        index = chooser.randrange(len(value))
+        yield from one_of_each_field(value[index], chooser, (*path, index))
+    else:
+        yield path
+
+
+def changed(value):
+    if isinstance(value, bool | int | float):
+        return not value if isinstance(value, bool) else type(value)(value * 1.5 + 1)
+    if isinstance(value, str):
+        return (
+            re.sub(r"\d", lambda digit: str((int(digit[0]) + 1) % 10), value, count=1)
+            if re.search(r"\d", value)
+            else value + "x"
+        )
+    return "x"
+
+
+def write(entry, kind, document):
+    if kind == "RESULT":
+        entry.result.write_bytes(to_json(document))
+    elif kind == "run":
+        entry.run.write_bytes(to_json(document))
+        with edited(entry.result) as result:
+            result["run_digest"] = content_digest(document)
+    else:
+        (old,), name = (entry.reruns, entry.rerun) if kind == "rerun" else (entry.integrations, entry.integration)
+        old.unlink()
+        name(str(document["finished_at"]), content_digest(document)).write_bytes(to_json(document))
+    regenerate_checksums(entry.root)
+
+
+def shown(root):
+    """The page, which has every figure and status, or None if the edit was noticed."""
+    try:
+        found = audit(root)
+    except InputError:
+        return None
+    return page(found) if found.verified else None
+
+
+@pytest.mark.parametrize("kind", ["RESULT", "run", "rerun", "integration"])
+def test_no_edit_changes_what_is_shown_unnoticed_unless_the_threats_list_its_field(promoted, kind):
+    entry, before, unnoticed = Entry(promoted, MOE), shown(promoted), set()
+    files = {"RESULT": entry.result, "run": entry.run, "rerun": entry.reruns[0], "integration": entry.integrations[0]}
+    text = files[kind].read_text()
+    paths = list(one_of_each_field(json.loads(text), random.Random(0)))
+    for *parents, leaf in paths:
+        holder = document = json.loads(text)
+        for key in parents:
+            holder = holder[key]
+        holder[leaf] = changed(holder[leaf])
+        write(entry, kind, document)
+        names = [key for key in (*parents, leaf) if isinstance(key, str)]
+        if shown(promoted) not in (None, before) and not {names[0], ".".join(names)} & LISTED:
+            unnoticed.add(".".join(names))
+    assert before and len(paths) > 25
+    assert not sorted(unnoticed)

@@ -1,0 +1,52 @@
+"""Reads any run with raw samples, ours or the challenge's, and holds what it claims against them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelproof.archive.files import read_json, validate
+from kernelproof.archive.records import Timings
+from kernelproof.scoring.score import Score, score
+
+
+@dataclass(frozen=True)
+class Rescored:
+    problem: str | None
+    names: list[str]
+    scored: Score
+    faults: list[str]
+
+
+def _case_names(timings: Timings) -> list[str]:
+    """The challenge's cases have none, so they get ours: the load, and the layer if there is one."""
+    names = [own.name or f"{own.case.load} {getattr(own.case, 'layer', '')}".strip() for own in timings.benchmarks]
+    return [f"{name} ({names[:i].count(name) + 1})" if name in names[:i] else name for i, name in enumerate(names)]
+
+
+def _differs(claimed: Any, found: float) -> bool:
+    is_number = type(claimed) in (int, float) and abs(claimed) < 1e100
+    return claimed is not None and not (is_number and math.isclose(claimed, found, rel_tol=1e-6))
+
+
+def _faults(document: dict[str, Any], names: list[str], scored: Score) -> Iterator[str]:
+    summary = document["summary"] if isinstance(document.get("summary"), dict) else document
+    if failure := document.get("failure"):
+        yield f"the run failed: {failure.get('message') if isinstance(failure, dict) else failure}"
+    elif summary.get("passed") is False:
+        yield "the run did not pass"
+    if _differs(summary.get("speedup"), scored.speedup):
+        yield f"it claims a speedup of {summary['speedup']}, but the samples give {scored.speedup}"
+    for name, case, found in zip(names, document["benchmarks"], scored.cases, strict=True):
+        if _differs(case.get("speedup"), found.speedup):
+            yield f'case "{name}" claims a speedup of {case["speedup"]}, but the samples give {found.speedup}'
+
+
+def rescore(path: Path) -> Rescored:
+    timings = validate(Timings, document := read_json(path), path)
+    names, scored = _case_names(timings), score([own.samples() for own in timings.benchmarks], timings.bootstrap_seed)
+    problem = document.get("problem")
+    return Rescored(
+        problem if isinstance(problem, str) else None, names, scored, list(_faults(document, names, scored))
+    )
