@@ -92,7 +92,10 @@ def test_the_last_digit_of_every_value_in_a_result_is_checked(archive):
     digits = [match.start() for match in re.finditer(r"\d(?=[a-fZ]*\"?[,\]\n])", original)]
     assert len(digits) > 12
     for at in digits:
-        (archive / RESULT).write_text(f"{original[:at]}{int(original[at]) ^ 1}{original[at + 1 :]}")
+        others = (int(original[at]) ^ 1, *range(10))
+        texts = (f"{original[:at]}{other}{original[at + 1 :]}" for other in others)
+        # A float's seventeenth digit may be too small to change it.
+        (archive / RESULT).write_text(next(text for text in texts if json.loads(text) != json.loads(original)))
         regenerate_checksums(archive)
         assert kernelproof("verify", archive).status != 0, original[at - 40 : at + 1]
 

@@ -89,6 +89,9 @@ def made_up_run(board, folder):
         "judged": embed(source),
         "baseline": Baseline(name="PyTorch", version="2"),
     }
+    own["probes"] = [
+        records.Test(name=c.name, case=c.identity, checks=right, baseline_checks=[]) for c in verdict.plan.probes
+    ]
     own |= {"summary": rules.summarise(board, verdict.benchmarks, run.bootstrap_seed)}
     (folder / "run.json").write_text(run.model_copy(update=own).model_dump_json())
     return folder / "run.json"

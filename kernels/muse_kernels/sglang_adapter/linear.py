@@ -50,7 +50,7 @@ def _plain_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
 def _pack(parameter: torch.Tensor, keeps_rows: bool) -> None:
     weight = prepare_linear(parameter.data)
     weight = weight if keeps_rows else without_rows(weight)
-    parameter.data = weight.rows[:, 0]
+    parameter.data = weight.rows[:, 0]  # without rows it is not contiguous, which SGLang's sliced products decline
     _PACKED[parameter.data_ptr()] = weight
     weakref.finalize(parameter, _PACKED.pop, parameter.data_ptr(), None)
 

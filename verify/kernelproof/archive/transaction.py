@@ -32,7 +32,7 @@ def _journaled_names(root: Path) -> list[str]:
         journal = read_json(_journal(root))
         if journal.get("inode") == (root / STAGING).lstat().st_ino:
             return journal["files"]
-    raise InputError(f"{_journal(root)}: no publish in this folder wrote it; remove {root / STAGING} and run `verify`")
+    raise InputError(f"{_journal(root)}: no publish in this folder wrote it; move {STAGING} away, and run `verify`")
 
 
 def _undo(root: Path) -> None:

@@ -46,7 +46,7 @@ def print_table(table: Table, text_columns: int = 1) -> None:
 
 def _require_outside_archives(path: Path) -> None:
     if root := archive_owning(path):
-        raise InputError(f"{path}: a file there would break the checksums of the archive in {root}")
+        raise InputError(f"{path}: cannot write there: it would break the checksums of the archive in {root}")
 
 
 def can_write_in(folder: Path) -> bool:
