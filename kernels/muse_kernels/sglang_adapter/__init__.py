@@ -8,7 +8,6 @@ SWITCH = "MUSE_KERNELS_SGLANG"
 PARTS = ("linear", "experts", "attention", "layer")
 COPIES = "copies"  # a further word for the switch: SGLang's own matrices stay beside the packed ones
 SGLANG_VERSIONS = ("0.5.23", "1.0.1")  # the hooks read their internals, so another could be wrong without a sign
-SGLANG_VERSION = SGLANG_VERSIONS[0]
 
 
 def switch_words() -> list[str]:

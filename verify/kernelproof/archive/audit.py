@@ -1,5 +1,6 @@
 """The chain of evidence, link by link. No code from the archive is run."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,7 +85,7 @@ class Evidence:
             for digest, is_same in self.programs.items()
         } | {self.run.submission_sha256: ""}
 
-    @property
+    @functools.cached_property
     def disputes(self) -> list[Dispute]:
         return disputes_of(self.result, self.run, self.reruns)
 
@@ -110,6 +111,10 @@ class Audit:
     def holds(self) -> bool:
         """Nothing is broken, though links may lack evidence."""
         return all(link.status != "broken" for link in self.links)
+
+    @property
+    def stands(self) -> bool:
+        return self.holds and not self.disputes
 
     @property
     def verified(self) -> bool:

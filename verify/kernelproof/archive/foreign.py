@@ -21,7 +21,7 @@ from kernelproof.problems.registry import BOARDS
 @dataclass(frozen=True)
 class ForeignEntry:
     folder: Path
-    board: str  # the folder's name, where that is a board's
+    board: str  # the folder's name, unless the record lies alone
     result: ChallengeResult
     submission: bytes | None
     original: Path | None  # the file that is said to be the judged one
@@ -34,7 +34,7 @@ class ForeignEntry:
         submission = read_source(published) if published.exists() else None
         if not result.problem.replace("-", "_").isidentifier():  # it becomes a part of paths
             raise InputError(f"{record}: problem is no board's name")
-        board = folder.name if folder != root and folder.name in BOARDS else result.problem
+        board = result.problem if folder == root else folder.name
         names = (f"{board}.py", f"{board}/submission.py", f"boards/{board}/submission.py")
         original = next((originals / name for name in names if originals and (originals / name).exists()), None)
         if original is None and submission is not None and sha256(submission) == result.submission_sha256:

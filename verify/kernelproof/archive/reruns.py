@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from kernelproof.archive.records import ChallengeResult, Run
+from kernelproof.archive.records import ChallengeResult, Failure, Run
 from kernelproof.archive.rules import RERUN_TOLERANCE, disturbances, gpu_fault
 
 
@@ -34,11 +34,15 @@ def _other_setting(published: Run | None, rerun: Run) -> Iterator[str]:
     yield from (f"it used {name} {now[name]}, not {old}" for name, old in before.items() if now.get(name, old) != old)
 
 
+def _is_inexcusable(failure: Failure) -> bool:
+    return failure.kind == "wrong" or failure.verdict == "INVALID"
+
+
 def _why_not_comparable(published: Run | None, rerun: Run) -> str | None:
     """A wrong output or a broken rule counts anywhere. Another GPU or library may well stop a run, though."""
     reasons = list(_other_setting(published, rerun))
     if failure := rerun.failure:
-        is_excused = rerun.machine and reasons and failure.kind != "wrong" and failure.verdict != "INVALID"
+        is_excused = rerun.machine and reasons and not _is_inexcusable(failure)
         return f"{'; '.join(reasons)}, and did not finish: {failure}" if is_excused else None
     reasons += [] if rerun.baseline else [(rerun.notice or "it had no baseline").rstrip(".")]
     reasons += ["it had no hidden cases or probes"] if published and published.hidden and not rerun.hidden else []
@@ -78,7 +82,7 @@ def contradicts(result: ChallengeResult, published: Run, rerun: Run) -> bool:
     if gpu_fault(rerun) or len(baselines) > 1:
         return False
     if failure := rerun.failure:
-        return failure.kind == "wrong" or failure.verdict == "INVALID"
+        return _is_inexcusable(failure)
     interval = rerun.summary.speedup_ci
     is_slower = interval is not None and result.speedup / interval[1] > 1 + RERUN_TOLERANCE
     return is_slower and not _why_not_comparable(published, rerun)

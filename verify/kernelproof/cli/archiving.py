@@ -81,7 +81,7 @@ def verify(
     if not as_json:
         _print_audit(found)
     reruns = _rerun(found, root, boards, out, quiet=as_json) if rerun and found.holds else []
-    holds = (found.verified if strict else found.holds and not found.disputes) and all(
+    holds = (found.verified if strict else found.stands) and all(
         reproduction.outcome != "not reproduced" for reproduction in reruns
     )
     if as_json:

@@ -28,10 +28,9 @@ def report(
     found = audit(root, judged, signers)
     for path, _, draw in outputs:
         write_file(path, draw(found))
-    stands = found.holds and not found.disputes
     if as_json:
-        print_json({"holds": stands, "verified": found.verified, "page": str(out), "chart": svg and str(svg)})
+        print_json({"holds": found.stands, "verified": found.verified, "page": str(out), "chart": svg and str(svg)})
     else:
         verdict = "DISPUTED" if found.holds else "BROKEN"
-        print(f"The page is in {out}" + ("" if stands else f", and shows that the archive is {verdict}"))
-    finish(stands)
+        print(f"The page is in {out}" + ("" if found.stands else f", and shows that the archive is {verdict}"))
+    finish(found.stands)

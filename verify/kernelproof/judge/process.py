@@ -88,10 +88,14 @@ class WorkerProcess:
         return f"the worker was killed by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
-def _kill_all(process: subprocess.Popen[bytes], mark: str) -> None:
+def kill_group(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+
+
+def _kill_all(process: subprocess.Popen[bytes], mark: str) -> None:
+    kill_group(process)
     for other in psutil.process_iter():  # those that have left the group
         with contextlib.suppress(psutil.Error):
             if other.environ().get(MARK) == mark:

@@ -4,7 +4,6 @@ import contextlib
 import importlib.metadata
 import os
 import re
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from kernelproof.archive.serving_records import Serving, ServingSamples
 from kernelproof.archive.submission import ast_digest
 from kernelproof.errors import InputError, Refusal
 from kernelproof.judge.messages import fresh_seed
+from kernelproof.judge.process import kill_group
 from kernelproof.judge.smi import query_gpus
 from kernelproof.judge.supervise import SETUP_LIMIT_S, now
 from kernelproof.problems.registry import find_board
@@ -63,12 +63,6 @@ def parts_in(log: str) -> dict[str, str]:
     return dict(sorted(PART_LINE.findall(log), key=lambda found: found[1] != "ours"))
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-
-
 @contextlib.contextmanager
 def _started(job: ServerJob) -> Iterator[subprocess.Popen[bytes]]:
     job.folder.mkdir(parents=True)
@@ -79,13 +73,13 @@ def _started(job: ServerJob) -> Iterator[subprocess.Popen[bytes]]:
     try:
         yield process
     finally:
-        _stop(process)
+        kill_group(process)
 
 
 def _report(job: ServerJob, process: subprocess.Popen[bytes]) -> dict[str, Any]:
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(SETUP_LIMIT_S)
-    _stop(process)
+    kill_group(process)
     if not job.report.exists():
         raise Refusal(f"a server stopped or hung before it had finished; its log is {job.log}")
     return read_json(job.report) | {"parts": parts_in(job.log.read_text(errors="replace"))}
