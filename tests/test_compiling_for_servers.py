@@ -9,7 +9,7 @@ from muse_kernels.api import TRITON_RELEASES
 from support.interpreted import run_python
 
 TUNED = {"_window_kernel", "_paged_kernel", "_banded_kernel", "_packed_gemm_kernel", "_stream_kernel"}
-TUNED |= {"rank_kernel", "gather_kernel", "grouped_gemm_kernel", "unpermute_kernel"}
+TUNED |= {"rank_kernel", "gather_kernel", "grouped_gemm_kernel", "unpermute_kernel", "_select_kernel"}
 
 
 @pytest.mark.parametrize("release", [TRITON_RELEASES[0], TRITON_RELEASES[-1]])

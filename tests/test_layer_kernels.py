@@ -6,12 +6,15 @@ import torch
 from kernelproof.judge.contestant import cloned
 from kernelproof.judge.timing import Captured
 from kernelproof.problems.board import Case
+from kernelproof.problems.compare import compare
 from kernelproof.problems.muse_decode_layer.problem import DecoderLayer
-from kernelproof.problems.problem import Setting
+from kernelproof.problems.problem import Draws, Setting
 from muse_kernels.boards.muse_decode_layer import kernel_fn, prepare
 from muse_kernels.layer.routing import Routing
+from muse_kernels.layer.split import after_experts_sum, up_to_experts_sum
 from muse_kernels.projections.linear import prepare_linear
 from support.odd_shapes import assert_holds
+from support.split import split_weights
 
 pytestmark = pytest.mark.gpu
 GPU = torch.device("cuda", 0)
@@ -65,3 +68,26 @@ def test_tied_experts_are_chosen_from_the_lowest_and_the_nearest_lead_wins(layer
     )
     _, _, ids = kernel_fn(cloned(problem.draw(short_case(batch, q_len, "sliding"), 0).data), state)
     assert ids.tolist() == [[8, 9, 77, 200, 255, 0, 1, 2]] * (batch * q_len)
+
+
+def between_collectives(stream, attended, weights):
+    mixed, stream = up_to_experts_sum(stream, attended, weights)
+    return mixed, *after_experts_sum(stream, mixed, weights)
+
+
+@pytest.mark.parametrize("tokens", [300, 1024, 2500], ids=["small", "1024", "2500"])
+@pytest.mark.parametrize("local_bias", [0, -9, 9], ids=["some local", "none local", "all local"])
+def test_a_prefill_gives_what_its_tokens_give_a_hundred_at_a_time_and_is_repeatable(layer, tokens, local_bias):
+    """A token whose last route is nearly tied may go either way, so a few rows may differ."""
+    weights, draws = split_weights(layer[1]), Draws(0, GPU)
+    bias = weights.routing.bias + local_bias * (torch.arange(256, device=GPU) < 32)
+    weights = weights._replace(routing=weights.routing._replace(bias=bias))
+    stream, attended = draws.normal(tokens, 8192), draws.normal(tokens, 8192).bfloat16()
+    whole = between_collectives(stream, attended, weights)
+    parts = [between_collectives(*part, weights) for part in zip(stream.split(100), attended.split(100), strict=True)]
+    expected = [torch.cat(own) for own in zip(*parts, strict=True)]
+    is_alike = (whole[0] - expected[0]).float().norm(dim=1) <= 0.05 * expected[0].float().norm(dim=1)
+    assert is_alike.float().mean() > 0.99 and bool(whole[0].any()) == (local_bias >= 0)
+    for pair in zip(whole[1:], expected[1:], strict=True):
+        assert_holds(compare("output", pair[0][is_alike], pair[1][is_alike], 0.008))
+    assert all(map(torch.equal, between_collectives(stream, attended, weights), whole))

@@ -187,7 +187,7 @@ def test_prefill_from_the_packed_copy_gives_every_weight_back_exactly(layer):
     n, k = SHAPES[layer]
     weight = (Draws(0, GPU).normal(n, k) / k**0.5).bfloat16()
     packed, identity = without_rows(prepare_linear(weight)), torch.eye(k, device=GPU).bfloat16()
-    for tokens in (257, 400, 600, 753, 850, 1000, k):  # between them, every height of a tile
+    for tokens in (257, 400, 600, 700, 753, 850, 1000, k):  # between them, every height of a tile
         assert torch.equal(packed_linear(identity[-tokens:], packed), weight.T[-tokens:])
 
 

@@ -9,11 +9,10 @@ import triton
 from kernelproof.problems.registry import BOARDS
 from muse_kernels.boards.muse_decode_layer import kernel_fn
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
-from muse_kernels.moe.experts import routed_experts
-from muse_kernels.moe.problem import Routes
-from muse_kernels.projections.packed import packed_linear, without_rows
+from muse_kernels.layer.split import after_experts_sum, up_to_experts_sum
 from support.empty_cases import arguments
 from support.sm90 import compiling
+from support.split import split_weights
 
 BOARD, PREFILL_TOKENS = BOARDS["muse_decode_layer"], 1000
 MODULES = ("layer.decoder", "projections.linear", "moe.stream.kernel")
@@ -38,5 +37,6 @@ if __name__ == "__main__":
         for case in (BOARD.scored[0], BOARD.scored[-1]):
             data, layer = arguments(BOARD.name, LIBRARY, case.params)
             kernel_fn(data, layer)
-        x, ids = torch.empty(PREFILL_TOKENS, 4096).bfloat16(), torch.empty(PREFILL_TOKENS, 8, dtype=torch.int32)
-        packed_linear(routed_experts(x, Routes(ids, ids.float()), layer.experts), without_rows(layer.unpooler))
+        stream = torch.empty(PREFILL_TOKENS, 8192)
+        mixed, stream = up_to_experts_sum(stream, stream.bfloat16(), split_weights(layer))
+        after_experts_sum(stream, mixed, split_weights(layer))

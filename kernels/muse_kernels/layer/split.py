@@ -10,6 +10,7 @@ import torch
 from muse_kernels.layer.boundary import Boundary, cross_boundary
 from muse_kernels.layer.boundary_epilogue import boundary_epilogue, suits_epilogue
 from muse_kernels.layer.decoder import FUSED_SHAPES
+from muse_kernels.layer.prefill import cross_prefill_boundary, route_then_pool
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.layer.routing_epilogue import routing_epilogue
 from muse_kernels.moe.experts import PreparedExperts, routed_experts
@@ -18,7 +19,7 @@ from muse_kernels.moe.stream.plan import TOP_K
 from muse_kernels.projections.linear import LinearWeight, linear_into, takes_epilogue
 from muse_kernels.projections.packed import packed_linear
 
-MOST_SPLIT_TOKENS = 256  # above this a server's own norms are quicker
+MOST_DECODE_TOKENS = 256  # that the banded kernel is tuned for
 _, ROUTER_SHAPE, POOLER_SHAPE, UNPOOLER_SHAPE = FUSED_SHAPES
 
 
@@ -31,9 +32,23 @@ class SplitWeights(NamedTuple):
     routing: Routing
     top_k: int
     first_expert: torch.Tensor  # int32 [1]
+    local_experts: int
     experts: PreparedExperts
     unpooler: LinearWeight
     after_experts: Boundary
+
+
+def serves(tokens: int, weights: SplitWeights) -> bool:
+    """Prefill is served only in Muse Spark's shapes."""
+    matrices = weights.router, weights.pooler, weights.unpooler
+    is_tuned = all(
+        own.blocks and own.rows.shape == shape for own, shape in zip(matrices, FUSED_SHAPES[1:], strict=True)
+    )
+    return tokens > 0 and (tokens <= MOST_DECODE_TOKENS or is_tuned)
+
+
+def _cross(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary) -> tuple[torch.Tensor, torch.Tensor]:
+    return (cross_boundary if len(stream) <= MOST_DECODE_TOKENS else cross_prefill_boundary)(stream, branch, weights)
 
 
 def _fuses(tokens: int, weight: LinearWeight, shape: tuple[int, int, int]) -> bool:
@@ -42,6 +57,10 @@ def _fuses(tokens: int, weight: LinearWeight, shape: tuple[int, int, int]) -> bo
 
 def _pool_and_route(h: torch.Tensor, weights: SplitWeights) -> tuple[torch.Tensor, Routes]:
     router, pooler = weights.router, weights.pooler
+    if len(h) > MOST_DECODE_TOKENS:
+        return route_then_pool(
+            h, router, pooler, weights.routing, weights.first_expert, weights.local_experts, weights.top_k
+        )
     if weights.top_k == TOP_K.value and _fuses(len(h), router, ROUTER_SHAPE) and _fuses(len(h), pooler, POOLER_SHAPE):
         epilogue, routed = routing_epilogue(len(h), router, weights.routing, weights.first_expert)
         linear_into(epilogue, h, pooler)
@@ -55,7 +74,7 @@ def up_to_experts_sum(
     stream: torch.Tensor, attended: torch.Tensor, weights: SplitWeights
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """From `o`, summed over the ranks: this rank's share of the experts' output, and the new stream."""
-    h, stream = cross_boundary(stream, attended, weights.after_attention)
+    h, stream = _cross(stream, attended, weights.after_attention)
     return routed_experts(*_pool_and_route(h, weights), weights.experts), stream
 
 
@@ -67,4 +86,4 @@ def after_experts_sum(
         epilogue, next_input, stream = boundary_epilogue(stream, weights.after_experts)
         linear_into(epilogue, mixed, weights.unpooler)
         return next_input, stream
-    return cross_boundary(stream, packed_linear(mixed, weights.unpooler), weights.after_experts)
+    return _cross(stream, packed_linear(mixed, weights.unpooler), weights.after_experts)

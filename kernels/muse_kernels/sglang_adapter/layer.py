@@ -11,7 +11,7 @@ from muse_kernels.api.checks import BF16
 from muse_kernels.api.streams import launching_on
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
 from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, ROUTER_MULTIPLIER, Routing
-from muse_kernels.layer.split import MOST_SPLIT_TOKENS, SplitWeights, after_experts_sum, up_to_experts_sum
+from muse_kernels.layer.split import SplitWeights, after_experts_sum, serves, up_to_experts_sum
 from muse_kernels.projections.linear import prepare_linear
 from muse_kernels.projections.packed import without_rows
 from muse_kernels.sglang_adapter.experts import prepared_in
@@ -68,6 +68,7 @@ def _split_weights(layer: Any, following: Any) -> SplitWeights:
         routing=Routing(moe.gate.e_score_correction_bias, _gain(moe.pre_expert_norm)),
         top_k=moe.top_k,
         first_expert=pooler.rows.new_tensor([moe.experts.local_expert_offset], dtype=torch.int32),
+        local_experts=moe.experts.num_local_experts,
         experts=experts,
         unpooler=unpooler,
         after_experts=_boundary(
@@ -101,11 +102,11 @@ def forward(
     from sglang.srt.models.muse_spark import tensor_model_parallel_all_reduce
 
     weights = ours_in(layer)
-    if not (weights and 0 < len(stream) <= MOST_SPLIT_TOKENS and attn_input.dtype == BF16):
+    if not (weights and serves(len(stream), weights) and attn_input.dtype == BF16):
         return original(layer, positions, stream, attn_input, forward_batch, *rest)
     attended = layer.self_attn(positions, attn_input, forward_batch)  # which ends with the first collective
     with launching_on(stream.device):
-        mixed, stream = up_to_experts_sum(stream.contiguous(), attended, weights)
+        mixed, stream = up_to_experts_sum(stream.contiguous(), attended.contiguous(), weights)
         if layer.mlp.tp_size > 1:
             mixed = tensor_model_parallel_all_reduce(mixed)
         next_input, stream = after_experts_sum(stream, mixed, weights)

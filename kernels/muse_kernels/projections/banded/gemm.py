@@ -8,7 +8,6 @@ to every CTA, so each of the two copies half of them to both.
 from typing import NamedTuple
 
 import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -35,11 +34,19 @@ from muse_kernels.hopper.clusters import (
 )
 from muse_kernels.hopper.copies import copy_to_shared, tensor_map
 from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count, wait_for_inputs
-from muse_kernels.hopper.memory import MOST_SHARED_BYTES, keep_shared, reserve_shared, shared_base, store_global
+from muse_kernels.hopper.memory import (
+    MOST_SHARED_BYTES,
+    keep_shared,
+    load_global,
+    reserve_shared,
+    shared_base,
+    store_global,
+)
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import (
     Registers,
     elected,
+    from_lane,
     hidden_from_compiler,
     keep_rolled,
     lane_index,
@@ -55,8 +62,8 @@ from muse_kernels.projections.banded.plan import BLOCK_ROW_BYTES
 GEMM_CTAS, GEMM_BANDS = gl.constexpr(2), gl.constexpr(2)  # of a cluster, and of a CTA
 GEMM_TILE_N = gl.constexpr(GEMM_CTAS * GEMM_BANDS * BAND_HEIGHT)
 BOX_TOKENS = gl.constexpr(32)  # of one copy; a tile's last may reach into the next tile
-GEMM_TILE_MS = gl.constexpr((256, 224, 192, 152, 128, 96))  # each has its own code
-TILE_OVERHEAD_TOKENS = 32  # what a tile costs beyond its tokens
+GEMM_TILE_MS = gl.constexpr((256, 224, 192, 176, 152, 128, 96))  # each has its own code
+TILE_OVERHEAD_TOKENS = gl.constexpr(32)  # what a tile costs beyond its tokens
 MOST_GEMM_STAGES = gl.constexpr(8)
 GEMM_RING_AT = gl.constexpr(MOST_SHARED_BYTES - 1024)  # after the stages
 
@@ -188,39 +195,48 @@ def _consume_tiles(problem: GemmProblem, BLOCK_BYTES: gl.constexpr) -> None:
     _sync_cluster()
 
 
-@gluon.jit(do_not_specialize=["m", "n", "k_blocks", "tile_m"])
+@gluon.jit
+def _tile_height(m: gl.tensor, n: gl.tensor) -> gl.tensor:
+    """The one that wastes the least in the last wave."""
+    best, least_cost = 0, 2**31 - 1
+    for i in gl.static_range(len(GEMM_TILE_MS)):
+        waves = gl.cdiv(gl.cdiv(m, GEMM_TILE_MS[i]) * (n // GEMM_TILE_N), gl.num_programs(0) // GEMM_CTAS)
+        cost = waves * (GEMM_TILE_MS[i] + TILE_OVERHEAD_TOKENS)
+        best, least_cost = gl.where(cost < least_cost, GEMM_TILE_MS[i], best), gl.minimum(cost, least_cost)
+    return best
+
+
+@gluon.jit(do_not_specialize=["m", "n", "k_blocks"])
 def _packed_gemm_kernel(
     x: tma.tensor_descriptor,  # reached through `tensor_map`
     weights: Blocks,
     out: gl.tensor,
+    used_rows: gl.tensor,
     m: gl.tensor,
     n: gl.tensor,
     k_blocks: gl.tensor,
-    tile_m: gl.tensor,
     BLOCK_BYTES: gl.constexpr,
 ) -> None:
     gl.static_assert(gl.num_warps() == 4 * GEMM_BANDS)
     shared = reserve_shared(GEMM_RING_AT + 2 * BARRIER_BYTES * MOST_GEMM_STAGES)
-    problem = GemmProblem(weights, out, m, n, k_blocks, tile_m)
     init_ring(shared_base() + GEMM_RING_AT, MOST_GEMM_STAGES, 1, GEMM_CTAS * gl.num_warps(), thread_index() == 0)
     publish_to_async_units()
+    if used_rows is not None:
+        wait_for_inputs()
+        m = from_lane(load_global(used_rows, True, (0,))[0], 0)  # a shuffle shows the assembler that all lanes agree
+    problem = GemmProblem(weights, out, m, n, k_blocks, _tile_height(m, n))
     gl.warp_specialize([(_consume_tiles, (problem, BLOCK_BYTES)), (_produce_tiles, (problem, BLOCK_BYTES))], [4], [40])
     keep_shared(shared)
 
 
-def _tile_height(m: int, tiles_n: int, clusters: int) -> int:
-    """The one that wastes the least in the last wave."""
-    heights = GEMM_TILE_MS.value
-    return min(heights, key=lambda h: triton.cdiv(triton.cdiv(m, h) * tiles_n, clusters) * (h + TILE_OVERHEAD_TOKENS))
-
-
-def packed_gemm(x: torch.Tensor, weights: Blocks) -> torch.Tensor:
+def packed_gemm(x: torch.Tensor, weights: Blocks, used_rows: torch.Tensor | None = None) -> torch.Tensor:
+    """`used_rows` is an int32 that an earlier kernel counts. The output's rows from there on are left unwritten."""
     bands, k_blocks, words = weights.words.shape
     m, n, clusters = len(x), bands * BAND_HEIGHT.value, sm_count(x.device) // GEMM_CTAS.value
     assert n % GEMM_TILE_N.value == 0 and k_blocks % 2 == 0
     boxes = TensorDescriptor.from_tensor(x, [BOX_TOKENS.value, BLOCK_DEPTH.value], gl.NVMMASharedLayout(128, 16))
-    out, tile_m = x.new_empty(m, n), _tile_height(m, n // GEMM_TILE_N.value, clusters)
-    arguments = boxes, weights, out, m, n, k_blocks, tile_m, 4 * words
+    out = x.new_empty(m, n)
+    arguments = boxes, weights, out, used_rows, m, n, k_blocks, 4 * words
     options = {"num_warps": 4 * GEMM_BANDS.value, "maxnreg": 168, **LAUNCH_OPTIONS}
     launch_clusters(_packed_gemm_kernel, (clusters,), GEMM_CTAS.value, *arguments, **options)
     return out

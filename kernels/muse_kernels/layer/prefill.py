@@ -1,0 +1,135 @@
+"""The steps between a layer's products for more tokens than an epilogue takes.
+
+On one rank of eight, a third of the tokens have no local expert. Nothing reads their pooled rows, so the router runs
+first and the pooler leaves them out.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.compile_time import padded
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, wait_for_inputs
+from muse_kernels.hopper.scratch import zeroed_scratch
+from muse_kernels.hopper.tables import tiling_for
+from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
+from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, Routing, _choose_experts
+from muse_kernels.moe.problem import Routes
+from muse_kernels.projections.banded.gemm import packed_gemm
+from muse_kernels.projections.banded.kernel import banded_linear
+from muse_kernels.projections.banded.plan import BandedTiling
+from muse_kernels.projections.linear import PREFETCH_BYTES, LinearWeight
+
+# A router has too few rows to fill the GPU with whole tiles, so K stays split until there are enough tokens.
+ROUTER_TILINGS = {
+    most: BandedTiling(128, splits, bands=2, teams=1) for most, splits in ((512, 4), (1024, 3), (2048, 2))
+}
+LARGE_ROUTER_TILING = BandedTiling(128, 1, bands=2, teams=1)
+COPIED_CHANNELS = tl.constexpr(4096)  # by a warp at a time
+
+
+@gluon.jit
+def _prefill_boundary_kernel(
+    stream: gl.tensor,
+    branch: gl.tensor,
+    weights: Boundary,
+    next_input: gl.tensor,
+    next_stream: gl.tensor,
+    HIDDEN: gl.constexpr,
+) -> None:
+    """The stream is not read again before it would have left L2, and must not push the weights out of L1."""
+    channel = gl.arange(0, HIDDEN, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+    own = gl.program_id(0).to(gl.int64) * HIDDEN + channel
+    wait_for_inputs()
+    carried = gl.load(stream + own, eviction_policy="evict_first")
+    update = gl.load(branch + own, eviction_policy="evict_first").to(gl.float32)
+    update *= 1 + gl.load(weights.post_norm + channel).to(gl.float32)
+    update *= gl.rsqrt(gl.sum(update * update, 0) / HIDDEN + BRANCH_EPSILON)
+    mixed = gl.load(weights.alpha + channel) * carried + gl.load(weights.beta + channel) * update
+    gl.store(next_stream + own, mixed, eviction_policy="evict_first")
+    mixed *= gl.rsqrt(gl.sum(mixed * mixed, 0) / HIDDEN + STREAM_EPSILON)
+    gl.store(next_input + own, mixed * (1 + gl.load(weights.pre_norm + channel).to(gl.float32)))
+
+
+def cross_prefill_boundary(
+    stream: torch.Tensor, branch: torch.Tensor, weights: Boundary
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`cross_boundary` for many tokens of a width that is a power of two."""
+    next_input, next_stream = torch.empty_like(branch), torch.empty_like(stream)
+    (tokens, hidden), arguments = stream.shape, (stream, branch, weights, next_input, next_stream)
+    _prefill_boundary_kernel[(tokens,)](*arguments, hidden, num_warps=16, **LAUNCH_OPTIONS)
+    return next_input, next_stream
+
+
+@triton.jit
+def _select_kernel(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    local_start: tl.tensor,
+    ids: tl.tensor,
+    routes: Routes,
+    h: tl.tensor,
+    selected: tl.tensor,
+    rows: tl.tensor,
+    count: tl.tensor,
+    EXPERTS: tl.constexpr,
+    LOCAL_EXPERTS: tl.constexpr,
+    top_k: tl.tensor,
+    HIDDEN: tl.constexpr,
+) -> None:
+    """Routes a token, and copies it to the next row of `selected` if a route is local. `rows` gets that row, or -1.
+
+    The order varies from run to run, but no result depends on it.
+    """
+    _choose_experts(logits, bias, local_start, ids, routes, EXPERTS, top_k)
+    tl.debug_barrier()
+    token, place, row = tl.program_id(0), tl.arange(0, 32), -1
+    if tl.min(tl.load(routes.ids + token * top_k + place, place < top_k, EXPERTS)) < LOCAL_EXPERTS:
+        row = tl.atomic_add(count, 1, sem="relaxed")
+        for first in tl.static_range(0, HIDDEN, COPIED_CHANNELS):
+            channel = first + tl.arange(0, COPIED_CHANNELS)
+            values = tl.load(h + token.to(tl.int64) * HIDDEN + channel, channel < HIDDEN, eviction_policy="evict_first")
+            tl.store(selected + row.to(tl.int64) * HIDDEN + channel, values, channel < HIDDEN)
+    tl.store(rows + token, row)
+
+
+@triton.jit
+def _spread_kernel(
+    pooled: tl.tensor, rows: tl.tensor, gain: tl.tensor, count: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """A token's input to the experts: its pooled row, normalised, or zeros. Also leaves the count zero."""
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, padded(WIDTH))
+    gains = tl.load(gain + channel, channel < WIDTH, 0.0)
+    wait_for_inputs()
+    tl.store(count, 0, token == 0)
+    row = tl.load(rows + token).to(tl.int64)
+    values = tl.load(pooled + row * WIDTH + channel, (row >= 0) & (channel < WIDTH), 0.0).to(tl.float32)
+    factor = tl.rsqrt(tl.sum(values * values) / WIDTH + EXPERT_INPUT_EPSILON)
+    tl.store(x + token * WIDTH + channel, values * factor * gains, channel < WIDTH)
+
+
+def route_then_pool(
+    h: torch.Tensor,
+    router: LinearWeight,
+    pooler: LinearWeight,
+    routing: Routing,
+    local_start: torch.Tensor,
+    local_experts: int,
+    top_k: int,
+) -> tuple[torch.Tensor, Routes]:
+    """The experts' input, and the routes with ids counted from `local_start`."""
+    assert router.blocks and pooler.blocks
+    (tokens, hidden), (experts, parts, _), width = h.shape, router.rows.shape, len(pooler.rows)
+    tiling = tiling_for(tokens, ROUTER_TILINGS, LARGE_ROUTER_TILING)
+    logits = banded_linear(h, router.blocks, experts, parts, tiling, PREFETCH_BYTES)
+
+    ids, rows = local_start.new_empty(tokens, top_k), local_start.new_empty(tokens)
+    routes = Routes(torch.empty_like(ids), logits.new_empty(tokens, top_k))
+    selected, count, x = torch.empty_like(h), zeroed_scratch(1, h.device), h.new_empty(tokens, width)
+    tensors = logits, routing.bias, local_start, ids, routes, h, selected, rows, count
+    _select_kernel[(tokens,)](*tensors, experts, local_experts, top_k, hidden, num_warps=1, **LAUNCH_OPTIONS)
+    pooled = packed_gemm(selected, pooler.blocks, used_rows=count)
+    _spread_kernel[(tokens,)](pooled, rows, routing.input_gain, count, x, width, num_warps=8, **LAUNCH_OPTIONS)
+    return x, routes
