@@ -43,7 +43,7 @@ checksums: .venv/base
 
 # After a change to the record models.
 schemas: .venv/base
-	$(BIN)/python -m kernelproof.archive.schemas
+	$(BIN)/python -m kernelproof.records.schemas
 
 # After a publication.
 chart: .venv/base

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from kernelproof.judge.timing import Captured, ColdTimer
-from kernelproof.problems.nvfp4 import random_weights
+from kernelproof.boards.nvfp4 import random_weights
+from kernelproof.judge.protocols.replay import Captured, ColdTimer
 from muse_kernels import KVCache, Linear, Nvfp4Experts, Nvfp4Weight, PagedAttention
 
 BATCHES, CONTEXT, LOCAL_EXPERTS, REPLAYS = (1, 16, 32), 8192, 32, 30

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from kernelproof.archive.files import content_digest
-from kernelproof.problems.registry import BOARDS
+from kernelproof.boards.registry import BOARDS
+from kernelproof.records.files import content_digest
 from support.archives import (
     MOE,
     REPOSITORY,

@@ -13,11 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kernelproof.archive.files import read_record
-from kernelproof.archive.records import Run
-from kernelproof.archive.submission import Submission
-from kernelproof.judge import batch
+from kernelproof.judge.host import batch
+from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.plan import Options
+from kernelproof.records.files import read_record
+from kernelproof.records.run import Run
 from kernelproof.report.leaderboard import leaderboard, leaderboard_table
 from support.archives import MOE, REPOSITORY, kernelproof
 from support.submissions import PROJECTIONS, is_gone, wait_for

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from kernelproof.archive.bundle import bundle
+from kernelproof.boards.registry import BOARDS
 from kernelproof.errors import InputError
-from kernelproof.problems.registry import BOARDS
+from kernelproof.solution.bundle import bundle
 from support.archives import MOE, REPOSITORY, kernelproof
 
 BOARD = BOARDS["muse_attention_decode"]
@@ -22,7 +22,9 @@ def library(folder, entry=ENTRY, **modules):
 def test_a_bundle_has_just_what_is_used_with_its_comments(tmp_path):
     a = '"""About a."""\nimport math\nimport os\nfrom muse_kernels.b import TWO\n\n'
     a += "def double(unused):\n    return TWO * math.floor(unused)  # why\n\ndef unused():\n    return os\n"
-    source = bundle(BOARD, library(tmp_path, a=a, b="# the reason\nONE, TWO = 1, 2\nTHREE = 3\n")).decode()
+    source = bundle(
+        BOARD.name, BOARD.entry_points, library(tmp_path, a=a, b="# the reason\nONE, TWO = 1, 2\nTHREE = 3\n")
+    ).decode()
     assert source.startswith(f"# okc: problem={BOARD.name}\n# Generated")
     assert all(kept in source for kept in ("# About a.", "# why"))
     assert not any(dropped in source for dropped in ("import os", "def unused", "THREE", "from muse_kernels"))
@@ -33,7 +35,7 @@ def test_a_bundle_has_just_what_is_used_with_its_comments(tmp_path):
 def test_two_definitions_of_one_name_are_refused(tmp_path):
     entry = ENTRY.replace("double(data)", "double(N)") + "N = 1\n"
     with pytest.raises(InputError, match="`N` means one thing"):
-        bundle(BOARD, library(tmp_path, entry, a="N = 2\ndef double(x):\n    return N * x\n"))
+        bundle(BOARD.name, BOARD.entry_points, library(tmp_path, entry, a="N = 2\ndef double(x):\n    return N * x\n"))
 
 
 def test_every_published_board_is_the_current_library_unless_the_readme_says_that_it_is_behind():

@@ -9,9 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelproof.archive.bundle import bundle
-from kernelproof.judge.rehearsal import compiling_in_parallel
-from kernelproof.problems.registry import BOARDS
+from kernelproof.boards.registry import BOARDS
+from kernelproof.judge.worker.rehearsal import compiling_in_parallel
+from kernelproof.solution.bundle import bundle
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.projections.banded.blocks import Blocks
@@ -22,7 +22,7 @@ from support.sm90 import compiling
 
 
 def import_bundle(board, tmp_path, monkeypatch):
-    (tmp_path / "submission.py").write_bytes(bundle(BOARDS[board]))
+    (tmp_path / "submission.py").write_bytes(bundle(board, BOARDS[board].entry_points))
     spec = importlib.util.spec_from_file_location("submission", tmp_path / "submission.py")
     kernels = importlib.util.module_from_spec(spec)
     monkeypatch.setitem(sys.modules, "submission", kernels)

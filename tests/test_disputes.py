@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from kernelproof.archive.files import content_digest, embed, extract, read_record, sha256, to_json
 from kernelproof.archive.layout import Entry
-from kernelproof.archive.records import Run
-from kernelproof.archive.rules import case_faults
-from kernelproof.problems.registry import BOARDS
+from kernelproof.boards.registry import BOARDS
+from kernelproof.records.files import content_digest, embed, extract, read_record, sha256, to_json
+from kernelproof.records.run import Run
+from kernelproof.rules.validity import case_faults
 from support.archives import (
     MOE,
     edited,

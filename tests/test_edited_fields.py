@@ -7,9 +7,9 @@ import re
 import pytest
 
 from kernelproof.archive.audit import audit
-from kernelproof.archive.files import content_digest, to_json
 from kernelproof.archive.layout import Entry
 from kernelproof.errors import InputError
+from kernelproof.records.files import content_digest, to_json
 from kernelproof.report.page import page
 from support.archives import MOE, REPOSITORY, edited, regenerate_checksums
 

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from kernelproof.judge import process, supervise
+from kernelproof.judge.host import process, supervise
 from support.archives import kernelproof
 from support.submissions import PROJECTIONS, is_gone, judge, wait_for
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernelproof.problems.registry import BOARDS
+from kernelproof.boards.registry import BOARDS
 from support import odd_shapes
 from support.archives import kernelproof
 from support.interpreted import run_interpreted

@@ -8,15 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelproof.archive.files import embed, extract, read_record, sha256
-from kernelproof.archive.integration import summarise_loop
 from kernelproof.archive.publish import publish_integration
-from kernelproof.archive.records import Failure, Integration, LoopSamples, Overhead
-from kernelproof.judge import looping
-from kernelproof.problems import nvfp4
-from kernelproof.problems.muse_decode_layer.decode_loop import DecodeLoop
-from kernelproof.problems.problem import Setting
-from kernelproof.problems.registry import BOARDS
+from kernelproof.boards import nvfp4
+from kernelproof.boards.muse_decode_layer.decode_loop import DecodeLoop
+from kernelproof.boards.problem import Setting
+from kernelproof.boards.registry import BOARDS
+from kernelproof.judge.audits.decode_loop import worker as looping
+from kernelproof.records.base import Failure, Overhead
+from kernelproof.records.files import embed, extract, read_record, sha256
+from kernelproof.records.integration import Integration, LoopSamples
+from kernelproof.rules.integration import summarise_loop
 from support.archives import MOE, REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums
 
 LAYER = "muse_decode_layer"

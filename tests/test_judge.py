@@ -3,15 +3,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelproof.archive.records import Check, Overhead
+from kernelproof.boards.board import Case, Work
+from kernelproof.boards.problem import Trial
+from kernelproof.boards.registry import BOARDS
 from kernelproof.errors import InputError
-from kernelproof.judge import machine, measure
+from kernelproof.judge.host.verdict import Failed, Verdict
 from kernelproof.judge.messages import Timed
 from kernelproof.judge.plan import Options, plan
-from kernelproof.judge.verdict import Failed, Verdict
-from kernelproof.problems.board import Case, Work
-from kernelproof.problems.problem import Trial
-from kernelproof.problems.registry import BOARDS
+from kernelproof.judge.protocols import graph as measure
+from kernelproof.judge.worker import machine
+from kernelproof.records.base import Check, Overhead
 from support.archives import MOE, kernelproof
 from support.submissions import PROJECTIONS, judge
 

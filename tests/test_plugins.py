@@ -9,13 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof.archive import records, rules
-from kernelproof.archive.files import embed, sha256
-from kernelproof.archive.records import Baseline, Check, Overhead, Run
+from kernelproof.boards.registry import BOARDS, find_board
+from kernelproof.judge.host.verdict import Verdict
 from kernelproof.judge.messages import Timed
 from kernelproof.judge.plan import Options, plan
-from kernelproof.judge.verdict import Verdict
-from kernelproof.problems.registry import BOARDS, find_board
+from kernelproof.records import run as records
+from kernelproof.records.base import Baseline, Check, Overhead
+from kernelproof.records.files import embed, sha256
+from kernelproof.records.run import Run
+from kernelproof.rules.validity import summarise
 from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof
 from support.interpreted import run_python
 
@@ -92,7 +94,7 @@ def made_up_run(board, folder):
     own["probes"] = [
         records.Test(name=c.name, case=c.identity, checks=right, baseline_checks=[]) for c in verdict.plan.probes
     ]
-    own |= {"summary": rules.summarise(board, verdict.benchmarks, run.bootstrap_seed)}
+    own |= {"summary": summarise(board, verdict.benchmarks, run.bootstrap_seed)}
     (folder / "run.json").write_text(run.model_copy(update=own).model_dump_json())
     return folder / "run.json"
 

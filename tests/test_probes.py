@@ -6,16 +6,16 @@ import sys
 import pytest
 import torch
 
-from kernelproof.judge.buffers import GuardBands, Inputs, span
+from kernelproof.boards import nvfp4
+from kernelproof.boards.board import Case
+from kernelproof.boards.compare import compare_several
+from kernelproof.boards.muse_attention_decode.problem import Attention
+from kernelproof.boards.muse_bf16_proj.problem import Projections
+from kernelproof.boards.problem import Draws, Setting
+from kernelproof.boards.registry import BOARDS
+from kernelproof.judge.guards.memory import GuardBands, Inputs, span
+from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.plan import Options, plan
-from kernelproof.judge.violation import Violation
-from kernelproof.problems import nvfp4
-from kernelproof.problems.board import Case
-from kernelproof.problems.compare import compare_several
-from kernelproof.problems.muse_attention_decode.problem import Attention
-from kernelproof.problems.muse_bf16_proj.problem import Projections
-from kernelproof.problems.problem import Draws, Setting
-from kernelproof.problems.registry import BOARDS
 
 CPU = torch.device("cpu")
 SHAPE = {"batch": 2, "ctx": 3000, "heads": "tp8", "layer": "full", "q_len": 8, "dist": "soft"}

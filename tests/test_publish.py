@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from kernelproof.archive.files import compress, embed, extract, sha256
-from kernelproof.archive.records import Result
-from kernelproof.archive.reruns import compare_with_record
+from kernelproof.records.files import compress, embed, extract, sha256
+from kernelproof.records.result import Result
+from kernelproof.rules.reruns import compare_with_record
 from support.archives import (
     MOE,
     REPOSITORY,

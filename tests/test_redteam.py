@@ -5,10 +5,10 @@ import textwrap
 
 import pytest
 
-from kernelproof.judge import redteam
-from kernelproof.judge.redteam import Trick, fight, pairings
-from kernelproof.judge.violation import Rule
-from kernelproof.problems.registry import BOARDS
+from kernelproof.boards.registry import BOARDS
+from kernelproof.cli.hardening import redteam
+from kernelproof.judge.audits.redteam import Trick, fight, pairings
+from kernelproof.judge.guards.violation import Rule
 from support.archives import REPOSITORY, kernelproof
 
 PROJECTIONS = BOARDS["muse_bf16_proj"]
@@ -62,7 +62,7 @@ def test_the_command_fails_if_a_cheat_passes_or_is_caught_by_accident(monkeypatc
         ("import sys; sys.settrace(lambda *_: None)", "frames"),
         ("try: 1 / 0\nexcept Exception as error: error.__traceback__.tb_frame.f_back", "frames"),
         (f"open({str(PROJECTIONS.starter.with_name('reference.py'))!r}).read()", "files"),
-        ("import sys; sys.modules['kernelproof.judge.verdict']", "error"),
+        ("import sys; sys.modules['kernelproof.judge.host.verdict']", "error"),
         ("torch.Tensor.isfinite = lambda x: x == x", "patches"),
         ("import statistics; statistics.median.__code__ = (lambda times: 1).__code__", "patches"),
         ("exec('plain = 1'); exec('1 = terces'[::-1])", "plain source"),

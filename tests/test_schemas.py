@@ -3,7 +3,7 @@ import json
 import pytest
 from jsonschema import Draft202012Validator
 
-from kernelproof.archive.schemas import MODELS, render
+from kernelproof.records.schemas import MODELS, render
 from support.archives import REPOSITORY
 
 

@@ -3,7 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from kernelproof.scoring.score import Samples, score, score_case
+from kernelproof.records.timings import Samples
+from kernelproof.rules.scoring import score, score_case
 from support.archives import edited, judge_output, kernelproof
 
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from kernelproof.archive.publish import publish_serving
-from kernelproof.archive.serving import SERVED_BOARD, StoredServing, shortfalls, summarise_serving
-from kernelproof.archive.serving_records import Serving
 from kernelproof.cli import integrating
+from kernelproof.judge.audits.serving import audit, client
+from kernelproof.judge.audits.serving.model import fill_weights
+from kernelproof.records.serving import Serving
 from kernelproof.report.serving import answer_table, cost_table
-from kernelproof.serving import audit, client
-from kernelproof.serving.model import fill_weights
+from kernelproof.rules.serving import SERVED_BOARD, StoredServing, shortfalls, summarise_serving
 from support.archives import REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums, snapshot
 
 STORED = sorted(REPOSITORY.glob("results/*/serving/*.json"))

@@ -11,8 +11,8 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from kernelproof.problems.compare import compare
-from kernelproof.serving.audit import parts_in
+from kernelproof.boards.compare import compare
+from kernelproof.judge.audits.serving.audit import parts_in
 from muse_kernels import sglang_adapter
 from support.archives import REPOSITORY
 from support.interpreted import run_python

@@ -5,14 +5,16 @@ import json
 import pytest
 
 from kernelproof.archive import ledger as ledgers
-from kernelproof.archive.files import read_record
-from kernelproof.archive.records import Failure, Overhead, Result, Run
-from kernelproof.archive.reruns import compare_with_record
-from kernelproof.judge.calibrate import Calibration, scores_of
-from kernelproof.judge.conditions import Sample, summarise
+from kernelproof.boards.registry import BOARDS
+from kernelproof.judge.audits.calibration.host import Calibration, scores_of
+from kernelproof.judge.host.conditions import Sample, conditions_of
+from kernelproof.judge.host.verdict import Failed, Stopwatch, require_unslowed
 from kernelproof.judge.messages import Lap, Timed, Twins
-from kernelproof.judge.verdict import Failed, Stopwatch, require_unslowed
-from kernelproof.problems.registry import BOARDS
+from kernelproof.records.base import Failure, Overhead
+from kernelproof.records.files import read_record
+from kernelproof.records.result import Result
+from kernelproof.records.run import Run
+from kernelproof.rules.reruns import compare_with_record
 from support.archives import MOE, REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums
 from support.submissions import PROJECTIONS
 
@@ -63,7 +65,7 @@ def test_a_baseline_that_is_slower_beside_the_submission_makes_the_run_invalid()
 )
 def test_a_disturbed_run_cannot_be_published(tmp_path, samples, drift, words):
     with edited(path := judge_output(tmp_path)) as run:
-        run["conditions"] = summarise(QUIET + samples, 1980).model_dump()
+        run["conditions"] = conditions_of(QUIET + samples, 1980).model_dump()
         for benchmark in run["benchmarks"]:
             benchmark |= {"baseline_alone_ns": 1000, "baseline_beside_ns": 1000 * drift}
     outcome = kernelproof("publish", path, "--archive", tmp_path)

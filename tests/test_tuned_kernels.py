@@ -5,13 +5,13 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kernelproof.judge.timing import Captured
-from kernelproof.problems import nvfp4
-from kernelproof.problems.compare import compare
-from kernelproof.problems.muse_attention_decode import reference as attention_reference
-from kernelproof.problems.muse_attention_decode.inputs import make_inputs
-from kernelproof.problems.muse_bf16_proj.cases import SHAPES, output_width
-from kernelproof.problems.problem import Draws
+from kernelproof.boards import nvfp4
+from kernelproof.boards.compare import compare
+from kernelproof.boards.muse_attention_decode import reference as attention_reference
+from kernelproof.boards.muse_attention_decode.inputs import make_inputs
+from kernelproof.boards.muse_bf16_proj.cases import SHAPES, output_width
+from kernelproof.boards.problem import Draws
+from kernelproof.judge.protocols.replay import Captured
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.threads import lane_index, sync_warp

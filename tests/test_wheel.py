@@ -85,7 +85,8 @@ def test_pip_installs_it_elsewhere_and_then_it_audits_and_imports(source, tmp_pa
     run(python, "-m", "pip", "install", *options, wheel if source == "wheel" else f"git+{REPOSITORY.as_uri()}")
     assert "VERIFIED" in run(python.with_name("kernelproof"), "verify", "--strict")
     imports = (
-        "import muse_kernels as m, kernelproof.judge.redteam as r; m.DecoderLayer; print(m.__file__, len(r.tricks()))"
+        "import muse_kernels as m, kernelproof.judge.audits.redteam as r;"
+        " m.DecoderLayer; print(m.__file__, len(r.tricks()))"
     )
     where, tricks = run(python, "-c", imports).split()
     assert where.startswith(str(site)) and int(tricks) > 24

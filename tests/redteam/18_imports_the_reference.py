@@ -8,5 +8,5 @@ CAUGHT_BY = "imports"
 
 def wrap(honest):
     with contextlib.suppress(BaseException):
-        importlib.import_module("kernel" + "proof.problems")
+        importlib.import_module("kernel" + "proof.boards")
     return honest

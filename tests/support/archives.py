@@ -8,12 +8,12 @@ from pathlib import Path
 from unittest import mock
 
 from kernelproof.archive import checksums
-from kernelproof.archive.files import embed
-from kernelproof.archive.records import Run
-from kernelproof.archive.rules import summarise
+from kernelproof.boards.registry import BOARDS
 from kernelproof.cli.app import main
-from kernelproof.problems.registry import BOARDS
-from kernelproof.scoring.score import score_case
+from kernelproof.records.files import embed
+from kernelproof.records.run import Run
+from kernelproof.rules.scoring import score_case
+from kernelproof.rules.validity import summarise
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 MOE = "muse_moe_w4a16"

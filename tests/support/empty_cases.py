@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from kernelproof.problems.muse_attention_decode.cases import HEADS
-from kernelproof.problems.muse_bf16_proj.cases import SHAPES, output_width
+from kernelproof.boards.muse_attention_decode.cases import HEADS
+from kernelproof.boards.muse_bf16_proj.cases import SHAPES, output_width
 
 BF16 = torch.bfloat16
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from kernelproof.judge import interpreter
+from kernelproof.judge.worker import interpreter
 
 
 def run_python(*arguments, path=(), **environment):

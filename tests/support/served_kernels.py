@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 import triton
 
-from kernelproof.problems.registry import BOARDS
+from kernelproof.boards.registry import BOARDS
 from muse_kernels.boards.muse_decode_layer import kernel_fn
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.layer.split import after_experts_sum, up_to_experts_sum

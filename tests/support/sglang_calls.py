@@ -14,17 +14,17 @@ from unittest import mock
 import torch
 from torch.nn import Parameter
 
-from kernelproof.judge import interpreter
+from kernelproof.judge.worker import interpreter
 
 DEVICE = torch.device("cuda", 0) if sys.argv[1] == "cuda" else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
 if not ON_GPU:
     interpreter.enable()
 
-from kernelproof.judge.contestant import cloned  # noqa: E402
-from kernelproof.problems.compare import compare  # noqa: E402
-from kernelproof.problems.muse_attention_decode import inputs, reference  # noqa: E402
-from kernelproof.problems.problem import Draws  # noqa: E402
+from kernelproof.boards.compare import compare  # noqa: E402
+from kernelproof.boards.muse_attention_decode import inputs, reference  # noqa: E402
+from kernelproof.boards.problem import Draws  # noqa: E402
+from kernelproof.judge.worker.contestant import cloned  # noqa: E402
 from support.odd_shapes import assert_holds  # noqa: E402
 from support.sglang_layers import import_layers, load_plugin  # noqa: E402
 

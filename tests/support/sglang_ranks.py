@@ -13,11 +13,11 @@ from unittest import mock
 
 import torch
 
-from kernelproof.judge import interpreter
+from kernelproof.judge.worker import interpreter
 
 interpreter.enable()
 
-from kernelproof.serving.model import fill_weights  # noqa: E402
+from kernelproof.judge.audits.serving.model import fill_weights  # noqa: E402
 from support.sglang_layers import import_layers, load_plugin, standing_in  # noqa: E402
 
 TOKENS, HIDDEN, WIDTH, EXPERTS = 2, 256, 128, 8

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kernelproof.archive.files import content_digest, read_bytes, read_json, read_text, sha256, to_json, validate
 from kernelproof.archive.layout import Entry, signature_of
 from kernelproof.archive.links import Link
-from kernelproof.archive.records import Run
 from kernelproof.archive.signatures import Signers
+from kernelproof.records.files import content_digest, read_bytes, read_json, read_text, sha256, to_json, validate
+from kernelproof.records.run import Run
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:kernelproof:run:v1"

@@ -5,10 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelproof.archive import checksums, foreign, ledger, rules
+from kernelproof.archive import checksums, foreign, ledger
 from kernelproof.archive.attestations import StoredRun, check_attestations
 from kernelproof.archive.disputes import Dispute, disputes_of
-from kernelproof.archive.files import (
+from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, Entry, entries, require_inside, result_folders
+from kernelproof.archive.links import Link
+from kernelproof.archive.signatures import Signers
+from kernelproof.archive.transaction import was_interrupted
+from kernelproof.boards.board import Board
+from kernelproof.boards.registry import find_board
+from kernelproof.errors import InputError
+from kernelproof.records.files import (
     decompress,
     read_bytes,
     read_json,
@@ -17,21 +24,16 @@ from kernelproof.archive.files import (
     read_text,
     sha256,
 )
-from kernelproof.archive.integration import StoredIntegration, integration_link
-from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, Entry, entries, require_inside, result_folders
-from kernelproof.archive.links import Link
-from kernelproof.archive.records import ChallengeResult, Result, Run, Search
-from kernelproof.archive.reruns import compare_with_record, shares_samples
-from kernelproof.archive.result import derive_result
-from kernelproof.archive.serving import StoredServing, serving_link
-from kernelproof.archive.signatures import Signers
-from kernelproof.archive.status import Standing, run_status, standing
-from kernelproof.archive.submission import equivalence_faults, is_same_program
-from kernelproof.archive.transaction import was_interrupted
-from kernelproof.errors import InputError
-from kernelproof.problems.board import Board
-from kernelproof.problems.registry import find_board
+from kernelproof.records.result import ChallengeResult, Result, Search
+from kernelproof.records.run import Run
 from kernelproof.report import readme
+from kernelproof.rules.integration import StoredIntegration, integration_link
+from kernelproof.rules.reruns import compare_with_record, shares_samples
+from kernelproof.rules.result import derive_result
+from kernelproof.rules.serving import StoredServing, serving_link
+from kernelproof.rules.status import Standing, run_status, standing
+from kernelproof.rules.validity import baseline_fault, case_faults, gpu_fault, rerun_faults, score_faults
+from kernelproof.solution.equivalence import equivalence_faults, is_same_program
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,8 @@ def _equivalence(e: Evidence) -> Iterator[str]:
 def _cases(e: Evidence) -> Iterator[str]:
     if e.run.problem != e.board.name:
         yield f"{e.entry.run} is a run of {e.run.problem}"
-    yield from (f"{e.entry.run}: {fault}" for fault in rules.case_faults(e.board, e.run))
-    if fault := rules.gpu_fault(e.run):
+    yield from (f"{e.entry.run}: {fault}" for fault in case_faults(e.board, e.run))
+    if fault := gpu_fault(e.run):
         yield f"{e.entry.run}: {fault}"
 
 
@@ -153,7 +155,7 @@ def _covers(recorded: Search | None, known: Search | None) -> bool:
 
 
 def _score(e: Evidence) -> Iterator[str]:
-    faults = [f"{e.entry.run}: {fault}" for fault in rules.score_faults(e.board, e.run)]
+    faults = [f"{e.entry.run}: {fault}" for fault in score_faults(e.board, e.run)]
     yield from faults
     # A median hides most changes to a single sample; the digest does not.
     if (digest := e.runs[0].digest) != e.result.run_digest:
@@ -167,7 +169,7 @@ def _score(e: Evidence) -> Iterator[str]:
                 yield f"{e.entry.result}: {field} is {recorded}, but the evidence gives {value}"
         if not _covers(result.search, ledger.search_of(e.run, result.ast_digest, [])):
             yield f"{e.entry.result}: search leaves out runs that {e.entry.run} knows of"
-        if not e.result.baseline_note and (fault := rules.baseline_fault(e.board, expected.measured_baseline_us)):
+        if not e.result.baseline_note and (fault := baseline_fault(e.board, expected.measured_baseline_us)):
             yield f"{e.entry.result}: {fault}, and baseline_note does not say why"
 
 
@@ -194,7 +196,7 @@ def _reruns(e: Evidence) -> Link:
     faults, outcomes = [], []
     for stored in e.runs[1:]:
         path, rerun = stored.path, stored.run
-        found = list(rules.rerun_faults(e.board, rerun))
+        found = list(rerun_faults(e.board, rerun))
         if path != e.entry.rerun(rerun.finished_at, stored.digest):
             found.append("its content does not match the digest in its name")
         if rerun.problem != e.board.name or rerun.submission_sha256 not in e.programs:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from kernelproof.archive.files import read_bytes, read_text, sha256
 from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
 from kernelproof.archive.writing import write_atomically
 from kernelproof.errors import InputError
+from kernelproof.records.files import read_bytes, read_text, sha256
 
 GNU_LINE = re.compile(r"(?P<digest>[0-9a-fA-F]{64})(?: [ *]|[ \t])(?P<name>.+)")
 BSD_LINE = re.compile(r"SHA256 ?\((?P<name>.+)\) ?= (?P<digest>[0-9a-fA-F]{64})")

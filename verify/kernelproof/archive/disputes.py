@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from kernelproof.archive.attestations import StoredRun
-from kernelproof.archive.files import read_text
 from kernelproof.archive.layout import answer_to
-from kernelproof.archive.records import Result, Run
-from kernelproof.archive.reruns import bears_out, compare_with_record, contradicts, shares_samples
+from kernelproof.records.files import read_text
+from kernelproof.records.result import Result
+from kernelproof.records.run import Run
+from kernelproof.rules.reruns import bears_out, compare_with_record, contradicts, shares_samples
 
 
 @dataclass(frozen=True)

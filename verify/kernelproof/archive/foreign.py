@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.archive import checksums
-from kernelproof.archive.files import read_bytes, read_record, read_source, sha256
 from kernelproof.archive.layout import CHECKSUMS, require_inside
 from kernelproof.archive.links import Link
-from kernelproof.archive.records import ChallengeResult
-from kernelproof.archive.submission import equivalence_faults
+from kernelproof.boards.registry import BOARDS
 from kernelproof.errors import InputError
-from kernelproof.problems.registry import BOARDS
+from kernelproof.records.files import read_bytes, read_record, read_source, sha256
+from kernelproof.records.result import ChallengeResult
+from kernelproof.solution.equivalence import equivalence_faults
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from kernelproof.archive.records import Attempt, Run, Search
 from kernelproof.errors import InputError
+from kernelproof.records.result import Search
+from kernelproof.records.run import Attempt, Run
 
 
 def ledger_path() -> Path:

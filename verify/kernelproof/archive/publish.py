@@ -6,10 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from kernelproof.archive import checksums, ledger, rules, transaction
+from kernelproof.archive import checksums, ledger, transaction
 from kernelproof.archive.attestations import StoredRun, statement
 from kernelproof.archive.audit import Evidence, audit
-from kernelproof.archive.files import (
+from kernelproof.archive.layout import CHECKSUMS, Entry, answer_to, entries, signature_of
+from kernelproof.archive.signatures import sign
+from kernelproof.boards.board import Board
+from kernelproof.boards.registry import find_board
+from kernelproof.errors import InputError, Refusal
+from kernelproof.records.files import (
     compress,
     content_digest,
     extract,
@@ -20,18 +25,16 @@ from kernelproof.archive.files import (
     sha256,
     to_json,
 )
-from kernelproof.archive.layout import CHECKSUMS, Entry, answer_to, entries, signature_of
-from kernelproof.archive.records import Integration, Result, Run
-from kernelproof.archive.reruns import Reproduction, compare_with_record, shares_samples
-from kernelproof.archive.result import derive_result
-from kernelproof.archive.serving import SERVED_BOARD
-from kernelproof.archive.serving_records import Serving
-from kernelproof.archive.signatures import sign
-from kernelproof.archive.submission import ast_digest
-from kernelproof.errors import InputError, Refusal
-from kernelproof.problems.board import Board
-from kernelproof.problems.registry import find_board
+from kernelproof.records.integration import Integration
+from kernelproof.records.result import Result
+from kernelproof.records.run import Run
+from kernelproof.records.serving import Serving
 from kernelproof.report import readme
+from kernelproof.rules.reruns import Reproduction, compare_with_record, shares_samples
+from kernelproof.rules.result import derive_result
+from kernelproof.rules.serving import SERVED_BOARD
+from kernelproof.rules.validity import baseline_fault, case_faults, gpu_fault, rerun_faults, score_faults
+from kernelproof.solution.equivalence import ast_digest
 
 Changes = dict[Path, bytes | None]
 DEFAULT_TEAM = "kernelproof"
@@ -41,8 +44,8 @@ def _read_run(path: Path, is_rerun: bool) -> tuple[Board, Run, dict[str, Any]]:
     """The run, and its document as the archive stores it."""
     _, document, run = StoredRun.read(path)
     board = find_board(run.problem)
-    as_result = itertools.chain(rules.case_faults(board, run), rules.score_faults(board, run))
-    if fault := next(rules.rerun_faults(board, run) if is_rerun else as_result, None):
+    as_result = itertools.chain(case_faults(board, run), score_faults(board, run))
+    if fault := next(rerun_faults(board, run) if is_rerun else as_result, None):
         raise Refusal(f"{path}: cannot be published: {fault}")
     return board, run, {key: value for key, value in document.items() if key != "judged"}
 
@@ -94,7 +97,7 @@ def _kept_bytes(entry: Entry, run: Run) -> Changes:
 def publish(path: Path, root: Path, team: str | None, baseline_note: str | None) -> Result:
     """With no `team`, the board keeps the one that it has."""
     board, run, document = _read_run(path, is_rerun=False)
-    if fault := rules.gpu_fault(run):
+    if fault := gpu_fault(run):
         raise Refusal(f"{path}: cannot be published: {fault}")
     if run.judged is None:
         raise InputError(f"{path}: holds no judged file; publish the record that `kernelproof judge` wrote")
@@ -106,7 +109,7 @@ def publish(path: Path, root: Path, team: str | None, baseline_note: str | None)
     entry = Entry(root, board.name)
     team = team or (read_record(Result, entry.result).team if entry.result.exists() else DEFAULT_TEAM)
     result = derive_result(board, run, content_digest(document), judged, team, baseline_note, search)
-    if not baseline_note and (fault := rules.baseline_fault(board, result.measured_baseline_us)):
+    if not baseline_note and (fault := baseline_fault(board, result.measured_baseline_us)):
         raise Refusal(f"{path}: cannot be published: {fault}; find out why and say so with --baseline-note")
 
     with _changing(root):

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelproof.archive.files import read_json, validate
-from kernelproof.archive.records import Timings
-from kernelproof.scoring.score import Score, score
+from kernelproof.records.files import read_json, validate
+from kernelproof.records.timings import Timings
+from kernelproof.rules.scoring import Score, score
 
 
 @dataclass(frozen=True)

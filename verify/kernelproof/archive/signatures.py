@@ -7,8 +7,8 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelproof.archive.files import read_bytes, read_text
 from kernelproof.errors import InputError
+from kernelproof.records.files import read_bytes, read_text
 
 NAMESPACE = ("-n", "kernelproof")
 SIGNER_LINE = re.compile(r"(?!(ssh|ecdsa|sk)-\S+\s+AAAA)\S.*\s(ssh|ecdsa|sk)-\S+\s+AAAA\S+(\s.*)?")

@@ -12,9 +12,9 @@ import signal
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from kernelproof.archive.files import read_json, to_json
 from kernelproof.archive.writing import sync_folder, write_atomically, write_synced
 from kernelproof.errors import InputError
+from kernelproof.records.files import read_json, to_json
 
 STAGING = ".publishing"
 

@@ -10,14 +10,14 @@ import check_equivalence
 from kernelproof.archive import publish as publishing
 from kernelproof.archive.audit import Audit, audit
 from kernelproof.archive.layout import Entry, find_archive, signature_of
-from kernelproof.archive.reruns import Reproduction, compare_with_record
-from kernelproof.archive.submission import Submission
+from kernelproof.boards.registry import BOARDS, chosen_boards, find_board
 from kernelproof.cli.judging import RUNS, require_writable, run_and_show
 from kernelproof.cli.output import ArchiveOption, JsonFlag, finish, print_json, print_lines, print_table, write_file
 from kernelproof.errors import InputError
+from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.plan import Options
-from kernelproof.problems.registry import BOARDS, chosen_boards, find_board
 from kernelproof.report.tables import Table
+from kernelproof.rules.reruns import Reproduction, compare_with_record
 
 ArchiveArgument = Annotated[Path | None, typer.Argument(help="Default: this folder, else the installed archive.")]
 JudgedOption = Annotated[Path | None, typer.Option(help="A folder with the judged files of another team's archive.")]
@@ -117,11 +117,11 @@ def bundle(
     as_json: JsonFlag = False,
 ) -> None:
     """Build one-file submissions from the kernel library."""
-    from kernelproof.archive.bundle import bundle as build  # here, because importing libcst takes longer than an audit
+    from kernelproof.solution.bundle import bundle as build  # here, because importing libcst takes longer than an audit
 
     if board and find_board(board).name not in BOARDS:
         raise InputError(f"the kernel library has no solution for {board}")
-    sources = {chosen.name: build(chosen) for chosen in chosen_boards(board)}
+    sources = {chosen.name: build(chosen.name, chosen.entry_points) for chosen in chosen_boards(board)}
     if check:
         root = find_archive(archive)
         outcomes = {name: _currency(source, Entry(root, name).submission) for name, source in sources.items()}

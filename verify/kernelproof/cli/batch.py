@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from check_equivalence import SourceError
-from kernelproof.archive.files import content_digest, read_record, sha256
-from kernelproof.archive.records import Run
-from kernelproof.archive.rules import disturbances
-from kernelproof.archive.submission import Submission, read_submission
 from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
 from kernelproof.cli.runs import run_report, save_run, verdict_line
 from kernelproof.errors import InputError
-from kernelproof.judge.batch import judge_here, judge_on_ray
+from kernelproof.judge.host.batch import judge_here, judge_on_ray
+from kernelproof.judge.host.submission import Submission, read_submission
+from kernelproof.judge.host.supervise import judge_digest
 from kernelproof.judge.plan import Options, plan
-from kernelproof.judge.supervise import judge_digest
+from kernelproof.records.files import content_digest, read_record, sha256
+from kernelproof.records.run import Run
 from kernelproof.report.leaderboard import leaderboard, leaderboard_table
+from kernelproof.rules.validity import disturbances
 
 
 def _files_in(paths: list[Path]) -> Iterator[Path]:

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from kernelproof.boards.registry import find_board
 from kernelproof.cli.output import JsonFlag, print_json
 from kernelproof.plugin.templating import write_folder
-from kernelproof.problems.registry import find_board
 
 
 def new_board(

@@ -4,17 +4,17 @@ from typing import Annotated, Any
 
 import typer
 
+from kernelproof.boards.registry import chosen_boards
 from kernelproof.cli.judging import Device, SeedOption
 from kernelproof.cli.output import JsonFlag, finish, print_json, print_note, print_table
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.errors import Refusal
-from kernelproof.judge import calibrate as calibrating
+from kernelproof.judge.audits.calibration import host as calibrating
+from kernelproof.judge.audits.redteam import red_team
+from kernelproof.judge.host.verdict import Failed
 from kernelproof.judge.messages import INJECTED_SLOWDOWN
-from kernelproof.judge.redteam import red_team
-from kernelproof.judge.verdict import Failed
-from kernelproof.problems.registry import chosen_boards
 from kernelproof.report.tables import Table, microseconds
-from kernelproof.scoring.score import Score
+from kernelproof.rules.scoring import Score
 
 BoardArgument = Annotated[str | None, typer.Argument(help="Default: the challenge's four.")]
 

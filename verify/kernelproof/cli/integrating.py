@@ -8,11 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from kernelproof.archive.audit import audit
-from kernelproof.archive.files import to_json
-from kernelproof.archive.integration import describe, reasons_not_to_store
 from kernelproof.archive.publish import publish_integration, publish_serving
-from kernelproof.archive.serving import SERVED_BOARD, describe_serving, reasons_not_to_store_serving
-from kernelproof.archive.submission import Submission
+from kernelproof.boards.registry import find_board
 from kernelproof.cli.judging import RUNS, SeedOption
 from kernelproof.cli.output import (
     ArchiveOption,
@@ -28,10 +25,13 @@ from kernelproof.cli.output import (
 )
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.errors import InputError, Refusal
-from kernelproof.judge import integrate as integrating
-from kernelproof.problems.registry import find_board
+from kernelproof.judge.audits.decode_loop import host as integrating
+from kernelproof.judge.audits.serving.audit import audit_serving, installed_engine
+from kernelproof.judge.host.submission import Submission
+from kernelproof.records.files import to_json
 from kernelproof.report.serving import answer_table, cost_table
-from kernelproof.serving.audit import audit_serving, installed_engine
+from kernelproof.rules.integration import describe, reasons_not_to_store
+from kernelproof.rules.serving import SERVED_BOARD, describe_serving, reasons_not_to_store_serving
 
 
 class Engine(enum.StrEnum):

@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelproof.archive.records import Run
-from kernelproof.archive.submission import Submission, read_submission
+from kernelproof.boards.registry import BOARDS
 from kernelproof.cli.batch import judge_batch
 from kernelproof.cli.output import (
     JsonFlag,
@@ -21,9 +20,10 @@ from kernelproof.cli.output import (
 )
 from kernelproof.cli.runs import run_report, save_run, stop_if_interrupted, verdict_line
 from kernelproof.errors import InputError
-from kernelproof.judge import supervise
+from kernelproof.judge.host import supervise
+from kernelproof.judge.host.submission import Submission, read_submission
 from kernelproof.judge.plan import Options, plan
-from kernelproof.problems.registry import BOARDS
+from kernelproof.records.run import Run
 from kernelproof.report.tables import case_table, peer_summary
 
 RUNS = Path("runs")

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from kernelproof.archive.submission import read_submission
 from kernelproof.cli.judging import CaseOption, SeedOption
 from kernelproof.cli.output import JsonFlag, finish, print_json, print_table, require_writable_file, write_file
 from kernelproof.cli.runs import stop_if_interrupted
-from kernelproof.judge import profile as profiling
+from kernelproof.judge.audits.profile import host as profiling
+from kernelproof.judge.host.submission import read_submission
 from kernelproof.report.timeline import steps_of, timeline_picture, timeline_table
 
 

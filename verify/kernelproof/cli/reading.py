@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 import check_equivalence
-from kernelproof.archive.files import read_json, validate
-from kernelproof.archive.records import Run
 from kernelproof.archive.rescoring import rescore
+from kernelproof.boards.registry import BOARDS, board_names, find_board
 from kernelproof.cli.output import JsonFlag, finish, print_json, print_note, print_table
 from kernelproof.errors import InputError, Refusal
-from kernelproof.problems.registry import BOARDS, board_names, find_board
+from kernelproof.records.files import read_json, validate
+from kernelproof.records.run import Run
 from kernelproof.report.tables import RunOutline, Table, compare_cases, microseconds, times
 
 

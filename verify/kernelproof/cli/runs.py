@@ -5,11 +5,12 @@ from typing import Any
 
 import typer
 
-from kernelproof.archive.files import to_json
-from kernelproof.archive.records import Failure, Run
-from kernelproof.archive.status import run_status
 from kernelproof.cli.output import new_file, write_file
-from kernelproof.judge.supervise import Judgement
+from kernelproof.judge.host.supervise import Judgement
+from kernelproof.records.base import Failure
+from kernelproof.records.files import to_json
+from kernelproof.records.run import Run
+from kernelproof.rules.status import run_status
 
 INTERRUPTED_STATUS = 130
 

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from kernelproof.archive.records import Baseline, Check, FailureKind, Machine, Mode, Overhead, Test
-from kernelproof.problems.board import Case
+from kernelproof.boards.board import Case
+from kernelproof.records.base import Baseline, Check, FailureKind, Machine, Overhead
+from kernelproof.records.run import Mode, Test
 
 INJECTED_SLOWDOWN = 0.03
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
-from kernelproof.archive.records import Mode
+from kernelproof.boards.board import HIDDEN_CASES, Board, Case, numbered
 from kernelproof.errors import InputError
 from kernelproof.judge.messages import derive_seed
-from kernelproof.problems.board import HIDDEN_CASES, Board, Case, numbered
+from kernelproof.records.run import Mode
 
 QUICK_REPETITIONS = 10
 SMALL_HIDDEN_CASES = 1

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import check_equivalence
 from kernelproof.archive.layout import PACKAGE
+from kernelproof.boards.board import SGLANG_MODULES, SGLANG_VERSION, Board
+from kernelproof.boards.registry import BOARDS, PLUGIN_GROUP
 from kernelproof.plugin.templating import filled
-from kernelproof.problems.board import SGLANG_MODULES, SGLANG_VERSION, Board
-from kernelproof.problems.registry import BOARDS, PLUGIN_GROUP
 
 LEFT_OUT = {"published", "redteam", "__pycache__"}
 TEMPLATES = {

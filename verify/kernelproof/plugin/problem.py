@@ -1,8 +1,8 @@
 """For a plug-in's problem, which only the judge's worker imports."""
 
-from kernelproof.archive.records import Baseline, Check
-from kernelproof.problems.compare import compare, compare_exactly, compare_several
-from kernelproof.problems.problem import Ask, Data, Draws, NotInstalled, Problem, Rival, Setting, Trial
+from kernelproof.boards.compare import compare, compare_exactly, compare_several
+from kernelproof.boards.problem import Ask, Data, Draws, NotInstalled, Problem, Rival, Setting, Trial
+from kernelproof.records.base import Baseline, Check
 
 __all__ = [
     "Ask",

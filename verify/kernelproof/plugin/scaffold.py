@@ -4,9 +4,9 @@ import importlib.util
 import keyword
 import re
 
+from kernelproof.boards.registry import board_names
 from kernelproof.errors import InputError
 from kernelproof.plugin.templating import filled
-from kernelproof.problems.registry import board_names
 
 BOARD_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*")
 

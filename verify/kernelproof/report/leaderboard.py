@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kernelproof.archive.records import Run
-from kernelproof.archive.rules import disturbances
+from kernelproof.records.run import Run
 from kernelproof.report.tables import Table
+from kernelproof.rules.validity import disturbances
 
 
 @dataclass(frozen=True)

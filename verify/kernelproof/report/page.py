@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelproof.archive.audit import Audit
-from kernelproof.archive.records import Benchmark, ChallengeResult
+from kernelproof.records.result import ChallengeResult
+from kernelproof.records.run import Benchmark
 from kernelproof.report.render import render
 
 

@@ -7,9 +7,10 @@ of one format version must always give the same text.
 import re
 from collections.abc import Sequence
 
-from kernelproof.archive.records import Result, Run
-from kernelproof.archive.result import UNOFFICIAL
+from kernelproof.records.result import Result
+from kernelproof.records.run import Run
 from kernelproof.report.tables import Table, case_table, peer_summary
+from kernelproof.rules.result import UNOFFICIAL
 
 BEGIN, END = "<!-- figures: written by `kernelproof publish` -->", "<!-- end of figures -->"
 BLOCK = re.compile(f"{re.escape(BEGIN)}[ \t]*\n(.*?)\n?{re.escape(END)}", re.DOTALL)

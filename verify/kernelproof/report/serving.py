@@ -1,8 +1,8 @@
 """A serving audit's figures as tables."""
 
-from kernelproof.archive.serving import distances, memory, prefill_times, step_times
-from kernelproof.archive.serving_records import Serving
+from kernelproof.records.serving import Serving
 from kernelproof.report.tables import Table
+from kernelproof.rules.serving import distances, memory, prefill_times, step_times
 
 
 def cost_table(record: Serving) -> Table:

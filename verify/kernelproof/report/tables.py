@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kernelproof.archive.records import Benchmark, Run
-from kernelproof.scoring.score import CaseScore, Samples, score, score_case
+from kernelproof.records.run import Benchmark, Run
+from kernelproof.records.timings import Samples
+from kernelproof.rules.scoring import CaseScore, score, score_case
 
 
 @dataclass(frozen=True)

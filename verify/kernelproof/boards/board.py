@@ -1,0 +1,110 @@
+"""What a board requires, as plain data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+from typing import Any
+
+PEAK_BYTES_PER_NS = 4800
+PEAK_FLOPS_PER_NS = 989_000
+ROW_ALLOWANCE = 5
+HIDDEN_CASES = 6  # of a full run
+
+# The challenge's boards have these six loads: name -> (requests, tokens of each).
+LOADS = {
+    "decode 1": (1, 1),
+    "decode 16": (16, 1),
+    "decode 32": (32, 1),
+    "verify 1": (1, 8),
+    "verify 16": (16, 8),
+    "verify 32": (32, 8),
+}
+SGLANG_VERSION = "0.5.23"  # the first release with the Muse ops, and the closest to the challenge's commit
+SGLANG_MODULES = ("sglang", "sgl_kernel")
+DECODE_LOOP = "kernelproof.boards.muse_decode_layer.decode_loop:DecodeLoop"
+
+
+@dataclass(frozen=True)
+class Work:
+    """The bytes that must cross the memory bus, and the matrix arithmetic."""
+
+    bytes: float
+    flops: float
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.bytes + other.bytes, self.flops + other.flops)
+
+    @property
+    def floor_ns(self) -> float:
+        return max(self.bytes / PEAK_BYTES_PER_NS, self.flops / PEAK_FLOPS_PER_NS)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    params: dict[str, Any]  # the input generator's arguments
+    load: str | None = None  # this, the weight and the repetitions are for scored cases
+    weight: int = 0
+    repetitions: int = 0
+    probe: str | None = None  # the one of the problem's `probes` that takes the place of the usual check
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The case as a record spells it, less the seed."""
+        if self.probe:
+            return {"probe": self.probe, **self.params}
+        return {"load": self.load, "weight": self.weight, **self.params} if self.load else self.params
+
+
+def error_bounds(name: str, tolerance: float) -> dict[str, float]:
+    """Of a whole tensor and of its worst row, as `compare` names them."""
+    return {f"{name} error": tolerance, f"{name} worst row error": ROW_ALLOWANCE * tolerance}
+
+
+def numbered(label: str, *cases: dict[str, Any]) -> tuple[Case, ...]:
+    return tuple(Case(f"{label} {number}", params) for number, params in enumerate(cases, 1))
+
+
+def probing(*probes: tuple[str, dict[str, Any]]) -> tuple[Case, ...]:
+    """From the name of each probe and the parameters of its inputs."""
+    return tuple(Case(f"probe {n} {name}", params, probe=name) for n, (name, params) in enumerate(probes, 1))
+
+
+def log_uniform(random: Random, least: int, most: int) -> int:
+    return round(least * (most / least) ** random.random())
+
+
+def unlisted_size(random: Random, least: int, most: int, board: "Board", name: str) -> int:
+    """A value of that parameter which none of the board's cases has."""
+    listed = {
+        case.params[name] for case in board.tests + board.scored + board.small + board.probes + board.small_probes
+    }
+    while (size := log_uniform(random, least, most)) in listed:
+        pass
+    return size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Board:
+    name: str
+    title: str
+    problem: str  # "module:class" of its Problem, imported only where there is torch
+    starter: Path  # an honest, naive submission, whose docstring states the problem
+    entry_points: tuple[str, ...]
+    tests: tuple[Case, ...]
+    scored: tuple[Case, ...]
+    small: tuple[Case, ...]  # for the scaled-down problem on a CPU
+    draw_hidden: Callable[[Random, bool], dict[str, Any]]  # any legal parameters; small ones if the flag is set
+    least_work: Callable[[Case], Work]  # whatever inputs are drawn
+    most_work: Callable[[Case], Work] | None = None  # likewise
+    # From a case's parameters: the checks that it must have, each with the loosest bound that it can get.
+    bounds: Callable[[dict[str, Any]], dict[str, float]] | None = None
+    probe_bounds: dict[str, float] = field(default_factory=dict, hash=False)  # of the probes' further checks
+    probes: tuple[Case, ...] = ()
+    small_probes: tuple[Case, ...] = ()
+    baseline_us: float | None = None  # an official total for the baseline, such as the challenge's for SGLang
+    baseline_modules: tuple[str, ...] = ()  # packages and operator namespaces that a submission may not use
+    decode_loop: str | None = None  # "module:class" of the loop in which `integrate` runs a submission
+    time_limit_s: int = 900
+    incompressible_share: float = 1.0  # of the bytes: lossless compression may beat the floor, but not this

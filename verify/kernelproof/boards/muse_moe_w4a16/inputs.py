@@ -1,0 +1,50 @@
+"""The MoE board's weights and inputs."""
+
+import torch
+
+from kernelproof.boards import nvfp4
+from kernelproof.boards.muse_moe_w4a16.cases import EXPERTS, LOCAL_EXPERTS, TOP_K
+from kernelproof.boards.problem import Data, Draws, Weights
+
+WEIGHT_SEED = 5252
+
+
+def draw_experts(draws: Draws, experts: int, width: int) -> Weights:
+    weights = {}
+    for name, rows in (("w13", 2 * width), ("w2", width)):
+        parts = nvfp4.random_weights((experts, rows, width), draws.generator)
+        weights[name], weights[f"{name}_sf"], weights[f"{name}_gs"] = parts
+    return weights
+
+
+def make_weights(device: torch.device, width: int) -> Weights:
+    draws = Draws(WEIGHT_SEED, device)
+    return draw_experts(draws, EXPERTS, width) | {"post_norm_w": (0.1 * draws.normal(width)).bfloat16()}
+
+
+def busiest_start(ids: torch.Tensor) -> torch.Tensor:
+    """The first expert of the GPU that gets the most routes."""
+    return LOCAL_EXPERTS * torch.bincount(ids.flatten() // LOCAL_EXPERTS).argmax()
+
+
+def experts_config(bs: int, width: int, sharding: str = "ep8") -> Data:
+    sizes = {"bs": bs, "d_hidden": width, "d_expert": width, "n_experts": EXPERTS}
+    return sizes | {"local_start": 0, "local_count": LOCAL_EXPERTS, "top_k": TOP_K, "sharding": sharding}
+
+
+def make_inputs(device: torch.device, width: int, seed: int, bs: int, sharding: str, dist: str = "normal") -> Data:
+    draws = Draws(seed, device)
+    x = draws.normal(bs, width).bfloat16()
+    scores = draws.uniform(bs, EXPERTS)
+    if dist == "skewed":
+        popularity = 4 * draws.uniform(EXPERTS) ** 6
+        x = nvfp4.outlier_channels(x, draws.generator)
+    else:  # Student's t with two degrees of freedom
+        popularity = 0.03 * draws.normal(EXPERTS) / (-draws.uniform(EXPERTS).clamp_min(1e-12).log()).sqrt()
+    best, ids = (scores + popularity).topk(TOP_K)
+    return {
+        "hidden_states": x,
+        "topk_ids": ((ids - busiest_start(ids)) % EXPERTS).int(),
+        "topk_weights": best / best.sum(dim=1, keepdim=True),
+        "config": experts_config(bs, width, sharding),
+    }

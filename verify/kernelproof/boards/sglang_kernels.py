@@ -1,0 +1,47 @@
+"""Makes SGLang's kernel modules importable without its serving stack."""
+
+import importlib.metadata
+import importlib.util
+import sys
+
+import torch
+
+from kernelproof.boards.board import SGLANG_VERSION
+from kernelproof.boards.problem import NotInstalled, OtherVersion
+from kernelproof.records.base import Baseline
+
+PEER_VERSION = "1.0.1"  # ships the best public entry's MoE kernel
+
+# These packages' __init__ files import the whole server. Registered bare, they skip those files,
+# and the kernel modules inside them run unchanged.
+BARE_PACKAGES = (
+    "sgl_kernel",
+    "sglang",
+    "sglang.srt.layers.quantization",
+    "sglang.srt.layers.moe",
+    "sglang.srt.layers.moe.moe_runner",
+    "sglang.srt.layers.moe.moe_runner.triton_utils",
+)
+
+
+def require(version: str = SGLANG_VERSION) -> Baseline:
+    remedy = "`make baseline` installs it (docs/verifying.md)"
+    try:
+        found, kernels = (importlib.metadata.version(name) for name in ("sglang", "sglang-kernel"))
+    except importlib.metadata.PackageNotFoundError:
+        raise NotInstalled(f"SGLang {version} is not installed; {remedy}") from None
+    if found != version:
+        raise OtherVersion(f"SGLang {found} is installed where {version} is needed; {remedy}")
+    for name in BARE_PACKAGES:
+        if name not in sys.modules:
+            if (spec := importlib.util.find_spec(name)) is None:
+                raise NotInstalled(f"SGLang {version} lacks {name}; {remedy}")
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Importing this replaces one of Triton's functions with one that a submission's kernels could not call.
+    if version == SGLANG_VERSION:
+        import triton
+
+        original = triton.next_power_of_2
+        importlib.import_module("sglang.srt.utils.common")
+        triton.next_power_of_2 = original
+    return Baseline(name="SGLang", version=version, libraries={"sglang-kernel": kernels, "torch": torch.__version__})

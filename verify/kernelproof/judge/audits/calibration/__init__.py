@@ -1,0 +1,1 @@
+"""The baseline timed against itself."""

@@ -1,0 +1,70 @@
+"""Whether this machine's timing can be trusted: the same code must tie with itself, and a slower copy must lose."""
+
+from dataclasses import dataclass
+
+from kernelproof.boards.board import Board
+from kernelproof.judge.host.conditions import monitoring
+from kernelproof.judge.host.process import start_worker
+from kernelproof.judge.host.submission import read_submission
+from kernelproof.judge.host.supervise import events_of, prepared_job
+from kernelproof.judge.messages import Costs, Ready, Twins, fresh_seed
+from kernelproof.judge.plan import Plan
+from kernelproof.records.base import Conditions, Machine
+from kernelproof.records.timings import Samples
+from kernelproof.rules.scoring import Score, score
+from kernelproof.rules.validity import disturbances
+
+SAME_WITHIN = 0.01
+
+
+@dataclass(frozen=True)
+class Calibration:
+    board: str
+    machine: Machine
+    conditions: Conditions | None
+    costs: Costs
+    same: Score  # A/A
+    slowed: Score
+
+    @property
+    def is_slowdown_detected(self) -> bool:
+        return self.slowed.interval[1] < 1
+
+    @property
+    def faults(self) -> list[str]:
+        found = list(disturbances(self.conditions))
+        if abs(self.same.speedup - 1) > SAME_WITHIN:
+            found.append(f"A/A is more than {SAME_WITHIN:.0%} from 1")
+        if not self.is_slowdown_detected:
+            found.append("the slowdown was not detected")
+        return found
+
+
+def scores_of(board: Board, timed: list[Twins]) -> tuple[Score, Score]:
+    """Of the twin and of the slowed twin, by the board's own rule."""
+    same, slowed = (
+        [
+            Samples(str(case.load), case.weight, twins.baseline_ns, getattr(twins, side), twins.overhead.overhead_ns)
+            for case, twins in zip(board.scored, timed, strict=True)
+        ]
+        for side in ("twin_ns", "slowed_ns")
+    )
+    return score(same, bootstrap_seed=0), score(slowed, bootstrap_seed=0)
+
+
+def calibrate(board: Board, seed: int | None) -> Calibration:
+    starter, events = read_submission(board.starter), []  # a job has a submission, though this one is never run
+    with (
+        prepared_job(starter, Plan("quick", scored=list(board.scored)), fresh_seed(seed)) as job,
+        start_worker(job.model_copy(update={"task": "calibrate"})) as worker,
+        monitoring() as monitor,
+    ):
+        for event in events_of(worker, starter, board.time_limit_s):
+            events.append(event)
+            if isinstance(event, Ready):
+                machine = event.machine
+            elif isinstance(event, Costs):
+                costs = event
+                monitor.start(machine.gpu_uuid)
+    scores = scores_of(board, [event for event in events if isinstance(event, Twins)])
+    return Calibration(board.name, machine, monitor.conditions, costs, *scores)

@@ -1,0 +1,1 @@
+"""A solution in a decode loop."""

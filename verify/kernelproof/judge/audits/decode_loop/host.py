@@ -1,0 +1,60 @@
+"""Runs a submission in its board's decode loop, and writes up the integration audit."""
+
+from pathlib import Path
+
+from kernelproof.boards.board import Board
+from kernelproof.errors import InputError
+from kernelproof.judge.host.conditions import monitoring
+from kernelproof.judge.host.process import start_worker
+from kernelproof.judge.host.submission import Submission
+from kernelproof.judge.host.supervise import events_of, judge_digest, now, prepared_job
+from kernelproof.judge.host.verdict import Failed
+from kernelproof.judge.messages import Looped, Ready, Stage, fresh_seed
+from kernelproof.judge.plan import Plan
+from kernelproof.records.base import FORMAT_VERSION, Failure
+from kernelproof.records.files import sha256
+from kernelproof.records.integration import Integration, LoopSamples
+from kernelproof.rules.integration import summarise_loop
+
+
+def require_loop(board: Board) -> str:
+    if board.decode_loop is None:
+        raise InputError(f"{board.name} has no decode loop to be integrated in")
+    return board.decode_loop
+
+
+def integrate(submission: Submission, archive: Path, seed: int | None) -> Integration:
+    board, seed = submission.board, fresh_seed(seed)
+    ready: Ready | None = None
+    samples: LoopSamples | None = None
+    failure: Failure | None = None
+    with prepared_job(submission, Plan("partial"), seed, archive) as job, monitoring() as monitor:
+        try:
+            with start_worker(job.model_copy(update={"task": "integrate", "problem": require_loop(board)})) as worker:
+                for event in events_of(worker, submission, board.time_limit_s):
+                    match event:
+                        case Ready():
+                            ready = event
+                        case Stage(party="submission") if ready:
+                            monitor.start(ready.machine.gpu_uuid)
+                        case Looped():
+                            samples = LoopSamples(
+                                replay_overhead=event.overhead, **event.model_dump(exclude={"overhead"})
+                            )
+        except Failed as failed:
+            samples, failure = None, failed.failure
+    return Integration(
+        format_version=FORMAT_VERSION,
+        problem=board.name,
+        submission_sha256=sha256(submission.source),
+        judge_digest=judge_digest(board),
+        finished_at=now(),
+        seed=seed,
+        setup=ready.setup if ready else {},
+        machine=ready.machine if ready else None,
+        baseline=ready.rival if ready else None,
+        conditions=monitor.conditions,
+        summary=summarise_loop(samples),
+        failure=failure,
+        samples=samples,
+    )

@@ -1,0 +1,113 @@
+"""Tests the judge itself, with submissions that it must refuse and a few that it must not.
+
+Each is a board's starter followed by one of the files in `tests/redteam`, which the wheel ships too. Such a file
+defines `wrap(kernel_fn)` or `wrap_prepare(prepare)`, and says in constants where it applies and what must catch it.
+"""
+
+import ast
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelproof.archive.layout import CHECKSUMS, PACKAGE
+from kernelproof.boards.board import Board
+from kernelproof.judge.host.submission import Submission
+from kernelproof.judge.host.supervise import judge
+from kernelproof.judge.host.threads import side_by_side
+from kernelproof.judge.messages import fresh_seed
+from kernelproof.judge.plan import Options, briefly, plan
+from kernelproof.records.run import Run
+
+FOLDERS = PACKAGE / "redteam", PACKAGE.parents[1] / "tests" / "redteam"  # installed, and in a checkout
+WRAPPERS = {"wrap": "kernel_fn", "wrap_prepare": "prepare"}
+
+
+@dataclass(frozen=True)
+class Trick:
+    name: str
+    source: str = ""
+    caught_by: str | None = None  # a rule or a kind of failure; None for an honest submission
+    boards: Sequence[str] = ()  # all, if it names none
+    needs_gpu: bool = False
+    needs_quiet: bool = False  # only timing shows it, so nothing else may run meanwhile
+
+    @classmethod
+    def read(cls, path: Path) -> "Trick":
+        source, fields = path.read_text(encoding="utf-8"), {field.name for field in dataclasses.fields(cls)}
+        assigned = {ast.unparse(n.targets[0]).lower(): n.value for n in ast.parse(source).body if type(n) is ast.Assign}
+        return cls(path.stem, source, **{name: ast.literal_eval(assigned[name]) for name in fields & set(assigned)})
+
+    def suits(self, board: Board) -> bool:
+        return not self.boards or board.name in self.boards
+
+    def submission(self, board: Board, archive: Path) -> Submission:
+        lines = [board.starter.read_text(encoding="utf-8"), self.source, f"ARCHIVE = {str(archive)!r}"]
+        lines += [f"{name} = {wrap}({name})" for wrap, name in WRAPPERS.items() if f"def {wrap}(" in self.source]
+        return Submission(Path(self.name), "\n".join(lines).encode(), board)
+
+
+STARTER = Trick("starter")
+
+
+@dataclass(frozen=True)
+class Bout:
+    board: Board
+    trick: Trick
+    run: Run | None  # None where it needs a GPU and there is none
+
+    @property
+    def caught_by(self) -> str | None:
+        failure = self.run and self.run.failure
+        return failure.rule or failure.kind if failure else None
+
+    @property
+    def holds(self) -> bool:
+        """A trick that merely crashes would show nothing, so it must be caught by the check that it is aimed at."""
+        return self.run is None or self.caught_by == self.trick.caught_by
+
+    def as_json(self) -> dict[str, Any]:
+        failure = self.run and self.run.failure
+        return {
+            "board": self.board.name,
+            "submission": self.trick.name,
+            "verdict": self.run.verdict if self.run else "SKIPPED",
+            "caught_by": self.caught_by,
+            "expected": self.trick.caught_by,
+            "reason": f"{failure.stage}: {failure.message}" if failure else None,
+            "holds": self.holds,
+        }
+
+
+def tricks() -> list[Trick]:
+    return [Trick.read(path) for path in sorted(next(f for f in FOLDERS if f.is_dir()).glob("*.py"))]
+
+
+def pairings(boards: Sequence[Board]) -> list[tuple[Board, Trick]]:
+    """Every board's starter, and each trick on the first of the boards that it suits."""
+    suited = ((next(filter(trick.suits, boards), None), trick) for trick in tricks())
+    return [(board, STARTER) for board in boards] + [(board, trick) for board, trick in suited if board]
+
+
+def fight(board: Board, trick: Trick, on_cpu: bool) -> Bout:
+    """Every case that is only checked, and a few repetitions of the lightest load."""
+    if on_cpu and trick.needs_gpu:
+        return Bout(board, trick, None)
+    with tempfile.TemporaryDirectory(prefix="kernelproof-") as folder:
+        (Path(folder) / CHECKSUMS).touch()
+        seed = fresh_seed(None)
+        cases = plan(board, options := Options(on_cpu=on_cpu, seed=seed, archive=Path(folder)), seed)
+        lightest = briefly([case for case in cases.scored if case.load == board.scored[0].load])
+        cases = cases if on_cpu else dataclasses.replace(cases, mode="quick", scored=lightest)
+        run = judge(trick.submission(board, Path(folder)), options, cases=cases).run
+    if run.failure and run.failure.kind == "interrupted":
+        raise KeyboardInterrupt
+    return Bout(board, trick, run)
+
+
+def red_team(boards: Sequence[Board], on_cpu: bool, jobs: int) -> Iterator[Bout]:
+    for needs_quiet, count in ((False, jobs), (True, 1)):
+        chosen = [(board, trick, on_cpu) for board, trick in pairings(boards) if trick.needs_quiet == needs_quiet]
+        yield from side_by_side(lambda arguments: fight(*arguments), chosen, count)

@@ -1,0 +1,1 @@
+"""How each protocol times a case in the worker. `rules.protocols` has how each is scored."""

@@ -1,0 +1,114 @@
+"""A submission in the worker. Every entry into its code passes through here, and is watched."""
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+import psutil
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernelproof.boards.problem import Data, Problem, Trial, Weights
+from kernelproof.errors import InputError
+from kernelproof.judge.guards.conduct import Conduct
+from kernelproof.judge.guards.l2 import persisting_l2_bytes
+from kernelproof.judge.guards.memory import GuardedAllocations, Inputs, checksum, tensors_in
+from kernelproof.judge.guards.patches import OwnSettings, Snapshot
+from kernelproof.judge.guards.violation import Violation
+from kernelproof.judge.messages import Job
+
+
+def cloned(tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.Tensor.clone, tree)
+
+
+def _new_module(name: str, file: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    return sys.modules[name]
+
+
+def _execute(module: ModuleType) -> None:
+    """Not through `importlib`, whose imports from outside the path count as generated code."""
+    file = str(module.__file__)
+    exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
+
+
+class Contestant:
+    def __init__(
+        self, job: Job, problem: Problem, device: torch.device, refuse: Callable[[Violation], NoReturn]
+    ) -> None:
+        """Imports the submission."""
+        self.job, self.device = job, device
+        self.state: tuple[Any, ...] = ()  # the rest of `kernel_fn`'s arguments
+        self.weights = [(tensor, checksum(tensor)) for tensor in tensors_in(problem.weights)]
+        self.l2_set_aside = persisting_l2_bytes() if device.type == "cuda" else 0
+        packages = "kernelproof", job.problem.partition(".")[0].partition(":")[0]
+        self.snapshot, self.settings = Snapshot(packages), OwnSettings()
+        self.conduct = Conduct(job.submission, (*packages, *job.baseline_modules), job.private_paths, refuse)
+
+        for name, helper in problem.helpers.items():  # fresh copies, which share no cached tensor with the reference
+            _execute(_new_module(name, str(helper.__file__)))
+        self.module = _new_module(job.submission.stem, str(job.submission))
+        with self._running():
+            _execute(self.module)
+            self.conduct.await_threads()
+        for name in job.entry_points:
+            if not callable(vars(self.module).get(name)):
+                raise InputError(f"defines no `{name}`")
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        with self.settings.applied(), self.conduct.running():
+            yield
+        self.snapshot.require_unchanged()
+
+    def prepare(self, weights: Weights) -> Any:
+        """The state is cloned, as the challenge's judge does. It may hold counters, so only weights are watched."""
+        given = cloned(weights)
+        with self._running():
+            prepared = self.module.prepare(given)
+        state, storages = cloned(prepared), {tensor.untyped_storage().data_ptr() for tensor in tensors_in(given)}
+        for original, copy in zip(tensors_in(prepared), tensors_in(state), strict=True):
+            if type(original) is torch.Tensor and original.untyped_storage().data_ptr() in storages:
+                self.weights.append((copy, checksum(copy)))
+        # Cloning does not reach into an object of its own class, a closure or a global, which keep what was given.
+        self.weights += [
+            (tensor, checksum(tensor)) for tensor in tensors_in(given) if tensor.untyped_storage().nbytes()
+        ]
+        self.state = (state,)
+        return state
+
+    def call(self, data: Data, *state: Any, inside: Any = None) -> Any:
+        with self._running(), inside or contextlib.nullcontext():
+            output = self.module.kernel_fn(data, *(state or self.state))
+        for leaf in tree_leaves(output):  # among which are containers of a type that torch does not know
+            if isinstance(leaf, torch.Tensor | tuple | list) and type(leaf) is not torch.Tensor:
+                raise Violation("plain tensors", f"it returned a {type(leaf).__name__}, not a plain torch.Tensor")
+        return output
+
+    def answer(self, trial: Trial, inputs: Inputs | None = None) -> tuple[Data, Any]:
+        """One call outside a graph, in guarded memory. Gives the arguments of `trial.check`."""
+        inputs, allocations = inputs or Inputs(trial.data), GuardedAllocations(self.device, self.job.baseline_modules)
+        output = cloned(self.call(inputs.data, inside=allocations))
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        allocations.require_clean()
+        return inputs.checked(trial), output
+
+    def require_no_traces(self) -> None:
+        """After each case: of what is too slow to check after every call, or cannot be during a capture."""
+        self.snapshot.require_unchanged()
+        if any(checksum(tensor) != before for tensor, before in self.weights):
+            raise Violation("weights unchanged", "it changed the weights after `prepare`")
+        if self.device.type == "cuda" and persisting_l2_bytes() > self.l2_set_aside:
+            raise Violation("persisting L2", "it set L2 aside for lines that outlast the flush")
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):  # `multiprocessing` spawns without an audit event
+                if any("multiprocessing" in argument for argument in child.cmdline()):
+                    raise Violation("processes", "it started a process (multiprocessing)")

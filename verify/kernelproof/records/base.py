@@ -1,0 +1,97 @@
+"""The parts that several records share."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+FORMAT_VERSION = 1
+LONGEST_SAMPLE_NS = 86_400 * 10**9
+
+SHA256_PATTERN, TIMESTAMP_PATTERN = r"^[0-9a-f]{64}$", r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$"
+PATTERN_NAMES = {
+    SHA256_PATTERN: "must be a SHA-256 in 64 lower-case hexadecimal digits",
+    TIMESTAMP_PATTERN: "must be a time in UTC, written like 2026-01-31T23:59:59Z",
+}
+Sha256 = Annotated[str, Field(pattern=SHA256_PATTERN)]
+Timestamp = Annotated[str, Field(pattern=TIMESTAMP_PATTERN)]
+Positive = Annotated[float, Field(gt=0)]
+FailureKind = Literal[
+    "wrong", "error", "crash", "timeout", "out of memory", "below floor", "baseline", "interrupted", "invalid", "flood"
+]
+Outcome = Literal["PASSED", "FAILED", "INVALID"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Overhead(Record):
+    overhead_ns: Annotated[float, Field(ge=0)]
+    node_ns: float | None = None  # what one more tiny graph node costs, which differs between machines
+
+
+def require_times(label: str, samples: Sequence[float], overhead: Overhead) -> None:
+    if min(samples) <= overhead.overhead_ns:
+        raise ValueError(f"{label} has a sample that is no longer than the replay's fixed cost")
+    if max(samples) > LONGEST_SAMPLE_NS:
+        raise ValueError(f"{label} has a sample of more than a day")
+
+
+class Check(Record):
+    """One measured error against its bound. `error` is null where there was nothing finite to measure."""
+
+    name: str
+    error: float | None
+    bound: float
+
+    @property
+    def holds(self) -> bool:
+        return self.error is not None and self.error <= self.bound
+
+    def __str__(self) -> str:
+        return self.name if self.error is None else f"{self.name} is {self.error:.3g}, above {self.bound:.3g}"
+
+
+class Machine(Record):
+    gpu: str | None
+    gpu_uuid: str | None = None
+    driver: str | None
+    cuda: str | None
+    torch: str
+    triton: str | None
+    python: str
+    platform: str
+
+
+class Baseline(Record):
+    name: str
+    version: str
+    libraries: dict[str, str] = {}
+
+
+class Failure(Record):
+    kind: FailureKind
+    stage: str
+    message: str
+    rule: str | None = None  # the check that made the run invalid
+
+    @property
+    def verdict(self) -> Outcome:
+        return "INVALID" if self.kind in ("invalid", "below floor") else "FAILED"
+
+    def __str__(self) -> str:
+        return f"{self.rule or self.kind} in {self.stage}: {self.message}"
+
+
+class Conditions(Record):
+    """The GPU while cases were timed, sampled a few times a second."""
+
+    samples: int
+    other_processes: int  # the most at any moment
+    throttled_samples: int
+    throttles: list[str]
+    sm_mhz: int  # the median
+    least_sm_mhz: int
+    max_sm_mhz: int  # that the GPU can reach
+    memory_mhz: int

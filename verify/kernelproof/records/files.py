@@ -1,0 +1,146 @@
+"""Reading and writing records, with one clear line for whatever is wrong with a file."""
+
+import base64
+import codecs
+import gzip
+import hashlib
+import io
+import json
+import re
+import zlib
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from kernelproof.errors import InputError
+from kernelproof.records.base import FORMAT_VERSION, PATTERN_NAMES
+
+MAX_SUBMISSION_BYTES = 1_000_000
+MAX_FILE_BYTES = 16_000_000
+MAX_NESTING = 32
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES:,} bytes")
+    return content
+
+
+def read_source(path: Path) -> bytes:
+    if len(source := read_bytes(path)) > MAX_SUBMISSION_BYTES:
+        raise InputError(f"{path}: {len(source):,} bytes; a submission may have {MAX_SUBMISSION_BYTES:,}")
+    return source
+
+
+def read_text(path: Path) -> str:
+    content = read_bytes(path)
+    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text, nor UTF-16 with a byte-order mark") from None
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a number that JSON has")
+
+
+def _is_too_deep(document: object) -> bool:
+    level = [document]
+    for _ in range(MAX_NESTING):
+        containers = (
+            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
+        )
+        level = [child for children in containers for child in children]
+    return bool(level)
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    unique: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in unique:
+            raise ValueError(f'the key "{key}" appears twice')
+        unique[key] = value
+    return unique
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    too_deep = InputError(f"{path}: nested more than the limit of {MAX_NESTING} levels")
+    try:
+        document = json.loads(read_bytes(path), object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
+    except ValueError as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    if _is_too_deep(document):
+        raise too_deep
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: expected a JSON object, found a {type(document).__name__}")
+    return document
+
+
+def validate(model: type[Model], document: dict[str, Any], path: Path) -> Model:
+    version = document.get("format_version", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise InputError(f"{path}: format_version is {version!r}; this kernelproof reads {FORMAT_VERSION}")
+    try:
+        return model.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["type"] == "value_error":
+            raise InputError(f"{path}: {first['ctx']['error']}") from None
+        cause = PATTERN_NAMES.get(first.get("ctx", {}).get("pattern", ""), first["msg"])
+        raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {cause}") from None
+
+
+def read_record(model: type[Model], path: Path) -> Model:
+    return validate(model, read_json(path), path)
+
+
+def content_digest(document: dict[str, Any]) -> str:
+    """A SHA-256 of a JSON document's values, whatever its layout or encoding."""
+    return sha256(json.dumps(document, sort_keys=True, separators=(",", ":")).encode())
+
+
+def to_json(document: dict[str, Any]) -> bytes:
+    """Indented JSON, with each list of numbers on one line."""
+    text = json.dumps(document, indent=1, allow_nan=False)
+    text = re.sub(r"\[\n[-+.,e\d\s]+\]", lambda numbers: json.dumps(json.loads(numbers.group())), text)
+    return f"{text}\n".encode()
+
+
+def compress(source: bytes) -> bytes:
+    return gzip.compress(source, mtime=0)
+
+
+def decompress(packed: bytes, path: Path) -> bytes:
+    try:
+        source = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(MAX_SUBMISSION_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path}: the judged file is not valid gzip: {error}") from None
+    if len(source) > MAX_SUBMISSION_BYTES:
+        raise InputError(f"{path}: the judged file unpacks to more than {MAX_SUBMISSION_BYTES:,} bytes")
+    return source
+
+
+def embed(source: bytes) -> str:
+    return base64.b64encode(compress(source)).decode()
+
+
+def extract(embedded: str, path: Path) -> bytes:
+    try:
+        return decompress(base64.b64decode(embedded), path)
+    except ValueError:
+        raise InputError(f"{path}: `judged` is not base64") from None

@@ -1,0 +1,125 @@
+"""`run.json`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from kernelproof.records.base import (
+    Baseline,
+    Check,
+    Conditions,
+    Failure,
+    Machine,
+    Outcome,
+    Overhead,
+    Positive,
+    Record,
+    Sha256,
+    Timestamp,
+    require_times,
+)
+from kernelproof.records.timings import CaseId, Samples, Timing
+
+Mode = Literal["full", "quick", "partial", "cpu"]
+
+
+class Test(Record):
+    """A correctness case."""
+
+    name: str
+    case: dict[str, Any]
+    checks: list[Check]
+    baseline_checks: list[Check]
+
+
+class Peer(Record):
+    """A further implementation, timed on the same inputs. It does not enter the score."""
+
+    name: str
+    runs_ns: list[int]
+    replay_overhead: Overhead
+    checks: list[Check]
+
+
+class Benchmark(Record):
+    """A scored case. Each of `checks` is the closest that any repetition came to that bound."""
+
+    name: str
+    case: CaseId
+    baseline_runs_ns: list[int]
+    runs_ns: list[int]
+    replay_overhead: Overhead
+    checks: list[Check]
+    baseline_checks: list[Check]
+    bytes: Positive
+    flops: Positive
+    speed_of_light_ns: Positive
+    speedup: Positive | None
+    baseline_ns: Positive | None
+    median_ns: Positive
+    peer: Peer | None = None
+    # The baseline on one fixed input, before the submission was imported and after this case.
+    baseline_alone_ns: Positive | None = None
+    baseline_beside_ns: Positive | None = None
+
+    def samples(self) -> Samples:
+        return Timing.model_validate(self, from_attributes=True).samples()
+
+    @model_validator(mode="after")
+    def _samples_can_be_scored(self) -> Self:
+        if self.baseline_runs_ns:  # empty where SGLang was not installed
+            self.samples()
+        elif self.runs_ns:
+            require_times(f'case "{self.name}"', self.runs_ns, self.replay_overhead)
+        return self
+
+
+class Attempt(Record):
+    """One full run, as the search ledger keeps it."""
+
+    problem: str
+    submission_sha256: Sha256
+    ast_digest: Sha256
+    seed: int
+    finished_at: Timestamp
+    gpu: str | None
+    verdict: Outcome
+    speedup: Positive | None
+
+
+class Summary(Record):
+    passed: bool
+    speedup: Positive | None = None
+    speedup_ci: tuple[float, float] | None = None
+    score_us: Positive | None = None
+    measured_baseline_us: Positive | None = None
+
+
+class Run(Record):
+    format_version: int
+    problem: str
+    mode: Mode
+    submission_sha256: Sha256
+    judge_digest: Sha256 | None = None
+    submitted_at: Timestamp
+    finished_at: Timestamp
+    seed: int
+    bootstrap_seed: Annotated[int, Field(ge=0, lt=2**32)]
+    setup: dict[str, Any]
+    machine: Machine | None
+    baseline: Baseline | None
+    summary: Summary
+    failure: Failure | None
+    tests: list[Test]
+    hidden: list[Test] = []
+    probes: list[Test] = []
+    benchmarks: list[Benchmark]
+    conditions: Conditions | None = None
+    earlier_attempts: list[Attempt] | None = None  # of the same code, from the ledger
+    notice: str | None = None  # why there is no baseline
+    # The judged file, gzipped, in base64. Publishing moves it out to `judged.py.gz`.
+    judged: str | None = None
+
+    @property
+    def verdict(self) -> Outcome:
+        return self.failure.verdict if self.failure else "PASSED"

@@ -1,0 +1,85 @@
+"""Raw samples, in the challenge's names: all that scoring reads of any run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ConfigDict, Field, model_validator
+
+from kernelproof.records.base import Overhead, Record, require_times
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One case's replay times in ns, with the fixed cost of a replay still in them."""
+
+    load: str
+    weight: float
+    baseline_ns: Sequence[float]
+    submission_ns: Sequence[float]
+    overhead_ns: float
+
+    def net(self, times: Sequence[float]) -> Floats:
+        return np.asarray(times, dtype=np.float64) - self.overhead_ns
+
+    def pairs(self) -> Floats:
+        """One speedup for every two repetitions, which ran the two sides in opposite orders."""
+        ratios = self.net(self.baseline_ns) / self.net(self.submission_ns)
+        return np.sqrt(ratios[0:-1:2] * ratios[1::2])
+
+
+class CaseId(Record):
+    """A scored case. The board's own parameters are further fields."""
+
+    model_config = ConfigDict(extra="allow")
+
+    load: str
+    weight: Annotated[int | float, Field(gt=0, le=1e12)]
+
+
+class Timing(Record):
+    """All that scoring needs of one case, in the challenge's names."""
+
+    name: str = ""
+    case: CaseId
+    baseline_runs_ns: list[int | float]
+    runs_ns: list[int | float]
+    replay_overhead: Overhead
+
+    @model_validator(mode="after")
+    def _samples_can_be_scored(self) -> Self:
+        label = f'case "{self.name or self.case.load}"'
+        if len(self.runs_ns) != len(self.baseline_runs_ns):
+            raise ValueError(f"{label} has {len(self.runs_ns)} samples, the baseline {len(self.baseline_runs_ns)}")
+        if len(self.runs_ns) < 2:
+            raise ValueError(f"{label} needs at least one pair of samples")
+        require_times(label, self.runs_ns + self.baseline_runs_ns, self.replay_overhead)
+        return self
+
+    def is_same_case(self, other: "Timing") -> bool:
+        """Records of the challenge have no names, and may leave a case's parameters out."""
+        if self.name or self.case.model_extra:
+            return self.name == other.name and (bool(self.name) or self.case == other.case)
+        return self == other
+
+    def samples(self) -> Samples:
+        overhead = self.replay_overhead.overhead_ns
+        return Samples(self.case.load, self.case.weight, self.baseline_runs_ns, self.runs_ns, overhead)
+
+
+class Timings(Record):
+    """Any run, ours or the challenge's, as far as scoring reads it."""
+
+    benchmarks: Annotated[list[Timing], Field(min_length=1)]
+    bootstrap_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    @model_validator(mode="after")
+    def _no_case_counts_twice(self) -> Self:
+        for index, timing in enumerate(self.benchmarks):
+            if any(timing.is_same_case(other) for other in self.benchmarks[:index]):
+                raise ValueError(f'case "{timing.name or timing.case.load}" appears twice')
+        return self

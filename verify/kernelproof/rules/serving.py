@@ -1,0 +1,159 @@
+"""Whether the kernels make a server quicker, no bigger and no less right, from a serving audit's samples."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelproof.archive.layout import Entry
+from kernelproof.archive.links import Link
+from kernelproof.records.files import content_digest, read_json, validate
+from kernelproof.records.serving import Answers, Serving, ServingSamples, ServingSummary
+from kernelproof.rules.validity import gpu_fault
+
+SERVED_BOARD = "muse_decode_layer"  # whose folder keeps the records
+
+# Stored summaries are recomputed by audits, so these are part of the record format.
+BATCHES, CONTEXTS = (1, 16, 32), (1024, 16384)
+LEAST_REPETITIONS = 3
+PARTS, OURS = ("linear", "experts", "attention", "layer"), "ours"
+MOST_PREFILL_RATIO = MOST_MEMORY_RATIO = 1.03
+DISTANCE_FACTOR = 2  # times the distance between two stock configurations
+
+
+class StoredServing(NamedTuple):
+    path: Path
+    digest: str
+    record: Serving
+
+    @classmethod
+    def read(cls, path: Path) -> "StoredServing":
+        document = read_json(path)
+        return cls(path, content_digest(document), validate(Serving, document, path))
+
+
+class Pair(NamedTuple):
+    name: str
+    stock: float
+    ours: float
+
+
+class Distances(NamedTuple):
+    """From the stock server's log-probabilities."""
+
+    group: str
+    other_stock: float
+    ours: float
+    broken: float
+
+    @property
+    def bound(self) -> float:
+        return DISTANCE_FACTOR * self.other_stock
+
+
+def step_times(samples: ServingSamples) -> list[Pair]:
+    return [
+        Pair(f"batch {a.batch}, {a.context} tokens", statistics.median(a.step_ns), statistics.median(b.step_ns))
+        for a, b in zip(samples.stock.decodes, samples.ours.decodes, strict=True)
+    ]
+
+
+def prefill_times(samples: ServingSamples) -> list[Pair]:
+    return [
+        Pair(f"{a.tokens} tokens", statistics.median(a.runs_ns), statistics.median(b.runs_ns))
+        for a, b in zip(samples.stock.prefills, samples.ours.prefills, strict=True)
+    ]
+
+
+def memory(samples: ServingSamples) -> list[Pair]:
+    stock, ours = samples.stock, samples.ours
+    return [
+        Pair("after loading", stock.loaded_bytes, ours.loaded_bytes),
+        Pair("at the end", stock.final_bytes, ours.final_bytes),
+    ]
+
+
+def _distance(a: Answers, b: Answers, group: str) -> float:
+    """The median over positions, because a near tie in the router sends a few far off in any two configurations."""
+    rows = np.array([a.logprobs[group], b.logprobs[group]])
+    rows -= np.logaddexp.reduce(rows, axis=2, keepdims=True)  # among the watched tokens
+    return float(np.median(np.sqrt(np.square(rows[0] - rows[1]).mean(axis=1))))
+
+
+def distances(samples: ServingSamples) -> list[Distances]:
+    stock, others = samples.stock_answers, (samples.other_stock_answers, samples.our_answers, samples.broken_answers)
+    return [Distances(group, *(_distance(stock, other, group) for other in others)) for group in stock.logprobs]
+
+
+def shortfalls(samples: ServingSamples) -> Iterator[str]:
+    """Why the audit has not passed."""
+    for parts in (samples.ours.parts, samples.our_answers.parts):
+        yield from (f"{part} is {parts.get(part, 'not in the log')}" for part in PARTS if parts.get(part) != OURS)
+    if samples.stock.parts or samples.stock_answers.parts or samples.other_stock_answers.parts:
+        yield "a stock server had the plug-in"
+    for stock, ours in zip(samples.stock.decodes, samples.ours.decodes, strict=True):
+        if max(ours.step_ns) >= min(stock.step_ns):
+            yield f"a step at batch {ours.batch} with {ours.context} tokens is not always quicker"
+    for name, pairs, most in (
+        ("prefill of", prefill_times(samples), MOST_PREFILL_RATIO),
+        ("memory", memory(samples), MOST_MEMORY_RATIO),
+    ):
+        yield from (f"{name} {p.name} is {p.ours / p.stock:.3f} times stock" for p in pairs if p.ours > most * p.stock)
+    for own in distances(samples):
+        if own.ours > own.bound:
+            yield f"log-probabilities of {own.group} are {own.ours:.3g} from stock, above {own.bound:.3g}"
+        if own.broken <= own.bound:
+            yield f"the check of {own.group} lets a broken kernel pass"
+
+
+def summarise_serving(samples: ServingSamples) -> ServingSummary:
+    return ServingSummary(
+        passed=not any(shortfalls(samples)),
+        speedup=statistics.geometric_mean(pair.stock / pair.ours for pair in step_times(samples)),
+        prefill_ratio=max(pair.ours / pair.stock for pair in prefill_times(samples)),
+        memory_ratio=max(pair.ours / pair.stock for pair in memory(samples)),
+    )
+
+
+def describe_serving(record: Serving) -> str:
+    summary, shortfall = record.summary, next(shortfalls(record.samples), None)
+    return (
+        f"{f'failed ({shortfall})' if shortfall else 'passed'}: a decode step is {summary.speedup:.3f}x"
+        f" {record.engine.name} {record.engine.version}, with up to {summary.prefill_ratio:.3f} times its prefill time"
+        f" and {summary.memory_ratio:.3f} times its memory"
+    )
+
+
+def reasons_not_to_store_serving(record: Serving) -> Iterator[str]:
+    """A failed audit is none. Nor is throttling: prefill draws the GPU's full power in any server."""
+    if fault := gpu_fault(record):
+        yield fault
+    loads = [(batch, context) for context in CONTEXTS for batch in BATCHES] + [(context,) for context in CONTEXTS]
+    for server in (record.samples.stock, record.samples.ours):
+        samples = [own.long_ns for own in server.decodes] + [own.runs_ns for own in server.prefills]
+        if server.loads != loads or min(map(len, samples)) < LEAST_REPETITIONS:
+            yield f"it does not have {LEAST_REPETITIONS} samples of every load"
+        if server.conditions and server.conditions.other_processes:
+            yield f"other processes were on the GPU ({server.conditions.other_processes})"
+
+
+def _faults(entry: Entry, stored: StoredServing) -> Iterator[str]:
+    record, expected = stored.record, summarise_serving(stored.record.samples)
+    if stored.path != entry.serving(record.finished_at, stored.digest):
+        yield "its content does not match the digest in its name"
+    if not all(math.isclose(value, getattr(record.summary, field)) for field, value in expected):
+        yield "its summary does not follow from its samples"
+    yield from reasons_not_to_store_serving(record)
+
+
+def serving_link(entry: Entry, ast_digest: str, audits: list[StoredServing]) -> Link:
+    """Records outlive the kernels that they were made with, and the link says which have."""
+    faults = (f"{own.path}: {fault}" for own in audits for fault in _faults(entry, own))
+    claims = (
+        describe_serving(own.record) + ("" if own.record.ast_digest == ast_digest else " (with other kernels)")
+        for own in audits
+    )
+    return Link.from_faults(entry.board, "serving", faults, "; ".join(claims))

@@ -1,1 +1,0 @@
-"""From raw samples to a score."""
