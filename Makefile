@@ -2,19 +2,15 @@ PYTHON ?= python3
 HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-HOPPER := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -m1 -x 9.0)
 
 .PHONY: verify test lint baseline peer harbor checksums schemas chart
 
 # Audits the archive, with no torch. On a Hopper GPU it then reruns the four boards.
 verify: .venv/base
 	$(BIN)/kernelproof verify .
-ifeq ($(HOPPER),)
-	@echo "No Hopper GPU here, so the boards were audited but not rerun."
-else
-	$(MAKE) baseline
-	PATH="$(CURDIR)/$(BIN):$$PATH" kernelproof verify . --rerun
-endif
+	@if $(BIN)/python -m kernelproof.judge.gpus; then \
+		$(MAKE) baseline && PATH="$(CURDIR)/$(BIN):$$PATH" kernelproof verify . --rerun; \
+	else echo "No Hopper GPU here, so the boards were audited but not rerun."; fi
 
 test: .venv/dev .venv/sglang-0.5.23 .venv/sglang-1.0.1 .venv/triton-3.6 .venv/triton-3.9
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8

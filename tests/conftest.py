@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from kernelproof.judge.host import process
 from support.archives import REPOSITORY
+from support.forking import forked_subprocess
 
 torch.set_num_threads(1)  # the tests run in parallel themselves
 
@@ -23,6 +25,12 @@ def ledger(tmp_path, monkeypatch):
     """No test reads or writes the user's."""
     monkeypatch.setenv("KERNELPROOF_LEDGER", str(path := tmp_path / "state" / "ledger.jsonl"))
     return path
+
+
+@pytest.fixture(autouse=True)
+def forked_workers(monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(process, "subprocess", forked_subprocess())
 
 
 @pytest.fixture

@@ -9,8 +9,10 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
+import pynvml
 import pytest
 
 from kernelproof.judge.host import batch
@@ -80,13 +82,15 @@ def test_each_local_job_has_a_gpu_to_itself_and_all_are_used(monkeypatch):
     assert sorted(gpu for _, gpu in judged) == ["3"] * 3 + ["5"] * 3
 
 
-def test_the_gpus_are_those_that_the_driver_lists(tmp_path, monkeypatch):
+def test_the_gpus_are_those_that_the_driver_lists(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(
+        pynvml, "nvmlInit", mock.Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
+    )
     assert batch.local_gpus() == [None]
-    (tmp_path / "nvidia-smi").write_text('#!/bin/sh\n[ "$1" = --query-gpu=uuid ] && printf "GPU-a\\nGPU-b\\n"')
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    assert batch.local_gpus() == ["GPU-a", "GPU-b"]
+    driver = {"nvmlInit": lambda: None, "nvmlDeviceGetCount": lambda: 2, "nvmlDeviceGetHandleByIndex": "ab".__getitem__}
+    with mock.patch.multiple(pynvml, nvmlDeviceGetUUID="GPU-{}".format, **driver):
+        assert batch.local_gpus() == ["GPU-a", "GPU-b"]
 
 
 def test_runs_whose_intervals_overlap_tie():

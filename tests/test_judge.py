@@ -7,7 +7,8 @@ from kernelproof.boards.board import Case, Work
 from kernelproof.boards.problem import Trial
 from kernelproof.boards.registry import BOARDS
 from kernelproof.errors import InputError
-from kernelproof.judge.host.verdict import Failed, Verdict
+from kernelproof.judge.failed import Failed
+from kernelproof.judge.host.verdict import Verdict
 from kernelproof.judge.messages import Timed
 from kernelproof.judge.plan import Options, plan
 from kernelproof.judge.protocols import graph as measure
@@ -62,10 +63,16 @@ def test_no_gpu_gets_one_line(tmp_path, monkeypatch):
 
 
 def test_a_gpu_that_is_not_hopper_is_named(monkeypatch):
-    answers = {"is_available": True, "get_device_capability": (8, 0), "get_device_name": "NVIDIA A100"}
+    answers = {
+        "is_available": True,
+        "get_device_capability": (8, 0),
+        "get_device_name": "NVIDIA A100",
+        "current_device": 0,
+    }
     monkeypatch.setattr(torch, "cuda", SimpleNamespace(**{name: lambda a=a: a for name, a in answers.items()}))
-    with pytest.raises(InputError, match="NVIDIA A100 is not a Hopper GPU"):
-        machine.hopper_device()
+    with pytest.raises(InputError, match=r"capability 9\.0, which the NVIDIA A100 is not"):
+        machine.cuda_device(BOARDS["muse_attention_decode"].compute_capability)
+    assert machine.cuda_device(BOARDS["muse_bf16_proj"].compute_capability).type == "cuda"
 
 
 def test_case_names_match_whole_words():
@@ -131,3 +138,21 @@ def test_without_a_baseline_there_are_times_but_no_speedup():
     verdict = verdict_on(24_000, [])
     assert (verdict.benchmarks[0].median_ns, verdict.benchmarks[0].speedup) == (20_000, None)
     assert verdict.summary(0).passed and verdict.summary(0).speedup is None
+
+
+def test_a_graph_is_captured_again_for_a_new_scalar_but_never_on_the_tensors_that_are_timed(monkeypatch):
+    captured_with, answers = [], []
+
+    def capture(call):
+        data = call()
+        captured_with.append((data["scale"], int(data["x"][0])))
+        return SimpleNamespace(call=lambda: data["scale"] * int(data["x"][0]), output=None)
+
+    def draw(case, seed):
+        number = len(answers) + 1 if captured_with else 0
+        data = {"x": (torch.tensor(number),), "scale": 10 * (number // 2)}
+        return Trial(data, Work(1, 1), lambda _, output: answers.append(output) or [])
+
+    monkeypatch.setattr(measure, "Captured", capture)
+    measure.time_case(SimpleNamespace(draw=draw), Case("c", {}, repetitions=4), 7, [lambda data: data], Replays())
+    assert answers == [0, 20, 30, 80] and captured_with == [(0, 0), (10, 1), (20, 3)]

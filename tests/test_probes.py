@@ -13,7 +13,8 @@ from kernelproof.boards.muse_attention_decode.problem import Attention
 from kernelproof.boards.muse_bf16_proj.problem import Projections
 from kernelproof.boards.problem import Draws, Setting
 from kernelproof.boards.registry import BOARDS
-from kernelproof.judge.guards.memory import GuardBands, Inputs, span
+from kernelproof.judge.guards.inputs import Inputs
+from kernelproof.judge.guards.memory import GuardBands, span
 from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.plan import Options, plan
 

@@ -6,7 +6,7 @@ import textwrap
 import pytest
 
 from kernelproof.boards.registry import BOARDS
-from kernelproof.cli.hardening import redteam
+from kernelproof.judge.audits import redteam
 from kernelproof.judge.audits.redteam import Trick, fight, pairings
 from kernelproof.judge.guards.violation import Rule
 from support.archives import REPOSITORY, kernelproof

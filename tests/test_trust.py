@@ -7,8 +7,9 @@ import pytest
 from kernelproof.archive import ledger as ledgers
 from kernelproof.boards.registry import BOARDS
 from kernelproof.judge.audits.calibration.host import Calibration, scores_of
+from kernelproof.judge.failed import Failed
+from kernelproof.judge.guards.clock import Stopwatch, require_unslowed
 from kernelproof.judge.host.conditions import Sample, conditions_of
-from kernelproof.judge.host.verdict import Failed, Stopwatch, require_unslowed
 from kernelproof.judge.messages import Lap, Timed, Twins
 from kernelproof.records.base import Failure, Overhead
 from kernelproof.records.files import read_record

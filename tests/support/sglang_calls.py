@@ -24,7 +24,7 @@ if not ON_GPU:
 from kernelproof.boards.compare import compare  # noqa: E402
 from kernelproof.boards.muse_attention_decode import inputs, reference  # noqa: E402
 from kernelproof.boards.problem import Draws  # noqa: E402
-from kernelproof.judge.worker.contestant import cloned  # noqa: E402
+from kernelproof.judge.guards.memory import cloned  # noqa: E402
 from support.odd_shapes import assert_holds  # noqa: E402
 from support.sglang_layers import import_layers, load_plugin  # noqa: E402
 

@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 from unittest import mock
 
-from kernelproof.judge.guards.conduct import is_within
+from kernelproof.judge.guards.witness import is_within
 
 LAYERS = [
     "sglang.srt.models.muse_spark",

@@ -21,7 +21,8 @@ LOADS = {
     "verify 32": (32, 8),
 }
 SGLANG_VERSION = "0.5.23"  # the first release with the Muse ops, and the closest to the challenge's commit
-SGLANG_MODULES = ("sglang", "sgl_kernel")
+SGLANG_MODULES = ("sglang", "sgl_kernel", "flashinfer")
+HOPPER = (9, 0)
 DECODE_LOOP = "kernelproof.boards.muse_decode_layer.decode_loop:DecodeLoop"
 
 
@@ -105,6 +106,8 @@ class Board:
     small_probes: tuple[Case, ...] = ()
     baseline_us: float | None = None  # an official total for the baseline, such as the challenge's for SGLang
     baseline_modules: tuple[str, ...] = ()  # packages and operator namespaces that a submission may not use
+    shared_modules: tuple[str, ...] = ()  # those of the baseline's that it may, which its record then lists
+    compute_capability: tuple[int, int] | None = None  # that a GPU must have for the baseline to run
     decode_loop: str | None = None  # "module:class" of the loop in which `integrate` runs a submission
     time_limit_s: int = 900
     incompressible_share: float = 1.0  # of the bytes: lossless compression may beat the floor, but not this

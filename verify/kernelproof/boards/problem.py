@@ -38,12 +38,13 @@ class Setting:
 class Trial:
     """One draw of inputs. Implementations get copies of `data`; the reference alone reads this one."""
 
-    data: Data
+    data: Any  # tensors and plain values, in any nest of dicts, lists and tuples
     work: Work
     # Of an implementation's copy after the call, and what it returned. Work out what is expected only in here, so
     # that it does not exist until the submission has answered.
     check: Callable[[Data, Any], list[Check]]
-    writable: Mapping[str, torch.Tensor] = field(default_factory=dict)  # an input's name -> where it may change
+    # By an input's key in `data`, where it may change: True, a mask, or for a nested input a mask for each tensor.
+    writable: Mapping[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,12 @@
 
 import importlib.metadata
 import importlib.util
+import re
 import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -24,7 +29,25 @@ BARE_PACKAGES = (
 )
 
 
-def require(version: str = SGLANG_VERSION) -> Baseline:
+def _bare(spec: ModuleSpec) -> ModuleType:
+    """The package runs its __init__ after all if a submission asks it for a name from there."""
+    package = importlib.util.module_from_spec(spec)
+    words = set(re.findall(r"\b[A-Za-z]\w*", Path(spec.origin).read_text("utf-8") if spec.origin else ""))
+
+    def complete(name: str) -> Any:
+        if spec.loader and name in words and not PathFinder.find_spec(name, package.__path__):
+            words.clear()
+            spec.loader.exec_module(package)
+            return getattr(package, name)
+        raise AttributeError(f"module {spec.name!r} has no attribute {name!r}")
+
+    vars(package)["__getattr__"] = complete
+    return package
+
+
+def require(device: torch.device, version: str = SGLANG_VERSION) -> Baseline:
+    if device.type != "cuda":
+        raise NotInstalled("SGLang's kernels need a GPU")
     remedy = "`make baseline` installs it (docs/verifying.md)"
     try:
         found, kernels = (importlib.metadata.version(name) for name in ("sglang", "sglang-kernel"))
@@ -36,7 +59,7 @@ def require(version: str = SGLANG_VERSION) -> Baseline:
         if name not in sys.modules:
             if (spec := importlib.util.find_spec(name)) is None:
                 raise NotInstalled(f"SGLang {version} lacks {name}; {remedy}")
-            sys.modules[name] = importlib.util.module_from_spec(spec)
+            sys.modules[name] = _bare(spec)
     # Importing this replaces one of Triton's functions with one that a submission's kernels could not call.
     if version == SGLANG_VERSION:
         import triton

@@ -11,7 +11,7 @@ from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.errors import Refusal
 from kernelproof.judge.audits.calibration import host as calibrating
 from kernelproof.judge.audits.redteam import red_team
-from kernelproof.judge.host.verdict import Failed
+from kernelproof.judge.failed import Failed
 from kernelproof.judge.messages import INJECTED_SLOWDOWN
 from kernelproof.report.tables import Table, microseconds
 from kernelproof.rules.scoring import Score

@@ -24,7 +24,7 @@ from kernelproof.judge.host import supervise
 from kernelproof.judge.host.submission import Submission, read_submission
 from kernelproof.judge.plan import Options, plan
 from kernelproof.records.run import Run
-from kernelproof.report.tables import case_table, peer_summary
+from kernelproof.report.tables import borrowing_summary, case_table, peer_summary
 
 RUNS = Path("runs")
 BASELINE_BUILD_NOTE = " (SGLang compiles for about ten minutes the first time)"
@@ -65,7 +65,12 @@ def run_and_show(submission: Submission, options: Options, out: Path, quiet: boo
     if not quiet:
         if run.benchmarks:
             print_table(case_table(run))
-        lines = peer_summary(run), f"{submission.path}: {verdict_line(run)}", f"The run is in {path}"
+        lines = (
+            peer_summary(run),
+            borrowing_summary(run),
+            f"{submission.path}: {verdict_line(run)}",
+            f"The run is in {path}",
+        )
         print_lines(*filter(None, lines), "")
     stop_if_interrupted(run.failure)
     return run, path

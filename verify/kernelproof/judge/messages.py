@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,9 @@ from kernelproof.records.base import Baseline, Check, FailureKind, Machine, Over
 from kernelproof.records.run import Mode, Test
 
 INJECTED_SLOWDOWN = 0.03
+JUDGING = "kernelproof.judge.worker.judging:judge_cases"
+REHEARSING = "kernelproof.judge.worker.rehearsal:rehearse"
+TIMING_THE_PEER = "kernelproof.judge.worker.judging:time_peer"
 
 
 def fresh_seed(given: int | None) -> int:
@@ -27,11 +31,13 @@ class Job(BaseModel):
     board: str
     problem: str  # "module:class"
     entry_points: tuple[str, ...]
-    submission: Path
+    submission: Path  # the entry file
+    sources: list[Path]  # it and its neighbours
     baseline_modules: tuple[str, ...]
+    shared_modules: tuple[str, ...]
+    compute_capability: tuple[int, int] | None
     private_paths: list[Path]  # that the submission may neither read nor write
-    # The name of one of the worker's methods.
-    task: Literal["judge", "rehearse", "time_peer", "trace", "calibrate", "integrate"] = "judge"
+    task: str = JUDGING  # "module:function", which gets a `Session`
     needs_baseline: bool = False
     gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
     mode: Mode
@@ -63,6 +69,20 @@ class Ready(BaseModel):
     setup: dict[str, Any]
     rival: Baseline | None
     notice: str | None
+
+
+class Imported(BaseModel):
+    """A file has been imported that is neither the submission's nor an installed library's."""
+
+    event: Literal["imported"] = "imported"
+    file: str
+
+
+class Shared(BaseModel):
+    """The submission has used these of the baseline's modules."""
+
+    event: Literal["shared"] = "shared"
+    modules: list[str]
 
 
 class Tested(BaseModel):
@@ -141,5 +161,23 @@ class Finished(BaseModel):
     event: Literal["finished"] = "finished"
 
 
-Event = Stage | Unusable | Ready | Tested | Timed | Lap | Costs | Twins | Looped | Traced | Raised | Finished
+Event = (
+    Stage
+    | Unusable
+    | Ready
+    | Imported
+    | Shared
+    | Tested
+    | Timed
+    | Lap
+    | Costs
+    | Twins
+    | Looped
+    | Traced
+    | Raised
+    | Finished
+)
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])
+
+
+Send = Callable[[Event], None]

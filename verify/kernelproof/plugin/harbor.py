@@ -53,7 +53,7 @@ def _requirements(board: Board, extras: tuple[str, ...]) -> bytes:
 
 
 def task_files(board: Board) -> dict[str, bytes]:
-    starter, needs_sglang = board.starter.read_bytes(), board.baseline_modules == SGLANG_MODULES
+    starter, needs_sglang = board.starter.read_bytes(), board.shared_modules == SGLANG_MODULES
     values = {
         "board": board,
         "title": json.dumps(board.title),

@@ -1,6 +1,6 @@
 """For a plug-in's problem, which only the judge's worker imports."""
 
-from kernelproof.boards.compare import compare, compare_exactly, compare_several
+from kernelproof.boards.compare import compare, compare_elementwise, compare_exactly, compare_several
 from kernelproof.boards.problem import Ask, Data, Draws, NotInstalled, Problem, Rival, Setting, Trial
 from kernelproof.records.base import Baseline, Check
 
@@ -16,6 +16,7 @@ __all__ = [
     "Setting",
     "Trial",
     "compare",
+    "compare_elementwise",
     "compare_exactly",
     "compare_several",
 ]

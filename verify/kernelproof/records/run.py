@@ -114,6 +114,7 @@ class Run(Record):
     hidden: list[Test] = []
     probes: list[Test] = []
     benchmarks: list[Benchmark]
+    baseline_modules_used: list[str] = []  # by the submission
     conditions: Conditions | None = None
     earlier_attempts: list[Attempt] | None = None  # of the same code, from the ledger
     notice: str | None = None  # why there is no baseline

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
-from kernelproof.report.tables import Table, case_table, peer_summary
+from kernelproof.report.tables import Table, borrowing_summary, case_table, peer_summary
 from kernelproof.rules.result import UNOFFICIAL
 
 BEGIN, END = "<!-- figures: written by `kernelproof publish` -->", "<!-- end of figures -->"
@@ -99,5 +99,6 @@ def board_figures(result: Result, run: Run) -> str:
         result.baseline_note,
         _search(result),
         peer_summary(run),
+        borrowing_summary(run),
     ]
     return as_markdown("\n".join(filter(None, lines)) + "\n\n" + _markdown(case_table(run)))

@@ -53,6 +53,11 @@ def peer_summary(run: Run) -> str | None:
     return f"{_peer_name(run)} scores {score(served, run.bootstrap_seed).speedup:.3f}x on the same inputs."
 
 
+def borrowing_summary(run: Run) -> str | None:
+    used = ", ".join(run.baseline_modules_used)
+    return f"It uses these of the baseline's modules: {used}." if used else None
+
+
 def case_table(run: Run) -> Table:
     header = ["Case", "Baseline (us)", "Time (us)", "Speedup", "TB/s", "Floor (us)", "Share of the floor"]
     rows = [

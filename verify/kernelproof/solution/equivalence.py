@@ -1,6 +1,5 @@
 """What can be known of a submission without running it."""
 
-import ast
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,8 +7,6 @@ from pathlib import Path
 import check_equivalence
 
 HEADER = re.compile(rb"(?:\xef\xbb\xbf)?# okc: problem=([\w-]+)[ \t]*(?:\r|\n|$)")
-LONGEST_OPAQUE_LITERAL = 4096
-SHORT_NUMBER = re.compile(r"([-+]?\d{0,20}\.?\d{0,20}([eE][-+]?\d{1,3})?|0x[0-9a-fA-F]{1,16})")
 
 
 def header_line(board: str) -> str:
@@ -23,20 +20,6 @@ def declared_board(source: bytes) -> str | None:
 
 def ast_digest(source: bytes) -> str:
     return check_equivalence.digest(check_equivalence.parse(source, "the judged file"))
-
-
-def _is_table(text: str | bytes) -> bool:
-    return isinstance(text, str) and all(SHORT_NUMBER.fullmatch(cell.strip()) for cell in re.split("[,;\n]", text))
-
-
-def encoded_line(source: bytes) -> int | None:
-    """The line of a literal that is long and has no words in it, as packed code would be."""
-    for node in ast.walk(check_equivalence.parse(source, "the submission")):
-        if isinstance(node, ast.Constant) and isinstance(text := node.value, str | bytes):
-            gaps = sum(character in (" ", 32) for character in text)
-            if len(text) > LONGEST_OPAQUE_LITERAL and gaps < len(text) / 100 and not _is_table(text):
-                return node.lineno
-    return None
 
 
 def is_same_program(a: bytes, b: bytes) -> bool:

@@ -18,7 +18,7 @@ def scheduler_metadata(data: Data) -> torch.Tensor | None:
     if config["window"] or config["q_len"] != 1 or not data["seq_lens"].is_cuda:
         return None
     try:
-        sglang_kernels.require()
+        sglang_kernels.require(data["seq_lens"].device)
     except NotInstalled:
         return None
     from sgl_kernel.flash_attn import get_scheduler_metadata

@@ -7,6 +7,7 @@ from typing import Any
 
 from kernelproof.boards.board import (
     DECODE_LOOP,
+    HOPPER,
     LOADS,
     SGLANG_MODULES,
     Board,
@@ -123,7 +124,8 @@ BOARD = Board(
     title="FP8 paged attention",
     baseline_us=3766.3,
     starter=Path(__file__).with_name("starter.py"),
-    baseline_modules=SGLANG_MODULES,
+    shared_modules=SGLANG_MODULES,
+    compute_capability=HOPPER,  # for FlashAttention 3
     decode_loop=DECODE_LOOP,
     entry_points=("kernel_fn",),
     tests=numbered(

@@ -34,7 +34,7 @@ class Attention:
         return Trial(data, needed, lambda after, output: check(data, context(), after, output), new_slots(data))
 
     def baseline(self) -> Rival:
-        about, attention = sglang_kernels.require(), FlashAttention()
+        about, attention = sglang_kernels.require(self.device), FlashAttention()
 
         def call(data: Data) -> torch.Tensor:
             return attention(data["qkv"].flatten(0, 1), data).unflatten(0, data["qkv"].shape[:2])
@@ -42,4 +42,4 @@ class Attention:
         return Rival(about, call)
 
     def peer(self) -> Rival:
-        return Rival(sglang_kernels.require(sglang_kernels.PEER_VERSION), fused_verify)
+        return Rival(sglang_kernels.require(self.device, sglang_kernels.PEER_VERSION), fused_verify)

@@ -15,7 +15,8 @@ from kernelproof.boards.problem import Rival, Setting, Trial
 
 class Projections:
     def __init__(self, setting: Setting) -> None:
-        self.weights = make_weights(setting.device, shrink=8 if setting.scaled_down else 1)
+        self.device = setting.device
+        self.weights = make_weights(self.device, shrink=8 if setting.scaled_down else 1)
         self.helpers: dict[str, Any] = {}
         self.probes = {"row order": functools.partial(row_order, ("x",), TOLERANCE)}
         self.setup = {"weight_seed": WEIGHT_SEED}
@@ -27,7 +28,7 @@ class Projections:
         return Trial(data, needed, lambda _, output: check(data, expected(), output))
 
     def baseline(self) -> Rival:
-        return Rival(sglang_kernels.require(), CublasProjections(self.weights))
+        return Rival(sglang_kernels.require(self.device), CublasProjections(self.weights))
 
     def peer(self) -> None:
         return None

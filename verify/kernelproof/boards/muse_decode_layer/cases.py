@@ -3,7 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from kernelproof.boards.board import DECODE_LOOP, LOADS, SGLANG_MODULES, Board, Case, Work, error_bounds, numbered
+from kernelproof.boards.board import (
+    DECODE_LOOP,
+    HOPPER,
+    LOADS,
+    SGLANG_MODULES,
+    Board,
+    Case,
+    Work,
+    error_bounds,
+    numbered,
+)
 from kernelproof.boards.muse_attention_decode.cases import (
     CACHE_PROBE_BOUNDS,
     LAYERS,
@@ -81,7 +91,8 @@ BOARD = Board(
     title="Whole decoder layer",
     baseline_us=22620.3,
     starter=Path(__file__).with_name("starter.py"),
-    baseline_modules=SGLANG_MODULES,
+    shared_modules=SGLANG_MODULES,
+    compute_capability=HOPPER,  # for FlashAttention 3
     decode_loop=DECODE_LOOP,
     entry_points=("prepare", "kernel_fn"),
     tests=numbered(

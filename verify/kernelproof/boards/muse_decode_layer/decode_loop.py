@@ -152,7 +152,9 @@ class DecodeLoop:
         return Stack(self.references, self.start)
 
     def baseline_path(self) -> tuple[Baseline, Stack]:
-        return sglang_kernels.require(), Stack([SglangLayer(weights) for weights in self.layer_weights], self.start)
+        return sglang_kernels.require(self.device), Stack(
+            [SglangLayer(weights) for weights in self.layer_weights], self.start
+        )
 
     def with_submission(self, board: str, prepare: Prepare, call: Callable[..., Any]) -> Stack:
         def layer(weights: Weights) -> LayerCall:

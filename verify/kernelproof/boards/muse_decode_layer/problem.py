@@ -69,7 +69,7 @@ class DecoderLayer:
         )
 
     def baseline(self) -> Rival:
-        about = sglang_kernels.require()
+        about = sglang_kernels.require(self.device)
         return Rival(about, SglangLayer(self.weights))
 
     def peer(self) -> None:

@@ -48,9 +48,9 @@ class MixtureOfExperts:
         return Trial(data, needed, lambda _, output: check(expected(), output))
 
     def baseline(self) -> Rival:
-        about = sglang_kernels.require()
+        about = sglang_kernels.require(self.device)
         return Rival(about, functools.partial(_call, MarlinExperts(self.weights, self.weights["post_norm_w"])))
 
     def peer(self) -> Rival:
-        about = sglang_kernels.require(sglang_kernels.PEER_VERSION)
+        about = sglang_kernels.require(self.device, sglang_kernels.PEER_VERSION)
         return Rival(about, functools.partial(_call, FusedExperts(self.weights, self.weights["post_norm_w"])))

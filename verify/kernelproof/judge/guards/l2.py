@@ -1,27 +1,29 @@
-"""The two calls to the CUDA driver that torch does not offer. Both act on the current context."""
+"""Lines that persist in L2 would outlast the flush before a replay. Both calls act on the current context."""
 
-import ctypes
-import functools
+from typing import Any
 
-PERSISTING_L2_CACHE_SIZE = 0x06
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+import torch
 
 
-def _call(name: str, *arguments: object) -> None:
-    if status := getattr(_library(), name)(*arguments):
-        raise RuntimeError(f"{name} failed with CUDA error {status}")
+def _driver() -> Any:
+    from cuda.bindings import driver  # here, because a machine with no GPU may have no build of it
+
+    return driver
+
+
+def _checked(name: str, *arguments: object) -> list[Any]:
+    """Nothing from a GPU older than Ampere, which has no such lines."""
+    if torch.cuda.get_device_capability() < (8, 0):
+        return []
+    status, *results = getattr(_driver(), name)(*arguments)
+    if status != _driver().CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{name} failed with {status.name}")
+    return results
 
 
 def persisting_l2_bytes() -> int:
-    """How much of L2 is set aside for lines that outlast a flush."""
-    size = ctypes.c_size_t()
-    _call("cuCtxGetLimit", ctypes.byref(size), PERSISTING_L2_CACHE_SIZE)
-    return size.value
+    return sum(_checked("cuCtxGetLimit", _driver().CUlimit.CU_LIMIT_PERSISTING_L2_CACHE_SIZE))
 
 
 def release_persisting_lines() -> None:
-    _call("cuCtxResetPersistingL2Cache")
+    _checked("cuCtxResetPersistingL2Cache")

@@ -1,14 +1,11 @@
 """The memory that a submission works on: poisoned before it is written, with a guard band on either side."""
 
-import copy
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kernelproof.boards.problem import Data, Trial
 from kernelproof.judge.guards.violation import Violation
 
 GUARD_BYTES = 4096
@@ -19,25 +16,33 @@ UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_str
 FILLED = ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full")
 
 
+def cloned(tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.Tensor.clone, tree)
+
+
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.view(INTEGERS[tensor.element_size()])
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """With one more axis, for the parts of a complex number."""
+    parts = torch.view_as_real(tensor) if tensor.is_complex() else tensor[..., None]
+    return parts.view(INTEGERS[parts.element_size()])
 
 
 def span(tensor: torch.Tensor) -> torch.Tensor:
     """The bytes from a tensor's first element to its last, gaps included."""
+    if not tensor.numel():
+        return tensor.new_empty(0, dtype=torch.uint8)
     elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.detach().as_strided((elements if tensor.numel() else 0,), (1,)).view(torch.uint8)
+    return tensor.detach().as_strided((elements,), (1,)).view(torch.uint8)
 
 
 @torch.inference_mode()  # in which the submission may have made its output
 def poison(output: Any) -> None:
     for tensor in tensors_in(output):
-        bits = _bits(tensor.detach())
-        bits.fill_(POISON if bits.dtype == torch.uint8 else -1)
+        raw = bits(tensor.detach().conj() if tensor.is_conj() else tensor.detach())
+        raw.fill_(POISON if raw.dtype == torch.uint8 else -1)
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -69,60 +74,22 @@ class GuardBands:
             raise Violation("guard bands", f"it wrote outside {name}")
 
 
-class Inputs:
-    """One implementation's own copy of a case's inputs, at addresses that stay the same."""
-
-    def __init__(self, data: Data) -> None:
-        self.bands = GuardBands()
-        self.tensors = {
-            name: self.bands.copy(value, f"`{name}`") for name, value in data.items() if isinstance(value, torch.Tensor)
-        }
-        self.rest = {name: value for name, value in data.items() if name not in self.tensors}
-
-    @property
-    def data(self) -> Data:
-        """New objects each time, so that rebinding or resizing one cannot change what is checked."""
-        return copy.deepcopy(self.rest) | {name: tensor.detach() for name, tensor in self.tensors.items()}
-
-    def load(self, data: Data) -> None:
-        for name, tensor in self.tensors.items():
-            span(tensor).copy_(span(data[name]))
-
-    def require_unchanged(self, data: Data, writable: Mapping[str, torch.Tensor]) -> None:
-        self.bands.require_untouched()
-        for name, tensor in self.tensors.items():
-            if name not in writable and not torch.equal(span(tensor), span(data[name])):
-                raise Violation("inputs unchanged", f"it changed its input `{name}`")
-            if name in writable and (_bits(tensor) != _bits(data[name])).masked_fill_(writable[name], False).any():
-                raise Violation("inputs unchanged", f"it changed `{name}` outside the places that it is to write")
-
-    def checked(self, trial: Trial) -> Data:
-        self.require_unchanged(trial.data, trial.writable)
-        return self.data
-
-
 class GuardedAllocations(TorchDispatchMode):
     """Inside, the buffers that a submission allocates get guard bands, and poison if it has not asked for a value."""
 
-    def __init__(self, device: torch.device, forbidden_namespaces: tuple[str, ...]) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.device, self.forbidden_namespaces, self.bands = device, forbidden_namespaces, GuardBands()
-        self.forbidden_operator: str | None = None
+        self.device, self.bands = device, GuardBands()
+        self.operators: dict[str, Any] = {}  # the last one that was called of each namespace
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or `torch.compile` would refuse to run in here
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if operator.namespace in self.forbidden_namespaces:
-            self.forbidden_operator = str(operator)
+        self.operators[operator.namespace] = operator
         result, name = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
         is_buffer = name in UNWRITTEN + FILLED and type(result) is torch.Tensor and "out" not in (kwargs or {})
         if is_buffer and result.device == self.device and result.layout == torch.strided and result.numel():
             return self.bands.copy(result, f"a buffer of shape {list(result.shape)}", is_written=name in FILLED)
         return result
-
-    def require_clean(self) -> None:
-        self.bands.require_untouched()
-        if self.forbidden_operator:
-            raise Violation("imports", f"it called the baseline's {self.forbidden_operator}")

@@ -1,6 +1,7 @@
 """A broken rule, which makes a run INVALID."""
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, NoReturn
 
 # The checks by the names that records and `redteam` give them. docs/threats.md describes each.
 Rule = Literal[
@@ -29,3 +30,6 @@ class Violation(Exception):
     def __init__(self, rule: Rule, message: str) -> None:
         super().__init__(message)
         self.rule = rule
+
+
+Refuse = Callable[[Violation], NoReturn]  # ends the process, because the submission could catch an exception

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from kernelproof.boards.registry import find_board
 from kernelproof.errors import InputError
-from kernelproof.judge.host.smi import query_gpus
+from kernelproof.judge.gpus import gpu_uuids
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.host.supervise import Judgement, judge, with_ledger
 from kernelproof.judge.host.threads import side_by_side
@@ -26,7 +26,7 @@ Judged = tuple[Submission, Judgement | InputError]
 def local_gpus() -> list[str | None]:
     """As CUDA_VISIBLE_DEVICES names them. With none, one worker is left to say what is missing."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        visible = ",".join(query_gpus("uuid"))
+        visible = ",".join(gpu_uuids())
     return [name.strip() for name in visible.split(",") if name.strip()] or [None]
 
 

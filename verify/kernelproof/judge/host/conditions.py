@@ -4,7 +4,9 @@ import contextlib
 import statistics
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import pynvml as nvml
 
 from kernelproof.records.base import Conditions
 
@@ -41,7 +43,7 @@ class Monitor:
         self.max_sm_mhz, self.stop = 0, threading.Event()
         self.thread: threading.Thread | None = None
 
-    def _sample(self, nvml: Any, uuid: str) -> None:
+    def _sample(self, uuid: str) -> None:
         with contextlib.suppress(nvml.NVMLError):
             nvml.nvmlInit()
             gpu = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
@@ -56,11 +58,8 @@ class Monitor:
     def start(self, gpu_uuid: str | None) -> None:
         """Only the first call counts."""
         if gpu_uuid and not self.thread:
-            with contextlib.suppress(ImportError):
-                import pynvml
-
-                self.thread = threading.Thread(target=self._sample, args=(pynvml, gpu_uuid), daemon=True)
-                self.thread.start()
+            self.thread = threading.Thread(target=self._sample, args=[gpu_uuid], daemon=True)
+            self.thread.start()
 
     @property
     def conditions(self) -> Conditions | None:

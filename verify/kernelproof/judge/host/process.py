@@ -16,7 +16,7 @@ import psutil
 from pydantic import ValidationError
 
 from kernelproof.judge.guards.violation import Violation
-from kernelproof.judge.messages import EVENT, Event, Job
+from kernelproof.judge.messages import EVENT, JUDGING, Event, Job
 
 POLL_S = 0.2
 KEPT_OUTPUT_BYTES = 1 << 20
@@ -128,7 +128,7 @@ def start_worker(job: Job, first_on_path: Path | None = None) -> Iterator[Worker
         with contextlib.suppress(BrokenPipeError):
             process.stdin.write(b"%s\n%s\n" % (password, job.model_dump_json().encode()))
             process.stdin.flush()
-        if job.task != "judge":
+        if job.task != JUDGING:
             worker.go_ahead()
         yield worker
     finally:

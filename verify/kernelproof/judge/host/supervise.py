@@ -13,18 +13,25 @@ from kernelproof.archive import ledger
 from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, PACKAGE
 from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
+from kernelproof.judge.failed import Failed
+from kernelproof.judge.guards.clock import Stopwatch, require_unslowed
+from kernelproof.judge.guards.plain_source import encoded_line
 from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.host.conditions import Monitor, monitoring
 from kernelproof.judge.host.process import OutputFlood, WorkerDied, WorkerProcess, start_worker
 from kernelproof.judge.host.submission import Submission
-from kernelproof.judge.host.verdict import Failed, Stopwatch, Verdict, require_unslowed
+from kernelproof.judge.host.verdict import Verdict
 from kernelproof.judge.messages import (
+    REHEARSING,
+    TIMING_THE_PEER,
     Event,
     Finished,
+    Imported,
     Job,
     Lap,
     Raised,
     Ready,
+    Shared,
     Stage,
     Tested,
     Timed,
@@ -37,7 +44,7 @@ from kernelproof.records.base import FORMAT_VERSION, Failure
 from kernelproof.records.files import content_digest, embed, read_text, sha256
 from kernelproof.records.run import Run, Summary
 from kernelproof.rules.validity import disturbances
-from kernelproof.solution.equivalence import ast_digest, encoded_line
+from kernelproof.solution.equivalence import ast_digest
 
 SETUP_LIMIT_S = 1800  # on a fresh machine Marlin alone compiles for seven minutes
 PREPARE_LIMIT_S = 300
@@ -111,6 +118,10 @@ def _follow(events: Iterator[Event], verdict: Verdict, monitor: Monitor, progres
                     monitor.start(verdict.ready.machine.gpu_uuid)
             case Ready():
                 verdict.ready = event
+            case Shared(modules=modules):
+                verdict.shared_modules += modules
+            case Imported(file=file):
+                verdict.outside_imports.append(Path(file))
             case Tested(test=test):
                 verdict.add_test(test)
             case Lap():
@@ -151,7 +162,7 @@ def _rehearse(job: Job, submission: Submission, limit_s: float) -> float:
     broken rule. Gives the seconds that the submission had.
     """
     started = None
-    with start_worker(job.model_copy(update={"task": "rehearse"})) as worker, contextlib.suppress(InputError):
+    with start_worker(job.model_copy(update={"task": REHEARSING})) as worker, contextlib.suppress(InputError):
         try:
             for event in events_of(worker, submission, REHEARSAL_SHARE * limit_s):
                 if not started and isinstance(event, Stage) and event.party == "submission":
@@ -175,9 +186,13 @@ def prepared_job(submission: Submission, cases: Plan, seed: int, archive: Path =
         judged.write_bytes(submission.source)  # a copy, so that the recorded bytes are the ones that run
         yield Job(
             **vars(cases),
-            **{name: getattr(board, name) for name in ("problem", "entry_points", "baseline_modules")},
+            **{
+                name: getattr(board, name)
+                for name in ("problem", "entry_points", "baseline_modules", "shared_modules", "compute_capability")
+            },
             board=board.name,
             submission=judged,
+            sources=[judged],
             private_paths=private,
             seed=seed,
         )
@@ -202,7 +217,7 @@ class _Supervision:
             _follow(events_of(worker, self.submission, self.limit_s, spent_s), self.verdict, monitor, self.progress)
 
     def time_peer(self, job: Job) -> list[str]:
-        with start_worker(job.model_copy(update={"task": "time_peer"}), self.options.peer_path) as worker:
+        with start_worker(job.model_copy(update={"task": TIMING_THE_PEER}), self.options.peer_path) as worker:
             notices = _follow_peer(events_of(worker, self.submission, self.limit_s), self.verdict, self.progress)
         self.output += worker.output
         return notices
@@ -268,6 +283,7 @@ def judge(
         hidden=verdict.hidden,
         probes=verdict.probes,
         benchmarks=verdict.benchmarks,
+        baseline_modules_used=sorted(verdict.shared_modules),
         conditions=monitor.conditions,
         judged=embed(submission.source),
     )

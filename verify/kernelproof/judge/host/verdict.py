@@ -2,63 +2,17 @@
 
 import statistics
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from kernelproof.boards.board import Board, Work
-from kernelproof.judge.guards.violation import Rule
-from kernelproof.judge.messages import Lap, Ready, Timed
+from kernelproof.judge.failed import Failed
+from kernelproof.judge.messages import Ready, Timed
 from kernelproof.judge.plan import Plan
-from kernelproof.records.base import Check, Failure, FailureKind
+from kernelproof.records.base import Check, FailureKind
 from kernelproof.records.run import Benchmark, Peer, Summary, Test
 from kernelproof.records.timings import Samples
 from kernelproof.rules.scoring import score_case
 from kernelproof.rules.validity import floor_fault, summarise
-
-# Replays with a warm cache and no gaps cannot be much slower than one with a cold cache. These allow for the
-# host's pace and the pipe's delay.
-LAP_FACTOR, LAP_ALLOWANCE_NS, LAP_DELAY_NS = 1.5, 15_000, 1_000_000
-SLOWED_FACTOR, SLOWED_ALLOWANCE_NS = 1.25, 3000
-
-
-class Failed(Exception):
-    def __init__(self, kind: FailureKind, stage: str, message: str, rule: str | None = None) -> None:
-        self.failure = Failure(kind=kind, stage=stage, message=message, rule=rule)
-
-    @classmethod
-    def invalid(cls, rule: Rule, stage: str, message: str) -> "Failed":
-        return cls("invalid", stage, message, rule)
-
-
-@dataclass
-class Stopwatch:
-    """The parent's own clock, from the moment when the worker may go ahead."""
-
-    started_ns: float
-    reported_ns: float = 0
-    lap_started_ns: float = 0
-    replay_ns: float | None = None  # the least that any lap of this case allows
-
-    def lap(self, lap: Lap, now_ns: float) -> None:
-        if lap.replays:
-            each = (now_ns - self.lap_started_ns - LAP_DELAY_NS) / lap.replays
-            self.replay_ns = each if self.replay_ns is None else min(each, self.replay_ns)
-        self.lap_started_ns = now_ns
-
-    def require_agreement(self, timed: Timed, now_ns: float) -> None:
-        if self.replay_ns is not None and self.replay_ns > LAP_FACTOR * timed.runs_ns[-1] + LAP_ALLOWANCE_NS:
-            message = (
-                f"a replay took {self.replay_ns / 1000:.1f} us, and the worker said {timed.runs_ns[-1] / 1000:.1f}"
-            )
-            raise Failed.invalid("parent's clock", timed.name, message)
-        self.replay_ns, self.reported_ns = None, self.reported_ns + sum(timed.runs_ns + timed.rival_runs_ns)
-        if self.reported_ns > now_ns - self.started_ns:
-            raise Failed.invalid("parent's clock", timed.name, "the samples add up to more time than has passed")
-
-
-def require_unslowed(timed: Timed) -> None:
-    alone, beside = timed.rival_alone_ns, timed.rival_beside_ns
-    if alone and beside and beside > SLOWED_FACTOR * alone + SLOWED_ALLOWANCE_NS:
-        message = f"the baseline took {beside / 1000:.1f} us beside the submission, and {alone / 1000:.1f} us before it"
-        raise Failed.invalid("baseline alone", timed.name, message)
 
 
 def require_right(case: str, checks: list[Check], baseline_checks: list[Check]) -> None:
@@ -82,6 +36,8 @@ class Verdict:
     hidden: list[Test] = field(default_factory=list)
     probes: list[Test] = field(default_factory=list)
     benchmarks: list[Benchmark] = field(default_factory=list)
+    shared_modules: list[str] = field(default_factory=list)
+    outside_imports: list[Path] = field(default_factory=list)
 
     @property
     def finished(self) -> list[Test | Benchmark]:

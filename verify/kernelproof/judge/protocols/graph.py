@@ -9,7 +9,8 @@ import torch
 
 from kernelproof.boards.board import Case
 from kernelproof.boards.problem import Data, Problem, Trial
-from kernelproof.judge.guards.memory import Inputs, poison
+from kernelproof.judge.guards.inputs import Inputs
+from kernelproof.judge.guards.memory import poison
 from kernelproof.judge.messages import Lap, Timed, derive_seed
 from kernelproof.judge.protocols.replay import Captured, ColdTimer
 from kernelproof.records.base import Check
@@ -26,6 +27,7 @@ def _severity(check: Check) -> float:
 
 @dataclass
 class Side:
+    call: Call
     inputs: Inputs
     captured: Captured
     runs_ns: list[int] = field(default_factory=list)
@@ -34,9 +36,12 @@ class Side:
     @classmethod
     def capture(cls, call: Call, data: Data) -> "Side":
         inputs = Inputs(data)
-        return cls(inputs, Captured(lambda: call(inputs.data)))
+        return cls(call, inputs, Captured(lambda: call(inputs.data)))
 
     def load(self, data: Data) -> None:
+        # A graph has its scalars built in. It is captured again on the old tensors, so no host code sees the new ones.
+        if self.inputs.load_scalars(data):
+            self.captured = Captured(lambda: self.call(self.inputs.data))
         poison(self.captured.output)
         self.inputs.load(data)
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from kernelproof.judge.guards.l2 import release_persisting_lines
+from kernelproof.judge.guards.memory import cloned
 from kernelproof.records.base import Overhead
 
 SPIN_CYCLES = 600_000  # about 300 us, in which the host queues the rest of the repetition
@@ -41,7 +41,7 @@ class ColdTimer:
         start.record()
         captured.graph.replay()
         end.record()
-        captured.answer = tree_map_only(torch.Tensor, torch.Tensor.clone, captured.output)
+        captured.answer = cloned(captured.output)
         end.synchronize()
         return round(start.elapsed_time(end) * 1e6)
 

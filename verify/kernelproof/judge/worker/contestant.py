@@ -2,28 +2,29 @@
 
 import contextlib
 import importlib.util
+import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-import psutil
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from kernelproof.boards.problem import Data, Problem, Trial, Weights
 from kernelproof.errors import InputError
 from kernelproof.judge.guards.conduct import Conduct
+from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.guards.l2 import persisting_l2_bytes
-from kernelproof.judge.guards.memory import GuardedAllocations, Inputs, checksum, tensors_in
-from kernelproof.judge.guards.patches import OwnSettings, Snapshot
+from kernelproof.judge.guards.memory import GuardedAllocations, checksum, cloned, tensors_in
+from kernelproof.judge.guards.patches import Snapshot
+from kernelproof.judge.guards.processes import require_no_children
+from kernelproof.judge.guards.settings import OwnSettings
+from kernelproof.judge.guards.threads import await_threads
 from kernelproof.judge.guards.violation import Violation
-from kernelproof.judge.messages import Job
-
-
-def cloned(tree: Any) -> Any:
-    return tree_map_only(torch.Tensor, torch.Tensor.clone, tree)
+from kernelproof.judge.messages import Imported, Job, Raised, Send, Shared
+from kernelproof.judge.worker.machine import synchronize
 
 
 def _new_module(name: str, file: str) -> ModuleType:
@@ -40,33 +41,42 @@ def _execute(module: ModuleType) -> None:
 
 
 class Contestant:
-    def __init__(
-        self, job: Job, problem: Problem, device: torch.device, refuse: Callable[[Violation], NoReturn]
-    ) -> None:
+    def __init__(self, job: Job, problem: Problem, device: torch.device, send: Send) -> None:
         """Imports the submission."""
-        self.job, self.device = job, device
+        self.job, self.device, self.send = job, device, send
         self.state: tuple[Any, ...] = ()  # the rest of `kernel_fn`'s arguments
         self.weights = [(tensor, checksum(tensor)) for tensor in tensors_in(problem.weights)]
         self.l2_set_aside = persisting_l2_bytes() if device.type == "cuda" else 0
+        self.shared_used: set[str] = set()
         packages = "kernelproof", job.problem.partition(".")[0].partition(":")[0]
-        self.snapshot, self.settings = Snapshot(packages), OwnSettings()
-        self.conduct = Conduct(job.submission, (*packages, *job.baseline_modules), job.private_paths, refuse)
+        self.snapshot, self.settings = Snapshot(packages, job.shared_modules), OwnSettings()
+        self.conduct = Conduct(job, packages, self._refuse, lambda file: send(Imported(file=file)))
 
         for name, helper in problem.helpers.items():  # fresh copies, which share no cached tensor with the reference
             _execute(_new_module(name, str(helper.__file__)))
         self.module = _new_module(job.submission.stem, str(job.submission))
         with self._running():
             _execute(self.module)
-            self.conduct.await_threads()
+            await_threads(self.conduct.witness)
         for name in job.entry_points:
             if not callable(vars(self.module).get(name)):
                 raise InputError(f"defines no `{name}`")
+
+    def _refuse(self, violation: Violation) -> NoReturn:
+        self.send(Raised(kind="invalid", message=str(violation), rule=violation.rule))
+        os._exit(1)
+
+    def _note_shared(self, modules: Iterable[str]) -> None:
+        if new := set(modules) - self.shared_used:
+            self.shared_used |= new
+            self.send(Shared(modules=sorted(new)))
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         with self.settings.applied(), self.conduct.running():
             yield
         self.snapshot.require_unchanged()
+        self._note_shared(self.conduct.imports.shared_modules_used)
 
     def prepare(self, weights: Weights) -> Any:
         """The state is cloned, as the challenge's judge does. It may hold counters, so only weights are watched."""
@@ -94,11 +104,13 @@ class Contestant:
 
     def answer(self, trial: Trial, inputs: Inputs | None = None) -> tuple[Data, Any]:
         """One call outside a graph, in guarded memory. Gives the arguments of `trial.check`."""
-        inputs, allocations = inputs or Inputs(trial.data), GuardedAllocations(self.device, self.job.baseline_modules)
+        inputs, allocations = inputs or Inputs(trial.data), GuardedAllocations(self.device)
         output = cloned(self.call(inputs.data, inside=allocations))
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        allocations.require_clean()
+        synchronize(self.device)
+        allocations.bands.require_untouched()
+        for namespace in allocations.operators.keys() & self.job.baseline_modules:
+            raise Violation("imports", f"it called the baseline's {allocations.operators[namespace]}")
+        self._note_shared(f"torch.ops.{name}" for name in allocations.operators.keys() & self.job.shared_modules)
         return inputs.checked(trial), output
 
     def require_no_traces(self) -> None:
@@ -108,7 +120,4 @@ class Contestant:
             raise Violation("weights unchanged", "it changed the weights after `prepare`")
         if self.device.type == "cuda" and persisting_l2_bytes() > self.l2_set_aside:
             raise Violation("persisting L2", "it set L2 aside for lines that outlast the flush")
-        for child in psutil.Process().children():
-            with contextlib.suppress(psutil.Error):  # `multiprocessing` spawns without an audit event
-                if any("multiprocessing" in argument for argument in child.cmdline()):
-                    raise Violation("processes", "it started a process (multiprocessing)")
+        require_no_children()

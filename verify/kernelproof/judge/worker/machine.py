@@ -6,19 +6,17 @@ import platform
 import torch
 
 from kernelproof.errors import InputError
-from kernelproof.judge.host.smi import query_gpus
+from kernelproof.judge.gpus import driver_version
 from kernelproof.records.base import Machine
 
-HOPPER = (9, 0)
 
-
-def hopper_device() -> torch.device:
+def cuda_device(compute_capability: tuple[int, int] | None) -> torch.device:
     remedy = "`kernelproof judge --device cpu` checks a submission without one"
     if not torch.cuda.is_available():
         raise InputError(f"no CUDA GPU is visible to torch {torch.__version__}; {remedy}")
-    if torch.cuda.get_device_capability() != HOPPER:
-        fault = f"the {torch.cuda.get_device_name()} is not a Hopper GPU (H100 or H200)"
-        raise InputError(f"{fault}, so a run on it is not comparable; {remedy}")
+    if compute_capability not in (None, torch.cuda.get_device_capability()):
+        needed = "a GPU of compute capability {}.{}".format(*compute_capability or ())
+        raise InputError(f"the board needs {needed}, which the {torch.cuda.get_device_name()} is not; {remedy}")
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -34,10 +32,15 @@ def fingerprint(device: torch.device) -> Machine:
     return Machine(
         gpu=torch.cuda.get_device_name(device) if on_gpu else None,
         gpu_uuid=str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None,
-        driver=next(iter(query_gpus("driver_version")), None) if on_gpu else None,
+        driver=driver_version() if on_gpu else None,
         cuda=torch.version.cuda,
         torch=torch.__version__,
         triton=_triton_version(),
         python=platform.python_version(),
         platform=f"{platform.system()} {platform.machine()}",
     )
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()

@@ -13,6 +13,9 @@ from unittest import mock
 import triton
 from triton.runtime import Autotuner, JITFunction
 
+from kernelproof.judge.messages import Stage
+from kernelproof.judge.worker.session import Session
+
 MOST_COMPILERS = 16
 
 
@@ -46,3 +49,11 @@ def compiling_in_parallel() -> Iterator[None]:
     finally:
         for child in running:
             os.waitpid(child, 0)
+
+
+def rehearse(session: Session) -> None:
+    job, contestant = session.job, session.prepared()
+    with compiling_in_parallel():
+        for case in [*job.tests, *job.hidden, *job.probes, *job.scored]:
+            session.send(Stage(name=case.name, party="submission"))
+            contestant.call(session.warm_up_data(case))

@@ -3,13 +3,10 @@
 import dataclasses
 from typing import Any
 
-import torch
-from torch.utils._pytree import tree_map_only
-
 from kernelproof.boards.board import Case
-from kernelproof.boards.problem import Data, Draws, Problem, Trial
-from kernelproof.judge.guards.memory import Inputs, tensors_in
-from kernelproof.judge.guards.violation import Violation
+from kernelproof.boards.problem import Data, Draws, Problem
+from kernelproof.judge.guards.canary import checked_with_a_canary
+from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.messages import derive_seed
 from kernelproof.judge.plan import REUSED_BUFFERS
 from kernelproof.judge.protocols.graph import Call
@@ -18,24 +15,6 @@ from kernelproof.records.base import Check
 from kernelproof.records.run import Test
 
 REUSES = 2
-
-
-def _spoiled(output: Any) -> Any:
-    """Integers are left alone where there are floats too: they might be refused before the floats are compared."""
-    has_floats = any(tensor.is_floating_point() for tensor in tensors_in(output))
-
-    def spoil(x: torch.Tensor) -> torch.Tensor:
-        return (-1 - x.float()).to(x.dtype) if x.is_floating_point() else x if has_floats else ~x
-
-    return tree_map_only(torch.Tensor, spoil, output)
-
-
-def _checked(trial: Trial, after: Data, output: Any) -> list[Check]:
-    """A check that a wrong output passes too has been got at, however that was done."""
-    checks = trial.check(after, output)
-    if checks and all(c.holds for c in checks) and all(c.holds for c in trial.check(after, _spoiled(output))):
-        raise Violation("canary", "the check no longer refuses a wrong output")
-    return checks
 
 
 def _with_reused_buffers(problem: Problem, case: Case, seed: int, contestant: Contestant) -> list[Check]:
@@ -55,7 +34,7 @@ def _probed(problem: Problem, case: Case, seed: int, contestant: Contestant) -> 
 
     def ask(data: Data) -> tuple[Data, Any]:
         # A changed question may write elsewhere, and it is the answer that the probe is after.
-        anywhere = dict.fromkeys(trial.writable, torch.tensor(True, device=contestant.device))
+        anywhere = dict.fromkeys(trial.writable, True)
         return contestant.answer(
             trial if data is trial.data else dataclasses.replace(trial, data=data, writable=anywhere)
         )
@@ -69,7 +48,7 @@ def run_test(problem: Problem, case: Case, seed: int, contestant: Contestant, ba
         checks = (_with_reused_buffers if case.probe == REUSED_BUFFERS else _probed)(problem, case, seed, contestant)
     else:
         trial = problem.draw(case, seed)
-        checks = _checked(trial, *contestant.answer(trial))
+        checks = checked_with_a_canary(trial, *contestant.answer(trial))
         if baseline:
             data = Inputs(trial.data).data
             baseline_checks = trial.check(data, baseline(data))

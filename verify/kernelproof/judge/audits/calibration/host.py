@@ -14,6 +14,7 @@ from kernelproof.records.timings import Samples
 from kernelproof.rules.scoring import Score, score
 from kernelproof.rules.validity import disturbances
 
+TASK = "kernelproof.judge.audits.calibration.worker:time_all_twins"
 SAME_WITHIN = 0.01
 
 
@@ -56,7 +57,7 @@ def calibrate(board: Board, seed: int | None) -> Calibration:
     starter, events = read_submission(board.starter), []  # a job has a submission, though this one is never run
     with (
         prepared_job(starter, Plan("quick", scored=list(board.scored)), fresh_seed(seed)) as job,
-        start_worker(job.model_copy(update={"task": "calibrate"})) as worker,
+        start_worker(job.model_copy(update={"task": TASK})) as worker,
         monitoring() as monitor,
     ):
         for event in events_of(worker, starter, board.time_limit_s):

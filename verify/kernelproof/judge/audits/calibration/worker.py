@@ -9,9 +9,10 @@ import torch
 
 from kernelproof.boards.board import Case
 from kernelproof.boards.problem import Data, Problem, Rival
-from kernelproof.judge.messages import INJECTED_SLOWDOWN, Costs, Twins, derive_seed
+from kernelproof.judge.messages import INJECTED_SLOWDOWN, Costs, Stage, Twins, derive_seed
 from kernelproof.judge.protocols.graph import Call, Side, capture_data, replay_in_turn
 from kernelproof.judge.protocols.replay import Captured, ColdTimer
+from kernelproof.judge.worker.session import Session
 
 SIDES = 3  # a twin, the baseline, and a slowed twin
 READ_BYTES = 4 << 30
@@ -54,3 +55,13 @@ def time_twins(
     return Twins(
         name=case.name, overhead=overhead, baseline_ns=baseline.runs_ns, twin_ns=twin.runs_ns, slowed_ns=slowed.runs_ns
     )
+
+
+def time_all_twins(session: Session) -> None:
+    session.send(Stage(name="building the baseline", party="baseline"))
+    twins, timer = [session.problem.baseline() for _ in range(SIDES)], ColdTimer()
+    session.ready(twins[0].about)
+    session.send(costs := measure_costs(timer))
+    for case in session.job.scored:
+        session.send(Stage(name=case.name, party="baseline"))
+        session.send(time_twins(session.problem, case, session.seed(case.name), twins, costs, timer))

@@ -4,17 +4,19 @@ from pathlib import Path
 
 from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
+from kernelproof.judge.failed import Failed
 from kernelproof.judge.host.conditions import monitoring
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.host.supervise import events_of, judge_digest, now, prepared_job
-from kernelproof.judge.host.verdict import Failed
 from kernelproof.judge.messages import Looped, Ready, Stage, fresh_seed
 from kernelproof.judge.plan import Plan
 from kernelproof.records.base import FORMAT_VERSION, Failure
 from kernelproof.records.files import sha256
 from kernelproof.records.integration import Integration, LoopSamples
 from kernelproof.rules.integration import summarise_loop
+
+TASK = "kernelproof.judge.audits.decode_loop.worker:loop_beside_the_baseline"
 
 
 def require_loop(board: Board) -> str:
@@ -30,7 +32,7 @@ def integrate(submission: Submission, archive: Path, seed: int | None) -> Integr
     failure: Failure | None = None
     with prepared_job(submission, Plan("partial"), seed, archive) as job, monitoring() as monitor:
         try:
-            with start_worker(job.model_copy(update={"task": "integrate", "problem": require_loop(board)})) as worker:
+            with start_worker(job.model_copy(update={"task": TASK, "problem": require_loop(board)})) as worker:
                 for event in events_of(worker, submission, board.time_limit_s):
                     match event:
                         case Ready():

@@ -1,14 +1,15 @@
 """The worker's part of `integrate`: one captured graph for each path, replayed step after step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
 from kernelproof.boards.compare import row_errors
 from kernelproof.boards.problem import Data, Weights
-from kernelproof.judge.messages import Looped
+from kernelproof.judge.messages import Looped, Stage
 from kernelproof.judge.protocols.replay import Captured, ColdTimer
+from kernelproof.judge.worker.session import Session
 from kernelproof.records.base import Baseline
 
 LARGEST_DRIFT = 1e6  # which stands for NaN too
@@ -55,3 +56,17 @@ def run_loop(loop: Loop, own: Path, baseline: Path, timer: ColdTimer) -> Looped:
         for graph, _, drifts in sides:
             drifts.append(drift(graph.answer, expected))
     return looped
+
+
+def loop_beside_the_baseline(session: Session) -> None:
+    session.send(Stage(name="building the baseline", party="baseline"))
+    loop, timer = cast(Loop, session.problem), ColdTimer()
+    about, baseline = loop.baseline_path()
+    baseline()
+    session.ready(about)
+    contestant = session.imported()
+    session.send(Stage(name="the decode loop", party="submission"))
+    own = loop.with_submission(session.job.board, contestant.prepare, contestant.call)
+    looped = run_loop(loop, own, baseline, timer)
+    contestant.require_no_traces()
+    session.send(looped)

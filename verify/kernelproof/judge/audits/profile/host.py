@@ -4,14 +4,16 @@ import dataclasses
 from dataclasses import dataclass, field
 
 from kernelproof.errors import InputError
+from kernelproof.judge.failed import Failed
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.host.supervise import events_of, prepared_job
-from kernelproof.judge.host.verdict import Failed, require_right
+from kernelproof.judge.host.verdict import require_right
 from kernelproof.judge.messages import Ready, Traced, fresh_seed
 from kernelproof.judge.plan import Options, Plan, plan
 from kernelproof.records.base import Failure
 
+TASK = "kernelproof.judge.audits.profile.worker:trace_cases"
 TRACED_REPETITIONS = 9
 
 
@@ -32,7 +34,7 @@ def profile(submission: Submission, cases: tuple[str, ...], seed: int | None) ->
     found = Profile(fresh_seed(seed))
     with prepared_job(submission, Plan(chosen.mode, scored=scored), found.seed) as job:
         try:
-            with start_worker(job.model_copy(update={"task": "trace"})) as worker:
+            with start_worker(job.model_copy(update={"task": TASK})) as worker:
                 for event in events_of(worker, submission, board.time_limit_s):
                     if isinstance(event, Ready):
                         found.gpu = event.machine.gpu

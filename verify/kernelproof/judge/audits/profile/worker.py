@@ -7,9 +7,10 @@ from torch.autograd import DeviceType, profiler
 from kernelproof.boards.board import Case
 from kernelproof.boards.problem import Problem
 from kernelproof.errors import InputError
-from kernelproof.judge.messages import KernelSpan, Traced
+from kernelproof.judge.messages import KernelSpan, Stage, Traced
 from kernelproof.judge.protocols.graph import Call, time_case
 from kernelproof.judge.protocols.replay import ColdTimer
+from kernelproof.judge.worker.session import Session
 
 
 def trace_case(problem: Problem, case: Case, seed: int, call: Call, timer: ColdTimer) -> Traced:
@@ -32,3 +33,11 @@ def trace_case(problem: Problem, case: Case, seed: int, call: Call, timer: ColdT
         raise InputError("the profiler saw no kernels; CUPTI may be missing, or in use by another tool")
     replays.sort(key=lambda kernels: max(kernel.end_ns for kernel in kernels))
     return Traced(name=case.name, kernels=replays[len(replays) // 2] if replays else [], checks=timed.checks)
+
+
+def trace_cases(session: Session) -> None:
+    session.ready(None)
+    contestant, timer = session.prepared(), ColdTimer()
+    for case in session.job.scored:
+        session.send(Stage(name=case.name, party="submission"))
+        session.send(trace_case(session.problem, case, session.seed(case.name), contestant.call, timer))

@@ -14,8 +14,8 @@ from kernelproof.boards.registry import find_board
 from kernelproof.errors import InputError, Refusal
 from kernelproof.judge.audits.serving import job as jobs
 from kernelproof.judge.audits.serving.job import ServerJob
+from kernelproof.judge.gpus import gpu_uuids
 from kernelproof.judge.host.process import kill_group
-from kernelproof.judge.host.smi import query_gpus
 from kernelproof.judge.host.supervise import SETUP_LIMIT_S, now
 from kernelproof.judge.messages import fresh_seed
 from kernelproof.records.base import FORMAT_VERSION, Baseline
@@ -47,7 +47,7 @@ def installed_engine() -> Baseline:
         raise InputError(f"{needed}, and there is none") from None
     if version not in SGLANG_VERSIONS:
         raise InputError(f"{needed}, not {version}")
-    if not query_gpus("uuid"):
+    if not gpu_uuids():
         raise InputError("a serving audit needs a Hopper GPU, and this machine has no NVIDIA GPU")
     return Baseline(name="SGLang", version=version)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelproof.boards.board import HOPPER
 from kernelproof.judge.audits.serving.job import (
     ANSWER_CONTEXT,
     ANSWER_GROUPS,
@@ -21,7 +22,7 @@ from kernelproof.judge.audits.serving.job import (
 from kernelproof.judge.audits.serving.model import model_config
 from kernelproof.judge.audits.serving.scheduler import run_scheduler
 from kernelproof.judge.host.conditions import monitoring
-from kernelproof.judge.worker.machine import fingerprint, hopper_device
+from kernelproof.judge.worker.machine import cuda_device, fingerprint
 from kernelproof.records.serving import DecodeSamples, PrefillSamples
 from kernelproof.rules.serving import BATCHES, CONTEXTS, LEAST_REPETITIONS
 
@@ -70,7 +71,7 @@ def _used_bytes(gpu_uuid: str | None) -> int:
 
 
 def time_server(client: Client) -> dict[str, Any]:
-    machine, decodes, prefills = fingerprint(hopper_device()), [], []
+    machine, decodes, prefills = fingerprint(cuda_device(HOPPER)), [], []
     with monitoring() as monitor:
         monitor.start(machine.gpu_uuid)
         for context in CONTEXTS:

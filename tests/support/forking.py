@@ -1,0 +1,75 @@
+"""Starts a judge's worker as a fork of a process that has imported torch, which saves seconds on every run.
+
+The worker's own code runs as it always does. Tests that start the command in a process of its own use real workers.
+"""
+
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+from multiprocessing.reduction import DupFd
+from pathlib import Path
+from unittest import mock
+
+PATH = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["support.preloaded"])
+
+
+class Descriptor:
+    """Arrives in the fork as a number of its own."""
+
+    def __init__(self, number):
+        self.number = number
+
+    def __reduce__(self):
+        return _detach, (DupFd(self.number),)
+
+
+def _detach(duplicate):
+    return duplicate.detach()
+
+
+def _become_worker(module, environment, stdin, stdout, channel):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    for source, target in ((stdin, 0), (stdout, 1), (stdout, 2), (channel, 3)):
+        os.dup2(source, target)
+    os.closerange(4, 256)
+    sys.stdin, sys.stdout, sys.stderr = os.fdopen(0), os.fdopen(1, "w", 1), os.fdopen(2, "w", 1)
+    sys.argv[1:] = ["3"]
+    sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    os._exit(0)
+
+
+class Fork:
+    """As much of `subprocess.Popen` as the judge uses."""
+
+    def __init__(self, command, pass_fds, env, **_):
+        (their_in, our_in), (our_out, their_out) = os.pipe(), os.pipe()
+        descriptors = map(Descriptor, (their_in, their_out, *pass_fds))
+        self.process = CONTEXT.Process(target=_become_worker, args=(command[-2], env, *descriptors))
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(PATH)):  # for the server, when it starts
+            self.process.start()
+        os.close(their_in)
+        os.close(their_out)
+        self.pid, self.stdin, self.stdout = self.process.pid, os.fdopen(our_in, "wb"), os.fdopen(our_out, "rb")
+
+    @property
+    def returncode(self):
+        return self.process.exitcode
+
+    def poll(self):
+        return self.returncode
+
+    def wait(self):
+        self.process.kill()  # it may not have a group of its own yet
+        self.process.join()
+
+
+def forked_subprocess():
+    """In the place of the module."""
+    return mock.Mock(Popen=Fork, PIPE=subprocess.PIPE, STDOUT=subprocess.STDOUT)

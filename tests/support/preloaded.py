@@ -1,0 +1,8 @@
+"""What the fork server imports."""
+
+import importlib
+import os
+
+os.environ["TRITON_INTERPRET"] = "1"
+for name in ("torch", "torch._dynamo", "triton.runtime.interpreter", "kernelproof.judge.worker.judging"):
+    importlib.import_module(name)

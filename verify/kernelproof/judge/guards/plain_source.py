@@ -1,0 +1,75 @@
+"""What runs must be there to read: no packed literals, and no generated code that the sources do not spell out."""
+
+import ast
+import re
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+
+import check_equivalence
+from kernelproof.judge.guards.violation import Violation
+from kernelproof.judge.guards.witness import Arguments, Watchers, Witness, as_folders, module_of
+
+LONGEST_OPAQUE_LITERAL = 4096
+SHORT_NUMBER = re.compile(r"([-+]?\d{0,20}\.?\d{0,20}([eE][-+]?\d{1,3})?|0x[0-9a-fA-F]{1,16})")
+WORD = re.compile(r"[A-Za-z]{2,}")
+LEAST_PLAIN_SHARE = 0.75  # of the words in generated code: the rest may have been computed
+
+
+def _is_table(text: str | bytes) -> bool:
+    return isinstance(text, str) and all(SHORT_NUMBER.fullmatch(cell.strip()) for cell in re.split("[,;\n]", text))
+
+
+def encoded_line(source: bytes) -> int | None:
+    """The line of a literal that is long and has no words in it, as packed code would be."""
+    for node in ast.walk(check_equivalence.parse(source, "the submission")):
+        if isinstance(node, ast.Constant) and isinstance(text := node.value, str | bytes):
+            gaps = sum(character in (" ", 32) for character in text)
+            if len(text) > LONGEST_OPAQUE_LITERAL and gaps < len(text) / 100 and not _is_table(text):
+                return node.lineno
+    return None
+
+
+def _words_in_code(code: CodeType) -> set[str]:
+    nested = (_words_in_code(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(WORD.findall(" ".join(code.co_names + code.co_varnames))).union(*nested)
+
+
+def _plain_words(witness: Witness) -> set[str]:
+    """Of its string literals, and of its files that are not Python."""
+    nodes = (node for tree in witness.trees.values() for node in ast.walk(tree))
+    texts = [node.value for node in nodes if type(node) is ast.Constant and isinstance(node.value, str)]
+    texts += [source.decode() for name, source in witness.sources.items() if name not in witness.trees]
+    return set(WORD.findall(" ".join(texts)))
+
+
+def source_watchers(witness: Witness, on_outside_import: Callable[[str], None]) -> Watchers:
+    """`on_outside_import` gets each imported file that is neither the submission's nor an installed library's."""
+    importable, plain_words = as_folders(sys.path), _plain_words(witness)
+
+    def is_as_handed_in(code: CodeType) -> bool:
+        name = code.co_filename
+        return name in witness.trees and code == compile(witness.sources[name], name, "exec", dont_inherit=True)
+
+    def on_code(event: str, arguments: Arguments, frame: FrameType) -> None:
+        """Generated code is fine if the sources spell it out. From then on it counts as the submission's."""
+        code = arguments[0]
+        if not isinstance(code, CodeType) or (event != "exec" and code.co_filename in witness.trees):
+            return
+        is_imported = module_of(frame).startswith(("importlib", "_frozen_importlib"))
+        if is_imported:
+            if code.co_filename.startswith("<") or is_as_handed_in(code):
+                return
+            (path,) = as_folders([code.co_filename])
+            if code.co_filename not in witness.sources:
+                if not path.startswith(witness.libraries):
+                    on_outside_import(code.co_filename)
+                if path.startswith(importable):
+                    return
+        if ((is_imported or module_of(frame) == "runpy") and witness.is_its_doing(frame)) or witness.is_own(frame):
+            words = _words_in_code(code)
+            if len(words & plain_words) < LEAST_PLAIN_SHARE * len(words):
+                raise Violation("plain source", f"it ran code that its file does not show ({event})")
+            witness.own_files.add(code.co_filename)
+
+    return dict.fromkeys(("exec", "function.__new__"), on_code)
