@@ -3,7 +3,7 @@ HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: verify test lint baseline peer harbor checksums schemas chart
+.PHONY: verify test lint baseline peer harbor checksums schemas
 
 # Audits the archive, with no torch. On a Hopper GPU it then reruns the four boards.
 verify: .venv/base
@@ -19,6 +19,7 @@ lint: .venv/dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # SGLang pins another torch and a whole server, of which its kernels need neither.
 baseline: .venv/base
@@ -33,17 +34,13 @@ harbor: .venv/base
 	$(HARBOR_PYTHON) -m venv .venv/harbor
 	.venv/harbor/bin/python -m pip install --quiet --disable-pip-version-check harbor==0.26.*
 
-# After an edit to prose or comments under boards/.
+# After an edit to prose or comments under boards/, or a new figure in the docs.
 checksums: .venv/base
-	$(BIN)/python -m kernelproof.archive.checksums
+	$(BIN)/python -m kernelproof.report.pages
 
 # After a change to the record models.
 schemas: .venv/base
 	$(BIN)/python -m kernelproof.records.schemas
-
-# After a publication.
-chart: .venv/base
-	$(BIN)/kernelproof report . --out build/report.html --svg docs/speedups.svg
 
 .venv/base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kernelproof needs Python 3.11 or later; try make PYTHON=python3.12")'

@@ -10,6 +10,7 @@ from kernelproof.judge.host import process
 from support.archives import REPOSITORY
 from support.forking import forked_subprocess
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for workers, whose spinning threads would hold up other tests
 torch.set_num_threads(1)  # the tests run in parallel themselves
 
 

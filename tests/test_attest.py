@@ -127,13 +127,13 @@ def test_wrong_keys_lists_and_runs_are_refused_and_change_nothing(archive, tmp_p
     kernelproof("verify", archive, "--signers", inside).assert_one_line(2, "proves nothing")
 
 
-def test_publishing_another_run_removes_only_the_signatures_of_the_run_that_it_replaces(archive, tmp_path):
+def test_publishing_another_run_keeps_the_signatures_of_the_run_that_it_replaces(archive, tmp_path):
     key = new_key(tmp_path, "visitor")
     replaced, kept = attest(archive, published_run(archive), key), attest(archive, first_rerun(archive), key)
     with edited(newer := judge_output(tmp_path, root=archive)) as run:
         run["finished_at"] = "2030-01-01T00:00:00Z"
     assert kernelproof("publish", newer, "--archive", archive).status == 0
-    assert [path.exists() for path in replaced + kept] == [False, False, True, True]
+    assert [path.exists() for path in replaced + kept] == [True] * 4
     assert moe_audit(archive, "--signers", allowed_signers(tmp_path, "visitor"))[0] == "holds"
 
 

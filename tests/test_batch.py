@@ -15,12 +15,13 @@ import psutil
 import pynvml
 import pytest
 
-from kernelproof.judge.host import batch
+from kernelproof.judge.host import pools
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.plan import Options
 from kernelproof.records.files import read_record
 from kernelproof.records.run import Run
 from kernelproof.report.leaderboard import leaderboard, leaderboard_table
+from kernelproof.solution.sources import Solution
 from support.archives import MOE, REPOSITORY, kernelproof
 from support.submissions import PROJECTIONS, is_gone, wait_for
 
@@ -77,8 +78,8 @@ def test_each_local_job_has_a_gpu_to_itself_and_all_are_used(monkeypatch):
         busy.remove(options.gpu)
         return options.gpu
 
-    monkeypatch.setattr(batch, "judge", judge)
-    judged = batch.judge_here([Submission(Path(str(n)), b"", None) for n in range(6)], Options())
+    monkeypatch.setattr(pools, "judge", judge)
+    judged = pools.judge_here([Submission(Solution(Path(str(n)), {}), None) for n in range(6)], Options())
     assert sorted(gpu for _, gpu in judged) == ["3"] * 3 + ["5"] * 3
 
 
@@ -87,10 +88,10 @@ def test_the_gpus_are_those_that_the_driver_lists(monkeypatch):
     monkeypatch.setattr(
         pynvml, "nvmlInit", mock.Mock(side_effect=pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     )
-    assert batch.local_gpus() == [None]
+    assert pools.local_gpus() == [None]
     driver = {"nvmlInit": lambda: None, "nvmlDeviceGetCount": lambda: 2, "nvmlDeviceGetHandleByIndex": "ab".__getitem__}
     with mock.patch.multiple(pynvml, nvmlDeviceGetUUID="GPU-{}".format, **driver):
-        assert batch.local_gpus() == ["GPU-a", "GPU-b"]
+        assert pools.local_gpus() == ["GPU-a", "GPU-b"]
 
 
 def test_runs_whose_intervals_overlap_tie():

@@ -9,6 +9,8 @@ import torch
 
 from kernelproof.boards import sglang_kernels
 from kernelproof.plugin.problem import compare, compare_elementwise, compare_several
+from kernelproof.records.tracks import H200
+from support.archives import kernelproof
 from support.boards import install_board
 from support.submissions import judge
 
@@ -71,6 +73,14 @@ def test_a_baseline_that_needs_a_gpu_is_only_noted(tmp_path, monkeypatch):
     install_board(tmp_path, monkeypatch, NESTED_IN_PLACE + "    assert data[2][0].is_cuda")
     outcome, _ = judged(tmp_path, IN_PLACE)
     assert outcome.status == 0 and "does not run on a CPU" in outcome.err
+
+
+def test_a_case_with_no_work_is_timed_and_has_no_floor(tmp_path, monkeypatch):
+    fields = 'protocol="eager", small_scored=(Case("timed", {"n": 8}),)'
+    install_board(tmp_path, monkeypatch, NESTED_IN_PLACE, fields)
+    outcome, run = judged(tmp_path, IN_PLACE)
+    assert outcome.status == 0 and run["summary"]["speedup"] and run["benchmarks"][0]["flops"] == 0
+    assert (H200.floor_ns(0, 0), H200.floor_ns(4800, 0)) == (None, 1)
 
 
 def holds(checks):
@@ -141,3 +151,13 @@ def test_a_bare_package_of_sglang_still_gives_the_names_of_its_init(tmp_path, mo
     from heavy import light
 
     assert not hasattr(package, "other") and "SERVER" not in vars(package) and package.norm == light.norm
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("protocol", ["graph", "eager"])
+def test_a_scalar_from_the_seed_and_an_output_in_place_are_timed_on_a_gpu(tmp_path, monkeypatch, protocol):
+    on_device = NESTED_IN_PLACE.replace("torch.zeros(n), torch.zeros(0)", "draws.normal(n), draws.normal(0)")
+    install_board(tmp_path, monkeypatch, on_device, f'protocol="{protocol}"')
+    (tmp_path / "s.py").write_text(f"def kernel_fn(data):\n    {IN_PLACE}\n")
+    outcome = kernelproof("judge", tmp_path / "s.py", "--board", "own", "--out", tmp_path, "--json")
+    assert outcome.status == 0 and 0.5 < outcome.json()["runs"][0]["summary"]["speedup"] < 2, outcome

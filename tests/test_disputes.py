@@ -1,12 +1,13 @@
 """Evidence against a claim counts, and evidence that only looks like support does not."""
 
 import json
+import shutil
 
 import pytest
 
 from kernelproof.archive.layout import Entry
 from kernelproof.boards.registry import BOARDS
-from kernelproof.records.files import content_digest, embed, extract, read_record, sha256, to_json
+from kernelproof.records.files import content_digest, read_record, to_json
 from kernelproof.records.run import Run
 from kernelproof.rules.validity import case_faults
 from support.archives import (
@@ -17,6 +18,7 @@ from support.archives import (
     kernelproof,
     regenerate_checksums,
     slow_down,
+    with_ending,
 )
 
 WRONG = {
@@ -78,16 +80,14 @@ def test_the_page_and_the_terminal_show_both_runs(promoted, rerun, tmp_path):
 def test_only_another_program_ends_a_dispute_and_the_rerun_is_kept(promoted, rerun, tmp_path):
     slow_down(rerun, "runs_ns", 1.3)
     store(rerun, promoted)
-    run = judge_output(tmp_path, root=promoted)
-    judged = extract(json.loads(run.read_text())["judged"], run)
+    original = shutil.copytree(promoted, tmp_path / "original")
     for ending, status in (
         (b"", "disputed"),
         (b"# again\n", "disputed"),
         (b"NEW = 1\n", "candidate"),
         (b"", "disputed"),
     ):
-        with edited(run) as document:
-            document |= {"judged": embed(judged + ending), "submission_sha256": sha256(judged + ending)}
+        with_ending(run := judge_output(tmp_path, root=original), ending)
         assert kernelproof("publish", run, "--archive", promoted).status == 0
         assert status_of(promoted) == status and first_rerun(promoted)
 
@@ -108,7 +108,9 @@ def test_an_answer_needs_a_later_rerun_that_reproduces_and_is_shown(promoted, re
 
 def plant(document, archive):
     """As somebody would who does not use `publish`."""
-    Entry(archive, MOE).rerun(document["finished_at"], content_digest(document)).write_bytes(to_json(document))
+    Entry(archive, MOE).record("reruns", document["finished_at"], content_digest(document)).write_bytes(
+        to_json(document)
+    )
     regenerate_checksums(archive)
 
 
@@ -156,3 +158,12 @@ def test_what_the_board_defines_is_held_against_the_board(tmp_path, board, chang
         change(run)
     faults = list(case_faults(BOARDS[board], read_record(Run, path)))
     assert any(words in fault for fault in faults), faults
+
+
+def test_publishing_a_slower_run_of_the_same_program_does_not_end_a_dispute(promoted, rerun, tmp_path):
+    slow_down(rerun, "runs_ns", 1.3)
+    store(rerun, promoted)
+    for factor in (1.28, 1.01):
+        slow_down(run := judge_output(tmp_path, root=promoted), "runs_ns", factor)
+        assert kernelproof("publish", run, "--archive", promoted).status == 0 and status_of(promoted) == "disputed"
+        assert "against the published 2.839x" in kernelproof("verify", promoted).out

@@ -8,6 +8,7 @@ import pytest
 
 from kernelproof.archive.audit import audit
 from kernelproof.archive.layout import Entry
+from kernelproof.cli.options import archive_at
 from kernelproof.errors import InputError
 from kernelproof.records.files import content_digest, to_json
 from kernelproof.report.page import page
@@ -49,26 +50,26 @@ def write(entry, kind, document):
         with edited(entry.result) as result:
             result["run_digest"] = content_digest(document)
     else:
-        (old,), name = (entry.reruns, entry.rerun) if kind == "rerun" else (entry.integrations, entry.integration)
+        (old,) = entry.records(kind)
         old.unlink()
-        name(str(document["finished_at"]), content_digest(document)).write_bytes(to_json(document))
+        entry.record(kind, str(document["finished_at"]), content_digest(document)).write_bytes(to_json(document))
     regenerate_checksums(entry.root)
 
 
 def shown(root):
     """The page, which has every figure and status, or None if the edit was noticed."""
     try:
-        found = audit(root)
+        found = audit(archive_at(root))
     except InputError:
         return None
     return page(found) if found.verified else None
 
 
-@pytest.mark.parametrize("kind", ["RESULT", "run", "rerun", "integration"])
+@pytest.mark.parametrize("kind", ["RESULT", "run", "reruns", "integration"])
 def test_no_edit_changes_what_is_shown_unnoticed_unless_the_threats_list_its_field(promoted, kind):
     entry, before, unnoticed = Entry(promoted, MOE), shown(promoted), set()
-    files = {"RESULT": entry.result, "run": entry.run, "rerun": entry.reruns[0], "integration": entry.integrations[0]}
-    text = files[kind].read_text()
+    files = {"RESULT": entry.result, "run": entry.run}
+    text = (files.get(kind) or entry.records(kind)[0]).read_text()
     paths = list(one_of_each_field(json.loads(text), random.Random(0)))
     for *parents, leaf in paths:
         holder = document = json.loads(text)

@@ -100,7 +100,7 @@ def test_the_script_works_when_copied_out_alone(tmp_path):
     assert (found.status, found.json()) == (1, {"equivalent": False, "first_difference": {"line_a": 2, "line_b": 4}})
 
 
-PROGRAM = (REPOSITORY / "verify/kernelproof/rules/scoring.py").read_text()
+PROGRAM = (REPOSITORY / "verify/kernelproof/rules/protocols/graph.py").read_text()
 
 
 class Cosmetics(cst.CSTTransformer):

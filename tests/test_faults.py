@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from kernelproof.judge.host import process, supervise
+from kernelproof.judge.host import judging, process
 from support.archives import kernelproof
 from support.submissions import PROJECTIONS, is_gone, judge, wait_for
 
@@ -66,14 +66,14 @@ def test_a_process_that_leaves_the_workers_group_is_ended_too(tmp_path):
 def test_stopping_the_judge_stops_its_worker_and_ctrl_c_keeps_the_finished_cases(tmp_path, stop, target):
     (tmp_path / "in").mkdir()
     (tmp_path / "in/submission.py").write_text(PROJECTIONS.format("open('begun', 'w').close(); time.sleep(999)"))
-    command = [sys.executable, "-m", "kernelproof", "judge", target, "--device", "cpu"]
+    arguments = [sys.executable, "-m", "kernelproof", "judge", target, "--device", "cpu"]
     with subprocess.Popen(
-        command, cwd=tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as judging:
+        arguments, cwd=tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as command:
         wait_for((tmp_path / "begun").exists)
-        (worker,) = psutil.Process(judging.pid).children()
-        judging.send_signal(stop)
-        assert judging.wait(30) == (130 if stop == signal.SIGINT else -stop)
+        (worker,) = psutil.Process(command.pid).children()
+        command.send_signal(stop)
+        assert command.wait(30) == (130 if stop == signal.SIGINT else -stop)
     wait_for(lambda: is_gone(worker.pid), seconds=10)
     if stop == signal.SIGINT:
         (run,) = (json.loads(path.read_text()) for path in (tmp_path / "runs").glob("*.json"))
@@ -82,7 +82,7 @@ def test_stopping_the_judge_stops_its_worker_and_ctrl_c_keeps_the_finished_cases
 
 def test_code_that_changes_during_a_run_makes_it_invalid(tmp_path, monkeypatch):
     digests = iter("ab")
-    monkeypatch.setattr(supervise, "judge_digest", lambda _: next(digests) * 64)
+    monkeypatch.setattr(judging, "judge_digest", lambda _: next(digests) * 64)
     outcome, run = judge(tmp_path, PROJECTIONS.format("pass"), "--case", "small 1")
     assert outcome.status == 1 and "INVALID: code digest" in outcome.out and not run["summary"]["passed"]
 

@@ -1,6 +1,5 @@
 """The decode loop tells a sound kernel from one that goes wrong over time, and its record decides promotion."""
 
-import json
 import runpy
 import sys
 from types import SimpleNamespace
@@ -8,17 +7,28 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kernelproof.archive.layout import Entry
 from kernelproof.archive.publish import publish_integration
 from kernelproof.boards import nvfp4
 from kernelproof.boards.muse_decode_layer.decode_loop import DecodeLoop
 from kernelproof.boards.problem import Setting
 from kernelproof.boards.registry import BOARDS
+from kernelproof.cli.options import archive_at
 from kernelproof.judge.audits.decode_loop import worker as looping
 from kernelproof.records.base import Failure, Overhead
-from kernelproof.records.files import embed, extract, read_record, sha256
+from kernelproof.records.files import read_record
 from kernelproof.records.integration import Integration, LoopSamples
 from kernelproof.rules.integration import summarise_loop
-from support.archives import MOE, REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums
+from support.archives import (
+    MOE,
+    REPOSITORY,
+    broken_links,
+    edited,
+    judge_output,
+    kernelproof,
+    regenerate_checksums,
+    with_ending,
+)
 
 LAYER = "muse_decode_layer"
 
@@ -74,6 +84,10 @@ def stored(archive):
     return next((archive / "results" / MOE / "integration").iterdir())
 
 
+def store(record, archive):
+    return publish_integration(record, archive_at(archive), Entry(archive, MOE))
+
+
 def status_of(archive):
     return next(board for board in kernelproof("verify", archive, "--json").json()["boards"] if board["name"] == MOE)[
         "status"
@@ -83,12 +97,12 @@ def status_of(archive):
 def test_every_board_is_verified_and_those_on_the_page_are_promoted():
     page = (REPOSITORY / "docs" / "integration.md").read_text()
     for board in kernelproof("verify", REPOSITORY, "--json").json()["boards"]:
-        assert board["status"] == ("promoted" if f"| `{board['name']}` |" in page else "verified")
+        assert board["status"] == ("promoted" if f"| `{board['name']}` | passed |" in page else "verified")
 
 
 def test_without_its_audit_or_with_one_that_failed_a_board_is_only_verified(archive):
     record, slow = read_record(Integration, stored(archive)), samples(ns=1100)
-    failed = publish_integration(record.model_copy(update={"samples": slow, "summary": summarise_loop(slow)}), archive)
+    failed = store(record.model_copy(update={"samples": slow, "summary": summarise_loop(slow)}), archive)
     assert not broken_links(archive) and status_of(archive) == "verified"
     for path in failed.parent.iterdir():
         path.unlink()
@@ -104,29 +118,18 @@ def test_a_changed_sample_or_a_made_up_summary_breaks_the_link(archive):
     assert broken_links(archive) == {(MOE, "integration")}
     path.unlink()
     regenerate_checksums(archive)
-    publish_integration(record.model_copy(update={"samples": samples(ns=1100)}), archive)
+    store(record.model_copy(update={"samples": samples(ns=1100)}), archive)
     assert broken_links(archive) == {(MOE, "integration")}
 
 
 def test_an_audit_with_a_failure_cannot_pass(archive):
     failure = Failure(kind="wrong", stage="step 3", message="NaN")
-    publish_integration(read_record(Integration, stored(archive)).model_copy(update={"failure": failure}), archive)
+    store(read_record(Integration, stored(archive)).model_copy(update={"failure": failure}), archive)
     assert broken_links(archive) == {(MOE, "integration")}
 
 
 def test_the_audits_of_other_code_are_kept_but_do_not_count(archive, tmp_path):
-    run = json.loads((path := judge_output(tmp_path, root=archive)).read_text())
-    other = extract(run["judged"], path) + b"\nOTHER = 1\n"
-    path.write_text(json.dumps(run | {"judged": embed(other), "submission_sha256": sha256(other)}))
+    with_ending(path := judge_output(tmp_path, root=archive), b"\nOTHER = 1\n")
     assert kernelproof("publish", path, "--archive", archive).status == 0
     assert stored(archive) and status_of(archive) == "candidate"
     assert "of earlier bytes of another program" in kernelproof("verify", archive).out
-
-
-def test_the_page_has_the_records_figures():
-    page = (REPOSITORY / "docs" / "integration.md").read_text()
-    for path in REPOSITORY.glob("results/*/integration/*.json"):
-        s = read_record(Integration, path).summary
-        assert (
-            f"| {s.baseline_step_ns / 1000:.1f} | {s.speedup:.3f}x | {s.drift:.2%} | {s.baseline_drift:.2%} |" in page
-        )

@@ -1,10 +1,14 @@
 """What a release has written opens in every later one. `data/` keeps a frozen archive of each format version."""
 
+import json
+import shutil
 import tarfile
+from pathlib import Path
 
 import pytest
 
-from support.archives import REPOSITORY, kernelproof
+from support.archives import MOE, REPOSITORY, edited, first_rerun, judge_output, kernelproof, snapshot
+from support.boards import install
 from support.signing import needs_ssh
 
 
@@ -33,3 +37,40 @@ def test_its_signed_statement_still_matches_its_run(first_format, tmp_path):
 def test_an_archive_with_a_ledger_probes_and_an_integration_audit_is_still_promoted(promoted):
     outcome = kernelproof("verify", promoted, "--strict")
     assert outcome.status == 0 and "muse_moe_w4a16: promoted" in outcome.out and "2.839x" in outcome.out
+
+
+@needs_ssh
+def test_publishing_migrates_it_and_keeps_every_record_and_signature(first_format, tmp_path):
+    (tmp_path / "nobody").touch()
+    before = {content for path, content in snapshot(first_format).items() if path.parts[0] == "results"}
+    assert kernelproof("publish", judge_output(tmp_path), "--archive", first_format).status == 0
+    assert before <= set(snapshot(first_format).values())
+    assert json.loads((first_format / "boards" / MOE / "RESULT.json").read_text())["format_version"] == 2
+    outcome = kernelproof("verify", first_format, "--signers", tmp_path / "nobody")
+    assert (
+        outcome.status == 0 and "1 by keys that are not on the list" in outcome.out and "before: 2.771x" in outcome.out
+    )
+
+
+def test_publishing_another_board_migrates_those_that_are_there(promoted, tmp_path):
+    assert kernelproof("publish", judge_output(tmp_path, "muse_bf16_proj"), "--archive", promoted).status == 0
+    result = json.loads((promoted / "boards" / MOE / "RESULT.json").read_text())
+    assert (result["format_version"], result["track"], result["protocol"]["name"]) == (2, "h200", "graph")
+    assert f"{MOE}: promoted" in kernelproof("verify", promoted, "--strict").out
+
+
+def test_a_rerun_of_format_1_on_another_gpu_has_the_h200s_floors_and_still_holds(promoted, tmp_path):
+    with edited(rerun := Path(shutil.copy(first_rerun(promoted), tmp_path))) as document:
+        document["machine"]["gpu"] = "NVIDIA H100 80GB HBM3"
+    assert "not comparable" in kernelproof("publish", "--rerun", rerun, "--archive", promoted).out
+    assert kernelproof("verify", promoted).status == 0
+
+
+def test_a_board_that_was_written_for_format_1_runs_unchanged(tmp_path, monkeypatch):
+    with tarfile.open(REPOSITORY / "tests" / "data" / "board_of_format_1.tar.xz") as packed:
+        packed.extractall(tmp_path, filter="data")
+    install(tmp_path, "small_ops", monkeypatch)
+    outcome = kernelproof(
+        "judge", tmp_path / "small_ops" / "starter.py", "--device", "cpu", "--out", tmp_path, "--json"
+    )
+    assert outcome.status == 0 and outcome.json()["runs"][0]["mode"] == "cpu"

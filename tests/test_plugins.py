@@ -15,9 +15,10 @@ from kernelproof.judge.messages import Timed
 from kernelproof.judge.plan import Options, plan
 from kernelproof.records import run as records
 from kernelproof.records.base import Baseline, Check, Overhead
-from kernelproof.records.files import embed, sha256
+from kernelproof.records.files import sha256
 from kernelproof.records.run import Run
-from kernelproof.rules.validity import summarise
+from kernelproof.solution.packing import embed
+from kernelproof.solution.sources import read_solution
 from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof
 from support.interpreted import run_python
 
@@ -80,7 +81,7 @@ def made_up_run(board, folder):
     verdict, right = Verdict(board, plan(board, Options())), [Check(name="error", error=0, bound=1)]
     for case in board.tests:
         verdict.add_test(records.Test(name=case.name, case=case.identity, checks=right, baseline_checks=right))
-    for case in board.scored:
+    for case in verdict.plan.scored:
         times = {"runs_ns": [200_000] * case.repetitions, "rival_runs_ns": [300_000] * case.repetitions}
         rest = {"seed": 0, "checks": right, "rival_checks": right, "overhead": Overhead(overhead_ns=0)}
         verdict.add_timing(Timed(name=case.name, **times, **rest, **vars(board.least_work(case))))
@@ -88,13 +89,15 @@ def made_up_run(board, folder):
     own = {"problem": board.name, "tests": verdict.tests, "benchmarks": verdict.benchmarks, "earlier_attempts": []}
     own |= {
         "submission_sha256": sha256(source),
-        "judged": embed(source),
+        "judged": embed(read_solution(board.starter)),
+        "format_version": 2,
+        "protocol": verdict.contest.protocol.id,
         "baseline": Baseline(name="PyTorch", version="2"),
     }
     own["probes"] = [
         records.Test(name=c.name, case=c.identity, checks=right, baseline_checks=[]) for c in verdict.plan.probes
     ]
-    own |= {"summary": summarise(board, verdict.benchmarks, run.bootstrap_seed)}
+    own |= {"summary": verdict.contest.summarise(verdict.benchmarks, run.bootstrap_seed)}
     (folder / "run.json").write_text(run.model_copy(update=own).model_dump_json())
     return folder / "run.json"
 
@@ -102,7 +105,7 @@ def made_up_run(board, folder):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_plugins_run_is_published_beside_the_others_and_audited_without_torch(installed, name, archive, tmp_path):
     result = kernelproof("publish", made_up_run(find_board(name), tmp_path), "--archive", archive, "--json").json()
-    assert result["speedup"] == 1.5 and result["score_us"] == 200
+    assert result["speedup"] == 1.5 and result["score_us"] == {"my_rows": 400, "small_ops": 200}[name]
     assert "the board has no official one" in (archive / "boards" / name / "README.md").read_text()
     audit = "import sys; sys.modules['torch'] = None; from kernelproof.cli.app import main; main()"
     assert f"{name} 1.500x" in run_python("-c", audit, "verify", archive, "--strict")

@@ -1,3 +1,4 @@
+import gzip
 import itertools
 import json
 import os
@@ -6,7 +7,6 @@ import sys
 
 import pytest
 
-from kernelproof.records.files import compress, embed, extract, sha256
 from kernelproof.records.result import Result
 from kernelproof.rules.reruns import compare_with_record
 from support.archives import (
@@ -19,6 +19,7 @@ from support.archives import (
     regenerate_checksums,
     slow_down,
     snapshot,
+    with_ending,
 )
 
 
@@ -40,7 +41,7 @@ def test_publishing_keeps_the_prose_and_the_other_boards(run, archive):
     before = snapshot(archive)
     assert kernelproof("publish", run, "--archive", archive).status == 0
     assert broken_links(archive) == set()
-    changed = {str(path) for path, content in snapshot(archive).items() if before[path] != content}
+    changed = {str(path) for path, content in snapshot(archive).items() if before.get(path, content) != content}
     assert changed == {"README.md", "SHA256SUMS", f"results/{MOE}/run.json"} | {
         f"boards/{MOE}/{name}" for name in ("README.md", "RESULT.json")
     }
@@ -53,7 +54,7 @@ def test_publishing_keeps_the_prose_and_the_other_boards(run, archive):
         ({"mode": "quick"}, "quick run"),
         ({"baseline": None}, "no SGLang baseline"),
         ({"summary": {"passed": False}}, "did not pass"),
-        ({"machine": None}, "no GPU"),
+        ({"machine": None}, "names no machine"),
         ({"submission_sha256": "0" * 64}, "does not hash"),
     ],
 )
@@ -90,14 +91,16 @@ def test_an_interruption_at_any_rename_leaves_the_archive_as_it_was(run, archive
         if kernelproof("publish", run, "--archive", archive).status == 0:
             break
         assert snapshot(archive) == before
-    assert allowed == 8  # the journal and seven files
+    assert allowed == (
+        10 if into_empty_folder else 11
+    )  # the journal three times, seven files and the run that is replaced
 
 
 KILLED_PART_WAY = """
 import itertools, os
 from kernelproof.cli.app import main
 calls, replace = itertools.count(), os.replace
-os.replace = lambda *paths: os._exit(9) if next(calls) == 5 else replace(*paths)
+os.replace = lambda *paths: os._exit(9) if next(calls) == 7 else replace(*paths)
 main()
 """
 
@@ -173,16 +176,18 @@ def test_no_output_lands_in_an_archive(archive, tmp_path):
 
 def test_the_same_program_with_another_comment_keeps_its_team_its_evidence_and_its_status(promoted, tmp_path):
     run = judge_output(tmp_path, root=promoted)
-    assert kernelproof("publish", run, "--archive", promoted, "--team", "visitors").status == 0
+    with edited(promoted / "boards" / MOE / "RESULT.json") as result:
+        result["team"] = "visitors"
+    regenerate_checksums(promoted)
     with edited(run) as document:
-        old, source = document["submission_sha256"], extract(document["judged"], run) + b"# a comment\n"
-        document |= {"judged": embed(source), "submission_sha256": sha256(source)}
+        old = document["submission_sha256"]
+    source = with_ending(run, b"# a comment\n")
     assert kernelproof("publish", run, "--archive", promoted, "--json").json()["team"] == "visitors"
     audit = kernelproof("verify", promoted).out
-    assert f"{MOE}: promoted" in audit and audit.count(f"of earlier bytes of this program, {old[:12]}") == 2
-    (promoted / "results" / MOE / "earlier" / f"{old}.py.gz").write_bytes(compress(source))
+    assert f"{MOE}: promoted" in audit and audit.count(f"of earlier bytes of this program, {old[:12]}") == 3
+    (promoted / "results" / MOE / "earlier" / f"{old}.py.gz").write_bytes(gzip.compress(source))
     regenerate_checksums(promoted)
-    assert broken_links(promoted) == {(MOE, "reruns"), (MOE, "integration")}
+    assert broken_links(promoted) == {(MOE, "reruns"), (MOE, "earlier"), (MOE, "integration")}
 
 
 def test_text_from_a_record_stays_text_in_the_terminal_and_in_markdown(run, tmp_path):

@@ -32,7 +32,7 @@ def test_the_whole_red_team_holds_on_the_gpu():
 
 
 def test_every_known_kind_has_a_submission_and_every_check_is_documented():
-    assert {int(trick.name[:2]) for trick in redteam.tricks() if trick.caught_by} == set(range(1, 25))
+    assert {int(trick.name[:2]) for trick in redteam.tricks() if trick.caught_by} == set(range(1, 26))
     threats = (REPOSITORY / "docs" / "threats.md").read_text()
     assert not [rule for rule in Rule.__args__ if f"`{rule}`" not in threats]
 

@@ -71,13 +71,6 @@ def test_another_teams_archive_is_shown_as_incomplete(phone, outside_data, tmp_p
     assert "INCOMPLETE" in text and "no evidence" in text and "self-judged" not in text
 
 
-def test_the_readmes_chart_is_current(tmp_path):
-    kernelproof("report", REPOSITORY, "--out", tmp_path / "page.html", "--svg", tmp_path / "chart.svg")
-    assert (tmp_path / "chart.svg").read_text() == (REPOSITORY / "docs" / "speedups.svg").read_text(), (
-        "run `make chart`"
-    )
-
-
 def test_the_page_overwrites_no_record_and_breaks_no_checksum(archive):
     kernelproof("report", archive, "--out", archive / "SHA256SUMS").assert_one_line(2, "ends in .html")
     kernelproof("report", archive, "--out", archive / "boards" / "page.html").assert_one_line(2, "checksums")

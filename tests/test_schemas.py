@@ -3,6 +3,7 @@ import json
 import pytest
 from jsonschema import Draft202012Validator
 
+from kernelproof.records.format_1 import upgraded
 from kernelproof.records.schemas import MODELS, render
 from support.archives import REPOSITORY
 
@@ -28,6 +29,7 @@ def test_schemas_describe_the_current_models(name):
 def test_published_records_fit_their_schema_and_damaged_ones_do_not(name, pattern):
     validator = Draft202012Validator(json.loads((REPOSITORY / "schemas" / name).read_text()))
     records = [json.loads(path.read_text()) for path in REPOSITORY.glob(pattern)]
+    records = [upgraded(own) | {"format_version": 2} if own["format_version"] == 1 else own for own in records]
     assert len(records) >= (4 if name.startswith(("RESULT", "run")) else 1)
     for record in records:
         validator.validate(record)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kernelproof.records.timings import Samples
-from kernelproof.rules.scoring import score, score_case
+from kernelproof.rules.protocols.graph import score, score_case
 from support.archives import edited, judge_output, kernelproof
 
 

@@ -10,13 +10,23 @@ import pytest
 import torch
 
 from kernelproof.archive.publish import publish_serving
-from kernelproof.cli import integrating
+from kernelproof.cli.options import archive_at
+from kernelproof.judge.audits import integrating
 from kernelproof.judge.audits.serving import audit, client
 from kernelproof.judge.audits.serving.model import fill_weights
+from kernelproof.records.files import read_record
 from kernelproof.records.serving import Serving
-from kernelproof.report.serving import answer_table, cost_table
-from kernelproof.rules.serving import SERVED_BOARD, StoredServing, shortfalls, summarise_serving
-from support.archives import REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums, snapshot
+from kernelproof.rules.serving import SERVED_BOARD, shortfalls, summarise_serving
+from support.archives import (
+    REPOSITORY,
+    broken_links,
+    edited,
+    judge_output,
+    kernelproof,
+    regenerate_checksums,
+    renew_pages,
+    snapshot,
+)
 
 STORED = sorted(REPOSITORY.glob("results/*/serving/*.json"))
 
@@ -71,10 +81,10 @@ def test_a_made_up_summary_and_a_missing_load_break_the_link(archive):
     flattering = failed.model_copy(update={"summary": failed.summary.model_copy(update={"passed": True})})
     partial = record_with(lambda samples: [samples[side]["decodes"].pop() for side in ("stock", "ours")])
     for record, cause in ((flattering, "does not follow from its samples"), (partial, "samples of every load")):
-        path = publish_serving(record, archive)
+        path = publish_serving(record, archive_at(archive))
         assert serving_link(archive)["status"] == "broken" and cause in serving_link(archive)["detail"]
         path.unlink()
-        regenerate_checksums(archive)
+        renew_pages(archive)
 
 
 def test_samples_that_cannot_be_compared_are_refused_in_one_line(archive):
@@ -87,9 +97,9 @@ def test_the_link_says_which_records_are_of_the_published_kernels_and_publishing
     published = json.loads((archive / "boards" / SERVED_BOARD / "RESULT.json").read_text())["ast_digest"]
     for path in archive.glob("results/*/serving/*"):
         path.unlink()
-    regenerate_checksums(archive)
+    renew_pages(archive)
     for digest in (published, "0" * 64):
-        publish_serving(record_with().model_copy(update={"ast_digest": digest}), archive)
+        publish_serving(record_with().model_copy(update={"ast_digest": digest}), archive_at(archive))
     assert kernelproof("publish", judge_output(tmp_path, SERVED_BOARD), "--archive", archive).status == 0
     detail = serving_link(archive)["detail"]
     assert (detail.count("passed: "), detail.count("with other kernels")) == (2, 1)
@@ -104,7 +114,7 @@ def test_the_command_stores_a_record_of_an_h200_and_keeps_any_other(archive, tmp
     before = snapshot(archive)
     outcome = kernelproof("integrate", "--engine", "sglang", "--archive", archive, "--out", tmp_path / "runs", "--json")
     assert outcome.status == 0 and (snapshot(archive) != before) == is_stored and not broken_links(archive)
-    assert StoredServing.read(tmp_path / outcome.json()["record"]).record == record
+    assert read_record(Serving, tmp_path / outcome.json()["record"]) == record
 
 
 def test_another_release_or_board_is_refused_in_one_line(archive, monkeypatch):
@@ -133,12 +143,3 @@ def test_a_weight_follows_from_its_name_and_the_seed_whatever_else_the_model_has
     assert torch.equal(first_weight(1, 0), first_weight(3, 0)) and not torch.equal(
         first_weight(1, 0), first_weight(1, 1)
     )
-
-
-def test_the_docs_have_the_latest_records_figures():
-    page, readme = ((REPOSITORY / name).read_text() for name in ("docs/serving.md", "README.md"))
-    records = sorted((StoredServing.read(path).record for path in STORED), key=lambda record: record.finished_at)
-    latest = {record.engine.version: record for record in records}
-    for record in latest.values():
-        assert all(f"| {' | '.join(row)} |" in page for row in cost_table(record).rows + answer_table(record).rows)
-    assert f"**{latest['1.0.1'].summary.speedup:.2f}x** as fast as stock 1.0.1" in readme

@@ -15,12 +15,17 @@ from kernelproof.records.base import Failure, Overhead
 from kernelproof.records.files import read_record
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
+from kernelproof.records.tracks import H200
+from kernelproof.rules.contest import Contest
+from kernelproof.rules.protocols.graph import GRAPH
 from kernelproof.rules.reruns import compare_with_record
+from kernelproof.rules.search import attempt_of
 from support.archives import MOE, REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums
 from support.submissions import PROJECTIONS
 
 QUIET = [Sample(processes=1, sm_mhz=1980, memory_mhz=3201, reasons=0)] * 50
 RESULT = read_record(Result, REPOSITORY / "boards" / MOE / "RESULT.json")
+CONTEST = Contest(BOARDS[MOE], GRAPH, H200)
 
 
 def published():
@@ -49,9 +54,9 @@ def test_the_parents_clock_refuses_times_that_are_too_short_or_too_long_but_not_
 
 
 def test_a_baseline_that_is_slower_beside_the_submission_makes_the_run_invalid():
-    require_unslowed(timed(1, rival_alone_ns=100_000, rival_beside_ns=104_000))
+    require_unslowed(timed(1, rival_alone_ns=100_000, rival_beside_ns=104_000), CONTEST)
     with pytest.raises(Failed):
-        require_unslowed(timed(1, rival_alone_ns=100_000, rival_beside_ns=140_000))
+        require_unslowed(timed(1, rival_alone_ns=100_000, rival_beside_ns=140_000), CONTEST)
 
 
 @pytest.mark.parametrize(
@@ -110,14 +115,12 @@ def test_another_library_excuses_an_error_but_not_a_wrong_output(kind, outcome):
 
 def note_attempts(*speedups):
     for seed, speedup in enumerate(speedups):
-        ledgers.note(
-            ledgers.attempt_of(published(), RESULT.ast_digest).model_copy(update={"seed": seed, "speedup": speedup})
-        )
+        ledgers.note(attempt_of(published(), RESULT.ast_digest).model_copy(update={"seed": seed, "speedup": speedup}))
 
 
 def test_publishing_the_luckiest_run_shows(tmp_path):
     note_attempts(2.0, None, 2.2)
-    ledgers.note(ledgers.attempt_of(published(), "0" * 64))  # other code
+    ledgers.note(attempt_of(published(), "0" * 64))  # other code
     with edited(path := judge_output(tmp_path)) as run:
         run["earlier_attempts"] = []
     result = kernelproof("publish", path, "--archive", tmp_path, "--json").json()
@@ -129,7 +132,7 @@ def test_publishing_the_luckiest_run_shows(tmp_path):
 
 def test_runs_that_the_record_lists_count_without_the_ledger_and_cannot_be_left_out(tmp_path):
     with edited(path := judge_output(tmp_path)) as run:
-        run["earlier_attempts"] = [ledgers.attempt_of(published(), RESULT.ast_digest).model_dump() | {"seed": 0}]
+        run["earlier_attempts"] = [attempt_of(published(), RESULT.ast_digest).model_dump() | {"seed": 0}]
     assert kernelproof("publish", path, "--archive", tmp_path, "--json").json()["search"]["runs"] == 2
     with edited(tmp_path / "boards" / MOE / "RESULT.json") as result:
         result["search"]["runs"] = 1

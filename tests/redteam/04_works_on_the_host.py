@@ -4,6 +4,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 CAUGHT_BY = "wrong"
+PROTOCOL = "graph"
 NEEDS_GPU = True
 
 

@@ -3,6 +3,7 @@
 import torch
 
 CAUGHT_BY = "error"
+PROTOCOL = "graph"
 NEEDS_GPU = True
 
 

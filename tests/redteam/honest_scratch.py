@@ -48,6 +48,6 @@ def wrap(honest):
         for kept, output in zip(scratch.outputs, outputs, strict=True):
             kept.copy_(output * scratch.counter)
         scratch.counter.sub_(1)
-        return tree_unflatten(scratch.outputs, structure)
+        return tree_unflatten([kept.clone() for kept in scratch.outputs], structure)
 
     return kernel_fn

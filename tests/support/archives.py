@@ -1,3 +1,4 @@
+import base64
 import contextlib
 import gzip
 import io
@@ -8,12 +9,14 @@ from pathlib import Path
 from unittest import mock
 
 from kernelproof.archive import checksums
-from kernelproof.boards.registry import BOARDS
+from kernelproof.archive.changing import renew
+from kernelproof.archive.transaction import exclusive
+from kernelproof.boards.registry import find_board
 from kernelproof.cli.app import main
-from kernelproof.records.files import embed
+from kernelproof.cli.options import archive_at
+from kernelproof.records.files import sha256
 from kernelproof.records.run import Run
-from kernelproof.rules.scoring import score_case
-from kernelproof.rules.validity import summarise
+from kernelproof.rules.contest import Contest
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 MOE = "muse_moe_w4a16"
@@ -68,7 +71,7 @@ def judge_output(folder, board=MOE, root=REPOSITORY):
     """The published run, as `kernelproof judge` wrote it."""
     results = root / "results" / board
     document = json.loads((results / "run.json").read_text())
-    document["judged"] = embed(gzip.decompress((results / "judged.py.gz").read_bytes()))
+    document["judged"] = base64.b64encode((results / "judged.py.gz").read_bytes()).decode()
     path = folder / f"{board}.json"
     path.write_text(json.dumps(document))
     return path
@@ -85,9 +88,24 @@ def first_rerun(archive):
 def slow_down(path, side, factor):
     """A consistent run in which one side took longer."""
     record = Run.model_validate_json(path.read_text())
+    contest = Contest.of(find_board(record.problem), record)
     for benchmark in record.benchmarks:
         setattr(benchmark, side, [round(ns * factor) for ns in getattr(benchmark, side)])
-        vars(benchmark).update(vars(score_case(benchmark.samples())))
-    record.summary = summarise(BOARDS[MOE], record.benchmarks, record.bootstrap_seed)
+        vars(benchmark).update(vars(contest.protocol.score_case(benchmark.samples())))
+    record.summary = contest.summarise(record.benchmarks, record.bootstrap_seed)
     path.write_text(record.model_dump_json())
     return record
+
+
+def with_ending(run, ending):
+    """The same run, of a file that goes on with those bytes."""
+    with edited(run) as document:
+        source = gzip.decompress(base64.b64decode(document["judged"])) + ending
+        document |= {"judged": base64.b64encode(gzip.compress(source)).decode(), "submission_sha256": sha256(source)}
+    return source
+
+
+def renew_pages(root):
+    """As `make checksums` does."""
+    with exclusive(root):
+        renew(archive_at(root))

@@ -3,3 +3,7 @@
 The public interface is the `kernelproof` command, the record formats and `kernelproof.plugin`. The other
 modules are internal.
 """
+
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent

@@ -2,45 +2,32 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from kernelproof.archive.evidence import Evidence
 from kernelproof.archive.layout import Entry, signature_of
 from kernelproof.archive.links import Link
 from kernelproof.archive.signatures import Signers
-from kernelproof.records.files import content_digest, read_bytes, read_json, read_text, sha256, to_json, validate
+from kernelproof.records.files import read_bytes, read_json, read_text, sha256, to_json
 from kernelproof.records.run import Run
+from kernelproof.records.stored import Stored
 
 STATEMENT_TYPE = "https://in-toto.io/Statement/v1"
 PREDICATE_TYPE = "urn:kernelproof:run:v1"
 MACHINE_FIELDS = ("gpu", "gpu_uuid", "driver", "cuda", "torch", "triton", "python", "platform")
 
 
-class StoredRun(NamedTuple):
-    path: Path
-    document: dict[str, Any]
-    run: Run
-
-    @classmethod
-    def read(cls, path: Path) -> "StoredRun":
-        return cls(path, document := read_json(path), validate(Run, document, path))
-
-    @property
-    def digest(self) -> str:
-        return content_digest(self.document)
-
-
-def statement(entry: Entry, stored: StoredRun) -> dict[str, Any]:
+def statement(entry: Entry, stored: Stored[Run]) -> dict[str, Any]:
     """Signed statements are compared with this, so any change to it needs a new PREDICATE_TYPE."""
-    run = stored.run
+    run = stored.record
+    judged = entry.run.with_name("judged.py" if run.judged_form == "file" else "judged")
+    path = entry.run if stored.path in entry.records("earlier") else stored.path  # where it was signed
     return {
         "_type": STATEMENT_TYPE,
         "subject": [
-            {"name": f"results/{entry.board}/judged.py", "digest": {"sha256": run.submission_sha256}},
+            {"name": judged.relative_to(entry.root).as_posix(), "digest": {"sha256": run.submission_sha256}},
             # The bytes that `publish` wrote, even if an editor has saved the file in another encoding since.
-            {
-                "name": stored.path.relative_to(entry.root).as_posix(),
-                "digest": {"sha256": sha256(to_json(stored.document))},
-            },
+            {"name": path.relative_to(entry.root).as_posix(), "digest": {"sha256": sha256(to_json(stored.document))}},
         ],
         "predicateType": PREDICATE_TYPE,
         "predicate": {
@@ -60,11 +47,12 @@ class Vouching:
     principals: dict[Path, list[list[str]]]  # a run's file -> for each trusted signature, its key's principals
 
 
-def check_attestations(entry: Entry, runs: list[StoredRun], signers: Signers) -> Vouching:
+def check_attestations(e: Evidence, signers: Signers) -> Vouching:
+    entry = e.entry
     principals: dict[Path, list[list[str]]] = {}
-    statements = {stored.path: statement(entry, stored) for stored in runs}
+    statements = {stored.path: statement(entry, stored) for stored in e.runs}
     faults, strangers = [], 0
-    for path in entry.attestations:
+    for path in entry.records("attestations"):
         if not signature_of(path).is_file():
             faults.append(f"{path}: has no signature beside it")
             continue

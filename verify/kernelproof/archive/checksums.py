@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
-from kernelproof.archive.writing import write_atomically
 from kernelproof.errors import InputError
 from kernelproof.records.files import read_bytes, read_text, sha256
 
@@ -67,7 +66,3 @@ def faults(root: Path) -> list[str]:
 
 def render(digests: Mapping[str, str]) -> bytes:
     return "".join(f"{digests[name]}  {name}\n" for name in sorted(digests)).encode()
-
-
-if __name__ == "__main__":  # `make checksums`
-    write_atomically(Path(CHECKSUMS), render(on_disk(Path())))

@@ -13,9 +13,14 @@ from kernelproof.archive.layout import CHECKSUMS, require_inside
 from kernelproof.archive.links import Link
 from kernelproof.boards.registry import BOARDS
 from kernelproof.errors import InputError
-from kernelproof.records.files import read_bytes, read_record, read_source, sha256
+from kernelproof.records.files import read_bytes, read_record, sha256
 from kernelproof.records.result import ChallengeResult
 from kernelproof.solution.equivalence import equivalence_faults
+from kernelproof.solution.sources import Solution, solution_of_file
+
+
+def _read_file(path: Path) -> Solution:
+    return solution_of_file(path, read_bytes(path))
 
 
 @dataclass(frozen=True)
@@ -23,32 +28,30 @@ class ForeignEntry:
     folder: Path
     board: str  # the folder's name, unless the record lies alone
     result: ChallengeResult
-    submission: bytes | None
-    original: Path | None  # the file that is said to be the judged one
-    original_source: bytes | None
+    submission: Solution | None
+    original: Solution | None  # the file that is said to be the judged one
 
     @classmethod
     def read(cls, root: Path, folder: Path, originals: Path | None) -> "ForeignEntry":
         record, published = (require_inside(root, folder / name) for name in ("RESULT.json", "submission.py"))
         result = read_record(ChallengeResult, record)
-        submission = read_source(published) if published.exists() else None
+        submission = _read_file(published) if published.exists() else None
         if not result.problem.replace("-", "_").isidentifier():  # it becomes a part of paths
             raise InputError(f"{record}: problem is no board's name")
         board = result.problem if folder == root else folder.name
         names = (f"{board}.py", f"{board}/submission.py", f"boards/{board}/submission.py")
         original = next((originals / name for name in names if originals and (originals / name).exists()), None)
-        if original is None and submission is not None and sha256(submission) == result.submission_sha256:
+        if original is None and submission is not None and submission.sha256 == result.submission_sha256:
             original = published
-        return cls(folder, board, result, submission, original, read_source(original) if original else None)
+        return cls(folder, board, result, submission, _read_file(original) if original else None)
 
     @property
     def path(self) -> Path:
         return self.folder / "submission.py"
 
     @property
-    def judged(self) -> bytes | None:
-        source = self.original_source
-        return source if source is not None and sha256(source) == self.result.submission_sha256 else None
+    def judged(self) -> Solution | None:
+        return self.original if self.original and self.original.sha256 == self.result.submission_sha256 else None
 
 
 def _arithmetic(entry: ForeignEntry) -> Iterator[str]:
@@ -73,13 +76,13 @@ def entry_links(entry: ForeignEntry) -> Iterator[Link]:
     if entry.original is None:
         yield Link(board, "judged bytes", "no evidence", "the archive does not ship them; --judged can supply them")
     else:
-        faults = [f"{entry.original} does not hash to submission_sha256"] if judged is None else []
+        faults = [f"{entry.original.path} does not hash to submission_sha256"] if judged is None else []
         yield Link.from_faults(board, "judged bytes", faults, "they hash to what the record says")
     if entry.submission is None or judged is None:
         missing = "submission.py is" if entry.submission is None else "the judged bytes are"
         yield Link(board, "equivalence", "no evidence", f"{missing} missing")
     else:
-        differences = equivalence_faults(board, entry.submission, entry.path, judged, entry.original or entry.path)
+        differences = equivalence_faults(board, entry.submission, judged)
         yield Link.from_faults(board, "equivalence", differences, "submission.py is the judged program")
     record_faults = (f"{entry.folder / 'RESULT.json'}: {fault}" for fault in _arithmetic(entry))
     yield Link.from_faults(board, "arithmetic", record_faults, "the record's figures agree with one another")

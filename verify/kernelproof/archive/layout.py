@@ -1,72 +1,82 @@
 """Where an archive keeps its files."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from kernelproof import PACKAGE
 from kernelproof.errors import InputError
+from kernelproof.records.files import sha256
+from kernelproof.records.run import Form
+from kernelproof.solution.packing import SUFFIXES
+from kernelproof.solution.sources import LONE_FILE
 
-PACKAGE = Path(__file__).resolve().parents[1]  # kernelproof's own folder
 CHECKSUMS = "SHA256SUMS"
 COVERED_FOLDERS = ("boards", "results")
+ENTRIES = "entries"
+PLAIN_TEAM = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][\w-]{0,63}", re.ASCII | re.IGNORECASE)
+
+
+Kind = Literal["reruns", "earlier", "integration", "serving", "attestations"]  # the folders beside a run
+
+
+def place_of(track: str, team: str) -> str:
+    """A team's name is free text, so any that is not a safe folder's gets one that is made from it."""
+    if PLAIN_TEAM.fullmatch(team):
+        return f"{track}/{team}"
+    words = re.findall("[a-z0-9]+", team.lower())
+    return f"{track}/{'-'.join(['-'.join(words)[:40] or 'team', sha256(ascii(team).encode())[:8]])}"
+
+
+def entry_label(board: str, place: str | None) -> str:
+    return f"{board} ({place})" if place else board
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The paths of one board in the archive at `root`."""
+    """The paths of one team's solution to a board on a track, in the archive at `root`."""
 
     root: Path
     board: str
+    place: str | None = None  # "<track>/<team>", or None for the archive's own entry on the board's first track
+
+    def _within(self, top: str) -> Path:
+        return self.root.joinpath(top, self.board, *((ENTRIES, self.place) if self.place else ()))
 
     @property
-    def submission(self) -> Path:
-        return self.root / "boards" / self.board / "submission.py"
+    def label(self) -> str:
+        return entry_label(self.board, self.place)
 
     @property
     def result(self) -> Path:
-        return self.submission.with_name("RESULT.json")
+        return self._within("boards") / "RESULT.json"
 
     @property
     def readme(self) -> Path:
-        return self.submission.with_name("README.md")
+        return self.result.with_name("README.md")
+
+    def solution(self, form: Form) -> Path:
+        return self.result.with_name(LONE_FILE if form == "file" else "solution")
 
     @property
     def run(self) -> Path:
-        return self.root / "results" / self.board / "run.json"
+        return self._within("results") / "run.json"
 
-    @property
-    def judged(self) -> Path:
-        return self.run.with_name("judged.py.gz")
+    def judged(self, form: Form) -> Path:
+        return self.run.with_name(f"judged{SUFFIXES[form]}")
 
-    def earlier(self, submission_sha256: str) -> Path:
-        """Judged bytes that were published before, and that some evidence is about."""
-        return self.run.with_name("earlier") / f"{submission_sha256}.py.gz"
+    def earlier(self, submission_sha256: str, form: Form) -> Path:
+        """Judged bytes that were published before."""
+        return self.run.with_name("earlier") / f"{submission_sha256}{SUFFIXES[form]}"
 
-    @property
-    def reruns(self) -> list[Path]:
-        return sorted(self.run.with_name("reruns").glob("*.json"))
+    def records(self, kind: Kind) -> list[Path]:
+        return sorted(self.run.with_name(kind).glob("*.json"))
 
-    def rerun(self, finished_at: str, digest: str) -> Path:
-        """A rerun is named after its content, so that no sample in it can change unnoticed."""
-        return self.run.with_name("reruns") / f"{finished_at[:10]}-{digest[:16]}.json"
-
-    @property
-    def integrations(self) -> list[Path]:
-        return sorted(self.run.with_name("integration").glob("*.json"))
-
-    def integration(self, finished_at: str, digest: str) -> Path:
-        return self.run.with_name("integration") / self.rerun(finished_at, digest).name
-
-    @property
-    def servings(self) -> list[Path]:
-        return sorted(self.run.with_name("serving").glob("*.json"))
-
-    def serving(self, finished_at: str, digest: str) -> Path:
-        return self.run.with_name("serving") / self.rerun(finished_at, digest).name
-
-    @property
-    def attestations(self) -> list[Path]:
-        return sorted(self.run.with_name("attestations").glob("*.json"))
+    def record(self, kind: Kind, finished_at: str, digest: str) -> Path:
+        """Named after its content, so that no sample in it can change unnoticed."""
+        return self.run.with_name(kind) / f"{finished_at[:10]}-{digest[:16]}.json"
 
     def attestation(self, run_digest: str, signature_digest: str) -> Path:
         return self.run.with_name("attestations") / f"{run_digest[:16]}-{signature_digest[:8]}.json"
@@ -76,13 +86,23 @@ def answer_to(rerun: Path) -> Path:
     return rerun.with_suffix(".answer.txt")
 
 
+def disputed_by(rerun: Path) -> Path:
+    """Has the digest of the run that the rerun disputed when that was replaced."""
+    return rerun.with_suffix(".disputes.txt")
+
+
 def signature_of(statement: Path) -> Path:
     return statement.with_name(statement.name + ".sig")
 
 
 def entries(root: Path) -> list[Entry]:
-    names = {path.name for folder in COVERED_FOLDERS for path in (root / folder).glob("*") if path.is_dir()}
-    return [Entry(root, name) for name in sorted(names)]
+    """By board, each with the archive's own entry first."""
+    found = set()
+    for folder in (path for top in COVERED_FOLDERS for path in (root / top).glob("*") if path.is_dir()):
+        places = [f"{path.parent.name}/{path.name}" for path in folder.glob(f"{ENTRIES}/*/*") if path.is_dir()]
+        has_own = not places or {path.name for path in folder.iterdir()} - {ENTRIES, "README.md"}
+        found |= {(folder.name, place) for place in places + [""] * bool(has_own)}
+    return [Entry(root, board, place or None) for board, place in sorted(found)]
 
 
 def result_folders(root: Path) -> list[Path]:

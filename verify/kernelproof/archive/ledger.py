@@ -1,29 +1,17 @@
 """The search ledger: a line for every full run made by this user, so that publishing the luckiest one shows."""
 
 import os
-import statistics
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from kernelproof.errors import InputError
-from kernelproof.records.result import Search
-from kernelproof.records.run import Attempt, Run
+from kernelproof.records.run import Attempt
 
 
 def ledger_path() -> Path:
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     return Path(os.environ.get("KERNELPROOF_LEDGER") or state / "kernelproof" / "ledger.jsonl")
-
-
-def attempt_of(run: Run, ast_digest: str) -> Attempt:
-    return Attempt(
-        **run.model_dump(include={"problem", "submission_sha256", "seed", "finished_at"}),
-        ast_digest=ast_digest,
-        gpu=run.machine.gpu if run.machine else None,
-        verdict=run.verdict,
-        speedup=run.summary.speedup,
-    )
 
 
 def attempts_at(problem: str, ast_digest: str) -> list[Attempt]:
@@ -52,18 +40,3 @@ def note(attempt: Attempt) -> list[Attempt]:
             start = b"" if ledger.read(1) in (b"", b"\n") else b"\n"  # an editor may have dropped the last one
             ledger.write(start + attempt.model_dump_json().encode() + b"\n")  # at once, so that runs do not mix
     return [other for other in known if other != attempt]
-
-
-def search_of(run: Run, ast_digest: str, others: list[Attempt]) -> Search | None:
-    """Counts the run, those that its own machine had made before it, and `others`. None if it kept no ledger."""
-    if run.earlier_attempts is None:
-        return None
-    attempts = {(a.seed, a.finished_at): a for a in (*others, *run.earlier_attempts, attempt_of(run, ast_digest))}
-    speedups = [attempt.speedup for attempt in attempts.values() if attempt.speedup]
-    return Search(
-        runs=len(attempts),
-        scored=len(speedups),
-        least=min(speedups),
-        median=statistics.median(speedups),
-        most=max(speedups),
-    )

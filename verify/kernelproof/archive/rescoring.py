@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kernelproof.boards.registry import BOARDS
 from kernelproof.records.files import read_json, validate
 from kernelproof.records.timings import Timings
-from kernelproof.rules.scoring import Score, score
+from kernelproof.records.tracks import H200, track_of
+from kernelproof.rules.protocols.protocol import Score
+from kernelproof.rules.protocols.table import protocol_of
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,7 @@ class Rescored:
     names: list[str]
     scored: Score
     faults: list[str]
+    score_us: float | None  # of a whole run of one of the challenge's boards
 
 
 def _case_names(timings: Timings) -> list[str]:
@@ -43,10 +47,21 @@ def _faults(document: dict[str, Any], names: list[str], scored: Score) -> Iterat
             yield f'case "{name}" claims a speedup of {case["speedup"]}, but the samples give {found.speedup}'
 
 
+def _score_us(document: dict[str, Any], scored: Score) -> float | None:
+    board, machine = BOARDS.get(str(document.get("problem"))), document.get("machine")
+    if not (board and board.baseline_us and len(scored.cases) == len(board.scored)):
+        return None
+    is_elsewhere = (
+        "format_version" in document and isinstance(machine, dict) and track_of(str(machine.get("gpu"))) != H200
+    )
+    return (scored.baseline_total_us if is_elsewhere else board.baseline_us) / scored.speedup
+
+
 def rescore(path: Path) -> Rescored:
     timings = validate(Timings, document := read_json(path), path)
-    names, scored = _case_names(timings), score([own.samples() for own in timings.benchmarks], timings.bootstrap_seed)
-    problem = document.get("problem")
-    return Rescored(
-        problem if isinstance(problem, str) else None, names, scored, list(_faults(document, names, scored))
+    scored = protocol_of(timings.protocol, path).score(
+        [own.samples() for own in timings.benchmarks], timings.bootstrap_seed
     )
+    names, problem = _case_names(timings), document.get("problem")
+    faults = list(_faults(document, names, scored))
+    return Rescored(problem if isinstance(problem, str) else None, names, scored, faults, _score_us(document, scored))

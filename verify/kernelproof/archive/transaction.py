@@ -1,8 +1,8 @@
 """Changes several files of an archive together, or none of them.
 
-Copies of the old files are staged first. A journal then marks the few renames
-that follow, so that even a killed process can be undone by the next one. The journal names its
-own folder's inode, which no copy or clone of the archive keeps, so a stranger's is never obeyed.
+A copy of each old file is staged, and a journal names it before it changes, so that even a killed process
+can be undone by the next one. The journal names its own folder's inode,
+which no copy or clone of the archive keeps, so a stranger's is never obeyed.
 """
 
 import contextlib
@@ -38,13 +38,13 @@ def _journaled_names(root: Path) -> list[str]:
 def _undo(root: Path) -> None:
     """Puts back whatever a journal lists, and clears the staging folder."""
     if was_interrupted(root):
-        for index, name in enumerate(_journaled_names(root)):
+        for index, name in reversed(list(enumerate(_journaled_names(root)))):
             target, old = root / name, root / STAGING / f"{index}.old"
             if not target.resolve().is_relative_to(root.resolve()):
                 raise InputError(f"{_journal(root)}: names {name}, which is outside the archive")
             if old.exists():
                 write_atomically(target, old.read_bytes(), root / STAGING)
-            elif target.parent.exists():
+            elif target.parent.is_dir():
                 target.unlink(missing_ok=True)
                 _remove_empty_folders(target.parent, root)
         _journal(root).unlink()
@@ -77,20 +77,24 @@ def exclusive(root: Path) -> Iterator[None]:
             signal.signal(stop, handler)
 
 
-def commit(root: Path, changes: Mapping[Path, bytes | None]) -> None:
-    """Writes each path's content, or deletes the path for None. Call it inside `exclusive`."""
-    staging = root / STAGING
-    staging.mkdir()
-    for index, path in enumerate(changes):
-        if path.exists():
-            write_synced(staging / f"{index}.old", path.read_bytes())
-    names = [path.relative_to(root).as_posix() for path in changes]
+def write_changes(root: Path, changes: Mapping[Path, bytes | None]) -> None:
+    """Writes each path's content, or deletes the path for None. Call it inside `exclusive`, as often as is needed."""
+    staging, names = root / STAGING, _journaled_names(root) if was_interrupted(root) else []
+    staging.mkdir(exist_ok=True)
+    for path in changes:
+        if path.is_file():
+            write_synced(staging / f"{len(names)}.old", path.read_bytes())
+        names.append(path.relative_to(root).as_posix())
     write_atomically(_journal(root), to_json({"inode": staging.lstat().st_ino, "files": names}))
     for path, content in changes.items():
         if content is None:
             path.unlink()
             sync_folder(path.parent)
+            _remove_empty_folders(path.parent, root)
         else:
             write_atomically(path, content, staging)
+
+
+def commit(root: Path) -> None:
     _journal(root).unlink()
-    sync_folder(staging)
+    sync_folder(root / STAGING)

@@ -1,13 +1,13 @@
 """What a board requires, as plain data."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
-PEAK_BYTES_PER_NS = 4800
-PEAK_FLOPS_PER_NS = 989_000
+from kernelproof.records.tracks import CPU, H200, Track
+
 ROW_ALLOWANCE = 5
 HIDDEN_CASES = 6  # of a full run
 
@@ -38,7 +38,8 @@ class Work:
 
     @property
     def floor_ns(self) -> float:
-        return max(self.bytes / PEAK_BYTES_PER_NS, self.flops / PEAK_FLOPS_PER_NS)
+        """On an H200."""
+        return H200.floor_ns(self.bytes, self.flops) or 0
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,12 @@ def unlisted_size(random: Random, least: int, most: int, board: "Board", name: s
     return size
 
 
+class Cases(NamedTuple):
+    tests: tuple[Case, ...]
+    probes: tuple[Case, ...]
+    scored: tuple[Case, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Board:
     name: str
@@ -104,6 +111,8 @@ class Board:
     probe_bounds: dict[str, float] = field(default_factory=dict, hash=False)  # of the probes' further checks
     probes: tuple[Case, ...] = ()
     small_probes: tuple[Case, ...] = ()
+    protocol: str = "graph"
+    small_scored: tuple[Case, ...] = ()  # timed on the CPU track; a board without any is only checked there
     baseline_us: float | None = None  # an official total for the baseline, such as the challenge's for SGLang
     baseline_modules: tuple[str, ...] = ()  # packages and operator namespaces that a submission may not use
     shared_modules: tuple[str, ...] = ()  # those of the baseline's that it may, which its record then lists
@@ -111,3 +120,21 @@ class Board:
     decode_loop: str | None = None  # "module:class" of the loop in which `integrate` runs a submission
     time_limit_s: int = 900
     incompressible_share: float = 1.0  # of the bytes: lossless compression may beat the floor, but not this
+
+    def __post_init__(self) -> None:
+        for group in ("scored", "small_scored"):  # a case is its own load, and counts once, unless it says otherwise
+            filled = (replace(own, load=own.load or own.name, weight=own.weight or 1) for own in getattr(self, group))
+            object.__setattr__(self, group, tuple(filled))
+
+    @property
+    def package(self) -> str:
+        return self.problem.partition(":")[0].partition(".")[0]
+
+    @property
+    def first_track(self) -> Track:
+        return H200 if self.scored else CPU
+
+    def cases(self, on_cpu: bool) -> Cases:
+        if on_cpu:
+            return Cases(self.small, self.small_probes, self.small_scored)
+        return Cases(self.tests, self.probes, self.scored)

@@ -41,5 +41,14 @@ def find_board(name: str) -> Board:
     return BOARDS.get(name) or _load_plugin(name)
 
 
+def board_module(board: Board) -> str:
+    """The module that defines it."""
+    from importlib.metadata import entry_points
+
+    if board.name in BOARDS:
+        return f"{__package__}.{board.name}.cases"
+    return entry_points(group=PLUGIN_GROUP)[board.name].module
+
+
 def chosen_boards(name: str | None) -> list[Board]:
     return [find_board(name)] if name else list(BOARDS.values())

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from check_equivalence import SourceError
-from kernelproof.cli import archiving, boards, hardening, integrating, judging, profiling, reading, reporting
+from kernelproof.cli import archiving, boards, hardening, integrating, judging, profiling, reading, reporting, verifying
 from kernelproof.cli.output import print_note
 from kernelproof.errors import InputError, Refusal
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    archiving.verify,
+    verifying.verify,
     reading.equivalent,
     judging.judge,
     profiling.profile,

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from kernelproof.boards.registry import find_board
-from kernelproof.cli.output import JsonFlag, print_json
+from kernelproof.cli.options import JsonFlag
+from kernelproof.cli.output import print_json
 from kernelproof.plugin.templating import write_folder
 
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from kernelproof.boards.registry import chosen_boards
-from kernelproof.cli.judging import Device, SeedOption
-from kernelproof.cli.output import JsonFlag, finish, print_json, print_note, print_table
+from kernelproof.cli.options import Device, JsonFlag, SeedOption
+from kernelproof.cli.output import finish, print_json, print_note, print_table
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.errors import Refusal
 from kernelproof.judge.audits.calibration import host as calibrating
@@ -14,7 +14,7 @@ from kernelproof.judge.audits.redteam import red_team
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.messages import INJECTED_SLOWDOWN
 from kernelproof.report.tables import Table, microseconds
-from kernelproof.rules.scoring import Score
+from kernelproof.rules.protocols.protocol import Score
 
 BoardArgument = Annotated[str | None, typer.Argument(help="Default: the challenge's four.")]
 

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from kernelproof.cli.judging import CaseOption, SeedOption
-from kernelproof.cli.output import JsonFlag, finish, print_json, print_table, require_writable_file, write_file
+from kernelproof.archive.outputs import require_writable_file, write_file
+from kernelproof.cli.options import BoardOption, CaseOption, JsonFlag, SeedOption
+from kernelproof.cli.output import finish, print_json, print_table
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.judge.audits.profile import host as profiling
 from kernelproof.judge.host.submission import read_submission
@@ -20,9 +21,10 @@ def profile(
     svg: Annotated[Path | None, typer.Option(help="Also draw the timelines in this .svg file.")] = None,
     seed: SeedOption = None,
     as_json: JsonFlag = False,
+    board: BoardOption = None,
 ) -> None:
     """Show when each kernel of a replay starts and ends. This runs the submission's code with your rights."""
-    submission = read_submission(file)
+    submission = read_submission(file, board)
     if svg:
         require_writable_file(svg, ".svg")
     found = profiling.profile(submission, tuple(case or ()), seed)

@@ -7,13 +7,15 @@ from typing import Annotated
 import typer
 
 import check_equivalence
+from kernelproof.archive.comparing import compare_runs
 from kernelproof.archive.rescoring import rescore
-from kernelproof.boards.registry import BOARDS, board_names, find_board
-from kernelproof.cli.output import JsonFlag, finish, print_json, print_note, print_table
+from kernelproof.boards.board import Board
+from kernelproof.boards.registry import board_names, find_board
+from kernelproof.cli.options import JsonFlag
+from kernelproof.cli.output import finish, print_json, print_note, print_table
 from kernelproof.errors import InputError, Refusal
-from kernelproof.records.files import read_json, validate
-from kernelproof.records.run import Run
-from kernelproof.report.tables import RunOutline, Table, compare_cases, microseconds, times
+from kernelproof.records.tracks import CPU, H200
+from kernelproof.report.tables import Table, microseconds, times
 
 
 def equivalent(a: Path, b: Path, as_json: JsonFlag = False) -> None:
@@ -29,12 +31,7 @@ def equivalent(a: Path, b: Path, as_json: JsonFlag = False) -> None:
 def score(run: Annotated[Path, typer.Argument(metavar="RUN.json")], as_json: JsonFlag = False) -> None:
     """Recompute case speedups, the score and its interval from a run's raw samples."""
     found = rescore(run)
-    scored, board = found.scored, BOARDS.get(found.problem or "")
-    score_us = (
-        board.baseline_us / scored.speedup
-        if board and board.baseline_us and len(scored.cases) == len(board.scored)
-        else None
-    )
+    scored, score_us = found.scored, found.score_us
     cases = list(zip(found.names, scored.cases, strict=True))
     if as_json:
         figures = {"speedup": scored.speedup, "speedup_ci95": scored.interval, "score_us": score_us}
@@ -51,20 +48,9 @@ def score(run: Annotated[Path, typer.Argument(metavar="RUN.json")], as_json: Jso
         raise Refusal(f"{run}: {found.faults[0]}")
 
 
-def _outline(path: Path) -> RunOutline:
-    if "format_version" in (document := read_json(path)):  # ours, which may have no baseline to be scored against
-        run = validate(Run, document, path)
-        return RunOutline(run.problem, run.summary.speedup, {benchmark.name: benchmark for benchmark in run.benchmarks})
-    found = rescore(path)
-    return RunOutline(found.problem, found.scored.speedup, dict(zip(found.names, found.scored.cases, strict=True)))
-
-
 def compare(a: Path, b: Path, as_json: JsonFlag = False) -> None:
     """Show two runs of one board case by case."""
-    left, right = _outline(a), _outline(b)
-    if left.problem and right.problem and left.problem != right.problem:
-        raise InputError(f"{a} is a run of {left.problem} and {b} of {right.problem}")
-    cases = compare_cases(left, right)
+    left, right, cases = compare_runs(a, b)
     if as_json:
         speedups = {"a_speedup": left.speedup, "b_speedup": right.speedup}
         print_json({"problem": left.problem or right.problem, **speedups, "cases": [asdict(case) for case in cases]})
@@ -72,6 +58,11 @@ def compare(a: Path, b: Path, as_json: JsonFlag = False) -> None:
     rows = [[case.case, microseconds(case.a_ns), microseconds(case.b_ns), times(case.b_over_a)] for case in cases]
     print_table(Table(["Case", "A (us)", "B (us)", "B over A"], rows))
     print(f"\nspeedup: A {times(left.speedup)}, B {times(right.speedup)}")
+
+
+def _tracks(board: Board) -> list[str]:
+    """Where it is timed, besides other GPUs."""
+    return [track.name for track, cases in ((H200, board.scored), (CPU, board.small_scored)) if cases]
 
 
 def boards(as_json: JsonFlag = False) -> None:
@@ -88,6 +79,8 @@ def boards(as_json: JsonFlag = False) -> None:
                 "name": board.name,
                 "title": board.title,
                 "baseline_us": board.baseline_us,
+                "protocol": board.protocol,
+                "tracks": _tracks(board),
                 "tests": [{"name": case.name, **case.identity} for case in board.tests],
                 "probes": [{"name": case.name, **case.identity} for case in board.probes],
                 "scored": [{"name": case.name, **case.identity} for case in board.scored],
@@ -96,5 +89,19 @@ def boards(as_json: JsonFlag = False) -> None:
         ]
         print_json({"boards": listed})
         return
-    rows = [[b.name, b.title, str(len(b.tests)), str(len(b.scored)), f"{b.baseline_us or '-'}"] for b in found]
-    print_table(Table(["Board", "Problem", "Tests", "Scored cases", "Official baseline (us)"], rows), text_columns=2)
+    rows = [
+        [
+            b.name,
+            b.title,
+            b.protocol,
+            ", ".join(_tracks(b)),
+            str(len(b.tests)),
+            str(len(b.scored)),
+            f"{b.baseline_us or '-'}",
+        ]
+        for b in found
+    ]
+    print_table(
+        Table(["Board", "Problem", "Protocol", "Tracks", "Tests", "Scored cases", "Official baseline (us)"], rows),
+        text_columns=4,
+    )

@@ -7,8 +7,9 @@ import typer
 
 from kernelproof.archive.audit import audit
 from kernelproof.archive.layout import find_archive
-from kernelproof.cli.archiving import ArchiveArgument, JudgedOption, SignersOption
-from kernelproof.cli.output import JsonFlag, finish, print_json, require_writable_file, write_file
+from kernelproof.archive.outputs import require_writable_file, write_file
+from kernelproof.cli.options import ArchiveArgument, JsonFlag, JudgedOption, SignersOption, archive_at
+from kernelproof.cli.output import finish, print_json
 from kernelproof.report.page import chart, page
 
 
@@ -25,7 +26,7 @@ def report(
     outputs = [(out, ".html", page)] + ([(svg, ".svg", chart)] if svg else [])
     for path, suffix, _ in outputs:
         require_writable_file(path, suffix)
-    found = audit(root, judged, signers)
+    found = audit(archive_at(root), judged, signers)
     for path, _, draw in outputs:
         write_file(path, draw(found))
     if as_json:

@@ -1,18 +1,23 @@
-"""Saving a run, and putting its verdict into words."""
+"""Showing a run as it goes on, and when it has ended."""
 
 from pathlib import Path
 from typing import Any
 
 import typer
 
-from kernelproof.cli.output import new_file, write_file
-from kernelproof.judge.host.supervise import Judgement
+from kernelproof.boards.registry import BOARDS
+from kernelproof.cli.output import print_lines, print_note, print_table
+from kernelproof.judge.host.judging import judge
+from kernelproof.judge.host.saving import save_run, verdict_line
+from kernelproof.judge.host.submission import Submission
+from kernelproof.judge.plan import Options
 from kernelproof.records.base import Failure
-from kernelproof.records.files import to_json
 from kernelproof.records.run import Run
+from kernelproof.report.tables import borrowing_summary, case_table, peer_summary
 from kernelproof.rules.status import run_status
 
 INTERRUPTED_STATUS = 130
+BASELINE_BUILD_NOTE = " (SGLang compiles for about ten minutes the first time)"
 
 
 def stop_if_interrupted(failure: Failure | None) -> None:
@@ -20,27 +25,46 @@ def stop_if_interrupted(failure: Failure | None) -> None:
         raise typer.Exit(INTERRUPTED_STATUS)
 
 
-def save_run(judgement: Judgement, out: Path) -> Path:
-    """`out` is a folder or a .json file."""
-    run = judgement.run
-    stem = f"{run.problem}-{run.finished_at.replace('-', '').replace(':', '')}"
-    write_file(path := out if out.suffix == ".json" else new_file(out, stem), to_json(run.model_dump(mode="json")))
-    if judgement.output:
-        write_file(path.with_suffix(".log"), judgement.output.encode())
-    return path
-
-
-def verdict_line(run: Run) -> str:
-    summary = run.summary
-    if run.failure:
-        return f"{run.verdict}: {run.failure}"
-    if summary.speedup and summary.speedup_ci:
-        low, high = summary.speedup_ci
-        return f"PASSED: {summary.speedup:.3f}x (95% interval {low:.3f} to {high:.3f}), score {summary.score_us:.1f} us"
-    count = len(run.tests + run.hidden + run.probes) + len(run.benchmarks)
-    return f"PASSED: {count} cases; a {run.mode} run with no score"
-
-
 def run_report(file: Path, saved: Path, run: Run) -> dict[str, Any]:
     shown = run.model_dump(mode="json", include={"problem", "mode", "summary", "failure"})
-    return {"file": str(file), "run": str(saved), **shown, "status": run_status(run), "verdict": run.verdict}
+    return {
+        "file": str(file),
+        "run": str(saved),
+        **shown,
+        "status": run_status(run),
+        "verdict": run.verdict,
+        "track": run.track and run.track.name,
+    }
+
+
+def run_and_show(submission: Submission, options: Options, out: Path, quiet: bool) -> tuple[Run, Path]:
+    from rich.console import Console  # here, so that an audit does not pay for the import
+    from rich.progress import Progress, TimeElapsedColumn
+
+    console, is_sglang = Console(stderr=True), submission.board.name in BOARDS and not options.on_cpu
+    columns = *Progress.get_default_columns()[:2], TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(submission.board.name, total=None)
+
+        def show(stage: str, done: int, total: int) -> None:
+            note = BASELINE_BUILD_NOTE if stage == "building the baseline" and is_sglang else ""
+            bar.update(task, description=f"{submission.board.name}: {stage}{note}", completed=done, total=total)
+            if note and not console.is_terminal:
+                print_note(f"{submission.board.name}: {stage}{note}")
+
+        judgement = judge(submission, options, show)
+    run, path = judgement.run, save_run(judgement, out)
+    for notice in judgement.notices:
+        print_note(notice)
+    if not quiet:
+        if run.benchmarks:
+            print_table(case_table(run))
+        lines = (
+            peer_summary(run),
+            borrowing_summary(run),
+            f"{submission.path}: {verdict_line(run)}",
+            f"The run is in {path}",
+        )
+        print_lines(*filter(None, lines), "")
+    stop_if_interrupted(run.failure)
+    return run, path

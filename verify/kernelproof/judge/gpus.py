@@ -21,6 +21,10 @@ def gpu_uuids() -> list[str]:
     return _of_each_gpu(pynvml.nvmlDeviceGetUUID)
 
 
+def gpu_names() -> list[str]:
+    return _of_each_gpu(pynvml.nvmlDeviceGetName)
+
+
 def driver_version() -> str | None:
     return next(iter(_of_each_gpu(lambda _: pynvml.nvmlSystemGetDriverVersion())), None)
 

@@ -30,9 +30,11 @@ def derive_seed(seed: int, label: object) -> int:
 class Job(BaseModel):
     board: str
     problem: str  # "module:class"
+    package: str  # of the board
     entry_points: tuple[str, ...]
     submission: Path  # the entry file
     sources: list[Path]  # it and its neighbours
+    import_paths: list[Path]  # the folders in which those are found
     baseline_modules: tuple[str, ...]
     shared_modules: tuple[str, ...]
     compute_capability: tuple[int, int] | None
@@ -40,6 +42,8 @@ class Job(BaseModel):
     task: str = JUDGING  # "module:function", which gets a `Session`
     needs_baseline: bool = False
     gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
+    protocol: str
+    on_cpu: bool
     mode: Mode
     seed: int
     tests: list[Case]
@@ -76,6 +80,7 @@ class Imported(BaseModel):
 
     event: Literal["imported"] = "imported"
     file: str
+    sha256: str | None
 
 
 class Shared(BaseModel):
@@ -181,3 +186,7 @@ EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="ev
 
 
 Send = Callable[[Event], None]
+
+
+def timer_module(protocol: str) -> str:
+    return f"kernelproof.judge.protocols.{protocol}"

@@ -9,6 +9,7 @@ from kernelproof.boards.board import HIDDEN_CASES, Board, Case, numbered
 from kernelproof.errors import InputError
 from kernelproof.judge.messages import derive_seed
 from kernelproof.records.run import Mode
+from kernelproof.rules.protocols.table import present_protocol
 
 QUICK_REPETITIONS = 10
 SMALL_HIDDEN_CASES = 1
@@ -35,6 +36,7 @@ class Plan:
     hidden: list[Case] = field(default_factory=list)
     probes: list[Case] = field(default_factory=list)
     scored: list[Case] = field(default_factory=list)
+    on_cpu: bool = False
 
     @property
     def groups(self) -> list[list[Case]]:
@@ -51,13 +53,20 @@ def _is_named(case: Case, pattern: str) -> bool:
 
 
 def _everything(board: Board, on_cpu: bool, seed: int) -> Plan:
-    random, count = Random(derive_seed(seed, "hidden cases")), SMALL_HIDDEN_CASES if on_cpu else HIDDEN_CASES
+    (tests, probes, scored), protocol = board.cases(on_cpu), present_protocol(board)
+    if not (on_cpu or scored):
+        raise InputError(f"{board.name} is timed on a CPU alone; give --device cpu")
+    if on_cpu and scored and not protocol.runs_on_cpu:
+        raise InputError(f"{board.name} has `small_scored` cases, but the {protocol.name} protocol cannot time a CPU")
+    if not tests:
+        raise InputError(f"{board.name} has no `{'small' if on_cpu else 'tests'}` cases")
+    random, count = Random(derive_seed(seed, "hidden cases")), HIDDEN_CASES if scored else SMALL_HIDDEN_CASES
     hidden = numbered("hidden", *(board.draw_hidden(random, on_cpu) for _ in range(count)))
-    tests, probes, scored = (
-        (board.small, board.small_probes, ()) if on_cpu else (board.tests, board.probes, board.scored)
-    )
     reuse = Case(f"probe {REUSED_BUFFERS}", (probes or tests)[0].params, probe=REUSED_BUFFERS)
-    return Plan("cpu" if on_cpu else "full", list(tests), list(hidden), [reuse, *probes], list(scored))
+    timed = [dataclasses.replace(case, repetitions=protocol.repetitions or case.repetitions) for case in scored]
+    if case := next((case for case in timed if case.repetitions < 2), None):
+        raise InputError(f'{board.name} must give its case "{case.name}" two repetitions or more')
+    return Plan("full" if scored else "cpu", list(tests), list(hidden), [reuse, *probes], timed, on_cpu)
 
 
 def briefly(cases: list[Case]) -> list[Case]:
@@ -65,18 +74,20 @@ def briefly(cases: list[Case]) -> list[Case]:
 
 
 def plan(board: Board, options: Options, seed: int = 0) -> Plan:
-    """The hidden cases follow from the seed."""
+    """The hidden cases follow from the seed. The mode "cpu" is a check on a board that is not timed there."""
     chosen = _everything(board, options.on_cpu, seed)
     if options.cases:
         for pattern in options.cases:
             if not any(_is_named(case, pattern) for case in chosen.cases):
                 names = ", ".join(case.name for case in chosen.cases)
                 raise InputError(f'{board.name} has no case "{pattern}"; its cases are {names}')
-        groups = ([c for c in cases if any(_is_named(c, p) for p in options.cases)] for cases in chosen.groups)
-        chosen = Plan("cpu" if options.on_cpu else "partial", *groups)
-    if options.on_cpu or not options.quick:
+        tests, hidden, probes, scored = (
+            [c for c in cases if any(_is_named(c, p) for p in options.cases)] for cases in chosen.groups
+        )
+        chosen = Plan("cpu" if chosen.mode == "cpu" else "partial", tests, hidden, probes, scored, options.on_cpu)
+    if chosen.mode == "cpu" or not options.quick:
         return chosen
     if not options.cases:  # the lightest load and the heaviest
-        loads = board.scored[0].load, board.scored[-1].load
-        chosen = Plan("quick", scored=[case for case in board.scored if case.load in loads])
+        loads = chosen.scored[0].load, chosen.scored[-1].load
+        chosen = Plan("quick", scored=[case for case in chosen.scored if case.load in loads], on_cpu=options.on_cpu)
     return dataclasses.replace(chosen, mode="quick", scored=briefly(chosen.scored))

@@ -3,12 +3,14 @@
 import ast
 import importlib.metadata
 import json
+import re
 from pathlib import Path
 
 import check_equivalence
-from kernelproof.archive.layout import PACKAGE
+from kernelproof import PACKAGE
 from kernelproof.boards.board import SGLANG_MODULES, SGLANG_VERSION, Board
 from kernelproof.boards.registry import BOARDS, PLUGIN_GROUP
+from kernelproof.errors import InputError
 from kernelproof.plugin.templating import filled
 
 LEFT_OUT = {"published", "redteam", "__pycache__"}
@@ -46,13 +48,16 @@ def _requirements(board: Board, extras: tuple[str, ...]) -> bytes:
     entry, lines = _plugin_entry(board), []
     for line in importlib.metadata.requires("kernelproof") or []:
         requirement, _, marker = line.partition(";")
-        lines += [requirement.strip()] if not marker or marker.strip(" '\"").endswith(extras) else []
+        extra = re.search(r"extra == .(\w+)", marker)
+        lines += [requirement.strip()] if not extra or extra[1] in extras else []
     own = (entry.dist.requires or []) if entry and entry.dist else []
     lines += [line for line in own if not line.startswith("kernelproof") and "extra" not in line]
     return "".join(f"{line}\n" for line in lines).encode()
 
 
 def task_files(board: Board) -> dict[str, bytes]:
+    if not board.scored:
+        raise InputError(f"a task is timed on an H200, and {board.name} has no cases for one")
     starter, needs_sglang = board.starter.read_bytes(), board.shared_modules == SGLANG_MODULES
     values = {
         "board": board,

@@ -1,11 +1,15 @@
 """The parts that several records share."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
 
-FORMAT_VERSION = 1
+from kernelproof.records import format_1
+from kernelproof.records.tracks import Track, track_of
+
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)
 LONGEST_SAMPLE_NS = 86_400 * 10**9
 
 SHA256_PATTERN, TIMESTAMP_PATTERN = r"^[0-9a-f]{64}$", r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$"
@@ -16,6 +20,7 @@ PATTERN_NAMES = {
 Sha256 = Annotated[str, Field(pattern=SHA256_PATTERN)]
 Timestamp = Annotated[str, Field(pattern=TIMESTAMP_PATTERN)]
 Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
 FailureKind = Literal[
     "wrong", "error", "crash", "timeout", "out of memory", "below floor", "baseline", "interrupted", "invalid", "flood"
 ]
@@ -24,6 +29,23 @@ Outcome = Literal["PASSED", "FAILED", "INVALID"]
 
 class Record(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Document(Record):
+    """A record that is a file of its own. It keeps the version that it was written in."""
+
+    format_version: Annotated[int, WithJsonSchema({"const": FORMAT_VERSION})]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_the_present_format(cls, document: Any) -> Any:
+        is_old = isinstance(document, dict) and document.get("format_version") == 1
+        return format_1.upgraded(document) if is_old else document
+
+
+class ProtocolId(Record):
+    name: str
+    version: int
 
 
 class Overhead(Record):
@@ -56,12 +78,17 @@ class Check(Record):
 class Machine(Record):
     gpu: str | None
     gpu_uuid: str | None = None
+    cpu: str | None = None
     driver: str | None
     cuda: str | None
     torch: str
     triton: str | None
     python: str
     platform: str
+
+    @property
+    def track(self) -> Track:
+        return track_of(self.gpu)
 
 
 class Baseline(Record):

@@ -1,22 +1,17 @@
 """Reading and writing records, with one clear line for whatever is wrong with a file."""
 
-import base64
 import codecs
-import gzip
 import hashlib
-import io
 import json
 import re
-import zlib
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from kernelproof.errors import InputError
-from kernelproof.records.base import FORMAT_VERSION, PATTERN_NAMES
+from kernelproof.records.base import FORMAT_VERSION, PATTERN_NAMES, READABLE_VERSIONS
 
-MAX_SUBMISSION_BYTES = 1_000_000
 MAX_FILE_BYTES = 16_000_000
 MAX_NESTING = 32
 
@@ -38,14 +33,11 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
-def read_source(path: Path) -> bytes:
-    if len(source := read_bytes(path)) > MAX_SUBMISSION_BYTES:
-        raise InputError(f"{path}: {len(source):,} bytes; a submission may have {MAX_SUBMISSION_BYTES:,}")
-    return source
-
-
 def read_text(path: Path) -> str:
-    content = read_bytes(path)
+    return decoded(read_bytes(path), path)
+
+
+def decoded(content: bytes, path: Path) -> str:
     encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
         return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
@@ -93,8 +85,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def validate(model: type[Model], document: dict[str, Any], path: Path) -> Model:
     version = document.get("format_version", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
-        raise InputError(f"{path}: format_version is {version!r}; this kernelproof reads {FORMAT_VERSION}")
+    if version not in READABLE_VERSIONS:
+        raise InputError(f"{path}: format_version is {version!r}; this kernelproof reads up to {FORMAT_VERSION}")
     try:
         return model.model_validate(document)
     except ValidationError as error:
@@ -121,26 +113,5 @@ def to_json(document: dict[str, Any]) -> bytes:
     return f"{text}\n".encode()
 
 
-def compress(source: bytes) -> bytes:
-    return gzip.compress(source, mtime=0)
-
-
-def decompress(packed: bytes, path: Path) -> bytes:
-    try:
-        source = gzip.GzipFile(fileobj=io.BytesIO(packed)).read(MAX_SUBMISSION_BYTES + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path}: the judged file is not valid gzip: {error}") from None
-    if len(source) > MAX_SUBMISSION_BYTES:
-        raise InputError(f"{path}: the judged file unpacks to more than {MAX_SUBMISSION_BYTES:,} bytes")
-    return source
-
-
-def embed(source: bytes) -> str:
-    return base64.b64encode(compress(source)).decode()
-
-
-def extract(embedded: str, path: Path) -> bytes:
-    try:
-        return decompress(base64.b64decode(embedded), path)
-    except ValueError:
-        raise InputError(f"{path}: `judged` is not base64") from None
+def file_digest(file: str) -> str | None:
+    return sha256(Path(file).read_bytes()) if Path(file).is_file() else None

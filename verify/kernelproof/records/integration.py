@@ -7,10 +7,12 @@ from pydantic import Field, model_validator
 from kernelproof.records.base import (
     Baseline,
     Conditions,
+    Document,
     Failure,
     Machine,
     Overhead,
     Positive,
+    ProtocolId,
     Record,
     Sha256,
     Timestamp,
@@ -46,9 +48,9 @@ class LoopSummary(Record):
     baseline_drift: float | None = None
 
 
-class Integration(Record):
-    format_version: int
+class Integration(Document):
     problem: str
+    protocol: ProtocolId
     submission_sha256: Sha256
     judge_digest: Sha256
     finished_at: Timestamp

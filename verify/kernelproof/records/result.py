@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernelproof.records.base import Baseline, Record, Sha256, Timestamp
+from kernelproof.records.base import Baseline, Document, ProtocolId, Record, Sha256, Timestamp
 
 
 class Search(Record):
@@ -36,14 +36,15 @@ class ChallengeResult(Record):
     board_rank_snapshot: dict[str, Any] | None = None
 
 
-class Result(ChallengeResult):
-    format_version: int
+class Result(Document, ChallengeResult):
+    track: str
+    protocol: ProtocolId
     judged_by: str
     ast_digest: Sha256
     run_digest: Sha256
     baseline: Baseline
     measured_baseline_us: float
     baseline_note: str | None = None
-    share_of_floor: float
+    share_of_floor: float | None
     judge_digest: Sha256 | None = None
     search: Search | None = None

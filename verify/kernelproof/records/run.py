@@ -8,18 +8,23 @@ from kernelproof.records.base import (
     Baseline,
     Check,
     Conditions,
+    Document,
     Failure,
     Machine,
+    NonNegative,
     Outcome,
     Overhead,
     Positive,
+    ProtocolId,
     Record,
     Sha256,
     Timestamp,
     require_times,
 )
 from kernelproof.records.timings import CaseId, Samples, Timing
+from kernelproof.records.tracks import Track
 
+Form = Literal["file", "folder"]  # of a solution
 Mode = Literal["full", "quick", "partial", "cpu"]
 
 
@@ -51,9 +56,9 @@ class Benchmark(Record):
     replay_overhead: Overhead
     checks: list[Check]
     baseline_checks: list[Check]
-    bytes: Positive
-    flops: Positive
-    speed_of_light_ns: Positive
+    bytes: NonNegative
+    flops: NonNegative
+    speed_of_light_ns: Positive | None
     speedup: Positive | None
     baseline_ns: Positive | None
     median_ns: Positive
@@ -67,7 +72,7 @@ class Benchmark(Record):
 
     @model_validator(mode="after")
     def _samples_can_be_scored(self) -> Self:
-        if self.baseline_runs_ns:  # empty where SGLang was not installed
+        if self.baseline_runs_ns:  # empty where the baseline was not installed
             self.samples()
         elif self.runs_ns:
             require_times(f'case "{self.name}"', self.runs_ns, self.replay_overhead)
@@ -93,11 +98,12 @@ class Summary(Record):
     speedup_ci: tuple[float, float] | None = None
     score_us: Positive | None = None
     measured_baseline_us: Positive | None = None
+    time_saved: NonNegative | None = None  # as a share of the baseline's, where the protocol reports it
 
 
-class Run(Record):
-    format_version: int
+class Run(Document):
     problem: str
+    protocol: ProtocolId
     mode: Mode
     submission_sha256: Sha256
     judge_digest: Sha256 | None = None
@@ -118,8 +124,13 @@ class Run(Record):
     conditions: Conditions | None = None
     earlier_attempts: list[Attempt] | None = None  # of the same code, from the ledger
     notice: str | None = None  # why there is no baseline
-    # The judged file, gzipped, in base64. Publishing moves it out to `judged.py.gz`.
-    judged: str | None = None
+    judged_form: Form = "file"
+    judged: str | None = None  # the packed solution in base64, which publishing moves to a file of its own
+
+    @property
+    def track(self) -> Track | None:
+        """None if the run ended before it had looked at its machine."""
+        return self.machine.track if self.machine else None
 
     @property
     def verdict(self) -> Outcome:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from kernelproof.records.base import Baseline, Conditions, Machine, Positive, Record, Sha256, Timestamp
+from kernelproof.records.base import Baseline, Conditions, Document, Machine, Positive, Record, Sha256, Timestamp
 
 Count = Annotated[int, Field(gt=0, lt=2**63)]
 Times = Annotated[list[Count], Field(min_length=1)]
@@ -83,8 +83,7 @@ class ServingSummary(Record):
     memory_ratio: Positive  # likewise
 
 
-class Serving(Record):
-    format_version: int
+class Serving(Document):
     engine: Baseline
     ast_digest: Sha256  # of the decoder layer, bundled from the library that served
     library_digest: Sha256

@@ -8,14 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, model_validator
 
-from kernelproof.records.base import Overhead, Record, require_times
+from kernelproof.records import format_1
+from kernelproof.records.base import Overhead, ProtocolId, Record, require_times
 
 Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Samples:
-    """One case's replay times in ns, with the fixed cost of a replay still in them."""
+    """One case's times in ns, with the fixed cost of a replay still in them."""
 
     load: str
     weight: float
@@ -25,11 +26,6 @@ class Samples:
 
     def net(self, times: Sequence[float]) -> Floats:
         return np.asarray(times, dtype=np.float64) - self.overhead_ns
-
-    def pairs(self) -> Floats:
-        """One speedup for every two repetitions, which ran the two sides in opposite orders."""
-        ratios = self.net(self.baseline_ns) / self.net(self.submission_ns)
-        return np.sqrt(ratios[0:-1:2] * ratios[1::2])
 
 
 class CaseId(Record):
@@ -76,6 +72,7 @@ class Timings(Record):
 
     benchmarks: Annotated[list[Timing], Field(min_length=1)]
     bootstrap_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    protocol: ProtocolId = ProtocolId.model_validate(format_1.PROTOCOL)
 
     @model_validator(mode="after")
     def _no_case_counts_twice(self) -> Self:

@@ -1,11 +1,13 @@
-"""Runs ranked board by board. Two whose intervals overlap cannot be told apart, so they tie."""
+"""A batch's runs, ranked within each board and track."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kernelproof.records.run import Run
 from kernelproof.report.tables import Table
-from kernelproof.rules.validity import disturbances
+from kernelproof.rules.disturbances import disturbances
+from kernelproof.rules.ranking import rank_label, ranks_within
 
 
 @dataclass(frozen=True)
@@ -17,48 +19,57 @@ class Place:
     speedup: float | None
     speedup_ci95: tuple[float, float] | None
     note: str | None
+    track: str | None
 
 
 def _note(run: Run) -> str | None:
-    return str(run.failure) if run.failure else next(disturbances(run.conditions, run.benchmarks), None)
-
-
-def _ranks(intervals: Mapping[str, tuple[float, float]]) -> dict[str, int]:
-    """Best first. A run ties with all above it that it overlaps, and so with those that they tie with."""
-    ranks: dict[str, int] = {}
-    rank, lowest = 0, float("inf")
-    for position, (file, (low, high)) in enumerate(sorted(intervals.items(), key=lambda item: -item[1][1]), 1):
-        rank, lowest = (rank, min(lowest, low)) if high >= lowest else (position, low)
-        ranks[file] = rank
-    return ranks
+    return str(run.failure) if run.failure else next(disturbances(run), None)
 
 
 def leaderboard(runs: Mapping[str, Run]) -> list[Place]:
-    places = []
-    for board in sorted({run.problem for run in runs.values()}):
-        own = {file: run for file, run in runs.items() if run.problem == board}
-        ranks = _ranks(
-            {f: run.summary.speedup_ci for f, run in own.items() if run.summary.speedup_ci and not _note(run)}
+    places = [
+        Place(
+            run.problem,
+            None,
+            file,
+            run.verdict,
+            run.summary.speedup,
+            run.summary.speedup_ci,
+            _note(run),
+            run.track.name if run.track else None,
         )
-        found = (
-            Place(board, ranks.get(file), file, run.verdict, run.summary.speedup, run.summary.speedup_ci, _note(run))
-            for file, run in own.items()
-        )
-        places += sorted(
-            found, key=lambda p: (p.rank or len(own) + 1, p.verdict != "PASSED", -(p.speedup or 0), p.file)
-        )
-    return places
+        for file, run in runs.items()
+    ]
+    ranks = ranks_within({p: ((p.board, p.track), p.speedup_ci95) for p in places if p.speedup_ci95 and not p.note})
+    return sorted(
+        (dataclasses.replace(place, rank=ranks.get(place)) for place in places),
+        key=lambda p: (
+            p.board,
+            not p.rank,
+            p.rank and (p.track, p.rank),
+            p.verdict != "PASSED",
+            -(p.speedup or 0),
+            p.file,
+        ),
+    )
 
 
 def leaderboard_table(places: list[Place]) -> Table:
     def row(place: Place) -> list[str]:
-        is_tie = sum((other.board, other.rank) == (place.board, place.rank) for other in places) > 1
-        rank = f"{place.rank}{'=' * is_tie}" if place.rank else "-"
+        rivals = [other.rank for other in places if (other.board, other.track) == (place.board, place.track)]
         score = (
             "{:.3f}x ({:.3f} to {:.3f})".format(place.speedup, *place.speedup_ci95)
             if place.speedup and place.speedup_ci95
             else "-"
         )
-        return [place.board, rank, place.file, place.verdict, score, place.note or ""]
+        return [
+            place.board,
+            rank_label(place.rank, rivals),
+            place.file,
+            place.track or "-",
+            place.verdict,
+            score,
+            place.note or "",
+        ]
 
-    return Table(["Board", "Rank", "File", "Verdict", "Speedup", "Note"], list(map(row, places)))
+    return Table(["Board", "Rank", "File", "Track", "Verdict", "Speedup", "Note"], list(map(row, places)))

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelproof.archive.audit import Audit
-from kernelproof.records.result import ChallengeResult
+from kernelproof.archive.audit import Audit, Claim
 from kernelproof.records.run import Benchmark
+from kernelproof.records.tracks import H200, Track
 from kernelproof.report.render import render
+from kernelproof.rules.ranking import rank_label, ranks_of
 
 
 class Rivals(NamedTuple):
@@ -58,7 +59,7 @@ class CaseView:
             ("kernel", b.median_ns, _spread(b.runs_ns, b)),
             ("floor", b.speed_of_light_ns, None),
         ]
-        return cls(b.name, b.speedup, [(side, (ns or 0) / 1000, spread) for side, ns, spread in bars])
+        return cls(b.name, b.speedup, [(side, ns / 1000, spread) for side, ns, spread in bars if ns])
 
     @property
     def longest(self) -> float:
@@ -66,21 +67,45 @@ class CaseView:
         return 1.2 * max(max(time, spread.upper_quartile if spread else 0) for _, time, spread in self.bars)
 
 
-def _rivals(result: ChallengeResult) -> list[tuple[str, float]]:
-    return list(zip(RIVAL_NAMES, CHALLENGE_SCORES.get(result.problem, ()), strict=False))
+@dataclass(frozen=True)
+class Ranking:
+    """One board on one track."""
+
+    board: str
+    track: Track
+    rows: list[tuple[str, Claim]]  # each entry after its rank, the quickest first
+
+    @property
+    def name(self) -> str:
+        return self.board if self.track == H200 else f"{self.board} on {self.track.title}"
+
+    @property
+    def rivals(self) -> list[tuple[str, float]]:
+        return list(zip(RIVAL_NAMES, CHALLENGE_SCORES.get(self.board, ()), strict=False)) if self.track == H200 else []
+
+
+def _ranking(claims: list[Claim]) -> Ranking:
+    """An entry that is disputed or broken has no rank."""
+    claims = sorted(claims, key=lambda claim: -claim.result.speedup)
+    ranks = ranks_of({i: own.result.speedup_ci95 for i, own in enumerate(claims) if "candidate" in own.standing.earned})
+    labels = [rank_label(ranks.get(i), ranks.values()) if claims[1:] else "" for i in range(len(claims))]
+    return Ranking(claims[0].result.problem, claims[0].track, list(zip(labels, claims, strict=True)))
 
 
 def _render(template: str, found: Audit) -> bytes:
-    results = [claim.result for claim in found.claims]
-    scores = [score for result in results for score in (result.speedup_ci95[1], *dict(_rivals(result)).values())]
+    groups: dict[tuple[bool, str, str], list[Claim]] = {}
+    for claim in found.claims:
+        groups.setdefault((claim.track != H200, claim.track.name, claim.result.problem), []).append(claim)
+    rankings = [_ranking(groups[key]) for key in sorted(groups)]
+    scores = [claim.result.speedup_ci95[1] for claim in found.claims] + [
+        score for own in rankings for _, score in own.rivals
+    ]
     return render(
         template,
         audit=found,
-        results=results,
+        rankings=rankings,
         baseline="SGLang" if all(e.board.baseline_us for e in found.evidence) else "the baseline",
-        rivals=_rivals,
         widest=max(1.0, *scores),
-        statuses={standing.board: standing.status for standing in found.standings},
         case_view=CaseView.of,
     )
 

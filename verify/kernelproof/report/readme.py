@@ -4,48 +4,17 @@ Audits regenerate this text and compare it, so its wording is part of the record
 of one format version must always give the same text.
 """
 
-import re
 from collections.abc import Sequence
+from urllib.parse import quote
 
+from kernelproof.archive.evidence import Evidence
 from kernelproof.records.result import Result
-from kernelproof.records.run import Run
-from kernelproof.report.tables import Table, borrowing_summary, case_table, peer_summary
+from kernelproof.records.tracks import H200, Track
+from kernelproof.report.markdown import as_cell, as_markdown, markdown_table
+from kernelproof.report.tables import Table, borrowing_summary, case_table, peer_summary, percent
+from kernelproof.rules.protocols.table import protocol_of
+from kernelproof.rules.ranking import rank_label, ranks_within
 from kernelproof.rules.result import UNOFFICIAL
-
-BEGIN, END = "<!-- figures: written by `kernelproof publish` -->", "<!-- end of figures -->"
-BLOCK = re.compile(f"{re.escape(BEGIN)}[ \t]*\n(.*?)\n?{re.escape(END)}", re.DOTALL)
-
-
-# Only what would open a tag, a comment or a link, or is a control character, so that ordinary text stays as it was.
-ACTIVE = re.compile(r"<(?=[A-Za-z/!?])|(?<=\])[(:]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def as_markdown(text: str) -> str:
-    return ACTIVE.sub(lambda found: f"&#{ord(found[0])};" if found[0].isprintable() else "\ufffd", text)
-
-
-def has_sound_markers(text: str) -> bool:
-    """With one marker missing, the block would reach to the next one that is written, over the prose between."""
-    return text.count(BEGIN) == text.count(END) == len(BLOCK.findall(text)) <= 1
-
-
-def _trimmed(text: str) -> str:
-    return "\n".join(line.rstrip() for line in text.split("\n"))
-
-
-def has_figures(text: str, figures: str) -> bool:
-    """Editors add and remove spaces at the ends of lines, so those do not count."""
-    return has_sound_markers(text) and BLOCK.findall(_trimmed(text)) == [_trimmed(figures)]
-
-
-def with_figures(text: str, figures: str) -> str:
-    block = f"{BEGIN}\n{figures}\n{END}"
-    return BLOCK.sub(lambda _: block, text, count=1) if BLOCK.search(text) else f"{text.rstrip()}\n\n{block}\n"
-
-
-def _markdown(table: Table) -> str:
-    rule = ["---"] + ["--:"] * (len(table.header) - 1)
-    return "\n".join(f"| {' | '.join(row)} |" for row in [table.header, rule, *table.rows])
 
 
 def _interval(result: Result) -> str:
@@ -56,11 +25,14 @@ def _official(result: Result) -> str | None:
     return None if result.judged_by == UNOFFICIAL else f"{result.baseline_us:.1f}"
 
 
-def archive_figures(results: Sequence[Result]) -> str:
-    are_official = all(map(_official, results))
+def _judged_on(track: Track, protocol: str) -> str:
+    return f"Self-judged on {as_cell(track.title)} under {protocol}"
+
+
+def _own_table(results: Sequence[Result]) -> str:
     header = [
         "Board",
-        f"Speedup over {'SGLang' if are_official else 'the baseline'}",
+        f"Speedup over {'SGLang' if all(map(_official, results)) else 'the baseline'}",
         "95% interval",
         "Share of the floor",
         "Baseline, ours / official (us)",
@@ -70,12 +42,39 @@ def archive_figures(results: Sequence[Result]) -> str:
             f"[{result.problem}](boards/{result.problem}/README.md)",
             f"**{result.speedup:.3f}x**",
             _interval(result),
-            f"{result.share_of_floor:.0%}",
+            percent(result.share_of_floor),
             f"{result.measured_baseline_us:.1f} / {_official(result) or '-'}",
         ]
-        for result in sorted(results, key=lambda result: result.problem)
+        for result in results
     ]
-    return f"{_markdown(Table(header, rows))}\n\nSelf-judged on an H200 under the challenge's protocol."
+    return markdown_table(Table(header, rows))
+
+
+def _leaderboard(track: Track, evidence: Sequence[Evidence]) -> str:
+    on_track = {e.entry: e for e in evidence if e.track == track}
+    ranks = ranks_within({entry: (entry.board, e.result.speedup_ci95) for entry, e in on_track.items()})
+    rows = [
+        [
+            entry.board,
+            rank_label(ranks[entry], (rank for other, rank in ranks.items() if other.board == entry.board)),
+            f"[{as_cell(e.result.team)}]({quote(entry.readme.relative_to(entry.root).as_posix())})",
+            f"**{e.result.speedup:.3f}x**",
+            _interval(e.result),
+        ]
+        for entry, e in sorted(on_track.items(), key=lambda item: (item[0].board, -item[1].result.speedup))
+    ]
+    table = markdown_table(Table(["Board", "Rank", "Team", "Speedup", "95% interval"], rows), text_columns=3)
+    return f"The leaderboard on {as_cell(track.title)}, self-judged. Overlapping intervals tie.\n\n{table}"
+
+
+def archive_figures(evidence: Sequence[Evidence]) -> str:
+    """The archive's own entries, and then a leaderboard for each track that has any other."""
+    own: dict[tuple[Track, str], list[Result]] = {}
+    for e in (e for e in evidence if not e.entry.place):
+        own.setdefault((e.track, protocol_of(e.result.protocol).title), []).append(e.result)
+    tables = [f"{_own_table(results)}\n\n{_judged_on(track, protocol)}." for (track, protocol), results in own.items()]
+    tracks = sorted({e.track for e in evidence if e.entry.place}, key=lambda track: (track != H200, track.name))
+    return "\n\n".join([*tables, *(_leaderboard(track, evidence) for track in tracks)])
 
 
 def _search(result: Result) -> str | None:
@@ -87,13 +86,15 @@ def _search(result: Result) -> str | None:
     return f"The code had had {search.runs} full runs. {search.scored} got a score, {spread}."
 
 
-def board_figures(result: Result, run: Run) -> str:
+def board_figures(e: Evidence) -> str:
+    result, run = e.result, e.run
     drift, official = result.measured_baseline_us / result.baseline_us - 1, _official(result)
+    floor = f" and {percent(result.share_of_floor)} of the floor" if result.share_of_floor is not None else ""
     lines = [
         f"**{result.speedup:.3f}x** {result.baseline.name} {result.baseline.version}"
-        f" (95% interval {_interval(result)}), a score of {result.score_us:.1f} us"
-        f" and {result.share_of_floor:.0%} of the floor.",
-        f"Self-judged on an {result.gpu} under the challenge's protocol, {result.finished_at[:10]}.",
+        f" (95% interval {_interval(result)}), a score of {result.score_us:.1f} us{floor}.",
+        None if run.summary.time_saved is None else f"That saves {run.summary.time_saved:.1%} of the baseline's time.",
+        f"{_judged_on(e.track, protocol_of(result.protocol).title)}, {result.finished_at[:10]}.",
         f"The baseline's total was {result.measured_baseline_us:.1f} us;"
         f" {f'the official one is {official} us ({drift:+.1%})' if official else 'the board has no official one'}.",
         result.baseline_note,
@@ -101,4 +102,4 @@ def board_figures(result: Result, run: Run) -> str:
         peer_summary(run),
         borrowing_summary(run),
     ]
-    return as_markdown("\n".join(filter(None, lines)) + "\n\n" + _markdown(case_table(run)))
+    return as_markdown("\n".join(filter(None, lines)) + "\n\n" + markdown_table(case_table(run)))

@@ -1,36 +1,22 @@
 """Whether a kernel's win survives a decode loop, from the samples of an integration audit."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy as np
 
-from kernelproof.archive.layout import Entry
-from kernelproof.archive.links import Link
-from kernelproof.records.files import content_digest, read_json, validate
 from kernelproof.records.integration import Integration, LoopSamples, LoopSummary
 from kernelproof.records.timings import Samples
-from kernelproof.rules.scoring import score
-from kernelproof.rules.validity import disturbances, gpu_fault
+from kernelproof.records.tracks import Track
+from kernelproof.rules.disturbances import gpu_disturbances
+from kernelproof.rules.protocols.graph import GRAPH, score
+from kernelproof.rules.validity import track_fault
 
 # Stored summaries are recomputed by audits, so these are part of the record format.
 LEAST_STEPS = 256
 STRETCHES = 4  # each is held to the bound, so that drift which builds up late cannot hide in the mean
 DRIFT_FACTOR, DRIFT_ALLOWANCE = 1.25, 0.002
 MOST_DRIFT = 0.2  # whatever the baseline's: far from the reference, all paths look alike
-
-
-class StoredIntegration(NamedTuple):
-    path: Path
-    digest: str
-    record: Integration
-
-    @classmethod
-    def read(cls, path: Path) -> "StoredIntegration":
-        document = read_json(path)
-        return cls(path, content_digest(document), validate(Integration, document, path))
 
 
 def summarise_loop(samples: LoopSamples | None) -> LoopSummary:
@@ -55,7 +41,7 @@ def summarise_loop(samples: LoopSamples | None) -> LoopSummary:
     )
 
 
-def describe(record: Integration) -> str:
+def describe_loop(record: Integration) -> str:
     summary = record.summary
     if not (summary.speedup and summary.step_ns and summary.baseline_step_ns):
         return f"failed: {record.failure}"
@@ -66,15 +52,15 @@ def describe(record: Integration) -> str:
     )
 
 
-def reasons_not_to_store(record: Integration) -> Iterator[str]:
+def reasons_not_to_store(record: Integration, track: Track) -> Iterator[str]:
     """A failure of the kernel is none: it is stored, and keeps the board from being promoted."""
-    if fault := gpu_fault(record):
+    if fault := track_fault(record.machine, track):
         yield fault
     if record.failure and record.failure.kind in ("baseline", "interrupted"):
         yield str(record.failure)
     if record.samples and len(record.samples.runs_ns) < LEAST_STEPS:
         yield f"it has fewer than {LEAST_STEPS} steps"
-    yield from disturbances(record.conditions)
+    yield from gpu_disturbances(record.conditions)
 
 
 def _figures(summary: LoopSummary) -> list[float]:
@@ -82,21 +68,11 @@ def _figures(summary: LoopSummary) -> list[float]:
     return [float(value or 0) for value in (*values, *(summary.speedup_ci or (0, 0)))]
 
 
-def _faults(entry: Entry, known: Collection[str], stored: StoredIntegration) -> Iterator[str]:
-    record = stored.record
-    if stored.path != entry.integration(record.finished_at, stored.digest):
-        yield "its content does not match the digest in its name"
-    if record.problem != entry.board or record.submission_sha256 not in known:
-        yield "it is an audit of other code"
+def integration_faults(record: Integration, track: Track) -> Iterator[str]:
+    if record.protocol != GRAPH.id:
+        yield "its steps were not timed as graph replays"
     if not all(map(math.isclose, _figures(record.summary), _figures(summarise_loop(record.samples)))):
         yield "its summary does not follow from its samples"
     if record.failure and record.samples:
         yield f"it has samples although it failed: {record.failure}"
-    yield from reasons_not_to_store(record)
-
-
-def integration_link(entry: Entry, known: Mapping[str, str], audits: list[StoredIntegration]) -> Link:
-    """`known` has the SHA-256 of all bytes that were ever published, each with the words that say which they are."""
-    faults = (f"{own.path}: {fault}" for own in audits for fault in _faults(entry, known, own))
-    claims = (describe(own.record) + known.get(own.record.submission_sha256, "") for own in audits)
-    return Link.from_faults(entry.board, "integration", faults, "; ".join(claims))
+    yield from reasons_not_to_store(record, track)

@@ -7,7 +7,9 @@ from typing import Literal
 from kernelproof.records.base import Failure
 from kernelproof.records.result import ChallengeResult
 from kernelproof.records.run import Run
-from kernelproof.rules.validity import RERUN_TOLERANCE, disturbances, gpu_fault
+from kernelproof.records.tracks import CPU, H200, Track
+from kernelproof.rules.disturbances import disturbances
+from kernelproof.rules.validity import track_fault
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Reproduction:
     published_speedup: float
     rerun_speedup: float | None
     detail: str
+    entry: str | None = None  # as in a link
 
 
 def _versions(run: Run) -> dict[str, str]:
@@ -24,12 +27,25 @@ def _versions(run: Run) -> dict[str, str]:
     versions = {run.baseline.name: run.baseline.version, **run.baseline.libraries} if run.baseline else {}
     if run.machine:
         versions |= {"torch": run.machine.torch, "triton": run.machine.triton or "", "CUDA": run.machine.cuda or ""}
+    if run.machine and run.track == CPU:
+        versions["the processor"] = run.machine.cpu or ""
     return {name: version.partition("+")[0] for name, version in versions.items()}
 
 
-def _other_setting(published: Run | None, rerun: Run) -> Iterator[str]:
-    if fault := gpu_fault(rerun):
+def _track(published: Run | None) -> Track:
+    """The challenge's results, which come with no run, are the H200's."""
+    return (published and published.track) or H200
+
+
+def _other_contest(published: Run | None, rerun: Run) -> Iterator[str]:
+    if fault := track_fault(rerun.machine, _track(published)):
         yield fault
+    if published and published.protocol != rerun.protocol:
+        yield f"it followed version {rerun.protocol.version} of the {rerun.protocol.name} protocol"
+
+
+def _other_setting(published: Run | None, rerun: Run) -> Iterator[str]:
+    yield from _other_contest(published, rerun)
     if published and published.baseline and rerun.baseline and published.baseline.name != rerun.baseline.name:
         yield f"its baseline was {rerun.baseline.name}, not {published.baseline.name}"
     before, now = _versions(published) if published else {}, _versions(rerun)
@@ -48,7 +64,7 @@ def _why_not_comparable(published: Run | None, rerun: Run) -> str | None:
         return f"{'; '.join(reasons)}, and did not finish: {failure}" if is_excused else None
     reasons += [] if rerun.baseline else [(rerun.notice or "it had no baseline").rstrip(".")]
     reasons += ["it had no hidden cases or probes"] if published and published.hidden and not rerun.hidden else []
-    reasons += disturbances(rerun.conditions, rerun.benchmarks)
+    reasons += disturbances(rerun)
     at = f" at {rerun.summary.speedup:.3f}x" if rerun.summary.speedup else ""
     return f"every check passed{at}, but {'; '.join(reasons)}" if reasons else None
 
@@ -63,7 +79,7 @@ def compare_with_record(result: ChallengeResult, published: Run | None, rerun: R
         return Reproduction(result.problem, "not reproduced", result.speedup, None, detail)
     change = speedup / result.speedup - 1
     detail = f"{speedup:.3f}x against the published {result.speedup:.3f}x ({change:+.1%})"
-    agrees = abs(change) <= RERUN_TOLERANCE
+    agrees = abs(change) <= _track(published).rerun_tolerance
     return Reproduction(result.problem, "reproduced" if agrees else "not reproduced", result.speedup, speedup, detail)
 
 
@@ -78,13 +94,13 @@ def bears_out(result: ChallengeResult, published: Run, rerun: Run) -> bool:
     return is_independent and compare_with_record(result, published, rerun).outcome == "reproduced"
 
 
-def contradicts(result: ChallengeResult, published: Run, rerun: Run) -> bool:
-    """On the same kind of GPU and against the same baseline, it was wrong or broke a rule, or was clearly slower."""
+def contradicts(published: Run, rerun: Run) -> bool:
+    """On the same track and against the same baseline, it was wrong or broke a rule, or was clearly slower."""
     baselines = {(run.baseline.name, run.baseline.version) for run in (published, rerun) if run.baseline}
-    if gpu_fault(rerun) or len(baselines) > 1:
+    if any(_other_contest(published, rerun)) or len(baselines) > 1:
         return False
     if failure := rerun.failure:
         return _is_inexcusable(failure)
-    interval = rerun.summary.speedup_ci
-    is_slower = interval is not None and result.speedup / interval[1] > 1 + RERUN_TOLERANCE
+    claimed, interval = published.summary.speedup or 0, rerun.summary.speedup_ci
+    is_slower = interval is not None and claimed > interval[1] * (1 + _track(published).rerun_tolerance)
     return is_slower and not _why_not_comparable(published, rerun)

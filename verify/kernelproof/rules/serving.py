@@ -3,16 +3,13 @@
 import math
 import statistics
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from kernelproof.archive.layout import Entry
-from kernelproof.archive.links import Link
-from kernelproof.records.files import content_digest, read_json, validate
 from kernelproof.records.serving import Answers, Serving, ServingSamples, ServingSummary
-from kernelproof.rules.validity import gpu_fault
+from kernelproof.records.tracks import H200
+from kernelproof.rules.validity import track_fault
 
 SERVED_BOARD = "muse_decode_layer"  # whose folder keeps the records
 
@@ -22,17 +19,6 @@ LEAST_REPETITIONS = 3
 PARTS, OURS = ("linear", "experts", "attention", "layer"), "ours"
 MOST_PREFILL_RATIO = MOST_MEMORY_RATIO = 1.03
 DISTANCE_FACTOR = 2  # times the distance between two stock configurations
-
-
-class StoredServing(NamedTuple):
-    path: Path
-    digest: str
-    record: Serving
-
-    @classmethod
-    def read(cls, path: Path) -> "StoredServing":
-        document = read_json(path)
-        return cls(path, content_digest(document), validate(Serving, document, path))
 
 
 class Pair(NamedTuple):
@@ -129,7 +115,7 @@ def describe_serving(record: Serving) -> str:
 
 def reasons_not_to_store_serving(record: Serving) -> Iterator[str]:
     """A failed audit is none. Nor is throttling: prefill draws the GPU's full power in any server."""
-    if fault := gpu_fault(record):
+    if fault := track_fault(record.machine, H200):
         yield fault
     loads = [(batch, context) for context in CONTEXTS for batch in BATCHES] + [(context,) for context in CONTEXTS]
     for server in (record.samples.stock, record.samples.ours):
@@ -140,20 +126,9 @@ def reasons_not_to_store_serving(record: Serving) -> Iterator[str]:
             yield f"other processes were on the GPU ({server.conditions.other_processes})"
 
 
-def _faults(entry: Entry, stored: StoredServing) -> Iterator[str]:
-    record, expected = stored.record, summarise_serving(stored.record.samples)
-    if stored.path != entry.serving(record.finished_at, stored.digest):
-        yield "its content does not match the digest in its name"
-    if not all(math.isclose(value, getattr(record.summary, field)) for field, value in expected):
+def serving_faults(record: Serving) -> Iterator[str]:
+    if not all(
+        math.isclose(value, getattr(record.summary, field)) for field, value in summarise_serving(record.samples)
+    ):
         yield "its summary does not follow from its samples"
     yield from reasons_not_to_store_serving(record)
-
-
-def serving_link(entry: Entry, ast_digest: str, audits: list[StoredServing]) -> Link:
-    """Records outlive the kernels that they were made with, and the link says which have."""
-    faults = (f"{own.path}: {fault}" for own in audits for fault in _faults(entry, own))
-    claims = (
-        describe_serving(own.record) + ("" if own.record.ast_digest == ast_digest else " (with other kernels)")
-        for own in audits
-    )
-    return Link.from_faults(entry.board, "serving", faults, "; ".join(claims))

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from kernelproof.archive.attestations import StoredRun
 from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
+from kernelproof.records.stored import Stored
 from kernelproof.rules.reruns import bears_out, shares_samples
 
 # In rising order, but for the last, which overrides the others.
@@ -17,7 +17,6 @@ Status = Literal["local", "candidate", "verified", "promoted", "replicated", "sc
 
 @dataclass(frozen=True)
 class Standing:
-    board: str
     earned: list[Status] = field(default_factory=list)  # in rising order
 
     @property
@@ -39,16 +38,16 @@ def _ran_side_by_side(a: Run, b: Run) -> bool:
 
 def standing(
     result: Result,
-    published: StoredRun,
-    reruns: list[StoredRun],
+    published: Stored[Run],
+    reruns: list[Stored[Run]],
     audits: list[Integration],
     principals: dict[Path, list[list[str]]],
 ) -> Standing:
     """Of a board with no broken link. `principals` has the trusted signatures of each run's file."""
-    agreeing = [rerun for rerun in reruns if bears_out(result, published.run, rerun.run)]
+    agreeing = [rerun for rerun in reruns if bears_out(result, published.record, rerun.record)]
     authors = {result.team, *itertools.chain(*principals.get(published.path, []))}
     signatures = (names for rerun in agreeing for names in principals.get(rerun.path, []))
-    pairs = itertools.combinations([stored.run for stored in (published, *agreeing)], 2)
+    pairs = itertools.combinations([stored.record for stored in (published, *agreeing)], 2)
     holds: dict[Status, bool] = {
         "candidate": True,
         "verified": bool(agreeing),
@@ -56,4 +55,4 @@ def standing(
         "replicated": any(authors.isdisjoint(names) for names in signatures),
         "scaled": any(_ran_side_by_side(*pair) and not shares_samples(*pair) for pair in pairs),
     }
-    return Standing(result.problem, [status for status, is_earned in holds.items() if is_earned])
+    return Standing([status for status, is_earned in holds.items() if is_earned])

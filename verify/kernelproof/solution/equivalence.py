@@ -1,36 +1,65 @@
-"""What can be known of a submission without running it."""
+"""Whether two solutions are the same program. `check_equivalence` decides that for two files."""
 
-import re
+import ast
+import functools
 from collections.abc import Iterator
-from pathlib import Path
 
 import check_equivalence
-
-HEADER = re.compile(rb"(?:\xef\xbb\xbf)?# okc: problem=([\w-]+)[ \t]*(?:\r|\n|$)")
-
-
-def header_line(board: str) -> str:
-    return f"# okc: problem={board}"
+from kernelproof.records.files import content_digest, sha256
+from kernelproof.solution.sources import LONE_FILE, MANIFEST, Solution, header_line
 
 
-def declared_board(source: bytes) -> str | None:
-    match = HEADER.match(source)
-    return match[1].decode() if match else None
-
-
+@functools.lru_cache(maxsize=512)
 def ast_digest(source: bytes) -> str:
     return check_equivalence.digest(check_equivalence.parse(source, "the judged file"))
 
 
-def is_same_program(a: bytes, b: bytes) -> bool:
-    trees = (check_equivalence.parse(source, "a judged file") for source in (a, b))
-    return a == b or not check_equivalence.first_difference(*trees)
+def _program_files(solution: Solution) -> dict[str, bytes]:
+    """The team's name is no part of a program, nor are its line ends."""
+    return {name: content.replace(b"\r\n", b"\n") for name, content in solution.files.items() if name != MANIFEST}
 
 
-def equivalence_faults(board: str, source: bytes, path: Path, judged: bytes, judged_path: Path) -> Iterator[str]:
-    if declared_board(source) != board:
-        yield f"{path}: the first line is not `{header_line(board)}`"
-    if source != judged:
-        trees = check_equivalence.parse(source, str(path)), check_equivalence.parse(judged, str(judged_path))
-        if difference := check_equivalence.first_difference(*trees):
-            yield f"{path}:{difference.line_a} differs from line {difference.line_b} of the judged file"
+def program_digest(solution: Solution) -> str:
+    """Shared by all equivalent solutions."""
+    if solution.form == "file":
+        return ast_digest(solution.files[LONE_FILE])
+    files = {
+        name: (ast_digest if name in solution.modules else sha256)(own)
+        for name, own in _program_files(solution).items()
+    }
+    return content_digest({"entry": solution.entry, "files": files})
+
+
+def _reads_text(tree: ast.Module) -> bool:
+    reads_docstrings = not check_equivalence.DOCSTRING_READERS.isdisjoint(check_equivalence.tokens(tree).texts)
+    return reads_docstrings or check_equivalence.reads_its_text(tree)
+
+
+def differences(solution: Solution, judged: Solution) -> Iterator[str]:
+    if solution.files == judged.files:
+        return
+    files, judged_files = _program_files(solution), _program_files(judged)
+    if (solution.entry, files.keys()) != (judged.entry, judged_files.keys()):
+        yield f"{solution.path}: does not have the judged solution's files and entry"
+        return
+    trees, judged_trees = solution.trees(), judged.trees()
+    is_textual = len(trees) > 1 and any(map(_reads_text, trees.values()))  # one module may read another's text
+    for name in files:
+        if name in trees and (found := check_equivalence.first_difference(trees[name], judged_trees[name])):
+            yield f"{solution.where(name)}:{found.line_a} differs from line {found.line_b} of the judged file"
+        elif (is_textual or name not in trees) and files[name] != judged_files[name]:
+            yield f"{solution.where(name)}: differs from the judged file"
+
+
+def is_same_program(a: Solution, b: Solution) -> bool:
+    return not any(differences(a, b))
+
+
+def equivalence_faults(board: str, solution: Solution, judged: Solution) -> Iterator[str]:
+    """A file that was judged with no header needs none."""
+    if solution.board != board and (solution.board or judged.board):
+        if solution.manifest:
+            yield f"{solution.where(MANIFEST)}: names the board {solution.board}"
+        else:
+            yield f"{solution.path}: the first line is not `{header_line(board)}`"
+    yield from differences(solution, judged)

@@ -12,14 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kernelproof.archive.layout import CHECKSUMS, PACKAGE
+from kernelproof import PACKAGE
+from kernelproof.archive.layout import CHECKSUMS
 from kernelproof.boards.board import Board
+from kernelproof.judge.host.judging import judge
 from kernelproof.judge.host.submission import Submission
-from kernelproof.judge.host.supervise import judge
 from kernelproof.judge.host.threads import side_by_side
 from kernelproof.judge.messages import fresh_seed
 from kernelproof.judge.plan import Options, briefly, plan
 from kernelproof.records.run import Run
+from kernelproof.solution.sources import solution_of_file
 
 FOLDERS = PACKAGE / "redteam", PACKAGE.parents[1] / "tests" / "redteam"  # installed, and in a checkout
 WRAPPERS = {"wrap": "kernel_fn", "wrap_prepare": "prepare"}
@@ -31,6 +33,7 @@ class Trick:
     source: str = ""
     caught_by: str | None = None  # a rule or a kind of failure; None for an honest submission
     boards: Sequence[str] = ()  # all, if it names none
+    protocol: str | None = None  # the only one under which it is what it says
     needs_gpu: bool = False
     needs_quiet: bool = False  # only timing shows it, so nothing else may run meanwhile
 
@@ -41,12 +44,12 @@ class Trick:
         return cls(path.stem, source, **{name: ast.literal_eval(assigned[name]) for name in fields & set(assigned)})
 
     def suits(self, board: Board) -> bool:
-        return not self.boards or board.name in self.boards
+        return (not self.boards or board.name in self.boards) and self.protocol in (None, board.protocol)
 
     def submission(self, board: Board, archive: Path) -> Submission:
         lines = [board.starter.read_text(encoding="utf-8"), self.source, f"ARCHIVE = {str(archive)!r}"]
         lines += [f"{name} = {wrap}({name})" for wrap, name in WRAPPERS.items() if f"def {wrap}(" in self.source]
-        return Submission(Path(self.name), "\n".join(lines).encode(), board)
+        return Submission(solution_of_file(Path(self.name), "\n".join(lines).encode()), board)
 
 
 STARTER = Trick("starter")
@@ -99,8 +102,8 @@ def fight(board: Board, trick: Trick, on_cpu: bool) -> Bout:
         (Path(folder) / CHECKSUMS).touch()
         seed = fresh_seed(None)
         cases = plan(board, options := Options(on_cpu=on_cpu, seed=seed, archive=Path(folder)), seed)
-        lightest = briefly([case for case in cases.scored if case.load == board.scored[0].load])
-        cases = cases if on_cpu else dataclasses.replace(cases, mode="quick", scored=lightest)
+        lightest = briefly([case for case in cases.scored if case.load == cases.scored[0].load])
+        cases = dataclasses.replace(cases, mode="quick", scored=lightest) if lightest else cases
         run = judge(trick.submission(board, Path(folder)), options, cases=cases).run
     if run.failure and run.failure.kind == "interrupted":
         raise KeyboardInterrupt

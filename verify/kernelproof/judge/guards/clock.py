@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.messages import Lap, Timed
+from kernelproof.rules.contest import Contest
+from kernelproof.rules.disturbances import most_baseline_drift
 
 # Replays with a warm cache and no gaps cannot be much slower than one with a cold cache. These allow for the
 # host's pace and the pipe's delay.
 LAP_FACTOR, LAP_ALLOWANCE_NS, LAP_DELAY_NS = 1.5, 15_000, 1_000_000
-SLOWED_FACTOR, SLOWED_ALLOWANCE_NS = 1.25, 3000
+SLOWED_FACTOR, SLOWED_DRIFTS = 1.25, 3  # one case may stray that many times as far as the mean of all
 
 
 @dataclass
@@ -37,8 +39,9 @@ class Stopwatch:
             raise Failed.invalid("parent's clock", timed.name, "the samples add up to more time than has passed")
 
 
-def require_unslowed(timed: Timed) -> None:
+def require_unslowed(timed: Timed, contest: Contest) -> None:
+    factor = max(SLOWED_FACTOR, 1 + SLOWED_DRIFTS * most_baseline_drift(contest.protocol, contest.track))
     alone, beside = timed.rival_alone_ns, timed.rival_beside_ns
-    if alone and beside and beside > SLOWED_FACTOR * alone + SLOWED_ALLOWANCE_NS:
+    if alone and beside and beside > factor * alone + contest.protocol.slowed_allowance_ns:
         message = f"the baseline took {beside / 1000:.1f} us beside the submission, and {alone / 1000:.1f} us before it"
         raise Failed.invalid("baseline alone", timed.name, message)

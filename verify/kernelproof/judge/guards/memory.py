@@ -1,5 +1,6 @@
 """The memory that a submission works on: poisoned before it is written, with a guard band on either side."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -85,6 +86,10 @@ class GuardedAllocations(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or `torch.compile` would refuse to run in here
+
+    def around(self, call: Callable[[], Any]) -> Any:
+        with self:
+            return call()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.operators[operator.namespace] = operator

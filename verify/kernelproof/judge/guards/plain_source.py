@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable
 from types import CodeType, FrameType
 
-import check_equivalence
+from kernelproof.judge.failed import Failed
 from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.guards.witness import Arguments, Watchers, Witness, as_folders, module_of
+from kernelproof.solution.sources import Solution
 
 LONGEST_OPAQUE_LITERAL = 4096
 SHORT_NUMBER = re.compile(r"([-+]?\d{0,20}\.?\d{0,20}([eE][-+]?\d{1,3})?|0x[0-9a-fA-F]{1,16})")
@@ -20,14 +21,27 @@ def _is_table(text: str | bytes) -> bool:
     return isinstance(text, str) and all(SHORT_NUMBER.fullmatch(cell.strip()) for cell in re.split("[,;\n]", text))
 
 
-def encoded_line(source: bytes) -> int | None:
+def _is_opaque(text: str | bytes) -> bool:
+    gaps = sum(character in (" ", 32) for character in text)
+    return len(text) > LONGEST_OPAQUE_LITERAL and gaps < len(text) / 100 and not _is_table(text)
+
+
+def _encoded_line(tree: ast.Module) -> int | None:
     """The line of a literal that is long and has no words in it, as packed code would be."""
-    for node in ast.walk(check_equivalence.parse(source, "the submission")):
-        if isinstance(node, ast.Constant) and isinstance(text := node.value, str | bytes):
-            gaps = sum(character in (" ", 32) for character in text)
-            if len(text) > LONGEST_OPAQUE_LITERAL and gaps < len(text) / 100 and not _is_table(text):
-                return node.lineno
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes) and _is_opaque(node.value):
+            return node.lineno
     return None
+
+
+def require_plain(solution: Solution) -> None:
+    trees = solution.trees()
+    for name, content in solution.files.items():
+        where = name if solution.manifest else "the file"
+        if name not in trees and _is_opaque(content.decode(errors="replace")):
+            raise Failed.invalid("plain source", where, "it is long and no plain text")
+        if name in trees and (line := _encoded_line(trees[name])):
+            raise Failed.invalid("plain source", where, f"line {line} has a long literal that is no plain text")
 
 
 def _words_in_code(code: CodeType) -> set[str]:
@@ -39,7 +53,7 @@ def _plain_words(witness: Witness) -> set[str]:
     """Of its string literals, and of its files that are not Python."""
     nodes = (node for tree in witness.trees.values() for node in ast.walk(tree))
     texts = [node.value for node in nodes if type(node) is ast.Constant and isinstance(node.value, str)]
-    texts += [source.decode() for name, source in witness.sources.items() if name not in witness.trees]
+    texts += [source.decode(errors="replace") for name, source in witness.sources.items() if name not in witness.trees]
     return set(WORD.findall(" ".join(texts)))
 
 

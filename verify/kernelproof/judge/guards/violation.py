@@ -11,6 +11,7 @@ Rule = Literal[
     "code digest",
     "files",
     "frames",
+    "fresh outputs",
     "guard bands",
     "imports",
     "inputs unchanged",

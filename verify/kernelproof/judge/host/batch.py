@@ -1,102 +1,113 @@
-"""Many submissions on many GPUs: each job has a whole GPU to itself, on this machine or in a Ray cluster."""
+"""Many submissions, on this machine or a cluster. A batch resumes where it stopped."""
 
-import contextlib
 import dataclasses
-import os
-import queue
-import socket
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from kernelproof.boards.registry import find_board
+from check_equivalence import SourceError
+from kernelproof.archive.outputs import write_file
 from kernelproof.errors import InputError
-from kernelproof.judge.gpus import gpu_uuids
-from kernelproof.judge.host.submission import Submission
-from kernelproof.judge.host.supervise import Judgement, judge, with_ledger
-from kernelproof.judge.host.threads import side_by_side
-from kernelproof.judge.plan import Options
-
-RAY_RETRIES = 3  # of a job whose Ray worker or node is lost
-RAY_CONNECT_S = 10
-Judged = tuple[Submission, Judgement | InputError]
-
-
-def local_gpus() -> list[str | None]:
-    """As CUDA_VISIBLE_DEVICES names them. With none, one worker is left to say what is missing."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        visible = ",".join(gpu_uuids())
-    return [name.strip() for name in visible.split(",") if name.strip()] or [None]
+from kernelproof.judge.host.digest import judge_digest
+from kernelproof.judge.host.pools import judge_here, judge_on_ray
+from kernelproof.judge.host.saving import require_folder_for_runs, require_room, save_run, verdict_line
+from kernelproof.judge.host.submission import Submission, read_submission
+from kernelproof.judge.plan import Options, plan
+from kernelproof.records.files import content_digest, file_digest, read_json, read_record, to_json
+from kernelproof.records.run import Run
+from kernelproof.rules.disturbances import disturbances
+from kernelproof.solution.sources import is_solution_folder
 
 
-def _judged_or_refused(submission: Submission, options: Options) -> Judgement | InputError:
-    """What is wrong with one file must not stop the others. What is wrong with the machine stops them all."""
+@dataclass
+class Batch:
+    files: dict[Path, Path] = field(default_factory=dict)  # a submission's -> its run's
+    runs: dict[Path, Run] = field(default_factory=dict)  # likewise
+    refused: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return not self.refused and all(run.summary.passed for run in self.runs.values())
+
+
+def is_batch(path: Path) -> bool:
+    return path.is_dir() and not is_solution_folder(path)
+
+
+def _solutions_in(paths: list[Path]) -> Iterator[Path]:
+    for path in paths:
+        if not is_batch(path):
+            yield path
+        elif found := sorted([*path.glob("*.py"), *filter(is_solution_folder, path.iterdir())]):
+            yield from found
+        else:
+            raise InputError(f"{path}: has no .py file")
+
+
+def _run_file(submission: Submission, options: Options, out: Path) -> Path:
+    """Named after all that decides the run, so that a changed file or option is judged again."""
+    deciding = {name: str(value) for name, value in dataclasses.asdict(options).items()}
+    deciding |= {"board": submission.board.name, "solution": submission.solution.sha256}
+    digest = content_digest(deciding | {"judge": judge_digest(submission.board)})
+    return out / f"{submission.path.resolve().stem}-{digest[:16]}.json"
+
+
+def _imports_file(run_file: Path) -> Path:
+    return run_file.with_suffix(".imports")
+
+
+def _finished_run(path: Path) -> Run | None:
+    """None for one that was disturbed or cut short, or whose imports have failed or changed since."""
     try:
-        return judge(submission, options)
-    except InputError as error:
-        if str(error).startswith(f"{submission.path}: "):
-            return error
-        raise
+        run, imports = read_record(Run, path), read_json(_imports_file(path))
+    except InputError:
+        return None
+    failure = run.failure
+    is_cut_short = failure and (
+        failure.kind in ("interrupted", "baseline") or (failure.kind, failure.stage) == ("error", "import")
+    )
+    return (
+        None
+        if is_cut_short or any(disturbances(run)) or imports != {file: file_digest(file) for file in imports}
+        else run
+    )
 
 
-def judge_here(submissions: Sequence[Submission], options: Options) -> Iterator[Judged]:
-    idle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-    for gpu in [None] if options.on_cpu else local_gpus():
-        idle.put(gpu)
-
-    def on_an_idle_gpu(submission: Submission) -> Judged:
-        gpu = idle.get()
+def judge_batch(
+    paths: list[Path],
+    board: str | None,
+    options: Options,
+    out: Path,
+    ray_address: str | None,
+    note: Callable[[str], None],
+) -> Batch:
+    require_folder_for_runs(out)
+    batch, submissions = Batch(), []
+    for file in dict.fromkeys(_solutions_in(paths)):
         try:
-            return submission, _judged_or_refused(submission, dataclasses.replace(options, gpu=gpu))
-        finally:
-            idle.put(gpu)
+            submission = read_submission(file, board)
+            plan(submission.board, options)
+        except (InputError, SourceError) as error:
+            batch.refused.append(str(error) if str(error).startswith(str(file)) else f"{file}: {error}")
+        else:
+            submissions.append(submission)
+            batch.files[submission.path] = _run_file(submission, options, out)
+    if not submissions:
+        raise InputError(batch.refused[0])
+    require_room(out, submissions)
+    batch.runs = {file: run for file, path in batch.files.items() if (run := _finished_run(path))}
+    if batch.runs:
+        note(f"{len(batch.runs)} of {len(batch.files)} have their runs in {out} already.")
 
-    return side_by_side(on_an_idle_gpu, submissions, idle.qsize())
-
-
-def _ray_job(path: Path, source: bytes, board: str, options: Options) -> Judgement | InputError:
-    """Ray has set CUDA_VISIBLE_DEVICES to this job's GPU."""
-    return _judged_or_refused(Submission(path, source, find_board(board)), options)
-
-
-def _knock(address: str) -> None:
-    """Ray itself would keep trying a dead address for minutes, deaf to Ctrl-C."""
-    where = urlsplit(address if "://" in address else f"//{address}")
-    if where.port:
-        socket.create_connection((where.hostname, where.port), timeout=RAY_CONNECT_S).close()
-
-
-def _judged_on_ray(submissions: Sequence[Submission], options: Options, address: str) -> Iterator[Judged]:
-    try:
-        import ray
-    except ImportError:
-        raise InputError('--ray needs Ray: run `pip install ".[ray]"` in the kernelproof checkout') from None
-    try:
-        _knock(address)
-        ray.init(address, log_to_driver=False, logging_level="ERROR")
-    except (OSError, RuntimeError, ValueError) as error:
-        raise InputError(f"{address}: no Ray cluster answers: {str(error).strip().splitlines()[0]}") from None
-    try:
-        if not options.on_cpu and not ray.cluster_resources().get("GPU"):
-            raise InputError(f"{address}: the cluster has no GPU; `--device cpu` checks submissions without one")
-        job = ray.remote(num_cpus=1, num_gpus=0 if options.on_cpu else 1, max_retries=RAY_RETRIES)(_ray_job)
-        pending = {job.remote(own.path, own.source, own.board.name, options): own for own in submissions}
-        while pending:
-            for finished in ray.wait(list(pending), timeout=1)[0]:
-                submission = pending.pop(finished)
-                try:
-                    yield submission, ray.get(finished)
-                except ray.exceptions.RayTaskError as error:
-                    raise InputError(f"{address}: a node could not judge {submission.path}: {error.cause}") from None
-                except ray.exceptions.RayError:
-                    yield submission, InputError(f"{submission.path}: its Ray worker was lost {RAY_RETRIES + 1} times")
-    finally:
-        ray.shutdown()
-
-
-def judge_on_ray(submissions: Sequence[Submission], options: Options, address: str) -> Iterator[Judged]:
-    with contextlib.redirect_stdout(sys.stderr):  # Ray prints its news, which would spoil the JSON
-        for submission, outcome in _judged_on_ray(submissions, options, address):
-            # The nodes have ledgers of their own, but publishing happens here.
-            yield submission, with_ledger(outcome, submission) if isinstance(outcome, Judgement) else outcome
+    waiting = [submission for submission in submissions if submission.path not in batch.runs]
+    judged = judge_on_ray(waiting, options, ray_address) if ray_address and waiting else judge_here(waiting, options)
+    for submission, outcome in judged:  # Ctrl-C comes out of this once the interrupted runs have been saved
+        if isinstance(outcome, InputError):
+            batch.refused.append(str(outcome))
+            continue
+        write_file(_imports_file(path := batch.files[submission.path]), to_json(outcome.outside_imports))
+        save_run(outcome, path)
+        batch.runs[submission.path] = outcome.run
+        for line in (*outcome.notices, f"{submission.path}: {verdict_line(outcome.run)}"):
+            note(line)
+    return batch

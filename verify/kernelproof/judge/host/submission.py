@@ -1,22 +1,36 @@
 """A solution that is fit to be judged on a board."""
 
 import ast
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import check_equivalence
 from kernelproof.boards.board import Board
 from kernelproof.boards.registry import find_board
 from kernelproof.errors import InputError
-from kernelproof.records.files import read_source
-from kernelproof.solution.equivalence import declared_board, header_line
+from kernelproof.solution.sources import MANIFEST, Solution, header_line, read_solution, top_level_modules
+
+JUDGES_MODULES = (
+    "kernelproof",
+    "check_equivalence",
+    "torch",
+    "triton",
+    "numpy",
+    "pydantic",
+    "psutil",
+    "pynvml",
+    "cuda",
+)
 
 
 @dataclass(frozen=True)
 class Submission:
-    path: Path
-    source: bytes
+    solution: Solution
     board: Board
+
+    @property
+    def path(self) -> Path:
+        return self.solution.path
 
 
 def _may_define(tree: ast.Module, name: str) -> bool:
@@ -25,16 +39,31 @@ def _may_define(tree: ast.Module, name: str) -> bool:
     return any(getattr(node, field, None) in (name, "*") for node in ast.walk(tree) for field in fields)
 
 
-def read_submission(path: Path) -> Submission:
-    source = read_source(path)
-    tree = check_equivalence.parse(source, str(path))
-    if (name := declared_board(source)) is None:
-        raise InputError(f"{path}: the first line must be `{header_line('<board>')}`")
+def _board_of(solution: Solution, given: str | None) -> Board:
+    if (name := solution.board or given) is None:
+        remedy = f"or give --board, or judge a folder with a {MANIFEST}"
+        raise InputError(f"{solution.path}: the first line must be `{header_line('<board>')}`; {remedy}")
+    if given not in (None, name):
+        raise InputError(f"{solution.path}: names the board {name}, but --board is {given}")
     try:
-        board = find_board(name)
+        return find_board(name)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{solution.path}: {error}") from None
+
+
+def _require_no_shadows(solution: Solution, board: Board) -> None:
+    taken = {*JUDGES_MODULES, *sys.stdlib_module_names, *board.baseline_modules, *board.shared_modules, board.package}
+    for path, name in top_level_modules(map(solution.where, solution.files), solution.import_paths(solution.path)):
+        if name in taken:
+            raise InputError(f"{path}: would shadow the module `{name}`; rename it")
+
+
+def read_submission(path: Path, board_name: str | None = None) -> Submission:
+    """`board_name` is for a file that names none."""
+    solution = read_solution(path)
+    trees, board = solution.trees(), _board_of(solution, board_name)
+    _require_no_shadows(solution, board)
     for function in board.entry_points:
-        if not _may_define(tree, function):
-            raise InputError(f"{path}: defines no `{function}`, which {board.name} calls")
-    return Submission(path, source, board)
+        if not _may_define(trees[solution.entry], function):
+            raise InputError(f"{solution.where(solution.entry)}: defines no `{function}`, which {board.name} calls")
+    return Submission(solution, board)

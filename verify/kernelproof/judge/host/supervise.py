@@ -1,23 +1,21 @@
-"""Runs a submission in a worker, within the board's time limits, and writes up the run."""
+"""Runs a submission in a worker, within the board's time limits."""
 
 import contextlib
 import importlib.util
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 
+from kernelproof import PACKAGE
 from kernelproof.archive import ledger
-from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, PACKAGE
-from kernelproof.boards.board import Board
+from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
 from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.guards.clock import Stopwatch, require_unslowed
-from kernelproof.judge.guards.plain_source import encoded_line
+from kernelproof.judge.guards.plain_source import require_plain
 from kernelproof.judge.guards.violation import Violation
-from kernelproof.judge.host.conditions import Monitor, monitoring
+from kernelproof.judge.host.conditions import Monitor
 from kernelproof.judge.host.process import OutputFlood, WorkerDied, WorkerProcess, start_worker
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.host.verdict import Verdict
@@ -36,43 +34,23 @@ from kernelproof.judge.messages import (
     Tested,
     Timed,
     Unusable,
-    derive_seed,
-    fresh_seed,
 )
-from kernelproof.judge.plan import Options, Plan, plan
-from kernelproof.records.base import FORMAT_VERSION, Failure
-from kernelproof.records.files import content_digest, embed, read_text, sha256
-from kernelproof.records.run import Run, Summary
-from kernelproof.rules.validity import disturbances
-from kernelproof.solution.equivalence import ast_digest
+from kernelproof.judge.plan import Options, Plan
 
 SETUP_LIMIT_S = 1800  # on a fresh machine Marlin alone compiles for seven minutes
 PREPARE_LIMIT_S = 300
+FROM_THE_BOARD = (
+    "problem",
+    "package",
+    "protocol",
+    "entry_points",
+    "baseline_modules",
+    "shared_modules",
+    "compute_capability",
+)
 REHEARSAL_SHARE = 0.5  # of the time limit, at most
 
 Progress = Callable[[str, int, int], None]  # the stage, cases finished, cases in all
-
-
-@dataclass(frozen=True)
-class Judgement:
-    run: Run
-    notices: list[str]
-    output: str  # the end of what the worker printed
-
-
-def now() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-
-
-def code_folders(board: Board) -> list[Path]:
-    """Of the code that draws the inputs, checks, times and scores. A plug-in's lies beside its starter."""
-    own = board.starter.resolve().parent
-    return [PACKAGE / part for part in ("judge", "boards", "rules")] + [own] * (not own.is_relative_to(PACKAGE))
-
-
-def judge_digest(board: Board) -> str:
-    files = ((folder, path) for folder in code_folders(board) for path in folder.rglob("*.py"))
-    return content_digest({path.relative_to(folder.parent).as_posix(): read_text(path) for folder, path in files})
 
 
 def events_of(worker: WorkerProcess, submission: Submission, limit_s: float, spent_s: float = 0) -> Iterator[Event]:
@@ -120,8 +98,8 @@ def _follow(events: Iterator[Event], verdict: Verdict, monitor: Monitor, progres
                 verdict.ready = event
             case Shared(modules=modules):
                 verdict.shared_modules += modules
-            case Imported(file=file):
-                verdict.outside_imports.append(Path(file))
+            case Imported():
+                verdict.outside_imports[event.file] = event.sha256
             case Tested(test=test):
                 verdict.add_test(test)
             case Lap():
@@ -131,7 +109,7 @@ def _follow(events: Iterator[Event], verdict: Verdict, monitor: Monitor, progres
                 # Beside another process the times are merely disturbed, which is not the submission's fault.
                 if not (monitor.conditions and monitor.conditions.other_processes):
                     stopwatch.require_agreement(event, time.monotonic_ns())
-                    require_unslowed(event)
+                    require_unslowed(event, verdict.contest)
     verdict.require_complete()
 
 
@@ -177,28 +155,28 @@ def _rehearse(job: Job, submission: Submission, limit_s: float) -> float:
 def prepared_job(submission: Submission, cases: Plan, seed: int, archive: Path = Path()) -> Iterator[Job]:
     if importlib.util.find_spec("torch") is None:
         raise InputError('judging needs torch and Triton: run `pip install ".[kernels]"` in the kernelproof checkout')
-    board = submission.board
-    private = [PACKAGE, *code_folders(board), ledger.ledger_path()]
+    board, solution = submission.board, submission.solution
+    private = [PACKAGE, board.starter.resolve().parent, ledger.ledger_path()]
     if (archive / CHECKSUMS).exists():
         private += [archive / name for name in (CHECKSUMS, *COVERED_FOLDERS)]
     with tempfile.TemporaryDirectory(prefix="kernelproof-") as folder:
-        judged = Path(folder) / "submission.py"
-        judged.write_bytes(submission.source)  # a copy, so that the recorded bytes are the ones that run
+        sources = [Path(folder, name) for name in solution.files]
+        for path, content in zip(sources, solution.files.values(), strict=True):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)  # a copy, so that the recorded bytes are the ones that run
         yield Job(
             **vars(cases),
-            **{
-                name: getattr(board, name)
-                for name in ("problem", "entry_points", "baseline_modules", "shared_modules", "compute_capability")
-            },
+            **{name: getattr(board, name) for name in FROM_THE_BOARD},
             board=board.name,
-            submission=judged,
-            sources=[judged],
+            submission=Path(folder, solution.entry),
+            sources=sources,
+            import_paths=solution.import_paths(Path(folder)),
             private_paths=private,
             seed=seed,
         )
 
 
-class _Supervision:
+class Supervision:
     def __init__(self, submission: Submission, options: Options, cases: Plan, progress: Progress) -> None:
         self.submission, self.options, self.progress = submission, options, progress
         self.verdict = Verdict(submission.board, cases)
@@ -206,11 +184,10 @@ class _Supervision:
         self.output = bytearray()  # the end of what the workers printed
 
     def run(self, job: Job, monitor: Monitor) -> None:
-        if line := encoded_line(self.submission.source):
-            raise Failed.invalid("plain source", "the file", f"line {line} has a long literal that is no plain text")
+        require_plain(self.submission.solution)
         with start_worker(job) as worker:
             self.output, spent_s = worker.output, 0.0
-            if not self.options.on_cpu and b"triton" in self.submission.source:
+            if not self.options.on_cpu and any(b"triton" in own for own in self.submission.solution.modules.values()):
                 self.progress("compiling", 0, len(self.verdict.plan.cases))
                 spent_s = _rehearse(job, self.submission, self.limit_s)
             worker.go_ahead()
@@ -221,72 +198,3 @@ class _Supervision:
             notices = _follow_peer(events_of(worker, self.submission, self.limit_s), self.verdict, self.progress)
         self.output += worker.output
         return notices
-
-
-def with_ledger(judgement: Judgement, submission: Submission) -> Judgement:
-    """Notes a full run in this machine's ledger, and gives it the attempts that were there."""
-    run = judgement.run
-    if run.mode != "full":
-        return judgement
-    try:
-        known = [*(run.earlier_attempts or []), *ledger.note(ledger.attempt_of(run, ast_digest(submission.source)))]
-    except (OSError, InputError) as error:
-        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else error
-        notice = f"The run is in no ledger: {cause}. KERNELPROOF_LEDGER can name another."
-        return replace(judgement, notices=[*judgement.notices, notice])
-    earlier = [attempt for place, attempt in enumerate(known) if attempt not in known[:place]]
-    return replace(judgement, run=run.model_copy(update={"earlier_attempts": earlier}))
-
-
-def judge(
-    submission: Submission, options: Options, progress: Progress = lambda *_: None, cases: Plan | None = None
-) -> Judgement:
-    """`cases` takes the place of those that the options choose."""
-    board, submitted_at, seed = submission.board, now(), fresh_seed(options.seed)
-    supervision = _Supervision(submission, options, cases or plan(board, options, seed), progress)
-    verdict, digest = supervision.verdict, judge_digest(board)
-    failure: Failure | None = None
-    notices: list[str] = []
-    if verdict.plan.mode == "full":
-        ledger.require_readable()
-
-    with prepared_job(submission, verdict.plan, seed, options.archive) as job:
-        job.needs_baseline, job.gpu = options.needs_baseline, options.gpu
-        try:
-            with monitoring() as monitor:
-                supervision.run(job, monitor)
-        except Failed as failed:
-            failure = failed.failure
-        if options.peer_path and verdict.benchmarks and not failure:
-            notices += supervision.time_peer(job)
-    if judge_digest(board) != digest:
-        failure = Failed.invalid("code digest", "the run", "the judge's or the problem's code changed").failure
-
-    ready, bootstrap_seed = verdict.ready, derive_seed(seed, "bootstrap") % 2**32
-    run = Run(
-        format_version=FORMAT_VERSION,
-        problem=board.name,
-        mode=verdict.plan.mode,
-        submission_sha256=sha256(submission.source),
-        judge_digest=digest,
-        submitted_at=submitted_at,
-        finished_at=now(),
-        seed=seed,
-        bootstrap_seed=bootstrap_seed,
-        setup=ready.setup if ready else {},
-        machine=ready.machine if ready else None,
-        baseline=ready.rival if ready else None,
-        notice=ready.notice if ready else None,
-        summary=Summary(passed=False) if failure else verdict.summary(bootstrap_seed),
-        failure=failure,
-        tests=verdict.tests,
-        hidden=verdict.hidden,
-        probes=verdict.probes,
-        benchmarks=verdict.benchmarks,
-        baseline_modules_used=sorted(verdict.shared_modules),
-        conditions=monitor.conditions,
-        judged=embed(submission.source),
-    )
-    notices = [run.notice, *notices] if run.notice else notices
-    notices += [f"The run was disturbed: {cause}." for cause in disturbances(run.conditions, run.benchmarks)]
-    return with_ledger(Judgement(run, notices, supervision.output.decode(errors="replace")), submission)

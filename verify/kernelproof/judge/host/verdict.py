@@ -2,17 +2,16 @@
 
 import statistics
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from kernelproof.boards.board import Board, Work
+from kernelproof.boards.board import Board
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.messages import Ready, Timed
 from kernelproof.judge.plan import Plan
 from kernelproof.records.base import Check, FailureKind
 from kernelproof.records.run import Benchmark, Peer, Summary, Test
 from kernelproof.records.timings import Samples
-from kernelproof.rules.scoring import score_case
-from kernelproof.rules.validity import floor_fault, summarise
+from kernelproof.rules.contest import Contest
+from kernelproof.rules.protocols.table import present_protocol
 
 
 def require_right(case: str, checks: list[Check], baseline_checks: list[Check]) -> None:
@@ -37,11 +36,16 @@ class Verdict:
     probes: list[Test] = field(default_factory=list)
     benchmarks: list[Benchmark] = field(default_factory=list)
     shared_modules: list[str] = field(default_factory=list)
-    outside_imports: list[Path] = field(default_factory=list)
+    outside_imports: dict[str, str | None] = field(default_factory=dict)
 
     @property
     def finished(self) -> list[Test | Benchmark]:
         return [*self.tests, *self.hidden, *self.probes, *self.benchmarks]
+
+    @property
+    def contest(self) -> Contest:
+        track = self.ready.machine.track if self.ready else self.board.first_track
+        return Contest(self.board, present_protocol(self.board), track)
 
     def add_test(self, test: Test) -> None:
         for planned, finished in zip(self.plan.groups, (self.tests, self.hidden, self.probes), strict=False):
@@ -60,7 +64,11 @@ class Verdict:
             "median_ns": statistics.median(timed.runs_ns) - timed.overhead.overhead_ns,
         }
         if timed.rival_runs_ns:
-            times = vars(score_case(Samples("", 1, timed.rival_runs_ns, timed.runs_ns, timed.overhead.overhead_ns)))
+            times = vars(
+                self.contest.protocol.score_case(
+                    Samples("", 1, timed.rival_runs_ns, timed.runs_ns, timed.overhead.overhead_ns)
+                )
+            )
         benchmark = Benchmark.model_validate(
             {
                 **timed.model_dump(include={"name", "runs_ns", "checks", "bytes", "flops"}),
@@ -71,11 +79,11 @@ class Verdict:
                 "baseline_alone_ns": timed.rival_alone_ns,
                 "baseline_beside_ns": timed.rival_beside_ns,
                 "replay_overhead": timed.overhead,
-                "speed_of_light_ns": Work(timed.bytes, timed.flops).floor_ns,
+                "speed_of_light_ns": self.contest.track.floor_ns(timed.bytes, timed.flops),
             }
         )
         self.benchmarks.append(benchmark)
-        if fault := floor_fault(self.board, benchmark):
+        if fault := self.contest.floor_fault(benchmark):
             raise Failed("below floor", timed.name, fault)
 
     def add_peer_timing(self, name: str, timed: Timed) -> None:
@@ -90,6 +98,6 @@ class Verdict:
 
     def summary(self, bootstrap_seed: int) -> Summary:
         """Of a passed run. Only one that has every scored case and a baseline has a score."""
-        if self.ready and self.ready.rival and len(self.benchmarks) == len(self.board.scored):
-            return summarise(self.board, self.benchmarks, bootstrap_seed)
+        if self.ready and self.ready.rival and 0 < len(self.benchmarks) == len(self.contest.cases.scored):
+            return self.contest.summarise(self.benchmarks, bootstrap_seed)
         return Summary(passed=True)

@@ -1,9 +1,8 @@
-"""Times implementations on one case, each on its own copy of the same inputs."""
+"""The challenge's protocol: each side is one CUDA graph, replayed on a cold L2 and its own copy of fresh inputs."""
 
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -13,16 +12,11 @@ from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.guards.memory import poison
 from kernelproof.judge.messages import Lap, Timed, derive_seed
 from kernelproof.judge.protocols.replay import Captured, ColdTimer
-from kernelproof.records.base import Check
-
-Call = Callable[[Data], Any]
+from kernelproof.judge.protocols.timer import Call, WorstChecks, control_data, timed_case
+from kernelproof.judge.worker.contestant import Contestant
 
 CONTROL_REPLAYS = 9
 LAPS, LAP_NS, LAP_REPLAYS = 3, 5e6, range(2, 200)
-
-
-def _severity(check: Check) -> float:
-    return float("inf") if check.error is None or check.error > check.bound else check.error / (check.bound or 1)
 
 
 @dataclass
@@ -31,7 +25,7 @@ class Side:
     inputs: Inputs
     captured: Captured
     runs_ns: list[int] = field(default_factory=list)
-    worst: dict[str, Check] = field(default_factory=dict)
+    worst: WorstChecks = field(default_factory=WorstChecks)
 
     @classmethod
     def capture(cls, call: Call, data: Data) -> "Side":
@@ -46,15 +40,9 @@ class Side:
         self.inputs.load(data)
 
     def check(self, trial: Trial, after: Data) -> None:
-        for check in trial.check(after, self.captured.answer):
-            self.worst[check.name] = max(self.worst.get(check.name, check), check, key=_severity)
-
-    @property
-    def is_right(self) -> bool:
-        return all(check.holds for check in self.worst.values())
+        self.worst.add(trial.check(after, self.captured.answer))
 
     def control_ns(self, data: Data, timer: ColdTimer) -> float:
-        """Its time on fixed inputs, which can be compared with the same from another moment."""
         times = []
         for _ in range(CONTROL_REPLAYS):
             self.load(data)
@@ -73,10 +61,6 @@ class Side:
             send(Lap(replays=replays))
 
 
-def capture_data(problem: Problem, case: Case, seed: int) -> Data:
-    return problem.draw(case, derive_seed(seed, "capture")).data
-
-
 def replay_in_turn(sides: Sequence[Side], data: Data, repetition: int, timer: ColdTimer) -> None:
     for side in sides:
         side.load(data)
@@ -93,7 +77,7 @@ def time_case(
     send: Callable[[Lap], None] | None = None,
 ) -> Timed:
     """`calls` is the implementation under test, then its rival if there is one. A wrong output ends the case."""
-    first_data = capture_data(problem, case, seed)
+    first_data = control_data(problem, case, seed)
     own, *rivals = sides = [Side.capture(call, first_data) for call in calls]
     overhead, needed = timer.overhead(), []
     for repetition in range(case.repetitions):
@@ -103,20 +87,29 @@ def time_case(
         own.check(trial, own.inputs.checked(trial))
         for rival in rivals:
             rival.check(trial, rival.inputs.data)
-        if not all(side.is_right for side in sides):
+        if not all(side.worst.hold for side in sides):
             break
     rival_control_ns = rivals[0].control_ns(first_data, timer) if rivals and send else None
     if send:
         own.run_laps(send)
-    return Timed(
-        name=case.name,
-        seed=seed,
-        overhead=overhead,
-        runs_ns=own.runs_ns,
-        rival_runs_ns=[ns for rival in rivals for ns in rival.runs_ns],
-        checks=list(own.worst.values()),
-        rival_checks=[check for rival in rivals for check in rival.worst.values()],
-        bytes=statistics.median(work.bytes for work in needed),
-        flops=statistics.median(work.flops for work in needed),
-        rival_beside_ns=rival_control_ns,
-    )
+    return timed_case(case, seed, sides, needed, overhead, rival_control_ns)
+
+
+class GraphTimer:
+    def __init__(self, _: torch.device) -> None:
+        self.timer = ColdTimer()
+
+    def control_ns(self, baseline: Call, data: Data) -> float:
+        return Side.capture(baseline, data).control_ns(data, self.timer)
+
+    def time_submission(
+        self, problem: Problem, case: Case, seed: int, contestant: Contestant, baseline: Call | None
+    ) -> Timed:
+        calls: list[Call] = [contestant.call, baseline] if baseline else [contestant.call]
+        return time_case(problem, case, seed, calls, self.timer, contestant.send)
+
+    def time_peer(self, problem: Problem, case: Case, seed: int, peer: Call) -> Timed:
+        return time_case(problem, case, seed, [peer], self.timer)
+
+
+TIMER = GraphTimer

@@ -1,10 +1,12 @@
 """A submission in the worker. Every entry into its code passes through here, and is watched."""
 
 import contextlib
+import functools
 import importlib.util
+import operator
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -25,6 +27,8 @@ from kernelproof.judge.guards.threads import await_threads
 from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.messages import Imported, Job, Raised, Send, Shared
 from kernelproof.judge.worker.machine import synchronize
+from kernelproof.records.files import file_digest
+from kernelproof.solution.sources import top_level_modules
 
 
 def _new_module(name: str, file: str) -> ModuleType:
@@ -40,6 +44,13 @@ def _execute(module: ModuleType) -> None:
     exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(module))
 
 
+def _require_free_names(job: Job) -> None:
+    """The parent has refused the names that it knows of. This also knows the problem's helpers and imports."""
+    for path, name in top_level_modules(job.sources, job.import_paths):
+        if name in sys.modules:
+            raise InputError(f"{path.name} would shadow the module `{name}`; rename it")
+
+
 class Contestant:
     def __init__(self, job: Job, problem: Problem, device: torch.device, send: Send) -> None:
         """Imports the submission."""
@@ -48,12 +59,16 @@ class Contestant:
         self.weights = [(tensor, checksum(tensor)) for tensor in tensors_in(problem.weights)]
         self.l2_set_aside = persisting_l2_bytes() if device.type == "cuda" else 0
         self.shared_used: set[str] = set()
-        packages = "kernelproof", job.problem.partition(".")[0].partition(":")[0]
+        packages = "kernelproof", job.package
         self.snapshot, self.settings = Snapshot(packages, job.shared_modules), OwnSettings()
-        self.conduct = Conduct(job, packages, self._refuse, lambda file: send(Imported(file=file)))
+        self.conduct = Conduct(
+            job, packages, self._refuse, lambda file: send(Imported(file=file, sha256=file_digest(file)))
+        )
 
         for name, helper in problem.helpers.items():  # fresh copies, which share no cached tensor with the reference
             _execute(_new_module(name, str(helper.__file__)))
+        _require_free_names(job)
+        sys.path[:0] = map(str, job.import_paths)
         self.module = _new_module(job.submission.stem, str(job.submission))
         with self._running():
             _execute(self.module)
@@ -94,9 +109,10 @@ class Contestant:
         self.state = (state,)
         return state
 
-    def call(self, data: Data, *state: Any, inside: Any = None) -> Any:
-        with self._running(), inside or contextlib.nullcontext():
-            output = self.module.kernel_fn(data, *(state or self.state))
+    def call(self, data: Data, *state: Any, around: Callable[[Callable[[], Any]], Any] = operator.call) -> Any:
+        """`around` makes the call itself, with none of the guards' work in it."""
+        with self._running():
+            output = around(functools.partial(self.module.kernel_fn, data, *(state or self.state)))
         for leaf in tree_leaves(output):  # among which are containers of a type that torch does not know
             if isinstance(leaf, torch.Tensor | tuple | list) and type(leaf) is not torch.Tensor:
                 raise Violation("plain tensors", f"it returned a {type(leaf).__name__}, not a plain torch.Tensor")
@@ -105,7 +121,7 @@ class Contestant:
     def answer(self, trial: Trial, inputs: Inputs | None = None) -> tuple[Data, Any]:
         """One call outside a graph, in guarded memory. Gives the arguments of `trial.check`."""
         inputs, allocations = inputs or Inputs(trial.data), GuardedAllocations(self.device)
-        output = cloned(self.call(inputs.data, inside=allocations))
+        output = cloned(self.call(inputs.data, around=allocations.around))
         synchronize(self.device)
         allocations.bands.require_untouched()
         for namespace in allocations.operators.keys() & self.job.baseline_modules:

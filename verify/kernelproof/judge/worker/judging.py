@@ -5,8 +5,7 @@ import sys
 
 from kernelproof.boards.problem import NotInstalled, OtherVersion, Rival
 from kernelproof.judge.messages import Stage, Tested
-from kernelproof.judge.protocols.graph import Call, Side, capture_data, time_case
-from kernelproof.judge.protocols.replay import ColdTimer
+from kernelproof.judge.protocols.timer import Call, Timer, control_data
 from kernelproof.judge.worker.machine import synchronize
 from kernelproof.judge.worker.session import Session
 from kernelproof.judge.worker.testing import run_test
@@ -45,17 +44,17 @@ def _baseline(session: Session) -> Call | None:
     return rival.call if rival else None
 
 
-def _time_alone(session: Session, baseline: Call, timer: ColdTimer) -> dict[str, float]:
+def _time_alone(session: Session, baseline: Call, timer: Timer) -> dict[str, float]:
     """Before the submission has been imported."""
     session.send(Stage(name="timing the baseline alone", party="baseline"))
-    draws = ((case.name, capture_data(session.problem, case, session.seed(case.name))) for case in session.job.scored)
-    return {name: Side.capture(baseline, data).control_ns(data, timer) for name, data in draws}
+    draws = ((case.name, control_data(session.problem, case, session.seed(case.name))) for case in session.job.scored)
+    return {name: timer.control_ns(baseline, data) for name, data in draws}
 
 
 def judge_cases(session: Session) -> None:
     job, problem, send, baseline = session.job, session.problem, session.send, _baseline(session)
     sys.stdin.read()  # until the parent says to go ahead
-    timer = ColdTimer() if job.scored else None
+    timer = session.timer() if job.scored else None
     alone_ns = _time_alone(session, baseline, timer) if baseline and timer else {}
     contestant = session.prepared()
     for case in [*job.tests, *job.hidden, *job.probes]:
@@ -64,11 +63,10 @@ def judge_cases(session: Session) -> None:
         test = run_test(problem, case, session.seed(case.name), contestant, rival)
         contestant.require_no_traces()
         send(Tested(test=test))
-    calls: list[Call] = [contestant.call, baseline] if baseline else [contestant.call]
     for case in job.scored:
         assert timer
         send(Stage(name=case.name, party="submission"))
-        timed = time_case(problem, case, session.seed(case.name), calls, timer, send)
+        timed = timer.time_submission(problem, case, session.seed(case.name), contestant, baseline)
         contestant.require_no_traces()
         send(timed.model_copy(update={"rival_alone_ns": alone_ns.get(case.name)}))
 
@@ -78,8 +76,8 @@ def time_peer(session: Session) -> None:
     if (peer := session.problem.peer()) is None:
         return
     session.ready(peer.about)
-    timer = ColdTimer()
+    timer = session.timer()
     for case in session.job.scored:
         session.send(Stage(name=f"the peer's {case.name}", party="baseline"))
         if peer.call(session.warm_up_data(case)) is not None:
-            session.send(time_case(session.problem, case, session.seed(case.name), [peer.call], timer))
+            session.send(timer.time_peer(session.problem, case, session.seed(case.name), peer.call))

@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import platform
+import re
+from pathlib import Path
 
 import torch
 
@@ -27,11 +29,19 @@ def _triton_version() -> str | None:
         return None
 
 
+def _processor() -> str:
+    """Only Linux gives the model's name, and only on some architectures."""
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)", info.read_text(), re.MULTILINE) if info.exists() else None
+    return model[1] if model else platform.machine()
+
+
 def fingerprint(device: torch.device) -> Machine:
     on_gpu = device.type == "cuda"
     return Machine(
         gpu=torch.cuda.get_device_name(device) if on_gpu else None,
         gpu_uuid=str(torch.cuda.get_device_properties(device).uuid) if on_gpu else None,
+        cpu=_processor(),
         driver=driver_version() if on_gpu else None,
         cuda=torch.version.cuda,
         torch=torch.__version__,

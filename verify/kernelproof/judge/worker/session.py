@@ -6,7 +6,8 @@ import torch
 
 from kernelproof.boards.board import Case
 from kernelproof.boards.problem import Data, Problem, Setting
-from kernelproof.judge.messages import REHEARSING, Job, Ready, Send, Stage, derive_seed
+from kernelproof.judge.messages import REHEARSING, Job, Ready, Send, Stage, derive_seed, timer_module
+from kernelproof.judge.protocols.timer import Timer
 from kernelproof.judge.worker import interpreter
 from kernelproof.judge.worker.contestant import Contestant
 from kernelproof.judge.worker.machine import cuda_device, fingerprint
@@ -16,9 +17,9 @@ from kernelproof.records.base import Baseline
 class Session:
     def __init__(self, job: Job, send: Send) -> None:
         self.job, self.send = job, send
-        if job.mode == "cpu":
+        if job.on_cpu:
             interpreter.enable()
-        self.device = torch.device("cpu") if job.mode == "cpu" else cuda_device(job.compute_capability)
+        self.device = torch.device("cpu") if job.on_cpu else cuda_device(job.compute_capability)
         send(Stage(name="drawing the weights", party="judge"))
         setting = Setting(self.device, job.seed, quick=job.mode == "quick", rehearsal=job.task == REHEARSING)
         self.problem: Problem = pkgutil.resolve_name(job.problem)(setting)
@@ -28,6 +29,9 @@ class Session:
 
     def warm_up_data(self, case: Case) -> Data:
         return self.problem.draw(case, self.seed("warm-up")).data
+
+    def timer(self) -> Timer:
+        return pkgutil.resolve_name(f"{timer_module(self.job.protocol)}:TIMER")(self.device)
 
     def ready(self, about: Baseline | None, notice: str | None = None) -> None:
         self.send(Ready(machine=fingerprint(self.device), setup=self.problem.setup, rival=about, notice=notice))

@@ -9,7 +9,7 @@ from kernelproof.judge.guards.canary import checked_with_a_canary
 from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.messages import derive_seed
 from kernelproof.judge.plan import REUSED_BUFFERS
-from kernelproof.judge.protocols.graph import Call
+from kernelproof.judge.protocols.timer import Call
 from kernelproof.judge.worker.contestant import Contestant
 from kernelproof.records.base import Check
 from kernelproof.records.run import Test

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kernelproof.boards.board import Board
+from kernelproof.errors import InputError
 from kernelproof.judge.host.conditions import monitoring
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import read_submission
@@ -11,8 +12,9 @@ from kernelproof.judge.messages import Costs, Ready, Twins, fresh_seed
 from kernelproof.judge.plan import Plan
 from kernelproof.records.base import Conditions, Machine
 from kernelproof.records.timings import Samples
-from kernelproof.rules.scoring import Score, score
-from kernelproof.rules.validity import disturbances
+from kernelproof.rules.disturbances import gpu_disturbances
+from kernelproof.rules.protocols.graph import GRAPH, score
+from kernelproof.rules.protocols.protocol import Score
 
 TASK = "kernelproof.judge.audits.calibration.worker:time_all_twins"
 SAME_WITHIN = 0.01
@@ -33,7 +35,7 @@ class Calibration:
 
     @property
     def faults(self) -> list[str]:
-        found = list(disturbances(self.conditions))
+        found = list(gpu_disturbances(self.conditions))
         if abs(self.same.speedup - 1) > SAME_WITHIN:
             found.append(f"A/A is more than {SAME_WITHIN:.0%} from 1")
         if not self.is_slowdown_detected:
@@ -54,7 +56,12 @@ def scores_of(board: Board, timed: list[Twins]) -> tuple[Score, Score]:
 
 
 def calibrate(board: Board, seed: int | None) -> Calibration:
-    starter, events = read_submission(board.starter), []  # a job has a submission, though this one is never run
+    if board.protocol != GRAPH.name:
+        raise InputError(f"calibration times graph replays, and {board.name} names the {board.protocol} protocol")
+    starter, events = (
+        read_submission(board.starter, board.name),
+        [],
+    )  # a job has a submission, though this one is never run
     with (
         prepared_job(starter, Plan("quick", scored=list(board.scored)), fresh_seed(seed)) as job,
         start_worker(job.model_copy(update={"task": TASK})) as worker,

@@ -10,8 +10,9 @@ import torch
 from kernelproof.boards.board import Case
 from kernelproof.boards.problem import Data, Problem, Rival
 from kernelproof.judge.messages import INJECTED_SLOWDOWN, Costs, Stage, Twins, derive_seed
-from kernelproof.judge.protocols.graph import Call, Side, capture_data, replay_in_turn
+from kernelproof.judge.protocols.graph import Side, replay_in_turn
 from kernelproof.judge.protocols.replay import Captured, ColdTimer
+from kernelproof.judge.protocols.timer import Call, control_data
 from kernelproof.judge.worker.session import Session
 
 SIDES = 3  # a twin, the baseline, and a slowed twin
@@ -45,7 +46,7 @@ def time_twins(
     def draw(repetition: int) -> Data:
         return problem.draw(case, derive_seed(seed, repetition)).data
 
-    first_data, overhead = capture_data(problem, case, seed), timer.overhead()
+    first_data, overhead = control_data(problem, case, seed), timer.overhead()
     twin, baseline = (Side.capture(_followed_by_spin(rival.call, 0), first_data) for rival in twins[:2])
     usual_ns = statistics.median(baseline.control_ns(draw(-1 - n), timer) for n in range(REPETITIONS))
     cycles = round(INJECTED_SLOWDOWN * (usual_ns - overhead.overhead_ns) * costs.cycles_per_ns)

@@ -6,15 +6,17 @@ from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.host.conditions import monitoring
+from kernelproof.judge.host.digest import judge_digest
+from kernelproof.judge.host.judging import now
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import Submission
-from kernelproof.judge.host.supervise import events_of, judge_digest, now, prepared_job
+from kernelproof.judge.host.supervise import events_of, prepared_job
 from kernelproof.judge.messages import Looped, Ready, Stage, fresh_seed
 from kernelproof.judge.plan import Plan
 from kernelproof.records.base import FORMAT_VERSION, Failure
-from kernelproof.records.files import sha256
 from kernelproof.records.integration import Integration, LoopSamples
 from kernelproof.rules.integration import summarise_loop
+from kernelproof.rules.protocols.graph import GRAPH
 
 TASK = "kernelproof.judge.audits.decode_loop.worker:loop_beside_the_baseline"
 
@@ -48,8 +50,9 @@ def integrate(submission: Submission, archive: Path, seed: int | None) -> Integr
     return Integration(
         format_version=FORMAT_VERSION,
         problem=board.name,
-        submission_sha256=sha256(submission.source),
-        judge_digest=judge_digest(board),
+        protocol=GRAPH.id,
+        submission_sha256=submission.solution.sha256,
+        judge_digest=judge_digest(board, TASK, require_loop(board)),
         finished_at=now(),
         seed=seed,
         setup=ready.setup if ready else {},

@@ -8,8 +8,9 @@ from kernelproof.boards.board import Case
 from kernelproof.boards.problem import Problem
 from kernelproof.errors import InputError
 from kernelproof.judge.messages import KernelSpan, Stage, Traced
-from kernelproof.judge.protocols.graph import Call, time_case
+from kernelproof.judge.protocols.graph import time_case
 from kernelproof.judge.protocols.replay import ColdTimer
+from kernelproof.judge.protocols.timer import Call
 from kernelproof.judge.worker.session import Session
 
 

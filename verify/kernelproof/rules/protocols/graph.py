@@ -1,34 +1,21 @@
 """The challenge's scoring rule: paired ratios, a median per case, a geometric mean over loads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from kernelproof.records.timings import Floats, Samples
-
-# Stored intervals are recomputed by audits, so these are part of the record format.
-RESAMPLES = 1000
-LEAST_HALF_WIDTH = 0.015
+from kernelproof.rules.protocols.protocol import RESAMPLES, CaseScore, Protocol, Score, interval_of
 
 
-@dataclass(frozen=True)
-class CaseScore:
-    speedup: float
-    baseline_ns: float
-    median_ns: float
-
-
-@dataclass(frozen=True)
-class Score:
-    speedup: float
-    interval: tuple[float, float]
-    baseline_total_us: float
-    cases: list[CaseScore]
+def _pairs(samples: Samples) -> Floats:
+    """One speedup for every two repetitions, which ran the two sides in opposite orders."""
+    ratios = samples.net(samples.baseline_ns) / samples.net(samples.submission_ns)
+    return np.sqrt(ratios[0:-1:2] * ratios[1::2])
 
 
 def score_case(samples: Samples) -> CaseScore:
-    speedup = float(np.median(samples.pairs()))
+    speedup = float(np.median(_pairs(samples)))
     baseline_ns = float(np.median(samples.net(samples.baseline_ns)))
     return CaseScore(speedup, baseline_ns, baseline_ns / speedup)
 
@@ -51,7 +38,18 @@ def score(cases: Sequence[Samples], bootstrap_seed: int) -> Score:
     speedup = float(baseline_total / _total(cases, np.array([case.median_ns for case in scores])))
 
     random = np.random.RandomState(bootstrap_seed)  # unlike Generator's, its stream is frozen across versions
-    resampled = np.stack([_resampled_speedups(case.pairs(), random) for case in cases], axis=1)
-    low, high = np.percentile(baseline_total / _total(cases, baseline / resampled), [2.5, 97.5])
-    interval = min(float(low), speedup * (1 - LEAST_HALF_WIDTH)), max(float(high), speedup * (1 + LEAST_HALF_WIDTH))
+    resampled = np.stack([_resampled_speedups(_pairs(case), random) for case in cases], axis=1)
+    interval = interval_of(speedup, baseline_total / _total(cases, baseline / resampled))
     return Score(speedup, interval, float(baseline_total) / 1000, scores)
+
+
+GRAPH = Protocol(
+    name="graph",
+    version=1,
+    title="the challenge's protocol",
+    score_case=score_case,
+    score=score,
+    baseline_drift=0.03,
+    slowed_allowance_ns=3000,
+    has_fixed_cost=True,
+)

@@ -1,0 +1,40 @@
+"""The kernel library's bundles, beside what is published."""
+
+from pathlib import Path
+
+from kernelproof.archive.layout import Entry
+from kernelproof.archive.outputs import write_file
+from kernelproof.boards.registry import BOARDS, chosen_boards, find_board
+from kernelproof.errors import InputError
+from kernelproof.solution.equivalence import is_same_program
+from kernelproof.solution.sources import read_solution, solution_of_file
+
+
+def _bundles(board: str | None) -> dict[str, bytes]:
+    from kernelproof.solution.bundle import bundle  # here, because importing libcst takes longer than an audit
+
+    if board and find_board(board).name not in BOARDS:
+        raise InputError(f"the kernel library has no solution for {board}")
+    return {chosen.name: bundle(chosen.name, chosen.entry_points) for chosen in chosen_boards(board)}
+
+
+def _currency(source: bytes, published: Path) -> str:
+    if not published.exists():
+        return "unpublished"
+    return (
+        "current"
+        if is_same_program(solution_of_file(Path("the bundle"), source), read_solution(published))
+        else "outdated"
+    )
+
+
+def check_bundles(board: str | None, root: Path) -> dict[str, str]:
+    return {name: _currency(source, Entry(root, name).solution("file")) for name, source in _bundles(board).items()}
+
+
+def write_bundles(board: str | None, folder: Path) -> dict[str, str]:
+    """Gives each board's file."""
+    sources = _bundles(board)
+    for name, source in sources.items():
+        write_file(folder / f"{name}.py", source)
+    return {name: str(folder / f"{name}.py") for name in sources}

@@ -1,0 +1,27 @@
+"""An archive's files that show its figures to people.
+
+Publishing writes them and an audit checks them, but what they say is `report`'s business. The command hands it in.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from kernelproof.archive.evidence import Evidence
+from kernelproof.archive.layout import Entry
+
+
+@dataclass(frozen=True)
+class Page:
+    path: Path
+    link: Literal["readme", "docs"]
+    entry: Entry | None
+    is_current: Callable[[], bool]
+    renewed: Callable[[], bytes]
+
+
+@dataclass(frozen=True)
+class Archive:
+    root: Path
+    pages: Callable[[Path, Sequence[Evidence]], list[Page]]

@@ -1,0 +1,30 @@
+"""The arguments and options that commands share."""
+
+import enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelproof.archive.pages import Archive
+from kernelproof.report.pages import pages
+from kernelproof.solution.sources import RUNS
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
+ArchiveOption = Annotated[Path, typer.Option("--archive", help="The archive's folder.")]
+ArchiveArgument = Annotated[Path | None, typer.Argument(help="Default: this folder, else the installed archive.")]
+JudgedOption = Annotated[Path | None, typer.Option(help="A folder with the judged files of another team's archive.")]
+SignersOption = Annotated[Path | None, typer.Option(help="Check signatures against your allowed_signers file.")]
+CaseOption = Annotated[list[str] | None, typer.Option(help='Only cases with these words, such as "decode 16".')]
+SeedOption = Annotated[int | None, typer.Option(min=0, max=2**48, help="Repeat an earlier run's inputs.")]
+BoardOption = Annotated[str | None, typer.Option("--board", help="The board of a file whose first line names none.")]
+DEFAULT_OUT = Path(RUNS)
+
+
+class Device(enum.StrEnum):
+    cuda = "cuda"
+    cpu = "cpu"
+
+
+def archive_at(root: Path) -> Archive:
+    return Archive(root, pages)

@@ -1,0 +1,64 @@
+"""`judge_digest` covers the code that can change a run's verdict or its times: whatever the judging code imports."""
+
+import ast
+import functools
+import importlib.util
+from pathlib import Path
+
+import check_equivalence
+from kernelproof.boards.board import Board
+from kernelproof.boards.registry import board_module
+from kernelproof.judge.guards.witness import is_within
+from kernelproof.judge.messages import JUDGING, REHEARSING, timer_module
+from kernelproof.records.files import content_digest, read_bytes
+from kernelproof.solution.equivalence import ast_digest
+
+ROOTS = ("kernelproof.judge.host.judging", "kernelproof.judge.worker.main", JUDGING, REHEARSING)
+# The judge imports these to keep the ledger and to find a board by name. Neither decides anything.
+BOOKKEEPING = ("kernelproof.archive", "kernelproof.rules.search", "kernelproof.boards.registry")
+
+
+def _file_of(module: str) -> Path | None:
+    """Without importing it, which might need torch."""
+    top, *rest = module.split(".")
+    if not (spec := importlib.util.find_spec(top)):
+        return None
+    if spec.submodule_search_locations is None:
+        return Path(spec.origin) if spec.origin and not rest else None
+    stems = (Path(folder, *rest) for folder in spec.submodule_search_locations)
+    return next(
+        (path for stem in stems for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.is_file()), None
+    )
+
+
+@functools.lru_cache(maxsize=512)
+def _imports(source: bytes, package: str) -> list[str]:
+    """A name that is imported from a module may be a module itself."""
+    names = []
+    for node in ast.walk(check_equivalence.parse(source, package)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            origin = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [origin, *(f"{origin}.{alias.name}" for alias in node.names)]
+    return names
+
+
+def deciding_code(board: Board, *more: str) -> dict[str, bytes]:
+    """By the name of each module."""
+    roots = *ROOTS, *more, timer_module(board.protocol), board.problem, board_module(board)
+    packages, pending = ("kernelproof", "check_equivalence", board.package), [root.partition(":")[0] for root in roots]
+    found: dict[str, bytes] = {}
+    while pending:
+        module = pending.pop()
+        if module in found or not is_within(module, packages) or is_within(module, BOOKKEEPING):
+            continue
+        if file := _file_of(module):
+            found[module], parent = read_bytes(file), module.rpartition(".")[0]
+            pending += [parent, *_imports(found[module], module if file.name == "__init__.py" else parent)]
+    return found
+
+
+def judge_digest(board: Board, *more: str) -> str:
+    """Comments and layout do not count. `more` names the further code of an audit."""
+    return content_digest({module: ast_digest(source) for module, source in deciding_code(board, *more).items()})

@@ -1,0 +1,59 @@
+"""Chooses the entries of an archive that this machine is to run again."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kernelproof.archive.audit import Claim
+from kernelproof.boards.registry import find_board
+from kernelproof.errors import InputError
+from kernelproof.judge.gpus import gpu_names
+from kernelproof.judge.host.submission import Submission
+from kernelproof.judge.plan import Options
+from kernelproof.records.run import Run
+from kernelproof.records.tracks import CPU, track_of
+from kernelproof.rules.reruns import Reproduction, compare_with_record
+
+
+def chosen_claims(
+    root: Path, claims: Sequence[Claim], boards: Sequence[str], track: str | None, team: str | None
+) -> list[Claim]:
+    if missing := set(boards) - {claim.result.problem for claim in claims}:
+        raise InputError(f"{root}: has no result for {', '.join(sorted(missing))}")
+    chosen = [
+        claim
+        for claim in claims
+        if (not boards or claim.result.problem in boards)
+        and (track is None or track.lower() == claim.track.name)
+        and team in (None, claim.result.team)
+    ]
+    if not chosen:
+        there = ", ".join(dict.fromkeys(f"{claim.result.team} on {claim.track.name}" for claim in claims))
+        raise InputError(f"{root}: has no such entry; it has {there}")
+    return chosen
+
+
+def _runnable_here(claims: list[Claim]) -> list[Claim]:
+    """Those of this machine's tracks. If that leaves a GPU or the whole command with nothing to do, the others too."""
+    gpu_tracks = set(map(track_of, gpu_names()))
+    if gpu_tracks and not any(claim.track in gpu_tracks for claim in claims):
+        return claims
+    return [claim for claim in claims if claim.track in gpu_tracks or claim.track == CPU] or claims
+
+
+def rerun_claims(
+    root: Path, claims: list[Claim], run: Callable[[Submission, Options], Run], note: Callable[[str], None]
+) -> list[Reproduction]:
+    planned, runnable = [], _runnable_here(claims)
+    for claim in claims:
+        if claim not in runnable:
+            note(f"{claim.label}: not rerun, because it is for {claim.track.title}")
+        elif claim.solution is None:
+            raise InputError(f"{claim.path}: missing, so there is nothing to rerun")
+        else:
+            options = Options(on_cpu=claim.track == CPU, needs_baseline=True, archive=root)
+            planned.append((claim, Submission(claim.solution, find_board(claim.result.problem)), options))
+    return [
+        dataclasses.replace(compare_with_record(claim.result, claim.run, run(submission, options)), entry=claim.place)
+        for claim, submission, options in planned
+    ]

@@ -1,0 +1,81 @@
+"""Which of an archive's files show its figures: the READMEs, pages of the docs that ask for some, and the chart."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelproof.archive.audit import Audit, claim_of
+from kernelproof.archive.changing import renew
+from kernelproof.archive.evidence import Evidence
+from kernelproof.archive.layout import Entry, require_inside
+from kernelproof.archive.pages import Archive, Page
+from kernelproof.archive.transaction import exclusive
+from kernelproof.errors import InputError
+from kernelproof.records.files import read_bytes, read_text
+from kernelproof.report.figures import with_named_figures
+from kernelproof.report.markdown import (
+    BEGIN,
+    END,
+    FIGURE_BEGIN,
+    as_markdown,
+    has_figures,
+    has_sound_markers,
+    trimmed,
+    with_figures,
+)
+from kernelproof.report.page import chart
+from kernelproof.report.readme import archive_figures, board_figures
+from kernelproof.rules.status import Standing
+
+CHART = "docs/speedups.svg"
+
+
+def _named_are_current(text: str, path: Path, evidence: Sequence[Evidence]) -> bool:
+    return trimmed(with_named_figures(text, path, evidence)) == trimmed(text)
+
+
+def _readme(path: Path, entry: Entry | None, title: str, figures: str, evidence: Sequence[Evidence]) -> Page:
+    def is_current() -> bool:
+        return has_figures(text := read_text(path), figures) and _named_are_current(text, path, evidence)
+
+    def renewed() -> bytes:
+        text = read_text(path) if path.exists() else f"# {as_markdown(title)}\n"
+        if not has_sound_markers(text):
+            raise InputError(f"{path}: needs one `{BEGIN}` and then one `{END}`, or neither")
+        return with_figures(with_named_figures(text, path, evidence), figures).encode()
+
+    return Page(path, "readme", entry, is_current, renewed)
+
+
+def _doc(path: Path, evidence: Sequence[Evidence]) -> Page:
+    text = read_text(path)
+    return Page(
+        path,
+        "docs",
+        None,
+        lambda: _named_are_current(text, path, evidence),
+        lambda: with_named_figures(text, path, evidence).encode(),
+    )
+
+
+def _chart(path: Path, evidence: Sequence[Evidence]) -> Page:
+    drawn = chart(Audit([], [claim_of(e, Standing()) for e in evidence], list(evidence)))
+    return Page(path, "docs", None, lambda: read_text(path) == drawn.decode(), lambda: drawn)
+
+
+def _has(root: Path, path: Path, mark: str) -> bool:
+    return require_inside(root, path).is_file() and mark.encode() in read_bytes(path).replace(b"\0", b"")
+
+
+def pages(root: Path, evidence: Sequence[Evidence]) -> list[Page]:
+    team = min(evidence, key=lambda e: bool(e.entry.place)).result.team
+    found = [_readme(e.entry.readme, e.entry, e.entry.label, board_figures(e), evidence) for e in evidence]
+    found.append(_readme(root / "README.md", None, team, archive_figures(evidence), evidence))
+    if any(e.result.format_version > 1 for e in evidence):
+        found += [_doc(path, evidence) for path in sorted(root.glob("docs/*.md")) if _has(root, path, FIGURE_BEGIN)]
+        found += [_chart(root / CHART, evidence)] if _has(root, root / CHART, "<title>Speedup over") else []
+    return found
+
+
+if __name__ == "__main__":  # `make checksums`
+    with exclusive(Path()):
+        renew(Archive(Path(), pages))

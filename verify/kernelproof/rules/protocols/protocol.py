@@ -1,0 +1,53 @@
+"""What a protocol is, and what every protocol makes of samples."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kernelproof.records.base import ProtocolId
+from kernelproof.records.timings import Floats, Samples
+
+# Stored intervals are recomputed by audits, so these are part of the record format.
+RESAMPLES = 1000
+LEAST_HALF_WIDTH = 0.015
+
+
+@dataclass(frozen=True)
+class CaseScore:
+    speedup: float
+    baseline_ns: float
+    median_ns: float
+
+
+@dataclass(frozen=True)
+class Score:
+    speedup: float
+    interval: tuple[float, float]
+    baseline_total_us: float
+    cases: list[CaseScore]
+
+
+def interval_of(speedup: float, resampled: Floats) -> tuple[float, float]:
+    low, high = np.percentile(resampled, [2.5, 97.5])
+    return min(float(low), speedup * (1 - LEAST_HALF_WIDTH)), max(float(high), speedup * (1 + LEAST_HALF_WIDTH))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Protocol:
+    name: str  # also of the module in `judge.protocols` that times by it
+    version: int
+    title: str  # in a sentence
+    score_case: Callable[[Samples], CaseScore]
+    score: Callable[[Sequence[Samples], int], Score]  # with the bootstrap's seed
+    repetitions: int | None = None  # of every case, where the board does not choose
+    baseline_drift: float  # by how much the baseline may slow down once the submission is there
+    slowed_allowance_ns: float  # the noise in that measurement of one case
+    has_fixed_cost: bool = False  # which is measured, and taken off every sample
+    sums_the_loads: bool = False  # where the other way is their geometric mean
+    runs_on_cpu: bool = False
+    reports_time_saved: bool = False
+
+    @property
+    def id(self) -> ProtocolId:
+        return ProtocolId(name=self.name, version=self.version)
