@@ -15,3 +15,13 @@ jobs:
           python-version: "3.11"
       - run: make verify
       - run: .venv/bin/kernelproof bundle --check
+
+  test:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test
+      - run: make lint
