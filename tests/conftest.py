@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tarfile
@@ -15,6 +16,7 @@ torch.set_num_threads(1)  # the tests run in parallel themselves
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # torch's objects, which the collector would walk again and again
     if not (torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)):
         for item in items:
             if item.get_closest_marker("gpu"):

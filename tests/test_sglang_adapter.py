@@ -15,7 +15,7 @@ from kernelproof.boards.compare import compare
 from kernelproof.judge.audits.serving.audit import parts_in
 from muse_kernels import sglang_adapter
 from support.archives import REPOSITORY
-from support.interpreted import run_python
+from support.interpreted import run_on_the_cpu, run_python
 from support.odd_shapes import assert_holds
 
 
@@ -31,8 +31,8 @@ def sources(request):
 
 def run_ranks(folder, sources, ranks, *arguments):
     def run(rank):
-        command = "-m", "support.sglang_ranks", folder, rank, ranks, *arguments
-        return run_python(*command, path=sources, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
+        command = "support.sglang_ranks", folder, rank, ranks, *arguments
+        return run_on_the_cpu(*command, path=sources, GLOO_SOCKET_IFNAME="lo")
 
     folder.mkdir()
     with ThreadPoolExecutor(ranks) as pool:
@@ -40,9 +40,7 @@ def run_ranks(folder, sources, ranks, *arguments):
 
 
 def test_attention_is_right_under_the_interpreter_and_keeps_the_reserved_slot_clean(sources):
-    printed = run_python(
-        "-m", "support.sglang_calls", "cpu", "linear", "attention", path=sources, CUDA_VISIBLE_DEVICES=""
-    )
+    printed = run_on_the_cpu("support.sglang_calls", "cpu", "linear", "attention", path=sources)
     assert "linear holds" in printed and "attention holds" in printed
 
 

@@ -1,6 +1,6 @@
-"""Starts a judge's worker as a fork of a process that has imported torch, which saves seconds on every run.
+"""Runs a module, such as the judge's worker, in a fork of a process that has imported torch, which saves seconds.
 
-The worker's own code runs as it always does. Tests that start the command in a process of its own use real workers.
+The module's own code runs as it always does. Tests that start the command in a process of its own use real workers.
 """
 
 import multiprocessing
@@ -8,6 +8,7 @@ import os
 import runpy
 import subprocess
 import sys
+import threading
 from multiprocessing.reduction import DupFd
 from pathlib import Path
 from unittest import mock
@@ -15,6 +16,7 @@ from unittest import mock
 PATH = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["support.preloaded"])
+STARTING = threading.Lock()
 
 
 class Descriptor:
@@ -31,28 +33,31 @@ def _detach(duplicate):
     return duplicate.detach()
 
 
-def _become_worker(module, environment, stdin, stdout, channel):
+def _become(module, arguments, environment, stdin, stdout, channel=None):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
-    for source, target in ((stdin, 0), (stdout, 1), (stdout, 2), (channel, 3)):
+    for source, target in ((stdin, 0), (stdout, 1), (stdout, 2), (channel or stdout, 3)):
         os.dup2(source, target)
-    os.closerange(4, 256)
+    if channel:
+        os.closerange(4, 256)  # a worker has no others
     sys.stdin, sys.stdout, sys.stderr = os.fdopen(0), os.fdopen(1, "w", 1), os.fdopen(2, "w", 1)
-    sys.argv[1:] = ["3"]
+    sys.argv[1:] = ["3"] if channel else arguments
     sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     runpy.run_module(module, run_name="__main__", alter_sys=True)
+    sys.stdout.flush()
     os._exit(0)
 
 
 class Fork:
-    """As much of `subprocess.Popen` as the judge uses."""
+    """As much of `subprocess.Popen` as the judge uses, for a command with `-m`."""
 
-    def __init__(self, command, pass_fds, env, **_):
+    def __init__(self, command, env, pass_fds=(), **_):
         (their_in, our_in), (our_out, their_out) = os.pipe(), os.pipe()
         descriptors = map(Descriptor, (their_in, their_out, *pass_fds))
-        self.process = CONTEXT.Process(target=_become_worker, args=(command[-2], env, *descriptors))
-        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(PATH)):  # for the server, when it starts
+        module, *arguments = map(str, command[command.index("-m") + 1 :])
+        self.process = CONTEXT.Process(target=_become, args=(module, arguments, env, *descriptors))
+        with STARTING, mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(PATH)):  # for the server, when it starts
             self.process.start()
         os.close(their_in)
         os.close(their_out)

@@ -13,24 +13,40 @@ from pathlib import Path
 import torch
 
 from kernelproof.judge.worker import interpreter
+from support.forking import Fork
+from support.submissions import wait_for
+
+
+def _environment(path, more):
+    paths = filter(None, [str(Path(__file__).parents[1]), *map(str, path), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"} | more
 
 
 def run_python(*arguments, path=(), **environment):
-    paths = os.pathsep.join(
-        filter(None, [str(Path(__file__).parents[1]), *map(str, path), os.environ.get("PYTHONPATH")])
-    )
-    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"} | environment
-    finished = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
+    command = [sys.executable, *map(str, arguments)]
+    finished = subprocess.run(command, env=_environment(path, environment), capture_output=True, text=True)
     assert finished.returncode == 0, finished.stderr[-3000:]
     return finished.stdout
 
 
+def run_on_the_cpu(module, *arguments, path=(), **environment):
+    """As `python -m` with Triton's interpreter on, but sooner. Gives all that it printed."""
+    environment = _environment(path, environment | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"})
+    fork = Fork(["-m", module, *arguments], environment)
+    with fork.stdin, fork.stdout:
+        printed = fork.stdout.read().decode()
+    wait_for(lambda: fork.returncode is not None)
+    assert fork.returncode == 0, printed[-3000:]
+    return printed
+
+
 def run_interpreted(target):
-    return run_python("-m", "support.interpreted", target, CUDA_VISIBLE_DEVICES="")
+    return run_on_the_cpu("support.interpreted", target)
 
 
 if __name__ == "__main__":
     interpreter.enable()
+    torch.set_num_threads(1)
     if sys.argv[1].endswith(".py"):
         runpy.run_path(sys.argv[1], run_name="__main__")
     else:

@@ -5,6 +5,7 @@ its comments. The library keeps to what this needs: `from muse_kernels.x import 
 `as`, and no two used definitions of one name.
 """
 
+import functools
 import importlib.util
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -30,12 +31,15 @@ class _Module:
     definitions: dict[str, cst.BaseStatement] = field(default_factory=dict)
     library_imports: dict[str, str] = field(default_factory=dict)  # name -> its module
     outside_imports: dict[str, str] = field(default_factory=dict)  # name -> its import statement
-    global_names: set[cst.CSTNode] = field(default_factory=set)  # the nodes that refer to any of these
+    uses: dict[cst.BaseStatement, list[str]] = field(default_factory=dict)  # which of all these each definition names
 
-    def names_used_by(self, statement: cst.BaseStatement) -> Iterator[str]:
-        for node in m.findall(statement, m.Name()):
-            if node in self.global_names:
-                yield cst.ensure_type(node, cst.Name).value
+
+class _Names(cst.CSTVisitor):
+    def __init__(self) -> None:
+        self.found: list[cst.Name] = []
+
+    def visit_Name(self, node: cst.Name) -> None:
+        self.found.append(node)
 
 
 def _record_import(module: _Module, statement: cst.Import | cst.ImportFrom) -> None:
@@ -53,15 +57,15 @@ def _record_import(module: _Module, statement: cst.Import | cst.ImportFrom) -> N
             raise InputError(f"{module.name}: import {name} as `from {LIBRARY}.module import name` to bundle it")
 
 
-def _parse(name: str, library: Path) -> _Module:
-    path = library.joinpath(*name.split(".")[1:]).with_suffix(".py")
+@functools.lru_cache(maxsize=256)  # the boards share most of their modules
+def _parse(name: str, path: Path, source: str) -> _Module:
     try:
-        wrapper = MetadataWrapper(cst.parse_module(read_text(path)))
+        wrapper = MetadataWrapper(cst.parse_module(source), unsafe_skip_copy=True)
     except cst.ParserSyntaxError as error:
         raise InputError(f"{path}: not valid Python: line {error.raw_line}") from None
     module = _Module(name, wrapper.module)
     scope = cst.ensure_type(wrapper.resolve(ScopeProvider)[module.tree], GlobalScope)
-    module.global_names = {access.node for assignment in scope.assignments for access in assignment.references}
+    global_names = {access.node for assignment in scope.assignments for access in assignment.references}
     for statement in module.tree.body[1 if module.tree.get_docstring() else 0 :]:
         small = statement.body[0] if isinstance(statement, cst.SimpleStatementLine) else None
         if isinstance(statement, cst.FunctionDef | cst.ClassDef):
@@ -75,6 +79,8 @@ def _parse(name: str, library: Path) -> _Module:
             module.definitions[small.target.value] = statement
         else:
             raise InputError(f"{path}: only imports, definitions and assignments can be bundled")
+        statement.visit(names := _Names())
+        module.uses[statement] = [node.value for node in names.found if node in global_names]
     return module
 
 
@@ -86,7 +92,8 @@ class _Bundler:
 
     def load(self, name: str) -> _Module:
         if name not in self.modules:
-            module = _parse(name, self.library)
+            path = self.library.joinpath(*name.split(".")[1:]).with_suffix(".py")
+            module = _parse(name, path, read_text(path))
             for dependency in module.library_imports.values():
                 self.load(dependency)
             self.modules[name] = module
@@ -106,7 +113,7 @@ class _Bundler:
             return
         self.origins[name] = origin
         if name in module.definitions:
-            for used in module.names_used_by(module.definitions[name]):
+            for used in module.uses[module.definitions[name]]:
                 self.use(module, used)
 
     def imports(self) -> str:

@@ -4,6 +4,8 @@ As shipped, the interpreter treats BF16 values as the integers that store them, 
 GPU rounds, and loses the carry when it rounds to FP8. Each of these would fail a correct kernel.
 """
 
+import dataclasses
+import functools
 import importlib.util
 import os
 from typing import Any
@@ -22,10 +24,33 @@ TORCH_TYPES = {
 
 def _convert(data: Any, source: Any, target: Any, rounding: Any = None) -> Any:
     """Bits of one floating-point type -> bits of another, rounded to nearest even."""
+    if (source.name, target.name) == ("bf16", "fp32"):  # the commonest by far
+        return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32)
     with torch._C._DisableTorchDispatch():  # the judge watches the submission's operators, which these are not
-        raw = torch.from_numpy(np.frombuffer(data.tobytes(), np.uint8).copy())
+        raw = torch.from_numpy(np.array(data, order="C").reshape(-1).view(np.uint8))
         values = raw.view(TORCH_TYPES[source.name]).float().to(TORCH_TYPES[target.name])
         return values.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
+
+
+def _skip_repeated_work(interpreter: Any) -> None:
+    """Over half of the interpreter's time goes on work that changes nothing."""
+    builder, plain_launch = interpreter.interpreter_builder, interpreter.GridExecutor.__call__
+    # It works out whether each integer operation overflows, and then drops the answer.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # It builds its table of types at every lookup, and patches the language again at every call of a device function.
+    plain_type, types = interpreter._get_np_dtype, dict[str, Any]()
+    interpreter._patch_lang = functools.cache(interpreter._patch_lang)
+
+    def numpy_type(dtype: Any) -> Any:
+        if (name := dtype.scalar.name) not in types:
+            types[name] = plain_type(dtype)
+        return types[name]
+
+    def launch(*arguments: Any, **options: Any) -> Any:
+        interpreter._patch_lang.cache_clear()  # the last launch has undone its patches
+        return plain_launch(*arguments, **options)
+
+    interpreter._get_np_dtype, interpreter.GridExecutor.__call__ = numpy_type, launch
 
 
 def enable() -> None:
@@ -41,7 +66,7 @@ def enable() -> None:
     plain_patch_tensor = interpreter._patch_lang_tensor
 
     def widened(x: Any) -> Any:
-        if x.dtype.scalar.name not in TORCH_TYPES:
+        if x.dtype.scalar.name not in TORCH_TYPES or x.dtype.scalar == tl.float32:
             return x
         return handle(_convert(x.data, x.dtype.scalar, tl.float32).view(np.float32), tl.float32)
 
@@ -67,3 +92,4 @@ def enable() -> None:
     interpreter._patch_lang_tensor = patch_tensor
     builder.binary_op, builder.cast_impl = binary_op, cast
     builder.create_dot = lambda self, a, b, *rest: plain_dot(self, widened(a), widened(b), *rest)
+    _skip_repeated_work(interpreter)

@@ -12,6 +12,7 @@ from unittest import mock
 
 import triton
 from triton.runtime import Autotuner, JITFunction
+from triton.runtime.cache import triton_key
 
 from kernelproof.judge.messages import Stage
 from kernelproof.judge.worker.session import Session
@@ -23,6 +24,7 @@ MOST_COMPILERS = 16
 def compiling_in_parallel() -> Iterator[None]:
     """Inside, each new kernel is compiled by a child process and its launch is skipped. Leaving waits for them."""
     compile_kernel, started, running = JITFunction._do_compile, set(), list[int]()
+    triton_key()  # a hash of all of Triton, which takes a second, and which each child would work out again
 
     def compile_and_exit(function: Any, *arguments: Any) -> NoReturn:
         try:

@@ -28,7 +28,9 @@ def _total(cases: Sequence[Samples], times: Floats) -> Floats:
 
 
 def _resampled_speedups(pairs: Floats, random: np.random.RandomState) -> Floats:
-    return np.median(pairs[random.randint(len(pairs), size=(RESAMPLES, len(pairs)), dtype=np.int64)], axis=1)
+    """The medians. Sorting gives them several times sooner than `np.median`, which took most of an audit."""
+    drawn = np.sort(pairs[random.randint(len(pairs), size=(RESAMPLES, len(pairs)), dtype=np.int64)])
+    return (drawn[:, (len(pairs) - 1) // 2] + drawn[:, len(pairs) // 2]) / 2
 
 
 def score(cases: Sequence[Samples], bootstrap_seed: int) -> Score:
