@@ -74,3 +74,4 @@ def test_a_board_that_was_written_for_format_1_runs_unchanged(tmp_path, monkeypa
         "judge", tmp_path / "small_ops" / "starter.py", "--device", "cpu", "--out", tmp_path, "--json"
     )
     assert outcome.status == 0 and outcome.json()["runs"][0]["mode"] == "cpu"
+    assert kernelproof("verify", REPOSITORY, "--strict").status == 0  # whose `small_ops` is the one that ships

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof.boards.registry import BOARDS, find_board
+from kernelproof.boards.registry import BOARDS, SHIPPED, find_board
 from kernelproof.judge.host.verdict import Verdict
 from kernelproof.judge.messages import Timed
 from kernelproof.judge.plan import Options, plan
@@ -23,7 +23,7 @@ from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof
 from support.interpreted import run_python
 
 HARBOR = Path(sys.prefix, "harbor", "bin", "python")
-NAMES = ["my_rows", "small_ops"]
+NAMES = ["my_rows", "top_k"]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugins")
     assert kernelproof("new-board", "my_rows", "--out", folder / "my_rows").status == 0
     options = "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder / "site"
-    run_python("-m", "pip", "install", *options, folder / "my_rows", REPOSITORY / "examples" / "small_ops")
+    run_python("-m", "pip", "install", *options, folder / "my_rows", REPOSITORY / "examples" / "top_k")
     return folder / "site"
 
 
@@ -68,9 +68,7 @@ def test_the_red_team_holds_on_a_scaffolded_board(installed):
     ],
     ids=["an integer", "its dtype", "strides", "one output"],
 )
-def test_the_example_board_holds_submissions_to_its_integers_strides_and_outputs(
-    installed, tmp_path, right, wrong, words
-):
+def test_small_ops_holds_submissions_to_its_integers_strides_and_outputs(tmp_path, right, wrong, words):
     (tmp_path / "s.py").write_text(find_board("small_ops").starter.read_text().replace(right, wrong))
     outcome = kernelproof("judge", tmp_path / "s.py", "--device", "cpu", "--out", tmp_path)
     assert outcome.status == 1 and words in outcome.out
@@ -105,7 +103,7 @@ def made_up_run(board, folder):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_plugins_run_is_published_beside_the_others_and_audited_without_torch(installed, name, archive, tmp_path):
     result = kernelproof("publish", made_up_run(find_board(name), tmp_path), "--archive", archive, "--json").json()
-    assert result["speedup"] == 1.5 and result["score_us"] == {"my_rows": 400, "small_ops": 200}[name]
+    assert result["speedup"] == 1.5 and result["score_us"] == {"my_rows": 400, "top_k": 200}[name]
     assert "the board has no official one" in (archive / "boards" / name / "README.md").read_text()
     audit = "import sys; sys.modules['torch'] = None; from kernelproof.cli.app import main; main()"
     assert f"{name} 1.500x" in run_python("-c", audit, "verify", archive, "--strict")
@@ -145,7 +143,7 @@ def export(name, folder):
 
 @pytest.mark.skipif(not HARBOR.exists(), reason="needs Harbor; `make harbor` installs it")
 def test_harbors_own_loader_accepts_every_board(installed, tmp_path):
-    tasks = [export(name, tmp_path) for name in (*BOARDS, "small_ops")]
+    tasks = [export(name, tmp_path) for name in (*BOARDS, *SHIPPED, "top_k")]
     load = "from harbor.models.task.task import Task\nimport sys\nfor t in map(Task, sys.argv[1:]):\n"
     load += "    print(t.name, t.config.environment.gpus, Task.is_valid_dir(t.task_dir), 'Floor (us)' in t.instruction)"
     printed = subprocess.run([HARBOR, "-I", "-c", load, *tasks], capture_output=True, text=True, check=True).stdout
@@ -171,7 +169,7 @@ def grade(task, submission, *options):
 
 
 def test_the_grader_brings_its_own_judge_and_gives_nothing_without_a_full_passed_run(installed, tmp_path):
-    task = export("small_ops", tmp_path)
+    task = export("top_k", tmp_path)
     assert grade(task, task / "environment" / "submission.py", "--device", "cpu") == 0
     assert json.loads((task / "logs" / "run.json").read_text())["summary"]["passed"]
     assert grade(task, tmp_path / "missing.py") == 0

@@ -1,4 +1,4 @@
-"""Hopper kernels for a decoder layer, in Triton, Gluon and inline PTX.
+"""Hopper kernels for a decoder layer and for seven eager pipelines, in Triton, Gluon and inline PTX.
 
 The stable interface is the names below, and `prepare` and `kernel_fn` in `muse_kernels.boards.<board>`. The other
 modules are internal.
@@ -12,9 +12,34 @@ if TYPE_CHECKING:
     from muse_kernels.api.experts import Nvfp4Experts, Nvfp4Weight
     from muse_kernels.api.layer import DecoderLayer
     from muse_kernels.api.linear import Linear
+    from muse_kernels.api.pipelines import (
+        gated_causal_conv,
+        int4_linear_silu,
+        int4_swiglu_experts,
+        paged_sparse_gqa,
+        rmsnorm_fp8_linear,
+        variable_route_experts,
+    )
+    from muse_kernels.api.vocab_loss import vocab_loss, vocab_loss_grad
 
-__all__ = ["DecoderLayer", "KVCache", "Linear", "Nvfp4Experts", "Nvfp4Weight", "PagedAttention"]
-_MODULES = dict(zip(__all__, ["layer", "attention", "linear", "experts", "experts", "attention"], strict=True))
+__all__ = [
+    "DecoderLayer",
+    "KVCache",
+    "Linear",
+    "Nvfp4Experts",
+    "Nvfp4Weight",
+    "PagedAttention",
+    "gated_causal_conv",
+    "int4_linear_silu",
+    "int4_swiglu_experts",
+    "paged_sparse_gqa",
+    "rmsnorm_fp8_linear",
+    "variable_route_experts",
+    "vocab_loss",
+    "vocab_loss_grad",
+]
+_HOMES = ["layer", "attention", "linear", "experts", "experts", "attention", *["pipelines"] * 6, *["vocab_loss"] * 2]
+_MODULES = dict(zip(__all__, _HOMES, strict=True))
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""The public modules. Each checks its arguments and calls one custom operator in `torch.ops.muse_kernels`."""
+"""The public modules and functions. Each checks its arguments, and a module calls one operator of `torch.ops`."""
 
 import triton
 

@@ -1,21 +1,22 @@
 """The kernel library's bundles, beside what is published."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelproof.archive.layout import Entry
 from kernelproof.archive.outputs import write_file
-from kernelproof.boards.registry import BOARDS, chosen_boards, find_board
+from kernelproof.boards.registry import BOARDS, PIPELINES, find_board
 from kernelproof.errors import InputError
 from kernelproof.solution.equivalence import is_same_program
 from kernelproof.solution.sources import read_solution, solution_of_file
 
 
-def _bundles(board: str | None) -> dict[str, bytes]:
+def _bundles(board: str | None, by_default: Sequence[str]) -> dict[str, bytes]:
     from kernelproof.solution.bundle import bundle  # here, because importing libcst takes longer than an audit
 
-    if board and find_board(board).name not in BOARDS:
+    if board and find_board(board).name not in (*BOARDS, *PIPELINES):
         raise InputError(f"the kernel library has no solution for {board}")
-    return {chosen.name: bundle(chosen.name, chosen.entry_points) for chosen in chosen_boards(board)}
+    return {name: bundle(name, find_board(name).entry_points) for name in ([board] if board else by_default)}
 
 
 def _currency(source: bytes, published: Path) -> str:
@@ -29,12 +30,14 @@ def _currency(source: bytes, published: Path) -> str:
 
 
 def check_bundles(board: str | None, root: Path) -> dict[str, str]:
-    return {name: _currency(source, Entry(root, name).solution("file")) for name, source in _bundles(board).items()}
+    """By default the challenge's boards, and the others that the archive has."""
+    sources = _bundles(board, [*BOARDS, *(name for name in PIPELINES if Entry(root, name).result.exists())])
+    return {name: _currency(source, Entry(root, name).solution("file")) for name, source in sources.items()}
 
 
 def write_bundles(board: str | None, folder: Path) -> dict[str, str]:
     """Gives each board's file."""
-    sources = _bundles(board)
+    sources = _bundles(board, [*BOARDS, *PIPELINES])
     for name, source in sources.items():
         write_file(folder / f"{name}.py", source)
     return {name: str(folder / f"{name}.py") for name in sources}

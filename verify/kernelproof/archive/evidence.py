@@ -54,7 +54,7 @@ class Evidence:
     @classmethod
     def read(cls, entry: Entry) -> "Evidence":
         try:
-            board = find_board(entry.board)
+            find_board(entry.board)  # first, because it is the likeliest cause
         except InputError as error:
             raise InputError(f"{entry.root}: {error}") from None
         result, published = read_record(Result, entry.result), read_run(entry.run)
@@ -62,7 +62,7 @@ class Evidence:
         protocol_of(result.protocol, entry.result)
         return cls(
             entry=entry,
-            board=board,
+            board=find_board(entry.board, published.record.protocol.name),
             result=result,
             judged=unpack(read_bytes(entry.judged(form)), form, entry.judged(form)),
             solution=read_solution(entry.solution(form)),

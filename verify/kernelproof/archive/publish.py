@@ -36,7 +36,7 @@ from kernelproof.solution.sources import Solution
 def _read_run(path: Path, is_rerun: bool) -> tuple[Board, Run, dict[str, Any]]:
     """The run, and its document as the archive stores it."""
     stored = read_run(path)
-    run, board = stored.record, find_board(stored.record.problem)
+    run, board = stored.record, find_board(stored.record.problem, stored.record.protocol.name)
     as_result = itertools.chain(case_faults(board, run), score_faults(board, run))
     if fault := next(rerun_faults(board, run) if is_rerun else as_result, None):
         raise Refusal(f"{path}: cannot be published: {fault}")

@@ -1,4 +1,6 @@
-"""The boards by name: the challenge's four, and those of installed plug-ins."""
+"""The boards by name: the challenge's four, the others that ship with the package, and those of installed plug-ins."""
+
+import pkgutil
 
 from kernelproof.boards.board import Board
 from kernelproof.boards.muse_attention_decode.cases import BOARD as ATTENTION
@@ -7,22 +9,32 @@ from kernelproof.boards.muse_decode_layer.cases import BOARD as LAYER
 from kernelproof.boards.muse_moe_w4a16.cases import BOARD as MOE
 from kernelproof.errors import InputError
 
-BOARDS = {board.name: board for board in (PROJECTIONS, ATTENTION, MOE, LAYER)}
+BOARDS = {board.name: board for board in (PROJECTIONS, ATTENTION, MOE, LAYER)}  # the challenge's
+PIPELINES = (
+    "int4_linear_silu",
+    "rmsnorm_fp8_linear",
+    "gated_causal_conv",
+    "paged_sparse_gqa",
+    "vocab_loss_grad",
+    "int4_swiglu_experts",
+    "variable_route_experts",
+)
+SHIPPED = (*PIPELINES, "small_ops")
 PLUGIN_GROUP = "kernelproof.boards"
 
 
 def board_names() -> list[str]:
     from importlib.metadata import entry_points  # here, so that an audit of the four does not pay for it
 
-    return list(dict.fromkeys([*BOARDS, *sorted(entry_points(group=PLUGIN_GROUP).names)]))
+    return list(dict.fromkeys([*BOARDS, *SHIPPED, *sorted(entry_points(group=PLUGIN_GROUP).names)]))
 
 
-def _load_plugin(name: str) -> Board:
+def _load_plugin(name: str) -> Board | None:
     from importlib.metadata import entry_points
 
     targets = {entry.value: entry for entry in entry_points(group=PLUGIN_GROUP, name=name)}
     if not targets:
-        raise InputError(f'unknown board "{name}"; the boards are {", ".join(board_names())}')
+        return None
     if len(targets) > 1:
         raise InputError(f'two plug-ins claim the board "{name}": {" and ".join(targets)}; uninstall one')
     ((target, entry),) = targets.items()
@@ -37,17 +49,30 @@ def _load_plugin(name: str) -> Board:
     return board
 
 
-def find_board(name: str) -> Board:
-    return BOARDS.get(name) or _load_plugin(name)
+def _shipped(name: str) -> Board | None:
+    return pkgutil.resolve_name(f"kernelproof.shipped.{name}.cases:BOARD") if name in SHIPPED else None
+
+
+def find_board(name: str, protocol: str | None = None) -> Board:
+    """A plug-in keeps a name that a shipped board has too, except for a record that only the shipped one fits."""
+    if name in BOARDS:
+        return BOARDS[name]
+    if not (found := [board for board in (_load_plugin(name), _shipped(name)) if board]):
+        raise InputError(f'unknown board "{name}"; the boards are {", ".join(board_names())}')
+    return next((board for board in found if board.protocol == protocol), found[0])
+
+
+def is_plugin(board: Board) -> bool:
+    return board not in (BOARDS.get(board.name), _shipped(board.name))
 
 
 def board_module(board: Board) -> str:
     """The module that defines it."""
     from importlib.metadata import entry_points
 
-    if board.name in BOARDS:
-        return f"{__package__}.{board.name}.cases"
-    return entry_points(group=PLUGIN_GROUP)[board.name].module
+    if is_plugin(board):
+        return entry_points(group=PLUGIN_GROUP)[board.name].module
+    return f"{board.problem.rpartition('.')[0]}.cases"
 
 
 def chosen_boards(name: str | None) -> list[Board]:

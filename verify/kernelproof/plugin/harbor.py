@@ -9,7 +9,7 @@ from pathlib import Path
 import check_equivalence
 from kernelproof import PACKAGE
 from kernelproof.boards.board import SGLANG_MODULES, SGLANG_VERSION, Board
-from kernelproof.boards.registry import BOARDS, PLUGIN_GROUP
+from kernelproof.boards.registry import PLUGIN_GROUP, is_plugin
 from kernelproof.errors import InputError
 from kernelproof.plugin.templating import filled
 
@@ -29,7 +29,7 @@ def _package_files(folder: Path) -> dict[str, bytes]:
 
 
 def _plugin_entry(board: Board) -> importlib.metadata.EntryPoint | None:
-    return None if board.name in BOARDS else importlib.metadata.entry_points(group=PLUGIN_GROUP)[board.name]
+    return importlib.metadata.entry_points(group=PLUGIN_GROUP)[board.name] if is_plugin(board) else None
 
 
 def _judge_files(board: Board) -> dict[str, bytes]:

@@ -52,7 +52,8 @@ def rerun_claims(
             raise InputError(f"{claim.path}: missing, so there is nothing to rerun")
         else:
             options = Options(on_cpu=claim.track == CPU, needs_baseline=True, archive=root)
-            planned.append((claim, Submission(claim.solution, find_board(claim.result.problem)), options))
+            board = find_board(claim.result.problem, claim.run.protocol.name if claim.run else None)
+            planned.append((claim, Submission(claim.solution, board), options))
     return [
         dataclasses.replace(compare_with_record(claim.result, claim.run, run(submission, options)), entry=claim.place)
         for claim, submission, options in planned

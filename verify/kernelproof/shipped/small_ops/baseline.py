@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from kernelproof.plugin.problem import Data
-from small_ops.cases import HEAD_DIM
+from kernelproof.shipped.small_ops.cases import HEAD_DIM
 
 
 def rope_angles(data: Data) -> torch.Tensor:

@@ -6,10 +6,8 @@ import torch
 
 from kernelproof.plugin.board import Case
 from kernelproof.plugin.problem import Ask, Baseline, Check, Data, Draws, Rival, Setting, Trial, compare_several
-from small_ops import baseline
-from small_ops.cases import HEAD_DIM, work
-
-TOLERANCE = 0.01
+from kernelproof.shipped.small_ops import baseline
+from kernelproof.shipped.small_ops.cases import HEAD_DIM, TOLERANCE, work
 
 
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:

@@ -6,8 +6,10 @@ from typing import Any
 
 from kernelproof.plugin.board import Board, Case, Work, numbered, probing
 
-HEAD_DIM = 64
-OPERATIONS = ("rmsnorm", "rope", "prefill", "decode")
+HEAD_DIM, TOLERANCE = 64, 0.01
+# Each operation's floating outputs.
+OUTPUTS = {"rmsnorm": ("output", "factors"), "rope": ("queries", "keys"), "prefill": ("output",), "decode": ("output",)}
+OPERATIONS = tuple(OUTPUTS)
 
 
 def work(op: str, batch: int, length: int, heads: int) -> Work:
@@ -16,6 +18,14 @@ def work(op: str, batch: int, length: int, heads: int) -> Work:
     if op == "prefill":
         return Work(bytes=6 * elements, flops=2 * elements * length)
     return Work(bytes=2 * elements, flops=2 * elements)
+
+
+def _bounds(params: dict[str, Any]) -> dict[str, float]:
+    stores = ("stored keys", "stored values") if params["op"] == "decode" else ()
+    bounds: dict[str, float] = {"lengths wrong elements": 0} if stores else {}
+    for name, tolerance in (dict.fromkeys(OUTPUTS[params["op"]], TOLERANCE) | dict.fromkeys(stores, 0)).items():
+        bounds |= {f"{name} error": tolerance, f"{name} worst row error": 5 * tolerance}
+    return bounds
 
 
 def _shape(op: str, batch: int, length: int, heads: int) -> dict[str, Any]:
@@ -27,18 +37,24 @@ def _draw_hidden(random: Random, small: bool) -> dict[str, Any]:
 
 
 SCORED = {"rmsnorm": (8, 512, 64), "rope": (8, 512, 32), "prefill": (2, 1024, 16), "decode": (32, 2048, 8)}
+ON_A_CPU = {"rmsnorm": (2, 256, 16), "rope": (2, 256, 8), "prefill": (1, 256, 8), "decode": (4, 512, 8)}
 
 BOARD = Board(
     name="small_ops",
     title="RMSNorm, RoPE, causal prefill and KV decode",
-    problem="small_ops.problem:SmallOps",
+    problem="kernelproof.shipped.small_ops.problem:SmallOps",
     starter=Path(__file__).with_name("starter.py"),
     entry_points=("kernel_fn",),
     tests=numbered("test", *(_shape(op, 3, 333, 5) for op in OPERATIONS)),
-    scored=tuple(Case(op, _shape(op, *sizes), load=op, weight=1, repetitions=40) for op, sizes in SCORED.items()),
+    protocol="eager",
+    scored=tuple(Case(op, _shape(op, *sizes)) for op, sizes in SCORED.items()),
+    small_scored=tuple(Case(op, _shape(op, *sizes)) for op, sizes in ON_A_CPU.items()),
     small=numbered("small", *(_shape(op, 2, 19, 2) for op in OPERATIONS)),
     draw_hidden=_draw_hidden,
     probes=probing(("stale cache", _shape("decode", *SCORED["decode"]))),
     small_probes=probing(("stale cache", _shape("decode", 3, 19, 2))),
     least_work=lambda case: work(**case.params),
+    most_work=lambda case: work(**case.params),
+    bounds=_bounds,
+    incompressible_share=0,  # the eager protocol does not flush L2, so the inputs may still be there
 )

@@ -1,0 +1,1 @@
+"""A gated causal convolution and its projection."""

@@ -1,0 +1,53 @@
+"""The launch and its tiles."""
+
+import torch
+from triton import cdiv
+
+from muse_kernels.hopper.launch import H200_SMS
+from muse_kernels.pipelines.gated_conv.kernels import gated_conv_kernel
+from muse_kernels.pipelines.launch import Launch, Strides, planned, tile_for
+
+
+@planned
+def _launch(shape: torch.Size, taps: int, outputs: int, *strides: Strides) -> Launch:
+    (batch, steps, width), (x, tap, bias, gate, projection, residual) = shape, strides
+    # Every tile of columns convolves again, so they are wide only where there are programs enough.
+    tile, columns = (64, 256) if batch * cdiv(steps, 64) * cdiv(outputs, 256) > H200_SMS // 2 else (32, 64)
+    tile, columns = tile_for(steps, 16, tile), tile_for(outputs, 16, columns)
+    return Launch(
+        gated_conv_kernel,
+        (batch * cdiv(steps, tile), cdiv(outputs, columns)),
+        warps=8 if columns > 64 else 4,
+        stages=2,
+        steps=steps,
+        x_stride=x[0],
+        gate_stride=gate[0],
+        residual_stride=residual[0],
+        WIDTH=width,
+        OUTPUTS=outputs,
+        TAPS=taps,
+        X_STRIDES=x[1:],
+        TAP_STRIDES=tap,
+        BIAS_STRIDE=bias[0],
+        GATE_STRIDES=gate[1:],
+        PROJECTION_STRIDES=projection,
+        RESIDUAL_STRIDES=residual[1:],
+        STEPS=tile,
+        COLUMNS=columns,
+        DEPTH=32,
+    )
+
+
+def run_gated_causal_conv(
+    x: torch.Tensor,
+    taps: torch.Tensor,
+    bias: torch.Tensor,
+    gate: torch.Tensor,
+    projection: torch.Tensor,
+    residual: torch.Tensor,
+    lengths: torch.Tensor,
+) -> torch.Tensor:
+    """`lengths` is contiguous."""
+    inputs, out = (x, taps, bias, gate, projection, residual), x.new_empty(residual.shape)
+    _launch(x.shape, taps.shape[1], projection.shape[1], *[own.stride() for own in inputs])(*inputs, lengths, out)
+    return out

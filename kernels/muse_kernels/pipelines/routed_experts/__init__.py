@@ -1,0 +1,1 @@
+"""Linear experts to which each token has any number of edges."""

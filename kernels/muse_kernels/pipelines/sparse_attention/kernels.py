@@ -1,0 +1,90 @@
+"""A program takes one query's heads of one KV head. The codes are exact in BF16, so their scales go onto the scores."""
+
+import triton
+import triton.language as tl
+
+from muse_kernels.hopper.compile_time import padded
+from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.pipelines.tiles import load_tile, store_tile, tile_range
+
+LOWEST = tl.constexpr(-1e30)  # finite, so that a query with no entry gets zeros and no NaN
+
+
+@triton.jit
+def _gathered(
+    cache: tl.tensor,
+    scales: tl.tensor,
+    page: tl.tensor,
+    offset: tl.tensor,
+    kv_head: tl.tensor,
+    takes_part: tl.tensor,
+    DIM: tl.constexpr,
+    STRIDES: tl.constexpr,
+    SCALE_STRIDES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """BF16 `[entries, dim]`, and each row's scale."""
+    channel = tl.arange(0, padded(DIM))
+    rows = cache + page * STRIDES[0] + offset * STRIDES[1] + kv_head * STRIDES[2]
+    codes = tl.load(rows[:, None] + channel[None, :] * STRIDES[3], takes_part[:, None] & (channel < DIM)[None, :], 0)
+    scale = tl.load(scales + page * SCALE_STRIDES[0] + kv_head * SCALE_STRIDES[1], takes_part, 0.0)
+    return codes.to(tl.float8e4nv, bitcast=True).to(tl.bfloat16), scale
+
+
+@triton.jit
+def sparse_attention_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
+    indices: tl.tensor,
+    request: tl.tensor,
+    page_table: tl.tensor,
+    valid: tl.tensor,
+    lengths: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    scale: tl.tensor,
+    entries: tl.tensor,
+    pages: tl.tensor,
+    DIM: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    Q_STRIDES: tl.constexpr,
+    K_STRIDES: tl.constexpr,
+    V_STRIDES: tl.constexpr,
+    K_SCALE_STRIDES: tl.constexpr,
+    V_SCALE_STRIDES: tl.constexpr,
+    HEADS: tl.constexpr,
+    ENTRIES: tl.constexpr,
+) -> None:
+    query, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    member, channel = tile_range(tl.program_id(2), HEADS), tl.arange(0, padded(DIM))
+    head, has_head = kv_head * GROUP + member, member < GROUP
+    wait_for_inputs()
+    queries = load_tile(q + query * Q_STRIDES[0], head, channel, has_head, channel < DIM, Q_STRIDES[1], Q_STRIDES[2])
+    own_request = tl.load(request + query).to(tl.int64)
+    length = tl.load(lengths + own_request, tl.load(valid + query) != 0, 0)
+
+    highest, weight_sum = tl.full([HEADS], LOWEST, tl.float32), tl.zeros([HEADS], tl.float32)
+    total, count = tl.zeros([HEADS, padded(DIM)], tl.float32), tl.zeros([ENTRIES], tl.int32)
+    for step in range(tl.cdiv(entries, ENTRIES)):
+        entry = tile_range(step, ENTRIES)
+        index = tl.load(indices + query * entries + entry, entry < entries, -1)
+        takes_part = (index >= 0) & (index < length)
+        page = tl.load(page_table + own_request * pages + index // BLOCK, takes_part, 0).to(tl.int64)
+        keys, key_scales = _gathered(
+            k, k_scale, page, index % BLOCK, kv_head, takes_part, DIM, K_STRIDES, K_SCALE_STRIDES
+        )
+        values, value_scales = _gathered(
+            v, v_scale, page, index % BLOCK, kv_head, takes_part, DIM, V_STRIDES, V_SCALE_STRIDES
+        )
+        scores = tl.where(takes_part[None, :], tl.dot(queries, keys.T) * (key_scales * scale)[None, :], float("-inf"))
+        higher = tl.maximum(highest, tl.max(scores, 1))
+        weights, decay = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
+        total = tl.dot((weights * value_scales[None, :]).to(tl.bfloat16), values, total * decay[:, None])
+        highest, weight_sum = higher, weight_sum * decay + tl.sum(weights, 1)
+        count += takes_part.to(tl.int32)
+    store_tile(out, query * KV_HEADS * GROUP + head, channel, has_head, total / tl.maximum(weight_sum, 1)[:, None], DIM)
+    tl.store(counts + query, tl.sum(count), kv_head + tl.program_id(2) == 0)

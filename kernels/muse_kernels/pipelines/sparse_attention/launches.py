@@ -1,0 +1,54 @@
+"""The launch and its tiles."""
+
+import torch
+from triton import cdiv
+
+from muse_kernels.pipelines.launch import Launch, Strides, planned, tile_for
+from muse_kernels.pipelines.sparse_attention.kernels import sparse_attention_kernel
+
+
+@planned
+def _launch(q_shape: torch.Size, block: int, kv_heads: int, entries: int, pages: int, *strides: Strides) -> Launch:
+    (queries, q_heads, dim), heads = q_shape, 16
+    return Launch(
+        sparse_attention_kernel,
+        (queries, kv_heads, cdiv(q_heads // kv_heads, heads)),
+        warps=8,
+        stages=1,
+        entries=entries,
+        pages=pages,
+        DIM=dim,
+        GROUP=q_heads // kv_heads,
+        KV_HEADS=kv_heads,
+        BLOCK=block,
+        Q_STRIDES=strides[0],
+        K_STRIDES=strides[1],
+        V_STRIDES=strides[2],
+        K_SCALE_STRIDES=strides[3],
+        V_SCALE_STRIDES=strides[4],
+        HEADS=heads,
+        ENTRIES=tile_for(entries, 32, 128 if dim <= 128 else 64),
+    )
+
+
+def run_paged_sparse_gqa(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    k_scale: torch.Tensor,
+    v_scale: torch.Tensor,
+    indices: torch.Tensor,
+    request: torch.Tensor,
+    page_table: torch.Tensor,
+    valid: torch.Tensor,
+    lengths: torch.Tensor,
+    block: int,
+    scale: float,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The int32 tables are contiguous."""
+    inputs, out, counts = (q, k, v, k_scale, v_scale), q.new_empty(q.shape), torch.empty_like(valid)
+    launch = _launch(
+        q.shape, block, k.shape[2], indices.shape[1], page_table.shape[1], *[own.stride() for own in inputs]
+    )
+    launch(*inputs, indices, request, page_table, valid, lengths, out, counts, scalars=(scale,))
+    return out, counts

@@ -1,0 +1,82 @@
+"""The pipelines' kernels and public functions, on whichever device the caller has."""
+
+import pkgutil
+from random import Random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import muse_kernels
+from kernelproof.boards.board import Case
+from kernelproof.boards.compare import compare
+from kernelproof.boards.problem import Draws, Setting
+from kernelproof.boards.registry import PIPELINES, find_board
+from support.odd_shapes import assert_holds
+
+# Past one step of each loop and one tile of each axis, and the smallest that there is.
+ODD_SHAPES = {
+    "int4_linear_silu": [{"m": 35, "k": 1100, "n": 17, "group": 96}, {"m": 1, "k": 1, "n": 33, "group": 32}],
+    "rmsnorm_fp8_linear": [{"m": 2, "k": 2100, "n": 70}],
+    "gated_causal_conv": [{"batch": 2, "steps": 1, "width": 5, "outputs": 70, "taps": 6}],
+    "paged_sparse_gqa": [
+        {"queries": 2, "entries": 9, "dim": 80, "q_heads": 18, "kv_heads": 1, "block": 3, "longest": 48}
+    ],
+    "vocab_loss_grad": [
+        {"rows": 2, "width": 5, "vocabulary": 4300, "smoothing": 0.1, "logit_scale": 9, "z_scale": 0.1, "ignored": 0}
+    ],
+    "int4_swiglu_experts": [{"tokens": 1, "width": 32, "inner": 160, "experts": 7, "top_k": 1}],
+    "variable_route_experts": [{"tokens": 35, "edges": 2100, "width": 3, "outputs": 9, "experts": 2}],
+}
+
+
+def problem_of(name, device="cpu"):
+    return pkgutil.resolve_name(find_board(name).problem)(Setting(torch.device(device), seed=0))
+
+
+def call(name, data):
+    return getattr(muse_kernels, name)(**{key: value for key, value in data.items() if key != "block"})
+
+
+def column_major(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.mT.contiguous().mT if value.dim() > 1 else value.repeat_interleave(2)[::2]
+
+
+def any_shape_and_stride(device):
+    for name in PIPELINES:
+        problem, hidden = problem_of(name, device), find_board(name).draw_hidden(Random(0), device.type == "cpu")
+        for params in (*ODD_SHAPES[name], hidden):
+            trial = problem.draw(Case("odd", params), seed=1)
+            data = {key: column_major(value) for key, value in trial.data.items()}
+            for _ in range(2 if device.type == "cuda" else 1):  # the second goes straight to the launcher
+                assert_holds(trial.check(data, call(name, data)))
+
+
+def autograd(device):
+    draws, terms = Draws(0, device), {"smoothing": 0.3, "logit_scale": 0.5, "z_scale": 0.05, "ignore_index": 3}
+    ours = [draws.normal(*shape).bfloat16().requires_grad_() for shape in ((9, 24), (150, 24), (150,))]
+    theirs = [own.detach().float().requires_grad_() for own in ours]
+    targets = draws.integers(0, 150, 9).index_fill_(0, torch.tensor([1, 4], device=device), 3)
+    logits = 0.5 * F.linear(*theirs)
+    expected = F.cross_entropy(logits, targets, ignore_index=3, label_smoothing=0.3)
+    expected = expected + 0.05 * logits.logsumexp(1)[targets != 3].square().mean()
+    loss = muse_kernels.vocab_loss(*ours, targets, **terms)
+    (3 * loss + 3 * expected).backward()
+    torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
+    for own, due in zip(ours, theirs, strict=True):
+        assert_holds(compare("gradient", own.grad, due.grad.bfloat16(), 0.01))
+
+    loss, gradient = muse_kernels.vocab_loss_grad(*(own.detach() for own in ours), torch.full_like(targets, -100))
+    assert loss == 0 and not gradient.any()
+
+
+def wrong_arguments(device):
+    """Each tensor in turn has the wrong type, and then one axis too many."""
+    for name in PIPELINES:
+        data = problem_of(name, device).draw(find_board(name).small[0], seed=0).data
+        for key in (key for key, value in data.items() if isinstance(value, torch.Tensor)):
+            for wrong, error in ((data[key].double(), TypeError), (data[key][None], ValueError)):
+                with pytest.raises(error, match=f"^{key} must"):
+                    call(name, data | {key: wrong})

@@ -1,0 +1,81 @@
+"""The library's solutions to the seven pipelines, and the example's to `small_ops`."""
+
+import importlib
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from kernelproof.boards.registry import PIPELINES, find_board
+from muse_kernels.hopper.memory import MOST_SHARED_BYTES
+from muse_kernels.pipelines.launch import Launch
+from support import pipelines
+from support.archives import REPOSITORY, kernelproof
+from support.interpreted import run_interpreted
+from support.odd_shapes import assert_holds
+from support.sm90 import compiling
+
+CHECKS = ["any_shape_and_stride", "autograd", "wrong_arguments"]
+SMALL_OPS = REPOSITORY / "examples" / "small_ops_solution"
+
+
+@pytest.mark.parametrize("board", PIPELINES)
+def test_each_bundle_passes_the_scaled_down_judge(board, tmp_path):
+    assert kernelproof("bundle", board, "--out", tmp_path).status == 0
+    outcome = kernelproof("judge", tmp_path / f"{board}.py", "--device", "cpu", "--out", tmp_path)
+    assert outcome.status == 0, outcome
+
+
+def test_the_example_solves_small_ops(tmp_path):
+    cases = "--case", "small", "--case", "probe", "--case", "hidden 1"
+    outcome = kernelproof("judge", SMALL_OPS, "--device", "cpu", *cases, "--out", tmp_path)
+    assert outcome.status == 0, outcome
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_under_the_interpreter(check):
+    run_interpreted(f"support.pipelines:{check}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_the_gpu(check):
+    getattr(pipelines, check)(torch.device("cuda", 0))
+
+
+def solution_of(board):
+    return importlib.import_module(f"muse_kernels.boards.{board}").kernel_fn
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("board", PIPELINES)
+def test_every_workload_is_right_on_the_gpu_and_a_planned_launch_gives_the_same(board):
+    problem = pipelines.problem_of(board, "cuda")
+    for case in find_board(board).scored:
+        trial = problem.draw(case, seed=0)
+        assert_holds(trial.check(trial.data, first := solution_of(board)(trial.data)))
+        torch.testing.assert_close(solution_of(board)(trial.data), first, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("board", "workload"), [*((board, 16) for board in PIPELINES), ("int4_linear_silu", 3)])
+def test_each_kernel_compiles_for_hopper_without_spills(board, workload):
+    with compiling((launches := []).append):
+        solution_of(board)(pipelines.problem_of(board).draw(find_board(board).scored[workload - 1], seed=0).data)
+    assert launches
+    for launch in launches:
+        assert launch.registers_and_spills()[1] == 0, launch.compiled.name
+        assert launch.compiled.metadata.shared <= MOST_SHARED_BYTES
+
+
+def test_a_launch_reuses_its_kernel_only_for_the_same_device_and_alignments(monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: f"stream {device}", raising=False)
+    kernel = mock.MagicMock(arg_names=["x", "scale", "rows", "TILE"])
+    through_triton, launch = kernel.__getitem__.return_value, Launch(kernel, (5,), TILE=64, rows=7)
+    for device, address in ((0, 32), (0, 34), (1, 32), (0, 64)):
+        launch(SimpleNamespace(get_device=lambda d=device: d, data_ptr=lambda a=address: a), scalars=(0.5,))
+    compiled = through_triton.return_value
+    assert [call.args[1:] for call in through_triton.call_args_list] == [(0.5, 7, 64)] * 3
+    compiled.run.assert_called_once_with(
+        5, 1, 1, "stream 0", compiled.function, compiled.packed_metadata, None, None, None, 64, 0.5, 7, 64
+    )

@@ -1,0 +1,1 @@
+"""A linear layer with INT4 weights, and SiLU."""

@@ -1,0 +1,1 @@
+"""Routing, and SwiGLU experts with INT4 weights."""

@@ -1,0 +1,1 @@
+"""Grouped-query attention over chosen positions of a paged FP8 cache."""

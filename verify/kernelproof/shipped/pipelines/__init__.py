@@ -1,0 +1,1 @@
+"""What the seven pipelines share."""

@@ -1,0 +1,1 @@
+"""Four small operations of a transformer, on a GPU or a CPU."""

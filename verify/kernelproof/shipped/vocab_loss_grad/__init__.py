@@ -1,0 +1,1 @@
+"""A vocabulary's cross-entropy, and its gradient."""
