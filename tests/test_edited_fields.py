@@ -3,15 +3,18 @@
 import json
 import random
 import re
+import shutil
 
 import pytest
 
 from kernelproof.archive.audit import audit
+from kernelproof.archive.changing import renew
 from kernelproof.archive.layout import Entry
 from kernelproof.cli.options import archive_at
 from kernelproof.errors import InputError
 from kernelproof.records.files import content_digest, to_json
 from kernelproof.report.page import page
+from kernelproof.rules.serving import SERVED_BOARD
 from support.archives import MOE, REPOSITORY, edited, regenerate_checksums
 
 SECTION = (REPOSITORY / "docs" / "threats.md").read_text().partition("## What an audit takes on trust")[2]
@@ -65,9 +68,23 @@ def shown(root):
     return page(found) if found.verified else None
 
 
-@pytest.mark.parametrize("kind", ["RESULT", "run", "reruns", "integration"])
-def test_no_edit_changes_what_is_shown_unnoticed_unless_the_threats_list_its_field(promoted, kind):
-    entry, before, unnoticed = Entry(promoted, MOE), shown(promoted), set()
+@pytest.fixture
+def served(archive):
+    """The layer alone, with one serving audit."""
+    for folder in [*archive.glob("boards/*"), *archive.glob("results/*")]:
+        if folder.name != SERVED_BOARD:
+            shutil.rmtree(folder)
+    for record in Entry(archive, SERVED_BOARD).records("serving")[1:]:
+        record.unlink()
+    renew(archive_at(archive))
+    return archive
+
+
+@pytest.mark.parametrize("kind", ["RESULT", "run", "reruns", "integration", "serving"])
+def test_no_edit_changes_what_is_shown_unnoticed_unless_the_threats_list_its_field(request, kind):
+    fixture, board = ("served", SERVED_BOARD) if kind == "serving" else ("promoted", MOE)
+    root = request.getfixturevalue(fixture)
+    entry, before, unnoticed = Entry(root, board), shown(root), set()
     files = {"RESULT": entry.result, "run": entry.run}
     text = (files.get(kind) or entry.records(kind)[0]).read_text()
     paths = list(one_of_each_field(json.loads(text), random.Random(0)))
@@ -78,7 +95,7 @@ def test_no_edit_changes_what_is_shown_unnoticed_unless_the_threats_list_its_fie
         holder[leaf] = changed(holder[leaf])
         write(entry, kind, document)
         names = [key for key in (*parents, leaf) if isinstance(key, str)]
-        if shown(promoted) not in (None, before) and not {names[0], ".".join(names)} & LISTED:
+        if shown(root) not in (None, before) and not {names[0], ".".join(names)} & LISTED:
             unnoticed.add(".".join(names))
     assert before and len(paths) > 25
     assert not sorted(unnoticed)
