@@ -1,10 +1,12 @@
 """The figures in the README, the docs and the chart are written from the records, and a stale one is noticed."""
 
+import json
+import re
 import shutil
 
 import pytest
 
-from support.archives import REPOSITORY, broken_links, judge_output, kernelproof, renew_pages, slow_down
+from support.archives import MOE, REPOSITORY, broken_links, judge_output, kernelproof, renew_pages, slow_down
 
 
 @pytest.fixture
@@ -32,9 +34,10 @@ def test_a_stale_figure_breaks_a_link_until_it_is_written_again(documented, name
 
 
 def test_publishing_draws_the_chart_again(documented, tmp_path):
-    speedup = slow_down(run := judge_output(tmp_path), "runs_ns", 2).summary.speedup
+    summary = slow_down(run := judge_output(tmp_path), "runs_ns", 2).summary
+    cautious = summary.speedup**2 * summary.score_us / summary.measured_baseline_us
     assert kernelproof("publish", run, "--archive", documented).status == 0
-    assert f"{speedup:.2f}x" in (documented / "docs" / "speedups.svg").read_text() and not broken_links(documented)
+    assert f"{cautious:.2f}x" in (documented / "docs" / "speedups.svg").read_text() and not broken_links(documented)
 
 
 @pytest.mark.parametrize(
@@ -47,3 +50,19 @@ def test_publishing_draws_the_chart_again(documented, tmp_path):
 def test_a_figure_that_cannot_be_written_gets_one_line(documented, text, words):
     (documented / "docs" / "new.md").write_text(text)
     kernelproof("verify", documented).assert_one_line(2, "new.md", words)
+
+
+def test_the_cautious_score_leads_wherever_an_official_one_stands_beside_it(tmp_path):
+    result = json.loads((REPOSITORY / "boards" / MOE / "RESULT.json").read_text())
+    our_time_us = result["measured_baseline_us"] / result["speedup"]
+    cautious, nominal = f"{result['baseline_us'] / our_time_us:.2f}x", f"{result['speedup']:.3f}"
+    assert kernelproof("report", REPOSITORY, "--out", tmp_path / "page.html").status == 0
+    assert f"**{cautious}** | {nominal}x (" in (REPOSITORY / "README.md").read_text()
+    assert f">{cautious}<" in (REPOSITORY / "docs" / "speedups.svg").read_text()
+    assert re.search(f"<b>{cautious}</b></div>\n<small>\\w+: nominal {nominal}", (tmp_path / "page.html").read_text())
+
+
+def test_a_baseline_that_is_quicker_than_the_official_one_raises_no_score(archive, tmp_path):
+    speedup = slow_down(run := judge_output(tmp_path), "baseline_runs_ns", 0.9).summary.speedup
+    assert kernelproof("publish", run, "--archive", archive).status == 0
+    assert f"**{speedup:.2f}x** | {speedup:.3f}x" in (archive / "README.md").read_text()

@@ -66,6 +66,17 @@ def test_a_rerun_of_format_1_on_another_gpu_has_the_h200s_floors_and_still_holds
     assert kernelproof("verify", promoted).status == 0
 
 
+def test_an_archive_of_format_2_holds_with_nominal_figures_until_a_publication_changes_them(tmp_path):
+    with tarfile.open(REPOSITORY / "tests" / "data" / "format_2.tar.xz") as packed:
+        packed.extractall(tmp_path, filter="data")
+    root = tmp_path / "archive"
+    shown = [root / "README.md", root / "docs" / "speedups.svg"]
+    assert kernelproof("verify", root, "--strict").status == 0
+    assert not any("Cautious" in path.read_text() for path in shown)
+    assert kernelproof("publish", judge_output(tmp_path, "muse_bf16_proj"), "--archive", root).status == 0
+    assert all("Cautious" in path.read_text() for path in shown) and kernelproof("verify", root).status == 0
+
+
 def test_a_board_that_was_written_for_format_1_runs_unchanged(tmp_path, monkeypatch):
     with tarfile.open(REPOSITORY / "tests" / "data" / "board_of_format_1.tar.xz") as packed:
         packed.extractall(tmp_path, filter="data")

@@ -11,6 +11,7 @@ from kernelproof.records.run import Benchmark
 from kernelproof.records.tracks import H200, Track
 from kernelproof.report.render import render
 from kernelproof.rules.ranking import rank_label, ranks_of
+from kernelproof.rules.result import cautious_share
 
 
 class Rivals(NamedTuple):
@@ -74,6 +75,7 @@ class Ranking:
     board: str
     track: Track
     rows: list[tuple[str, Claim]]  # each entry after its rank, the quickest first
+    cautious: bool
 
     @property
     def name(self) -> str:
@@ -83,20 +85,24 @@ class Ranking:
     def rivals(self) -> list[tuple[str, float]]:
         return list(zip(RIVAL_NAMES, CHALLENGE_SCORES.get(self.board, ()), strict=False)) if self.track == H200 else []
 
+    def share(self, claim: Claim) -> float:
+        """Of its speedup, that the entry's bar shows."""
+        return cautious_share(claim.result) if self.cautious and self.rivals else 1
 
-def _ranking(claims: list[Claim]) -> Ranking:
+
+def _ranking(claims: list[Claim], cautious: bool) -> Ranking:
     """An entry that is disputed or broken has no rank."""
     claims = sorted(claims, key=lambda claim: -claim.result.speedup)
     ranks = ranks_of({i: own.result.speedup_ci95 for i, own in enumerate(claims) if "candidate" in own.standing.earned})
     labels = [rank_label(ranks.get(i), ranks.values()) if claims[1:] else "" for i in range(len(claims))]
-    return Ranking(claims[0].result.problem, claims[0].track, list(zip(labels, claims, strict=True)))
+    return Ranking(claims[0].result.problem, claims[0].track, list(zip(labels, claims, strict=True)), cautious)
 
 
-def _render(template: str, found: Audit) -> bytes:
+def _render(template: str, found: Audit, cautious: bool) -> bytes:
     groups: dict[tuple[bool, str, str], list[Claim]] = {}
     for claim in found.claims:
         groups.setdefault((claim.track != H200, claim.track.name, claim.result.problem), []).append(claim)
-    rankings = [_ranking(groups[key]) for key in sorted(groups)]
+    rankings = [_ranking(groups[key], cautious) for key in sorted(groups)]
     scores = [claim.result.speedup_ci95[1] for claim in found.claims] + [
         score for own in rankings for _, score in own.rivals
     ]
@@ -105,14 +111,15 @@ def _render(template: str, found: Audit) -> bytes:
         audit=found,
         rankings=rankings,
         baseline="SGLang" if all(e.board.baseline_us for e in found.evidence) else "the baseline",
+        is_cautious=any(own.share(claim) < 1 for own in rankings for _, claim in own.rows),
         widest=max(1.0, *scores),
         case_view=CaseView.of,
     )
 
 
 def page(found: Audit) -> bytes:
-    return _render("page.html", found)
+    return _render("page.html", found, cautious=True)
 
 
-def chart(found: Audit) -> bytes:
-    return _render("chart.svg", found)
+def chart(found: Audit, cautious: bool = True) -> bytes:
+    return _render("chart.svg", found, cautious)

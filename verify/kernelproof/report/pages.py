@@ -27,21 +27,23 @@ from kernelproof.report.readme import archive_figures, board_figures
 from kernelproof.rules.status import Standing
 
 CHART = "docs/speedups.svg"
+WORDINGS = (True, False)  # whether the cautious score leads. The first is written, and an audit accepts either.
 
 
 def _named_are_current(text: str, path: Path, evidence: Sequence[Evidence]) -> bool:
     return trimmed(with_named_figures(text, path, evidence)) == trimmed(text)
 
 
-def _readme(path: Path, entry: Entry | None, title: str, figures: str, evidence: Sequence[Evidence]) -> Page:
+def _readme(path: Path, entry: Entry | None, title: str, wordings: Sequence[str], evidence: Sequence[Evidence]) -> Page:
     def is_current() -> bool:
-        return has_figures(text := read_text(path), figures) and _named_are_current(text, path, evidence)
+        text = read_text(path)
+        return any(has_figures(text, figures) for figures in wordings) and _named_are_current(text, path, evidence)
 
     def renewed() -> bytes:
         text = read_text(path) if path.exists() else f"# {as_markdown(title)}\n"
         if not has_sound_markers(text):
             raise InputError(f"{path}: needs one `{BEGIN}` and then one `{END}`, or neither")
-        return with_figures(with_named_figures(text, path, evidence), figures).encode()
+        return with_figures(with_named_figures(text, path, evidence), wordings[0]).encode()
 
     return Page(path, "readme", entry, is_current, renewed)
 
@@ -58,8 +60,9 @@ def _doc(path: Path, evidence: Sequence[Evidence]) -> Page:
 
 
 def _chart(path: Path, evidence: Sequence[Evidence]) -> Page:
-    drawn = chart(Audit([], [claim_of(e, Standing()) for e in evidence], list(evidence)))
-    return Page(path, "docs", None, lambda: read_text(path) == drawn.decode(), lambda: drawn)
+    found = Audit([], [claim_of(e, Standing()) for e in evidence], list(evidence))
+    drawn = [chart(found, cautious) for cautious in WORDINGS]
+    return Page(path, "docs", None, lambda: read_text(path).encode() in drawn, lambda: drawn[0])
 
 
 def _has(root: Path, path: Path, mark: str) -> bool:
@@ -68,8 +71,9 @@ def _has(root: Path, path: Path, mark: str) -> bool:
 
 def pages(root: Path, evidence: Sequence[Evidence]) -> list[Page]:
     team = min(evidence, key=lambda e: bool(e.entry.place)).result.team
-    found = [_readme(e.entry.readme, e.entry, e.entry.label, board_figures(e), evidence) for e in evidence]
-    found.append(_readme(root / "README.md", None, team, archive_figures(evidence), evidence))
+    found = [_readme(e.entry.readme, e.entry, e.entry.label, [board_figures(e)], evidence) for e in evidence]
+    tables = [archive_figures(evidence, cautious) for cautious in WORDINGS]
+    found.append(_readme(root / "README.md", None, team, tables, evidence))
     if any(e.result.format_version > 1 for e in evidence):
         found += [_doc(path, evidence) for path in sorted(root.glob("docs/*.md")) if _has(root, path, FIGURE_BEGIN)]
         found += [_chart(root / CHART, evidence)] if _has(root, root / CHART, "<title>Speedup over") else []

@@ -1,7 +1,7 @@
 """The generated figures in an archive's READMEs.
 
-Audits regenerate this text and compare it, so its wording is part of the record format: archives
-of one format version must always give the same text.
+Audits regenerate this text and compare it, so its wording is part of the record format. A wording that archives
+have been written in must stay among those that an audit accepts.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from kernelproof.report.markdown import as_cell, as_markdown, markdown_table
 from kernelproof.report.tables import Table, borrowing_summary, case_table, peer_summary, percent
 from kernelproof.rules.protocols.table import protocol_of
 from kernelproof.rules.ranking import rank_label, ranks_within
-from kernelproof.rules.result import UNOFFICIAL
+from kernelproof.rules.result import UNOFFICIAL, cautious_share
 
 
 def _interval(result: Result) -> str:
@@ -29,7 +29,7 @@ def _judged_on(track: Track, protocol: str) -> str:
     return f"Self-judged on {as_cell(track.title)} under {protocol}"
 
 
-def _own_table(results: Sequence[Result]) -> str:
+def _nominal_table(results: Sequence[Result]) -> str:
     header = [
         "Board",
         f"Speedup over {'SGLang' if all(map(_official, results)) else 'the baseline'}",
@@ -50,6 +50,25 @@ def _own_table(results: Sequence[Result]) -> str:
     return markdown_table(Table(header, rows))
 
 
+def _cautious_table(results: Sequence[Result]) -> str:
+    header = ["Board", "Cautious speedup", "Nominal (95% interval)", "Share of the floor"]
+    rows = [
+        [
+            f"[{result.problem}](boards/{result.problem}/README.md)",
+            f"**{result.speedup * cautious_share(result):.2f}x**",
+            f"{result.speedup:.3f}x ({_interval(result)})",
+            percent(result.share_of_floor),
+            f"{result.measured_baseline_us:.1f} / {_official(result)}",
+        ]
+        for result in results
+    ]
+    return markdown_table(Table([*header, "Baseline, ours / official (us)"], rows))
+
+
+def _own_table(results: Sequence[Result], cautious: bool) -> str:
+    return _cautious_table(results) if cautious and all(map(_official, results)) else _nominal_table(results)
+
+
 def _leaderboard(track: Track, evidence: Sequence[Evidence]) -> str:
     on_track = {e.entry: e for e in evidence if e.track == track}
     ranks = ranks_within({entry: (entry.board, e.result.speedup_ci95) for entry, e in on_track.items()})
@@ -67,12 +86,12 @@ def _leaderboard(track: Track, evidence: Sequence[Evidence]) -> str:
     return f"The leaderboard on {as_cell(track.title)}, self-judged. Overlapping intervals tie.\n\n{table}"
 
 
-def archive_figures(evidence: Sequence[Evidence]) -> str:
+def archive_figures(evidence: Sequence[Evidence], cautious: bool) -> str:
     """The archive's own entries, and then a leaderboard for each track that has any other."""
     own: dict[tuple[Track, str], list[Result]] = {}
     for e in (e for e in evidence if not e.entry.place):
         own.setdefault((e.track, protocol_of(e.result.protocol).title), []).append(e.result)
-    tables = [f"{_own_table(results)}\n\n{_judged_on(track, protocol)}." for (track, protocol), results in own.items()]
+    tables = [f"{_own_table(results, cautious)}\n\n{_judged_on(*how)}." for how, results in own.items()]
     tracks = sorted({e.track for e in evidence if e.entry.place}, key=lambda track: (track != H200, track.name))
     return "\n\n".join([*tables, *(_leaderboard(track, evidence) for track in tracks)])
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kernelproof.boards.board import Board
 from kernelproof.records.base import FORMAT_VERSION
-from kernelproof.records.result import Result, Search
+from kernelproof.records.result import ChallengeResult, Result, Search
 from kernelproof.records.run import Benchmark, Run
 from kernelproof.rules.contest import Contest
 
@@ -28,6 +28,13 @@ def share_of_floor(benchmarks: Sequence[Benchmark], is_a_sum: bool) -> float | N
         for cases in loads.values()
     ]
     return round(statistics.geometric_mean(shares), 4) if all(shares) else None
+
+
+def cautious_share(result: ChallengeResult) -> float:
+    """What is left of a speedup once the official baseline's total stands for a slower one that was measured."""
+    if isinstance(result, Result) and result.judged_by != UNOFFICIAL and result.baseline_us > 0:
+        return result.baseline_us / max(result.baseline_us, result.measured_baseline_us)
+    return 1
 
 
 def derive_result(
