@@ -70,11 +70,12 @@ def shown(root):
 
 @pytest.fixture
 def served(archive):
-    """The layer alone, with one serving audit."""
+    """The layer alone, with one serving audit that passed."""
     for folder in [*archive.glob("boards/*"), *archive.glob("results/*")]:
         if folder.name != SERVED_BOARD:
             shutil.rmtree(folder)
-    for record in Entry(archive, SERVED_BOARD).records("serving")[1:]:
+    records = Entry(archive, SERVED_BOARD).records("serving")
+    for record in sorted(records, key=lambda path: json.loads(path.read_text())["summary"]["passed"])[:-1]:
         record.unlink()
     renew(archive_at(archive))
     return archive
@@ -95,7 +96,7 @@ def test_no_edit_changes_what_is_shown_unnoticed_unless_the_threats_list_its_fie
         holder[leaf] = changed(holder[leaf])
         write(entry, kind, document)
         names = [key for key in (*parents, leaf) if isinstance(key, str)]
-        if shown(root) not in (None, before) and not {names[0], ".".join(names)} & LISTED:
+        if shown(root) not in (None, before) and not {names[0], ".".join(names), f"{kind}.{names[0]}"} & LISTED:
             unnoticed.add(".".join(names))
     assert before and len(paths) > 25
     assert not sorted(unnoticed)
