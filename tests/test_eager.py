@@ -1,6 +1,9 @@
 """The eager protocol, and a whole timed run on the CPU track."""
 
+import platform
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +14,7 @@ from kernelproof.boards.board import Case, Work
 from kernelproof.boards.compare import compare
 from kernelproof.boards.problem import Draws, Trial
 from kernelproof.boards.registry import find_board
+from kernelproof.judge.host.process import KEEPS_FREED_MEMORY
 from kernelproof.judge.protocols import eager
 from kernelproof.records.files import read_record
 from kernelproof.records.run import Run
@@ -27,7 +31,8 @@ def test_a_folder_is_judged_published_verified_and_rerun_on_a_cpu(tmp_path, monk
         Path(name).mkdir()
     Path("mine/solution.toml").write_text('board = "fresh"\nteam = "laptop"\nentry = "main.py"\n')
     Path("mine/main.py").write_text(
-        "import time, rows\ndef kernel_fn(data):\n    time.sleep(0.01)\n    return rows.kernel_fn(data)"
+        f"import os, time, rows\nassert os.environ['GLIBC_TUNABLES'] == {KEEPS_FREED_MEMORY!r}\n"
+        "def kernel_fn(data):\n    time.sleep(0.01)\n    return rows.kernel_fn(data)"
     )
     shutil.copy(find_board("fresh").starter, "mine/rows.py")
     assert kernelproof("judge", "mine", "--device", "cpu", "--out", "run.json").status == 0
@@ -98,3 +103,13 @@ def test_the_answer_is_the_output_as_it_was_when_the_clock_stopped():
     stopwatch = eager.Stopwatch(torch.device("cpu"))
     stopwatch(lambda: torch.zeros(1)).add_(1)
     assert stopwatch.answer == 0
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the setting is glibc's")
+def test_a_timed_cpu_worker_faults_no_freed_memory_in_again():
+    again = "import resource as r; f = lambda: (b'1' * (64 << 20), r.getrusage(0).ru_minflt)[1]; print(-f() + f())"
+
+    def faults(tunables):
+        return int(subprocess.check_output([sys.executable, "-c", again], env={"GLIBC_TUNABLES": tunables}))
+
+    assert faults(KEEPS_FREED_MEMORY) < 10 < faults("")

@@ -23,6 +23,8 @@ KEPT_OUTPUT_BYTES = 1 << 20
 MOST_OUTPUT_BYTES = 256 << 20
 LONGEST_MESSAGE_BYTES = 16 << 20
 MARK = "KERNELPROOF_WORKER"  # in the environment, where it passes to whatever the worker starts
+# Or glibc gives the judge's large temporaries back, and whichever side allocates next is timed faulting pages in.
+KEEPS_FREED_MEMORY = f"glibc.malloc.trim_threshold={1 << 32}:glibc.malloc.mmap_max=0"
 STOPPING = threading.Event()  # Ctrl-C, for the threads that do not get it
 
 
@@ -109,6 +111,8 @@ def start_worker(job: Job, first_on_path: Path | None = None) -> Iterator[Worker
     if first_on_path:
         paths = [str(first_on_path.resolve()), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if job.on_cpu and job.scored:
+        environment["GLIBC_TUNABLES"] = KEEPS_FREED_MEMORY
     if job.gpu is not None:
         environment["CUDA_VISIBLE_DEVICES"] = job.gpu
     (ours, theirs), password = os.pipe(), secrets.token_hex(16).encode()
