@@ -64,5 +64,6 @@ def install_board(folder, monkeypatch, functions, fields=""):
 
 def install_scaffold(folder, monkeypatch):
     """The board `fresh`, as `new-board` writes it."""
+    sys.modules.pop("fresh", None)  # an earlier test's
     assert kernelproof("new-board", "fresh", "--out", folder / "fresh").status == 0
     install(folder / "fresh" / "src", "fresh", monkeypatch)

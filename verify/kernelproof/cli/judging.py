@@ -7,10 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from kernelproof.archive.outputs import require_writable_run
+from kernelproof.cli.comparing import show_comparison
 from kernelproof.cli.options import DEFAULT_OUT, BoardOption, CaseOption, Device, JsonFlag, SeedOption
 from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
-from kernelproof.cli.runs import run_and_show, run_report
+from kernelproof.cli.runs import progress_bar, run_and_show, run_report
 from kernelproof.errors import InputError
+from kernelproof.judge.audits.comparison.host import compare
 from kernelproof.judge.host.batch import Batch, is_batch, judge_batch
 from kernelproof.judge.host.saving import require_room
 from kernelproof.judge.host.submission import read_submission
@@ -48,12 +50,22 @@ def judge(
     as_json: JsonFlag = False,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Judge on this Ray cluster's GPUs.")] = None,
     board: BoardOption = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="OLD", help="Time it beside this solution instead of the baseline.")
+    ] = None,
 ) -> None:
     """Check and time submissions. This runs their code with your rights."""
     if peer and not peer.is_dir():
         raise InputError(f"{peer}: no such folder; `make peer` installs the peer")
     require_writable_run(out)
     options = Options(quick, tuple(case or ()), device == Device.cpu, seed, time_limit, peer)
+    if against:
+        if files[1:] or peer or ray or out != DEFAULT_OUT:
+            raise InputError("--against takes one solution and saves no run, so it goes with no --out, --peer or --ray")
+        new, old = read_submission(files[0], board), read_submission(against, board)
+        with progress_bar(new, options) as progress:
+            found = compare(new, old, options, progress)
+        return show_comparison(found, new.board.name, as_json)
     if ray or any(map(is_batch, files)):
         return _show_batch(judge_batch(files, board, options, out, ray, print_note), out, as_json)
     submissions = [read_submission(file, board) for file in files]

@@ -1,5 +1,7 @@
 """Showing a run as it goes on, and when it has ended."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +39,8 @@ def run_report(file: Path, saved: Path, run: Run) -> dict[str, Any]:
     }
 
 
-def run_and_show(submission: Submission, options: Options, out: Path, quiet: bool) -> tuple[Run, Path]:
+@contextlib.contextmanager
+def progress_bar(submission: Submission, options: Options) -> Iterator[Callable[[str, int, int], None]]:
     from rich.console import Console  # here, so that an audit does not pay for the import
     from rich.progress import Progress, TimeElapsedColumn
 
@@ -52,7 +55,12 @@ def run_and_show(submission: Submission, options: Options, out: Path, quiet: boo
             if note and not console.is_terminal:
                 print_note(f"{submission.board.name}: {stage}{note}")
 
-        judgement = judge(submission, options, show)
+        yield show
+
+
+def run_and_show(submission: Submission, options: Options, out: Path, quiet: bool) -> tuple[Run, Path]:
+    with progress_bar(submission, options) as progress:
+        judgement = judge(submission, options, progress)
     run, path = judgement.run, save_run(judgement, out)
     for notice in judgement.notices:
         print_note(notice)

@@ -41,6 +41,7 @@ class Job(BaseModel):
     private_paths: list[Path]  # that the submission may neither read nor write
     task: str = JUDGING  # "module:function", which gets a `Session`
     needs_baseline: bool = False
+    against: "Job | None" = None  # of the solution that `judge --against` times this one beside
     gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
     protocol: str
     on_cpu: bool

@@ -133,12 +133,15 @@ def _follow_peer(events: Iterator[Event], verdict: Verdict, progress: Progress) 
     return []
 
 
-def _rehearse(job: Job, submission: Submission, limit_s: float) -> float:
+def rehearse(job: Job, submission: Submission, limit_s: float, progress: Progress) -> float:
     """A second worker compiles the submission's Triton kernels while the first builds the baseline.
 
     It has ended before anything is checked or timed. A fault in it is left for the first to report, unless it is a
     broken rule. Gives the seconds that the submission had.
     """
+    if job.on_cpu or not any(b"triton" in source for source in submission.solution.modules.values()):
+        return 0
+    progress("compiling", 0, len(job.tests + job.hidden + job.probes + job.scored))
     started = None
     with start_worker(job.model_copy(update={"task": REHEARSING})) as worker, contextlib.suppress(InputError):
         try:
@@ -186,10 +189,8 @@ class Supervision:
     def run(self, job: Job, monitor: Monitor) -> None:
         require_plain(self.submission.solution)
         with start_worker(job) as worker:
-            self.output, spent_s = worker.output, 0.0
-            if not self.options.on_cpu and any(b"triton" in own for own in self.submission.solution.modules.values()):
-                self.progress("compiling", 0, len(self.verdict.plan.cases))
-                spent_s = _rehearse(job, self.submission, self.limit_s)
+            self.output = worker.output
+            spent_s = rehearse(job, self.submission, self.limit_s, self.progress)
             worker.go_ahead()
             _follow(events_of(worker, self.submission, self.limit_s, spent_s), self.verdict, monitor, self.progress)
 

@@ -120,6 +120,10 @@ class EagerTimer:
         beside_ns = self.control_ns(baseline, control_data(problem, case, seed)) if baseline else None
         return timed_case(case, seed, sides, needed, Overhead(overhead_ns=0), beside_ns)
 
+    def time_pair(self, problem: Problem, case: Case, seed: int, new: Call, old: Call) -> Timed:
+        sides = [JudgedSide(call, Stopwatch(self.device)) for call in (new, old)]
+        return timed_case(case, seed, sides, _alternate(problem, case, seed, sides), Overhead(overhead_ns=0), None)
+
     def time_peer(self, problem: Problem, case: Case, seed: int, peer: Call) -> Timed:
         sides = [Side(peer, Stopwatch(self.device))]
         return timed_case(case, seed, sides, _alternate(problem, case, seed, sides), Overhead(overhead_ns=0), None)

@@ -108,6 +108,9 @@ class GraphTimer:
         calls: list[Call] = [contestant.call, baseline] if baseline else [contestant.call]
         return time_case(problem, case, seed, calls, self.timer, contestant.send)
 
+    def time_pair(self, problem: Problem, case: Case, seed: int, new: Call, old: Call) -> Timed:
+        return time_case(problem, case, seed, [new, old], self.timer)
+
     def time_peer(self, problem: Problem, case: Case, seed: int, peer: Call) -> Timed:
         return time_case(problem, case, seed, [peer], self.timer)
 

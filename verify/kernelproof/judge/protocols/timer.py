@@ -75,4 +75,7 @@ class Timer(Protocol):
     ) -> Timed:
         """A wrong output ends the case."""
 
+    def time_pair(self, problem: Problem, case: Case, seed: int, new: Call, old: Call) -> Timed:
+        """Of two submissions, which are called as `Contestant.call` is."""
+
     def time_peer(self, problem: Problem, case: Case, seed: int, peer: Call) -> Timed: ...

@@ -36,7 +36,7 @@ def _score(cases: Sequence[Samples], bootstrap_seed: int) -> Score:
     baseline_ns, own_ns = (weights @ [[own.baseline_ns, own.median_ns] for own in scores]).tolist()
     random = np.random.RandomState(bootstrap_seed)
     baselines, owns = np.stack([_resampled_times(case, random) for case in cases], axis=-1) @ weights
-    return Score(baseline_ns / own_ns, interval_of(baseline_ns / own_ns, baselines / owns), baseline_ns / 1000, scores)
+    return Score(baseline_ns / own_ns, interval_of(baselines / owns), baseline_ns / 1000, scores)
 
 
 EAGER = Protocol(

@@ -41,7 +41,7 @@ def score(cases: Sequence[Samples], bootstrap_seed: int) -> Score:
 
     random = np.random.RandomState(bootstrap_seed)  # unlike Generator's, its stream is frozen across versions
     resampled = np.stack([_resampled_speedups(_pairs(case), random) for case in cases], axis=1)
-    interval = interval_of(speedup, baseline_total / _total(cases, baseline / resampled))
+    interval = interval_of(baseline_total / _total(cases, baseline / resampled))
     return Score(speedup, interval, float(baseline_total) / 1000, scores)
 
 

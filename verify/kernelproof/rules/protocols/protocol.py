@@ -23,14 +23,20 @@ class CaseScore:
 @dataclass(frozen=True)
 class Score:
     speedup: float
-    interval: tuple[float, float]
+    sampled_interval: tuple[float, float]  # the bootstrap's own
     baseline_total_us: float
     cases: list[CaseScore]
 
+    @property
+    def interval(self) -> tuple[float, float]:
+        """No narrower than two separate runs differ by."""
+        low, high = self.sampled_interval
+        return min(low, self.speedup * (1 - LEAST_HALF_WIDTH)), max(high, self.speedup * (1 + LEAST_HALF_WIDTH))
 
-def interval_of(speedup: float, resampled: Floats) -> tuple[float, float]:
+
+def interval_of(resampled: Floats) -> tuple[float, float]:
     low, high = np.percentile(resampled, [2.5, 97.5])
-    return min(float(low), speedup * (1 - LEAST_HALF_WIDTH)), max(float(high), speedup * (1 + LEAST_HALF_WIDTH))
+    return float(low), float(high)
 
 
 @dataclass(frozen=True, kw_only=True)

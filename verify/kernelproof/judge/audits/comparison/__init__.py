@@ -1,0 +1,1 @@
+"""Two solutions, timed alternately in one process."""
