@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from kernelproof.boards.compare import compare
 from kernelproof.boards.registry import PIPELINES, find_board
 from kernelproof.judge.guards.inputs import Inputs
+from kernelproof.judge.guards.memory import tensors_in
 from support.odd_shapes import assert_holds
 from support.pipelines import problem_of
 
@@ -86,6 +87,14 @@ def passes(board, source):
 def test_the_correctness_cases_refuse_each_trap(board, trap):
     starter, (right, wrong) = find_board(board).starter.read_text(), TRAPS[board][trap]
     assert right in starter and passes(board, starter) and not passes(board, starter.replace(right, wrong))
+
+
+@pytest.mark.parametrize("board", [*PIPELINES, "small_ops"])
+def test_a_starters_outputs_are_contiguous_as_a_timed_run_requires(board):
+    exec(find_board(board).starter.read_text(), solution := {})
+    for case in find_board(board).tests:
+        outputs = solution["kernel_fn"](problem_of(board).draw(case, seed=0).data)
+        assert all(output.is_contiguous() for output in tensors_in(outputs))
 
 
 def drawn(board, index=0, cases="tests"):

@@ -12,6 +12,7 @@ from kernelproof.boards.board import Case
 from kernelproof.boards.compare import compare
 from kernelproof.boards.problem import Draws, Setting
 from kernelproof.boards.registry import PIPELINES, find_board
+from kernelproof.judge.guards.memory import tensors_in
 from support.odd_shapes import assert_holds
 
 # Past one step of each loop and one tile of each axis, and the smallest that there is.
@@ -51,7 +52,8 @@ def any_shape_and_stride(device):
             trial = problem.draw(Case("odd", params), seed=1)
             data = {key: column_major(value) for key, value in trial.data.items()}
             for _ in range(2 if device.type == "cuda" else 1):  # the second goes straight to the launcher
-                assert_holds(trial.check(data, call(name, data)))
+                assert_holds(trial.check(data, outputs := call(name, data)))
+                assert all(output.is_contiguous() for output in tensors_in(outputs))
 
 
 def autograd(device):

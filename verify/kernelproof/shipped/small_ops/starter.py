@@ -20,7 +20,8 @@ import torch
 def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, last_seen: torch.Tensor) -> torch.Tensor:
     scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float()) / 8
     is_later = torch.arange(k.shape[1], device=k.device) > last_seen
-    return torch.einsum("bhqk,bkhd->bqhd", scores.masked_fill(is_later, -torch.inf).softmax(3), v.float()).bfloat16()
+    weights = scores.masked_fill(is_later, -torch.inf).softmax(3)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v.float()).bfloat16().contiguous()
 
 
 def rope(x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

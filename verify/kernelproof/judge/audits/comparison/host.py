@@ -56,7 +56,7 @@ def _follow(job: Job, new: Submission, limit_s: float, found: Comparison, progre
                     require_right(f"{name}, in the old solution", event.rival_checks, [])
                     case = next(case for case in job.scored if case.name == name)
                     times = event.rival_runs_ns, event.runs_ns, event.overhead.overhead_ns
-                    found.cases[name] = Samples(case.load, case.weight, *times)
+                    found.cases[name] = Samples(str(case.load), case.weight, *times)
 
 
 def compare(new: Submission, old: Submission, options: Options, progress: Progress) -> Comparison:
