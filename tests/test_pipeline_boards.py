@@ -142,7 +142,7 @@ def test_skewed_edges_are_as_the_workloads_say():
     assert (token_offsets.diff() == 0).float().mean() == pytest.approx(0.25, abs=0.03)
 
 
-@pytest.mark.parametrize("board", map(find_board, PIPELINES), ids=PIPELINES)
+@pytest.mark.parametrize("board", list(map(find_board, PIPELINES)), ids=PIPELINES)
 def test_there_are_16_workloads_whose_checks_and_work_are_what_an_audit_expects(board):
     assert len(board.scored) == 16
     for case in (board.scored[0], board.scored[3], *board.tests):
