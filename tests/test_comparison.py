@@ -45,12 +45,12 @@ def against(new, old, *more):
 
 
 def test_each_case_has_the_old_time_over_the_new_with_an_interval():
-    found = against(solution("new", 0.01), solution("old", 0.05), "--json").json()
+    found = against(solution("new", 0.002), solution("old", 0.03), "--json").json()
     assert found["passed"] and found["cases"] and not Path("runs").exists()
     for figures in (*found["cases"], found["total"]):
         assert 1 < figures["ratio_ci95"][0] <= figures["ratio"] <= figures["ratio_ci95"][1]
     for case in found["cases"]:
-        assert 1e7 < min(case["new_runs_ns"]) < 5e7 < min(case["old_runs_ns"])
+        assert 2e6 < min(case["new_runs_ns"]) < 3e7 < min(case["old_runs_ns"])
         assert case["ratio"] == pytest.approx(sum(case["old_runs_ns"]) / sum(case["new_runs_ns"]))
     outcome = against("old", "new")
     assert outcome.status == 0 and outcome.out.splitlines()[-1].split()[::5] == ["total", "slower"]

@@ -73,8 +73,7 @@ def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monk
         # It does so in attention for a single token, but that is bound by its loads.
         plan = launch.arguments.get("plan")
         if plan is not None and getattr(plan, "q_len", None) != 1:
-            sass = launch.sass()
-            assert 2 * sass.count("WARPGROUP.ARRIVE") <= sass.count("GMMA."), plan
+            assert launch.overlaps_its_products(), plan
 
 
 @pytest.mark.parametrize("block_words", [1568, 2048])

@@ -27,7 +27,7 @@ def check(launch):
     assert launch.registers_and_spills()[1] == 0 and launch.compiled.metadata.shared <= MOST_SHARED_BYTES, name
     assert launch.compiled.metadata.enable_fp_fusion, name
     if name in OVERLAPPED:
-        assert 2 * launch.sass().count("WARPGROUP.ARRIVE") <= launch.sass().count("GMMA."), name
+        assert launch.overlaps_its_products(), name
     print(name)
 
 

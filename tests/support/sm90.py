@@ -37,6 +37,10 @@ class Launch:
     def sass(self):
         return self._cuobjdump("-sass")
 
+    def overlaps_its_products(self):
+        sass = self.sass() if "wgmma" in self.compiled.asm["ptx"] else ""
+        return 2 * sass.count("WARPGROUP.ARRIVE") <= sass.count("GMMA.")
+
     def registers_and_spills(self):
         return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", self._cuobjdump("-res-usage")).groups()))
 

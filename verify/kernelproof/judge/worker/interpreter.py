@@ -53,6 +53,20 @@ def _skip_repeated_work(interpreter: Any) -> None:
     interpreter._get_np_dtype, interpreter.GridExecutor.__call__ = numpy_type, launch
 
 
+def _remember_block_types(block_type: Any) -> None:
+    """Every operation builds a few of these anew, which takes a fifth of the time."""
+    plain_init, known = block_type.__init__, dict[Any, dict[str, Any]]()
+
+    def init(self: Any, element_ty: Any, shape: Any) -> None:
+        if (key := (element_ty.name, *(getattr(size, "value", size) for size in shape))) in known:
+            vars(self).update(known[key])
+        else:
+            plain_init(self, element_ty, shape)
+            known[key] = dict(vars(self))
+
+    block_type.__init__ = init
+
+
 def enable() -> None:
     """Call this before any kernel is defined."""
     os.environ["TRITON_INTERPRET"] = "1"
@@ -93,3 +107,4 @@ def enable() -> None:
     builder.binary_op, builder.cast_impl = binary_op, cast
     builder.create_dot = lambda self, a, b, *rest: plain_dot(self, widened(a), widened(b), *rest)
     _skip_repeated_work(interpreter)
+    _remember_block_types(tl.block_type)
