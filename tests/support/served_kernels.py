@@ -31,12 +31,16 @@ def check(launch):
     print(name)
 
 
+def prefill():
+    _, layer = arguments(BOARD.name, LIBRARY, BOARD.scored[0].params)
+    stream = torch.empty(PREFILL_TOKENS, 8192)
+    mixed, stream = up_to_experts_sum(stream, stream.bfloat16(), split_weights(layer))
+    after_experts_sum(stream, mixed, split_weights(layer))
+
+
 if __name__ == "__main__":
     print(triton.__version__)
     with compiling(check):
         for case in (BOARD.scored[0], BOARD.scored[-1]):
-            data, layer = arguments(BOARD.name, LIBRARY, case.params)
-            kernel_fn(data, layer)
-        stream = torch.empty(PREFILL_TOKENS, 8192)
-        mixed, stream = up_to_experts_sum(stream, stream.bfloat16(), split_weights(layer))
-        after_experts_sum(stream, mixed, split_weights(layer))
+            kernel_fn(*arguments(BOARD.name, LIBRARY, case.params))
+        prefill()
