@@ -40,7 +40,8 @@ def test_two_definitions_of_one_name_are_refused(tmp_path):
 
 def test_every_published_board_is_the_current_library_unless_the_readme_says_that_it_is_behind():
     boards = kernelproof("bundle", "--check", "--archive", REPOSITORY, "--json").json()["boards"]
-    behind = re.findall(r"The published `(\w+)` is behind the library", (REPOSITORY / "README.md").read_text())
+    said = re.findall(r"The published ([^.]+) behind\s+the\s+library", (REPOSITORY / "README.md").read_text())
+    behind = re.findall(r"`(\w+)`", "".join(said))
     assert {own["name"]: own["status"] for own in boards} == dict.fromkeys(BOARDS, "current") | dict.fromkeys(
         behind, "outdated"
     )

@@ -1,14 +1,12 @@
-"""Wrong arguments and wrong files get an error that names them, and what is saved stays loadable."""
+"""Wrong arguments and wrong files get an error that names them."""
 
-import hashlib
 import importlib
 import re
 
 import pytest
 import torch
 import triton
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from muse_kernels import DecoderLayer, Linear, Nvfp4Experts, PagedAttention, api
 from muse_kernels.api import checks
@@ -123,10 +121,6 @@ def stacked_checkpoint(gate_up, down):
     }
 
 
-def assert_same(module, other):
-    assert module.layout == other.layout and all(map(torch.equal, module.buffers(), other.buffers()))
-
-
 @pytest.mark.parametrize(
     "layout", [checkpoint, lambda *weights: checkpoint(*weights, ("w1", "w3", "w2")), stacked_checkpoint]
 )
@@ -138,60 +132,8 @@ def test_experts_load_from_the_shards_of_a_modelopt_checkpoint(tmp_path, layout)
     for chosen, rows in ((None, slice(None)), (range(1, 3), slice(1, 3))):
         gate_up, down = (type(weight)(*(part[rows] for part in weight)) for weight in weights)
         loaded = Nvfp4Experts.from_modelopt(tmp_path, PREFIX, experts=chosen, device="cpu")
-        assert_same(loaded, Nvfp4Experts(gate_up=gate_up, down=down, first_expert=rows.start or 0))
+        modules.assert_same(loaded, Nvfp4Experts(gate_up=gate_up, down=down, first_expert=rows.start or 0))
     with pytest.raises(ValueError, match=r"experts\.4\.\w+\.weight$|has 4 experts"):
         Nvfp4Experts.from_modelopt(tmp_path, PREFIX, experts=range(2, 5), device="cpu")
     with pytest.raises(ValueError, match=r"has no tensor elsewhere\.0\.gate_proj\.weight$"):
         Nvfp4Experts.from_modelopt(tmp_path, "elsewhere", device="cpu")
-
-
-def test_a_file_that_is_not_this_modules_is_named(tmp_path):
-    Linear(torch.ones(4, 4)).save(path := tmp_path / "saved")
-    with safe_open(path, "pt") as file:
-        about, tensors = file.metadata(), load_file(path)
-    save_file(tensors, tmp_path / "foreign")
-    save_file(tensors, tmp_path / "newer", about | {"muse_kernels": "2"})
-    save_file({"0": torch.ones(1)}, tmp_path / "damaged", about)
-    (tmp_path / "cut").write_bytes(path.read_bytes()[:-9])
-    causes = {"foreign": "not written by", "newer": "has format 2", "damaged": "is damaged", "cut": "not a safetensors"}
-    for name, cause in (causes | {"absent": "no such file"}).items():
-        with pytest.raises((ValueError, FileNotFoundError), match=f"{name}: .*{cause}"):
-            Linear.load(tmp_path / name, "cpu")
-    with pytest.raises(ValueError, match="holds a Linear, not a Nvfp4Experts"):
-        Nvfp4Experts.load(path, "cpu")
-
-
-def counted(*shape, dtype=torch.uint8, least=0, values=251):
-    """Values that no library's version changes."""
-    return (least + torch.arange(torch.Size(shape).numel()) % values).view(shape).to(dtype)
-
-
-def packed_modules():
-    """One of each packing."""
-
-    def weight(n, k, spread):
-        scales = counted(1, n, k // 16, least=40, values=spread).view(modules.E4M3)
-        return modules.Nvfp4Weight(counted(1, n, k // 2), scales, torch.ones(1))
-
-    experts = [
-        Nvfp4Experts(gate_up=weight(64, 32, s), down=weight(32, 32, s), top_k=k) for s, k in ((7, 8), (83, 8), (7, 9))
-    ]
-    router = counted(256, 8192, dtype=torch.float32, least=1000)
-    return [*experts, Linear(counted(512, 4096, dtype=torch.bfloat16, least=1)), Linear(router)]
-
-
-def test_the_packings_are_those_of_format_1():
-    """Files that have been saved must keep their meaning, so a change here needs a new FILE_VERSION and a migration."""
-    digest = hashlib.sha256()
-    for module in packed_modules():
-        digest.update(
-            b"".join([module.layout.encode(), *(x.view(torch.uint8).numpy().tobytes() for x in module.buffers())])
-        )
-    assert digest.hexdigest() == "3c6b5f5cef7de9c084757ed0b00cfa4235f79919a072f89a022247b8f67ad06c"
-
-
-def test_a_saved_layer_has_the_fields_of_format_1():
-    assert (
-        hashlib.sha256(re.sub(r"[-\d.]+", "", layer_with().layout).encode()).hexdigest()
-        == "01bc6c23ca067b5e541c7c414b4c9045d041d2f9df851e41348cd93bb261e81b"
-    )

@@ -23,6 +23,10 @@ LAYER_WEIGHTS = (
 )
 
 
+def assert_same(module, other):
+    assert module.layout == other.layout and all(map(torch.equal, module.buffers(), other.buffers()))
+
+
 def draw_linear(device, n, k, tokens, dtype=torch.bfloat16):
     draws = Draws(n, device)
     return (draws.normal(n, k) / k**0.5).to(dtype), draws.normal(tokens, k).bfloat16()

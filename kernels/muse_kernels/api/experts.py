@@ -9,9 +9,12 @@ import torch
 from muse_kernels.api.checks import BF16, E4M3, FP32, require_count, require_hopper, require_input, require_weight
 from muse_kernels.api.modelopt import read_experts
 from muse_kernels.api.prepared import PreparedModule, unpacked
+from muse_kernels.api.saved import Saved, put_experts, take_experts
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
 from muse_kernels.moe.experts import prepare_experts, routed_experts
 from muse_kernels.moe.problem import Nvfp4Matrices, Routes
+
+EXPERT_SETTINGS = "count", "hidden", "first_expert", "top_k"
 
 
 class Nvfp4Weight(NamedTuple):
@@ -126,6 +129,14 @@ class Nvfp4Experts(PreparedModule):
         return cls(
             gate_up=gate_up, down=down, post_norm=post_norm, first_expert=experts[0] if experts else 0, top_k=top_k
         )
+
+    def _put(self, saved: Saved) -> None:
+        put_experts(saved, (parts := self._parts())["experts"])
+        saved.settings.update({name: parts[name] for name in EXPERT_SETTINGS})
+
+    @classmethod
+    def _take(cls, saved: Saved) -> dict[str, Any]:
+        return {"experts": take_experts(saved)} | {name: saved.settings[name] for name in EXPERT_SETTINGS}
 
     def arguments(self, x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor) -> tuple[Any, ...]:
         """Of `op`, as `torch.library.opcheck` wants them."""

@@ -8,6 +8,7 @@ from muse_kernels.api.attention import KVCache, PagedAttention, cache_arguments,
 from muse_kernels.api.checks import BF16, FP32, require_hopper, require_input, require_weight
 from muse_kernels.api.experts import Nvfp4Experts
 from muse_kernels.api.prepared import PreparedModule, unpacked
+from muse_kernels.api.saved import Saved, put_layer, take_layer
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
 from muse_kernels.attention.problem import AttentionRule, PagedCache
 from muse_kernels.layer.decoder import decoder_layer, prepare_layer
@@ -125,6 +126,16 @@ class DecoderLayer(PreparedModule):
     def _hold(self, **parts: Any) -> None:
         super()._hold(**parts)
         self._top_k = parts["layer"].top_k
+
+    def _put(self, saved: Saved) -> None:
+        put_layer(saved, (parts := self._parts())["layer"])
+        saved.tensors["first_expert"] = parts["first_expert"]
+        saved.settings.update({name: parts[name] for name in ATTENTION_SETTINGS})
+
+    @classmethod
+    def _take(cls, saved: Saved) -> dict[str, Any]:
+        settings = {name: saved.settings[name] for name in ATTENTION_SETTINGS}
+        return {"layer": take_layer(saved), "first_expert": saved.tensors["first_expert"], **settings}
 
     def arguments(
         self,

@@ -6,6 +6,7 @@ import torch
 
 from muse_kernels.api.checks import BF16, FP32, require_hopper, require_input, require_weight
 from muse_kernels.api.prepared import PreparedModule, unpacked
+from muse_kernels.api.saved import Saved, put_matrix, take_matrix
 from muse_kernels.api.streams import launching_on
 from muse_kernels.projections.linear import linear, prepare_linear
 
@@ -42,6 +43,13 @@ class Linear(PreparedModule):
     def __init__(self, weight: torch.Tensor) -> None:
         require_weight("weight", weight, (BF16, FP32), ("n", "k"))
         self._hold(weight=prepare_linear(weight.detach().contiguous()))
+
+    def _put(self, saved: Saved) -> None:
+        put_matrix(saved, "weight", self._parts()["weight"])
+
+    @classmethod
+    def _take(cls, saved: Saved) -> dict[str, Any]:
+        return {"weight": take_matrix(saved, "weight")}
 
     def arguments(self, x: torch.Tensor) -> tuple[Any, ...]:
         """Of `op`, as `torch.library.opcheck` wants them."""

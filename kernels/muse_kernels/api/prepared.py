@@ -1,4 +1,4 @@
-"""Prepared weights as an operator and a file can hold them: a list of tensors, and a string that says what they are."""
+"""Prepared weights as an operator takes them: a list of tensors, and a string that says what they are."""
 
 import functools
 import json
@@ -11,6 +11,7 @@ import safetensors
 import torch
 from safetensors.torch import save_file
 
+from muse_kernels.api.saved import Saved
 from muse_kernels.layer.boundary import Boundary
 from muse_kernels.layer.decoder import LayerWeights
 from muse_kernels.layer.routing import Routing
@@ -22,8 +23,8 @@ from muse_kernels.moe.stream.layout import StreamMatrices
 from muse_kernels.projections.banded.blocks import Blocks
 from muse_kernels.projections.linear import LinearWeight
 
-# Saved files must always load. A change to one of these records, or to a packing, needs a new version and a migration.
-FILE_VERSION = "1"
+FILE_FORMATS = ("1", "2")  # the last is written
+# Files of format 1 hold that string, so the names that these classes and their fields had then must stay readable.
 RECORDS = (
     *(Blocks, LinearWeight, PostNorm, PlanarMatrices, PlanarExperts, StreamMatrices, StreamExperts),
     *(Boundary, Routing, LayerWeights),
@@ -66,6 +67,10 @@ def open_safetensors(path: Path, device: torch.device | str) -> Any:
         raise ValueError(f"{path}: not a safetensors file: {error}") from None
 
 
+def _forms(tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    return {name: [str(tensor.dtype), list(tensor.shape)] for name, tensor in tensors.items()}
+
+
 class PreparedModule(torch.nn.Module):
     """Its weights are buffers, so it moves between devices like any module."""
 
@@ -89,15 +94,33 @@ class PreparedModule(torch.nn.Module):
         """`model.to(torch.bfloat16)` must not round what has been packed, so only a change of device gets through."""
         return super()._apply(lambda tensor: tensor.to(convert(tensor.new_empty(0)).device), recurse)
 
+    def _put(self, saved: Saved) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _take(cls, saved: Saved) -> dict[str, Any]:
+        """The parts to hold."""
+        raise NotImplementedError
+
+    @classmethod
+    def _parts_in(cls, tensors: dict[str, torch.Tensor], about: dict[str, str]) -> dict[str, Any]:
+        if about["muse_kernels"] == "1":
+            return unpacked([tensors[str(index)] for index in range(len(tensors))], about["layout"])
+        if _forms(tensors) != json.loads(about["tensors"]):  # the kernels trust these sizes
+            raise ValueError("tensors are not as they were saved")
+        return cls._take(Saved(tensors, json.loads(about["settings"])))
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """As one safetensors file. An earlier file of that name stays whole if this fails."""
         path = Path(path)
         if not path.parent.is_dir():
             raise FileNotFoundError(f"{path.parent}: no such folder")
         partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
-        tensors = {str(index): tensor.to("cpu", copy=True) for index, tensor in enumerate(self._weights())}
+        self._put(saved := Saved({}, {}))
+        tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in saved.tensors.items()}
+        about = {"settings": json.dumps(saved.settings), "tensors": json.dumps(_forms(tensors))}
         try:
-            save_file(tensors, partial, {"muse_kernels": FILE_VERSION, "kind": self.KIND, "layout": self.layout})
+            save_file(tensors, partial, {"muse_kernels": FILE_FORMATS[-1], "kind": self.KIND, **about})
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -108,12 +131,12 @@ class PreparedModule(torch.nn.Module):
             about = file.metadata() or {}
             if "muse_kernels" not in about:
                 raise ValueError(f"{path}: was not written by `{cls.KIND}.save`")
-            if about["muse_kernels"] != FILE_VERSION:
-                raise ValueError(f"{path}: has format {about['muse_kernels']}; this muse_kernels reads {FILE_VERSION}")
+            if (found := about["muse_kernels"]) not in FILE_FORMATS:
+                raise ValueError(f"{path}: has format {found}; this muse_kernels reads up to {FILE_FORMATS[-1]}")
             if about.get("kind") != cls.KIND:
                 raise ValueError(f"{path}: holds a {about.get('kind')}, not a {cls.KIND}")
             try:
-                parts = unpacked([file.get_tensor(str(index)) for index in range(len(file.keys()))], about["layout"])
+                parts = cls._parts_in({name: file.get_tensor(name) for name in file.keys()}, about)  # noqa: SIM118
             except (ValueError, LookupError, TypeError, safetensors.SafetensorError):
                 raise ValueError(f"{path}: is damaged: its tensors are not those that it describes") from None
         module = cls.__new__(cls)

@@ -19,15 +19,20 @@ class LinearWeight(NamedTuple):
     blocks: Blocks | None  # the same for the banded kernel, where that has a tiling for it
 
 
-def prepare_linear(weight: torch.Tensor) -> LinearWeight:
-    """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
-    high = weight.bfloat16()
-    rows = high[:, None] if weight.dtype == torch.bfloat16 else torch.stack([high, (weight - high).bfloat16()], dim=1)
+def linear_from_rows(rows: torch.Tensor) -> LinearWeight:
     n, parts, k = rows.shape
     if INTERPRETED or banded_tiling(1, n, k, parts) is None:
         return LinearWeight(rows, None)
     # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
-    return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
+    return LinearWeight(rows, (packed_blocks(rows[:, 0]) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
+
+
+def prepare_linear(weight: torch.Tensor) -> LinearWeight:
+    """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
+    if weight.dtype != torch.float32:
+        return linear_from_rows(weight[:, None])
+    high = weight.bfloat16()
+    return linear_from_rows(torch.stack([high, (weight - high).bfloat16()], dim=1))
 
 
 def cublas_linear(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:

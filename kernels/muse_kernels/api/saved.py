@@ -1,0 +1,93 @@
+"""Format 2 of a saved module: named tensors and plain settings, which say nothing of the classes that hold them.
+
+Dense matrices are stored as they were given, and packed again when they are loaded. The experts take long to pack, so
+their bytes are stored, under the number of their packing. A packing that has a number never changes.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from muse_kernels.layer.boundary import Boundary
+from muse_kernels.layer.decoder import LayerWeights
+from muse_kernels.layer.routing import Routing
+from muse_kernels.moe.experts import PreparedExperts
+from muse_kernels.moe.general import PlanarExperts
+from muse_kernels.moe.general_layout import PlanarMatrices
+from muse_kernels.moe.problem import PostNorm
+from muse_kernels.moe.stream.kernel import StreamExperts
+from muse_kernels.moe.stream.layout import FULL_SCALE_BYTES, NARROW_SCALE_BYTES, StreamMatrices
+from muse_kernels.projections.linear import LinearWeight, linear_from_rows
+
+# A field of ours -> its name in a file, where it must stay whatever the field is called.
+STREAM_NAMES = {"bands": "packed", "factors": "factors"}
+PLANAR_NAMES = {"words": "packed", "scales": "packed_scales", "factors": "factors"}
+BOUNDARY_NAMES = {"post_norm": "post_norm", "alpha": "stream_share", "beta": "branch_share", "pre_norm": "next_norm"}
+ROUTING_NAMES = {"bias": "bias", "input_gain": "input_gain"}
+MATRIX_NAMES = {"qkv_gate": "qkv_gate", "o": "o", "router": "router", "pooler": "pooler", "unpooler": "unpooler"}
+BLOCK_NAMES = {"after_attention": "attention", "after_experts": "ffn"}
+PLANAR_PACKING, STREAM_PACKINGS = 1, {NARROW_SCALE_BYTES: 2, FULL_SCALE_BYTES: 3}
+
+
+class Saved(NamedTuple):
+    tensors: dict[str, torch.Tensor]
+    settings: dict[str, Any]
+
+    def put(self, prefix: str, record: Any, names: dict[str, str]) -> None:
+        self.tensors.update({f"{prefix}.{name}": getattr(record, field) for field, name in names.items()})
+
+    def fields(self, prefix: str, names: dict[str, str]) -> dict[str, torch.Tensor]:
+        return {field: self.tensors[f"{prefix}.{name}"] for field, name in names.items()}
+
+
+def put_matrix(saved: Saved, name: str, weight: LinearWeight) -> None:
+    """An FP32 matrix is the sum of two BF16 ones."""
+    saved.tensors.update(zip((name, f"{name}.rest"), weight.rows.unbind(1), strict=False))
+
+
+def take_matrix(saved: Saved, name: str) -> LinearWeight:
+    high, rest = saved.tensors[name], saved.tensors.get(f"{name}.rest")
+    return linear_from_rows(high[:, None] if rest is None else torch.stack([high, rest], dim=1))
+
+
+def put_experts(saved: Saved, experts: PreparedExperts) -> None:
+    names, packing = PLANAR_NAMES, PLANAR_PACKING
+    if isinstance(experts, StreamExperts):
+        names, packing = STREAM_NAMES, STREAM_PACKINGS[experts.scale_bytes]
+        saved.settings["padded_inner"] = experts.inner
+    saved.put("gate_up", experts.gate_up, names)
+    saved.put("down", experts.down, names)
+    saved.tensors["post_norm.gain"] = experts.norm.gain
+    saved.settings.update(packing=packing, post_norm_width=experts.norm.width)
+
+
+def take_experts(saved: Saved) -> PreparedExperts:
+    norm = PostNorm(saved.tensors["post_norm.gain"], saved.settings["post_norm_width"])
+    if (packing := saved.settings["packing"]) == PLANAR_PACKING:
+        gate_up, down = (PlanarMatrices(**saved.fields(name, PLANAR_NAMES)) for name in ("gate_up", "down"))
+        return PlanarExperts(gate_up, down, norm)
+    (scale_bytes,) = (size for size, number in STREAM_PACKINGS.items() if number == packing)
+    first, second = (StreamMatrices(**saved.fields(name, STREAM_NAMES)) for name in ("gate_up", "down"))
+    return StreamExperts(first, second, norm, saved.settings["padded_inner"], scale_bytes)
+
+
+def put_layer(saved: Saved, layer: LayerWeights) -> None:
+    for field, name in MATRIX_NAMES.items():
+        put_matrix(saved, name, getattr(layer, field))
+    for field, name in BLOCK_NAMES.items():
+        saved.put(name, getattr(layer, field), BOUNDARY_NAMES)
+    saved.put("routing", layer.routing, ROUTING_NAMES)
+    put_experts(saved, layer.experts)
+    saved.settings.update(top_k=layer.top_k, unpooler_slices=layer.unpooler_slices)
+
+
+def take_layer(saved: Saved) -> LayerWeights:
+    fields: dict[str, Any] = {field: take_matrix(saved, name) for field, name in MATRIX_NAMES.items()}
+    fields |= {field: Boundary(**saved.fields(name, BOUNDARY_NAMES)) for field, name in BLOCK_NAMES.items()}
+    return LayerWeights(
+        **fields,
+        routing=Routing(**saved.fields("routing", ROUTING_NAMES)),
+        experts=take_experts(saved),
+        top_k=saved.settings["top_k"],
+        unpooler_slices=saved.settings["unpooler_slices"],
+    )

@@ -1,0 +1,61 @@
+"""What any release has saved loads, and a file that is something else gets an error that names it."""
+
+import tarfile
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from muse_kernels import Linear, Nvfp4Experts
+from muse_kernels.api.prepared import FILE_FORMATS, RECORDS
+from support.archives import REPOSITORY
+from support.modules import assert_same
+from support.saved_modules import saved_modules
+
+
+@pytest.fixture(scope="module")
+def fresh():
+    return saved_modules()
+
+
+@pytest.mark.parametrize("version", FILE_FORMATS)
+def test_the_files_of_each_format_load_as_the_modules_that_were_saved(version, fresh, tmp_path):
+    with tarfile.open(REPOSITORY / "tests" / "data" / f"saved_{version}.tar.xz") as packed:
+        packed.extractall(tmp_path, filter="data")
+    for name, module in fresh.items():
+        with safe_open(tmp_path / name, "pt") as file:
+            assert file.metadata()["muse_kernels"] == version
+        assert_same(type(module).load(tmp_path / name, "cpu"), module)
+
+
+def test_a_saved_file_names_no_class_of_ours_and_has_a_dense_matrix_as_it_was_given(fresh, tmp_path):
+    for name, module in fresh.items():
+        module.save(tmp_path / name)
+        with safe_open(tmp_path / name, "pt") as file:
+            names = repr((file.metadata(), file.keys()))
+        assert not any(record.__name__ in names for record in RECORDS)
+        assert_same(type(module).load(tmp_path / name, "cpu"), module)
+    Linear(weight := torch.randn(512, 4096).bfloat16()).save(tmp_path / "dense")
+    torch.testing.assert_close(load_file(tmp_path / "dense"), {"weight": weight}, atol=0, rtol=0)
+
+
+def test_a_file_that_is_not_this_modules_is_named(tmp_path):
+    Linear(torch.ones(4, 4)).save(path := tmp_path / "saved")
+    with safe_open(path, "pt") as file:
+        about, tensors = file.metadata(), load_file(path)
+    save_file(tensors, tmp_path / "foreign")
+    save_file(tensors, tmp_path / "newer", about | {"muse_kernels": "99"})
+    save_file({"weight": torch.ones(1)}, tmp_path / "damaged", about)
+    (tmp_path / "cut").write_bytes(path.read_bytes()[:-9])
+    causes = {
+        "foreign": "not written by",
+        "newer": "has format 99",
+        "damaged": "is damaged",
+        "cut": "not a safetensors",
+    }
+    for name, cause in (causes | {"absent": "no such file"}).items():
+        with pytest.raises((ValueError, FileNotFoundError), match=f"{name}: .*{cause}"):
+            Linear.load(tmp_path / name, "cpu")
+    with pytest.raises(ValueError, match="holds a Linear, not a Nvfp4Experts"):
+        Nvfp4Experts.load(path, "cpu")
