@@ -21,7 +21,7 @@ from muse_kernels.attention.problem import (
 )
 from muse_kernels.attention.rope import sine_and_cosine
 from muse_kernels.hopper.compile_time import compile_time, padded
-from muse_kernels.hopper.launch import INTERPRETED, LAUNCH_OPTIONS, wait_for_inputs
+from muse_kernels.hopper.launch import INTERPRETED, LAUNCH_OPTIONS, grid_dependency_sync
 from muse_kernels.hopper.mailbox import collect, post
 from muse_kernels.hopper.scratch import zeroed_scratch
 
@@ -260,7 +260,7 @@ def _attention_kernel(
     shape: Geometry,
     tiling: AttentionTiling,
 ) -> None:
-    wait_for_inputs()
+    grid_dependency_sync()
     program = tl.program_id(0)
     if program < runs:
         _attend_to_run(program, qkv, cache, frequencies, parts, log_sums, most_pages, score_scale, shape, tiling)

@@ -1,11 +1,11 @@
-"""Barriers in shared memory, and the rings built from them."""
+"""mbarriers, and the producer-consumer pipelines built from them."""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.threads import effect, lane_index, sync_warp
+from muse_kernels.hopper.threads import asm_volatile, lane_index, sync_warp
 
 BARRIER_BYTES = gl.constexpr(8)
 
@@ -18,93 +18,97 @@ SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;
 
 
 @gluon.jit
-def init_barrier(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
+def mbarrier_init(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
     """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
-    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
+    asm_volatile("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
 
 
 @gluon.jit
-def publish_to_async_units() -> None:
+def fence_proxy_async() -> None:
     """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
-    effect("fence.proxy.async.shared::cta;", "", ())
+    asm_volatile("fence.proxy.async.shared::cta;", "", ())
 
 
 @gluon.jit
-def publish_global_to_async_units() -> None:
+def fence_proxy_async_global() -> None:
     """The same for all the writes to global memory that this thread has acquired."""
-    effect("fence.proxy.async.global;", "", ())
+    asm_volatile("fence.proxy.async.global;", "", ())
 
 
 @gluon.jit
-def wait_barrier(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
+def mbarrier_wait(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
     """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
-    effect(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
+    asm_volatile(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
 
 
 @gluon.jit
-def arrive_as_warp(barrier: gl.tensor) -> None:
+def warp_arrive(barrier: gl.tensor) -> None:
     sync_warp()
-    effect("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
+    asm_volatile("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
 
 
 @gluon.jit
-def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+def arrive_expect_tx(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
     """The phase then also waits for `size` bytes of copies."""
-    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
+    asm_volatile("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
 
 
-class Ring(NamedTuple):
-    """One warp's place in a ring of slots. Each slot has two barriers: filled, then emptied."""
+class PipelineState(NamedTuple):
+    """One warp's place in a ring of stages. Each stage has two barriers: full, then empty."""
 
     barriers: gl.tensor
-    slots: gl.tensor
-    slot: gl.tensor
+    stages: gl.tensor
+    stage: gl.tensor
     phase: gl.tensor
 
 
 @gluon.jit
-def ring_start(barriers: gl.tensor, SLOTS: gl.constexpr) -> Ring:
-    return Ring(barriers, gl.to_tensor(SLOTS), gl.to_tensor(0), gl.to_tensor(0))
+def make_pipeline_state(barriers: gl.tensor, STAGES: gl.constexpr) -> PipelineState:
+    return PipelineState(barriers, gl.to_tensor(STAGES), gl.to_tensor(0), gl.to_tensor(0))
 
 
 @gluon.constexpr_function
-def _init_ring_ptx(slots: int, fillers: int, emptiers: int) -> str:
-    inits = [
-        f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {emptiers if i % 2 else fillers};" for i in range(2 * slots)
-    ]
+def _init_pipeline_ptx(stages: int, full_arrivals: int, empty_arrivals: int) -> str:
+    counts = (full_arrivals, empty_arrivals) * stages
+    inits = [f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {count};" for i, count in enumerate(counts)]
     return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
 
 
 @gluon.jit
-def init_ring(
-    barriers: gl.tensor, SLOTS: gl.constexpr, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr, guard: gl.tensor
+def init_pipeline(
+    barriers: gl.tensor,
+    STAGES: gl.constexpr,
+    FULL_ARRIVALS: gl.constexpr,
+    EMPTY_ARRIVALS: gl.constexpr,
+    guard: gl.tensor,
 ) -> None:
-    effect(_init_ring_ptx(SLOTS, FILLERS, EMPTIERS), ",r,b", (barriers, guard))
+    asm_volatile(_init_pipeline_ptx(STAGES, FULL_ARRIVALS, EMPTY_ARRIVALS), ",r,b", (barriers, guard))
 
 
 @gluon.jit
-def filled_barrier(ring: Ring) -> gl.tensor:
-    return ring.barriers + ring.slot * 2 * BARRIER_BYTES
+def full_barrier(pipe: PipelineState) -> gl.tensor:
+    return pipe.barriers + pipe.stage * 2 * BARRIER_BYTES
 
 
 @gluon.jit
-def wait_filled(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
-    wait_barrier(filled_barrier(ring), ring.phase, SLEEPS)
+def wait_full(pipe: PipelineState, SLEEPS: gl.constexpr = False) -> None:
+    mbarrier_wait(full_barrier(pipe), pipe.phase, SLEEPS)
 
 
 @gluon.jit
-def wait_emptied(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
-    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1, SLEEPS)
+def wait_empty(pipe: PipelineState, SLEEPS: gl.constexpr = False) -> None:
+    mbarrier_wait(full_barrier(pipe) + BARRIER_BYTES, pipe.phase ^ 1, SLEEPS)
 
 
 @gluon.jit
-def advanced(ring: Ring) -> Ring:
-    wraps = ring.slot + 1 == ring.slots
-    return Ring(ring.barriers, ring.slots, gl.where(wraps, 0, ring.slot + 1), ring.phase ^ wraps.to(gl.int32))
+def advance(pipe: PipelineState) -> PipelineState:
+    wraps = pipe.stage + 1 == pipe.stages
+    stage = gl.where(wraps, 0, pipe.stage + 1)
+    return PipelineState(pipe.barriers, pipe.stages, stage, pipe.phase ^ wraps.to(gl.int32))
 
 
 @gluon.jit
-def released(ring: Ring) -> Ring:
-    """This warp is done with the slot."""
-    arrive_as_warp(filled_barrier(ring) + BARRIER_BYTES)
-    return advanced(ring)
+def release(pipe: PipelineState) -> PipelineState:
+    """This warp is done with the stage."""
+    warp_arrive(full_barrier(pipe) + BARRIER_BYTES)
+    return advance(pipe)

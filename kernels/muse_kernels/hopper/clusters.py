@@ -5,23 +5,23 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import BARRIER_BYTES, Ring, advanced, filled_barrier
+from muse_kernels.hopper.barriers import BARRIER_BYTES, PipelineState, advance, full_barrier
 from muse_kernels.hopper.memory import operand_list
-from muse_kernels.hopper.threads import Registers, effect, lane_index, sync_warp
+from muse_kernels.hopper.threads import Registers, asm_volatile, lane_index, sync_warp
 
 ARRIVE_AT_RANK = gl.constexpr("""{
 .reg .b32 barrier;
 @$3 mapa.shared::cluster.u32 barrier, $1, $2;
 @$3 mbarrier.arrive.shared::cluster.b64 _, [barrier];
 }""")
-MULTICAST_BOX = gl.constexpr(
+TMA_LOAD_MULTICAST = gl.constexpr(
     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
     " [$1], [$2, {$3, $4}], [$5], $6;"
 )
 
 
 @gluon.constexpr_function
-def _send_ptx(words: int) -> str:
+def _st_async_ptx(words: int) -> str:
     return f"""{{
 .reg .b32 target, barrier;
 mapa.shared::cluster.u32 target, $1, $3;
@@ -42,34 +42,35 @@ def launch_clusters(kernel: Any, grid: tuple[int, ...], ctas: int, *arguments: A
 
 
 @gluon.jit
-def arrive_in_cluster() -> None:
+def cluster_arrive() -> None:
     """Every thread calls this once, when its CTA may be sent to as far as it is concerned. It does not wait."""
-    effect("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
+    asm_volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
 
 
 @gluon.jit
-def await_cluster() -> None:
-    effect("barrier.cluster.wait;", "", ())
+def cluster_wait() -> None:
+    asm_volatile("barrier.cluster.wait;", "", ())
 
 
 @gluon.jit
-def send_words(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
+def st_async(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
     """Two or four words into the shared memory of that CTA, whose `barrier` counts their bytes."""
+    gl.static_assert(len(words) == 2 or len(words) == 4, "st.async takes a vector of 8 or 16 bytes")
     operands = (address, barrier, rank, guard) + words
-    effect(_send_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
+    asm_volatile(_st_async_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
 
 
 @gluon.jit
-def multicast_box(
-    target: gl.tensor, described: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor, CTAS: gl.constexpr
+def tma_load_multicast(
+    target: gl.tensor, descriptor: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor, CTAS: gl.constexpr
 ) -> None:
-    """`copy_box` to the same place in every CTA, each of whose barriers counts the bytes."""
-    effect(MULTICAST_BOX, ",r,l,r,r,r,n", (target, described, column, row, barrier, (1 << CTAS) - 1))
+    """`tma_load` to the same place in every CTA, each of whose barriers counts the bytes."""
+    asm_volatile(TMA_LOAD_MULTICAST, ",r,l,r,r,r,n", (target, descriptor, column, row, barrier, (1 << CTAS) - 1))
 
 
 @gluon.jit
-def released_in_cluster(ring: Ring, CTAS: gl.constexpr) -> Ring:
-    """Tells every CTA that this warp is done with the slot."""
+def release_in_cluster(pipe: PipelineState, CTAS: gl.constexpr) -> PipelineState:
+    """Tells every CTA that this warp is done with the stage."""
     sync_warp()
-    effect(ARRIVE_AT_RANK, ",r,r,b", (filled_barrier(ring) + BARRIER_BYTES, lane_index(), lane_index() < CTAS))
-    return advanced(ring)
+    asm_volatile(ARRIVE_AT_RANK, ",r,r,b", (full_barrier(pipe) + BARRIER_BYTES, lane_index(), lane_index() < CTAS))
+    return advance(pipe)

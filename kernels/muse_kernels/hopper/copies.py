@@ -3,60 +3,65 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.threads import effect
+from muse_kernels.hopper.threads import asm_volatile
 
-COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
-COPY_ONCE = gl.constexpr(f"""{{
+BULK_COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+BULK_COPY_EVICT_FIRST = gl.constexpr(f"""{{
 .reg .b64 policy;
 createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
+@$5 {BULK_COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
 }}""")
-COPY_BOX = gl.constexpr(
+TMA_LOAD = gl.constexpr(
     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2, {$3, $4}], [$5];"
 )
 
 
 @gluon.jit
-def copy_to_shared(
-    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
+def cp_async_bulk(
+    target: gl.tensor,
+    source: gl.tensor,
+    size: gl.tensor,
+    barrier: gl.tensor,
+    guard: gl.tensor,
+    EVICT_FIRST: gl.constexpr,
 ) -> None:
-    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
-    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
-    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+    """Addresses and size are multiples of 16 bytes. What is read only `EVICT_FIRST` is the first to leave L2."""
+    PTX: gl.constexpr = BULK_COPY_EVICT_FIRST if EVICT_FIRST else "@$5 " + BULK_COPY + " [$1], [$2], $3, [$4];"
+    asm_volatile(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
 
 
 @gluon.jit
-def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+def cp_async_16(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
     """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
-    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+    asm_volatile("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
 
 
 @gluon.jit
-def copy_granule_or_zeros(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
+def cp_async_16_zfill(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
     """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
-    effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
+    asm_volatile("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
 
 
 @gluon.jit
-def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
+def cp_async_4(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    asm_volatile("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
 
 
 @gluon.jit
-def commit_copies() -> None:
-    """Closes a group of this thread's granule and word copies."""
-    effect("cp.async.commit_group;", "", ())
+def cp_async_commit() -> None:
+    """Closes a group of this thread's vector and word copies."""
+    asm_volatile("cp.async.commit_group;", "", ())
 
 
 @gluon.jit
-def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
-    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
+def cp_async_wait(PENDING_GROUPS: gl.constexpr) -> None:
+    asm_volatile("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
 
 
 @gluon.jit
-def arrive_when_copied(barrier: gl.tensor) -> None:
-    """One arrival for each lane, once its granules have landed."""
-    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+def cp_async_mbarrier_arrive(barrier: gl.tensor) -> None:
+    """One arrival for each lane, once its vectors have landed."""
+    asm_volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
 
 
 @gluon.jit
@@ -67,6 +72,6 @@ def tensor_map(KERNEL: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def copy_box(target: gl.tensor, described: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor) -> None:
+def tma_load(target: gl.tensor, descriptor: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor) -> None:
     """One box of a matrix, by TMA. What lies outside the matrix arrives as zeros."""
-    effect(COPY_BOX, ",r,l,r,r,r", (target, described, column, row, barrier))
+    asm_volatile(TMA_LOAD, ",r,l,r,r,r", (target, descriptor, column, row, barrier))

@@ -1,6 +1,6 @@
 """Programmatic dependent launch: a kernel starts while the one before it is still running.
 
-Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
+Every kernel here calls `grid_dependency_sync` before it touches anything that the previous one may write.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def sm_count(device: torch.device) -> int:
 
 
 @triton.jit
-def wait_for_inputs() -> None:
+def grid_dependency_sync() -> None:
     """Returns once the previous kernel has finished, and lets the next one start its own preamble."""
     if not INTERPRETED:
         tl.inline_asm_elementwise(

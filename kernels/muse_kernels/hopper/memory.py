@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.mailbox import NEGATIVE_ZERO
-from muse_kernels.hopper.threads import Registers, as_float, ballot, effect, hidden_from_compiler, integer_op
+from muse_kernels.hopper.threads import Registers, as_float, asm_pure, asm_volatile, ballot, opaque
 
 MOST_SHARED_BYTES = 227 * 1024
 PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
@@ -47,14 +47,14 @@ def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
 @gluon.jit
 def keep_shared(shared: gl.shared_memory_descriptor) -> None:
     """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
-    if hidden_from_compiler(0) != 0:
+    if opaque(0) != 0:
         shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
 
 
 @gluon.jit
 def shared_base() -> gl.tensor:
     """The address of that allocation, which is aligned to 1024 bytes."""
-    return integer_op("mov.u32 $0, global_smem;", "", ())
+    return asm_pure("mov.u32 $0, global_smem;", "", ())
 
 
 @gluon.jit
@@ -65,13 +65,13 @@ def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
 
 @gluon.jit
 def load_shared_byte(address: gl.tensor) -> gl.tensor:
-    return effect("ld.shared.u8 $0, [$1];", ",r", (address,))
+    return asm_volatile("ld.shared.u8 $0, [$1];", ",r", (address,))
 
 
 @gluon.jit
 def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
     operands = (address, guard) + words
-    effect(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
+    asm_volatile(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
 
 
 @gluon.jit
@@ -96,21 +96,21 @@ def load_floats(pointer: gl.tensor, COUNT: gl.constexpr) -> Registers:
 @gluon.jit
 def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
     operands = (pointer, guard) + words
-    effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
+    asm_volatile(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
 
 
 @gluon.jit
-def prefetch_line(pointer: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
+def prefetch_l2(pointer: gl.tensor, guard: gl.tensor) -> None:
+    asm_volatile("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
 
 
 @gluon.jit
-def prefetch_bytes(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r,b", (pointer, size, guard))
+def prefetch_l2_bulk(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    asm_volatile("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r,b", (pointer, size, guard))
 
 
 @gluon.jit
-def load_matrices(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
+def ldmatrix(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
     """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
     PTX: gl.constexpr = (
         "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"

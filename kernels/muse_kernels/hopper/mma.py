@@ -3,7 +3,7 @@
 Lane 4g + t holds, two elements to a register:
   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
-Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
+Of the FP32 accumulator it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
 """
 
 from triton.experimental import gluon
@@ -13,13 +13,13 @@ from muse_kernels.hopper.threads import Registers
 
 
 @gluon.constexpr_function
-def _product_ptx(element: str) -> str:
+def _mma_ptx(element: str) -> str:
     registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
     return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
 
 
 @gluon.jit
-def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
-    operands = a + (b0, b1) + sums
+def mma(acc: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + acc
     CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
-    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+    return gl.inline_asm_elementwise(_mma_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.threads import Registers, as_float, integer_op
+from muse_kernels.hopper.threads import Registers, as_float, asm_pure
 
 LOG2_E = gl.constexpr(1.4426950408889634)
 PACK_E4M3 = gl.constexpr("""{
@@ -25,14 +25,14 @@ UNPACK_FP16 = gl.constexpr(
 
 
 @gluon.jit
-def select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
+def prmt(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
     """Each nibble of `selector` picks one of the eight bytes."""
-    return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
+    return asm_pure("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
 
 
 @gluon.jit
 def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+    return asm_pure("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
 
 
 @gluon.jit
@@ -42,7 +42,7 @@ def unpack_bf16(words: Registers) -> Registers:
 
 @gluon.jit
 def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+    return asm_pure("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
 
 
 @gluon.jit
@@ -53,13 +53,13 @@ def unpack_fp16(words: Registers) -> Registers:
 
 @gluon.jit
 def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return integer_op("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
+    return asm_pure("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
 
 
 @gluon.jit
 def pack_e4m3(values: Registers) -> Registers:
     quads = [[values[4 * word + i] for i in indices(4)] for word in indices(len(values) // 4)]
-    return [integer_op(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
+    return [asm_pure(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
 
 
 @gluon.jit
@@ -69,23 +69,23 @@ def e4m3_to_fp16(words: Registers) -> Registers:
 
 
 @gluon.jit
-def quick_exp2(x: gl.tensor) -> gl.tensor:
+def fast_exp2(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_reciprocal(x: gl.tensor) -> gl.tensor:
+def fast_reciprocal(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_log2(x: gl.tensor) -> gl.tensor:
+def fast_log2(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_sigmoid(x: gl.tensor) -> gl.tensor:
-    return quick_reciprocal(1 + quick_exp2(x * -LOG2_E))
+def fast_sigmoid(x: gl.tensor) -> gl.tensor:
+    return fast_reciprocal(1 + fast_exp2(x * -LOG2_E))
 
 
 @gluon.jit

@@ -9,11 +9,11 @@ from muse_kernels.hopper.threads import (
     Registers,
     as_float,
     as_word,
-    effect,
+    asm_volatile,
+    bar_sync,
     lane_index,
-    sum_over_lanes,
-    sync_threads,
     thread_index,
+    warp_reduce_sum,
 )
 
 REDUCTION_BARRIER = gl.constexpr(15)
@@ -21,8 +21,8 @@ REDUCED_WARPS = gl.constexpr(16)
 
 
 @gluon.jit
-def reduce_over_warp(word: gl.tensor, OPERATION: gl.constexpr) -> gl.tensor:
-    return effect("redux.sync." + OPERATION + ".s32 $0, $1, -1;", ",r", (word,))
+def redux(word: gl.tensor, OPERATION: gl.constexpr) -> gl.tensor:
+    return asm_volatile("redux.sync." + OPERATION + ".s32 $0, $1, -1;", ",r", (word,))
 
 
 @gluon.jit
@@ -32,19 +32,19 @@ def in_integer_order(word: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def warp_maximum(value: gl.tensor) -> gl.tensor:
-    return as_float(in_integer_order(reduce_over_warp(in_integer_order(as_word(value)), "max")))
+def warp_reduce_max(value: gl.tensor) -> gl.tensor:
+    return as_float(in_integer_order(redux(in_integer_order(as_word(value)), "max")))
 
 
 @gluon.jit
-def sum_over_cta(values: Registers, scratch: gl.tensor) -> Registers:
+def cta_reduce_sum(values: Registers, scratch: gl.tensor) -> Registers:
     """Over the first sixteen warps, in a fixed order. Each value needs 64 bytes of shared memory at `scratch`."""
-    values = [sum_over_lanes(value, 5) for value in values]
-    sync_threads(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
+    values = [warp_reduce_sum(value, 5) for value in values]
+    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
     for i in gl.static_range(len(values)):
         store_shared(
             scratch + (i * REDUCED_WARPS + (thread_index() >> 5)) * 4, (as_word(values[i]),), lane_index() == 0
         )
-    sync_threads(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
+    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
     words = [load_shared(scratch + (i * REDUCED_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))]
-    return [sum_over_lanes(as_float(word), 4) for word in words]
+    return [warp_reduce_sum(as_float(word), 4) for word in words]

@@ -17,37 +17,37 @@ Registers: TypeAlias = gl.tuple  # of scalars
 
 
 @gluon.jit
-def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+def asm_pure(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction whose result `$0` depends on its operands alone."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
 
 
 @gluon.jit
-def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+def asm_volatile(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
 
 
 @gluon.jit
-def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+def opaque(word: gl.tensor) -> gl.tensor:
     """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
-    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+    return asm_pure("mov.b32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
-def keep_rolled() -> None:
+def no_unroll() -> None:
     """Tells the assembler the same of the loop that this is in."""
-    effect('.pragma "nounroll";', "", ())
+    asm_volatile('.pragma "nounroll";', "", ())
 
 
 @gluon.jit
 def thread_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %tid.x;", "", ())
+    return asm_pure("mov.u32 $0, %tid.x;", "", ())
 
 
 @gluon.jit
 def lane_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %laneid;", "", ())
+    return asm_pure("mov.u32 $0, %laneid;", "", ())
 
 
 @gluon.jit
@@ -66,40 +66,40 @@ def zero_registers(COUNT: gl.constexpr) -> Registers:
 
 
 @gluon.jit
-def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+def shuffle(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return asm_volatile("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
 
 
 @gluon.jit
 def pinned(word: gl.tensor) -> gl.tensor:
     """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
-    return from_lane(word, lane_index())
+    return shuffle(word, lane_index())
 
 
 @gluon.jit
 def warp_index() -> gl.tensor:
     """Through a shuffle, from which the assembler learns that all lanes agree."""
-    return from_lane(thread_index() >> 5, 0)
+    return shuffle(thread_index() >> 5, 0)
 
 
 @gluon.jit
-def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
+def shuffle_xor(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
     """The FP32 `value` of the lane whose index differs in these bits."""
-    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
+    return as_float(asm_volatile("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
 
 
 @gluon.jit
-def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
+def warp_reduce_sum(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
     for bit in gl.static_range(LOG2_LANES):
-        value += across(value, 1 << bit)
+        value += shuffle_xor(value, 1 << bit)
     return value
 
 
 @gluon.jit
-def running_sum(word: gl.tensor) -> gl.tensor:
+def warp_prefix_sum(word: gl.tensor) -> gl.tensor:
     """The sum over this lane and those below it."""
     for bit in gl.static_range(5):
-        word = effect(
+        word = asm_volatile(
             "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
             ",r,n",
             (word, 1 << bit),
@@ -109,51 +109,51 @@ def running_sum(word: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def ballot(condition: gl.tensor) -> gl.tensor:
-    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+    return asm_volatile("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
 
 
 @gluon.jit
-def count_bits(word: gl.tensor) -> gl.tensor:
-    return integer_op("popc.b32 $0, $1;", ",r", (word,))
+def popc(word: gl.tensor) -> gl.tensor:
+    return asm_pure("popc.b32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
-def highest_bit(word: gl.tensor) -> gl.tensor:
+def bfind(word: gl.tensor) -> gl.tensor:
     """Its index, or -1 in a zero word."""
-    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
+    return asm_pure("bfind.u32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
 def sync_warp() -> None:
-    effect("bar.warp.sync -1;", "", ())
+    asm_volatile("bar.warp.sync -1;", "", ())
 
 
 @gluon.jit
-def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+def bar_sync(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Barriers 0 to 7 are left to Gluon."""
-    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+    asm_volatile("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
 @gluon.jit
-def arrive_at_barrier(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
-    """Counts toward the others' `sync_threads`, without waiting."""
-    effect("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
+def bar_arrive(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Counts toward the others' `bar_sync`, without waiting."""
+    asm_volatile("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
 @gluon.jit
-def elected() -> gl.tensor:
+def elect_one() -> gl.tensor:
     """True in one lane. In a branch on this, the assembler issues bulk copies without a loop over the lanes."""
-    return effect("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
+    return asm_volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
 
 
 @gluon.jit
-def count_and_release(counter: gl.tensor, guard: gl.tensor) -> None:
+def red_release_inc(counter: gl.tensor, guard: gl.tensor) -> None:
     """Whoever acquires the new count sees every write that this thread has made or seen."""
-    effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard))
+    asm_volatile("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard))
 
 
 @gluon.jit
-def count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
+def atomic_inc(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
     """Adds one to a counter in global memory, for the whole warp. The result is the count before."""
     PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"
-    return from_lane(effect(PTX, ",l,b", (counter, lane_index() == 0)), 0)
+    return shuffle(asm_volatile(PTX, ",l,b", (counter, lane_index() == 0)), 0)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
 
 BRANCH_EPSILON = tl.constexpr(1e-8)
 STREAM_EPSILON = tl.constexpr(1e-5)
@@ -45,7 +45,7 @@ def _boundary_kernel(
     branch_gain = 1 + tl.load(weights.post_norm + channel, inside, 0.0).to(tl.float32)
     alpha, beta = tl.load(weights.alpha + channel, inside, 0.0), tl.load(weights.beta + channel, inside, 0.0)
     next_gain = 1 + tl.load(weights.pre_norm + channel, inside, 0.0).to(tl.float32)
-    wait_for_inputs()
+    grid_dependency_sync()
     token = tl.program_id(0).to(tl.int64)
     carried = alpha * tl.load(stream + token * HIDDEN + channel, inside, 0.0)
     update = branch_gain * tl.load(branch + token * BRANCH_WIDTH + channel, channel < BRANCH_WIDTH, 0.0).to(tl.float32)

@@ -7,9 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import collect_words, load_floats, load_global, prefetch_bytes, store_global
+from muse_kernels.hopper.memory import collect_words, load_floats, load_global, prefetch_l2_bulk, store_global
 from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
-from muse_kernels.hopper.reductions import sum_over_cta
+from muse_kernels.hopper.reductions import cta_reduce_sum
 from muse_kernels.hopper.threads import as_word, lane_index, thread_index
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
 from muse_kernels.projections.banded.kernel import Epilogue
@@ -27,10 +27,10 @@ class Crossing(NamedTuple):
 
 @gluon.jit
 def _prefetch_crossing(token: gl.tensor, _rows: gl.tensor, crossing: Crossing, _ROWS: gl.constexpr) -> None:
-    prefetch_bytes(crossing.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
+    prefetch_l2_bulk(crossing.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
     for i in gl.static_range(len(crossing.weights)):
         size = EPILOGUE_HIDDEN * crossing.weights[i].dtype.element_ty.primitive_bitwidth // 8  # type: ignore[attr-defined]
-        prefetch_bytes(crossing.weights[i], size, (lane_index() == 0) & (token == 0))
+        prefetch_l2_bulk(crossing.weights[i], size, (lane_index() == 0) & (token == 0))
 
 
 @gluon.jit
@@ -73,7 +73,7 @@ def _cross(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, crossing: Cross
         overlap += carried[i] * added[i]
 
     # The new stream's norm follows from these four sums, so the CTA needs to meet only once.
-    sums = sum_over_cta((sum_of_squares(update), sum_of_squares(carried), overlap, sum_of_squares(added)), scratch)
+    sums = cta_reduce_sum((sum_of_squares(update), sum_of_squares(carried), overlap, sum_of_squares(added)), scratch)
     share = gl.rsqrt(sums[0] * (1 / EPILOGUE_HIDDEN) + BRANCH_EPSILON)
     squares = gl.maximum(sums[1] + share * (2 * sums[2] + share * sums[3]), 0.0)
     factor = gl.rsqrt(squares * (1 / EPILOGUE_HIDDEN) + STREAM_EPSILON)

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
@@ -42,7 +42,7 @@ def _prefill_boundary_kernel(
     """The stream is not read again before it would have left L2, and must not push the weights out of L1."""
     channel = gl.arange(0, HIDDEN, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
     own = gl.program_id(0).to(gl.int64) * HIDDEN + channel
-    wait_for_inputs()
+    grid_dependency_sync()
     carried = gl.load(stream + own, eviction_policy="evict_first")
     update = gl.load(branch + own, eviction_policy="evict_first").to(gl.float32)
     update *= 1 + gl.load(weights.post_norm + channel).to(gl.float32)
@@ -102,7 +102,7 @@ def _spread_kernel(
     """A token's input to the experts: its pooled row, normalised, or zeros. Also leaves the count zero."""
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, padded(WIDTH))
     gains = tl.load(gain + channel, channel < WIDTH, 0.0)
-    wait_for_inputs()
+    grid_dependency_sync()
     tl.store(count, 0, token == 0)
     row = tl.load(rows + token).to(tl.int64)
     values = tl.load(pooled + row * WIDTH + channel, (row >= 0) & (channel < WIDTH), 0.0).to(tl.float32)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
 from muse_kernels.moe.problem import Routes
 
 ROUTER_MULTIPLIER = tl.constexpr(0.1767766952966369)
@@ -32,7 +32,7 @@ def _choose_experts(
 ) -> None:
     expert, token = tl.arange(0, padded(EXPERTS)), tl.program_id(0)
     biases = tl.load(bias + expert, expert < EXPERTS, -float("inf"))
-    wait_for_inputs()
+    grid_dependency_sync()
     first_local = tl.load(local_start)
     scores = tl.sigmoid(tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0) * ROUTER_MULTIPLIER)
     # As integers in the same order, a warp finds the largest in one instruction. Ties go to the lower expert.
@@ -53,7 +53,7 @@ def _normalise_input(pooled: tl.tensor, gain: tl.tensor, x: tl.tensor, WIDTH: tl
     everywhere = tl.arange(0, padded(WIDTH))
     channel = (tl.program_id(1) - 1) * NORM_PIECE + tl.arange(0, NORM_PIECE)
     gains = tl.load(gain + channel, channel < WIDTH, 0.0)
-    wait_for_inputs()
+    grid_dependency_sync()
     start = tl.program_id(0).to(tl.int64) * WIDTH
     piece = tl.load(pooled + start + channel, channel < WIDTH, 0.0).to(tl.float32)
     row = tl.load(pooled + start + everywhere, everywhere < WIDTH, 0.0).to(tl.float32)

@@ -10,20 +10,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.launch import wait_for_inputs
-from muse_kernels.hopper.memory import collect_words, load_floats, load_global, prefetch_bytes, store_global
+from muse_kernels.hopper.launch import grid_dependency_sync
+from muse_kernels.hopper.memory import collect_words, load_floats, load_global, prefetch_l2_bulk, store_global
 from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
-from muse_kernels.hopper.reductions import in_integer_order, reduce_over_warp, sum_over_cta
+from muse_kernels.hopper.reductions import cta_reduce_sum, in_integer_order, redux
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
     as_word,
-    from_lane,
-    hidden_from_compiler,
-    keep_rolled,
     lane_index,
-    sum_over_lanes,
+    no_unroll,
+    opaque,
+    shuffle,
     thread_index,
+    warp_reduce_sum,
     zero_registers,
 )
 from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, ROUTER_MULTIPLIER, Routing
@@ -49,8 +49,8 @@ class Routed(NamedTuple):
 @gluon.jit
 def _collect_logits(rows: gl.tensor, PARTS: gl.constexpr) -> Registers:
     logits = zero_registers(8)
-    for first in range(0, PARTS, hidden_from_compiler(PARTS_AT_ONCE)):
-        keep_rolled()
+    for first in range(0, PARTS, opaque(PARTS_AT_ONCE)):
+        no_unroll()
         slots = [
             rows + ((first + i // 2) * ALL_EXPERTS + 8 * lane_index() + i % 2 * 4) for i in indices(2 * PARTS_AT_ONCE)
         ]
@@ -64,21 +64,21 @@ def _collect_logits(rows: gl.tensor, PARTS: gl.constexpr) -> Registers:
 def _route_token(token: gl.tensor, rows: gl.tensor, routed: Routed, PARTS: gl.constexpr) -> None:
     """Lane i ends up with the i-th best expert. Ties go to the lower one."""
     biases = load_floats(routed.weights.bias + 8 * lane_index(), 8)
-    prefetch_bytes(routed.weights.input_gain, 4 * POOLED_WIDTH, (lane_index() == 0) & (token == 0))
-    wait_for_inputs()
+    prefetch_l2_bulk(routed.weights.input_gain, 4 * POOLED_WIDTH, (lane_index() == 0) & (token == 0))
+    grid_dependency_sync()
     first_local = load_global(routed.local_start, True, (0,))[0]
     scores = [1 / (1 + gl.exp(-ROUTER_MULTIPLIER * logit)) for logit in _collect_logits(rows, PARTS)]
     keys = [gl.maximum(in_integer_order(as_word(scores[i] + biases[i])), CHOSEN + 1) for i in indices(8)]
     expert, score = 0, 0.0
-    for place in range(0, TOP_K, hidden_from_compiler(1)):
-        keep_rolled()
+    for place in range(0, TOP_K, opaque(1)):
+        no_unroll()
         own_key, own_expert, own_score = keys[0], 8 * lane_index(), scores[0]
         for i in gl.static_range(1, 8):
             is_better = keys[i] > own_key
             own_key, own_score = gl.maximum(keys[i], own_key), gl.where(is_better, scores[i], own_score)
             own_expert = gl.where(is_better, 8 * lane_index() + i, own_expert)
-        best = reduce_over_warp(gl.where(own_key == reduce_over_warp(own_key, "max"), own_expert, ALL_EXPERTS), "min")
-        best_score = as_float(from_lane(as_word(own_score), best >> 3))
+        best = redux(gl.where(own_key == redux(own_key, "max"), own_expert, ALL_EXPERTS), "min")
+        best_score = as_float(shuffle(as_word(own_score), best >> 3))
         expert, score = (
             gl.where(lane_index() == place, best, expert),
             gl.where(lane_index() == place, best_score, score),
@@ -87,7 +87,7 @@ def _route_token(token: gl.tensor, rows: gl.tensor, routed: Routed, PARTS: gl.co
     route, is_route = token * TOP_K + lane_index(), lane_index() < TOP_K
     store_global(routed.ids + route, (expert,), is_route)
     store_global(routed.routes.ids + route, ((expert - first_local) & ALL_EXPERTS - 1,), is_route)
-    store_global(routed.routes.weights + route, (as_word(score / (sum_over_lanes(score, 3) + 1e-15)),), is_route)
+    store_global(routed.routes.weights + route, (as_word(score / (warp_reduce_sum(score, 3) + 1e-15)),), is_route)
 
 
 @gluon.jit
@@ -95,7 +95,7 @@ def _norm_token(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, routed: Ro
     gl.static_assert(WIDTH == POOLED_WIDTH)
     gains = load_floats(routed.weights.input_gain + 8 * thread_index(), 8)
     pooled = unpack_bf16(collect_words((row + 4 * thread_index(),), (True,), (4,))[0])
-    factor = gl.rsqrt(sum_over_cta((sum_of_squares(pooled),), scratch)[0] * (1 / WIDTH) + EXPERT_INPUT_EPSILON)
+    factor = gl.rsqrt(cta_reduce_sum((sum_of_squares(pooled),), scratch)[0] * (1 / WIDTH) + EXPERT_INPUT_EPSILON)
     x = [pooled[i] * factor * gains[i] for i in indices(8)]
     words = [pack_bf16(x[2 * i], x[2 * i + 1]) for i in indices(4)]
     store_global(routed.x + (token * WIDTH + 8 * thread_index()), words, True)

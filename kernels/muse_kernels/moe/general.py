@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.moe.general_layout import (
     CHUNK,
@@ -70,7 +70,7 @@ def _list_routes_kernel(
     HIDDEN: tl.constexpr,
 ) -> None:
     """One program for each expert lists its routes; one for each token puts its channels in planar order."""
-    wait_for_inputs()
+    grid_dependency_sync()
     program = tl.program_id(0)
     if program < EXPERTS:
         count = 0
@@ -117,7 +117,7 @@ def _expert_gemm_kernel(
     ROWS: tl.constexpr,
     ROUTES: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
+    grid_dependency_sync()
     expert, first, count = _find_tile(counts, EXPERTS, ROUTES)
     if first >= count:
         return
@@ -159,7 +159,7 @@ def _combine_kernel(
 ) -> None:
     channel, slot = tl.arange(0, padded(HIDDEN)), tl.arange(0, padded(TOP_K))
     gains = tl.load(gain + channel, channel < HIDDEN, 0.0)
-    wait_for_inputs()
+    grid_dependency_sync()
     token = tl.program_id(0).to(tl.int64)
     route = token * TOP_K + slot
     expert = tl.load(routes.ids + route, slot < TOP_K, -1)

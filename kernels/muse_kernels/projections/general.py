@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
 
 
 class LinearTiling(NamedTuple):
@@ -63,7 +63,7 @@ def _linear_kernel(
     row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
     has_row = (tl.arange(0, BAND) < ROWS) & (row < N * PARTS)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    wait_for_inputs()
+    grid_dependency_sync()
     weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
     total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH)
     if PARTS > 1:

@@ -36,12 +36,12 @@ from muse_kernels.attention.paged.tiles import load_run
 from muse_kernels.attention.paged.tokens import load_new_token
 from muse_kernels.attention.problem import HEAD_DIM, PART_WORDS, AttentionRule, PagedCache, rope_frequencies
 from muse_kernels.attention.table import is_small_table, prefetch_table
-from muse_kernels.hopper.barriers import init_ring
+from muse_kernels.hopper.barriers import init_pipeline
 from muse_kernels.hopper.compile_time import compile_time
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count, wait_for_inputs
-from muse_kernels.hopper.memory import keep_shared, prefetch_line, reserve_shared, shared_base
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
+from muse_kernels.hopper.memory import keep_shared, prefetch_l2, reserve_shared, shared_base
 from muse_kernels.hopper.scratch import zeroed_scratch
-from muse_kernels.hopper.threads import ballot, highest_bit, keep_rolled, thread_index
+from muse_kernels.hopper.threads import ballot, bfind, no_unroll, thread_index
 
 MOST_BALANCED_REQUESTS = 32  # one to a lane
 
@@ -65,8 +65,8 @@ def _take_runs(buffers: PagedBuffers, plan: PagedPlan, LOADS: gl.constexpr) -> S
         shares = share_by_length(buffers, plan)
         pending, number = ballot(has_share(shares)), 0
         while pending != 0:
-            keep_rolled()
-            run = shared_run(highest_bit(pending), number, shares, plan)
+            no_unroll()
+            run = shared_run(bfind(pending), number, shares, plan)
             _take_run(run, buffers, plan, LOADS)
             pending, number = pending ^ 1 << run.request, number + run.tiles
     return shares
@@ -74,24 +74,24 @@ def _take_runs(buffers: PagedBuffers, plan: PagedPlan, LOADS: gl.constexpr) -> S
 
 @gluon.jit
 def _attend(buffers: PagedBuffers, plan: PagedPlan) -> None:
-    wait_for_inputs()
+    grid_dependency_sync()
     finish_heads(_take_runs(buffers, plan, False), buffers, plan)
 
 
 @gluon.jit
 def _load(buffers: PagedBuffers, plan: PagedPlan) -> None:
     if not plan.is_cache_ready:
-        wait_for_inputs()
+        grid_dependency_sync()
     _take_runs(buffers, plan, True)
 
 
 @gluon.jit
 def _paged_kernel(buffers: PagedBuffers, plan: PagedPlan) -> None:
     shared = reserve_shared(PAGED_SHARED_BYTES)
-    prefetch_line(buffers.cache.lengths, thread_index() == 0)  # while the loaders start
+    prefetch_l2(buffers.cache.lengths, thread_index() == 0)  # while the loaders start
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
-    init_ring(shared_base() + SLOT_BARRIERS, SLOTS, LOADERS // 32, TEAM_THREADS // 32, thread_index() == 32)
+    init_pipeline(shared_base() + SLOT_BARRIERS, SLOTS, LOADERS // 32, TEAM_THREADS // 32, thread_index() == 32)
     gl.warp_specialize([(_attend, (buffers, plan)), (_load, (buffers, plan))], [LOADERS // 32], [64])
     keep_shared(shared)
 

@@ -21,25 +21,25 @@ from muse_kernels.attention.problem import HEAD_DIM, HEAD_NORM_EPSILON, NO_SCORE
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import collect_words, load_global, load_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.numbers import (
+    fast_exp2,
+    fast_reciprocal,
+    fast_sigmoid,
     pack_bf16,
-    quick_exp2,
-    quick_reciprocal,
-    quick_sigmoid,
     sum_of_squares,
     unpack_bf16,
     unpack_fp16,
 )
 from muse_kernels.hopper.threads import (
     Registers,
-    across,
     as_float,
     as_word,
-    keep_rolled,
+    bar_sync,
     lane_index,
-    sum_over_lanes,
-    sync_threads,
+    no_unroll,
+    shuffle_xor,
     thread_index,
     warp_index,
+    warp_reduce_sum,
     zero_registers,
 )
 
@@ -58,18 +58,18 @@ def _merged(parts: Registers) -> Merged:
         reference = gl.maximum(reference, parts[i].reference)
     sums = zero_registers(9)
     for i in gl.static_range(len(parts)):
-        weight = quick_exp2(parts[i].reference - reference)
+        weight = fast_exp2(parts[i].reference - reference)
         sums = [sums[c] + weight * parts[i].sums[c] for c in indices(9)]
     return Merged(reference, sums)
 
 
 @gluon.jit
 def _merged_over_warp(part: Merged) -> Merged:
-    reference = gl.maximum(part.reference, across(part.reference, 8))
-    reference = gl.maximum(reference, across(reference, 16))
-    sums = [value * quick_exp2(part.reference - reference) for value in part.sums]
-    sums = [value + across(value, 8) for value in sums]
-    return Merged(reference, [value + across(value, 16) for value in sums])
+    reference = gl.maximum(part.reference, shuffle_xor(part.reference, 8))
+    reference = gl.maximum(reference, shuffle_xor(reference, 16))
+    sums = [value * fast_exp2(part.reference - reference) for value in part.sums]
+    sums = [value + shuffle_xor(value, 8) for value in sums]
+    return Merged(reference, [value + shuffle_xor(value, 16) for value in sums])
 
 
 @gluon.jit
@@ -84,10 +84,10 @@ def _merged_over_cta(part: Merged) -> Merged:
     PART_BYTES: gl.constexpr = 48
     parts, words = shared_base() + QUERIES, [as_word(value) for value in part.sums + (part.reference,)]
     own = parts + ((thread_index() >> 5) * 8 + lane_index()) * PART_BYTES
-    sync_threads(ATTENDER_BARRIER, ATTENDERS)
+    bar_sync(ATTENDER_BARRIER, ATTENDERS)
     for first in gl.static_range(0, 10, 4):
         store_shared(own + 4 * first, [words[first + i] for i in indices(min(4, 10 - first))], lane_index() < 8)
-    sync_threads(ATTENDER_BARRIER, ATTENDERS)
+    bar_sync(ATTENDER_BARRIER, ATTENDERS)
     if thread_index() < 32:
         part = _merged_over_warp(
             _merged([_load_part(parts + (32 * i + lane_index()) * PART_BYTES) for i in indices(4)])
@@ -102,7 +102,7 @@ def _collect_parts(
     """This group's share of the parts of a request's `head`, which counts over its new tokens too."""
     merged = Merged(gl.to_tensor(NO_PART), zero_registers(9))
     for first in range(0, slots, plan.spread * plan.loads):
-        keep_rolled()
+        no_unroll()
         numbers = [first + i * plan.spread + (thread_index() >> 3 & plan.spread - 1) for i in indices(plan.loads)]
         heads = [(first_slot + number) * (plan.q_len * Q_HEADS) + head for number in numbers]
         wanted = [number < slots for number in numbers]
@@ -133,10 +133,10 @@ def _finish_head(row: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: Pa
     if plan.spread > 4:
         merged = _merged_over_cta(merged)
 
-    attended = [merged.sums[c] * (as_float(value_scale) * quick_reciprocal(merged.sums[8])) for c in indices(8)]
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(attended), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    attended = [merged.sums[c] * (as_float(value_scale) * fast_reciprocal(merged.sums[8])) for c in indices(8)]
+    factor = gl.rsqrt(warp_reduce_sum(sum_of_squares(attended), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
     gates = unpack_bf16(gates)
-    gated = [attended[c] * factor * quick_sigmoid(gates[c]) for c in indices(8)]
+    gated = [attended[c] * factor * fast_sigmoid(gates[c]) for c in indices(8)]
     for i in gl.static_range(4):
         word, is_first_group = pack_bf16(gated[2 * i], gated[2 * i + 1]), thread_index() >> 3 & plan.spread - 1 == 0
         store_global(buffers.out + (row * HEAD_DIM + channels[i]), (word,), is_first_group)
@@ -151,5 +151,5 @@ def finish_heads(shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None
         task, tasks_at_once = task + warp_index() * ctas, ctas * (ATTENDERS // 32)
     ROWS_PER_TASK: gl.constexpr = 4 if plan.spread == 1 else 1
     for first in range(task * ROWS_PER_TASK, rows, tasks_at_once * ROWS_PER_TASK):
-        keep_rolled()
+        no_unroll()
         _finish_head(first + (lane_index() >> 3 & ROWS_PER_TASK - 1), shares, buffers, plan)

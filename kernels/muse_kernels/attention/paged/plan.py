@@ -7,9 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.problem import PagedCache
-from muse_kernels.hopper.barriers import Ring
+from muse_kernels.hopper.barriers import PipelineState
 from muse_kernels.hopper.memory import load_global, shared_base
-from muse_kernels.hopper.threads import from_lane, lane_index, running_sum
+from muse_kernels.hopper.threads import lane_index, shuffle, warp_prefix_sum
 
 KV_HEADS = gl.constexpr(2)
 Q_HEADS = gl.constexpr(16)
@@ -88,8 +88,8 @@ class Shares(NamedTuple):
 
 
 @gluon.jit
-def slot_ring(number: gl.tensor) -> Ring:
-    return Ring(shared_base() + SLOT_BARRIERS, gl.to_tensor(SLOTS), number & SLOTS - 1, number >> 2 & 1)
+def slot_ring(number: gl.tensor) -> PipelineState:
+    return PipelineState(shared_base() + SLOT_BARRIERS, gl.to_tensor(SLOTS), number & SLOTS - 1, number >> 2 & 1)
 
 
 @gluon.jit
@@ -131,8 +131,8 @@ def share_by_length(buffers: PagedBuffers, plan: PagedPlan) -> Shares:
     is_request = lane_index() < buffers.requests
     length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
     tiles = gl.where(is_request, _tile_count(length, plan), 0)
-    end = running_sum(gl.where(is_request, tiles + RUN_START_TILES, 0))
-    return Shares(length, end - tiles, end, (from_lane(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
+    end = warp_prefix_sum(gl.where(is_request, tiles + RUN_START_TILES, 0))
+    return Shares(length, end - tiles, end, (shuffle(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
 
 
 @gluon.jit
@@ -150,9 +150,9 @@ def has_share(shares: Shares) -> gl.tensor:
 @gluon.jit
 def shared_run(request: gl.tensor, first_number: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
     first, tiles = _overlap(shares)
-    length = from_lane(shares.length, request)
-    first_position = _oldest_position(length, plan) + from_lane(first, request) * TILE_KEYS
-    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request, first_number)
+    length = shuffle(shares.length, request)
+    first_position = _oldest_position(length, plan) + shuffle(first, request) * TILE_KEYS
+    return Run(request, length, first_position, shuffle(tiles, request), gl.program_id(0) + request, first_number)
 
 
 @gluon.jit
@@ -162,5 +162,5 @@ def slots_of(request: gl.tensor, shares: Shares, plan: PagedPlan) -> tuple[gl.te
         first, count = request * plan.splits, plan.splits
     else:
         first_cta, last_cta = shares.start // shares.per_cta, (shares.end - 1) // shares.per_cta
-        first, count = from_lane(first_cta, request) + request, from_lane(last_cta - first_cta + 1, request)
+        first, count = shuffle(first_cta, request) + request, shuffle(last_cta - first_cta + 1, request)
     return first, count

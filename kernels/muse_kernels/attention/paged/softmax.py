@@ -12,8 +12,17 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.attention.paged.plan import TILE_KEYS, PagedPlan, Run
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.numbers import add_fp16_pairs, pack_fp16, quick_exp2, unpack_fp16
-from muse_kernels.hopper.threads import Registers, across, as_float, as_word, ballot, effect, lane_index, thread_index
+from muse_kernels.hopper.numbers import add_fp16_pairs, fast_exp2, pack_fp16, unpack_fp16
+from muse_kernels.hopper.threads import (
+    Registers,
+    as_float,
+    as_word,
+    asm_volatile,
+    ballot,
+    lane_index,
+    shuffle_xor,
+    thread_index,
+)
 
 # Weights are FP16, and eight of them are added in it. The maximum's has room far above it and far below.
 MAXIMUM_WEIGHT_LOG2 = gl.constexpr(3.0)
@@ -54,11 +63,11 @@ def row_scores(products: Registers, first: gl.tensor, run: Run, plan: PagedPlan)
 @gluon.jit
 def _row_maximum(scores: Registers) -> gl.tensor:
     # As effects, or the compiler would hoist them out of the branch that is there to skip them.
-    scores = [as_float(effect("max.f32 $0, $1, $2;", ",f,f", (scores[i], scores[i + 8]))) for i in indices(8)]
+    scores = [as_float(asm_volatile("max.f32 $0, $1, $2;", ",f,f", (scores[i], scores[i + 8]))) for i in indices(8)]
     for _ in gl.static_range(3):
         scores = [gl.maximum(scores[2 * i], scores[2 * i + 1]) for i in indices(len(scores) // 2)]
-    best = gl.maximum(scores[0], across(scores[0], 1))
-    return gl.maximum(best, across(best, 2))
+    best = gl.maximum(scores[0], shuffle_xor(scores[0], 1))
+    return gl.maximum(best, shuffle_xor(best, 2))
 
 
 @gluon.jit
@@ -72,7 +81,7 @@ def _row_total(weights: Registers) -> gl.tensor:
 @gluon.jit
 def rebased(attended: Attended, reference: Registers) -> Attended:
     ROWS: gl.constexpr = len(reference)
-    decay = [quick_exp2(attended.reference[row] - reference[row]) for row in indices(ROWS)]
+    decay = [fast_exp2(attended.reference[row] - reference[row]) for row in indices(ROWS)]
     sums = [attended.sums[i] * decay[i // 2 % 2] if i // 2 % 2 < ROWS else attended.sums[i] for i in indices(32)]
     return Attended(reference, [attended.total[row] * decay[row] for row in indices(ROWS)], sums)
 
@@ -114,7 +123,7 @@ def lowered(exponents: Registers, attended: Attended) -> tuple[Registers, Attend
 def weigh(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
     """The FP16 weights as an A operand, and the state with their sum added."""
     ROWS: gl.constexpr = len(exponents)
-    weights = [[pack_fp16(quick_exp2(row[2 * i]), quick_exp2(row[2 * i + 1])) for i in indices(8)] for row in exponents]
+    weights = [[pack_fp16(fast_exp2(row[2 * i]), fast_exp2(row[2 * i + 1])) for i in indices(8)] for row in exponents]
     totals = [attended.total[row] + _row_total(weights[row]) for row in indices(ROWS)]
     operand = [weights[i % 2][i // 2] if i % 2 < ROWS else gl.to_tensor(0) for i in indices(16)]
     return operand, Attended(attended.reference, totals, attended.sums)

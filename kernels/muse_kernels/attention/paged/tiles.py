@@ -27,13 +27,13 @@ from muse_kernels.attention.paged.plan import (
     slot_ring,
     wide_values,
 )
-from muse_kernels.hopper.barriers import arrive_as_warp, filled_barrier, publish_to_async_units, wait_emptied
+from muse_kernels.hopper.barriers import fence_proxy_async, full_barrier, wait_empty, warp_arrive
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.copies import commit_copies, copy_granule_or_zeros, copy_word, wait_copies
+from muse_kernels.hopper.copies import cp_async_4, cp_async_16_zfill, cp_async_commit, cp_async_wait
 from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
 from muse_kernels.hopper.numbers import e4m3_to_fp16
-from muse_kernels.hopper.threads import Registers, keep_rolled, pinned, sync_threads, sync_warp, thread_index
-from muse_kernels.hopper.wgmma import swizzled
+from muse_kernels.hopper.threads import Registers, bar_sync, no_unroll, pinned, sync_warp, thread_index
+from muse_kernels.hopper.wgmma import swizzle_128b
 
 OWN_ROWS, ROW_STEP = gl.constexpr(4), gl.constexpr(16)
 AHEAD = SLOTS  # tiles that are requested and not yet widened
@@ -43,8 +43,8 @@ class Loader(NamedTuple):
     """A thread's view of the run's first tile."""
 
     position: gl.tensor  # of its first row
-    granule: gl.tensor  # that row's offset in a tile
-    wide_granule: gl.tensor
+    vector: gl.tensor  # that row's offset in a tile
+    wide_vector: gl.tensor
     cached_end: gl.tensor
     table: gl.tensor
 
@@ -52,11 +52,11 @@ class Loader(NamedTuple):
 @gluon.jit
 def _loader_for(run: Run, buffers: PagedBuffers) -> Loader:
     row, kv_head = (thread_index() & LOADERS - 1) >> 3, thread_index() >> 2 & 1
-    # For the second KV head each pair of FP16 granules is swapped, which keeps the heads on different banks.
-    wide = kv_head * TILE_BYTES + swizzled(row, (thread_index() & 3) * 2 + kv_head)
+    # For the second KV head each pair of FP16 vectors is swapped, which keeps the heads on different banks.
+    wide = kv_head * TILE_BYTES + swizzle_128b(row, (thread_index() & 3) * 2 + kv_head)
     end = gl.minimum(run.length, run.first_position + run.tiles * TILE_KEYS)
     table = buffers.cache.page_table + run.request.to(gl.int64) * buffers.most_pages
-    return Loader(run.first_position + row, pinned(swizzled(row, thread_index())), pinned(wide), end, table)
+    return Loader(run.first_position + row, pinned(swizzle_128b(row, thread_index())), pinned(wide), end, table)
 
 
 @gluon.jit
@@ -77,12 +77,12 @@ def _request_tile(
             at, is_cached = row.to(gl.int64) * 128, position + i * ROW_STEP < loader.cached_end
             for cache in gl.static_range(2):
                 source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
-                copy_granule_or_zeros(targets[cache] + loader.granule + i * ROW_STEP * 128, source, is_cached)
+                cp_async_16_zfill(targets[cache] + loader.vector + i * ROW_STEP * 128, source, is_cached)
     later_row = thread_index() & 7
     later = position + AHEAD * TILE_KEYS + later_row * ROW_STEP
     is_wanted = (later_row < OWN_ROWS) & (later < loader.cached_end)
-    copy_word(_page_entries(tile + AHEAD) + 4 * later_row, loader.table + later.to(gl.uint32) // plan.page, is_wanted)
-    commit_copies()
+    cp_async_4(_page_entries(tile + AHEAD) + 4 * later_row, loader.table + later.to(gl.uint32) // plan.page, is_wanted)
+    cp_async_commit()
 
 
 @gluon.jit
@@ -91,18 +91,18 @@ def _fetch_first_entries(loader: Loader, plan: PagedPlan) -> None:
         tile, row = first + (thread_index() >> 2 & 1), thread_index() & 3
         position = loader.position + tile * TILE_KEYS + row * ROW_STEP
         is_wanted = position < loader.cached_end
-        copy_word(_page_entries(tile) + 4 * row, loader.table + position.to(gl.uint32) // plan.page, is_wanted)
-    commit_copies()
-    wait_copies(0)
+        cp_async_4(_page_entries(tile) + 4 * row, loader.table + position.to(gl.uint32) // plan.page, is_wanted)
+    cp_async_commit()
+    cp_async_wait(0)
 
 
 @gluon.jit
 def _hand_over(loader: Loader, tile: gl.tensor, run: Run, plan: PagedPlan) -> None:
     """Puts the new tokens into their rows and widens the values."""
     number = run.first_number + tile
-    keys, values = cached_keys(number) + loader.granule, cached_values(number) + loader.granule
-    wait_emptied(slot_ring(number), True)  # which also frees the keys' stage that is requested next
-    wait_copies(AHEAD - 1)
+    keys, values = cached_keys(number) + loader.vector, cached_values(number) + loader.vector
+    wait_empty(slot_ring(number), True)  # which also frees the keys' stage that is requested next
+    cp_async_wait(AHEAD - 1)
     if run.first_position + (tile + 1) * TILE_KEYS > run.length:
         draft = loader.position + tile * TILE_KEYS - run.length  # of which only one row can be new
         row, draft = (ROW_STEP - 1 - draft) >> 4, draft & ROW_STEP - 1
@@ -112,10 +112,10 @@ def _hand_over(loader: Loader, tile: gl.tensor, run: Run, plan: PagedPlan) -> No
             store_shared((values if i else keys) + row * ROW_STEP * 128, new, is_new)
     raw = [load_shared(values + i * ROW_STEP * 128, 4) for i in indices(OWN_ROWS)]
     for i in gl.static_range(2 * OWN_ROWS):
-        granule = (wide_values(number) + loader.wide_granule ^ i % 2 * 16) + i // 2 * ROW_STEP * 128
-        store_shared(granule, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
-    publish_to_async_units()
-    arrive_as_warp(filled_barrier(slot_ring(number)))
+        vector = (wide_values(number) + loader.wide_vector ^ i % 2 * 16) + i // 2 * ROW_STEP * 128
+        store_shared(vector, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
+    fence_proxy_async()
+    warp_arrive(full_barrier(slot_ring(number)))
 
 
 @gluon.jit
@@ -124,10 +124,10 @@ def load_run(run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
     _fetch_first_entries(loader, plan)
     # The first turns only request. One loop for both keeps the code small, and it is fetched cold.
     for tile in range(-AHEAD, run.tiles):
-        keep_rolled()
+        no_unroll()
         if tile >= 0:
             _hand_over(loader, tile, run, plan)
         sync_warp()
         _request_tile(load_shared(_page_entries(tile + AHEAD), 4), loader, tile + AHEAD, run, buffers, plan)
         if tile == -1:
-            sync_threads(PREPARED_BARRIER, ATTENDERS + LOADERS)
+            bar_sync(PREPARED_BARRIER, ATTENDERS + LOADERS)

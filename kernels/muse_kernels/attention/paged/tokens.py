@@ -87,7 +87,7 @@ def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: Page
 
 @gluon.jit
 def query_rows(plan: PagedPlan) -> gl.tensor:
-    """This lane's address for `load_matrices`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
+    """This lane's address for `ldmatrix`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
     draft = (0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2) + (lane_index() >> 3 & 1)
     head = (draft * KV_HEADS + (thread_index() >> 7 & 1)) * GROUP + (lane_index() & 7)
     return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16

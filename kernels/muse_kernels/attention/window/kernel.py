@@ -29,20 +29,20 @@ from muse_kernels.attention.window.plan import (
     own_task,
 )
 from muse_kernels.attention.window.tokens import load_drafts, load_queries, query_operands, store_drafts
-from muse_kernels.hopper.clusters import arrive_in_cluster, launch_clusters
+from muse_kernels.hopper.clusters import cluster_arrive, launch_clusters
 from muse_kernels.hopper.compile_time import compile_time, indices
-from muse_kernels.hopper.launch import H200_SMS, LAUNCH_OPTIONS, sm_count, wait_for_inputs
+from muse_kernels.hopper.launch import H200_SMS, LAUNCH_OPTIONS, grid_dependency_sync, sm_count
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared
-from muse_kernels.hopper.mma import add_product
-from muse_kernels.hopper.numbers import e4m3_to_fp16, pack_fp16, quick_exp2, select_bytes
+from muse_kernels.hopper.mma import mma
+from muse_kernels.hopper.numbers import e4m3_to_fp16, fast_exp2, pack_fp16, prmt
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.hopper.threads import (
     Registers,
-    across,
-    from_lane,
     lane_index,
-    sum_over_lanes,
+    shuffle,
+    shuffle_xor,
     warp_index,
+    warp_reduce_sum,
     zero_registers,
 )
 
@@ -75,7 +75,7 @@ def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: Window
     )
     groups: Registers = ()
     for group in gl.static_range(4 * plan.pieces):
-        own = [from_lane(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
+        own = [shuffle(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
         offsets = [row.to(gl.int64) * (plan.kv_heads * HEAD_DIM) for row in own]
         words = load_global(keys + offsets[0], own[0] >= 0, (0, 0, 0, 0))
         words += load_global(values + offsets[1], own[1] >= 0, (0, 0))
@@ -95,16 +95,14 @@ def _group_scores(queries: Registers, words: Registers) -> Registers:
     """Of head g and keys 2t and 2t + 1. The MMA's other eight rows are not used."""
     key, scores = e4m3_to_fp16([words[i] for i in indices(4)]), zero_registers(4)
     for i in gl.static_range(0, 8, 2):
-        scores = add_product(scores, (queries[i], 0, queries[i + 1], 0), key[i], key[i + 1], "f16")
+        scores = mma(scores, (queries[i], 0, queries[i + 1], 0), key[i], key[i + 1], "f16")
     return scores[0], scores[1]
 
 
 @gluon.jit
 def _value_pairs(words: Registers) -> Registers:
     """For each of this lane's eight channels, keys 2t and 2t + 1 in FP16."""
-    return e4m3_to_fp16(
-        [select_bytes(words[4 + i // 2], words[6 + i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(4)]
-    )
+    return e4m3_to_fp16([prmt(words[4 + i // 2], words[6 + i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(4)])
 
 
 @gluon.jit
@@ -121,9 +119,9 @@ def _attend_to_groups(
     best = gl.to_tensor(NO_SCORE)
     for i in gl.static_range(len(scores)):
         best = gl.maximum(best, scores[i])
-    best = gl.maximum(best, across(best, 1))
-    best = gl.maximum(best, across(best, 2))
-    weights = [quick_exp2(score - best) for score in scores]
+    best = gl.maximum(best, shuffle_xor(best, 1))
+    best = gl.maximum(best, shuffle_xor(best, 2))
+    weights = [fast_exp2(score - best) for score in scores]
 
     # The values are the A operand, so that the weights are already laid out as B.
     sums, total = [zero_registers(4) for _ in indices(4)], 0.0
@@ -131,17 +129,16 @@ def _attend_to_groups(
         low, high = _value_pairs(groups[i]), _value_pairs(groups[i + 1])
         b0, b1 = pack_fp16(weights[2 * i], weights[2 * i + 1]), pack_fp16(weights[2 * i + 2], weights[2 * i + 3])
         sums = [
-            add_product(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16")
-            for c in indices(4)
+            mma(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16") for c in indices(4)
         ]
         total += weights[2 * i] + weights[2 * i + 1] + (weights[2 * i + 2] + weights[2 * i + 3])
-    return sums, best, sum_over_lanes(total, 2)
+    return sums, best, warp_reduce_sum(total, 2)
 
 
 @gluon.jit
 def _join_cluster(plan: WindowPlan) -> None:
     open_inboxes(plan)
-    arrive_in_cluster()
+    cluster_arrive()
 
 
 @gluon.jit(do_not_specialize=["most_pages"])
@@ -151,7 +148,7 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
     if not plan.is_cache_ready:
-        wait_for_inputs()
+        grid_dependency_sync()
     length = load_global(buffers.cache.lengths + task.request, True, (0,))[0]
     # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
     newer_keys, head = (task.rank * plan.warps + warp) * WARP_KEYS, warp * plan.ctas + task.rank
@@ -161,7 +158,7 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     if plan.is_cache_ready:
         groups = _load_cached(_load_pages(first, oldest, length, table, plan), first, task, buffers, plan)
         _join_cluster(plan)
-        wait_for_inputs()
+        grid_dependency_sync()
     raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
     raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
     if not plan.is_cache_ready:

@@ -9,24 +9,24 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.problem import GROUP, HEAD_DIM, HEAD_NORM_EPSILON
 from muse_kernels.attention.window.plan import Task, WindowBuffers, WindowPlan, head_of
-from muse_kernels.hopper.barriers import arrive_expecting, init_barrier, wait_barrier
-from muse_kernels.hopper.clusters import await_cluster, send_words
+from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
+from muse_kernels.hopper.clusters import cluster_wait, st_async
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_global, load_matrices, load_shared, shared_base, store_global
-from muse_kernels.hopper.mma import add_product
-from muse_kernels.hopper.numbers import pack_bf16, pack_fp16, quick_exp2, quick_reciprocal, quick_sigmoid, unpack_bf16
-from muse_kernels.hopper.reductions import warp_maximum
+from muse_kernels.hopper.memory import ldmatrix, load_global, load_shared, shared_base, store_global
+from muse_kernels.hopper.mma import mma
+from muse_kernels.hopper.numbers import fast_exp2, fast_reciprocal, fast_sigmoid, pack_bf16, pack_fp16, unpack_bf16
+from muse_kernels.hopper.reductions import warp_reduce_max
 from muse_kernels.hopper.threads import (
     Registers,
-    across,
     as_float,
     as_word,
-    from_lane,
     lane_index,
+    shuffle,
+    shuffle_xor,
     thread_index,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import swizzled
+from muse_kernels.hopper.wgmma import swizzle_128b
 
 ROW_BYTES, PART_BYTES = gl.constexpr(128), gl.constexpr(128 + 8)
 INBOXES = gl.constexpr(128)  # after the barrier
@@ -44,8 +44,8 @@ def _inbox_of(head: gl.tensor, plan: WindowPlan) -> gl.tensor:
 
 @gluon.jit
 def open_inboxes(plan: WindowPlan) -> None:
-    init_barrier(shared_base(), 1, thread_index() == 0)
-    arrive_expecting(shared_base(), window_shared_bytes(plan.warps, plan.ctas) - INBOXES, thread_index() == 0)
+    mbarrier_init(shared_base(), 1, thread_index() == 0)
+    arrive_expect_tx(shared_base(), window_shared_bytes(plan.warps, plan.ctas) - INBOXES, thread_index() == 0)
 
 
 @gluon.jit
@@ -54,12 +54,12 @@ def send_part(
 ) -> None:
     """Lane 4g + t has head g's `best` and `total`, and the sums of channels 8g to 8g + 7 for heads 2t and 2t + 1."""
     part, g, t = task.rank * plan.warps + warp, lane_index() >> 2, lane_index() & 3
-    await_cluster()
+    cluster_wait()
     weights = _inbox_of(g, plan) + plan.ctas * plan.warps * ROW_BYTES + 8 * part
-    send_words(g % plan.ctas, weights, (as_word(best), as_word(total)), shared_base(), t == 0)
+    st_async(g % plan.ctas, weights, (as_word(best), as_word(total)), shared_base(), t == 0)
     for i in gl.static_range(2):
         head, words = 2 * t + i, [pack_fp16(channels[i], channels[2 + i]) for channels in sums]
-        send_words(head % plan.ctas, _inbox_of(head, plan) + swizzled(part, g), words, shared_base(), True)
+        st_async(head % plan.ctas, _inbox_of(head, plan) + swizzle_128b(part, g), words, shared_base(), True)
 
 
 @gluon.jit
@@ -73,12 +73,12 @@ def _weighted_rows(inbox: gl.tensor, weights: Registers) -> Registers:
     """Lane l gives the weights of parts 2l and 2l + 1 of every 64, and gets channels 2l and 2l + 1."""
     sums = [zero_registers(4) for _ in indices(8)]
     for first in gl.static_range(0, 32 * len(weights), 32):
-        pairs = [from_lane(weights[first // 32], first // 2 % 32 + 4 * i + (lane_index() & 3)) for i in indices(4)]
-        rows = [load_matrices(inbox + swizzled(first + lane_index(), granule), True) for granule in indices(8)]
+        pairs = [shuffle(weights[first // 32], first // 2 % 32 + 4 * i + (lane_index() & 3)) for i in indices(4)]
+        rows = [ldmatrix(inbox + swizzle_128b(first + lane_index(), vector), True) for vector in indices(8)]
         for i in gl.static_range(0, 4, 2):
             a = (pairs[i], 0, pairs[i + 1], 0)
-            sums = [add_product(sums[c], a, rows[c][i], rows[c][i + 1], "f16") for c in indices(8)]
-    # Every row g of the product is the same, so lane 4g + t keeps granule g.
+            sums = [mma(sums[c], a, rows[c][i], rows[c][i + 1], "f16") for c in indices(8)]
+    # Every row g of the product is the same, so lane 4g + t keeps vector g.
     for bit in gl.static_range(3):
         is_upper = lane_index() >> 2 + bit & 1 == 1
         sums = [
@@ -94,15 +94,15 @@ def finish_head(
 ) -> None:
     """Merges the head's parts in a fixed order, then normalises and gates."""
     PARTS: gl.constexpr = plan.ctas * plan.warps
-    inbox, gates = _inbox_of(head, plan), [quick_sigmoid(gate) for gate in unpack_bf16((gates,))]
-    wait_barrier(shared_base(), 0)
+    inbox, gates = _inbox_of(head, plan), [fast_sigmoid(gate) for gate in unpack_bf16((gates,))]
+    mbarrier_wait(shared_base(), 0)
     places = [inbox + PARTS * ROW_BYTES + (64 * i + 2 * lane_index()) % PARTS * 8 for i in indices((PARTS + 63) // 64)]
     pairs = [[as_float(word) for word in load_shared(place, 4)] for place in places]
     best = gl.maximum(
         gl.maximum(pairs[0][0], pairs[0][2]), gl.maximum(pairs[len(pairs) - 1][0], pairs[len(pairs) - 1][2])
     )
-    best = warp_maximum(best)
-    weights = [(quick_exp2(pair[0] - best), quick_exp2(pair[2] - best)) for pair in pairs]
+    best = warp_reduce_max(best)
+    weights = [(fast_exp2(pair[0] - best), fast_exp2(pair[2] - best)) for pair in pairs]
     total = 0.0
     for i in gl.static_range(len(pairs)):
         total += weights[i][0] * pairs[i][1] + weights[i][1] * pairs[i][3]
@@ -110,10 +110,10 @@ def finish_head(
     low, high = _weighted_rows(inbox, packed)
     squares = low * low + high * high
     for bit in gl.static_range(5):  # the two sums together, as their shuffles are slow
-        squares += across(squares, 1 << bit)
+        squares += shuffle_xor(squares, 1 << bit)
         if 2 << bit < PARTS:
-            total += across(total, 1 << bit)
-    scale = value_scale * quick_reciprocal(total)
+            total += shuffle_xor(total, 1 << bit)
+    scale = value_scale * fast_reciprocal(total)
     factor = scale * gl.rsqrt(squares * scale * scale * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
     out = buffers.out + (((task.token * plan.kv_heads + task.kv_head) * GROUP + head) * HEAD_DIM + 2 * lane_index())
     store_global(out, (pack_bf16(low * factor * gates[0], high * factor * gates[1]),), True)

@@ -15,8 +15,8 @@ from muse_kernels.attention.rope import sine_and_cosine
 from muse_kernels.attention.window.plan import MOST_DRAFTS, Task, WindowBuffers, WindowPlan, head_of
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global, store_global
-from muse_kernels.hopper.numbers import pack_e4m3, pack_fp16, quick_reciprocal, unpack_bf16
-from muse_kernels.hopper.threads import Registers, as_float, as_word, from_lane, lane_index
+from muse_kernels.hopper.numbers import fast_reciprocal, pack_e4m3, pack_fp16, unpack_bf16
+from muse_kernels.hopper.threads import Registers, as_float, as_word, lane_index, shuffle
 
 
 class RawDrafts(NamedTuple):
@@ -48,7 +48,7 @@ def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Reg
     own = sine_and_cosine(position.to(gl.float32) * as_float(raw[8]))
     turns: Registers = ()
     if plan.has_rope:
-        turns = [[as_float(from_lane(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
+        turns = [[as_float(shuffle(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
     q = normed_and_turned(unpack_bf16([raw[i] for i in indices(8)]), turns, plan.has_rope)
     return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
 
@@ -82,7 +82,7 @@ def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowB
     """Appends the task's own token to the cache. Gives all eight keys and values in E4M3, or zero if cached."""
     position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
     turns = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
-    key_factor, value_factor = quick_reciprocal(raw.key_scale), quick_reciprocal(raw.value_scale)
+    key_factor, value_factor = fast_reciprocal(raw.key_scale), fast_reciprocal(raw.value_scale)
     key = pack_e4m3([value * key_factor for value in normed_and_turned(unpack_bf16(raw.key), turns, plan.has_rope)])
     values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
     row, has_row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM, raw.cache_row >= 0

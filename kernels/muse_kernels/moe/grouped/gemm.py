@@ -10,29 +10,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import (
-    Ring,
-    advanced,
-    arrive_as_warp,
-    filled_barrier,
-    init_ring,
-    publish_to_async_units,
-    released,
-    wait_emptied,
-    wait_filled,
+    PipelineState,
+    advance,
+    fence_proxy_async,
+    full_barrier,
+    init_pipeline,
+    release,
+    wait_empty,
+    wait_full,
+    warp_arrive,
 )
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.hopper.memory import keep_shared, reserve_shared, store_global, store_shared
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
-    keep_rolled,
     lane_index,
+    no_unroll,
     thread_index,
     warp_index,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import await_products
+from muse_kernels.hopper.wgmma import wgmma_wait
 from muse_kernels.moe.grouped.plan import (
     GROUPED_STAGES,
     GROUPED_WARPS,
@@ -79,42 +79,47 @@ def _store_tile(
 
 @gluon.jit
 def _multiply_tile(
-    item: GroupedItem, ring: Ring, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan, ROWS: gl.constexpr
-) -> Ring:
-    bases = load_bases(grouped_stage(ring, plan) + plan.headers + warp * HEADER_BYTES)
+    item: GroupedItem,
+    pipe: PipelineState,
+    warp: gl.tensor,
+    buffers: GroupedBuffers,
+    plan: GroupedPlan,
+    ROWS: gl.constexpr,
+) -> PipelineState:
+    bases = load_bases(grouped_stage(pipe, plan) + plan.headers + warp * HEADER_BYTES)
     upper, lower = zero_registers(ROWS // 2), zero_registers(ROWS // 2)
     for _ in range(item_k(item, plan) // UNIT_DEPTH):
-        keep_rolled()
-        unit, tile = grouped_stage(ring, plan) + warp * plan.unit_bytes, tile_buffer(ring, ROWS)
-        wait_filled(ring)
+        no_unroll()
+        unit, tile = grouped_stage(pipe, plan) + warp * plan.unit_bytes, tile_buffer(pipe, ROWS)
+        wait_full(pipe)
         scales = load_scales(unit, bases, plan.scale_bytes)
         for half in gl.static_range(2):
             upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
-        lower = await_products(lower, 0)
-        ring = released(ring)
+        lower = wgmma_wait(lower, 0)
+        pipe = release(pipe)
     _store_tile(sums_by_group(upper, lower), item, warp, buffers, plan)
-    return ring
+    return pipe
 
 
 @gluon.jit
-def _report_stored(expert: gl.tensor, signals: Ring, plan: GroupedPlan) -> Ring:
-    wait_emptied(signals)
+def _report_stored(expert: gl.tensor, signals: PipelineState, plan: GroupedPlan) -> PipelineState:
+    wait_empty(signals)
     store_shared(signal_word(signals, plan), (expert,), thread_index() == 0)
-    arrive_as_warp(filled_barrier(signals))
-    return advanced(signals)
+    warp_arrive(full_barrier(signals))
+    return advance(signals)
 
 
 @gluon.jit
 def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
-    ring, signals, warp = grouped_ring(plan), signal_ring(plan), warp_index()
-    item = await_item(ring, plan)
+    pipe, signals, warp = grouped_ring(plan), signal_ring(plan), warp_index()
+    item = await_item(pipe, plan)
     while item.rows > 0:
         for i in gl.static_range(len(TILE_HEIGHTS)):
             if item.rows == TILE_HEIGHTS[i]:
-                ring = _multiply_tile(item, ring, warp, buffers, plan, TILE_HEIGHTS[i])
+                pipe = _multiply_tile(item, pipe, warp, buffers, plan, TILE_HEIGHTS[i])
         if item.is_down == 0:
             signals = _report_stored(item.expert, signals, plan)
-        item = await_item(ring, plan)
+        item = await_item(pipe, plan)
     _report_stored(gl.to_tensor(-1), signals, plan)
 
 
@@ -122,10 +127,10 @@ def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden % ITEM_N == 0 and plan.inner % ITEM_N == 0)
     shared = reserve_shared(plan.shared_bytes)
-    init_ring(grouped_ring(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
-    init_ring(signal_ring(plan).barriers, SIGNAL_SLOTS, GROUPED_WARPS, 1, thread_index() == 0)
-    publish_to_async_units()
-    wait_for_inputs()
+    init_pipeline(grouped_ring(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
+    init_pipeline(signal_ring(plan).barriers, SIGNAL_SLOTS, GROUPED_WARPS, 1, thread_index() == 0)
+    fence_proxy_async()
+    grid_dependency_sync()
     gl.warp_specialize(
         [(_consume_items, (buffers, plan)), (produce_items, (buffers, plan)), (signal_items, (buffers.counters, plan))],
         [1, 1],

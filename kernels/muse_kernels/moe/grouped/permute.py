@@ -6,15 +6,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices, padded
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.hopper.memory import load_global, store_global
-from muse_kernels.hopper.threads import ballot, from_lane, highest_bit, keep_rolled, lane_index, thread_index
+from muse_kernels.hopper.threads import ballot, bfind, lane_index, no_unroll, shuffle, thread_index
 from muse_kernels.moe.grouped.tiles import GROUPED_COUNTERS, read_groups, tile_of_route
 from muse_kernels.moe.problem import POST_NORM_EPSILON
 from muse_kernels.moe.stream.gathered import place_in_tile
 
 RANKED_ROUTES = tl.constexpr(512)  # by one program
-GATHERED_CHANNELS = gl.constexpr(1024)  # by four warps at a time, a granule to a thread
+GATHERED_CHANNELS = gl.constexpr(1024)  # by four warps at a time, a vector to a thread
 
 
 @triton.jit(do_not_specialize=["routes"])
@@ -23,7 +23,7 @@ def rank_kernel(
 ) -> None:
     """A route's place among its expert's, or -1. The order varies from run to run, but no result depends on it."""
     route = tl.program_id(0) * RANKED_ROUTES + tl.arange(0, RANKED_ROUTES)
-    wait_for_inputs()
+    grid_dependency_sync()
     expert = tl.load(ids + route, route < routes, -1)
     is_local = (expert >= 0) & (expert < EXPERTS)
     rank = tl.atomic_add(counters + expert, 1, is_local, sem="relaxed")
@@ -46,22 +46,22 @@ def gather_kernel(
     token, is_slot = gl.program_id(0), lane_index() < TOP_K
     route, own_word = token * TOP_K + lane_index(), (thread_index() >> 3) * 32 + (thread_index() & 7)
     words = [own_word + part * (GATHERED_CHANNELS // 2) for part in indices(HIDDEN // GATHERED_CHANNELS)]
-    wait_for_inputs()
+    grid_dependency_sync()
     expert, rank = load_global(ids + route, is_slot, (0,))[0], load_global(ranks + route, is_slot, (-1,))[0]
     groups, pending = read_groups(counters), ballot(rank >= 0)
-    granules = [
+    vectors = [
         [load_global(x + (token * HIDDEN + 2 * word + 16 * t), pending != 0, (0,))[0] for t in indices(4)]
         for word in words
     ]
     tile, row = tile_of_route(groups, expert & 31, gl.maximum(rank, 0))
     store_global(rows + route, (gl.where(rank >= 0, tile.first_row + row, -1),), thread_index() < TOP_K)
     while pending != 0:
-        keep_rolled()
-        lane = highest_bit(pending)
-        start = gathered + from_lane(tile.first_row, lane) * HIDDEN
-        own_row, height = from_lane(row, lane), from_lane(tile.rows, lane)
+        no_unroll()
+        lane = bfind(pending)
+        start = gathered + shuffle(tile.first_row, lane) * HIDDEN
+        own_row, height = shuffle(row, lane), shuffle(tile.rows, lane)
         for part in gl.static_range(len(words)):
-            store_global(start + place_in_tile(own_row, height, words[part]), granules[part], True)
+            store_global(start + place_in_tile(own_row, height, words[part]), vectors[part], True)
         pending ^= 1 << lane
 
 
@@ -79,7 +79,7 @@ def unpermute_kernel(
 ) -> None:
     """One token's post-norms and weighted sum. Also leaves the counters zero for the next call."""
     token, channel = tl.program_id(0), tl.arange(0, padded(HIDDEN))
-    wait_for_inputs()
+    grid_dependency_sync()
     tl.store(counters + tl.arange(0, GROUPED_COUNTERS), 0, token == 0)
     total = tl.zeros([padded(HIDDEN)], tl.float32)
     for route in range(token * top_k, (token + 1) * top_k):

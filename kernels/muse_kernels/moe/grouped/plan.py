@@ -6,10 +6,10 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import Ring, ring_start, wait_filled
+from muse_kernels.hopper.barriers import PipelineState, make_pipeline_state, wait_full
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
-from muse_kernels.hopper.threads import from_lane, hidden_from_compiler
+from muse_kernels.hopper.threads import opaque, shuffle
 from muse_kernels.moe.grouped.tiles import MOST_TILE_ROWS
 from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH, StreamMatrices, unit_bytes
 
@@ -29,7 +29,7 @@ class GroupedPlan(NamedTuple):
     inner: gl.constexpr
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
-    once: gl.constexpr  # the weights are the first to leave L2
+    evict_first: gl.constexpr  # the weights are the first to leave L2
     # Offsets in a stage, which starts with the units. They are filled only in an item's first stage.
     headers: gl.constexpr
     item: gl.constexpr
@@ -57,7 +57,7 @@ class GroupedItem(NamedTuple):
     is_down: gl.tensor  # 0 or 1
 
 
-def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> GroupedPlan:
+def plan_grouped(hidden: int, inner: int, scale_bytes: int, evict_first: bool) -> GroupedPlan:
     headers = GROUPED_WARPS.value * unit_bytes(scale_bytes)
     item = headers + GROUPED_WARPS.value * HEADER_BYTES.value
     stage_bytes = rounded_up(item + ITEM_BYTES, 128)
@@ -67,7 +67,7 @@ def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> Group
         inner=inner,
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
-        once=once,
+        evict_first=evict_first,
         headers=headers,
         item=item,
         stage_bytes=stage_bytes,
@@ -77,49 +77,49 @@ def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> Group
 
 
 @gluon.jit
-def grouped_ring(plan: GroupedPlan) -> Ring:
-    return ring_start(shared_base() + plan.barriers, GROUPED_STAGES)
+def grouped_ring(plan: GroupedPlan) -> PipelineState:
+    return make_pipeline_state(shared_base() + plan.barriers, GROUPED_STAGES)
 
 
 @gluon.jit
-def grouped_stage(ring: Ring, plan: GroupedPlan) -> gl.tensor:
-    return shared_base() + TILE_BUFFERS * TILE_BUFFER_BYTES + ring.slot * plan.stage_bytes
+def grouped_stage(pipe: PipelineState, plan: GroupedPlan) -> gl.tensor:
+    return shared_base() + TILE_BUFFERS * TILE_BUFFER_BYTES + pipe.stage * plan.stage_bytes
 
 
 @gluon.jit
-def tile_buffer(ring: Ring, rows: gl.tensor) -> gl.tensor:
-    is_second = ring.slot >= TILE_BUFFERS
-    buffer = shared_base() + gl.where(is_second, ring.slot - TILE_BUFFERS, ring.slot) * TILE_BUFFER_BYTES
+def tile_buffer(pipe: PipelineState, rows: gl.tensor) -> gl.tensor:
+    is_second = pipe.stage >= TILE_BUFFERS
+    buffer = shared_base() + gl.where(is_second, pipe.stage - TILE_BUFFERS, pipe.stage) * TILE_BUFFER_BYTES
     return buffer + gl.where(is_second & (rows <= SHORT_TILE_ROWS), TILE_BUFFER_BYTES // 2, 0)
 
 
 @gluon.jit
-def signal_ring(plan: GroupedPlan) -> Ring:
+def signal_ring(plan: GroupedPlan) -> PipelineState:
     """From the consumers to the warp that signals. A slot has the expert whose item is stored, or -1 at the end."""
-    return ring_start(grouped_ring(plan).barriers + SIGNAL_RING_AT, SIGNAL_SLOTS)
+    return make_pipeline_state(grouped_ring(plan).barriers + SIGNAL_RING_AT, SIGNAL_SLOTS)
 
 
 @gluon.jit
-def signal_word(signals: Ring, plan: GroupedPlan) -> gl.tensor:
-    return grouped_ring(plan).barriers + SIGNAL_WORDS_AT + 4 * signals.slot
+def signal_word(signals: PipelineState, plan: GroupedPlan) -> gl.tensor:
+    return grouped_ring(plan).barriers + SIGNAL_WORDS_AT + 4 * signals.stage
 
 
 @gluon.jit
 def item_k(item: GroupedItem, plan: GroupedPlan) -> gl.tensor:
-    return hidden_from_compiler(gl.where(item.is_down != 0, plan.inner, plan.hidden))
+    return opaque(gl.where(item.is_down != 0, plan.inner, plan.hidden))
 
 
 @gluon.jit
-def post_item(item: GroupedItem, ring: Ring, plan: GroupedPlan) -> None:
-    address = grouped_stage(ring, plan) + plan.item
+def post_item(item: GroupedItem, pipe: PipelineState, plan: GroupedPlan) -> None:
+    address = grouped_stage(pipe, plan) + plan.item
     store_shared(address, (item.rows, item.first_row, item.first_band, item.factor), True)
     store_shared(address + 16, (item.expert, item.is_down), True)
 
 
 @gluon.jit
-def await_item(ring: Ring, plan: GroupedPlan) -> GroupedItem:
-    wait_filled(ring)
-    rows, first_row, first_band, factor = load_shared(grouped_stage(ring, plan) + plan.item, 4)
-    expert, is_down = load_shared(grouped_stage(ring, plan) + plan.item + 16, 2)
+def await_item(pipe: PipelineState, plan: GroupedPlan) -> GroupedItem:
+    wait_full(pipe)
+    rows, first_row, first_band, factor = load_shared(grouped_stage(pipe, plan) + plan.item, 4)
+    expert, is_down = load_shared(grouped_stage(pipe, plan) + plan.item + 16, 2)
     # A shuffle shows the assembler that all lanes agree.
-    return GroupedItem(from_lane(rows, 0), first_row, first_band, factor, expert, from_lane(is_down, 0))
+    return GroupedItem(shuffle(rows, 0), first_row, first_band, factor, expert, shuffle(is_down, 0))

@@ -4,25 +4,25 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import (
-    Ring,
-    advanced,
-    arrive_as_warp,
-    arrive_expecting,
-    filled_barrier,
-    publish_global_to_async_units,
-    released,
-    wait_emptied,
-    wait_filled,
+    PipelineState,
+    advance,
+    arrive_expect_tx,
+    fence_proxy_async_global,
+    full_barrier,
+    release,
+    wait_empty,
+    wait_full,
+    warp_arrive,
 )
-from muse_kernels.hopper.copies import copy_to_shared
+from muse_kernels.hopper.copies import cp_async_bulk
 from muse_kernels.hopper.memory import load_global, load_shared
 from muse_kernels.hopper.threads import (
-    count_and_release,
-    count_one,
-    elected,
-    from_lane,
-    keep_rolled,
+    atomic_inc,
+    elect_one,
     lane_index,
+    no_unroll,
+    red_release_inc,
+    shuffle,
     sync_warp,
 )
 from muse_kernels.moe.grouped.plan import (
@@ -57,18 +57,18 @@ def _copy_from_bands(
     target: gl.tensor,
     source: gl.tensor,
     band_bytes: gl.tensor,
-    filled: gl.tensor,
+    full: gl.tensor,
     BYTES: gl.constexpr,
-    ONCE: gl.constexpr,
+    EVICT_FIRST: gl.constexpr,
 ) -> None:
     for band in gl.static_range(GROUPED_WARPS):
-        copy_to_shared(target + band * BYTES, source + band * band_bytes, BYTES, filled, True, ONCE)
+        cp_async_bulk(target + band * BYTES, source + band * band_bytes, BYTES, full, True, EVICT_FIRST)
 
 
 @gluon.jit
 def _request_item(
-    item: GroupedItem, rows_before: gl.tensor, ring: Ring, buffers: GroupedBuffers, plan: GroupedPlan
-) -> Ring:
+    item: GroupedItem, rows_before: gl.tensor, pipe: PipelineState, buffers: GroupedBuffers, plan: GroupedPlan
+) -> PipelineState:
     is_down, k = item.is_down != 0, item_k(item, plan)
     bands = gl.where(is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS
     band_bytes = HEADER_BYTES + k // UNIT_DEPTH * plan.unit_bytes
@@ -76,34 +76,32 @@ def _request_item(
     headers += (item.expert * bands + item.first_band).to(gl.int64) * band_bytes
     tile, step_values = gl.where(is_down, buffers.h, buffers.x) + item.first_row * k, item.rows * UNIT_DEPTH
     for step in range(k // UNIT_DEPTH):
-        keep_rolled()
-        stage, filled = grouped_stage(ring, plan), filled_barrier(ring)
-        wait_emptied(ring, SLEEPS=True)
+        no_unroll()
+        stage, full = grouped_stage(pipe, plan), full_barrier(pipe)
+        wait_empty(pipe, SLEEPS=True)
         if (item.rows > SHORT_TILE_ROWS) | ((rows_before > SHORT_TILE_ROWS) & (step < TILE_BUFFERS)):
-            wait_emptied(advanced(advanced(advanced(ring))), SLEEPS=True)  # the other stage of this buffer
-        if elected():
+            wait_empty(advance(advance(advance(pipe))), SLEEPS=True)  # the other stage of this buffer
+        if elect_one():
             if step == 0:
-                post_item(item, ring, plan)
+                post_item(item, pipe, plan)
             weights_bytes = GROUPED_WARPS * (plan.unit_bytes + gl.where(step == 0, HEADER_BYTES, 0))
-            arrive_expecting(filled, weights_bytes + 2 * step_values, True)
+            arrive_expect_tx(full, weights_bytes + 2 * step_values, True)
             units = headers + (HEADER_BYTES + step * plan.unit_bytes)
-            _copy_from_bands(stage, units, band_bytes, filled, plan.unit_bytes, plan.once)
+            _copy_from_bands(stage, units, band_bytes, full, plan.unit_bytes, plan.evict_first)
             if step == 0:
-                _copy_from_bands(stage + plan.headers, headers, band_bytes, filled, HEADER_BYTES, False)
-            copy_to_shared(
-                tile_buffer(ring, item.rows), tile + step * step_values, 2 * step_values, filled, True, False
-            )
+                _copy_from_bands(stage + plan.headers, headers, band_bytes, full, HEADER_BYTES, False)
+            cp_async_bulk(tile_buffer(pipe, item.rows), tile + step * step_values, 2 * step_values, full, True, False)
         sync_warp()
-        ring = advanced(ring)
-    return ring
+        pipe = advance(pipe)
+    return pipe
 
 
 @gluon.jit
 def _await_swiglu(expert: gl.tensor, groups: Groups, counters: gl.tensor, plan: GroupedPlan) -> None:
-    due, stored = from_lane(groups.tiles, expert) * (2 * plan.inner // ITEM_N), 0
+    due, stored = shuffle(groups.tiles, expert) * (2 * plan.inner // ITEM_N), 0
     while stored != due:
-        stored = from_lane(load_global(counters + STORED_ITEMS + expert, True, (0,), "ld.acquire.gpu.global")[0], 0)
-    publish_global_to_async_units()
+        stored = shuffle(load_global(counters + STORED_ITEMS + expert, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    fence_proxy_async_global()
 
 
 @gluon.jit
@@ -122,17 +120,17 @@ def _grouped_item(ticket: gl.tensor, groups: Groups, buffers: GroupedBuffers, pl
 @gluon.jit
 def produce_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     """Even the first ticket is drawn, so no CTA ever waits for one that has yet to start."""
-    ring, groups = grouped_ring(plan), tallest_first(read_groups(buffers.counters))
-    ticket, rows_before = count_one(buffers.counters + GROUPED_TICKET, "relaxed"), 0
+    pipe, groups = grouped_ring(plan), tallest_first(read_groups(buffers.counters))
+    ticket, rows_before = atomic_inc(buffers.counters + GROUPED_TICKET, "relaxed"), 0
     while ticket < groups.all_tiles * ((2 * plan.inner + plan.hidden) // ITEM_N):
         item = _grouped_item(ticket, groups, buffers, plan)
         if item.is_down != 0:
             _await_swiglu(item.expert, groups, buffers.counters, plan)
-        ring, rows_before = _request_item(item, rows_before, ring, buffers, plan), item.rows
-        ticket = count_one(buffers.counters + GROUPED_TICKET, "relaxed")
-    wait_emptied(ring, SLEEPS=True)
-    post_item(GroupedItem(0, 0, 0, 0, 0, 0), ring, plan)
-    arrive_as_warp(filled_barrier(ring))
+        pipe, rows_before = _request_item(item, rows_before, pipe, buffers, plan), item.rows
+        ticket = atomic_inc(buffers.counters + GROUPED_TICKET, "relaxed")
+    wait_empty(pipe, SLEEPS=True)
+    post_item(GroupedItem(0, 0, 0, 0, 0, 0), pipe, plan)
+    warp_arrive(full_barrier(pipe))
 
 
 @gluon.jit
@@ -140,7 +138,7 @@ def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
     """A release waits for all earlier stores, which would stall the consumers after every item."""
     signals, expert = signal_ring(plan), 0
     while expert >= 0:
-        wait_filled(signals, SLEEPS=True)
-        expert = from_lane(load_shared(signal_word(signals, plan), 1)[0], 0)
-        count_and_release(counters + STORED_ITEMS + expert, (lane_index() == 0) & (expert >= 0))
-        signals = released(signals)
+        wait_full(signals, SLEEPS=True)
+        expert = shuffle(load_shared(signal_word(signals, plan), 1)[0], 0)
+        red_release_inc(counters + STORED_ITEMS + expert, (lane_index() == 0) & (expert >= 0))
+        signals = release(signals)

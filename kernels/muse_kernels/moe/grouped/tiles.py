@@ -12,12 +12,12 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.memory import load_global
 from muse_kernels.hopper.threads import (
     ballot,
-    from_lane,
-    hidden_from_compiler,
-    highest_bit,
-    keep_rolled,
+    bfind,
     lane_index,
-    running_sum,
+    no_unroll,
+    opaque,
+    shuffle,
+    warp_prefix_sum,
 )
 
 # Each height of a tile has its own code. Given more than eight, ptxas 12.8 waits after every wgmma.
@@ -61,36 +61,36 @@ def read_groups(counters: gl.tensor) -> Groups:
     height = _height_for(gl.maximum(gl.cdiv(routes, gl.maximum(tiles, 1)), 1))
     before_last = gl.maximum(tiles - 1, 0) * height
     rows = before_last + _height_for(routes - before_last)
-    tiles_so_far = running_sum(tiles)
-    return Groups(rows, running_sum(rows) - rows, height, tiles_so_far - tiles, tiles, from_lane(tiles_so_far, 31))
+    tiles_so_far = warp_prefix_sum(tiles)
+    return Groups(rows, warp_prefix_sum(rows) - rows, height, tiles_so_far - tiles, tiles, shuffle(tiles_so_far, 31))
 
 
 @gluon.jit
 def tallest_first(groups: Groups) -> Groups:
     """Numbers the tiles so that the queue ends with the shortest items."""
     key, first_tile = groups.tile_height * 32 + lane_index(), 0
-    for other in range(hidden_from_compiler(32)):
-        keep_rolled()
-        first_tile += gl.where(from_lane(key, other) > key, from_lane(groups.tiles, other), 0)
+    for other in range(opaque(32)):
+        no_unroll()
+        first_tile += gl.where(shuffle(key, other) > key, shuffle(groups.tiles, other), 0)
     return Groups(groups.rows, groups.first_row, groups.tile_height, first_tile, groups.tiles, groups.all_tiles)
 
 
 @gluon.jit
 def _expert_tile(groups: Groups, expert: gl.tensor, index: gl.tensor) -> Tile:
-    height = from_lane(groups.tile_height, expert)
-    rows = gl.minimum(height, from_lane(groups.rows, expert) - index * height)
-    return Tile(expert, from_lane(groups.first_row, expert) + index * height, rows)
+    height = shuffle(groups.tile_height, expert)
+    rows = gl.minimum(height, shuffle(groups.rows, expert) - index * height)
+    return Tile(expert, shuffle(groups.first_row, expert) + index * height, rows)
 
 
 @gluon.jit
 def numbered_tile(groups: Groups, number: gl.tensor) -> Tile:
     """All lanes ask for the same one."""
-    expert = highest_bit(ballot((groups.first_tile <= number) & (number < groups.first_tile + groups.tiles)))
-    return _expert_tile(groups, expert, number - from_lane(groups.first_tile, expert))
+    expert = bfind(ballot((groups.first_tile <= number) & (number < groups.first_tile + groups.tiles)))
+    return _expert_tile(groups, expert, number - shuffle(groups.first_tile, expert))
 
 
 @gluon.jit
 def tile_of_route(groups: Groups, expert: gl.tensor, rank: gl.tensor) -> tuple[Tile, gl.tensor]:
     """And the route's row in it. Each lane may ask for another route."""
-    height = from_lane(groups.tile_height, expert)
+    height = shuffle(groups.tile_height, expert)
     return _expert_tile(groups, expert, rank // height), rank % height

@@ -10,29 +10,29 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import (
     BARRIER_BYTES,
-    Ring,
-    advanced,
-    arrive_as_warp,
-    arrive_expecting,
-    filled_barrier,
-    publish_global_to_async_units,
-    released,
-    ring_start,
-    wait_barrier,
-    wait_emptied,
+    PipelineState,
+    advance,
+    arrive_expect_tx,
+    fence_proxy_async_global,
+    full_barrier,
+    make_pipeline_state,
+    mbarrier_wait,
+    release,
+    wait_empty,
+    warp_arrive,
 )
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.copies import arrive_when_copied, copy_granule, copy_to_shared
+from muse_kernels.hopper.copies import cp_async_16, cp_async_bulk, cp_async_mbarrier_arrive
 from muse_kernels.hopper.memory import load_global, shared_base, store_global, store_shared
 from muse_kernels.hopper.threads import (
     Registers,
+    atomic_inc,
     ballot,
-    count_and_release,
-    count_one,
-    from_lane,
-    keep_rolled,
+    bar_sync,
     lane_index,
-    sync_threads,
+    no_unroll,
+    red_release_inc,
+    shuffle,
     sync_warp,
 )
 from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH
@@ -58,46 +58,48 @@ ALL_TILES = gl.constexpr(-1)
 
 
 @gluon.jit
-def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
+def start_rings(plan: StreamPlan) -> tuple[PipelineState, PipelineState]:
     """The stages and the tickets."""
-    stages = ring_start(shared_base() + plan.stage_ring, plan.stages)
-    return stages, ring_start(shared_base() + plan.ticket_ring, TICKET_SLOTS)
+    stages = make_pipeline_state(shared_base() + plan.stage_ring, plan.stages)
+    return stages, make_pipeline_state(shared_base() + plan.ticket_ring, TICKET_SLOTS)
 
 
 @gluon.jit
-def summed_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
-    return shared_base() + plan.item_barriers + tickets.slot * 2 * BARRIER_BYTES
+def summed_barrier(tickets: PipelineState, plan: StreamPlan) -> gl.tensor:
+    return shared_base() + plan.item_barriers + tickets.stage * 2 * BARRIER_BYTES
 
 
 @gluon.jit
-def stored_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
+def stored_barrier(tickets: PipelineState, plan: StreamPlan) -> gl.tensor:
     return summed_barrier(tickets, plan) + BARRIER_BYTES
 
 
 @gluon.jit
-def _announce(ticket: gl.tensor, tickets: Ring, plan: StreamPlan) -> Ring:
-    wait_emptied(tickets)
-    store_shared(shared_base() + plan.tickets + 4 * tickets.slot, (ticket,), lane_index() == 0)
-    arrive_as_warp(filled_barrier(tickets))
-    return advanced(tickets)
+def _announce(ticket: gl.tensor, tickets: PipelineState, plan: StreamPlan) -> PipelineState:
+    wait_empty(tickets)
+    store_shared(shared_base() + plan.tickets + 4 * tickets.stage, (ticket,), lane_index() == 0)
+    warp_arrive(full_barrier(tickets))
+    return advance(tickets)
 
 
 @gluon.jit
-def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: StreamPlan) -> Ring:
+def _request_weights(item: Item, stages: PipelineState, buffers: StreamBuffers, plan: StreamPlan) -> PipelineState:
     """A lane for each band."""
     band, fetches, size = lane_index(), lane_index() < item.bands, item.k_parts * plan.unit_bytes
     matrix = gl.where(item.is_down, buffers.down.bands, buffers.gate_up.bands)
     first_band = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS + item.first_band
     header = matrix + (first_band + band).to(gl.int64) * (HEADER_BYTES + item.steps * size)
     for step in range(item.steps):
-        keep_rolled()
-        stage, filled = shared_base() + stages.slot * plan.stage_bytes, filled_barrier(stages)
-        wait_emptied(stages, SLEEPS=True)
-        arrive_expecting(filled, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
+        no_unroll()
+        stage, full = shared_base() + stages.stage * plan.stage_bytes, full_barrier(stages)
+        wait_empty(stages, SLEEPS=True)
+        arrive_expect_tx(full, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
         if step == 0:
-            copy_to_shared(stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once)
-        copy_to_shared(stage + band * size, header + HEADER_BYTES + step * size, size, filled, fetches, plan.once)
-        stages = advanced(stages)
+            cp_async_bulk(
+                stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, full, fetches, plan.evict_first
+            )
+        cp_async_bulk(stage + band * size, header + HEADER_BYTES + step * size, size, full, fetches, plan.evict_first)
+        stages = advance(stages)
     return stages
 
 
@@ -110,7 +112,7 @@ def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
     schedule = read_schedule(plan)
     while ticket < schedule.items:
         stages = _request_weights(item_for(ticket, schedule, plan), stages, buffers, plan)
-        ticket = gl.num_programs(0) + count_one(buffers.counters + NEXT_TICKET, "relaxed")
+        ticket = gl.num_programs(0) + atomic_inc(buffers.counters + NEXT_TICKET, "relaxed")
         tickets = _announce(ticket, tickets, plan)
 
 
@@ -124,7 +126,7 @@ def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, pla
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
     sync_warp()
     if plan.gathers:
-        publish_global_to_async_units()
+        fence_proxy_async_global()
     return gl.where(finished < 0, ALL_TILES, finished)
 
 
@@ -134,22 +136,22 @@ def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: 
     pitch = 2 * item.k_parts * UNIT_DEPTH + ROW_PADDING
     target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
     for first in range(0, item.k_parts * UNIT_DEPTH, PIECE_CHANNELS):
-        keep_rolled()
+        no_unroll()
         for i in gl.static_range(len(offsets)):
             is_route, row = (
                 4 * i + (lane_index() >> 3) < item.routes,
                 source + (offsets[i] + first + (lane_index() & 7) * 8),
             )
             for line in gl.static_range(PIECE_CHANNELS // 64):
-                copy_granule(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
+                cp_async_16(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
 
 
 @gluon.jit
 def _await_gathering(buffers: StreamBuffers) -> None:
     gathered = 0
     while gathered != gl.num_programs(0):
-        gathered = from_lane(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
-    publish_global_to_async_units()
+        gathered = shuffle(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    fence_proxy_async_global()
 
 
 @gluon.jit
@@ -175,19 +177,19 @@ def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
         pieces = channels // PIECE_CHANNELS
         needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
         for _ in range(item.steps):
-            keep_rolled()
+            no_unroll()
             while finished & needed != needed:
                 finished = _finished_pieces(item, schedule, buffers, plan)
-            wait_emptied(stages, SLEEPS=True)
-            target, filled = shared_base() + stages.slot * plan.stage_bytes + plan.activations, filled_barrier(stages)
+            wait_empty(stages, SLEEPS=True)
+            target, full = shared_base() + stages.stage * plan.stage_bytes + plan.activations, full_barrier(stages)
             if plan.gathers:
-                arrive_expecting(filled, 2 * stride, lane_index() == 0)
-                copy_to_shared(target, source, 2 * stride, filled, lane_index() == 0, False)
+                arrive_expect_tx(full, 2 * stride, lane_index() == 0)
+                cp_async_bulk(target, source, 2 * stride, full, lane_index() == 0, False)
             else:
                 _request_rows(target, source, offsets, item)
-                arrive_when_copied(filled)
-            source, needed, stages = source + stride, needed << pieces, advanced(stages)
-        tickets = advanced(tickets)
+                cp_async_mbarrier_arrive(full)
+            source, needed, stages = source + stride, needed << pieces, advance(stages)
+        tickets = advance(tickets)
         ticket = await_ticket(tickets, plan, SLEEPS=True)
 
 
@@ -197,19 +199,19 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     _, tickets = start_rings(plan)
     schedule = read_schedule(plan)
     if plan.gathers:
-        sync_threads(GATHERING_BARRIER, CONSUMERS + 32)
-        count_and_release(buffers.counters + GATHERED, lane_index() == 0)
+        bar_sync(GATHERING_BARRIER, CONSUMERS + 32)
+        red_release_inc(buffers.counters + GATHERED, lane_index() == 0)
     ticket = await_ticket(tickets, plan, SLEEPS=True)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
         piece = FINISHED + item.tile * PIECES + item.first_band * BAND_ROWS // (2 * PIECE_CHANNELS)
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
-        wait_barrier(stored_barrier(tickets, plan), tickets.phase, SLEEPS=True)
+        mbarrier_wait(stored_barrier(tickets, plan), tickets.phase, SLEEPS=True)
         if ~item.is_down:
-            count_and_release(counter, lane_index() < 2)
-        tickets = released(tickets)
+            red_release_inc(counter, lane_index() < 2)
+        tickets = release(tickets)
         ticket = await_ticket(tickets, plan, SLEEPS=True)
-    if count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
+    if atomic_inc(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
         for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
-            keep_rolled()
+            no_unroll()
             store_global(buffers.counters + word, (0, 0, 0, 0), True)

@@ -14,17 +14,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import (
-    advanced,
-    arrive_as_warp,
-    init_ring,
-    publish_to_async_units,
+    advance,
+    fence_proxy_async,
+    init_pipeline,
+    warp_arrive,
 )
 from muse_kernels.hopper.compile_time import compile_time
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count, wait_for_inputs
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
 from muse_kernels.hopper.memory import (
     keep_shared,
     load_global,
-    prefetch_line,
+    prefetch_l2,
     reserve_shared,
     shared_base,
     store_shared,
@@ -33,10 +33,10 @@ from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.hopper.threads import (
     Registers,
-    arrive_at_barrier,
     as_float,
-    from_lane,
+    bar_arrive,
     lane_index,
+    shuffle,
     thread_index,
     warp_index,
 )
@@ -73,7 +73,7 @@ MOST_STREAM_TOKENS = 512
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
-    1: StreamTiling(1, 2, 2, finish_routes=3, once=False),
+    1: StreamTiling(1, 2, 2, finish_routes=3, evict_first=False),
     8: StreamTiling(8, 4, 2),
     32: StreamTiling(16, 4, 4, stages=4, fine_experts=2),
 }
@@ -115,16 +115,16 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     schedule = read_schedule(plan)
     if plan.gathers:
         gather_tokens(schedule, buffers, plan)
-        arrive_at_barrier(GATHERING_BARRIER, CONSUMERS + 32)
+        bar_arrive(GATHERING_BARRIER, CONSUMERS + 32)
 
     stages, tickets = start_rings(plan)
     ticket = await_ticket(tickets, plan)
     while ticket < schedule.items:
         item = item_for(ticket, schedule, plan)
-        factor = as_float(from_lane(gl.where(item.is_down, down_factors, up_factors), item.expert))
+        factor = as_float(shuffle(gl.where(item.is_down, down_factors, up_factors), item.expert))
         stages = multiply_item(item, factor, warp, stages, tickets, buffers, plan)
-        arrive_as_warp(stored_barrier(tickets, plan))
-        tickets = advanced(tickets)
+        warp_arrive(stored_barrier(tickets, plan))
+        tickets = advance(tickets)
         ticket = await_ticket(tickets, plan)
 
     # Each CTA draws exactly one ticket past the end, so these number the CTAs in the order that they fall idle.
@@ -137,11 +137,11 @@ def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
     # The weights' warp, and the activations' or each of its lanes.
-    FILLERS: gl.constexpr = 2 if plan.gathers else 1 + 32
-    init_ring(shared_base() + plan.stage_ring, plan.stages, FILLERS, CONSUMER_WARPS, thread == 0)
-    init_ring(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
-    init_ring(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
-    publish_to_async_units()
+    FULL_ARRIVALS: gl.constexpr = 2 if plan.gathers else 1 + 32
+    init_pipeline(shared_base() + plan.stage_ring, plan.stages, FULL_ARRIVALS, CONSUMER_WARPS, thread == 0)
+    init_pipeline(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
+    init_pipeline(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
+    fence_proxy_async()
 
 
 @gluon.jit
@@ -149,16 +149,16 @@ def _prefetch_inputs(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """What is asked of memory once the rings are filling has microseconds of weights ahead of it."""
     LINES: gl.constexpr = plan.hidden // 64
     token = gl.program_id(0) + thread_index() // LINES * gl.num_programs(0)
-    prefetch_line(buffers.x + (token * plan.hidden + thread_index() % LINES * 64), token < buffers.tokens)
+    prefetch_l2(buffers.x + (token * plan.hidden + thread_index() % LINES * 64), token < buffers.tokens)
     line = gl.program_id(0) * 32
-    prefetch_line(buffers.counters + line, (thread_index() == 0) & (line < FINISHED + plan.experts * PIECES))
+    prefetch_l2(buffers.counters + line, (thread_index() == 0) & (line < FINISHED + plan.experts * PIECES))
 
 
 @gluon.jit
 def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     shared = reserve_shared(plan.shared_bytes)
     _init_shared(plan)
-    wait_for_inputs()
+    grid_dependency_sync()
     ids = load_route_ids(buffers, plan)
     _prefetch_inputs(buffers, plan)
     gl.warp_specialize(

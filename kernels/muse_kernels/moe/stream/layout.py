@@ -18,7 +18,7 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared, load_shared_byte
-from muse_kernels.hopper.threads import Registers, integer_op, lane_index
+from muse_kernels.hopper.threads import Registers, asm_pure, lane_index
 from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices
 
 BAND_ROWS = gl.constexpr(32)
@@ -139,13 +139,11 @@ def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) ->
     """For each quarter of a unit, the raised BF16 scales of this lane's two rows."""
     if SCALE_BYTES == 8:
         first, second = load_shared(unit + CODE_BYTES + 8 * lane_index(), 2)
-        scales = [
-            integer_op(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)
-        ]
+        scales = [asm_pure(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)]
     else:
         word = load_shared(unit + CODE_BYTES + 4 * lane_index(), 1)[0]
         rest = load_shared_byte(unit + CODE_BYTES + 128 + lane_index())
-        third = integer_op("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
+        third = asm_pure("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
         pairs = (word, word >> 5, third, (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010))
         scales = [bases[quarter % 2] + (pairs[quarter] & 0x01F001F0) for quarter in indices(4)]
     return scales

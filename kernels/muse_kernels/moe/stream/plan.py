@@ -36,7 +36,7 @@ class StreamTiling(NamedTuple):
     up_bands: int  # of an item: 1, 2, 4 or 8. The warps of a band split K, so fewer bands make items shorter,
     down_bands: int  # which evens out the SMs' work, but read the activations more often.
     finish_routes: int = 2  # of a token, that the last step waits for at once
-    once: bool = True  # the weights are marked as the first to leave L2
+    evict_first: bool = True  # the weights are marked as the first to leave L2
     stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
     # Experts with one group of routes, whose down items come last and are short, so all SMs end together.
     fine_experts: int = 0
@@ -55,7 +55,7 @@ class StreamPlan(NamedTuple):
     up_bands: gl.constexpr
     down_bands: gl.constexpr
     finish_routes: gl.constexpr
-    once: gl.constexpr
+    evict_first: gl.constexpr
     stages: gl.constexpr
     fine_experts: gl.constexpr
     gathers: gl.constexpr

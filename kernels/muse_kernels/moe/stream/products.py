@@ -9,29 +9,29 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import (
-    Ring,
-    arrive_as_warp,
-    publish_to_async_units,
-    released,
-    wait_barrier,
-    wait_filled,
+    PipelineState,
+    fence_proxy_async,
+    mbarrier_wait,
+    release,
+    wait_full,
+    warp_arrive,
 )
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_matrices, load_shared, post_words, shared_base, store_global, store_shared
-from muse_kernels.hopper.mma import add_product
-from muse_kernels.hopper.numbers import pack_bf16, quick_sigmoid
+from muse_kernels.hopper.memory import ldmatrix, load_shared, post_words, shared_base, store_global, store_shared
+from muse_kernels.hopper.mma import mma
+from muse_kernels.hopper.numbers import fast_sigmoid, pack_bf16
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
     as_word,
-    hidden_from_compiler,
-    highest_bit,
-    keep_rolled,
+    bar_sync,
+    bfind,
     lane_index,
-    sync_threads,
+    no_unroll,
+    opaque,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import await_products, start_bf16_products, swizzled
+from muse_kernels.hopper.wgmma import swizzle_128b, wgmma_async, wgmma_wait
 from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.helpers import summed_barrier
 from muse_kernels.moe.stream.layout import (
@@ -67,11 +67,11 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
             added: Registers = ()
             for group in gl.static_range(len(rows)):
                 if plan.gathers:
-                    b = load_matrices((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
+                    b = ldmatrix((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
                 else:
                     b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
-                firsts = [add_product(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
-                added += [add_product(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
+                firsts = [mma(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
+                added += [mma(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
             sums = added
     return sums
 
@@ -86,11 +86,11 @@ def start_half_unit(
     for first in gl.static_range(0, 4, 2):
         b = tile + HALF * GROUPS * 1024 + 32 * first
         a = [decode_word(codes[0][first + i], scales[2 * HALF]) for i in indices(2)]
-        upper = start_bf16_products(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
-        lower = await_products(lower, 1)
+        upper = wgmma_async(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        lower = wgmma_wait(lower, 1)
         a = [decode_word(codes[1][first + i], scales[2 * HALF + 1]) for i in indices(2)]
-        lower = start_bf16_products(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
-        upper = await_products(upper, 1)
+        lower = wgmma_async(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        upper = wgmma_wait(upper, 1)
     return upper, lower
 
 
@@ -109,31 +109,37 @@ def _add_unit_as_warpgroup(
     upper, lower = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(sums))] for strip in indices(2)]
     for half in gl.static_range(2):
         upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
-    return sums_by_group(upper, await_products(lower, 0))
+    return sums_by_group(upper, wgmma_wait(lower, 0))
 
 
 @gluon.jit
 def _add_k_parts(
-    sums: Registers, stage: gl.tensor, band: gl.tensor, k_part: gl.tensor, item: Item, tickets: Ring, plan: StreamPlan
+    sums: Registers,
+    stage: gl.tensor,
+    band: gl.tensor,
+    k_part: gl.tensor,
+    item: Item,
+    tickets: PipelineState,
+    plan: StreamPlan,
 ) -> Registers:
     """The whole sums, in each band's first warp. The others' pass through the item's last stage."""
     if len(sums) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
         pitch, first = plan.unit_bytes, band * item.k_parts + 1
     else:
         pitch, first = len(sums) * 512, band * (item.k_parts - 1)
-        sync_threads(CONSUMER_BARRIER, CONSUMERS)
+        bar_sync(CONSUMER_BARRIER, CONSUMERS)
     parts = stage + first * pitch + lane_index() * 16
     summed = summed_barrier(tickets, plan)
     for i in gl.static_range(len(sums)):
         store_shared(parts + (k_part - 1) * pitch + i * 512, [as_word(value) for value in sums[i]], k_part > 0)
-    publish_to_async_units()
-    arrive_as_warp(summed)
+    fence_proxy_async()
+    warp_arrive(summed)
     if k_part == 0:
-        wait_barrier(summed, tickets.phase)
+        mbarrier_wait(summed, tickets.phase)
         # Only a single group can be a fine item. Knowing the count keeps the loop out of the larger tiles' code.
         IS_KNOWN: gl.constexpr = len(sums) > 2 and plan.up_bands == plan.down_bands
-        for part in range(CONSUMER_WARPS // plan.up_bands - 1 if IS_KNOWN else hidden_from_compiler(item.k_parts - 1)):
-            keep_rolled()
+        for part in range(CONSUMER_WARPS // plan.up_bands - 1 if IS_KNOWN else opaque(item.k_parts - 1)):
+            no_unroll()
             others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(sums))]
             sums = [[sums[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(sums))]
     return sums
@@ -147,7 +153,7 @@ def lane_rows_of(sums: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor
 
 @gluon.jit
 def swiglu_word(rows: Registers) -> gl.tensor:
-    return pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
+    return pack_bf16(rows[0] * fast_sigmoid(rows[0]) * rows[1], rows[2] * fast_sigmoid(rows[2]) * rows[3])
 
 
 @gluon.jit
@@ -172,39 +178,39 @@ def _multiply(
     item: Item,
     factor: gl.tensor,
     warp: gl.tensor,
-    stages: Ring,
-    tickets: Ring,
+    stages: PipelineState,
+    tickets: PipelineState,
     buffers: StreamBuffers,
     plan: StreamPlan,
     GROUPS: gl.constexpr,
-) -> Ring:
-    band, k_part = warp & item.bands - 1, warp >> highest_bit(item.bands)
+) -> PipelineState:
+    band, k_part = warp & item.bands - 1, warp >> bfind(item.bands)
     unit = (band * item.k_parts + k_part) * plan.unit_bytes
     if plan.gathers:
         tile = plan.activations + k_part * GROUPS * 2048
-        rows = [tile + swizzled(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
+        rows = [tile + swizzle_128b(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
     else:
         # Lanes past the tile's last route read that route again, and what they sum is never stored.
         columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
         within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
         rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
 
-    wait_filled(stages)
-    stage = shared_base() + stages.slot * plan.stage_bytes
+    wait_full(stages)
+    stage = shared_base() + stages.stage * plan.stage_bytes
     bases = load_bases(stage + plan.headers + band * HEADER_BYTES)
     sums = [zero_registers(4) for _ in indices(2 * GROUPS)]
     for step in range(item.steps):
-        keep_rolled()
-        stage = shared_base() + stages.slot * plan.stage_bytes
+        no_unroll()
+        stage = shared_base() + stages.stage * plan.stage_bytes
         if plan.gathers and GROUPS > 1:
             sums = _add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan)
         else:
             sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
         if step < item.steps - 1:
-            stages = released(stages)
-            wait_filled(stages)
+            stages = release(stages)
+            wait_full(stages)
     sums = _add_k_parts(sums, stage, band, k_part, item, tickets, plan)
-    stages = released(stages)
+    stages = release(stages)
 
     if k_part == 0:
         for i in gl.static_range(2 * GROUPS):
@@ -220,11 +226,11 @@ def multiply_item(
     item: Item,
     factor: gl.tensor,
     warp: gl.tensor,
-    stages: Ring,
-    tickets: Ring,
+    stages: PipelineState,
+    tickets: PipelineState,
     buffers: StreamBuffers,
     plan: StreamPlan,
-) -> Ring:
+) -> PipelineState:
     """With as few MMAs as hold the tile."""
     for groups in gl.static_range(1, (plan.tile + 7) // 8 + 1):
         if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:

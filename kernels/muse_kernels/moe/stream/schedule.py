@@ -13,22 +13,22 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import Ring, wait_filled
+from muse_kernels.hopper.barriers import PipelineState, wait_full
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global, load_shared, shared_base, store_shared
 from muse_kernels.hopper.threads import (
     Registers,
+    asm_volatile,
     ballot,
-    count_bits,
-    effect,
-    from_lane,
-    hidden_from_compiler,
-    highest_bit,
+    bar_sync,
+    bfind,
     lane_index,
-    running_sum,
-    sync_threads,
+    opaque,
+    popc,
+    shuffle,
     sync_warp,
     thread_index,
+    warp_prefix_sum,
 )
 from muse_kernels.moe.stream.layout import BAND_ROWS, UNIT_DEPTH
 from muse_kernels.moe.stream.plan import (
@@ -80,26 +80,26 @@ def mark_routes(ids: Registers, plan: StreamPlan) -> None:
         token = (thread_index() + i * CONSUMERS) >> 3
         mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
         is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
-        effect("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
+        asm_volatile("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
 
 
 @gluon.jit
 def read_schedule(plan: StreamPlan) -> Schedule:
     """Every warp of the CTA calls this, the consumers after `mark_routes`."""
-    sync_threads(ROUTING_BARRIER, CONSUMERS + HELPER_THREADS)
+    bar_sync(ROUTING_BARRIER, CONSUMERS + HELPER_THREADS)
     routes = 0
     for word in gl.static_range(plan.mask_words):
-        routes += count_bits(_token_mask(lane_index(), word, plan))
+        routes += popc(_token_mask(lane_index(), word, plan))
     sizes = (tile_rows(routes) if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
-    ends = running_sum(sizes)
-    first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, from_lane(ends, 31) >> 16
+    ends = warp_prefix_sum(sizes)
+    first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, shuffle(ends, 31) >> 16
     down_order, coarse_tiles = first_tile, tiles
     if plan.fine_experts > 0:
         is_light, below = (routes > 0) & (routes <= 8), (1 << lane_index()) - 1
-        is_fine = is_light & (count_bits(ballot(is_light) & ~below) <= plan.fine_experts)
+        is_fine = is_light & (popc(ballot(is_light) & ~below) <= plan.fine_experts)
         fine = ballot(is_fine)
-        coarse_tiles = tiles - count_bits(fine)
-        down_order = gl.where(is_fine, coarse_tiles + count_bits(fine & below), first_tile - count_bits(fine & below))
+        coarse_tiles = tiles - popc(fine)
+        down_order = gl.where(is_fine, coarse_tiles + popc(fine & below), first_tile - popc(fine & below))
     items = tiles * (2 * plan.inner // BAND_ROWS // plan.up_bands)
     items += coarse_tiles * (plan.hidden // BAND_ROWS // plan.down_bands)
     items += (tiles - coarse_tiles) * (plan.hidden // BAND_ROWS // FINE_BANDS)
@@ -125,18 +125,18 @@ def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
 
     earlier_tiles = order - gl.where(is_down, schedule.down_order, schedule.first_tile)
     earlier = earlier_tiles * plan.tile
-    expert = highest_bit(ballot((earlier >= 0) & (earlier < schedule.routes)))
-    tile, first_rank = from_lane(schedule.first_tile + earlier_tiles, expert), from_lane(earlier, expert)
-    first_route = from_lane(schedule.first_route + earlier, expert)
-    routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
-    steps = hidden_from_compiler(gl.where(is_down, plan.inner, plan.hidden) * bands // (UNIT_DEPTH * CONSUMER_WARPS))
+    expert = bfind(ballot((earlier >= 0) & (earlier < schedule.routes)))
+    tile, first_rank = shuffle(schedule.first_tile + earlier_tiles, expert), shuffle(earlier, expert)
+    first_route = shuffle(schedule.first_route + earlier, expert)
+    routes = shuffle(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    steps = opaque(gl.where(is_down, plan.inner, plan.hidden) * bands // (UNIT_DEPTH * CONSUMER_WARPS))
     return Item(is_down, expert, tile, first_rank, first_route, routes, first_band, bands, k_parts, steps)
 
 
 @gluon.jit
-def await_ticket(tickets: Ring, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
-    wait_filled(tickets, SLEEPS)
-    return from_lane(load_shared(shared_base() + plan.tickets + 4 * tickets.slot, 1)[0], 0)
+def await_ticket(tickets: PipelineState, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
+    wait_full(tickets, SLEEPS)
+    return shuffle(load_shared(shared_base() + plan.tickets + 4 * tickets.stage, 1)[0], 0)
 
 
 @gluon.jit
@@ -150,10 +150,10 @@ def tile_tokens(item: Item, columns: Registers, plan: StreamPlan) -> Registers:
     tokens, column = shared_base() + plan.tile_tokens, -item.first_rank
     for word in gl.static_range(plan.mask_words):
         mask = _token_mask(item.expert, word, plan)
-        own = column + count_bits(mask & (1 << lane_index()) - 1)
+        own = column + popc(mask & (1 << lane_index()) - 1)
         is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < item.routes)
         store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
-        column += count_bits(mask)
+        column += popc(mask)
     sync_warp()
     return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
 
@@ -164,5 +164,5 @@ def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.
     rank = 0
     for word in gl.static_range(plan.mask_words):
         earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        rank += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
+        rank += popc(_token_mask(expert, word, plan) & earlier_tokens)
     return rank

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.pipelines.tiles import load_tile, store_tile, tile_range
 
 
@@ -99,7 +99,7 @@ def fp8_quantising_kernel(
     ROW_DEPTH: tl.constexpr,
 ) -> None:
     BANDS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
-    wait_for_inputs()
+    grid_dependency_sync()
     if tl.program_id(0) < BANDS:  # these take the longest, so they start first
         _quantise_columns(
             weight, codes, scales, tl.program_id(0), N, K, PADDED_K, WEIGHT_STRIDES, COLUMNS, COLUMN_DEPTH
@@ -129,7 +129,7 @@ def fp8_gemm_kernel(
     columns = codes + known_column[:, None] * PADDED_K + tl.arange(0, DEPTH)[None, :]
     rows = codes + known_row[None, :] * PADDED_K + tl.arange(0, DEPTH)[:, None]
     total = tl.zeros([COLUMNS, TOKENS], tl.float32)
-    wait_for_inputs()
+    grid_dependency_sync()
     for step in range(PADDED_K // DEPTH):
         # Hopper's FP8 MMA adds with fewer bits than FP32 has, so each step's sum is added outside it.
         total = tl.dot(

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.pipelines.tiles import load_tile, silu, store_tile, tile_range
 
 
@@ -64,7 +64,7 @@ def gated_conv_kernel(
     step, column = tile_range(tile, STEPS), tile_range(tl.program_id(1), COLUMNS)
     x, gate, residual = x + request * x_stride, gate + request * gate_stride, residual + request * residual_stride
     total, has_column = tl.zeros([STEPS, COLUMNS], tl.float32), column < OUTPUTS
-    wait_for_inputs()
+    grid_dependency_sync()
     length = tl.minimum(tl.load(lengths + request), steps)
     for chunk in range(tl.where(tile * STEPS < length, (WIDTH + DEPTH - 1) // DEPTH, 0)):
         channel = tile_range(chunk, DEPTH)

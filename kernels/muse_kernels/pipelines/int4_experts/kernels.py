@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.pipelines.grouping import group_by_key, group_tile
 from muse_kernels.pipelines.int4 import int4_values
 from muse_kernels.pipelines.tiles import as_bf16, load_tile, silu, store_tile, tile_range
@@ -20,7 +20,7 @@ def edge_sorting_kernel(
     EXPERTS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
+    grid_dependency_sync()
     group_by_key(expert_ids, edges, tl.program_id(0), offsets, order, EXPERTS, 1, STEP)
 
 
@@ -74,7 +74,7 @@ def gate_up_kernel(
 ) -> None:
     """`activations` is `[edges, INNER]`, in the sorted order."""
     channel = tile_range(tl.program_id(1), CHANNELS)
-    wait_for_inputs()
+    grid_dependency_sync()
     expert, place, has_place = group_tile(offsets, tl.program_id(0), EXPERTS, ROWS)
     if expert < EXPERTS:
         token = tl.load(order + place, has_place, 0) // TOP_K
@@ -110,7 +110,7 @@ def down_kernel(
 ) -> None:
     """`products` is `[edges, WIDTH]`, in the edges' own order."""
     channel = tile_range(tl.program_id(1), CHANNELS)
-    wait_for_inputs()
+    grid_dependency_sync()
     expert, place, has_place = group_tile(offsets, tl.program_id(0), EXPERTS, ROWS)
     if expert < EXPERTS:
         total = tl.zeros([CHANNELS, ROWS], tl.float32)
@@ -135,7 +135,7 @@ def route_summing_kernel(
 ) -> None:
     token, column = tile_range(tl.program_id(0), ROWS).to(tl.int64), tile_range(tl.program_id(1), COLUMNS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    wait_for_inputs()
+    grid_dependency_sync()
     for route in tl.static_range(TOP_K):
         weight = tl.load(route_weights + token * WEIGHT_STRIDES[0] + route * WEIGHT_STRIDES[1], token < count, 0.0)
         total += weight[:, None] * load_tile(

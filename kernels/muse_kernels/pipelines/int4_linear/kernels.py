@@ -7,7 +7,7 @@ decodes once, into rows that are aligned for asynchronous copies.
 import triton
 import triton.language as tl
 
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.pipelines.int4 import int4_values
 from muse_kernels.pipelines.tiles import load_tile, silu, store_tile, tile_range
 
@@ -52,7 +52,7 @@ def int4_streaming_kernel(
     packed_rows = packed + channel.to(tl.int64)[None, :, None] * PACKED_STRIDES[0]
     scale_rows = scales + channel.to(tl.int64)[None, None, :] * SCALE_STRIDES[0]
     totals = tl.zeros([SLICES, TOKENS, CHANNELS], tl.float32)
-    wait_for_inputs()
+    grid_dependency_sync()
     for step in range((K + SLICES * DEPTH - 1) // (SLICES * DEPTH)):
         start = tile_range(step, SLICES)[:, None, None] * DEPTH
         k = start + tl.arange(0, DEPTH)[None, None, :]
@@ -82,7 +82,7 @@ def int4_widening_kernel(
     """`wide` is BF16 `[N + tokens, PADDED_K]`: the codes, and then x."""
     BANDS: tl.constexpr = (N + ROWS - 1) // ROWS
     band, k = tl.program_id(0), tile_range(tl.program_id(1), DEPTH)
-    wait_for_inputs()
+    grid_dependency_sync()
     if band < BANDS:
         row, byte = tile_range(band, ROWS), tile_range(tl.program_id(1), DEPTH // 2)
         codes = load_tile(packed, row, byte, row < N, byte < (K + 1) // 2, PACKED_STRIDES[0], PACKED_STRIDES[1])
@@ -115,7 +115,7 @@ def int4_gemm_kernel(
     codes = wide + known_channel[:, None] * PADDED_K + tl.arange(0, DEPTH)[None, :]
     values = wide + (N + tl.minimum(token, tokens - 1).to(tl.int64))[None, :] * PADDED_K + tl.arange(0, DEPTH)[:, None]
     total = tl.zeros([CHANNELS, TOKENS], tl.float32)
-    wait_for_inputs()
+    grid_dependency_sync()
     for step in range(PADDED_K // DEPTH):
         scale = tl.load(scales + known_channel * SCALE_STRIDES[0] + step * DEPTH // GROUP * SCALE_STRIDES[1])
         total += scale[:, None] * tl.dot(tl.load(codes + step * DEPTH), tl.load(values + step * DEPTH))

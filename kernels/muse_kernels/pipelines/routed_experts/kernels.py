@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.pipelines.grouping import group_by_key, group_tile
 from muse_kernels.pipelines.tiles import load_tile, silu, store_tile, tile_range
 
@@ -28,7 +28,7 @@ def double_sorting_kernel(
 ) -> None:
     """The first programs take an expert each, and the others a few tokens."""
     program = tl.program_id(0)
-    wait_for_inputs()
+    grid_dependency_sync()
     if program < EXPERTS:
         found = group_by_key(
             expert_ids, edges, program, offsets, order, EXPERTS, 1, EXPERT_STEP, inverse, token_ids, sorted_tokens
@@ -58,7 +58,7 @@ def routed_gemm_kernel(
 ) -> None:
     """`products` is `[edges, OUTPUTS]`, in the edges' own order."""
     column = tile_range(tl.program_id(1), COLUMNS)
-    wait_for_inputs()
+    grid_dependency_sync()
     expert, place, has_place = group_tile(offsets, tl.program_id(0), EXPERTS, ROWS)
     if expert < EXPERTS:
         token, matrix = tl.load(sorted_tokens + place, has_place, 0), weight + expert.to(tl.int64) * WEIGHT_STRIDES[0]
@@ -87,7 +87,7 @@ def edge_summing_kernel(
 ) -> None:
     token, column = tl.program_id(0).to(tl.int64), tile_range(tl.program_id(1), COLUMNS)
     total, has_column = tl.zeros([EDGES, COLUMNS], tl.float32), column < OUTPUTS
-    wait_for_inputs()
+    grid_dependency_sync()
     start, end = tl.load(token_offsets + token), tl.load(token_offsets + token + 1)
     for step in range(tl.cdiv(end - start, EDGES)):
         place = start + tile_range(step, EDGES)

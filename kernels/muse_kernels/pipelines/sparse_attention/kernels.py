@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.pipelines.tiles import load_tile, store_tile, tile_range
 
 LOWEST = tl.constexpr(-1e30)  # finite, so that a query with no entry gets zeros and no NaN
@@ -62,7 +62,7 @@ def sparse_attention_kernel(
     query, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     member, channel = tile_range(tl.program_id(2), HEADS), tl.arange(0, padded(DIM))
     head, has_head = kv_head * GROUP + member, member < GROUP
-    wait_for_inputs()
+    grid_dependency_sync()
     queries = load_tile(q + query * Q_STRIDES[0], head, channel, has_head, channel < DIM, Q_STRIDES[1], Q_STRIDES[2])
     own_request = tl.load(request + query).to(tl.int64)
     length = tl.load(lengths + own_request, tl.load(valid + query) != 0, 0)

@@ -8,7 +8,7 @@ programs. The third adds up the splits, and the rows' losses.
 import triton
 import triton.language as tl
 
-from muse_kernels.hopper.launch import wait_for_inputs
+from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.pipelines.tiles import load_tile, store_tile, tile_range
 
 STATISTICS = tl.constexpr(4)  # the highest logit, the sum of the exponentials, that of the logits, and the target's
@@ -37,7 +37,7 @@ def vocab_logits_kernel(
     row, word = tile_range(tl.program_id(0), ROWS), tile_range(tl.program_id(1), WORDS)
     has_row, has_word = row < rows, word < VOCABULARY
     total = tl.zeros([ROWS, WORDS], tl.float32)
-    wait_for_inputs()
+    grid_dependency_sync()
     for step in range((WIDTH + DEPTH - 1) // DEPTH):
         k = tile_range(step, DEPTH)
         values = load_tile(hidden, row, k, has_row, k < WIDTH, HIDDEN_STRIDES[0], HIDDEN_STRIDES[1])
@@ -101,7 +101,7 @@ def vocab_slopes_kernel(
     row, column, split = tile_range(tl.program_id(0), ROWS), tile_range(tl.program_id(1), COLUMNS), tl.program_id(2)
     has_row, known_row, is_first = row < rows, tl.minimum(row, rows - 1).to(tl.int64), tl.program_id(1) == 0
     places = statistics + known_row * (STATISTICS * TILES)
-    wait_for_inputs()
+    grid_dependency_sync()
     target = tl.load(targets + known_row)
     is_kept, target_word = target != IGNORE_INDEX, target.to(tl.int32)
     lse, logit_sum, target_logit = _row_statistics(places, TILES)
@@ -144,7 +144,7 @@ def vocab_summing_kernel(
     row, column = tl.program_id(0).to(tl.int64), tile_range(tl.program_id(1), COLUMNS)
     is_first = row + tl.program_id(1) == 0
     kept, loss_sum = tl.zeros([STEP], tl.int32), tl.zeros([STEP], tl.float32)
-    wait_for_inputs()
+    grid_dependency_sync()
     for step in range(tl.cdiv(rows, STEP)):
         other = tile_range(step, STEP)
         kept += (tl.load(targets + other, other < rows, IGNORE_INDEX) != IGNORE_INDEX).to(tl.int32)

@@ -1,8 +1,8 @@
 """How the banded kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
 
 A block is a band of 64 rows by 64 of K. Each warp of a warpgroup has a strip of 16 of those rows,
-stored as granules of 16 bytes for each lane. Lane 4g + t has the strip's rows 2g and 2g + 1, which
-are the MMA's g and g + 8. A plain strip is four granules: the A operand of each MMA.
+stored as vectors of 16 bytes for each lane. Lane 4g + t has the strip's rows 2g and 2g + 1, which
+are the MMA's g and g + 8. A plain strip is four vectors: the A operand of each MMA.
 
 A packed strip is three: the weights' low bytes, and then four bits of each high byte, which are the
 sign and the exponent's bits 3 to 1. The rest of the exponent is implied, because the matrix is
@@ -18,14 +18,14 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared
-from muse_kernels.hopper.numbers import select_bytes
-from muse_kernels.hopper.threads import Registers, ballot, hidden_from_compiler, integer_op, keep_rolled, lane_index
+from muse_kernels.hopper.numbers import prmt
+from muse_kernels.hopper.threads import Registers, asm_pure, ballot, lane_index, no_unroll, opaque
 
 BAND_HEIGHT = gl.constexpr(64)
 BLOCK_DEPTH = gl.constexpr(64)
 ESCAPE_SLOTS = gl.constexpr(8)
-GRANULE_BYTES = gl.constexpr(512)  # of a warp
-PLAIN_BLOCK_BYTES = gl.constexpr(16 * GRANULE_BYTES)
+WARP_LOAD_BYTES = gl.constexpr(512)  # of a warp
+PLAIN_BLOCK_BYTES = gl.constexpr(16 * WARP_LOAD_BYTES)
 WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
 LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
 LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
@@ -45,12 +45,12 @@ def _in_lane_order(rows: torch.Tensor) -> torch.Tensor:
     return ordered.reshape(n // 64, k // 64, 4, 32, 32)
 
 
-def _as_granules(lane_bytes: torch.Tensor) -> torch.Tensor:
+def _as_vectors(lane_bytes: torch.Tensor) -> torch.Tensor:
     return lane_bytes.contiguous().view(torch.int32).unflatten(4, (-1, 4)).transpose(3, 4).flatten(2)
 
 
 def plain_blocks(rows: torch.Tensor) -> Blocks:
-    return Blocks(_as_granules(_in_lane_order(rows)), 1.0)
+    return Blocks(_as_vectors(_in_lane_order(rows)), 1.0)
 
 
 def _best_shift(rows: torch.Tensor) -> int:
@@ -77,18 +77,18 @@ def packed_blocks(rows: torch.Tensor) -> Blocks | None:
     # Of every eight weights, the first four's bits stay in place and the others' are rotated by half a byte.
     first, second = (bits >> 8 & 0x87).unflatten(4, (4, 2, 4)).unbind(5)
     nibbles = (first | second >> 4 | second.roll(-1, dims=5) << 4 & 0xFF).flatten(4)
-    granules = _as_granules(torch.cat([bits & 0xFF, nibbles], dim=4).to(torch.uint8))
-    return Blocks(torch.cat([granules, escapes.flatten(2)], dim=2), 2.0**-shift)
+    vectors = _as_vectors(torch.cat([bits & 0xFF, nibbles], dim=4).to(torch.uint8))
+    return Blocks(torch.cat([vectors, escapes.flatten(2)], dim=2), 2.0**-shift)
 
 
 @gluon.jit
 def _decode_strip(words: Registers) -> Registers:
     """A lane's twelve words of a packed strip -> its four A operands, but for the escapes."""
     nibbles = [words[8 + i] for i in indices(4)]
-    rotated = [integer_op("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
+    rotated = [asm_pure("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
     highs = [(rotated if i % 2 else nibbles)[i // 2] for i in indices(8)]
-    highs = [integer_op("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
-    return [select_bytes(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
+    highs = [asm_pure("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
+    return [prmt(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
 
 
 @gluon.jit
@@ -96,14 +96,13 @@ def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor) -> R
     """Patches a decoded strip. The slots in use come first, and `escape` is the very first."""
     slot = 0
     while ballot(escape != 0) != 0:
-        keep_rolled()
+        no_unroll()
         slot += 1
         following = load_shared(slots + 4 * (slot & ESCAPE_SLOTS - 1), 1)[0]
-        registers = hidden_from_compiler((escape >> 5 & 31 == lane_index()).to(gl.int32) << (escape >> 1 & 15))
+        registers = opaque((escape >> 5 & 31 == lane_index()).to(gl.int32) << (escape >> 1 & 15))
         selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
         operands = [
-            gl.where(registers & 1 << i != 0, select_bytes(operands[i], escape, selector), operands[i])
-            for i in indices(16)
+            gl.where(registers & 1 << i != 0, prmt(operands[i], escape, selector), operands[i]) for i in indices(16)
         ]
         escape = gl.where(slot < ESCAPE_SLOTS, following, 0)
     return operands
@@ -112,11 +111,11 @@ def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor) -> R
 @gluon.jit
 def load_strip(block: gl.tensor, strip: gl.tensor, BLOCK_BYTES: gl.constexpr) -> Registers:
     """This lane's four A operands, from a block in shared memory."""
-    GRANULES: gl.constexpr = 4 if BLOCK_BYTES == PLAIN_BLOCK_BYTES else 3
-    own = block + strip * GRANULES * GRANULE_BYTES + 16 * lane_index()
-    granules = [load_shared(own + i * GRANULE_BYTES, 4) for i in indices(GRANULES)]
-    operands = [granules[i // 4][i % 4] for i in indices(4 * GRANULES)]
-    if GRANULES == 3:
-        slots = block + 4 * GRANULES * GRANULE_BYTES + 4 * ESCAPE_SLOTS * strip
+    VECTORS: gl.constexpr = 4 if BLOCK_BYTES == PLAIN_BLOCK_BYTES else 3
+    own = block + strip * VECTORS * WARP_LOAD_BYTES + 16 * lane_index()
+    vectors = [load_shared(own + i * WARP_LOAD_BYTES, 4) for i in indices(VECTORS)]
+    operands = [vectors[i // 4][i % 4] for i in indices(4 * VECTORS)]
+    if VECTORS == 3:
+        slots = block + 4 * VECTORS * WARP_LOAD_BYTES + 4 * ESCAPE_SLOTS * strip
         operands = _with_escapes(_decode_strip(operands), slots, load_shared(slots, 1)[0])
     return operands

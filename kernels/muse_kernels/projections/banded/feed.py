@@ -5,11 +5,11 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import Ring, advanced, arrive_expecting, filled_barrier, wait_emptied
-from muse_kernels.hopper.copies import copy_box, copy_to_shared
-from muse_kernels.hopper.launch import wait_for_inputs
-from muse_kernels.hopper.memory import prefetch_bytes
-from muse_kernels.hopper.threads import hidden_from_compiler, keep_rolled
+from muse_kernels.hopper.barriers import PipelineState, advance, arrive_expect_tx, full_barrier, wait_empty
+from muse_kernels.hopper.copies import cp_async_bulk, tma_load
+from muse_kernels.hopper.launch import grid_dependency_sync
+from muse_kernels.hopper.memory import prefetch_l2_bulk
+from muse_kernels.hopper.threads import no_unroll, opaque
 from muse_kernels.projections.banded.blocks import BLOCK_DEPTH, PLAIN_BLOCK_BYTES
 from muse_kernels.projections.banded.plan import (
     BLOCK_ROW_BYTES,
@@ -46,27 +46,27 @@ def _band_weights(source: StepSource, band: gl.tensor, plan: BandedPlan) -> gl.t
 
 
 @gluon.jit
-def _request_bands(source: StepSource, ring: Ring, plan: BandedPlan) -> None:
+def _request_bands(source: StepSource, pipe: PipelineState, plan: BandedPlan) -> None:
     """Also tells the barrier to expect the step's x."""
     size = plan.teams * source.block_bytes
-    arrive_expecting(filled_barrier(ring), plan.weights_at + plan.bands * size, True)
+    arrive_expect_tx(full_barrier(pipe), plan.weights_at + plan.bands * size, True)
     for band in gl.static_range(plan.bands):
-        target = stage_of(ring, plan) + plan.weights_at + band * size
-        copy_to_shared(target, _band_weights(source, band, plan), size, filled_barrier(ring), True, plan.once)
+        target = stage_of(pipe, plan) + plan.weights_at + band * size
+        cp_async_bulk(target, _band_weights(source, band, plan), size, full_barrier(pipe), True, plan.evict_first)
 
 
 @gluon.jit
 def _request_early(buffers: BandedBuffers, plan: BandedPlan) -> None:
     """Weights depend on nothing, so they can be on their way while the previous kernel is still running."""
-    ring = band_ring(plan)
-    for step in range(hidden_from_compiler(plan.early_steps)):
-        keep_rolled()
-        _request_bands(_locate(step, buffers, plan), ring, plan)
-        ring = advanced(ring)
+    pipe = band_ring(plan)
+    for step in range(opaque(plan.early_steps)):
+        no_unroll()
+        _request_bands(_locate(step, buffers, plan), pipe, plan)
+        pipe = advance(pipe)
     if plan.prefetched_steps > 0:
         source = _locate(max(plan.early_steps, plan.rider_steps), buffers, plan)
         for band in gl.static_range(plan.bands):
-            prefetch_bytes(
+            prefetch_l2_bulk(
                 _band_weights(source, band, plan), plan.prefetched_steps * plan.teams * plan.block_bytes, True
             )
 
@@ -75,15 +75,15 @@ def _request_early(buffers: BandedBuffers, plan: BandedPlan) -> None:
 def feed_ring(x_map: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> None:
     if plan.early_steps > 0:
         _request_early(buffers, plan)
-    wait_for_inputs()
-    ring, share = band_ring(plan), band_share(plan)
-    for step in range(hidden_from_compiler(plan.rider_steps + share.steps)):
-        keep_rolled()
+    grid_dependency_sync()
+    pipe, share = band_ring(plan), band_share(plan)
+    for step in range(opaque(plan.rider_steps + share.steps)):
+        no_unroll()
         source = _locate(step, buffers, plan)
         if step >= plan.early_steps:
-            wait_emptied(ring)
-            _request_bands(source, ring, plan)
+            wait_empty(pipe)
+            _request_bands(source, pipe, plan)
         for team in gl.static_range(plan.teams):
-            target = stage_of(ring, plan) + team * plan.tokens * BLOCK_ROW_BYTES
-            copy_box(target, x_map, share.first_token, (source.first_block + team) * BLOCK_DEPTH, filled_barrier(ring))
-        ring = advanced(ring)
+            target = stage_of(pipe, plan) + team * plan.tokens * BLOCK_ROW_BYTES
+            tma_load(target, x_map, share.first_token, (source.first_block + team) * BLOCK_DEPTH, full_barrier(pipe))
+        pipe = advance(pipe)

@@ -15,25 +15,25 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from muse_kernels.hopper.barriers import (
     BARRIER_BYTES,
-    Ring,
-    advanced,
-    arrive_expecting,
-    filled_barrier,
-    init_ring,
-    publish_to_async_units,
-    ring_start,
-    wait_emptied,
-    wait_filled,
+    PipelineState,
+    advance,
+    arrive_expect_tx,
+    fence_proxy_async,
+    full_barrier,
+    init_pipeline,
+    make_pipeline_state,
+    wait_empty,
+    wait_full,
 )
 from muse_kernels.hopper.clusters import (
-    arrive_in_cluster,
-    await_cluster,
+    cluster_arrive,
+    cluster_wait,
     launch_clusters,
-    multicast_box,
-    released_in_cluster,
+    release_in_cluster,
+    tma_load_multicast,
 )
-from muse_kernels.hopper.copies import copy_to_shared, tensor_map
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count, wait_for_inputs
+from muse_kernels.hopper.copies import cp_async_bulk, tensor_map
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
 from muse_kernels.hopper.memory import (
     MOST_SHARED_BYTES,
     keep_shared,
@@ -45,17 +45,17 @@ from muse_kernels.hopper.memory import (
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import (
     Registers,
-    elected,
-    from_lane,
-    hidden_from_compiler,
-    keep_rolled,
+    elect_one,
     lane_index,
+    no_unroll,
+    opaque,
+    shuffle,
     sync_warp,
     thread_index,
     warp_index,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import await_products, start_bf16_products
+from muse_kernels.hopper.wgmma import wgmma_async, wgmma_wait
 from muse_kernels.projections.banded.blocks import BAND_HEIGHT, BLOCK_DEPTH, Blocks, load_strip
 from muse_kernels.projections.banded.plan import BLOCK_ROW_BYTES
 
@@ -89,9 +89,9 @@ def _gemm_stage_bytes(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
-def _gemm_ring(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> Ring:
+def _gemm_ring(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> PipelineState:
     stages = gl.minimum(GEMM_RING_AT // _gemm_stage_bytes(tile_m, BLOCK_BYTES), MOST_GEMM_STAGES)
-    return ring_start(shared_base() + GEMM_RING_AT, stages)
+    return make_pipeline_state(shared_base() + GEMM_RING_AT, stages)
 
 
 @gluon.jit
@@ -109,44 +109,44 @@ def _own_tiles(problem: GemmProblem) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
 
 @gluon.jit
 def _request_tile(
-    tile: gl.tensor, ring: Ring, x_map: gl.tensor, problem: GemmProblem, BLOCK_BYTES: gl.constexpr
-) -> Ring:
+    tile: gl.tensor, pipe: PipelineState, x_map: gl.tensor, problem: GemmProblem, BLOCK_BYTES: gl.constexpr
+) -> PipelineState:
     first_token, first_band = _tile_origin(tile, problem)
     for block in range(problem.k_blocks):
-        keep_rolled()
-        stage, filled = shared_base() + ring.slot * _gemm_stage_bytes(problem.tile_m, BLOCK_BYTES), filled_barrier(ring)
-        wait_emptied(ring, SLEEPS=True)
-        arrive_expecting(filled, _x_bytes(problem.tile_m) + GEMM_BANDS * BLOCK_BYTES, True)
+        no_unroll()
+        stage, full = shared_base() + pipe.stage * _gemm_stage_bytes(problem.tile_m, BLOCK_BYTES), full_barrier(pipe)
+        wait_empty(pipe, SLEEPS=True)
+        arrive_expect_tx(full, _x_bytes(problem.tile_m) + GEMM_BANDS * BLOCK_BYTES, True)
         for band in gl.static_range(GEMM_BANDS):
             source = problem.weights.words + ((first_band + band) * problem.k_blocks + block) * (BLOCK_BYTES // 4)
             target = stage + _x_bytes(problem.tile_m) + band * BLOCK_BYTES
-            copy_to_shared(target, source, BLOCK_BYTES, filled, True, False)
+            cp_async_bulk(target, source, BLOCK_BYTES, full, True, False)
         for token in range(gl.program_id(0) % GEMM_CTAS * BOX_TOKENS, problem.tile_m, GEMM_CTAS * BOX_TOKENS):
-            keep_rolled()
+            no_unroll()
             target = stage + token * BLOCK_ROW_BYTES
-            multicast_box(target, x_map, first_token + token, block * BLOCK_DEPTH, filled, GEMM_CTAS)
-        ring = advanced(ring)
-    return ring
+            tma_load_multicast(target, x_map, first_token + token, block * BLOCK_DEPTH, full, GEMM_CTAS)
+        pipe = advance(pipe)
+    return pipe
 
 
 @gluon.jit
-def _sync_cluster() -> None:
-    arrive_in_cluster()
-    await_cluster()
+def _cluster_sync() -> None:
+    cluster_arrive()
+    cluster_wait()
 
 
 @gluon.jit
 def _produce_tiles(problem: GemmProblem, BLOCK_BYTES: gl.constexpr) -> None:
     x_map = tensor_map("_packed_gemm_kernel")
-    _sync_cluster()
-    if (warp_index() & 3 == 0) & elected():
-        wait_for_inputs()
-        ring = _gemm_ring(problem.tile_m, BLOCK_BYTES)
+    _cluster_sync()
+    if (warp_index() & 3 == 0) & elect_one():
+        grid_dependency_sync()
+        pipe = _gemm_ring(problem.tile_m, BLOCK_BYTES)
         first, end, stride = _own_tiles(problem)
         for tile in range(first, end, stride):
-            ring = _request_tile(tile, ring, x_map, problem, BLOCK_BYTES)
+            pipe = _request_tile(tile, pipe, x_map, problem, BLOCK_BYTES)
     sync_warp()
-    _sync_cluster()  # no CTA may leave while the other still signals its barriers
+    _cluster_sync()  # no CTA may leave while the other still signals its barriers
 
 
 @gluon.jit
@@ -156,7 +156,7 @@ def _store_output(sums: Registers, tile: gl.tensor, problem: GemmProblem) -> Non
     token, column = first_token + (lane_index() & 3) * 2, first_band * BAND_HEIGHT + (thread_index() >> 2) * 2
     own, factor = problem.out + (token.to(gl.int64) * problem.n + column), problem.weights.factor
     pitch, tokens_left = (
-        hidden_from_compiler(problem.n),
+        opaque(problem.n),
         problem.m - token,
     )  # or every offset would be kept in a register
     for group in gl.static_range(len(sums) // 4):
@@ -167,32 +167,32 @@ def _store_output(sums: Registers, tile: gl.tensor, problem: GemmProblem) -> Non
 
 @gluon.jit
 def _consume_tiles_of(problem: GemmProblem, BLOCK_BYTES: gl.constexpr, TILE_M: gl.constexpr) -> None:
-    ring, warp = _gemm_ring(TILE_M, BLOCK_BYTES), warp_index()
+    pipe, warp = _gemm_ring(TILE_M, BLOCK_BYTES), warp_index()
     first, end, stride = _own_tiles(problem)
     gl.assume(problem.k_blocks > 0)  # a way round the loop would make the assembler wait for every product
     for tile in range(first, end, stride):
-        sums, oldest = zero_registers(TILE_M // 2), ring
+        sums, oldest = zero_registers(TILE_M // 2), pipe
         for block in range(0, problem.k_blocks, 2):
-            keep_rolled()
+            no_unroll()
             for half in gl.static_range(2):  # because an operand in flight must keep its registers
-                stage = shared_base() + ring.slot * _gemm_stage_bytes(TILE_M, BLOCK_BYTES)
-                wait_filled(ring)
+                stage = shared_base() + pipe.stage * _gemm_stage_bytes(TILE_M, BLOCK_BYTES)
+                wait_full(pipe)
                 a = load_strip(stage + _x_bytes(TILE_M) + (warp >> 2) * BLOCK_BYTES, warp & 3, BLOCK_BYTES)
-                sums, ring = await_products(start_bf16_products(sums, a, stage), 1), advanced(ring)
+                sums, pipe = wgmma_wait(wgmma_async(sums, a, stage), 1), advance(pipe)
                 if block + half > 0:
-                    oldest = released_in_cluster(oldest, GEMM_CTAS)
-        sums = await_products(sums, 0)
-        released_in_cluster(oldest, GEMM_CTAS)
+                    oldest = release_in_cluster(oldest, GEMM_CTAS)
+        sums = wgmma_wait(sums, 0)
+        release_in_cluster(oldest, GEMM_CTAS)
         _store_output(sums, tile, problem)
 
 
 @gluon.jit
 def _consume_tiles(problem: GemmProblem, BLOCK_BYTES: gl.constexpr) -> None:
-    _sync_cluster()
+    _cluster_sync()
     for i in gl.static_range(len(GEMM_TILE_MS)):
         if problem.tile_m == GEMM_TILE_MS[i]:
             _consume_tiles_of(problem, BLOCK_BYTES, GEMM_TILE_MS[i])
-    _sync_cluster()
+    _cluster_sync()
 
 
 @gluon.jit
@@ -219,11 +219,11 @@ def _packed_gemm_kernel(
 ) -> None:
     gl.static_assert(gl.num_warps() == 4 * GEMM_BANDS)
     shared = reserve_shared(GEMM_RING_AT + 2 * BARRIER_BYTES * MOST_GEMM_STAGES)
-    init_ring(shared_base() + GEMM_RING_AT, MOST_GEMM_STAGES, 1, GEMM_CTAS * gl.num_warps(), thread_index() == 0)
-    publish_to_async_units()
+    init_pipeline(shared_base() + GEMM_RING_AT, MOST_GEMM_STAGES, 1, GEMM_CTAS * gl.num_warps(), thread_index() == 0)
+    fence_proxy_async()
     if used_rows is not None:
-        wait_for_inputs()
-        m = from_lane(load_global(used_rows, True, (0,))[0], 0)  # a shuffle shows the assembler that all lanes agree
+        grid_dependency_sync()
+        m = shuffle(load_global(used_rows, True, (0,))[0], 0)  # a shuffle shows the assembler that all lanes agree
     problem = GemmProblem(weights, out, m, n, k_blocks, _tile_height(m, n))
     gl.warp_specialize([(_consume_tiles, (problem, BLOCK_BYTES)), (_produce_tiles, (problem, BLOCK_BYTES))], [4], [40])
     keep_shared(shared)

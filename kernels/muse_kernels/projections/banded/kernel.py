@@ -17,8 +17,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from muse_kernels.hopper.barriers import Ring, advanced, init_ring, publish_to_async_units, released, wait_filled
-from muse_kernels.hopper.clusters import arrive_in_cluster, launch_clusters
+from muse_kernels.hopper.barriers import PipelineState, advance, fence_proxy_async, init_pipeline, release, wait_full
+from muse_kernels.hopper.clusters import cluster_arrive, launch_clusters
 from muse_kernels.hopper.compile_time import compile_time, padded
 from muse_kernels.hopper.copies import tensor_map
 from muse_kernels.hopper.launch import LAUNCH_OPTIONS
@@ -26,16 +26,16 @@ from muse_kernels.hopper.memory import keep_shared, reserve_shared, shared_base
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import (
     Registers,
-    arrive_at_barrier,
-    elected,
-    hidden_from_compiler,
-    keep_rolled,
-    sync_threads,
+    bar_arrive,
+    bar_sync,
+    elect_one,
+    no_unroll,
+    opaque,
     sync_warp,
     warp_index,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import await_products, start_bf16_products
+from muse_kernels.hopper.wgmma import wgmma_async, wgmma_wait
 from muse_kernels.projections.banded.blocks import BAND_HEIGHT, BLOCK_DEPTH, PLAIN_BLOCK_BYTES, Blocks, load_strip
 from muse_kernels.projections.banded.feed import feed_ring
 from muse_kernels.projections.banded.plan import (
@@ -66,52 +66,54 @@ class Epilogue(NamedTuple):
 
 
 @gluon.jit
-def _start_step(sums: Registers, ring: Ring, warp: gl.tensor, plan: BandedPlan, BLOCK_BYTES: gl.constexpr) -> Registers:
+def _start_step(
+    sums: Registers, pipe: PipelineState, warp: gl.tensor, plan: BandedPlan, BLOCK_BYTES: gl.constexpr
+) -> Registers:
     band, team = (warp >> 2) % plan.bands, (warp >> 2) // plan.bands
-    wait_filled(ring)
-    block = stage_of(ring, plan) + plan.weights_at + (band * plan.teams + team) * BLOCK_BYTES
-    x = stage_of(ring, plan) + team * plan.tokens * BLOCK_ROW_BYTES
-    return start_bf16_products(sums, load_strip(block, warp & 3, BLOCK_BYTES), x)
+    wait_full(pipe)
+    block = stage_of(pipe, plan) + plan.weights_at + (band * plan.teams + team) * BLOCK_BYTES
+    x = stage_of(pipe, plan) + team * plan.tokens * BLOCK_ROW_BYTES
+    return wgmma_async(sums, load_strip(block, warp & 3, BLOCK_BYTES), x)
 
 
 @gluon.jit
 def _multiply_band(
-    steps: gl.tensor, ring: Ring, warp: gl.tensor, plan: BandedPlan, BLOCK_BYTES: gl.constexpr
-) -> tuple[Registers, Ring]:
-    sums, oldest = zero_registers(plan.tokens // 2), ring
-    steps = hidden_from_compiler(steps)
+    steps: gl.tensor, pipe: PipelineState, warp: gl.tensor, plan: BandedPlan, BLOCK_BYTES: gl.constexpr
+) -> tuple[Registers, PipelineState]:
+    sums, oldest = zero_registers(plan.tokens // 2), pipe
+    steps = opaque(steps)
     gl.assume(steps > 0)  # a way round the loop would make the assembler wait for every product
     for step in range(0, steps, 2 if plan.overlaps else 1):
-        keep_rolled()
+        no_unroll()
         if plan.overlaps:  # two steps in each round, because an operand in flight must keep its registers
             for half in gl.static_range(2):
-                sums, ring = await_products(_start_step(sums, ring, warp, plan, BLOCK_BYTES), 1), advanced(ring)
+                sums, pipe = wgmma_wait(_start_step(sums, pipe, warp, plan, BLOCK_BYTES), 1), advance(pipe)
                 if step + half > 0:
-                    oldest = released(oldest)
+                    oldest = release(oldest)
         else:
-            sums = await_products(_start_step(sums, ring, warp, plan, BLOCK_BYTES), 0)
-            ring = released(ring)
+            sums = wgmma_wait(_start_step(sums, pipe, warp, plan, BLOCK_BYTES), 0)
+            pipe = release(pipe)
     if plan.overlaps:
-        sums = await_products(sums, 0)
-        released(oldest)
-    return sums, ring
+        sums = wgmma_wait(sums, 0)
+        release(oldest)
+    return sums, pipe
 
 
 @gluon.jit
 def _multiply_bands(warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> None:
-    ring = band_ring(plan)
+    pipe = band_ring(plan)
     if plan.rider_steps > 0:
-        sums, ring = _multiply_band(plan.rider_steps, ring, warp, plan, PLAIN_BLOCK_BYTES)
+        sums, pipe = _multiply_band(plan.rider_steps, pipe, warp, plan, PLAIN_BLOCK_BYTES)
         post_rider_sums(sums, warp, tokens, buffers, plan)
-    send_sums(_multiply_band(band_share(plan).steps, ring, warp, plan, plan.block_bytes)[0], warp, plan)
+    send_sums(_multiply_band(band_share(plan).steps, pipe, warp, plan, plan.block_bytes)[0], warp, plan)
 
 
 @gluon.jit
 def _open_barriers(plan: BandedPlan) -> None:
-    init_ring(shared_base() + plan.ring, plan.stages, 1, 4 * plan.bands * plan.teams, True)
+    init_pipeline(shared_base() + plan.barriers, plan.stages, 1, 4 * plan.bands * plan.teams, True)
     if plan.splits > 1:
         open_inbox(plan)
-    publish_to_async_units()
+    fence_proxy_async()
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -129,18 +131,18 @@ def _banded_kernel(
     ctas, cta = gl.num_programs(0) * gl.num_programs(1), gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
     if warp == FEEDER:
         x_map = tensor_map("_banded_kernel")
-        if elected():
+        if elect_one():
             _open_barriers(plan)
         if plan.splits > 1 and plan.inbox > 0:
-            arrive_in_cluster()
-        arrive_at_barrier(START_BARRIER, 32 * gl.num_warps())
-        if elected():
+            cluster_arrive()
+        bar_arrive(START_BARRIER, 32 * gl.num_warps())
+        if elect_one():
             feed_ring(x_map, buffers, plan)
         sync_warp()
     else:
         if plan.splits > 1 and plan.inbox > 0:
-            arrive_in_cluster()
-        sync_threads(START_BARRIER, 32 * gl.num_warps())
+            cluster_arrive()
+        bar_sync(START_BARRIER, 32 * gl.num_warps())
         if warp < FEEDER:
             _multiply_bands(warp, tokens, buffers, plan)
         elif BEGIN is not None:
@@ -148,11 +150,11 @@ def _banded_kernel(
             for token in range(cta + (warp - FEEDER - 1) * ctas, tokens, (gl.num_warps() - FEEDER - 1) * ctas):
                 BEGIN(token, buffers.rider_sums + token * PARTS * plan.rider_bands * 32, arguments, PARTS)
     if plan.splits > 1 and plan.inbox == 0 and warp >= FEEDER:  # the others have arrived in `send_sums`
-        arrive_in_cluster()
+        cluster_arrive()
     store_outputs(warp, tokens, buffers, plan, FINISH is not None)
     if FINISH is not None:
         for token in range(cta, tokens, ctas):
-            keep_rolled()
+            no_unroll()
             FINISH(token, buffers.out + token * (plan.n // 2), shared_base() + plan.scratch, arguments, plan.n)
     keep_shared(shared)
 

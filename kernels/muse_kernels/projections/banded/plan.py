@@ -7,7 +7,7 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import Ring, ring_start
+from muse_kernels.hopper.barriers import PipelineState, make_pipeline_state
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES, shared_base
 from muse_kernels.projections.banded.blocks import BAND_HEIGHT, BLOCK_DEPTH, PLAIN_BLOCK_BYTES, Blocks
@@ -39,7 +39,7 @@ class BandedPlan(NamedTuple):
     teams: gl.constexpr
     stages: gl.constexpr
     overlaps: gl.constexpr  # a step is decoded while the one before it is multiplied
-    once: gl.constexpr  # no other CTA reads the same weights
+    evict_first: gl.constexpr  # no other CTA reads the same weights
     rider_bands: gl.constexpr  # of a second matrix, in plain blocks, whose product comes first
     rider_steps: gl.constexpr
     early_steps: gl.constexpr  # whose weights are requested while the previous kernel is still running
@@ -50,7 +50,7 @@ class BandedPlan(NamedTuple):
     # Offsets in shared memory, which starts with the stages.
     inbox: gl.constexpr
     inbox_barrier: gl.constexpr
-    ring: gl.constexpr
+    barriers: gl.constexpr
     scratch: gl.constexpr
     shared_bytes: gl.constexpr
 
@@ -121,10 +121,10 @@ def rider_parts(k: int, rider_steps: int) -> int:
 
 
 @gluon.jit
-def band_ring(plan: BandedPlan) -> Ring:
-    return ring_start(shared_base() + plan.ring, plan.stages)
+def band_ring(plan: BandedPlan) -> PipelineState:
+    return make_pipeline_state(shared_base() + plan.barriers, plan.stages)
 
 
 @gluon.jit
-def stage_of(ring: Ring, plan: BandedPlan) -> gl.tensor:
-    return shared_base() + ring.slot * plan.stage_bytes
+def stage_of(pipe: PipelineState, plan: BandedPlan) -> gl.tensor:
+    return shared_base() + pipe.stage * plan.stage_bytes

@@ -8,12 +8,12 @@ The inbox also turns the sums round, so that a warp stores whole lines.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import arrive_expecting, init_barrier, wait_barrier
-from muse_kernels.hopper.clusters import arrive_in_cluster, await_cluster, send_words
+from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
+from muse_kernels.hopper.clusters import cluster_arrive, cluster_wait, st_async
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
 from muse_kernels.hopper.numbers import pack_bf16
-from muse_kernels.hopper.threads import Registers, as_float, as_word, keep_rolled, lane_index, sync_threads
+from muse_kernels.hopper.threads import Registers, as_float, as_word, bar_sync, lane_index, no_unroll
 from muse_kernels.projections.banded.plan import (
     MULTIPLIED_BARRIER,
     PAIR_BYTES,
@@ -41,8 +41,8 @@ def _inbox_address(part: gl.tensor, pair: gl.tensor, band: gl.tensor, rows: gl.t
 @gluon.jit
 def open_inbox(plan: BandedPlan) -> None:
     barrier, lines = shared_base() + plan.inbox_barrier, (plan.splits - 1) * plan.teams * plan.bands
-    init_barrier(barrier, 1, True)
-    arrive_expecting(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
+    mbarrier_init(barrier, 1, True)
+    arrive_expect_tx(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
 
 
 @gluon.jit
@@ -57,10 +57,10 @@ def send_sums(sums: Registers, warp: gl.tensor, plan: BandedPlan) -> None:
     rank, band, rows = band_share(plan).rank, (warp >> 2) % plan.bands, (warp & 3) * 8 + (lane_index() >> 2)
     if plan.splits > 1:
         if plan.inbox == 0:  # it takes the ring's place, so it opens only now
-            arrive_in_cluster()
-        await_cluster()
+            cluster_arrive()
+        cluster_wait()
     elif plan.inbox == 0:
-        sync_threads(MULTIPLIED_BARRIER, 128 * plan.bands * plan.teams)
+        bar_sync(MULTIPLIED_BARRIER, 128 * plan.bands * plan.teams)
     for group in gl.static_range(plan.tokens // 8):
         if plan.owned_pairs % 4 == 0:
             owner, pair = 4 * group // plan.owned_pairs, 4 * group % plan.owned_pairs + (lane_index() & 3)
@@ -70,7 +70,7 @@ def send_sums(sums: Registers, warp: gl.tensor, plan: BandedPlan) -> None:
         address = _inbox_address(rank * plan.teams + (warp >> 2) // plan.bands, pair, band, rows, plan)
         words = [as_word(value) for value in _group_sums(sums, group, plan.parts)]
         if plan.splits > 1:
-            send_words(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
+            st_async(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
         store_shared(address, words, owner == rank)
 
 
@@ -94,12 +94,12 @@ def store_outputs(
     warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan, POSTS: gl.constexpr
 ) -> None:
     """Every warp takes part. A lane has a word of each token: two BF16 columns, or one in FP32."""
-    sync_threads(SUMS_BARRIER, 32 * gl.num_warps())
+    bar_sync(SUMS_BARRIER, 32 * gl.num_warps())
     if plan.splits > 1:
-        wait_barrier(shared_base() + plan.inbox_barrier, 0)
+        mbarrier_wait(shared_base() + plan.inbox_barrier, 0)
     share, band = band_share(plan), warp % plan.bands
     for pair in range(warp // plan.bands, _owned_pairs(plan), gl.num_warps() // plan.bands):
-        keep_rolled()
+        no_unroll()
         addresses = [_inbox_address(part, pair, band, lane_index(), plan) for part in indices(plan.splits * plan.teams)]
         parts = [[as_float(word) for word in load_shared(address, 4 // plan.parts)] for address in addresses]
         sums = parts[0]
