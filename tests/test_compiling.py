@@ -14,9 +14,9 @@ from kernelproof.judge.worker.rehearsal import compiling_in_parallel
 from kernelproof.solution.bundle import bundle
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
-from muse_kernels.projections.banded.blocks import Blocks
-from muse_kernels.projections.banded.plan import plan_bands
-from muse_kernels.projections.tilings import BANDED_TILINGS
+from muse_kernels.projections.blocks import Blocks
+from muse_kernels.projections.skinny.plan import plan_skinny
+from muse_kernels.projections.tilings import SKINNY_TILINGS
 from support.empty_cases import arguments
 from support.sm90 import compiling
 
@@ -77,12 +77,12 @@ def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monk
 
 
 @pytest.mark.parametrize("block_words", [1568, 2048])
-def test_banded_tilings_cover_their_matrix_and_fit_at_once_whether_packed_or_plain(block_words):
-    for (n, k, parts), tilings in BANDED_TILINGS.items():
+def test_skinny_tilings_cover_their_matrix_and_fit_at_once_whether_packed_or_plain(block_words):
+    for (n, k, parts), tilings in SKINNY_TILINGS.items():
         blocks = Blocks(torch.empty(n * parts // 64, k // 64, block_words, device="meta"), 1.0)
         for tokens, tiling in tilings.items():
-            plan = plan_bands(tokens, n, parts, blocks, 0, tiling, prefetch=0)
-            groups, rest = divmod(n * parts, 64 * tiling.bands)
-            assert rest == 0 and k % (128 * tiling.teams) == 0
+            plan = plan_skinny(tokens, n, parts, blocks, 0, tiling, prefetch=0)
+            groups, rest = divmod(n * parts, 64 * tiling.n_tiles)
+            assert rest == 0 and k % (128 * tiling.k_slices) == 0
             assert groups * tiling.splits * -(-tokens // tiling.tokens) <= H200_SMS
             assert plan.stages >= 3 and plan.shared_bytes <= MOST_SHARED_BYTES

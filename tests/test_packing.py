@@ -11,7 +11,7 @@ from kernelproof.boards.problem import Draws
 from muse_kernels.moe.problem import unpack_nibbles
 from muse_kernels.moe.stream.kernel import prepare_stream_experts
 from muse_kernels.moe.stream.layout import pack_bands, scale_bytes_for
-from muse_kernels.projections.banded.blocks import packed_blocks, plain_blocks
+from muse_kernels.projections.blocks import packed_blocks, plain_blocks
 from support.odd_shapes import draw_experts
 from support.unpacking import unpack_bands, unpack_blocks
 

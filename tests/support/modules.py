@@ -137,7 +137,7 @@ def draw_small_layer(device, hidden=96, width=48, heads=(6, 2, 32), experts=5, t
 
 def linears(device):
     shapes = [(75, 208, 19)]
-    if device.type == "cuda":  # for each split of K, an odd number of blocks, more bands than SMs, and cuBLAS
+    if device.type == "cuda":  # for each split of K, an odd number of blocks, more N tiles than SMs, and cuBLAS
         shapes += [
             (512, 4096, 1),
             (1536, 2048, 9),

@@ -18,7 +18,7 @@ def bytes_of(words):
 
 
 def unpack_blocks(blocks):
-    """The BF16 `[n, k]` that `projections.banded.blocks` stored."""
+    """The BF16 `[n, k]` that `projections.blocks` stored."""
     granules = blocks.words.shape[2] // 512
     words = unsigned(blocks.words[..., : 512 * granules].unflatten(2, (4, granules, 32, 4)).transpose(3, 4).flatten(4))
     if granules == 4:

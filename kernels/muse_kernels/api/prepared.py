@@ -20,7 +20,7 @@ from muse_kernels.moe.general_layout import PlanarMatrices
 from muse_kernels.moe.problem import PostNorm
 from muse_kernels.moe.stream.kernel import StreamExperts
 from muse_kernels.moe.stream.layout import StreamMatrices
-from muse_kernels.projections.banded.blocks import Blocks
+from muse_kernels.projections.blocks import Blocks
 from muse_kernels.projections.linear import LinearWeight
 
 FILE_FORMATS = ("1", "2")  # the last is written

@@ -12,7 +12,7 @@ from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
 from muse_kernels.hopper.reductions import cta_reduce_sum
 from muse_kernels.hopper.threads import as_word, lane_index, thread_index
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
-from muse_kernels.projections.banded.kernel import Epilogue
+from muse_kernels.projections.skinny.kernel import Epilogue
 
 EPILOGUE_HIDDEN = gl.constexpr(8192)
 PIECE = gl.constexpr(2048)  # channels, of which each thread has four

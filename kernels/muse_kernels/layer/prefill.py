@@ -17,16 +17,16 @@ from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
 from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, Routing, _choose_experts
 from muse_kernels.moe.problem import Routes
-from muse_kernels.projections.banded.gemm import packed_gemm
-from muse_kernels.projections.banded.kernel import banded_linear
-from muse_kernels.projections.banded.plan import BandedTiling
 from muse_kernels.projections.linear import PREFETCH_BYTES, LinearWeight
+from muse_kernels.projections.prefill_gemm import packed_gemm
+from muse_kernels.projections.skinny.kernel import skinny_linear
+from muse_kernels.projections.skinny.plan import SkinnyTiling
 
 # A router has too few rows to fill the GPU with whole tiles, so K stays split until there are enough tokens.
 ROUTER_TILINGS = {
-    most: BandedTiling(128, splits, bands=2, teams=1) for most, splits in ((512, 4), (1024, 3), (2048, 2))
+    most: SkinnyTiling(128, splits, n_tiles=2, k_slices=1) for most, splits in ((512, 4), (1024, 3), (2048, 2))
 }
-LARGE_ROUTER_TILING = BandedTiling(128, 1, bands=2, teams=1)
+LARGE_ROUTER_TILING = SkinnyTiling(128, 1, n_tiles=2, k_slices=1)
 COPIED_CHANNELS = tl.constexpr(4096)  # by a warp at a time
 
 
@@ -123,7 +123,7 @@ def route_then_pool(
     assert router.blocks and pooler.blocks
     (tokens, hidden), (experts, parts, _), width = h.shape, router.rows.shape, len(pooler.rows)
     tiling = tiling_for(tokens, ROUTER_TILINGS, LARGE_ROUTER_TILING)
-    logits = banded_linear(h, router.blocks, experts, parts, tiling, PREFETCH_BYTES)
+    logits = skinny_linear(h, router.blocks, experts, parts, tiling, PREFETCH_BYTES)
 
     ids, rows = local_start.new_empty(tokens, top_k), local_start.new_empty(tokens)
     routes = Routes(torch.empty_like(ids), logits.new_empty(tokens, top_k))

@@ -29,8 +29,8 @@ from muse_kernels.hopper.threads import (
 from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, ROUTER_MULTIPLIER, Routing
 from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.plan import TOP_K
-from muse_kernels.projections.banded.kernel import Epilogue
 from muse_kernels.projections.linear import LinearWeight
+from muse_kernels.projections.skinny.kernel import Epilogue
 
 ALL_EXPERTS = gl.constexpr(256)  # eight to a lane
 POOLED_WIDTH = gl.constexpr(4096)  # eight channels to a thread

@@ -19,7 +19,7 @@ from muse_kernels.moe.stream.plan import TOP_K
 from muse_kernels.projections.linear import LinearWeight, linear_into, takes_epilogue
 from muse_kernels.projections.packed import packed_linear
 
-MOST_DECODE_TOKENS = 256  # that the banded kernel is tuned for
+MOST_DECODE_TOKENS = 256  # that the skinny kernel is tuned for
 _, ROUTER_SHAPE, POOLER_SHAPE, UNPOOLER_SHAPE = FUSED_SHAPES
 
 

@@ -1,7 +1,7 @@
 """out = x @ W.T for any shape, in plain Triton.
 
 With few tokens the weights dominate the time, so they are the MMA's wide operand and each program
-streams a band of their rows once.
+streams an N tile of their rows once.
 """
 
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
 
 
 class LinearTiling(NamedTuple):
-    rows: int  # of the weights, in a band; any number, so that the bands can match the SM count
+    rows: int  # of the weights, in an N tile; any number, so that the N tiles can match the SM count
     tokens: int
     depth: int  # along K, in one step
     stages: int  # enough bytes in flight to cover DRAM latency
@@ -23,7 +23,7 @@ class LinearTiling(NamedTuple):
 
 
 @triton.jit
-def _band_product(
+def _tile_product(
     weight_rows: tl.tensor,
     has_row: tl.tensor,
     token_rows: tl.tensor,
@@ -59,18 +59,18 @@ def _linear_kernel(
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    BAND: tl.constexpr = padded(ROWS)
-    row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
-    has_row = (tl.arange(0, BAND) < ROWS) & (row < N * PARTS)
+    PADDED_ROWS: tl.constexpr = padded(ROWS)
+    row = tl.program_id(1) * ROWS + tl.arange(0, PADDED_ROWS)
+    has_row = (tl.arange(0, PADDED_ROWS) < ROWS) & (row < N * PARTS)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     grid_dependency_sync()
     weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
-    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH)
+    total = _tile_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH)
     if PARTS > 1:
-        total = tl.sum(total.reshape(BAND // PARTS, PARTS, TOKENS), 1)
+        total = tl.sum(total.reshape(PADDED_ROWS // PARTS, PARTS, TOKENS), 1)
 
-    column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, BAND // PARTS)
-    has_column = (tl.arange(0, BAND // PARTS) < ROWS // PARTS) & (column < N)
+    column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, PADDED_ROWS // PARTS)
+    has_column = (tl.arange(0, PADDED_ROWS // PARTS) < ROWS // PARTS) & (column < N)
     out_row = token.to(tl.int64)
     tl.store(out + out_row[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
 

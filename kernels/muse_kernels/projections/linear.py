@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 
 from muse_kernels.hopper.launch import H200_SMS, INTERPRETED, sm_count
-from muse_kernels.projections.banded.blocks import Blocks, packed_blocks, plain_blocks
-from muse_kernels.projections.banded.kernel import Epilogue, banded_linear, banded_linear_into
+from muse_kernels.projections.blocks import Blocks, packed_blocks, plain_blocks
 from muse_kernels.projections.general import general_linear
-from muse_kernels.projections.tilings import banded_tiling, general_tiling, is_cublas_quicker
+from muse_kernels.projections.skinny.kernel import Epilogue, skinny_linear, skinny_linear_into
+from muse_kernels.projections.tilings import general_tiling, is_cublas_quicker, skinny_tiling
 
 PREFETCH_BYTES = 8 << 20  # more only delay the last loads of the kernel that is still running
 MOST_EPILOGUE_SPLITS = 6  # an epilogue's registers take a whole SM, and sixteen clusters of eight do not fit
@@ -16,12 +16,12 @@ MOST_EPILOGUE_SPLITS = 6  # an epilogue's registers take a whole SM, and sixteen
 
 class LinearWeight(NamedTuple):
     rows: torch.Tensor  # BF16 [n, parts, k]
-    blocks: Blocks | None  # the same for the banded kernel, where that has a tiling for it
+    blocks: Blocks | None  # the same for the skinny kernel, where that has a tiling for it
 
 
 def linear_from_rows(rows: torch.Tensor) -> LinearWeight:
     n, parts, k = rows.shape
-    if INTERPRETED or banded_tiling(1, n, k, parts) is None:
+    if INTERPRETED or skinny_tiling(1, n, k, parts) is None:
         return LinearWeight(rows, None)
     # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
     return LinearWeight(rows, (packed_blocks(rows[:, 0]) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
@@ -46,22 +46,22 @@ def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch
     n, parts, k = rows.shape
     if not INTERPRETED and is_cublas_quicker(len(x), n, k, parts):
         return cublas_linear(x, rows[:, 0])
-    if weight.blocks and (tiling := banded_tiling(len(x), n, k, parts)):
-        return banded_linear(x, weight.blocks, n, parts, tiling)
+    if weight.blocks and (tiling := skinny_tiling(len(x), n, k, parts)):
+        return skinny_linear(x, weight.blocks, n, parts, tiling)
     return general_linear(x, rows, general_tiling(len(x)))
 
 
 def takes_epilogue(tokens: int, weight: LinearWeight) -> bool:
-    """Whether `linear_into` serves this product, or could take this weight as a rider."""
+    """Whether `linear_into` serves this product, or could take this weight as a fused router."""
     n, parts, k = weight.rows.shape
     has_room = sm_count(weight.rows.device) >= H200_SMS
-    return has_room and weight.blocks is not None and banded_tiling(tokens, n, k, parts) is not None
+    return has_room and weight.blocks is not None and skinny_tiling(tokens, n, k, parts) is not None
 
 
 def linear_into(epilogue: Epilogue, x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> None:
     """`linear` in the middle of a chain of kernels: it starts on its weights early, and its rows go to `epilogue`."""
     n, parts, k = weight.rows[:n].shape
-    tiling = banded_tiling(len(x), n, k, parts)
+    tiling = skinny_tiling(len(x), n, k, parts)
     assert weight.blocks and tiling and parts == 1
     tiling = tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS))
-    banded_linear_into(epilogue, x, weight.blocks, n, tiling, PREFETCH_BYTES)
+    skinny_linear_into(epilogue, x, weight.blocks, n, tiling, PREFETCH_BYTES)

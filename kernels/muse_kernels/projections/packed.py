@@ -2,10 +2,10 @@
 
 import torch
 
-from muse_kernels.projections.banded.gemm import packed_gemm
-from muse_kernels.projections.banded.kernel import banded_linear
 from muse_kernels.projections.linear import PREFETCH_BYTES, LinearWeight, linear
-from muse_kernels.projections.tilings import banded_tiling
+from muse_kernels.projections.prefill_gemm import packed_gemm
+from muse_kernels.projections.skinny.kernel import skinny_linear
+from muse_kernels.projections.tilings import skinny_tiling
 
 
 def without_rows(weight: LinearWeight) -> LinearWeight:
@@ -23,7 +23,7 @@ def packed_linear(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
         return linear(x, weight)
     n, parts, k = weight.rows.shape
     assert weight.blocks
-    if tiling := banded_tiling(len(x), n, k, parts):
-        return banded_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES)
+    if tiling := skinny_tiling(len(x), n, k, parts):
+        return skinny_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES)
     assert parts == 1
     return packed_gemm(x, weight.blocks)

@@ -10,7 +10,7 @@ from muse_kernels.api.checks import BF16, VECTOR_BYTES
 from muse_kernels.api.streams import launching_on
 from muse_kernels.projections.linear import LinearWeight, prepare_linear
 from muse_kernels.projections.packed import packed_linear, without_rows
-from muse_kernels.projections.tilings import BANDED_TILINGS, banded_tiling
+from muse_kernels.projections.tilings import SKINNY_TILINGS, skinny_tiling
 from muse_kernels.sglang_adapter import COPIES, switch_words
 from muse_kernels.sglang_adapter.modules import modules_named
 
@@ -36,7 +36,7 @@ def _muse_spark_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
     for moe in modules_named(model, "MuseSpark1xMoE"):
         if moe.pre_expert_proj is not None and not is_shared_out(moe):
             layers += moe.pre_expert_proj, moe.post_expert_proj
-    return [layer.weight for layer in layers if (*layer.weight.shape, 1) in BANDED_TILINGS]
+    return [layer.weight for layer in layers if (*layer.weight.shape, 1) in SKINNY_TILINGS]
 
 
 def _plain_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
@@ -44,7 +44,7 @@ def _plain_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
 
     layers = (own for own in model.modules() if type(getattr(own, "quant_method", None)) is UnquantizedLinearMethod)
     weights: list[Any] = [layer.weight for layer in layers]
-    return [weight for weight in weights if weight.dim() == 2 and banded_tiling(1, weight.shape[0], weight.shape[1], 1)]
+    return [weight for weight in weights if weight.dim() == 2 and skinny_tiling(1, weight.shape[0], weight.shape[1], 1)]
 
 
 def _pack(parameter: torch.Tensor, keeps_rows: bool) -> None:

@@ -1,7 +1,7 @@
 """From the warpgroups' partial sums to the output.
 
 Each CTA of a cluster owns a range of the tokens. Every warpgroup sends it their sums, into an
-inbox of `[parts of K, token pairs, bands, 32 row pairs]`, and it adds the parts in a fixed order.
+inbox of `[parts of K, token pairs, N tiles, 32 row pairs]`, and it adds the parts in a fixed order.
 The inbox also turns the sums round, so that a warp stores whole lines.
 """
 
@@ -14,93 +14,101 @@ from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import Registers, as_float, as_word, bar_sync, lane_index, no_unroll
-from muse_kernels.projections.banded.plan import (
-    MULTIPLIED_BARRIER,
+from muse_kernels.projections.skinny.plan import (
+    MAINLOOP_BARRIER,
     PAIR_BYTES,
-    SUMS_BARRIER,
-    BandedBuffers,
-    BandedPlan,
-    band_share,
-    rider_parts,
-    rider_share,
+    PARTIALS_BARRIER,
+    SkinnyBuffers,
+    SkinnyPlan,
+    cta_share,
+    router_parts,
+    router_share,
 )
 
 
 @gluon.jit
-def _owned_pairs(plan: BandedPlan) -> gl.tensor:
-    return gl.maximum(gl.minimum(plan.tokens // 2 - band_share(plan).rank * plan.owned_pairs, plan.owned_pairs), 0)
+def _owned_pairs(plan: SkinnyPlan) -> gl.tensor:
+    return gl.maximum(gl.minimum(plan.tokens // 2 - cta_share(plan).rank * plan.owned_pairs, plan.owned_pairs), 0)
 
 
 @gluon.jit
-def _inbox_address(part: gl.tensor, pair: gl.tensor, band: gl.tensor, rows: gl.tensor, plan: BandedPlan) -> gl.tensor:
+def _inbox_address(part: gl.tensor, pair: gl.tensor, n_tile: gl.tensor, rows: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
     """The row pairs are swizzled, because a warp writes four token pairs at once."""
-    line, place = (part * plan.owned_pairs + pair) * plan.bands + band, rows ^ (pair & 3) * (2 * plan.parts)
+    line, place = (part * plan.owned_pairs + pair) * plan.n_tiles + n_tile, rows ^ (pair & 3) * (2 * plan.parts)
     return shared_base() + plan.inbox + (32 * line + place) * (16 // plan.parts)
 
 
 @gluon.jit
-def open_inbox(plan: BandedPlan) -> None:
-    barrier, lines = shared_base() + plan.inbox_barrier, (plan.splits - 1) * plan.teams * plan.bands
+def open_inbox(plan: SkinnyPlan) -> None:
+    barrier, lines = shared_base() + plan.inbox_barrier, (plan.splits - 1) * plan.k_slices * plan.n_tiles
     mbarrier_init(barrier, 1, True)
     arrive_expect_tx(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
 
 
 @gluon.jit
-def _group_sums(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -> Registers:
+def _group_partials(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -> Registers:
     """For two tokens: this lane's two rows, or their sum if they are the halves of FP32 weights."""
     own = [sums[4 * GROUP + i] for i in indices(4)]
     return own if PARTS == 1 else [own[i] + own[2 + i] for i in indices(2)]
 
 
 @gluon.jit
-def send_sums(sums: Registers, warp: gl.tensor, plan: BandedPlan) -> None:
-    rank, band, rows = band_share(plan).rank, (warp >> 2) % plan.bands, (warp & 3) * 8 + (lane_index() >> 2)
+def send_partials(sums: Registers, warp: gl.tensor, plan: SkinnyPlan) -> None:
+    rank, n_tile, rows = cta_share(plan).rank, (warp >> 2) % plan.n_tiles, (warp & 3) * 8 + (lane_index() >> 2)
     if plan.splits > 1:
         if plan.inbox == 0:  # it takes the ring's place, so it opens only now
             cluster_arrive()
         cluster_wait()
     elif plan.inbox == 0:
-        bar_sync(MULTIPLIED_BARRIER, 128 * plan.bands * plan.teams)
+        bar_sync(MAINLOOP_BARRIER, 128 * plan.n_tiles * plan.k_slices)
     for group in gl.static_range(plan.tokens // 8):
         if plan.owned_pairs % 4 == 0:
             owner, pair = 4 * group // plan.owned_pairs, 4 * group % plan.owned_pairs + (lane_index() & 3)
         else:
             pair = 4 * group + (lane_index() & 3)
             owner, pair = pair // plan.owned_pairs, pair % plan.owned_pairs
-        address = _inbox_address(rank * plan.teams + (warp >> 2) // plan.bands, pair, band, rows, plan)
-        words = [as_word(value) for value in _group_sums(sums, group, plan.parts)]
+        address = _inbox_address(rank * plan.k_slices + (warp >> 2) // plan.n_tiles, pair, n_tile, rows, plan)
+        words = [as_word(value) for value in _group_partials(sums, group, plan.parts)]
         if plan.splits > 1:
             st_async(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
         store_shared(address, words, owner == rank)
 
 
 @gluon.jit
-def post_rider_sums(
-    sums: Registers, warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan
+def post_router_partials(
+    sums: Registers, warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan
 ) -> None:
-    share, PARTS = rider_share(plan), rider_parts(plan.k, plan.rider_steps)
-    part, band = share.rank * plan.teams + (warp >> 2) // plan.bands, share.first_band + (warp >> 2) % plan.bands
-    column = band * 32 + (warp & 3) * 8 + (lane_index() >> 2)
+    share, PARTS = router_share(plan), router_parts(plan.k, plan.router_steps)
+    part, n_tile = (
+        share.rank * plan.k_slices + (warp >> 2) // plan.n_tiles,
+        share.first_n_tile + (warp >> 2) % plan.n_tiles,
+    )
+    column = n_tile * 32 + (warp & 3) * 8 + (lane_index() >> 2)
     for i in gl.static_range(plan.tokens // 4):
         token = share.first_token + i // 2 * 8 + (lane_index() & 3) * 2 + i % 2
-        word = as_word(_group_sums(sums, i // 2, 2)[i % 2])
+        word = as_word(_group_partials(sums, i // 2, 2)[i % 2])
         post_words(
-            buffers.rider_sums + ((token * PARTS + part) * plan.rider_bands * 32 + column), (word,), token < tokens
+            buffers.router_partials + ((token * PARTS + part) * plan.router_n_tiles * 32 + column),
+            (word,),
+            token < tokens,
         )
 
 
 @gluon.jit
 def store_outputs(
-    warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan, POSTS: gl.constexpr
+    warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, POSTS: gl.constexpr
 ) -> None:
     """Every warp takes part. A lane has a word of each token: two BF16 columns, or one in FP32."""
-    bar_sync(SUMS_BARRIER, 32 * gl.num_warps())
+    gl.static_assert(gl.num_warps() % plan.n_tiles == 0, "a warp keeps to one N tile")
+    bar_sync(PARTIALS_BARRIER, 32 * gl.num_warps())
     if plan.splits > 1:
         mbarrier_wait(shared_base() + plan.inbox_barrier, 0)
-    share, band = band_share(plan), warp % plan.bands
-    for pair in range(warp // plan.bands, _owned_pairs(plan), gl.num_warps() // plan.bands):
+    share, n_tile = cta_share(plan), warp % plan.n_tiles
+    for pair in range(warp // plan.n_tiles, _owned_pairs(plan), gl.num_warps() // plan.n_tiles):
         no_unroll()
-        addresses = [_inbox_address(part, pair, band, lane_index(), plan) for part in indices(plan.splits * plan.teams)]
+        addresses = [
+            _inbox_address(part, pair, n_tile, lane_index(), plan) for part in indices(plan.splits * plan.k_slices)
+        ]
         parts = [[as_float(word) for word in load_shared(address, 4 // plan.parts)] for address in addresses]
         sums = parts[0]
         for part in gl.static_range(1, len(parts)):
@@ -109,7 +117,9 @@ def store_outputs(
         for i in gl.static_range(2):
             token = share.first_token + 2 * (share.rank * plan.owned_pairs + pair) + i
             word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
-            target = buffers.out + (token * (plan.n * plan.parts // 2) + (share.first_band + band) * 32 + lane_index())
+            target = buffers.out + (
+                token * (plan.n * plan.parts // 2) + (share.first_n_tile + n_tile) * 32 + lane_index()
+            )
             if POSTS:
                 post_words(target, (word,), token < tokens)
             else:

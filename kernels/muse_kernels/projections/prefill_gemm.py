@@ -1,6 +1,6 @@
-"""out = x @ W.T for prefill, from the banded kernel's blocks, so that a server needs no other copy of W.
+"""out = x @ W.T for prefill, from the skinny kernel's blocks, so that a server needs no other copy of W.
 
-Persistent clusters of two CTAs take tiles of the output in turn. A CTA has two bands of the tile, with a warpgroup
+Persistent clusters of two CTAs take tiles of the output in turn. A CTA has two N tiles of it, with a warpgroup
 each, which decodes its blocks in registers as wgmma's A operand. The tile's tokens are B. L2 could not deliver those
 to every CTA, so each of the two copies half of them to both.
 """
@@ -55,17 +55,17 @@ from muse_kernels.hopper.threads import (
     warp_index,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import wgmma_async, wgmma_wait
-from muse_kernels.projections.banded.blocks import BAND_HEIGHT, BLOCK_DEPTH, Blocks, load_strip
-from muse_kernels.projections.banded.plan import BLOCK_ROW_BYTES
+from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
+from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, Blocks, load_strip
+from muse_kernels.projections.skinny.plan import BLOCK_ROW_BYTES
 
-GEMM_CTAS, GEMM_BANDS = gl.constexpr(2), gl.constexpr(2)  # of a cluster, and of a CTA
-GEMM_TILE_N = gl.constexpr(GEMM_CTAS * GEMM_BANDS * BAND_HEIGHT)
+GEMM_CTAS, GEMM_N_TILES = gl.constexpr(2), gl.constexpr(2)  # of a cluster, and of a CTA
+GEMM_TILE_N = gl.constexpr(GEMM_CTAS * GEMM_N_TILES * BLOCK_N)
 BOX_TOKENS = gl.constexpr(32)  # of one copy; a tile's last may reach into the next tile
 GEMM_TILE_MS = gl.constexpr((256, 224, 192, 176, 152, 128, 96))  # each has its own code
 TILE_OVERHEAD_TOKENS = gl.constexpr(32)  # what a tile costs beyond its tokens
 MOST_GEMM_STAGES = gl.constexpr(8)
-GEMM_RING_AT = gl.constexpr(MOST_SHARED_BYTES - 1024)  # after the stages
+GEMM_BARRIERS_AT = gl.constexpr(MOST_SHARED_BYTES - 1024)  # after the stages
 
 
 class GemmProblem(NamedTuple):
@@ -84,21 +84,21 @@ def _x_bytes(tile_m: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _gemm_stage_bytes(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> gl.tensor:
-    """A block of K: the tokens', then each band's. The swizzle needs the alignment."""
-    return (_x_bytes(tile_m) + GEMM_BANDS * BLOCK_BYTES + 1023) & -1024
+    """A block of K: the tokens', then each N tile's. The swizzle needs the alignment."""
+    return (_x_bytes(tile_m) + GEMM_N_TILES * BLOCK_BYTES + (SWIZZLE_PERIOD - 1)) & -SWIZZLE_PERIOD
 
 
 @gluon.jit
-def _gemm_ring(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> PipelineState:
-    stages = gl.minimum(GEMM_RING_AT // _gemm_stage_bytes(tile_m, BLOCK_BYTES), MOST_GEMM_STAGES)
-    return make_pipeline_state(shared_base() + GEMM_RING_AT, stages)
+def _gemm_pipeline(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> PipelineState:
+    stages = gl.minimum(GEMM_BARRIERS_AT // _gemm_stage_bytes(tile_m, BLOCK_BYTES), MOST_GEMM_STAGES)
+    return make_pipeline_state(shared_base() + GEMM_BARRIERS_AT, stages)
 
 
 @gluon.jit
 def _tile_origin(tile: gl.tensor, problem: GemmProblem) -> tuple[gl.tensor, gl.tensor]:
-    """The first token, and this CTA's first band."""
+    """The first token, and this CTA's first N tile."""
     tiles_n = problem.n // GEMM_TILE_N
-    return tile // tiles_n * problem.tile_m, (tile % tiles_n * GEMM_CTAS + gl.program_id(0) % GEMM_CTAS) * GEMM_BANDS
+    return tile // tiles_n * problem.tile_m, (tile % tiles_n * GEMM_CTAS + gl.program_id(0) % GEMM_CTAS) * GEMM_N_TILES
 
 
 @gluon.jit
@@ -111,20 +111,20 @@ def _own_tiles(problem: GemmProblem) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
 def _request_tile(
     tile: gl.tensor, pipe: PipelineState, x_map: gl.tensor, problem: GemmProblem, BLOCK_BYTES: gl.constexpr
 ) -> PipelineState:
-    first_token, first_band = _tile_origin(tile, problem)
+    first_token, first_n_tile = _tile_origin(tile, problem)
     for block in range(problem.k_blocks):
         no_unroll()
         stage, full = shared_base() + pipe.stage * _gemm_stage_bytes(problem.tile_m, BLOCK_BYTES), full_barrier(pipe)
         wait_empty(pipe, SLEEPS=True)
-        arrive_expect_tx(full, _x_bytes(problem.tile_m) + GEMM_BANDS * BLOCK_BYTES, True)
-        for band in gl.static_range(GEMM_BANDS):
-            source = problem.weights.words + ((first_band + band) * problem.k_blocks + block) * (BLOCK_BYTES // 4)
-            target = stage + _x_bytes(problem.tile_m) + band * BLOCK_BYTES
+        arrive_expect_tx(full, _x_bytes(problem.tile_m) + GEMM_N_TILES * BLOCK_BYTES, True)
+        for n_tile in gl.static_range(GEMM_N_TILES):
+            source = problem.weights.words + ((first_n_tile + n_tile) * problem.k_blocks + block) * (BLOCK_BYTES // 4)
+            target = stage + _x_bytes(problem.tile_m) + n_tile * BLOCK_BYTES
             cp_async_bulk(target, source, BLOCK_BYTES, full, True, False)
         for token in range(gl.program_id(0) % GEMM_CTAS * BOX_TOKENS, problem.tile_m, GEMM_CTAS * BOX_TOKENS):
             no_unroll()
             target = stage + token * BLOCK_ROW_BYTES
-            tma_load_multicast(target, x_map, first_token + token, block * BLOCK_DEPTH, full, GEMM_CTAS)
+            tma_load_multicast(target, x_map, first_token + token, block * BLOCK_K, full, GEMM_CTAS)
         pipe = advance(pipe)
     return pipe
 
@@ -141,7 +141,7 @@ def _produce_tiles(problem: GemmProblem, BLOCK_BYTES: gl.constexpr) -> None:
     _cluster_sync()
     if (warp_index() & 3 == 0) & elect_one():
         grid_dependency_sync()
-        pipe = _gemm_ring(problem.tile_m, BLOCK_BYTES)
+        pipe = _gemm_pipeline(problem.tile_m, BLOCK_BYTES)
         first, end, stride = _own_tiles(problem)
         for tile in range(first, end, stride):
             pipe = _request_tile(tile, pipe, x_map, problem, BLOCK_BYTES)
@@ -150,40 +150,38 @@ def _produce_tiles(problem: GemmProblem, BLOCK_BYTES: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _store_output(sums: Registers, tile: gl.tensor, problem: GemmProblem) -> None:
+def _store_output(acc: Registers, tile: gl.tensor, problem: GemmProblem) -> None:
     """For each of its tokens a lane has two adjacent columns, and eight lanes fill a sector."""
-    first_token, first_band = _tile_origin(tile, problem)
-    token, column = first_token + (lane_index() & 3) * 2, first_band * BAND_HEIGHT + (thread_index() >> 2) * 2
+    first_token, first_n_tile = _tile_origin(tile, problem)
+    token, column = first_token + (lane_index() & 3) * 2, first_n_tile * BLOCK_N + (thread_index() >> 2) * 2
     own, factor = problem.out + (token.to(gl.int64) * problem.n + column), problem.weights.factor
-    pitch, tokens_left = (
-        opaque(problem.n),
-        problem.m - token,
-    )  # or every offset would be kept in a register
-    for group in gl.static_range(len(sums) // 4):
+    pitch = opaque(problem.n)  # or every offset would be kept in a register
+    tokens_left = problem.m - token
+    for group in gl.static_range(len(acc) // 4):
         for odd in gl.static_range(2):
-            word = pack_bf16(sums[4 * group + odd] * factor, sums[4 * group + 2 + odd] * factor)
+            word = pack_bf16(acc[4 * group + odd] * factor, acc[4 * group + 2 + odd] * factor)
             store_global(own + (8 * group + odd) * pitch, (word,), 8 * group + odd < tokens_left)
 
 
 @gluon.jit
 def _consume_tiles_of(problem: GemmProblem, BLOCK_BYTES: gl.constexpr, TILE_M: gl.constexpr) -> None:
-    pipe, warp = _gemm_ring(TILE_M, BLOCK_BYTES), warp_index()
+    pipe, warp = _gemm_pipeline(TILE_M, BLOCK_BYTES), warp_index()
     first, end, stride = _own_tiles(problem)
     gl.assume(problem.k_blocks > 0)  # a way round the loop would make the assembler wait for every product
     for tile in range(first, end, stride):
-        sums, oldest = zero_registers(TILE_M // 2), pipe
+        acc, oldest = zero_registers(TILE_M // 2), pipe
         for block in range(0, problem.k_blocks, 2):
             no_unroll()
             for half in gl.static_range(2):  # because an operand in flight must keep its registers
                 stage = shared_base() + pipe.stage * _gemm_stage_bytes(TILE_M, BLOCK_BYTES)
                 wait_full(pipe)
                 a = load_strip(stage + _x_bytes(TILE_M) + (warp >> 2) * BLOCK_BYTES, warp & 3, BLOCK_BYTES)
-                sums, pipe = wgmma_wait(wgmma_async(sums, a, stage), 1), advance(pipe)
+                acc, pipe = wgmma_wait(wgmma_async(acc, a, stage), 1), advance(pipe)
                 if block + half > 0:
                     oldest = release_in_cluster(oldest, GEMM_CTAS)
-        sums = wgmma_wait(sums, 0)
+        acc = wgmma_wait(acc, 0)
         release_in_cluster(oldest, GEMM_CTAS)
-        _store_output(sums, tile, problem)
+        _store_output(acc, tile, problem)
 
 
 @gluon.jit
@@ -217,9 +215,11 @@ def _packed_gemm_kernel(
     k_blocks: gl.tensor,
     BLOCK_BYTES: gl.constexpr,
 ) -> None:
-    gl.static_assert(gl.num_warps() == 4 * GEMM_BANDS)
-    shared = reserve_shared(GEMM_RING_AT + 2 * BARRIER_BYTES * MOST_GEMM_STAGES)
-    init_pipeline(shared_base() + GEMM_RING_AT, MOST_GEMM_STAGES, 1, GEMM_CTAS * gl.num_warps(), thread_index() == 0)
+    gl.static_assert(gl.num_warps() == 4 * GEMM_N_TILES)
+    shared = reserve_shared(GEMM_BARRIERS_AT + 2 * BARRIER_BYTES * MOST_GEMM_STAGES)
+    init_pipeline(
+        shared_base() + GEMM_BARRIERS_AT, MOST_GEMM_STAGES, 1, GEMM_CTAS * gl.num_warps(), thread_index() == 0
+    )
     fence_proxy_async()
     if used_rows is not None:
         grid_dependency_sync()
@@ -231,12 +231,12 @@ def _packed_gemm_kernel(
 
 def packed_gemm(x: torch.Tensor, weights: Blocks, used_rows: torch.Tensor | None = None) -> torch.Tensor:
     """`used_rows` is an int32 that an earlier kernel counts. The output's rows from there on are left unwritten."""
-    bands, k_blocks, words = weights.words.shape
-    m, n, clusters = len(x), bands * BAND_HEIGHT.value, sm_count(x.device) // GEMM_CTAS.value
+    n_tiles, k_blocks, words = weights.words.shape
+    m, n, clusters = len(x), n_tiles * BLOCK_N.value, sm_count(x.device) // GEMM_CTAS.value
     assert n % GEMM_TILE_N.value == 0 and k_blocks % 2 == 0
-    boxes = TensorDescriptor.from_tensor(x, [BOX_TOKENS.value, BLOCK_DEPTH.value], gl.NVMMASharedLayout(128, 16))
+    boxes = TensorDescriptor.from_tensor(x, [BOX_TOKENS.value, BLOCK_K.value], gl.NVMMASharedLayout(128, 16))
     out = x.new_empty(m, n)
     arguments = boxes, weights, out, used_rows, m, n, k_blocks, 4 * words
-    options = {"num_warps": 4 * GEMM_BANDS.value, "maxnreg": 168, **LAUNCH_OPTIONS}
+    options = {"num_warps": 4 * GEMM_N_TILES.value, "maxnreg": 168, **LAUNCH_OPTIONS}
     launch_clusters(_packed_gemm_kernel, (clusters,), GEMM_CTAS.value, *arguments, **options)
     return out

@@ -1,6 +1,6 @@
-"""How the banded kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
+"""How the skinny kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
 
-A block is a band of 64 rows by 64 of K. Each warp of a warpgroup has a strip of 16 of those rows,
+A block is an N tile of 64 rows by 64 of K. Each warp of a warpgroup has a strip of 16 of those rows,
 stored as vectors of 16 bytes for each lane. Lane 4g + t has the strip's rows 2g and 2g + 1, which
 are the MMA's g and g + 8. A plain strip is four vectors: the A operand of each MMA.
 
@@ -21,8 +21,8 @@ from muse_kernels.hopper.memory import load_shared
 from muse_kernels.hopper.numbers import prmt
 from muse_kernels.hopper.threads import Registers, asm_pure, ballot, lane_index, no_unroll, opaque
 
-BAND_HEIGHT = gl.constexpr(64)
-BLOCK_DEPTH = gl.constexpr(64)
+BLOCK_N = gl.constexpr(64)
+BLOCK_K = gl.constexpr(64)
 ESCAPE_SLOTS = gl.constexpr(8)
 WARP_LOAD_BYTES = gl.constexpr(512)  # of a warp
 PLAIN_BLOCK_BYTES = gl.constexpr(16 * WARP_LOAD_BYTES)
@@ -33,14 +33,14 @@ IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its l
 
 
 class Blocks(NamedTuple):
-    words: torch.Tensor  # int32 [bands, K / 64, words of a block]
+    words: torch.Tensor  # int32 [N tiles, K / 64, words of a block]
     factor: float  # undoes the scaling
 
 
 def _in_lane_order(rows: torch.Tensor) -> torch.Tensor:
-    """`[n, k]` -> `[bands, blocks, 4 strips, 32 lanes, 32]`, in the order of a lane's registers."""
+    """`[n, k]` -> `[N tiles, blocks, 4 strips, 32 lanes, 32]`, in the order of a lane's registers."""
     n, k = rows.shape
-    # band, strip, g, row half, block, MMA, column half, t, element
+    # N tile, strip, g, row half, block, MMA, column half, t, element
     ordered = rows.view(n // 64, 4, 8, 2, k // 64, 4, 2, 4, 2).permute(0, 4, 1, 2, 7, 5, 6, 3, 8)
     return ordered.reshape(n // 64, k // 64, 4, 32, 32)
 

@@ -1,1 +1,0 @@
-"""The tuned projection: a CTA streams a band of the weights into wgmma."""

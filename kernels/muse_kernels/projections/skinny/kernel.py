@@ -1,0 +1,190 @@
+"""out = x @ W.T for up to a few hundred tokens, in one launch.
+
+The weights are read once, so they are wgmma's wide operand and are decoded in its registers. A CTA
+owns an N tile or two of them. Where that would leave SMs idle or read too much of x, the CTAs of a
+cluster split K, and add their sums through one another's shared memory.
+
+An epilogue takes the place of the kernel that would read the output next. The output then goes to
+a mailbox, from which each token's row is collected by one CTA.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from muse_kernels.hopper.barriers import PipelineState, advance, fence_proxy_async, init_pipeline, release, wait_full
+from muse_kernels.hopper.clusters import cluster_arrive, launch_clusters
+from muse_kernels.hopper.compile_time import compile_time, padded
+from muse_kernels.hopper.copies import tensor_map
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS
+from muse_kernels.hopper.memory import keep_shared, reserve_shared, shared_base
+from muse_kernels.hopper.scratch import zeroed_scratch
+from muse_kernels.hopper.threads import (
+    Registers,
+    bar_arrive,
+    bar_sync,
+    elect_one,
+    no_unroll,
+    opaque,
+    sync_warp,
+    warp_index,
+    zero_registers,
+)
+from muse_kernels.hopper.wgmma import wgmma_async, wgmma_wait
+from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, PLAIN_BLOCK_BYTES, Blocks, load_strip
+from muse_kernels.projections.skinny.plan import (
+    BLOCK_ROW_BYTES,
+    START_BARRIER,
+    SkinnyBuffers,
+    SkinnyPlan,
+    SkinnyTiling,
+    cta_share,
+    plan_skinny,
+    router_parts,
+    skinny_pipeline,
+    stage_address,
+)
+from muse_kernels.projections.skinny.producer import produce_stages
+from muse_kernels.projections.skinny.reduction import open_inbox, post_router_partials, send_partials, store_outputs
+
+
+class Epilogue(NamedTuple):
+    """Two Gluon functions that are run for every token. All CTAs must fit on the GPU at once."""
+
+    # By one spare warp, beside the product and even before the previous kernel has finished:
+    # (token, its rows of the fused router's mailbox, arguments, the number of those rows).
+    begin: Any
+    # By all 16 warps of a CTA: (token, its row of the mailbox, 512 bytes of shared memory, arguments, the row's width).
+    finish: Any
+    arguments: tuple
+    router: Blocks | None = None  # an FP32 matrix of a few N tiles that x is also multiplied by
+
+
+@gluon.jit
+def _issue_step(
+    acc: Registers, pipe: PipelineState, warp: gl.tensor, plan: SkinnyPlan, BLOCK_BYTES: gl.constexpr
+) -> Registers:
+    n_tile, k_slice = (warp >> 2) % plan.n_tiles, (warp >> 2) // plan.n_tiles
+    wait_full(pipe)
+    block = stage_address(pipe, plan) + plan.weights_at + (n_tile * plan.k_slices + k_slice) * BLOCK_BYTES
+    x = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
+    return wgmma_async(acc, load_strip(block, warp & 3, BLOCK_BYTES), x)
+
+
+@gluon.jit
+def _mainloop(
+    steps: gl.tensor, pipe: PipelineState, warp: gl.tensor, plan: SkinnyPlan, BLOCK_BYTES: gl.constexpr
+) -> tuple[Registers, PipelineState]:
+    acc, oldest = zero_registers(plan.tokens // 2), pipe
+    steps = opaque(steps)
+    gl.assume(steps > 0)  # a way round the loop would make the assembler wait for every product
+    for step in range(0, steps, 2 if plan.overlaps else 1):
+        no_unroll()
+        if plan.overlaps:  # two steps in each round, because an operand in flight must keep its registers
+            for half in gl.static_range(2):
+                acc, pipe = wgmma_wait(_issue_step(acc, pipe, warp, plan, BLOCK_BYTES), 1), advance(pipe)
+                if step + half > 0:
+                    oldest = release(oldest)
+        else:
+            acc = wgmma_wait(_issue_step(acc, pipe, warp, plan, BLOCK_BYTES), 0)
+            pipe = release(pipe)
+    if plan.overlaps:
+        acc = wgmma_wait(acc, 0)
+        release(oldest)
+    return acc, pipe
+
+
+@gluon.jit
+def _consume_stages(warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    pipe = skinny_pipeline(plan)
+    if plan.router_steps > 0:
+        acc, pipe = _mainloop(plan.router_steps, pipe, warp, plan, PLAIN_BLOCK_BYTES)
+        post_router_partials(acc, warp, tokens, buffers, plan)
+    send_partials(_mainloop(cta_share(plan).steps, pipe, warp, plan, plan.block_bytes)[0], warp, plan)
+
+
+@gluon.jit
+def _open_barriers(plan: SkinnyPlan) -> None:
+    init_pipeline(shared_base() + plan.barriers, plan.stages, 1, 4 * plan.n_tiles * plan.k_slices, True)
+    if plan.splits > 1:
+        open_inbox(plan)
+    fence_proxy_async()
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _skinny_kernel(
+    x: tma.tensor_descriptor,  # reached through `tensor_map`
+    tokens: gl.tensor,
+    buffers: SkinnyBuffers,
+    plan: SkinnyPlan,
+    BEGIN: gl.constexpr,
+    FINISH: gl.constexpr,
+    arguments: gl.tuple,
+) -> None:
+    PRODUCER: gl.constexpr = 4 * plan.n_tiles * plan.k_slices  # the warp after those that multiply; the rest are spare
+    shared, warp = reserve_shared(plan.shared_bytes), warp_index()
+    ctas, cta = gl.num_programs(0) * gl.num_programs(1), gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
+    if warp == PRODUCER:
+        x_map = tensor_map("_skinny_kernel")
+        if elect_one():
+            _open_barriers(plan)
+        if plan.splits > 1 and plan.inbox > 0:
+            cluster_arrive()
+        bar_arrive(START_BARRIER, 32 * gl.num_warps())
+        if elect_one():
+            produce_stages(x_map, buffers, plan)
+        sync_warp()
+    else:
+        if plan.splits > 1 and plan.inbox > 0:
+            cluster_arrive()
+        bar_sync(START_BARRIER, 32 * gl.num_warps())
+        if warp < PRODUCER:
+            _consume_stages(warp, tokens, buffers, plan)
+        elif BEGIN is not None:
+            PARTS: gl.constexpr = router_parts(plan.k, plan.router_steps)
+            for token in range(cta + (warp - PRODUCER - 1) * ctas, tokens, (gl.num_warps() - PRODUCER - 1) * ctas):
+                BEGIN(token, buffers.router_partials + token * PARTS * plan.router_n_tiles * 32, arguments, PARTS)
+    if plan.splits > 1 and plan.inbox == 0 and warp >= PRODUCER:  # the others have arrived in `send_partials`
+        cluster_arrive()
+    store_outputs(warp, tokens, buffers, plan, FINISH is not None)
+    if FINISH is not None:
+        for token in range(cta, tokens, ctas):
+            no_unroll()
+            FINISH(token, buffers.out + token * (plan.n // 2), shared_base() + plan.scratch, arguments, plan.n)
+    keep_shared(shared)
+
+
+def _launch_skinny(x: torch.Tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, epilogue: Epilogue) -> None:
+    boxes = TensorDescriptor.from_tensor(x, [plan.tokens, BLOCK_K.value], gl.NVMMASharedLayout(128, 16))
+    grid = plan.n * plan.parts // (BLOCK_N.value * plan.n_tiles), triton.cdiv(len(x), plan.tokens)
+    arguments = boxes, len(x), buffers, compile_time(plan), epilogue.begin, epilogue.finish, epilogue.arguments
+    warps = padded(4 * plan.n_tiles * plan.k_slices + 1)
+    launch_clusters(_skinny_kernel, grid, plan.splits, *arguments, num_warps=warps, **LAUNCH_OPTIONS)
+
+
+def skinny_linear(
+    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: SkinnyTiling, prefetch: int = 0
+) -> torch.Tensor:
+    words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
+    plan = plan_skinny(len(x), n, parts, weights, router_n_tiles=0, tiling=tiling, prefetch=prefetch)
+    buffers = SkinnyBuffers(weights=weights, out=words, router=weights, router_partials=words)  # the last two unused
+    _launch_skinny(x, buffers, plan, Epilogue(begin=None, finish=None, arguments=()))
+    return words.view(torch.bfloat16 if parts == 1 else torch.float32)
+
+
+def skinny_linear_into(
+    epilogue: Epilogue, x: torch.Tensor, weights: Blocks, n: int, tiling: SkinnyTiling, prefetch: int
+) -> None:
+    router_n_tiles = len(epilogue.router.words) if epilogue.router else 0
+    plan = plan_skinny(len(x), n, 1, weights, router_n_tiles, tiling, prefetch)
+    router_words = len(x) * router_parts(plan.k, plan.router_steps) * router_n_tiles * BLOCK_N.value // 2
+    mailbox = zeroed_scratch(router_words + len(x) * n // 2, x.device)
+    buffers = SkinnyBuffers(
+        weights=weights, out=mailbox[router_words:], router=epilogue.router or weights, router_partials=mailbox
+    )
+    _launch_skinny(x, buffers, plan, epilogue)

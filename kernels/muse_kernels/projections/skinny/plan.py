@@ -1,0 +1,154 @@
+"""What the skinny kernel knows at compile time, its buffers, and each CTA's share of the product."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.barriers import BARRIER_BYTES, PipelineState, make_pipeline_state
+from muse_kernels.hopper.compile_time import rounded_up
+from muse_kernels.hopper.memory import MOST_SHARED_BYTES, shared_base
+from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
+from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, PLAIN_BLOCK_BYTES, Blocks
+
+BLOCK_ROW_BYTES = gl.constexpr(2 * BLOCK_K)  # of x
+PAIR_BYTES = gl.constexpr(512)  # an N tile's FP32 sums for two tokens
+START_BARRIER, MAINLOOP_BARRIER, PARTIALS_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
+LARGEST_SEPARATE_INBOX = 32 << 10  # a larger one would cost the ring too many stages, and takes its place at the end
+LEAST_OVERLAPPED_TOKENS = 64
+TAIL_BYTES = 1024  # of shared memory: the barriers and an epilogue's scratch
+
+
+class SkinnyTiling(NamedTuple):
+    tokens: int  # of a CTA: a power of two from 8 to 128
+    splits: int  # CTAs along K, which form a cluster
+    n_tiles: int = 1  # of a CTA
+    k_slices: int = 2  # consumer warpgroups for each N tile, which take a stage's blocks of K in turn
+    stages: int = 8  # at most
+
+
+class SkinnyPlan(NamedTuple):
+    n: gl.constexpr
+    k: gl.constexpr
+    parts: gl.constexpr
+    block_bytes: gl.constexpr
+    tokens: gl.constexpr
+    splits: gl.constexpr
+    n_tiles: gl.constexpr
+    k_slices: gl.constexpr
+    stages: gl.constexpr
+    overlaps: gl.constexpr  # a step is decoded while the one before it is multiplied
+    evict_first: gl.constexpr  # no other CTA reads the same weights
+    router_n_tiles: gl.constexpr  # of a second matrix, in plain blocks, whose product comes first
+    router_steps: gl.constexpr
+    early_steps: gl.constexpr  # whose weights are requested while the previous kernel is still running
+    prefetched_steps: gl.constexpr  # after those: brought into L2
+    owned_pairs: gl.constexpr  # of tokens, whose sums one CTA of a cluster adds up
+    weights_at: gl.constexpr  # in a stage, after x
+    stage_bytes: gl.constexpr
+    # Offsets in shared memory, which starts with the stages.
+    inbox: gl.constexpr
+    inbox_barrier: gl.constexpr
+    barriers: gl.constexpr
+    scratch: gl.constexpr
+    shared_bytes: gl.constexpr
+
+
+class SkinnyBuffers(NamedTuple):
+    weights: Blocks
+    out: torch.Tensor  # with an epilogue, a mailbox of BF16 pairs
+    router: Blocks
+    router_partials: torch.Tensor  # a mailbox of FP32, `[tokens, parts of K, the fused router's width]`
+
+
+class CtaShare(NamedTuple):
+    first_n_tile: gl.tensor
+    first_token: gl.tensor
+    rank: gl.tensor  # in the cluster
+    first_block: gl.tensor
+    steps: gl.tensor
+
+
+def _owned_pairs_for(tiling: SkinnyTiling) -> int:
+    pairs = triton.cdiv(tiling.tokens // 2, tiling.splits)
+    return rounded_up(pairs, 4) if pairs > 4 else pairs  # so that a warp sends each group of tokens to one CTA
+
+
+def plan_skinny(
+    tokens: int, n: int, parts: int, weights: Blocks, router_n_tiles: int, tiling: SkinnyTiling, prefetch: int
+) -> SkinnyPlan:
+    """About `prefetch` bytes of the weights are fetched before the previous kernel has finished."""
+    blocks, block_bytes, n_tiles = weights.words.shape[1], 4 * weights.words.shape[2], n * parts // BLOCK_N.value
+    steps = blocks // (tiling.k_slices * tiling.splits)
+    router_steps, owned_pairs = steps * router_n_tiles // n_tiles, _owned_pairs_for(tiling)
+    fetched_steps = min(router_steps + steps, triton.cdiv(prefetch * steps, n_tiles * blocks * block_bytes))
+
+    x_bytes = tiling.k_slices * tiling.tokens * BLOCK_ROW_BYTES.value
+    weights_bytes = tiling.n_tiles * tiling.k_slices * (PLAIN_BLOCK_BYTES.value if router_n_tiles else block_bytes)
+    stage_bytes = rounded_up(x_bytes + weights_bytes, SWIZZLE_PERIOD.value)
+    inbox_bytes = tiling.splits * tiling.k_slices * owned_pairs * tiling.n_tiles * PAIR_BYTES.value // parts
+    separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
+    stages = min(tiling.stages, steps, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
+    inbox = stages * stage_bytes if separate_bytes else 0
+    tail = max(stages * stage_bytes, inbox + inbox_bytes)
+    return SkinnyPlan(
+        n=n,
+        k=blocks * BLOCK_K.value,
+        parts=parts,
+        block_bytes=block_bytes,
+        **tiling._replace(stages=stages)._asdict(),
+        overlaps=tiling.tokens >= LEAST_OVERLAPPED_TOKENS,
+        evict_first=tokens <= tiling.tokens,
+        router_n_tiles=router_n_tiles,
+        router_steps=router_steps,
+        early_steps=min(fetched_steps, stages),
+        prefetched_steps=max(fetched_steps - max(stages, router_steps), 0),
+        owned_pairs=owned_pairs,
+        weights_at=x_bytes,
+        stage_bytes=stage_bytes,
+        inbox=inbox,
+        inbox_barrier=tail,
+        barriers=tail + 2 * BARRIER_BYTES.value,
+        scratch=tail + TAIL_BYTES // 2,
+        shared_bytes=tail + TAIL_BYTES,
+    )
+
+
+@gluon.jit
+def cta_share(plan: SkinnyPlan) -> CtaShare:
+    ROUND_STEPS: gl.constexpr = 2 if plan.overlaps else 1  # a split has whole rounds
+    ROUNDS: gl.constexpr = plan.k // (BLOCK_K * plan.k_slices * ROUND_STEPS)
+    gl.static_assert(ROUNDS * ROUND_STEPS * plan.k_slices * BLOCK_K == plan.k, "K is a whole number of rounds")
+    gl.static_assert(plan.splits <= ROUNDS, "the mainloop assumes that every CTA has a step")
+    cluster, rank = gl.program_id(0) // plan.splits, gl.program_id(0) % plan.splits
+    first, end = [ROUNDS * edge // plan.splits * ROUND_STEPS for edge in (rank, rank + 1)]
+    return CtaShare(cluster * plan.n_tiles, gl.program_id(1) * plan.tokens, rank, first * plan.k_slices, end - first)
+
+
+@gluon.jit
+def router_share(plan: SkinnyPlan) -> CtaShare:
+    """Every CTA takes an equal piece of the fused router. Its `rank` is its place along K."""
+    GROUPS: gl.constexpr = plan.router_n_tiles // plan.n_tiles
+    group, rank = gl.program_id(0) % GROUPS, gl.program_id(0) // GROUPS
+    first_block = rank * plan.router_steps * plan.k_slices
+    return CtaShare(group * plan.n_tiles, gl.program_id(1) * plan.tokens, rank, first_block, plan.router_steps)
+
+
+@gluon.constexpr_function
+def router_parts(k: int, router_steps: int) -> int:
+    """How many sums of each output the fused router's mailbox has: one from every K slice of every CTA along K."""
+    return k // BLOCK_K.value // router_steps if router_steps else 0
+
+
+@gluon.jit
+def skinny_pipeline(plan: SkinnyPlan) -> PipelineState:
+    gl.static_assert(plan.barriers + 2 * BARRIER_BYTES * plan.stages <= plan.scratch, "the barriers end in time")
+    return make_pipeline_state(shared_base() + plan.barriers, plan.stages)
+
+
+@gluon.jit
+def stage_address(pipe: PipelineState, plan: SkinnyPlan) -> gl.tensor:
+    gl.static_assert(plan.stage_bytes % SWIZZLE_PERIOD == 0, "a stage starts with x, which is swizzled")
+    return shared_base() + pipe.stage * plan.stage_bytes

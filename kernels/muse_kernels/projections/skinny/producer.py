@@ -1,0 +1,92 @@
+"""The producer lane. A stage has a block of K for each K slice: x's, swizzled for wgmma, then each N tile's."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.barriers import PipelineState, advance, arrive_expect_tx, full_barrier, wait_empty
+from muse_kernels.hopper.copies import cp_async_bulk, tma_load
+from muse_kernels.hopper.launch import grid_dependency_sync
+from muse_kernels.hopper.memory import prefetch_l2_bulk
+from muse_kernels.hopper.threads import no_unroll, opaque
+from muse_kernels.projections.blocks import BLOCK_K, PLAIN_BLOCK_BYTES
+from muse_kernels.projections.skinny.plan import (
+    BLOCK_ROW_BYTES,
+    SkinnyBuffers,
+    SkinnyPlan,
+    cta_share,
+    router_share,
+    skinny_pipeline,
+    stage_address,
+)
+
+
+class StepSource(NamedTuple):
+    first_block: gl.tensor  # along K
+    weights: gl.tensor  # of the first N tile
+    block_bytes: gl.tensor
+
+
+@gluon.jit
+def _locate(step: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> StepSource:
+    share, words, block_bytes = cta_share(plan), buffers.weights.words, plan.block_bytes
+    n_tile, block = share.first_n_tile, share.first_block + (step - plan.router_steps) * plan.k_slices
+    if plan.router_steps > 0:
+        router, is_router = router_share(plan), step < plan.router_steps
+        n_tile, words = (
+            gl.where(is_router, router.first_n_tile, n_tile),
+            gl.where(is_router, buffers.router.words, words),
+        )
+        block = gl.where(is_router, router.first_block + step * plan.k_slices, block)
+        block_bytes = gl.where(is_router, PLAIN_BLOCK_BYTES, block_bytes)
+    return StepSource(block, words + (n_tile * (plan.k // BLOCK_K) + block) * (block_bytes >> 2), block_bytes)
+
+
+@gluon.jit
+def _n_tile_weights(source: StepSource, n_tile: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    return source.weights + n_tile * (plan.k // BLOCK_K) * (source.block_bytes >> 2)
+
+
+@gluon.jit
+def _request_weight_blocks(source: StepSource, pipe: PipelineState, plan: SkinnyPlan) -> None:
+    """Also tells the barrier to expect the step's x."""
+    size = plan.k_slices * source.block_bytes
+    arrive_expect_tx(full_barrier(pipe), plan.weights_at + plan.n_tiles * size, True)
+    for n_tile in gl.static_range(plan.n_tiles):
+        target = stage_address(pipe, plan) + plan.weights_at + n_tile * size
+        cp_async_bulk(target, _n_tile_weights(source, n_tile, plan), size, full_barrier(pipe), True, plan.evict_first)
+
+
+@gluon.jit
+def _request_early(buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """Weights depend on nothing, so they can be on their way while the previous kernel is still running."""
+    pipe = skinny_pipeline(plan)
+    for step in range(opaque(plan.early_steps)):
+        no_unroll()
+        _request_weight_blocks(_locate(step, buffers, plan), pipe, plan)
+        pipe = advance(pipe)
+    if plan.prefetched_steps > 0:
+        source = _locate(max(plan.early_steps, plan.router_steps), buffers, plan)
+        for n_tile in gl.static_range(plan.n_tiles):
+            prefetch_l2_bulk(
+                _n_tile_weights(source, n_tile, plan), plan.prefetched_steps * plan.k_slices * plan.block_bytes, True
+            )
+
+
+@gluon.jit
+def produce_stages(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    if plan.early_steps > 0:
+        _request_early(buffers, plan)
+    grid_dependency_sync()
+    pipe, share = skinny_pipeline(plan), cta_share(plan)
+    for step in range(opaque(plan.router_steps + share.steps)):
+        no_unroll()
+        source = _locate(step, buffers, plan)
+        if step >= plan.early_steps:
+            wait_empty(pipe)
+            _request_weight_blocks(source, pipe, plan)
+        for k_slice in gl.static_range(plan.k_slices):
+            target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
+            tma_load(target, x_map, share.first_token, (source.first_block + k_slice) * BLOCK_K, full_barrier(pipe))
+        pipe = advance(pipe)
