@@ -1,6 +1,6 @@
 """Split-KV attention in one launch, for any shape, in plain Triton.
 
-The first programs each attend to one run of a request's cached keys and post a partial result.
+The first programs each attend to one split of a request's cached keys and post a partial result.
 The last ones each own a few heads of one new token: while they wait, they store its key and
 value and attend to the new tokens, and then they merge the parts, normalise and gate.
 """
@@ -37,7 +37,7 @@ cvt.f32.f16 $0, low;
 
 
 class AttentionTiling(NamedTuple):
-    splits: int  # runs of keys for each request
+    splits: int  # of the keys, for each request
     keys: int  # in one step
     stages: int
     warps: int = 4
@@ -107,7 +107,7 @@ def _attend_to_run(
     cache: PagedCache,
     frequencies: tl.tensor,
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     most_pages: tl.tensor,
     score_scale: tl.tensor,
     shape: Geometry,
@@ -134,9 +134,9 @@ def _attend_to_run(
     q = q.to(tl.float8e4nv if tiling.fp8_queries else tl.float16)
 
     oldest = tl.maximum(length - shape.window + 1, 0) if shape.window else 0
-    run = tl.cdiv(length - oldest, tiling.splits * tiling.keys) * tiling.keys
-    start = oldest + split * run
-    end = tl.minimum(start + run, length)
+    split_keys = tl.cdiv(length - oldest, tiling.splits * tiling.keys) * tiling.keys
+    start = oldest + split * split_keys
+    end = tl.minimum(start + split_keys, length)
     pages = cache.page_table + request.to(tl.int64) * most_pages
     best, total = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
     attended = tl.zeros([ROWS, WIDTH], tl.float32)
@@ -160,7 +160,7 @@ def _attend_to_run(
     slot, word = (token * shape.kv_heads * shape.group + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
     is_result = is_token[:, None] & ((row % HEADS // shape.group)[:, None] == word // PART_WORDS)
     post(parts + slot[:, None] * PART_WORDS + word % PART_WORDS, low.to(tl.int32) | high.to(tl.int32) << 16, is_result)
-    post(log_sums + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
+    post(lse + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
 
 
 @triton.jit
@@ -216,7 +216,7 @@ def _finish_heads(
     cache: PagedCache,
     frequencies: tl.tensor,
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     score_scale: tl.tensor,
     shape: Geometry,
@@ -233,9 +233,9 @@ def _finish_heads(
 
     split = tl.arange(0, padded(tiling.splits))
     slot, is_split = (token * Q_HEADS + head)[:, None] * tiling.splits + split, (split < tiling.splits)[None, :]
-    log_sum = tl.where(is_split, collect(log_sums + slot, is_split).to(tl.float32, bitcast=True), -float("inf"))
+    row_lse = tl.where(is_split, collect(lse + slot, is_split).to(tl.float32, bitcast=True), -float("inf"))
     words = collect(parts + slot[:, :, None] * PART_WORDS + tl.arange(0, PART_WORDS), is_split[:, :, None])
-    weights, decay, best, total = _softmax_step(log_sum, 1.0, best, total)
+    weights, decay, best, total = _softmax_step(row_lse, 1.0, best, total)
     low = tl.sum(words.to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     high = tl.sum((words >> 16).to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     attended = (attended * decay + tl.join(low, high).reshape(HEADS, shape.head_dim)) * (value_scale / total)[:, None]
@@ -246,26 +246,26 @@ def _finish_heads(
     )
 
 
-@triton.jit(do_not_specialize=["most_pages", "runs"])
+@triton.jit(do_not_specialize=["most_pages", "split_programs"])
 def _attention_kernel(
     qkv: tl.tensor,
     cache: PagedCache,
     frequencies: tl.tensor,
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     most_pages: tl.tensor,
-    runs: tl.tensor,
+    split_programs: tl.tensor,
     score_scale: tl.tensor,
     shape: Geometry,
     tiling: AttentionTiling,
 ) -> None:
     grid_dependency_sync()
     program = tl.program_id(0)
-    if program < runs:
-        _attend_to_run(program, qkv, cache, frequencies, parts, log_sums, most_pages, score_scale, shape, tiling)
+    if program < split_programs:
+        _attend_to_run(program, qkv, cache, frequencies, parts, lse, most_pages, score_scale, shape, tiling)
     else:
-        _finish_heads(program - runs, qkv, cache, frequencies, parts, log_sums, out, score_scale, shape, tiling)
+        _finish_heads(program - split_programs, qkv, cache, frequencies, parts, lse, out, score_scale, shape, tiling)
 
 
 def general_attention(
@@ -275,13 +275,13 @@ def general_attention(
     (_, page, kv_heads, head_dim), group = cache.k.shape, group_size(qkv, cache)
     heads = requests * q_len * kv_heads * group
     token_block = min(8, padded(q_len), max(1, MOST_SUMS // (group * head_dim)))
-    runs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
+    split_programs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
     part_words = heads * tiling.splits * head_dim // 2
     mailbox = zeroed_scratch(part_words + heads * tiling.splits, qkv.device)
     out = qkv.new_empty(requests, q_len, kv_heads * group * head_dim)
-    _attention_kernel[(runs + heads // tiling.merged_heads,)](
+    _attention_kernel[(split_programs + heads // tiling.merged_heads,)](
         *(qkv, cache, rope_frequencies(rule.rope_theta, head_dim, qkv.device), mailbox, mailbox[part_words:], out),
-        *(cache.page_table.shape[1], runs, rule.scale_in_bits),
+        *(cache.page_table.shape[1], split_programs, rule.scale_in_bits),
         compile_time(Geometry(q_len, kv_heads, group, head_dim, page, rule.window, rule.rope_theta != 0, token_block)),
         compile_time(tiling),
         num_warps=tiling.warps,

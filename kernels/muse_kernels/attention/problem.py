@@ -12,7 +12,7 @@ from muse_kernels.hopper.numbers import LOG2_E
 HEAD_DIM = tl.constexpr(64)
 GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
-NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a run with no keys makes no NaN
+NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a split with no keys makes no NaN
 PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 
 

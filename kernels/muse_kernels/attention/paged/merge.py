@@ -1,4 +1,4 @@
-"""Merges the runs' parts in a fixed order, then normalises and gates. Eight lanes hold one head."""
+"""Merges the splits' parts in a fixed order, then normalises and gates. Eight lanes hold one head."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.paged.plan import (
-    ATTENDER_BARRIER,
-    ATTENDERS,
     KV_HEADS,
+    MMA_BARRIER,
+    MMA_THREADS,
+    NEW_ROWS,
     Q_HEADS,
     QKV_WIDTH,
     QUERIES,
@@ -43,7 +44,7 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 
-NO_PART = gl.constexpr(2 * NO_SCORE.value)  # below even a run that had no keys
+NO_PART = gl.constexpr(2 * NO_SCORE.value)  # below even a split that had no keys
 
 
 class Merged(NamedTuple):
@@ -82,12 +83,13 @@ def _load_part(address: gl.tensor) -> Merged:
 def _merged_over_cta(part: Merged) -> Merged:
     """Of each warp's part. Only the first warp gets the result."""
     PART_BYTES: gl.constexpr = 48
+    gl.static_assert(MMA_THREADS // 4 * PART_BYTES <= NEW_ROWS - QUERIES, "the parts take the queries' place")
     parts, words = shared_base() + QUERIES, [as_word(value) for value in part.sums + (part.reference,)]
     own = parts + ((thread_index() >> 5) * 8 + lane_index()) * PART_BYTES
-    bar_sync(ATTENDER_BARRIER, ATTENDERS)
+    bar_sync(MMA_BARRIER, MMA_THREADS)
     for first in gl.static_range(0, 10, 4):
         store_shared(own + 4 * first, [words[first + i] for i in indices(min(4, 10 - first))], lane_index() < 8)
-    bar_sync(ATTENDER_BARRIER, ATTENDERS)
+    bar_sync(MMA_BARRIER, MMA_THREADS)
     if thread_index() < 32:
         part = _merged_over_warp(
             _merged([_load_part(parts + (32 * i + lane_index()) * PART_BYTES) for i in indices(4)])
@@ -107,10 +109,10 @@ def _collect_parts(
         heads = [(first_slot + number) * (plan.q_len * Q_HEADS) + head for number in numbers]
         wanted = [number < slots for number in numbers]
         mailboxes = [buffers.parts + (at * PART_WORDS + (lane_index() & 7) * 4) for at in heads]
-        mailboxes += [buffers.log_sums + at for at in heads]
+        mailboxes += [buffers.lse + at for at in heads]
         words = collect_words(mailboxes, wanted + wanted, [4 if i < plan.loads else 1 for i in indices(2 * plan.loads)])
-        log_sums = [gl.where(wanted[i], as_float(words[plan.loads + i][0]), NO_PART) for i in indices(plan.loads)]
-        parts = [Merged(log_sums[i], unpack_fp16(words[i]) + (gl.to_tensor(1.0),)) for i in indices(plan.loads)]
+        lse = [gl.where(wanted[i], as_float(words[plan.loads + i][0]), NO_PART) for i in indices(plan.loads)]
+        parts = [Merged(lse[i], unpack_fp16(words[i]) + (gl.to_tensor(1.0),)) for i in indices(plan.loads)]
         IS_ONLY_ROUND: gl.constexpr = plan.splits > 0 and plan.splits <= plan.spread * plan.loads
         merged = _merged([parts[i] if i < plan.loads else merged for i in indices(plan.loads + 1 - IS_ONLY_ROUND)])
     return merged
@@ -120,7 +122,7 @@ def _collect_parts(
 def _finish_head(row: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
     """`row` counts heads over all tokens."""
     token, head, lane = row >> 4, row & Q_HEADS - 1, lane_index() & 7
-    # Undoes the order of `_post_part` and the swap of `finish_own_rows`.
+    # Undoes the order of `_post_part` and the producers' swap of the second KV head's vectors.
     channels = [((lane & 1) * 4 + (i ^ head >> 3)) * 8 + (lane >> 1) * 2 for i in indices(4)]
     gate_row = buffers.qkv + (token * QKV_WIDTH + (Q_HEADS + 2 * KV_HEADS + head) * HEAD_DIM)
     gates = [load_global(gate_row + channel, True, (0,))[0] for channel in channels]
@@ -148,7 +150,7 @@ def finish_heads(shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None
     ctas, rows = gl.num_programs(0), buffers.requests * plan.q_len * Q_HEADS
     task, tasks_at_once = ctas - 1 - gl.program_id(0), ctas
     if plan.spread <= 4:
-        task, tasks_at_once = task + warp_index() * ctas, ctas * (ATTENDERS // 32)
+        task, tasks_at_once = task + warp_index() * ctas, ctas * (MMA_THREADS // 32)
     ROWS_PER_TASK: gl.constexpr = 4 if plan.spread == 1 else 1
     for first in range(task * ROWS_PER_TASK, rows, tasks_at_once * ROWS_PER_TASK):
         no_unroll()

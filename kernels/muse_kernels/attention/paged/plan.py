@@ -10,31 +10,32 @@ from muse_kernels.attention.problem import PagedCache
 from muse_kernels.hopper.barriers import PipelineState
 from muse_kernels.hopper.memory import load_global, shared_base
 from muse_kernels.hopper.threads import lane_index, shuffle, warp_prefix_sum
+from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 
 KV_HEADS = gl.constexpr(2)
 Q_HEADS = gl.constexpr(16)
 QKV_WIDTH = gl.constexpr(2304)
 TILE_KEYS = gl.constexpr(64)
-ATTENDERS = gl.constexpr(512)  # two teams, which take alternate tiles
-TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head
-LOADERS = gl.constexpr(128)
-ATTENDER_BARRIER, PREPARED_BARRIER = gl.constexpr(8), gl.constexpr(9)
-TURN_BARRIERS = gl.constexpr(10)  # one for each team
-RUN_START_TILES = gl.constexpr(8)  # what starting on another request costs a CTA
+MMA_THREADS = gl.constexpr(512)  # two pairs of consumer warpgroups, which ping-pong: they take alternate tiles
+PAIR_THREADS = gl.constexpr(256)  # a warpgroup for each KV head
+LOAD_THREADS = gl.constexpr(128)
+MMA_BARRIER, PREPARED_BARRIER = gl.constexpr(8), gl.constexpr(9)
+PING_PONG_BARRIERS = gl.constexpr(10)  # one for each pair
+SPLIT_START_TILES = gl.constexpr(8)  # what starting on another request costs a CTA
 
 # Shared memory has rings of tiles, into which a CTA's tiles go by their number: the values in FP16, a tile for each
 # head; the values as cached, until they are widened; the keys, which stay for both waits; and page-table entries.
-SLOTS = gl.constexpr(4)
+KV_STAGES = gl.constexpr(4)
 TILE_BYTES = gl.constexpr(8192)
-CACHED_VALUES = gl.constexpr(2 * SLOTS * TILE_BYTES)
-CACHED_KEYS = gl.constexpr(CACHED_VALUES + SLOTS * TILE_BYTES)
-PAGE_ENTRIES = gl.constexpr(CACHED_KEYS + 2 * SLOTS * TILE_BYTES)
-# Then the E4M3 queries as [token, KV head, head, 80 bytes], the new tokens' cache rows, and the slots' barriers.
-QUERIES = gl.constexpr(PAGE_ENTRIES + 2 * SLOTS * 4 * TILE_KEYS)
+CACHED_VALUES = gl.constexpr(2 * KV_STAGES * TILE_BYTES)
+CACHED_KEYS = gl.constexpr(CACHED_VALUES + KV_STAGES * TILE_BYTES)
+PAGE_ENTRIES = gl.constexpr(CACHED_KEYS + 2 * KV_STAGES * TILE_BYTES)
+# Then the E4M3 queries as [token, KV head, head, 80 bytes], the new tokens' cache rows, and the stages' barriers.
+QUERIES = gl.constexpr(PAGE_ENTRIES + 2 * KV_STAGES * 4 * TILE_KEYS)
 QUERY_PITCH = gl.constexpr(80)
 NEW_ROWS = gl.constexpr(QUERIES + 8 * Q_HEADS * QUERY_PITCH)
-SLOT_BARRIERS = gl.constexpr(NEW_ROWS + 8 * 256)
-PAGED_SHARED_BYTES = gl.constexpr(SLOT_BARRIERS + 16 * SLOTS)
+STAGE_BARRIERS = gl.constexpr(NEW_ROWS + 8 * 256)
+PAGED_SHARED_BYTES = gl.constexpr(STAGE_BARRIERS + 16 * KV_STAGES)
 
 
 class PagedTiling(NamedTuple):
@@ -60,14 +61,14 @@ class PagedBuffers(NamedTuple):
     cache: PagedCache
     frequencies: torch.Tensor
     parts: torch.Tensor  # a mailbox of FP16 pairs, `[slots, q_len * 16 heads, 32]`
-    log_sums: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
+    lse: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
     out: torch.Tensor
     score_scale: float
     requests: int
     most_pages: int
 
 
-class Run(NamedTuple):
+class KVSplit(NamedTuple):
     """Consecutive tiles of one request's keys, the new tokens included."""
 
     request: gl.tensor
@@ -79,7 +80,7 @@ class Run(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """All requests' tiles end to end, a request to each lane, each after a gap of RUN_START_TILES."""
+    """All requests' tiles end to end, a request to each lane, each after a gap of SPLIT_START_TILES."""
 
     length: gl.tensor
     start: gl.tensor
@@ -88,23 +89,27 @@ class Shares(NamedTuple):
 
 
 @gluon.jit
-def slot_ring(number: gl.tensor) -> PipelineState:
-    return PipelineState(shared_base() + SLOT_BARRIERS, gl.to_tensor(SLOTS), number & SLOTS - 1, number >> 2 & 1)
+def tile_pipeline(number: gl.tensor) -> PipelineState:
+    gl.static_assert(KV_STAGES == 4, "the phase is bit 2 of the tile's number")
+    return PipelineState(
+        shared_base() + STAGE_BARRIERS, gl.to_tensor(KV_STAGES), number & KV_STAGES - 1, number >> 2 & 1
+    )
 
 
 @gluon.jit
 def wide_values(number: gl.tensor) -> gl.tensor:
-    return shared_base() + (number & SLOTS - 1) * (2 * TILE_BYTES)
+    return shared_base() + (number & KV_STAGES - 1) * (2 * TILE_BYTES)
 
 
 @gluon.jit
 def cached_values(number: gl.tensor) -> gl.tensor:
-    return shared_base() + CACHED_VALUES + (number & SLOTS - 1) * TILE_BYTES
+    return shared_base() + CACHED_VALUES + (number & KV_STAGES - 1) * TILE_BYTES
 
 
 @gluon.jit
 def cached_keys(number: gl.tensor) -> gl.tensor:
-    return shared_base() + CACHED_KEYS + (number & 2 * SLOTS - 1) * TILE_BYTES
+    gl.static_assert(CACHED_KEYS % SWIZZLE_PERIOD == 0 and TILE_BYTES % SWIZZLE_PERIOD == 0, "wgmma reads them")
+    return shared_base() + CACHED_KEYS + (number & 2 * KV_STAGES - 1) * TILE_BYTES
 
 
 @gluon.jit
@@ -114,16 +119,19 @@ def _oldest_position(length: gl.tensor, plan: PagedPlan) -> gl.tensor:
 
 @gluon.jit
 def _tile_count(length: gl.tensor, plan: PagedPlan) -> gl.tensor:
+    gl.static_assert(TILE_KEYS == 1 << 6)
     return (length - _oldest_position(length, plan) + (plan.q_len + TILE_KEYS - 1)) >> 6
 
 
 @gluon.jit
-def even_run(buffers: PagedBuffers, plan: PagedPlan) -> Run:
+def even_split(buffers: PagedBuffers, plan: PagedPlan) -> KVSplit:
     cta = gl.program_id(0)
-    request, split = cta // plan.splits, cta % plan.splits
+    request, index = cta // plan.splits, cta % plan.splits
     length = load_global(buffers.cache.lengths + request, True, (0,))[0]
-    first, end = [_tile_count(length, plan) * edge // plan.splits for edge in (split, split + 1)]
-    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta, gl.to_tensor(0))
+    first, end = [_tile_count(length, plan) * edge // plan.splits for edge in (index, index + 1)]
+    return KVSplit(
+        request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta, gl.to_tensor(0)
+    )
 
 
 @gluon.jit
@@ -131,7 +139,7 @@ def share_by_length(buffers: PagedBuffers, plan: PagedPlan) -> Shares:
     is_request = lane_index() < buffers.requests
     length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
     tiles = gl.where(is_request, _tile_count(length, plan), 0)
-    end = warp_prefix_sum(gl.where(is_request, tiles + RUN_START_TILES, 0))
+    end = warp_prefix_sum(gl.where(is_request, tiles + SPLIT_START_TILES, 0))
     return Shares(length, end - tiles, end, (shuffle(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
 
 
@@ -148,16 +156,16 @@ def has_share(shares: Shares) -> gl.tensor:
 
 
 @gluon.jit
-def shared_run(request: gl.tensor, first_number: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
+def shared_split(request: gl.tensor, first_number: gl.tensor, shares: Shares, plan: PagedPlan) -> KVSplit:
     first, tiles = _overlap(shares)
     length = shuffle(shares.length, request)
     first_position = _oldest_position(length, plan) + shuffle(first, request) * TILE_KEYS
-    return Run(request, length, first_position, shuffle(tiles, request), gl.program_id(0) + request, first_number)
+    return KVSplit(request, length, first_position, shuffle(tiles, request), gl.program_id(0) + request, first_number)
 
 
 @gluon.jit
 def slots_of(request: gl.tensor, shares: Shares, plan: PagedPlan) -> tuple[gl.tensor, gl.tensor]:
-    """The first mailbox slot of a request's runs, and their number."""
+    """The first mailbox slot of a request's splits, and their number."""
     if plan.splits:
         first, count = request * plan.splits, plan.splits
     else:

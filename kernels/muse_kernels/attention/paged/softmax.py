@@ -9,7 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.paged.plan import TILE_KEYS, PagedPlan, Run
+from muse_kernels.attention.paged.plan import TILE_KEYS, KVSplit, PagedPlan
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.numbers import add_fp16_pairs, fast_exp2, pack_fp16, unpack_fp16
@@ -29,26 +29,26 @@ MAXIMUM_WEIGHT_LOG2 = gl.constexpr(3.0)
 LARGEST_WEIGHT_LOG2 = gl.constexpr(12.5)
 
 
-class Attended(NamedTuple):
+class SoftmaxState(NamedTuple):
     """For each of a thread's rows."""
 
     reference: Registers  # the score, in powers of two, that has weight 1
-    total: Registers  # this thread's share of the weights' sum
-    sums: Registers  # the weighted values of both rows, as wgmma lays them out
+    row_sum: Registers  # this thread's share of the weights' sum
+    acc: Registers  # the weighted values of both rows, as wgmma lays them out
 
 
 @gluon.jit
-def row_scores(products: Registers, first: gl.tensor, run: Run, plan: PagedPlan) -> Registers:
+def row_scores(products: Registers, first: gl.tensor, split: KVSplit, plan: PagedPlan) -> Registers:
     """Each row's 16 products, with minus infinity for the keys that it does not see."""
     rows = [[products[i // 2 * 4 + row * 2 + i % 2] for i in indices(16)] for row in indices(2)]
     if plan.q_len == 1:
         rows = [[rows[0][i] + rows[1][i] for i in indices(16)] for _ in indices(1)]
-    is_edge = first + TILE_KEYS > run.length + 1
+    is_edge = first + TILE_KEYS > split.length + 1
     if plan.window and plan.q_len > 1:
-        is_edge |= first < run.length + plan.q_len - plan.window
+        is_edge |= first < split.length + plan.q_len - plan.window
     if is_edge:
         draft = 0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2
-        age = run.length + draft - first - (lane_index() & 3) * 2
+        age = split.length + draft - first - (lane_index() & 3) * 2
         OLDEST: gl.constexpr = plan.window if plan.window else 2**31
         rows = [
             [
@@ -61,7 +61,7 @@ def row_scores(products: Registers, first: gl.tensor, run: Run, plan: PagedPlan)
 
 
 @gluon.jit
-def _row_maximum(scores: Registers) -> gl.tensor:
+def _row_max(scores: Registers) -> gl.tensor:
     # As effects, or the compiler would hoist them out of the branch that is there to skip them.
     scores = [as_float(asm_volatile("max.f32 $0, $1, $2;", ",f,f", (scores[i], scores[i + 8]))) for i in indices(8)]
     for _ in gl.static_range(3):
@@ -71,7 +71,7 @@ def _row_maximum(scores: Registers) -> gl.tensor:
 
 
 @gluon.jit
-def _row_total(weights: Registers) -> gl.tensor:
+def _row_sum(weights: Registers) -> gl.tensor:
     for _ in gl.static_range(3):
         weights = [add_fp16_pairs(weights[2 * i], weights[2 * i + 1]) for i in indices(len(weights) // 2)]
     low, high = unpack_fp16(weights)
@@ -79,11 +79,11 @@ def _row_total(weights: Registers) -> gl.tensor:
 
 
 @gluon.jit
-def rebased(attended: Attended, reference: Registers) -> Attended:
+def rescale(state: SoftmaxState, reference: Registers) -> SoftmaxState:
     ROWS: gl.constexpr = len(reference)
-    decay = [fast_exp2(attended.reference[row] - reference[row]) for row in indices(ROWS)]
-    sums = [attended.sums[i] * decay[i // 2 % 2] if i // 2 % 2 < ROWS else attended.sums[i] for i in indices(32)]
-    return Attended(reference, [attended.total[row] * decay[row] for row in indices(ROWS)], sums)
+    decay = [fast_exp2(state.reference[row] - reference[row]) for row in indices(ROWS)]
+    acc = [state.acc[i] * decay[i // 2 % 2] if i // 2 % 2 < ROWS else state.acc[i] for i in indices(32)]
+    return SoftmaxState(reference, [state.row_sum[row] * decay[row] for row in indices(ROWS)], acc)
 
 
 @gluon.jit
@@ -99,31 +99,31 @@ def would_overflow(exponents: Registers) -> gl.tensor:
 
 @gluon.jit
 def exponents_of(
-    scores: Registers, scale: gl.tensor, attended: Attended, is_first: gl.tensor
-) -> tuple[Registers, Attended]:
+    scores: Registers, scale: gl.tensor, state: SoftmaxState, is_first: gl.tensor
+) -> tuple[Registers, SoftmaxState]:
     """The weights' logarithms, and the state with a reference."""
     ROWS: gl.constexpr = len(scores)
     if is_first:  # a row that sees no key here sees none later
-        reference = [gl.maximum(_row_maximum(row) * scale - MAXIMUM_WEIGHT_LOG2, NO_SCORE) for row in scores]
-        attended = Attended(reference, attended.total, attended.sums)
-    exponents = [[gl.fma(score, scale, -attended.reference[row]) for score in scores[row]] for row in indices(ROWS)]
-    return exponents, attended
+        reference = [gl.maximum(_row_max(row) * scale - MAXIMUM_WEIGHT_LOG2, NO_SCORE) for row in scores]
+        state = SoftmaxState(reference, state.row_sum, state.acc)
+    exponents = [[gl.fma(score, scale, -state.reference[row]) for score in scores[row]] for row in indices(ROWS)]
+    return exponents, state
 
 
 @gluon.jit
-def lowered(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
+def raise_reference(exponents: Registers, state: SoftmaxState) -> tuple[Registers, SoftmaxState]:
     """Against a reference that is raised to the rows' maxima."""
     ROWS: gl.constexpr = len(exponents)
-    rises = [gl.maximum(_row_maximum(row) - MAXIMUM_WEIGHT_LOG2, 0.0) for row in exponents]
-    attended = rebased(attended, [attended.reference[row] + rises[row] for row in indices(ROWS)])
-    return [[exponent - rises[row] for exponent in exponents[row]] for row in indices(ROWS)], attended
+    rises = [gl.maximum(_row_max(row) - MAXIMUM_WEIGHT_LOG2, 0.0) for row in exponents]
+    state = rescale(state, [state.reference[row] + rises[row] for row in indices(ROWS)])
+    return [[exponent - rises[row] for exponent in exponents[row]] for row in indices(ROWS)], state
 
 
 @gluon.jit
-def weigh(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
+def softmax_weights(exponents: Registers, state: SoftmaxState) -> tuple[Registers, SoftmaxState]:
     """The FP16 weights as an A operand, and the state with their sum added."""
     ROWS: gl.constexpr = len(exponents)
     weights = [[pack_fp16(fast_exp2(row[2 * i]), fast_exp2(row[2 * i + 1])) for i in indices(8)] for row in exponents]
-    totals = [attended.total[row] + _row_total(weights[row]) for row in indices(ROWS)]
+    totals = [state.row_sum[row] + _row_sum(weights[row]) for row in indices(ROWS)]
     operand = [weights[i % 2][i // 2] if i % 2 < ROWS else gl.to_tensor(0) for i in indices(16)]
-    return operand, Attended(attended.reference, totals, attended.sums)
+    return operand, SoftmaxState(state.reference, totals, state.acc)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.heads import normed_and_turned
+from muse_kernels.attention.heads import norm_and_rope
 from muse_kernels.attention.paged.plan import (
     KV_HEADS,
     NEW_ROWS,
@@ -18,9 +18,9 @@ from muse_kernels.attention.paged.plan import (
     QUERIES,
     QUERY_PITCH,
     TILE_KEYS,
+    KVSplit,
     PagedBuffers,
     PagedPlan,
-    Run,
 )
 from muse_kernels.attention.problem import GROUP, HEAD_DIM
 from muse_kernels.attention.rope import sine_and_cosine
@@ -54,12 +54,12 @@ def load_new_token(request: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -
 
 
 @gluon.jit
-def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
+def prepare_new_token(raw: RawToken, split: KVSplit, buffers: PagedBuffers, plan: PagedPlan) -> None:
     draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
     if draft < plan.q_len:
-        turns = [sine_and_cosine((run.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
+        sin_cos = [sine_and_cosine((split.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
         for i in gl.static_range(2):
-            q = normed_and_turned(unpack_bf16(raw.queries[i]), turns, plan.has_rope)
+            q = norm_and_rope(unpack_bf16(raw.queries[i]), sin_cos, plan.has_rope)
             words = pack_e4m3(q)
             at = (
                 shared_base()
@@ -72,17 +72,17 @@ def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: Page
                 rounded = unpack_fp16(e4m3_to_fp16(words))
                 store_shared(at + Q_HEADS * QUERY_PITCH, pack_e4m3([q[c] - rounded[c] for c in indices(8)]), True)
 
-        run_end = run.first_position + run.tiles * TILE_KEYS
-        if run_end > run.length:
+        split_end = split.first_position + split.tiles * TILE_KEYS
+        if split_end > split.length:
             value = unpack_bf16(raw.key_or_value)
-            key, inverse = normed_and_turned(value, turns, plan.has_rope), gl.div_rn(1.0, raw.cache_scale)
+            key, inverse = norm_and_rope(value, sin_cos, plan.has_rope), gl.div_rn(1.0, raw.cache_scale)
             words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
             within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
             store_shared(shared_base() + NEW_ROWS + draft * 256 + group * 128 + within_row, words, group < 2)
             target = (
                 gl.where(group == 0, buffers.cache.k, buffers.cache.v) + raw.cache_row.to(gl.int64) * 128 + within_row
             )
-            store_global(target, words, (group < 2) & (run_end >= run.length + plan.q_len) & (raw.cache_row >= 0))
+            store_global(target, words, (group < 2) & (split_end >= split.length + plan.q_len) & (raw.cache_row >= 0))
 
 
 @gluon.jit

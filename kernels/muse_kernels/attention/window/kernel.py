@@ -48,7 +48,10 @@ from muse_kernels.hopper.threads import (
 
 LONGEST_WINDOW = 2048
 # the most clusters that a tiling serves -> the tiling
-WINDOW_TILINGS: dict[int, WindowTiling | None] = {16: WindowTiling(16, 4, 1), 32: WindowTiling(8, 4, 2)}
+WINDOW_TILINGS: dict[int, WindowTiling | None] = {
+    16: WindowTiling(ctas=16, warps=4, pieces=1),
+    32: WindowTiling(ctas=8, warps=4, pieces=2),
+}
 
 
 @gluon.jit
@@ -116,12 +119,12 @@ def _attend_to_groups(
         gl.where(i // 2 * 8 + i % 2 >= unseen, scores[i // 2][i % 2] * scale, -float("inf"))
         for i in indices(2 * len(groups))
     ]
-    best = gl.to_tensor(NO_SCORE)
+    row_max = gl.to_tensor(NO_SCORE)
     for i in gl.static_range(len(scores)):
-        best = gl.maximum(best, scores[i])
-    best = gl.maximum(best, shuffle_xor(best, 1))
-    best = gl.maximum(best, shuffle_xor(best, 2))
-    weights = [fast_exp2(score - best) for score in scores]
+        row_max = gl.maximum(row_max, scores[i])
+    row_max = gl.maximum(row_max, shuffle_xor(row_max, 1))
+    row_max = gl.maximum(row_max, shuffle_xor(row_max, 2))
+    weights = [fast_exp2(score - row_max) for score in scores]
 
     # The values are the A operand, so that the weights are already laid out as B.
     sums, total = [zero_registers(4) for _ in indices(4)], 0.0
@@ -132,7 +135,7 @@ def _attend_to_groups(
             mma(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16") for c in indices(4)
         ]
         total += weights[2 * i] + weights[2 * i + 1] + (weights[2 * i + 2] + weights[2 * i + 3])
-    return sums, best, warp_reduce_sum(total, 2)
+    return sums, row_max, warp_reduce_sum(total, 2)
 
 
 @gluon.jit
@@ -144,6 +147,8 @@ def _join_cluster(plan: WindowPlan) -> None:
 @gluon.jit(do_not_specialize=["most_pages"])
 def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPlan) -> None:
     WARP_KEYS: gl.constexpr = PIECE_KEYS * plan.pieces
+    gl.static_assert(plan.window <= plan.ctas * plan.warps * WARP_KEYS, "the cluster's warps cover the window")
+    gl.static_assert(plan.q_len <= MOST_DRAFTS, "the new tokens lie in one group of eight keys")
     shared, warp, task = reserve_shared(window_shared_bytes(plan.warps, plan.ctas)), warp_index(), own_task(plan)
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
@@ -171,8 +176,10 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
         drafts = store_drafts(raw_drafts, length, task, buffers, plan)
     groups = _with_drafts(groups, drafts)
 
-    sums, best, total = _attend_to_groups(groups, queries, oldest - first, buffers.score_scale * raw_drafts.key_scale)
-    send_part(sums, best, total, warp, task, plan)
+    sums, row_max, total = _attend_to_groups(
+        groups, queries, oldest - first, buffers.score_scale * raw_drafts.key_scale
+    )
+    send_part(sums, row_max, total, warp, task, plan)
     if head < GROUP:
         finish_head(head, gates, raw_drafts.value_scale, task, buffers, plan)
     keep_shared(shared)
@@ -193,15 +200,18 @@ def window_attention(
 ) -> torch.Tensor:
     (requests, q_len, _), (_, page, kv_heads, _) = qkv.shape, cache.k.shape
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
-    buffers = WindowBuffers(
-        qkv, cache, rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device), out, rule.scale_in_bits
+    frequencies = rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device)
+    buffers = WindowBuffers(qkv=qkv, cache=cache, frequencies=frequencies, out=out, score_scale=rule.scale_in_bits)
+    plan = WindowPlan(
+        q_len=q_len,
+        kv_heads=kv_heads,
+        page=page,
+        window=rule.window,
+        has_rope=rule.rope_theta != 0,
+        prefetches_table=is_small_table(cache.page_table),
+        is_cache_ready=is_cache_ready,
+        **tiling._asdict(),
     )
-    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
-    plan = WindowPlan(q_len, kv_heads, page, rule.window, *options, *tiling)
-    launch_clusters(
-        *(_window_kernel, (1, kv_heads, requests * q_len), tiling.ctas),
-        *(buffers, cache.page_table.shape[1], compile_time(plan)),
-        num_warps=tiling.warps,
-        **LAUNCH_OPTIONS,
-    )
+    grid, arguments = (1, kv_heads, requests * q_len), (buffers, cache.page_table.shape[1], compile_time(plan))
+    launch_clusters(_window_kernel, grid, tiling.ctas, *arguments, num_warps=tiling.warps, **LAUNCH_OPTIONS)
     return out

@@ -50,13 +50,13 @@ def open_inboxes(plan: WindowPlan) -> None:
 
 @gluon.jit
 def send_part(
-    sums: Registers, best: gl.tensor, total: gl.tensor, warp: gl.tensor, task: Task, plan: WindowPlan
+    sums: Registers, row_max: gl.tensor, total: gl.tensor, warp: gl.tensor, task: Task, plan: WindowPlan
 ) -> None:
-    """Lane 4g + t has head g's `best` and `total`, and the sums of channels 8g to 8g + 7 for heads 2t and 2t + 1."""
+    """Lane 4g + t has head g's `row_max` and `total`, and the sums of channels 8g to 8g + 7 for heads 2t and 2t + 1."""
     part, g, t = task.rank * plan.warps + warp, lane_index() >> 2, lane_index() & 3
     cluster_wait()
     weights = _inbox_of(g, plan) + plan.ctas * plan.warps * ROW_BYTES + 8 * part
-    st_async(g % plan.ctas, weights, (as_word(best), as_word(total)), shared_base(), t == 0)
+    st_async(g % plan.ctas, weights, (as_word(row_max), as_word(total)), shared_base(), t == 0)
     for i in gl.static_range(2):
         head, words = 2 * t + i, [pack_fp16(channels[i], channels[2 + i]) for channels in sums]
         st_async(head % plan.ctas, _inbox_of(head, plan) + swizzle_128b(part, g), words, shared_base(), True)
@@ -98,11 +98,11 @@ def finish_head(
     mbarrier_wait(shared_base(), 0)
     places = [inbox + PARTS * ROW_BYTES + (64 * i + 2 * lane_index()) % PARTS * 8 for i in indices((PARTS + 63) // 64)]
     pairs = [[as_float(word) for word in load_shared(place, 4)] for place in places]
-    best = gl.maximum(
+    row_max = gl.maximum(
         gl.maximum(pairs[0][0], pairs[0][2]), gl.maximum(pairs[len(pairs) - 1][0], pairs[len(pairs) - 1][2])
     )
-    best = warp_reduce_max(best)
-    weights = [(fast_exp2(pair[0] - best), fast_exp2(pair[2] - best)) for pair in pairs]
+    row_max = warp_reduce_max(row_max)
+    weights = [(fast_exp2(pair[0] - row_max), fast_exp2(pair[2] - row_max)) for pair in pairs]
     total = 0.0
     for i in gl.static_range(len(pairs)):
         total += weights[i][0] * pairs[i][1] + weights[i][1] * pairs[i][3]

@@ -6,7 +6,7 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.problem import PagedCache
+from muse_kernels.attention.problem import GROUP, HEAD_DIM, PagedCache
 
 PIECE_KEYS = gl.constexpr(32)  # a key to a lane in the page table
 MOST_DRAFTS = gl.constexpr(8)
@@ -58,4 +58,4 @@ def own_task(plan: WindowPlan) -> Task:
 @gluon.jit
 def head_of(token: gl.tensor, head: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> gl.tensor:
     """`head` counts over a token's queries, keys, values and gates."""
-    return buffers.qkv + (token * 18 * plan.kv_heads + head) * 64
+    return buffers.qkv + (token * (2 * GROUP + 2) * plan.kv_heads + head) * HEAD_DIM

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.heads import normed_and_turned
+from muse_kernels.attention.heads import norm_and_rope
 from muse_kernels.attention.problem import GROUP, HEAD_DIM
 from muse_kernels.attention.rope import sine_and_cosine
 from muse_kernels.attention.window.plan import MOST_DRAFTS, Task, WindowBuffers, WindowPlan, head_of
@@ -46,10 +46,10 @@ def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Regist
 @gluon.jit
 def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Registers:
     own = sine_and_cosine(position.to(gl.float32) * as_float(raw[8]))
-    turns: Registers = ()
+    sin_cos: Registers = ()
     if plan.has_rope:
-        turns = [[as_float(shuffle(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
-    q = normed_and_turned(unpack_bf16([raw[i] for i in indices(8)]), turns, plan.has_rope)
+        sin_cos = [[as_float(shuffle(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
+    q = norm_and_rope(unpack_bf16([raw[i] for i in indices(8)]), sin_cos, plan.has_rope)
     return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
 
 
@@ -61,12 +61,8 @@ def _draft_in(slot: gl.tensor, task: Task) -> gl.tensor:
 
 @gluon.jit
 def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> RawDrafts:
-    first, head, g, t = (
-        task.token - task.draft,
-        GROUP * plan.kv_heads + task.kv_head,
-        lane_index() >> 2,
-        lane_index() & 3,
-    )
+    first, head = task.token - task.draft, GROUP * plan.kv_heads + task.kv_head
+    g, t = lane_index() >> 2, lane_index() & 3
     key = _load_channels(head_of(first + _draft_in(g, task), head, buffers, plan), guard & (_draft_in(g, task) >= 0))
     drafts = [_draft_in(2 * t + i, task) for i in indices(2)]
     rows = [head_of(first + draft, head + plan.kv_heads, buffers, plan) + 8 * g for draft in drafts]
@@ -81,9 +77,9 @@ def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: Wind
 def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
     """Appends the task's own token to the cache. Gives all eight keys and values in E4M3, or zero if cached."""
     position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
-    turns = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
+    sin_cos = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
     key_factor, value_factor = fast_reciprocal(raw.key_scale), fast_reciprocal(raw.value_scale)
-    key = pack_e4m3([value * key_factor for value in normed_and_turned(unpack_bf16(raw.key), turns, plan.has_rope)])
+    key = pack_e4m3([value * key_factor for value in norm_and_rope(unpack_bf16(raw.key), sin_cos, plan.has_rope)])
     values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
     row, has_row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM, raw.cache_row >= 0
     store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, has_row & (lane_index() >> 2 == MOST_DRAFTS - 1))

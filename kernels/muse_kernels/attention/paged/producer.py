@@ -1,0 +1,141 @@
+"""The producers: four warps that bring a split's tiles from the page table to the consumers.
+
+Eight threads share a cache row, which has both KV heads, and each thread has four rows of a tile.
+It widens the values that it fetched itself, so producers never wait for one another. Page-table
+entries travel with an earlier tile, and are there when they are needed.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.attention.paged.plan import (
+    KV_STAGES,
+    LOAD_THREADS,
+    MMA_THREADS,
+    NEW_ROWS,
+    PAGE_ENTRIES,
+    PREPARED_BARRIER,
+    TILE_BYTES,
+    TILE_KEYS,
+    KVSplit,
+    PagedBuffers,
+    PagedPlan,
+    cached_keys,
+    cached_values,
+    tile_pipeline,
+    wide_values,
+)
+from muse_kernels.hopper.barriers import fence_proxy_async, full_barrier, wait_empty, warp_arrive
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.copies import cp_async_4, cp_async_16_zfill, cp_async_commit, cp_async_wait
+from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
+from muse_kernels.hopper.numbers import e4m3_to_fp16
+from muse_kernels.hopper.threads import Registers, bar_sync, no_unroll, pinned, sync_warp, thread_index
+from muse_kernels.hopper.wgmma import swizzle_128b
+
+OWN_ROWS, ROW_STEP = gl.constexpr(4), gl.constexpr(16)
+AHEAD = KV_STAGES  # tiles that are requested and not yet widened
+
+
+class Producer(NamedTuple):
+    """A thread's view of the split's first tile."""
+
+    position: gl.tensor  # of its first row
+    vector: gl.tensor  # that row's offset in a tile
+    wide_vector: gl.tensor
+    cached_end: gl.tensor
+    table: gl.tensor
+
+
+@gluon.jit
+def _producer_for(split: KVSplit, buffers: PagedBuffers) -> Producer:
+    row, kv_head = (thread_index() & LOAD_THREADS - 1) >> 3, thread_index() >> 2 & 1
+    # For the second KV head each pair of FP16 vectors is swapped, which keeps the heads on different banks.
+    wide = kv_head * TILE_BYTES + swizzle_128b(row, (thread_index() & 3) * 2 + kv_head)
+    end = gl.minimum(split.length, split.first_position + split.tiles * TILE_KEYS)
+    table = buffers.cache.page_table + split.request.to(gl.int64) * buffers.most_pages
+    return Producer(split.first_position + row, pinned(swizzle_128b(row, thread_index())), pinned(wide), end, table)
+
+
+@gluon.jit
+def _page_entries(tile: gl.tensor) -> gl.tensor:
+    """This thread's four are adjacent."""
+    return (
+        shared_base()
+        + PAGE_ENTRIES
+        + (tile & 2 * KV_STAGES - 1) * (4 * TILE_KEYS)
+        + (thread_index() & LOAD_THREADS - 8) * 2
+    )
+
+
+@gluon.jit
+def _request_tile(
+    pages: Registers, producer: Producer, tile: gl.tensor, split: KVSplit, buffers: PagedBuffers, plan: PagedPlan
+) -> None:
+    position = producer.position + tile * TILE_KEYS
+    targets = cached_keys(split.first_number + tile), cached_values(split.first_number + tile)
+    if tile < split.tiles:
+        for i in gl.static_range(OWN_ROWS):
+            row = pages[i].to(gl.uint32) * plan.page + (position + i * ROW_STEP).to(gl.uint32) % plan.page
+            at, is_cached = row.to(gl.int64) * 128, position + i * ROW_STEP < producer.cached_end
+            for cache in gl.static_range(2):
+                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
+                cp_async_16_zfill(targets[cache] + producer.vector + i * ROW_STEP * 128, source, is_cached)
+    later_row = thread_index() & 7
+    later = position + AHEAD * TILE_KEYS + later_row * ROW_STEP
+    is_wanted = (later_row < OWN_ROWS) & (later < producer.cached_end)
+    cp_async_4(
+        _page_entries(tile + AHEAD) + 4 * later_row, producer.table + later.to(gl.uint32) // plan.page, is_wanted
+    )
+    cp_async_commit()
+
+
+@gluon.jit
+def _fetch_first_entries(producer: Producer, plan: PagedPlan) -> None:
+    for first in gl.static_range(0, AHEAD, 2):
+        tile, row = first + (thread_index() >> 2 & 1), thread_index() & 3
+        position = producer.position + tile * TILE_KEYS + row * ROW_STEP
+        is_wanted = position < producer.cached_end
+        cp_async_4(_page_entries(tile) + 4 * row, producer.table + position.to(gl.uint32) // plan.page, is_wanted)
+    cp_async_commit()
+    cp_async_wait(0)
+
+
+@gluon.jit
+def _commit_tile(producer: Producer, tile: gl.tensor, split: KVSplit, plan: PagedPlan) -> None:
+    """Puts the new tokens into their rows and widens the values."""
+    number = split.first_number + tile
+    keys, values = cached_keys(number) + producer.vector, cached_values(number) + producer.vector
+    wait_empty(tile_pipeline(number), True)  # which also frees the keys' stage that is requested next
+    cp_async_wait(AHEAD - 1)
+    if split.first_position + (tile + 1) * TILE_KEYS > split.length:
+        draft = producer.position + tile * TILE_KEYS - split.length  # of which only one row can be new
+        row, draft = (ROW_STEP - 1 - draft) >> 4, draft & ROW_STEP - 1
+        is_new = (row >= 0) & (row < OWN_ROWS) & (draft < plan.q_len)
+        for i in gl.static_range(2):
+            new = load_shared(shared_base() + NEW_ROWS + (draft & 7) * 256 + i * 128 + (thread_index() & 7) * 16, 4)
+            store_shared((values if i else keys) + row * ROW_STEP * 128, new, is_new)
+    raw = [load_shared(values + i * ROW_STEP * 128, 4) for i in indices(OWN_ROWS)]
+    for i in gl.static_range(2 * OWN_ROWS):
+        vector = (wide_values(number) + producer.wide_vector ^ i % 2 * 16) + i // 2 * ROW_STEP * 128
+        store_shared(vector, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
+    fence_proxy_async()
+    warp_arrive(full_barrier(tile_pipeline(number)))
+
+
+@gluon.jit
+def load_split(split: KVSplit, buffers: PagedBuffers, plan: PagedPlan) -> None:
+    gl.static_assert(OWN_ROWS * ROW_STEP == TILE_KEYS and 8 * ROW_STEP == LOAD_THREADS, "eight threads to a row")
+    producer = _producer_for(split, buffers)
+    _fetch_first_entries(producer, plan)
+    # The first turns only request. One loop for both keeps the code small, and it is fetched cold.
+    for tile in range(-AHEAD, split.tiles):
+        no_unroll()
+        if tile >= 0:
+            _commit_tile(producer, tile, split, plan)
+        sync_warp()
+        _request_tile(load_shared(_page_entries(tile + AHEAD), 4), producer, tile + AHEAD, split, buffers, plan)
+        if tile == -1:
+            bar_sync(PREPARED_BARRIER, MMA_THREADS + LOAD_THREADS)
