@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from kernelproof.boards.problem import Draws
 from muse_kernels.moe.problem import unpack_nibbles
 from muse_kernels.moe.stream.kernel import prepare_stream_experts
-from muse_kernels.moe.stream.layout import pack_bands, scale_bytes_for
+from muse_kernels.moe.stream.layout import pack_n_tiles, scale_bytes_for
 from muse_kernels.projections.blocks import packed_blocks, plain_blocks
 from support.odd_shapes import draw_experts
-from support.unpacking import unpack_bands, unpack_blocks
+from support.unpacking import unpack_blocks, unpack_n_tiles
 
 
 def same_bits(a, b):
@@ -74,7 +74,7 @@ def test_nvfp4_codes_and_scales_are_stored_exactly(scales, scale_bytes):
     (matrices, _, _), _ = draw_experts("cpu", 1, 512, 64, scales)
     assert scale_bytes_for(matrices.scales) == scale_bytes
     order = Draws(0, "cpu").permutation(128)
-    nibbles, block_scales = unpack_bands(pack_bands(matrices, order, scale_bytes).bands[0], scale_bytes)
+    nibbles, block_scales = unpack_n_tiles(pack_n_tiles(matrices, order, scale_bytes).packed[0], scale_bytes)
     assert torch.equal(nibbles, unpack_nibbles(matrices.codes[0, order]).long())
     assert torch.equal(block_scales, matrices.scales.view(torch.uint8)[0, order].repeat_interleave(16, dim=1).long())
 

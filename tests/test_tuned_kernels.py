@@ -32,11 +32,11 @@ GPU = torch.device("cuda", 0)
 
 
 @gluon.jit
-def decode_units(bands, out, WORDS: gl.constexpr, SCALE_BYTES: gl.constexpr):
-    """A warp for each band of one unit."""
+def decode_units(n_tiles, out, WORDS: gl.constexpr, SCALE_BYTES: gl.constexpr):
+    """A warp for each N tile of one unit."""
     shared = reserve_shared(4 * WORDS)
     for word in range(lane_index(), WORDS, 32):
-        store_shared(shared_base() + 4 * word, load_global(bands + gl.program_id(0) * WORDS + word, True, (0,)), True)
+        store_shared(shared_base() + 4 * word, load_global(n_tiles + gl.program_id(0) * WORDS + word, True, (0,)), True)
     sync_warp()
     scales = load_scales(shared_base() + HEADER_BYTES, load_bases(shared_base()), SCALE_BYTES)
     for quarter in gl.static_range(4):
@@ -55,9 +55,9 @@ def test_the_nvfp4_decode_is_exact_for_every_code_and_scale(least, span, scale_b
     pairs = scales.repeat_interleave(8, dim=2) * 16 + (codes & 15)
     assert len(pairs.unique()) > 0.97 * 16 * (127 - least.start)
     matrices = Nvfp4Matrices(codes, scales.to(torch.uint8).view(torch.float8_e4m3fn), torch.ones(1, device=GPU))
-    bands = layout.pack_bands(matrices, torch.arange(rows, device=GPU), scale_bytes).bands[0].view(torch.int32)
-    out = torch.empty(len(bands), 1, 4, 32, 4, 4, dtype=torch.int32, device=GPU)
-    decode_units[(len(bands),)](bands, out, bands.shape[1], scale_bytes, num_warps=1)
+    n_tiles = layout.pack_n_tiles(matrices, torch.arange(rows, device=GPU), scale_bytes).packed[0].view(torch.int32)
+    out = torch.empty(len(n_tiles), 1, 4, 32, 4, 4, dtype=torch.int32, device=GPU)
+    decode_units[(len(n_tiles),)](n_tiles, out, n_tiles.shape[1], scale_bytes, num_warps=1)
     decoded = band_from_operands(out.view(torch.bfloat16).unflatten(-1, (4, 2)).cpu()).flatten(0, 1).float()
     assert torch.equal(decoded * PRODUCT_CORRECTION, nvfp4.dequantize(*matrices)[0].cpu())
 

@@ -27,9 +27,9 @@ def unpack_blocks(blocks):
         nibbles = torch.stack([words[..., 8:], rotated_left(words[..., 8:], 4)], dim=-1).flatten(4)
         bits = (bytes_of(words[..., :8]) | bytes_of(nibbles & 0x87878787 | 0x38383838) << 8).flatten(3)
         slots = unsigned(blocks.words[..., 1536:]).unflatten(2, (4, 8))
-        band, block, strip, slot = (slots != 0).cumprod(dim=3).nonzero(as_tuple=True)  # up to the first empty one
-        escapes = slots[band, block, strip, slot]
-        bits[band, block, strip, escapes & 1023] = escapes >> 16
+        n_tile, block, strip, slot = (slots != 0).cumprod(dim=3).nonzero(as_tuple=True)  # up to the first empty one
+        escapes = slots[n_tile, block, strip, slot]
+        bits[n_tile, block, strip, escapes & 1023] = escapes >> 16
 
     place = torch.arange(1024)
     lane, register, element = place // 32, place // 2 % 16, place % 2
@@ -51,9 +51,9 @@ def band_from_operands(operands):
     return tiles.transpose(-3, -2).flatten(-2)
 
 
-def unpack_bands(bands, scale_bytes):
+def unpack_n_tiles(n_tiles, scale_bytes):
     """One matrix's nibbles and, for each of them, its E4M3 scale as a byte."""
-    units = bands[:, layout.HEADER_BYTES.value :].unflatten(1, (-1, layout.unit_bytes(scale_bytes)))
+    units = n_tiles[:, layout.HEADER_BYTES.value :].unflatten(1, (-1, layout.unit_bytes(scale_bytes)))
 
     def words(raw):
         return unsigned(raw.contiguous().view(torch.int32))
@@ -67,7 +67,7 @@ def unpack_bands(bands, scale_bytes):
         word, rest = words(units[..., 2048:2176]), units[..., 2176:].long()
         last = (rest & 15) << 1 | rest >> 4 << 17 | word >> 3 & 0x10001
         fields = torch.stack([word >> 4, word >> 9, rotated_left(word, 18), last], dim=2) & 0x001F001F
-        least = (words(bands[:, :64]) - 0x77807780 >> 4).view(-1, 1, 8, 2).transpose(2, 3)
+        least = (words(n_tiles[:, :64]) - 0x77807780 >> 4).view(-1, 1, 8, 2).transpose(2, 3)
         pairs = fields + least.repeat_interleave(4, dim=3).repeat(1, 1, 2, 1)
     scales = torch.stack([pairs & 255, pairs >> 16] * 2, dim=-1)[..., None, :, None].expand_as(nibbles)
     return band_from_operands(nibbles).flatten(0, 1), band_from_operands(scales).flatten(0, 1)

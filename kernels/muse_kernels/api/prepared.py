@@ -24,11 +24,12 @@ from muse_kernels.projections.blocks import Blocks
 from muse_kernels.projections.linear import LinearWeight
 
 FILE_FORMATS = ("1", "2")  # the last is written
-# Files of format 1 hold that string, so the names that these classes and their fields had then must stay readable.
+# Files of format 1 hold that string, so these classes keep their names, and a field's old name must be listed.
 RECORDS = (
     *(Blocks, LinearWeight, PostNorm, PlanarMatrices, PlanarExperts, StreamMatrices, StreamExperts),
     *(Boundary, Routing, LayerWeights),
 )
+RENAMED_FIELDS = {"bands": "packed"}
 _BY_NAME: dict[str, Callable[..., Any]] = {record.__name__: record for record in RECORDS} | {"dict": dict}
 _parsed = functools.cache(json.loads)
 
@@ -50,7 +51,8 @@ def _rebuilt(node: Any, tensors: Sequence[torch.Tensor]) -> Any:
             raise ValueError("weights are not as they were prepared")
         return tensors[index]
     if isinstance(node, dict):
-        return _BY_NAME[node[""]](**{name: _rebuilt(value, tensors) for name, value in node.items() if name})
+        fields = {RENAMED_FIELDS.get(name) or name: _rebuilt(value, tensors) for name, value in node.items() if name}
+        return _BY_NAME[node[""]](**fields)
     return node
 
 

@@ -20,7 +20,7 @@ from muse_kernels.moe.stream.layout import FULL_SCALE_BYTES, NARROW_SCALE_BYTES,
 from muse_kernels.projections.linear import LinearWeight, linear_from_rows
 
 # A field of ours -> its name in a file, where it must stay whatever the field is called.
-STREAM_NAMES = {"bands": "packed", "factors": "factors"}
+STREAM_NAMES = {"packed": "packed", "factors": "factors"}
 PLANAR_NAMES = {"words": "packed", "scales": "packed_scales", "factors": "factors"}
 BOUNDARY_NAMES = {"post_norm": "post_norm", "alpha": "stream_share", "beta": "branch_share", "pre_norm": "next_norm"}
 ROUTING_NAMES = {"bias": "bias", "input_gain": "input_gain"}

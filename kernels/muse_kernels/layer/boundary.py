@@ -55,7 +55,7 @@ def _boundary_kernel(
     tl.store(next_input + token * HIDDEN + channel, normalised * next_gain, inside)
 
 
-def cross_boundary(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary) -> tuple[torch.Tensor, torch.Tensor]:
+def residual_norm(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary) -> tuple[torch.Tensor, torch.Tensor]:
     """The next block's BF16 input and the new FP32 stream. A narrow `branch` counts as padded with zeros."""
     next_input, next_stream = branch.new_empty(stream.shape), torch.empty_like(stream)
     _boundary_kernel[(len(stream),)](

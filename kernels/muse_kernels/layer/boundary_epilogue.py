@@ -18,7 +18,7 @@ EPILOGUE_HIDDEN = gl.constexpr(8192)
 PIECE = gl.constexpr(2048)  # channels, of which each thread has four
 
 
-class Crossing(NamedTuple):
+class BoundaryBuffers(NamedTuple):
     stream: torch.Tensor
     weights: Boundary
     next_input: torch.Tensor
@@ -26,11 +26,11 @@ class Crossing(NamedTuple):
 
 
 @gluon.jit
-def _prefetch_crossing(token: gl.tensor, _rows: gl.tensor, crossing: Crossing, _ROWS: gl.constexpr) -> None:
-    prefetch_l2_bulk(crossing.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
-    for i in gl.static_range(len(crossing.weights)):
-        size = EPILOGUE_HIDDEN * crossing.weights[i].dtype.element_ty.primitive_bitwidth // 8  # type: ignore[attr-defined]
-        prefetch_l2_bulk(crossing.weights[i], size, (lane_index() == 0) & (token == 0))
+def _boundary_begin(token: gl.tensor, _rows: gl.tensor, buffers: BoundaryBuffers, _ROWS: gl.constexpr) -> None:
+    prefetch_l2_bulk(buffers.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
+    for i in gl.static_range(len(buffers.weights)):
+        size = EPILOGUE_HIDDEN * buffers.weights[i].dtype.element_ty.primitive_bitwidth // 8  # type: ignore[attr-defined]
+        prefetch_l2_bulk(buffers.weights[i], size, (lane_index() == 0) & (token == 0))
 
 
 @gluon.jit
@@ -59,12 +59,15 @@ def _collect_branch(row: gl.tensor, WIDTH: gl.constexpr, PIECES: gl.constexpr) -
 
 
 @gluon.jit
-def _cross(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, crossing: Crossing, WIDTH: gl.constexpr) -> None:
+def _boundary_finish(
+    token: gl.tensor, row: gl.tensor, scratch: gl.tensor, buffers: BoundaryBuffers, WIDTH: gl.constexpr
+) -> None:
     """A narrow branch counts as padded with zeros."""
+    gl.static_assert(4 * 32 * gl.num_warps() == PIECE and WIDTH <= EPILOGUE_HIDDEN)
     PIECES: gl.constexpr = EPILOGUE_HIDDEN // PIECE
     FILLED: gl.constexpr = (WIDTH + PIECE - 1) // PIECE
-    start, weights = token * EPILOGUE_HIDDEN, crossing.weights
-    stream, alpha = _own_channels(crossing.stream + start, PIECES), _own_channels(weights.alpha, PIECES)
+    start, weights = token * EPILOGUE_HIDDEN, buffers.weights
+    stream, alpha = _own_channels(buffers.stream + start, PIECES), _own_channels(weights.alpha, PIECES)
     post_norm, pre_norm = _own_norm_words(weights.post_norm, FILLED), _own_norm_words(weights.pre_norm, PIECES)
     beta, carried = _own_channels(weights.beta, FILLED), [alpha[i] * stream[i] for i in indices(4 * PIECES)]
     update = _with_gains(_collect_branch(row, WIDTH, FILLED), post_norm)
@@ -82,8 +85,8 @@ def _cross(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, crossing: Cross
     for piece in gl.static_range(PIECES):
         at = start + piece * PIECE + 4 * thread_index()
         words = [pack_bf16(normalised[4 * piece + i], normalised[4 * piece + i + 1]) for i in (0, 2)]
-        store_global(crossing.next_input + at, words, True)
-        store_global(crossing.next_stream + at, [as_word(mixed[4 * piece + i]) for i in indices(4)], True)
+        store_global(buffers.next_input + at, words, True)
+        store_global(buffers.next_stream + at, [as_word(mixed[4 * piece + i]) for i in indices(4)], True)
 
 
 def suits_epilogue(weights: Boundary) -> bool:
@@ -92,5 +95,8 @@ def suits_epilogue(weights: Boundary) -> bool:
 
 def boundary_epilogue(stream: torch.Tensor, weights: Boundary) -> tuple[Epilogue, torch.Tensor, torch.Tensor]:
     """And the tensors that it will fill: the next block's BF16 input and the new FP32 stream."""
-    crossing = Crossing(stream, weights, torch.empty_like(stream, dtype=torch.bfloat16), torch.empty_like(stream))
-    return Epilogue(_prefetch_crossing, _cross, crossing), crossing.next_input, crossing.next_stream
+    buffers = BoundaryBuffers(
+        stream, weights, next_input=torch.empty_like(stream, dtype=torch.bfloat16), next_stream=torch.empty_like(stream)
+    )
+    epilogue = Epilogue(begin=_boundary_begin, finish=_boundary_finish, arguments=buffers)
+    return epilogue, buffers.next_input, buffers.next_stream

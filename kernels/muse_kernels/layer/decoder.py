@@ -6,7 +6,7 @@ import torch
 
 from muse_kernels.attention.attention import gated_attention
 from muse_kernels.attention.problem import AttentionRule, PagedCache
-from muse_kernels.layer.boundary import Boundary, cross_boundary, prepare_boundary
+from muse_kernels.layer.boundary import Boundary, prepare_boundary, residual_norm
 from muse_kernels.layer.boundary_epilogue import boundary_epilogue, suits_epilogue
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.layer.routing_epilogue import routing_epilogue
@@ -68,11 +68,11 @@ def _can_fuse(tokens: int, weights: LayerWeights) -> bool:
 def _after_attention_in_steps(
     attended: torch.Tensor, stream: torch.Tensor, local_start: torch.Tensor, weights: LayerWeights
 ) -> LayerOutputs:
-    h, stream = cross_boundary(stream, linear(attended, weights.o), weights.after_attention)
+    h, stream = residual_norm(stream, linear(attended, weights.o), weights.after_attention)
     logits, pooled = linear(h, weights.router), linear(h, weights.pooler)
     ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, weights.top_k)
     branch = linear(routed_experts(x, routes, weights.experts), weights.unpooler, _branch_width(stream, weights))
-    return *cross_boundary(stream, branch, weights.after_experts), ids
+    return *residual_norm(stream, branch, weights.after_experts), ids
 
 
 def _after_attention_fused(

@@ -53,10 +53,10 @@ def _prefill_boundary_kernel(
     gl.store(next_input + own, mixed * (1 + gl.load(weights.pre_norm + channel).to(gl.float32)))
 
 
-def cross_prefill_boundary(
+def prefill_residual_norm(
     stream: torch.Tensor, branch: torch.Tensor, weights: Boundary
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`cross_boundary` for many tokens of a width that is a power of two."""
+    """`residual_norm` for many tokens of a width that is a power of two."""
     next_input, next_stream = torch.empty_like(branch), torch.empty_like(stream)
     (tokens, hidden), arguments = stream.shape, (stream, branch, weights, next_input, next_stream)
     _prefill_boundary_kernel[(tokens,)](*arguments, hidden, num_warps=16, **LAUNCH_OPTIONS)

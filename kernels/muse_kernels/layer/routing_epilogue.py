@@ -1,4 +1,4 @@
-"""Top-8 routing and the experts' input norm, as the epilogue of the pooler. The router rides along in that launch.
+"""Top-8 routing and the experts' input norm, as the epilogue of the pooler. The router is fused into that launch.
 
 The router's product comes first, so the experts are chosen while the pooler's weights are still streaming.
 """
@@ -48,6 +48,7 @@ class Routed(NamedTuple):
 
 @gluon.jit
 def _collect_logits(rows: gl.tensor, PARTS: gl.constexpr) -> Registers:
+    gl.static_assert(PARTS % PARTS_AT_ONCE == 0, "a part that nobody posts would be awaited for ever")
     logits = zero_registers(8)
     for first in range(0, PARTS, opaque(PARTS_AT_ONCE)):
         no_unroll()
@@ -92,7 +93,7 @@ def _route_token(token: gl.tensor, rows: gl.tensor, routed: Routed, PARTS: gl.co
 
 @gluon.jit
 def _norm_token(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, routed: Routed, WIDTH: gl.constexpr) -> None:
-    gl.static_assert(WIDTH == POOLED_WIDTH)
+    gl.static_assert(WIDTH == POOLED_WIDTH and 8 * 32 * gl.num_warps() == WIDTH)
     gains = load_floats(routed.weights.input_gain + 8 * thread_index(), 8)
     pooled = unpack_bf16(collect_words((row + 4 * thread_index(),), (True,), (4,))[0])
     factor = gl.rsqrt(cta_reduce_sum((sum_of_squares(pooled),), scratch)[0] * (1 / WIDTH) + EXPERT_INPUT_EPSILON)
@@ -108,4 +109,4 @@ def routing_epilogue(
     ids = local_start.new_empty(tokens, TOP_K.value)
     routes = Routes(torch.empty_like(ids), torch.empty_like(ids, dtype=torch.float32))
     routed = Routed(weights, local_start, ids, routes, ids.new_empty(tokens, POOLED_WIDTH.value, dtype=torch.bfloat16))
-    return Epilogue(_route_token, _norm_token, routed, router.blocks), routed
+    return Epilogue(begin=_route_token, finish=_norm_token, arguments=routed, router=router.blocks), routed

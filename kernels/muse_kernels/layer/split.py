@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from muse_kernels.layer.boundary import Boundary, cross_boundary
+from muse_kernels.layer.boundary import Boundary, residual_norm
 from muse_kernels.layer.boundary_epilogue import boundary_epilogue, suits_epilogue
 from muse_kernels.layer.decoder import FUSED_SHAPES
-from muse_kernels.layer.prefill import cross_prefill_boundary, route_then_pool
+from muse_kernels.layer.prefill import prefill_residual_norm, route_then_pool
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.layer.routing_epilogue import routing_epilogue
 from muse_kernels.moe.experts import PreparedExperts, routed_experts
@@ -47,8 +47,10 @@ def serves(tokens: int, weights: SplitWeights) -> bool:
     return tokens > 0 and (tokens <= MOST_DECODE_TOKENS or is_tuned)
 
 
-def _cross(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary) -> tuple[torch.Tensor, torch.Tensor]:
-    return (cross_boundary if len(stream) <= MOST_DECODE_TOKENS else cross_prefill_boundary)(stream, branch, weights)
+def _boundary_finish(
+    stream: torch.Tensor, branch: torch.Tensor, weights: Boundary
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return (residual_norm if len(stream) <= MOST_DECODE_TOKENS else prefill_residual_norm)(stream, branch, weights)
 
 
 def _fuses(tokens: int, weight: LinearWeight, shape: tuple[int, int, int]) -> bool:
@@ -74,7 +76,7 @@ def up_to_experts_sum(
     stream: torch.Tensor, attended: torch.Tensor, weights: SplitWeights
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """From `o`, summed over the ranks: this rank's share of the experts' output, and the new stream."""
-    h, stream = _cross(stream, attended, weights.after_attention)
+    h, stream = _boundary_finish(stream, attended, weights.after_attention)
     return routed_experts(*_pool_and_route(h, weights), weights.experts), stream
 
 
@@ -86,4 +88,4 @@ def after_experts_sum(
         epilogue, next_input, stream = boundary_epilogue(stream, weights.after_experts)
         linear_into(epilogue, mixed, weights.unpooler)
         return next_input, stream
-    return _cross(stream, packed_linear(mixed, weights.unpooler), weights.after_experts)
+    return _boundary_finish(stream, packed_linear(mixed, weights.unpooler), weights.after_experts)

@@ -1,7 +1,7 @@
 """The routed experts for any shape and any scales, in plain Triton.
 
 Four overlapping launches: list each expert's routes, gate and up with the SwiGLU, down, and the
-post-norm with the weighted sum. A GEMM program takes a band of one expert's rows and a tile of
+post-norm with the weighted sum. A GEMM program takes an N tile of one expert's rows and a tile of
 that expert's routes, and finds which from the route counts, so the host never sees them.
 """
 
@@ -124,9 +124,9 @@ def _expert_gemm_kernel(
     is_route = first + tl.arange(0, ROUTES) < count
     route = tl.load(lists + expert * routes + first + tl.arange(0, ROUTES), is_route, 0).to(tl.int64)
     inputs = x + (route // ROUTES_PER_INPUT * K)[None, :] + tl.arange(0, PLANE)[:, None]
-    band = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * PLANE + tl.arange(0, PLANE)
-    scales = matrices.scales + expert.to(tl.int64) * (N * K // SCALE_BLOCK // 2) + band
-    words = matrices.words + expert.to(tl.int64) * (N * K // 4) + band
+    n_tile = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * PLANE + tl.arange(0, PLANE)
+    scales = matrices.scales + expert.to(tl.int64) * (N * K // SCALE_BLOCK // 2) + n_tile
+    words = matrices.words + expert.to(tl.int64) * (N * K // 4) + n_tile
 
     total = tl.zeros([ROWS, ROUTES], tl.float32)
     for step in range(K // (2 * CHUNK)):

@@ -19,12 +19,12 @@ MOST_TOKENS_READ_ONCE = 1024  # up to here few experts have a second tile, so th
 
 
 def _launch_grouped(x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor) -> None:
-    (tokens, hidden), top_k, inner, experts = x.shape, routes.ids.shape[1], weights.inner, len(weights.down.bands)
+    (tokens, hidden), top_k, inner, experts = x.shape, routes.ids.shape[1], weights.inner, len(weights.down.packed)
     most_rows = tokens * top_k + experts * MOST_PADDING_ROWS
     counters = zeroed_scratch(GROUPED_COUNTERS.value, x.device)
     ranks, rows = torch.empty_like(routes.ids), torch.empty_like(routes.ids)
     gathered, h = x.new_empty(most_rows, hidden), x.new_empty(most_rows, inner)
-    buffers = GroupedBuffers(weights.gate_up, weights.down, gathered, h, counters)
+    buffers = GroupedBuffers(gate_up=weights.gate_up, down=weights.down, x=gathered, h=h, counters=counters)
     plan = plan_grouped(hidden, inner, weights.scale_bytes, evict_first=tokens <= MOST_TOKENS_READ_ONCE)
 
     programs = triton.cdiv(tokens * top_k, RANKED_ROUTES.value)

@@ -1,7 +1,7 @@
 """Both matrices of every expert times that expert's tiles of routes, with SwiGLU between them.
 
 Persistent CTAs draw items from a queue, because routes are spread unevenly. A producer warp copies an
-item's tile and weights into a ring, 128 of K to a stage. The consumers decode their bands in registers,
+item's tile and weights into a ring, 128 of K to a stage. The consumers decode their N tiles in registers,
 as wgmma's A operand, and the tile is B. All the items of the gate and up projections come first, and
 one of the down projection waits only for its own expert's.
 """
@@ -37,44 +37,42 @@ from muse_kernels.moe.grouped.plan import (
     GROUPED_STAGES,
     GROUPED_WARPS,
     ITEM_N,
-    SIGNAL_SLOTS,
+    SIGNAL_STAGES,
     GroupedBuffers,
     GroupedItem,
     GroupedPlan,
-    await_item,
-    grouped_ring,
+    grouped_pipeline,
     grouped_stage,
     item_k,
-    signal_ring,
+    signal_pipeline,
     signal_word,
     tile_buffer,
+    wait_item,
 )
 from muse_kernels.moe.grouped.producer import produce_items, signal_items
 from muse_kernels.moe.grouped.tiles import TILE_HEIGHTS
+from muse_kernels.moe.stream.consumers import acc_by_group, issue_half_unit, lane_rows_of, swiglu_word
 from muse_kernels.moe.stream.gathered import place_in_tile
-from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH, load_bases, load_scales
-from muse_kernels.moe.stream.products import lane_rows_of, start_half_unit, sums_by_group, swiglu_word
+from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K, load_bases, load_scales
 
 
 @gluon.jit
-def _store_tile(
-    sums: Registers, item: GroupedItem, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan
-) -> None:
+def _store_tile(acc: Registers, item: GroupedItem, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     """The rows that pad the tile are stored too. They hold garbage, which no other row ever meets."""
-    ROWS: gl.constexpr = 4 * len(sums)
-    quad = (item.first_band + warp) * (BAND_ROWS // 4) + (lane_index() >> 2)  # of the matrix's rows
+    ROWS: gl.constexpr = 4 * len(acc)
+    quad = (item.first_n_tile + warp) * (TILE_N // 4) + (lane_index() >> 2)  # of the matrix's rows
     row, factor = (lane_index() & 3) * 2, as_float(item.factor)
     if item.is_down != 0:
         y = buffers.x + ((item.first_row + row) * plan.hidden + 4 * quad)
         for i in gl.static_range(ROWS // 4):
-            values = lane_rows_of(sums, i // 2, i % 2, factor)
+            values = lane_rows_of(acc, i // 2, i % 2, factor)
             words = [pack_bf16(values[j], values[j + 1]) for j in (0, 2)]
             store_global(y + (i // 2 * 8 + i % 2) * plan.hidden, words, True)
     else:
         for odd in gl.static_range(2):
             h = buffers.h + (item.first_row * plan.inner + place_in_tile(row + odd, ROWS, quad))
             for group in gl.static_range(ROWS // 8):
-                store_global(h + group * 8 * 64, (swiglu_word(lane_rows_of(sums, group, odd, factor)),), True)
+                store_global(h + group * 8 * 64, (swiglu_word(lane_rows_of(acc, group, odd, factor)),), True)
 
 
 @gluon.jit
@@ -88,16 +86,16 @@ def _multiply_tile(
 ) -> PipelineState:
     bases = load_bases(grouped_stage(pipe, plan) + plan.headers + warp * HEADER_BYTES)
     upper, lower = zero_registers(ROWS // 2), zero_registers(ROWS // 2)
-    for _ in range(item_k(item, plan) // UNIT_DEPTH):
+    for _ in range(item_k(item, plan) // UNIT_K):
         no_unroll()
         unit, tile = grouped_stage(pipe, plan) + warp * plan.unit_bytes, tile_buffer(pipe, ROWS)
         wait_full(pipe)
         scales = load_scales(unit, bases, plan.scale_bytes)
         for half in gl.static_range(2):
-            upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
+            upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half)
         lower = wgmma_wait(lower, 0)
         pipe = release(pipe)
-    _store_tile(sums_by_group(upper, lower), item, warp, buffers, plan)
+    _store_tile(acc_by_group(upper, lower), item, warp, buffers, plan)
     return pipe
 
 
@@ -111,15 +109,15 @@ def _report_stored(expert: gl.tensor, signals: PipelineState, plan: GroupedPlan)
 
 @gluon.jit
 def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
-    pipe, signals, warp = grouped_ring(plan), signal_ring(plan), warp_index()
-    item = await_item(pipe, plan)
+    pipe, signals, warp = grouped_pipeline(plan), signal_pipeline(plan), warp_index()
+    item = wait_item(pipe, plan)
     while item.rows > 0:
         for i in gl.static_range(len(TILE_HEIGHTS)):
             if item.rows == TILE_HEIGHTS[i]:
                 pipe = _multiply_tile(item, pipe, warp, buffers, plan, TILE_HEIGHTS[i])
         if item.is_down == 0:
             signals = _report_stored(item.expert, signals, plan)
-        item = await_item(pipe, plan)
+        item = wait_item(pipe, plan)
     _report_stored(gl.to_tensor(-1), signals, plan)
 
 
@@ -127,8 +125,8 @@ def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden % ITEM_N == 0 and plan.inner % ITEM_N == 0)
     shared = reserve_shared(plan.shared_bytes)
-    init_pipeline(grouped_ring(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
-    init_pipeline(signal_ring(plan).barriers, SIGNAL_SLOTS, GROUPED_WARPS, 1, thread_index() == 0)
+    init_pipeline(grouped_pipeline(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
+    init_pipeline(signal_pipeline(plan).barriers, SIGNAL_STAGES, GROUPED_WARPS, 1, thread_index() == 0)
     fence_proxy_async()
     grid_dependency_sync()
     gl.warp_specialize(

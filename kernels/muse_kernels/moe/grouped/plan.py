@@ -10,18 +10,19 @@ from muse_kernels.hopper.barriers import PipelineState, make_pipeline_state, wai
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
 from muse_kernels.hopper.threads import opaque, shuffle
+from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.moe.grouped.tiles import MOST_TILE_ROWS
-from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH, StreamMatrices, unit_bytes
+from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
 
-GROUPED_WARPS = gl.constexpr(8)  # consumers, with a band of the weights each
-ITEM_N = gl.constexpr(GROUPED_WARPS * BAND_ROWS)
+GROUPED_WARPS = gl.constexpr(8)  # consumers, with an N tile of the weights each
+ITEM_N = gl.constexpr(GROUPED_WARPS * TILE_N)
 ITEM_BYTES = 24
 # Short tiles stream their weights quickly and need every stage. Taller ones share a buffer between two stages.
 GROUPED_STAGES, TILE_BUFFERS = gl.constexpr(6), gl.constexpr(3)
-TILE_BUFFER_BYTES = gl.constexpr(MOST_TILE_ROWS * 2 * UNIT_DEPTH)
+TILE_BUFFER_BYTES = gl.constexpr(MOST_TILE_ROWS * 2 * UNIT_K)
 SHORT_TILE_ROWS = gl.constexpr(MOST_TILE_ROWS // 2)
-SIGNAL_SLOTS = gl.constexpr(2)
-SIGNAL_RING_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.constexpr(192), 256  # after the stages
+SIGNAL_STAGES = gl.constexpr(2)
+SIGNAL_BARRIERS_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.constexpr(192), 256  # after the stages
 
 
 class GroupedPlan(NamedTuple):
@@ -47,11 +48,11 @@ class GroupedBuffers(NamedTuple):
 
 
 class GroupedItem(NamedTuple):
-    """One tile times a band for each consumer. One of no rows ends them."""
+    """One tile times an N tile for each consumer. One of no rows ends them."""
 
     rows: gl.tensor
     first_row: gl.tensor
-    first_band: gl.tensor
+    first_n_tile: gl.tensor
     factor: gl.tensor  # the bits of an FP32
     expert: gl.tensor
     is_down: gl.tensor  # 0 or 1
@@ -77,7 +78,7 @@ def plan_grouped(hidden: int, inner: int, scale_bytes: int, evict_first: bool) -
 
 
 @gluon.jit
-def grouped_ring(plan: GroupedPlan) -> PipelineState:
+def grouped_pipeline(plan: GroupedPlan) -> PipelineState:
     return make_pipeline_state(shared_base() + plan.barriers, GROUPED_STAGES)
 
 
@@ -88,20 +89,21 @@ def grouped_stage(pipe: PipelineState, plan: GroupedPlan) -> gl.tensor:
 
 @gluon.jit
 def tile_buffer(pipe: PipelineState, rows: gl.tensor) -> gl.tensor:
+    gl.static_assert(GROUPED_STAGES == 2 * TILE_BUFFERS and TILE_BUFFER_BYTES // 2 % SWIZZLE_PERIOD == 0)
     is_second = pipe.stage >= TILE_BUFFERS
     buffer = shared_base() + gl.where(is_second, pipe.stage - TILE_BUFFERS, pipe.stage) * TILE_BUFFER_BYTES
     return buffer + gl.where(is_second & (rows <= SHORT_TILE_ROWS), TILE_BUFFER_BYTES // 2, 0)
 
 
 @gluon.jit
-def signal_ring(plan: GroupedPlan) -> PipelineState:
-    """From the consumers to the warp that signals. A slot has the expert whose item is stored, or -1 at the end."""
-    return make_pipeline_state(grouped_ring(plan).barriers + SIGNAL_RING_AT, SIGNAL_SLOTS)
+def signal_pipeline(plan: GroupedPlan) -> PipelineState:
+    """From the consumers to the warp that signals. A stage has the expert whose item is stored, or -1 at the end."""
+    return make_pipeline_state(grouped_pipeline(plan).barriers + SIGNAL_BARRIERS_AT, SIGNAL_STAGES)
 
 
 @gluon.jit
 def signal_word(signals: PipelineState, plan: GroupedPlan) -> gl.tensor:
-    return grouped_ring(plan).barriers + SIGNAL_WORDS_AT + 4 * signals.stage
+    return grouped_pipeline(plan).barriers + SIGNAL_WORDS_AT + 4 * signals.stage
 
 
 @gluon.jit
@@ -112,14 +114,14 @@ def item_k(item: GroupedItem, plan: GroupedPlan) -> gl.tensor:
 @gluon.jit
 def post_item(item: GroupedItem, pipe: PipelineState, plan: GroupedPlan) -> None:
     address = grouped_stage(pipe, plan) + plan.item
-    store_shared(address, (item.rows, item.first_row, item.first_band, item.factor), True)
+    store_shared(address, (item.rows, item.first_row, item.first_n_tile, item.factor), True)
     store_shared(address + 16, (item.expert, item.is_down), True)
 
 
 @gluon.jit
-def await_item(pipe: PipelineState, plan: GroupedPlan) -> GroupedItem:
+def wait_item(pipe: PipelineState, plan: GroupedPlan) -> GroupedItem:
     wait_full(pipe)
-    rows, first_row, first_band, factor = load_shared(grouped_stage(pipe, plan) + plan.item, 4)
+    rows, first_row, first_n_tile, factor = load_shared(grouped_stage(pipe, plan) + plan.item, 4)
     expert, is_down = load_shared(grouped_stage(pipe, plan) + plan.item + 16, 2)
     # A shuffle shows the assembler that all lanes agree.
-    return GroupedItem(shuffle(rows, 0), first_row, first_band, factor, expert, shuffle(is_down, 0))
+    return GroupedItem(shuffle(rows, 0), first_row, first_n_tile, factor, expert, shuffle(is_down, 0))

@@ -25,7 +25,7 @@ TILE_HEIGHTS = gl.constexpr((8, 16, 24, 32, 48, 64, 96, 128))
 MOST_TILE_ROWS = gl.constexpr(128)  # that share one pass over the weights; a thread has as many sums
 MOST_PADDING_ROWS = 31  # of an expert
 # Words of the counters, on lines of their own: each expert's routes, each expert's stored items of SwiGLU, the queue.
-STORED_ITEMS, GROUPED_TICKET, GROUPED_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
+STORED_ITEMS, GROUPED_WORK_INDEX, GROUPED_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
 
 
 class Groups(NamedTuple):

@@ -41,30 +41,31 @@ from muse_kernels.hopper.threads import (
     warp_index,
 )
 from muse_kernels.moe.problem import Nvfp4Matrices, PostNorm, Routes
+from muse_kernels.moe.stream.consumers import consume_item
 from muse_kernels.moe.stream.gathered import gather_tokens
-from muse_kernels.moe.stream.helpers import (
-    fetch_activations,
-    fetch_weights,
-    signal_progress,
-    start_rings,
-    stored_barrier,
-)
-from muse_kernels.moe.stream.layout import StreamMatrices, pack_bands, scale_bytes_for
+from muse_kernels.moe.stream.layout import StreamMatrices, pack_n_tiles, scale_bytes_for
 from muse_kernels.moe.stream.plan import (
+    CONSUMER_THREADS,
     CONSUMER_WARPS,
-    CONSUMERS,
     FINISHED,
     GATHERING_BARRIER,
+    PIECE_CHANNELS,
     PIECES,
-    TICKET_SLOTS,
     TOP_K,
+    WORK_STAGES,
     StreamBuffers,
     StreamPlan,
     StreamTiling,
     plan_stream,
 )
-from muse_kernels.moe.stream.products import multiply_item
-from muse_kernels.moe.stream.schedule import await_ticket, item_for, load_route_ids, mark_routes, read_schedule
+from muse_kernels.moe.stream.producers import (
+    make_pipelines,
+    produce_activations,
+    produce_weights,
+    signal_progress,
+    stored_barrier,
+)
+from muse_kernels.moe.stream.schedule import load_route_ids, mark_routes, read_schedule, wait_work_index, work_item
 from muse_kernels.moe.stream.tokens import finish_token
 
 STREAM_WIDTHS = (1024, 2048, 3072, 4096)
@@ -73,11 +74,11 @@ MOST_STREAM_TOKENS = 512
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
-    1: StreamTiling(1, 2, 2, finish_routes=3, evict_first=False),
-    8: StreamTiling(8, 4, 2),
-    32: StreamTiling(16, 4, 4, stages=4, fine_experts=2),
+    1: StreamTiling(tile=1, up_n_tiles=2, down_n_tiles=2, finish_routes=3, evict_first=False),
+    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2),
+    32: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2),
 }
-LARGE_STREAM_TILING = StreamTiling(40, 8, 8, stages=4, fine_experts=8, gathers=True)
+LARGE_STREAM_TILING = StreamTiling(tile=40, up_n_tiles=8, down_n_tiles=8, stages=4, fine_experts=8, gathers=True)
 
 
 class StreamExperts(NamedTuple):
@@ -102,7 +103,11 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: Po
     down_rows = torch.arange(hidden, device=down.codes.device).view(-1, 8, 4).transpose(1, 2).flatten()
     scale_bytes = max(up_bytes, down_bytes)
     return StreamExperts(
-        pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), norm, inner, scale_bytes
+        pack_n_tiles(gate_up, up_rows, scale_bytes),
+        pack_n_tiles(down, down_rows, scale_bytes),
+        norm,
+        inner,
+        scale_bytes,
     )
 
 
@@ -115,20 +120,20 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     schedule = read_schedule(plan)
     if plan.gathers:
         gather_tokens(schedule, buffers, plan)
-        bar_arrive(GATHERING_BARRIER, CONSUMERS + 32)
+        bar_arrive(GATHERING_BARRIER, CONSUMER_THREADS + 32)
 
-    stages, tickets = start_rings(plan)
-    ticket = await_ticket(tickets, plan)
-    while ticket < schedule.items:
-        item = item_for(ticket, schedule, plan)
+    pipe, work_pipe = make_pipelines(plan)
+    work_index = wait_work_index(work_pipe, plan)
+    while work_index < schedule.items:
+        item = work_item(work_index, schedule, plan)
         factor = as_float(shuffle(gl.where(item.is_down, down_factors, up_factors), item.expert))
-        stages = multiply_item(item, factor, warp, stages, tickets, buffers, plan)
-        warp_arrive(stored_barrier(tickets, plan))
-        tickets = advance(tickets)
-        ticket = await_ticket(tickets, plan)
+        pipe = consume_item(item, factor, warp, pipe, work_pipe, buffers, plan)
+        warp_arrive(stored_barrier(work_pipe, plan))
+        work_pipe = advance(work_pipe)
+        work_index = wait_work_index(work_pipe, plan)
 
-    # Each CTA draws exactly one ticket past the end, so these number the CTAs in the order that they fall idle.
-    for token in range(ticket - schedule.items, buffers.tokens, gl.num_programs(0)):
+    # Each CTA draws exactly one work index past the end, so these number the CTAs in the order that they fall idle.
+    for token in range(work_index - schedule.items, buffers.tokens, gl.num_programs(0)):
         finish_token(token, schedule, buffers, plan)
 
 
@@ -138,9 +143,9 @@ def _init_shared(plan: StreamPlan) -> None:
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
     # The weights' warp, and the activations' or each of its lanes.
     FULL_ARRIVALS: gl.constexpr = 2 if plan.gathers else 1 + 32
-    init_pipeline(shared_base() + plan.stage_ring, plan.stages, FULL_ARRIVALS, CONSUMER_WARPS, thread == 0)
-    init_pipeline(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
-    init_pipeline(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
+    init_pipeline(shared_base() + plan.stage_barriers, plan.stages, FULL_ARRIVALS, CONSUMER_WARPS, thread == 0)
+    init_pipeline(shared_base() + plan.work_barriers, WORK_STAGES, 1, 1, thread == 32)
+    init_pipeline(shared_base() + plan.item_barriers, WORK_STAGES, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
     fence_proxy_async()
 
 
@@ -156,6 +161,9 @@ def _prefetch_inputs(buffers: StreamBuffers, plan: StreamPlan) -> None:
 
 @gluon.jit
 def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    gl.static_assert(gl.num_warps() == CONSUMER_WARPS and plan.experts <= 32, "the schedule has an expert to a lane")
+    gl.static_assert(plan.hidden <= 8 * CONSUMER_THREADS, "a thread finishes eight channels of a token")
+    gl.static_assert(plan.inner <= PIECES * PIECE_CHANNELS, "a tile has a counter for each piece of its activations")
     shared = reserve_shared(plan.shared_bytes)
     _init_shared(plan)
     grid_dependency_sync()
@@ -164,8 +172,8 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     gl.warp_specialize(
         [
             (_consume, (ids, buffers, plan)),
-            (fetch_weights, (buffers, plan)),
-            (fetch_activations, (buffers, plan)),
+            (produce_weights, (buffers, plan)),
+            (produce_activations, (buffers, plan)),
             (signal_progress, (buffers, plan)),
         ],
         [1, 1, 1],
@@ -175,7 +183,7 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
 
 
 def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling) -> torch.Tensor:
-    (tokens, hidden), experts = x.shape, len(weights.down.bands)
+    (tokens, hidden), experts = x.shape, len(weights.down.packed)
     most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
@@ -183,7 +191,17 @@ def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tili
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
     gathered, out = x.new_empty(most_routes, hidden) if tiling.gathers else x, torch.empty_like(x)
     buffers = StreamBuffers(
-        x, routes, weights.gate_up, weights.down, weights.norm.gain, gathered, h, scratch, counters, out, tokens
+        x=x,
+        routes=routes,
+        gate_up=weights.gate_up,
+        down=weights.down,
+        gain=weights.norm.gain,
+        gathered=gathered,
+        h=h,
+        y=scratch,
+        counters=counters,
+        out=out,
+        tokens=tokens,
     )
     plan = plan_stream(tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, tiling)
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, **LAUNCH_OPTIONS)

@@ -1,6 +1,6 @@
 """How the streaming kernel stores NVFP4 weights, and how a thread decodes them.
 
-A band is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
+An N tile is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
 in the order in which a warp reads it. A unit is four quarters: each strip's first 64 of K, then
 each strip's second. Of a quarter, lane 4g + t owns scale block t of rows g and g + 8. The MMA does
 not care in which order K is summed, so a lane simply reads those 16 channels of the activations.
@@ -21,8 +21,8 @@ from muse_kernels.hopper.memory import load_shared, load_shared_byte
 from muse_kernels.hopper.threads import Registers, asm_pure, lane_index
 from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices
 
-BAND_ROWS = gl.constexpr(32)
-UNIT_DEPTH = gl.constexpr(128)
+TILE_N = gl.constexpr(32)
+UNIT_K = gl.constexpr(128)
 HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
 CODE_BYTES = gl.constexpr(2048)
 NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
@@ -53,7 +53,7 @@ mov.b32 up, 0x7B007B00;  mul.bf16x2 $0, t, up;
 
 
 class StreamMatrices(NamedTuple):
-    bands: torch.Tensor  # uint8 [experts, bands, header and units]
+    packed: torch.Tensor  # uint8 [experts, N tiles, header and units]
     factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
 
 
@@ -92,25 +92,25 @@ def _stored_words(device: torch.device) -> torch.Tensor:
 
 
 def _as_bytes(words: torch.Tensor) -> torch.Tensor:
-    """`[bands, units, ...]` words -> `[bands, units, bytes]`."""
+    """`[N tiles, units, ...]` words -> `[N tiles, units, bytes]`."""
     return words.int().flatten(2).contiguous().view(torch.uint8)
 
 
 def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor:
-    # band, strip, row half, g, unit, K half, t, word, column half
+    # N tile, strip, row half, g, unit, K half, t, word, column half
     codes = codes.view(-1, 2, 2, 8, codes.shape[1] // 64, 2, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
     a, b, c, d = (stored_words[place][codes[..., place].int()] for place in range(4))
     return _as_bytes(a ^ b ^ c ^ d)
 
 
 def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The bands' headers and the units' scales. In every word the low half is row g's, and the high one row g + 8's."""
-    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # band, strip, row half, g, unit, K half, t
+    """The N tiles' headers and the units' scales. A word's low half is row g's, and its high one row g + 8's."""
+    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # N tile, strip, row half, g, unit, K half, t
     least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes == NARROW_SCALE_BYTES)
     bases = (least << 4) + RAISED_SCALE_BIAS
     headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16).transpose(1, 2)[:, None])[:, 0]
     headers = torch.nn.functional.pad(headers, (0, HEADER_BYTES.value - headers.shape[1]))
-    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, band, unit, g, t
+    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, N tile, unit, g, t
     pairs = upper | lower << 16
     if scale_bytes == FULL_SCALE_BYTES:
         return headers, _as_bytes(torch.stack([pairs[0] | pairs[1] << 8, pairs[2] | pairs[3] << 8], dim=-1))
@@ -119,7 +119,7 @@ def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, 
     return headers, torch.cat([_as_bytes(word), rest.flatten(2).to(torch.uint8)], dim=2)
 
 
-def pack_bands(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
+def pack_n_tiles(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
     stored_words, experts = _stored_words(row_order.device), []
     for codes, scales in zip(matrices.codes, matrices.scales.view(torch.uint8), strict=True):
         headers, unit_scales = _pack_scales(scales[row_order], scale_bytes)

@@ -9,20 +9,21 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import padded, rounded_up
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
+from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.moe.problem import Routes
-from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_DEPTH, StreamMatrices, unit_bytes
+from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, StreamMatrices, unit_bytes
 
 TOP_K = gl.constexpr(8)
 CONSUMER_WARPS = gl.constexpr(16)
-CONSUMERS = gl.constexpr(512)
-TICKET_SLOTS = gl.constexpr(4)
+CONSUMER_THREADS = gl.constexpr(512)
+WORK_STAGES = gl.constexpr(4)
 CONSUMER_BARRIER, ROUTING_BARRIER, GATHERING_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
-FINE_BANDS = gl.constexpr(2)
+FINE_N_TILES = gl.constexpr(2)
 ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
 
 # Words of the counters, each on a line of its own. After them, for each tile, how many
 # gate-and-up items have finished each piece of its activations.
-NEXT_TICKET = gl.constexpr(0)
+NEXT_WORK_INDEX = gl.constexpr(0)
 DEPARTED = gl.constexpr(32)
 FINISHED_IN_ALL = gl.constexpr(64)
 GATHERED = gl.constexpr(96)
@@ -33,11 +34,11 @@ PIECE_CHANNELS = gl.constexpr(256)
 
 class StreamTiling(NamedTuple):
     tile: int  # the most routes that share one pass over an expert's weights
-    up_bands: int  # of an item: 1, 2, 4 or 8. The warps of a band split K, so fewer bands make items shorter,
-    down_bands: int  # which evens out the SMs' work, but read the activations more often.
+    up_n_tiles: int  # of an item: 1, 2, 4 or 8. The warps of an N tile split K, so fewer N tiles make items shorter,
+    down_n_tiles: int  # which evens out the SMs' work, but read the activations more often.
     finish_routes: int = 2  # of a token, that the last step waits for at once
     evict_first: bool = True  # the weights are marked as the first to leave L2
-    stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
+    stages: int = 3  # more than cover the latency only lengthen the queue that work indices and counters wait in
     # Experts with one group of routes, whose down items come last and are short, so all SMs end together.
     fine_experts: int = 0
     gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
@@ -52,8 +53,8 @@ class StreamPlan(NamedTuple):
     unit_bytes: gl.constexpr
     mask_words: gl.constexpr  # for each expert, a bit for each token
     tile: gl.constexpr
-    up_bands: gl.constexpr
-    down_bands: gl.constexpr
+    up_n_tiles: gl.constexpr
+    down_n_tiles: gl.constexpr
     finish_routes: gl.constexpr
     evict_first: gl.constexpr
     stages: gl.constexpr
@@ -67,10 +68,10 @@ class StreamPlan(NamedTuple):
     warp_sums: gl.constexpr
     masks: gl.constexpr
     tile_tokens: gl.constexpr
-    stage_ring: gl.constexpr
-    ticket_ring: gl.constexpr
-    tickets: gl.constexpr
-    # Two for each ticket: the warps have handed over their partial sums, and stored the rest.
+    stage_barriers: gl.constexpr
+    work_barriers: gl.constexpr
+    work_indices: gl.constexpr
+    # Two for each work index: the warps have handed over their partial sums, and stored the rest.
     item_barriers: gl.constexpr
     shared_bytes: gl.constexpr
 
@@ -101,29 +102,37 @@ def plan_stream(
     tokens: int, hidden: int, inner: int, experts: int, norm_width: int, scale_bytes: int, tiling: StreamTiling
 ) -> StreamPlan:
     mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
-    alignment, padding = (1024, 0) if tiling.gathers else (128, ROW_PADDING.value)
-    activations = rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
-    shapes = [(tiling.tile, tiling.up_bands), (tiling.tile, tiling.down_bands)]
-    shapes += [(min(8, tiling.tile), FINE_BANDS.value)] if tiling.fine_experts else []
-    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // bands * UNIT_DEPTH.value + padding) for rows, bands in shapes)
+    alignment, padding = (SWIZZLE_PERIOD.value, 0) if tiling.gathers else (128, ROW_PADDING.value)
+    activations = rounded_up(headers + max(tiling.up_n_tiles, tiling.down_n_tiles) * HEADER_BYTES.value, alignment)
+    shapes = [(tiling.tile, tiling.up_n_tiles), (tiling.tile, tiling.down_n_tiles)]
+    shapes += [(min(8, tiling.tile), FINE_N_TILES.value)] if tiling.fine_experts else []
+    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // n_tiles * UNIT_K.value + padding) for rows, n_tiles in shapes)
     stage_bytes = rounded_up(activations + most_bytes, alignment)
     sizes = {
         "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
         "tile_tokens": 256,
-        "stage_ring": 128,
-        "ticket_ring": 16 * TICKET_SLOTS.value,
-        "tickets": 4 * TICKET_SLOTS.value,
-        "item_barriers": 16 * TICKET_SLOTS.value,
+        "stage_barriers": 128,
+        "work_barriers": 16 * WORK_STAGES.value,
+        "work_indices": 4 * WORK_STAGES.value,
+        "item_barriers": 16 * WORK_STAGES.value,
     }
     stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
     offsets, end = {}, stages * stage_bytes
     for name, size in sizes.items():
         offsets[name], end = end, end + size
     return StreamPlan(
-        *(hidden, inner, experts, norm_width, scale_bytes, unit_bytes(scale_bytes), mask_words),
-        *tiling._replace(stages=stages),
-        *(stage_bytes, headers, activations),
+        hidden=hidden,
+        inner=inner,
+        experts=experts,
+        norm_width=norm_width,
+        scale_bytes=scale_bytes,
+        unit_bytes=unit_bytes(scale_bytes),
+        mask_words=mask_words,
+        **tiling._replace(stages=stages)._asdict(),
+        stage_bytes=stage_bytes,
+        headers=headers,
+        activations=activations,
         **offsets,
         shared_bytes=end,
     )

@@ -4,8 +4,8 @@ Every CTA works the routing out for itself, which is quicker than waiting for on
 expert gets a bit mask of its tokens in shared memory; from those every warp derives the whole
 schedule and keeps it in registers, one expert to a lane.
 
-An item is a few bands of one matrix for one tile of an expert's routes. Items are numbered by
-tickets, all gate-and-up items first, so an item only ever waits for lower tickets.
+An item is a few N tiles of one matrix for one tile of an expert's routes. Items are numbered by
+work indices, all gate-and-up items first, so an item only ever waits for lower work indices.
 """
 
 from typing import NamedTuple
@@ -30,11 +30,11 @@ from muse_kernels.hopper.threads import (
     thread_index,
     warp_prefix_sum,
 )
-from muse_kernels.moe.stream.layout import BAND_ROWS, UNIT_DEPTH
+from muse_kernels.moe.stream.layout import TILE_N, UNIT_K
 from muse_kernels.moe.stream.plan import (
+    CONSUMER_THREADS,
     CONSUMER_WARPS,
-    CONSUMERS,
-    FINE_BANDS,
+    FINE_N_TILES,
     ROUTING_BARRIER,
     TOP_K,
     StreamBuffers,
@@ -42,7 +42,7 @@ from muse_kernels.moe.stream.plan import (
     tile_rows,
 )
 
-HELPER_THREADS = gl.constexpr(96)
+PRODUCER_THREADS = gl.constexpr(96)
 
 
 class Schedule(NamedTuple):
@@ -55,29 +55,30 @@ class Schedule(NamedTuple):
     items: gl.tensor
 
 
-class Item(NamedTuple):
+class WorkItem(NamedTuple):
     is_down: gl.tensor
     expert: gl.tensor
     tile: gl.tensor
     first_rank: gl.tensor  # among the expert's routes
     first_route: gl.tensor
     routes: gl.tensor
-    first_band: gl.tensor
-    bands: gl.tensor
-    k_parts: gl.tensor  # the units along K in each step
+    first_n_tile: gl.tensor
+    n_tiles: gl.tensor
+    k_slices: gl.tensor  # the units along K in each step
     steps: gl.tensor
 
 
 @gluon.jit
 def load_route_ids(buffers: StreamBuffers, plan: StreamPlan) -> Registers:
-    routes = [thread_index() + i * CONSUMERS for i in indices((plan.mask_words + 1) // 2)]
+    routes = [thread_index() + i * CONSUMER_THREADS for i in indices((plan.mask_words + 1) // 2)]
     return [load_global(buffers.routes.ids + r, r < buffers.tokens * TOP_K, (-1,))[0] for r in routes]
 
 
 @gluon.jit
 def mark_routes(ids: Registers, plan: StreamPlan) -> None:
+    gl.static_assert(TOP_K == 1 << 3)
     for i in gl.static_range(len(ids)):
-        token = (thread_index() + i * CONSUMERS) >> 3
+        token = (thread_index() + i * CONSUMER_THREADS) >> 3
         mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
         is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
         asm_volatile("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
@@ -86,7 +87,7 @@ def mark_routes(ids: Registers, plan: StreamPlan) -> None:
 @gluon.jit
 def read_schedule(plan: StreamPlan) -> Schedule:
     """Every warp of the CTA calls this, the consumers after `mark_routes`."""
-    bar_sync(ROUTING_BARRIER, CONSUMERS + HELPER_THREADS)
+    bar_sync(ROUTING_BARRIER, CONSUMER_THREADS + PRODUCER_THREADS)
     routes = 0
     for word in gl.static_range(plan.mask_words):
         routes += popc(_token_mask(lane_index(), word, plan))
@@ -100,28 +101,28 @@ def read_schedule(plan: StreamPlan) -> Schedule:
         fine = ballot(is_fine)
         coarse_tiles = tiles - popc(fine)
         down_order = gl.where(is_fine, coarse_tiles + popc(fine & below), first_tile - popc(fine & below))
-    items = tiles * (2 * plan.inner // BAND_ROWS // plan.up_bands)
-    items += coarse_tiles * (plan.hidden // BAND_ROWS // plan.down_bands)
-    items += (tiles - coarse_tiles) * (plan.hidden // BAND_ROWS // FINE_BANDS)
+    items = tiles * (2 * plan.inner // TILE_N // plan.up_n_tiles)
+    items += coarse_tiles * (plan.hidden // TILE_N // plan.down_n_tiles)
+    items += (tiles - coarse_tiles) * (plan.hidden // TILE_N // FINE_N_TILES)
     return Schedule(routes, first_route, first_tile, down_order, tiles, coarse_tiles, items)
 
 
 @gluon.jit
-def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
-    UP_BANDS: gl.constexpr = 2 * plan.inner // BAND_ROWS  # of a matrix
-    DOWN_BANDS: gl.constexpr = plan.hidden // BAND_ROWS
-    down_ticket = ticket - schedule.tiles * (UP_BANDS // plan.up_bands)
-    is_down = down_ticket >= 0
-    bands = gl.where(is_down, plan.down_bands, plan.up_bands)
-    k_parts = gl.where(is_down, CONSUMER_WARPS // plan.down_bands, CONSUMER_WARPS // plan.up_bands)
-    band = gl.where(is_down, down_ticket, ticket) * bands  # counted over all tiles
+def work_item(work_index: gl.tensor, schedule: Schedule, plan: StreamPlan) -> WorkItem:
+    UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N  # of a matrix
+    DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
+    down_index = work_index - schedule.tiles * (UP_N_TILES // plan.up_n_tiles)
+    is_down = down_index >= 0
+    n_tiles = gl.where(is_down, plan.down_n_tiles, plan.up_n_tiles)
+    k_slices = gl.where(is_down, CONSUMER_WARPS // plan.down_n_tiles, CONSUMER_WARPS // plan.up_n_tiles)
+    n_tile = gl.where(is_down, down_index, work_index) * n_tiles  # counted over all tiles
     if plan.fine_experts > 0:
-        fine_ticket = down_ticket - schedule.coarse_tiles * (DOWN_BANDS // plan.down_bands)
-        band = gl.where(fine_ticket >= 0, schedule.coarse_tiles * DOWN_BANDS + fine_ticket * FINE_BANDS, band)
-        bands = gl.where(fine_ticket >= 0, FINE_BANDS, bands)
-        k_parts = gl.where(fine_ticket >= 0, CONSUMER_WARPS // FINE_BANDS, k_parts)
-    order = gl.where(is_down, band.to(gl.uint32) // DOWN_BANDS, band.to(gl.uint32) // UP_BANDS).to(gl.int32)
-    first_band = band - order * gl.where(is_down, DOWN_BANDS, UP_BANDS)
+        fine_index = down_index - schedule.coarse_tiles * (DOWN_N_TILES // plan.down_n_tiles)
+        n_tile = gl.where(fine_index >= 0, schedule.coarse_tiles * DOWN_N_TILES + fine_index * FINE_N_TILES, n_tile)
+        n_tiles = gl.where(fine_index >= 0, FINE_N_TILES, n_tiles)
+        k_slices = gl.where(fine_index >= 0, CONSUMER_WARPS // FINE_N_TILES, k_slices)
+    order = gl.where(is_down, n_tile.to(gl.uint32) // DOWN_N_TILES, n_tile.to(gl.uint32) // UP_N_TILES).to(gl.int32)
+    first_n_tile = n_tile - order * gl.where(is_down, DOWN_N_TILES, UP_N_TILES)
 
     earlier_tiles = order - gl.where(is_down, schedule.down_order, schedule.first_tile)
     earlier = earlier_tiles * plan.tile
@@ -129,14 +130,14 @@ def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
     tile, first_rank = shuffle(schedule.first_tile + earlier_tiles, expert), shuffle(earlier, expert)
     first_route = shuffle(schedule.first_route + earlier, expert)
     routes = shuffle(gl.minimum(schedule.routes - earlier, plan.tile), expert)
-    steps = opaque(gl.where(is_down, plan.inner, plan.hidden) * bands // (UNIT_DEPTH * CONSUMER_WARPS))
-    return Item(is_down, expert, tile, first_rank, first_route, routes, first_band, bands, k_parts, steps)
+    steps = opaque(gl.where(is_down, plan.inner, plan.hidden) * n_tiles // (UNIT_K * CONSUMER_WARPS))
+    return WorkItem(is_down, expert, tile, first_rank, first_route, routes, first_n_tile, n_tiles, k_slices, steps)
 
 
 @gluon.jit
-def await_ticket(tickets: PipelineState, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
-    wait_full(tickets, SLEEPS)
-    return shuffle(load_shared(shared_base() + plan.tickets + 4 * tickets.stage, 1)[0], 0)
+def wait_work_index(work_pipe: PipelineState, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
+    wait_full(work_pipe, SLEEPS)
+    return shuffle(load_shared(shared_base() + plan.work_indices + 4 * work_pipe.stage, 1)[0], 0)
 
 
 @gluon.jit
@@ -145,7 +146,7 @@ def _token_mask(expert: gl.tensor, WORD: gl.constexpr, plan: StreamPlan) -> gl.t
 
 
 @gluon.jit
-def tile_tokens(item: Item, columns: Registers, plan: StreamPlan) -> Registers:
+def tile_tokens(item: WorkItem, columns: Registers, plan: StreamPlan) -> Registers:
     """The tokens of these routes of the item's tile."""
     tokens, column = shared_base() + plan.tile_tokens, -item.first_rank
     for word in gl.static_range(plan.mask_words):

@@ -35,91 +35,91 @@ from muse_kernels.hopper.threads import (
     shuffle,
     sync_warp,
 )
-from muse_kernels.moe.stream.layout import BAND_ROWS, HEADER_BYTES, UNIT_DEPTH
+from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K
 from muse_kernels.moe.stream.plan import (
-    CONSUMERS,
+    CONSUMER_THREADS,
     DEPARTED,
     FINISHED,
     FINISHED_IN_ALL,
     GATHERED,
     GATHERING_BARRIER,
-    NEXT_TICKET,
+    NEXT_WORK_INDEX,
     PIECE_CHANNELS,
     PIECES,
     ROW_PADDING,
-    TICKET_SLOTS,
+    WORK_STAGES,
     StreamBuffers,
     StreamPlan,
     tile_rows,
 )
-from muse_kernels.moe.stream.schedule import Item, Schedule, await_ticket, item_for, read_schedule, tile_tokens
+from muse_kernels.moe.stream.schedule import Schedule, WorkItem, read_schedule, tile_tokens, wait_work_index, work_item
 
 ALL_TILES = gl.constexpr(-1)
 
 
 @gluon.jit
-def start_rings(plan: StreamPlan) -> tuple[PipelineState, PipelineState]:
-    """The stages and the tickets."""
-    stages = make_pipeline_state(shared_base() + plan.stage_ring, plan.stages)
-    return stages, make_pipeline_state(shared_base() + plan.ticket_ring, TICKET_SLOTS)
+def make_pipelines(plan: StreamPlan) -> tuple[PipelineState, PipelineState]:
+    """The stages and the work indices."""
+    pipe = make_pipeline_state(shared_base() + plan.stage_barriers, plan.stages)
+    return pipe, make_pipeline_state(shared_base() + plan.work_barriers, WORK_STAGES)
 
 
 @gluon.jit
-def summed_barrier(tickets: PipelineState, plan: StreamPlan) -> gl.tensor:
-    return shared_base() + plan.item_barriers + tickets.stage * 2 * BARRIER_BYTES
+def summed_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
+    return shared_base() + plan.item_barriers + work_pipe.stage * 2 * BARRIER_BYTES
 
 
 @gluon.jit
-def stored_barrier(tickets: PipelineState, plan: StreamPlan) -> gl.tensor:
-    return summed_barrier(tickets, plan) + BARRIER_BYTES
+def stored_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
+    return summed_barrier(work_pipe, plan) + BARRIER_BYTES
 
 
 @gluon.jit
-def _announce(ticket: gl.tensor, tickets: PipelineState, plan: StreamPlan) -> PipelineState:
-    wait_empty(tickets)
-    store_shared(shared_base() + plan.tickets + 4 * tickets.stage, (ticket,), lane_index() == 0)
-    warp_arrive(full_barrier(tickets))
-    return advance(tickets)
+def _publish_work_index(work_index: gl.tensor, work_pipe: PipelineState, plan: StreamPlan) -> PipelineState:
+    wait_empty(work_pipe)
+    store_shared(shared_base() + plan.work_indices + 4 * work_pipe.stage, (work_index,), lane_index() == 0)
+    warp_arrive(full_barrier(work_pipe))
+    return advance(work_pipe)
 
 
 @gluon.jit
-def _request_weights(item: Item, stages: PipelineState, buffers: StreamBuffers, plan: StreamPlan) -> PipelineState:
-    """A lane for each band."""
-    band, fetches, size = lane_index(), lane_index() < item.bands, item.k_parts * plan.unit_bytes
-    matrix = gl.where(item.is_down, buffers.down.bands, buffers.gate_up.bands)
-    first_band = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS + item.first_band
-    header = matrix + (first_band + band).to(gl.int64) * (HEADER_BYTES + item.steps * size)
+def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers, plan: StreamPlan) -> PipelineState:
+    """A lane for each N tile."""
+    n_tile, fetches, size = lane_index(), lane_index() < item.n_tiles, item.k_slices * plan.unit_bytes
+    matrix = gl.where(item.is_down, buffers.down.packed, buffers.gate_up.packed)
+    first_n_tile = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // TILE_N + item.first_n_tile
+    header = matrix + (first_n_tile + n_tile).to(gl.int64) * (HEADER_BYTES + item.steps * size)
     for step in range(item.steps):
         no_unroll()
-        stage, full = shared_base() + stages.stage * plan.stage_bytes, full_barrier(stages)
-        wait_empty(stages, SLEEPS=True)
-        arrive_expect_tx(full, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
+        stage, full = shared_base() + pipe.stage * plan.stage_bytes, full_barrier(pipe)
+        wait_empty(pipe, SLEEPS=True)
+        arrive_expect_tx(full, item.n_tiles * (size + gl.where(step == 0, HEADER_BYTES, 0)), n_tile == 0)
         if step == 0:
             cp_async_bulk(
-                stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, full, fetches, plan.evict_first
+                stage + plan.headers + n_tile * HEADER_BYTES, header, HEADER_BYTES, full, fetches, plan.evict_first
             )
-        cp_async_bulk(stage + band * size, header + HEADER_BYTES + step * size, size, full, fetches, plan.evict_first)
-        stages = advance(stages)
-    return stages
+        cp_async_bulk(stage + n_tile * size, header + HEADER_BYTES + step * size, size, full, fetches, plan.evict_first)
+        pipe = advance(pipe)
+    return pipe
 
 
 @gluon.jit
-def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Takes tickets until they run out. The first past the end is announced too, and ends the other warps."""
-    stages, tickets = start_rings(plan)
-    ticket = gl.program_id(0)
-    tickets = _announce(ticket, tickets, plan)
+def produce_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Takes work indices until they run out. The first past the end is announced too, and ends the other warps."""
+    pipe, work_pipe = make_pipelines(plan)
+    work_index = gl.program_id(0)
+    work_pipe = _publish_work_index(work_index, work_pipe, plan)
     schedule = read_schedule(plan)
-    while ticket < schedule.items:
-        stages = _request_weights(item_for(ticket, schedule, plan), stages, buffers, plan)
-        ticket = gl.num_programs(0) + atomic_inc(buffers.counters + NEXT_TICKET, "relaxed")
-        tickets = _announce(ticket, tickets, plan)
+    while work_index < schedule.items:
+        pipe = _request_weights(work_item(work_index, schedule, plan), pipe, buffers, plan)
+        work_index = gl.num_programs(0) + atomic_inc(buffers.counters + NEXT_WORK_INDEX, "relaxed")
+        work_pipe = _publish_work_index(work_index, work_pipe, plan)
 
 
 @gluon.jit
-def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
+def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
     """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
-    PIECE_ITEMS: gl.constexpr = 2 * PIECE_CHANNELS // (BAND_ROWS * plan.up_bands)
+    PIECE_ITEMS: gl.constexpr = 2 * PIECE_CHANNELS // (TILE_N * plan.up_n_tiles)
     is_piece = lane_index() < PIECES
     counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
     due = PIECE_ITEMS * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
@@ -131,11 +131,11 @@ def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, pla
 
 
 @gluon.jit
-def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: Item) -> None:
+def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: WorkItem) -> None:
     """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
-    pitch = 2 * item.k_parts * UNIT_DEPTH + ROW_PADDING
+    pitch = 2 * item.k_slices * UNIT_K + ROW_PADDING
     target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
-    for first in range(0, item.k_parts * UNIT_DEPTH, PIECE_CHANNELS):
+    for first in range(0, item.k_slices * UNIT_K, PIECE_CHANNELS):
         no_unroll()
         for i in gl.static_range(len(offsets)):
             is_route, row = (
@@ -147,7 +147,7 @@ def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: 
 
 
 @gluon.jit
-def _await_gathering(buffers: StreamBuffers) -> None:
+def _wait_gathering(buffers: StreamBuffers) -> None:
     gathered = 0
     while gathered != gl.num_programs(0):
         gathered = shuffle(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
@@ -155,15 +155,15 @@ def _await_gathering(buffers: StreamBuffers) -> None:
 
 
 @gluon.jit
-def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    stages, tickets = start_rings(plan)
+def produce_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    pipe, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
-    ticket, finished = gl.program_id(0), 0
-    if plan.gathers and ticket < schedule.items:
-        _await_gathering(buffers)
-    while ticket < schedule.items:
-        item = item_for(ticket, schedule, plan)
-        channels = item.k_parts * UNIT_DEPTH  # of a step
+    work_index, finished = gl.program_id(0), 0
+    if plan.gathers and work_index < schedule.items:
+        _wait_gathering(buffers)
+    while work_index < schedule.items:
+        item = work_item(work_index, schedule, plan)
+        channels = item.k_slices * UNIT_K  # of a step
         if plan.gathers:
             source = gl.where(item.is_down, buffers.h, buffers.gathered)
             source += item.first_route * gl.where(item.is_down, plan.inner, plan.hidden)
@@ -180,37 +180,37 @@ def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
             no_unroll()
             while finished & needed != needed:
                 finished = _finished_pieces(item, schedule, buffers, plan)
-            wait_empty(stages, SLEEPS=True)
-            target, full = shared_base() + stages.stage * plan.stage_bytes + plan.activations, full_barrier(stages)
+            wait_empty(pipe, SLEEPS=True)
+            target, full = shared_base() + pipe.stage * plan.stage_bytes + plan.activations, full_barrier(pipe)
             if plan.gathers:
                 arrive_expect_tx(full, 2 * stride, lane_index() == 0)
                 cp_async_bulk(target, source, 2 * stride, full, lane_index() == 0, False)
             else:
                 _request_rows(target, source, offsets, item)
                 cp_async_mbarrier_arrive(full)
-            source, needed, stages = source + stride, needed << pieces, advance(stages)
-        tickets = advance(tickets)
-        ticket = await_ticket(tickets, plan, SLEEPS=True)
+            source, needed, pipe = source + stride, needed << pieces, advance(pipe)
+        work_pipe = advance(work_pipe)
+        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
 
 
 @gluon.jit
 def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Also, in the last CTA to leave, resets the counters for the next launch."""
-    _, tickets = start_rings(plan)
+    _, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
     if plan.gathers:
-        bar_sync(GATHERING_BARRIER, CONSUMERS + 32)
+        bar_sync(GATHERING_BARRIER, CONSUMER_THREADS + 32)
         red_release_inc(buffers.counters + GATHERED, lane_index() == 0)
-    ticket = await_ticket(tickets, plan, SLEEPS=True)
-    while ticket < schedule.items:
-        item = item_for(ticket, schedule, plan)
-        piece = FINISHED + item.tile * PIECES + item.first_band * BAND_ROWS // (2 * PIECE_CHANNELS)
+    work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+    while work_index < schedule.items:
+        item = work_item(work_index, schedule, plan)
+        piece = FINISHED + item.tile * PIECES + item.first_n_tile * TILE_N // (2 * PIECE_CHANNELS)
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
-        mbarrier_wait(stored_barrier(tickets, plan), tickets.phase, SLEEPS=True)
+        mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
         if ~item.is_down:
             red_release_inc(counter, lane_index() < 2)
-        tickets = release(tickets)
-        ticket = await_ticket(tickets, plan, SLEEPS=True)
+        work_pipe = release(work_pipe)
+        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
     if atomic_inc(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
         for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
             no_unroll()

@@ -1,7 +1,7 @@
 """The consumers' work on one item: decode, multiply, and store the activations or the expert's output.
 
 A warp takes one unit of every stage. Its sums are a list over groups of eight routes and the
-band's two strips, each with the four values of one MMA. The warps that share a band add theirs
+N tile's two strips, each with the four values of one MMA. The warps that share an N tile add theirs
 at the end.
 """
 
@@ -31,13 +31,12 @@ from muse_kernels.hopper.threads import (
     opaque,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import swizzle_128b, wgmma_async, wgmma_wait
+from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, swizzle_128b, wgmma_async, wgmma_wait
 from muse_kernels.moe.stream.gathered import place_in_tile
-from muse_kernels.moe.stream.helpers import summed_barrier
 from muse_kernels.moe.stream.layout import (
-    BAND_ROWS,
     HEADER_BYTES,
-    UNIT_DEPTH,
+    TILE_N,
+    UNIT_K,
     decode_word,
     load_bases,
     load_codes,
@@ -45,18 +44,19 @@ from muse_kernels.moe.stream.layout import (
 )
 from muse_kernels.moe.stream.plan import (
     CONSUMER_BARRIER,
+    CONSUMER_THREADS,
     CONSUMER_WARPS,
-    CONSUMERS,
     ROW_PADDING,
     StreamBuffers,
     StreamPlan,
     tile_rows,
 )
-from muse_kernels.moe.stream.schedule import Item
+from muse_kernels.moe.stream.producers import summed_barrier
+from muse_kernels.moe.stream.schedule import WorkItem
 
 
 @gluon.jit
-def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
+def _mma_unit(acc: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
     """`rows` are this lane's activations in each group."""
     scales = load_scales(unit, bases, plan.scale_bytes)
     for half in gl.static_range(2):
@@ -70,14 +70,14 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
                     b = ldmatrix((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
                 else:
                     b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
-                firsts = [mma(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
+                firsts = [mma(acc[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
                 added += [mma(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
-            sums = added
-    return sums
+            acc = added
+    return acc
 
 
 @gluon.jit
-def start_half_unit(
+def issue_half_unit(
     upper: Registers, lower: Registers, unit: gl.tensor, tile: gl.tensor, scales: Registers, HALF: gl.constexpr
 ) -> tuple[Registers, Registers]:
     """Each strip is decoded while the other is multiplied. The lower one's last products are left running."""
@@ -95,60 +95,58 @@ def start_half_unit(
 
 
 @gluon.jit
-def sums_by_group(upper: Registers, lower: Registers) -> Registers:
+def acc_by_group(upper: Registers, lower: Registers) -> Registers:
     """From wgmma's order to mma's."""
     return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(len(upper) // 2)]
 
 
 @gluon.jit
-def _add_unit_as_warpgroup(
-    sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan
-) -> Registers:
-    """The four warps have four bands and the same K. It pays from two groups on, as it runs beside the decode."""
+def _wgmma_unit(acc: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan) -> Registers:
+    """The four warps have four N tiles and the same K. It pays from two groups on, as it runs beside the decode."""
     scales = load_scales(unit, bases, plan.scale_bytes)
-    upper, lower = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(sums))] for strip in indices(2)]
+    upper, lower = [[acc[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(acc))] for strip in indices(2)]
     for half in gl.static_range(2):
-        upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
-    return sums_by_group(upper, wgmma_wait(lower, 0))
+        upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half)
+    return acc_by_group(upper, wgmma_wait(lower, 0))
 
 
 @gluon.jit
-def _add_k_parts(
-    sums: Registers,
+def _reduce_k_slices(
+    acc: Registers,
     stage: gl.tensor,
-    band: gl.tensor,
-    k_part: gl.tensor,
-    item: Item,
-    tickets: PipelineState,
+    n_tile: gl.tensor,
+    k_slice: gl.tensor,
+    item: WorkItem,
+    work_pipe: PipelineState,
     plan: StreamPlan,
 ) -> Registers:
-    """The whole sums, in each band's first warp. The others' pass through the item's last stage."""
-    if len(sums) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
-        pitch, first = plan.unit_bytes, band * item.k_parts + 1
+    """The whole sums, in each N tile's first warp. The others' pass through the item's last stage."""
+    if len(acc) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
+        pitch, first = plan.unit_bytes, n_tile * item.k_slices + 1
     else:
-        pitch, first = len(sums) * 512, band * (item.k_parts - 1)
-        bar_sync(CONSUMER_BARRIER, CONSUMERS)
+        pitch, first = len(acc) * 512, n_tile * (item.k_slices - 1)
+        bar_sync(CONSUMER_BARRIER, CONSUMER_THREADS)
     parts = stage + first * pitch + lane_index() * 16
-    summed = summed_barrier(tickets, plan)
-    for i in gl.static_range(len(sums)):
-        store_shared(parts + (k_part - 1) * pitch + i * 512, [as_word(value) for value in sums[i]], k_part > 0)
+    summed = summed_barrier(work_pipe, plan)
+    for i in gl.static_range(len(acc)):
+        store_shared(parts + (k_slice - 1) * pitch + i * 512, [as_word(value) for value in acc[i]], k_slice > 0)
     fence_proxy_async()
     warp_arrive(summed)
-    if k_part == 0:
-        mbarrier_wait(summed, tickets.phase)
+    if k_slice == 0:
+        mbarrier_wait(summed, work_pipe.phase)
         # Only a single group can be a fine item. Knowing the count keeps the loop out of the larger tiles' code.
-        IS_KNOWN: gl.constexpr = len(sums) > 2 and plan.up_bands == plan.down_bands
-        for part in range(CONSUMER_WARPS // plan.up_bands - 1 if IS_KNOWN else opaque(item.k_parts - 1)):
+        IS_KNOWN: gl.constexpr = len(acc) > 2 and plan.up_n_tiles == plan.down_n_tiles
+        for part in range(CONSUMER_WARPS // plan.up_n_tiles - 1 if IS_KNOWN else opaque(item.k_slices - 1)):
             no_unroll()
-            others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(sums))]
-            sums = [[sums[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(sums))]
-    return sums
+            others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(acc))]
+            acc = [[acc[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(acc))]
+    return acc
 
 
 @gluon.jit
-def lane_rows_of(sums: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor) -> Registers:
+def lane_rows_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor) -> Registers:
     """For one of its routes, a lane's four rows: two adjacent channels' gate and up, or four of the output."""
-    return [sums[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
+    return [acc[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
 
 
 @gluon.jit
@@ -158,9 +156,9 @@ def swiglu_word(rows: Registers) -> gl.tensor:
 
 @gluon.jit
 def _store_route(
-    rows: Registers, column: gl.tensor, band: gl.tensor, item: Item, buffers: StreamBuffers, plan: StreamPlan
+    rows: Registers, column: gl.tensor, n_tile: gl.tensor, item: WorkItem, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
-    route, lane_rows = item.first_route + column, band * BAND_ROWS + (lane_index() >> 2) * 4
+    route, lane_rows = item.first_route + column, n_tile * TILE_N + (lane_index() >> 2) * 4
     if item.is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
         post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
@@ -174,65 +172,66 @@ def _store_route(
 
 
 @gluon.jit
-def _multiply(
-    item: Item,
+def _consume_item_of(
+    item: WorkItem,
     factor: gl.tensor,
     warp: gl.tensor,
-    stages: PipelineState,
-    tickets: PipelineState,
+    pipe: PipelineState,
+    work_pipe: PipelineState,
     buffers: StreamBuffers,
     plan: StreamPlan,
     GROUPS: gl.constexpr,
 ) -> PipelineState:
-    band, k_part = warp & item.bands - 1, warp >> bfind(item.bands)
-    unit = (band * item.k_parts + k_part) * plan.unit_bytes
+    n_tile, k_slice = warp & item.n_tiles - 1, warp >> bfind(item.n_tiles)
+    unit = (n_tile * item.k_slices + k_slice) * plan.unit_bytes
     if plan.gathers:
-        tile = plan.activations + k_part * GROUPS * 2048
+        gl.static_assert(plan.stage_bytes % SWIZZLE_PERIOD == 0 and plan.activations % SWIZZLE_PERIOD == 0)
+        tile = plan.activations + k_slice * GROUPS * 2048
         rows = [tile + swizzle_128b(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
     else:
         # Lanes past the tile's last route read that route again, and what they sum is never stored.
         columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
-        within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
-        rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
+        within_row = plan.activations + k_slice * 2 * UNIT_K + (lane_index() & 3) * 32
+        rows = [within_row + column * (item.k_slices * 2 * UNIT_K + ROW_PADDING) for column in columns]
 
-    wait_full(stages)
-    stage = shared_base() + stages.stage * plan.stage_bytes
-    bases = load_bases(stage + plan.headers + band * HEADER_BYTES)
-    sums = [zero_registers(4) for _ in indices(2 * GROUPS)]
+    wait_full(pipe)
+    stage = shared_base() + pipe.stage * plan.stage_bytes
+    bases = load_bases(stage + plan.headers + n_tile * HEADER_BYTES)
+    acc = [zero_registers(4) for _ in indices(2 * GROUPS)]
     for step in range(item.steps):
         no_unroll()
-        stage = shared_base() + stages.stage * plan.stage_bytes
+        stage = shared_base() + pipe.stage * plan.stage_bytes
         if plan.gathers and GROUPS > 1:
-            sums = _add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan)
+            acc = _wgmma_unit(acc, stage + unit, stage + tile, bases, plan)
         else:
-            sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
+            acc = _mma_unit(acc, stage + unit, [stage + row for row in rows], bases, plan)
         if step < item.steps - 1:
-            stages = release(stages)
-            wait_full(stages)
-    sums = _add_k_parts(sums, stage, band, k_part, item, tickets, plan)
-    stages = release(stages)
+            pipe = release(pipe)
+            wait_full(pipe)
+    acc = _reduce_k_slices(acc, stage, n_tile, k_slice, item, work_pipe, plan)
+    pipe = release(pipe)
 
-    if k_part == 0:
+    if k_slice == 0:
         for i in gl.static_range(2 * GROUPS):
-            products = lane_rows_of(sums, i // 2, i % 2, factor)
+            products = lane_rows_of(acc, i // 2, i % 2, factor)
             _store_route(
-                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_band + band, item, buffers, plan
+                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_n_tile + n_tile, item, buffers, plan
             )
-    return stages
+    return pipe
 
 
 @gluon.jit
-def multiply_item(
-    item: Item,
+def consume_item(
+    item: WorkItem,
     factor: gl.tensor,
     warp: gl.tensor,
-    stages: PipelineState,
-    tickets: PipelineState,
+    pipe: PipelineState,
+    work_pipe: PipelineState,
     buffers: StreamBuffers,
     plan: StreamPlan,
 ) -> PipelineState:
     """With as few MMAs as hold the tile."""
     for groups in gl.static_range(1, (plan.tile + 7) // 8 + 1):
         if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:
-            stages = _multiply(item, factor, warp, stages, tickets, buffers, plan, groups)
-    return stages
+            pipe = _consume_item_of(item, factor, warp, pipe, work_pipe, buffers, plan, groups)
+    return pipe
