@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.launch import INTERPRETED, LAUNCH_OPTIONS, grid_dependency_sync
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.moe.general_layout import (
     CHUNK,
@@ -44,6 +44,7 @@ EXPERT_TILINGS = {
     256: ExpertTiling(routes=16, rows=128, stages=2),
 }
 LARGE_EXPERT_TILING = ExpertTiling(routes=32, rows=128, stages=2)
+INTERPRETED_ROWS = 256  # the interpreter's time goes by the number of programs
 
 
 def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> PlanarExperts:
@@ -174,6 +175,7 @@ def _combine_kernel(
 def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> torch.Tensor:
     (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
     tiling = tiling_for(tokens, EXPERT_TILINGS, LARGE_EXPERT_TILING)
+    tiling = tiling._replace(rows=INTERPRETED_ROWS) if INTERPRETED else tiling
     experts, inner, count = len(weights.down.words), weights.gate_up.words.shape[3] // 2, tokens * top_k
     lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
     planar_x, h, y, out = (
