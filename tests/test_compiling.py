@@ -15,6 +15,7 @@ from kernelproof.solution.bundle import bundle
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.projections.blocks import Blocks
+from muse_kernels.projections.linear import LinearWeight, linear
 from muse_kernels.projections.skinny.plan import plan_skinny
 from muse_kernels.projections.tilings import SKINNY_TILINGS
 from support.empty_cases import arguments
@@ -74,6 +75,17 @@ def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monk
         plan = launch.arguments.get("plan")
         if plan is not None and getattr(plan, "q_len", None) != 1:
             assert launch.overlaps_its_products(), plan
+
+
+@pytest.mark.parametrize(("n", "parts", "k", "tokens"), [(5120, 1, 2880, 1), (4096, 1, 8192, 200), (256, 2, 8192, 5)])
+def test_the_skinny_kernel_compiles_with_a_bias(n, parts, k, tokens):
+    blocks = Blocks(torch.empty(n * parts // 64, k // 64, 1568 if parts == 1 else 2048, dtype=torch.int32), 1.0)
+    bias = torch.empty(n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
+    with compiling((launches := []).append):
+        linear(torch.empty(tokens, k).bfloat16(), LinearWeight(torch.empty(n, parts, k).bfloat16(), blocks, bias))
+    (launch,) = launches
+    assert launch.registers_and_spills()[1] == 0 and launch.overlaps_its_products()
+    assert launch.compiled.asm["ptx"].count("ld.global") == 1  # all else comes by bulk copies
 
 
 @pytest.mark.parametrize("block_words", [1568, 2048])

@@ -24,7 +24,7 @@ SPOILERS = {
     ),
 }
 TABLES = ["cache.k", "cache.v", "cache.k_scale", "cache.v_scale", "page_table", "lengths", "slots"]
-NAMES = [["x"], ["qkv", *TABLES], ["x", "expert_ids", "route_weights"], ["x", "stream", *TABLES]]
+NAMES = [["x"], ["x"], ["qkv", *TABLES], ["x", "expert_ids", "route_weights"], ["x", "stream", *TABLES]]
 
 
 @pytest.mark.parametrize("fault", SPOILERS)
@@ -79,7 +79,13 @@ def layer_with(**changes):
 @pytest.mark.parametrize(
     ("build", "words"),
     [
-        (lambda: Linear(torch.ones(4, 4).half()), "weight must be torch.bfloat16 or torch.float32, not torch.float16"),
+        (
+            lambda: Linear(torch.ones(4, 4).double()),
+            "weight must be torch.bfloat16 or torch.float16 or torch.float32, not",
+        ),
+        (lambda: Linear(torch.ones(4, 3), torch.ones(3)), "bias must have the shape [4], not [3]"),
+        (lambda: Linear(torch.ones(4, 4).half(), torch.ones(4)), "bias must be torch.float16, not torch.float32"),
+        (lambda: Linear(torch.ones(4, 4).half())(torch.ones(4).bfloat16()), "x must be torch.float16, not"),
         (lambda: Linear(torch.ones(4)), "weight must have the shape [n, k], not [4]"),
         (lambda: Linear([[1.0]]), "weight must be a tensor, not a list"),
         (lambda: Linear(torch.ones(0, 4)), "weight is empty"),

@@ -9,7 +9,7 @@ from support.archives import REPOSITORY
 from support.interpreted import run_interpreted, run_python
 
 GPU = torch.device("cuda", 0)
-CHECKS = ["linears", "attentions", "experts", "layers", "boards_layer", "operators", "compiled", "saved"]
+CHECKS = ["linears", "biases", "attentions", "experts", "layers", "boards_layer", "operators", "compiled", "saved"]
 CHECKS += ["padded_rows", "freed_pages", "wide_ids", "autocast"]
 EXAMPLES = ["compiled_mlp.py", "decode_with_a_graph.py", "experts_from_checkpoint.py"]
 

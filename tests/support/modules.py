@@ -21,6 +21,7 @@ LAYER_WEIGHTS = (
     *("qkv_gate", "o", "attn_residual_gate", "pre_ffn_norm", "router", "router_bias", "pooler", "pre_expert_norm"),
     *("unpooler", "post_ffn_norm", "ffn_residual_gate", "next_pre_attn_norm"),
 )
+BIASED_SHAPES = [(5120, 2880, 1), (8192, 1024, 9), (4096, 8192, 200), (2880, 4096, 40)]
 
 
 def assert_same(module, other):
@@ -154,6 +155,20 @@ def linears(device):
     assert Linear(weight)(x[:0]).shape == (0, len(weight))
 
 
+def biases(device):
+    """On a GPU, also through the tuned kernel with and without a split of K, and through cuBLAS."""
+    cases = [((75, 208, 19), dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)]
+    if device.type == "cuda":
+        cases += [(shape, torch.bfloat16) for shape in BIASED_SHAPES] + [((256, 8192, 5), torch.float32)]
+    for shape, dtype in cases:
+        weight, x = draw_linear(device, *shape, dtype)
+        x, bias = x.half() if dtype == torch.float16 else x, Draws(1, device).normal(len(weight) + 1).to(dtype)[1:]
+        expected = F.linear(x.double(), weight.double(), bias.double()).to(dtype)
+        tolerance = {torch.bfloat16: 3e-3, torch.float16: 4e-4, torch.float32: 2e-5}[dtype]
+        assert_holds(compare("output", out := Linear(weight, bias)(x), expected, tolerance))
+        assert out.dtype == dtype
+
+
 def attentions(device):
     shapes = [([0, 21], 1, (4, 1, 128), {}), ([37], 3, (6, 2, 32), {"window": 20, "rope_theta": 1e4})]
     if device.type == "cuda":
@@ -268,6 +283,7 @@ def small_calls(device):
     layer, _, arguments, layer_tables = draw_small_layer(device, heads=(2, 1, 32), experts=2, top_k=1)
     return [
         (Linear(weight), (x,), {}),
+        (Linear(weight.half(), weight[:, 0].half()), (x.half(),), {}),
         (PagedAttention(q_heads=qkv.shape[2] // 128 - 2, kv_heads=2), (qkv, cache), tables),
         (Nvfp4Experts(gate_up=gate_up, down=down), draw_routes(device, 2, 32, 2, 1), {}),
         (layer, arguments, layer_tables),

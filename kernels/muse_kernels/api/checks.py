@@ -7,7 +7,7 @@ import torch
 
 from muse_kernels.hopper.launch import INTERPRETED
 
-BF16, FP32, E4M3 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
+BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
 HOPPER = (9, 0)
 VECTOR_BYTES = 16
 

@@ -43,11 +43,14 @@ class Saved(NamedTuple):
 def put_matrix(saved: Saved, name: str, weight: LinearWeight) -> None:
     """An FP32 matrix is the sum of two BF16 ones."""
     saved.tensors.update(zip((name, f"{name}.rest"), weight.rows.unbind(1), strict=False))
+    if weight.bias is not None:
+        saved.tensors[f"{name}.bias"] = weight.bias
 
 
 def take_matrix(saved: Saved, name: str) -> LinearWeight:
     high, rest = saved.tensors[name], saved.tensors.get(f"{name}.rest")
-    return linear_from_rows(high[:, None] if rest is None else torch.stack([high, rest], dim=1))
+    rows = high[:, None] if rest is None else torch.stack([high, rest], dim=1)
+    return linear_from_rows(rows)._replace(bias=saved.tensors.get(f"{name}.bias"))
 
 
 def put_experts(saved: Saved, experts: PreparedExperts) -> None:

@@ -50,6 +50,7 @@ def _tile_product(
 def _linear_kernel(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     N: tl.constexpr,
@@ -71,17 +72,21 @@ def _linear_kernel(
 
     column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, PADDED_ROWS // PARTS)
     has_column = (tl.arange(0, PADDED_ROWS // PARTS) < ROWS // PARTS) & (column < N)
+    if bias is not None:
+        total += tl.load(bias + column, has_column, 0.0).to(tl.float32)[:, None]
     out_row = token.to(tl.int64)
     tl.store(out + out_row[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
 
 
-def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) -> torch.Tensor:
-    """`weight` is BF16 `[n, parts, k]`. Two parts are the halves of an FP32 weight, and give an FP32 output."""
+def general_linear(
+    x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`weight` is `[n, parts, k]`. Two parts are the BF16 halves of an FP32 weight, and give an FP32 output."""
     tokens, (n, parts, k) = len(x), weight.shape
-    out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
+    out = x.new_empty(tokens, n, dtype=x.dtype if parts == 1 else torch.float32)
     grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows)
     _linear_kernel[grid](
-        *(x, weight, out, tokens, n, k, parts),
+        *(x, weight, bias, out, tokens, n, k, parts),
         *(tiling.rows, tiling.tokens, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,

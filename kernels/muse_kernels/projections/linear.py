@@ -1,4 +1,4 @@
-"""A linear layer without bias."""
+"""A linear layer, by whichever path is the quickest for its shape."""
 
 from typing import NamedTuple
 
@@ -15,13 +15,14 @@ MOST_EPILOGUE_SPLITS = 6  # an epilogue's registers take a whole SM, and sixteen
 
 
 class LinearWeight(NamedTuple):
-    rows: torch.Tensor  # BF16 [n, parts, k]
+    rows: torch.Tensor  # BF16 or FP16 [n, parts, k]
     blocks: Blocks | None  # the same for the skinny kernel, where that has a tiling for it
+    bias: torch.Tensor | None = None  # [n], in the output's dtype
 
 
 def linear_from_rows(rows: torch.Tensor) -> LinearWeight:
     n, parts, k = rows.shape
-    if INTERPRETED or skinny_tiling(1, n, k, parts) is None:
+    if INTERPRETED or rows.dtype != torch.bfloat16 or skinny_tiling(1, n, k, parts) is None:
         return LinearWeight(rows, None)
     # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
     return LinearWeight(rows, (packed_blocks(rows[:, 0]) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
@@ -35,20 +36,21 @@ def prepare_linear(weight: torch.Tensor) -> LinearWeight:
     return linear_from_rows(torch.stack([high, (weight - high).bfloat16()], dim=1))
 
 
-def cublas_linear(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """In BF16 as the kernels are, even under autocast, which leaves a call with `out` alone."""
-    return torch.mm(x, rows.T, out=x.new_empty(len(x), len(rows)))
+def cublas_linear(x: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """In the dtype of `x` as the kernels are, even under autocast, which leaves a call with `out` alone."""
+    out = x.new_empty(len(x), len(rows))
+    return torch.mm(x, rows.T, out=out) if bias is None else torch.addmm(bias, x, rows.T, out=out)
 
 
 def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch.Tensor:
-    """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
-    rows = weight.rows[:n]
+    """`x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
+    rows, bias = weight.rows[:n], None if weight.bias is None else weight.bias[:n]
     n, parts, k = rows.shape
-    if not INTERPRETED and is_cublas_quicker(len(x), n, k, parts):
-        return cublas_linear(x, rows[:, 0])
+    if not INTERPRETED and (rows.dtype == torch.float16 or is_cublas_quicker(len(x), n, k, parts)):
+        return cublas_linear(x, rows[:, 0], bias)
     if weight.blocks and (tiling := skinny_tiling(len(x), n, k, parts)):
-        return skinny_linear(x, weight.blocks, n, parts, tiling)
-    return general_linear(x, rows, general_tiling(len(x)))
+        return skinny_linear(x, weight.blocks, n, parts, tiling, bias=bias)
+    return general_linear(x, rows, general_tiling(len(x)), bias)
 
 
 def takes_epilogue(tokens: int, weight: LinearWeight) -> bool:
@@ -62,6 +64,6 @@ def linear_into(epilogue: Epilogue, x: torch.Tensor, weight: LinearWeight, n: in
     """`linear` in the middle of a chain of kernels: it starts on its weights early, and its rows go to `epilogue`."""
     n, parts, k = weight.rows[:n].shape
     tiling = skinny_tiling(len(x), n, k, parts)
-    assert weight.blocks and tiling and parts == 1
+    assert weight.blocks and tiling and parts == 1 and weight.bias is None
     tiling = tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS))
     skinny_linear_into(epilogue, x, weight.blocks, n, tiling, PREFETCH_BYTES)

@@ -22,7 +22,7 @@ def packed_linear(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
     if has_rows(weight):
         return linear(x, weight)
     n, parts, k = weight.rows.shape
-    assert weight.blocks
+    assert weight.blocks and weight.bias is None
     if tiling := skinny_tiling(len(x), n, k, parts):
         return skinny_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES)
     assert parts == 1

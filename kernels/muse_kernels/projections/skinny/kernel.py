@@ -168,11 +168,17 @@ def _launch_skinny(x: torch.Tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, ep
 
 
 def skinny_linear(
-    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: SkinnyTiling, prefetch: int = 0
+    x: torch.Tensor,
+    weights: Blocks,
+    n: int,
+    parts: int,
+    tiling: SkinnyTiling,
+    prefetch: int = 0,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
     plan = plan_skinny(len(x), n, parts, weights, router_n_tiles=0, tiling=tiling, prefetch=prefetch)
-    buffers = SkinnyBuffers(weights=weights, out=words, router=weights, router_partials=words)  # the last two unused
+    buffers = SkinnyBuffers(weights=weights, out=words, router=weights, router_partials=words, bias=bias)  # no router
     _launch_skinny(x, buffers, plan, Epilogue(begin=None, finish=None, arguments=()))
     return words.view(torch.bfloat16 if parts == 1 else torch.float32)
 

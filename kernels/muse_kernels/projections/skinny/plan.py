@@ -61,6 +61,7 @@ class SkinnyBuffers(NamedTuple):
     out: torch.Tensor  # with an epilogue, a mailbox of BF16 pairs
     router: Blocks
     router_partials: torch.Tensor  # a mailbox of FP32, `[tokens, parts of K, the fused router's width]`
+    bias: torch.Tensor | None = None  # laid out as a row of the output
 
 
 class CtaShare(NamedTuple):

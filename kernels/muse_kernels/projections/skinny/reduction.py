@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
 from muse_kernels.hopper.clusters import cluster_arrive, cluster_wait, st_async
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
-from muse_kernels.hopper.numbers import pack_bf16
+from muse_kernels.hopper.memory import load_global, load_shared, post_words, shared_base, store_global, store_shared
+from muse_kernels.hopper.numbers import pack_bf16, unpack_bf16
 from muse_kernels.hopper.threads import Registers, as_float, as_word, bar_sync, lane_index, no_unroll
 from muse_kernels.projections.skinny.plan import (
     MAINLOOP_BARRIER,
@@ -95,12 +95,21 @@ def post_router_partials(
 
 
 @gluon.jit
+def _load_bias(word: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> Registers:
+    """For that word of a row: two BF16 columns', or one in FP32."""
+    words = load_global(buffers.bias + word * (2 // plan.parts), True, (0,))
+    return unpack_bf16(words) if plan.parts == 1 else (as_float(words[0]),)
+
+
+@gluon.jit
 def store_outputs(
     warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, POSTS: gl.constexpr
 ) -> None:
     """Every warp takes part. A lane has a word of each token: two BF16 columns, or one in FP32."""
     gl.static_assert(gl.num_warps() % plan.n_tiles == 0, "a warp keeps to one N tile")
     bar_sync(PARTIALS_BARRIER, 32 * gl.num_warps())
+    if buffers.bias is not None:
+        bias = _load_bias((cta_share(plan).first_n_tile + warp % plan.n_tiles) * 32 + lane_index(), buffers, plan)
     if plan.splits > 1:
         mbarrier_wait(shared_base() + plan.inbox_barrier, 0)
     share, n_tile = cta_share(plan), warp % plan.n_tiles
@@ -114,6 +123,8 @@ def store_outputs(
         for part in gl.static_range(1, len(parts)):
             sums = [sums[i] + parts[part][i] for i in indices(len(sums))]
         sums = [value * buffers.weights.factor for value in sums]
+        if buffers.bias is not None:
+            sums = [sums[i] + bias[i // 2] for i in indices(len(sums))]
         for i in gl.static_range(2):
             token = share.first_token + 2 * (share.rank * plan.owned_pairs + pair) + i
             word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
