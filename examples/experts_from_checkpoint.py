@@ -32,7 +32,7 @@ route_weights, expert_ids = torch.randn(3, EXPERTS, device=device).softmax(dim=1
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)
     write_random_checkpoint(folder / "model.safetensors")
-    experts = Nvfp4Experts.from_modelopt(folder, PREFIX, experts=range(4, 8), device=device)  # the second GPU of two
+    experts = Nvfp4Experts.from_checkpoint(folder, PREFIX, experts=range(4, 8), device=device)  # the second GPU of two
     experts.save(folder / "prepared")
     restarted = Nvfp4Experts.load(folder / "prepared", device)
 

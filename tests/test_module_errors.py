@@ -6,14 +6,12 @@ import re
 import pytest
 import torch
 import triton
-from safetensors.torch import save_file
 
-from muse_kernels import DecoderLayer, Linear, Nvfp4Experts, PagedAttention, api
+from muse_kernels import DecoderLayer, Linear, Mxfp4Weight, Nvfp4Experts, PagedAttention, Swiglu, api
 from muse_kernels.api import checks
 from support import modules
 
 CPU = torch.device("cpu")
-PREFIX = "model.layers.3.mlp.experts"
 SPOILERS = {
     "dtype": lambda x: x.view(torch.uint8).double() if x.dtype == modules.E4M3 else x.double(),
     "shape": lambda x: x[..., None, None].expand(*x.shape, 3, 5).contiguous(),
@@ -98,6 +96,14 @@ def layer_with(**changes):
         (lambda: experts_with(down=lambda down: down._replace(scales=down.scales.float())), "down.scales must be"),
         (lambda: experts_with(post_norm=lambda _: torch.ones(3)), "post_norm must have the shape [32]"),
         (lambda: experts_with(post_norm=lambda _: torch.ones(32, device="meta")), "post_norm must be on cpu"),
+        (lambda: experts_with(down=lambda down: Mxfp4Weight(*down[:2])), "down.scales must be torch.float8_e8m0fnu"),
+        (lambda: experts_with(down_bias=lambda _: torch.ones(32)), "down_bias must have the shape [2, 32]"),
+        (lambda: experts_with(swiglu=lambda _: 7.0), "swiglu must be a Swiglu"),
+        (
+            lambda: experts_with(swiglu=lambda _: Swiglu(limit=-1)),
+            "swiglu must have finite numbers and no negative limit",
+        ),
+        (lambda: experts_with(swiglu=lambda _: Swiglu(alpha=torch.nan)), "swiglu must have finite numbers"),
         (lambda: layer_with(o=torch.ones(96, 64).bfloat16()), "o must have the shape [96, 192]"),
         (lambda: layer_with(router=torch.ones(4, 96)), "router has 4 rows"),
         (lambda: layer_with(attention=None), "attention must be a PagedAttention"),
@@ -106,40 +112,3 @@ def layer_with(**changes):
 def test_a_wrong_weight_or_setting_is_named(build, words):
     with pytest.raises((TypeError, ValueError), match=f"^{re.escape(words)}"):
         build()
-
-
-def checkpoint(gate_up, down, names=("gate_proj", "up_proj", "down_proj")):
-    tensors = {}
-    for expert in range(len(down.codes)):
-        own = [[part[expert].chunk(2)[half] for part in gate_up] for half in (0, 1)] + [[part[expert] for part in down]]
-        for name, parts in zip(names, own, strict=True):
-            for part, tensor in zip(("weight", "weight_scale", "weight_scale_2"), parts, strict=True):
-                tensors[f"{PREFIX}.{expert}.{name}.{part}"] = tensor.clone()
-            tensors[f"{PREFIX}.{expert}.{name}.input_scale"] = torch.ones(())
-    return tensors
-
-
-def stacked_checkpoint(gate_up, down):
-    parts = "", "_weight_scale", "_weight_scale_2"
-    named = ("gate_up_proj", gate_up), ("down_proj", down)
-    return {
-        f"{PREFIX}.{name}{part}": tensor for name, weight in named for part, tensor in zip(parts, weight, strict=True)
-    }
-
-
-@pytest.mark.parametrize(
-    "layout", [checkpoint, lambda *weights: checkpoint(*weights, ("w1", "w3", "w2")), stacked_checkpoint]
-)
-def test_experts_load_from_the_shards_of_a_modelopt_checkpoint(tmp_path, layout):
-    weights = modules.draw_nvfp4(CPU, 4, 64, 32)
-    tensors = list(layout(*weights).items())
-    for shard in range(2):
-        save_file(dict(tensors[shard::2]), tmp_path / f"model-{shard}.safetensors")
-    for chosen, rows in ((None, slice(None)), (range(1, 3), slice(1, 3))):
-        gate_up, down = (type(weight)(*(part[rows] for part in weight)) for weight in weights)
-        loaded = Nvfp4Experts.from_modelopt(tmp_path, PREFIX, experts=chosen, device="cpu")
-        modules.assert_same(loaded, Nvfp4Experts(gate_up=gate_up, down=down, first_expert=rows.start or 0))
-    with pytest.raises(ValueError, match=r"experts\.4\.\w+\.weight$|has 4 experts"):
-        Nvfp4Experts.from_modelopt(tmp_path, PREFIX, experts=range(2, 5), device="cpu")
-    with pytest.raises(ValueError, match=r"has no tensor elsewhere\.0\.gate_proj\.weight$"):
-        Nvfp4Experts.from_modelopt(tmp_path, "elsewhere", device="cpu")

@@ -59,7 +59,7 @@ def test_the_nvfp4_decode_is_exact_for_every_code_and_scale(least, span, scale_b
     out = torch.empty(len(n_tiles), 1, 4, 32, 4, 4, dtype=torch.int32, device=GPU)
     decode_units[(len(n_tiles),)](n_tiles, out, n_tiles.shape[1], scale_bytes, num_warps=1)
     decoded = band_from_operands(out.view(torch.bfloat16).unflatten(-1, (4, 2)).cpu()).flatten(0, 1).float()
-    assert torch.equal(decoded * PRODUCT_CORRECTION, nvfp4.dequantize(*matrices)[0].cpu())
+    assert torch.equal(decoded * PRODUCT_CORRECTION, nvfp4.dequantize(*matrices[:3])[0].cpu())
 
 
 def assert_experts_are_right(tokens, experts, hidden, inner, among, scales="board"):

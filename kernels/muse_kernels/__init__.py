@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from muse_kernels.api.attention import KVCache, PagedAttention
-    from muse_kernels.api.experts import Nvfp4Experts, Nvfp4Weight
+    from muse_kernels.api.experts import Nvfp4Experts
+    from muse_kernels.api.fp4_weights import Mxfp4Weight, Nvfp4Weight
     from muse_kernels.api.layer import DecoderLayer
     from muse_kernels.api.linear import Linear
     from muse_kernels.api.pipelines import (
@@ -21,14 +22,17 @@ if TYPE_CHECKING:
         variable_route_experts,
     )
     from muse_kernels.api.vocab_loss import vocab_loss, vocab_loss_grad
+    from muse_kernels.moe.problem import Swiglu
 
 __all__ = [
     "DecoderLayer",
     "KVCache",
     "Linear",
+    "Mxfp4Weight",
     "Nvfp4Experts",
     "Nvfp4Weight",
     "PagedAttention",
+    "Swiglu",
     "gated_causal_conv",
     "int4_linear_silu",
     "int4_swiglu_experts",
@@ -38,8 +42,18 @@ __all__ = [
     "vocab_loss",
     "vocab_loss_grad",
 ]
-_HOMES = ["layer", "attention", "linear", "experts", "experts", "attention", *["pipelines"] * 6, *["vocab_loss"] * 2]
-_MODULES = dict(zip(__all__, _HOMES, strict=True))
+_MODULES = dict.fromkeys(__all__, "pipelines") | {
+    "DecoderLayer": "layer",
+    "KVCache": "attention",
+    "Linear": "linear",
+    "Mxfp4Weight": "fp4_weights",
+    "Nvfp4Experts": "experts",
+    "Nvfp4Weight": "fp4_weights",
+    "PagedAttention": "attention",
+    "Swiglu": "fp4_weights",
+    "vocab_loss": "vocab_loss",
+    "vocab_loss_grad": "vocab_loss",
+}
 
 
 def __getattr__(name: str) -> Any:

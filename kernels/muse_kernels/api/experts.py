@@ -1,54 +1,21 @@
-"""Routed SwiGLU experts with NVFP4 weights and BF16 activations."""
+"""Routed SwiGLU experts with 4-bit weights and BF16 activations."""
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 
-from muse_kernels.api.checks import BF16, E4M3, FP32, require_count, require_hopper, require_input, require_weight
-from muse_kernels.api.modelopt import read_experts
+from muse_kernels.api.checkpoints.layouts import read_experts
+from muse_kernels.api.checks import BF16, FP32, require_count, require_hopper, require_input, require_weight
+from muse_kernels.api.fp4_weights import ExpertWeights, Fp4Weight, check_weights, checked_swiglu, kernel_matrices
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_experts, take_experts
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
 from muse_kernels.moe.experts import prepare_experts, routed_experts
-from muse_kernels.moe.problem import Nvfp4Matrices, Routes
+from muse_kernels.moe.problem import PLAIN_SWIGLU, Routes, Swiglu
 
 EXPERT_SETTINGS = "count", "hidden", "first_expert", "top_k"
-
-
-class Nvfp4Weight(NamedTuple):
-    """One `[n, k]` matrix of each expert, as ModelOpt stores it."""
-
-    codes: torch.Tensor  # uint8 [experts, n, k / 2], the low nibble first
-    scales: torch.Tensor  # E4M3 [experts, n, k / 16]
-    global_scales: torch.Tensor  # FP32 [experts]; or, for `gate_up`, [experts, 2]
-
-
-def _check_weights(gate_up: Nvfp4Weight, down: Nvfp4Weight) -> None:
-    for name, weight in (("gate_up", gate_up), ("down", down)):
-        if not isinstance(weight, Nvfp4Weight):
-            raise TypeError(f"{name} must be an Nvfp4Weight, not a {type(weight).__name__}")
-    require_weight("down.codes", down.codes, torch.uint8, ("experts", "hidden", "inner / 2"))
-    (experts, hidden, _), inner, device = down.codes.shape, 2 * down.codes.shape[2], down.codes.device
-    if hidden % 16 or inner % 16:
-        raise ValueError(f"down.codes is of a [{hidden}, {inner}] matrix, but both sizes must be multiples of 16")
-    require_weight("down.scales", down.scales, E4M3, (experts, hidden, inner // 16), device)
-    require_weight("down.global_scales", down.global_scales, FP32, (experts,), device)
-    require_weight("gate_up.codes", gate_up.codes, torch.uint8, (experts, 2 * inner, hidden // 2), device)
-    require_weight("gate_up.scales", gate_up.scales, E4M3, (experts, 2 * inner, hidden // 16), device)
-    shape = (experts, 2) if getattr(gate_up.global_scales, "ndim", 1) == 2 else (experts,)
-    require_weight("gate_up.global_scales", gate_up.global_scales, FP32, shape, device)
-
-
-def with_one_global_scale(gate_up: Nvfp4Weight, down: Nvfp4Weight) -> tuple[Nvfp4Matrices, Nvfp4Matrices]:
-    """The output is linear in the up projection, so the down projection can make up for its other scale."""
-    first, second = (Nvfp4Matrices(*(part.detach().contiguous() for part in weight)) for weight in (gate_up, down))
-    if first.global_scales.dim() == 1:
-        return first, second
-    gate, up = first.global_scales.unbind(1)
-    rest = second.global_scales * torch.where(gate == 0, 0, up / gate)
-    return first._replace(global_scales=gate.contiguous()), second._replace(global_scales=rest)
 
 
 def local_ids(expert_ids: torch.Tensor, first_expert: int) -> torch.Tensor:
@@ -82,8 +49,9 @@ def _empty_output(x: torch.Tensor, *_: Any) -> torch.Tensor:
 class Nvfp4Experts(PreparedModule):
     """One GPU's experts, whose ids start at `first_expert`. The weights are repacked without loss.
 
-    `gate_up` has the gate's rows and then the up projection's. With `post_norm [hidden]`, each expert's output is
-    multiplied by `1 + post_norm` and RMS-normalised before the weighted sum. `top_k` is the most routes of a token.
+    `gate_up` and its bias have the gate's rows and then the up projection's. With `post_norm [hidden]`, each expert's
+    output is multiplied by `1 + post_norm` and RMS-normalised before the weighted sum. `top_k` is the most routes of a
+    token.
     """
 
     KIND = "Nvfp4Experts"
@@ -92,43 +60,51 @@ class Nvfp4Experts(PreparedModule):
     def __init__(
         self,
         *,
-        gate_up: Nvfp4Weight,
-        down: Nvfp4Weight,
+        gate_up: Fp4Weight,
+        down: Fp4Weight,
+        gate_up_bias: torch.Tensor | None = None,
+        down_bias: torch.Tensor | None = None,
+        swiglu: Swiglu = PLAIN_SWIGLU,
         post_norm: torch.Tensor | None = None,
         first_expert: int = 0,
         top_k: int = 8,
     ) -> None:
-        _check_weights(gate_up, down)
+        check_weights(weights := ExpertWeights(gate_up, down, gate_up_bias, down_bias, checked_swiglu(swiglu)))
         require_count("first_expert", first_expert, 0)
         require_count("top_k", top_k)
         count, hidden, _ = down.codes.shape
         if post_norm is not None:
             require_weight("post_norm", post_norm, (BF16, FP32), (hidden,), down.codes.device)
-        experts = prepare_experts(*with_one_global_scale(gate_up, down), post_norm, top_k)
+        experts = prepare_experts(*kernel_matrices(weights), post_norm, top_k, weights.swiglu)
         self._hold(experts=experts, count=count, hidden=hidden, first_expert=first_expert, top_k=top_k)
 
     @classmethod
-    def from_modelopt(
+    def from_checkpoint(
         cls,
         path: str | os.PathLike[str],
         prefix: str,
         *,
         experts: range | None = None,
+        swiglu: Swiglu | None = None,
         post_norm: torch.Tensor | None = None,
         top_k: int = 8,
         device: torch.device | str = "cuda",
     ) -> Self:
-        """From a safetensors file or a folder of them. `prefix` is like "model.layers.3.mlp.experts"."""
+        """From a safetensors file or a folder of them. `prefix` is like "model.layers.3.mlp.experts".
+
+        `swiglu` takes the place of the activation that the checkpoint's `config.json` names.
+        """
         if experts is not None and (
             not isinstance(experts, range) or experts.step != 1 or not experts or experts.start < 0
         ):
             raise ValueError(f"experts must be a range of consecutive ids, not {experts!r}")
-        gate_up, down = (
-            Nvfp4Weight(*(part.to(device) for part in own)) for own in read_experts(Path(path), prefix, experts)
-        )
-        return cls(
-            gate_up=gate_up, down=down, post_norm=post_norm, first_expert=experts[0] if experts else 0, top_k=top_k
-        )
+        weights = read_experts(Path(path), prefix, experts, swiglu, torch.device(device))
+        return cls(**weights._asdict(), post_norm=post_norm, first_expert=experts[0] if experts else 0, top_k=top_k)
+
+    @classmethod
+    def from_modelopt(cls, path: str | os.PathLike[str], prefix: str, **options: Any) -> Self:
+        """Another name for `from_checkpoint`."""
+        return cls.from_checkpoint(path, prefix, **options)
 
     def _put(self, saved: Saved) -> None:
         put_experts(saved, (parts := self._parts())["experts"])

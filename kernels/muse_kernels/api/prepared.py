@@ -17,7 +17,7 @@ from muse_kernels.layer.decoder import LayerWeights
 from muse_kernels.layer.routing import Routing
 from muse_kernels.moe.general import PlanarExperts
 from muse_kernels.moe.general_layout import PlanarMatrices
-from muse_kernels.moe.problem import PostNorm
+from muse_kernels.moe.problem import PostNorm, Swiglu
 from muse_kernels.moe.stream.kernel import StreamExperts
 from muse_kernels.moe.stream.layout import StreamMatrices
 from muse_kernels.projections.blocks import Blocks
@@ -27,7 +27,7 @@ FILE_FORMATS = ("1", "2")  # the last is written
 # Files of format 1 hold that string, so these classes keep their names, and a field's old name must be listed.
 RECORDS = (
     *(Blocks, LinearWeight, PostNorm, PlanarMatrices, PlanarExperts, StreamMatrices, StreamExperts),
-    *(Boundary, Routing, LayerWeights),
+    *(Swiglu, Boundary, Routing, LayerWeights),
 )
 RENAMED_FIELDS = {"bands": "packed"}
 _BY_NAME: dict[str, Callable[..., Any]] = {record.__name__: record for record in RECORDS} | {"dict": dict}

@@ -14,7 +14,7 @@ from muse_kernels.layer.routing import Routing
 from muse_kernels.moe.experts import PreparedExperts
 from muse_kernels.moe.general import PlanarExperts
 from muse_kernels.moe.general_layout import PlanarMatrices
-from muse_kernels.moe.problem import PostNorm
+from muse_kernels.moe.problem import PostNorm, Swiglu
 from muse_kernels.moe.stream.kernel import StreamExperts
 from muse_kernels.moe.stream.layout import FULL_SCALE_BYTES, NARROW_SCALE_BYTES, StreamMatrices
 from muse_kernels.projections.linear import LinearWeight, linear_from_rows
@@ -22,6 +22,7 @@ from muse_kernels.projections.linear import LinearWeight, linear_from_rows
 # A field of ours -> its name in a file, where it must stay whatever the field is called.
 STREAM_NAMES = {"packed": "packed", "factors": "factors"}
 PLANAR_NAMES = {"words": "packed", "scales": "packed_scales", "factors": "factors"}
+ROW_TERM_NAMES = {"row_terms": "row_terms"}
 BOUNDARY_NAMES = {"post_norm": "post_norm", "alpha": "stream_share", "beta": "branch_share", "pre_norm": "next_norm"}
 ROUTING_NAMES = {"bias": "bias", "input_gain": "input_gain"}
 MATRIX_NAMES = {"qkv_gate": "qkv_gate", "o": "o", "router": "router", "pooler": "pooler", "unpooler": "unpooler"}
@@ -58,20 +59,24 @@ def put_experts(saved: Saved, experts: PreparedExperts) -> None:
     if isinstance(experts, StreamExperts):
         names, packing = STREAM_NAMES, STREAM_PACKINGS[experts.scale_bytes]
         saved.settings["padded_inner"] = experts.inner
+    if experts.down.row_terms is not None:
+        names = names | ROW_TERM_NAMES
     saved.put("gate_up", experts.gate_up, names)
     saved.put("down", experts.down, names)
     saved.tensors["post_norm.gain"] = experts.norm.gain
-    saved.settings.update(packing=packing, post_norm_width=experts.norm.width)
+    saved.settings.update(packing=packing, post_norm_width=experts.norm.width, swiglu=experts.swiglu._asdict())
 
 
 def take_experts(saved: Saved) -> PreparedExperts:
     norm = PostNorm(saved.tensors["post_norm.gain"], saved.settings["post_norm_width"])
+    swiglu = Swiglu(**saved.settings.get("swiglu", {}))
+    terms = ROW_TERM_NAMES if "down.row_terms" in saved.tensors else {}
     if (packing := saved.settings["packing"]) == PLANAR_PACKING:
-        gate_up, down = (PlanarMatrices(**saved.fields(name, PLANAR_NAMES)) for name in ("gate_up", "down"))
-        return PlanarExperts(gate_up, down, norm)
+        gate_up, down = (PlanarMatrices(**saved.fields(name, PLANAR_NAMES | terms)) for name in ("gate_up", "down"))
+        return PlanarExperts(gate_up, down, norm, swiglu)
     (scale_bytes,) = (size for size, number in STREAM_PACKINGS.items() if number == packing)
-    first, second = (StreamMatrices(**saved.fields(name, STREAM_NAMES)) for name in ("gate_up", "down"))
-    return StreamExperts(first, second, norm, saved.settings["padded_inner"], scale_bytes)
+    first, second = (StreamMatrices(**saved.fields(name, STREAM_NAMES | terms)) for name in ("gate_up", "down"))
+    return StreamExperts(first, second, norm, saved.settings["padded_inner"], scale_bytes, swiglu)
 
 
 def put_layer(saved: Saved, layer: LayerWeights) -> None:

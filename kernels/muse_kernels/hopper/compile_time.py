@@ -10,7 +10,7 @@ Settings = TypeVar("Settings", bound=tuple)
 
 def compile_time(settings: Settings) -> Settings:
     """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
-    return type(settings)(*map(tl.constexpr, settings))
+    return type(settings)(*(compile_time(own) if hasattr(own, "_fields") else tl.constexpr(own) for own in settings))
 
 
 def rounded_up(size: int, multiple: int) -> int:

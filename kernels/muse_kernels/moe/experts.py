@@ -8,7 +8,7 @@ from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.general import PlanarExperts, general_experts, prepare_planar_experts
 from muse_kernels.moe.general_layout import CHUNK
 from muse_kernels.moe.grouped.experts import grouped_experts
-from muse_kernels.moe.problem import SCALE_BLOCK, Nvfp4Matrices, PostNorm, Routes
+from muse_kernels.moe.problem import PLAIN_SWIGLU, SCALE_BLOCK, Nvfp4Matrices, PostNorm, Routes, Swiglu
 from muse_kernels.moe.stream.kernel import (
     MOST_STREAM_TOKENS,
     STREAM_WIDTHS,
@@ -30,7 +30,10 @@ def _padded_matrices(matrices: Nvfp4Matrices, halves: int, n: int, k: int) -> Nv
     codes = F.pad(codes, (0, k // 2 - codes.shape[3], 0, n - rows))
     scales = scales[:, :, torch.arange(n, device=codes.device).clamp_max(rows - 1)]
     scales = scales[..., torch.arange(k // SCALE_BLOCK.value, device=codes.device).clamp_max(blocks - 1)]
-    return Nvfp4Matrices(codes.flatten(1, 2), scales.flatten(1, 2).view(matrices.scales.dtype), matrices.global_scales)
+    if (row_terms := matrices.row_terms) is not None:
+        row_terms = F.pad(row_terms.unflatten(1, (halves, -1)), (0, 0, 0, n - rows)).flatten(1, 2)
+    scales = scales.flatten(1, 2).view(matrices.scales.dtype)
+    return matrices._replace(codes=codes.flatten(1, 2), scales=scales, row_terms=row_terms)
 
 
 def _padded_experts(
@@ -42,15 +45,21 @@ def _padded_experts(
 
 
 def prepare_experts(
-    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, post_norm: torch.Tensor | None, top_k: int = TOP_K.value
+    gate_up: Nvfp4Matrices,
+    down: Nvfp4Matrices,
+    post_norm: torch.Tensor | None,
+    top_k: int = TOP_K.value,
+    swiglu: Swiglu = PLAIN_SWIGLU,
 ) -> PreparedExperts:
     """Repacks the weights losslessly. `gate_up` has the gate's rows, then the up projection's."""
+    assert (gate_up.row_terms is None) == (down.row_terms is None)
     norm = PostNorm(down.global_scales.new_ones(down.codes.shape[1]), 0)
     if post_norm is not None:
         norm = PostNorm(1 + post_norm.float(), len(post_norm))
     may_stream = not INTERPRETED and top_k <= TOP_K.value
     streamed = prepare_stream_experts(*_padded_experts(gate_up, down, norm, STREAM_WIDTHS[0])) if may_stream else None
-    return streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
+    prepared = streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
+    return prepared._replace(swiglu=swiglu)
 
 
 def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) -> torch.Tensor:

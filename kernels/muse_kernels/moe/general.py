@@ -11,7 +11,7 @@ import torch
 import triton
 import triton.language as tl
 
-from muse_kernels.hopper.compile_time import padded
+from muse_kernels.hopper.compile_time import compile_time, padded
 from muse_kernels.hopper.launch import INTERPRETED, LAUNCH_OPTIONS, grid_dependency_sync
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.moe.general_layout import (
@@ -23,13 +23,23 @@ from muse_kernels.moe.general_layout import (
     pack_planar,
     planar_order,
 )
-from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Nvfp4Matrices, PostNorm, Routes
+from muse_kernels.moe.problem import (
+    PLAIN_SWIGLU,
+    POST_NORM_EPSILON,
+    SCALE_BLOCK,
+    Nvfp4Matrices,
+    PostNorm,
+    Routes,
+    Swiglu,
+)
+from muse_kernels.moe.swiglu import swiglu_factors
 
 
 class PlanarExperts(NamedTuple):
     gate_up: PlanarMatrices
     down: PlanarMatrices
     norm: PostNorm
+    swiglu: Swiglu = PLAIN_SWIGLU
 
 
 class ExpertTiling(NamedTuple):
@@ -110,11 +120,12 @@ def _expert_gemm_kernel(
     lists: tl.tensor,
     counts: tl.tensor,
     routes: tl.tensor,
+    swiglu: Swiglu,
     EXPERTS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     ROUTES_PER_INPUT: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    IS_GATE_UP: tl.constexpr,
     ROWS: tl.constexpr,
     ROUTES: tl.constexpr,
 ) -> None:
@@ -139,9 +150,13 @@ def _expert_gemm_kernel(
                 total = tl.dot(decode_plane(packed, raised, code), plane, total)
 
     result = total.T * tl.load(matrices.factors + expert)
-    if SWIGLU:
+    if matrices.row_terms is not None:
+        terms = matrices.row_terms + 2 * (expert * N + tl.program_id(0) * ROWS + tl.arange(0, ROWS))
+        result = result * tl.load(terms) + tl.load(terms + 1)
+    if IS_GATE_UP:
         gate, up = result.reshape(ROUTES, ROWS // 2, 2).split()
-        result = gate * tl.sigmoid(gate) * up
+        gate, logit, up = swiglu_factors(gate, up, swiglu)
+        result = gate * tl.sigmoid(logit) * up
     WIDTH: tl.constexpr = result.shape[1]
     column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     tl.store(out + route[:, None] * (N * WIDTH // ROWS) + column, result, is_route[:, None])
@@ -192,7 +207,18 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
     for source, matrices, target in ((planar_x, weights.gate_up, h), (h, weights.down, y)):
         n, is_gate_up = matrices.words.shape[3], target is h
         _expert_gemm_kernel[n // tiling.rows, most_tiles](
-            *(source, matrices, target, lists, counts, count, experts, n, source.shape[1]),
+            *(
+                source,
+                matrices,
+                target,
+                lists,
+                counts,
+                count,
+                compile_time(weights.swiglu),
+                experts,
+                n,
+                source.shape[1],
+            ),
             *(top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
             num_stages=tiling.stages,
             **LAUNCH_OPTIONS,

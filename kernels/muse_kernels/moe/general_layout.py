@@ -26,6 +26,7 @@ class PlanarMatrices(NamedTuple):
     words: torch.Tensor  # int16 [experts, chunks, 4, n, 16]
     scales: torch.Tensor  # int16 [experts, chunks / 2, n, 16]: an even chunk's E4M3 scale in the low byte
     factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
+    row_terms: torch.Tensor | None = None  # in the order of the rows here
 
 
 def planar_order(width: int, device: torch.device) -> torch.Tensor:
@@ -45,7 +46,8 @@ def pack_planar(matrices: Nvfp4Matrices, row_order: torch.Tensor) -> PlanarMatri
     scales = matrices.scales.view(torch.uint8)[:, row_order].unflatten(2, (-1, 2, PLANE.value))
     scales = scales.permute(0, 2, 1, 4, 3).contiguous().view(torch.int16).squeeze(-1)
     words = torch.stack([pack_one(codes) for codes in matrices.codes]).contiguous()
-    return PlanarMatrices(words, scales, matrices.global_scales * PRODUCT_CORRECTION)
+    row_terms = None if matrices.row_terms is None else matrices.row_terms[:, row_order].contiguous()
+    return PlanarMatrices(words, scales, matrices.global_scales * PRODUCT_CORRECTION, row_terms)
 
 
 @triton.jit

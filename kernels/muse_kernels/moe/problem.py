@@ -20,6 +20,18 @@ class Nvfp4Matrices(NamedTuple):
     codes: torch.Tensor  # uint8 [experts, n, k / 2], the low nibble first
     scales: torch.Tensor  # E4M3 [experts, n, k / 16]
     global_scales: torch.Tensor  # FP32 [experts]
+    row_terms: torch.Tensor | None = None  # FP32 [experts, n, 2]: a factor for each row's sum, and then its bias
+
+
+class Swiglu(NamedTuple):
+    """`gate * sigmoid(alpha * gate) * (up + up_offset)`, after `limit` has capped `gate` and `abs(up)`."""
+
+    alpha: float = 1.0
+    limit: float = 0.0  # 0 caps nothing
+    up_offset: float = 0.0
+
+
+PLAIN_SWIGLU = Swiglu()
 
 
 class PostNorm(NamedTuple):
@@ -37,6 +49,16 @@ class Routes(NamedTuple):
 def expert_matrices(weights: dict[str, torch.Tensor], name: str, experts: int) -> Nvfp4Matrices:
     """From the `weights` of the MoE and layer boards."""
     return Nvfp4Matrices(*(weights[name + part][:experts] for part in ("", "_sf", "_gs")))
+
+
+def with_row_terms(matrices: Nvfp4Matrices, bias: torch.Tensor | None = None) -> Nvfp4Matrices:
+    """A gate and an up projection's own global scales, `[experts, 2]`, move into them too."""
+    experts, n, _ = matrices.codes.shape
+    halves = matrices.global_scales.view(experts, -1)
+    factors = halves.repeat_interleave(n // halves.shape[1], dim=1)
+    factors = factors if matrices.row_terms is None else factors * matrices.row_terms[..., 0]
+    row_terms = torch.stack([factors, torch.zeros_like(factors) if bias is None else bias.float()], dim=2)
+    return matrices._replace(global_scales=factors.new_ones(experts), row_terms=row_terms)
 
 
 def unpack_nibbles(codes: torch.Tensor) -> torch.Tensor:

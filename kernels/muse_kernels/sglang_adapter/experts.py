@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from muse_kernels.api.checks import BF16
-from muse_kernels.api.experts import Nvfp4Weight, local_ids, with_one_global_scale
+from muse_kernels.api.experts import local_ids
+from muse_kernels.api.fp4_weights import ExpertWeights, Nvfp4Weight, kernel_matrices
 from muse_kernels.api.streams import launching_on
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
@@ -39,7 +40,7 @@ def _obstacle(layer: Any) -> str | None:
 def _repacked(layer: Any) -> PreparedExperts:
     gate_up, down = (Nvfp4Weight(*(getattr(layer, name + part).data for part in TENSORS)) for name in MATRICES)
     post_norm = layer.post_expert_norm._get_effective_weight().detach().float() - 1
-    return prepare_experts(*with_one_global_scale(gate_up, down), post_norm, layer.top_k)
+    return prepare_experts(*kernel_matrices(ExpertWeights(gate_up, down)), post_norm, layer.top_k)
 
 
 def process_weights(original: Callable[..., None], method: Any, layer: Any) -> None:

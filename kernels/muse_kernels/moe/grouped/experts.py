@@ -25,7 +25,7 @@ def _launch_grouped(x: torch.Tensor, routes: Routes, weights: StreamExperts, out
     ranks, rows = torch.empty_like(routes.ids), torch.empty_like(routes.ids)
     gathered, h = x.new_empty(most_rows, hidden), x.new_empty(most_rows, inner)
     buffers = GroupedBuffers(gate_up=weights.gate_up, down=weights.down, x=gathered, h=h, counters=counters)
-    plan = plan_grouped(hidden, inner, weights.scale_bytes, evict_first=tokens <= MOST_TOKENS_READ_ONCE)
+    plan = plan_grouped(hidden, inner, weights.scale_bytes, weights.swiglu, evict_first=tokens <= MOST_TOKENS_READ_ONCE)
 
     programs = triton.cdiv(tokens * top_k, RANKED_ROUTES.value)
     rank_kernel[(programs,)](routes.ids, ranks, counters, tokens * top_k, experts, **LAUNCH_OPTIONS)

@@ -51,7 +51,8 @@ from muse_kernels.moe.grouped.plan import (
 )
 from muse_kernels.moe.grouped.producer import produce_items, signal_items
 from muse_kernels.moe.grouped.tiles import TILE_HEIGHTS
-from muse_kernels.moe.stream.consumers import acc_by_group, issue_half_unit, lane_rows_of, swiglu_word
+from muse_kernels.moe.stream.consumers import acc_by_group, issue_half_unit
+from muse_kernels.moe.stream.epilogue import load_row_terms, quad_of, swiglu_word
 from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K, load_bases, load_scales
 
@@ -62,17 +63,20 @@ def _store_tile(acc: Registers, item: GroupedItem, warp: gl.tensor, buffers: Gro
     ROWS: gl.constexpr = 4 * len(acc)
     quad = (item.first_n_tile + warp) * (TILE_N // 4) + (lane_index() >> 2)  # of the matrix's rows
     row, factor = (lane_index() & 3) * 2, as_float(item.factor)
+    terms = load_row_terms(item.expert, item.is_down != 0, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     if item.is_down != 0:
         y = buffers.x + ((item.first_row + row) * plan.hidden + 4 * quad)
         for i in gl.static_range(ROWS // 4):
-            values = lane_rows_of(acc, i // 2, i % 2, factor)
+            values = quad_of(acc, i // 2, i % 2, factor, terms)
             words = [pack_bf16(values[j], values[j + 1]) for j in (0, 2)]
             store_global(y + (i // 2 * 8 + i % 2) * plan.hidden, words, True)
     else:
         for odd in gl.static_range(2):
             h = buffers.h + (item.first_row * plan.inner + place_in_tile(row + odd, ROWS, quad))
             for group in gl.static_range(ROWS // 8):
-                store_global(h + group * 8 * 64, (swiglu_word(lane_rows_of(acc, group, odd, factor)),), True)
+                store_global(
+                    h + group * 8 * 64, (swiglu_word(quad_of(acc, group, odd, factor, terms), plan.swiglu),), True
+                )
 
 
 @gluon.jit

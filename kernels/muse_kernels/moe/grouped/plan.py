@@ -12,6 +12,7 @@ from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
 from muse_kernels.hopper.threads import opaque, shuffle
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.moe.grouped.tiles import MOST_TILE_ROWS
+from muse_kernels.moe.problem import Swiglu
 from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
 
 GROUPED_WARPS = gl.constexpr(8)  # consumers, with an N tile of the weights each
@@ -31,6 +32,7 @@ class GroupedPlan(NamedTuple):
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
     evict_first: gl.constexpr  # the weights are the first to leave L2
+    swiglu: Swiglu
     # Offsets in a stage, which starts with the units. They are filled only in an item's first stage.
     headers: gl.constexpr
     item: gl.constexpr
@@ -58,7 +60,7 @@ class GroupedItem(NamedTuple):
     is_down: gl.tensor  # 0 or 1
 
 
-def plan_grouped(hidden: int, inner: int, scale_bytes: int, evict_first: bool) -> GroupedPlan:
+def plan_grouped(hidden: int, inner: int, scale_bytes: int, swiglu: Swiglu, evict_first: bool) -> GroupedPlan:
     headers = GROUPED_WARPS.value * unit_bytes(scale_bytes)
     item = headers + GROUPED_WARPS.value * HEADER_BYTES.value
     stage_bytes = rounded_up(item + ITEM_BYTES, 128)
@@ -69,6 +71,7 @@ def plan_grouped(hidden: int, inner: int, scale_bytes: int, evict_first: bool) -
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
         evict_first=evict_first,
+        swiglu=swiglu,
         headers=headers,
         item=item,
         stage_bytes=stage_bytes,

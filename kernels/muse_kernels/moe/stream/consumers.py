@@ -19,7 +19,7 @@ from muse_kernels.hopper.barriers import (
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import ldmatrix, load_shared, post_words, shared_base, store_global, store_shared
 from muse_kernels.hopper.mma import mma
-from muse_kernels.hopper.numbers import fast_sigmoid, pack_bf16
+from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
@@ -32,6 +32,7 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, swizzle_128b, wgmma_async, wgmma_wait
+from muse_kernels.moe.stream.epilogue import load_row_terms, quad_of, swiglu_word
 from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.layout import (
     HEADER_BYTES,
@@ -144,17 +145,6 @@ def _reduce_k_slices(
 
 
 @gluon.jit
-def lane_rows_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor) -> Registers:
-    """For one of its routes, a lane's four rows: two adjacent channels' gate and up, or four of the output."""
-    return [acc[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
-
-
-@gluon.jit
-def swiglu_word(rows: Registers) -> gl.tensor:
-    return pack_bf16(rows[0] * fast_sigmoid(rows[0]) * rows[1], rows[2] * fast_sigmoid(rows[2]) * rows[3])
-
-
-@gluon.jit
 def _store_route(
     rows: Registers, column: gl.tensor, n_tile: gl.tensor, item: WorkItem, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
@@ -163,7 +153,7 @@ def _store_route(
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
         post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
     else:
-        word = swiglu_word(rows)
+        word = swiglu_word(rows, plan.swiglu)
         if plan.gathers:
             at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
         else:
@@ -208,12 +198,14 @@ def _consume_item_of(
         if step < item.steps - 1:
             pipe = release(pipe)
             wait_full(pipe)
+    quad = (item.first_n_tile + n_tile) * (TILE_N // 4) + (lane_index() >> 2)
+    terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     acc = _reduce_k_slices(acc, stage, n_tile, k_slice, item, work_pipe, plan)
     pipe = release(pipe)
 
     if k_slice == 0:
         for i in gl.static_range(2 * GROUPS):
-            products = lane_rows_of(acc, i // 2, i % 2, factor)
+            products = quad_of(acc, i // 2, i % 2, factor, terms)
             _store_route(
                 products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_n_tile + n_tile, item, buffers, plan
             )

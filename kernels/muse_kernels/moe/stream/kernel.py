@@ -40,7 +40,7 @@ from muse_kernels.hopper.threads import (
     thread_index,
     warp_index,
 )
-from muse_kernels.moe.problem import Nvfp4Matrices, PostNorm, Routes
+from muse_kernels.moe.problem import PLAIN_SWIGLU, Nvfp4Matrices, PostNorm, Routes, Swiglu
 from muse_kernels.moe.stream.consumers import consume_item
 from muse_kernels.moe.stream.gathered import gather_tokens
 from muse_kernels.moe.stream.layout import StreamMatrices, pack_n_tiles, scale_bytes_for
@@ -87,6 +87,7 @@ class StreamExperts(NamedTuple):
     norm: PostNorm
     inner: int
     scale_bytes: int
+    swiglu: Swiglu = PLAIN_SWIGLU
 
 
 def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> StreamExperts | None:
@@ -203,7 +204,9 @@ def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tili
         out=out,
         tokens=tokens,
     )
-    plan = plan_stream(tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, tiling)
+    plan = plan_stream(
+        tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, weights.swiglu, tiling
+    )
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, **LAUNCH_OPTIONS)
     return out
 

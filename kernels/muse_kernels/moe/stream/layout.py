@@ -55,6 +55,7 @@ mov.b32 up, 0x7B007B00;  mul.bf16x2 $0, t, up;
 class StreamMatrices(NamedTuple):
     packed: torch.Tensor  # uint8 [experts, N tiles, header and units]
     factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
+    row_terms: torch.Tensor | None = None  # each lane's four rows together
 
 
 def unit_bytes(scale_bytes: int) -> int:
@@ -125,7 +126,9 @@ def pack_n_tiles(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: 
         headers, unit_scales = _pack_scales(scales[row_order], scale_bytes)
         units = torch.cat([_pack_codes(codes[row_order], stored_words), unit_scales], dim=2)
         experts.append(torch.cat([headers, units.flatten(1)], dim=1))
-    return StreamMatrices(torch.stack(experts), matrices.global_scales * PRODUCT_CORRECTION)
+    by_lane = row_order.view(-1, 4, 8).mT.flatten()
+    row_terms = None if matrices.row_terms is None else matrices.row_terms[:, by_lane].contiguous()
+    return StreamMatrices(torch.stack(experts), matrices.global_scales * PRODUCT_CORRECTION, row_terms)
 
 
 @gluon.jit

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.compile_time import padded, rounded_up
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
-from muse_kernels.moe.problem import Routes
+from muse_kernels.moe.problem import Routes, Swiglu
 from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, StreamMatrices, unit_bytes
 
 TOP_K = gl.constexpr(8)
@@ -61,6 +61,7 @@ class StreamPlan(NamedTuple):
     fine_experts: gl.constexpr
     gathers: gl.constexpr
     stage_bytes: gl.constexpr
+    swiglu: Swiglu
     # Offsets in a stage, which starts with one unit for each consumer warp.
     headers: gl.constexpr
     activations: gl.constexpr
@@ -99,7 +100,14 @@ def tile_rows(routes: gl.tensor) -> gl.tensor:
 
 
 def plan_stream(
-    tokens: int, hidden: int, inner: int, experts: int, norm_width: int, scale_bytes: int, tiling: StreamTiling
+    tokens: int,
+    hidden: int,
+    inner: int,
+    experts: int,
+    norm_width: int,
+    scale_bytes: int,
+    swiglu: Swiglu,
+    tiling: StreamTiling,
 ) -> StreamPlan:
     mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
     alignment, padding = (SWIZZLE_PERIOD.value, 0) if tiling.gathers else (128, ROW_PADDING.value)
@@ -131,6 +139,7 @@ def plan_stream(
         mask_words=mask_words,
         **tiling._replace(stages=stages)._asdict(),
         stage_bytes=stage_bytes,
+        swiglu=swiglu,
         headers=headers,
         activations=activations,
         **offsets,

@@ -1,0 +1,1 @@
+"""Reads 4-bit experts from checkpoints, as people publish them."""

@@ -1,0 +1,95 @@
+"""The experts' weights as a caller gives them: their checks, and their way into the kernels' one format."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from muse_kernels.api.checks import BF16, E4M3, FP16, FP32, require_weight
+from muse_kernels.moe.mxfp4 import MX_BLOCK, nvfp4_from_mxfp4
+from muse_kernels.moe.problem import PLAIN_SWIGLU, SCALE_BLOCK, Nvfp4Matrices, Swiglu, with_row_terms
+
+E8M0 = torch.float8_e8m0fnu
+
+
+class Nvfp4Weight(NamedTuple):
+    """One `[n, k]` matrix of each expert, as ModelOpt stores it."""
+
+    codes: torch.Tensor  # uint8 [experts, n, k / 2], the low nibble first
+    scales: torch.Tensor  # E4M3 [experts, n, k / 16]
+    global_scales: torch.Tensor  # FP32 [experts]; or, for `gate_up`, [experts, 2]
+
+
+class Mxfp4Weight(NamedTuple):
+    """One `[n, k]` matrix of each expert."""
+
+    codes: torch.Tensor  # uint8 [experts, n, k / 2], the low nibble first
+    scales: torch.Tensor  # E8M0, or its bytes, [experts, n, k / 32]
+
+
+Fp4Weight = Nvfp4Weight | Mxfp4Weight
+
+
+class ExpertWeights(NamedTuple):
+    gate_up: Fp4Weight
+    down: Fp4Weight
+    gate_up_bias: torch.Tensor | None = None
+    down_bias: torch.Tensor | None = None
+    swiglu: Swiglu = PLAIN_SWIGLU
+
+
+def _check_matrices(name: str, weight: Fp4Weight, shape: tuple[int, int, int], device: torch.device) -> None:
+    experts, n, k = shape
+    block, dtypes = (MX_BLOCK, (E8M0, torch.uint8)) if isinstance(weight, Mxfp4Weight) else (SCALE_BLOCK.value, E4M3)
+    require_weight(f"{name}.codes", weight.codes, torch.uint8, (experts, n, k // 2), device)
+    if k % block:
+        raise ValueError(f"{name}.codes has {k} codes in a row, which is no multiple of {block}")
+    require_weight(f"{name}.scales", weight.scales, dtypes, (experts, n, k // block), device)
+    if isinstance(weight, Nvfp4Weight):
+        has_two = name == "gate_up" and getattr(weight.global_scales, "ndim", 1) == 2
+        require_weight(f"{name}.global_scales", weight.global_scales, FP32, (experts, 2)[: 1 + has_two], device)
+
+
+def checked_swiglu(swiglu: Swiglu) -> Swiglu:
+    if not isinstance(swiglu, Swiglu):
+        raise TypeError(f"swiglu must be a Swiglu, not a {type(swiglu).__name__}")
+    if not all(isinstance(own, int | float) and math.isfinite(own) for own in swiglu) or swiglu.limit < 0:
+        raise ValueError(f"swiglu must have finite numbers and no negative limit, not {swiglu}")
+    return Swiglu(*map(float, swiglu))
+
+
+def check_weights(weights: ExpertWeights) -> None:
+    gate_up, down = weights[:2]
+    for name, weight in (("gate_up", gate_up), ("down", down)):
+        if not isinstance(weight, Fp4Weight):
+            raise TypeError(f"{name} must be an Nvfp4Weight or an Mxfp4Weight, not a {type(weight).__name__}")
+    require_weight("down.codes", down.codes, torch.uint8, ("experts", "hidden", "inner / 2"))
+    (experts, hidden, _), inner, device = down.codes.shape, 2 * down.codes.shape[2], down.codes.device
+    if hidden % 16 or inner % 16:
+        raise ValueError(f"down.codes is of a [{hidden}, {inner}] matrix, but both sizes must be multiples of 16")
+    _check_matrices("down", down, (experts, hidden, inner), device)
+    _check_matrices("gate_up", gate_up, (experts, 2 * inner, hidden), device)
+    for name, bias, n in (("gate_up_bias", weights.gate_up_bias, 2 * inner), ("down_bias", weights.down_bias, hidden)):
+        if bias is not None:
+            require_weight(name, bias, (BF16, FP16, FP32), (experts, n), device)
+
+
+def _as_nvfp4(name: str, weight: Fp4Weight) -> Nvfp4Matrices:
+    parts = [part.detach().contiguous() for part in weight]
+    return nvfp4_from_mxfp4(name, *parts) if isinstance(weight, Mxfp4Weight) else Nvfp4Matrices(*parts)
+
+
+def kernel_matrices(weights: ExpertWeights) -> tuple[Nvfp4Matrices, Nvfp4Matrices]:
+    """With one global scale each, and with row terms only where they are needed."""
+    gate_up, down = _as_nvfp4("gate_up", weights.gate_up), _as_nvfp4("down", weights.down)
+    biases = [bias if bias is None else bias.detach() for bias in (weights.gate_up_bias, weights.down_bias)]
+    has_two_scales = gate_up.global_scales.dim() == 2
+    is_linear_in_up = not (weights.swiglu.limit or weights.swiglu.up_offset)
+    has_terms = any(part is not None for part in (*biases, gate_up.row_terms, down.row_terms))
+    if has_terms or (has_two_scales and not is_linear_in_up):
+        return with_row_terms(gate_up, biases[0]), with_row_terms(down, biases[1])
+    if not has_two_scales:
+        return gate_up, down
+    gate, up = gate_up.global_scales.unbind(1)  # the down projection makes up for the second
+    rest = down.global_scales * torch.where(gate == 0, 0, up / gate)
+    return gate_up._replace(global_scales=gate.contiguous()), down._replace(global_scales=rest)

@@ -1,0 +1,54 @@
+"""From a lane's sums to its results, in the streaming kernel and in the grouped GEMM.
+
+A lane has four rows of an N tile, a quad: two adjacent channels' gate and up, or four adjacent channels of the output.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import load_global
+from muse_kernels.hopper.numbers import fast_sigmoid, pack_bf16
+from muse_kernels.hopper.threads import Registers, as_float
+from muse_kernels.moe.problem import Swiglu
+from muse_kernels.moe.stream.layout import StreamMatrices
+from muse_kernels.moe.swiglu import swiglu_factors
+
+
+@gluon.jit
+def load_row_terms(
+    expert: gl.tensor,
+    is_down: gl.tensor,
+    quad: gl.tensor,
+    gate_up: StreamMatrices,
+    down: StreamMatrices,
+    HIDDEN: gl.constexpr,
+    INNER: gl.constexpr,
+) -> Registers:
+    """Each row's factor and bias, or nothing if the experts have none."""
+    terms: Registers = ()
+    if down.row_terms is not None:
+        row = expert * gl.where(is_down, HIDDEN, 2 * INNER) + 4 * quad
+        first = gl.where(is_down, down.row_terms, gate_up.row_terms) + 2 * row
+        terms = load_global(first, True, (0,) * 4) + load_global(first + 4, True, (0,) * 4)
+    return terms
+
+
+@gluon.jit
+def quad_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor, terms: Registers) -> Registers:
+    """For one of this lane's two routes in that group."""
+    rows = [acc[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
+    if len(terms) > 0:
+        rows = [rows[row] * as_float(terms[2 * row]) + as_float(terms[2 * row + 1]) for row in indices(4)]
+    return rows
+
+
+@gluon.jit
+def _swiglu(gate: gl.tensor, up: gl.tensor, swiglu: Swiglu) -> gl.tensor:
+    gate, logit, up = swiglu_factors(gate, up, swiglu)
+    return gate * fast_sigmoid(logit) * up
+
+
+@gluon.jit
+def swiglu_word(rows: Registers, swiglu: Swiglu) -> gl.tensor:
+    return pack_bf16(_swiglu(rows[0], rows[1], swiglu), _swiglu(rows[2], rows[3], swiglu))

@@ -1,0 +1,60 @@
+"""Experts as other models have them: MXFP4, biases and a clamped SwiGLU."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from kernelproof.boards import nvfp4
+from kernelproof.boards.compare import compare
+from kernelproof.boards.problem import Draws
+from muse_kernels import Mxfp4Weight, Nvfp4Experts, Swiglu
+from support.modules import assert_same, draw_nvfp4, draw_routes
+from support.odd_shapes import assert_holds
+
+CLAMPED = Swiglu(alpha=1.702, limit=1.5, up_offset=1.0)
+
+
+def draw_mxfp4(draws, experts, n, k):
+    least = 124 - round(k.bit_length() / 2) + draws.integers(-1, 1, experts, n, 1)
+    scales = least + draws.integers(0, 4, experts, n, k // 32)
+    return Mxfp4Weight(draws.integers(0, 256, experts, n, k // 2, dtype=torch.uint8), scales.to(torch.uint8))
+
+
+def dense(weight, expert):
+    if isinstance(weight, Mxfp4Weight):
+        scales = weight.scales[expert].view(torch.float8_e8m0fnu).float()
+        return nvfp4.unpack_e2m1(weight.codes[expert]) * scales.repeat_interleave(32, 1)
+    halves = weight.global_scales[expert].reshape(-1)
+    rows = halves.repeat_interleave(weight.codes.shape[1] // len(halves))
+    return nvfp4.dequantize(weight.codes[expert], weight.scales[expert], rows[:, None])
+
+
+def expected_of(x, ids, route_weights, gate_up, down, gate_up_bias=None, down_bias=None, swiglu=None):
+    out, (alpha, limit, up_offset) = torch.zeros_like(x, dtype=torch.float32), swiglu or (1, torch.inf, 0)
+    for expert in range(len(down.codes)):
+        products = x.float() @ dense(gate_up, expert).T + (0 if gate_up_bias is None else gate_up_bias[expert])
+        gate, up = products.chunk(2, dim=1)
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        y = (gate * (alpha * gate).sigmoid() * (up + up_offset)) @ dense(down, expert).T
+        y += 0 if down_bias is None else down_bias[expert]
+        out += ((ids == expert) * route_weights).sum(dim=1, keepdim=True) * y
+    return out.bfloat16()
+
+
+def answers(device):
+    """On a GPU, through each tiling of the streaming kernel and through the grouped GEMM."""
+    draws, is_gpu = Draws(0, device), device.type == "cuda"
+    count, hidden, inner = (8, 2880, 1440) if is_gpu else (2, 96, 64)
+    mx = {"gate_up": draw_mxfp4(draws, count, 2 * inner, hidden), "down": draw_mxfp4(draws, count, hidden, inner)}
+    nv = dict(zip(mx, draw_nvfp4(device, count, hidden, inner), strict=True))
+    biases = {"gate_up_bias": draws.normal(count, 2 * inner).bfloat16(), "down_bias": draws.normal(count, hidden)}
+    mixed = nv | {"down": mx["down"], "down_bias": biases["down_bias"]}
+    for weights in (mx | biases | {"swiglu": CLAMPED}, nv | {"swiglu": CLAMPED}, mixed):
+        module = Nvfp4Experts(**weights)
+        for tokens in (1, 5, 20, 200, 700) if is_gpu else (3,):
+            routes = draw_routes(device, tokens, hidden, count + 1, 2)
+            assert_holds(compare("output", module(*routes), expected_of(*routes, **weights), 0.008))
+        with tempfile.TemporaryDirectory() as folder:
+            module.save(Path(folder, "experts"))
+            assert_same(Nvfp4Experts.load(Path(folder, "experts"), device), module)

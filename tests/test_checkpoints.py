@@ -1,0 +1,160 @@
+"""Experts load from checkpoints as people publish them, and what would change the result is applied or refused."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from muse_kernels import Nvfp4Experts, Swiglu
+from support import checkpoints, modules
+from support.interpreted import run_interpreted
+
+CPU = torch.device("cpu")
+PREFIX, INDEX = "model.layers.0.mlp.experts", "model.safetensors.index.json"
+
+
+def test_other_tools_checkpoints_give_the_answers_of_transformers():
+    run_interpreted("support.checkpoints:answers")
+
+
+@pytest.mark.gpu
+def test_other_tools_checkpoints_give_the_answers_of_transformers_on_the_gpu():
+    checkpoints.answers(torch.device("cuda", 0))
+
+
+@pytest.fixture
+def written(tmp_path):
+    return checkpoints.unpack(tmp_path)
+
+
+def load(folder, prefix=PREFIX, **options):
+    return Nvfp4Experts.from_checkpoint(folder, prefix, device="cpu", **options)
+
+
+def assert_refused(folder, words):
+    with pytest.raises((ValueError, FileNotFoundError), match=re.escape(words)) as raised:
+        load(folder)
+    assert str(raised.value).startswith(str(folder)) and "\n" not in str(raised.value)
+
+
+def edit(path, change):
+    path.write_text(json.dumps(change(json.loads(path.read_bytes()))), "utf-8-sig")
+
+
+def add_tensors(folder, tensors):
+    save_file(tensors, folder / "more.safetensors")
+    edit(folder / INDEX, lambda index: {"weight_map": index["weight_map"] | dict.fromkeys(tensors, "more.safetensors")})
+
+
+def test_the_index_says_which_shards_count(written):
+    folder = written / "compressed_nvfp4_qwen3"
+    expected, name = load(folder), f"{PREFIX}.1.down_proj.weight_global_scale"
+    save_file({name: torch.ones(1)}, folder / "stale.safetensors")
+    (folder / "._stale.safetensors").write_bytes(b"Mac OS X")
+    edit(folder / INDEX, lambda index: {"weight_map": index["weight_map"] | {"other": "not downloaded.safetensors"}})
+    modules.assert_same(load(folder), expected)
+
+    edit(folder / INDEX, lambda index: {"weight_map": index["weight_map"] | {name: "gone.safetensors"}})
+    assert_refused(folder, "gone.safetensors: no such file")
+    save_file({}, folder / "gone.safetensors")
+    assert_refused(folder, f"gone.safetensors: has no tensor {name}, though {INDEX} says so")
+    for text, words in (("{", "is not JSON"), ("[]", "is no JSON object"), ("{}", "has no weight_map")):
+        (folder / INDEX).write_text(text)
+        assert_refused(folder, words)
+    (folder / INDEX).unlink()
+    assert_refused(folder, f"and stale.safetensors, and no {INDEX} says which")
+    (folder / "stale.safetensors").unlink()
+    modules.assert_same(load(folder), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("modelopt_nvfp4_qwen3", "2.down_proj.pre_quant_scale"),
+        ("modelopt_nvfp4_qwen3", "1.up_proj.bias"),
+        ("modelopt_mxfp4_qwen3", "0.gate_proj.weight_scale_2"),
+        ("compressed_nvfp4_qwen3", "0.gate_proj.weight_zero_point"),
+        ("modelopt_nvfp4_gpt_oss", "down_proj_pre_quant_scale"),
+    ],
+)
+def test_a_tensor_that_is_not_applied_is_refused_by_name(written, name, tensor):
+    add_tensors(written / name, {f"{PREFIX}.post_expert_norm.weight": torch.ones(64)})
+    load(written / name)
+    add_tensors(written / name, dict.fromkeys([f"{PREFIX}.{tensor}"], torch.ones(96)) | {"other": torch.ones(1)})
+    assert_refused(written / name, f"has {PREFIX}.{tensor}, which these experts cannot apply")
+
+
+def test_a_missing_expert_is_not_taken_for_the_end(written):
+    folder = written / "modelopt_nvfp4_qwen3"
+    edit(folder / INDEX, lambda index: {"weight_map": {k: v for k, v in index["weight_map"].items() if ".1." not in k}})
+    assert_refused(folder, f"has no tensor {PREFIX}.1.gate_proj.weight")
+
+
+@pytest.mark.parametrize("setting", [{"hidden_act": "gelu"}, {"swiglu_limit": 10.0}])
+def test_an_activation_that_is_not_known_must_be_given(written, setting):
+    folder = written / "modelopt_nvfp4_qwen3"
+    expected = load(folder, swiglu=Swiglu(limit=10))
+    edit(folder / "config.json", lambda config: {"text_config": config | setting})
+    assert_refused(folder, "has {}={!r}; if that is a SwiGLU".format(*next(iter(setting.items()))))
+    modules.assert_same(load(folder, swiglu=Swiglu(limit=10)), expected)
+
+
+def test_layouts_that_cannot_be_read_are_named(written):
+    assert_refused(written / checkpoints.UNUSABLE, "gate_up_proj has its blocks along its outputs")
+    (written / "modelopt_nvfp4_gpt_oss" / "config.json").unlink()
+    assert_refused(written / "modelopt_nvfp4_gpt_oss", "but no config.json that names the model")
+    for name in ("0.gate_proj.weight", "gate_up_proj"):
+        (folder := written / name).mkdir()
+        save_file({f"{PREFIX}.{name}": torch.ones(2, 16, 16).bfloat16()}, folder / "model.safetensors")
+        assert_refused(folder, "is neither NVFP4 nor MXFP4")
+
+
+def test_the_original_names_of_gpt_oss_load_too(written):
+    (folder := written / "original").mkdir()
+    names = {"gate_up_proj": "mlp1", "down_proj": "mlp2", "_blocks": "_weight.blocks", "_scales": "_weight.scales"}
+    tensors = load_file(written / "mxfp4_gpt_oss" / "model.safetensors")
+    renamed = {re.sub("|".join(names), lambda found: names[found[0]], name): own for name, own in tensors.items()}
+    save_file(renamed, folder / "model.safetensors")
+    shutil.copy(written / "mxfp4_gpt_oss" / "config.json", folder)
+    edit(folder / "config.json", lambda config: {"swiglu_limit": config["swiglu_limit"]})
+    modules.assert_same(load(folder), load(written / "mxfp4_gpt_oss"))
+
+
+def checkpoint(gate_up, down, names=("gate_proj", "up_proj", "down_proj")):
+    tensors = {}
+    for expert in range(len(down.codes)):
+        own = [[part[expert].chunk(2)[half] for part in gate_up] for half in (0, 1)] + [[part[expert] for part in down]]
+        for name, parts in zip(names, own, strict=True):
+            for part, tensor in zip(("weight", "weight_scale", "weight_scale_2"), parts, strict=True):
+                tensors[f"{PREFIX}.{expert}.{name}.{part}"] = tensor.clone()
+            tensors[f"{PREFIX}.{expert}.{name}.input_scale"] = torch.ones(())
+    return tensors
+
+
+def stacked_checkpoint(gate_up, down):
+    parts = "", "_weight_scale", "_weight_scale_2"
+    named = ("gate_up_proj", gate_up), ("down_proj", down)
+    return {
+        f"{PREFIX}.{name}{part}": tensor for name, weight in named for part, tensor in zip(parts, weight, strict=True)
+    }
+
+
+@pytest.mark.parametrize(
+    "layout", [checkpoint, lambda *weights: checkpoint(*weights, ("w1", "w3", "w2")), stacked_checkpoint]
+)
+def test_experts_load_from_the_shards_of_a_modelopt_checkpoint(tmp_path, layout):
+    weights = modules.draw_nvfp4(CPU, 4, 64, 32)
+    tensors = list(layout(*weights).items())
+    for shard in range(2):
+        save_file(dict(tensors[shard::2]), tmp_path / f"model-{shard}.safetensors")
+    for chosen, rows in ((None, slice(None)), (range(1, 3), slice(1, 3))):
+        gate_up, down = (type(weight)(*(part[rows] for part in weight)) for weight in weights)
+        loaded = Nvfp4Experts.from_modelopt(tmp_path, PREFIX, experts=chosen, device="cpu")
+        modules.assert_same(loaded, Nvfp4Experts(gate_up=gate_up, down=down, first_expert=rows.start or 0))
+    with pytest.raises(ValueError, match=r"experts\.4\.\w+\.weight$|has 4 experts"):
+        Nvfp4Experts.from_modelopt(tmp_path, PREFIX, experts=range(2, 5), device="cpu")
+    with pytest.raises(ValueError, match=r"has no tensor elsewhere\.0\.gate_proj\.weight$"):
+        Nvfp4Experts.from_modelopt(tmp_path, "elsewhere", device="cpu")

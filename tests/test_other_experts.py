@@ -1,0 +1,74 @@
+"""MXFP4, biases and the clamped SwiGLU, on each path of the experts."""
+
+import pytest
+import torch
+
+from kernelproof.boards import nvfp4
+from kernelproof.boards.problem import Draws
+from kernelproof.judge.worker.rehearsal import compiling_in_parallel
+from muse_kernels import Mxfp4Weight, Nvfp4Experts
+from muse_kernels.moe.experts import routed_experts
+from muse_kernels.moe.mxfp4 import nvfp4_from_mxfp4
+from muse_kernels.moe.problem import Routes
+from support import other_experts
+from support.interpreted import run_interpreted
+from support.modules import assert_same, draw_nvfp4
+from support.sm90 import compiling
+
+
+def test_under_the_interpreter():
+    run_interpreted("support.other_experts:answers")
+
+
+@pytest.mark.gpu
+def test_on_the_gpu():
+    other_experts.answers(torch.device("cuda", 0))
+
+
+def test_mxfp4_converts_exactly_or_is_refused():
+    draws = Draws(0, "cpu")
+    codes = draws.integers(0, 256, 2, 200, 18 * 16, dtype=torch.uint8)
+    scales = (torch.arange(20, 220)[:, None] + draws.permutation(18)).expand(2, -1, -1).to(torch.uint8)
+    codes[1, 5], scales[1, 5] = 0x88, 0  # a row of negative zeros
+    codes[1, 6, :16], scales[1, 6, 0] = 0, 0
+    converted = nvfp4_from_mxfp4("down", codes, scales)
+    found = nvfp4.dequantize(*converted[:2], converted.row_terms[..., :1])
+    assert torch.equal(found, torch.stack([other_experts.dense(Mxfp4Weight(codes, scales), own) for own in (0, 1)]))
+    scales[1, 7, scales[1, 7].argmin()] -= 1
+    with pytest.raises(ValueError, match=r"^down\.scales differ by 2\^18 in row 7 of expert 1,"):
+        nvfp4_from_mxfp4("down", codes, scales)
+    with pytest.raises(ValueError, match=r"^down\.scales has a NaN"):
+        nvfp4_from_mxfp4("down", codes, torch.full_like(scales, 255))
+
+
+@pytest.fixture(scope="module")
+def biased():
+    gate_up, down = draw_nvfp4("cpu", 2, 3072, 1024)
+    biases = {"gate_up_bias": torch.arange(4096.0).view(2, -1), "down_bias": torch.arange(6144.0).view(2, -1)}
+    return Nvfp4Experts(gate_up=gate_up, down=down, **biases, swiglu=other_experts.CLAMPED), biases
+
+
+def test_the_tuned_packing_keeps_a_quads_biases_together_and_is_saved(biased, tmp_path):
+    module, biases = biased
+    experts = module._parts()["experts"]
+    assert torch.equal(experts.gate_up.row_terms[..., 1], biases["gate_up_bias"].view(2, 2, -1).mT.flatten(1))
+    assert torch.equal(experts.down.row_terms[..., 1], biases["down_bias"])
+    module.save(tmp_path / "experts")
+    assert_same(Nvfp4Experts.load(tmp_path / "experts", "cpu"), module)
+
+
+def test_the_tuned_kernels_compile_with_biases_and_without_spills(biased):
+    experts = biased[0]._parts()["experts"]._replace(scale_bytes=8)
+
+    def launch():
+        for tokens in (256, 1000):  # those with the fewest registers to spare
+            routes = Routes(torch.empty(tokens, 4, dtype=torch.int32), torch.empty(tokens, 4))
+            routed_experts(torch.empty(tokens, 3072).bfloat16(), routes, experts)
+
+    with compiling(lambda _: None), compiling_in_parallel():
+        launch()
+    with compiling((launches := []).append):
+        launch()
+    assert len(launches) == 5
+    for own in launches:
+        assert own.registers_and_spills()[1] == 0 and own.overlaps_its_products(), own.compiled.name
