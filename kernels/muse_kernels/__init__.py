@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from muse_kernels.api.attention import KVCache, PagedAttention
     from muse_kernels.api.experts import Nvfp4Experts
     from muse_kernels.api.fp4_weights import Mxfp4Weight, Nvfp4Weight
+    from muse_kernels.api.gqa import paged_gqa
     from muse_kernels.api.layer import DecoderLayer
     from muse_kernels.api.linear import Linear
     from muse_kernels.api.pipelines import (
@@ -36,6 +37,7 @@ __all__ = [
     "gated_causal_conv",
     "int4_linear_silu",
     "int4_swiglu_experts",
+    "paged_gqa",
     "paged_sparse_gqa",
     "rmsnorm_fp8_linear",
     "variable_route_experts",
@@ -51,6 +53,7 @@ _MODULES = dict.fromkeys(__all__, "pipelines") | {
     "Nvfp4Weight": "fp4_weights",
     "PagedAttention": "attention",
     "Swiglu": "fp4_weights",
+    "paged_gqa": "gqa",
     "vocab_loss": "vocab_loss",
     "vocab_loss_grad": "vocab_loss",
 }

@@ -15,26 +15,37 @@ HEAD_DIMS = (32, 64, 128, 256)
 
 
 class KVCache(NamedTuple):
+    """Only `paged_gqa` takes a BF16 cache, or one without scales."""
+
     k: torch.Tensor  # E4M3, or its bytes, [pages, page size, KV heads, head_dim]
     v: torch.Tensor
-    k_scale: torch.Tensor  # FP32 []: a stored value times its scale is the real one
-    v_scale: torch.Tensor
+    k_scale: torch.Tensor | None = None  # FP32 []: a stored value times its scale is the real one
+    v_scale: torch.Tensor | None = None
 
 
 def checked_cache(
-    cache: PagedCache, kv_heads: int, head_dim: int, requests: int, tokens: int, device: torch.device
+    cache: PagedCache,
+    kv_heads: int,
+    head_dim: int,
+    requests: int,
+    tokens: int,
+    device: torch.device,
+    takes_bf16: bool = False,
 ) -> PagedCache:
-    require_input("cache.k", cache.k, (E4M3, torch.uint8), ("pages", "page size", kv_heads, head_dim), device, True)
-    require_input("cache.v", cache.v, (E4M3, torch.uint8), cache.k.shape, device, True)
-    require_input("cache.k_scale", cache.key_scale, FP32, (), device)
-    require_input("cache.v_scale", cache.value_scale, FP32, (), device)
+    is_bf16 = takes_bf16 and cache.k.dtype == BF16
+    dtypes = (E4M3, torch.uint8, BF16) if takes_bf16 else (E4M3, torch.uint8)
+    require_input("cache.k", cache.k, dtypes, ("pages", "page size", kv_heads, head_dim), device, True)
+    require_input("cache.v", cache.v, BF16 if is_bf16 else (E4M3, torch.uint8), cache.k.shape, device, True)
+    for name, scale in (("cache.k_scale", cache.key_scale), ("cache.v_scale", cache.value_scale)):
+        if scale is not None:
+            require_input(name, scale, FP32, (), device)
     require_input("page_table", cache.page_table, torch.int32, (requests, "most pages"), device)
     require_input("lengths", cache.lengths, torch.int32, (requests,), device)
     require_input("slots", cache.new_rows, torch.int64, (tokens,), device)
     for name, tensor in (("cache.k", cache.k), ("page_table", cache.page_table)):
         if tokens and not tensor.numel():
             raise ValueError(f"{name} is empty: its shape is {list(tensor.shape)}")
-    return cache._replace(k=cache.k.view(E4M3), v=cache.v.view(E4M3))
+    return cache if is_bf16 else cache._replace(k=cache.k.view(E4M3), v=cache.v.view(E4M3))
 
 
 @functools.cache
@@ -81,9 +92,15 @@ def _empty_output(qkv: torch.Tensor, *rest: Any) -> torch.Tensor:
     return qkv.new_empty(*qkv.shape[:2], q_heads * head_dim)
 
 
-def cache_arguments(cache: KVCache, *tables: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def require_cache(cache: KVCache) -> None:
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must be a KVCache, not a {type(cache).__name__}")
+
+
+def cache_arguments(cache: KVCache, *tables: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    require_cache(cache)
+    if cache.k_scale is None or cache.v_scale is None:
+        raise TypeError(f"cache.{'k' if cache.k_scale is None else 'v'}_scale must be a tensor, not None")
     return cache.k, cache.v, cache.k_scale, cache.v_scale, *tables
 
 

@@ -20,20 +20,13 @@ from muse_kernels.attention.problem import (
     rope_frequencies,
 )
 from muse_kernels.attention.rope import sine_and_cosine
+from muse_kernels.attention.steps import rounded_to_e4m3, softmax_step
 from muse_kernels.hopper.compile_time import compile_time, padded
-from muse_kernels.hopper.launch import INTERPRETED, LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
 from muse_kernels.hopper.mailbox import collect, post
 from muse_kernels.hopper.scratch import zeroed_scratch
 
 MOST_SUMS = 8192  # that a program keeps in registers, unless one token has more
-ROUND_TO_E4M3 = tl.constexpr("""{
-.reg .b16 bytes, low, high;
-.reg .b32 halves;
-cvt.rn.satfinite.e4m3x2.f32 bytes, $1, $1;
-cvt.rn.f16x2.e4m3x2 halves, bytes;
-mov.b32 {low, high}, halves;
-cvt.f32.f16 $0, low;
-}""")
 
 
 class AttentionTiling(NamedTuple):
@@ -78,26 +71,6 @@ def _normalised_heads(
         even, odd = x.reshape(x.shape[0], shape.head_dim // 2, 2).split()
         x = tl.join(even * cosine - odd * sine, even * sine + odd * cosine).reshape(x.shape)
     return x
-
-
-@triton.jit
-def _as_cached(x: tl.tensor) -> tl.tensor:
-    """FP32 rounded to E4M3. As one opaque step, because ptxas 12.8 garbles fresh E4M3 bytes that change layout."""
-    if INTERPRETED:
-        rounded = x.to(tl.float8e4nv).to(tl.float32)
-    else:
-        rounded = tl.inline_asm_elementwise(ROUND_TO_E4M3, "=f,f", [x], tl.float32, True, 1)
-    return rounded
-
-
-@triton.jit
-def _softmax_step(
-    scores: tl.tensor, scale: tl.tensor, best: tl.tensor, total: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The new weights, the factor for what was summed before, and the running maximum and sum."""
-    new_best = tl.maximum(best, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
-    return weights, decay[:, None], new_best, total * decay + tl.sum(weights, 1)
 
 
 @triton.jit
@@ -152,7 +125,7 @@ def _attend_to_run(
             scores = tl.where(is_visible, scores, -float("inf"))
         elif first + tiling.keys > end:
             scores = tl.where(position < end, scores, -float("inf"))
-        weights, decay, best, total = _softmax_step(scores, scale, best, total)
+        weights, decay, best, total = softmax_step(scores, scale, best, total)
         attended = tl.dot(weights.to(tl.float16), values.to(tl.float16), attended * decay)
 
     low, high = (attended * (1 / tl.maximum(total, 1e-30))[:, None]).reshape(ROWS, WIDTH // 2, 2).split()
@@ -196,7 +169,7 @@ def _attend_to_new_tokens(
             is_visible[:, None],
             0.0,
         )
-        keys, values = _as_cached(keys / key_scale), _as_cached(values.to(tl.float32) / value_scale)
+        keys, values = rounded_to_e4m3(keys / key_scale), rounded_to_e4m3(values.to(tl.float32) / value_scale)
 
         at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * shape.head_dim + tl.arange(0, shape.head_dim)
         is_stored = ((draft == own_draft) & (first_head % shape.group == 0) & (cache_row >= 0))[:, None]
@@ -204,7 +177,7 @@ def _attend_to_new_tokens(
         tl.store(cache.v + at, values.to(tl.float8e4nv), is_stored)
 
         scores = tl.where(is_visible, tl.sum(q[:, None, :] * keys, 2), -float("inf"))
-        weights, decay, best, total = _softmax_step(scores, score_scale * key_scale, best, total)
+        weights, decay, best, total = softmax_step(scores, score_scale * key_scale, best, total)
         attended = attended * decay + tl.sum(weights[:, :, None] * values, 1)
     return attended, best, total
 
@@ -235,7 +208,7 @@ def _finish_heads(
     slot, is_split = (token * Q_HEADS + head)[:, None] * tiling.splits + split, (split < tiling.splits)[None, :]
     row_lse = tl.where(is_split, collect(lse + slot, is_split).to(tl.float32, bitcast=True), -float("inf"))
     words = collect(parts + slot[:, :, None] * PART_WORDS + tl.arange(0, PART_WORDS), is_split[:, :, None])
-    weights, decay, best, total = _softmax_step(row_lse, 1.0, best, total)
+    weights, decay, best, total = softmax_step(row_lse, 1.0, best, total)
     low = tl.sum(words.to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     high = tl.sum((words >> 16).to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     attended = (attended * decay + tl.join(low, high).reshape(HEADS, shape.head_dim)) * (value_scale / total)[:, None]

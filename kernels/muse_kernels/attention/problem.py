@@ -17,10 +17,12 @@ PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 
 
 class PagedCache(NamedTuple):
-    k: torch.Tensor  # E4M3 [pages, page size, KV heads, 64]
+    """Only ordinary attention takes a BF16 cache, or one without scales."""
+
+    k: torch.Tensor  # E4M3 [pages, page size, KV heads, head_dim]
     v: torch.Tensor
-    key_scale: torch.Tensor  # FP32 []; stored value * scale = real value
-    value_scale: torch.Tensor
+    key_scale: torch.Tensor | None  # FP32 []; stored value * scale = real value
+    value_scale: torch.Tensor | None
     page_table: torch.Tensor  # int32 [requests, most pages]
     lengths: torch.Tensor  # int32 [requests]: tokens already cached
     new_rows: torch.Tensor  # int64 [tokens]: where each new token is stored; nowhere if negative

@@ -1,0 +1,1 @@
+"""Ordinary grouped-query attention over a paged cache, for decoding and verifying."""

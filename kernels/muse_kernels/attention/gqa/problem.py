@@ -1,0 +1,43 @@
+"""The arguments of ordinary attention. A part that is None is left out when the kernels compile."""
+
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+
+class GqaInputs(NamedTuple):
+    """BF16 `[requests, new tokens, heads, head_dim]`, with any strides but the last."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    gate: torch.Tensor | None = None
+
+
+class GqaWeights(NamedTuple):
+    q_norm: torch.Tensor | None = None  # [head_dim]
+    k_norm: torch.Tensor | None = None
+    cos_sin: torch.Tensor | None = None  # [positions, rotated channels]: the cosines, then the sines
+    sinks: torch.Tensor | None = None  # [query heads]
+
+
+class GqaRule(NamedTuple):
+    scale: float
+    window: int = 0
+    soft_cap: float = 0.0
+    norm_epsilon: float = 1e-6
+    rotates_pairs: bool = False  # adjacent channels, as GPT-J does, and not the two halves, as GPT-NeoX does
+
+
+class GqaShape(NamedTuple):
+    """The compile-time part of a step."""
+
+    q_len: tl.constexpr
+    kv_heads: tl.constexpr
+    group: tl.constexpr  # query heads that share a KV head
+    head_dim: tl.constexpr
+    page: tl.constexpr
+    rotated: tl.constexpr  # channels of a head
+    splits: tl.constexpr  # of each request's keys
+    rows: tl.constexpr  # queries of one KV head that a program takes: a token's heads, then the next token's

@@ -1,0 +1,112 @@
+"""Ordinary attention against a plain formulation, one request at a time."""
+
+import torch
+import torch.nn.functional as F
+
+from kernelproof.boards.compare import compare, compare_elementwise
+from kernelproof.boards.problem import Draws
+from muse_kernels import KVCache, paged_gqa
+from muse_kernels.api.gqa import paged_gqa_op
+from support.odd_shapes import assert_holds
+
+BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+
+
+def draw_step(device, lengths, q_len, q_heads, kv_heads, head_dim, dtype=BF16, page=4):
+    """The inputs are views of one projection's output. Rows that nobody has written hold NaN."""
+    draws, pages = Draws(q_heads, device), -(-(max(lengths) + q_len) // page)
+    qkv = (2 * draws.normal(len(lengths), q_len, q_heads + 2 * kv_heads, head_dim)).bfloat16()
+    table, lengths = draws.permutation(len(lengths) * pages).view(-1, pages), torch.tensor(lengths, device=device)
+    rows = (table[:, :, None] * page + torch.arange(page, device=device)).flatten(1)
+    caches = draws.normal(2, rows.numel(), kv_heads, head_dim)
+    caches[:, rows[torch.arange(rows.shape[1], device=device) >= lengths[:, None]]] = torch.nan
+    scales = torch.tensor([0.5, 0.25], device=device) if dtype == E4M3 else ()
+    cache = KVCache(*(own.unflatten(0, (-1, page)).to(dtype, copy=True) for own in caches), *scales)
+    slots = rows.gather(1, lengths[:, None] + torch.arange(q_len, device=device)).flatten()
+    tables = {"page_table": table.int(), "lengths": lengths.int(), "slots": slots}
+    return (*qkv.split([q_heads, kv_heads, kv_heads], dim=2), cache), tables
+
+
+def rope_table(device, positions, rotated):
+    angles = torch.arange(positions, device=device)[:, None] * 1e4 ** -torch.arange(0, 1, 2 / rotated, device=device)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def normed_and_rotated(x, norm, positions, cos_sin=None, rope_style="halves", **_):
+    x = x.float() if norm is None else F.rms_norm(x.float(), norm.shape, norm.float(), 1e-6)
+    if cos_sin is None:
+        return x
+    turns, rotated = torch.complex(*cos_sin[positions, None].chunk(2, dim=2)), cos_sin.shape[1]
+    shape, dim = ((-1, 2), 3) if rope_style == "pairs" else ((2, -1), 2)
+    turned = torch.complex(*x[..., :rotated].unflatten(2, shape).unbind(dim)) * turns
+    return torch.cat([torch.stack([turned.real, turned.imag], dim).flatten(2), x[..., rotated:]], dim=2)
+
+
+def check_request(request, arguments, tables, options, out, lse):
+    (q, k, v), cache = (own[request] for own in arguments[:3]), arguments[3]
+    new = int(tables["lengths"][request]) + torch.arange(len(q), device=q.device)
+    first = max(int(new[0]) - options.get("window", 10**9) + 1, 0)
+    keys, values = (
+        own.float()[tables["page_table"][request]].flatten(0, 1)[first : new[-1] + 1] * (1 if scale is None else scale)
+        for own, scale in (cache[::2], cache[1::2])
+    )
+    q, k = (normed_and_rotated(x, options.get(name), new, **options) for x, name in ((q, "q_norm"), (k, "k_norm")))
+    for found, expected in ((keys, k), (values, v.float())):
+        assert_holds(compare("stored", found[-len(q) :], expected, 0.003 if cache.k.dtype == BF16 else 0.04))
+
+    keys, values = (own.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for own in (keys, values))
+    scores = torch.einsum("lhd,whd->lhw", q, keys) * options.get("scale", q.shape[2] ** -0.5)
+    scores = (scores / cap).tanh() * cap if (cap := options.get("soft_cap")) else scores
+    age = new[:, None, None] - torch.arange(first, new[-1] + 1, device=q.device)
+    scores = scores.masked_fill((age < 0) | (age >= options.get("window", 10**9)), -torch.inf)
+    sinks = options.get("sinks", torch.full(q.shape[1:2], -torch.inf, device=q.device))
+    scores = torch.cat([scores, sinks.float().expand(len(q), -1)[..., None]], dim=2)
+    expected = torch.einsum("lhw,whd->lhd", scores.softmax(2)[..., :-1], values)
+    expected *= options["gate"][request].float().sigmoid() if "gate" in options else 1
+    assert_holds(compare("output", out[request], expected.bfloat16(), 0.008))
+    assert_holds(compare_elementwise("lse", lse[request], scores.logsumexp(2), atol=0.02, rtol=0.002))
+
+
+def steps(device):
+    """The arguments, tables and options of models of several kinds."""
+    draws, longest = Draws(0, device), 9000 if device.type == "cuda" else 300
+    norms = {name: (1 + 0.3 * draws.normal(128)).bfloat16() for name in ("q_norm", "k_norm")}
+    gpt_oss = {"window": 128, "sinks": 3 + draws.normal(8), "cos_sin": rope_table(device, longest + 1, 64)}
+    qwen3 = norms | {"cos_sin": rope_table(device, longest + 5, 128)}
+    others = {"cos_sin": rope_table(device, longest + 3, 24), "rope_style": "pairs", "soft_cap": 2.0, "scale": 0.2}
+    others |= {"window": 2, "gate": draws.normal(2, 3, 6, 64).bfloat16()}
+    partial = {"cos_sin": rope_table(device, longest + 2, 24)}
+    yield *draw_step(device, [0, 127, longest], 1, 8, 1, 64, page=1), gpt_oss
+    yield *draw_step(device, [longest], 5, 16, 1, 128, E4M3, page=64), qwen3
+    yield *draw_step(device, [1, longest], 3, 6, 2, 64, E4M3), others
+    yield *draw_step(device, [3, longest], 2, 2, 2, 32), partial
+
+
+def answers(device):
+    for arguments, tables, options in steps(device):
+        if window := options.get("window"):  # freed pages may hold anything
+            page = arguments[3].k.shape[1]
+            freed = tables["page_table"][-1, : (int(tables["lengths"][-1]) - window + 1) // page]
+            for own in arguments[3][:2]:
+                own.view(torch.uint8)[freed] = 0xFF
+        outputs = paged_gqa(*arguments, **tables, **options, return_lse=True)
+        for request in range(len(tables["lengths"])):
+            check_request(request, arguments, tables, options, *outputs)
+
+
+def as_an_operator(device):
+    (q, k, v, cache), tables = draw_step(device, [5, 6], 1, 2, 1, 32)
+    before = [own.nan_to_num_().clone() for own in cache[:2]]
+    paged_gqa(q, k, v, cache, **tables | {"slots": tables["slots"] * 0 - 1})
+    assert all(map(torch.equal, before, cache))
+
+    expected = paged_gqa(q, k, v, cache, **tables)
+    compiled = torch.compile(paged_gqa, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(q, k, v, KVCache(*before), **tables), expected) and all(map(torch.equal, before, cache))
+    torch.library.opcheck(paged_gqa_op, (q, k, v, None, *cache, *tables.values(), *[None] * 5, 0, 0.0, 1e-6, False))
+    assert paged_gqa(q[:0], k[:0], v[:0], cache, **{name: own[:0] for name, own in tables.items()}).shape == (
+        0,
+        1,
+        2,
+        32,
+    )

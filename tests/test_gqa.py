@@ -1,0 +1,77 @@
+"""Ordinary paged attention."""
+
+import re
+
+import pytest
+import torch
+
+from kernelproof.judge.worker.rehearsal import compiling_in_parallel
+from muse_kernels import KVCache, PagedAttention, paged_gqa
+from muse_kernels.api import checks
+from muse_kernels.hopper.memory import MOST_SHARED_BYTES
+from support import gqa
+from support.interpreted import run_interpreted
+from support.sm90 import compiling
+
+CPU, CHECKS = torch.device("cpu"), ["answers", "as_an_operator"]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_under_the_interpreter(check):
+    run_interpreted(f"support.gqa:{check}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_the_gpu(check):
+    getattr(gqa, check)(torch.device("cuda", 0))
+
+
+def test_every_option_compiles_for_hopper_without_spills(monkeypatch):
+    def launch():
+        for arguments, tables, options in list(gqa.steps(CPU))[:3]:
+            paged_gqa(*arguments, **tables, **options)
+
+    monkeypatch.setattr(checks, "can_run_on", lambda _: True)
+    with compiling(lambda _: None), compiling_in_parallel():
+        launch()
+    with compiling((launches := []).append):
+        launch()
+    assert len(launches) == 9
+    for own in launches:
+        assert own.registers_and_spills()[1] == 0 and own.compiled.metadata.shared <= MOST_SHARED_BYTES
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "words"),
+    [
+        ("q", lambda q: q, "be on a Hopper GPU"),
+        ("q", lambda q: q.flatten(2), "have the shape [requests, new tokens, query heads, head_dim]"),
+        ("q", lambda q: q[:, :, :3], "have a multiple of the 2 heads"),
+        ("q", lambda q: q[..., :48], "have heads of one of the sizes"),
+        ("k", lambda k: k.half(), "be torch.bfloat16"),
+        ("v", lambda v: v.repeat_interleave(2, 3)[..., ::2], "have contiguous heads"),
+        ("cache", tuple, "be a KVCache"),
+        ("cache.k", lambda cache: cache._replace(k=cache.k.half()), "be torch.float8_e4m3fn or"),
+        ("cache.v", lambda cache: cache._replace(v=cache.v.to(gqa.E4M3)), "be torch.bfloat16"),
+        ("lengths", lambda lengths: lengths.long(), "be torch.int32"),
+        ("sinks", lambda _: torch.ones(2), "have the shape [4]"),
+        ("k_norm", lambda _: torch.ones(128), "have the shape [64]"),
+        ("cos_sin", lambda _: torch.ones(9, 128), "have an even number of columns from 2 to 64"),
+        ("rope_style", lambda _: "neox", "be one of"),
+        ("window", lambda _: -1, "be a whole number"),
+        ("scale", lambda _: 0, "be a positive number"),
+        ("soft_cap", lambda _: torch.nan, "be a positive number or 0"),
+    ],
+)
+def test_a_wrong_argument_is_named(name, spoil, words):
+    arguments, tables = gqa.draw_step(CPU, [5], 1, 4, 2, 64)
+    given, key = dict(zip(("q", "k", "v", "cache"), arguments, strict=True)) | tables, name.partition(".")[0]
+    with pytest.raises((TypeError, ValueError), match=f"^{re.escape(f'{name} must {words}')}"):
+        paged_gqa(**given | {key: spoil(given.get(key))})
+
+
+def test_muse_sparks_attention_still_needs_the_scales():
+    (q, _, _, cache), tables = gqa.draw_step(CPU, [5], 1, 4, 2, 64, gqa.E4M3)
+    with pytest.raises(TypeError, match=r"^cache\.v_scale must be a tensor"):
+        PagedAttention(q_heads=4, kv_heads=2)(q, KVCache(*cache[:3]), **tables)
