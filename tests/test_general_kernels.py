@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kernelproof.boards.registry import BOARDS
+from kernelproof.boards.registry import BOARDS, OPEN_MODELS
 from support import odd_shapes
 from support.archives import kernelproof
 from support.interpreted import run_interpreted
@@ -9,7 +9,7 @@ from support.interpreted import run_interpreted
 OPERATIONS = ["projections", "attention", "experts"]
 
 
-@pytest.mark.parametrize("board", BOARDS)
+@pytest.mark.parametrize("board", [*BOARDS, *OPEN_MODELS])
 def test_each_bundle_passes_the_scaled_down_judge(board, tmp_path):
     assert kernelproof("bundle", board, "--out", tmp_path).status == 0
     outcome = kernelproof("judge", tmp_path / f"{board}.py", "--device", "cpu", "--out", tmp_path)

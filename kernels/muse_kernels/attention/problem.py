@@ -44,11 +44,17 @@ def group_size(qkv: torch.Tensor, cache: PagedCache) -> int:
     return qkv.shape[2] // (2 * cache.k.shape[2] * cache.k.shape[3]) - 1
 
 
+def paged_cache_of(data: dict[str, Any]) -> PagedCache:
+    """From a board's `data`."""
+    names = "k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"
+    return PagedCache(*(data[name] for name in names))
+
+
 def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:
-    """From the `data` of the attention and layer boards."""
-    names, config = ("k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"), data["config"]
+    """From the `data` of Muse Spark's attention and layer boards."""
+    config = data["config"]
     rule = AttentionRule(config["window"], config["rope_theta"], config["sm_scale"] * config["qk_scale_factor"])
-    return PagedCache(*(data[name] for name in names)), rule
+    return paged_cache_of(data), rule
 
 
 @functools.cache

@@ -32,3 +32,10 @@ def row_order(names: Sequence[str], tolerance: float, trial: Trial, draws: Draws
         return measured("change when the rows are reordered", row_errors(other, output[order]).max(), tolerance)
 
     return after_a_right_answer(trial, ask, reordered)
+
+
+def single_weights(trial: Trial, draws: Draws, ask: Ask) -> list[Check]:
+    """Each token reads one column of the gate and of the up projection, so that no error in them averages out."""
+    x = trial.data["hidden_states"]
+    x.zero_().scatter_(1, draws.integers(0, x.shape[1], len(x), 1), 64.0)
+    return trial.check(*ask(trial.data))

@@ -19,7 +19,8 @@ PIPELINES = (
     "int4_swiglu_experts",
     "variable_route_experts",
 )
-SHIPPED = (*PIPELINES, "small_ops")
+OPEN_MODELS = ("fp4_experts", "paged_gqa")  # these share the protocol and the baseline of the challenge's
+SHIPPED = (*PIPELINES, "small_ops", *OPEN_MODELS)
 PLUGIN_GROUP = "kernelproof.boards"
 
 
@@ -50,7 +51,8 @@ def _load_plugin(name: str) -> Board | None:
 
 
 def _shipped(name: str) -> Board | None:
-    return pkgutil.resolve_name(f"kernelproof.shipped.{name}.cases:BOARD") if name in SHIPPED else None
+    package = "boards" if name in OPEN_MODELS else "shipped"
+    return pkgutil.resolve_name(f"kernelproof.{package}.{name}.cases:BOARD") if name in SHIPPED else None
 
 
 def find_board(name: str, protocol: str | None = None) -> Board:

@@ -18,6 +18,16 @@ def _local_id_map(device: torch.device) -> torch.Tensor:
     return torch.where(ids < LOCAL_EXPERTS, ids, -1)
 
 
+def aligned_routes(local_ids: torch.Tensor, local_experts: int, experts: int) -> tuple[int, tuple[torch.Tensor, ...]]:
+    """The size of Marlin's blocks of routes, and the routes sorted into them."""
+    from sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size import moe_align_block_size
+
+    routes = local_ids.numel()
+    block = next((size for size in (8, 16, 32, 48) if routes / local_experts / size < 0.9), 64)
+    # pad_expert_ids selects the JIT build of the aligner, which needs no more of sgl_kernel than FA3 does.
+    return block, moe_align_block_size(local_ids, block, experts, pad_expert_ids=routes > SMALL_ALIGN_ROUTES)
+
+
 class MarlinExperts:
     def __init__(self, weights: Weights, post_norm: torch.Tensor) -> None:
         from sglang.srt.layers.quantization.marlin_utils_fp4 import prepare_moe_nvfp4_layer_for_marlin
@@ -41,12 +51,9 @@ class MarlinExperts:
         from sglang.kernels.ops.activation.activation import silu_and_mul
         from sglang.kernels.ops.moe.moe_wna16_marlin import moe_wna16_marlin_gemm
         from sglang.kernels.ops.moe.muse_spark_post_expert_finalize_triton import fused_post_expert_norm_weighted_sum
-        from sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size import moe_align_block_size
 
         tokens, routes, local = len(x), ids.numel(), self.to_local[ids]
-        block = next((size for size in (8, 16, 32, 48) if routes / LOCAL_EXPERTS / size < 0.9), 64)
-        # pad_expert_ids selects the JIT build of the aligner, which needs no more of sgl_kernel than FA3 does.
-        order = moe_align_block_size(local, block, EXPERTS, pad_expert_ids=routes > SMALL_ALIGN_ROUTES)
+        block, order = aligned_routes(local, LOCAL_EXPERTS, EXPERTS)
 
         def gemm(rows: torch.Tensor, matrix: str, out: torch.Tensor, top_k: int) -> torch.Tensor:
             codes, scales, global_scales = (getattr(self.layer, f"{matrix}_{n}").data for n in MARLIN_NAMES.values())

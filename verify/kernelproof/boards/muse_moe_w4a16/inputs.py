@@ -32,19 +32,26 @@ def experts_config(bs: int, width: int, sharding: str = "ep8") -> Data:
     return sizes | {"local_start": 0, "local_count": LOCAL_EXPERTS, "top_k": TOP_K, "sharding": sharding}
 
 
-def make_inputs(device: torch.device, width: int, seed: int, bs: int, sharding: str, dist: str = "normal") -> Data:
-    draws = Draws(seed, device)
-    x = draws.normal(bs, width).bfloat16()
-    scores = draws.uniform(bs, EXPERTS)
+def draw_tokens(
+    draws: Draws, tokens: int, width: int, experts: int, top_k: int, dist: str
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Their activations, their experts and those experts' shares."""
+    x = draws.normal(tokens, width).bfloat16()
+    scores = draws.uniform(tokens, experts)
     if dist == "skewed":
-        popularity = 4 * draws.uniform(EXPERTS) ** 6
+        popularity = 4 * draws.uniform(experts) ** 6
         x = nvfp4.outlier_channels(x, draws.generator)
     else:  # Student's t with two degrees of freedom
-        popularity = 0.03 * draws.normal(EXPERTS) / (-draws.uniform(EXPERTS).clamp_min(1e-12).log()).sqrt()
-    best, ids = (scores + popularity).topk(TOP_K)
+        popularity = 0.03 * draws.normal(experts) / (-draws.uniform(experts).clamp_min(1e-12).log()).sqrt()
+    best, ids = (scores + popularity).topk(top_k)
+    return x, ids, best / best.sum(dim=1, keepdim=True)
+
+
+def make_inputs(device: torch.device, width: int, seed: int, bs: int, sharding: str, dist: str = "normal") -> Data:
+    x, ids, route_weights = draw_tokens(Draws(seed, device), bs, width, EXPERTS, TOP_K, dist)
     return {
         "hidden_states": x,
         "topk_ids": ((ids - busiest_start(ids)) % EXPERTS).int(),
-        "topk_weights": best / best.sum(dim=1, keepdim=True),
+        "topk_weights": route_weights,
         "config": experts_config(bs, width, sharding),
     }

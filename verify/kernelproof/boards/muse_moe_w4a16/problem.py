@@ -11,22 +11,14 @@ from kernelproof.boards.muse_moe_w4a16.baseline import FusedExperts, MarlinExper
 from kernelproof.boards.muse_moe_w4a16.cases import TOLERANCE, WIDTH, expert_work
 from kernelproof.boards.muse_moe_w4a16.inputs import WEIGHT_SEED, make_inputs, make_weights
 from kernelproof.boards.muse_moe_w4a16.reference import Experts, check, count_local
-from kernelproof.boards.probes import row_order
-from kernelproof.boards.problem import Ask, Data, Draws, Rival, Setting, Trial
-from kernelproof.records.base import Check
+from kernelproof.boards.probes import row_order, single_weights
+from kernelproof.boards.problem import Data, Rival, Setting, Trial
 
 TOKEN_INPUTS = ("hidden_states", "topk_ids", "topk_weights")
 
 
 def _call(experts: Callable[..., torch.Tensor], data: Data) -> torch.Tensor:
     return experts(*(data[name] for name in TOKEN_INPUTS))
-
-
-def _single_weights(trial: Trial, draws: Draws, ask: Ask) -> list[Check]:
-    """Each token reads one column of the gate and of the up projection, so that no error in them averages out."""
-    x = trial.data["hidden_states"]
-    x.zero_().scatter_(1, draws.integers(0, x.shape[1], len(x), 1), 64.0)
-    return trial.check(*ask(trial.data))
 
 
 class MixtureOfExperts:
@@ -37,7 +29,7 @@ class MixtureOfExperts:
         self.helpers = {"nvfp4": nvfp4}
         self.probes = {
             "row order": functools.partial(row_order, TOKEN_INPUTS, TOLERANCE),
-            "single weights": _single_weights,
+            "single weights": single_weights,
         }
         self.setup = {"weight_seed": WEIGHT_SEED}
 

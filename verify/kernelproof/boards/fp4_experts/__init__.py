@@ -1,0 +1,1 @@
+"""One GPU's 4-bit experts of three open models."""

@@ -1,0 +1,1 @@
+"""One GPU's attention heads of two open models."""

@@ -1,0 +1,51 @@
+"""Ordinary paged attention in FP32, and the board's checks."""
+
+from typing import Any
+
+import torch
+
+from kernelproof.boards.compare import compare, relative_error
+from kernelproof.boards.muse_attention_decode.cases import LOOSEST_TOLERANCE
+from kernelproof.boards.paged_gqa.cases import BF16_TOLERANCE, STORED_TOLERANCES
+from kernelproof.boards.paged_gqa.inputs import E4M3, cache_rows
+from kernelproof.boards.problem import Data
+from kernelproof.records.base import Check
+
+
+def _read(cache: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return cache.view(torch.uint8).flatten(0, 1)[rows].view(cache.dtype).float() * scale
+
+
+def attention(data: Data, queries: torch.Tensor, stored: dict[str, torch.Tensor]) -> torch.Tensor:
+    """`stored` has the new keys and values as they are in the cache."""
+    lengths, window, (_, q_len, kv_heads, _) = data["seq_lens"].long(), data["config"]["window"], data["k"].shape
+    oldest = (lengths - window + 1).clamp_min(0) if window else 0 * lengths
+    cached = oldest[:, None] + torch.arange(int((lengths - oldest).max()), device=lengths.device)
+    rows, new = cache_rows(data, cached.minimum(lengths[:, None])), lengths[:, None] + torch.arange(q_len).to(lengths)
+    keys, values = (torch.cat([_read(data[f"{x}_cache"], rows, data[f"{x}_scale"]), stored[x]], dim=1) for x in "kv")
+    age = new[:, :, None] - torch.cat([cached.where(cached < lengths[:, None], new[:, -1:] + 1), new], dim=1)[:, None]
+    is_hidden = (age < 0) | (age >= window) if window else age < 0
+
+    scores = torch.einsum("blhgd,bwhd->blhgw", queries.unflatten(2, (kv_heads, -1)), keys) * data["config"]["sm_scale"]
+    lse = scores.masked_fill_(is_hidden[:, :, None, None], -torch.inf).logsumexp(dim=4, keepdim=True)
+    if data["sinks"] is not None:
+        lse = lse.logaddexp(data["sinks"].float().view(kv_heads, -1, 1))
+    return torch.einsum("blhgw,bwhd->blhgd", (scores - lse).exp(), values).flatten(2, 3).bfloat16()
+
+
+def check(data: Data, after: Data, output: Any) -> list[Check]:
+    is_fp8, slots, queries = (
+        data["k_cache"].dtype == E4M3,
+        data["cache_loc"].view(data["k"].shape[:2]),
+        data["q"].float(),
+    )
+    stored, checks = {x: _read(after[f"{x}_cache"], slots, data[f"{x}_scale"]) for x in "kv"}, []
+    for x, name in (("k", "new keys"), ("v", "new values")):
+        checks += compare(name, stored[x], data[x].float(), STORED_TOLERANCES[is_fp8])
+    if not all(own.holds for own in checks):
+        return checks
+    expected, tolerance = attention(data, queries, stored), BF16_TOLERANCE
+    if is_fp8:  # the challenge's rule, which leaves room for the baseline's FP8 queries and weights
+        rounded = attention(data, queries.to(E4M3).float(), stored)
+        tolerance = min(LOOSEST_TOLERANCE, max(0.03, 2.5 * relative_error(rounded, expected) + 0.015))
+    return checks + compare("output", output, expected, tolerance)
