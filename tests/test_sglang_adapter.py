@@ -76,6 +76,11 @@ def test_a_feature_that_we_cannot_serve_leaves_the_weights_to_sglang_and_the_log
     assert log.count("experts is") == 1 and "0.mlp.experts.down_proj" in log and "refusal: None" in log
 
 
+def test_other_models_experts_are_served_in_marlins_place_with_one_copy_of_the_weights(sources, tmp_path):
+    printed = run_on_the_cpu("support.sglang_marlin", tmp_path, path=sources, GLOO_SOCKET_IFNAME="lo")
+    assert "both formats hold" in printed and "weighted inputs stay Marlin's" in printed
+
+
 def test_the_kernels_extra_admits_whatever_sglang_pins(sources):
     sglang = next(importlib.metadata.distributions(name="sglang", path=[*map(str, sources), *sys.path]))
     theirs = {own.name: own.specifier for own in map(Requirement, sglang.requires) if not own.marker}
@@ -92,7 +97,8 @@ def test_sglang_can_find_the_plugin_and_loading_it_imports_no_torch():
 
 
 @pytest.mark.parametrize(
-    ("switch", "parts"), [("", []), ("all", sglang_adapter.PARTS), ("Experts, linear", ["linear", "experts"])]
+    ("switch", "parts"),
+    [("", []), ("all", sglang_adapter.PARTS), ("Experts, linear", ["linear", "experts"]), ("marlin", ["marlin"])],
 )
 def test_the_switch_chooses_the_parts(monkeypatch, switch, parts):
     monkeypatch.setenv("MUSE_KERNELS_SGLANG", switch)

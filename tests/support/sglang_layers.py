@@ -114,13 +114,13 @@ def standing_in():
     return mock.patch.object(_Absent, "is_importing", True)
 
 
-def load_plugin():
+def load_plugin(switch="all", hooks=7):
     """Through SGLang's own loader, which logs a hook whose target is missing and carries on."""
     from sglang.srt import plugins
 
     os.environ.pop("MUSE_KERNELS_SGLANG", None)
     plugins.load_plugins()
     assert not plugins.HookRegistry._hooks, "installing the package must change nothing"
-    os.environ["MUSE_KERNELS_SGLANG"], plugins._plugins_loaded = "all", False
+    os.environ["MUSE_KERNELS_SGLANG"], plugins._plugins_loaded = switch, False
     plugins.load_plugins()
-    assert len(plugins.HookRegistry._patched) == len(plugins.HookRegistry._hooks) == 7
+    assert len(plugins.HookRegistry._patched) == len(plugins.HookRegistry._hooks) == hooks

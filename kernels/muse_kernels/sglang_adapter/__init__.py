@@ -5,21 +5,22 @@ import importlib.metadata
 import os
 
 SWITCH = "MUSE_KERNELS_SGLANG"
-PARTS = ("linear", "experts", "attention", "layer")
+PARTS = ("linear", "experts", "attention", "layer")  # that "all" stands for
+EVERY_PART = (*PARTS, "marlin")  # the last has not been measured in a server, so it must be named
 COPIES = "copies"  # a further word for the switch: SGLang's own matrices stay beside the packed ones
 SGLANG_VERSIONS = ("0.5.23", "1.0.1")  # the hooks read their internals, so another could be wrong without a sign
 
 
 def switch_words() -> list[str]:
     words = os.environ.get(SWITCH, "").replace(",", " ").lower().split()
-    if unknown := [word for word in words if word not in (*PARTS, "all", COPIES)]:
-        raise ValueError(f'{SWITCH} has "{unknown[0]}"; give "all", or any of {", ".join((*PARTS, COPIES))}')
+    if unknown := [word for word in words if word not in (*EVERY_PART, "all", COPIES)]:
+        raise ValueError(f'{SWITCH} has "{unknown[0]}"; give "all", or any of {", ".join((*EVERY_PART, COPIES))}')
     return words
 
 
 def chosen_parts() -> list[str]:
     words = switch_words()
-    return [part for part in PARTS if part in words or "all" in words]
+    return [part for part in EVERY_PART if part in words or ("all" in words and part in PARTS)]
 
 
 def register() -> None:

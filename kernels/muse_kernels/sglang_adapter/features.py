@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 
 from muse_kernels.api.checks import can_run_on
-from muse_kernels.sglang_adapter import PARTS
+from muse_kernels.sglang_adapter import EVERY_PART
 
-WEIGHT_HOLDERS = ("linear", "experts", "layer")
+WEIGHT_HOLDERS = ("linear", "experts", "layer", "marlin")
 MATRIX_HOLDERS = ("linear", "layer")
 # The others restore tensors that are already in SGLang's layout, or rewrite them later.
 PLAIN_LOADS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "pt", "npcache", "dummy")
@@ -29,9 +29,13 @@ def _features() -> list[Feature]:
     is_reloaded = run.features.enable_memory_saver or model.checkpoint_engine_wait_weights_before_ready
     is_shared = model.weight_cache_mode != "off" or model.remote_instance_weight_loader_start_seed_via_transfer_engine
     is_offloaded = run.offload.cpu_offload_gb > 0 or run.offload.offload_group_size > 0
+    are_experts_moved = run.moe.enable_eplb or run.moe.elastic_ep_backend or parallel.dwdp_size > 1
+    are_experts_offloaded = run.moe.enable_paged_experts or run.moe.kt_weight_path
     return [
-        Feature(bool(is_deterministic), PARTS, "deterministic mode is on, and our sums' order depends on the batch"),
-        Feature(is_compiled, PARTS, "the model runs under torch.compile"),
+        Feature(
+            bool(is_deterministic), EVERY_PART, "deterministic mode is on, and our sums' order depends on the batch"
+        ),
+        Feature(is_compiled, EVERY_PART, "the model runs under torch.compile"),
         Feature(is_reloaded, WEIGHT_HOLDERS, "the server is set up to replace its weights while it runs"),
         Feature(is_shared, WEIGHT_HOLDERS, "the weights are shared with other processes"),
         Feature(model.load_format not in PLAIN_LOADS, WEIGHT_HOLDERS, f"the load format is {model.load_format}"),
@@ -44,7 +48,9 @@ def _features() -> list[Feature]:
         ),
         Feature(is_dp_attention_enabled(), MATRIX_HOLDERS, "data-parallel attention is on"),
         Feature(parallel.enable_cp_decode_attn_tp, MATRIX_HOLDERS, "context parallelism slices the matrices"),
-        Feature(bool(get_lora().enable_lora), MATRIX_HOLDERS, "LoRA is on"),
+        Feature(bool(get_lora().enable_lora), (*MATRIX_HOLDERS, "marlin"), "LoRA is on"),
+        Feature(bool(are_experts_moved), ("marlin",), "experts move between ranks"),
+        Feature(bool(are_experts_offloaded), ("marlin",), "some experts are kept on the host"),
         Feature(run.features.enable_return_routed_experts, ("layer",), "the routed experts are returned to clients"),
     ]
 

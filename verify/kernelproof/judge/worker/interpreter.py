@@ -67,6 +67,7 @@ def _remember_block_types(block_type: Any) -> None:
     block_type.__init__ = init
 
 
+@functools.cache  # the patches must not wrap one another
 def enable() -> None:
     """Call this before any kernel is defined."""
     os.environ["TRITON_INTERPRET"] = "1"
