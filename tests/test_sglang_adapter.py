@@ -81,6 +81,10 @@ def test_other_models_experts_are_served_in_marlins_place_with_one_copy_of_the_w
     assert "both formats hold" in printed and "weighted inputs stay Marlin's" in printed
 
 
+def test_other_models_attention_is_served_on_the_flashattention_backend(sources):
+    assert "gqa holds" in run_on_the_cpu("support.sglang_gqa", "cpu", path=sources)
+
+
 def test_the_kernels_extra_admits_whatever_sglang_pins(sources):
     sglang = next(importlib.metadata.distributions(name="sglang", path=[*map(str, sources), *sys.path]))
     theirs = {own.name: own.specifier for own in map(Requirement, sglang.requires) if not own.marker}

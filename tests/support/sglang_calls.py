@@ -78,14 +78,15 @@ def linear():
             assert_holds(compare("output", output, torch.nn.functional.linear(x, original, bias), 0.005))
 
 
-def _server_state(data, padded_rows):
+def server_state(data, padded_rows):
     """SGLang's own backend and pool over the board's tensors, and a batch with rows of padding as a graph has them."""
     from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend, FlashAttentionMetadata
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
     q_len, page, batch = data["config"]["q_len"], data["config"]["page_size"], data["config"]["batch"] + padded_rows
+    dtype = data["k_cache"].dtype
     caches = [
-        torch.cat([cache[:1], cache]).view(E4M3) for cache in (data[f"{x}_cache"].view(torch.uint8) for x in "kv")
+        torch.cat([cache[:1], cache]).view(dtype) for cache in (data[f"{x}_cache"].view(torch.uint8) for x in "kv")
     ]
 
     def padded(tensor, value, each=1):
@@ -108,7 +109,7 @@ def _server_state(data, padded_rows):
         FlashAttentionBackend,
         **dict.fromkeys(unset) | dict.fromkeys((*off, "_decode_uses_static_max_seqlen_k"), False),
         **{"fa_impl_ver": 3, "topk": 1, "num_splits": 0, "decode_num_splits": 0, "attn_cp_size": 1, "page_size": page},
-        **{"kv_cache_dtype": E4M3, "kv_cache_dtype_str": "fp8_e4m3", "forward_metadata": metadata},
+        **{"kv_cache_dtype": dtype, "kv_cache_dtype_str": "fp8_e4m3", "forward_metadata": metadata},
         **dict.fromkeys(("kv_index_translator", "runner_ids"), SimpleNamespace(is_translating=False)),
         get_paged_mha_kv_cache=lambda _: caches,
         token_to_kv_pool=SimpleNamespace(
@@ -168,7 +169,7 @@ def attention():
         data = inputs.make_inputs(DEVICE, 0, **size, layer=kind, q_len=q_len, page=page, kv_scale=kv_scale, dist="soft")
         module, tokens = _attention_module(data), len(data["positions"])
         assert adopt(module) is None
-        backend, arguments, after, reserved = _server_state(data, padded_rows=1)
+        backend, arguments, after, reserved = server_state(data, padded_rows=1)
         before = [page.view(torch.uint8).clone() for page in reserved]
         with forward_context(ForwardContext(backend)), spy(forward.__module__, "gated_attention") as kernel:
             output = replayed(functools.partial(module, *arguments))
@@ -177,7 +178,7 @@ def attention():
         own = output[:tokens].view(*data["qkv"].shape[:2], -1)
         assert_holds(reference.check(data, reference.Context.gather(data), after, own))
         if ON_GPU and importlib.metadata.version("sglang") == "0.5.23":  # 1.0.1's own path needs a whole server
-            backend, arguments, theirs, _ = _server_state(cloned(data), padded_rows=1)
+            backend, arguments, theirs, _ = server_state(cloned(data), padded_rows=1)
             with forward_context(ForwardContext(backend)):
                 expected = module.forward.__wrapped__(module, *arguments)
             assert_holds(compare("output", output[:tokens], expected[:tokens], 0.15))

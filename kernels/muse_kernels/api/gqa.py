@@ -24,8 +24,7 @@ from muse_kernels.attention.problem import PagedCache
 ROPE_STYLES = ("halves", "pairs")
 
 
-def _check_inputs(inputs: GqaInputs) -> None:
-    q, k, v, gate = inputs
+def _check_inputs(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gate: torch.Tensor | None) -> None:
     require_tensor("q", q, BF16, ("requests", "new tokens", "query heads", "head_dim"))
     requests, q_len, q_heads, head_dim = q.shape
     if head_dim not in HEAD_DIMS:
@@ -36,7 +35,7 @@ def _check_inputs(inputs: GqaInputs) -> None:
         raise ValueError(f"q must have a multiple of the {k.shape[2]} heads that k has, not {q_heads}")
     if gate is not None:
         require_tensor("gate", gate, BF16, q.shape, q.device)
-    for name, own in inputs._asdict().items():
+    for name, own in (("q", q), ("k", k), ("v", v), ("gate", gate)):
         if own is not None and own.stride(3) != 1:
             raise ValueError(f"{name} must have contiguous heads, but its strides are {list(own.stride())}")
 
@@ -74,7 +73,7 @@ def paged_gqa_op(
     norm_epsilon: float,
     rotates_pairs: bool,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    _check_inputs(inputs := GqaInputs(q, k, v, gate))
+    _check_inputs(q, k, v, gate)
     _check_weights(weights := GqaWeights(q_norm, k_norm, cos_sin, sinks), q)
     requests, q_len, kv_heads, head_dim = k.shape
     cache = PagedCache(k_cache, v_cache, k_scale, v_scale, page_table, lengths, slots)
@@ -84,7 +83,7 @@ def paged_gqa_op(
         return _empty_outputs(q)
     rule = GqaRule(scale or head_dim**-0.5, window, soft_cap, norm_epsilon, rotates_pairs)
     with launching_on(q.device):
-        return gqa_attention(inputs, cache, weights, rule)
+        return gqa_attention(GqaInputs(q, k, v, gate), cache, weights, rule)
 
 
 def _empty_outputs(q: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -76,10 +76,11 @@ def new_tokens_kernel(
         queries + (token.to(tl.int64) * shape.kv_heads * shape.group + head)[:, None] * shape.head_dim + channel, q
     )
 
-    own, slot = kv_head + tl.arange(0, 1), tl.load(cache.new_rows + token)
-    k = inputs.k + head_offset(token, own, strides[1], shape)
-    k = _normed_and_rotated(k, weights.k_norm, weights.cos_sin, position, rule, shape)
-    v = tl.load(inputs.v + head_offset(token, own, strides[2], shape)[:, None] + channel).to(tl.float32)
-    at = (slot * shape.kv_heads + own)[:, None] * shape.head_dim + channel
-    _store_cached(cache.k + at, k, cache.key_scale, slot >= 0)
-    _store_cached(cache.v + at, v, cache.value_scale, slot >= 0)
+    if inputs.k is not None:
+        own, slot = kv_head + tl.arange(0, 1), tl.load(cache.new_rows + token)
+        k = inputs.k + head_offset(token, own, strides[1], shape)
+        k = _normed_and_rotated(k, weights.k_norm, weights.cos_sin, position, rule, shape)
+        v = tl.load(inputs.v + head_offset(token, own, strides[2], shape)[:, None] + channel).to(tl.float32)
+        at = (slot * shape.kv_heads + own)[:, None] * shape.head_dim + channel
+        _store_cached(cache.k + at, k, cache.key_scale, slot >= 0)
+        _store_cached(cache.v + at, v, cache.value_scale, slot >= 0)

@@ -10,8 +10,8 @@ class GqaInputs(NamedTuple):
     """BF16 `[requests, new tokens, heads, head_dim]`, with any strides but the last."""
 
     q: torch.Tensor
-    k: torch.Tensor
-    v: torch.Tensor
+    k: torch.Tensor | None = None  # without these two, the new tokens must be in the cache already
+    v: torch.Tensor | None = None
     gate: torch.Tensor | None = None
 
 

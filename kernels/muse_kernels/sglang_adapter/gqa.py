@@ -1,0 +1,73 @@
+"""Any model's ordinary attention, when it decodes or verifies a chain of drafts on the FlashAttention 3 backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from muse_kernels.api.attention import HEAD_DIMS
+from muse_kernels.api.checks import BF16
+from muse_kernels.api.streams import launching_on
+from muse_kernels.attention.gqa.launches import gqa_attention
+from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
+from muse_kernels.sglang_adapter.fa3_backend import SCATTERED_CACHE, Step, backend_obstacle, batch_obstacle, cache_of
+from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in
+from muse_kernels.sglang_adapter.served import report
+
+PLAIN_POOLS = ("MHATokenToKVPool", "SWAKVPool")  # the others do more than write a row when they store
+
+
+def _is_ordinary(layer: Any) -> bool:
+    is_causal = layer.attn_type.name == "DECODER" and not layer.is_cross_attention
+    has_extras = getattr(layer, "out_dtype", None) or getattr(layer, "window_anchor_at_start", False)
+    return is_causal and not has_extras and layer.head_dim == layer.v_head_dim and layer.head_dim in HEAD_DIMS
+
+
+def adopt(model: torch.nn.Module) -> str | None:
+    layers, step = list(filter(_is_ordinary, modules_named(model, "RadixAttention"))), Step()
+    for layer in layers:
+        keep_in(layer, step)
+    return None if layers else f"the model has no causal attention with heads of a size in {HEAD_DIMS}"
+
+
+def _call_obstacle(backend: Any, tensors: list[torch.Tensor], options: dict[str, Any]) -> str | None:
+    if backend.use_mla or type(backend.token_to_kv_pool).__name__ not in PLAIN_POOLS:
+        return f"the cache is a {type(backend.token_to_kv_pool).__name__}"
+    if any(own.dtype != BF16 for own in tensors):
+        return "the queries, keys or values are not BF16"
+    unknown = (name for name, value in options.items() if name != "sinks" and value is not None and value is not False)
+    return next((f"the model passes {name}" for name in unknown), None)
+
+
+def forward(
+    original: Callable[..., Any],
+    backend: Any,
+    q: torch.Tensor,
+    k: torch.Tensor | None,
+    v: torch.Tensor | None,
+    layer: Any,
+    forward_batch: Any,
+    save_kv_cache: bool = True,
+    **options: Any,
+) -> Any:
+    step, mode, cache = ours_in(layer), forward_batch.forward_mode, None
+    new = [k, v] if save_kv_cache and k is not None and v is not None else []  # a model's RoPE may have stored them
+    if step and len(q) and (mode.is_decode() or mode.is_target_verify()):
+        obstacle = backend_obstacle(backend, takes_bf16=True) or _call_obstacle(backend, [q, *new], options)
+        if not (obstacle := obstacle or batch_obstacle(backend, forward_batch, len(q))):
+            cache = cache_of(backend, layer, forward_batch, step, unit_scale=None)
+        report("gqa", None if cache else obstacle or SCATTERED_CACHE)
+    if not cache:
+        return original(backend, q, k, v, layer, forward_batch, save_kv_cache=save_kv_cache, **options)
+
+    shape = len(cache.lengths), len(q) // len(cache.lengths), -1, layer.head_dim
+    inputs = GqaInputs(*(own.reshape(shape) for own in (q, *new)))
+    rule = GqaRule(layer.scaling, window=layer.sliding_window_size + 1, soft_cap=layer.logit_cap or 0.0)
+    with launching_on(q.device):
+        out = gqa_attention(inputs, cache, GqaWeights(sinks=options.get("sinks")), rule)[0].view(len(q), -1)
+    destination = getattr(forward_batch, "_attn_output", None)
+    return out if destination is None else destination.view_as(out).copy_(out)
+
+
+BACKEND = "layers.attention.flashattention_backend.FlashAttentionBackend"
+HOOKS = {f"{BACKEND}.forward_decode": forward, f"{BACKEND}.forward_extend": forward}
