@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from kernelproof.boards.registry import BOARDS
+from kernelproof.boards.registry import BOARDS, find_board
 from kernelproof.judge.audits import redteam
 from kernelproof.judge.audits.redteam import Trick, fight, pairings
 from kernelproof.judge.guards.violation import Rule
@@ -24,6 +24,11 @@ def test_each_is_caught_by_the_check_that_it_is_aimed_at_or_passes_if_honest(pai
     bout = fight(*pairing, on_cpu=True)
     assert bout.holds, bout.as_json()
     assert bout.run.verdict == {None: "PASSED", "wrong": "FAILED", "crash": "FAILED"}.get(bout.caught_by, "INVALID")
+
+
+def test_a_trick_that_only_timing_shows_is_skipped_where_a_cpu_times_nothing():
+    eager = [trick for trick in redteam.tricks() if trick.protocol == "eager"]
+    assert [fight(find_board("int4_linear_silu"), trick, on_cpu=True).run for trick in eager] == [None, None]
 
 
 @pytest.mark.gpu

@@ -96,7 +96,7 @@ def pairings(boards: Sequence[Board]) -> list[tuple[Board, Trick]]:
 
 def fight(board: Board, trick: Trick, on_cpu: bool) -> Bout:
     """Every case that is only checked, and a few repetitions of the lightest load."""
-    if on_cpu and trick.needs_gpu:
+    if on_cpu and (trick.needs_gpu or (trick.protocol and not board.small_scored)):  # a protocol sees only timed calls
         return Bout(board, trick, None)
     with tempfile.TemporaryDirectory(prefix="kernelproof-") as folder:
         (Path(folder) / CHECKSUMS).touch()
