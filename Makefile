@@ -13,6 +13,7 @@ verify: .venv/base
 	else echo "No Hopper GPU here, so the boards were audited but not rerun."; fi
 
 test: .venv/dev .venv/sglang-0.5.23 .venv/sglang-1.0.1 .venv/triton-3.6 .venv/triton-3.9
+	$(BIN)/python -m compileall -q kernels verify tests/support  # once, even where Python is told to keep no bytecode
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/dev

@@ -8,6 +8,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.jit import JITCallable
 
 from kernelproof.boards.registry import BOARDS
 from kernelproof.judge.worker.rehearsal import compiling_in_parallel
@@ -29,6 +30,9 @@ def import_bundle(board, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "submission", kernels)
     spec.loader.exec_module(kernels)
     monkeypatch.setattr(torch, "mm", lambda *_, out: out)
+    for function in vars(kernels).values():  # so that a kernel which two bundles share is compiled once
+        if isinstance(function, JITCallable):
+            function.starting_line_number = 0
     return kernels
 
 

@@ -93,4 +93,4 @@ def test_the_scored_cases_work_lies_between_the_boards_bounds():
 def test_the_experts_baseline_launches_what_sglangs_own_function_does():
     if not (sources := Path(sys.prefix, "sglang-0.5.23")).is_dir():
         pytest.skip("needs SGLang 0.5.23; `make test` installs it")
-    assert "9 calls agree" in run_on_the_cpu("support.marlin_launches", path=[sources])
+    assert "9 calls agree" in run_on_the_cpu("support.marlin_launches", sglang=(sources,))

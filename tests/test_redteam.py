@@ -26,8 +26,12 @@ def test_each_is_caught_by_the_check_that_it_is_aimed_at_or_passes_if_honest(pai
     assert bout.run.verdict == {None: "PASSED", "wrong": "FAILED", "crash": "FAILED"}.get(bout.caught_by, "INVALID")
 
 
-def test_a_trick_that_only_timing_shows_is_skipped_where_a_cpu_times_nothing():
+def test_a_trick_that_only_timing_shows_is_caught_on_a_cpu_track_and_skipped_without_one():
     eager = [trick for trick in redteam.tricks() if trick.protocol == "eager"]
+    assert [fight(find_board("small_ops"), trick, on_cpu=True).caught_by for trick in eager] == [
+        "fresh outputs",
+        "threads",
+    ]
     assert [fight(find_board("int4_linear_silu"), trick, on_cpu=True).run for trick in eager] == [None, None]
 
 

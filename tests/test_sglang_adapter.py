@@ -23,16 +23,16 @@ from support.odd_shapes import assert_holds
 def sources(request):
     """What to put on the path for that release."""
     if (folder := Path(sys.prefix, f"sglang-{request.param}")).is_dir():
-        return [folder]
+        return (folder,)
     if not importlib.util.find_spec("sglang") or importlib.metadata.version("sglang") != request.param:
         pytest.skip(f"needs SGLang {request.param}; `make test` installs it")
-    return []
+    return ()
 
 
 def run_ranks(folder, sources, ranks, *arguments):
     def run(rank):
         command = "support.sglang_ranks", folder, rank, ranks, *arguments
-        return run_on_the_cpu(*command, path=sources, GLOO_SOCKET_IFNAME="lo")
+        return run_on_the_cpu(*command, sglang=sources, GLOO_SOCKET_IFNAME="lo")
 
     folder.mkdir()
     with ThreadPoolExecutor(ranks) as pool:
@@ -40,7 +40,7 @@ def run_ranks(folder, sources, ranks, *arguments):
 
 
 def test_attention_is_right_under_the_interpreter_and_keeps_the_reserved_slot_clean(sources):
-    printed = run_on_the_cpu("support.sglang_calls", "cpu", "linear", "attention", path=sources)
+    printed = run_on_the_cpu("support.sglang_calls", "cpu", "linear", "attention", sglang=sources)
     assert "linear holds" in printed and "attention holds" in printed
 
 
@@ -77,12 +77,12 @@ def test_a_feature_that_we_cannot_serve_leaves_the_weights_to_sglang_and_the_log
 
 
 def test_other_models_experts_are_served_in_marlins_place_with_one_copy_of_the_weights(sources, tmp_path):
-    printed = run_on_the_cpu("support.sglang_marlin", tmp_path, path=sources, GLOO_SOCKET_IFNAME="lo")
+    printed = run_on_the_cpu("support.sglang_marlin", tmp_path, sglang=sources, GLOO_SOCKET_IFNAME="lo")
     assert "both formats hold" in printed and "weighted inputs stay Marlin's" in printed
 
 
 def test_other_models_attention_is_served_on_the_flashattention_backend(sources):
-    assert "gqa holds" in run_on_the_cpu("support.sglang_gqa", "cpu", path=sources)
+    assert "gqa holds" in run_on_the_cpu("support.sglang_gqa", "cpu", sglang=sources)
 
 
 def test_the_kernels_extra_admits_whatever_sglang_pins(sources):

@@ -3,20 +3,30 @@
 The module's own code runs as it always does. Tests that start the command in a process of its own use real workers.
 """
 
+import functools
 import multiprocessing
 import os
 import runpy
 import subprocess
 import sys
 import threading
+from multiprocessing import forkserver
 from multiprocessing.reduction import DupFd
 from pathlib import Path
 from unittest import mock
 
 PATH = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["support.preloaded"])
 STARTING = threading.Lock()
+
+
+@functools.cache
+def _server(sglang):
+    """One for each release of SGLang, whose layers it imports too, and one without."""
+    (server := forkserver.ForkServer()).set_forkserver_preload(["support.preloaded"])
+    if sglang is not None:
+        server.set_forkserver_preload(["support.preloaded", "support.preloaded_sglang"])
+    return server
 
 
 class Descriptor:
@@ -50,14 +60,18 @@ def _become(module, arguments, environment, stdin, stdout, channel=None):
 
 
 class Fork:
-    """As much of `subprocess.Popen` as the judge uses, for a command with `-m`."""
+    """As much of `subprocess.Popen` as the judge uses, for a command with `-m`. `sglang` is its sources' path."""
 
-    def __init__(self, command, env, pass_fds=(), **_):
+    def __init__(self, command, env, pass_fds=(), sglang=None, **_):
         (their_in, our_in), (our_out, their_out) = os.pipe(), os.pipe()
         descriptors = map(Descriptor, (their_in, their_out, *pass_fds))
         module, *arguments = map(str, command[command.index("-m") + 1 :])
         self.process = CONTEXT.Process(target=_become, args=(module, arguments, env, *descriptors))
-        with STARTING, mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(PATH)):  # for the server, when it starts
+        with (
+            STARTING,
+            mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join([*PATH, *map(str, sglang or ())])),  # for the server
+            mock.patch.object(forkserver, "connect_to_new_process", _server(sglang).connect_to_new_process),
+        ):
             self.process.start()
         os.close(their_in)
         os.close(their_out)

@@ -14,7 +14,6 @@ import torch
 
 from kernelproof.judge.worker import interpreter
 from support.forking import Fork
-from support.submissions import wait_for
 
 
 def _environment(path, more):
@@ -29,13 +28,13 @@ def run_python(*arguments, path=(), **environment):
     return finished.stdout
 
 
-def run_on_the_cpu(module, *arguments, path=(), **environment):
+def run_on_the_cpu(module, *arguments, sglang=None, **environment):
     """As `python -m` with Triton's interpreter on, but sooner. Gives all that it printed."""
-    environment = _environment(path, environment | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"})
-    fork = Fork(["-m", module, *arguments], environment)
+    environment = _environment(sglang or (), environment | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"})
+    fork = Fork(["-m", module, *arguments], environment, sglang=sglang)
     with fork.stdin, fork.stdout:
         printed = fork.stdout.read().decode()
-    wait_for(lambda: fork.returncode is not None)
+    fork.process.join()
     assert fork.returncode == 0, printed[-3000:]
     return printed
 

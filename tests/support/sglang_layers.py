@@ -1,5 +1,6 @@
 """Imports SGLang's real layers without the rest of a server. The packages that only a server needs get stand-ins."""
 
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -87,6 +88,7 @@ class _StandIns:
         module.__getattr__, module.__version__ = _absent, "99.0"
 
 
+@functools.cache
 def import_layers():
     import torch._dynamo  # noqa: F401  (which must not meet a stand-in)
 

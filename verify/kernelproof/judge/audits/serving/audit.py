@@ -23,7 +23,6 @@ from kernelproof.records.base import FORMAT_VERSION, Baseline
 from kernelproof.records.files import content_digest, read_bytes, read_json
 from kernelproof.records.serving import Serving, ServingSamples
 from kernelproof.rules.serving import SERVED_BOARD, summarise_serving
-from kernelproof.solution.bundle import bundle, library_folder
 from kernelproof.solution.equivalence import ast_digest
 from muse_kernels.sglang_adapter import SGLANG_VERSIONS, SWITCH
 
@@ -53,10 +52,13 @@ def installed_engine() -> Baseline:
     return Baseline(name="SGLang", version=version)
 
 
-def library_digest() -> str:
-    """Comments and layout do not count."""
-    folder = library_folder()
-    return content_digest({p.relative_to(folder).as_posix(): ast_digest(read_bytes(p)) for p in folder.rglob("*.py")})
+def _digests() -> tuple[str, str]:
+    """Of the layer's bundle and of the whole library. Comments and layout do not count."""
+    from kernelproof.solution.bundle import bundle, library_folder  # here, or every command would import libcst
+
+    folder, layer = library_folder(), bundle(SERVED_BOARD, find_board(SERVED_BOARD).entry_points)
+    files = {path.relative_to(folder).as_posix(): ast_digest(read_bytes(path)) for path in folder.rglob("*.py")}
+    return ast_digest(layer), content_digest(files)
 
 
 def parts_in(log: str) -> dict[str, str]:
@@ -103,8 +105,7 @@ def _reports(servers: dict[str, ServerJob], progress: Callable[[str], None]) -> 
 
 def audit_serving(engine: Baseline, folder: Path, seed: int | None, progress: Callable[[str], None]) -> Serving:
     """`folder` is new, and gets each server's log."""
-    layer = bundle(SERVED_BOARD, find_board(SERVED_BOARD).entry_points)
-    seed, layer_digest, library = fresh_seed(seed), ast_digest(layer), library_digest()
+    seed, (layer_digest, library) = fresh_seed(seed), _digests()
     servers = {
         name: ServerJob(task=task, kernels=kernels, options=jobs.ENGINE_OPTIONS | own, seed=seed, folder=folder / name)
         for name, (task, kernels, own) in SERVERS.items()
