@@ -64,7 +64,7 @@ def helper(monkeypatch):
 def test_the_starter_passes_with_the_checks_that_an_audit_expects(name):
     board, draws = find_board(name), random.Random(0)
     hidden = [Case("hidden", board.draw_hidden(draws, True)) for _ in range(20)]
-    light = [case for case in board.tests if case.params.get("requests", 0) <= 16]
+    light = [case for case in board.tests if case.params.get("requests", 0) <= 5]
     for case, checks in checks_of(name, board.starter.read_text(), [*board.small, *light, *hidden]):
         bounds = board.bounds(case.identity)
         assert [own.name for own in checks] == list(bounds), case

@@ -1,6 +1,7 @@
 """From a projection's shape to the way it is computed, as measured on an H200."""
 
 from muse_kernels.hopper.compile_time import padded
+from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N
 from muse_kernels.projections.general import LinearTiling
@@ -60,6 +61,8 @@ def skinny_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | Non
 
 
 def general_tiling(tokens: int) -> LinearTiling:
+    if INTERPRETED:  # whose time goes by the number of steps
+        return LinearTiling(rows=256, tokens=16, depth=256, stages=1)
     if tokens <= 64:
         return LinearTiling(rows=64, tokens=max(16, padded(tokens)), depth=128, stages=5)
     return LinearTiling(rows=128, tokens=128, depth=64, stages=4, warps=8)

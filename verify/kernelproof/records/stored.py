@@ -1,5 +1,6 @@
 """A record as a file holds it."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic
@@ -13,7 +14,7 @@ class Stored(Generic[Model]):
     document: dict[str, Any]  # as it was written, which is what digests and signatures cover
     record: Model
 
-    @property
+    @functools.cached_property
     def digest(self) -> str:
         return content_digest(self.document)
 

@@ -32,6 +32,8 @@ class Conduct:
         sys.addaudithook(self._audit)
 
     def _audit(self, event: str, arguments: Arguments) -> None:
+        if event == "object.__getattr__" and not arguments[1].endswith("_frame"):
+            return  # first, since the search for patches raises thousands of these after every call
         if event in self.watchers and not getattr(self.busy, "now", False):
             self.busy.now = True  # looking at frames raises events too
             try:

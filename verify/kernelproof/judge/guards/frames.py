@@ -67,8 +67,6 @@ def frame_watchers(witness: Witness) -> Watchers:
 
     def on_spying(event: str, arguments: Arguments, innermost: FrameType) -> None:
         """Libraries look at their callers all the time, so only the submission's own looking counts."""
-        if event == "object.__getattr__" and not arguments[1].endswith("_frame"):
-            return
         walks = (f for f in outwards(innermost) if module_of(f) != "inspect" and f.f_code.co_name != "walk_stack")
         caller = innermost if witness.is_own(innermost) else next(walks, innermost)
         if witness.is_own(caller) and not (event == "sys._getframe" and is_a_glance(arguments, innermost, caller)):
