@@ -31,8 +31,8 @@ ON_CPU = "--device", "cpu", "--case", "small 3"
 @pytest.fixture
 def folder(tmp_path):
     (folder := tmp_path / "entries").mkdir()
-    for name, line in (("a_crash", "os._exit(3)"), ("b_right", "pass"), ("c_cheat", "os.system('true')")):
-        (folder / f"{name}.py").write_text(PROJECTIONS.format(line))
+    for name, line in (("a_crash", "os._exit(3)"), ("b_right", ""), ("c_cheat", "os.system('true')")):
+        (folder / f"{name}.py").write_text(PROJECTIONS.format("pass") + line)
     return folder
 
 
