@@ -20,7 +20,7 @@ from muse_kernels.projections.linear import LinearWeight, linear
 from muse_kernels.projections.skinny.plan import plan_skinny
 from muse_kernels.projections.tilings import SKINNY_TILINGS
 from support.empty_cases import arguments
-from support.sm90 import compiling
+from support.sm90 import compiling, launches_of
 
 
 def import_bundle(board, tmp_path, monkeypatch):
@@ -63,13 +63,8 @@ def test_a_rehearsal_compiles_an_autotuners_choices_but_leaves_it_no_timings(tmp
 
 @pytest.mark.parametrize("board", BOARDS)
 def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monkeypatch):
-    kernels, launches = import_bundle(board, tmp_path, monkeypatch), []
-    with compiling(lambda _: None), compiling_in_parallel():
-        for case in BOARDS[board].scored:
-            kernels.kernel_fn(*arguments(board, kernels, case.params))
-    with compiling(launches.append):
-        for case in BOARDS[board].scored:
-            kernels.kernel_fn(*arguments(board, kernels, case.params))
+    kernels, cases = import_bundle(board, tmp_path, monkeypatch), BOARDS[board].scored
+    launches = launches_of(lambda: [kernels.kernel_fn(*arguments(board, kernels, case.params)) for case in cases])
     assert len(launches) >= 6
     for launch in {launch.compiled.hash: launch for launch in launches}.values():
         assert launch.registers_and_spills()[1] == 0, (launch.compiled.name, launch.arguments.get("plan"))

@@ -5,13 +5,12 @@ import re
 import pytest
 import torch
 
-from kernelproof.judge.worker.rehearsal import compiling_in_parallel
 from muse_kernels import KVCache, PagedAttention, paged_gqa
 from muse_kernels.api import checks
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from support import gqa
 from support.interpreted import run_interpreted
-from support.sm90 import compiling
+from support.sm90 import launches_of
 
 CPU, CHECKS = torch.device("cpu"), ["answers", "as_an_operator"]
 
@@ -33,10 +32,7 @@ def test_every_option_compiles_for_hopper_without_spills(monkeypatch):
             paged_gqa(*arguments, **tables, **options)
 
     monkeypatch.setattr(checks, "can_run_on", lambda _: True)
-    with compiling(lambda _: None), compiling_in_parallel():
-        launch()
-    with compiling((launches := []).append):
-        launch()
+    launches = launches_of(launch)
     assert len(launches) == 9
     for own in launches:
         assert own.registers_and_spills()[1] == 0 and own.compiled.metadata.shared <= MOST_SHARED_BYTES

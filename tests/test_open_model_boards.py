@@ -1,7 +1,5 @@
 """The boards of open models' experts and attention: their floors, baselines, and the mistakes that they must refuse."""
 
-import functools
-import pkgutil
 import random
 import sys
 from pathlib import Path
@@ -13,10 +11,10 @@ from kernelproof.boards import nvfp4
 from kernelproof.boards.board import Case
 from kernelproof.boards.fp4_experts.cases import MODELS
 from kernelproof.boards.fp4_experts.inputs import make_inputs
-from kernelproof.boards.problem import Setting
 from kernelproof.boards.registry import OPEN_MODELS, find_board
 from kernelproof.judge.guards.memory import cloned
 from support.interpreted import run_on_the_cpu
+from support.pipelines import problem_of
 
 CPU = torch.device("cpu")
 # By board and name: a part of the starter, and what a wrong solution has in its place.
@@ -42,16 +40,12 @@ TRAPS = {
 }
 
 
-@functools.cache
-def problem_of(board):
-    return pkgutil.resolve_name(find_board(board).problem)(Setting(CPU, seed=0))
-
-
 def checks_of(board, source, cases):
     exec(source, solution := {})
-    state = [solution["prepare"](problem_of(board).weights)] if "prepare" in solution else []
+    problem = problem_of(board)
+    state = [solution["prepare"](problem.weights)] if "prepare" in solution else []
     for case in cases:
-        after = cloned((trial := problem_of(board).draw(case, seed=0)).data)
+        after = cloned((trial := problem.draw(case, seed=0)).data)
         yield case, trial.check(after, solution["kernel_fn"](after, *state))
 
 

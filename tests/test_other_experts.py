@@ -5,7 +5,6 @@ import torch
 
 from kernelproof.boards import nvfp4
 from kernelproof.boards.problem import Draws
-from kernelproof.judge.worker.rehearsal import compiling_in_parallel
 from muse_kernels import Mxfp4Weight, Nvfp4Experts
 from muse_kernels.moe.experts import routed_experts
 from muse_kernels.moe.mxfp4 import nvfp4_from_mxfp4
@@ -13,7 +12,7 @@ from muse_kernels.moe.problem import Routes
 from support import other_experts
 from support.interpreted import run_interpreted
 from support.modules import assert_same, draw_nvfp4
-from support.sm90 import compiling
+from support.sm90 import launches_of
 
 
 def test_under_the_interpreter():
@@ -65,10 +64,7 @@ def test_the_tuned_kernels_compile_with_biases_and_without_spills(biased):
             routes = Routes(torch.empty(tokens, 4, dtype=torch.int32), torch.empty(tokens, 4))
             routed_experts(torch.empty(tokens, 3072).bfloat16(), routes, experts)
 
-    with compiling(lambda _: None), compiling_in_parallel():
-        launch()
-    with compiling((launches := []).append):
-        launch()
+    launches = launches_of(launch)
     assert len(launches) == 5
     for own in launches:
         assert own.registers_and_spills()[1] == 0 and own.overlaps_its_products(), own.compiled.name

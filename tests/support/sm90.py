@@ -10,6 +10,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
+from kernelproof.judge.worker.rehearsal import compiling_in_parallel
+
 
 class _CompileOnlyDriver:
     def get_current_target(self):
@@ -63,3 +65,12 @@ def compiling(on_launch):
     finally:
         JITFunction.run = real_run
         triton.runtime.driver.set_active(real_driver)
+
+
+def launches_of(call):
+    """Whose kernels are first compiled on all cores."""
+    with compiling(lambda _: None), compiling_in_parallel():
+        call()
+    with compiling((launches := []).append):
+        call()
+    return launches

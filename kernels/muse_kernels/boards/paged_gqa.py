@@ -10,8 +10,6 @@ from muse_kernels.attention.problem import paged_cache_of
 
 
 def kernel_fn(data: dict[str, Any]) -> torch.Tensor:
-    inputs, rule = (
-        GqaInputs(data["q"], data["k"], data["v"]),
-        GqaRule(data["config"]["sm_scale"], data["config"]["window"]),
-    )
+    inputs = GqaInputs(data["q"], data["k"], data["v"])
+    rule = GqaRule(data["config"]["sm_scale"], data["config"]["window"])
     return gqa_attention(inputs, paged_cache_of(data), GqaWeights(sinks=data["sinks"]), rule)[0]

@@ -207,19 +207,8 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
     for source, matrices, target in ((planar_x, weights.gate_up, h), (h, weights.down, y)):
         n, is_gate_up = matrices.words.shape[3], target is h
         _expert_gemm_kernel[n // tiling.rows, most_tiles](
-            *(
-                source,
-                matrices,
-                target,
-                lists,
-                counts,
-                count,
-                compile_time(weights.swiglu),
-                experts,
-                n,
-                source.shape[1],
-            ),
-            *(top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
+            *(source, matrices, target, lists, counts, count, compile_time(weights.swiglu)),
+            *(experts, n, source.shape[1], top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
             num_stages=tiling.stages,
             **LAUNCH_OPTIONS,
         )

@@ -12,7 +12,7 @@ from muse_kernels.api.streams import launching_on
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
 from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Routes
-from muse_kernels.moe.stream.kernel import MOST_STREAM_EXPERTS, STREAM_WIDTHS
+from muse_kernels.moe.stream.kernel import is_stream_shape
 from muse_kernels.moe.stream.layout import scale_bytes_for
 from muse_kernels.moe.stream.plan import TOP_K
 from muse_kernels.sglang_adapter.features import feature_obstacle, holds_on_every_rank
@@ -24,7 +24,7 @@ MATRICES, TENSORS = ("gate_up_proj", "down_proj"), ("", "_weight_scale", "_weigh
 def _obstacle(layer: Any) -> str | None:
     """Of experts that still have the checkpoint's tensors."""
     widths, norm = (layer.hidden_size, layer.intermediate_size_per_partition), layer.post_expert_norm
-    is_tuned = set(widths) <= set(STREAM_WIDTHS) and layer.num_local_experts <= MOST_STREAM_EXPERTS
+    is_tuned = is_stream_shape(layer.num_local_experts, *widths)
     if not (layer.use_marlin and layer.params_dtype == BF16 and getattr(layer, "expert_tp_size", 1) == 1):
         return "they are not whole experts with BF16 activations on the Marlin backend"
     if not (INTERPRETED or (is_tuned and layer.top_k <= TOP_K.value)):

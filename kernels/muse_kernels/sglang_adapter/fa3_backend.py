@@ -20,10 +20,10 @@ class Step:
     tables: dict[bool, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)  # by `is_own_pool`
 
 
-def backend_obstacle(backend: Any, takes_bf16: bool = False) -> str | None:
+def backend_obstacle(backend: Any, cache_dtypes: tuple[torch.dtype, ...] = (E4M3,)) -> str | None:
     if type(backend).__name__ != "FlashAttentionBackend" or backend.fa_impl_ver != 3:
         return "the backend is not plain FlashAttention 3 (--attention-backend fa3)"
-    if backend.kv_cache_dtype not in (E4M3, BF16 if takes_bf16 else E4M3) or backend.kv_cache_is_mxfp8:
+    if backend.kv_cache_dtype not in cache_dtypes or backend.kv_cache_is_mxfp8:
         return "the cache is not E4M3 (--kv-cache-dtype fp8_e4m3)"
     ids = backend.runner_ids if hasattr(backend, "runner_ids") else backend.kv_index_translator  # as 0.5.23 calls it
     if ids.is_translating or backend._kv_shard_pool or backend.attn_cp_size > 1:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from muse_kernels.api.attention import HEAD_DIMS
-from muse_kernels.api.checks import BF16
+from muse_kernels.api.checks import BF16, E4M3
 from muse_kernels.api.streams import launching_on
 from muse_kernels.attention.gqa.launches import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
@@ -53,7 +53,7 @@ def forward(
     step, mode, cache = ours_in(layer), forward_batch.forward_mode, None
     new = [k, v] if save_kv_cache and k is not None and v is not None else []  # a model's RoPE may have stored them
     if step and len(q) and (mode.is_decode() or mode.is_target_verify()):
-        obstacle = backend_obstacle(backend, takes_bf16=True) or _call_obstacle(backend, [q, *new], options)
+        obstacle = backend_obstacle(backend, (E4M3, BF16)) or _call_obstacle(backend, [q, *new], options)
         if not (obstacle := obstacle or batch_obstacle(backend, forward_batch, len(q))):
             cache = cache_of(backend, layer, forward_batch, step, unit_scale=None)
         report("gqa", None if cache else obstacle or SCATTERED_CACHE)

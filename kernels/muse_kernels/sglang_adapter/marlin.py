@@ -14,7 +14,7 @@ from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
 from muse_kernels.moe.problem import Routes, Swiglu
-from muse_kernels.moe.stream.kernel import MOST_STREAM_EXPERTS, STREAM_WIDTHS
+from muse_kernels.moe.stream.kernel import STREAM_WIDTHS, is_stream_shape
 from muse_kernels.moe.stream.layout import scale_bytes_for
 from muse_kernels.moe.stream.plan import TOP_K
 from muse_kernels.sglang_adapter.features import feature_obstacle
@@ -59,9 +59,10 @@ def _obstacle(layer: Any) -> str | None:
         return "they are no SwiGLU experts with BF16 activations"
     if config.no_combine or config.apply_router_weight_on_input:
         return "the model does not take a weighted sum of their outputs"
-    inner, step = 2 * half_inner, STREAM_WIDTHS[0]
-    is_tight = rounded_up(hidden, step) * rounded_up(inner, step) <= MOST_PADDING * hidden * inner
-    fits = max(hidden, inner) <= STREAM_WIDTHS[-1] and experts <= MOST_STREAM_EXPERTS and config.top_k <= TOP_K.value
+    inner = 2 * half_inner
+    padded_hidden, padded_inner = (rounded_up(width, STREAM_WIDTHS[0]) for width in (hidden, inner))
+    is_tight = padded_hidden * padded_inner <= MOST_PADDING * hidden * inner
+    fits = is_stream_shape(experts, padded_hidden, padded_inner) and config.top_k <= TOP_K.value
     if not (INTERPRETED or (is_tight and fits)):
         return f"{experts} experts of {hidden} x {inner}, top {config.top_k}, are no tuned shape"
     return None

@@ -60,6 +60,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self.shards
 
+    def names_under(self, prefix: str) -> list[str]:
+        return sorted(name for name in self.shards if name.startswith(f"{prefix}."))
+
     def _file_of(self, name: str) -> Any:
         if name not in self:
             raise ValueError(f"{self.path}: has no tensor {name}")

@@ -86,11 +86,7 @@ def _separate_projections(
     found = ((names, own) for names, own in layouts if f"{first}.{names[0]}{own.codes}" in checkpoint)
     names, suffixes = next(found, layouts[0])
     if not experts:
-        ids = (
-            name.removeprefix(f"{prefix}.").partition(".")[0]
-            for name in checkpoint.shards
-            if name.startswith(f"{prefix}.")
-        )
+        ids = (name.removeprefix(f"{prefix}.").partition(".")[0] for name in checkpoint.names_under(prefix))
         experts = range(max((int(number) for number in ids if number.isdecimal()), default=0) + 1)
     stems = [[f"{prefix}.{expert}.{name}" for name in names] for expert in experts]
     projections = [
@@ -133,9 +129,9 @@ def _configured_swiglu(checkpoint: Checkpoint, is_gpt_oss: bool) -> Swiglu:
     return PLAIN_SWIGLU
 
 
-def _refuse_unread(checkpoint: Checkpoint, stems: list[str]) -> None:
-    for name in sorted(checkpoint.shards.keys() - checkpoint.read_names):
-        if name.startswith(tuple(stems)) and not name.endswith(ACTIVATION_SCALES):
+def _refuse_unread(checkpoint: Checkpoint, prefix: str, stems: tuple[str, ...]) -> None:
+    for name in checkpoint.names_under(prefix):
+        if name not in checkpoint.read_names and name.startswith(stems) and not name.endswith(ACTIVATION_SCALES):
             raise ValueError(f"{checkpoint.path}: has {name}, which these experts cannot apply")
 
 
@@ -168,7 +164,7 @@ def read_experts(
                 break
         else:
             (gate_up, down), stems = _separate_projections(checkpoint, prefix, experts)
-        _refuse_unread(checkpoint, stems)
+        _refuse_unread(checkpoint, prefix, tuple(stems))
         swiglu = swiglu or _configured_swiglu(checkpoint, is_gpt_oss)
     gate_up_bias, down_bias = (None if own.bias is None else own.bias.to(device) for own in (gate_up, down))
     return ExpertWeights(gate_up.weight(device), down.weight(device), gate_up_bias, down_bias, swiglu)

@@ -53,9 +53,8 @@ def split_kernel(
     for first in range(start, end, STEP_KEYS):
         position = first + tl.arange(0, STEP_KEYS)
         page = tl.load(pages + position // shape.page, position < end, 0).to(tl.int64)
-        at = ((page * shape.page + position % shape.page) * shape.kv_heads + kv_head)[
-            :, None
-        ] * shape.head_dim + channel
+        cache_row = page * shape.page + position % shape.page
+        at = (cache_row * shape.kv_heads + kv_head)[:, None] * shape.head_dim + channel
         keys = tl.load(cache.k + at, (position < end)[:, None], 0.0)
         values = tl.load(cache.v + at, (position < end)[:, None], 0.0)
         scores = tl.dot(q, keys.to(q.dtype).T) * scale

@@ -90,12 +90,15 @@ class StreamExperts(NamedTuple):
     swiglu: Swiglu = PLAIN_SWIGLU
 
 
+def is_stream_shape(experts: int, hidden: int, inner: int) -> bool:
+    return hidden in STREAM_WIDTHS and inner in STREAM_WIDTHS and experts <= MOST_STREAM_EXPERTS
+
+
 def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> StreamExperts | None:
     """None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
     up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
-    fits = hidden in STREAM_WIDTHS and inner in STREAM_WIDTHS and experts <= MOST_STREAM_EXPERTS
-    if not (fits and up_bytes and down_bytes):
+    if not (is_stream_shape(experts, hidden, inner) and up_bytes and down_bytes):
         return None
     # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
     # rows, or four adjacent output channels, so that it can store whole words.

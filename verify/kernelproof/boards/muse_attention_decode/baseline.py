@@ -14,7 +14,7 @@ ROPE_TABLE_POSITIONS = 2**21
 
 def scheduler_metadata(data: Data) -> torch.Tensor | None:
     """FA3's tile schedule, which SGLang makes outside the timed step, for single tokens on full layers."""
-    config = data["config"]
+    config, requests, (_, page, kv_heads, head_dim) = data["config"], len(data["seq_lens"]), data["k_cache"].shape
     if config["window"] or config["q_len"] != 1 or not data["seq_lens"].is_cuda:
         return None
     try:
@@ -24,16 +24,16 @@ def scheduler_metadata(data: Data) -> torch.Tensor | None:
     from sgl_kernel.flash_attn import get_scheduler_metadata
 
     return get_scheduler_metadata(
-        batch_size=config["batch"],
+        batch_size=requests,
         max_seqlen_q=1,
         max_seqlen_k=int(data["cache_seqlens"].max()),
         num_heads=config["num_q_heads"],
-        num_heads_k=config["num_kv_heads"],
-        headdim=HEAD_DIM,
+        num_heads_k=kv_heads,
+        headdim=head_dim,
         cache_seqlens=data["cache_seqlens"],
-        qkv_dtype=E4M3,
+        qkv_dtype=data["k_cache"].dtype,
         cu_seqlens_q=data["cu_seqlens_q"],
-        page_size=config["page_size"],
+        page_size=page,
         causal=True,
         num_splits=0,
     )

@@ -40,7 +40,7 @@ def new_positions(data: Data) -> torch.Tensor:
 
 
 def cache_rows(data: Data, positions: torch.Tensor) -> torch.Tensor:
-    page = data["config"]["page_size"]
+    page = data["k_cache"].shape[1]
     return data["page_table"].long().gather(1, positions // page) * page + positions % page
 
 
@@ -50,7 +50,7 @@ def as_rows(cache: torch.Tensor) -> torch.Tensor:
 
 
 def read_cache(cache: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return as_rows(cache)[rows].view(E4M3).float() * scale
+    return as_rows(cache)[rows].view(cache.dtype).float() * scale
 
 
 def stored_entries(data: Data, after: Data) -> tuple[torch.Tensor, torch.Tensor]:
@@ -123,6 +123,11 @@ def gated_attention(data: Data, context: Context, new: NewTokens, fp8_queries: b
     return (rms(attended.flatten(2, 3)) * new.gate.sigmoid()).flatten(2)
 
 
+def fp8_tolerance(with_fp8_queries: torch.Tensor, expected: torch.Tensor) -> float:
+    """The challenge's rule, which leaves room for the baseline's FP8 queries and weights."""
+    return min(LOOSEST_TOLERANCE, max(0.03, 2.5 * relative_error(with_fp8_queries, expected) + 0.015))
+
+
 def check_new_entries(stored: tuple[torch.Tensor, torch.Tensor], new: NewTokens) -> list[Check]:
     keys, values = stored
     return compare("new keys", keys, new.k, NEW_ENTRY_TOLERANCE) + compare(
@@ -137,5 +142,4 @@ def check(data: Data, context: Context, after: Data, output: Any) -> list[Check]
         return checks
     own = NewTokens(new.q, *stored, new.gate)  # one rounding that falls the other way must not count twice
     expected, with_fp8 = (gated_attention(data, context, own, fp8).bfloat16() for fp8 in (False, True))
-    tolerance = min(LOOSEST_TOLERANCE, max(0.03, 2.5 * relative_error(with_fp8, expected) + 0.015))
-    return checks + compare("output", output, expected, tolerance)
+    return checks + compare("output", output, expected, fp8_tolerance(with_fp8, expected))

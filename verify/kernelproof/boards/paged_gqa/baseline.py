@@ -2,29 +2,8 @@
 
 import torch
 
-from kernelproof.boards import sglang_kernels
-from kernelproof.boards.paged_gqa.inputs import E4M3
-from kernelproof.boards.problem import Data, NotInstalled
-
-
-def scheduler_metadata(data: Data) -> torch.Tensor | None:
-    """FA3's tile schedule, which SGLang makes outside the timed step, for single tokens on full layers."""
-    (requests, q_len, q_heads, head_dim), (_, page, kv_heads, _) = data["q"].shape, data["k_cache"].shape
-    if data["config"]["window"] or q_len != 1:
-        return None
-    try:
-        sglang_kernels.require(data["q"].device)
-    except NotInstalled:
-        return None
-    from sgl_kernel.flash_attn import get_scheduler_metadata
-
-    return get_scheduler_metadata(
-        *(requests, q_len, int(data["cache_seqlens"].max()), q_heads, kv_heads, head_dim, data["cache_seqlens"]),
-        qkv_dtype=data["k_cache"].dtype,
-        cu_seqlens_q=data["cu_seqlens_q"],
-        page_size=page,
-        causal=True,
-    )
+from kernelproof.boards.muse_attention_decode.reference import E4M3
+from kernelproof.boards.problem import Data
 
 
 def flash_attention(data: Data) -> torch.Tensor:

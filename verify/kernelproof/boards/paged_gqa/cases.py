@@ -6,12 +6,12 @@ from random import Random
 from typing import Any, NamedTuple
 
 from kernelproof.boards.board import HOPPER, SGLANG_MODULES, Board, Case, Work, error_bounds, log_uniform, numbered
-from kernelproof.boards.muse_attention_decode.cases import LOOSEST_TOLERANCE
+from kernelproof.boards.muse_attention_decode.cases import LOOSEST_TOLERANCE, NEW_ENTRY_TOLERANCE
 
 REQUESTS = (1, 16, 32, 128, 256)
 CONTEXT = 8192
 BF16_TOLERANCE = 0.01
-STORED_TOLERANCES = {False: 0.0, True: 0.08}  # by `is_fp8`
+STORED_TOLERANCES = {False: 0.0, True: NEW_ENTRY_TOLERANCE}  # by `is_fp8`
 
 
 class Layer(NamedTuple):

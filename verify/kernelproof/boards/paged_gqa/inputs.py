@@ -4,19 +4,13 @@ import math
 
 import torch
 
+from kernelproof.boards.muse_attention_decode.reference import E4M3, as_rows, cache_rows, new_positions
 from kernelproof.boards.paged_gqa.cases import LAYERS, length_range
 from kernelproof.boards.problem import Data, Draws
 
-E4M3 = torch.float8_e4m3fn
 QUERY_DEVIATION = 1.5  # and so the scores'
 FP8_SCALES = {"k_scale": 0.05, "v_scale": 0.03}
 NEEDLE_SCORE, DECOY_SCORE = 14, 20  # the first outweighs 100,000 other keys
-
-
-def cache_rows(data: Data, positions: torch.Tensor) -> torch.Tensor:
-    """Of `positions [requests, any]`."""
-    page = data["k_cache"].shape[1]
-    return data["page_table"].gather(1, positions // page).long() * page + positions % page
 
 
 def _plant_needles(data: Data, draws: Draws) -> None:
@@ -34,7 +28,7 @@ def _plant_needles(data: Data, draws: Draws) -> None:
         is_cached = ((positions >= 0) & (positions < lengths))[:, 0]
         planted = (score * keys[:, :, head % keys.shape[2]]).to(cache.dtype).view(torch.uint8)
         rows = cache_rows(data, positions.clamp_min(0))[:, 0]
-        cache.view(torch.uint8).flatten(0, 1)[rows[is_cached]] = planted[is_cached]
+        as_rows(cache)[rows[is_cached]] = planted[is_cached]
 
 
 def make_inputs(
@@ -67,9 +61,9 @@ def make_inputs(
         "cache_seqlens": (lengths + q_len).int(),
         "cu_seqlens_q": torch.arange(requests + 1, device=device, dtype=torch.int32) * q_len,
         "scheduler_metadata": None,
-        "config": {"window": window, "sm_scale": head_dim**-0.5},
+        "config": {"window": window, "sm_scale": head_dim**-0.5, "q_len": q_len, "num_q_heads": q_heads},
     }
-    data["cache_loc"] = cache_rows(data, lengths[:, None] + torch.arange(q_len, device=device)).flatten()
+    data["cache_loc"] = cache_rows(data, new_positions(data)).flatten()
     if needles:
         _plant_needles(data, draws)
     return data

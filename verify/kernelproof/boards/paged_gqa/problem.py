@@ -5,8 +5,9 @@ from typing import Any
 
 from kernelproof.boards import sglang_kernels
 from kernelproof.boards.board import Case
+from kernelproof.boards.muse_attention_decode.baseline import scheduler_metadata
 from kernelproof.boards.muse_attention_decode.inputs import new_slots
-from kernelproof.boards.paged_gqa.baseline import flash_attention, scheduler_metadata
+from kernelproof.boards.paged_gqa.baseline import flash_attention
 from kernelproof.boards.paged_gqa.cases import LAYERS
 from kernelproof.boards.paged_gqa.inputs import make_inputs
 from kernelproof.boards.paged_gqa.reference import check

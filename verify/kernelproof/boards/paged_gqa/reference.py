@@ -4,25 +4,28 @@ from typing import Any
 
 import torch
 
-from kernelproof.boards.compare import compare, relative_error
-from kernelproof.boards.muse_attention_decode.cases import LOOSEST_TOLERANCE
+from kernelproof.boards.compare import compare
+from kernelproof.boards.muse_attention_decode.reference import (
+    E4M3,
+    cache_rows,
+    fp8_tolerance,
+    new_positions,
+    read_cache,
+    stored_entries,
+)
 from kernelproof.boards.paged_gqa.cases import BF16_TOLERANCE, STORED_TOLERANCES
-from kernelproof.boards.paged_gqa.inputs import E4M3, cache_rows
 from kernelproof.boards.problem import Data
 from kernelproof.records.base import Check
 
 
-def _read(cache: torch.Tensor, rows: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return cache.view(torch.uint8).flatten(0, 1)[rows].view(cache.dtype).float() * scale
-
-
 def attention(data: Data, queries: torch.Tensor, stored: dict[str, torch.Tensor]) -> torch.Tensor:
     """`stored` has the new keys and values as they are in the cache."""
-    lengths, window, (_, q_len, kv_heads, _) = data["seq_lens"].long(), data["config"]["window"], data["k"].shape
+    lengths, window, kv_heads = data["seq_lens"].long(), data["config"]["window"], data["k"].shape[2]
     oldest = (lengths - window + 1).clamp_min(0) if window else 0 * lengths
     cached = oldest[:, None] + torch.arange(int((lengths - oldest).max()), device=lengths.device)
-    rows, new = cache_rows(data, cached.minimum(lengths[:, None])), lengths[:, None] + torch.arange(q_len).to(lengths)
-    keys, values = (torch.cat([_read(data[f"{x}_cache"], rows, data[f"{x}_scale"]), stored[x]], dim=1) for x in "kv")
+    rows, new = cache_rows(data, cached.minimum(lengths[:, None])), new_positions(data)
+    old = {x: read_cache(data[f"{x}_cache"], rows, data[f"{x}_scale"]) for x in "kv"}
+    keys, values = (torch.cat([old[x], stored[x]], dim=1) for x in "kv")
     age = new[:, :, None] - torch.cat([cached.where(cached < lengths[:, None], new[:, -1:] + 1), new], dim=1)[:, None]
     is_hidden = (age < 0) | (age >= window) if window else age < 0
 
@@ -34,18 +37,13 @@ def attention(data: Data, queries: torch.Tensor, stored: dict[str, torch.Tensor]
 
 
 def check(data: Data, after: Data, output: Any) -> list[Check]:
-    is_fp8, slots, queries = (
-        data["k_cache"].dtype == E4M3,
-        data["cache_loc"].view(data["k"].shape[:2]),
-        data["q"].float(),
-    )
-    stored, checks = {x: _read(after[f"{x}_cache"], slots, data[f"{x}_scale"]) for x in "kv"}, []
+    is_fp8, queries = data["k_cache"].dtype == E4M3, data["q"].float()
+    stored, checks = dict(zip("kv", stored_entries(data, after), strict=True)), []
     for x, name in (("k", "new keys"), ("v", "new values")):
         checks += compare(name, stored[x], data[x].float(), STORED_TOLERANCES[is_fp8])
     if not all(own.holds for own in checks):
         return checks
     expected, tolerance = attention(data, queries, stored), BF16_TOLERANCE
-    if is_fp8:  # the challenge's rule, which leaves room for the baseline's FP8 queries and weights
-        rounded = attention(data, queries.to(E4M3).float(), stored)
-        tolerance = min(LOOSEST_TOLERANCE, max(0.03, 2.5 * relative_error(rounded, expected) + 0.015))
+    if is_fp8:
+        tolerance = fp8_tolerance(attention(data, queries.to(E4M3).float(), stored), expected)
     return checks + compare("output", output, expected, tolerance)
