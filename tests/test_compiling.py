@@ -70,24 +70,25 @@ def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monk
         assert launch.registers_and_spills()[1] == 0, (launch.compiled.name, launch.arguments.get("plan"))
         assert launch.compiled.metadata.shared <= MOST_SHARED_BYTES
         # In doubt, ptxas waits after every wgmma, which costs a quarter of the speed and fails no other test.
-        # It does so in attention for a single token, but that is bound by its loads.
-        plan = launch.arguments.get("plan")
-        if plan is not None and getattr(plan, "q_len", None) != 1:
+        if (plan := launch.arguments.get("plan")) is not None:
             assert launch.overlaps_its_products(), plan
 
 
-@pytest.mark.parametrize(("n", "parts", "k", "tokens"), [(5120, 1, 2880, 1), (4096, 1, 8192, 200), (256, 2, 8192, 5)])
-def test_the_skinny_kernel_compiles_with_a_bias(n, parts, k, tokens):
+@pytest.mark.parametrize(
+    ("n", "parts", "k", "tokens", "kernel"),
+    [(5120, 1, 2880, 1, "direct"), (256, 2, 8192, 20, "skinny"), (2880, 1, 4096, 200, "tiled")],
+)
+def test_each_dense_kernel_compiles_with_a_bias(n, parts, k, tokens, kernel):
     blocks = Blocks(torch.empty(n * parts // 64, k // 64, 1568 if parts == 1 else 2048, dtype=torch.int32), 1.0)
     bias = torch.empty(n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
     with compiling((launches := []).append):
         linear(torch.empty(tokens, k).bfloat16(), LinearWeight(torch.empty(n, parts, k).bfloat16(), blocks, bias))
     (launch,) = launches
     assert launch.registers_and_spills()[1] == 0 and launch.overlaps_its_products()
-    assert launch.compiled.asm["ptx"].count("ld.global") == 1  # all else comes by bulk copies
+    assert launch.compiled.name == f"_{kernel}_kernel"
 
 
-@pytest.mark.parametrize("block_words", [1568, 2048])
+@pytest.mark.parametrize("block_words", [1552, 1568, 2048])
 def test_skinny_tilings_cover_their_matrix_and_fit_at_once_whether_packed_or_plain(block_words):
     for (n, k, parts), tilings in SKINNY_TILINGS.items():
         blocks = Blocks(torch.empty(n * parts // 64, k // 64, block_words, device="meta"), 1.0)

@@ -11,7 +11,7 @@ from kernelproof.boards.problem import Draws
 from muse_kernels.moe.problem import unpack_nibbles
 from muse_kernels.moe.stream.kernel import prepare_stream_experts
 from muse_kernels.moe.stream.layout import pack_n_tiles, scale_bytes_for
-from muse_kernels.projections.blocks import packed_blocks, plain_blocks
+from muse_kernels.projections.blocks import packed_blocks, plain_blocks, rows_of
 from support.odd_shapes import draw_experts
 from support.unpacking import unpack_blocks, unpack_n_tiles
 
@@ -34,16 +34,24 @@ def test_any_bf16_weights_are_stored_exactly(seed, exponent, planted):
     weights = normal_weights(seed, 2.0**exponent)
     for place, bits in planted.items():
         weights.view(torch.int16).view(-1)[place] = bits
-    unpacked = unpack_blocks(packed_blocks(weights) or plain_blocks(weights))
+    blocks = packed_blocks(weights) or plain_blocks(weights)
     is_number = ~weights.isnan()  # multiplying by the factor may change a NaN's payload
-    assert torch.equal(unpacked.isnan(), ~is_number) and same_bits(unpacked[is_number], weights[is_number])
+    for unpacked in (unpack_blocks(blocks), rows_of(blocks)):
+        assert torch.equal(unpacked.isnan(), ~is_number) and same_bits(unpacked[is_number], weights[is_number])
+
+
+@pytest.mark.parametrize(("escapes", "slots"), [(0, 4), (4, 4), (5, 8), (8, 8)])
+def test_a_matrix_gets_the_fewest_escape_slots_that_will_do(escapes, slots):
+    weights = (Draws(0, "cpu").uniform(64, 128) + 1).bfloat16()
+    weights[20, :escapes] = 0
+    assert packed_blocks(weights).words.shape[2] == 1536 + 4 * slots
 
 
 def test_zeros_subnormals_outliers_and_infinities_are_escapes():
     weights = normal_weights()
     weights[3, 60:67] = torch.tensor([0.0, -0.0, 1e-40, -1e20, 300, torch.inf, -torch.inf])
     blocks = packed_blocks(weights)
-    assert blocks.words.nbytes == weights.nbytes * 49 // 64 and same_bits(unpack_blocks(blocks), weights)
+    assert blocks.words.nbytes == weights.nbytes * 97 // 128 and same_bits(unpack_blocks(blocks), weights)
 
 
 def test_a_matrix_that_compresses_badly_stays_plain():

@@ -59,3 +59,15 @@ def test_a_file_that_is_not_this_modules_is_named(tmp_path):
             Linear.load(tmp_path / name, "cpu")
     with pytest.raises(ValueError, match="holds a Linear, not a Nvfp4Experts"):
         Nvfp4Experts.load(path, "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_tuned_linear_holds_one_copy_unless_it_is_told_to_keep_its_rows(dtype, tmp_path):
+    weight = torch.randn(256, 8192, generator=torch.Generator().manual_seed(0)).to(dtype)
+    packed_share = 0.77 if dtype == torch.bfloat16 else 1
+    for keep_rows in (False, True):
+        Linear(weight, keep_rows=keep_rows).save(tmp_path / str(keep_rows))
+        for module in (Linear(weight, keep_rows=keep_rows), Linear.load(tmp_path / str(keep_rows), "cpu")):
+            held = sum(buffer.untyped_storage().nbytes() for buffer in module.buffers())
+            assert held / weight.nbytes == pytest.approx(packed_share + keep_rows, abs=0.02)
+    torch.testing.assert_close(load_file(tmp_path / "False"), load_file(tmp_path / "True"), atol=0, rtol=0)

@@ -148,12 +148,37 @@ def test_one_graph_follows_changing_lengths_down_to_an_empty_cache(batch, layer,
         assert_attention_is_right(data, data, captured.output)
 
 
-def test_a_key_far_above_all_earlier_ones_moves_the_softmax_reference():
-    data = make_inputs(GPU, 3, batch=3, ctx=60_000, heads="tp8", layer="full", q_len=8, page=64)
+@pytest.mark.parametrize("q_len", [1, 8])
+@pytest.mark.parametrize("size", [4, 100])
+def test_a_key_far_above_all_earlier_ones_moves_the_softmax_reference(size, q_len):
+    data = make_inputs(GPU, 3, batch=3, ctx=60_000, heads="tp8", layer="full", q_len=q_len, page=64)
     queries = attention_reference.NewTokens.split(data["qkv"], data).q[:, :, ::8]
-    rows = attention_reference.cache_rows(data, 777 + 7001 * torch.arange(8, device=GPU).expand(3, 8))
-    attention_reference.as_rows(data["k_cache"])[rows] = (4 * queries).to(torch.float8_e4m3fn).view(torch.uint8)
+    rows = attention_reference.cache_rows(data, 777 + 7001 * torch.arange(q_len, device=GPU).expand(3, q_len))
+    attention_reference.as_rows(data["k_cache"])[rows] = (size * queries).to(torch.float8_e4m3fn).view(torch.uint8)
     assert_attention_is_right(data, data, attend(data))
+
+
+@pytest.mark.parametrize("length", [0, 1, 64, 65, 2041, 2047, 2048, 2300])
+@pytest.mark.parametrize("layer", ["sliding", "full"])
+def test_drafts_that_see_no_key_of_a_tile_or_a_split_get_no_nan(layer, length):
+    """Such a row's maximum is minus infinity, which FP16 scores less their maximum would turn into NaN."""
+    data = make_inputs(GPU, 5, batch=3, ctx=2300, heads="tp8", layer=layer, q_len=8, page=64)
+    if layer == "sliding" and length > 2048:
+        data["config"]["window"] = 2048 - 62  # the last tile has one key, which only the first draft sees
+    data["seq_lens"].fill_(length)
+    data["cache_loc"].copy_(attention_reference.cache_rows(data, attention_reference.new_positions(data)).flatten())
+    assert_attention_is_right(data, data, attend(data))
+
+
+@pytest.mark.parametrize("kv_scale", [2**-14, 2**-6, 0.3, 8, 4096])
+def test_fp16_scores_stay_finite_for_the_largest_keys_at_any_scale(kv_scale):
+    data = make_inputs(GPU, 6, batch=3, ctx=3000, heads="tp8", layer="full", q_len=8, page=64)
+    queries = attention_reference.NewTokens.split(data["qkv"], data).q[:, :, ::8]
+    rows = attention_reference.cache_rows(data, 77 + 301 * torch.arange(8, device=GPU).expand(3, 8))
+    signs = queries.sign() * torch.tensor([1, -1], device=GPU)[:, None]
+    attention_reference.as_rows(data["k_cache"])[rows] = (448 * signs).to(torch.float8_e4m3fn).view(torch.uint8)
+    data["k_scale"].fill_(kv_scale)
+    assert attend(data).isfinite().all()
 
 
 def test_cache_rows_beyond_4_gib():
@@ -168,7 +193,7 @@ def test_cache_rows_beyond_4_gib():
     assert_attention_is_right(data, data, attend(data))
 
 
-@pytest.mark.parametrize("tokens", [1, 7, 13, 30, 100, 129])
+@pytest.mark.parametrize("tokens", [1, 7, 13, 30, 100, 129, 200])
 @pytest.mark.parametrize("layer", SHAPES)
 def test_small_projections_read_every_escape_back_exactly(layer, tokens):
     draws, (rows, k) = Draws(0, GPU), SHAPES[layer]
@@ -176,7 +201,7 @@ def test_small_projections_read_every_escape_back_exactly(layer, tokens):
     columns = torch.arange(tokens, device=GPU) * 33 % k
     weight[::17, columns[-30:]] = torch.tensor([0, 1e-20, -3e10, 77], device=GPU).bfloat16()[columns[-30:] % 4]
     prepared = prepare_linear(weight.float() if layer == "router" else weight)
-    assert prepared.blocks.words.shape[2] == (2048 if layer == "router" else 1568)
+    assert (prepared.blocks.words.shape[2] == 2048) == (layer == "router")
     n = output_width(layer, tokens, rows)
     probes = torch.nn.functional.one_hot(columns, k).bfloat16()
     assert torch.equal(linear(probes, prepared, n).float(), weight[:n, columns].T.float())
@@ -202,15 +227,17 @@ def test_weights_that_stay_plain_take_the_same_kernel(n):
     draws = Draws(0, GPU)
     weight = (draws.normal(n, 8192) * (draws.uniform(n, 8192) < 0.5)).bfloat16()
     prepared = prepare_linear(weight)
-    for tokens in (1, 32, 128, 256, 300):
+    for tokens in (1, 16, 32, 128, 256, 300):
         x = draws.normal(tokens, 8192).bfloat16()
         for out in (linear(x, prepared), packed_linear(x, without_rows(prepared))):
             assert_holds(compare("output", out, (x.double() @ weight.double().T).bfloat16(), 3e-3))
 
 
-def test_a_strip_with_every_escape_slot_in_use():
+@pytest.mark.parametrize("slots", [4, 8])
+@pytest.mark.parametrize("tokens", [8, 16, 32])
+def test_a_strip_with_every_escape_slot_in_use(tokens, slots):
     weight = (Draws(0, GPU).uniform(8192, 1024) + 1).bfloat16()
-    weight[5, 3:11] = torch.tensor([0, 1e-20, -3e10, 7e7, 1e-9, -1e-30, 1e12, 3e-12], device=GPU).bfloat16()
+    weight[5, :slots] = torch.tensor([0, 1e-20, -3e10, 7e7, 1e-9, -1e-30, 1e12, 3e-12][:slots], device=GPU).bfloat16()
     prepared = prepare_linear(weight)
-    assert prepared.blocks.words[0, 0, 1536:1544].all()
-    assert torch.equal(linear(torch.eye(32, 1024, device=GPU).bfloat16(), prepared), weight[:, :32].T)
+    assert prepared.blocks.words.shape[2] == 1536 + 4 * slots and prepared.blocks.words[0, 0, 1536:][:slots].all()
+    assert torch.equal(linear(torch.eye(tokens, 1024, device=GPU).bfloat16(), prepared), weight[:, :tokens].T)

@@ -29,7 +29,7 @@ def attention_data(batch, ctx, layer, heads="tp8", q_len=1, spread="fixed", page
 
 def linear_weight(kernels, layer):
     (n, k), parts = SHAPES[layer], 2 if layer == "router" else 1
-    words = torch.empty(n * parts // 64, k // 64, 1568 if parts == 1 else 2048, dtype=torch.int32)
+    words = torch.empty(n * parts // 64, k // 64, 1552 if parts == 1 else 2048, dtype=torch.int32)
     return kernels.LinearWeight(torch.empty(n, parts, k, dtype=BF16), kernels.Blocks(words, 0.5))
 
 

@@ -138,7 +138,7 @@ def draw_small_layer(device, hidden=96, width=48, heads=(6, 2, 32), experts=5, t
 
 def linears(device):
     shapes = [(75, 208, 19)]
-    if device.type == "cuda":  # for each split of K, an odd number of blocks, more N tiles than SMs, and cuBLAS
+    if device.type == "cuda":  # for each split of K, an odd number of blocks, more N tiles than SMs, large batches
         shapes += [
             (512, 4096, 1),
             (1536, 2048, 9),
@@ -146,27 +146,34 @@ def linears(device):
             (2880, 2880, 16),
             (14336, 4096, 5),
             (2880, 4096, 40),
+            (2880, 2880, 3),
+            (2880, 2880, 300),
+            (5120, 2880, 200),
+            (2048, 4096, 300),
         ]
     for shape in shapes:
         for dtype, tolerance in ((torch.bfloat16, 3e-3), (torch.float32, 2e-5))[: 2 if shape[0] == 75 else 1]:
             weight, x = draw_linear(device, *shape, dtype)
-            out = Linear(weight)(x[None])
-            assert_holds(compare("output", out, (x.double() @ weight.double().T).to(dtype)[None], tolerance))
+            for keep_rows in (False, True)[: 1 + (device.type == "cuda")]:
+                out = Linear(weight, keep_rows=keep_rows)(x[None])
+                assert_holds(compare("output", out, (x.double() @ weight.double().T).to(dtype)[None], tolerance))
     assert Linear(weight)(x[:0]).shape == (0, len(weight))
 
 
 def biases(device):
-    """On a GPU, also through the tuned kernel with and without a split of K, and through cuBLAS."""
+    """On a GPU, also through each tuned kernel, with and without a split of K, and through cuBLAS."""
     cases = [((75, 208, 19), dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)]
     if device.type == "cuda":
-        cases += [(shape, torch.bfloat16) for shape in BIASED_SHAPES] + [((256, 8192, 5), torch.float32)]
+        cases += [(shape, torch.bfloat16) for shape in BIASED_SHAPES]
+        cases += [((256, 8192, tokens), torch.float32) for tokens in (5, 20)]
     for shape, dtype in cases:
         weight, x = draw_linear(device, *shape, dtype)
         x, bias = x.half() if dtype == torch.float16 else x, Draws(1, device).normal(len(weight) + 1).to(dtype)[1:]
         expected = F.linear(x.double(), weight.double(), bias.double()).to(dtype)
         tolerance = {torch.bfloat16: 3e-3, torch.float16: 4e-4, torch.float32: 2e-5}[dtype]
-        assert_holds(compare("output", out := Linear(weight, bias)(x), expected, tolerance))
-        assert out.dtype == dtype
+        for keep_rows in (False, True)[: 1 + (device.type == "cuda")]:
+            assert_holds(compare("output", out := Linear(weight, bias, keep_rows=keep_rows)(x), expected, tolerance))
+            assert out.dtype == dtype
 
 
 def attentions(device):
@@ -187,16 +194,16 @@ def attentions(device):
 
 
 def padded_rows(device):
-    """On a GPU, once for each of the window, paged and general kernels."""
-    shapes = [((16, 2, 64), 2048), ((16, 2, 64), 0)] * (device.type == "cuda") + [((4, 1, 32), 0)]
-    for heads, window in shapes:
-        qkv, cache, tables = draw_step(device, [9, 0], 1, *heads)
+    """On a GPU, once for each of the window, decode, verify and general kernels."""
+    shapes = [((16, 2, 64), *own) for own in ((2048, 1), (0, 1), (0, 8))] * (device.type == "cuda")
+    for heads, window, q_len in [*shapes, ((4, 1, 32), 0, 1)]:
+        qkv, cache, tables = draw_step(device, [9, 0], q_len, *heads)
         whole = [torch.cat([x, x]) for x in (cache.k, cache.v)]  # so that there is memory before the cache
         cache, before = (
             KVCache(*(x.chunk(2)[1] for x in whole), cache.k_scale, cache.v_scale),
             [x.float() for x in whole],
         )
-        tables["slots"][1] = -1
+        tables["slots"][1:] = -1
         PagedAttention(q_heads=heads[0], kv_heads=heads[1], head_dim=heads[2], window=window)(qkv, cache, **tables)
         for new, old in zip(whole, before, strict=True):
             changed = (new.float() != old).flatten(0, 1).flatten(1).any(dim=1).nonzero().flatten()
@@ -204,10 +211,10 @@ def padded_rows(device):
 
 
 def freed_pages(device):
-    """Rows before the window hold NaN. On a GPU, once for each of the window, paged and general kernels."""
-    shapes = [([900], (16, 2, 64)), ([900] * 70, (16, 2, 64))] * (device.type == "cuda") + [([150], (4, 1, 32))]
-    for lengths, heads in shapes:
-        qkv, cache, tables = draw_step(device, lengths, 1, *heads, page=1)
+    """Rows before the window hold NaN. On a GPU, once for each of the window, decode, verify and general kernels."""
+    shapes = [([900] * batch, q_len, (16, 2, 64)) for batch, q_len in ((1, 1), (70, 1), (5, 8))]
+    for lengths, q_len, heads in [*shapes * (device.type == "cuda"), ([150], 1, (4, 1, 32))]:
+        qkv, cache, tables = draw_step(device, lengths, q_len, *heads, page=1)
         expected, _ = expected_attention(qkv, cache, tables, *heads, window=100)
         for x in (cache.k, cache.v):
             x.view(torch.uint8)[tables["page_table"][:, : lengths[0] + 1 - 100]] = 0x7F

@@ -7,6 +7,7 @@ import torch
 import triton
 
 from kernelproof.boards.registry import BOARDS
+from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.boards.muse_decode_layer import kernel_fn
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.layer.split import after_experts_sum, up_to_experts_sum
@@ -19,7 +20,7 @@ MODULES = ("layer.decoder", "projections.linear", "moe.stream.kernel")
 LIBRARY = SimpleNamespace(
     **{k: v for m in MODULES for k, v in vars(importlib.import_module(f"muse_kernels.{m}")).items()}
 )
-OVERLAPPED = ("_packed_gemm_kernel", "grouped_gemm_kernel")
+OVERLAPPED = ("_packed_gemm_kernel", "_tiled_kernel", "grouped_gemm_kernel")
 
 
 def check(launch):
@@ -43,4 +44,5 @@ if __name__ == "__main__":
     with compiling(check):
         for case in (BOARD.scored[0], BOARD.scored[-1]):
             kernel_fn(*arguments(BOARD.name, LIBRARY, case.params))
+        attend(*arguments("muse_attention_decode", LIBRARY, BOARD.scored[1].params))
         prefill()

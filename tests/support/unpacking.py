@@ -26,7 +26,7 @@ def unpack_blocks(blocks):
     else:
         nibbles = torch.stack([words[..., 8:], rotated_left(words[..., 8:], 4)], dim=-1).flatten(4)
         bits = (bytes_of(words[..., :8]) | bytes_of(nibbles & 0x87878787 | 0x38383838) << 8).flatten(3)
-        slots = unsigned(blocks.words[..., 1536:]).unflatten(2, (4, 8))
+        slots = unsigned(blocks.words[..., 1536:]).unflatten(2, (4, -1))
         n_tile, block, strip, slot = (slots != 0).cumprod(dim=3).nonzero(as_tuple=True)  # up to the first empty one
         escapes = slots[n_tile, block, strip, slot]
         bits[n_tile, block, strip, escapes & 1023] = escapes >> 16

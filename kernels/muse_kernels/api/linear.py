@@ -8,7 +8,9 @@ from muse_kernels.api.checks import BF16, FP16, FP32, require_hopper, require_in
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_matrix, take_matrix
 from muse_kernels.api.streams import launching_on
-from muse_kernels.projections.linear import linear, prepare_linear
+from muse_kernels.projections.blocks import BLOCK_K, rows_of
+from muse_kernels.projections.linear import LinearWeight, linear, prepare_linear
+from muse_kernels.projections.packed import linear_of_blocks
 
 
 def _empty_output(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.Tensor:
@@ -16,16 +18,24 @@ def _empty_output(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> 
     return x.new_empty(*x.shape[:-1], n, dtype=weights[0].dtype if parts == 1 else FP32)
 
 
+def _with_shape(weight: LinearWeight) -> LinearWeight:
+    """A module that has given up its rows holds them as `[n, parts, 0]`, which is safe to copy and to move."""
+    if weight.blocks is None or weight.rows.numel():
+        return weight
+    shape = *weight.rows.shape[:2], weight.blocks.words.shape[1] * BLOCK_K.value
+    return weight._replace(rows=weight.rows.new_empty(()).expand(shape))
+
+
 @torch.library.custom_op("muse_kernels::linear", mutates_args=())
 def linear_op(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.Tensor:
-    weight = unpacked(weights, layout)["weight"]
+    weight = _with_shape(unpacked(weights, layout)["weight"])
     (n, _, k), device = weight.rows.shape, weight.rows.device
     require_input("x", x, weight.rows.dtype, (*x.shape[:-1], k), device, is_read_in_vectors=weight.blocks is not None)
     require_hopper("x", device)
     if not x.numel():
         return _empty_output(x, weights, layout)
     with launching_on(device):
-        return linear(x.view(-1, k), weight).view(*x.shape[:-1], n)
+        return (linear if weights[0].numel() else linear_of_blocks)(x.view(-1, k), weight).view(*x.shape[:-1], n)
 
 
 linear_op.register_fake(_empty_output)
@@ -34,25 +44,37 @@ linear_op.register_fake(_empty_output)
 class Linear(PreparedModule):
     """`x @ weight.T + bias`, in the dtype of `weight [n, k]`. `x [..., k]` has that dtype too, or BF16 beside FP32.
 
-    A BF16 or FP16 weight is kept exactly, and is shared with the caller, who must not change it. FP32 keeps 16 bits.
+    A BF16 or FP16 weight is kept exactly, and FP32 keeps 16 bits. A tuned shape is packed, and that is the only copy
+    unless `keep_rows` asks for the quicker large batches. Any rows that are held are the caller's, and must not change.
     """
 
     KIND = "Linear"
     op = linear_op
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> None:
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, keep_rows: bool = False) -> None:
         require_weight("weight", weight, (BF16, FP16, FP32), ("n", "k"))
         if bias is not None:
             require_weight("bias", bias, weight.dtype, weight.shape[:1], weight.device)
             bias = bias.detach().clone()  # which aligns it
-        self._hold(weight=prepare_linear(weight.detach().contiguous())._replace(bias=bias))
+        self._hold(weight=prepare_linear(weight.detach().contiguous())._replace(bias=bias), keep_rows=keep_rows)
+
+    def _hold(self, **parts: Any) -> None:
+        weight = parts["weight"]
+        if weight.blocks and not parts.get("keep_rows"):
+            weight = weight._replace(rows=weight.rows.new_empty(*weight.rows.shape[:2], 0))
+        super()._hold(weight=weight)
 
     def _put(self, saved: Saved) -> None:
-        put_matrix(saved, "weight", self._parts()["weight"])
+        weight = self._parts()["weight"]
+        if not weight.rows.numel():
+            weight = weight._replace(rows=rows_of(weight.blocks).unflatten(0, weight.rows.shape[:2]))
+        elif weight.blocks:
+            saved.settings["keep_rows"] = True
+        put_matrix(saved, "weight", weight)
 
     @classmethod
     def _take(cls, saved: Saved) -> dict[str, Any]:
-        return {"weight": take_matrix(saved, "weight")}
+        return {"weight": take_matrix(saved, "weight"), "keep_rows": saved.settings.get("keep_rows")}
 
     def arguments(self, x: torch.Tensor) -> tuple[Any, ...]:
         """Of `op`, as `torch.library.opcheck` wants them."""

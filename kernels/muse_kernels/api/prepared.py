@@ -21,7 +21,7 @@ from muse_kernels.moe.problem import PostNorm, Swiglu
 from muse_kernels.moe.stream.kernel import StreamExperts
 from muse_kernels.moe.stream.layout import StreamMatrices
 from muse_kernels.projections.blocks import Blocks
-from muse_kernels.projections.linear import LinearWeight
+from muse_kernels.projections.linear import LinearWeight, linear_from_rows
 
 FILE_FORMATS = ("1", "2")  # the last is written
 # Files of format 1 hold that string, so these classes keep their names, and a field's old name must be listed.
@@ -44,20 +44,26 @@ def _described(node: Any, tensors: list[torch.Tensor]) -> Any:
     return node
 
 
-def _rebuilt(node: Any, tensors: Sequence[torch.Tensor]) -> Any:
+def _rebuilt(node: Any, tensors: Sequence[torch.Tensor], records: dict[str, Callable[..., Any]]) -> Any:
     if isinstance(node, list):
         index, *form = node
         if [str(tensors[index].dtype), list(tensors[index].shape)] != form:
             raise ValueError("weights are not as they were prepared")
         return tensors[index]
     if isinstance(node, dict):
-        fields = {RENAMED_FIELDS.get(name) or name: _rebuilt(value, tensors) for name, value in node.items() if name}
-        return _BY_NAME[node[""]](**fields)
+        fields = {name: _rebuilt(value, tensors, records) for name, value in node.items() if name}
+        return records[node[""]](**{RENAMED_FIELDS.get(name) or name: value for name, value in fields.items()})
     return node
 
 
 def unpacked(weights: Sequence[torch.Tensor], layout: str) -> dict[str, Any]:
-    return _rebuilt(_parsed(layout), weights)
+    return _rebuilt(_parsed(layout), weights, _BY_NAME)
+
+
+def _from_format_1(tensors: dict[str, torch.Tensor], layout: str) -> dict[str, Any]:
+    """Its dense matrices are packed again from their rows, as those of later formats are."""
+    records = _BY_NAME | {LinearWeight.__name__: lambda rows, **_: linear_from_rows(rows)}
+    return _rebuilt(json.loads(layout), [tensors[str(index)] for index in range(len(tensors))], records)
 
 
 def open_safetensors(path: Path, device: torch.device | str) -> Any:
@@ -107,7 +113,7 @@ class PreparedModule(torch.nn.Module):
     @classmethod
     def _parts_in(cls, tensors: dict[str, torch.Tensor], about: dict[str, str]) -> dict[str, Any]:
         if about["muse_kernels"] == "1":
-            return unpacked([tensors[str(index)] for index in range(len(tensors))], about["layout"])
+            return _from_format_1(tensors, about["layout"])
         if _forms(tensors) != json.loads(about["tensors"]):  # the kernels trust these sizes
             raise ValueError("tensors are not as they were saved")
         return cls._take(Saved(tensors, json.loads(about["settings"])))

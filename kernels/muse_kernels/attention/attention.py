@@ -3,10 +3,11 @@
 import torch
 import torch.nn.functional as F
 
+from muse_kernels.attention.decode.kernel import decode_attention, decode_tiling
 from muse_kernels.attention.general import general_attention
-from muse_kernels.attention.paged.kernel import paged_attention, paged_tiling
 from muse_kernels.attention.problem import GROUP, HEAD_DIM, AttentionRule, PagedCache, group_size
 from muse_kernels.attention.tilings import attention_tiling
+from muse_kernels.attention.verify.kernel import verify_attention, verify_splits
 from muse_kernels.attention.window.kernel import window_attention, window_tiling
 from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import INTERPRETED
@@ -32,9 +33,13 @@ def gated_attention(
     if group != padded(group):
         return _with_padded_groups(qkv, cache, rule, group)
     is_tuned = not INTERPRETED and (group, head_dim) == (GROUP.value, HEAD_DIM.value)
-    if is_tuned and (short := window_tiling(qkv, cache, rule)):
+    short = window_tiling(qkv, cache, rule) if is_tuned else None
+    decode = decode_tiling(qkv, cache, rule) if is_tuned else None
+    if short and (short.pieces == 1 or not decode):  # with more keys to a warp, the decode kernel is the quicker
         return window_attention(qkv, cache, rule, short, is_cache_ready)
-    if is_tuned and (tuned := paged_tiling(qkv, cache, rule)):
-        return paged_attention(qkv, cache, rule, tuned, is_cache_ready)
+    if decode:
+        return decode_attention(qkv, cache, rule, decode, is_cache_ready)
+    if is_tuned and (splits := verify_splits(qkv, cache, rule)) is not None:
+        return verify_attention(qkv, cache, rule, splits, is_cache_ready)
     most_keys = rule.window or cache.page_table.shape[1] * page
     return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys, group, head_dim))

@@ -38,7 +38,7 @@ def cp_async_16(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
 
 @gluon.jit
 def cp_async_16_zfill(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
-    """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
+    """With no eviction policy, which gains nothing here and for which ptxas 12.8 can emit an illegal instruction."""
     asm_volatile("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
 
 
@@ -64,11 +64,16 @@ def cp_async_mbarrier_arrive(barrier: gl.tensor) -> None:
     asm_volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
 
 
+@gluon.constexpr_function
+def _tensor_map_ptx(kernel: str, index: int) -> str:
+    """Triton follows each descriptor of a matrix with its two sizes and its two strides."""
+    return f"mov.b64 $0, {kernel}_param_{5 * index}; cvta.param.u64 $0, $0; prefetch.tensormap [$0];"
+
+
 @gluon.jit
-def tensor_map(KERNEL: gl.constexpr) -> gl.tensor:
-    """The address of the tensor descriptor that is this kernel's first argument. Also starts to fetch it."""
-    PTX: gl.constexpr = "mov.b64 $0, " + KERNEL + "_param_0; cvta.param.u64 $0, $0; prefetch.tensormap [$0];"
-    return gl.inline_asm_elementwise(PTX, "=l", [], gl.int64, False, 1)
+def tensor_map(KERNEL: gl.constexpr, INDEX: gl.constexpr = 0) -> gl.tensor:
+    """The address of one of the tensor descriptors that are this kernel's first arguments. Also starts to fetch it."""
+    return gl.inline_asm_elementwise(_tensor_map_ptx(KERNEL, INDEX), "=l", [], gl.int64, False, 1)
 
 
 @gluon.jit

@@ -17,19 +17,19 @@ def operand_list(first: int, count: int) -> str:
 
 
 @gluon.constexpr_function
-def _vector(words: int) -> str:
+def vector_type(words: int) -> str:
     return f".v{words}.b32" if words > 1 else ".b32"
 
 
 @gluon.constexpr_function
 def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
-    load = f"{opcode}{_vector(words)} {operand_list(0, words)}, [${words}];"
+    load = f"{opcode}{vector_type(words)} {operand_list(0, words)}, [${words}];"
     return f"@${words + 1} {load}" if is_guarded else load
 
 
 @gluon.constexpr_function
 def _store_ptx(opcode: str, words: int) -> str:
-    return f"@$2 {opcode}{_vector(words)} [$1], {operand_list(3, words)};"
+    return f"@$2 {opcode}{vector_type(words)} [$1], {operand_list(3, words)};"
 
 
 @gluon.constexpr_function
@@ -69,6 +69,11 @@ def load_shared_byte(address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def load_shared_half(address: gl.tensor) -> gl.tensor:
+    return asm_volatile("ld.shared.u16 $0, [$1];", ",r", (address,))
+
+
+@gluon.jit
 def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
     operands = (address, guard) + words
     asm_volatile(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
@@ -85,6 +90,24 @@ def load_global(
     return gl.inline_asm_elementwise(
         _load_ptx(OPCODE, WORDS, True), CONSTRAINTS, operands, (gl.int32,) * WORDS, False, 1
     )
+
+
+@gluon.jit
+def stream_vector(pointer: gl.tensor) -> Registers:
+    """Four words that are read only once, and so get no place in L1."""
+    PTX: gl.constexpr = _load_ptx("ld.global.L1::no_allocate", 4, False)
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,l", [pointer], (gl.int32,) * 4, False, 1)
+
+
+@gluon.jit
+def load_global_half(pointer: gl.tensor, guard: gl.tensor) -> gl.tensor:
+    """Two bytes, as the low half of a word. It is undefined where `guard` is false."""
+    return asm_volatile("@$2 ld.global.u16 $0, [$1];", ",l,b", (pointer, guard))
+
+
+@gluon.jit
+def store_global_half(pointer: gl.tensor, word: gl.tensor) -> None:
+    asm_volatile("st.global.u16 [$1], $2;", ",l,r", (pointer, word))
 
 
 @gluon.jit
@@ -125,18 +148,23 @@ def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
 
 
 @gluon.jit
+def _has_zero(words: Registers) -> gl.tensor:
+    least = words[0].to(gl.uint32)
+    for i in gl.static_range(1, len(words)):
+        least = gl.minimum(least, words[i].to(gl.uint32))
+    return least == 0
+
+
+@gluon.jit
 def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
     """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
     rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
-    is_waiting = True
-    while is_waiting:
-        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
-        is_missing = False
+    missing, is_waiting = [gl.to_tensor(own) for own in wanted], True
+    while is_waiting:  # only what is missing is read again, or the polls would hold up the posts
+        rows = [load_global(slots[i], missing[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        missing, is_missing = [wanted[i] & _has_zero(rows[i]) for i in indices(len(slots))], False
         for i in gl.static_range(len(slots)):
-            least = rows[i][0].to(gl.uint32)
-            for j in gl.static_range(1, len(rows[i])):
-                least = gl.minimum(least, rows[i][j].to(gl.uint32))
-            is_missing |= wanted[i] & (least == 0)
+            is_missing |= missing[i]
         is_waiting = ballot(is_missing) != 0
     for i in gl.static_range(len(slots)):
         store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])

@@ -9,7 +9,7 @@ Of the FP32 accumulator it holds row g at columns 2t and 2t + 1, then row g + 8 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.threads import Registers
+from muse_kernels.hopper.threads import Registers, asm_volatile
 
 
 @gluon.constexpr_function
@@ -23,3 +23,9 @@ def mma(acc: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.
     operands = a + (b0, b1) + acc
     CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
     return gl.inline_asm_elementwise(_mma_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+
+
+@gluon.jit
+def movmatrix(word: gl.tensor) -> gl.tensor:
+    """Transposes 8 x 8 halves of words, of which lane 4g + t has row g at columns 2t and 2t + 1."""
+    return asm_volatile("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", ",r", (word,))

@@ -57,6 +57,11 @@ def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def fma_fp16_pairs(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    return asm_pure("fma.rn.f16x2 $0, $1, $2, $3;", ",r,r,r", (a, b, c))
+
+
+@gluon.jit
 def pack_e4m3(values: Registers) -> Registers:
     quads = [[values[4 * word + i] for i in indices(4)] for word in indices(len(values) // 4)]
     return [asm_pure(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]

@@ -129,6 +129,13 @@ def sync_warp() -> None:
 
 
 @gluon.jit
+def after_loads(word: gl.tensor) -> gl.tensor:
+    """The same value, in all lanes. The assembler cannot wait for it before it has issued every earlier load."""
+    sync_warp()
+    return shuffle(word, 0)
+
+
+@gluon.jit
 def bar_sync(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Barriers 0 to 7 are left to Gluon."""
     asm_volatile("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))

@@ -7,15 +7,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import collect_words, load_floats, load_global, prefetch_l2_bulk, store_global
+from muse_kernels.hopper.memory import collect_words, load_global, prefetch_l2_bulk, store_global
 from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
 from muse_kernels.hopper.reductions import cta_reduce_sum
-from muse_kernels.hopper.threads import as_word, lane_index, thread_index
+from muse_kernels.hopper.threads import as_float, as_word, thread_index
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
 from muse_kernels.projections.skinny.kernel import Epilogue
 
 EPILOGUE_HIDDEN = gl.constexpr(8192)
 PIECE = gl.constexpr(2048)  # channels, of which each thread has four
+ROW_PIECES = gl.constexpr(EPILOGUE_HIDDEN // PIECE)
 
 
 class BoundaryBuffers(NamedTuple):
@@ -26,23 +27,33 @@ class BoundaryBuffers(NamedTuple):
 
 
 @gluon.jit
-def _boundary_begin(token: gl.tensor, _rows: gl.tensor, buffers: BoundaryBuffers, _ROWS: gl.constexpr) -> None:
-    prefetch_l2_bulk(buffers.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
+def _boundary_begin(
+    token: gl.tensor, _rows: gl.tensor, _scratch: gl.tensor, buffers: BoundaryBuffers, _ROWS: gl.constexpr
+) -> None:
+    is_first = thread_index() & 127 == 0
+    prefetch_l2_bulk(buffers.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, is_first)
     for i in gl.static_range(len(buffers.weights)):
         size = EPILOGUE_HIDDEN * buffers.weights[i].dtype.element_ty.primitive_bitwidth // 8  # type: ignore[attr-defined]
-        prefetch_l2_bulk(buffers.weights[i], size, (lane_index() == 0) & (token == 0))
+        prefetch_l2_bulk(buffers.weights[i], size, is_first & (token == 0))
 
 
 @gluon.jit
-def _own_channels(row: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
-    pieces = [load_floats(row + piece * PIECE + 4 * thread_index(), 4) for piece in indices(PIECES)]
-    return [pieces[i // 4][i % 4] for i in indices(4 * PIECES)]
+def _own_words(row: gl.tensor, guard: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
+    WORDS: gl.constexpr = row.dtype.element_ty.primitive_bitwidth // 8  # of four channels
+    own = row + 4 * thread_index()
+    pieces = [load_global(own + piece * PIECE, guard, [0 for _ in indices(WORDS)]) for piece in indices(PIECES)]
+    return [pieces[i // WORDS][i % WORDS] for i in indices(WORDS * PIECES)]
 
 
 @gluon.jit
-def _own_norm_words(norm: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
-    pieces = [load_global(norm + piece * PIECE + 4 * thread_index(), True, (0, 0)) for piece in indices(PIECES)]
-    return [pieces[i // 2][i % 2] for i in indices(2 * PIECES)]
+def _boundary_weights(guard: gl.tensor, buffers: BoundaryBuffers, WIDTH: gl.constexpr) -> Boundary:
+    FILLED: gl.constexpr = (WIDTH + PIECE - 1) // PIECE
+    return Boundary(
+        post_norm=_own_words(buffers.weights.post_norm, guard, FILLED),
+        alpha=_own_words(buffers.weights.alpha, guard, ROW_PIECES),
+        beta=_own_words(buffers.weights.beta, guard, FILLED),
+        pre_norm=_own_words(buffers.weights.pre_norm, guard, ROW_PIECES),
+    )
 
 
 @gluon.jit
@@ -53,25 +64,22 @@ def _with_gains(values: gl.tuple, norm_words: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _collect_branch(row: gl.tensor, WIDTH: gl.constexpr, PIECES: gl.constexpr) -> gl.tuple:
-    channels = [piece * PIECE + 4 * thread_index() for piece in indices(PIECES)]
-    words = collect_words([row + (at >> 1) for at in channels], [at < WIDTH for at in channels], [2 for _ in channels])
+    slots = [row + 2 * thread_index() + piece * (PIECE // 2) for piece in indices(PIECES)]
+    wanted = [piece * PIECE + 4 * thread_index() < WIDTH for piece in indices(PIECES)]
+    words = collect_words(slots, wanted, [2 for _ in slots])
     return unpack_bf16([words[i // 2][i % 2] for i in indices(2 * PIECES)])
 
 
 @gluon.jit
 def _boundary_finish(
-    token: gl.tensor, row: gl.tensor, scratch: gl.tensor, buffers: BoundaryBuffers, WIDTH: gl.constexpr
+    token: gl.tensor, row: gl.tensor, scratch: gl.tensor, held: Boundary, buffers: BoundaryBuffers, WIDTH: gl.constexpr
 ) -> None:
     """A narrow branch counts as padded with zeros."""
     gl.static_assert(4 * 32 * gl.num_warps() == PIECE and WIDTH <= EPILOGUE_HIDDEN)
-    PIECES: gl.constexpr = EPILOGUE_HIDDEN // PIECE
-    FILLED: gl.constexpr = (WIDTH + PIECE - 1) // PIECE
-    start, weights = token * EPILOGUE_HIDDEN, buffers.weights
-    stream, alpha = _own_channels(buffers.stream + start, PIECES), _own_channels(weights.alpha, PIECES)
-    post_norm, pre_norm = _own_norm_words(weights.post_norm, FILLED), _own_norm_words(weights.pre_norm, PIECES)
-    beta, carried = _own_channels(weights.beta, FILLED), [alpha[i] * stream[i] for i in indices(4 * PIECES)]
-    update = _with_gains(_collect_branch(row, WIDTH, FILLED), post_norm)
-    added, overlap = [beta[i] * update[i] for i in indices(4 * FILLED)], 0.0
+    stream = _own_words(buffers.stream + token * EPILOGUE_HIDDEN, True, ROW_PIECES)
+    update = _with_gains(_collect_branch(row, WIDTH, len(held.beta) // 4), held.post_norm)
+    carried = [as_float(held.alpha[i]) * as_float(stream[i]) for i in indices(len(stream))]
+    added, overlap = [as_float(held.beta[i]) * update[i] for i in indices(len(update))], 0.0
     for i in gl.static_range(len(added)):
         overlap += carried[i] * added[i]
 
@@ -80,13 +88,15 @@ def _boundary_finish(
     share = gl.rsqrt(sums[0] * (1 / EPILOGUE_HIDDEN) + BRANCH_EPSILON)
     squares = gl.maximum(sums[1] + share * (2 * sums[2] + share * sums[3]), 0.0)
     factor = gl.rsqrt(squares * (1 / EPILOGUE_HIDDEN) + STREAM_EPSILON)
-    mixed = [carried[i] + share * added[i] if i < len(added) else carried[i] for i in indices(4 * PIECES)]
-    normalised = _with_gains([value * factor for value in mixed], pre_norm)
-    for piece in gl.static_range(PIECES):
-        at = start + piece * PIECE + 4 * thread_index()
+    mixed = [carried[i] + share * added[i] if i < len(added) else carried[i] for i in indices(len(stream))]
+    normalised = _with_gains([value * factor for value in mixed], held.pre_norm)
+    own = token * EPILOGUE_HIDDEN + 4 * thread_index()
+    for piece in gl.static_range(ROW_PIECES):
         words = [pack_bf16(normalised[4 * piece + i], normalised[4 * piece + i + 1]) for i in (0, 2)]
-        store_global(buffers.next_input + at, words, True)
-        store_global(buffers.next_stream + at, [as_word(mixed[4 * piece + i]) for i in indices(4)], True)
+        store_global(buffers.next_input + own + piece * PIECE, words, True)
+        store_global(
+            buffers.next_stream + own + piece * PIECE, [as_word(mixed[4 * piece + i]) for i in indices(4)], True
+        )
 
 
 def suits_epilogue(weights: Boundary) -> bool:
@@ -98,5 +108,5 @@ def boundary_epilogue(stream: torch.Tensor, weights: Boundary) -> tuple[Epilogue
     buffers = BoundaryBuffers(
         stream, weights, next_input=torch.empty_like(stream, dtype=torch.bfloat16), next_stream=torch.empty_like(stream)
     )
-    epilogue = Epilogue(begin=_boundary_begin, finish=_boundary_finish, arguments=buffers)
+    epilogue = Epilogue(begin=_boundary_begin, load=_boundary_weights, finish=_boundary_finish, arguments=buffers)
     return epilogue, buffers.next_input, buffers.next_stream

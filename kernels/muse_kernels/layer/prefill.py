@@ -24,9 +24,10 @@ from muse_kernels.projections.skinny.plan import SkinnyTiling
 
 # A router has too few rows to fill the GPU with whole tiles, so K stays split until there are enough tokens.
 ROUTER_TILINGS = {
-    most: SkinnyTiling(128, splits, n_tiles=2, k_slices=1) for most, splits in ((512, 4), (1024, 3), (2048, 2))
+    most: SkinnyTiling(128, splits, n_tiles=2, k_slices=1, overlaps=True)
+    for most, splits in ((512, 4), (1024, 3), (2048, 2))
 }
-LARGE_ROUTER_TILING = SkinnyTiling(128, 1, n_tiles=2, k_slices=1)
+LARGE_ROUTER_TILING = SkinnyTiling(128, 1, n_tiles=2, k_slices=1, overlaps=True)
 COPIED_CHANNELS = tl.constexpr(4096)  # by a warp at a time
 
 

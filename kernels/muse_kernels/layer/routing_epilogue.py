@@ -11,17 +11,27 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.launch import grid_dependency_sync
-from muse_kernels.hopper.memory import collect_words, load_floats, load_global, prefetch_l2_bulk, store_global
+from muse_kernels.hopper.memory import (
+    collect_words,
+    load_floats,
+    load_global,
+    load_shared,
+    prefetch_l2_bulk,
+    store_global,
+    store_shared,
+)
 from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
 from muse_kernels.hopper.reductions import cta_reduce_sum, in_integer_order, redux
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
     as_word,
+    bar_sync,
     lane_index,
     no_unroll,
     opaque,
     shuffle,
+    shuffle_xor,
     thread_index,
     warp_reduce_sum,
     zero_registers,
@@ -34,7 +44,7 @@ from muse_kernels.projections.skinny.kernel import Epilogue
 
 ALL_EXPERTS = gl.constexpr(256)  # eight to a lane
 POOLED_WIDTH = gl.constexpr(4096)  # eight channels to a thread
-PARTS_AT_ONCE = gl.constexpr(8)
+SCORES_BARRIER = gl.constexpr(11)
 CHOSEN = gl.constexpr(-(2**31))
 
 
@@ -48,27 +58,34 @@ class Routed(NamedTuple):
 
 @gluon.jit
 def _collect_logits(rows: gl.tensor, PARTS: gl.constexpr) -> Registers:
-    gl.static_assert(PARTS % PARTS_AT_ONCE == 0, "a part that nobody posts would be awaited for ever")
-    logits = zero_registers(8)
-    for first in range(0, PARTS, opaque(PARTS_AT_ONCE)):
-        no_unroll()
-        slots = [
-            rows + ((first + i // 2) * ALL_EXPERTS + 8 * lane_index() + i % 2 * 4) for i in indices(2 * PARTS_AT_ONCE)
-        ]
-        words = collect_words(slots, [True for _ in slots], [4 for _ in slots])
-        for part in gl.static_range(PARTS_AT_ONCE):
-            logits = [logits[i] + as_float(words[2 * part + i // 4][i % 4]) for i in indices(8)]
-    return logits
+    """Four experts'. Beside the stream of weights a load takes microseconds, so all are made at once."""
+    gl.static_assert(PARTS % 2 == 0, "half a warp takes every other part")
+    slots = [rows + (lane_index() >> 4) * ALL_EXPERTS + 2 * i * ALL_EXPERTS for i in indices(PARTS // 2)]
+    words, logits = collect_words(slots, [True for _ in slots], [4 for _ in slots]), zero_registers(4)
+    for part in gl.static_range(len(slots)):
+        logits = [logits[i] + as_float(words[part][i]) for i in indices(4)]
+    return [logit + shuffle_xor(logit, 16) for logit in logits]
 
 
 @gluon.jit
-def _route_token(token: gl.tensor, rows: gl.tensor, routed: Routed, PARTS: gl.constexpr) -> None:
-    """Lane i ends up with the i-th best expert. Ties go to the lower one."""
-    biases = load_floats(routed.weights.bias + 8 * lane_index(), 8)
-    prefetch_l2_bulk(routed.weights.input_gain, 4 * POOLED_WIDTH, (lane_index() == 0) & (token == 0))
+def _route_token(token: gl.tensor, rows: gl.tensor, scratch: gl.tensor, routed: Routed, PARTS: gl.constexpr) -> None:
+    warp = thread_index() >> 5 & 3
+    biases, first = load_floats(routed.weights.bias + 8 * lane_index(), 8), 64 * warp + 4 * (lane_index() & 15)
+    prefetch_l2_bulk(routed.weights.input_gain, 4 * POOLED_WIDTH, (thread_index() & 127 == 0) & (token == 0))
     grid_dependency_sync()
     first_local = load_global(routed.local_start, True, (0,))[0]
-    scores = [1 / (1 + gl.exp(-ROUTER_MULTIPLIER * logit)) for logit in _collect_logits(rows, PARTS)]
+    scores = [1 / (1 + gl.exp(-ROUTER_MULTIPLIER * logit)) for logit in _collect_logits(rows + first, PARTS)]
+    bar_sync(SCORES_BARRIER, 128)  # the previous token's have been read
+    store_shared(scratch + 4 * first, [as_word(score) for score in scores], lane_index() < 16)
+    bar_sync(SCORES_BARRIER, 128)
+    if warp == 0:
+        words = load_shared(scratch + 32 * lane_index(), 4) + load_shared(scratch + 32 * lane_index() + 16, 4)
+        _store_best(token, [as_float(word) for word in words], biases, first_local, routed)
+
+
+@gluon.jit
+def _store_best(token: gl.tensor, scores: Registers, biases: Registers, first_local: gl.tensor, routed: Routed) -> None:
+    """Lane i ends up with the i-th best expert. Ties go to the lower one."""
     keys = [gl.maximum(in_integer_order(as_word(scores[i] + biases[i])), CHOSEN + 1) for i in indices(8)]
     expert, score = 0, 0.0
     for place in range(0, TOP_K, opaque(1)):
@@ -92,12 +109,19 @@ def _route_token(token: gl.tensor, rows: gl.tensor, routed: Routed, PARTS: gl.co
 
 
 @gluon.jit
-def _norm_token(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, routed: Routed, WIDTH: gl.constexpr) -> None:
+def _input_gains(guard: gl.tensor, routed: Routed, _WIDTH: gl.constexpr) -> Registers:
+    own = routed.weights.input_gain + 8 * thread_index()
+    return load_global(own, guard, (0, 0, 0, 0)) + load_global(own + 4, guard, (0, 0, 0, 0))
+
+
+@gluon.jit
+def _norm_token(
+    token: gl.tensor, row: gl.tensor, scratch: gl.tensor, gains: Registers, routed: Routed, WIDTH: gl.constexpr
+) -> None:
     gl.static_assert(WIDTH == POOLED_WIDTH and 8 * 32 * gl.num_warps() == WIDTH)
-    gains = load_floats(routed.weights.input_gain + 8 * thread_index(), 8)
     pooled = unpack_bf16(collect_words((row + 4 * thread_index(),), (True,), (4,))[0])
     factor = gl.rsqrt(cta_reduce_sum((sum_of_squares(pooled),), scratch)[0] * (1 / WIDTH) + EXPERT_INPUT_EPSILON)
-    x = [pooled[i] * factor * gains[i] for i in indices(8)]
+    x = [pooled[i] * factor * as_float(gains[i]) for i in indices(8)]
     words = [pack_bf16(x[2 * i], x[2 * i + 1]) for i in indices(4)]
     store_global(routed.x + (token * WIDTH + 8 * thread_index()), words, True)
 
@@ -109,4 +133,6 @@ def routing_epilogue(
     ids = local_start.new_empty(tokens, TOP_K.value)
     routes = Routes(torch.empty_like(ids), torch.empty_like(ids, dtype=torch.float32))
     routed = Routed(weights, local_start, ids, routes, ids.new_empty(tokens, POOLED_WIDTH.value, dtype=torch.bfloat16))
-    return Epilogue(begin=_route_token, finish=_norm_token, arguments=routed, router=router.blocks), routed
+    return Epilogue(
+        begin=_route_token, load=_input_gains, finish=_norm_token, arguments=routed, router=router.blocks
+    ), routed

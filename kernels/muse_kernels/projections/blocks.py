@@ -1,4 +1,4 @@
-"""How the skinny kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
+"""How BF16 weights are stored, in 12 bits where they allow it, and how a lane decodes them.
 
 A block is an N tile of 64 rows by 64 of K. Each warp of a warpgroup has a strip of 16 of those rows,
 stored as vectors of 16 bytes for each lane. Lane 4g + t has the strip's rows 2g and 2g + 1, which
@@ -23,9 +23,10 @@ from muse_kernels.hopper.threads import Registers, asm_pure, ballot, lane_index,
 
 BLOCK_N = gl.constexpr(64)
 BLOCK_K = gl.constexpr(64)
-ESCAPE_SLOTS = gl.constexpr(8)
+ESCAPE_SLOTS = (4, 8)  # of each strip: the fewest that will do for the whole matrix
 WARP_LOAD_BYTES = gl.constexpr(512)  # of a warp
 PLAIN_BLOCK_BYTES = gl.constexpr(16 * WARP_LOAD_BYTES)
+ESCAPES_AT = gl.constexpr(12 * WARP_LOAD_BYTES)  # in a packed block
 WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
 LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
 LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
@@ -69,9 +70,10 @@ def packed_blocks(rows: torch.Tensor) -> Blocks | None:
         return None
     bits = _in_lane_order(scaled).view(torch.int16).int() & 0xFFFF
     is_escape = (bits >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(3)
-    if is_escape.sum(dim=3).max() > ESCAPE_SLOTS.value:
+    most = int(is_escape.sum(dim=3).max())
+    if most > ESCAPE_SLOTS[-1]:
         return None
-    is_used, place = is_escape.to(torch.uint8).topk(ESCAPE_SLOTS.value)
+    is_used, place = is_escape.to(torch.uint8).topk(min(slots for slots in ESCAPE_SLOTS if slots >= most))
     escapes = (bits.flatten(3).gather(3, place) << 16 | IS_ESCAPE | place.int()) * is_used
 
     # Of every eight weights, the first four's bits stay in place and the others' are rotated by half a byte.
@@ -81,8 +83,45 @@ def packed_blocks(rows: torch.Tensor) -> Blocks | None:
     return Blocks(torch.cat([vectors, escapes.flatten(2)], dim=2), 2.0**-shift)
 
 
+def _lane_bytes(words: torch.Tensor) -> torch.Tensor:
+    """Undoes `_as_vectors`."""
+    return words.unflatten(2, (4, -1, 32, 4)).transpose(3, 4).flatten(4).contiguous().view(torch.uint8)
+
+
+def _unpacked_bits(words: torch.Tensor) -> torch.Tensor:
+    vectors, escapes = words.tensor_split([ESCAPES_AT.value // 4], dim=2)
+    low, nibbles = _lane_bytes(vectors).int().tensor_split([32], dim=4)
+    first = nibbles.unflatten(4, (4, 4))
+    high = torch.stack([first, first << 4 | first.roll(1, dims=5) >> 4], dim=5).flatten(4) & 0x87 | FIRST_EXPONENT >> 1
+    bits, escapes = (high << 8 | low).flatten(3), escapes.unflatten(2, (4, -1))
+    *strip, _ = used = escapes.nonzero(as_tuple=True)
+    bits[(*strip, escapes[used] & IS_ESCAPE - 1)] = escapes[used] >> 16
+    return bits.short()
+
+
+def rows_of(blocks: Blocks) -> torch.Tensor:
+    """The BF16 `[n, k]` that the blocks were made of."""
+    n_tiles, k_blocks, words = blocks.words.shape
+    is_plain = 4 * words == PLAIN_BLOCK_BYTES.value
+    lanes = (_lane_bytes if is_plain else _unpacked_bits)(blocks.words).view(torch.bfloat16)
+    rows = (
+        lanes.view(n_tiles, k_blocks, 4, 8, 4, 4, 2, 2, 2).permute(0, 2, 3, 7, 1, 5, 6, 4, 8).flatten(4).flatten(0, 3)
+    )
+    return rows if is_plain else rows * blocks.factor
+
+
+@gluon.constexpr_function
+def strip_vectors(block_bytes: int) -> int:
+    return block_bytes // (4 * WARP_LOAD_BYTES.value)
+
+
+@gluon.constexpr_function
+def escape_slots(block_bytes: int) -> int:
+    return block_bytes % (4 * WARP_LOAD_BYTES.value) // 16
+
+
 @gluon.jit
-def _decode_strip(words: Registers) -> Registers:
+def decode_strip(words: Registers) -> Registers:
     """A lane's twelve words of a packed strip -> its four A operands, but for the escapes."""
     nibbles = [words[8 + i] for i in indices(4)]
     rotated = [asm_pure("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
@@ -92,30 +131,30 @@ def _decode_strip(words: Registers) -> Registers:
 
 
 @gluon.jit
-def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor) -> Registers:
+def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor, SLOTS: gl.constexpr) -> Registers:
     """Patches a decoded strip. The slots in use come first, and `escape` is the very first."""
     slot = 0
     while ballot(escape != 0) != 0:
         no_unroll()
         slot += 1
-        following = load_shared(slots + 4 * (slot & ESCAPE_SLOTS - 1), 1)[0]
+        following = load_shared(slots + 4 * (slot & SLOTS - 1), 1)[0]
         registers = opaque((escape >> 5 & 31 == lane_index()).to(gl.int32) << (escape >> 1 & 15))
         selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
         operands = [
             gl.where(registers & 1 << i != 0, prmt(operands[i], escape, selector), operands[i]) for i in indices(16)
         ]
-        escape = gl.where(slot < ESCAPE_SLOTS, following, 0)
+        escape = gl.where(slot < SLOTS, following, 0)
     return operands
 
 
 @gluon.jit
 def load_strip(block: gl.tensor, strip: gl.tensor, BLOCK_BYTES: gl.constexpr) -> Registers:
     """This lane's four A operands, from a block in shared memory."""
-    VECTORS: gl.constexpr = 4 if BLOCK_BYTES == PLAIN_BLOCK_BYTES else 3
+    VECTORS: gl.constexpr = strip_vectors(BLOCK_BYTES)
     own = block + strip * VECTORS * WARP_LOAD_BYTES + 16 * lane_index()
     vectors = [load_shared(own + i * WARP_LOAD_BYTES, 4) for i in indices(VECTORS)]
     operands = [vectors[i // 4][i % 4] for i in indices(4 * VECTORS)]
-    if VECTORS == 3:
-        slots = block + 4 * VECTORS * WARP_LOAD_BYTES + 4 * ESCAPE_SLOTS * strip
-        operands = _with_escapes(_decode_strip(operands), slots, load_shared(slots, 1)[0])
+    if escape_slots(BLOCK_BYTES):
+        slots = block + ESCAPES_AT + 4 * escape_slots(BLOCK_BYTES) * strip
+        operands = _with_escapes(decode_strip(operands), slots, load_shared(slots, 1)[0], escape_slots(BLOCK_BYTES))
     return operands

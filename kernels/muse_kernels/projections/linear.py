@@ -6,17 +6,20 @@ import torch
 
 from muse_kernels.hopper.launch import H200_SMS, INTERPRETED, sm_count
 from muse_kernels.projections.blocks import Blocks, packed_blocks, plain_blocks
+from muse_kernels.projections.direct.kernel import direct_linear
 from muse_kernels.projections.general import general_linear
 from muse_kernels.projections.skinny.kernel import Epilogue, skinny_linear, skinny_linear_into
-from muse_kernels.projections.tilings import general_tiling, is_cublas_quicker, skinny_tiling
+from muse_kernels.projections.tiled import tiled_linear
+from muse_kernels.projections.tilings import direct_tiling, general_tiling, output_tile, skinny_tiling
 
 PREFETCH_BYTES = 8 << 20  # more only delay the last loads of the kernel that is still running
-MOST_EPILOGUE_SPLITS = 6  # an epilogue's registers take a whole SM, and sixteen clusters of eight do not fit
+MOST_PACKED_TOKENS = 128  # above which plain BF16 rows are the quicker
+MOST_EPILOGUE_SPLITS = 6  # a CTA with an epilogue takes a whole SM, and sixteen clusters of eight do not fit
 
 
 class LinearWeight(NamedTuple):
     rows: torch.Tensor  # BF16 or FP16 [n, parts, k]
-    blocks: Blocks | None  # the same for the skinny kernel, where that has a tiling for it
+    blocks: Blocks | None  # the same for the direct and skinny kernels, where they have a tiling for it
     bias: torch.Tensor | None = None  # [n], in the output's dtype
 
 
@@ -42,14 +45,26 @@ def cublas_linear(x: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor | None
     return torch.mm(x, rows.T, out=out) if bias is None else torch.addmm(bias, x, rows.T, out=out)
 
 
+def tuned_linear(x: torch.Tensor, weight: LinearWeight, n: int, bias: torch.Tensor | None) -> torch.Tensor | None:
+    """From the blocks, if a kernel is tuned for this batch."""
+    _, parts, k = weight.rows.shape
+    if weight.blocks and (few := direct_tiling(len(x), n, k, parts)):
+        return direct_linear(x, weight.blocks, n, parts, few, bias)
+    if weight.blocks and (tiling := skinny_tiling(len(x), n, k, parts)):
+        return skinny_linear(x, weight.blocks, n, parts, tiling, bias=bias)
+    return None
+
+
 def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch.Tensor:
     """`x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
     rows, bias = weight.rows[:n], None if weight.bias is None else weight.bias[:n]
     n, parts, k = rows.shape
-    if not INTERPRETED and (rows.dtype == torch.float16 or is_cublas_quicker(len(x), n, k, parts)):
+    if (len(x) <= MOST_PACKED_TOKENS or parts > 1) and (out := tuned_linear(x, weight, n, bias)) is not None:
+        return out
+    if weight.blocks and rows.data_ptr() % 16 == 0 and (tile := output_tile(len(x), n, k, parts)):  # as TMA needs
+        return tiled_linear(x, rows[:, 0], tile, bias)
+    if parts == 1 and not INTERPRETED:
         return cublas_linear(x, rows[:, 0], bias)
-    if weight.blocks and (tiling := skinny_tiling(len(x), n, k, parts)):
-        return skinny_linear(x, weight.blocks, n, parts, tiling, bias=bias)
     return general_linear(x, rows, general_tiling(len(x)), bias)
 
 

@@ -2,10 +2,11 @@
 
 import torch
 
-from muse_kernels.projections.linear import PREFETCH_BYTES, LinearWeight, linear
-from muse_kernels.projections.prefill_gemm import packed_gemm
+from muse_kernels.projections.blocks import BLOCK_K
+from muse_kernels.projections.linear import MOST_PACKED_TOKENS, PREFETCH_BYTES, LinearWeight, linear, tuned_linear
+from muse_kernels.projections.prefill_gemm import GEMM_TILE_N, packed_gemm
 from muse_kernels.projections.skinny.kernel import skinny_linear
-from muse_kernels.projections.tilings import skinny_tiling
+from muse_kernels.projections.tilings import any_batch_tiling, skinny_tiling
 
 
 def without_rows(weight: LinearWeight) -> LinearWeight:
@@ -17,13 +18,26 @@ def has_rows(weight: LinearWeight) -> bool:
     return any(weight.rows.stride())
 
 
+def _prefill_linear(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
+    n, parts, k = weight.rows.shape
+    assert weight.blocks
+    is_whole = n % GEMM_TILE_N.value == 0 and k % (2 * BLOCK_K.value) == 0
+    if len(x) > MOST_PACKED_TOKENS and is_whole and parts == 1 and weight.bias is None:
+        return packed_gemm(x, weight.blocks)
+    return skinny_linear(x, weight.blocks, n, parts, any_batch_tiling(len(x), n, k, parts), bias=weight.bias)
+
+
+def linear_of_blocks(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
+    """`linear` for a weight `without_rows`."""
+    out = tuned_linear(x, weight, len(weight.rows), weight.bias)
+    return _prefill_linear(x, weight) if out is None else out
+
+
 def packed_linear(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
-    """`linear`, also for a weight `without_rows`. The previous kernel must not write the weight."""
+    """For any weight, in a chain of kernels. It starts on blocks early, so the previous kernel must not write them."""
     if has_rows(weight):
         return linear(x, weight)
     n, parts, k = weight.rows.shape
-    assert weight.blocks and weight.bias is None
-    if tiling := skinny_tiling(len(x), n, k, parts):
-        return skinny_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES)
-    assert parts == 1
-    return packed_gemm(x, weight.blocks)
+    if weight.blocks and (tiling := skinny_tiling(len(x), n, k, parts)):
+        return skinny_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES, weight.bias)
+    return _prefill_linear(x, weight)

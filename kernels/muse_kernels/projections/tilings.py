@@ -1,53 +1,91 @@
 """From a projection's shape to the way it is computed, as measured on an H200."""
 
+import triton
+
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import INTERPRETED
+from muse_kernels.hopper.launch import H200_SMS, INTERPRETED
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N
+from muse_kernels.projections.direct.plan import DirectTiling
 from muse_kernels.projections.general import LinearTiling
 from muse_kernels.projections.skinny.plan import SkinnyTiling
+from muse_kernels.projections.tiled import TILED_TOKENS, OutputTile
 
 
-def _streaming(splits: int) -> dict[int, SkinnyTiling | None]:
+def _by_tokens(*tilings: DirectTiling) -> dict[int, DirectTiling | None]:
+    return {tiling.tokens: tiling for tiling in tilings}
+
+
+def _streaming(splits: int, stages: int = 6, overlaps: bool = False) -> dict[int, SkinnyTiling | None]:
     """Up to 32 tokens the time is one read of the weights. More stages only delay the first."""
-    return {tokens: SkinnyTiling(tokens, splits, stages=6) for tokens in (8, 16, 32)}
+    return {
+        tokens: SkinnyTiling(tokens, splits, stages=stages, overlaps=overlaps and tokens == 32)
+        for tokens in (8, 16, 32)
+    }
 
 
 def _wide(splits: int) -> dict[int, SkinnyTiling | None]:
-    return {128: SkinnyTiling(128, splits), 256: SkinnyTiling(128, splits, n_tiles=2, k_slices=1)}
+    tiling = SkinnyTiling(128, splits, overlaps=True)
+    return {128: tiling, 256: tiling._replace(n_tiles=2, k_slices=1)}
 
 
-# (n, k, parts) -> the most tokens that a tiling serves -> the tiling. Clusters of more than two CTAs cannot use
-# every SM, so those tilings either leave some SMs free or are small enough to share them.
+# (n, k, parts) -> the most tokens that a tiling serves -> the tiling.
+DIRECT_TILINGS = {
+    (2304, 8192, 1): _by_tokens(
+        DirectTiling(8, strips=1, warps=8, depth=2, splits=8, registers=48),
+        DirectTiling(16, strips=2, warps=8, depth=1, splits=4, registers=80),
+    ),
+    (8192, 1024, 1): _by_tokens(
+        DirectTiling(8, strips=1, warps=8, depth=2, registers=64),
+        DirectTiling(16, strips=2, warps=8, depth=1, registers=96),
+    ),
+    (4096, 8192, 1): _by_tokens(DirectTiling(8, strips=2, warps=16, depth=2)),
+    (1024, 4096, 1): _by_tokens(DirectTiling(8, strips=2, warps=8, depth=1, splits=8)),
+    (256, 8192, 2): _by_tokens(*(DirectTiling(tokens, strips=2, warps=8, depth=2, splits=8) for tokens in (8, 16))),
+}
+# Clusters of more than two CTAs cannot use every SM, so these either leave some SMs free or are small enough to share.
 SKINNY_TILINGS = {
     (2304, 8192, 1): _streaming(3) | _wide(3),
-    (8192, 1024, 1): _streaming(1) | _wide(1),
-    (4096, 8192, 1): _streaming(2) | _wide(2),
+    (8192, 1024, 1): _streaming(1, overlaps=True) | _wide(1),
+    (4096, 8192, 1): _streaming(2, stages=5) | _wide(2),
     (1024, 4096, 1): _streaming(8),
-    (8192, 4096, 1): _streaming(1) | _wide(1),
-    (256, 8192, 2): _streaming(8)
-    | {128: SkinnyTiling(64, 8, k_slices=1, stages=6), 256: SkinnyTiling(128, 8, n_tiles=2, k_slices=1)},
+    (8192, 4096, 1): _streaming(1, stages=5) | _wide(1),
+    (256, 8192, 2): _streaming(8, overlaps=True)
+    | _wide(8)
+    | {128: SkinnyTiling(64, 8, k_slices=1, stages=6, overlaps=True)},
 }
 # A CTA's K slices -> a split of K -> the most N tiles that it suits. CTAs of one slice can share an SM.
 MOST_N_TILES = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
 UNEVEN_N_TILES = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
 LEAST_FITTED_BLOCKS = 8  # along K, for each CTA
 LEAST_FITTED_WEIGHTS = 1 << 21
-CUBLAS_TOKENS = range(129, 257)
-CUBLAS_SHAPES = {(2304, 8192, 1), (8192, 1024, 1), (8192, 4096, 1)}
+MOST_CLUSTER_CTAS = 8
+TILED_BATCHES = range(193, TILED_TOKENS.value + 1)
+TILED_CTAS = range(120, H200_SMS + 1)
+# The quickest first. Of two with one area, the one with fewer tokens reads less of shared memory.
+OUTPUT_TILES = sorted(
+    (OutputTile(tokens, rows) for tokens in (64, 128) for rows in (64, 72, 80, 96, 128)),
+    key=lambda tile: (tile.tokens * tile.rows, tile.tokens),
+)
 
 
-def is_cublas_quicker(tokens: int, n: int, k: int, parts: int) -> bool:
-    if skinny_tiling(tokens, n, k, parts) is None:
-        return parts == 1  # quicker than the general path
-    return tokens in CUBLAS_TOKENS and (n, k, parts) in CUBLAS_SHAPES
+def _is_fitted(n: int, k: int, parts: int) -> bool:
+    """Whether it is a large BF16 matrix of whole blocks, which is tuned by rule."""
+    is_whole = parts == 1 and n % BLOCK_N.value == 0 and k % BLOCK_K.value == 0
+    return is_whole and n * k >= LEAST_FITTED_WEIGHTS and k >= LEAST_FITTED_BLOCKS * BLOCK_K.value
+
+
+def direct_tiling(tokens: int, n: int, k: int, parts: int) -> DirectTiling | None:
+    tilings = DIRECT_TILINGS.get((n, k, parts), {})
+    if not tilings and _is_fitted(n, k, parts):  # one round, where a cluster is large enough for that
+        splits = min(triton.cdiv(k, 16 * BLOCK_K.value), MOST_CLUSTER_CTAS)
+        tilings = _by_tokens(DirectTiling(8, strips=1, warps=8, depth=2, splits=splits, registers=64))
+    return tiling_for(tokens, tilings, None)
 
 
 def _fitted_tilings(n: int, k: int) -> dict[int, SkinnyTiling | None]:
-    """For any other BF16 matrix of whole blocks: K is split as far as there are SMs for it."""
+    """K is split as far as there are SMs for it."""
     n_tiles, blocks = n // BLOCK_N.value, k // BLOCK_K.value
-    if n % BLOCK_N.value or k % BLOCK_K.value or n * k < LEAST_FITTED_WEIGHTS or blocks < LEAST_FITTED_BLOCKS:
-        return {}
     k_slices = 1 if blocks % 2 else 2
     suited = (splits for splits, most in MOST_N_TILES[k_slices].items() if n_tiles <= most)
     splits = next((splits for splits in suited if blocks >= LEAST_FITTED_BLOCKS * splits), 1)
@@ -56,8 +94,26 @@ def _fitted_tilings(n: int, k: int) -> dict[int, SkinnyTiling | None]:
 
 
 def skinny_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | None:
-    tilings = SKINNY_TILINGS.get((n, k, parts)) or (_fitted_tilings(n, k) if parts == 1 else {})
+    tilings = SKINNY_TILINGS.get((n, k, parts)) or (_fitted_tilings(n, k) if _is_fitted(n, k, parts) else {})
     return tiling_for(tokens, tilings, None)
+
+
+def any_batch_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling:
+    """For blocks that must serve a batch which no kernel is tuned for."""
+    fitted = skinny_tiling(1, n, k, parts)
+    assert fitted
+    blocks, n_tiles = k // BLOCK_K.value, n * parts // BLOCK_N.value
+    tiling = fitted._replace(tokens=64 if tokens <= 64 else 128, stages=8, overlaps=blocks % (2 * fitted.k_slices) == 0)
+    if tokens <= tiling.tokens:
+        return tiling
+    return tiling._replace(splits=1, n_tiles=2 - n_tiles % 2, k_slices=1, overlaps=blocks % 2 == 0)
+
+
+def output_tile(tokens: int, n: int, k: int, parts: int) -> OutputTile | None:
+    if tokens not in TILED_BATCHES or not _is_fitted(n, k, parts):
+        return None
+    whole = (tile for tile in OUTPUT_TILES if n % tile.rows == 0)
+    return next((tile for tile in whole if TILED_TOKENS.value // tile.tokens * n // tile.rows in TILED_CTAS), None)
 
 
 def general_tiling(tokens: int) -> LinearTiling:

@@ -38,9 +38,11 @@ from muse_kernels.hopper.numbers import e4m3_to_fp16, fast_exp2, pack_fp16, prmt
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.hopper.threads import (
     Registers,
+    after_loads,
     lane_index,
     shuffle,
     shuffle_xor,
+    sync_warp,
     warp_index,
     warp_reduce_sum,
     zero_registers,
@@ -155,23 +157,28 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     if not plan.is_cache_ready:
         grid_dependency_sync()
     length = load_global(buffers.cache.lengths + task.request, True, (0,))[0]
+    sync_warp()
     # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
     newer_keys, head = (task.rank * plan.warps + warp) * WARP_KEYS, warp * plan.ctas + task.rank
+    # Either way, the loads that can start first come first, and arithmetic fills the waits.
+    if not plan.is_cache_ready:
+        raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+        raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
+    _join_cluster(plan)
+    length = after_loads(length)
     position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
     first, oldest = position + 1 - newer_keys - WARP_KEYS, gl.maximum(position + 1 - plan.window, 0)
-    # Either way, the loads that can start first come first, and arithmetic fills the waits.
+    pages = _load_pages(first, oldest, length, table, plan)
+    if not plan.is_cache_ready:
+        queries = query_operands(raw_queries, position, plan)
+    groups = _load_cached(pages, first, task, buffers, plan)
+    sync_warp()
     if plan.is_cache_ready:
-        groups = _load_cached(_load_pages(first, oldest, length, table, plan), first, task, buffers, plan)
-        _join_cluster(plan)
         grid_dependency_sync()
-    raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
-    raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
-    if not plan.is_cache_ready:
-        pages = _load_pages(first, oldest, length, table, plan)
-    queries, drafts = query_operands(raw_queries, position, plan), [gl.to_tensor(0) for _ in indices(8)]
-    if not plan.is_cache_ready:
-        _join_cluster(plan)
-        groups = _load_cached(pages, first, task, buffers, plan)
+        raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+        raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
+        queries = query_operands(raw_queries, after_loads(position), plan)
+    drafts = [gl.to_tensor(0) for _ in indices(8)]
     if newer_keys == 0:
         drafts = store_drafts(raw_drafts, length, task, buffers, plan)
     groups = _with_drafts(groups, drafts)
@@ -213,5 +220,7 @@ def window_attention(
         **tiling._asdict(),
     )
     grid, arguments = (1, kv_heads, requests * q_len), (buffers, cache.page_table.shape[1], compile_time(plan))
-    launch_clusters(_window_kernel, grid, tiling.ctas, *arguments, num_warps=tiling.warps, **LAUNCH_OPTIONS)
+    # It then holds keys and queries at once, and the assembler would rather spill than take the registers for that.
+    options = {"num_warps": tiling.warps, "maxnreg": (128, 168)[tiling.pieces - 1] if is_cache_ready else None}
+    launch_clusters(_window_kernel, grid, tiling.ctas, *arguments, **options, **LAUNCH_OPTIONS)
     return out

@@ -17,12 +17,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from muse_kernels.hopper.barriers import PipelineState, advance, fence_proxy_async, init_pipeline, release, wait_full
+from muse_kernels.hopper.barriers import PipelineState, advance, init_pipeline, release, wait_full
 from muse_kernels.hopper.clusters import cluster_arrive, launch_clusters
 from muse_kernels.hopper.compile_time import compile_time, padded
 from muse_kernels.hopper.copies import tensor_map
 from muse_kernels.hopper.launch import LAUNCH_OPTIONS
-from muse_kernels.hopper.memory import keep_shared, reserve_shared, shared_base
+from muse_kernels.hopper.memory import MOST_SHARED_BYTES, keep_shared, reserve_shared, shared_base
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import (
     Registers,
@@ -54,12 +54,14 @@ from muse_kernels.projections.skinny.reduction import open_inbox, post_router_pa
 
 
 class Epilogue(NamedTuple):
-    """Two Gluon functions that are run for every token. All CTAs must fit on the GPU at once."""
+    """Three Gluon functions. All CTAs must fit on the GPU at once."""
 
-    # By one spare warp, beside the product and even before the previous kernel has finished:
-    # (token, its rows of the fused router's mailbox, arguments, the number of those rows).
+    # For every token, by a spare warpgroup, beside the product and even before the previous kernel has finished:
+    # (token, its rows of the fused router's mailbox, shared memory, arguments, the number of those rows).
     begin: Any
-    # By all 16 warps of a CTA: (token, its row of the mailbox, 512 bytes of shared memory, arguments, the row's width).
+    # Gives the weights that a thread keeps in registers: (whether the CTA has a token, arguments, a row's width).
+    load: Any
+    # For every token, by all 16 warps: (token, its row of the mailbox, shared memory, those weights, arguments, width).
     finish: Any
     arguments: tuple
     router: Blocks | None = None  # an FP32 matrix of a few N tiles that x is also multiplied by
@@ -105,7 +107,8 @@ def _consume_stages(warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, 
     if plan.router_steps > 0:
         acc, pipe = _mainloop(plan.router_steps, pipe, warp, plan, PLAIN_BLOCK_BYTES)
         post_router_partials(acc, warp, tokens, buffers, plan)
-    send_partials(_mainloop(cta_share(plan).steps, pipe, warp, plan, plan.block_bytes)[0], warp, plan)
+    acc = _mainloop(cta_share(plan).steps, pipe, warp, plan, plan.block_bytes)[0]
+    send_partials(acc, warp, plan)
 
 
 @gluon.jit
@@ -113,7 +116,15 @@ def _open_barriers(plan: SkinnyPlan) -> None:
     init_pipeline(shared_base() + plan.barriers, plan.stages, 1, 4 * plan.n_tiles * plan.k_slices, True)
     if plan.splits > 1:
         open_inbox(plan)
-    fence_proxy_async()
+
+
+@gluon.jit
+def _early_weights(has_token: gl.tensor, plan: SkinnyPlan, LOAD: gl.constexpr, arguments: gl.tuple) -> Registers:
+    """The epilogue's, if the mainloop leaves registers for them. Later they would wait behind the next kernel's."""
+    held: Registers = (gl.to_tensor(0),)  # Gluon cannot bring an empty tuple out of a branch
+    if plan.loads_early and LOAD is not None:
+        held = LOAD(has_token, arguments, plan.n)
+    return held
 
 
 @gluon.jit(do_not_specialize=["tokens"])
@@ -123,6 +134,7 @@ def _skinny_kernel(
     buffers: SkinnyBuffers,
     plan: SkinnyPlan,
     BEGIN: gl.constexpr,
+    LOAD: gl.constexpr,
     FINISH: gl.constexpr,
     arguments: gl.tuple,
 ) -> None:
@@ -139,30 +151,39 @@ def _skinny_kernel(
         if elect_one():
             produce_stages(x_map, buffers, plan)
         sync_warp()
+        held = _early_weights(cta < tokens, plan, LOAD, arguments)
     else:
         if plan.splits > 1 and plan.inbox > 0:
             cluster_arrive()
         bar_sync(START_BARRIER, 32 * gl.num_warps())
         if warp < PRODUCER:
+            held = _early_weights(cta < tokens, plan, LOAD, arguments)
             _consume_stages(warp, tokens, buffers, plan)
-        elif BEGIN is not None:
-            PARTS: gl.constexpr = router_parts(plan.k, plan.router_steps)
-            for token in range(cta + (warp - PRODUCER - 1) * ctas, tokens, (gl.num_warps() - PRODUCER - 1) * ctas):
-                BEGIN(token, buffers.router_partials + token * PARTS * plan.router_n_tiles * 32, arguments, PARTS)
+        else:
+            if BEGIN is not None:
+                PARTS: gl.constexpr = router_parts(plan.k, plan.router_steps)
+                for token in range(cta, tokens if warp >= gl.num_warps() - 4 else 0, ctas):
+                    no_unroll()
+                    rows = buffers.router_partials + token * PARTS * plan.router_n_tiles * 32
+                    BEGIN(token, rows, shared_base() + plan.scratch, arguments, PARTS)
+            held = _early_weights(cta < tokens, plan, LOAD, arguments)
     if plan.splits > 1 and plan.inbox == 0 and warp >= PRODUCER:  # the others have arrived in `send_partials`
         cluster_arrive()
     store_outputs(warp, tokens, buffers, plan, FINISH is not None)
     if FINISH is not None:
+        if not plan.loads_early:
+            held = LOAD(cta < tokens, arguments, plan.n)
         for token in range(cta, tokens, ctas):
             no_unroll()
-            FINISH(token, buffers.out + token * (plan.n // 2), shared_base() + plan.scratch, arguments, plan.n)
+            FINISH(token, buffers.out + token * (plan.n // 2), shared_base() + plan.scratch, held, arguments, plan.n)
     keep_shared(shared)
 
 
 def _launch_skinny(x: torch.Tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, epilogue: Epilogue) -> None:
     boxes = TensorDescriptor.from_tensor(x, [plan.tokens, BLOCK_K.value], gl.NVMMASharedLayout(128, 16))
     grid = plan.n * plan.parts // (BLOCK_N.value * plan.n_tiles), triton.cdiv(len(x), plan.tokens)
-    arguments = boxes, len(x), buffers, compile_time(plan), epilogue.begin, epilogue.finish, epilogue.arguments
+    steps = epilogue.begin, epilogue.load, epilogue.finish
+    arguments = boxes, len(x), buffers, compile_time(plan), *steps, epilogue.arguments
     warps = padded(4 * plan.n_tiles * plan.k_slices + 1)
     launch_clusters(_skinny_kernel, grid, plan.splits, *arguments, num_warps=warps, **LAUNCH_OPTIONS)
 
@@ -179,7 +200,7 @@ def skinny_linear(
     words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
     plan = plan_skinny(len(x), n, parts, weights, router_n_tiles=0, tiling=tiling, prefetch=prefetch)
     buffers = SkinnyBuffers(weights=weights, out=words, router=weights, router_partials=words, bias=bias)  # no router
-    _launch_skinny(x, buffers, plan, Epilogue(begin=None, finish=None, arguments=()))
+    _launch_skinny(x, buffers, plan, Epilogue(begin=None, load=None, finish=None, arguments=()))
     return words.view(torch.bfloat16 if parts == 1 else torch.float32)
 
 
@@ -188,6 +209,8 @@ def skinny_linear_into(
 ) -> None:
     router_n_tiles = len(epilogue.router.words) if epilogue.router else 0
     plan = plan_skinny(len(x), n, 1, weights, router_n_tiles, tiling, prefetch)
+    # SMs fall free one by one, and the first would take two CTAs each if there were room for them.
+    plan = plan._replace(shared_bytes=max(plan.shared_bytes, MOST_SHARED_BYTES // 2 + 1024))
     router_words = len(x) * router_parts(plan.k, plan.router_steps) * router_n_tiles * BLOCK_N.value // 2
     mailbox = zeroed_scratch(router_words + len(x) * n // 2, x.device)
     buffers = SkinnyBuffers(

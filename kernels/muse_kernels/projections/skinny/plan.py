@@ -17,8 +17,9 @@ BLOCK_ROW_BYTES = gl.constexpr(2 * BLOCK_K)  # of x
 PAIR_BYTES = gl.constexpr(512)  # an N tile's FP32 sums for two tokens
 START_BARRIER, MAINLOOP_BARRIER, PARTIALS_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
 LARGEST_SEPARATE_INBOX = 32 << 10  # a larger one would cost the ring too many stages, and takes its place at the end
-LEAST_OVERLAPPED_TOKENS = 64
-TAIL_BYTES = 1024  # of shared memory: the barriers and an epilogue's scratch
+MOST_EARLY_LOAD_TOKENS = 32  # whose sums leave registers for an epilogue's weights
+BARRIERS_BYTES, EPILOGUE_BYTES = 256, 1792  # of shared memory
+TAIL_BYTES = BARRIERS_BYTES + EPILOGUE_BYTES
 
 
 class SkinnyTiling(NamedTuple):
@@ -27,6 +28,7 @@ class SkinnyTiling(NamedTuple):
     n_tiles: int = 1  # of a CTA
     k_slices: int = 2  # consumer warpgroups for each N tile, which take a stage's blocks of K in turn
     stages: int = 8  # at most
+    overlaps: bool = False  # a step is decoded while the one before it is multiplied
 
 
 class SkinnyPlan(NamedTuple):
@@ -39,11 +41,13 @@ class SkinnyPlan(NamedTuple):
     n_tiles: gl.constexpr
     k_slices: gl.constexpr
     stages: gl.constexpr
-    overlaps: gl.constexpr  # a step is decoded while the one before it is multiplied
+    overlaps: gl.constexpr
+    prefetches: gl.constexpr
+    loads_early: gl.constexpr  # an epilogue's weights
     evict_first: gl.constexpr  # no other CTA reads the same weights
     router_n_tiles: gl.constexpr  # of a second matrix, in plain blocks, whose product comes first
     router_steps: gl.constexpr
-    early_steps: gl.constexpr  # whose weights are requested while the previous kernel is still running
+    early_steps: gl.constexpr  # whose weights are requested before any of x
     prefetched_steps: gl.constexpr  # after those: brought into L2
     owned_pairs: gl.constexpr  # of tokens, whose sums one CTA of a cluster adds up
     weights_at: gl.constexpr  # in a stage, after x
@@ -100,11 +104,12 @@ def plan_skinny(
         parts=parts,
         block_bytes=block_bytes,
         **tiling._replace(stages=stages)._asdict(),
-        overlaps=tiling.tokens >= LEAST_OVERLAPPED_TOKENS,
+        prefetches=prefetch > 0,
+        loads_early=tiling.tokens <= MOST_EARLY_LOAD_TOKENS,
         evict_first=tokens <= tiling.tokens,
         router_n_tiles=router_n_tiles,
         router_steps=router_steps,
-        early_steps=min(fetched_steps, stages),
+        early_steps=min(max(fetched_steps, 1), stages),
         prefetched_steps=max(fetched_steps - max(stages, router_steps), 0),
         owned_pairs=owned_pairs,
         weights_at=x_bytes,
@@ -112,7 +117,7 @@ def plan_skinny(
         inbox=inbox,
         inbox_barrier=tail,
         barriers=tail + 2 * BARRIER_BYTES.value,
-        scratch=tail + TAIL_BYTES // 2,
+        scratch=tail + BARRIERS_BYTES,
         shared_bytes=tail + TAIL_BYTES,
     )
 

@@ -76,9 +76,11 @@ def _request_early(buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
 
 @gluon.jit
 def produce_stages(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
-    if plan.early_steps > 0:
-        _request_early(buffers, plan)
-    grid_dependency_sync()
+    if not plan.prefetches:
+        grid_dependency_sync()
+    _request_early(buffers, plan)
+    if plan.prefetches:
+        grid_dependency_sync()
     pipe, share = skinny_pipeline(plan), cta_share(plan)
     for step in range(opaque(plan.router_steps + share.steps)):
         no_unroll()

@@ -11,9 +11,10 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
 from muse_kernels.hopper.clusters import cluster_arrive, cluster_wait, st_async
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_global, load_shared, post_words, shared_base, store_global, store_shared
-from muse_kernels.hopper.numbers import pack_bf16, unpack_bf16
+from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
+from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import Registers, as_float, as_word, bar_sync, lane_index, no_unroll
+from muse_kernels.projections.bias import load_bias
 from muse_kernels.projections.skinny.plan import (
     MAINLOOP_BARRIER,
     PAIR_BYTES,
@@ -95,10 +96,13 @@ def post_router_partials(
 
 
 @gluon.jit
-def _load_bias(word: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> Registers:
-    """For that word of a row: two BF16 columns', or one in FP32."""
-    words = load_global(buffers.bias + word * (2 // plan.parts), True, (0,))
-    return unpack_bf16(words) if plan.parts == 1 else (as_float(words[0]),)
+def _summed_parts(pair: gl.tensor, n_tile: gl.tensor, plan: SkinnyPlan) -> Registers:
+    parts = indices(plan.splits * plan.k_slices)
+    words = [load_shared(_inbox_address(part, pair, n_tile, lane_index(), plan), 4 // plan.parts) for part in parts]
+    sums = [as_float(word) for word in words[0]]
+    for part in gl.static_range(1, len(words)):
+        sums = [sums[i] + as_float(words[part][i]) for i in indices(len(sums))]
+    return sums
 
 
 @gluon.jit
@@ -107,31 +111,30 @@ def store_outputs(
 ) -> None:
     """Every warp takes part. A lane has a word of each token: two BF16 columns, or one in FP32."""
     gl.static_assert(gl.num_warps() % plan.n_tiles == 0, "a warp keeps to one N tile")
+    STRIDE: gl.constexpr = gl.num_warps() // plan.n_tiles
+    share, n_tile = cta_share(plan), warp % plan.n_tiles
+    column = (share.first_n_tile + n_tile) * 32 + lane_index()
     bar_sync(PARTIALS_BARRIER, 32 * gl.num_warps())
     if buffers.bias is not None:
-        bias = _load_bias((cta_share(plan).first_n_tile + warp % plan.n_tiles) * 32 + lane_index(), buffers, plan)
+        bias = load_bias(buffers.bias, column, plan.parts)
     if plan.splits > 1:
         mbarrier_wait(shared_base() + plan.inbox_barrier, 0)
-    share, n_tile = cta_share(plan), warp % plan.n_tiles
-    for pair in range(warp // plan.n_tiles, _owned_pairs(plan), gl.num_warps() // plan.n_tiles):
+    # A few pairs at once, so that their loads overlap.
+    AT_ONCE: gl.constexpr = min(4, (plan.owned_pairs + STRIDE - 1) // STRIDE)
+    for first in range(warp // plan.n_tiles, _owned_pairs(plan), AT_ONCE * STRIDE):
         no_unroll()
-        addresses = [
-            _inbox_address(part, pair, n_tile, lane_index(), plan) for part in indices(plan.splits * plan.k_slices)
-        ]
-        parts = [[as_float(word) for word in load_shared(address, 4 // plan.parts)] for address in addresses]
-        sums = parts[0]
-        for part in gl.static_range(1, len(parts)):
-            sums = [sums[i] + parts[part][i] for i in indices(len(sums))]
-        sums = [value * buffers.weights.factor for value in sums]
-        if buffers.bias is not None:
-            sums = [sums[i] + bias[i // 2] for i in indices(len(sums))]
-        for i in gl.static_range(2):
-            token = share.first_token + 2 * (share.rank * plan.owned_pairs + pair) + i
-            word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
-            target = buffers.out + (
-                token * (plan.n * plan.parts // 2) + (share.first_n_tile + n_tile) * 32 + lane_index()
-            )
-            if POSTS:
-                post_words(target, (word,), token < tokens)
-            else:
-                store_global(target, (word,), token < tokens)
+        pairs = [first + i * STRIDE for i in indices(AT_ONCE)]
+        totals = [_summed_parts(gl.minimum(pair, plan.owned_pairs - 1), n_tile, plan) for pair in pairs]
+        for p in gl.static_range(AT_ONCE):
+            sums = [value * buffers.weights.factor for value in totals[p]]
+            if buffers.bias is not None:
+                sums = [sums[i] + bias[i // 2] for i in indices(len(sums))]
+            for i in gl.static_range(2):
+                token = share.first_token + 2 * (share.rank * plan.owned_pairs + pairs[p]) + i
+                word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
+                target = buffers.out + (token.to(gl.int64) * (plan.n * plan.parts // 2) + column)
+                exists = (token < tokens) & (pairs[p] < _owned_pairs(plan))
+                if POSTS:
+                    post_words(target, (word,), exists)
+                else:
+                    store_global(target, (word,), exists)

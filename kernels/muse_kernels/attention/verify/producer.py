@@ -10,7 +10,9 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.paged.plan import (
+from muse_kernels.attention.splits import ROW_BYTES, KVSplit, SplitBuffers, end_age
+from muse_kernels.attention.verify.plan import (
+    DRAFTS,
     KV_STAGES,
     LOAD_THREADS,
     MMA_THREADS,
@@ -19,12 +21,11 @@ from muse_kernels.attention.paged.plan import (
     PREPARED_BARRIER,
     TILE_BYTES,
     TILE_KEYS,
-    KVSplit,
-    PagedBuffers,
-    PagedPlan,
+    VerifyPlan,
     cached_keys,
     cached_values,
     tile_pipeline,
+    tile_position,
     wide_values,
 )
 from muse_kernels.hopper.barriers import fence_proxy_async, full_barrier, wait_empty, warp_arrive
@@ -42,21 +43,32 @@ AHEAD = KV_STAGES  # tiles that are requested and not yet widened
 class Producer(NamedTuple):
     """A thread's view of the split's first tile."""
 
+    number: gl.tensor  # of that tile, among all that the CTA takes
     position: gl.tensor  # of its first row
     vector: gl.tensor  # that row's offset in a tile
     wide_vector: gl.tensor
-    cached_end: gl.tensor
+    oldest: gl.tensor  # position of the split
     table: gl.tensor
 
 
 @gluon.jit
-def _producer_for(split: KVSplit, buffers: PagedBuffers) -> Producer:
+def _producer_for(split: KVSplit, number: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan) -> Producer:
     row, kv_head = (thread_index() & LOAD_THREADS - 1) >> 3, thread_index() >> 2 & 1
     # For the second KV head each pair of FP16 vectors is swapped, which keeps the heads on different banks.
     wide = kv_head * TILE_BYTES + swizzle_128b(row, (thread_index() & 3) * 2 + kv_head)
-    end = gl.minimum(split.length, split.first_position + split.tiles * TILE_KEYS)
-    table = buffers.cache.page_table + split.request.to(gl.int64) * buffers.most_pages
-    return Producer(split.first_position + row, pinned(swizzle_128b(row, thread_index())), pinned(wide), end, table)
+    return Producer(
+        number=number,
+        position=tile_position(0, split) + row,
+        vector=pinned(swizzle_128b(row, thread_index())),
+        wide_vector=pinned(wide),
+        oldest=gl.minimum(split.length + TILE_KEYS - end_age(split, plan.split), split.length),
+        table=buffers.cache.page_table + split.request.to(gl.int64) * buffers.most_pages,
+    )
+
+
+@gluon.jit
+def _is_cached(position: gl.tensor, producer: Producer, split: KVSplit) -> gl.tensor:
+    return (position - producer.oldest).to(gl.uint32) < (split.length - producer.oldest).to(gl.uint32)
 
 
 @gluon.jit
@@ -72,20 +84,20 @@ def _page_entries(tile: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _request_tile(
-    pages: Registers, producer: Producer, tile: gl.tensor, split: KVSplit, buffers: PagedBuffers, plan: PagedPlan
+    pages: Registers, producer: Producer, tile: gl.tensor, split: KVSplit, buffers: SplitBuffers, plan: VerifyPlan
 ) -> None:
-    position = producer.position + tile * TILE_KEYS
-    targets = cached_keys(split.first_number + tile), cached_values(split.first_number + tile)
+    position = producer.position - tile * TILE_KEYS
+    targets = cached_keys(producer.number + tile), cached_values(producer.number + tile)
     if tile < split.tiles:
         for i in gl.static_range(OWN_ROWS):
             row = pages[i].to(gl.uint32) * plan.page + (position + i * ROW_STEP).to(gl.uint32) % plan.page
-            at, is_cached = row.to(gl.int64) * 128, position + i * ROW_STEP < producer.cached_end
+            at, is_cached = row.to(gl.int64) * ROW_BYTES, _is_cached(position + i * ROW_STEP, producer, split)
             for cache in gl.static_range(2):
                 source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
-                cp_async_16_zfill(targets[cache] + producer.vector + i * ROW_STEP * 128, source, is_cached)
+                cp_async_16_zfill(targets[cache] + producer.vector + i * ROW_STEP * ROW_BYTES, source, is_cached)
     later_row = thread_index() & 7
-    later = position + AHEAD * TILE_KEYS + later_row * ROW_STEP
-    is_wanted = (later_row < OWN_ROWS) & (later < producer.cached_end)
+    later = position - AHEAD * TILE_KEYS + later_row * ROW_STEP
+    is_wanted = (later_row < OWN_ROWS) & (later >= producer.oldest)
     cp_async_4(
         _page_entries(tile + AHEAD) + 4 * later_row, producer.table + later.to(gl.uint32) // plan.page, is_wanted
     )
@@ -93,48 +105,46 @@ def _request_tile(
 
 
 @gluon.jit
-def _fetch_first_entries(producer: Producer, plan: PagedPlan) -> None:
+def _fetch_first_entries(producer: Producer, split: KVSplit, plan: VerifyPlan) -> None:
     for first in gl.static_range(0, AHEAD, 2):
         tile, row = first + (thread_index() >> 2 & 1), thread_index() & 3
-        position = producer.position + tile * TILE_KEYS + row * ROW_STEP
-        is_wanted = position < producer.cached_end
-        cp_async_4(_page_entries(tile) + 4 * row, producer.table + position.to(gl.uint32) // plan.page, is_wanted)
+        position = producer.position - tile * TILE_KEYS + row * ROW_STEP
+        entry = producer.table + position.to(gl.uint32) // plan.page
+        cp_async_4(_page_entries(tile) + 4 * row, entry, _is_cached(position, producer, split))
     cp_async_commit()
     cp_async_wait(0)
 
 
 @gluon.jit
-def _commit_tile(producer: Producer, tile: gl.tensor, split: KVSplit, plan: PagedPlan) -> None:
-    """Puts the new tokens into their rows and widens the values."""
-    number = split.first_number + tile
+def _commit_tile(producer: Producer, tile: gl.tensor, split: KVSplit) -> None:
+    """Puts the drafts into their rows and widens the values."""
+    number = producer.number + tile
     keys, values = cached_keys(number) + producer.vector, cached_values(number) + producer.vector
     wait_empty(tile_pipeline(number), True)  # which also frees the keys' stage that is requested next
     cp_async_wait(AHEAD - 1)
-    if split.first_position + (tile + 1) * TILE_KEYS > split.length:
-        draft = producer.position + tile * TILE_KEYS - split.length  # of which only one row can be new
-        row, draft = (ROW_STEP - 1 - draft) >> 4, draft & ROW_STEP - 1
-        is_new = (row >= 0) & (row < OWN_ROWS) & (draft < plan.q_len)
+    if split.first_tile + tile == 0:
+        draft = producer.position - split.length
+        new = shared_base() + NEW_ROWS + (draft & DRAFTS - 1) * (2 * ROW_BYTES) + (thread_index() & 7) * 16
         for i in gl.static_range(2):
-            new = load_shared(shared_base() + NEW_ROWS + (draft & 7) * 256 + i * 128 + (thread_index() & 7) * 16, 4)
-            store_shared((values if i else keys) + row * ROW_STEP * 128, new, is_new)
-    raw = [load_shared(values + i * ROW_STEP * 128, 4) for i in indices(OWN_ROWS)]
+            store_shared(values if i else keys, load_shared(new + i * ROW_BYTES, 4), draft < DRAFTS)
+    raw = [load_shared(values + i * ROW_STEP * ROW_BYTES, 4) for i in indices(OWN_ROWS)]
     for i in gl.static_range(2 * OWN_ROWS):
-        vector = (wide_values(number) + producer.wide_vector ^ i % 2 * 16) + i // 2 * ROW_STEP * 128
+        vector = (wide_values(number) + producer.wide_vector ^ i % 2 * 16) + i // 2 * ROW_STEP * ROW_BYTES
         store_shared(vector, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
     fence_proxy_async()
     warp_arrive(full_barrier(tile_pipeline(number)))
 
 
 @gluon.jit
-def load_split(split: KVSplit, buffers: PagedBuffers, plan: PagedPlan) -> None:
+def load_split(split: KVSplit, number: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan) -> None:
     gl.static_assert(OWN_ROWS * ROW_STEP == TILE_KEYS and 8 * ROW_STEP == LOAD_THREADS, "eight threads to a row")
-    producer = _producer_for(split, buffers)
-    _fetch_first_entries(producer, plan)
+    producer = _producer_for(split, number, buffers, plan)
+    _fetch_first_entries(producer, split, plan)
     # The first turns only request. One loop for both keeps the code small, and it is fetched cold.
     for tile in range(-AHEAD, split.tiles):
         no_unroll()
         if tile >= 0:
-            _commit_tile(producer, tile, split, plan)
+            _commit_tile(producer, tile, split)
         sync_warp()
         _request_tile(load_shared(_page_entries(tile + AHEAD), 4), producer, tile + AHEAD, split, buffers, plan)
         if tile == -1:

@@ -1,0 +1,1 @@
+"""Attention for one new token of each request."""

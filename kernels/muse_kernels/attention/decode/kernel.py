@@ -1,0 +1,170 @@
+"""Attention for two KV heads and one new token, in one launch.
+
+Eight queries to a KV head are little arithmetic, so there are no producers and no barriers in the loop. Each warp
+copies sixteen cache rows to a stage of its own, takes them into registers, and requests the next before it attends to
+them with `mma.sync`. The warps' parts are merged within the CTA, and then across a request's CTAs.
+"""
+
+import torch
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.attention.combine import combine_splits, open_slot, plan_combining
+from muse_kernels.attention.decode.loads import KeySource, key_source, load_page, request_step
+from muse_kernels.attention.decode.merge import merge_warps_and_post
+from muse_kernels.attention.decode.plan import (
+    CTA_BARRIER,
+    DECODE_COMBINE_AT,
+    STAGE_BYTES,
+    STEP_KEYS,
+    WARP_STAGES,
+    DecodePlan,
+    DecodeTiling,
+)
+from muse_kernels.attention.decode.step import attend_to_step, load_step, nothing_attended
+from muse_kernels.attention.decode.token import load_head, load_query_operands, prepare_head, put_new_token
+from muse_kernels.attention.problem import AttentionRule, PagedCache
+from muse_kernels.attention.splits import (
+    KV_HEADS,
+    MOST_BALANCED_REQUESTS,
+    Shares,
+    SplitBuffers,
+    SplitPlan,
+    has_share,
+    most_cached_keys,
+    own_request,
+    share_by_length,
+    split_buffers,
+    split_of,
+)
+from muse_kernels.attention.table import is_small_table, prefetch_table
+from muse_kernels.hopper.compile_time import compile_time, indices
+from muse_kernels.hopper.copies import cp_async_wait
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
+from muse_kernels.hopper.memory import keep_shared, load_global, prefetch_l2, reserve_shared, shared_base
+from muse_kernels.hopper.threads import (
+    Registers,
+    as_float,
+    ballot,
+    bar_sync,
+    bfind,
+    no_unroll,
+    sync_warp,
+    thread_index,
+    warp_index,
+)
+
+RESTART_STEPS = 48
+MOST_SPLITS = 128  # whose parts a CTA collects with two loads of each lane
+
+
+@gluon.jit
+def _decode_mainloop(
+    stage: gl.tensor,
+    age: gl.tensor,
+    page: gl.tensor,
+    scale: gl.tensor,
+    source: KeySource,
+    buffers: SplitBuffers,
+    plan: DecodePlan,
+) -> Registers:
+    """The warps take steps in turn. This one's first is requested, and `page` is for its second."""
+    STRIDE: gl.constexpr = gl.num_warps() * STEP_KEYS
+    queries = [load_query_operands(kv_head) for kv_head in indices(KV_HEADS)]
+    states = [nothing_attended() for _ in indices(KV_HEADS)]
+    while age < source.end_age:
+        no_unroll()
+        cp_async_wait(0)
+        sync_warp()
+        if age == 0:
+            put_new_token(stage)
+        step = load_step(stage)
+        sync_warp()
+        request_step(stage, page, age + STRIDE, source, buffers, plan)
+        page = load_page(age + 2 * STRIDE, source, plan)
+        states = attend_to_step(states, step, queries, source.end_age - age, scale)
+        age += STRIDE
+    return states
+
+
+@gluon.jit
+def _attend_to_split(
+    request: gl.tensor, shares: Shares, warp: gl.tensor, buffers: SplitBuffers, plan: DecodePlan
+) -> None:
+    if not plan.is_cache_ready:
+        raw = load_head(request, buffers, plan)
+    key_scale = load_global(buffers.cache.key_scale, True, (0,))[0]
+    split = split_of(request, shares, buffers, plan.split)
+    source, stage = key_source(split, buffers, plan), shared_base() + WARP_STAGES + warp * STAGE_BYTES
+    age = (split.first_tile + warp) * STEP_KEYS
+    pages = [load_page(age + i * gl.num_warps() * STEP_KEYS, source, plan) for i in indices(2)]
+    sync_warp()  # or the assembler would leave each load until its page is needed
+    request_step(stage, pages[0], age, source, buffers, plan)
+    if plan.is_cache_ready:
+        grid_dependency_sync()
+        raw = load_head(request, buffers, plan)
+    prepare_head(raw, split, warp, buffers, plan)
+    open_slot(split.slot, buffers, plan.split, plan.combining)
+    bar_sync(CTA_BARRIER, 32 * gl.num_warps())
+    scale = buffers.score_scale * as_float(key_scale)
+    merge_warps_and_post(
+        _decode_mainloop(stage, age, pages[1], scale, source, buffers, plan), split.slot, warp, buffers
+    )
+
+
+@gluon.jit
+def _decode_kernel(buffers: SplitBuffers, plan: DecodePlan) -> None:
+    prefetch_l2(buffers.cache.lengths, thread_index() == 0)
+    shared, warp = reserve_shared(WARP_STAGES + gl.num_warps() * STAGE_BYTES), warp_index()
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
+    if not plan.is_cache_ready:
+        grid_dependency_sync()
+    if plan.split.splits:
+        shares = Shares(0, 0, 0, 0)
+        _attend_to_split(own_request(plan.split), shares, warp, buffers, plan)
+    else:
+        shares = share_by_length(buffers, plan.split)
+        pending = ballot(has_share(shares))
+        while pending != 0:
+            no_unroll()
+            _attend_to_split(bfind(pending), shares, warp, buffers, plan)
+            pending ^= 1 << bfind(pending)
+            if pending != 0:  # the parts in the stages have been read
+                bar_sync(CTA_BARRIER, 32 * gl.num_warps())
+    if plan.is_cache_ready:  # for a CTA that had no keys
+        grid_dependency_sync()
+    combine_splits(shares, warp, shared_base() + DECODE_COMBINE_AT, buffers, plan.split, plan.combining)
+    keep_shared(shared)
+
+
+def decode_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> DecodeTiling | None:
+    """As measured on an H200. None for a shape that this kernel does not serve."""
+    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
+    if cache.k.shape[2] != KV_HEADS.value or q_len != 1 or requests > sms:
+        return None
+    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
+        return DecodeTiling(splits=0, warps=16)
+    steps, warps = triton.cdiv(most_cached_keys(cache, rule) + 1, STEP_KEYS.value), 8 if rule.window else 16
+    return DecodeTiling(splits=min(sms // requests, triton.cdiv(steps, 16), MOST_SPLITS), warps=warps)
+
+
+def decode_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: DecodeTiling, is_cache_ready: bool = False
+) -> torch.Tensor:
+    ctas = len(qkv) * tiling.splits or sm_count(qkv.device)
+    split = SplitPlan(
+        q_len=1, window=rule.window, tile_keys=STEP_KEYS.value, new_keys=1, splits=tiling.splits, restart=RESTART_STEPS
+    )
+    plan = DecodePlan(
+        split=split,
+        combining=plan_combining(len(qkv), split, ctas, tiling.warps),
+        page=cache.k.shape[1],
+        has_rope=rule.rope_theta != 0,
+        prefetches_table=is_small_table(cache.page_table),
+        is_cache_ready=is_cache_ready,
+    )
+    buffers = split_buffers(qkv, cache, rule, ctas)
+    _decode_kernel[(ctas,)](buffers, compile_time(plan), num_warps=tiling.warps, maxnreg=128, **LAUNCH_OPTIONS)
+    return buffers.out

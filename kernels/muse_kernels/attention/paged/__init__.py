@@ -1,1 +1,0 @@
-"""Attention for two KV heads in one launch of warpgroup products."""

@@ -1,0 +1,1 @@
+"""Attention for eight draft tokens of each request."""

@@ -1,0 +1,140 @@
+"""The consumers attend to one split of a request's keys, and post its part of the result."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.attention.combine import open_slot
+from muse_kernels.attention.parts import LEAST_TOTAL
+from muse_kernels.attention.problem import GROUP, HEAD_DIM, PART_WORDS
+from muse_kernels.attention.splits import Q_HEADS, KVSplit, SplitBuffers
+from muse_kernels.attention.verify.plan import (
+    DRAFTS,
+    LOAD_THREADS,
+    MMA_THREADS,
+    PAIR_THREADS,
+    PREPARED_BARRIER,
+    SWAP_BARRIER,
+    SWAP_PITCH,
+    SWAPPED_ROWS,
+    TILE_BYTES,
+    VerifyPlan,
+    cached_keys,
+    tile_pipeline,
+    tile_position,
+    wide_values,
+)
+from muse_kernels.attention.verify.softmax import (
+    SoftmaxState,
+    empty_softmax,
+    level_slope,
+    masked_scores,
+    reference_of,
+    softmax_weights,
+)
+from muse_kernels.attention.verify.tokens import RawToken, prepare_new_token, query_rows
+from muse_kernels.hopper.barriers import release, wait_full
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import ldmatrix, load_shared, post_words, shared_base, store_shared
+from muse_kernels.hopper.numbers import fast_exp2, fast_log2, fast_reciprocal, fma_fp16_pairs, pack_fp16
+from muse_kernels.hopper.threads import (
+    Registers,
+    as_float,
+    as_word,
+    bar_sync,
+    lane_index,
+    no_unroll,
+    pinned,
+    shuffle,
+    thread_index,
+    warp_reduce_sum,
+)
+from muse_kernels.hopper.wgmma import wgmma_e4m3, wgmma_f16
+
+
+class RowPart(NamedTuple):
+    """A thread's two channels of every eight, normalised and in FP16."""
+
+    words: Registers
+    lse: gl.tensor
+
+
+@gluon.jit
+def _verify_mainloop(
+    split: KVSplit, first_number: gl.tensor, warp: gl.tensor, slope: gl.tensor, plan: VerifyPlan
+) -> SoftmaxState:
+    kv_head, queries, state = warp >> 2 & 1, pinned(query_rows()), empty_softmax()
+    for tile in range(((warp >> 3) - first_number) & 1, split.tiles, 2):
+        no_unroll()
+        # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
+        number, a = first_number + tile, ldmatrix(queries) + ldmatrix(queries + 32)
+        wait_full(tile_pipeline(number), True)
+        scores = wgmma_e4m3(a, cached_keys(number) + kv_head * HEAD_DIM)
+        scores = masked_scores(scores, tile_position(tile, split), split, plan)
+        weights, state = softmax_weights(scores, slope, state, tile < 2)
+        acc = wgmma_f16(state.acc, weights, wide_values(number) + kv_head * TILE_BYTES)
+        state = SoftmaxState(state.offset, state.row_sum, acc)
+        release(tile_pipeline(number))
+    return state
+
+
+@gluon.jit
+def _row_part(state: SoftmaxState, ROW: gl.constexpr) -> RowPart:
+    total = gl.maximum(warp_reduce_sum(state.row_sum[ROW], 2), LEAST_TOTAL)
+    acc = [state.acc[i // 2 * 4 + 2 * ROW + i % 2] * fast_reciprocal(total) for i in indices(16)]
+    words = [pack_fp16(acc[2 * i], acc[2 * i + 1]) for i in indices(8)]
+    return RowPart(words, reference_of(state.offset[ROW]) + fast_log2(total))
+
+
+@gluon.jit
+def _either(condition: gl.tensor, chosen: RowPart, otherwise: RowPart) -> RowPart:
+    words = [gl.where(condition, chosen.words[i], otherwise.words[i]) for i in indices(8)]
+    return RowPart(words, gl.where(condition, chosen.lse, otherwise.lse))
+
+
+@gluon.jit
+def _swapped(part: RowPart) -> RowPart:
+    """With the thread of the other pair that has the same rows."""
+    own, other = [shared_base() + SWAPPED_ROWS + 16 * at for at in (thread_index(), thread_index() ^ PAIR_THREADS)]
+    for half in gl.static_range(2):
+        store_shared(own + half * SWAP_PITCH, [part.words[4 * half + i] for i in indices(4)], True)
+    store_shared(own + 2 * SWAP_PITCH, (as_word(part.lse),), True)
+    bar_sync(SWAP_BARRIER, MMA_THREADS)
+    lse = as_float(load_shared(other + 2 * SWAP_PITCH, 1)[0])
+    return RowPart(load_shared(other, 4) + load_shared(other + SWAP_PITCH, 4), lse)
+
+
+@gluon.jit
+def _merged_rows(first: RowPart, second: RowPart) -> RowPart:
+    reference = gl.maximum(first.lse, second.lse)
+    a, b = fast_exp2(first.lse - reference), fast_exp2(second.lse - reference)
+    shares = [pack_fp16(share, share) for share in (a * fast_reciprocal(a + b), b * fast_reciprocal(a + b))]
+    words = [
+        fma_fp16_pairs(first.words[i], shares[0], fma_fp16_pairs(second.words[i], shares[1], 0)) for i in indices(8)
+    ]
+    return RowPart(words, reference + fast_log2(a + b))
+
+
+@gluon.jit
+def _merge_pairs_and_post(state: SoftmaxState, split: KVSplit, warp: gl.tensor, buffers: SplitBuffers) -> None:
+    """The first pair finishes each thread's first row, and the second pair the second."""
+    pair, kv_head, first, second = warp >> 3, warp >> 2 & 1, _row_part(state, 0), _row_part(state, 1)
+    part = _merged_rows(_either(pair == 0, first, second), _swapped(_either(pair == 0, second, first)))
+    entry = (split.slot * DRAFTS + (warp & 3) * 2 + pair) * Q_HEADS + kv_head * GROUP + (lane_index() >> 2)
+    for half in gl.static_range(2):  # which also undoes the producers' swap of the second KV head's vectors
+        slots = buffers.parts + (entry * PART_WORDS + (half ^ kv_head) * 16 + (lane_index() & 3) * 4)
+        post_words(slots, [part.words[2 * i + half] for i in indices(4)], True)
+    post_words(buffers.lse + entry, (as_word(part.lse),), lane_index() & 3 == 0)
+
+
+@gluon.jit
+def attend_and_post(
+    split: KVSplit, first_number: gl.tensor, raw: RawToken, warp: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan
+) -> None:
+    """`first_number` is that of the split's first tile, among all that the CTA takes."""
+    prepare_new_token(raw, split, buffers, plan)
+    slope = level_slope(buffers.score_scale * as_float(shuffle(as_word(raw.cache_scale), 0)))  # lane 0 has the keys'
+    bar_sync(PREPARED_BARRIER, MMA_THREADS + LOAD_THREADS)
+    open_slot(split.slot, buffers, plan.split, plan.combining)
+    _merge_pairs_and_post(_verify_mainloop(split, first_number, warp, slope, plan), split, warp, buffers)

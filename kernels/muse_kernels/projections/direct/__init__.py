@@ -1,0 +1,1 @@
+"""The product for a few tokens, with no ring."""

@@ -1,0 +1,148 @@
+"""out = x @ W.T for up to 16 tokens, in one launch of many small CTAs.
+
+There is no ring to set up. A warp's first instructions load its weights straight into the registers in which they are
+decoded, and `mma.sync` multiplies them. The warps of a CTA, and the CTAs of a cluster, have the same rows and share out
+K. Their sums are added in a fixed order.
+"""
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
+from muse_kernels.hopper.clusters import cluster_arrive, cluster_wait, launch_clusters, st_async
+from muse_kernels.hopper.compile_time import compile_time, indices
+from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.memory import (
+    keep_shared,
+    load_shared,
+    reserve_shared,
+    shared_base,
+    store_global,
+    store_shared,
+)
+from muse_kernels.hopper.numbers import pack_bf16
+from muse_kernels.hopper.threads import (
+    Registers,
+    as_float,
+    as_word,
+    bar_sync,
+    lane_index,
+    no_unroll,
+    opaque,
+    thread_index,
+    zero_registers,
+)
+from muse_kernels.projections.bias import load_bias
+from muse_kernels.projections.blocks import Blocks
+from muse_kernels.projections.direct.plan import (
+    GROUP_TOKENS,
+    STRIP_ROWS,
+    TILE_SUMS_BYTES,
+    DirectBuffers,
+    DirectPlan,
+    DirectTiling,
+    first_strip,
+    plan_direct,
+    split_rank,
+)
+from muse_kernels.projections.direct.rounds import add_round, load_round
+
+SUMS_BARRIER = gl.constexpr(8)
+TILE_INBOXES = gl.constexpr(128)  # after their barrier
+
+
+@gluon.jit
+def _inbox_barrier(plan: DirectPlan) -> gl.tensor:
+    return shared_base() + gl.num_warps() * plan.warp_bytes
+
+
+@gluon.jit
+def _open_tile_inboxes(plan: DirectPlan) -> None:
+    """A tile is a strip by a group of tokens. The CTAs of a cluster own the tiles in turn."""
+    tiles = (plan.strips * plan.groups + plan.splits - 1 - split_rank(plan)) // plan.splits
+    mbarrier_init(_inbox_barrier(plan), 1, thread_index() == 0)
+    arrive_expect_tx(_inbox_barrier(plan), tiles * (plan.splits * TILE_SUMS_BYTES), thread_index() == 0)
+    cluster_arrive()
+
+
+@gluon.jit
+def _sum_of_vectors(address: gl.tensor, COUNT: gl.constexpr, PITCH: gl.constexpr) -> Registers:
+    vectors = [[as_float(word) for word in load_shared(address + i * PITCH, 4)] for i in indices(COUNT)]
+    sums = vectors[0]
+    for later in gl.static_range(1, COUNT):
+        sums = [sums[i] + vectors[later][i] for i in indices(4)]
+    return sums
+
+
+@gluon.jit
+def _store_sums(sums: Registers, tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
+    """For each of two tokens a lane has two adjacent columns, or the halves of one in FP32."""
+    column = (first_strip(plan) + tile // plan.groups) * (STRIP_ROWS // 2) + (lane_index() >> 2)
+    if buffers.bias is not None:
+        bias = load_bias(buffers.bias, column, plan.parts)
+    for i in gl.static_range(2):
+        own = [sums[2 * half + i] * buffers.weights.factor for half in indices(2)]
+        if plan.parts == 2:
+            own = [own[0] + own[1]]
+        if buffers.bias is not None:
+            own = [own[j] + bias[j] for j in indices(len(own))]
+        word = pack_bf16(own[0], own[1]) if plan.parts == 1 else as_word(own[0])
+        token = tile % plan.groups * GROUP_TOKENS + (lane_index() & 3) * 2 + i
+        store_global(buffers.out + (token * (plan.n * plan.parts // 2) + column), (word,), token < tokens)
+
+
+@gluon.jit
+def _finish_tile(tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
+    sums = _sum_of_vectors(shared_base() + 16 * thread_index(), gl.num_warps(), plan.warp_bytes)
+    if plan.splits > 1:
+        owner, rank, barrier = tile % plan.splits, split_rank(plan), _inbox_barrier(plan)
+        inbox = barrier + TILE_INBOXES + (tile - owner) * TILE_SUMS_BYTES + 16 * lane_index()
+        st_async(owner, inbox + rank * TILE_SUMS_BYTES, [as_word(value) for value in sums], barrier, True)
+        if owner == rank:
+            mbarrier_wait(barrier, 0)
+            _store_sums(_sum_of_vectors(inbox, plan.splits, TILE_SUMS_BYTES), tile, tokens, buffers, plan)
+    else:
+        _store_sums(sums, tile, tokens, buffers, plan)
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _direct_kernel(buffers: DirectBuffers, tokens: gl.tensor, plan: DirectPlan) -> None:
+    TILES: gl.constexpr = plan.strips * plan.groups
+    INBOXES: gl.constexpr = (TILES + plan.splits - 1) // plan.splits * plan.splits if plan.splits > 1 else 0
+    ROUND_BLOCKS: gl.constexpr = gl.num_warps() * plan.depth
+    gl.static_assert(gl.num_warps() >= TILES, "a warp finishes each")
+    shared = reserve_shared(gl.num_warps() * plan.warp_bytes + TILE_INBOXES + INBOXES * TILE_SUMS_BYTES)
+    warp = thread_index() >> 5
+    area = shared_base() + warp * plan.warp_bytes
+    block = split_rank(plan) * (plan.rounds * ROUND_BLOCKS) + warp * plan.depth
+    grid_dependency_sync()
+    loaded = load_round(area, block, tokens, buffers, plan)
+    if plan.splits > 1:
+        _open_tile_inboxes(plan)
+    acc = [[zero_registers(4) for _ in indices(plan.groups)] for _ in indices(plan.strips)]
+    for done in range(1, (opaque(plan.rounds) if plan.rounds > 1 else 1) + 1):
+        no_unroll()
+        acc = add_round(acc, loaded, area, plan)
+        if done < plan.rounds:
+            loaded = load_round(area, block + done * ROUND_BLOCKS, tokens, buffers, plan)
+    for tile in gl.static_range(TILES):
+        words = [as_word(value) for value in acc[tile // plan.groups][tile % plan.groups]]
+        store_shared(area + tile * TILE_SUMS_BYTES + 16 * lane_index(), words, True)
+    if plan.splits > 1:
+        cluster_wait()
+    bar_sync(SUMS_BARRIER, 32 * gl.num_warps())
+    if warp < TILES:
+        _finish_tile(warp, tokens, buffers, plan)
+    keep_shared(shared)
+
+
+def direct_linear(
+    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: DirectTiling, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
+    buffers, plan = DirectBuffers(weights=weights, x=x, out=words, bias=bias), plan_direct(n, parts, weights, tiling)
+    grid = (n * parts // (STRIP_ROWS.value * tiling.strips),)
+    options = {"num_warps": tiling.warps, "maxnreg": tiling.registers, **LAUNCH_OPTIONS}
+    launch_clusters(_direct_kernel, grid, tiling.splits, buffers, len(x), compile_time(plan), **options)
+    return words.view(torch.bfloat16 if parts == 1 else torch.float32)

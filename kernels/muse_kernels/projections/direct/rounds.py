@@ -1,0 +1,144 @@
+"""One warp's round: a few blocks of K, with the weights in registers and x in the warp's own shared memory."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.copies import cp_async_16, cp_async_16_zfill, cp_async_commit, cp_async_wait
+from muse_kernels.hopper.memory import ldmatrix, load_global, load_shared_half, stream_vector
+from muse_kernels.hopper.mma import mma
+from muse_kernels.hopper.threads import (
+    Registers,
+    as_float,
+    ballot,
+    bfind,
+    lane_index,
+    no_unroll,
+    shuffle,
+    sync_warp,
+)
+from muse_kernels.hopper.wgmma import swizzle_128b
+from muse_kernels.projections.blocks import (
+    BLOCK_K,
+    ESCAPES_AT,
+    WARP_LOAD_BYTES,
+    decode_strip,
+    escape_slots,
+    strip_vectors,
+)
+from muse_kernels.projections.direct.plan import GROUP_BYTES, DirectBuffers, DirectPlan, first_strip
+
+
+class Round(NamedTuple):
+    vectors: Registers  # for each block, its strips' one after another
+    escape: gl.tensor  # every eight lanes have the slots of one strip of one block
+
+
+@gluon.jit
+def _request_x(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
+    """Past K it is zero. Absent tokens are left as they are, since their sums are not stored."""
+    row = lane_index() >> 3
+    own = buffers.x + ((row * plan.k_blocks + block) * BLOCK_K + (lane_index() & 7) * 8)
+    for d in gl.static_range(plan.depth):
+        for i in gl.static_range(2 * plan.groups):
+            target = area + swizzle_128b(i % 2 * 4 + row, lane_index()) + (d * plan.groups + i // 2) * GROUP_BYTES
+            source, exists = own + (4 * i * plan.k_blocks + d) * BLOCK_K, 4 * i + row < tokens
+            if plan.is_ragged:
+                cp_async_16_zfill(target, source, exists & (block + d < plan.k_blocks))
+            else:
+                cp_async_16(target, source, exists)
+    cp_async_commit()
+
+
+@gluon.jit
+def _block_words(block: gl.tensor, later: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> gl.tensor:
+    """Of the block that is `later` than `block`. Past K it is the last again."""
+    if plan.is_ragged:
+        block, later = gl.minimum(block + later, plan.k_blocks - 1), 0
+    first = buffers.weights.words + ((first_strip(plan) >> 2) * plan.k_blocks + block) * (plan.block_bytes // 4)
+    return first + later * (plan.block_bytes // 4)
+
+
+@gluon.jit
+def load_round(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> Round:
+    VECTORS: gl.constexpr = strip_vectors(plan.block_bytes)
+    SLOTS: gl.constexpr = escape_slots(plan.block_bytes)
+    gl.static_assert(plan.depth * plan.strips <= 4, "a lane has one escape slot")
+    _request_x(area, block, tokens, buffers, plan)
+    strip = first_strip(plan) & 3
+    own = strip * (VECTORS * WARP_LOAD_BYTES // 4) + 4 * lane_index()
+    vectors = [
+        [
+            stream_vector(_block_words(block, d, buffers, plan) + own + v * (WARP_LOAD_BYTES // 4))
+            for v in indices(plan.strips * VECTORS)
+        ]
+        for d in indices(plan.depth)
+    ]
+    escape = gl.to_tensor(0)
+    if SLOTS > 0:
+        index, slot = lane_index() >> 3, lane_index() & 7
+        slots = _block_words(block, index >> plan.strips - 1, buffers, plan) + ESCAPES_AT // 4
+        exists = (index < plan.depth * plan.strips) & (slot < SLOTS)
+        escape = load_global(slots + ((strip + (index & plan.strips - 1)) * SLOTS + slot), exists, (0,))[0]
+    sync_warp()  # or the assembler would hold some loads back until the first have arrived
+    return Round(vectors, escape)
+
+
+@gluon.jit
+def _add_strip(acc: Registers, vectors: Registers, STRIP: gl.constexpr, b: Registers, plan: DirectPlan) -> Registers:
+    VECTORS: gl.constexpr = strip_vectors(plan.block_bytes)
+    a = [vectors[STRIP * VECTORS + i // 4][i % 4] for i in indices(4 * VECTORS)]
+    if escape_slots(plan.block_bytes):
+        a = decode_strip(a)
+    for j in gl.static_range(4):
+        operand = [a[4 * j + i] for i in indices(4)]
+        acc = [mma(acc[g], operand, b[g][2 * j], b[g][2 * j + 1], "bf16") for g in indices(plan.groups)]
+    return acc
+
+
+@gluon.jit
+def _with_escape(acc: Registers, escape: gl.tensor, index: gl.tensor, area: gl.tensor, plan: DirectPlan) -> Registers:
+    """Takes out the product of what was decoded in its place, and only then adds its own, which may be far smaller."""
+    gl.static_assert(plan.strips <= 2)
+    weight, decoded = as_float(escape & -0x10000), as_float(escape & -0x78010000 | 0x38000000)
+    at = area + (index >> plan.strips - 1) * (plan.groups * GROUP_BYTES) + (escape >> 5 & 3) * 4 + (escape & 1) * 2
+    rows = [at + swizzle_128b((lane_index() & 3) * 2 + i, escape >> 2) for i in indices(2)]
+    x = [[as_float(load_shared_half(row + g * GROUP_BYTES) << 16) for row in rows] for g in indices(plan.groups)]
+    own_row = gl.where(escape >> 7 & 7 == lane_index() >> 2, (index & plan.strips - 1) * 2 + (escape >> 1 & 1), -1)
+    return [
+        [
+            [
+                gl.where(
+                    own_row == 2 * s + i // 2,
+                    gl.fma(weight, x[g][i % 2], gl.fma(-decoded, x[g][i % 2], acc[s][g][i])),
+                    acc[s][g][i],
+                )
+                for i in indices(4)
+            ]
+            for g in indices(plan.groups)
+        ]
+        for s in indices(plan.strips)
+    ]
+
+
+@gluon.jit
+def add_round(acc: Registers, loaded: Round, area: gl.tensor, plan: DirectPlan) -> Registers:
+    """`acc` has an accumulator for each strip and each group of tokens."""
+    cp_async_wait(0)
+    sync_warp()
+    rows = [area + swizzle_128b(lane_index() & 7, 4 * half + (lane_index() >> 3)) for half in indices(2)]
+    for d in gl.static_range(plan.depth):
+        offsets = [(d * plan.groups + g) * GROUP_BYTES for g in indices(plan.groups)]
+        b = [ldmatrix(rows[0] + offset) + ldmatrix(rows[1] + offset) for offset in offsets]
+        acc = [_add_strip(acc[s], loaded.vectors[d], s, b, plan) for s in indices(plan.strips)]
+    if escape_slots(plan.block_bytes):
+        pending = ballot(loaded.escape != 0)
+        while pending != 0:
+            no_unroll()
+            lane = bfind(pending)
+            acc = _with_escape(acc, shuffle(loaded.escape, lane), lane >> 3, area, plan)
+            pending ^= 1 << lane
+    sync_warp()
+    return acc
