@@ -17,8 +17,8 @@ from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.projections.blocks import Blocks
 from muse_kernels.projections.linear import LinearWeight, linear
-from muse_kernels.projections.skinny.plan import plan_skinny
-from muse_kernels.projections.tilings import SKINNY_TILINGS
+from muse_kernels.projections.skinny.plan import EPILOGUE_BYTES, plan_skinny
+from muse_kernels.projections.tilings import SKINNY_TILINGS, skinny_tiling
 from support.empty_cases import arguments
 from support.sm90 import compiling, launches_of
 
@@ -97,4 +97,12 @@ def test_skinny_tilings_cover_their_matrix_and_fit_at_once_whether_packed_or_pla
             groups, rest = divmod(n * parts, 64 * tiling.n_tiles)
             assert rest == 0 and k % (128 * tiling.k_slices) == 0
             assert groups * tiling.splits * -(-tokens // tiling.tokens) <= H200_SMS
-            assert plan.stages >= 3 and plan.shared_bytes <= MOST_SHARED_BYTES
+            assert plan.stages >= 3 and plan.shared_bytes + EPILOGUE_BYTES <= MOST_SHARED_BYTES
+
+
+def test_the_ctas_of_a_fitted_tiling_of_one_k_slice_fit_at_once():
+    """Three share an SM, with under 1 KiB each to spare. A second wave would take a quarter longer."""
+    blocks = Blocks(torch.empty(5120 // 64, 2880 // 64, 1568, device="meta"), 1.0)
+    plan = plan_skinny(32, 5120, 1, blocks, 0, skinny_tiling(32, 5120, 2880, 1), prefetch=0)
+    ctas_of_an_sm = (MOST_SHARED_BYTES + 1024) // (plan.shared_bytes + 1024)  # the driver takes 1 KiB for each
+    assert len(blocks.words) * plan.splits <= ctas_of_an_sm * H200_SMS

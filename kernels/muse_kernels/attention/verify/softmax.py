@@ -4,7 +4,8 @@ A score becomes a level from 0 to 1, which spans FP16's 31 binades. The level in
 its own weight. That exp2 is linear between powers of two: within 3% of a constant multiple of the real one.
 
 Any reference near a row's maximum gives the same softmax. So a row keeps the offset of its levels until one of them
-saturates, which makes the weight infinite. Only then is the maximum taken again.
+saturates, which makes the weight infinite. Only then is the maximum taken again. The offset is FP16
+too, which is fine enough for scores of up to 10,000. Normalised keys keep them below 64 times the scale.
 """
 
 from typing import NamedTuple

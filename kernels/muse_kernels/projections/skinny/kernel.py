@@ -39,6 +39,7 @@ from muse_kernels.hopper.wgmma import wgmma_async, wgmma_wait
 from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, PLAIN_BLOCK_BYTES, Blocks, load_strip
 from muse_kernels.projections.skinny.plan import (
     BLOCK_ROW_BYTES,
+    EPILOGUE_BYTES,
     START_BARRIER,
     SkinnyBuffers,
     SkinnyPlan,
@@ -210,7 +211,7 @@ def skinny_linear_into(
     router_n_tiles = len(epilogue.router.words) if epilogue.router else 0
     plan = plan_skinny(len(x), n, 1, weights, router_n_tiles, tiling, prefetch)
     # SMs fall free one by one, and the first would take two CTAs each if there were room for them.
-    plan = plan._replace(shared_bytes=max(plan.shared_bytes, MOST_SHARED_BYTES // 2 + 1024))
+    plan = plan._replace(shared_bytes=max(plan.shared_bytes + EPILOGUE_BYTES, MOST_SHARED_BYTES // 2 + 1024))
     router_words = len(x) * router_parts(plan.k, plan.router_steps) * router_n_tiles * BLOCK_N.value // 2
     mailbox = zeroed_scratch(router_words + len(x) * n // 2, x.device)
     buffers = SkinnyBuffers(

@@ -57,7 +57,7 @@ class SkinnyPlan(NamedTuple):
     inbox_barrier: gl.constexpr
     barriers: gl.constexpr
     scratch: gl.constexpr
-    shared_bytes: gl.constexpr
+    shared_bytes: gl.constexpr  # without the scratch, which only an epilogue needs
 
 
 class SkinnyBuffers(NamedTuple):
@@ -118,7 +118,7 @@ def plan_skinny(
         inbox_barrier=tail,
         barriers=tail + 2 * BARRIER_BYTES.value,
         scratch=tail + BARRIERS_BYTES,
-        shared_bytes=tail + TAIL_BYTES,
+        shared_bytes=tail + BARRIERS_BYTES,
     )
 
 
