@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,9 +10,11 @@ from kernelproof.archive.layout import Entry
 from kernelproof.boards.registry import BOARDS
 from kernelproof.records.files import content_digest, read_record, to_json
 from kernelproof.records.run import Run
+from kernelproof.rules.reruns import compare_with_record, contradicts
 from kernelproof.rules.validity import case_faults
 from support.archives import (
     MOE,
+    REPOSITORY,
     edited,
     first_rerun,
     judge_output,
@@ -52,6 +55,17 @@ def status_of(archive):
 def test_a_rerun_disputes_if_it_is_clearly_slower(promoted, rerun, factor, status):
     slow_down(rerun, "runs_ns", factor)
     assert store(rerun, promoted).status == 0 and status_of(promoted) == status
+
+
+@pytest.mark.parametrize(("shortfall", "disputes"), [(1.04, False), (1.06, True)])
+def test_a_cpus_wider_tolerance_excuses_no_clearly_slower_rerun(shortfall, disputes):
+    run = read_record(Run, REPOSITORY / "results/small_ops/entries/cpu/kernelproof/run.json")
+    best = run.summary.speedup / shortfall
+    slower = run.summary.model_copy(update={"speedup": 0.97 * best, "speedup_ci": (0.9 * best, best)})
+    rerun = run.model_copy(update={"summary": slower})
+    result = SimpleNamespace(problem=run.problem, speedup=run.summary.speedup)
+    assert contradicts(run, rerun) == disputes
+    assert compare_with_record(result, run, rerun).outcome == ("not reproduced" if disputes else "reproduced")
 
 
 @pytest.mark.parametrize(("gpu", "status"), [("NVIDIA H200", "disputed"), ("NVIDIA H100", "candidate")])

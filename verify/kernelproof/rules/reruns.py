@@ -11,6 +11,8 @@ from kernelproof.records.tracks import CPU, H200, Track
 from kernelproof.rules.disturbances import disturbances
 from kernelproof.rules.validity import track_fault
 
+DISPUTING_SHORTFALL = 0.05  # beyond a rerun's interval, on every track
+
 
 @dataclass(frozen=True)
 class Reproduction:
@@ -79,7 +81,7 @@ def compare_with_record(result: ChallengeResult, published: Run | None, rerun: R
         return Reproduction(result.problem, "not reproduced", result.speedup, None, detail)
     change = speedup / result.speedup - 1
     detail = f"{speedup:.3f}x against the published {result.speedup:.3f}x ({change:+.1%})"
-    agrees = abs(change) <= _track(published).rerun_tolerance
+    agrees = abs(change) <= _track(published).rerun_tolerance and not (published and contradicts(published, rerun))
     return Reproduction(result.problem, "reproduced" if agrees else "not reproduced", result.speedup, speedup, detail)
 
 
@@ -102,5 +104,5 @@ def contradicts(published: Run, rerun: Run) -> bool:
     if failure := rerun.failure:
         return _is_inexcusable(failure)
     claimed, interval = published.summary.speedup or 0, rerun.summary.speedup_ci
-    is_slower = interval is not None and claimed > interval[1] * (1 + _track(published).rerun_tolerance)
+    is_slower = interval is not None and claimed > interval[1] * (1 + DISPUTING_SHORTFALL)
     return is_slower and not _why_not_comparable(published, rerun)
