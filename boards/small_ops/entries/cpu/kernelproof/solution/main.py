@@ -1,4 +1,4 @@
-"""`small_ops` on a CPU, in PyTorch: FP32 arithmetic in place, and no work on rows that are not cached."""
+"""`small_ops` on a CPU, in PyTorch: arithmetic in place, and no work on rows that are not cached."""
 
 from typing import Any
 
