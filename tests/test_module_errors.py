@@ -50,8 +50,12 @@ def test_an_input_on_another_device_or_out_of_alignment_is_named():
         for place, name in enumerate(names):
             with pytest.raises(ValueError, match=f"^{re.escape(name)} must be on "):
                 module.op(*right[:place], right[place].cpu(), *right[place + 1 :])
-        with pytest.raises(ValueError, match=f"^{names[0]} must start at a multiple of 16 bytes"):
-            module.op(right[0].new_empty(right[0].numel() + 1)[1:].view_as(right[0]), *right[1:])
+        shifted = right[0].new_empty(right[0].numel() + 1)[1:].view_as(right[0]).copy_(right[0])
+        if shifted.dtype == torch.float16:  # cuBLAS takes any address
+            torch.testing.assert_close(module.op(shifted, *right[1:]), module.op(*right), atol=1e-2, rtol=1e-2)
+        else:
+            with pytest.raises(ValueError, match=f"^{names[0]} must start at a multiple of 16 bytes"):
+                module.op(shifted, *right[1:])
 
 
 @pytest.mark.parametrize("version", ["3.5.1", "3.10.0"])
