@@ -24,7 +24,7 @@ Settings = TypeVar("Settings", bound=tuple)
 
 def compile_time(settings: Settings) -> Settings:
     """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
-    return type(settings)(*map(tl.constexpr, settings))
+    return type(settings)(*(compile_time(own) if hasattr(own, "_fields") else tl.constexpr(own) for own in settings))
 
 
 @triton.constexpr_function
@@ -51,37 +51,37 @@ Registers: TypeAlias = gl.tuple  # of scalars
 
 
 @gluon.jit
-def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+def asm_pure(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction whose result `$0` depends on its operands alone."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
 
 
 @gluon.jit
-def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+def asm_volatile(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
 
 
 @gluon.jit
-def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+def opaque(word: gl.tensor) -> gl.tensor:
     """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
-    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+    return asm_pure("mov.b32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
-def keep_rolled() -> None:
+def no_unroll() -> None:
     """Tells the assembler the same of the loop that this is in."""
-    effect('.pragma "nounroll";', "", ())
+    asm_volatile('.pragma "nounroll";', "", ())
 
 
 @gluon.jit
 def thread_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %tid.x;", "", ())
+    return asm_pure("mov.u32 $0, %tid.x;", "", ())
 
 
 @gluon.jit
 def lane_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %laneid;", "", ())
+    return asm_pure("mov.u32 $0, %laneid;", "", ())
 
 
 @gluon.jit
@@ -100,40 +100,40 @@ def zero_registers(COUNT: gl.constexpr) -> Registers:
 
 
 @gluon.jit
-def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+def shuffle(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return asm_volatile("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
 
 
 @gluon.jit
 def pinned(word: gl.tensor) -> gl.tensor:
     """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
-    return from_lane(word, lane_index())
+    return shuffle(word, lane_index())
 
 
 @gluon.jit
 def warp_index() -> gl.tensor:
     """Through a shuffle, from which the assembler learns that all lanes agree."""
-    return from_lane(thread_index() >> 5, 0)
+    return shuffle(thread_index() >> 5, 0)
 
 
 @gluon.jit
-def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
+def shuffle_xor(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
     """The FP32 `value` of the lane whose index differs in these bits."""
-    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
+    return as_float(asm_volatile("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
 
 
 @gluon.jit
-def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
+def warp_reduce_sum(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
     for bit in gl.static_range(LOG2_LANES):
-        value += across(value, 1 << bit)
+        value += shuffle_xor(value, 1 << bit)
     return value
 
 
 @gluon.jit
-def running_sum(word: gl.tensor) -> gl.tensor:
+def warp_prefix_sum(word: gl.tensor) -> gl.tensor:
     """The sum over this lane and those below it."""
     for bit in gl.static_range(5):
-        word = effect(
+        word = asm_volatile(
             "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
             ",r,n",
             (word, 1 << bit),
@@ -143,24 +143,31 @@ def running_sum(word: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def ballot(condition: gl.tensor) -> gl.tensor:
-    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+    return asm_volatile("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
 
 
 @gluon.jit
-def highest_bit(word: gl.tensor) -> gl.tensor:
+def bfind(word: gl.tensor) -> gl.tensor:
     """Its index, or -1 in a zero word."""
-    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
+    return asm_pure("bfind.u32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
 def sync_warp() -> None:
-    effect("bar.warp.sync -1;", "", ())
+    asm_volatile("bar.warp.sync -1;", "", ())
 
 
 @gluon.jit
-def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+def after_loads(word: gl.tensor) -> gl.tensor:
+    """The same value, in all lanes. The assembler cannot wait for it before it has issued every earlier load."""
+    sync_warp()
+    return shuffle(word, 0)
+
+
+@gluon.jit
+def bar_sync(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Barriers 0 to 7 are left to Gluon."""
-    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+    asm_volatile("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
 # ==== muse_kernels.hopper.numbers ====
@@ -185,14 +192,14 @@ UNPACK_FP16 = gl.constexpr(
 
 
 @gluon.jit
-def select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
+def prmt(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
     """Each nibble of `selector` picks one of the eight bytes."""
-    return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
+    return asm_pure("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
 
 
 @gluon.jit
 def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+    return asm_pure("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
 
 
 @gluon.jit
@@ -202,7 +209,7 @@ def unpack_bf16(words: Registers) -> Registers:
 
 @gluon.jit
 def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+    return asm_pure("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
 
 
 @gluon.jit
@@ -213,13 +220,18 @@ def unpack_fp16(words: Registers) -> Registers:
 
 @gluon.jit
 def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return integer_op("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
+    return asm_pure("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
+
+
+@gluon.jit
+def fma_fp16_pairs(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    return asm_pure("fma.rn.f16x2 $0, $1, $2, $3;", ",r,r,r", (a, b, c))
 
 
 @gluon.jit
 def pack_e4m3(values: Registers) -> Registers:
     quads = [[values[4 * word + i] for i in indices(4)] for word in indices(len(values) // 4)]
-    return [integer_op(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
+    return [asm_pure(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
 
 
 @gluon.jit
@@ -229,23 +241,23 @@ def e4m3_to_fp16(words: Registers) -> Registers:
 
 
 @gluon.jit
-def quick_exp2(x: gl.tensor) -> gl.tensor:
+def fast_exp2(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_reciprocal(x: gl.tensor) -> gl.tensor:
+def fast_reciprocal(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_log2(x: gl.tensor) -> gl.tensor:
+def fast_log2(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_sigmoid(x: gl.tensor) -> gl.tensor:
-    return quick_reciprocal(1 + quick_exp2(x * -LOG2_E))
+def fast_sigmoid(x: gl.tensor) -> gl.tensor:
+    return fast_reciprocal(1 + fast_exp2(x * -LOG2_E))
 
 
 @gluon.jit
@@ -263,18 +275,20 @@ def sum_of_squares(values: Registers) -> gl.tensor:
 HEAD_DIM = tl.constexpr(64)
 GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
-NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a run with no keys makes no NaN
+NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a split with no keys makes no NaN
 PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 
 
 class PagedCache(NamedTuple):
-    k: torch.Tensor  # E4M3 [pages, page size, KV heads, 64]
+    """Only ordinary attention takes a BF16 cache, or one without scales."""
+
+    k: torch.Tensor  # E4M3 [pages, page size, KV heads, head_dim]
     v: torch.Tensor
-    key_scale: torch.Tensor  # FP32 []; stored value * scale = real value
-    value_scale: torch.Tensor
+    key_scale: torch.Tensor | None  # FP32 []; stored value * scale = real value
+    value_scale: torch.Tensor | None
     page_table: torch.Tensor  # int32 [requests, most pages]
     lengths: torch.Tensor  # int32 [requests]: tokens already cached
-    new_rows: torch.Tensor  # int64 [tokens]: where each new token is stored
+    new_rows: torch.Tensor  # int64 [tokens]: where each new token is stored; nowhere if negative
 
 
 class AttentionRule(NamedTuple):
@@ -293,11 +307,17 @@ def group_size(qkv: torch.Tensor, cache: PagedCache) -> int:
     return qkv.shape[2] // (2 * cache.k.shape[2] * cache.k.shape[3]) - 1
 
 
+def paged_cache_of(data: dict[str, Any]) -> PagedCache:
+    """From a board's `data`."""
+    names = "k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"
+    return PagedCache(*(data[name] for name in names))
+
+
 def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:
-    """From the `data` of the attention and layer boards."""
-    names, config = ("k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"), data["config"]
+    """From the `data` of Muse Spark's attention and layer boards."""
+    config = data["config"]
     rule = AttentionRule(config["window"], config["rope_theta"], config["sm_scale"] * config["qk_scale_factor"])
-    return PagedCache(*(data[name] for name in names)), rule
+    return paged_cache_of(data), rule
 
 
 @functools.cache
@@ -309,48 +329,31 @@ def rope_frequencies(theta: float, head_dim: int, device: torch.device) -> torch
 # ==== muse_kernels.hopper.launch ====
 # Programmatic dependent launch: a kernel starts while the one before it is still running.
 #
-# Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
+# Every kernel here calls `grid_dependency_sync` before it touches anything that the previous one may write.
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 H200_SMS = 132
+# The kernels are tuned and checked with multiplies and adds fused, which not every Triton does unless it is told to.
+LAUNCH_OPTIONS: dict[str, Any] = {"launch_pdl": True, "enable_fp_fusion": True}
+SM_LIMIT: ContextVar[Callable[[], int] | None] = ContextVar("SM limit", default=None)  # such as a green context's
 
 
 def sm_count(device: torch.device) -> int:
-    """An H200's for a CPU tensor, with which kernels are only compiled."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H200_SMS
+    """The SMs that a launch can use. CTAs that wait for one another would hang if there were more of them.
+
+    An H200's for a CPU tensor, with which kernels are only compiled.
+    """
+    count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H200_SMS
+    return min(count, limit()) if (limit := SM_LIMIT.get()) else count
 
 
 @triton.jit
-def wait_for_inputs() -> None:
+def grid_dependency_sync() -> None:
     """Returns once the previous kernel has finished, and lets the next one start its own preamble."""
     if not INTERPRETED:
         tl.inline_asm_elementwise(
             "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r,~{memory}", [], tl.int32, False, 1
         )
-
-
-# ==== muse_kernels.attention.rope ====
-# The sine and cosine of RoPE's large angles.
-
-# The hardware's sine is accurate only near zero, so whole turns are taken off first, with 2 pi in two parts.
-SINE_AND_COSINE = tl.constexpr("""{
-.reg .f32 turns, rest;
-mul.f32 turns, $2, 0f3E22F983;
-cvt.rni.f32.f32 turns, turns;
-fma.rn.f32 rest, turns, 0fC0C90FDB, $2;
-fma.rn.f32 rest, turns, 0f343BBD2E, rest;
-sin.approx.ftz.f32 $0, rest;
-cos.approx.ftz.f32 $1, rest;
-}""")
-
-
-@triton.jit
-def sine_and_cosine(angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    if INTERPRETED:
-        sine, cosine = tl.sin(angle), tl.cos(angle)
-    else:
-        sine, cosine = tl.inline_asm_elementwise(SINE_AND_COSINE, "=f,=f,f", [angle], (tl.float32, tl.float32), True, 1)
-    return sine, cosine
 
 
 # ==== muse_kernels.hopper.mailbox ====
@@ -390,6 +393,249 @@ def collect(slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return words
 
 
+# ==== muse_kernels.hopper.memory ====
+# Each thread's own loads and stores, of one, two or four 32-bit words. Shared memory is addressed in bytes.
+
+PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
+
+
+@gluon.constexpr_function
+def operand_list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+@gluon.constexpr_function
+def vector_type(words: int) -> str:
+    return f".v{words}.b32" if words > 1 else ".b32"
+
+
+@gluon.constexpr_function
+def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
+    load = f"{opcode}{vector_type(words)} {operand_list(0, words)}, [${words}];"
+    return f"@${words + 1} {load}" if is_guarded else load
+
+
+@gluon.constexpr_function
+def _store_ptx(opcode: str, words: int) -> str:
+    return f"@$2 {opcode}{vector_type(words)} [$1], {operand_list(3, words)};"
+
+
+@gluon.constexpr_function
+def tied_operands(count: int) -> str:
+    """Constraints for inputs that share their registers with the first outputs."""
+    return "".join(f",{i}" for i in range(count))
+
+
+@gluon.jit
+def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The kernel's one allocation. Pass it to `keep_shared` at the kernel's end."""
+    return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def keep_shared(shared: gl.shared_memory_descriptor) -> None:
+    """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
+    if opaque(0) != 0:
+        shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+
+
+@gluon.jit
+def shared_base() -> gl.tensor:
+    """The address of that allocation, which is aligned to 1024 bytes."""
+    return asm_pure("mov.u32 $0, global_smem;", "", ())
+
+
+@gluon.jit
+def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
+    PTX: gl.constexpr = _load_ptx("ld.shared", WORDS, False)
+    return gl.inline_asm_elementwise(PTX, "=r," * WORDS + "r", [address], (gl.int32,) * WORDS, False, 1)
+
+
+@gluon.jit
+def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    operands = (address, guard) + words
+    asm_volatile(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def load_global(
+    pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
+) -> Registers:
+    """As many words as `otherwise` has, which is the result where `guard` is false."""
+    WORDS: gl.constexpr = len(otherwise)
+    CONSTRAINTS: gl.constexpr = "=r," * WORDS + "l,b" + tied_operands(WORDS)
+    operands = (pointer, guard) + otherwise
+    return gl.inline_asm_elementwise(
+        _load_ptx(OPCODE, WORDS, True), CONSTRAINTS, operands, (gl.int32,) * WORDS, False, 1
+    )
+
+
+@gluon.jit
+def load_global_half(pointer: gl.tensor, guard: gl.tensor) -> gl.tensor:
+    """Two bytes, as the low half of a word. It is undefined where `guard` is false."""
+    return asm_volatile("@$2 ld.global.u16 $0, [$1];", ",l,b", (pointer, guard))
+
+
+@gluon.jit
+def store_global_half(pointer: gl.tensor, word: gl.tensor) -> None:
+    asm_volatile("st.global.u16 [$1], $2;", ",l,r", (pointer, word))
+
+
+@gluon.jit
+def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
+    operands = (pointer, guard) + words
+    asm_volatile(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def prefetch_l2(pointer: gl.tensor, guard: gl.tensor) -> None:
+    asm_volatile("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
+
+
+@gluon.jit
+def ldmatrix(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
+    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
+    PTX: gl.constexpr = (
+        "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
+    )
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
+
+
+@gluon.jit
+def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    """`mailbox.post` for one thread."""
+    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
+
+
+@gluon.jit
+def _has_zero(words: Registers) -> gl.tensor:
+    least = words[0].to(gl.uint32)
+    for i in gl.static_range(1, len(words)):
+        least = gl.minimum(least, words[i].to(gl.uint32))
+    return least == 0
+
+
+@gluon.jit
+def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
+    """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
+    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
+    missing, is_waiting = [gl.to_tensor(own) for own in wanted], True
+    while is_waiting:  # only what is missing is read again, or the polls would hold up the posts
+        rows = [load_global(slots[i], missing[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        missing, is_missing = [wanted[i] & _has_zero(rows[i]) for i in indices(len(slots))], False
+        for i in gl.static_range(len(slots)):
+            is_missing |= missing[i]
+        is_waiting = ballot(is_missing) != 0
+    for i in gl.static_range(len(slots)):
+        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
+    return rows
+
+
+# ==== muse_kernels.hopper.mma ====
+# A warp's 16 x 8 x 16 matrix product.
+#
+# Lane 4g + t holds, two elements to a register:
+#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
+#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
+# Of the FP32 accumulator it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
+
+@gluon.constexpr_function
+def _mma_ptx(element: str) -> str:
+    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
+
+
+@gluon.jit
+def mma(acc: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + acc
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(_mma_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+
+
+@gluon.jit
+def movmatrix(word: gl.tensor) -> gl.tensor:
+    """Transposes 8 x 8 halves of words, of which lane 4g + t has row g at columns 2t and 2t + 1."""
+    return asm_volatile("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", ",r", (word,))
+
+
+# ==== muse_kernels.attention.parts ====
+# One head's partial results, which a warp merges in a fixed order with a small MMA.
+#
+# In memory a part is its normalised channels in FP16, and the log2 of its weights' sum. Word 4g + t has the channels
+# 16t + 2g and the next, which suits the accumulators of both kernels that write parts.
+
+NO_PART = gl.constexpr(2 * NO_SCORE.value)  # below even a split that had no keys
+LEAST_TOTAL = gl.constexpr(1e-30)  # which such a split divides by
+LSE_AT = gl.constexpr(4 * PART_WORDS)  # in shared memory, after the channels
+PART_PITCH = gl.constexpr(256)  # of a table in shared memory that has nothing between its parts
+
+
+class Part(NamedTuple):
+    """A lane has one word."""
+
+    low: gl.tensor
+    high: gl.tensor
+    lse: gl.tensor
+
+
+@gluon.jit
+def own_channels() -> gl.tensor:
+    return (lane_index() & 3) * 16 + (lane_index() >> 2) * 2
+
+
+@gluon.jit
+def merge_parts(vectors: Registers, lse: Registers) -> Part:
+    """Lane 4g + t gives words 4g to 4g + 3 of parts t, t + 4 and so on."""
+    reference = lse[0]
+    for i in gl.static_range(1, len(lse)):
+        reference = gl.maximum(reference, lse[i])
+    for bit in gl.static_range(2):
+        reference = gl.maximum(reference, shuffle_xor(reference, 1 << bit))
+    weights = [fast_exp2(own - reference) for own in lse]
+    # A word's two channels lie along K. B's even columns take the first, and its odd ones the second.
+    b = [pack_fp16(weight, 0.0) << (lane_index() & 4) * 4 for weight in weights] + (0,)  # type: ignore[operator]
+    sums, total, vectors = [zero_registers(4) for _ in indices(2)], weights[0], vectors + ((0, 0, 0, 0),)
+    for i in gl.static_range(0, len(lse), 2):
+        a = [[vectors[i + j // 2][2 * half + j % 2] for j in indices(4)] for half in indices(2)]
+        sums = [mma(sums[half], a[half], b[i], b[i + 1], "f16") for half in indices(2)]
+    for i in gl.static_range(1, len(lse)):
+        total += weights[i]
+    total = warp_reduce_sum(total, 2)
+    sums = [gl.where(lane_index() & 2 == 0, sums[0][i], sums[1][i]) for i in indices(4)]
+    low, high = [gl.where(lane_index() & 1 == 0, sums[i], sums[2 + i]) * fast_reciprocal(total) for i in indices(2)]
+    return Part(low, high, reference + fast_log2(total))
+
+
+@gluon.jit
+def merge_pair(first: Part, second: Part) -> Part:
+    reference = gl.maximum(first.lse, second.lse)
+    a, b = fast_exp2(first.lse - reference), fast_exp2(second.lse - reference)
+    inverse = fast_reciprocal(a + b)
+    low, high = (a * first.low + b * second.low) * inverse, (a * first.high + b * second.high) * inverse
+    return Part(low, high, reference + fast_log2(a + b))
+
+
+@gluon.jit
+def stored_part(table: gl.tensor, index: gl.tensor, PITCH: gl.constexpr) -> gl.tensor:
+    """Its address in shared memory. Four parts are read at once, so each starts on other banks."""
+    gl.static_assert(PITCH % 128 == 0)
+    return table + index * PITCH + (index & 3) * 32
+
+
+@gluon.jit
+def store_part(address: gl.tensor, part: Part) -> None:
+    store_shared(address + 4 * lane_index(), (pack_fp16(part.low, part.high),), True)
+    store_shared(address + LSE_AT, (as_word(part.lse),), lane_index() == 0)
+
+
+@gluon.jit
+def merge_stored_parts(table: gl.tensor, COUNT: gl.constexpr, PITCH: gl.constexpr) -> Part:
+    gl.static_assert(COUNT % 4 == 0)
+    rows = [stored_part(table, lane_index() & 3, PITCH) + 4 * i * PITCH for i in indices(COUNT // 4)]
+    lse = [as_float(load_shared(row + LSE_AT, 1)[0]) for row in rows]
+    return merge_parts([load_shared(row + (lane_index() >> 2) * 16, 4) for row in rows], lse)
+
+
 # ==== muse_kernels.hopper.scratch ====
 # Scratch memory that is zero before a launch and that the launch leaves zero again.
 
@@ -407,14 +653,793 @@ def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
     return (SCRATCH_SOURCE.get() or _device_zeros)(1 << max(10, (words - 1).bit_length()), device)
 
 
-# ==== muse_kernels.attention.general ====
-# Split-KV attention in one launch, for any shape, in plain Triton.
+# ==== muse_kernels.attention.splits ====
+# How the decode and verify kernels share a request's keys out among CTAs, and the buffers that they have in common.
 #
-# The first programs each attend to one run of a request's cached keys and post a partial result.
-# The last ones each own a few heads of one new token: while they wait, they store its key and
-# value and attend to the new tokens, and then they merge the parts, normalise and gate.
+# Keys are cut into tiles from the newest back, so the new tokens are always in the first tile of the first split.
 
-MOST_SUMS = 8192  # that a program keeps in registers, unless one token has more
+KV_HEADS = gl.constexpr(2)
+Q_HEADS = gl.constexpr(16)
+QKV_WIDTH = gl.constexpr(2304)
+ROW_BYTES = gl.constexpr(128)  # of a cache: both KV heads of one token
+MOST_BALANCED_REQUESTS = 32  # one to a lane
+
+
+class SplitPlan(NamedTuple):
+    q_len: gl.constexpr
+    window: gl.constexpr
+    tile_keys: gl.constexpr
+    new_keys: gl.constexpr  # the places that the first tile keeps for new tokens
+    splits: gl.constexpr  # CTAs for each request; 0 shares all of them out by the requests' lengths
+    restart: gl.constexpr  # in tiles: what starting on another request costs a CTA
+
+
+class SplitBuffers(NamedTuple):
+    qkv: torch.Tensor
+    cache: PagedCache
+    frequencies: torch.Tensor
+    parts: torch.Tensor  # a mailbox of FP16 pairs, `[slots, q_len * 16 heads, 32]`
+    lse: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
+    out: torch.Tensor
+    score_scale: float
+    requests: int
+    most_pages: int
+
+
+class KVSplit(NamedTuple):
+    """Consecutive tiles of one request's keys."""
+
+    request: gl.tensor
+    length: gl.tensor  # the request's cached tokens
+    first_tile: gl.tensor
+    tiles: gl.tensor
+    slot: gl.tensor  # in the mailbox
+
+
+class Shares(NamedTuple):
+    """All requests' tiles end to end, a request to each lane, each after a gap for the restart."""
+
+    length: gl.tensor
+    start: gl.tensor
+    end: gl.tensor
+    per_cta: gl.tensor
+
+
+def split_buffers(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, ctas: int) -> SplitBuffers:
+    requests, q_len, _ = qkv.shape
+    heads = (ctas + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
+    mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
+    return SplitBuffers(
+        qkv=qkv,
+        cache=cache,
+        frequencies=rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device),
+        parts=mailbox,
+        lse=mailbox[heads * PART_WORDS.value :],
+        out=qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value),
+        score_scale=rule.scale_in_bits,
+        requests=requests,
+        most_pages=cache.page_table.shape[1],
+    )
+
+
+def most_cached_keys(cache: PagedCache, rule: AttentionRule) -> int:
+    return rule.window - 1 if rule.window else cache.page_table.shape[1] * cache.k.shape[1]
+
+
+@gluon.jit
+def _seen_keys(length: gl.tensor, plan: SplitPlan) -> gl.tensor:
+    return (gl.minimum(length, plan.window - 1) if plan.window else length) + plan.new_keys
+
+
+@gluon.jit
+def _tile_count(length: gl.tensor, plan: SplitPlan) -> gl.tensor:
+    return ((_seen_keys(length, plan) + (plan.tile_keys - 1)).to(gl.uint32) // plan.tile_keys).to(gl.int32)
+
+
+@gluon.jit
+def end_age(split: KVSplit, plan: SplitPlan) -> gl.tensor:
+    """Just past the split's oldest key. The key of age `new_keys` is the newest in the cache."""
+    return gl.minimum((split.first_tile + split.tiles) * plan.tile_keys, _seen_keys(split.length, plan))
+
+
+@gluon.jit
+def own_request(plan: SplitPlan) -> gl.tensor:
+    return (gl.program_id(0).to(gl.uint32) // plan.splits).to(gl.int32)
+
+
+@gluon.jit
+def _even_split(length: gl.tensor, plan: SplitPlan) -> KVSplit:
+    """Rounded so that the first split is a long one, since it has fewer keys to load."""
+    index, tiles = gl.program_id(0).to(gl.uint32) % plan.splits, _tile_count(length, plan).to(gl.uint32)
+    first, end = [((tiles * edge + (plan.splits - 1)) // plan.splits).to(gl.int32) for edge in (index, index + 1)]
+    return KVSplit(own_request(plan), length, first, end - first, gl.program_id(0))
+
+
+@gluon.jit
+def share_by_length(buffers: SplitBuffers, plan: SplitPlan) -> Shares:
+    is_request = lane_index() < buffers.requests
+    length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
+    tiles = gl.where(is_request, _tile_count(length, plan), 0)
+    end = warp_prefix_sum(gl.where(is_request, tiles + plan.restart, 0))
+    return Shares(length, end - tiles, end, (shuffle(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
+
+
+@gluon.jit
+def _overlap(shares: Shares) -> tuple[gl.tensor, gl.tensor]:
+    """The first tile that this CTA has of this lane's request, and how many, which may be negative."""
+    first = gl.maximum(gl.program_id(0) * shares.per_cta, shares.start)
+    return first - shares.start, gl.minimum((gl.program_id(0) + 1) * shares.per_cta, shares.end) - first
+
+
+@gluon.jit
+def has_share(shares: Shares) -> gl.tensor:
+    return _overlap(shares)[1] > 0
+
+
+@gluon.jit
+def _shared_split(request: gl.tensor, shares: Shares) -> KVSplit:
+    first, tiles = [shuffle(value, request) for value in _overlap(shares)]
+    return KVSplit(request, shuffle(shares.length, request), first, tiles, gl.program_id(0) + request)
+
+
+@gluon.jit
+def split_of(request: gl.tensor, shares: Shares, buffers: SplitBuffers, plan: SplitPlan) -> KVSplit:
+    """This CTA's. Loads that come before the call are on their way while it waits for the length."""
+    if plan.splits:
+        split = _even_split(after_loads(load_global(buffers.cache.lengths + request, True, (0,))[0]), plan)
+    else:
+        split = _shared_split(request, shares)
+    return split
+
+
+@gluon.jit
+def slots_of(request: gl.tensor, shares: Shares, plan: SplitPlan) -> tuple[gl.tensor, gl.tensor]:
+    """The first mailbox slot of a request's splits, and their number."""
+    if plan.splits:
+        first, count = request * plan.splits, plan.splits
+    else:
+        first_cta, last_cta = shares.start // shares.per_cta, (shares.end - 1) // shares.per_cta
+        first, count = shuffle(first_cta, request) + request, shuffle(last_cta - first_cta + 1, request)
+    return first, count
+
+
+# ==== muse_kernels.attention.combine ====
+# Combines the splits' parts from the mailbox, then normalises and gates. A row is one head of one token.
+
+COMBINE_BARRIER = gl.constexpr(8)
+COMBINE_BYTES = gl.constexpr(16 * PART_PITCH)  # of shared memory
+MOST_WARP_LOADS = 4
+
+
+class Combining(NamedTuple):
+    warps: gl.constexpr  # of a CTA
+    rows: gl.constexpr  # that a warp takes at once; 0 if a whole CTA takes one
+    loads: gl.constexpr  # of four parts each, that a warp waits for at once for each row
+
+
+def plan_combining(requests: int, split: SplitPlan, ctas: int, warps: int) -> Combining:
+    rows = requests * split.q_len * Q_HEADS.value
+    loads = triton.cdiv(split.splits or ctas // requests + 2, 4)  # a longer request than that takes several rounds
+    if split.splits and loads > MOST_WARP_LOADS and rows <= ctas:
+        return Combining(warps, rows=0, loads=triton.cdiv(loads, warps))
+    return Combining(warps, rows=1 if rows <= ctas * warps else 2, loads=min(loads, MOST_WARP_LOADS))
+
+
+@gluon.jit
+def open_slot(slot: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, combining: Combining) -> None:
+    """Writes zeros over its zeros. That puts the slot in L2, where a poll would otherwise fetch it from memory."""
+    HEADS: gl.constexpr = plan.q_len * Q_HEADS
+    THREADS: gl.constexpr = 32 * combining.warps
+    if plan.splits:  # long splits gain nothing by it
+        store_global(buffers.lse + (slot * HEADS + thread_index()), (0,), thread_index() < HEADS)
+        for first in gl.static_range(0, HEADS * PART_WORDS, 4 * THREADS):
+            word = first + 4 * thread_index()
+            store_global(buffers.parts + (slot * HEADS * PART_WORDS + word), (0, 0, 0, 0), word < HEADS * PART_WORDS)
+
+
+@gluon.jit
+def load_gating(row: gl.tensor, guard: gl.tensor, buffers: SplitBuffers) -> Registers:
+    """This lane's two gates, and the values' scale."""
+    gl.static_assert(Q_HEADS == 1 << 4)
+    gates = buffers.qkv + ((row >> 4) * QKV_WIDTH + (Q_HEADS + 2 * KV_HEADS + (row & Q_HEADS - 1)) * HEAD_DIM)
+    return load_global(gates + own_channels(), guard, (0,)) + load_global(buffers.cache.value_scale, guard, (0,))
+
+
+@gluon.jit
+def store_rows(first_row: gl.tensor, parts: Registers, gatings: Registers, buffers: SplitBuffers) -> None:
+    squares = [warp_reduce_sum(part.low * part.low + part.high * part.high, 5) for part in parts]
+    for i in gl.static_range(len(parts)):
+        gates, scale = [fast_sigmoid(gate) for gate in unpack_bf16((gatings[i][0],))], as_float(gatings[i][1])
+        factor = gl.rsqrt(squares[i] * (scale * scale * (1 / HEAD_DIM)) + HEAD_NORM_EPSILON)
+        word = pack_bf16(parts[i].low * (gates[0] * scale) * factor, parts[i].high * (gates[1] * scale) * factor)
+        store_global(buffers.out + ((first_row + i) * HEAD_DIM + own_channels()), (word,), True)
+
+
+@gluon.jit
+def _collect_round(
+    first: gl.tensor, count: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, ROWS: gl.constexpr, LOADS: gl.constexpr
+) -> Registers:
+    """Up to `4 * LOADS` of the `count` parts that each row has, from entry `first` of the mailbox on."""
+    ALL: gl.constexpr = ROWS * LOADS
+    numbers = [i % LOADS * 4 + (lane_index() & 3) for i in indices(ALL)]
+    entries = [first + numbers[i] * (plan.q_len * Q_HEADS) + i // LOADS for i in indices(ALL)]
+    places = [buffers.parts + (entry * PART_WORDS + (lane_index() >> 2) * 4) for entry in entries]
+    places += [buffers.lse + entry for entry in entries]
+    wanted = [number < count for number in numbers]
+    words = collect_words(places, wanted + wanted, [4 if i < ALL else 1 for i in indices(2 * ALL)])
+    lse = [gl.where(wanted[i], as_float(words[ALL + i][0]), NO_PART) for i in indices(ALL)]
+    return [
+        merge_parts([words[row * LOADS + i] for i in indices(LOADS)], [lse[row * LOADS + i] for i in indices(LOADS)])
+        for row in indices(ROWS)
+    ]
+
+
+@gluon.jit
+def _combine_in_warp(
+    row: gl.tensor, shares: Shares, buffers: SplitBuffers, plan: SplitPlan, combining: Combining
+) -> None:
+    HEADS: gl.constexpr = plan.q_len * Q_HEADS
+    gatings = [load_gating(row + i, True, buffers) for i in indices(combining.rows)]
+    first_slot, slots = slots_of(row // HEADS, shares, plan)
+    first = first_slot * HEADS + (row & HEADS - 1)
+    if plan.splits > 0 and plan.splits <= 4 * combining.loads:
+        merged = _collect_round(first, slots, buffers, plan, combining.rows, combining.loads)
+    else:
+        merged = [Part(gl.to_tensor(0.0), gl.to_tensor(0.0), gl.to_tensor(NO_PART)) for _ in gatings]
+        for done in range(0, slots, 4 * combining.loads):
+            no_unroll()
+            parts = _collect_round(first + done * HEADS, slots - done, buffers, plan, combining.rows, combining.loads)
+            merged = [merge_pair(merged[i], parts[i]) for i in indices(combining.rows)]
+    store_rows(row, merged, gatings, buffers)
+
+
+@gluon.jit
+def _combine_in_cta(
+    row: gl.tensor, warp: gl.tensor, table: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, combining: Combining
+) -> None:
+    HEADS: gl.constexpr = plan.q_len * Q_HEADS
+    gl.static_assert(plan.splits > 0 and plan.splits <= 4 * combining.loads * combining.warps, "there is one round")
+    gating, done = load_gating(row, warp == 0, buffers), warp * (4 * combining.loads)
+    first = (row // HEADS * plan.splits + done) * HEADS + (row & HEADS - 1)
+    part = _collect_round(first, plan.splits - done, buffers, plan, 1, combining.loads)[0]
+    store_part(stored_part(table, warp, PART_PITCH), part)
+    bar_sync(COMBINE_BARRIER, 32 * combining.warps)
+    if warp == 0:
+        store_rows(row, (merge_stored_parts(table, combining.warps, PART_PITCH),), (gating,), buffers)
+
+
+@gluon.jit
+def combine_splits(
+    shares: Shares, warp: gl.tensor, table: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, combining: Combining
+) -> None:
+    """Rows go to the last CTAs first, which in a small batch have no keys and are already waiting."""
+    ctas, rows = gl.num_programs(0), buffers.requests * plan.q_len * Q_HEADS
+    place = ctas - 1 - gl.program_id(0)
+    if combining.rows:
+        for row in range((place + warp * ctas) * combining.rows, rows, ctas * (combining.warps * combining.rows)):
+            no_unroll()
+            _combine_in_warp(row, shares, buffers, plan, combining)
+    elif place < rows:
+        _combine_in_cta(place, warp, table, buffers, plan, combining)
+
+
+# ==== muse_kernels.attention.decode.plan ====
+# What the decode kernel knows at compile time, and its shared memory.
+
+STEP_KEYS = gl.constexpr(16)  # a warp's tile
+CTA_BARRIER = gl.constexpr(9)
+
+# Shared memory has the FP16 queries as B operands, the new key and value, a table of parts, and a stage for each warp.
+# A stage has a step's keys, and then its values.
+QUERY_BYTES = gl.constexpr(2 * GROUP * HEAD_DIM)  # of a KV head
+NEW_KEY = gl.constexpr(KV_HEADS * QUERY_BYTES)
+DECODE_COMBINE_AT = gl.constexpr(NEW_KEY + 2 * ROW_BYTES)
+WARP_STAGES = gl.constexpr(DECODE_COMBINE_AT + COMBINE_BYTES)
+STAGE_VALUES = gl.constexpr(STEP_KEYS * ROW_BYTES)
+STAGE_BYTES = gl.constexpr(2 * STAGE_VALUES)
+
+
+class DecodeTiling(NamedTuple):
+    splits: int  # as in SplitPlan
+    warps: int
+
+
+class DecodePlan(NamedTuple):
+    split: SplitPlan
+    combining: Combining
+    page: gl.constexpr
+    has_rope: gl.constexpr
+    prefetches_table: gl.constexpr
+    is_cache_ready: gl.constexpr
+
+
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+@gluon.jit
+def cp_async_16_zfill(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
+    """With no eviction policy, which gains nothing here and for which ptxas 12.8 can emit an illegal instruction."""
+    asm_volatile("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
+
+
+@gluon.jit
+def cp_async_4(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    asm_volatile("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def cp_async_commit() -> None:
+    """Closes a group of this thread's vector and word copies."""
+    asm_volatile("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def cp_async_wait(PENDING_GROUPS: gl.constexpr) -> None:
+    asm_volatile("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
+
+
+# ==== muse_kernels.hopper.wgmma ====
+# A warpgroup's matrix products of 64 rows, with B in shared memory and A mostly in registers.
+#
+# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its accumulator are laid out
+# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
+# 16-byte vectors are swizzled: vector c of row r lies at c ^ (r % 8).
+
+SWIZZLE_PERIOD = gl.constexpr(1024)  # bytes: eight rows. B must start at a multiple of it.
+
+
+@gluon.jit
+def swizzle_128b(row: gl.tensor, vector: gl.tensor) -> gl.tensor:
+    return row * 128 + ((vector ^ row) & 7) * 16
+
+
+@gluon.constexpr_function
+def _descriptor_ptx(name: str, first: str, offset: int) -> str:
+    """The address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle."""
+    return f"add.s32 low, {first}, {(64 << 16) + offset // 16}; mov.b64 {name}, {{low, 0x40000040}};"
+
+
+@gluon.constexpr_function
+def _wgmma_ptx(types: str, acc_words: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
+    n = acc_words * (2 if types.startswith(".f32", 3) else 4)
+    lines = [
+        ".reg .b32 first, low; .reg .b64 b;",
+        f"bfe.u32 first, ${acc_words + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
+    ]
+    for step in range(steps):
+        lines.append(
+            f"{_descriptor_ptx('b', 'first', step * step_bytes)}"
+            f"wgmma.mma_async.sync.aligned.m64n{n}{types} {operand_list(0, acc_words)},"
+            f" {operand_list(acc_words + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
+        )
+    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
+
+
+@gluon.constexpr_function
+def _wait_ptx(pending: int) -> str:
+    return f"wgmma.wait_group.sync.aligned {pending};"
+
+
+@gluon.jit
+def _accumulate(PTX: gl.constexpr, acc: Registers, a: Registers, b: gl.tensor) -> Registers:
+    CONSTRAINTS: gl.constexpr = "=f," * len(acc) + "r," * len(a) + "r" + tied_operands(len(acc))
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + acc, (gl.float32,) * len(acc), False, 1)
+
+
+@gluon.jit
+def wgmma_e4m3(a: Registers, b: gl.tensor) -> Registers:
+    """`A @ B.T` for the 64 E4M3 values from address `b` on in each of 64 rows, summed in FP16 pairs."""
+    PTX: gl.constexpr = _wgmma_ptx("k32.f16.e4m3.e4m3", 16, 2, 32, False, "") + _wait_ptx(0)
+    return gl.inline_asm_elementwise(PTX, "=r," * 16 + "r," * 8 + "r", a + (b,), (gl.int32,) * 16, False, 1)
+
+
+@gluon.jit
+def wgmma_f16(acc: Registers, a: Registers, b: gl.tensor) -> Registers:
+    """Adds `A @ B`, where B is 64 x 64."""
+    return _accumulate(_wgmma_ptx("k16.f32.f16.f16", 32, 4, 2048, True, ", 1") + _wait_ptx(0), acc, a, b)
+
+
+# ==== muse_kernels.attention.decode.loads ====
+# A warp's own copies, from the page table to its stage. Eight lanes share a cache row.
+
+class KeySource(NamedTuple):
+    table: gl.tensor  # the request's row
+    length: gl.tensor
+    end_age: gl.tensor
+
+
+@gluon.jit
+def key_source(split: KVSplit, buffers: SplitBuffers, plan: DecodePlan) -> KeySource:
+    table = buffers.cache.page_table + split.request.to(gl.int64) * buffers.most_pages
+    return KeySource(table, split.length, end_age(split, plan.split))
+
+
+@gluon.jit
+def _own_age(first_age: gl.tensor) -> gl.tensor:
+    return first_age + (lane_index() & STEP_KEYS - 1)
+
+
+@gluon.jit
+def load_page(first_age: gl.tensor, source: KeySource, plan: DecodePlan) -> gl.tensor:
+    """Of this lane's key in that step. Negative if the key is not cached, or is not the split's."""
+    age = _own_age(first_age)
+    entry = source.table + (source.length - age).to(gl.uint32) // plan.page
+    return load_global(entry, (age > 0) & (age < source.end_age), (-1,))[0]
+
+
+@gluon.jit
+def request_step(
+    stage: gl.tensor, page: gl.tensor, first_age: gl.tensor, source: KeySource, buffers: SplitBuffers, plan: DecodePlan
+) -> None:
+    if first_age < source.end_age:
+        own = page * plan.page + ((source.length - _own_age(first_age)).to(gl.uint32) % plan.page).to(gl.int32)
+        keys = [4 * i + (lane_index() >> 3) for i in indices(STEP_KEYS // 4)]
+        rows = [shuffle(own, key) for key in keys]
+        for is_value in gl.static_range(2):
+            cache = (buffers.cache.v if is_value else buffers.cache.k) + (lane_index() & 7) * 16
+            for i in gl.static_range(len(rows)):
+                at = is_value * STAGE_VALUES + swizzle_128b(keys[i % 2], lane_index()) + i // 2 * SWIZZLE_PERIOD
+                cp_async_16_zfill(stage + at, cache + rows[i].to(gl.int64) * ROW_BYTES, rows[i] >= 0)
+    cp_async_commit()
+
+
+# ==== muse_kernels.attention.decode.merge ====
+# Merges the warps' results within a CTA, and posts them to the mailbox.
+
+HEAD_PITCH = gl.constexpr(LSE_AT + 16)  # of a warp's parts, which take the place of its stage
+
+
+@gluon.jit
+def _store_warp_parts(states: Registers, warp: gl.tensor) -> None:
+    own = stored_part(shared_base() + WARP_STAGES, warp, STAGE_BYTES) + (lane_index() & 3) * (2 * HEAD_PITCH)
+    for kv_head in gl.static_range(KV_HEADS):
+        for i in gl.static_range(2):
+            acc, row = states[kv_head].acc, own + (kv_head * GROUP + i) * HEAD_PITCH
+            total = gl.maximum(acc[4][i], LEAST_TOTAL)
+            inverse, lse = fast_reciprocal(total), states[kv_head].row_max[i] + fast_log2(total)
+            words = [pack_fp16(acc[j][i] * inverse, acc[j][2 + i] * inverse) for j in indices(4)]
+            store_shared(row + (lane_index() >> 2) * 16, words, True)
+            store_shared(row + LSE_AT, (as_word(lse),), lane_index() < 4)
+
+
+@gluon.jit
+def merge_warps_and_post(states: Registers, slot: gl.tensor, warp: gl.tensor, buffers: SplitBuffers) -> None:
+    _store_warp_parts(states, warp)
+    bar_sync(CTA_BARRIER, 32 * gl.num_warps())
+    heads = [warp + i * gl.num_warps() for i in indices(Q_HEADS // gl.num_warps())]
+    tables = [shared_base() + WARP_STAGES + head * HEAD_PITCH for head in heads]
+    parts = [merge_stored_parts(table, gl.num_warps(), STAGE_BYTES) for table in tables]
+    for i in gl.static_range(len(heads)):
+        entry = slot * Q_HEADS + heads[i]
+        post_words(buffers.parts + (entry * PART_WORDS + lane_index()), (pack_fp16(parts[i].low, parts[i].high),), True)
+        post_words(buffers.lse + entry, (as_word(parts[i].lse),), lane_index() == 0)
+
+
+# ==== muse_kernels.attention.decode.step ====
+# A warp attends to sixteen keys of both KV heads.
+#
+# Keys and channels are the rows of the products, and a KV head's eight queries their columns.
+# So lane 4g + t keeps the softmax of queries 2t and 2t + 1.
+
+FP16_ONES = gl.constexpr(0x3C003C00)
+
+
+class Attended(NamedTuple):
+    """Of one KV head."""
+
+    row_max: Registers
+    acc: Registers  # an accumulator for every 16 channels, and a last one whose rows are all the weights' sum
+
+
+class StepOperands(NamedTuple):
+    """For each KV head and every 16 channels, an E4M3 word of the first eight keys and one of the others."""
+
+    k: Registers
+    v: Registers
+
+
+@gluon.jit
+def nothing_attended() -> Attended:
+    return Attended([gl.to_tensor(NO_SCORE) for _ in indices(2)], [zero_registers(4) for _ in indices(5)])
+
+
+@gluon.jit
+def _head_operands(tile: gl.tensor, KV_HEAD: gl.constexpr, TRANSPOSED: gl.constexpr) -> Registers:
+    rows = [swizzle_128b(lane_index() & 15, 4 * KV_HEAD + 2 * half + (lane_index() >> 4)) for half in indices(2)]
+    words = ldmatrix(tile + rows[0], TRANSPOSED) + ldmatrix(tile + rows[1], TRANSPOSED)
+    return [(words[2 * j], words[2 * j + 1]) for j in indices(4)]
+
+
+@gluon.jit
+def load_step(stage: gl.tensor) -> StepOperands:
+    keys = [_head_operands(stage, kv_head, False) for kv_head in indices(KV_HEADS)]
+    return StepOperands(keys, [_head_operands(stage + STAGE_VALUES, kv_head, True) for kv_head in indices(KV_HEADS)])
+
+
+@gluon.jit
+def _step_scores(keys: Registers, queries: Registers, count: gl.tensor, scale: gl.tensor) -> Registers:
+    products = zero_registers(4)
+    for j in gl.static_range(4):
+        a = e4m3_to_fp16(keys[j])
+        products = mma(products, (a[0], a[2], a[1], a[3]), queries[2 * j], queries[2 * j + 1], "f16")
+    return [gl.where((lane_index() >> 2) + i // 2 * 8 < count, products[i] * scale, -float("inf")) for i in indices(4)]
+
+
+@gluon.jit
+def _accumulated(state: Attended, row_max: Registers, scores: Registers, values: Registers) -> Attended:
+    weights = [fast_exp2(scores[i] - row_max[i % 2]) for i in indices(4)]
+    b0, b1 = movmatrix(pack_fp16(weights[0], weights[1])), movmatrix(pack_fp16(weights[2], weights[3]))
+    decay = [fast_exp2(state.row_max[i] - row_max[i]) for i in indices(2)]
+    # A transposed word has two channels of one key and then of the next, and an operand has two keys of one channel.
+    a = [e4m3_to_fp16([prmt(word, 0, 0x3120) for word in words]) for words in values]
+    a += ([gl.to_tensor(FP16_ONES) for _ in indices(4)],)
+    acc = [[own[i] * decay[i % 2] for i in indices(4)] for own in state.acc]
+    return Attended(row_max, [mma(acc[j], a[j], b0, b1, "f16") for j in indices(5)])
+
+
+@gluon.jit
+def attend_to_step(
+    states: Registers, step: StepOperands, queries: Registers, count: gl.tensor, scale: gl.tensor
+) -> Registers:
+    """Only the first `count` keys are seen."""
+    scores = [_step_scores(step.k[h], queries[h], count, scale) for h in indices(KV_HEADS)]
+    best = [gl.maximum(scores[i // 2][i % 2], scores[i // 2][2 + i % 2]) for i in indices(2 * KV_HEADS)]
+    for bit in gl.static_range(2, 5):  # all four together, as shuffles are slow
+        best = [gl.maximum(own, shuffle_xor(own, 1 << bit)) for own in best]
+    row_max = [[gl.maximum(states[h].row_max[i], best[2 * h + i]) for i in indices(2)] for h in indices(KV_HEADS)]
+    return [_accumulated(states[h], row_max[h], scores[h], step.v[h]) for h in indices(KV_HEADS)]
+
+
+# ==== muse_kernels.attention.heads ====
+# QK-norm and RoPE, on a head that a few lanes of a warp share.
+
+@gluon.jit
+def norm_and_rope(x: Registers, sin_cos: Registers, HAS_ROPE: gl.constexpr) -> Registers:
+    """`x` is this lane's 8 or 16 channels, and `sin_cos` has a sine and a cosine for each pair of them."""
+    LANE_BITS: gl.constexpr = 3 if len(x) == 8 else 2
+    factor = gl.rsqrt(warp_reduce_sum(sum_of_squares(x), LANE_BITS) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    if HAS_ROPE:
+        sines = [sin_cos[i // 2][0] if i % 2 else -sin_cos[i // 2][0] for i in indices(len(x))]
+        x = [x[i] * sin_cos[i // 2][1] + x[i ^ 1] * sines[i] for i in indices(len(x))]
+    return [value * factor for value in x]
+
+
+# ==== muse_kernels.attention.rope ====
+# The sine and cosine of RoPE's large angles.
+
+# The hardware's sine is accurate only near zero, so whole turns are taken off first, with 2 pi in two parts.
+SINE_AND_COSINE = tl.constexpr("""{
+.reg .f32 turns, rest;
+mul.f32 turns, $2, 0f3E22F983;
+cvt.rni.f32.f32 turns, turns;
+fma.rn.f32 rest, turns, 0fC0C90FDB, $2;
+fma.rn.f32 rest, turns, 0f343BBD2E, rest;
+sin.approx.ftz.f32 $0, rest;
+cos.approx.ftz.f32 $1, rest;
+}""")
+
+
+@triton.jit
+def sine_and_cosine(angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    if INTERPRETED:
+        sine, cosine = tl.sin(angle), tl.cos(angle)
+    else:
+        sine, cosine = tl.inline_asm_elementwise(SINE_AND_COSINE, "=f,=f,f", [angle], (tl.float32, tl.float32), True, 1)
+    return sine, cosine
+
+
+# ==== muse_kernels.attention.decode.token ====
+# The new token: QK-norm, RoPE and the cache store. Eight threads share each of its query, key and value heads.
+
+KEY_WARP = gl.constexpr(Q_HEADS // 4)  # has the keys and the values, and those before it the queries
+
+
+class RawHead(NamedTuple):
+    channels: Registers
+    frequencies: Registers
+    cache_row: gl.tensor
+    cache_scale: gl.tensor
+
+
+@gluon.jit
+def _is_value() -> gl.tensor:
+    return lane_index() >= 8 * KV_HEADS
+
+
+@gluon.jit
+def load_head(request: gl.tensor, buffers: SplitBuffers, plan: DecodePlan) -> RawHead:
+    gl.static_assert(gl.num_warps() > KEY_WARP)
+    exists, is_cached = thread_index() < 32 * (KEY_WARP + 1), thread_index() >> 5 == KEY_WARP
+    channels = load_global(buffers.qkv + (request * QKV_WIDTH + 8 * thread_index()), exists, (0, 0, 0, 0))
+    frequencies = load_global(buffers.frequencies + (lane_index() & 7) * 4, exists & plan.has_rope, (0, 0, 0, 0))
+    cache_row = load_global(buffers.cache.new_rows + request, is_cached, (0,))[0]  # the low word
+    scale = load_global(gl.where(_is_value(), buffers.cache.value_scale, buffers.cache.key_scale), is_cached, (0,))[0]
+    return RawHead(channels, frequencies, cache_row, as_float(scale))
+
+
+@gluon.jit
+def _store_query(q: Registers) -> None:
+    """For every 16 channels, lane 4g + t will want channels 4t to 4t + 3 of the KV head's query g."""
+    head, vector = thread_index() >> 3, lane_index() & 7
+    own = (head >> 3) * QUERY_BYTES + (vector >> 2) * 512 + (head & 7) * 64 + (vector & 1) * 32 + (vector & 2) * 4
+    for i in gl.static_range(2):
+        words = [pack_fp16(q[4 * i + 2 * j], q[4 * i + 2 * j + 1]) for j in indices(2)]
+        store_shared(shared_base() + own + 16 * i, words, True)
+
+
+@gluon.jit
+def load_query_operands(KV_HEAD: gl.constexpr) -> Registers:
+    own = shared_base() + KV_HEAD * QUERY_BYTES + 16 * lane_index()
+    return load_shared(own, 4) + load_shared(own + 512, 4)
+
+
+@gluon.jit
+def prepare_head(raw: RawHead, split: KVSplit, warp: gl.tensor, buffers: SplitBuffers, plan: DecodePlan) -> None:
+    if warp < KEY_WARP + (split.first_tile == 0):
+        sin_cos = [sine_and_cosine(split.length.to(gl.float32) * as_float(word)) for word in raw.frequencies]
+        x = unpack_bf16(raw.channels)
+        turned = norm_and_rope(x, sin_cos, plan.has_rope)
+        if warp < KEY_WARP:
+            _store_query(turned)
+        else:
+            inverse = fast_reciprocal(raw.cache_scale)
+            words = pack_e4m3([gl.where(_is_value(), x[c], turned[c]) * inverse for c in indices(8)])
+            store_shared(shared_base() + NEW_KEY + 8 * lane_index(), words, True)
+            row = gl.where(_is_value(), buffers.cache.v, buffers.cache.k) + raw.cache_row.to(gl.int64) * ROW_BYTES
+            store_global(row + 8 * (lane_index() & 15), words, raw.cache_row >= 0)
+
+
+@gluon.jit
+def put_new_token(stage: gl.tensor) -> None:
+    """In the first row, which is not swizzled."""
+    words = load_shared(shared_base() + NEW_KEY + (lane_index() & 15) * 16, 4)
+    store_shared(stage + (lane_index() >> 3) * STAGE_VALUES + (lane_index() & 7) * 16, words, lane_index() < 16)
+    sync_warp()
+
+
+# ==== muse_kernels.attention.table ====
+# Which page-table entries are needed follows from the lengths. A small table is fetched whole, at the same time.
+
+SMALL_TABLE_BYTES = 512 << 10
+
+
+def is_small_table(page_table: torch.Tensor) -> bool:
+    return page_table.nbytes <= SMALL_TABLE_BYTES
+
+
+@gluon.jit
+def prefetch_table(table: gl.tensor, entries: gl.tensor) -> None:
+    """At most a line for each thread of the grid."""
+    cta = (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
+    entry = 32 * (thread_index() * (gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)) + cta)
+    prefetch_l2(table + entry, entry < entries)
+
+
+# ==== muse_kernels.attention.decode.kernel ====
+# Attention for two KV heads and one new token, in one launch.
+#
+# Eight queries to a KV head are little arithmetic, so there are no producers and no barriers in the loop. Each warp
+# copies sixteen cache rows to a stage of its own, takes them into registers, and requests the next before it attends to
+# them with `mma.sync`. The warps' parts are merged within the CTA, and then across a request's CTAs.
+
+RESTART_STEPS = 48
+MOST_SPLITS = 128  # whose parts a CTA collects with two loads of each lane
+
+
+@gluon.jit
+def _decode_mainloop(
+    stage: gl.tensor,
+    age: gl.tensor,
+    page: gl.tensor,
+    scale: gl.tensor,
+    source: KeySource,
+    buffers: SplitBuffers,
+    plan: DecodePlan,
+) -> Registers:
+    """The warps take steps in turn. This one's first is requested, and `page` is for its second."""
+    STRIDE: gl.constexpr = gl.num_warps() * STEP_KEYS
+    queries = [load_query_operands(kv_head) for kv_head in indices(KV_HEADS)]
+    states = [nothing_attended() for _ in indices(KV_HEADS)]
+    while age < source.end_age:
+        no_unroll()
+        cp_async_wait(0)
+        sync_warp()
+        if age == 0:
+            put_new_token(stage)
+        step = load_step(stage)
+        sync_warp()
+        request_step(stage, page, age + STRIDE, source, buffers, plan)
+        page = load_page(age + 2 * STRIDE, source, plan)
+        states = attend_to_step(states, step, queries, source.end_age - age, scale)
+        age += STRIDE
+    return states
+
+
+@gluon.jit
+def _attend_to_split(
+    request: gl.tensor, shares: Shares, warp: gl.tensor, buffers: SplitBuffers, plan: DecodePlan
+) -> None:
+    if not plan.is_cache_ready:
+        raw = load_head(request, buffers, plan)
+    key_scale = load_global(buffers.cache.key_scale, True, (0,))[0]
+    split = split_of(request, shares, buffers, plan.split)
+    source, stage = key_source(split, buffers, plan), shared_base() + WARP_STAGES + warp * STAGE_BYTES
+    age = (split.first_tile + warp) * STEP_KEYS
+    pages = [load_page(age + i * gl.num_warps() * STEP_KEYS, source, plan) for i in indices(2)]
+    sync_warp()  # or the assembler would leave each load until its page is needed
+    request_step(stage, pages[0], age, source, buffers, plan)
+    if plan.is_cache_ready:
+        grid_dependency_sync()
+        raw = load_head(request, buffers, plan)
+    prepare_head(raw, split, warp, buffers, plan)
+    open_slot(split.slot, buffers, plan.split, plan.combining)
+    bar_sync(CTA_BARRIER, 32 * gl.num_warps())
+    scale = buffers.score_scale * as_float(key_scale)
+    merge_warps_and_post(
+        _decode_mainloop(stage, age, pages[1], scale, source, buffers, plan), split.slot, warp, buffers
+    )
+
+
+@gluon.jit
+def _decode_kernel(buffers: SplitBuffers, plan: DecodePlan) -> None:
+    prefetch_l2(buffers.cache.lengths, thread_index() == 0)
+    shared, warp = reserve_shared(WARP_STAGES + gl.num_warps() * STAGE_BYTES), warp_index()
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
+    if not plan.is_cache_ready:
+        grid_dependency_sync()
+    if plan.split.splits:
+        shares = Shares(0, 0, 0, 0)
+        _attend_to_split(own_request(plan.split), shares, warp, buffers, plan)
+    else:
+        shares = share_by_length(buffers, plan.split)
+        pending = ballot(has_share(shares))
+        while pending != 0:
+            no_unroll()
+            _attend_to_split(bfind(pending), shares, warp, buffers, plan)
+            pending ^= 1 << bfind(pending)
+            if pending != 0:  # the parts in the stages have been read
+                bar_sync(CTA_BARRIER, 32 * gl.num_warps())
+    if plan.is_cache_ready:  # for a CTA that had no keys
+        grid_dependency_sync()
+    combine_splits(shares, warp, shared_base() + DECODE_COMBINE_AT, buffers, plan.split, plan.combining)
+    keep_shared(shared)
+
+
+def decode_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> DecodeTiling | None:
+    """As measured on an H200. None for a shape that this kernel does not serve."""
+    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
+    if cache.k.shape[2] != KV_HEADS.value or q_len != 1 or requests > sms:
+        return None
+    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
+        return DecodeTiling(splits=0, warps=16)
+    steps, warps = triton.cdiv(most_cached_keys(cache, rule) + 1, STEP_KEYS.value), 8 if rule.window else 16
+    return DecodeTiling(splits=min(sms // requests, triton.cdiv(steps, 16), MOST_SPLITS), warps=warps)
+
+
+def decode_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: DecodeTiling, is_cache_ready: bool = False
+) -> torch.Tensor:
+    ctas = len(qkv) * tiling.splits or sm_count(qkv.device)
+    split = SplitPlan(
+        q_len=1, window=rule.window, tile_keys=STEP_KEYS.value, new_keys=1, splits=tiling.splits, restart=RESTART_STEPS
+    )
+    plan = DecodePlan(
+        split=split,
+        combining=plan_combining(len(qkv), split, ctas, tiling.warps),
+        page=cache.k.shape[1],
+        has_rope=rule.rope_theta != 0,
+        prefetches_table=is_small_table(cache.page_table),
+        is_cache_ready=is_cache_ready,
+    )
+    buffers = split_buffers(qkv, cache, rule, ctas)
+    _decode_kernel[(ctas,)](buffers, compile_time(plan), num_warps=tiling.warps, maxnreg=128, **LAUNCH_OPTIONS)
+    return buffers.out
+
+
+# ==== muse_kernels.attention.steps ====
+# Steps that the attention kernels in plain Triton share.
+
 ROUND_TO_E4M3 = tl.constexpr("""{
 .reg .b16 bytes, low, high;
 .reg .b32 halves;
@@ -425,8 +1450,38 @@ cvt.f32.f16 $0, low;
 }""")
 
 
+@triton.jit
+def rounded_to_e4m3(x: tl.tensor) -> tl.tensor:
+    """FP32 rounded to E4M3. As one opaque step, because ptxas 12.8 garbles fresh E4M3 bytes that change layout."""
+    if INTERPRETED:
+        rounded = x.to(tl.float8e4nv).to(tl.float32)
+    else:
+        rounded = tl.inline_asm_elementwise(ROUND_TO_E4M3, "=f,f", [x], tl.float32, True, 1)
+    return rounded
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, scale: tl.tensor, best: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The new weights, the factor for what was summed before, and the running maximum and sum."""
+    new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
+    return weights, decay[:, None], new_best, total * decay + tl.sum(weights, 1)
+
+
+# ==== muse_kernels.attention.general ====
+# Split-KV attention in one launch, for any shape, in plain Triton.
+#
+# The first programs each attend to one split of a request's cached keys and post a partial result.
+# The last ones each own a few heads of one new token: while they wait, they store its key and
+# value and attend to the new tokens, and then they merge the parts, normalise and gate.
+
+MOST_SUMS = 8192  # that a program keeps in registers, unless one token has more
+
+
 class AttentionTiling(NamedTuple):
-    splits: int  # runs of keys for each request
+    splits: int  # of the keys, for each request
     keys: int  # in one step
     stages: int
     warps: int = 4
@@ -470,33 +1525,13 @@ def _normalised_heads(
 
 
 @triton.jit
-def _as_cached(x: tl.tensor) -> tl.tensor:
-    """FP32 rounded to E4M3. As one opaque step, because ptxas 12.8 garbles fresh E4M3 bytes that change layout."""
-    if INTERPRETED:
-        rounded = x.to(tl.float8e4nv).to(tl.float32)
-    else:
-        rounded = tl.inline_asm_elementwise(ROUND_TO_E4M3, "=f,f", [x], tl.float32, True, 1)
-    return rounded
-
-
-@triton.jit
-def _softmax_step(
-    scores: tl.tensor, scale: tl.tensor, best: tl.tensor, total: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The new weights, the factor for what was summed before, and the running maximum and sum."""
-    new_best = tl.maximum(best, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
-    return weights, decay[:, None], new_best, total * decay + tl.sum(weights, 1)
-
-
-@triton.jit
 def _attend_to_run(
     program: tl.tensor,
     qkv: tl.tensor,
     cache: PagedCache,
     frequencies: tl.tensor,
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     most_pages: tl.tensor,
     score_scale: tl.tensor,
     shape: Geometry,
@@ -523,9 +1558,9 @@ def _attend_to_run(
     q = q.to(tl.float8e4nv if tiling.fp8_queries else tl.float16)
 
     oldest = tl.maximum(length - shape.window + 1, 0) if shape.window else 0
-    run = tl.cdiv(length - oldest, tiling.splits * tiling.keys) * tiling.keys
-    start = oldest + split * run
-    end = tl.minimum(start + run, length)
+    split_keys = tl.cdiv(length - oldest, tiling.splits * tiling.keys) * tiling.keys
+    start = oldest + split * split_keys
+    end = tl.minimum(start + split_keys, length)
     pages = cache.page_table + request.to(tl.int64) * most_pages
     best, total = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
     attended = tl.zeros([ROWS, WIDTH], tl.float32)
@@ -541,7 +1576,7 @@ def _attend_to_run(
             scores = tl.where(is_visible, scores, -float("inf"))
         elif first + tiling.keys > end:
             scores = tl.where(position < end, scores, -float("inf"))
-        weights, decay, best, total = _softmax_step(scores, scale, best, total)
+        weights, decay, best, total = softmax_step(scores, scale, best, total)
         attended = tl.dot(weights.to(tl.float16), values.to(tl.float16), attended * decay)
 
     low, high = (attended * (1 / tl.maximum(total, 1e-30))[:, None]).reshape(ROWS, WIDTH // 2, 2).split()
@@ -549,7 +1584,7 @@ def _attend_to_run(
     slot, word = (token * shape.kv_heads * shape.group + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
     is_result = is_token[:, None] & ((row % HEADS // shape.group)[:, None] == word // PART_WORDS)
     post(parts + slot[:, None] * PART_WORDS + word % PART_WORDS, low.to(tl.int32) | high.to(tl.int32) << 16, is_result)
-    post(log_sums + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
+    post(lse + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
 
 
 @triton.jit
@@ -585,15 +1620,15 @@ def _attend_to_new_tokens(
             is_visible[:, None],
             0.0,
         )
-        keys, values = _as_cached(keys / key_scale), _as_cached(values.to(tl.float32) / value_scale)
+        keys, values = rounded_to_e4m3(keys / key_scale), rounded_to_e4m3(values.to(tl.float32) / value_scale)
 
         at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * shape.head_dim + tl.arange(0, shape.head_dim)
-        is_stored = ((draft == own_draft) & (first_head % shape.group == 0))[:, None]
+        is_stored = ((draft == own_draft) & (first_head % shape.group == 0) & (cache_row >= 0))[:, None]
         tl.store(cache.k + at, keys.to(tl.float8e4nv), is_stored)
         tl.store(cache.v + at, values.to(tl.float8e4nv), is_stored)
 
         scores = tl.where(is_visible, tl.sum(q[:, None, :] * keys, 2), -float("inf"))
-        weights, decay, best, total = _softmax_step(scores, score_scale * key_scale, best, total)
+        weights, decay, best, total = softmax_step(scores, score_scale * key_scale, best, total)
         attended = attended * decay + tl.sum(weights[:, :, None] * values, 1)
     return attended, best, total
 
@@ -605,7 +1640,7 @@ def _finish_heads(
     cache: PagedCache,
     frequencies: tl.tensor,
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     score_scale: tl.tensor,
     shape: Geometry,
@@ -622,9 +1657,9 @@ def _finish_heads(
 
     split = tl.arange(0, padded(tiling.splits))
     slot, is_split = (token * Q_HEADS + head)[:, None] * tiling.splits + split, (split < tiling.splits)[None, :]
-    log_sum = tl.where(is_split, collect(log_sums + slot, is_split).to(tl.float32, bitcast=True), -float("inf"))
+    row_lse = tl.where(is_split, collect(lse + slot, is_split).to(tl.float32, bitcast=True), -float("inf"))
     words = collect(parts + slot[:, :, None] * PART_WORDS + tl.arange(0, PART_WORDS), is_split[:, :, None])
-    weights, decay, best, total = _softmax_step(log_sum, 1.0, best, total)
+    weights, decay, best, total = softmax_step(row_lse, 1.0, best, total)
     low = tl.sum(words.to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     high = tl.sum((words >> 16).to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     attended = (attended * decay + tl.join(low, high).reshape(HEADS, shape.head_dim)) * (value_scale / total)[:, None]
@@ -635,26 +1670,26 @@ def _finish_heads(
     )
 
 
-@triton.jit(do_not_specialize=["most_pages", "runs"])
+@triton.jit(do_not_specialize=["most_pages", "split_programs"])
 def _attention_kernel(
     qkv: tl.tensor,
     cache: PagedCache,
     frequencies: tl.tensor,
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     most_pages: tl.tensor,
-    runs: tl.tensor,
+    split_programs: tl.tensor,
     score_scale: tl.tensor,
     shape: Geometry,
     tiling: AttentionTiling,
 ) -> None:
-    wait_for_inputs()
+    grid_dependency_sync()
     program = tl.program_id(0)
-    if program < runs:
-        _attend_to_run(program, qkv, cache, frequencies, parts, log_sums, most_pages, score_scale, shape, tiling)
+    if program < split_programs:
+        _attend_to_run(program, qkv, cache, frequencies, parts, lse, most_pages, score_scale, shape, tiling)
     else:
-        _finish_heads(program - runs, qkv, cache, frequencies, parts, log_sums, out, score_scale, shape, tiling)
+        _finish_heads(program - split_programs, qkv, cache, frequencies, parts, lse, out, score_scale, shape, tiling)
 
 
 def general_attention(
@@ -664,1111 +1699,19 @@ def general_attention(
     (_, page, kv_heads, head_dim), group = cache.k.shape, group_size(qkv, cache)
     heads = requests * q_len * kv_heads * group
     token_block = min(8, padded(q_len), max(1, MOST_SUMS // (group * head_dim)))
-    runs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
+    split_programs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
     part_words = heads * tiling.splits * head_dim // 2
     mailbox = zeroed_scratch(part_words + heads * tiling.splits, qkv.device)
     out = qkv.new_empty(requests, q_len, kv_heads * group * head_dim)
-    _attention_kernel[(runs + heads // tiling.merged_heads,)](
+    _attention_kernel[(split_programs + heads // tiling.merged_heads,)](
         *(qkv, cache, rope_frequencies(rule.rope_theta, head_dim, qkv.device), mailbox, mailbox[part_words:], out),
-        *(cache.page_table.shape[1], runs, rule.scale_in_bits),
+        *(cache.page_table.shape[1], split_programs, rule.scale_in_bits),
         compile_time(Geometry(q_len, kv_heads, group, head_dim, page, rule.window, rule.rope_theta != 0, token_block)),
         compile_time(tiling),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        launch_pdl=True,
+        **LAUNCH_OPTIONS,
     )
-    return out
-
-
-# ==== muse_kernels.hopper.barriers ====
-# Barriers in shared memory, and the rings built from them.
-
-BARRIER_BYTES = gl.constexpr(8)
-
-WAIT_FOR_PHASE = gl.constexpr("""{
-.reg .pred done;
-again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
-@!done bra again;
-}""")
-SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;"))
-
-
-@gluon.jit
-def init_barrier(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
-    """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
-    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
-
-
-@gluon.jit
-def publish_to_async_units() -> None:
-    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
-    effect("fence.proxy.async.shared::cta;", "", ())
-
-
-@gluon.jit
-def wait_barrier(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
-    """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
-    effect(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
-
-
-@gluon.jit
-def arrive_as_warp(barrier: gl.tensor) -> None:
-    sync_warp()
-    effect("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
-
-
-@gluon.jit
-def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
-    """The phase then also waits for `size` bytes of copies."""
-    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
-
-
-class Ring(NamedTuple):
-    """One warp's place in a ring of slots. Each slot has two barriers: filled, then emptied."""
-
-    barriers: gl.tensor
-    slots: gl.tensor
-    slot: gl.tensor
-    phase: gl.tensor
-
-
-@gluon.constexpr_function
-def _init_ring_ptx(slots: int, fillers: int, emptiers: int) -> str:
-    inits = [
-        f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {emptiers if i % 2 else fillers};" for i in range(2 * slots)
-    ]
-    return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
-
-
-@gluon.jit
-def init_ring(
-    barriers: gl.tensor, SLOTS: gl.constexpr, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr, guard: gl.tensor
-) -> None:
-    effect(_init_ring_ptx(SLOTS, FILLERS, EMPTIERS), ",r,b", (barriers, guard))
-
-
-@gluon.jit
-def filled_barrier(ring: Ring) -> gl.tensor:
-    return ring.barriers + ring.slot * 2 * BARRIER_BYTES
-
-
-@gluon.jit
-def wait_filled(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
-    wait_barrier(filled_barrier(ring), ring.phase, SLEEPS)
-
-
-@gluon.jit
-def wait_emptied(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
-    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1, SLEEPS)
-
-
-@gluon.jit
-def advanced(ring: Ring) -> Ring:
-    wraps = ring.slot + 1 == ring.slots
-    return Ring(ring.barriers, ring.slots, gl.where(wraps, 0, ring.slot + 1), ring.phase ^ wraps.to(gl.int32))
-
-
-@gluon.jit
-def released(ring: Ring) -> Ring:
-    """This warp is done with the slot."""
-    arrive_as_warp(filled_barrier(ring) + BARRIER_BYTES)
-    return advanced(ring)
-
-
-# ==== muse_kernels.hopper.memory ====
-# Each thread's own loads and stores, of one, two or four 32-bit words. Shared memory is addressed in bytes.
-
-PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
-
-
-@gluon.constexpr_function
-def operand_list(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
-
-
-@gluon.constexpr_function
-def _vector(words: int) -> str:
-    return f".v{words}.b32" if words > 1 else ".b32"
-
-
-@gluon.constexpr_function
-def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
-    load = f"{opcode}{_vector(words)} {operand_list(0, words)}, [${words}];"
-    return f"@${words + 1} {load}" if is_guarded else load
-
-
-@gluon.constexpr_function
-def _store_ptx(opcode: str, words: int) -> str:
-    return f"@$2 {opcode}{_vector(words)} [$1], {operand_list(3, words)};"
-
-
-@gluon.constexpr_function
-def tied_operands(count: int) -> str:
-    """Constraints for inputs that share their registers with the first outputs."""
-    return "".join(f",{i}" for i in range(count))
-
-
-@gluon.jit
-def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """The kernel's one allocation. Pass it to `keep_shared` at the kernel's end."""
-    return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
-def keep_shared(shared: gl.shared_memory_descriptor) -> None:
-    """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
-    if hidden_from_compiler(0) != 0:
-        shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
-
-
-@gluon.jit
-def shared_base() -> gl.tensor:
-    """The address of that allocation, which is aligned to 1024 bytes."""
-    return integer_op("mov.u32 $0, global_smem;", "", ())
-
-
-@gluon.jit
-def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
-    PTX: gl.constexpr = _load_ptx("ld.shared", WORDS, False)
-    return gl.inline_asm_elementwise(PTX, "=r," * WORDS + "r", [address], (gl.int32,) * WORDS, False, 1)
-
-
-@gluon.jit
-def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
-    operands = (address, guard) + words
-    effect(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
-
-
-@gluon.jit
-def load_global(
-    pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
-) -> Registers:
-    """As many words as `otherwise` has, which is the result where `guard` is false."""
-    WORDS: gl.constexpr = len(otherwise)
-    CONSTRAINTS: gl.constexpr = "=r," * WORDS + "l,b" + tied_operands(WORDS)
-    operands = (pointer, guard) + otherwise
-    return gl.inline_asm_elementwise(
-        _load_ptx(OPCODE, WORDS, True), CONSTRAINTS, operands, (gl.int32,) * WORDS, False, 1
-    )
-
-
-@gluon.jit
-def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
-    operands = (pointer, guard) + words
-    effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
-
-
-@gluon.jit
-def prefetch_line(pointer: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
-
-
-@gluon.jit
-def load_matrices(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
-    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
-    PTX: gl.constexpr = (
-        "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
-    )
-    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
-
-
-@gluon.jit
-def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
-    """`mailbox.post` for one thread."""
-    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
-
-
-@gluon.jit
-def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
-    """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
-    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
-    is_waiting = True
-    while is_waiting:
-        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
-        is_missing = False
-        for i in gl.static_range(len(slots)):
-            least = rows[i][0].to(gl.uint32)
-            for j in gl.static_range(1, len(rows[i])):
-                least = gl.minimum(least, rows[i][j].to(gl.uint32))
-            is_missing |= wanted[i] & (least == 0)
-        is_waiting = ballot(is_missing) != 0
-    for i in gl.static_range(len(slots)):
-        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
-    return rows
-
-
-# ==== muse_kernels.attention.paged.plan ====
-# What the paged kernel knows at compile time, its buffers, and how keys are shared out among CTAs.
-
-KV_HEADS = gl.constexpr(2)
-Q_HEADS = gl.constexpr(16)
-QKV_WIDTH = gl.constexpr(2304)
-TILE_KEYS = gl.constexpr(64)
-ATTENDERS = gl.constexpr(512)  # two teams, which take alternate tiles
-TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head
-LOADERS = gl.constexpr(128)
-ATTENDER_BARRIER, PREPARED_BARRIER = gl.constexpr(8), gl.constexpr(9)
-TURN_BARRIERS = gl.constexpr(10)  # one for each team
-RUN_START_TILES = gl.constexpr(8)  # what starting on another request costs a CTA
-
-# Shared memory has rings of tiles, into which a CTA's tiles go by their number: the values in FP16, a tile for each
-# head; the values as cached, until they are widened; the keys, which stay for both waits; and page-table entries.
-SLOTS = gl.constexpr(4)
-TILE_BYTES = gl.constexpr(8192)
-CACHED_VALUES = gl.constexpr(2 * SLOTS * TILE_BYTES)
-CACHED_KEYS = gl.constexpr(CACHED_VALUES + SLOTS * TILE_BYTES)
-PAGE_ENTRIES = gl.constexpr(CACHED_KEYS + 2 * SLOTS * TILE_BYTES)
-# Then the E4M3 queries as [token, KV head, head, 80 bytes], the new tokens' cache rows, and the slots' barriers.
-QUERIES = gl.constexpr(PAGE_ENTRIES + 2 * SLOTS * 4 * TILE_KEYS)
-QUERY_PITCH = gl.constexpr(80)
-NEW_ROWS = gl.constexpr(QUERIES + 8 * Q_HEADS * QUERY_PITCH)
-SLOT_BARRIERS = gl.constexpr(NEW_ROWS + 8 * 256)
-PAGED_SHARED_BYTES = gl.constexpr(SLOT_BARRIERS + 16 * SLOTS)
-
-
-class PagedTiling(NamedTuple):
-    splits: int  # CTAs for each request; 0 shares all of them out by the requests' lengths
-    spread: int  # the groups of eight lanes that merge one head: 1, 4 (a warp) or 64 (a CTA)
-    loads: int  # the parts that such a group waits for at once
-
-
-class PagedPlan(NamedTuple):
-    q_len: gl.constexpr
-    page: gl.constexpr
-    window: gl.constexpr
-    has_rope: gl.constexpr
-    prefetches_table: gl.constexpr
-    is_cache_ready: gl.constexpr
-    splits: gl.constexpr
-    spread: gl.constexpr
-    loads: gl.constexpr
-
-
-class PagedBuffers(NamedTuple):
-    qkv: torch.Tensor
-    cache: PagedCache
-    frequencies: torch.Tensor
-    parts: torch.Tensor  # a mailbox of FP16 pairs, `[slots, q_len * 16 heads, 32]`
-    log_sums: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
-    out: torch.Tensor
-    score_scale: float
-    requests: int
-    most_pages: int
-
-
-class Run(NamedTuple):
-    """Consecutive tiles of one request's keys, the new tokens included."""
-
-    request: gl.tensor
-    length: gl.tensor  # the request's cached tokens
-    first_position: gl.tensor
-    tiles: gl.tensor
-    slot: gl.tensor  # in the mailbox
-    first_number: gl.tensor  # of its first tile, among all that the CTA takes
-
-
-class Shares(NamedTuple):
-    """All requests' tiles end to end, a request to each lane, each after a gap of RUN_START_TILES."""
-
-    length: gl.tensor
-    start: gl.tensor
-    end: gl.tensor
-    per_cta: gl.tensor
-
-
-@gluon.jit
-def slot_ring(number: gl.tensor) -> Ring:
-    return Ring(shared_base() + SLOT_BARRIERS, gl.to_tensor(SLOTS), number & SLOTS - 1, number >> 2 & 1)
-
-
-@gluon.jit
-def wide_values(number: gl.tensor) -> gl.tensor:
-    return shared_base() + (number & SLOTS - 1) * (2 * TILE_BYTES)
-
-
-@gluon.jit
-def cached_values(number: gl.tensor) -> gl.tensor:
-    return shared_base() + CACHED_VALUES + (number & SLOTS - 1) * TILE_BYTES
-
-
-@gluon.jit
-def cached_keys(number: gl.tensor) -> gl.tensor:
-    return shared_base() + CACHED_KEYS + (number & 2 * SLOTS - 1) * TILE_BYTES
-
-
-@gluon.jit
-def _oldest_position(length: gl.tensor, plan: PagedPlan) -> gl.tensor:
-    return gl.maximum(length - plan.window + 1, 0) if plan.window else 0
-
-
-@gluon.jit
-def _tile_count(length: gl.tensor, plan: PagedPlan) -> gl.tensor:
-    return (length - _oldest_position(length, plan) + (plan.q_len + TILE_KEYS - 1)) >> 6
-
-
-@gluon.jit
-def even_run(buffers: PagedBuffers, plan: PagedPlan) -> Run:
-    cta = gl.program_id(0)
-    request, split = cta // plan.splits, cta % plan.splits
-    length = load_global(buffers.cache.lengths + request, True, (0,))[0]
-    first, end = [_tile_count(length, plan) * edge // plan.splits for edge in (split, split + 1)]
-    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta, gl.to_tensor(0))
-
-
-@gluon.jit
-def share_by_length(buffers: PagedBuffers, plan: PagedPlan) -> Shares:
-    is_request = lane_index() < buffers.requests
-    length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
-    tiles = gl.where(is_request, _tile_count(length, plan), 0)
-    end = running_sum(gl.where(is_request, tiles + RUN_START_TILES, 0))
-    return Shares(length, end - tiles, end, (from_lane(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
-
-
-@gluon.jit
-def _overlap(shares: Shares) -> tuple[gl.tensor, gl.tensor]:
-    """The first tile that this CTA has of this lane's request, and how many, which may be negative."""
-    first = gl.maximum(gl.program_id(0) * shares.per_cta, shares.start)
-    return first - shares.start, gl.minimum((gl.program_id(0) + 1) * shares.per_cta, shares.end) - first
-
-
-@gluon.jit
-def has_share(shares: Shares) -> gl.tensor:
-    return _overlap(shares)[1] > 0
-
-
-@gluon.jit
-def shared_run(request: gl.tensor, first_number: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
-    first, tiles = _overlap(shares)
-    length = from_lane(shares.length, request)
-    first_position = _oldest_position(length, plan) + from_lane(first, request) * TILE_KEYS
-    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request, first_number)
-
-
-@gluon.jit
-def slots_of(request: gl.tensor, shares: Shares, plan: PagedPlan) -> tuple[gl.tensor, gl.tensor]:
-    """The first mailbox slot of a request's runs, and their number."""
-    if plan.splits:
-        first, count = request * plan.splits, plan.splits
-    else:
-        first_cta, last_cta = shares.start // shares.per_cta, (shares.end - 1) // shares.per_cta
-        first, count = from_lane(first_cta, request) + request, from_lane(last_cta - first_cta + 1, request)
-    return first, count
-
-
-# ==== muse_kernels.attention.paged.merge ====
-# Merges the runs' parts in a fixed order, then normalises and gates. Eight lanes hold one head.
-
-NO_PART = gl.constexpr(2 * NO_SCORE.value)  # below even a run that had no keys
-
-
-class Merged(NamedTuple):
-    reference: gl.tensor
-    sums: Registers  # eight channels, then the weights' total
-
-
-@gluon.jit
-def _merged(parts: Registers) -> Merged:
-    reference = parts[0].reference
-    for i in gl.static_range(1, len(parts)):
-        reference = gl.maximum(reference, parts[i].reference)
-    sums = zero_registers(9)
-    for i in gl.static_range(len(parts)):
-        weight = quick_exp2(parts[i].reference - reference)
-        sums = [sums[c] + weight * parts[i].sums[c] for c in indices(9)]
-    return Merged(reference, sums)
-
-
-@gluon.jit
-def _merged_over_warp(part: Merged) -> Merged:
-    reference = gl.maximum(part.reference, across(part.reference, 8))
-    reference = gl.maximum(reference, across(reference, 16))
-    sums = [value * quick_exp2(part.reference - reference) for value in part.sums]
-    sums = [value + across(value, 8) for value in sums]
-    return Merged(reference, [value + across(value, 16) for value in sums])
-
-
-@gluon.jit
-def _load_part(address: gl.tensor) -> Merged:
-    words = load_shared(address, 4) + load_shared(address + 16, 4) + load_shared(address + 32, 2)
-    return Merged(as_float(words[9]), [as_float(words[c]) for c in indices(9)])
-
-
-@gluon.jit
-def _merged_over_cta(part: Merged) -> Merged:
-    """Of each warp's part. Only the first warp gets the result."""
-    PART_BYTES: gl.constexpr = 48
-    parts, words = shared_base() + QUERIES, [as_word(value) for value in part.sums + (part.reference,)]
-    own = parts + ((thread_index() >> 5) * 8 + lane_index()) * PART_BYTES
-    sync_threads(ATTENDER_BARRIER, ATTENDERS)
-    for first in gl.static_range(0, 10, 4):
-        store_shared(own + 4 * first, [words[first + i] for i in indices(min(4, 10 - first))], lane_index() < 8)
-    sync_threads(ATTENDER_BARRIER, ATTENDERS)
-    if thread_index() < 32:
-        part = _merged_over_warp(
-            _merged([_load_part(parts + (32 * i + lane_index()) * PART_BYTES) for i in indices(4)])
-        )
-    return part
-
-
-@gluon.jit
-def _collect_parts(
-    head: gl.tensor, first_slot: gl.tensor, slots: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
-) -> Merged:
-    """This group's share of the parts of a request's `head`, which counts over its new tokens too."""
-    merged = Merged(gl.to_tensor(NO_PART), zero_registers(9))
-    for first in range(0, slots, plan.spread * plan.loads):
-        keep_rolled()
-        numbers = [first + i * plan.spread + (thread_index() >> 3 & plan.spread - 1) for i in indices(plan.loads)]
-        heads = [(first_slot + number) * (plan.q_len * Q_HEADS) + head for number in numbers]
-        wanted = [number < slots for number in numbers]
-        mailboxes = [buffers.parts + (at * PART_WORDS + (lane_index() & 7) * 4) for at in heads]
-        mailboxes += [buffers.log_sums + at for at in heads]
-        words = collect_words(mailboxes, wanted + wanted, [4 if i < plan.loads else 1 for i in indices(2 * plan.loads)])
-        log_sums = [gl.where(wanted[i], as_float(words[plan.loads + i][0]), NO_PART) for i in indices(plan.loads)]
-        parts = [Merged(log_sums[i], unpack_fp16(words[i]) + (gl.to_tensor(1.0),)) for i in indices(plan.loads)]
-        IS_ONLY_ROUND: gl.constexpr = plan.splits > 0 and plan.splits <= plan.spread * plan.loads
-        merged = _merged([parts[i] if i < plan.loads else merged for i in indices(plan.loads + 1 - IS_ONLY_ROUND)])
-    return merged
-
-
-@gluon.jit
-def _finish_head(row: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """`row` counts heads over all tokens."""
-    token, head, lane = row >> 4, row & Q_HEADS - 1, lane_index() & 7
-    # Undoes the order of `_post_part` and the swap of `finish_own_rows`.
-    channels = [((lane & 1) * 4 + (i ^ head >> 3)) * 8 + (lane >> 1) * 2 for i in indices(4)]
-    gate_row = buffers.qkv + (token * QKV_WIDTH + (Q_HEADS + 2 * KV_HEADS + head) * HEAD_DIM)
-    gates = [load_global(gate_row + channel, True, (0,))[0] for channel in channels]
-    value_scale = load_global(buffers.cache.value_scale, True, (0,))[0]
-
-    first_slot, slots = slots_of(token // plan.q_len, shares, plan)
-    merged = _collect_parts(row & plan.q_len * Q_HEADS - 1, first_slot, slots, buffers, plan)
-    if plan.spread > 1:
-        merged = _merged_over_warp(merged)
-    if plan.spread > 4:
-        merged = _merged_over_cta(merged)
-
-    attended = [merged.sums[c] * (as_float(value_scale) * quick_reciprocal(merged.sums[8])) for c in indices(8)]
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(attended), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    gates = unpack_bf16(gates)
-    gated = [attended[c] * factor * quick_sigmoid(gates[c]) for c in indices(8)]
-    for i in gl.static_range(4):
-        word, is_first_group = pack_bf16(gated[2 * i], gated[2 * i + 1]), thread_index() >> 3 & plan.spread - 1 == 0
-        store_global(buffers.out + (row * HEAD_DIM + channels[i]), (word,), is_first_group)
-
-
-@gluon.jit
-def finish_heads(shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """Heads go to the last CTAs first, which in a small batch have no keys and are already waiting."""
-    ctas, rows = gl.num_programs(0), buffers.requests * plan.q_len * Q_HEADS
-    task, tasks_at_once = ctas - 1 - gl.program_id(0), ctas
-    if plan.spread <= 4:
-        task, tasks_at_once = task + warp_index() * ctas, ctas * (ATTENDERS // 32)
-    ROWS_PER_TASK: gl.constexpr = 4 if plan.spread == 1 else 1
-    for first in range(task * ROWS_PER_TASK, rows, tasks_at_once * ROWS_PER_TASK):
-        keep_rolled()
-        _finish_head(first + (lane_index() >> 3 & ROWS_PER_TASK - 1), shares, buffers, plan)
-
-
-# ==== muse_kernels.attention.paged.softmax ====
-# A tile's softmax weights. A thread has 16 keys of two rows, or of one where there is a single new token.
-#
-# Any reference near a row's maximum gives the same softmax. So a row keeps the reference of its
-# first tile, and the maximum is taken again only when a weight would overflow.
-
-# Weights are FP16, and eight of them are added in it. The maximum's has room far above it and far below.
-MAXIMUM_WEIGHT_LOG2 = gl.constexpr(3.0)
-LARGEST_WEIGHT_LOG2 = gl.constexpr(12.5)
-
-
-class Attended(NamedTuple):
-    """For each of a thread's rows."""
-
-    reference: Registers  # the score, in powers of two, that has weight 1
-    total: Registers  # this thread's share of the weights' sum
-    sums: Registers  # the weighted values of both rows, as wgmma lays them out
-
-
-@gluon.jit
-def row_scores(products: Registers, first: gl.tensor, run: Run, plan: PagedPlan) -> Registers:
-    """Each row's 16 products, with minus infinity for the keys that it does not see."""
-    rows = [[products[i // 2 * 4 + row * 2 + i % 2] for i in indices(16)] for row in indices(2)]
-    if plan.q_len == 1:
-        rows = [[rows[0][i] + rows[1][i] for i in indices(16)] for _ in indices(1)]
-    is_edge = first + TILE_KEYS > run.length + 1
-    if plan.window and plan.q_len > 1:
-        is_edge |= first < run.length + plan.q_len - plan.window
-    if is_edge:
-        draft = 0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2
-        age = run.length + draft - first - (lane_index() & 3) * 2
-        OLDEST: gl.constexpr = plan.window if plan.window else 2**31
-        rows = [
-            [
-                gl.where((age + row - (i // 2 * 8 + i % 2)).to(gl.uint32) < OLDEST, rows[row][i], -float("inf"))
-                for i in indices(16)
-            ]
-            for row in indices(len(rows))
-        ]
-    return rows
-
-
-@gluon.jit
-def _row_maximum(scores: Registers) -> gl.tensor:
-    # As effects, or the compiler would hoist them out of the branch that is there to skip them.
-    scores = [as_float(effect("max.f32 $0, $1, $2;", ",f,f", (scores[i], scores[i + 8]))) for i in indices(8)]
-    for _ in gl.static_range(3):
-        scores = [gl.maximum(scores[2 * i], scores[2 * i + 1]) for i in indices(len(scores) // 2)]
-    best = gl.maximum(scores[0], across(scores[0], 1))
-    return gl.maximum(best, across(best, 2))
-
-
-@gluon.jit
-def _row_total(weights: Registers) -> gl.tensor:
-    for _ in gl.static_range(3):
-        weights = [add_fp16_pairs(weights[2 * i], weights[2 * i + 1]) for i in indices(len(weights) // 2)]
-    low, high = unpack_fp16(weights)
-    return low + high
-
-
-@gluon.jit
-def rebased(attended: Attended, reference: Registers) -> Attended:
-    ROWS: gl.constexpr = len(reference)
-    decay = [quick_exp2(attended.reference[row] - reference[row]) for row in indices(ROWS)]
-    sums = [attended.sums[i] * decay[i // 2 % 2] if i // 2 % 2 < ROWS else attended.sums[i] for i in indices(32)]
-    return Attended(reference, [attended.total[row] * decay[row] for row in indices(ROWS)], sums)
-
-
-@gluon.jit
-def would_overflow(exponents: Registers) -> gl.tensor:
-    """Against a positive bound floats compare like integers, of which one instruction takes three."""
-    words = [as_word(exponents[i // 16][i % 16]) for i in indices(16 * len(exponents))]
-    chains = [words[i] for i in indices(4)]
-    for i in gl.static_range(4, len(words), 4):
-        chains = [gl.maximum(chains[j], words[i + j]) for j in indices(4)]
-    largest = gl.maximum(gl.maximum(chains[0], chains[1]), gl.maximum(chains[2], chains[3]))
-    return ballot(as_float(largest) > LARGEST_WEIGHT_LOG2) != 0
-
-
-@gluon.jit
-def exponents_of(
-    scores: Registers, scale: gl.tensor, attended: Attended, is_first: gl.tensor
-) -> tuple[Registers, Attended]:
-    """The weights' logarithms, and the state with a reference."""
-    ROWS: gl.constexpr = len(scores)
-    if is_first:  # a row that sees no key here sees none later
-        reference = [gl.maximum(_row_maximum(row) * scale - MAXIMUM_WEIGHT_LOG2, NO_SCORE) for row in scores]
-        attended = Attended(reference, attended.total, attended.sums)
-    exponents = [[gl.fma(score, scale, -attended.reference[row]) for score in scores[row]] for row in indices(ROWS)]
-    return exponents, attended
-
-
-@gluon.jit
-def lowered(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
-    """Against a reference that is raised to the rows' maxima."""
-    ROWS: gl.constexpr = len(exponents)
-    rises = [gl.maximum(_row_maximum(row) - MAXIMUM_WEIGHT_LOG2, 0.0) for row in exponents]
-    attended = rebased(attended, [attended.reference[row] + rises[row] for row in indices(ROWS)])
-    return [[exponent - rises[row] for exponent in exponents[row]] for row in indices(ROWS)], attended
-
-
-@gluon.jit
-def weigh(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
-    """The FP16 weights as an A operand, and the state with their sum added."""
-    ROWS: gl.constexpr = len(exponents)
-    weights = [[pack_fp16(quick_exp2(row[2 * i]), quick_exp2(row[2 * i + 1])) for i in indices(8)] for row in exponents]
-    totals = [attended.total[row] + _row_total(weights[row]) for row in indices(ROWS)]
-    operand = [weights[i % 2][i // 2] if i % 2 < ROWS else gl.to_tensor(0) for i in indices(16)]
-    return operand, Attended(attended.reference, totals, attended.sums)
-
-
-# ==== muse_kernels.attention.heads ====
-# QK-norm and RoPE, on a head that a few lanes of a warp share.
-
-@gluon.jit
-def normed_and_turned(x: Registers, turns: Registers, HAS_ROPE: gl.constexpr) -> Registers:
-    """`x` is this lane's 8 or 16 channels, and `turns` has a sine and a cosine for each pair of them."""
-    LANE_BITS: gl.constexpr = 3 if len(x) == 8 else 2
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), LANE_BITS) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    if HAS_ROPE:
-        sines = [turns[i // 2][0] if i % 2 else -turns[i // 2][0] for i in indices(len(x))]
-        x = [x[i] * turns[i // 2][1] + x[i ^ 1] * sines[i] for i in indices(len(x))]
-    return [value * factor for value in x]
-
-
-# ==== muse_kernels.attention.paged.tokens ====
-# The new tokens: QK-norm, RoPE, rounding to E4M3 and the cache store, while the first keys are on their way.
-#
-# A warp takes one token and one KV head. Eight lanes share a head, so three passes cover its eight
-# query heads and then its key and value.
-
-class RawToken(NamedTuple):
-    queries: Registers  # two passes of four words
-    key_or_value: Registers
-    frequencies: Registers
-    cache_row: gl.tensor
-    cache_scale: gl.tensor
-
-
-@gluon.jit
-def load_new_token(request: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> RawToken:
-    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
-    token, exists = request * plan.q_len + draft, draft < plan.q_len
-    channels = buffers.qkv + (token * QKV_WIDTH + (lane_index() & 7) * 8)
-    heads = (kv_head * GROUP + group, kv_head * GROUP + 4 + group, Q_HEADS + (group & 1) * KV_HEADS + kv_head)
-    words = [load_global(channels + head * HEAD_DIM, exists, (0, 0, 0, 0)) for head in heads]
-    frequencies = load_global(buffers.frequencies + (lane_index() & 7) * 4, exists & plan.has_rope, (0, 0, 0, 0))
-    scale = gl.where(group == 0, buffers.cache.key_scale, buffers.cache.value_scale)
-    cache_row = load_global(buffers.cache.new_rows + token, exists, (0,))[0]  # the low word
-    return RawToken(
-        (words[0], words[1]), words[2], frequencies, cache_row, as_float(load_global(scale, exists, (0,))[0])
-    )
-
-
-@gluon.jit
-def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
-    if draft < plan.q_len:
-        turns = [sine_and_cosine((run.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
-        for i in gl.static_range(2):
-            q = normed_and_turned(unpack_bf16(raw.queries[i]), turns, plan.has_rope)
-            words = pack_e4m3(q)
-            at = (
-                shared_base()
-                + QUERIES
-                + ((thread_index() >> 5) * GROUP + 4 * i + group) * QUERY_PITCH
-                + (lane_index() & 7) * 8
-            )
-            store_shared(at, words, True)
-            if plan.q_len == 1:  # the MMA has rows to spare, so a second token's carry what the rounding lost
-                rounded = unpack_fp16(e4m3_to_fp16(words))
-                store_shared(at + Q_HEADS * QUERY_PITCH, pack_e4m3([q[c] - rounded[c] for c in indices(8)]), True)
-
-        run_end = run.first_position + run.tiles * TILE_KEYS
-        if run_end > run.length:
-            value = unpack_bf16(raw.key_or_value)
-            key, inverse = normed_and_turned(value, turns, plan.has_rope), gl.div_rn(1.0, raw.cache_scale)
-            words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
-            within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
-            store_shared(shared_base() + NEW_ROWS + draft * 256 + group * 128 + within_row, words, group < 2)
-            target = (
-                gl.where(group == 0, buffers.cache.k, buffers.cache.v) + raw.cache_row.to(gl.int64) * 128 + within_row
-            )
-            store_global(target, words, (group < 2) & (run_end >= run.length + plan.q_len))
-
-
-@gluon.jit
-def query_rows(plan: PagedPlan) -> gl.tensor:
-    """This lane's address for `load_matrices`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
-    draft = (0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2) + (lane_index() >> 3 & 1)
-    head = (draft * KV_HEADS + (thread_index() >> 7 & 1)) * GROUP + (lane_index() & 7)
-    return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16
-
-
-# ==== muse_kernels.hopper.wgmma ====
-# A warpgroup's matrix products of 64 rows, with A in registers and B in shared memory.
-#
-# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
-# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
-# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
-
-@gluon.jit
-def swizzled(row: gl.tensor, granule: gl.tensor) -> gl.tensor:
-    return row * 128 + ((granule ^ row) & 7) * 16
-
-
-@gluon.constexpr_function
-def _products_ptx(types: str, sums: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
-    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
-    lines = [
-        ".reg .b32 first, low; .reg .b64 b;",
-        f"bfe.u32 first, ${sums + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
-    ]
-    for step in range(steps):
-        lines.append(
-            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
-            f"wgmma.mma_async.sync.aligned.m64n{2 * sums}{types} {operand_list(0, sums)},"
-            f" {operand_list(sums + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
-        )
-    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
-
-
-@gluon.constexpr_function
-def _wait_ptx(pending: int) -> str:
-    return f"wgmma.wait_group.sync.aligned {pending};"
-
-
-@gluon.jit
-def _accumulate(PTX: gl.constexpr, sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    CONSTRAINTS: gl.constexpr = "=f," * len(sums) + "r," * len(a) + "r" + tied_operands(len(sums))
-    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * len(sums), False, 1)
-
-
-@gluon.jit
-def fp8_times_transpose(a: Registers, b: gl.tensor) -> Registers:
-    """`A @ B.T` for the 64 E4M3 values from address `b` on in each of 64 rows."""
-    PTX: gl.constexpr = _products_ptx("k32.f32.e4m3.e4m3", 32, 2, 32, False, "") + _wait_ptx(0)
-    return gl.inline_asm_elementwise(PTX, "=f," * 32 + "r," * 8 + "r", a + (b,), (gl.float32,) * 32, False, 1)
-
-
-@gluon.jit
-def add_fp16_product(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    """Adds `A @ B`, where B is 64 x 64."""
-    return _accumulate(_products_ptx("k16.f32.f16.f16", 32, 4, 2048, True, ", 1") + _wait_ptx(0), sums, a, b)
-
-
-# ==== muse_kernels.attention.paged.runs ====
-# A CTA attends to one run of keys and posts its part of the result.
-
-@gluon.jit
-def _has_rows(warp: gl.tensor, plan: PagedPlan) -> gl.tensor:
-    """A single token fills one warp's rows. Each warpgroup picks another warp, and so another scheduler."""
-    return warp & 3 == warp >> 2 if plan.q_len == 1 else True
-
-
-@gluon.jit
-def _wait_for_turn(tile: gl.tensor, warp: gl.tensor, plan: PagedPlan) -> None:
-    """The teams take turns at the exponentials. Left alone they fall into step, and then leave that unit idle."""
-    if plan.q_len > 1:
-        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (warp >> 3), ATTENDERS, tile > 0))
-
-
-@gluon.jit
-def _pass_turn(tile: gl.tensor, warp: gl.tensor, run: Run, first_total: gl.tensor, plan: PagedPlan) -> None:
-    """No total has these bits. The test holds the assembler back until the first row's exponentials are done."""
-    if plan.q_len > 1:
-        is_awaited = (tile + 1 < run.tiles) & (as_word(first_total) != -0x7FFFFFFF)
-        effect("@$3 bar.arrive $1, $2;", ",r,n,b", (TURN_BARRIERS + 1 - (warp >> 3), ATTENDERS, is_awaited))
-
-
-@gluon.jit
-def _attend_to_tiles(run: Run, warp: gl.tensor, scale: gl.tensor, plan: PagedPlan) -> Attended:
-    ROWS: gl.constexpr = 1 if plan.q_len == 1 else 2
-    kv_head, queries = warp >> 2 & 1, pinned(query_rows(plan))
-    attended = Attended([gl.to_tensor(NO_SCORE) for _ in indices(ROWS)], zero_registers(ROWS), zero_registers(32))
-    for tile in range(((warp >> 3) - run.first_number) & 1, run.tiles, 2):
-        keep_rolled()
-        # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
-        number, a = run.first_number + tile, load_matrices(queries) + load_matrices(queries + 32)
-        wait_filled(slot_ring(number), True)
-        products = fp8_times_transpose(a, cached_keys(number) + kv_head * HEAD_DIM)
-        weights = [gl.to_tensor(0) for _ in indices(16)]
-        if _has_rows(warp, plan):
-            scores = row_scores(products, run.first_position + tile * TILE_KEYS, run, plan)
-            exponents, attended = exponents_of(scores, scale, attended, tile < 2)
-            overflows = would_overflow(exponents)
-            _wait_for_turn(tile, warp, plan)  # before the branch, above which the assembler cannot move exponentials
-            if overflows:
-                exponents, attended = lowered(exponents, attended)
-            weights, attended = weigh(exponents, attended)
-            _pass_turn(tile, warp, run, attended.total[0], plan)
-        sums = add_fp16_product(attended.sums, weights, wide_values(number) + kv_head * TILE_BYTES)
-        attended = Attended(attended.reference, attended.total, sums)
-        released(slot_ring(number))
-    return attended
-
-
-@gluon.jit
-def _post_part(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """Lane t of a row posts words 8t to 8t + 7: its two channels of every eight."""
-    draft = 0 if plan.q_len == 1 else (warp & 3) * 2
-    first = (run.slot * plan.q_len + draft) * Q_HEADS + (warp >> 2 & 1) * GROUP + (lane_index() >> 2)
-    for row in gl.static_range(len(attended.total)):
-        total, head = gl.maximum(sum_over_lanes(attended.total[row], 2), 1e-30), first + row * Q_HEADS
-        inverse = quick_reciprocal(total)
-        for half in gl.static_range(2):
-            sums = [attended.sums[16 * half + i // 2 * 4 + 2 * row + i % 2] * inverse for i in indices(8)]
-            slots = buffers.parts + (head * PART_WORDS + (lane_index() & 3) * 8 + 4 * half)
-            post_words(slots, [pack_fp16(sums[2 * i], sums[2 * i + 1]) for i in indices(4)], True)
-        log_sum = attended.reference[row] + quick_log2(total)
-        post_words(buffers.log_sums + head, (as_word(log_sum),), lane_index() & 3 == 0)
-
-
-@gluon.jit
-def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """The second team hands its state to the first through the FP16 values' ring, which is idle now."""
-    ROWS: gl.constexpr = len(attended.total)
-    PITCH: gl.constexpr = 16 * TEAM_THREADS
-    own = shared_base() + 16 * (thread_index() & (128 + 31 if plan.q_len == 1 else TEAM_THREADS - 1))
-    sync_threads(ATTENDER_BARRIER, ATTENDERS)
-    if (warp >= 8) & _has_rows(warp, plan):
-        for i in gl.static_range(8):
-            store_shared(own + i * PITCH, [as_word(attended.sums[4 * i + j]) for j in indices(2 * ROWS)], True)
-        store_shared(own + 8 * PITCH, [as_word(value) for value in attended.reference + attended.total], True)
-    sync_threads(ATTENDER_BARRIER, ATTENDERS)
-    if (warp < 8) & _has_rows(warp, plan):
-        theirs = [[as_float(word) for word in load_shared(own + i * PITCH, 2 * ROWS)] for i in indices(9)]
-        reference = [gl.maximum(attended.reference[row], theirs[8][row]) for row in indices(ROWS)]
-        ours = rebased(attended, reference)
-        other = Attended(
-            [theirs[8][row] for row in indices(ROWS)],
-            [theirs[8][ROWS + row] for row in indices(ROWS)],
-            [theirs[i // 4][i % (2 * ROWS)] for i in indices(32)],
-        )
-        other = rebased(other, reference)
-        total = [ours.total[row] + other.total[row] for row in indices(ROWS)]
-        sums = [ours.sums[i] + other.sums[i] for i in indices(32)]
-        _post_part(Attended(reference, total, sums), run, warp, buffers, plan)
-
-
-@gluon.jit
-def attend_and_post(run: Run, raw: RawToken, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    HEADS: gl.constexpr = plan.q_len * Q_HEADS
-    warp, key_scale = warp_index(), load_global(buffers.cache.key_scale, True, (0,))[0]
-    # A mailbox that is read before it is written would otherwise come from memory, late.
-    prefetch_line(buffers.log_sums + (run.slot * HEADS + 8 * thread_index()), 8 * thread_index() < HEADS)
-    prefetch_line(buffers.parts + (run.slot * HEADS * PART_WORDS + 8 * thread_index()), thread_index() < 4 * HEADS)
-    prepare_new_token(raw, run, buffers, plan)
-    sync_threads(PREPARED_BARRIER, ATTENDERS + LOADERS)
-    attended = _attend_to_tiles(run, warp, buffers.score_scale * as_float(key_scale), plan)
-    _join_teams_and_post(attended, run, warp, buffers, plan)
-
-
-# ==== muse_kernels.hopper.copies ====
-# Asynchronous copies from global to shared memory.
-
-@gluon.jit
-def copy_granule_or_zeros(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
-    """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
-    effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
-
-
-@gluon.jit
-def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
-
-
-@gluon.jit
-def commit_copies() -> None:
-    """Closes a group of this thread's granule and word copies."""
-    effect("cp.async.commit_group;", "", ())
-
-
-@gluon.jit
-def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
-    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
-
-
-# ==== muse_kernels.attention.paged.tiles ====
-# The loaders: four warps that bring a run's tiles from the page table to the teams.
-#
-# Eight threads share a cache row, which has both KV heads, and each thread has four rows of a tile.
-# It widens the values that it fetched itself, so loaders never wait for one another. Page-table
-# entries travel with an earlier tile, and are there when they are needed.
-
-OWN_ROWS, ROW_STEP = gl.constexpr(4), gl.constexpr(16)
-AHEAD = SLOTS  # tiles that are requested and not yet widened
-
-
-class Loader(NamedTuple):
-    """A thread's view of the run's first tile."""
-
-    position: gl.tensor  # of its first row
-    granule: gl.tensor  # that row's offset in a tile
-    wide_granule: gl.tensor
-    cached_end: gl.tensor
-    table: gl.tensor
-
-
-@gluon.jit
-def _loader_for(run: Run, buffers: PagedBuffers) -> Loader:
-    row, kv_head = (thread_index() & LOADERS - 1) >> 3, thread_index() >> 2 & 1
-    # For the second KV head each pair of FP16 granules is swapped, which keeps the heads on different banks.
-    wide = kv_head * TILE_BYTES + swizzled(row, (thread_index() & 3) * 2 + kv_head)
-    end = gl.minimum(run.length, run.first_position + run.tiles * TILE_KEYS)
-    table = buffers.cache.page_table + run.request.to(gl.int64) * buffers.most_pages
-    return Loader(run.first_position + row, pinned(swizzled(row, thread_index())), pinned(wide), end, table)
-
-
-@gluon.jit
-def _page_entries(tile: gl.tensor) -> gl.tensor:
-    """This thread's four are adjacent."""
-    return shared_base() + PAGE_ENTRIES + (tile & 2 * SLOTS - 1) * (4 * TILE_KEYS) + (thread_index() & LOADERS - 8) * 2
-
-
-@gluon.jit
-def _request_tile(
-    pages: Registers, loader: Loader, tile: gl.tensor, run: Run, buffers: PagedBuffers, plan: PagedPlan
-) -> None:
-    position = loader.position + tile * TILE_KEYS
-    targets = cached_keys(run.first_number + tile), cached_values(run.first_number + tile)
-    if tile < run.tiles:
-        for i in gl.static_range(OWN_ROWS):
-            row = pages[i].to(gl.uint32) * plan.page + (position + i * ROW_STEP).to(gl.uint32) % plan.page
-            at, is_cached = row.to(gl.int64) * 128, position + i * ROW_STEP < loader.cached_end
-            for cache in gl.static_range(2):
-                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
-                copy_granule_or_zeros(targets[cache] + loader.granule + i * ROW_STEP * 128, source, is_cached)
-    later_row = thread_index() & 7
-    later = position + AHEAD * TILE_KEYS + later_row * ROW_STEP
-    is_wanted = (later_row < OWN_ROWS) & (later < loader.cached_end)
-    copy_word(_page_entries(tile + AHEAD) + 4 * later_row, loader.table + later.to(gl.uint32) // plan.page, is_wanted)
-    commit_copies()
-
-
-@gluon.jit
-def _fetch_first_entries(loader: Loader, plan: PagedPlan) -> None:
-    for first in gl.static_range(0, AHEAD, 2):
-        tile, row = first + (thread_index() >> 2 & 1), thread_index() & 3
-        position = loader.position + tile * TILE_KEYS + row * ROW_STEP
-        is_wanted = position < loader.cached_end
-        copy_word(_page_entries(tile) + 4 * row, loader.table + position.to(gl.uint32) // plan.page, is_wanted)
-    commit_copies()
-    wait_copies(0)
-
-
-@gluon.jit
-def _hand_over(loader: Loader, tile: gl.tensor, run: Run, plan: PagedPlan) -> None:
-    """Puts the new tokens into their rows and widens the values."""
-    number = run.first_number + tile
-    keys, values = cached_keys(number) + loader.granule, cached_values(number) + loader.granule
-    wait_emptied(slot_ring(number), True)  # which also frees the keys' stage that is requested next
-    wait_copies(AHEAD - 1)
-    if run.first_position + (tile + 1) * TILE_KEYS > run.length:
-        draft = loader.position + tile * TILE_KEYS - run.length  # of which only one row can be new
-        row, draft = (ROW_STEP - 1 - draft) >> 4, draft & ROW_STEP - 1
-        is_new = (row >= 0) & (row < OWN_ROWS) & (draft < plan.q_len)
-        for i in gl.static_range(2):
-            new = load_shared(shared_base() + NEW_ROWS + (draft & 7) * 256 + i * 128 + (thread_index() & 7) * 16, 4)
-            store_shared((values if i else keys) + row * ROW_STEP * 128, new, is_new)
-    raw = [load_shared(values + i * ROW_STEP * 128, 4) for i in indices(OWN_ROWS)]
-    for i in gl.static_range(2 * OWN_ROWS):
-        granule = (wide_values(number) + loader.wide_granule ^ i % 2 * 16) + i // 2 * ROW_STEP * 128
-        store_shared(granule, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
-    publish_to_async_units()
-    arrive_as_warp(filled_barrier(slot_ring(number)))
-
-
-@gluon.jit
-def load_run(run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    loader = _loader_for(run, buffers)
-    _fetch_first_entries(loader, plan)
-    # The first turns only request. One loop for both keeps the code small, and it is fetched cold.
-    for tile in range(-AHEAD, run.tiles):
-        keep_rolled()
-        if tile >= 0:
-            _hand_over(loader, tile, run, plan)
-        sync_warp()
-        _request_tile(load_shared(_page_entries(tile + AHEAD), 4), loader, tile + AHEAD, run, buffers, plan)
-        if tile == -1:
-            sync_threads(PREPARED_BARRIER, ATTENDERS + LOADERS)
-
-
-# ==== muse_kernels.attention.table ====
-# Which page-table entries are needed follows from the lengths. A small table is fetched whole, at the same time.
-
-SMALL_TABLE_BYTES = 512 << 10
-
-
-def is_small_table(page_table: torch.Tensor) -> bool:
-    return page_table.nbytes <= SMALL_TABLE_BYTES
-
-
-@gluon.jit
-def prefetch_table(table: gl.tensor, entries: gl.tensor) -> None:
-    """At most a line for each thread of the grid."""
-    cta = (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
-    entry = 32 * (thread_index() * (gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)) + cta)
-    prefetch_line(table + entry, entry < entries)
-
-
-# ==== muse_kernels.attention.paged.kernel ====
-# Attention for two KV heads and one or eight new tokens, in one launch of at most a CTA for each SM.
-#
-# A CTA streams a run of one request's keys, whole cache rows at a time. Four warps load the tiles and
-# widen the values to FP16. Sixteen attend to them, with FP8 warpgroup products straight on the cached
-# keys. The new tokens are keys like any other, put into their tile from shared memory. Every CTA posts
-# its part to a mailbox and then merges a share of the heads.
-
-MOST_BALANCED_REQUESTS = 32  # one to a lane
-
-
-@gluon.jit
-def _take_run(run: Run, buffers: PagedBuffers, plan: PagedPlan, LOADS: gl.constexpr) -> None:
-    if LOADS:
-        load_run(run, buffers, plan)
-    else:
-        attend_and_post(run, load_new_token(run.request, buffers, plan), buffers, plan)
-
-
-@gluon.jit
-def _take_runs(buffers: PagedBuffers, plan: PagedPlan, LOADS: gl.constexpr) -> Shares:
-    """The loaders and the teams each work out the same runs."""
-    if plan.splits:
-        shares = Shares(0, 0, 0, 0)
-        if gl.program_id(0) < buffers.requests * plan.splits:
-            _take_run(even_run(buffers, plan), buffers, plan, LOADS)
-    else:
-        shares = share_by_length(buffers, plan)
-        pending, number = ballot(has_share(shares)), 0
-        while pending != 0:
-            keep_rolled()
-            run = shared_run(highest_bit(pending), number, shares, plan)
-            _take_run(run, buffers, plan, LOADS)
-            pending, number = pending ^ 1 << run.request, number + run.tiles
-    return shares
-
-
-@gluon.jit
-def _attend(buffers: PagedBuffers, plan: PagedPlan) -> None:
-    wait_for_inputs()
-    finish_heads(_take_runs(buffers, plan, False), buffers, plan)
-
-
-@gluon.jit
-def _load(buffers: PagedBuffers, plan: PagedPlan) -> None:
-    if not plan.is_cache_ready:
-        wait_for_inputs()
-    _take_runs(buffers, plan, True)
-
-
-@gluon.jit
-def _paged_kernel(buffers: PagedBuffers, plan: PagedPlan) -> None:
-    shared = reserve_shared(PAGED_SHARED_BYTES)
-    prefetch_line(buffers.cache.lengths, thread_index() == 0)  # while the loaders start
-    if plan.prefetches_table:
-        prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
-    init_ring(shared_base() + SLOT_BARRIERS, SLOTS, LOADERS // 32, TEAM_THREADS // 32, thread_index() == 32)
-    gl.warp_specialize([(_attend, (buffers, plan)), (_load, (buffers, plan))], [LOADERS // 32], [64])
-    keep_shared(shared)
-
-
-def _most_tiles(q_len: int, cache: PagedCache, rule: AttentionRule) -> int:
-    most_keys = rule.window + q_len - 1 if rule.window else cache.page_table.shape[1] * cache.k.shape[1]
-    return triton.cdiv(most_keys, TILE_KEYS.value)
-
-
-def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> PagedTiling | None:
-    """As measured on an H200. None for a shape that this kernel does not serve."""
-    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
-    if cache.k.shape[2] != KV_HEADS.value or q_len not in (1, 8) or requests > sms:
-        return None
-    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
-        return PagedTiling(0, spread=1, loads=5) if requests >= 16 else PagedTiling(0, spread=4, loads=4)
-    # A CTA takes a single tile where that leaves half the GPU free to merge, and otherwise one for each team.
-    tiles = _most_tiles(q_len, cache, rule)
-    splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
-    spread = 1 if splits <= 8 else 4 if splits <= 36 else 64
-    return PagedTiling(splits, spread, loads=triton.cdiv(splits, spread))
-
-
-def paged_attention(
-    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: PagedTiling, is_cache_ready: bool = False
-) -> torch.Tensor:
-    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
-    heads = (sms + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
-    mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
-    out = qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value)
-    frequencies, log_sums = (
-        rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device),
-        mailbox[heads * PART_WORDS.value :],
-    )
-    buffers = PagedBuffers(
-        qkv, cache, frequencies, mailbox, log_sums, out, rule.scale_in_bits, requests, cache.page_table.shape[1]
-    )
-    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
-    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, *options, *tiling)
-    ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
-    _paged_kernel[(ctas,)](buffers, compile_time(plan), num_warps=16, launch_pdl=True)
     return out
 
 
@@ -1817,6 +1760,695 @@ def attention_tiling(
     splits = max(1, min(2 * tiling.splits // (requests * kv_heads), triton.cdiv(most_keys, tiling.keys), MERGED_PARTS))
     merged_heads = 1 if requests <= 2 else min(8, group, MERGED_PARTS // padded(splits))
     return tiling._replace(splits=splits, merged_heads=merged_heads)
+
+
+# ==== muse_kernels.hopper.barriers ====
+# mbarriers, and the producer-consumer pipelines built from them.
+
+BARRIER_BYTES = gl.constexpr(8)
+
+WAIT_FOR_PHASE = gl.constexpr("""{
+.reg .pred done;
+again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
+@!done bra again;
+}""")
+SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;"))
+
+
+@gluon.jit
+def mbarrier_init(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
+    """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
+    asm_volatile("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
+
+
+@gluon.jit
+def fence_proxy_async() -> None:
+    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
+    asm_volatile("fence.proxy.async.shared::cta;", "", ())
+
+
+@gluon.jit
+def mbarrier_wait(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
+    """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
+    asm_volatile(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
+
+
+@gluon.jit
+def warp_arrive(barrier: gl.tensor) -> None:
+    sync_warp()
+    asm_volatile("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
+
+
+@gluon.jit
+def arrive_expect_tx(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    """The phase then also waits for `size` bytes of copies."""
+    asm_volatile("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
+
+
+class PipelineState(NamedTuple):
+    """One warp's place in a ring of stages. Each stage has two barriers: full, then empty."""
+
+    barriers: gl.tensor
+    stages: gl.tensor
+    stage: gl.tensor
+    phase: gl.tensor
+
+
+@gluon.constexpr_function
+def _init_pipeline_ptx(stages: int, full_arrivals: int, empty_arrivals: int) -> str:
+    counts = (full_arrivals, empty_arrivals) * stages
+    inits = [f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {count};" for i, count in enumerate(counts)]
+    return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
+
+
+@gluon.jit
+def init_pipeline(
+    barriers: gl.tensor,
+    STAGES: gl.constexpr,
+    FULL_ARRIVALS: gl.constexpr,
+    EMPTY_ARRIVALS: gl.constexpr,
+    guard: gl.tensor,
+) -> None:
+    asm_volatile(_init_pipeline_ptx(STAGES, FULL_ARRIVALS, EMPTY_ARRIVALS), ",r,b", (barriers, guard))
+
+
+@gluon.jit
+def full_barrier(pipe: PipelineState) -> gl.tensor:
+    return pipe.barriers + pipe.stage * 2 * BARRIER_BYTES
+
+
+@gluon.jit
+def wait_full(pipe: PipelineState, SLEEPS: gl.constexpr = False) -> None:
+    mbarrier_wait(full_barrier(pipe), pipe.phase, SLEEPS)
+
+
+@gluon.jit
+def wait_empty(pipe: PipelineState, SLEEPS: gl.constexpr = False) -> None:
+    mbarrier_wait(full_barrier(pipe) + BARRIER_BYTES, pipe.phase ^ 1, SLEEPS)
+
+
+@gluon.jit
+def advance(pipe: PipelineState) -> PipelineState:
+    wraps = pipe.stage + 1 == pipe.stages
+    stage = gl.where(wraps, 0, pipe.stage + 1)
+    return PipelineState(pipe.barriers, pipe.stages, stage, pipe.phase ^ wraps.to(gl.int32))
+
+
+@gluon.jit
+def release(pipe: PipelineState) -> PipelineState:
+    """This warp is done with the stage."""
+    warp_arrive(full_barrier(pipe) + BARRIER_BYTES)
+    return advance(pipe)
+
+
+# ==== muse_kernels.attention.verify.plan ====
+# What the verify kernel knows at compile time, and its shared memory.
+
+DRAFTS = gl.constexpr(8)  # which with a KV head's eight queries fill wgmma's 64 rows
+TILE_KEYS = gl.constexpr(64)  # a request's first tile has only the drafts
+MMA_THREADS = gl.constexpr(512)  # two pairs of consumer warpgroups, which take alternate tiles
+PAIR_THREADS = gl.constexpr(256)  # a warpgroup for each KV head
+LOAD_THREADS = gl.constexpr(128)
+PREPARED_BARRIER, SWAP_BARRIER = gl.constexpr(9), gl.constexpr(10)
+
+# Shared memory has rings of tiles, into which a CTA's tiles go by their number: the values in FP16, a tile for each
+# head; the values as cached, until they are widened; the keys, which stay for both waits; and page-table entries.
+KV_STAGES = gl.constexpr(4)
+TILE_BYTES = gl.constexpr(TILE_KEYS * ROW_BYTES)
+CACHED_VALUES = gl.constexpr(2 * KV_STAGES * TILE_BYTES)
+CACHED_KEYS = gl.constexpr(CACHED_VALUES + KV_STAGES * TILE_BYTES)
+PAGE_ENTRIES = gl.constexpr(CACHED_KEYS + 2 * KV_STAGES * TILE_BYTES)
+# Then the E4M3 queries as [token, KV head, head, 80 bytes], the drafts' cache rows, the rows that the pairs swap at
+# the end of a split, a table of parts, and the stages' barriers.
+QUERIES = gl.constexpr(PAGE_ENTRIES + 2 * KV_STAGES * 4 * TILE_KEYS)
+QUERY_PITCH = gl.constexpr(80)
+NEW_ROWS = gl.constexpr(QUERIES + DRAFTS * Q_HEADS * QUERY_PITCH)
+SWAPPED_ROWS = gl.constexpr(NEW_ROWS + DRAFTS * 2 * ROW_BYTES)
+SWAP_PITCH = gl.constexpr(16 * MMA_THREADS)
+VERIFY_COMBINE_AT = gl.constexpr(SWAPPED_ROWS + 3 * SWAP_PITCH)
+STAGE_BARRIERS = gl.constexpr(VERIFY_COMBINE_AT + COMBINE_BYTES)
+VERIFY_SHARED_BYTES = gl.constexpr(STAGE_BARRIERS + 16 * KV_STAGES)
+
+
+class VerifyPlan(NamedTuple):
+    split: SplitPlan
+    combining: Combining
+    page: gl.constexpr
+    has_rope: gl.constexpr
+    prefetches_table: gl.constexpr
+    is_cache_ready: gl.constexpr
+
+
+@gluon.jit
+def tile_position(tile: gl.tensor, split: KVSplit) -> gl.tensor:
+    """Of the first row of that tile of the split. Within a tile the rows rise."""
+    return split.length - (split.first_tile + tile) * TILE_KEYS
+
+
+@gluon.jit
+def tile_pipeline(number: gl.tensor) -> PipelineState:
+    gl.static_assert(KV_STAGES == 4, "the phase is bit 2 of the tile's number")
+    return PipelineState(
+        shared_base() + STAGE_BARRIERS, gl.to_tensor(KV_STAGES), number & KV_STAGES - 1, number >> 2 & 1
+    )
+
+
+@gluon.jit
+def wide_values(number: gl.tensor) -> gl.tensor:
+    return shared_base() + (number & KV_STAGES - 1) * (2 * TILE_BYTES)
+
+
+@gluon.jit
+def cached_values(number: gl.tensor) -> gl.tensor:
+    return shared_base() + CACHED_VALUES + (number & KV_STAGES - 1) * TILE_BYTES
+
+
+@gluon.jit
+def cached_keys(number: gl.tensor) -> gl.tensor:
+    gl.static_assert(CACHED_KEYS % SWIZZLE_PERIOD == 0 and TILE_BYTES % SWIZZLE_PERIOD == 0, "wgmma reads them")
+    return shared_base() + CACHED_KEYS + (number & 2 * KV_STAGES - 1) * TILE_BYTES
+
+
+# ==== muse_kernels.attention.verify.softmax ====
+# A tile's softmax weights, worked out two at a time in FP16. A thread has 16 keys of two rows, in alternate words.
+#
+# A score becomes a level from 0 to 1, which spans FP16's 31 binades. The level in fixed point is then the bit pattern of
+# its own weight. That exp2 is linear between powers of two: within 3% of a constant multiple of the real one.
+#
+# Any reference near a row's maximum gives the same softmax. So a row keeps the offset of its levels until one of them
+# saturates, which makes the weight infinite. Only then is the maximum taken again. The offset is FP16
+# too, which is fine enough for scores of up to 10,000. Normalised keys keep them below 64 times the scale.
+
+BINADES = gl.constexpr(31)
+MAXIMUM_LEVEL = gl.constexpr(20 / 31)  # leaves 11 binades above a row's maximum, and 20 below
+LARGEST_FP16 = gl.constexpr(65504.0)  # the offset of a row that has seen no key: finite, so that it makes no NaN
+# FP16's smallest numbers are their own bits times 2^-24. A product with this is a level in 64ths of a binade.
+TO_FIXED_POINT = gl.constexpr(31 * 64 * 0x10001)
+# Each half of $1, or minus infinity where |$2 + $3| > $4.
+MASK_PAIR = gl.constexpr("""{
+.reg .b32 seen;
+add.f16x2 seen, $2, $3;
+abs.f16x2 seen, seen;
+set.le.u32.f16x2 seen, seen, $4;
+lop3.b32 $0, seen, $1, 0xFC00FC00, 0xCA;
+}""")
+ROUND_DOWN_TO_PAIR = gl.constexpr("{ .reg .b16 half; cvt.rm.f16.f32 half, $1; mov.b32 $0, {half, half}; }")
+
+
+class SoftmaxState(NamedTuple):
+    """For each of a thread's rows."""
+
+    offset: Registers  # the level of a score of zero, in both halves of a word
+    row_sum: Registers  # this thread's share of the weights' sum
+    acc: Registers  # the weighted values of both rows, as wgmma lays them out
+
+
+@gluon.jit
+def empty_softmax() -> SoftmaxState:
+    offset = pack_fp16(LARGEST_FP16, LARGEST_FP16)
+    return SoftmaxState((offset, offset), zero_registers(2), zero_registers(32))
+
+
+@gluon.jit
+def level_slope(scale: gl.tensor) -> gl.tensor:
+    """`scale` takes a product to powers of two."""
+    slope = gl.minimum(scale * (1 / BINADES), LARGEST_FP16)
+    return pack_fp16(slope, slope)
+
+
+@gluon.jit
+def reference_of(offset: gl.tensor) -> gl.tensor:
+    """The score that has weight 1, in powers of two and but for a constant."""
+    return unpack_fp16((offset,))[0] * -BINADES
+
+
+@gluon.jit
+def _seen_range(own: gl.tensor, position: gl.tensor, WINDOW: gl.constexpr) -> Registers:
+    """The tile's keys that the token at position `own` sees: their middle less this thread's first, and a radius."""
+    oldest = gl.maximum(own - (WINDOW - 1), 0)
+    first, last = gl.maximum(oldest - position, 0).to(gl.float32), gl.minimum(own - position, TILE_KEYS).to(gl.float32)
+    middle = 0.5 * (first + last) - (2 * (lane_index() & 3)).to(gl.float32)
+    return pack_fp16(middle, middle - 1), pack_fp16(0.5 * (last - first), 0.5 * (last - first))
+
+
+@gluon.jit
+def masked_scores(scores: Registers, position: gl.tensor, split: KVSplit, plan: VerifyPlan) -> Registers:
+    """Minus infinity for the keys that a row does not see, in the tile that starts at `position`."""
+    WINDOW: gl.constexpr = plan.split.window if plan.split.window else 2**30
+    if (position == split.length) | (position < gl.maximum(split.length + DRAFTS - WINDOW, 0)):
+        first = split.length + (thread_index() >> 5 & 3) * 2
+        seen = [_seen_range(first + row, position, WINDOW) for row in indices(2)]
+        columns = [pack_fp16(-8.0 * j, -8.0 * j) for j in indices(8)]
+        scores = [asm_pure(MASK_PAIR, ",r,r,r,r", (scores[i], columns[i // 2]) + seen[i % 2]) for i in indices(16)]
+    return scores
+
+
+@gluon.jit
+def _exp2_from_bits(scores: gl.tensor, slope: gl.tensor, offset: gl.tensor) -> gl.tensor:
+    level = asm_pure("fma.rn.sat.f16x2 $0, $1, $2, $3;", ",r,r,r", (scores, slope, offset))
+    return asm_pure("mul.rn.f16x2 $0, $1, $2;", ",r,r", (level, TO_FIXED_POINT)) << 4
+
+
+@gluon.jit
+def _row_sum(weights: Registers) -> gl.tensor:
+    for _ in gl.static_range(3):
+        weights = [add_fp16_pairs(weights[2 * i], weights[2 * i + 1]) for i in indices(len(weights) // 2)]
+    low, high = unpack_fp16(weights)
+    return low + high
+
+
+@gluon.jit
+def _weights_and_sums(scores: Registers, slope: gl.tensor, offset: Registers) -> tuple[Registers, Registers]:
+    weights = [_exp2_from_bits(scores[i], slope, offset[i % 2]) for i in indices(16)]
+    return weights, [_row_sum([weights[2 * i + row] for i in indices(8)]) for row in indices(2)]
+
+
+@gluon.jit
+def _larger_halves(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    # As an effect, or the compiler would hoist it out of the branch that is there to skip it.
+    return asm_volatile("max.f16x2 $0, $1, $2;", ",r,r", (a, b))
+
+
+@gluon.jit
+def _row_maxima(scores: Registers) -> Registers:
+    for _ in gl.static_range(3):
+        scores = [_larger_halves(scores[i], scores[i + len(scores) // 2]) for i in indices(len(scores) // 2)]
+    both = _larger_halves(prmt(scores[0], scores[1], 0x5410), prmt(scores[0], scores[1], 0x7632))
+    for bit in gl.static_range(2):
+        both = _larger_halves(both, as_word(shuffle_xor(as_float(both), 1 << bit)))
+    return unpack_fp16((both,))
+
+
+@gluon.jit
+def _lowered_offset(offset: gl.tensor, row_max: gl.tensor, slope: gl.tensor) -> gl.tensor:
+    """Rounded down, so that the maximum stays in range however large it is."""
+    fitted = gl.maximum(MAXIMUM_LEVEL - row_max * unpack_fp16((slope,))[0], -LARGEST_FP16)
+    return asm_pure(ROUND_DOWN_TO_PAIR, ",f", (gl.minimum(fitted, unpack_fp16((offset,))[0]),))
+
+
+@gluon.jit
+def _fitted_offsets(scores: Registers, slope: gl.tensor, state: SoftmaxState) -> Registers:
+    maxima = _row_maxima(scores)
+    return [_lowered_offset(state.offset[row], maxima[row], slope) for row in indices(2)]
+
+
+@gluon.jit
+def _rescaled(state: SoftmaxState, offset: Registers) -> SoftmaxState:
+    decay = [fast_exp2(reference_of(state.offset[row]) - reference_of(offset[row])) for row in indices(2)]
+    acc = [state.acc[i] * decay[i // 2 % 2] for i in indices(32)]
+    return SoftmaxState(offset, [state.row_sum[row] * decay[row] for row in indices(2)], acc)
+
+
+@gluon.jit
+def softmax_weights(
+    scores: Registers, slope: gl.tensor, state: SoftmaxState, is_first: gl.tensor
+) -> tuple[Registers, SoftmaxState]:
+    """The FP16 weights as an A operand, and the state with their sum added."""
+    if is_first:
+        state = SoftmaxState(_fitted_offsets(scores, slope, state), state.row_sum, state.acc)
+    weights, sums = _weights_and_sums(scores, slope, state.offset)
+    if ballot(sums[0] + sums[1] == float("inf")) != 0:
+        state = _rescaled(state, _fitted_offsets(scores, slope, state))
+        weights, sums = _weights_and_sums(scores, slope, state.offset)
+    return weights, SoftmaxState(state.offset, [state.row_sum[row] + sums[row] for row in indices(2)], state.acc)
+
+
+# ==== muse_kernels.attention.verify.tokens ====
+# The new tokens: QK-norm, RoPE, rounding to E4M3 and the cache store, while the first keys are on their way.
+#
+# A warp takes one token and one KV head. Eight lanes share a head, so three passes cover its eight
+# query heads and then its key and value.
+
+class RawToken(NamedTuple):
+    queries: Registers  # two passes of four words
+    key_or_value: Registers
+    frequencies: Registers
+    cache_row: gl.tensor
+    cache_scale: gl.tensor
+
+
+@gluon.jit
+def load_new_token(request: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan) -> RawToken:
+    token, kv_head, group = request * DRAFTS + (thread_index() >> 6), thread_index() >> 5 & 1, lane_index() >> 3
+    channels = buffers.qkv + (token * QKV_WIDTH + (lane_index() & 7) * 8)
+    heads = (kv_head * GROUP + group, kv_head * GROUP + 4 + group, Q_HEADS + (group & 1) * KV_HEADS + kv_head)
+    words = [load_global(channels + head * HEAD_DIM, True, (0, 0, 0, 0)) for head in heads]
+    frequencies = load_global(buffers.frequencies + (lane_index() & 7) * 4, plan.has_rope, (0, 0, 0, 0))
+    scale = load_global(gl.where(group == 0, buffers.cache.key_scale, buffers.cache.value_scale), True, (0,))[0]
+    cache_row = load_global(buffers.cache.new_rows + token, True, (0,))[0]  # the low word
+    return RawToken((words[0], words[1]), words[2], frequencies, cache_row, as_float(scale))
+
+
+@gluon.jit
+def prepare_new_token(raw: RawToken, split: KVSplit, buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
+    sin_cos = [sine_and_cosine((split.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
+    own = shared_base() + QUERIES + ((thread_index() >> 5) * GROUP + group) * QUERY_PITCH + (lane_index() & 7) * 8
+    for i in gl.static_range(2):
+        q = norm_and_rope(unpack_bf16(raw.queries[i]), sin_cos, plan.has_rope)
+        store_shared(own + 4 * i * QUERY_PITCH, pack_e4m3(q), True)
+
+    if split.first_tile == 0:
+        value = unpack_bf16(raw.key_or_value)
+        key, inverse = norm_and_rope(value, sin_cos, plan.has_rope), fast_reciprocal(raw.cache_scale)
+        words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
+        within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
+        store_shared(shared_base() + NEW_ROWS + (2 * draft + group) * ROW_BYTES + within_row, words, group < 2)
+        row = gl.where(group == 0, buffers.cache.k, buffers.cache.v) + raw.cache_row.to(gl.int64) * ROW_BYTES
+        store_global(row + within_row, words, (group < 2) & (raw.cache_row >= 0))
+
+
+@gluon.jit
+def query_rows() -> gl.tensor:
+    """This lane's address for `ldmatrix`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
+    draft = (thread_index() >> 5 & 3) * 2 + (lane_index() >> 3 & 1)
+    head = (draft * KV_HEADS + (thread_index() >> 7 & 1)) * GROUP + (lane_index() & 7)
+    return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16
+
+
+# ==== muse_kernels.attention.verify.consumer ====
+# The consumers attend to one split of a request's keys, and post its part of the result.
+
+class RowPart(NamedTuple):
+    """A thread's two channels of every eight, normalised and in FP16."""
+
+    words: Registers
+    lse: gl.tensor
+
+
+@gluon.jit
+def _verify_mainloop(
+    split: KVSplit, first_number: gl.tensor, warp: gl.tensor, slope: gl.tensor, plan: VerifyPlan
+) -> SoftmaxState:
+    kv_head, queries, state = warp >> 2 & 1, pinned(query_rows()), empty_softmax()
+    for tile in range(((warp >> 3) - first_number) & 1, split.tiles, 2):
+        no_unroll()
+        # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
+        number, a = first_number + tile, ldmatrix(queries) + ldmatrix(queries + 32)
+        wait_full(tile_pipeline(number), True)
+        scores = wgmma_e4m3(a, cached_keys(number) + kv_head * HEAD_DIM)
+        scores = masked_scores(scores, tile_position(tile, split), split, plan)
+        weights, state = softmax_weights(scores, slope, state, tile < 2)
+        acc = wgmma_f16(state.acc, weights, wide_values(number) + kv_head * TILE_BYTES)
+        state = SoftmaxState(state.offset, state.row_sum, acc)
+        release(tile_pipeline(number))
+    return state
+
+
+@gluon.jit
+def _row_part(state: SoftmaxState, ROW: gl.constexpr) -> RowPart:
+    total = gl.maximum(warp_reduce_sum(state.row_sum[ROW], 2), LEAST_TOTAL)
+    acc = [state.acc[i // 2 * 4 + 2 * ROW + i % 2] * fast_reciprocal(total) for i in indices(16)]
+    words = [pack_fp16(acc[2 * i], acc[2 * i + 1]) for i in indices(8)]
+    return RowPart(words, reference_of(state.offset[ROW]) + fast_log2(total))
+
+
+@gluon.jit
+def _either(condition: gl.tensor, chosen: RowPart, otherwise: RowPart) -> RowPart:
+    words = [gl.where(condition, chosen.words[i], otherwise.words[i]) for i in indices(8)]
+    return RowPart(words, gl.where(condition, chosen.lse, otherwise.lse))
+
+
+@gluon.jit
+def _swapped(part: RowPart) -> RowPart:
+    """With the thread of the other pair that has the same rows."""
+    own, other = [shared_base() + SWAPPED_ROWS + 16 * at for at in (thread_index(), thread_index() ^ PAIR_THREADS)]
+    for half in gl.static_range(2):
+        store_shared(own + half * SWAP_PITCH, [part.words[4 * half + i] for i in indices(4)], True)
+    store_shared(own + 2 * SWAP_PITCH, (as_word(part.lse),), True)
+    bar_sync(SWAP_BARRIER, MMA_THREADS)
+    lse = as_float(load_shared(other + 2 * SWAP_PITCH, 1)[0])
+    return RowPart(load_shared(other, 4) + load_shared(other + SWAP_PITCH, 4), lse)
+
+
+@gluon.jit
+def _merged_rows(first: RowPart, second: RowPart) -> RowPart:
+    reference = gl.maximum(first.lse, second.lse)
+    a, b = fast_exp2(first.lse - reference), fast_exp2(second.lse - reference)
+    shares = [pack_fp16(share, share) for share in (a * fast_reciprocal(a + b), b * fast_reciprocal(a + b))]
+    words = [
+        fma_fp16_pairs(first.words[i], shares[0], fma_fp16_pairs(second.words[i], shares[1], 0)) for i in indices(8)
+    ]
+    return RowPart(words, reference + fast_log2(a + b))
+
+
+@gluon.jit
+def _merge_pairs_and_post(state: SoftmaxState, split: KVSplit, warp: gl.tensor, buffers: SplitBuffers) -> None:
+    """The first pair finishes each thread's first row, and the second pair the second."""
+    pair, kv_head, first, second = warp >> 3, warp >> 2 & 1, _row_part(state, 0), _row_part(state, 1)
+    part = _merged_rows(_either(pair == 0, first, second), _swapped(_either(pair == 0, second, first)))
+    entry = (split.slot * DRAFTS + (warp & 3) * 2 + pair) * Q_HEADS + kv_head * GROUP + (lane_index() >> 2)
+    for half in gl.static_range(2):  # which also undoes the producers' swap of the second KV head's vectors
+        slots = buffers.parts + (entry * PART_WORDS + (half ^ kv_head) * 16 + (lane_index() & 3) * 4)
+        post_words(slots, [part.words[2 * i + half] for i in indices(4)], True)
+    post_words(buffers.lse + entry, (as_word(part.lse),), lane_index() & 3 == 0)
+
+
+@gluon.jit
+def attend_and_post(
+    split: KVSplit, first_number: gl.tensor, raw: RawToken, warp: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan
+) -> None:
+    """`first_number` is that of the split's first tile, among all that the CTA takes."""
+    prepare_new_token(raw, split, buffers, plan)
+    slope = level_slope(buffers.score_scale * as_float(shuffle(as_word(raw.cache_scale), 0)))  # lane 0 has the keys'
+    bar_sync(PREPARED_BARRIER, MMA_THREADS + LOAD_THREADS)
+    open_slot(split.slot, buffers, plan.split, plan.combining)
+    _merge_pairs_and_post(_verify_mainloop(split, first_number, warp, slope, plan), split, warp, buffers)
+
+
+# ==== muse_kernels.attention.verify.producer ====
+# The producers: four warps that bring a split's tiles from the page table to the consumers.
+#
+# Eight threads share a cache row, which has both KV heads, and each thread has four rows of a tile.
+# It widens the values that it fetched itself, so producers never wait for one another. Page-table
+# entries travel with an earlier tile, and are there when they are needed.
+
+OWN_ROWS, ROW_STEP = gl.constexpr(4), gl.constexpr(16)
+AHEAD = KV_STAGES  # tiles that are requested and not yet widened
+
+
+class Producer(NamedTuple):
+    """A thread's view of the split's first tile."""
+
+    number: gl.tensor  # of that tile, among all that the CTA takes
+    position: gl.tensor  # of its first row
+    vector: gl.tensor  # that row's offset in a tile
+    wide_vector: gl.tensor
+    oldest: gl.tensor  # position of the split
+    table: gl.tensor
+
+
+@gluon.jit
+def _producer_for(split: KVSplit, number: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan) -> Producer:
+    row, kv_head = (thread_index() & LOAD_THREADS - 1) >> 3, thread_index() >> 2 & 1
+    # For the second KV head each pair of FP16 vectors is swapped, which keeps the heads on different banks.
+    wide = kv_head * TILE_BYTES + swizzle_128b(row, (thread_index() & 3) * 2 + kv_head)
+    return Producer(
+        number=number,
+        position=tile_position(0, split) + row,
+        vector=pinned(swizzle_128b(row, thread_index())),
+        wide_vector=pinned(wide),
+        oldest=gl.minimum(split.length + TILE_KEYS - end_age(split, plan.split), split.length),
+        table=buffers.cache.page_table + split.request.to(gl.int64) * buffers.most_pages,
+    )
+
+
+@gluon.jit
+def _is_cached(position: gl.tensor, producer: Producer, split: KVSplit) -> gl.tensor:
+    return (position - producer.oldest).to(gl.uint32) < (split.length - producer.oldest).to(gl.uint32)
+
+
+@gluon.jit
+def _page_entries(tile: gl.tensor) -> gl.tensor:
+    """This thread's four are adjacent."""
+    return (
+        shared_base()
+        + PAGE_ENTRIES
+        + (tile & 2 * KV_STAGES - 1) * (4 * TILE_KEYS)
+        + (thread_index() & LOAD_THREADS - 8) * 2
+    )
+
+
+@gluon.jit
+def _request_tile(
+    pages: Registers, producer: Producer, tile: gl.tensor, split: KVSplit, buffers: SplitBuffers, plan: VerifyPlan
+) -> None:
+    position = producer.position - tile * TILE_KEYS
+    targets = cached_keys(producer.number + tile), cached_values(producer.number + tile)
+    if tile < split.tiles:
+        for i in gl.static_range(OWN_ROWS):
+            row = pages[i].to(gl.uint32) * plan.page + (position + i * ROW_STEP).to(gl.uint32) % plan.page
+            at, is_cached = row.to(gl.int64) * ROW_BYTES, _is_cached(position + i * ROW_STEP, producer, split)
+            for cache in gl.static_range(2):
+                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
+                cp_async_16_zfill(targets[cache] + producer.vector + i * ROW_STEP * ROW_BYTES, source, is_cached)
+    later_row = thread_index() & 7
+    later = position - AHEAD * TILE_KEYS + later_row * ROW_STEP
+    is_wanted = (later_row < OWN_ROWS) & (later >= producer.oldest)
+    cp_async_4(
+        _page_entries(tile + AHEAD) + 4 * later_row, producer.table + later.to(gl.uint32) // plan.page, is_wanted
+    )
+    cp_async_commit()
+
+
+@gluon.jit
+def _fetch_first_entries(producer: Producer, split: KVSplit, plan: VerifyPlan) -> None:
+    for first in gl.static_range(0, AHEAD, 2):
+        tile, row = first + (thread_index() >> 2 & 1), thread_index() & 3
+        position = producer.position - tile * TILE_KEYS + row * ROW_STEP
+        entry = producer.table + position.to(gl.uint32) // plan.page
+        cp_async_4(_page_entries(tile) + 4 * row, entry, _is_cached(position, producer, split))
+    cp_async_commit()
+    cp_async_wait(0)
+
+
+@gluon.jit
+def _commit_tile(producer: Producer, tile: gl.tensor, split: KVSplit) -> None:
+    """Puts the drafts into their rows and widens the values."""
+    number = producer.number + tile
+    keys, values = cached_keys(number) + producer.vector, cached_values(number) + producer.vector
+    wait_empty(tile_pipeline(number), True)  # which also frees the keys' stage that is requested next
+    cp_async_wait(AHEAD - 1)
+    if split.first_tile + tile == 0:
+        draft = producer.position - split.length
+        new = shared_base() + NEW_ROWS + (draft & DRAFTS - 1) * (2 * ROW_BYTES) + (thread_index() & 7) * 16
+        for i in gl.static_range(2):
+            store_shared(values if i else keys, load_shared(new + i * ROW_BYTES, 4), draft < DRAFTS)
+    raw = [load_shared(values + i * ROW_STEP * ROW_BYTES, 4) for i in indices(OWN_ROWS)]
+    for i in gl.static_range(2 * OWN_ROWS):
+        vector = (wide_values(number) + producer.wide_vector ^ i % 2 * 16) + i // 2 * ROW_STEP * ROW_BYTES
+        store_shared(vector, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
+    fence_proxy_async()
+    warp_arrive(full_barrier(tile_pipeline(number)))
+
+
+@gluon.jit
+def load_split(split: KVSplit, number: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    gl.static_assert(OWN_ROWS * ROW_STEP == TILE_KEYS and 8 * ROW_STEP == LOAD_THREADS, "eight threads to a row")
+    producer = _producer_for(split, number, buffers, plan)
+    _fetch_first_entries(producer, split, plan)
+    # The first turns only request. One loop for both keeps the code small, and it is fetched cold.
+    for tile in range(-AHEAD, split.tiles):
+        no_unroll()
+        if tile >= 0:
+            _commit_tile(producer, tile, split)
+        sync_warp()
+        _request_tile(load_shared(_page_entries(tile + AHEAD), 4), producer, tile + AHEAD, split, buffers, plan)
+        if tile == -1:
+            bar_sync(PREPARED_BARRIER, MMA_THREADS + LOAD_THREADS)
+
+
+# ==== muse_kernels.attention.verify.kernel ====
+# Attention for two KV heads and eight draft tokens, in one launch of at most a CTA for each SM.
+#
+# A CTA streams a split of one request's keys, whole cache rows at a time. Four warps load the tiles and
+# widen the values to FP16. Sixteen attend to them, with FP8 warpgroup products straight on the cached
+# keys. The drafts are keys like any other, put into their tile from shared memory. Every CTA posts
+# its part to a mailbox and then combines a share of the heads.
+
+RESTART_TILES = 8
+
+
+@gluon.jit
+def _take_split(
+    request: gl.tensor,
+    number: gl.tensor,
+    shares: Shares,
+    buffers: SplitBuffers,
+    plan: VerifyPlan,
+    IS_PRODUCER: gl.constexpr,
+) -> gl.tensor:
+    """`number` counts the tiles that the CTA has taken, and so does the result."""
+    if not IS_PRODUCER:
+        raw = load_new_token(request, buffers, plan)
+    split = split_of(request, shares, buffers, plan.split)
+    if IS_PRODUCER:
+        load_split(split, number, buffers, plan)
+    else:
+        attend_and_post(split, number, raw, warp_index(), buffers, plan)
+    return number + split.tiles
+
+
+@gluon.jit
+def _take_splits(buffers: SplitBuffers, plan: VerifyPlan, IS_PRODUCER: gl.constexpr) -> Shares:
+    """The producers and the consumers each work out the same splits."""
+    number = gl.to_tensor(0)
+    if plan.split.splits:
+        shares = Shares(0, 0, 0, 0)
+        if own_request(plan.split) < buffers.requests:
+            _take_split(own_request(plan.split), number, shares, buffers, plan, IS_PRODUCER)
+    else:
+        shares = share_by_length(buffers, plan.split)
+        pending = ballot(has_share(shares))
+        while pending != 0:
+            no_unroll()
+            number = _take_split(bfind(pending), number, shares, buffers, plan, IS_PRODUCER)
+            pending ^= 1 << bfind(pending)
+    return shares
+
+
+@gluon.jit
+def _consume_splits(buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    grid_dependency_sync()
+    shares = _take_splits(buffers, plan, False)
+    combine_splits(shares, warp_index(), shared_base() + VERIFY_COMBINE_AT, buffers, plan.split, plan.combining)
+
+
+@gluon.jit
+def _produce_splits(buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    if not plan.is_cache_ready:
+        grid_dependency_sync()
+    _take_splits(buffers, plan, True)
+
+
+@gluon.jit
+def _verify_kernel(buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    gl.static_assert(32 * gl.num_warps() == MMA_THREADS and MMA_THREADS == 2 * PAIR_THREADS)
+    shared = reserve_shared(VERIFY_SHARED_BYTES)
+    prefetch_l2(buffers.cache.lengths, thread_index() == 0)  # while the producers start
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
+    init_pipeline(
+        shared_base() + STAGE_BARRIERS, KV_STAGES, LOAD_THREADS // 32, PAIR_THREADS // 32, thread_index() == 32
+    )
+    gl.warp_specialize(
+        [(_consume_splits, (buffers, plan)), (_produce_splits, (buffers, plan))], [LOAD_THREADS // 32], [64]
+    )
+    keep_shared(shared)
+
+
+def verify_splits(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> int | None:
+    """As in SplitPlan, and as measured on an H200. None for a shape that this kernel does not serve."""
+    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
+    if cache.k.shape[2] != KV_HEADS.value or q_len != DRAFTS.value or requests > sms:
+        return None
+    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
+        return 0
+    # A CTA takes a single tile where that leaves half the GPU free to combine, and otherwise one for each pair.
+    tiles = 1 + triton.cdiv(most_cached_keys(cache, rule), TILE_KEYS.value)
+    return tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
+
+
+def verify_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, splits: int, is_cache_ready: bool = False
+) -> torch.Tensor:
+    requests, sms, rows = len(qkv), sm_count(qkv.device), len(qkv) * DRAFTS.value * Q_HEADS.value
+    ctas, warps = min(sms, requests * splits + rows) if splits else sms, MMA_THREADS.value // 32
+    tile = TILE_KEYS.value
+    split = SplitPlan(
+        q_len=DRAFTS.value, window=rule.window, tile_keys=tile, new_keys=tile, splits=splits, restart=RESTART_TILES
+    )
+    plan = VerifyPlan(
+        split=split,
+        combining=plan_combining(requests, split, ctas, warps),
+        page=cache.k.shape[1],
+        has_rope=rule.rope_theta != 0,
+        prefetches_table=is_small_table(cache.page_table),
+        is_cache_ready=is_cache_ready,
+    )
+    buffers = split_buffers(qkv, cache, rule, sms)
+    _verify_kernel[(ctas,)](buffers, compile_time(plan), num_warps=warps, **LAUNCH_OPTIONS)
+    return buffers.out
 
 
 # ==== muse_kernels.attention.window.plan ====
@@ -1872,14 +2504,14 @@ def own_task(plan: WindowPlan) -> Task:
 @gluon.jit
 def head_of(token: gl.tensor, head: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> gl.tensor:
     """`head` counts over a token's queries, keys, values and gates."""
-    return buffers.qkv + (token * 18 * plan.kv_heads + head) * 64
+    return buffers.qkv + (token * (2 * GROUP + 2) * plan.kv_heads + head) * HEAD_DIM
 
 
 # ==== muse_kernels.hopper.clusters ====
 # Clusters: a few CTAs that run at the same time and can write to one another's shared memory.
 
 @gluon.constexpr_function
-def _send_ptx(words: int) -> str:
+def _st_async_ptx(words: int) -> str:
     return f"""{{
 .reg .b32 target, barrier;
 mapa.shared::cluster.u32 target, $1, $3;
@@ -1900,50 +2532,30 @@ def launch_clusters(kernel: Any, grid: tuple[int, ...], ctas: int, *arguments: A
 
 
 @gluon.jit
-def arrive_in_cluster() -> None:
+def cluster_arrive() -> None:
     """Every thread calls this once, when its CTA may be sent to as far as it is concerned. It does not wait."""
-    effect("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
+    asm_volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
 
 
 @gluon.jit
-def await_cluster() -> None:
-    effect("barrier.cluster.wait;", "", ())
+def cluster_wait() -> None:
+    asm_volatile("barrier.cluster.wait;", "", ())
 
 
 @gluon.jit
-def send_words(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
+def st_async(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
     """Two or four words into the shared memory of that CTA, whose `barrier` counts their bytes."""
+    gl.static_assert(len(words) == 2 or len(words) == 4, "st.async takes a vector of 8 or 16 bytes")
     operands = (address, barrier, rank, guard) + words
-    effect(_send_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
-
-
-# ==== muse_kernels.hopper.mma ====
-# A warp's 16 x 8 x 16 matrix product.
-#
-# Lane 4g + t holds, two elements to a register:
-#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
-#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
-# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
-
-@gluon.constexpr_function
-def _product_ptx(element: str) -> str:
-    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
-
-
-@gluon.jit
-def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
-    operands = a + (b0, b1) + sums
-    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
-    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+    asm_volatile(_st_async_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
 
 
 # ==== muse_kernels.hopper.reductions ====
 # Reductions over a warp in one instruction, and over sixteen warps.
 
 @gluon.jit
-def reduce_over_warp(word: gl.tensor, OPERATION: gl.constexpr) -> gl.tensor:
-    return effect("redux.sync." + OPERATION + ".s32 $0, $1, -1;", ",r", (word,))
+def redux(word: gl.tensor, OPERATION: gl.constexpr) -> gl.tensor:
+    return asm_volatile("redux.sync." + OPERATION + ".s32 $0, $1, -1;", ",r", (word,))
 
 
 @gluon.jit
@@ -1953,8 +2565,8 @@ def in_integer_order(word: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def warp_maximum(value: gl.tensor) -> gl.tensor:
-    return as_float(in_integer_order(reduce_over_warp(in_integer_order(as_word(value)), "max")))
+def warp_reduce_max(value: gl.tensor) -> gl.tensor:
+    return as_float(in_integer_order(redux(in_integer_order(as_word(value)), "max")))
 
 
 # ==== muse_kernels.attention.window.parts ====
@@ -1963,7 +2575,7 @@ def warp_maximum(value: gl.tensor) -> gl.tensor:
 # Query head h belongs to warp h // ctas of CTA h % ctas. Its inbox has a row of 64 FP16 sums from
 # every warp of the cluster, and then each one's largest score and total weight.
 
-ROW_BYTES, PART_BYTES = gl.constexpr(128), gl.constexpr(128 + 8)
+SUMS_BYTES, PART_BYTES = gl.constexpr(128), gl.constexpr(128 + 8)
 INBOXES = gl.constexpr(128)  # after the barrier
 
 
@@ -1979,79 +2591,76 @@ def _inbox_of(head: gl.tensor, plan: WindowPlan) -> gl.tensor:
 
 @gluon.jit
 def open_inboxes(plan: WindowPlan) -> None:
-    init_barrier(shared_base(), 1, thread_index() == 0)
-    arrive_expecting(shared_base(), window_shared_bytes(plan.warps, plan.ctas) - INBOXES, thread_index() == 0)
+    mbarrier_init(shared_base(), 1, thread_index() == 0)
+    arrive_expect_tx(shared_base(), window_shared_bytes(plan.warps, plan.ctas) - INBOXES, thread_index() == 0)
 
 
 @gluon.jit
 def send_part(
-    sums: Registers, best: gl.tensor, total: gl.tensor, warp: gl.tensor, task: Task, plan: WindowPlan
+    sums: Registers, row_max: gl.tensor, total: gl.tensor, warp: gl.tensor, task: Task, plan: WindowPlan
 ) -> None:
-    """Lane 4g + t has head g's `best` and `total`, and the sums of channels 8g to 8g + 7 for heads 2t and 2t + 1."""
+    """Lane 4g + t has head g's `row_max` and `total`, and the sums of channels 8g to 8g + 7 for heads 2t and 2t + 1."""
     part, g, t = task.rank * plan.warps + warp, lane_index() >> 2, lane_index() & 3
-    await_cluster()
-    weights = _inbox_of(g, plan) + plan.ctas * plan.warps * ROW_BYTES + 8 * part
-    send_words(g % plan.ctas, weights, (as_word(best), as_word(total)), shared_base(), t == 0)
+    cluster_wait()
+    weights = _inbox_of(g, plan) + plan.ctas * plan.warps * SUMS_BYTES + 8 * part
+    st_async(g % plan.ctas, weights, (as_word(row_max), as_word(total)), shared_base(), t == 0)
     for i in gl.static_range(2):
         head, words = 2 * t + i, [pack_fp16(channels[i], channels[2 + i]) for channels in sums]
-        send_words(head % plan.ctas, _inbox_of(head, plan) + swizzled(part, g), words, shared_base(), True)
+        st_async(head % plan.ctas, _inbox_of(head, plan) + swizzle_128b(part, g), words, shared_base(), True)
 
 
 @gluon.jit
-def load_gates(head: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> gl.tensor:
+def _own_channel() -> gl.tensor:
+    """Of a finished head a lane has this one, and the one 8 above."""
+    return (lane_index() & 3) * 16 + (lane_index() >> 2)
+
+
+@gluon.jit
+def load_gates(head: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
     gates = head_of(task.token, (GROUP + 2) * plan.kv_heads + task.kv_head * GROUP + head, buffers, plan)
-    return load_global(gates + 2 * lane_index(), head < GROUP, (0,))[0]
+    return [load_global_half(gates + _own_channel() + 8 * i, head < GROUP) for i in indices(2)]
 
 
 @gluon.jit
-def _weighted_rows(inbox: gl.tensor, weights: Registers) -> Registers:
-    """Lane l gives the weights of parts 2l and 2l + 1 of every 64, and gets channels 2l and 2l + 1."""
-    sums = [zero_registers(4) for _ in indices(8)]
-    for first in gl.static_range(0, 32 * len(weights), 32):
-        pairs = [from_lane(weights[first // 32], first // 2 % 32 + 4 * i + (lane_index() & 3)) for i in indices(4)]
-        rows = [load_matrices(inbox + swizzled(first + lane_index(), granule), True) for granule in indices(8)]
-        for i in gl.static_range(0, 4, 2):
-            a = (pairs[i], 0, pairs[i + 1], 0)
-            sums = [add_product(sums[c], a, rows[c][i], rows[c][i + 1], "f16") for c in indices(8)]
-    # Every row g of the product is the same, so lane 4g + t keeps granule g.
-    for bit in gl.static_range(3):
-        is_upper = lane_index() >> 2 + bit & 1 == 1
-        sums = [
-            [gl.where(is_upper, sums[2 * c + 1][i], sums[2 * c][i]) for i in indices(2)]
-            for c in indices(len(sums) // 2)
-        ]
-    return sums[0]
+def _weighted_rows(inbox: gl.tensor, weights: gl.tensor, PARTS: gl.constexpr) -> Registers:
+    """Lane l gives the FP16 weights of parts 2l and 2l + 1. Lane 4g + t gets channel g of every eight."""
+    sums, row, vector = (
+        [zero_registers(4) for _ in indices(4)],
+        lane_index() & 7 | lane_index() >> 4 << 3,
+        lane_index() >> 3 & 1,
+    )
+    for first in gl.static_range(0, PARTS, 16):
+        a = [ldmatrix(inbox + first * SUMS_BYTES + swizzle_128b(row, 2 * c + vector), True) for c in indices(4)]
+        b0, b1 = [shuffle(weights, first // 2 + 4 * i + (lane_index() & 3)) for i in indices(2)]
+        sums = [mma(sums[c], a[c], b0, b1, "f16") for c in indices(4)]
+    return [sums[i // 2][i % 2 * 2] for i in indices(8)]
 
 
 @gluon.jit
 def finish_head(
-    head: gl.tensor, gates: gl.tensor, value_scale: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan
+    head: gl.tensor, gates: Registers, value_scale: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan
 ) -> None:
     """Merges the head's parts in a fixed order, then normalises and gates."""
     PARTS: gl.constexpr = plan.ctas * plan.warps
-    inbox, gates = _inbox_of(head, plan), [quick_sigmoid(gate) for gate in unpack_bf16((gates,))]
-    wait_barrier(shared_base(), 0)
-    places = [inbox + PARTS * ROW_BYTES + (64 * i + 2 * lane_index()) % PARTS * 8 for i in indices((PARTS + 63) // 64)]
-    pairs = [[as_float(word) for word in load_shared(place, 4)] for place in places]
-    best = gl.maximum(
-        gl.maximum(pairs[0][0], pairs[0][2]), gl.maximum(pairs[len(pairs) - 1][0], pairs[len(pairs) - 1][2])
-    )
-    best = warp_maximum(best)
-    weights = [(quick_exp2(pair[0] - best), quick_exp2(pair[2] - best)) for pair in pairs]
-    total = 0.0
-    for i in gl.static_range(len(pairs)):
-        total += weights[i][0] * pairs[i][1] + weights[i][1] * pairs[i][3]
-    packed = [pack_fp16(weights[i // 2][0], weights[i // 2][1]) for i in indices(PARTS // 32)]
-    low, high = _weighted_rows(inbox, packed)
-    squares = low * low + high * high
-    for bit in gl.static_range(5):  # the two sums together, as their shuffles are slow
-        squares += across(squares, 1 << bit)
-        if 2 << bit < PARTS:
-            total += across(total, 1 << bit)
-    scale = value_scale * quick_reciprocal(total)
-    factor = scale * gl.rsqrt(squares * scale * scale * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    out = buffers.out + (((task.token * plan.kv_heads + task.kv_head) * GROUP + head) * HEAD_DIM + 2 * lane_index())
-    store_global(out, (pack_bf16(low * factor * gates[0], high * factor * gates[1]),), True)
+    gl.static_assert(PARTS == 32 or PARTS == 64, "a lane weighs two parts")
+    inbox, gates = _inbox_of(head, plan), [fast_sigmoid(as_float(gate << 16)) for gate in gates]
+    # The norm cancels the weights' total and the values' scale, but for their share in its epsilon.
+    epsilon = fast_reciprocal(value_scale * value_scale) * HEAD_NORM_EPSILON
+    mbarrier_wait(shared_base(), 0)
+    pair = [as_float(word) for word in load_shared(inbox + PARTS * SUMS_BYTES + 2 * lane_index() % PARTS * 8, 4)]
+    row_max = warp_reduce_max(gl.maximum(pair[0], pair[2]))
+    weights = fast_exp2(pair[0] - row_max), fast_exp2(pair[2] - row_max)
+    sums = _weighted_rows(inbox, pack_fp16(weights[0], weights[1]), PARTS)
+    total = warp_reduce_sum(weights[0] * pair[1] + weights[1] * pair[3], 5 if PARTS == 64 else 4)
+    squares = sum_of_squares(sums)
+    for bit in gl.static_range(2, 5):
+        squares += shuffle_xor(squares, 1 << bit)
+    factor = gl.rsqrt(squares * (1 / HEAD_DIM) + epsilon * total * total)
+    sums = [gl.where(lane_index() & 2 == 0, sums[i], sums[4 + i]) for i in indices(4)]
+    out = buffers.out + (((task.token * plan.kv_heads + task.kv_head) * GROUP + head) * HEAD_DIM + _own_channel())
+    for i in gl.static_range(2):
+        own = gl.where(lane_index() & 1 == 0, sums[i], sums[2 + i]) * gates[i] * factor
+        store_global_half(out + 8 * i, pack_bf16(own, own))
 
 
 # ==== muse_kernels.attention.window.tokens ====
@@ -2087,10 +2696,10 @@ def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Regist
 @gluon.jit
 def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Registers:
     own = sine_and_cosine(position.to(gl.float32) * as_float(raw[8]))
-    turns: Registers = ()
+    sin_cos: Registers = ()
     if plan.has_rope:
-        turns = [[as_float(from_lane(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
-    q = normed_and_turned(unpack_bf16([raw[i] for i in indices(8)]), turns, plan.has_rope)
+        sin_cos = [[as_float(shuffle(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
+    q = norm_and_rope(unpack_bf16([raw[i] for i in indices(8)]), sin_cos, plan.has_rope)
     return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
 
 
@@ -2102,12 +2711,8 @@ def _draft_in(slot: gl.tensor, task: Task) -> gl.tensor:
 
 @gluon.jit
 def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> RawDrafts:
-    first, head, g, t = (
-        task.token - task.draft,
-        GROUP * plan.kv_heads + task.kv_head,
-        lane_index() >> 2,
-        lane_index() & 3,
-    )
+    first, head = task.token - task.draft, GROUP * plan.kv_heads + task.kv_head
+    g, t = lane_index() >> 2, lane_index() & 3
     key = _load_channels(head_of(first + _draft_in(g, task), head, buffers, plan), guard & (_draft_in(g, task) >= 0))
     drafts = [_draft_in(2 * t + i, task) for i in indices(2)]
     rows = [head_of(first + draft, head + plan.kv_heads, buffers, plan) + 8 * g for draft in drafts]
@@ -2122,13 +2727,13 @@ def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: Wind
 def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
     """Appends the task's own token to the cache. Gives all eight keys and values in E4M3, or zero if cached."""
     position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
-    turns = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
-    key_factor, value_factor = quick_reciprocal(raw.key_scale), quick_reciprocal(raw.value_scale)
-    key = pack_e4m3([value * key_factor for value in normed_and_turned(unpack_bf16(raw.key), turns, plan.has_rope)])
+    sin_cos = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
+    key_factor, value_factor = fast_reciprocal(raw.key_scale), fast_reciprocal(raw.value_scale)
+    key = pack_e4m3([value * key_factor for value in norm_and_rope(unpack_bf16(raw.key), sin_cos, plan.has_rope)])
     values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
-    row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM
-    store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, lane_index() >> 2 == MOST_DRAFTS - 1)
-    store_global(buffers.cache.v + row + (lane_index() >> 2) * 8, values[1], lane_index() & 3 == 3)
+    row, has_row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM, raw.cache_row >= 0
+    store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, has_row & (lane_index() >> 2 == MOST_DRAFTS - 1))
+    store_global(buffers.cache.v + row + (lane_index() >> 2) * 8, values[1], has_row & (lane_index() & 3 == 3))
     # Masking matters even for zeros: ptxas 12.8 garbles four E4M3 bytes that it knows to be alike.
     words, slots = (
         key + values[0] + values[1],
@@ -2146,14 +2751,22 @@ def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowB
 
 LONGEST_WINDOW = 2048
 # the most clusters that a tiling serves -> the tiling
-WINDOW_TILINGS: dict[int, WindowTiling | None] = {16: WindowTiling(16, 4, 1), 32: WindowTiling(8, 4, 2)}
+WINDOW_TILINGS: dict[int, WindowTiling | None] = {
+    16: WindowTiling(ctas=16, warps=4, pieces=1),
+    32: WindowTiling(ctas=8, warps=4, pieces=2),
+}
 
 
 @gluon.jit
-def _load_pages(first: gl.tensor, length: gl.tensor, table: gl.tensor, plan: WindowPlan) -> Registers:
-    """Of this lane's position in each piece, from position `first` on. Negative where nothing is cached."""
+def _load_pages(
+    first: gl.tensor, oldest: gl.tensor, length: gl.tensor, table: gl.tensor, plan: WindowPlan
+) -> Registers:
+    """Of this lane's position in each piece, from position `first` on. Negative where nothing is cached, and before the
+    window: those pages may have been freed, and a weight of zero does not cancel a NaN."""
     positions = [first + PIECE_KEYS * piece + lane_index() for piece in indices(plan.pieces)]
-    return [load_global(table + at.to(gl.uint32) // plan.page, (at >= 0) & (at < length), (-1,))[0] for at in positions]
+    entries = [table + at.to(gl.uint32) // plan.page for at in positions]
+    is_seen = [(at >= oldest) & (at < length) for at in positions]
+    return [load_global(entries[i], is_seen[i], (-1,))[0] for i in indices(plan.pieces)]
 
 
 @gluon.jit
@@ -2168,7 +2781,7 @@ def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: Window
     )
     groups: Registers = ()
     for group in gl.static_range(4 * plan.pieces):
-        own = [from_lane(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
+        own = [shuffle(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
         offsets = [row.to(gl.int64) * (plan.kv_heads * HEAD_DIM) for row in own]
         words = load_global(keys + offsets[0], own[0] >= 0, (0, 0, 0, 0))
         words += load_global(values + offsets[1], own[1] >= 0, (0, 0))
@@ -2188,16 +2801,14 @@ def _group_scores(queries: Registers, words: Registers) -> Registers:
     """Of head g and keys 2t and 2t + 1. The MMA's other eight rows are not used."""
     key, scores = e4m3_to_fp16([words[i] for i in indices(4)]), zero_registers(4)
     for i in gl.static_range(0, 8, 2):
-        scores = add_product(scores, (queries[i], 0, queries[i + 1], 0), key[i], key[i + 1], "f16")
+        scores = mma(scores, (queries[i], 0, queries[i + 1], 0), key[i], key[i + 1], "f16")
     return scores[0], scores[1]
 
 
 @gluon.jit
 def _value_pairs(words: Registers) -> Registers:
     """For each of this lane's eight channels, keys 2t and 2t + 1 in FP16."""
-    return e4m3_to_fp16(
-        [select_bytes(words[4 + i // 2], words[6 + i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(4)]
-    )
+    return e4m3_to_fp16([prmt(words[4 + i // 2], words[6 + i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(4)])
 
 
 @gluon.jit
@@ -2211,12 +2822,12 @@ def _attend_to_groups(
         gl.where(i // 2 * 8 + i % 2 >= unseen, scores[i // 2][i % 2] * scale, -float("inf"))
         for i in indices(2 * len(groups))
     ]
-    best = gl.to_tensor(NO_SCORE)
+    row_max = gl.to_tensor(NO_SCORE)
     for i in gl.static_range(len(scores)):
-        best = gl.maximum(best, scores[i])
-    best = gl.maximum(best, across(best, 1))
-    best = gl.maximum(best, across(best, 2))
-    weights = [quick_exp2(score - best) for score in scores]
+        row_max = gl.maximum(row_max, scores[i])
+    row_max = gl.maximum(row_max, shuffle_xor(row_max, 1))
+    row_max = gl.maximum(row_max, shuffle_xor(row_max, 2))
+    weights = [fast_exp2(score - row_max) for score in scores]
 
     # The values are the A operand, so that the weights are already laid out as B.
     sums, total = [zero_registers(4) for _ in indices(4)], 0.0
@@ -2224,52 +2835,59 @@ def _attend_to_groups(
         low, high = _value_pairs(groups[i]), _value_pairs(groups[i + 1])
         b0, b1 = pack_fp16(weights[2 * i], weights[2 * i + 1]), pack_fp16(weights[2 * i + 2], weights[2 * i + 3])
         sums = [
-            add_product(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16")
-            for c in indices(4)
+            mma(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16") for c in indices(4)
         ]
         total += weights[2 * i] + weights[2 * i + 1] + (weights[2 * i + 2] + weights[2 * i + 3])
-    return sums, best, sum_over_lanes(total, 2)
+    return sums, row_max, warp_reduce_sum(total, 2)
 
 
 @gluon.jit
 def _join_cluster(plan: WindowPlan) -> None:
     open_inboxes(plan)
-    arrive_in_cluster()
+    cluster_arrive()
 
 
 @gluon.jit(do_not_specialize=["most_pages"])
 def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPlan) -> None:
     WARP_KEYS: gl.constexpr = PIECE_KEYS * plan.pieces
+    gl.static_assert(plan.window <= plan.ctas * plan.warps * WARP_KEYS, "the cluster's warps cover the window")
+    gl.static_assert(plan.q_len <= MOST_DRAFTS, "the new tokens lie in one group of eight keys")
     shared, warp, task = reserve_shared(window_shared_bytes(plan.warps, plan.ctas)), warp_index(), own_task(plan)
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
     if not plan.is_cache_ready:
-        wait_for_inputs()
+        grid_dependency_sync()
     length = load_global(buffers.cache.lengths + task.request, True, (0,))[0]
+    sync_warp()
     # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
     newer_keys, head = (task.rank * plan.warps + warp) * WARP_KEYS, warp * plan.ctas + task.rank
-    position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
-    first = position + 1 - newer_keys - WARP_KEYS
     # Either way, the loads that can start first come first, and arithmetic fills the waits.
+    if not plan.is_cache_ready:
+        raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+        raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
+    _join_cluster(plan)
+    length = after_loads(length)
+    position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
+    first, oldest = position + 1 - newer_keys - WARP_KEYS, gl.maximum(position + 1 - plan.window, 0)
+    pages = _load_pages(first, oldest, length, table, plan)
+    if not plan.is_cache_ready:
+        queries = query_operands(raw_queries, position, plan)
+    groups = _load_cached(pages, first, task, buffers, plan)
+    sync_warp()
     if plan.is_cache_ready:
-        groups = _load_cached(_load_pages(first, length, table, plan), first, task, buffers, plan)
-        _join_cluster(plan)
-        wait_for_inputs()
-    raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
-    raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
-    if not plan.is_cache_ready:
-        pages = _load_pages(first, length, table, plan)
-    queries, drafts = query_operands(raw_queries, position, plan), [gl.to_tensor(0) for _ in indices(8)]
-    if not plan.is_cache_ready:
-        _join_cluster(plan)
-        groups = _load_cached(pages, first, task, buffers, plan)
+        grid_dependency_sync()
+        raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+        raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
+        queries = query_operands(raw_queries, after_loads(position), plan)
+    drafts = [gl.to_tensor(0) for _ in indices(8)]
     if newer_keys == 0:
         drafts = store_drafts(raw_drafts, length, task, buffers, plan)
     groups = _with_drafts(groups, drafts)
 
-    unseen = gl.maximum(position + 1 - plan.window, 0) - first
-    sums, best, total = _attend_to_groups(groups, queries, unseen, buffers.score_scale * raw_drafts.key_scale)
-    send_part(sums, best, total, warp, task, plan)
+    sums, row_max, total = _attend_to_groups(
+        groups, queries, oldest - first, buffers.score_scale * raw_drafts.key_scale
+    )
+    send_part(sums, row_max, total, warp, task, plan)
     if head < GROUP:
         finish_head(head, gates, raw_drafts.value_scale, task, buffers, plan)
     keep_shared(shared)
@@ -2280,6 +2898,8 @@ def window_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> 
     (requests, q_len, _), kv_heads = qkv.shape, cache.k.shape[2]
     if not 0 < rule.window <= LONGEST_WINDOW or q_len > MOST_DRAFTS.value:
         return None
+    if sm_count(qkv.device) < H200_SMS:  # a part of a GPU may have no room for a cluster of 16
+        return None
     return tiling_for(requests * q_len * kv_heads, WINDOW_TILINGS, None)
 
 
@@ -2288,17 +2908,22 @@ def window_attention(
 ) -> torch.Tensor:
     (requests, q_len, _), (_, page, kv_heads, _) = qkv.shape, cache.k.shape
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
-    buffers = WindowBuffers(
-        qkv, cache, rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device), out, rule.scale_in_bits
+    frequencies = rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device)
+    buffers = WindowBuffers(qkv=qkv, cache=cache, frequencies=frequencies, out=out, score_scale=rule.scale_in_bits)
+    plan = WindowPlan(
+        q_len=q_len,
+        kv_heads=kv_heads,
+        page=page,
+        window=rule.window,
+        has_rope=rule.rope_theta != 0,
+        prefetches_table=is_small_table(cache.page_table),
+        is_cache_ready=is_cache_ready,
+        **tiling._asdict(),
     )
-    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
-    plan = WindowPlan(q_len, kv_heads, page, rule.window, *options, *tiling)
-    launch_clusters(
-        *(_window_kernel, (1, kv_heads, requests * q_len), tiling.ctas),
-        *(buffers, cache.page_table.shape[1], compile_time(plan)),
-        num_warps=tiling.warps,
-        launch_pdl=True,
-    )
+    grid, arguments = (1, kv_heads, requests * q_len), (buffers, cache.page_table.shape[1], compile_time(plan))
+    # It then holds keys and queries at once, and the assembler would rather spill than take the registers for that.
+    options = {"num_warps": tiling.warps, "maxnreg": (128, 168)[tiling.pieces - 1] if is_cache_ready else None}
+    launch_clusters(_window_kernel, grid, tiling.ctas, *arguments, **options, **LAUNCH_OPTIONS)
     return out
 
 
@@ -2325,10 +2950,14 @@ def gated_attention(
     if group != padded(group):
         return _with_padded_groups(qkv, cache, rule, group)
     is_tuned = not INTERPRETED and (group, head_dim) == (GROUP.value, HEAD_DIM.value)
-    if is_tuned and (short := window_tiling(qkv, cache, rule)):
+    short = window_tiling(qkv, cache, rule) if is_tuned else None
+    decode = decode_tiling(qkv, cache, rule) if is_tuned else None
+    if short and (short.pieces == 1 or not decode):  # with more keys to a warp, the decode kernel is the quicker
         return window_attention(qkv, cache, rule, short, is_cache_ready)
-    if is_tuned and (tuned := paged_tiling(qkv, cache, rule)):
-        return paged_attention(qkv, cache, rule, tuned, is_cache_ready)
+    if decode:
+        return decode_attention(qkv, cache, rule, decode, is_cache_ready)
+    if is_tuned and (splits := verify_splits(qkv, cache, rule)) is not None:
+        return verify_attention(qkv, cache, rule, splits, is_cache_ready)
     most_keys = rule.window or cache.page_table.shape[1] * page
     return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys, group, head_dim))
 

@@ -17,15 +17,16 @@ from typing import TypeVar
 # ==== muse_kernels.hopper.launch ====
 # Programmatic dependent launch: a kernel starts while the one before it is still running.
 #
-# Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
+# Every kernel here calls `grid_dependency_sync` before it touches anything that the previous one may write.
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
+H200_SMS = 132
 # The kernels are tuned and checked with multiplies and adds fused, which not every Triton does unless it is told to.
 LAUNCH_OPTIONS: dict[str, Any] = {"launch_pdl": True, "enable_fp_fusion": True}
 
 
 @triton.jit
-def wait_for_inputs() -> None:
+def grid_dependency_sync() -> None:
     """Returns once the previous kernel has finished, and lets the next one start its own preamble."""
     if not INTERPRETED:
         tl.inline_asm_elementwise(
@@ -41,7 +42,7 @@ Settings = TypeVar("Settings", bound=tuple)
 
 def compile_time(settings: Settings) -> Settings:
     """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
-    return type(settings)(*map(tl.constexpr, settings))
+    return type(settings)(*(compile_time(own) if hasattr(own, "_fields") else tl.constexpr(own) for own in settings))
 
 
 def rounded_up(size: int, multiple: int) -> int:
@@ -82,37 +83,37 @@ Registers: TypeAlias = gl.tuple  # of scalars
 
 
 @gluon.jit
-def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+def asm_pure(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction whose result `$0` depends on its operands alone."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
 
 
 @gluon.jit
-def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+def asm_volatile(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
 
 
 @gluon.jit
-def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+def opaque(word: gl.tensor) -> gl.tensor:
     """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
-    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+    return asm_pure("mov.b32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
-def keep_rolled() -> None:
+def no_unroll() -> None:
     """Tells the assembler the same of the loop that this is in."""
-    effect('.pragma "nounroll";', "", ())
+    asm_volatile('.pragma "nounroll";', "", ())
 
 
 @gluon.jit
 def thread_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %tid.x;", "", ())
+    return asm_pure("mov.u32 $0, %tid.x;", "", ())
 
 
 @gluon.jit
 def lane_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %laneid;", "", ())
+    return asm_pure("mov.u32 $0, %laneid;", "", ())
 
 
 @gluon.jit
@@ -131,42 +132,48 @@ def zero_registers(COUNT: gl.constexpr) -> Registers:
 
 
 @gluon.jit
-def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+def shuffle(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return asm_volatile("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
 
 
 @gluon.jit
 def warp_index() -> gl.tensor:
     """Through a shuffle, from which the assembler learns that all lanes agree."""
-    return from_lane(thread_index() >> 5, 0)
+    return shuffle(thread_index() >> 5, 0)
 
 
 @gluon.jit
 def ballot(condition: gl.tensor) -> gl.tensor:
-    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+    return asm_volatile("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+
+
+@gluon.jit
+def bfind(word: gl.tensor) -> gl.tensor:
+    """Its index, or -1 in a zero word."""
+    return asm_pure("bfind.u32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
 def sync_warp() -> None:
-    effect("bar.warp.sync -1;", "", ())
+    asm_volatile("bar.warp.sync -1;", "", ())
 
 
 @gluon.jit
-def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+def bar_sync(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Barriers 0 to 7 are left to Gluon."""
-    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+    asm_volatile("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
 @gluon.jit
-def arrive_at_barrier(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
-    """Counts toward the others' `sync_threads`, without waiting."""
-    effect("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
+def bar_arrive(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Counts toward the others' `bar_sync`, without waiting."""
+    asm_volatile("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
 @gluon.jit
-def elected() -> gl.tensor:
+def elect_one() -> gl.tensor:
     """True in one lane. In a branch on this, the assembler issues bulk copies without a loop over the lanes."""
-    return effect("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
+    return asm_volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
 
 
 # ==== muse_kernels.hopper.memory ====
@@ -182,19 +189,19 @@ def operand_list(first: int, count: int) -> str:
 
 
 @gluon.constexpr_function
-def _vector(words: int) -> str:
+def vector_type(words: int) -> str:
     return f".v{words}.b32" if words > 1 else ".b32"
 
 
 @gluon.constexpr_function
 def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
-    load = f"{opcode}{_vector(words)} {operand_list(0, words)}, [${words}];"
+    load = f"{opcode}{vector_type(words)} {operand_list(0, words)}, [${words}];"
     return f"@${words + 1} {load}" if is_guarded else load
 
 
 @gluon.constexpr_function
 def _store_ptx(opcode: str, words: int) -> str:
-    return f"@$2 {opcode}{_vector(words)} [$1], {operand_list(3, words)};"
+    return f"@$2 {opcode}{vector_type(words)} [$1], {operand_list(3, words)};"
 
 
 @gluon.constexpr_function
@@ -212,14 +219,14 @@ def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
 @gluon.jit
 def keep_shared(shared: gl.shared_memory_descriptor) -> None:
     """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
-    if hidden_from_compiler(0) != 0:
+    if opaque(0) != 0:
         shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
 
 
 @gluon.jit
 def shared_base() -> gl.tensor:
     """The address of that allocation, which is aligned to 1024 bytes."""
-    return integer_op("mov.u32 $0, global_smem;", "", ())
+    return asm_pure("mov.u32 $0, global_smem;", "", ())
 
 
 @gluon.jit
@@ -229,20 +236,54 @@ def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
 
 
 @gluon.jit
+def load_shared_half(address: gl.tensor) -> gl.tensor:
+    return asm_volatile("ld.shared.u16 $0, [$1];", ",r", (address,))
+
+
+@gluon.jit
 def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
     operands = (address, guard) + words
-    effect(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
+    asm_volatile(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def load_global(
+    pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
+) -> Registers:
+    """As many words as `otherwise` has, which is the result where `guard` is false."""
+    WORDS: gl.constexpr = len(otherwise)
+    CONSTRAINTS: gl.constexpr = "=r," * WORDS + "l,b" + tied_operands(WORDS)
+    operands = (pointer, guard) + otherwise
+    return gl.inline_asm_elementwise(
+        _load_ptx(OPCODE, WORDS, True), CONSTRAINTS, operands, (gl.int32,) * WORDS, False, 1
+    )
+
+
+@gluon.jit
+def stream_vector(pointer: gl.tensor) -> Registers:
+    """Four words that are read only once, and so get no place in L1."""
+    PTX: gl.constexpr = _load_ptx("ld.global.L1::no_allocate", 4, False)
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,l", [pointer], (gl.int32,) * 4, False, 1)
 
 
 @gluon.jit
 def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
     operands = (pointer, guard) + words
-    effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
+    asm_volatile(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
 
 
 @gluon.jit
-def prefetch_bytes(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r,b", (pointer, size, guard))
+def prefetch_l2_bulk(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    asm_volatile("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r,b", (pointer, size, guard))
+
+
+@gluon.jit
+def ldmatrix(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
+    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
+    PTX: gl.constexpr = (
+        "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
+    )
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
 
 
 @gluon.jit
@@ -255,33 +296,39 @@ def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
 # Conversions between FP32 and packed narrow formats, the low element first, and quick approximations.
 
 @gluon.jit
-def select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
+def prmt(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
     """Each nibble of `selector` picks one of the eight bytes."""
-    return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
+    return asm_pure("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
 
 
 @gluon.jit
 def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+    return asm_pure("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
 
 
-# ==== muse_kernels.projections.banded.blocks ====
-# How the banded kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
+@gluon.jit
+def unpack_bf16(words: Registers) -> Registers:
+    return [as_float(words[i // 2] & -0x10000 if i % 2 else words[i // 2] << 16) for i in indices(2 * len(words))]
+
+
+# ==== muse_kernels.projections.blocks ====
+# How BF16 weights are stored, in 12 bits where they allow it, and how a lane decodes them.
 #
-# A block is a band of 64 rows by 64 of K. Each warp of a warpgroup has a strip of 16 of those rows,
-# stored as granules of 16 bytes for each lane. Lane 4g + t has the strip's rows 2g and 2g + 1, which
-# are the MMA's g and g + 8. A plain strip is four granules: the A operand of each MMA.
+# A block is an N tile of 64 rows by 64 of K. Each warp of a warpgroup has a strip of 16 of those rows,
+# stored as vectors of 16 bytes for each lane. Lane 4g + t has the strip's rows 2g and 2g + 1, which
+# are the MMA's g and g + 8. A plain strip is four vectors: the A operand of each MMA.
 #
 # A packed strip is three: the weights' low bytes, and then four bits of each high byte, which are the
 # sign and the exponent's bits 3 to 1. The rest of the exponent is implied, because the matrix is
 # scaled by a power of two that brings nearly all weights into [2^-15, 2). The few others are
 # escapes, listed for each strip at the end of the block and patched into the registers. Decoding is exact.
 
-BAND_HEIGHT = gl.constexpr(64)
-BLOCK_DEPTH = gl.constexpr(64)
-ESCAPE_SLOTS = gl.constexpr(8)
-GRANULE_BYTES = gl.constexpr(512)  # of a warp
-PLAIN_BLOCK_BYTES = gl.constexpr(16 * GRANULE_BYTES)
+BLOCK_N = gl.constexpr(64)
+BLOCK_K = gl.constexpr(64)
+ESCAPE_SLOTS = (4, 8)  # of each strip: the fewest that will do for the whole matrix
+WARP_LOAD_BYTES = gl.constexpr(512)  # of a warp
+PLAIN_BLOCK_BYTES = gl.constexpr(16 * WARP_LOAD_BYTES)
+ESCAPES_AT = gl.constexpr(12 * WARP_LOAD_BYTES)  # in a packed block
 WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
 LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
 LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
@@ -289,24 +336,24 @@ IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its l
 
 
 class Blocks(NamedTuple):
-    words: torch.Tensor  # int32 [bands, K / 64, words of a block]
+    words: torch.Tensor  # int32 [N tiles, K / 64, words of a block]
     factor: float  # undoes the scaling
 
 
 def _in_lane_order(rows: torch.Tensor) -> torch.Tensor:
-    """`[n, k]` -> `[bands, blocks, 4 strips, 32 lanes, 32]`, in the order of a lane's registers."""
+    """`[n, k]` -> `[N tiles, blocks, 4 strips, 32 lanes, 32]`, in the order of a lane's registers."""
     n, k = rows.shape
-    # band, strip, g, row half, block, MMA, column half, t, element
+    # N tile, strip, g, row half, block, MMA, column half, t, element
     ordered = rows.view(n // 64, 4, 8, 2, k // 64, 4, 2, 4, 2).permute(0, 4, 1, 2, 7, 5, 6, 3, 8)
     return ordered.reshape(n // 64, k // 64, 4, 32, 32)
 
 
-def _as_granules(lane_bytes: torch.Tensor) -> torch.Tensor:
+def _as_vectors(lane_bytes: torch.Tensor) -> torch.Tensor:
     return lane_bytes.contiguous().view(torch.int32).unflatten(4, (-1, 4)).transpose(3, 4).flatten(2)
 
 
 def plain_blocks(rows: torch.Tensor) -> Blocks:
-    return Blocks(_as_granules(_in_lane_order(rows)), 1.0)
+    return Blocks(_as_vectors(_in_lane_order(rows)), 1.0)
 
 
 def _best_shift(rows: torch.Tensor) -> int:
@@ -325,61 +372,71 @@ def packed_blocks(rows: torch.Tensor) -> Blocks | None:
         return None
     bits = _in_lane_order(scaled).view(torch.int16).int() & 0xFFFF
     is_escape = (bits >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(3)
-    if is_escape.sum(dim=3).max() > ESCAPE_SLOTS.value:
+    most = int(is_escape.sum(dim=3).max())
+    if most > ESCAPE_SLOTS[-1]:
         return None
-    is_used, place = is_escape.to(torch.uint8).topk(ESCAPE_SLOTS.value)
+    is_used, place = is_escape.to(torch.uint8).topk(min(slots for slots in ESCAPE_SLOTS if slots >= most))
     escapes = (bits.flatten(3).gather(3, place) << 16 | IS_ESCAPE | place.int()) * is_used
 
     # Of every eight weights, the first four's bits stay in place and the others' are rotated by half a byte.
     first, second = (bits >> 8 & 0x87).unflatten(4, (4, 2, 4)).unbind(5)
     nibbles = (first | second >> 4 | second.roll(-1, dims=5) << 4 & 0xFF).flatten(4)
-    granules = _as_granules(torch.cat([bits & 0xFF, nibbles], dim=4).to(torch.uint8))
-    return Blocks(torch.cat([granules, escapes.flatten(2)], dim=2), 2.0**-shift)
+    vectors = _as_vectors(torch.cat([bits & 0xFF, nibbles], dim=4).to(torch.uint8))
+    return Blocks(torch.cat([vectors, escapes.flatten(2)], dim=2), 2.0**-shift)
+
+
+@gluon.constexpr_function
+def strip_vectors(block_bytes: int) -> int:
+    return block_bytes // (4 * WARP_LOAD_BYTES.value)
+
+
+@gluon.constexpr_function
+def escape_slots(block_bytes: int) -> int:
+    return block_bytes % (4 * WARP_LOAD_BYTES.value) // 16
 
 
 @gluon.jit
-def _decode_strip(words: Registers) -> Registers:
+def decode_strip(words: Registers) -> Registers:
     """A lane's twelve words of a packed strip -> its four A operands, but for the escapes."""
     nibbles = [words[8 + i] for i in indices(4)]
-    rotated = [integer_op("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
+    rotated = [asm_pure("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
     highs = [(rotated if i % 2 else nibbles)[i // 2] for i in indices(8)]
-    highs = [integer_op("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
-    return [select_bytes(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
+    highs = [asm_pure("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
+    return [prmt(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
 
 
 @gluon.jit
-def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor) -> Registers:
+def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor, SLOTS: gl.constexpr) -> Registers:
     """Patches a decoded strip. The slots in use come first, and `escape` is the very first."""
     slot = 0
     while ballot(escape != 0) != 0:
-        keep_rolled()
+        no_unroll()
         slot += 1
-        following = load_shared(slots + 4 * (slot & ESCAPE_SLOTS - 1), 1)[0]
-        registers = hidden_from_compiler((escape >> 5 & 31 == lane_index()).to(gl.int32) << (escape >> 1 & 15))
+        following = load_shared(slots + 4 * (slot & SLOTS - 1), 1)[0]
+        registers = opaque((escape >> 5 & 31 == lane_index()).to(gl.int32) << (escape >> 1 & 15))
         selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
         operands = [
-            gl.where(registers & 1 << i != 0, select_bytes(operands[i], escape, selector), operands[i])
-            for i in indices(16)
+            gl.where(registers & 1 << i != 0, prmt(operands[i], escape, selector), operands[i]) for i in indices(16)
         ]
-        escape = gl.where(slot < ESCAPE_SLOTS, following, 0)
+        escape = gl.where(slot < SLOTS, following, 0)
     return operands
 
 
 @gluon.jit
 def load_strip(block: gl.tensor, strip: gl.tensor, BLOCK_BYTES: gl.constexpr) -> Registers:
     """This lane's four A operands, from a block in shared memory."""
-    GRANULES: gl.constexpr = 4 if BLOCK_BYTES == PLAIN_BLOCK_BYTES else 3
-    own = block + strip * GRANULES * GRANULE_BYTES + 16 * lane_index()
-    granules = [load_shared(own + i * GRANULE_BYTES, 4) for i in indices(GRANULES)]
-    operands = [granules[i // 4][i % 4] for i in indices(4 * GRANULES)]
-    if GRANULES == 3:
-        slots = block + 4 * GRANULES * GRANULE_BYTES + 4 * ESCAPE_SLOTS * strip
-        operands = _with_escapes(_decode_strip(operands), slots, load_shared(slots, 1)[0])
+    VECTORS: gl.constexpr = strip_vectors(BLOCK_BYTES)
+    own = block + strip * VECTORS * WARP_LOAD_BYTES + 16 * lane_index()
+    vectors = [load_shared(own + i * WARP_LOAD_BYTES, 4) for i in indices(VECTORS)]
+    operands = [vectors[i // 4][i % 4] for i in indices(4 * VECTORS)]
+    if escape_slots(BLOCK_BYTES):
+        slots = block + ESCAPES_AT + 4 * escape_slots(BLOCK_BYTES) * strip
+        operands = _with_escapes(decode_strip(operands), slots, load_shared(slots, 1)[0], escape_slots(BLOCK_BYTES))
     return operands
 
 
 # ==== muse_kernels.hopper.barriers ====
-# Barriers in shared memory, and the rings built from them.
+# mbarriers, and the producer-consumer pipelines built from them.
 
 BARRIER_BYTES = gl.constexpr(8)
 
@@ -392,97 +449,95 @@ SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;
 
 
 @gluon.jit
-def init_barrier(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
+def mbarrier_init(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
     """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
-    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
+    asm_volatile("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
 
 
 @gluon.jit
-def publish_to_async_units() -> None:
-    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
-    effect("fence.proxy.async.shared::cta;", "", ())
-
-
-@gluon.jit
-def wait_barrier(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
+def mbarrier_wait(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
     """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
-    effect(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
+    asm_volatile(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
 
 
 @gluon.jit
-def arrive_as_warp(barrier: gl.tensor) -> None:
+def warp_arrive(barrier: gl.tensor) -> None:
     sync_warp()
-    effect("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
+    asm_volatile("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
 
 
 @gluon.jit
-def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+def arrive_expect_tx(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
     """The phase then also waits for `size` bytes of copies."""
-    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
+    asm_volatile("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
 
 
-class Ring(NamedTuple):
-    """One warp's place in a ring of slots. Each slot has two barriers: filled, then emptied."""
+class PipelineState(NamedTuple):
+    """One warp's place in a ring of stages. Each stage has two barriers: full, then empty."""
 
     barriers: gl.tensor
-    slots: gl.tensor
-    slot: gl.tensor
+    stages: gl.tensor
+    stage: gl.tensor
     phase: gl.tensor
 
 
 @gluon.jit
-def ring_start(barriers: gl.tensor, SLOTS: gl.constexpr) -> Ring:
-    return Ring(barriers, gl.to_tensor(SLOTS), gl.to_tensor(0), gl.to_tensor(0))
+def make_pipeline_state(barriers: gl.tensor, STAGES: gl.constexpr) -> PipelineState:
+    return PipelineState(barriers, gl.to_tensor(STAGES), gl.to_tensor(0), gl.to_tensor(0))
 
 
 @gluon.constexpr_function
-def _init_ring_ptx(slots: int, fillers: int, emptiers: int) -> str:
-    inits = [
-        f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {emptiers if i % 2 else fillers};" for i in range(2 * slots)
-    ]
+def _init_pipeline_ptx(stages: int, full_arrivals: int, empty_arrivals: int) -> str:
+    counts = (full_arrivals, empty_arrivals) * stages
+    inits = [f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {count};" for i, count in enumerate(counts)]
     return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
 
 
 @gluon.jit
-def init_ring(
-    barriers: gl.tensor, SLOTS: gl.constexpr, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr, guard: gl.tensor
+def init_pipeline(
+    barriers: gl.tensor,
+    STAGES: gl.constexpr,
+    FULL_ARRIVALS: gl.constexpr,
+    EMPTY_ARRIVALS: gl.constexpr,
+    guard: gl.tensor,
 ) -> None:
-    effect(_init_ring_ptx(SLOTS, FILLERS, EMPTIERS), ",r,b", (barriers, guard))
+    asm_volatile(_init_pipeline_ptx(STAGES, FULL_ARRIVALS, EMPTY_ARRIVALS), ",r,b", (barriers, guard))
 
 
 @gluon.jit
-def filled_barrier(ring: Ring) -> gl.tensor:
-    return ring.barriers + ring.slot * 2 * BARRIER_BYTES
+def full_barrier(pipe: PipelineState) -> gl.tensor:
+    return pipe.barriers + pipe.stage * 2 * BARRIER_BYTES
 
 
 @gluon.jit
-def wait_filled(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
-    wait_barrier(filled_barrier(ring), ring.phase, SLEEPS)
+def wait_full(pipe: PipelineState, SLEEPS: gl.constexpr = False) -> None:
+    mbarrier_wait(full_barrier(pipe), pipe.phase, SLEEPS)
 
 
 @gluon.jit
-def wait_emptied(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
-    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1, SLEEPS)
+def wait_empty(pipe: PipelineState, SLEEPS: gl.constexpr = False) -> None:
+    mbarrier_wait(full_barrier(pipe) + BARRIER_BYTES, pipe.phase ^ 1, SLEEPS)
 
 
 @gluon.jit
-def advanced(ring: Ring) -> Ring:
-    wraps = ring.slot + 1 == ring.slots
-    return Ring(ring.barriers, ring.slots, gl.where(wraps, 0, ring.slot + 1), ring.phase ^ wraps.to(gl.int32))
+def advance(pipe: PipelineState) -> PipelineState:
+    wraps = pipe.stage + 1 == pipe.stages
+    stage = gl.where(wraps, 0, pipe.stage + 1)
+    return PipelineState(pipe.barriers, pipe.stages, stage, pipe.phase ^ wraps.to(gl.int32))
 
 
 @gluon.jit
-def released(ring: Ring) -> Ring:
-    """This warp is done with the slot."""
-    arrive_as_warp(filled_barrier(ring) + BARRIER_BYTES)
-    return advanced(ring)
+def release(pipe: PipelineState) -> PipelineState:
+    """This warp is done with the stage."""
+    warp_arrive(full_barrier(pipe) + BARRIER_BYTES)
+    return advance(pipe)
 
 
 # ==== muse_kernels.hopper.clusters ====
 # Clusters: a few CTAs that run at the same time and can write to one another's shared memory.
 
 @gluon.constexpr_function
-def _send_ptx(words: int) -> str:
+def _st_async_ptx(words: int) -> str:
     return f"""{{
 .reg .b32 target, barrier;
 mapa.shared::cluster.u32 target, $1, $3;
@@ -503,79 +558,80 @@ def launch_clusters(kernel: Any, grid: tuple[int, ...], ctas: int, *arguments: A
 
 
 @gluon.jit
-def arrive_in_cluster() -> None:
+def cluster_arrive() -> None:
     """Every thread calls this once, when its CTA may be sent to as far as it is concerned. It does not wait."""
-    effect("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
+    asm_volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
 
 
 @gluon.jit
-def await_cluster() -> None:
-    effect("barrier.cluster.wait;", "", ())
+def cluster_wait() -> None:
+    asm_volatile("barrier.cluster.wait;", "", ())
 
 
 @gluon.jit
-def send_words(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
+def st_async(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
     """Two or four words into the shared memory of that CTA, whose `barrier` counts their bytes."""
+    gl.static_assert(len(words) == 2 or len(words) == 4, "st.async takes a vector of 8 or 16 bytes")
     operands = (address, barrier, rank, guard) + words
-    effect(_send_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
+    asm_volatile(_st_async_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
 
 
-# ==== muse_kernels.hopper.copies ====
-# Asynchronous copies from global to shared memory.
-
-COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
-COPY_ONCE = gl.constexpr(f"""{{
-.reg .b64 policy;
-createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
-}}""")
-COPY_BOX = gl.constexpr(
-    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2, {$3, $4}], [$5];"
-)
-
+# ==== muse_kernels.projections.bias ====
+# A linear layer's bias, in the layout of its output.
 
 @gluon.jit
-def copy_to_shared(
-    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
-) -> None:
-    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
-    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
-    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
-
-
-@gluon.jit
-def tensor_map(KERNEL: gl.constexpr) -> gl.tensor:
-    """The address of the tensor descriptor that is this kernel's first argument. Also starts to fetch it."""
-    PTX: gl.constexpr = "mov.b64 $0, " + KERNEL + "_param_0; cvta.param.u64 $0, $0; prefetch.tensormap [$0];"
-    return gl.inline_asm_elementwise(PTX, "=l", [], gl.int64, False, 1)
-
-
-@gluon.jit
-def copy_box(target: gl.tensor, described: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor) -> None:
-    """One box of a matrix, by TMA. What lies outside the matrix arrives as zeros."""
-    effect(COPY_BOX, ",r,l,r,r,r", (target, described, column, row, barrier))
+def load_bias(bias: gl.tensor, word: gl.tensor, PARTS: gl.constexpr) -> Registers:
+    """For that word of a row: two BF16 columns', or one in FP32."""
+    words = load_global(bias + word * (2 // PARTS), True, (0,))
+    return unpack_bf16(words) if PARTS == 1 else (as_float(words[0]),)
 
 
 # ==== muse_kernels.hopper.wgmma ====
-# A warpgroup's matrix products of 64 rows, with A in registers and B in shared memory.
+# A warpgroup's matrix products of 64 rows, with B in shared memory and A mostly in registers.
 #
-# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
+# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its accumulator are laid out
 # as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
-# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
+# 16-byte vectors are swizzled: vector c of row r lies at c ^ (r % 8).
+
+SWIZZLE_PERIOD = gl.constexpr(1024)  # bytes: eight rows. B must start at a multiple of it.
+
+
+@gluon.jit
+def swizzle_128b(row: gl.tensor, vector: gl.tensor) -> gl.tensor:
+    return row * 128 + ((vector ^ row) & 7) * 16
+
 
 @gluon.constexpr_function
-def _products_ptx(types: str, sums: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
-    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
+def _descriptor_ptx(name: str, first: str, offset: int) -> str:
+    """The address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle."""
+    return f"add.s32 low, {first}, {(64 << 16) + offset // 16}; mov.b64 {name}, {{low, 0x40000040}};"
+
+
+@gluon.constexpr_function
+def _wgmma_ptx(types: str, acc_words: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
+    n = acc_words * (2 if types.startswith(".f32", 3) else 4)
     lines = [
         ".reg .b32 first, low; .reg .b64 b;",
-        f"bfe.u32 first, ${sums + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
+        f"bfe.u32 first, ${acc_words + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
     ]
     for step in range(steps):
         lines.append(
-            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
-            f"wgmma.mma_async.sync.aligned.m64n{2 * sums}{types} {operand_list(0, sums)},"
-            f" {operand_list(sums + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
+            f"{_descriptor_ptx('b', 'first', step * step_bytes)}"
+            f"wgmma.mma_async.sync.aligned.m64n{n}{types} {operand_list(0, acc_words)},"
+            f" {operand_list(acc_words + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
         )
+    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
+
+
+@gluon.constexpr_function
+def _shared_wgmma_ptx(acc_words: int) -> str:
+    lines = [".reg .b32 first_a, first_b, low; .reg .b64 a, b;"]
+    lines += [f"bfe.u32 first_{name}, ${acc_words + i}, 4, 14;" for i, name in enumerate("ab")]
+    lines.append("wgmma.fence.sync.aligned;")
+    for step in range(4):
+        lines += [_descriptor_ptx(name, f"first_{name}", 32 * step) for name in "ab"]
+        shape = f"m64n{2 * acc_words}k16.f32.bf16.bf16"
+        lines.append(f"wgmma.mma_async.sync.aligned.{shape} {operand_list(0, acc_words)}, a, b, 1, 1, 1, 0, 0;")
     return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
 
 
@@ -585,440 +641,411 @@ def _wait_ptx(pending: int) -> str:
 
 
 @gluon.jit
-def _accumulate(PTX: gl.constexpr, sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    CONSTRAINTS: gl.constexpr = "=f," * len(sums) + "r," * len(a) + "r" + tied_operands(len(sums))
-    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * len(sums), False, 1)
+def _accumulate(PTX: gl.constexpr, acc: Registers, a: Registers, b: gl.tensor) -> Registers:
+    CONSTRAINTS: gl.constexpr = "=f," * len(acc) + "r," * len(a) + "r" + tied_operands(len(acc))
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + acc, (gl.float32,) * len(acc), False, 1)
 
 
 @gluon.jit
-def start_bf16_products(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    """Starts to add `A @ B.T` for up to 64 of K. Neither `a` nor the sums may be touched until they are awaited."""
-    return _accumulate(_products_ptx("k16.f32.bf16.bf16", len(sums), len(a) // 4, 32, True, ", 0"), sums, a, b)
+def wgmma_async(acc: Registers, a: Registers, b: gl.tensor) -> Registers:
+    """Starts to add `A @ B.T` for up to 64 of K. Neither `a` nor `acc` may be touched before `wgmma_wait`."""
+    gl.static_assert(len(a) <= 16, "B's swizzled rows are 128 bytes, which is four steps of 16 of K")
+    gl.static_assert(len(acc) % 4 == 0 and len(acc) <= 128, "wgmma's N is a multiple of 8, up to 256")
+    return _accumulate(_wgmma_ptx("k16.f32.bf16.bf16", len(acc), len(a) // 4, 32, True, ", 0"), acc, a, b)
 
 
 @gluon.jit
-def await_products(sums: Registers, PENDING: gl.constexpr) -> Registers:
+def wgmma_shared_async(acc: Registers, a: gl.tensor, b: gl.tensor) -> Registers:
+    """The same for 64 of K, with A in shared memory as B is."""
+    CONSTRAINTS: gl.constexpr = "=f," * len(acc) + "r,r" + tied_operands(len(acc))
+    PTX: gl.constexpr = _shared_wgmma_ptx(len(acc))
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, (a, b) + acc, (gl.float32,) * len(acc), False, 1)
+
+
+@gluon.jit
+def wgmma_wait(acc: Registers, PENDING: gl.constexpr) -> Registers:
     """Waits for all that was started but the last `PENDING` calls."""
-    CONSTRAINTS: gl.constexpr = "=f" + ",=f" * (len(sums) - 1) + tied_operands(len(sums))
-    return gl.inline_asm_elementwise(_wait_ptx(PENDING), CONSTRAINTS, sums, (gl.float32,) * len(sums), False, 1)
+    CONSTRAINTS: gl.constexpr = "=f" + ",=f" * (len(acc) - 1) + tied_operands(len(acc))
+    return gl.inline_asm_elementwise(_wait_ptx(PENDING), CONSTRAINTS, acc, (gl.float32,) * len(acc), False, 1)
 
 
-# ==== muse_kernels.projections.banded.plan ====
-# What the banded kernel knows at compile time, its buffers, and each CTA's share of the product.
+# ==== muse_kernels.projections.direct.plan ====
+# What the direct kernel knows at compile time, and each CTA's share of the product.
 
-BLOCK_ROW_BYTES = gl.constexpr(2 * BLOCK_DEPTH)  # of x
-PAIR_BYTES = gl.constexpr(512)  # a band's FP32 sums for two tokens
-START_BARRIER, MULTIPLIED_BARRIER, SUMS_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
-LARGEST_SEPARATE_INBOX = 32 << 10  # a larger one would cost the ring too many stages, and takes its place at the end
-LEAST_OVERLAPPED_TOKENS = 64
-TAIL_BYTES = 1024  # of shared memory: the barriers and an epilogue's scratch
+STRIP_ROWS = gl.constexpr(16)
+GROUP_TOKENS = gl.constexpr(8)  # an MMA's N
+GROUP_BYTES = SWIZZLE_PERIOD  # a block of K of a group's x
+TILE_SUMS_BYTES = gl.constexpr(512)  # a strip's FP32 sums for a group
 
 
-class BandedTiling(NamedTuple):
-    tokens: int  # of a CTA: a power of two from 8 to 128
-    splits: int  # CTAs along K, which form a cluster
-    bands: int = 1  # of a CTA, with a warpgroup each
-    teams: int = 2  # of such warpgroups. Each takes one of a stage's blocks.
-    stages: int = 8  # at most
+class DirectTiling(NamedTuple):
+    tokens: int  # 8 or 16
+    strips: int  # of a CTA: 1 or 2
+    warps: int  # which share out the CTA's part of K
+    depth: int  # blocks that a warp loads at once
+    splits: int = 1  # CTAs along K, which form a cluster
+    registers: int = 128  # at most. Fewer let an SM hold more CTAs.
 
 
-class BandedPlan(NamedTuple):
+class DirectPlan(NamedTuple):
     n: gl.constexpr
-    k: gl.constexpr
     parts: gl.constexpr
+    k_blocks: gl.constexpr
     block_bytes: gl.constexpr
-    tokens: gl.constexpr
+    groups: gl.constexpr
+    strips: gl.constexpr
+    depth: gl.constexpr
     splits: gl.constexpr
-    bands: gl.constexpr
-    teams: gl.constexpr
-    stages: gl.constexpr
-    overlaps: gl.constexpr  # a step is decoded while the one before it is multiplied
-    once: gl.constexpr  # no other CTA reads the same weights
-    rider_bands: gl.constexpr  # of a second matrix, in plain blocks, whose product comes first
-    rider_steps: gl.constexpr
-    early_steps: gl.constexpr  # whose weights are requested while the previous kernel is still running
-    prefetched_steps: gl.constexpr  # after those: brought into L2
-    owned_pairs: gl.constexpr  # of tokens, whose sums one CTA of a cluster adds up
-    weights_at: gl.constexpr  # in a stage, after x
-    stage_bytes: gl.constexpr
-    # Offsets in shared memory, which starts with the stages.
-    inbox: gl.constexpr
-    inbox_barrier: gl.constexpr
-    ring: gl.constexpr
-    scratch: gl.constexpr
-    shared_bytes: gl.constexpr
+    rounds: gl.constexpr
+    is_ragged: gl.constexpr  # the last round reaches past K
+    warp_bytes: gl.constexpr  # of shared memory, for a round's x and at the end for the sums
 
 
-class BandedBuffers(NamedTuple):
+class DirectBuffers(NamedTuple):
     weights: Blocks
-    out: torch.Tensor  # with an epilogue, a mailbox of BF16 pairs
-    rider: Blocks
-    rider_sums: torch.Tensor  # a mailbox of FP32, `[tokens, parts of K, the rider's width]`
+    x: torch.Tensor
+    out: torch.Tensor  # as words
+    bias: torch.Tensor | None
 
 
-class BandShare(NamedTuple):
-    first_band: gl.tensor
-    first_token: gl.tensor
-    rank: gl.tensor  # in the cluster
-    first_block: gl.tensor
-    steps: gl.tensor
-
-
-def plan_bands(
-    tokens: int, n: int, parts: int, weights: Blocks, rider_bands: int, tiling: BandedTiling, prefetch: int
-) -> BandedPlan:
-    """About `prefetch` bytes of the weights are fetched before the previous kernel has finished."""
-    blocks, block_bytes, bands = weights.words.shape[1], 4 * weights.words.shape[2], n * parts // BAND_HEIGHT.value
-    steps = blocks // (tiling.teams * tiling.splits)
-    rider_steps, owned_pairs = steps * rider_bands // bands, triton.cdiv(tiling.tokens // 2, tiling.splits)
-    if owned_pairs > 4:
-        owned_pairs = rounded_up(owned_pairs, 4)  # so that a warp sends each group of tokens to one CTA
-    weights_at = tiling.teams * tiling.tokens * BLOCK_ROW_BYTES.value
-    weights_bytes = tiling.bands * tiling.teams * (PLAIN_BLOCK_BYTES.value if rider_bands else block_bytes)
-    stage_bytes = rounded_up(weights_at + weights_bytes, 1024)  # as the swizzle needs
-    inbox_bytes = tiling.splits * tiling.teams * owned_pairs * tiling.bands * PAIR_BYTES.value // parts
-    separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
-    stages = min(tiling.stages, steps, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
-    inbox = stages * stage_bytes if separate_bytes else 0
-    tail = max(stages * stage_bytes, inbox + inbox_bytes)
-    fetched_steps = min(rider_steps + steps, triton.cdiv(prefetch * steps, bands * blocks * block_bytes))
-    return BandedPlan(
-        *(n, blocks * BLOCK_DEPTH.value, parts, block_bytes, *tiling._replace(stages=stages)),
-        *(tiling.tokens >= LEAST_OVERLAPPED_TOKENS, tokens <= tiling.tokens, rider_bands, rider_steps),
-        *(min(fetched_steps, stages), max(fetched_steps - max(stages, rider_steps), 0), owned_pairs),
-        *(weights_at, stage_bytes, inbox, tail, tail + 16, tail + TAIL_BYTES // 2, tail + TAIL_BYTES),
+def plan_direct(n: int, parts: int, weights: Blocks, tiling: DirectTiling) -> DirectPlan:
+    _, k_blocks, block_words = weights.words.shape
+    groups, round_blocks = tiling.tokens // GROUP_TOKENS.value, tiling.splits * tiling.warps * tiling.depth
+    return DirectPlan(
+        n=n,
+        parts=parts,
+        k_blocks=k_blocks,
+        block_bytes=4 * block_words,
+        groups=groups,
+        strips=tiling.strips,
+        depth=tiling.depth,
+        splits=tiling.splits,
+        rounds=triton.cdiv(k_blocks, round_blocks),
+        is_ragged=k_blocks % round_blocks != 0,
+        warp_bytes=groups * max(tiling.depth * GROUP_BYTES.value, tiling.strips * TILE_SUMS_BYTES.value),
     )
 
 
 @gluon.jit
-def band_share(plan: BandedPlan) -> BandShare:
-    ROUND_STEPS: gl.constexpr = 2 if plan.overlaps else 1  # a split has whole rounds
-    ROUNDS: gl.constexpr = plan.k // (BLOCK_DEPTH * plan.teams * ROUND_STEPS)
-    cluster, rank = gl.program_id(0) // plan.splits, gl.program_id(0) % plan.splits
-    first, end = [ROUNDS * edge // plan.splits * ROUND_STEPS for edge in (rank, rank + 1)]
-    return BandShare(cluster * plan.bands, gl.program_id(1) * plan.tokens, rank, first * plan.teams, end - first)
+def first_strip(plan: DirectPlan) -> gl.tensor:
+    return (gl.program_id(0).to(gl.uint32) // plan.splits * plan.strips).to(gl.int32)
 
 
 @gluon.jit
-def rider_share(plan: BandedPlan) -> BandShare:
-    """Every CTA takes an equal piece of the rider. Its `rank` is its place along K."""
-    GROUPS: gl.constexpr = plan.rider_bands // plan.bands
-    group, rank = gl.program_id(0) % GROUPS, gl.program_id(0) // GROUPS
-    first_block = rank * plan.rider_steps * plan.teams
-    return BandShare(group * plan.bands, gl.program_id(1) * plan.tokens, rank, first_block, plan.rider_steps)
+def split_rank(plan: DirectPlan) -> gl.tensor:
+    return (gl.program_id(0).to(gl.uint32) % plan.splits).to(gl.int32)
+
+
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+BULK_COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+BULK_COPY_EVICT_FIRST = gl.constexpr(f"""{{
+.reg .b64 policy;
+createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+@$5 {BULK_COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
+}}""")
+TMA_LOAD = gl.constexpr(
+    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2, {$3, $4}], [$5];"
+)
+
+
+@gluon.jit
+def cp_async_bulk(
+    target: gl.tensor,
+    source: gl.tensor,
+    size: gl.tensor,
+    barrier: gl.tensor,
+    guard: gl.tensor,
+    EVICT_FIRST: gl.constexpr,
+) -> None:
+    """Addresses and size are multiples of 16 bytes. What is read only `EVICT_FIRST` is the first to leave L2."""
+    PTX: gl.constexpr = BULK_COPY_EVICT_FIRST if EVICT_FIRST else "@$5 " + BULK_COPY + " [$1], [$2], $3, [$4];"
+    asm_volatile(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+
+
+@gluon.jit
+def cp_async_16(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
+    asm_volatile("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def cp_async_16_zfill(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
+    """With no eviction policy, which gains nothing here and for which ptxas 12.8 can emit an illegal instruction."""
+    asm_volatile("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
+
+
+@gluon.jit
+def cp_async_commit() -> None:
+    """Closes a group of this thread's vector and word copies."""
+    asm_volatile("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def cp_async_wait(PENDING_GROUPS: gl.constexpr) -> None:
+    asm_volatile("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
 
 
 @gluon.constexpr_function
-def rider_parts(k: int, rider_steps: int) -> int:
-    """How many sums of each output the rider's mailbox has: one from every team along K."""
-    return k // BLOCK_DEPTH.value // rider_steps if rider_steps else 0
+def _tensor_map_ptx(kernel: str, index: int) -> str:
+    """Triton follows each descriptor of a matrix with its two sizes and its two strides."""
+    return f"mov.b64 $0, {kernel}_param_{5 * index}; cvta.param.u64 $0, $0; prefetch.tensormap [$0];"
 
 
 @gluon.jit
-def band_ring(plan: BandedPlan) -> Ring:
-    return ring_start(shared_base() + plan.ring, plan.stages)
+def tensor_map(KERNEL: gl.constexpr, INDEX: gl.constexpr = 0) -> gl.tensor:
+    """The address of one of the tensor descriptors that are this kernel's first arguments. Also starts to fetch it."""
+    return gl.inline_asm_elementwise(_tensor_map_ptx(KERNEL, INDEX), "=l", [], gl.int64, False, 1)
 
 
 @gluon.jit
-def stage_of(ring: Ring, plan: BandedPlan) -> gl.tensor:
-    return shared_base() + ring.slot * plan.stage_bytes
+def tma_load(target: gl.tensor, descriptor: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor) -> None:
+    """One box of a matrix, by TMA. What lies outside the matrix arrives as zeros."""
+    asm_volatile(TMA_LOAD, ",r,l,r,r,r", (target, descriptor, column, row, barrier))
 
 
-# ==== muse_kernels.projections.banded.feed ====
-# The lane that fills the ring. A stage has a block of K for each team: x's, swizzled for wgmma, then each band's.
-
-class StepSource(NamedTuple):
-    first_block: gl.tensor  # along K
-    weights: gl.tensor  # of the first band
-    block_bytes: gl.tensor
-
-
-@gluon.jit
-def _locate(step: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> StepSource:
-    share, words, block_bytes = band_share(plan), buffers.weights.words, plan.block_bytes
-    band, block = share.first_band, share.first_block + (step - plan.rider_steps) * plan.teams
-    if plan.rider_steps > 0:
-        rider, rides = rider_share(plan), step < plan.rider_steps
-        band, words = gl.where(rides, rider.first_band, band), gl.where(rides, buffers.rider.words, words)
-        block = gl.where(rides, rider.first_block + step * plan.teams, block)
-        block_bytes = gl.where(rides, PLAIN_BLOCK_BYTES, block_bytes)
-    return StepSource(block, words + (band * (plan.k // BLOCK_DEPTH) + block) * (block_bytes >> 2), block_bytes)
-
-
-@gluon.jit
-def _band_weights(source: StepSource, band: gl.tensor, plan: BandedPlan) -> gl.tensor:
-    return source.weights + band * (plan.k // BLOCK_DEPTH) * (source.block_bytes >> 2)
-
-
-@gluon.jit
-def _request_bands(source: StepSource, ring: Ring, plan: BandedPlan) -> None:
-    """Also tells the barrier to expect the step's x."""
-    size = plan.teams * source.block_bytes
-    arrive_expecting(filled_barrier(ring), plan.weights_at + plan.bands * size, True)
-    for band in gl.static_range(plan.bands):
-        target = stage_of(ring, plan) + plan.weights_at + band * size
-        copy_to_shared(target, _band_weights(source, band, plan), size, filled_barrier(ring), True, plan.once)
-
-
-@gluon.jit
-def _request_early(buffers: BandedBuffers, plan: BandedPlan) -> None:
-    """Weights depend on nothing, so they can be on their way while the previous kernel is still running."""
-    ring = band_ring(plan)
-    for step in range(hidden_from_compiler(plan.early_steps)):
-        keep_rolled()
-        _request_bands(_locate(step, buffers, plan), ring, plan)
-        ring = advanced(ring)
-    if plan.prefetched_steps > 0:
-        source = _locate(max(plan.early_steps, plan.rider_steps), buffers, plan)
-        for band in gl.static_range(plan.bands):
-            prefetch_bytes(
-                _band_weights(source, band, plan), plan.prefetched_steps * plan.teams * plan.block_bytes, True
-            )
-
-
-@gluon.jit
-def feed_ring(x_map: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> None:
-    if plan.early_steps > 0:
-        _request_early(buffers, plan)
-    wait_for_inputs()
-    ring, share = band_ring(plan), band_share(plan)
-    for step in range(hidden_from_compiler(plan.rider_steps + share.steps)):
-        keep_rolled()
-        source = _locate(step, buffers, plan)
-        if step >= plan.early_steps:
-            wait_emptied(ring)
-            _request_bands(source, ring, plan)
-        for team in gl.static_range(plan.teams):
-            target = stage_of(ring, plan) + team * plan.tokens * BLOCK_ROW_BYTES
-            copy_box(target, x_map, share.first_token, (source.first_block + team) * BLOCK_DEPTH, filled_barrier(ring))
-        ring = advanced(ring)
-
-
-# ==== muse_kernels.projections.banded.sums ====
-# From the warpgroups' partial sums to the output.
+# ==== muse_kernels.hopper.mma ====
+# A warp's 16 x 8 x 16 matrix product.
 #
-# Each CTA of a cluster owns a range of the tokens. Every warpgroup sends it their sums, into an
-# inbox of `[parts of K, token pairs, bands, 32 row pairs]`, and it adds the parts in a fixed order.
-# The inbox also turns the sums round, so that a warp stores whole lines.
+# Lane 4g + t holds, two elements to a register:
+#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
+#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
+# Of the FP32 accumulator it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
 
-@gluon.jit
-def _owned_pairs(plan: BandedPlan) -> gl.tensor:
-    return gl.maximum(gl.minimum(plan.tokens // 2 - band_share(plan).rank * plan.owned_pairs, plan.owned_pairs), 0)
-
-
-@gluon.jit
-def _inbox_address(part: gl.tensor, pair: gl.tensor, band: gl.tensor, rows: gl.tensor, plan: BandedPlan) -> gl.tensor:
-    """The row pairs are swizzled, because a warp writes four token pairs at once."""
-    line, place = (part * plan.owned_pairs + pair) * plan.bands + band, rows ^ (pair & 3) * (2 * plan.parts)
-    return shared_base() + plan.inbox + (32 * line + place) * (16 // plan.parts)
+@gluon.constexpr_function
+def _mma_ptx(element: str) -> str:
+    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
 
 
 @gluon.jit
-def open_inbox(plan: BandedPlan) -> None:
-    barrier, lines = shared_base() + plan.inbox_barrier, (plan.splits - 1) * plan.teams * plan.bands
-    init_barrier(barrier, 1, True)
-    arrive_expecting(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
+def mma(acc: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + acc
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(_mma_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+
+
+# ==== muse_kernels.projections.direct.rounds ====
+# One warp's round: a few blocks of K, with the weights in registers and x in the warp's own shared memory.
+
+class Round(NamedTuple):
+    vectors: Registers  # for each block, its strips' one after another
+    escape: gl.tensor  # every eight lanes have the slots of one strip of one block
 
 
 @gluon.jit
-def _group_sums(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -> Registers:
-    """For two tokens: this lane's two rows, or their sum if they are the halves of FP32 weights."""
-    own = [sums[4 * GROUP + i] for i in indices(4)]
-    return own if PARTS == 1 else [own[i] + own[2 + i] for i in indices(2)]
-
-
-@gluon.jit
-def send_sums(sums: Registers, warp: gl.tensor, plan: BandedPlan) -> None:
-    rank, band, rows = band_share(plan).rank, (warp >> 2) % plan.bands, (warp & 3) * 8 + (lane_index() >> 2)
-    if plan.splits > 1:
-        if plan.inbox == 0:  # it takes the ring's place, so it opens only now
-            arrive_in_cluster()
-        await_cluster()
-    elif plan.inbox == 0:
-        sync_threads(MULTIPLIED_BARRIER, 128 * plan.bands * plan.teams)
-    for group in gl.static_range(plan.tokens // 8):
-        if plan.owned_pairs % 4 == 0:
-            owner, pair = 4 * group // plan.owned_pairs, 4 * group % plan.owned_pairs + (lane_index() & 3)
-        else:
-            pair = 4 * group + (lane_index() & 3)
-            owner, pair = pair // plan.owned_pairs, pair % plan.owned_pairs
-        address = _inbox_address(rank * plan.teams + (warp >> 2) // plan.bands, pair, band, rows, plan)
-        words = [as_word(value) for value in _group_sums(sums, group, plan.parts)]
-        if plan.splits > 1:
-            send_words(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
-        store_shared(address, words, owner == rank)
-
-
-@gluon.jit
-def post_rider_sums(
-    sums: Registers, warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan
-) -> None:
-    share, PARTS = rider_share(plan), rider_parts(plan.k, plan.rider_steps)
-    part, band = share.rank * plan.teams + (warp >> 2) // plan.bands, share.first_band + (warp >> 2) % plan.bands
-    column = band * 32 + (warp & 3) * 8 + (lane_index() >> 2)
-    for i in gl.static_range(plan.tokens // 4):
-        token = share.first_token + i // 2 * 8 + (lane_index() & 3) * 2 + i % 2
-        word = as_word(_group_sums(sums, i // 2, 2)[i % 2])
-        post_words(
-            buffers.rider_sums + ((token * PARTS + part) * plan.rider_bands * 32 + column), (word,), token < tokens
-        )
-
-
-@gluon.jit
-def store_outputs(
-    warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan, POSTS: gl.constexpr
-) -> None:
-    """Every warp takes part. A lane has a word of each token: two BF16 columns, or one in FP32."""
-    sync_threads(SUMS_BARRIER, 32 * gl.num_warps())
-    if plan.splits > 1:
-        wait_barrier(shared_base() + plan.inbox_barrier, 0)
-    share, band = band_share(plan), warp % plan.bands
-    for pair in range(warp // plan.bands, _owned_pairs(plan), gl.num_warps() // plan.bands):
-        keep_rolled()
-        addresses = [_inbox_address(part, pair, band, lane_index(), plan) for part in indices(plan.splits * plan.teams)]
-        parts = [[as_float(word) for word in load_shared(address, 4 // plan.parts)] for address in addresses]
-        sums = parts[0]
-        for part in gl.static_range(1, len(parts)):
-            sums = [sums[i] + parts[part][i] for i in indices(len(sums))]
-        sums = [value * buffers.weights.factor for value in sums]
-        for i in gl.static_range(2):
-            token = share.first_token + 2 * (share.rank * plan.owned_pairs + pair) + i
-            word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
-            target = buffers.out + (token * (plan.n * plan.parts // 2) + (share.first_band + band) * 32 + lane_index())
-            if POSTS:
-                post_words(target, (word,), token < tokens)
+def _request_x(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
+    """Past K it is zero. Absent tokens are left as they are, since their sums are not stored."""
+    row = lane_index() >> 3
+    own = buffers.x + ((row * plan.k_blocks + block) * BLOCK_K + (lane_index() & 7) * 8)
+    for d in gl.static_range(plan.depth):
+        for i in gl.static_range(2 * plan.groups):
+            target = area + swizzle_128b(i % 2 * 4 + row, lane_index()) + (d * plan.groups + i // 2) * GROUP_BYTES
+            source, exists = own + (4 * i * plan.k_blocks + d) * BLOCK_K, 4 * i + row < tokens
+            if plan.is_ragged:
+                cp_async_16_zfill(target, source, exists & (block + d < plan.k_blocks))
             else:
-                store_global(target, (word,), token < tokens)
+                cp_async_16(target, source, exists)
+    cp_async_commit()
 
 
-# ==== muse_kernels.projections.banded.kernel ====
-# out = x @ W.T for up to a few hundred tokens, in one launch.
+@gluon.jit
+def _block_words(block: gl.tensor, later: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> gl.tensor:
+    """Of the block that is `later` than `block`. Past K it is the last again."""
+    if plan.is_ragged:
+        block, later = gl.minimum(block + later, plan.k_blocks - 1), 0
+    first = buffers.weights.words + ((first_strip(plan) >> 2) * plan.k_blocks + block) * (plan.block_bytes // 4)
+    return first + later * (plan.block_bytes // 4)
+
+
+@gluon.jit
+def load_round(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> Round:
+    VECTORS: gl.constexpr = strip_vectors(plan.block_bytes)
+    SLOTS: gl.constexpr = escape_slots(plan.block_bytes)
+    gl.static_assert(plan.depth * plan.strips <= 4, "a lane has one escape slot")
+    _request_x(area, block, tokens, buffers, plan)
+    strip = first_strip(plan) & 3
+    own = strip * (VECTORS * WARP_LOAD_BYTES // 4) + 4 * lane_index()
+    vectors = [
+        [
+            stream_vector(_block_words(block, d, buffers, plan) + own + v * (WARP_LOAD_BYTES // 4))
+            for v in indices(plan.strips * VECTORS)
+        ]
+        for d in indices(plan.depth)
+    ]
+    escape = gl.to_tensor(0)
+    if SLOTS > 0:
+        index, slot = lane_index() >> 3, lane_index() & 7
+        slots = _block_words(block, index >> plan.strips - 1, buffers, plan) + ESCAPES_AT // 4
+        exists = (index < plan.depth * plan.strips) & (slot < SLOTS)
+        escape = load_global(slots + ((strip + (index & plan.strips - 1)) * SLOTS + slot), exists, (0,))[0]
+    sync_warp()  # or the assembler would hold some loads back until the first have arrived
+    return Round(vectors, escape)
+
+
+@gluon.jit
+def _add_strip(acc: Registers, vectors: Registers, STRIP: gl.constexpr, b: Registers, plan: DirectPlan) -> Registers:
+    VECTORS: gl.constexpr = strip_vectors(plan.block_bytes)
+    a = [vectors[STRIP * VECTORS + i // 4][i % 4] for i in indices(4 * VECTORS)]
+    if escape_slots(plan.block_bytes):
+        a = decode_strip(a)
+    for j in gl.static_range(4):
+        operand = [a[4 * j + i] for i in indices(4)]
+        acc = [mma(acc[g], operand, b[g][2 * j], b[g][2 * j + 1], "bf16") for g in indices(plan.groups)]
+    return acc
+
+
+@gluon.jit
+def _with_escape(acc: Registers, escape: gl.tensor, index: gl.tensor, area: gl.tensor, plan: DirectPlan) -> Registers:
+    """Takes out the product of what was decoded in its place, and only then adds its own, which may be far smaller."""
+    gl.static_assert(plan.strips <= 2)
+    weight, decoded = as_float(escape & -0x10000), as_float(escape & -0x78010000 | 0x38000000)
+    at = area + (index >> plan.strips - 1) * (plan.groups * GROUP_BYTES) + (escape >> 5 & 3) * 4 + (escape & 1) * 2
+    rows = [at + swizzle_128b((lane_index() & 3) * 2 + i, escape >> 2) for i in indices(2)]
+    x = [[as_float(load_shared_half(row + g * GROUP_BYTES) << 16) for row in rows] for g in indices(plan.groups)]
+    own_row = gl.where(escape >> 7 & 7 == lane_index() >> 2, (index & plan.strips - 1) * 2 + (escape >> 1 & 1), -1)
+    return [
+        [
+            [
+                gl.where(
+                    own_row == 2 * s + i // 2,
+                    gl.fma(weight, x[g][i % 2], gl.fma(-decoded, x[g][i % 2], acc[s][g][i])),
+                    acc[s][g][i],
+                )
+                for i in indices(4)
+            ]
+            for g in indices(plan.groups)
+        ]
+        for s in indices(plan.strips)
+    ]
+
+
+@gluon.jit
+def add_round(acc: Registers, loaded: Round, area: gl.tensor, plan: DirectPlan) -> Registers:
+    """`acc` has an accumulator for each strip and each group of tokens."""
+    cp_async_wait(0)
+    sync_warp()
+    rows = [area + swizzle_128b(lane_index() & 7, 4 * half + (lane_index() >> 3)) for half in indices(2)]
+    for d in gl.static_range(plan.depth):
+        offsets = [(d * plan.groups + g) * GROUP_BYTES for g in indices(plan.groups)]
+        b = [ldmatrix(rows[0] + offset) + ldmatrix(rows[1] + offset) for offset in offsets]
+        acc = [_add_strip(acc[s], loaded.vectors[d], s, b, plan) for s in indices(plan.strips)]
+    if escape_slots(plan.block_bytes):
+        pending = ballot(loaded.escape != 0)
+        while pending != 0:
+            no_unroll()
+            lane = bfind(pending)
+            acc = _with_escape(acc, shuffle(loaded.escape, lane), lane >> 3, area, plan)
+            pending ^= 1 << lane
+    sync_warp()
+    return acc
+
+
+# ==== muse_kernels.projections.direct.kernel ====
+# out = x @ W.T for up to 16 tokens, in one launch of many small CTAs.
 #
-# The weights are read once, so they are wgmma's wide operand and are decoded in its registers. A CTA
-# owns a band or two of them. Where that would leave SMs idle or read too much of x, the CTAs of a
-# cluster split K, and add their sums through one another's shared memory.
-#
-# An epilogue takes the place of the kernel that would read the output next. The output then goes to
-# a mailbox, from which each token's row is collected by one CTA.
+# There is no ring to set up. A warp's first instructions load its weights straight into the registers in which they are
+# decoded, and `mma.sync` multiplies them. The warps of a CTA, and the CTAs of a cluster, have the same rows and share out
+# K. Their sums are added in a fixed order.
 
-class Epilogue(NamedTuple):
-    """Two Gluon functions that are run for every token. All CTAs must fit on the GPU at once."""
-
-    # By one spare warp, beside the product and even before the previous kernel has finished:
-    # (token, its rows of the rider's mailbox, arguments, the number of those rows).
-    begin: Any
-    # By all 16 warps of a CTA: (token, its row of the mailbox, 512 bytes of shared memory, arguments, the row's width).
-    finish: Any
-    arguments: tuple
-    rider: Blocks | None = None  # an FP32 matrix of a few bands that x is also multiplied by
+SUMS_BARRIER = gl.constexpr(8)
+TILE_INBOXES = gl.constexpr(128)  # after their barrier
 
 
 @gluon.jit
-def _start_step(sums: Registers, ring: Ring, warp: gl.tensor, plan: BandedPlan, BLOCK_BYTES: gl.constexpr) -> Registers:
-    band, team = (warp >> 2) % plan.bands, (warp >> 2) // plan.bands
-    wait_filled(ring)
-    block = stage_of(ring, plan) + plan.weights_at + (band * plan.teams + team) * BLOCK_BYTES
-    x = stage_of(ring, plan) + team * plan.tokens * BLOCK_ROW_BYTES
-    return start_bf16_products(sums, load_strip(block, warp & 3, BLOCK_BYTES), x)
+def _inbox_barrier(plan: DirectPlan) -> gl.tensor:
+    return shared_base() + gl.num_warps() * plan.warp_bytes
 
 
 @gluon.jit
-def _multiply_band(
-    steps: gl.tensor, ring: Ring, warp: gl.tensor, plan: BandedPlan, BLOCK_BYTES: gl.constexpr
-) -> tuple[Registers, Ring]:
-    sums, oldest = zero_registers(plan.tokens // 2), ring
-    steps = hidden_from_compiler(steps)
-    gl.assume(steps > 0)  # a way round the loop would make the assembler wait for every product
-    for step in range(0, steps, 2 if plan.overlaps else 1):
-        keep_rolled()
-        if plan.overlaps:  # two steps in each round, because an operand in flight must keep its registers
-            for half in gl.static_range(2):
-                sums, ring = await_products(_start_step(sums, ring, warp, plan, BLOCK_BYTES), 1), advanced(ring)
-                if step + half > 0:
-                    oldest = released(oldest)
-        else:
-            sums = await_products(_start_step(sums, ring, warp, plan, BLOCK_BYTES), 0)
-            ring = released(ring)
-    if plan.overlaps:
-        sums = await_products(sums, 0)
-        released(oldest)
-    return sums, ring
+def _open_tile_inboxes(plan: DirectPlan) -> None:
+    """A tile is a strip by a group of tokens. The CTAs of a cluster own the tiles in turn."""
+    tiles = (plan.strips * plan.groups + plan.splits - 1 - split_rank(plan)) // plan.splits
+    mbarrier_init(_inbox_barrier(plan), 1, thread_index() == 0)
+    arrive_expect_tx(_inbox_barrier(plan), tiles * (plan.splits * TILE_SUMS_BYTES), thread_index() == 0)
+    cluster_arrive()
 
 
 @gluon.jit
-def _multiply_bands(warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> None:
-    ring = band_ring(plan)
-    if plan.rider_steps > 0:
-        sums, ring = _multiply_band(plan.rider_steps, ring, warp, plan, PLAIN_BLOCK_BYTES)
-        post_rider_sums(sums, warp, tokens, buffers, plan)
-    send_sums(_multiply_band(band_share(plan).steps, ring, warp, plan, plan.block_bytes)[0], warp, plan)
+def _sum_of_vectors(address: gl.tensor, COUNT: gl.constexpr, PITCH: gl.constexpr) -> Registers:
+    vectors = [[as_float(word) for word in load_shared(address + i * PITCH, 4)] for i in indices(COUNT)]
+    sums = vectors[0]
+    for later in gl.static_range(1, COUNT):
+        sums = [sums[i] + vectors[later][i] for i in indices(4)]
+    return sums
 
 
 @gluon.jit
-def _open_barriers(plan: BandedPlan) -> None:
-    init_ring(shared_base() + plan.ring, plan.stages, 1, 4 * plan.bands * plan.teams, True)
+def _store_sums(sums: Registers, tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
+    """For each of two tokens a lane has two adjacent columns, or the halves of one in FP32."""
+    column = (first_strip(plan) + tile // plan.groups) * (STRIP_ROWS // 2) + (lane_index() >> 2)
+    if buffers.bias is not None:
+        bias = load_bias(buffers.bias, column, plan.parts)
+    for i in gl.static_range(2):
+        own = [sums[2 * half + i] * buffers.weights.factor for half in indices(2)]
+        if plan.parts == 2:
+            own = [own[0] + own[1]]
+        if buffers.bias is not None:
+            own = [own[j] + bias[j] for j in indices(len(own))]
+        word = pack_bf16(own[0], own[1]) if plan.parts == 1 else as_word(own[0])
+        token = tile % plan.groups * GROUP_TOKENS + (lane_index() & 3) * 2 + i
+        store_global(buffers.out + (token * (plan.n * plan.parts // 2) + column), (word,), token < tokens)
+
+
+@gluon.jit
+def _finish_tile(tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
+    sums = _sum_of_vectors(shared_base() + 16 * thread_index(), gl.num_warps(), plan.warp_bytes)
     if plan.splits > 1:
-        open_inbox(plan)
-    publish_to_async_units()
+        owner, rank, barrier = tile % plan.splits, split_rank(plan), _inbox_barrier(plan)
+        inbox = barrier + TILE_INBOXES + (tile - owner) * TILE_SUMS_BYTES + 16 * lane_index()
+        st_async(owner, inbox + rank * TILE_SUMS_BYTES, [as_word(value) for value in sums], barrier, True)
+        if owner == rank:
+            mbarrier_wait(barrier, 0)
+            _store_sums(_sum_of_vectors(inbox, plan.splits, TILE_SUMS_BYTES), tile, tokens, buffers, plan)
+    else:
+        _store_sums(sums, tile, tokens, buffers, plan)
 
 
 @gluon.jit(do_not_specialize=["tokens"])
-def _banded_kernel(
-    x: tma.tensor_descriptor,  # reached through `tensor_map`
-    tokens: gl.tensor,
-    buffers: BandedBuffers,
-    plan: BandedPlan,
-    BEGIN: gl.constexpr,
-    FINISH: gl.constexpr,
-    arguments: gl.tuple,
-) -> None:
-    FEEDER: gl.constexpr = 4 * plan.bands * plan.teams  # the warp after those that multiply; the rest are spare
-    shared, warp = reserve_shared(plan.shared_bytes), warp_index()
-    ctas, cta = gl.num_programs(0) * gl.num_programs(1), gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
-    if warp == FEEDER:
-        x_map = tensor_map("_banded_kernel")
-        if elected():
-            _open_barriers(plan)
-        if plan.splits > 1 and plan.inbox > 0:
-            arrive_in_cluster()
-        arrive_at_barrier(START_BARRIER, 32 * gl.num_warps())
-        if elected():
-            feed_ring(x_map, buffers, plan)
-        sync_warp()
-    else:
-        if plan.splits > 1 and plan.inbox > 0:
-            arrive_in_cluster()
-        sync_threads(START_BARRIER, 32 * gl.num_warps())
-        if warp < FEEDER:
-            _multiply_bands(warp, tokens, buffers, plan)
-        elif BEGIN is not None:
-            PARTS: gl.constexpr = rider_parts(plan.k, plan.rider_steps)
-            for token in range(cta + (warp - FEEDER - 1) * ctas, tokens, (gl.num_warps() - FEEDER - 1) * ctas):
-                BEGIN(token, buffers.rider_sums + token * PARTS * plan.rider_bands * 32, arguments, PARTS)
-    if plan.splits > 1 and plan.inbox == 0 and warp >= FEEDER:  # the others have arrived in `send_sums`
-        arrive_in_cluster()
-    store_outputs(warp, tokens, buffers, plan, FINISH is not None)
-    if FINISH is not None:
-        for token in range(cta, tokens, ctas):
-            keep_rolled()
-            FINISH(token, buffers.out + token * (plan.n // 2), shared_base() + plan.scratch, arguments, plan.n)
+def _direct_kernel(buffers: DirectBuffers, tokens: gl.tensor, plan: DirectPlan) -> None:
+    TILES: gl.constexpr = plan.strips * plan.groups
+    INBOXES: gl.constexpr = (TILES + plan.splits - 1) // plan.splits * plan.splits if plan.splits > 1 else 0
+    ROUND_BLOCKS: gl.constexpr = gl.num_warps() * plan.depth
+    gl.static_assert(gl.num_warps() >= TILES, "a warp finishes each")
+    shared = reserve_shared(gl.num_warps() * plan.warp_bytes + TILE_INBOXES + INBOXES * TILE_SUMS_BYTES)
+    warp = thread_index() >> 5
+    area = shared_base() + warp * plan.warp_bytes
+    block = split_rank(plan) * (plan.rounds * ROUND_BLOCKS) + warp * plan.depth
+    grid_dependency_sync()
+    loaded = load_round(area, block, tokens, buffers, plan)
+    if plan.splits > 1:
+        _open_tile_inboxes(plan)
+    acc = [[zero_registers(4) for _ in indices(plan.groups)] for _ in indices(plan.strips)]
+    for done in range(1, (opaque(plan.rounds) if plan.rounds > 1 else 1) + 1):
+        no_unroll()
+        acc = add_round(acc, loaded, area, plan)
+        if done < plan.rounds:
+            loaded = load_round(area, block + done * ROUND_BLOCKS, tokens, buffers, plan)
+    for tile in gl.static_range(TILES):
+        words = [as_word(value) for value in acc[tile // plan.groups][tile % plan.groups]]
+        store_shared(area + tile * TILE_SUMS_BYTES + 16 * lane_index(), words, True)
+    if plan.splits > 1:
+        cluster_wait()
+    bar_sync(SUMS_BARRIER, 32 * gl.num_warps())
+    if warp < TILES:
+        _finish_tile(warp, tokens, buffers, plan)
     keep_shared(shared)
 
 
-def _launch_banded(x: torch.Tensor, buffers: BandedBuffers, plan: BandedPlan, epilogue: Epilogue) -> None:
-    boxes = TensorDescriptor.from_tensor(x, [plan.tokens, BLOCK_DEPTH.value], gl.NVMMASharedLayout(128, 16))
-    grid = plan.n * plan.parts // (BAND_HEIGHT.value * plan.bands), triton.cdiv(len(x), plan.tokens)
-    arguments = boxes, len(x), buffers, compile_time(plan), epilogue.begin, epilogue.finish, epilogue.arguments
-    warps = padded(4 * plan.bands * plan.teams + 1)
-    launch_clusters(_banded_kernel, grid, plan.splits, *arguments, num_warps=warps, **LAUNCH_OPTIONS)
-
-
-def banded_linear(
-    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: BandedTiling, prefetch: int = 0
+def direct_linear(
+    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: DirectTiling, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
-    plan = plan_bands(len(x), n, parts, weights, rider_bands=0, tiling=tiling, prefetch=prefetch)
-    _launch_banded(x, BandedBuffers(weights, words, weights, words), plan, Epilogue(None, None, ()))
+    buffers, plan = DirectBuffers(weights=weights, x=x, out=words, bias=bias), plan_direct(n, parts, weights, tiling)
+    grid = (n * parts // (STRIP_ROWS.value * tiling.strips),)
+    options = {"num_warps": tiling.warps, "maxnreg": tiling.registers, **LAUNCH_OPTIONS}
+    launch_clusters(_direct_kernel, grid, tiling.splits, buffers, len(x), compile_time(plan), **options)
     return words.view(torch.bfloat16 if parts == 1 else torch.float32)
 
 
@@ -1026,10 +1053,10 @@ def banded_linear(
 # out = x @ W.T for any shape, in plain Triton.
 #
 # With few tokens the weights dominate the time, so they are the MMA's wide operand and each program
-# streams a band of their rows once.
+# streams an N tile of their rows once.
 
 class LinearTiling(NamedTuple):
-    rows: int  # of the weights, in a band; any number, so that the bands can match the SM count
+    rows: int  # of the weights, in an N tile; any number, so that the N tiles can match the SM count
     tokens: int
     depth: int  # along K, in one step
     stages: int  # enough bytes in flight to cover DRAM latency
@@ -1037,7 +1064,7 @@ class LinearTiling(NamedTuple):
 
 
 @triton.jit
-def _band_product(
+def _tile_product(
     weight_rows: tl.tensor,
     has_row: tl.tensor,
     token_rows: tl.tensor,
@@ -1064,6 +1091,7 @@ def _band_product(
 def _linear_kernel(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     N: tl.constexpr,
@@ -1073,34 +1101,684 @@ def _linear_kernel(
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    BAND: tl.constexpr = padded(ROWS)
-    row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
-    has_row = (tl.arange(0, BAND) < ROWS) & (row < N * PARTS)
+    PADDED_ROWS: tl.constexpr = padded(ROWS)
+    row = tl.program_id(1) * ROWS + tl.arange(0, PADDED_ROWS)
+    has_row = (tl.arange(0, PADDED_ROWS) < ROWS) & (row < N * PARTS)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    wait_for_inputs()
+    grid_dependency_sync()
     weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
-    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH)
+    total = _tile_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH)
     if PARTS > 1:
-        total = tl.sum(total.reshape(BAND // PARTS, PARTS, TOKENS), 1)
+        total = tl.sum(total.reshape(PADDED_ROWS // PARTS, PARTS, TOKENS), 1)
 
-    column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, BAND // PARTS)
-    has_column = (tl.arange(0, BAND // PARTS) < ROWS // PARTS) & (column < N)
+    column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, PADDED_ROWS // PARTS)
+    has_column = (tl.arange(0, PADDED_ROWS // PARTS) < ROWS // PARTS) & (column < N)
+    if bias is not None:
+        total += tl.load(bias + column, has_column, 0.0).to(tl.float32)[:, None]
     out_row = token.to(tl.int64)
     tl.store(out + out_row[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
 
 
-def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) -> torch.Tensor:
-    """`weight` is BF16 `[n, parts, k]`. Two parts are the halves of an FP32 weight, and give an FP32 output."""
+def general_linear(
+    x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`weight` is `[n, parts, k]`. Two parts are the BF16 halves of an FP32 weight, and give an FP32 output."""
     tokens, (n, parts, k) = len(x), weight.shape
-    out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
+    out = x.new_empty(tokens, n, dtype=x.dtype if parts == 1 else torch.float32)
     grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows)
     _linear_kernel[grid](
-        *(x, weight, out, tokens, n, k, parts),
+        *(x, weight, bias, out, tokens, n, k, parts),
         *(tiling.rows, tiling.tokens, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **LAUNCH_OPTIONS,
     )
+    return out
+
+
+# ==== muse_kernels.projections.skinny.plan ====
+# What the skinny kernel knows at compile time, its buffers, and each CTA's share of the product.
+
+BLOCK_ROW_BYTES = gl.constexpr(2 * BLOCK_K)  # of x
+PAIR_BYTES = gl.constexpr(512)  # an N tile's FP32 sums for two tokens
+START_BARRIER, MAINLOOP_BARRIER, PARTIALS_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
+LARGEST_SEPARATE_INBOX = 32 << 10  # a larger one would cost the ring too many stages, and takes its place at the end
+MOST_EARLY_LOAD_TOKENS = 32  # whose sums leave registers for an epilogue's weights
+BARRIERS_BYTES, EPILOGUE_BYTES = 256, 1792  # of shared memory
+TAIL_BYTES = BARRIERS_BYTES + EPILOGUE_BYTES
+
+
+class SkinnyTiling(NamedTuple):
+    tokens: int  # of a CTA: a power of two from 8 to 128
+    splits: int  # CTAs along K, which form a cluster
+    n_tiles: int = 1  # of a CTA
+    k_slices: int = 2  # consumer warpgroups for each N tile, which take a stage's blocks of K in turn
+    stages: int = 8  # at most
+    overlaps: bool = False  # a step is decoded while the one before it is multiplied
+
+
+class SkinnyPlan(NamedTuple):
+    n: gl.constexpr
+    k: gl.constexpr
+    parts: gl.constexpr
+    block_bytes: gl.constexpr
+    tokens: gl.constexpr
+    splits: gl.constexpr
+    n_tiles: gl.constexpr
+    k_slices: gl.constexpr
+    stages: gl.constexpr
+    overlaps: gl.constexpr
+    prefetches: gl.constexpr
+    loads_early: gl.constexpr  # an epilogue's weights
+    evict_first: gl.constexpr  # no other CTA reads the same weights
+    router_n_tiles: gl.constexpr  # of a second matrix, in plain blocks, whose product comes first
+    router_steps: gl.constexpr
+    early_steps: gl.constexpr  # whose weights are requested before any of x
+    prefetched_steps: gl.constexpr  # after those: brought into L2
+    owned_pairs: gl.constexpr  # of tokens, whose sums one CTA of a cluster adds up
+    weights_at: gl.constexpr  # in a stage, after x
+    stage_bytes: gl.constexpr
+    # Offsets in shared memory, which starts with the stages.
+    inbox: gl.constexpr
+    inbox_barrier: gl.constexpr
+    barriers: gl.constexpr
+    scratch: gl.constexpr
+    shared_bytes: gl.constexpr  # without the scratch, which only an epilogue needs
+
+
+class SkinnyBuffers(NamedTuple):
+    weights: Blocks
+    out: torch.Tensor  # with an epilogue, a mailbox of BF16 pairs
+    router: Blocks
+    router_partials: torch.Tensor  # a mailbox of FP32, `[tokens, parts of K, the fused router's width]`
+    bias: torch.Tensor | None = None  # laid out as a row of the output
+
+
+class CtaShare(NamedTuple):
+    first_n_tile: gl.tensor
+    first_token: gl.tensor
+    rank: gl.tensor  # in the cluster
+    first_block: gl.tensor
+    steps: gl.tensor
+
+
+def _owned_pairs_for(tiling: SkinnyTiling) -> int:
+    pairs = triton.cdiv(tiling.tokens // 2, tiling.splits)
+    return rounded_up(pairs, 4) if pairs > 4 else pairs  # so that a warp sends each group of tokens to one CTA
+
+
+def plan_skinny(
+    tokens: int, n: int, parts: int, weights: Blocks, router_n_tiles: int, tiling: SkinnyTiling, prefetch: int
+) -> SkinnyPlan:
+    """About `prefetch` bytes of the weights are fetched before the previous kernel has finished."""
+    blocks, block_bytes, n_tiles = weights.words.shape[1], 4 * weights.words.shape[2], n * parts // BLOCK_N.value
+    steps = blocks // (tiling.k_slices * tiling.splits)
+    router_steps, owned_pairs = steps * router_n_tiles // n_tiles, _owned_pairs_for(tiling)
+    fetched_steps = min(router_steps + steps, triton.cdiv(prefetch * steps, n_tiles * blocks * block_bytes))
+
+    x_bytes = tiling.k_slices * tiling.tokens * BLOCK_ROW_BYTES.value
+    weights_bytes = tiling.n_tiles * tiling.k_slices * (PLAIN_BLOCK_BYTES.value if router_n_tiles else block_bytes)
+    stage_bytes = rounded_up(x_bytes + weights_bytes, SWIZZLE_PERIOD.value)
+    inbox_bytes = tiling.splits * tiling.k_slices * owned_pairs * tiling.n_tiles * PAIR_BYTES.value // parts
+    separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
+    stages = min(tiling.stages, steps, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
+    inbox = stages * stage_bytes if separate_bytes else 0
+    tail = max(stages * stage_bytes, inbox + inbox_bytes)
+    return SkinnyPlan(
+        n=n,
+        k=blocks * BLOCK_K.value,
+        parts=parts,
+        block_bytes=block_bytes,
+        **tiling._replace(stages=stages)._asdict(),
+        prefetches=prefetch > 0,
+        loads_early=tiling.tokens <= MOST_EARLY_LOAD_TOKENS,
+        evict_first=tokens <= tiling.tokens,
+        router_n_tiles=router_n_tiles,
+        router_steps=router_steps,
+        early_steps=min(max(fetched_steps, 1), stages),
+        prefetched_steps=max(fetched_steps - max(stages, router_steps), 0),
+        owned_pairs=owned_pairs,
+        weights_at=x_bytes,
+        stage_bytes=stage_bytes,
+        inbox=inbox,
+        inbox_barrier=tail,
+        barriers=tail + 2 * BARRIER_BYTES.value,
+        scratch=tail + BARRIERS_BYTES,
+        shared_bytes=tail + BARRIERS_BYTES,
+    )
+
+
+@gluon.jit
+def cta_share(plan: SkinnyPlan) -> CtaShare:
+    ROUND_STEPS: gl.constexpr = 2 if plan.overlaps else 1  # a split has whole rounds
+    ROUNDS: gl.constexpr = plan.k // (BLOCK_K * plan.k_slices * ROUND_STEPS)
+    gl.static_assert(ROUNDS * ROUND_STEPS * plan.k_slices * BLOCK_K == plan.k, "K is a whole number of rounds")
+    gl.static_assert(plan.splits <= ROUNDS, "the mainloop assumes that every CTA has a step")
+    cluster, rank = gl.program_id(0) // plan.splits, gl.program_id(0) % plan.splits
+    first, end = [ROUNDS * edge // plan.splits * ROUND_STEPS for edge in (rank, rank + 1)]
+    return CtaShare(cluster * plan.n_tiles, gl.program_id(1) * plan.tokens, rank, first * plan.k_slices, end - first)
+
+
+@gluon.jit
+def router_share(plan: SkinnyPlan) -> CtaShare:
+    """Every CTA takes an equal piece of the fused router. Its `rank` is its place along K."""
+    GROUPS: gl.constexpr = plan.router_n_tiles // plan.n_tiles
+    group, rank = gl.program_id(0) % GROUPS, gl.program_id(0) // GROUPS
+    first_block = rank * plan.router_steps * plan.k_slices
+    return CtaShare(group * plan.n_tiles, gl.program_id(1) * plan.tokens, rank, first_block, plan.router_steps)
+
+
+@gluon.constexpr_function
+def router_parts(k: int, router_steps: int) -> int:
+    """How many sums of each output the fused router's mailbox has: one from every K slice of every CTA along K."""
+    return k // BLOCK_K.value // router_steps if router_steps else 0
+
+
+@gluon.jit
+def skinny_pipeline(plan: SkinnyPlan) -> PipelineState:
+    gl.static_assert(plan.barriers + 2 * BARRIER_BYTES * plan.stages <= plan.scratch, "the barriers end in time")
+    return make_pipeline_state(shared_base() + plan.barriers, plan.stages)
+
+
+@gluon.jit
+def stage_address(pipe: PipelineState, plan: SkinnyPlan) -> gl.tensor:
+    gl.static_assert(plan.stage_bytes % SWIZZLE_PERIOD == 0, "a stage starts with x, which is swizzled")
+    return shared_base() + pipe.stage * plan.stage_bytes
+
+
+# ==== muse_kernels.projections.skinny.producer ====
+# The producer lane. A stage has a block of K for each K slice: x's, swizzled for wgmma, then each N tile's.
+
+class StepSource(NamedTuple):
+    first_block: gl.tensor  # along K
+    weights: gl.tensor  # of the first N tile
+    block_bytes: gl.tensor
+
+
+@gluon.jit
+def _locate(step: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> StepSource:
+    share, words, block_bytes = cta_share(plan), buffers.weights.words, plan.block_bytes
+    n_tile, block = share.first_n_tile, share.first_block + (step - plan.router_steps) * plan.k_slices
+    if plan.router_steps > 0:
+        router, is_router = router_share(plan), step < plan.router_steps
+        n_tile, words = (
+            gl.where(is_router, router.first_n_tile, n_tile),
+            gl.where(is_router, buffers.router.words, words),
+        )
+        block = gl.where(is_router, router.first_block + step * plan.k_slices, block)
+        block_bytes = gl.where(is_router, PLAIN_BLOCK_BYTES, block_bytes)
+    return StepSource(block, words + (n_tile * (plan.k // BLOCK_K) + block) * (block_bytes >> 2), block_bytes)
+
+
+@gluon.jit
+def _n_tile_weights(source: StepSource, n_tile: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    return source.weights + n_tile * (plan.k // BLOCK_K) * (source.block_bytes >> 2)
+
+
+@gluon.jit
+def _request_weight_blocks(source: StepSource, pipe: PipelineState, plan: SkinnyPlan) -> None:
+    """Also tells the barrier to expect the step's x."""
+    size = plan.k_slices * source.block_bytes
+    arrive_expect_tx(full_barrier(pipe), plan.weights_at + plan.n_tiles * size, True)
+    for n_tile in gl.static_range(plan.n_tiles):
+        target = stage_address(pipe, plan) + plan.weights_at + n_tile * size
+        cp_async_bulk(target, _n_tile_weights(source, n_tile, plan), size, full_barrier(pipe), True, plan.evict_first)
+
+
+@gluon.jit
+def _request_early(buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """Weights depend on nothing, so they can be on their way while the previous kernel is still running."""
+    pipe = skinny_pipeline(plan)
+    for step in range(opaque(plan.early_steps)):
+        no_unroll()
+        _request_weight_blocks(_locate(step, buffers, plan), pipe, plan)
+        pipe = advance(pipe)
+    if plan.prefetched_steps > 0:
+        source = _locate(max(plan.early_steps, plan.router_steps), buffers, plan)
+        for n_tile in gl.static_range(plan.n_tiles):
+            prefetch_l2_bulk(
+                _n_tile_weights(source, n_tile, plan), plan.prefetched_steps * plan.k_slices * plan.block_bytes, True
+            )
+
+
+@gluon.jit
+def produce_stages(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    if not plan.prefetches:
+        grid_dependency_sync()
+    _request_early(buffers, plan)
+    if plan.prefetches:
+        grid_dependency_sync()
+    pipe, share = skinny_pipeline(plan), cta_share(plan)
+    for step in range(opaque(plan.router_steps + share.steps)):
+        no_unroll()
+        source = _locate(step, buffers, plan)
+        if step >= plan.early_steps:
+            wait_empty(pipe)
+            _request_weight_blocks(source, pipe, plan)
+        for k_slice in gl.static_range(plan.k_slices):
+            target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
+            tma_load(target, x_map, share.first_token, (source.first_block + k_slice) * BLOCK_K, full_barrier(pipe))
+        pipe = advance(pipe)
+
+
+# ==== muse_kernels.projections.skinny.reduction ====
+# From the warpgroups' partial sums to the output.
+#
+# Each CTA of a cluster owns a range of the tokens. Every warpgroup sends it their sums, into an
+# inbox of `[parts of K, token pairs, N tiles, 32 row pairs]`, and it adds the parts in a fixed order.
+# The inbox also turns the sums round, so that a warp stores whole lines.
+
+@gluon.jit
+def _owned_pairs(plan: SkinnyPlan) -> gl.tensor:
+    return gl.maximum(gl.minimum(plan.tokens // 2 - cta_share(plan).rank * plan.owned_pairs, plan.owned_pairs), 0)
+
+
+@gluon.jit
+def _inbox_address(part: gl.tensor, pair: gl.tensor, n_tile: gl.tensor, rows: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    """The row pairs are swizzled, because a warp writes four token pairs at once."""
+    line, place = (part * plan.owned_pairs + pair) * plan.n_tiles + n_tile, rows ^ (pair & 3) * (2 * plan.parts)
+    return shared_base() + plan.inbox + (32 * line + place) * (16 // plan.parts)
+
+
+@gluon.jit
+def open_inbox(plan: SkinnyPlan) -> None:
+    barrier, lines = shared_base() + plan.inbox_barrier, (plan.splits - 1) * plan.k_slices * plan.n_tiles
+    mbarrier_init(barrier, 1, True)
+    arrive_expect_tx(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
+
+
+@gluon.jit
+def _group_partials(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -> Registers:
+    """For two tokens: this lane's two rows, or their sum if they are the halves of FP32 weights."""
+    own = [sums[4 * GROUP + i] for i in indices(4)]
+    return own if PARTS == 1 else [own[i] + own[2 + i] for i in indices(2)]
+
+
+@gluon.jit
+def send_partials(sums: Registers, warp: gl.tensor, plan: SkinnyPlan) -> None:
+    rank, n_tile, rows = cta_share(plan).rank, (warp >> 2) % plan.n_tiles, (warp & 3) * 8 + (lane_index() >> 2)
+    if plan.splits > 1:
+        if plan.inbox == 0:  # it takes the ring's place, so it opens only now
+            cluster_arrive()
+        cluster_wait()
+    elif plan.inbox == 0:
+        bar_sync(MAINLOOP_BARRIER, 128 * plan.n_tiles * plan.k_slices)
+    for group in gl.static_range(plan.tokens // 8):
+        if plan.owned_pairs % 4 == 0:
+            owner, pair = 4 * group // plan.owned_pairs, 4 * group % plan.owned_pairs + (lane_index() & 3)
+        else:
+            pair = 4 * group + (lane_index() & 3)
+            owner, pair = pair // plan.owned_pairs, pair % plan.owned_pairs
+        address = _inbox_address(rank * plan.k_slices + (warp >> 2) // plan.n_tiles, pair, n_tile, rows, plan)
+        words = [as_word(value) for value in _group_partials(sums, group, plan.parts)]
+        if plan.splits > 1:
+            st_async(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
+        store_shared(address, words, owner == rank)
+
+
+@gluon.jit
+def post_router_partials(
+    sums: Registers, warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan
+) -> None:
+    share, PARTS = router_share(plan), router_parts(plan.k, plan.router_steps)
+    part, n_tile = (
+        share.rank * plan.k_slices + (warp >> 2) // plan.n_tiles,
+        share.first_n_tile + (warp >> 2) % plan.n_tiles,
+    )
+    column = n_tile * 32 + (warp & 3) * 8 + (lane_index() >> 2)
+    for i in gl.static_range(plan.tokens // 4):
+        token = share.first_token + i // 2 * 8 + (lane_index() & 3) * 2 + i % 2
+        word = as_word(_group_partials(sums, i // 2, 2)[i % 2])
+        post_words(
+            buffers.router_partials + ((token * PARTS + part) * plan.router_n_tiles * 32 + column),
+            (word,),
+            token < tokens,
+        )
+
+
+@gluon.jit
+def _summed_parts(pair: gl.tensor, n_tile: gl.tensor, plan: SkinnyPlan) -> Registers:
+    parts = indices(plan.splits * plan.k_slices)
+    words = [load_shared(_inbox_address(part, pair, n_tile, lane_index(), plan), 4 // plan.parts) for part in parts]
+    sums = [as_float(word) for word in words[0]]
+    for part in gl.static_range(1, len(words)):
+        sums = [sums[i] + as_float(words[part][i]) for i in indices(len(sums))]
+    return sums
+
+
+@gluon.jit
+def store_outputs(
+    warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, POSTS: gl.constexpr
+) -> None:
+    """Every warp takes part. A lane has a word of each token: two BF16 columns, or one in FP32."""
+    gl.static_assert(gl.num_warps() % plan.n_tiles == 0, "a warp keeps to one N tile")
+    STRIDE: gl.constexpr = gl.num_warps() // plan.n_tiles
+    share, n_tile = cta_share(plan), warp % plan.n_tiles
+    column = (share.first_n_tile + n_tile) * 32 + lane_index()
+    bar_sync(PARTIALS_BARRIER, 32 * gl.num_warps())
+    if buffers.bias is not None:
+        bias = load_bias(buffers.bias, column, plan.parts)
+    if plan.splits > 1:
+        mbarrier_wait(shared_base() + plan.inbox_barrier, 0)
+    # A few pairs at once, so that their loads overlap.
+    AT_ONCE: gl.constexpr = min(4, (plan.owned_pairs + STRIDE - 1) // STRIDE)
+    for first in range(warp // plan.n_tiles, _owned_pairs(plan), AT_ONCE * STRIDE):
+        no_unroll()
+        pairs = [first + i * STRIDE for i in indices(AT_ONCE)]
+        totals = [_summed_parts(gl.minimum(pair, plan.owned_pairs - 1), n_tile, plan) for pair in pairs]
+        for p in gl.static_range(AT_ONCE):
+            sums = [value * buffers.weights.factor for value in totals[p]]
+            if buffers.bias is not None:
+                sums = [sums[i] + bias[i // 2] for i in indices(len(sums))]
+            for i in gl.static_range(2):
+                token = share.first_token + 2 * (share.rank * plan.owned_pairs + pairs[p]) + i
+                word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
+                target = buffers.out + (token.to(gl.int64) * (plan.n * plan.parts // 2) + column)
+                exists = (token < tokens) & (pairs[p] < _owned_pairs(plan))
+                if POSTS:
+                    post_words(target, (word,), exists)
+                else:
+                    store_global(target, (word,), exists)
+
+
+# ==== muse_kernels.projections.skinny.kernel ====
+# out = x @ W.T for up to a few hundred tokens, in one launch.
+#
+# The weights are read once, so they are wgmma's wide operand and are decoded in its registers. A CTA
+# owns an N tile or two of them. Where that would leave SMs idle or read too much of x, the CTAs of a
+# cluster split K, and add their sums through one another's shared memory.
+#
+# An epilogue takes the place of the kernel that would read the output next. The output then goes to
+# a mailbox, from which each token's row is collected by one CTA.
+
+class Epilogue(NamedTuple):
+    """Three Gluon functions. All CTAs must fit on the GPU at once."""
+
+    # For every token, by a spare warpgroup, beside the product and even before the previous kernel has finished:
+    # (token, its rows of the fused router's mailbox, shared memory, arguments, the number of those rows).
+    begin: Any
+    # Gives the weights that a thread keeps in registers: (whether the CTA has a token, arguments, a row's width).
+    load: Any
+    # For every token, by all 16 warps: (token, its row of the mailbox, shared memory, those weights, arguments, width).
+    finish: Any
+    arguments: tuple
+    router: Blocks | None = None  # an FP32 matrix of a few N tiles that x is also multiplied by
+
+
+@gluon.jit
+def _issue_step(
+    acc: Registers, pipe: PipelineState, warp: gl.tensor, plan: SkinnyPlan, BLOCK_BYTES: gl.constexpr
+) -> Registers:
+    n_tile, k_slice = (warp >> 2) % plan.n_tiles, (warp >> 2) // plan.n_tiles
+    wait_full(pipe)
+    block = stage_address(pipe, plan) + plan.weights_at + (n_tile * plan.k_slices + k_slice) * BLOCK_BYTES
+    x = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
+    return wgmma_async(acc, load_strip(block, warp & 3, BLOCK_BYTES), x)
+
+
+@gluon.jit
+def _mainloop(
+    steps: gl.tensor, pipe: PipelineState, warp: gl.tensor, plan: SkinnyPlan, BLOCK_BYTES: gl.constexpr
+) -> tuple[Registers, PipelineState]:
+    acc, oldest = zero_registers(plan.tokens // 2), pipe
+    steps = opaque(steps)
+    gl.assume(steps > 0)  # a way round the loop would make the assembler wait for every product
+    for step in range(0, steps, 2 if plan.overlaps else 1):
+        no_unroll()
+        if plan.overlaps:  # two steps in each round, because an operand in flight must keep its registers
+            for half in gl.static_range(2):
+                acc, pipe = wgmma_wait(_issue_step(acc, pipe, warp, plan, BLOCK_BYTES), 1), advance(pipe)
+                if step + half > 0:
+                    oldest = release(oldest)
+        else:
+            acc = wgmma_wait(_issue_step(acc, pipe, warp, plan, BLOCK_BYTES), 0)
+            pipe = release(pipe)
+    if plan.overlaps:
+        acc = wgmma_wait(acc, 0)
+        release(oldest)
+    return acc, pipe
+
+
+@gluon.jit
+def _consume_stages(warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    pipe = skinny_pipeline(plan)
+    if plan.router_steps > 0:
+        acc, pipe = _mainloop(plan.router_steps, pipe, warp, plan, PLAIN_BLOCK_BYTES)
+        post_router_partials(acc, warp, tokens, buffers, plan)
+    acc = _mainloop(cta_share(plan).steps, pipe, warp, plan, plan.block_bytes)[0]
+    send_partials(acc, warp, plan)
+
+
+@gluon.jit
+def _open_barriers(plan: SkinnyPlan) -> None:
+    init_pipeline(shared_base() + plan.barriers, plan.stages, 1, 4 * plan.n_tiles * plan.k_slices, True)
+    if plan.splits > 1:
+        open_inbox(plan)
+
+
+@gluon.jit
+def _early_weights(has_token: gl.tensor, plan: SkinnyPlan, LOAD: gl.constexpr, arguments: gl.tuple) -> Registers:
+    """The epilogue's, if the mainloop leaves registers for them. Later they would wait behind the next kernel's."""
+    held: Registers = (gl.to_tensor(0),)  # Gluon cannot bring an empty tuple out of a branch
+    if plan.loads_early and LOAD is not None:
+        held = LOAD(has_token, arguments, plan.n)
+    return held
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _skinny_kernel(
+    x: tma.tensor_descriptor,  # reached through `tensor_map`
+    tokens: gl.tensor,
+    buffers: SkinnyBuffers,
+    plan: SkinnyPlan,
+    BEGIN: gl.constexpr,
+    LOAD: gl.constexpr,
+    FINISH: gl.constexpr,
+    arguments: gl.tuple,
+) -> None:
+    PRODUCER: gl.constexpr = 4 * plan.n_tiles * plan.k_slices  # the warp after those that multiply; the rest are spare
+    shared, warp = reserve_shared(plan.shared_bytes), warp_index()
+    ctas, cta = gl.num_programs(0) * gl.num_programs(1), gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
+    if warp == PRODUCER:
+        x_map = tensor_map("_skinny_kernel")
+        if elect_one():
+            _open_barriers(plan)
+        if plan.splits > 1 and plan.inbox > 0:
+            cluster_arrive()
+        bar_arrive(START_BARRIER, 32 * gl.num_warps())
+        if elect_one():
+            produce_stages(x_map, buffers, plan)
+        sync_warp()
+        held = _early_weights(cta < tokens, plan, LOAD, arguments)
+    else:
+        if plan.splits > 1 and plan.inbox > 0:
+            cluster_arrive()
+        bar_sync(START_BARRIER, 32 * gl.num_warps())
+        if warp < PRODUCER:
+            held = _early_weights(cta < tokens, plan, LOAD, arguments)
+            _consume_stages(warp, tokens, buffers, plan)
+        else:
+            if BEGIN is not None:
+                PARTS: gl.constexpr = router_parts(plan.k, plan.router_steps)
+                for token in range(cta, tokens if warp >= gl.num_warps() - 4 else 0, ctas):
+                    no_unroll()
+                    rows = buffers.router_partials + token * PARTS * plan.router_n_tiles * 32
+                    BEGIN(token, rows, shared_base() + plan.scratch, arguments, PARTS)
+            held = _early_weights(cta < tokens, plan, LOAD, arguments)
+    if plan.splits > 1 and plan.inbox == 0 and warp >= PRODUCER:  # the others have arrived in `send_partials`
+        cluster_arrive()
+    store_outputs(warp, tokens, buffers, plan, FINISH is not None)
+    if FINISH is not None:
+        if not plan.loads_early:
+            held = LOAD(cta < tokens, arguments, plan.n)
+        for token in range(cta, tokens, ctas):
+            no_unroll()
+            FINISH(token, buffers.out + token * (plan.n // 2), shared_base() + plan.scratch, held, arguments, plan.n)
+    keep_shared(shared)
+
+
+def _launch_skinny(x: torch.Tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, epilogue: Epilogue) -> None:
+    boxes = TensorDescriptor.from_tensor(x, [plan.tokens, BLOCK_K.value], gl.NVMMASharedLayout(128, 16))
+    grid = plan.n * plan.parts // (BLOCK_N.value * plan.n_tiles), triton.cdiv(len(x), plan.tokens)
+    steps = epilogue.begin, epilogue.load, epilogue.finish
+    arguments = boxes, len(x), buffers, compile_time(plan), *steps, epilogue.arguments
+    warps = padded(4 * plan.n_tiles * plan.k_slices + 1)
+    launch_clusters(_skinny_kernel, grid, plan.splits, *arguments, num_warps=warps, **LAUNCH_OPTIONS)
+
+
+def skinny_linear(
+    x: torch.Tensor,
+    weights: Blocks,
+    n: int,
+    parts: int,
+    tiling: SkinnyTiling,
+    prefetch: int = 0,
+    bias: torch.Tensor | None = None,
+) -> torch.Tensor:
+    words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
+    plan = plan_skinny(len(x), n, parts, weights, router_n_tiles=0, tiling=tiling, prefetch=prefetch)
+    buffers = SkinnyBuffers(weights=weights, out=words, router=weights, router_partials=words, bias=bias)  # no router
+    _launch_skinny(x, buffers, plan, Epilogue(begin=None, load=None, finish=None, arguments=()))
+    return words.view(torch.bfloat16 if parts == 1 else torch.float32)
+
+
+# ==== muse_kernels.projections.tiled ====
+# out = x @ W.T for about 256 tokens, from the plain BF16 rows, in one wave of CTAs.
+#
+# Here the tensor cores are the limit, and decoding would hold them up. So TMA copies both operands to shared memory,
+# and wgmma reads them there. It beats cuBLAS by tiles that fill the GPU without splitting K.
+
+TILED_TOKENS = gl.constexpr(256)  # that the grid covers
+MOST_TILED_STAGES = 12
+TILED_BARRIER_BYTES = gl.constexpr(16 * MOST_TILED_STAGES)
+
+
+class OutputTile(NamedTuple):
+    tokens: int  # 64 for each consumer warpgroup
+    rows: int  # of W: a power of two, or the sum of two, because TMA's boxes in Triton are
+
+
+class TiledPlan(NamedTuple):
+    n: gl.constexpr
+    k_blocks: gl.constexpr
+    tokens: gl.constexpr
+    rows: gl.constexpr
+    box_rows: gl.constexpr  # of the first box
+    stages: gl.constexpr
+    stage_bytes: gl.constexpr  # a block of K of the tile's tokens, and then of its rows
+
+
+@gluon.jit
+def _tile_corner(plan: TiledPlan) -> tuple[gl.tensor, gl.tensor]:
+    """The first token and the first row. CTAs that read the same rows are neighbours."""
+    M_TILES: gl.constexpr = TILED_TOKENS // plan.tokens
+    return gl.program_id(0) % M_TILES * plan.tokens, gl.program_id(0) // M_TILES * plan.rows
+
+
+@gluon.jit
+def _request_boxes(pipe: PipelineState, maps: Registers, plan: TiledPlan) -> None:
+    token, row = _tile_corner(plan)
+    for block in range(opaque(plan.k_blocks)):
+        no_unroll()
+        stage, full, column = shared_base() + pipe.stage * plan.stage_bytes, full_barrier(pipe), block * BLOCK_K
+        wait_empty(pipe)
+        arrive_expect_tx(full, plan.stage_bytes, True)
+        for box in gl.static_range(len(maps) - 1):
+            target = stage + (plan.tokens + box * plan.box_rows) * BLOCK_ROW_BYTES
+            tma_load(target, maps[1 + box], row + box * plan.box_rows, column, full)
+        tma_load(stage, maps[0], token, column, full)
+        pipe = advance(pipe)
+
+
+@gluon.jit
+def _tiled_mainloop(pipe: PipelineState, warp: gl.tensor, plan: TiledPlan) -> Registers:
+    acc, oldest, blocks = zero_registers(plan.rows // 2), pipe, opaque(plan.k_blocks)
+    gl.assume(blocks > 0)  # a way round the loop would make the assembler wait for every product
+    for block in range(blocks):
+        no_unroll()
+        stage = shared_base() + pipe.stage * plan.stage_bytes
+        wait_full(pipe)
+        acc = wgmma_shared_async(
+            acc, stage + (warp >> 2) * (64 * BLOCK_ROW_BYTES), stage + plan.tokens * BLOCK_ROW_BYTES
+        )
+        acc, pipe = wgmma_wait(acc, 1), advance(pipe)
+        if block > 0:
+            oldest = release(oldest)
+    return wgmma_wait(acc, 0)
+
+
+@gluon.jit
+def _store_warp_rows(
+    acc: Registers, warp: gl.tensor, out: gl.tensor, bias: gl.tensor, tokens: gl.tensor, plan: TiledPlan
+) -> None:
+    """Through the idle ring, so that a lane stores 16 bytes. An odd pitch keeps the rows on different banks."""
+    VECTORS: gl.constexpr = plan.rows // 8
+    PITCH: gl.constexpr = 16 * (VECTORS | 1)
+    first_token, first_row = _tile_corner(plan)
+    staged = shared_base() + warp * (16 * PITCH)
+    own = staged + (lane_index() >> 2) * PITCH + (lane_index() & 3) * 4
+    for j in gl.static_range(VECTORS):
+        sums = [acc[4 * j + i] for i in indices(4)]
+        if bias is not None:
+            terms = load_bias(bias, first_row // 2 + 4 * j + (lane_index() & 3), 1)
+            sums = [sums[i] + terms[i % 2] for i in indices(4)]
+        for half in gl.static_range(2):
+            store_shared(own + half * 8 * PITCH + 16 * j, (pack_bf16(sums[2 * half], sums[2 * half + 1]),), True)
+    sync_warp()
+    for first in gl.static_range(0, 16 * VECTORS, 32):
+        index = (first + lane_index()).to(gl.uint32)
+        row, vector = (index // VECTORS).to(gl.int32), (index % VECTORS).to(gl.int32)
+        token, words = first_token + 16 * warp + row, load_shared(staged + row * PITCH + 16 * vector, 4)
+        store_global(out + (token * plan.n + first_row + 8 * vector), words, (row < 16) & (token < tokens))
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _tiled_kernel(
+    x: tma.tensor_descriptor,  # these three are reached through `tensor_map`
+    first_rows: tma.tensor_descriptor,
+    other_rows: tma.tensor_descriptor,
+    out: gl.tensor,
+    bias: gl.tensor,
+    tokens: gl.tensor,
+    plan: TiledPlan,
+) -> None:
+    PRODUCER: gl.constexpr = plan.tokens // 16  # the warp after those that multiply
+    shared, warp = reserve_shared(plan.stages * plan.stage_bytes + TILED_BARRIER_BYTES), warp_index()
+    pipe = make_pipeline_state(shared_base() + plan.stages * plan.stage_bytes, plan.stages)
+    if warp == PRODUCER:
+        maps = [tensor_map("_tiled_kernel", index) for index in indices(2 + (plan.box_rows < plan.rows))]
+        if elect_one():
+            init_pipeline(pipe.barriers, plan.stages, 1, PRODUCER, True)
+        bar_arrive(START_BARRIER, 32 * (PRODUCER + 1))
+        if elect_one():
+            grid_dependency_sync()
+            _request_boxes(pipe, maps, plan)
+    elif warp < PRODUCER:
+        bar_sync(START_BARRIER, 32 * (PRODUCER + 1))
+        acc = _tiled_mainloop(pipe, warp, plan)
+        bar_sync(MAINLOOP_BARRIER, 32 * PRODUCER)
+        _store_warp_rows(acc, warp, out, bias, tokens, plan)
+    keep_shared(shared)
+
+
+def tiled_linear(x: torch.Tensor, rows: torch.Tensor, tile: OutputTile, bias: torch.Tensor | None) -> torch.Tensor:
+    (n, k), box_rows = rows.shape, padded(tile.rows + 1) // 2
+    stage_bytes = (tile.tokens + tile.rows) * BLOCK_ROW_BYTES.value
+    plan = TiledPlan(
+        n=n,
+        k_blocks=k // BLOCK_K.value,
+        **tile._asdict(),
+        box_rows=box_rows,
+        stages=min(MOST_TILED_STAGES, (MOST_SHARED_BYTES - TILED_BARRIER_BYTES.value) // stage_bytes),
+        stage_bytes=stage_bytes,
+    )
+    boxes = [
+        TensorDescriptor.from_tensor(matrix, [height, BLOCK_K.value], gl.NVMMASharedLayout(128, 16))
+        for matrix, height in ((x, tile.tokens), (rows, box_rows), (rows, tile.rows - box_rows or box_rows))
+    ]
+    out, grid = x.new_empty(len(x), n), (TILED_TOKENS.value // tile.tokens * n // tile.rows,)
+    warps = padded(tile.tokens // 16 + 1)
+    _tiled_kernel[grid](*boxes, out, bias, len(x), compile_time(plan), num_warps=warps, **LAUNCH_OPTIONS)
     return out
 
 
@@ -1118,96 +1796,162 @@ def tiling_for(size: int, tilings: dict[int, Tiling], otherwise: Tiling) -> Tili
 # ==== muse_kernels.projections.tilings ====
 # From a projection's shape to the way it is computed, as measured on an H200.
 
-def _streaming(splits: int) -> dict[int, BandedTiling | None]:
+def _by_tokens(*tilings: DirectTiling) -> dict[int, DirectTiling | None]:
+    return {tiling.tokens: tiling for tiling in tilings}
+
+
+def _streaming(splits: int, stages: int = 6, overlaps: bool = False) -> dict[int, SkinnyTiling | None]:
     """Up to 32 tokens the time is one read of the weights. More stages only delay the first."""
-    return {tokens: BandedTiling(tokens, splits, stages=6) for tokens in (8, 16, 32)}
+    return {
+        tokens: SkinnyTiling(tokens, splits, stages=stages, overlaps=overlaps and tokens == 32)
+        for tokens in (8, 16, 32)
+    }
 
 
-def _wide(splits: int) -> dict[int, BandedTiling | None]:
-    return {128: BandedTiling(128, splits), 256: BandedTiling(128, splits, bands=2, teams=1)}
+def _wide(splits: int) -> dict[int, SkinnyTiling | None]:
+    tiling = SkinnyTiling(128, splits, overlaps=True)
+    return {128: tiling, 256: tiling._replace(n_tiles=2, k_slices=1)}
 
 
-# (n, k, parts) -> the most tokens that a tiling serves -> the tiling. Clusters of more than two CTAs cannot use
-# every SM, so those tilings either leave some SMs free or are small enough to share them.
-BANDED_TILINGS = {
-    (2304, 8192, 1): _streaming(3) | _wide(3),
-    (8192, 1024, 1): _streaming(1) | _wide(1),
-    (4096, 8192, 1): _streaming(2) | _wide(2),
-    (1024, 4096, 1): _streaming(8),
-    (8192, 4096, 1): _streaming(1) | _wide(1),
-    (256, 8192, 2): _streaming(8) | {128: BandedTiling(64, 8, 1, 1, stages=6), 256: BandedTiling(128, 8, 2, 1)},
+# (n, k, parts) -> the most tokens that a tiling serves -> the tiling.
+DIRECT_TILINGS = {
+    (2304, 8192, 1): _by_tokens(
+        DirectTiling(8, strips=1, warps=8, depth=2, splits=8, registers=48),
+        DirectTiling(16, strips=2, warps=8, depth=1, splits=4, registers=80),
+    ),
+    (8192, 1024, 1): _by_tokens(
+        DirectTiling(8, strips=1, warps=8, depth=2, registers=64),
+        DirectTiling(16, strips=2, warps=8, depth=1, registers=96),
+    ),
+    (4096, 8192, 1): _by_tokens(DirectTiling(8, strips=2, warps=16, depth=2)),
+    (1024, 4096, 1): _by_tokens(DirectTiling(8, strips=2, warps=8, depth=1, splits=8)),
+    (256, 8192, 2): _by_tokens(*(DirectTiling(tokens, strips=2, warps=8, depth=2, splits=8) for tokens in (8, 16))),
 }
-# The teams of a CTA -> a split of K -> the most bands that it suits. CTAs of one team are small enough to share an SM.
-MOST_BANDS = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
-UNEVEN_BANDS = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
+# Clusters of more than two CTAs cannot use every SM, so these either leave some SMs free or are small enough to share.
+SKINNY_TILINGS = {
+    (2304, 8192, 1): _streaming(3) | _wide(3),
+    (8192, 1024, 1): _streaming(1, overlaps=True) | _wide(1),
+    (4096, 8192, 1): _streaming(2, stages=5) | _wide(2),
+    (1024, 4096, 1): _streaming(8),
+    (8192, 4096, 1): _streaming(1, stages=5) | _wide(1),
+    (256, 8192, 2): _streaming(8, overlaps=True)
+    | _wide(8)
+    | {128: SkinnyTiling(64, 8, k_slices=1, stages=6, overlaps=True)},
+}
+# A CTA's K slices -> a split of K -> the most N tiles that it suits. CTAs of one slice can share an SM.
+MOST_N_TILES = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
+UNEVEN_N_TILES = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
 LEAST_FITTED_BLOCKS = 8  # along K, for each CTA
 LEAST_FITTED_WEIGHTS = 1 << 21
-CUBLAS_TOKENS = range(129, 257)
-CUBLAS_SHAPES = {(2304, 8192, 1), (8192, 1024, 1), (8192, 4096, 1)}
+MOST_CLUSTER_CTAS = 8
+TILED_BATCHES = range(193, TILED_TOKENS.value + 1)
+TILED_CTAS = range(120, H200_SMS + 1)
+# The quickest first. Of two with one area, the one with fewer tokens reads less of shared memory.
+OUTPUT_TILES = sorted(
+    (OutputTile(tokens, rows) for tokens in (64, 128) for rows in (64, 72, 80, 96, 128)),
+    key=lambda tile: (tile.tokens * tile.rows, tile.tokens),
+)
 
 
-def is_cublas_quicker(tokens: int, n: int, k: int, parts: int) -> bool:
-    if banded_tiling(tokens, n, k, parts) is None:
-        return parts == 1  # quicker than the general path
-    return tokens in CUBLAS_TOKENS and (n, k, parts) in CUBLAS_SHAPES
+def _is_fitted(n: int, k: int, parts: int) -> bool:
+    """Whether it is a large BF16 matrix of whole blocks, which is tuned by rule."""
+    is_whole = parts == 1 and n % BLOCK_N.value == 0 and k % BLOCK_K.value == 0
+    return is_whole and n * k >= LEAST_FITTED_WEIGHTS and k >= LEAST_FITTED_BLOCKS * BLOCK_K.value
 
 
-def _fitted_tilings(n: int, k: int) -> dict[int, BandedTiling | None]:
-    """For any other BF16 matrix of whole blocks: K is split as far as there are SMs for it."""
-    bands, blocks = n // BAND_HEIGHT.value, k // BLOCK_DEPTH.value
-    if n % BAND_HEIGHT.value or k % BLOCK_DEPTH.value or n * k < LEAST_FITTED_WEIGHTS or blocks < LEAST_FITTED_BLOCKS:
-        return {}
-    teams = 1 if blocks % 2 else 2
-    suited = (splits for splits, most in MOST_BANDS[teams].items() if bands <= most)
-    splits = next((splits for splits in suited if blocks >= LEAST_FITTED_BLOCKS * splits), 1)
-    sizes = (8, 16) if bands in UNEVEN_BANDS else (8, 16, 32)
-    return {tokens: BandedTiling(tokens, splits, teams=teams, stages=6) for tokens in sizes}
-
-
-def banded_tiling(tokens: int, n: int, k: int, parts: int) -> BandedTiling | None:
-    tilings = BANDED_TILINGS.get((n, k, parts)) or (_fitted_tilings(n, k) if parts == 1 else {})
+def direct_tiling(tokens: int, n: int, k: int, parts: int) -> DirectTiling | None:
+    tilings = DIRECT_TILINGS.get((n, k, parts), {})
+    if not tilings and _is_fitted(n, k, parts):  # one round, where a cluster is large enough for that
+        splits = min(triton.cdiv(k, 16 * BLOCK_K.value), MOST_CLUSTER_CTAS)
+        tilings = _by_tokens(DirectTiling(8, strips=1, warps=8, depth=2, splits=splits, registers=64))
     return tiling_for(tokens, tilings, None)
 
 
+def _fitted_tilings(n: int, k: int) -> dict[int, SkinnyTiling | None]:
+    """K is split as far as there are SMs for it."""
+    n_tiles, blocks = n // BLOCK_N.value, k // BLOCK_K.value
+    k_slices = 1 if blocks % 2 else 2
+    suited = (splits for splits, most in MOST_N_TILES[k_slices].items() if n_tiles <= most)
+    splits = next((splits for splits in suited if blocks >= LEAST_FITTED_BLOCKS * splits), 1)
+    sizes = (8, 16) if n_tiles in UNEVEN_N_TILES else (8, 16, 32)
+    return {tokens: SkinnyTiling(tokens, splits, k_slices=k_slices, stages=6) for tokens in sizes}
+
+
+def skinny_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | None:
+    tilings = SKINNY_TILINGS.get((n, k, parts)) or (_fitted_tilings(n, k) if _is_fitted(n, k, parts) else {})
+    return tiling_for(tokens, tilings, None)
+
+
+def output_tile(tokens: int, n: int, k: int, parts: int) -> OutputTile | None:
+    if tokens not in TILED_BATCHES or not _is_fitted(n, k, parts):
+        return None
+    whole = (tile for tile in OUTPUT_TILES if n % tile.rows == 0)
+    return next((tile for tile in whole if TILED_TOKENS.value // tile.tokens * n // tile.rows in TILED_CTAS), None)
+
+
 def general_tiling(tokens: int) -> LinearTiling:
+    if INTERPRETED:  # whose time goes by the number of steps
+        return LinearTiling(rows=256, tokens=16, depth=256, stages=1)
     if tokens <= 64:
         return LinearTiling(rows=64, tokens=max(16, padded(tokens)), depth=128, stages=5)
     return LinearTiling(rows=128, tokens=128, depth=64, stages=4, warps=8)
 
 
 # ==== muse_kernels.projections.linear ====
-# A linear layer without bias.
+# A linear layer, by whichever path is the quickest for its shape.
+
+MOST_PACKED_TOKENS = 128  # above which plain BF16 rows are the quicker
+
 
 class LinearWeight(NamedTuple):
-    rows: torch.Tensor  # BF16 [n, parts, k]
-    blocks: Blocks | None  # the same for the banded kernel, where that has a tiling for it
+    rows: torch.Tensor  # BF16 or FP16 [n, parts, k]
+    blocks: Blocks | None  # the same for the direct and skinny kernels, where they have a tiling for it
+    bias: torch.Tensor | None = None  # [n], in the output's dtype
+
+
+def linear_from_rows(rows: torch.Tensor) -> LinearWeight:
+    n, parts, k = rows.shape
+    if INTERPRETED or rows.dtype != torch.bfloat16 or skinny_tiling(1, n, k, parts) is None:
+        return LinearWeight(rows, None)
+    # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
+    return LinearWeight(rows, (packed_blocks(rows[:, 0]) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
 
 
 def prepare_linear(weight: torch.Tensor) -> LinearWeight:
     """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
+    if weight.dtype != torch.float32:
+        return linear_from_rows(weight[:, None])
     high = weight.bfloat16()
-    rows = high[:, None] if weight.dtype == torch.bfloat16 else torch.stack([high, (weight - high).bfloat16()], dim=1)
-    n, parts, k = rows.shape
-    if INTERPRETED or banded_tiling(1, n, k, parts) is None:
-        return LinearWeight(rows, None)
-    # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
-    return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
+    return linear_from_rows(torch.stack([high, (weight - high).bfloat16()], dim=1))
 
 
-def cublas_linear(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """In BF16 as the kernels are, even under autocast, which leaves a call with `out` alone."""
-    return torch.mm(x, rows.T, out=x.new_empty(len(x), len(rows)))
+def cublas_linear(x: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """In the dtype of `x` as the kernels are, even under autocast, which leaves a call with `out` alone."""
+    out = x.new_empty(len(x), len(rows))
+    return torch.mm(x, rows.T, out=out) if bias is None else torch.addmm(bias, x, rows.T, out=out)
+
+
+def tuned_linear(x: torch.Tensor, weight: LinearWeight, n: int, bias: torch.Tensor | None) -> torch.Tensor | None:
+    """From the blocks, if a kernel is tuned for this batch."""
+    _, parts, k = weight.rows.shape
+    if weight.blocks and (few := direct_tiling(len(x), n, k, parts)):
+        return direct_linear(x, weight.blocks, n, parts, few, bias)
+    if weight.blocks and (tiling := skinny_tiling(len(x), n, k, parts)):
+        return skinny_linear(x, weight.blocks, n, parts, tiling, bias=bias)
+    return None
 
 
 def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch.Tensor:
-    """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
-    rows = weight.rows[:n]
+    """`x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
+    rows, bias = weight.rows[:n], None if weight.bias is None else weight.bias[:n]
     n, parts, k = rows.shape
-    if not INTERPRETED and is_cublas_quicker(len(x), n, k, parts):
-        return cublas_linear(x, rows[:, 0])
-    if weight.blocks and (tiling := banded_tiling(len(x), n, k, parts)):
-        return banded_linear(x, weight.blocks, n, parts, tiling)
-    return general_linear(x, rows, general_tiling(len(x)))
+    if (len(x) <= MOST_PACKED_TOKENS or parts > 1) and (out := tuned_linear(x, weight, n, bias)) is not None:
+        return out
+    if weight.blocks and rows.data_ptr() % 16 == 0 and (tile := output_tile(len(x), n, k, parts)):  # as TMA needs
+        return tiled_linear(x, rows[:, 0], tile, bias)
+    if parts == 1 and not INTERPRETED:
+        return cublas_linear(x, rows[:, 0], bias)
+    return general_linear(x, rows, general_tiling(len(x)), bias)
 
 
 # ==== muse_kernels.boards.muse_bf16_proj ====

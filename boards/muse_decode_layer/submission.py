@@ -26,7 +26,7 @@ Settings = TypeVar("Settings", bound=tuple)
 
 def compile_time(settings: Settings) -> Settings:
     """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
-    return type(settings)(*map(tl.constexpr, settings))
+    return type(settings)(*(compile_time(own) if hasattr(own, "_fields") else tl.constexpr(own) for own in settings))
 
 
 def rounded_up(size: int, multiple: int) -> int:
@@ -57,37 +57,37 @@ Registers: TypeAlias = gl.tuple  # of scalars
 
 
 @gluon.jit
-def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+def asm_pure(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction whose result `$0` depends on its operands alone."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
 
 
 @gluon.jit
-def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+def asm_volatile(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
 
 
 @gluon.jit
-def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+def opaque(word: gl.tensor) -> gl.tensor:
     """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
-    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+    return asm_pure("mov.b32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
-def keep_rolled() -> None:
+def no_unroll() -> None:
     """Tells the assembler the same of the loop that this is in."""
-    effect('.pragma "nounroll";', "", ())
+    asm_volatile('.pragma "nounroll";', "", ())
 
 
 @gluon.jit
 def thread_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %tid.x;", "", ())
+    return asm_pure("mov.u32 $0, %tid.x;", "", ())
 
 
 @gluon.jit
 def lane_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %laneid;", "", ())
+    return asm_pure("mov.u32 $0, %laneid;", "", ())
 
 
 @gluon.jit
@@ -106,40 +106,40 @@ def zero_registers(COUNT: gl.constexpr) -> Registers:
 
 
 @gluon.jit
-def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+def shuffle(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return asm_volatile("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
 
 
 @gluon.jit
 def pinned(word: gl.tensor) -> gl.tensor:
     """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
-    return from_lane(word, lane_index())
+    return shuffle(word, lane_index())
 
 
 @gluon.jit
 def warp_index() -> gl.tensor:
     """Through a shuffle, from which the assembler learns that all lanes agree."""
-    return from_lane(thread_index() >> 5, 0)
+    return shuffle(thread_index() >> 5, 0)
 
 
 @gluon.jit
-def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
+def shuffle_xor(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
     """The FP32 `value` of the lane whose index differs in these bits."""
-    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
+    return as_float(asm_volatile("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
 
 
 @gluon.jit
-def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
+def warp_reduce_sum(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
     for bit in gl.static_range(LOG2_LANES):
-        value += across(value, 1 << bit)
+        value += shuffle_xor(value, 1 << bit)
     return value
 
 
 @gluon.jit
-def running_sum(word: gl.tensor) -> gl.tensor:
+def warp_prefix_sum(word: gl.tensor) -> gl.tensor:
     """The sum over this lane and those below it."""
     for bit in gl.static_range(5):
-        word = effect(
+        word = asm_volatile(
             "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
             ",r,n",
             (word, 1 << bit),
@@ -149,54 +149,61 @@ def running_sum(word: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def ballot(condition: gl.tensor) -> gl.tensor:
-    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+    return asm_volatile("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
 
 
 @gluon.jit
-def count_bits(word: gl.tensor) -> gl.tensor:
-    return integer_op("popc.b32 $0, $1;", ",r", (word,))
+def popc(word: gl.tensor) -> gl.tensor:
+    return asm_pure("popc.b32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
-def highest_bit(word: gl.tensor) -> gl.tensor:
+def bfind(word: gl.tensor) -> gl.tensor:
     """Its index, or -1 in a zero word."""
-    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
+    return asm_pure("bfind.u32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
 def sync_warp() -> None:
-    effect("bar.warp.sync -1;", "", ())
+    asm_volatile("bar.warp.sync -1;", "", ())
 
 
 @gluon.jit
-def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+def after_loads(word: gl.tensor) -> gl.tensor:
+    """The same value, in all lanes. The assembler cannot wait for it before it has issued every earlier load."""
+    sync_warp()
+    return shuffle(word, 0)
+
+
+@gluon.jit
+def bar_sync(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Barriers 0 to 7 are left to Gluon."""
-    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+    asm_volatile("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
 @gluon.jit
-def arrive_at_barrier(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
-    """Counts toward the others' `sync_threads`, without waiting."""
-    effect("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
+def bar_arrive(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Counts toward the others' `bar_sync`, without waiting."""
+    asm_volatile("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
 @gluon.jit
-def elected() -> gl.tensor:
+def elect_one() -> gl.tensor:
     """True in one lane. In a branch on this, the assembler issues bulk copies without a loop over the lanes."""
-    return effect("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
+    return asm_volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
 
 
 @gluon.jit
-def count_and_release(counter: gl.tensor, guard: gl.tensor) -> None:
+def red_release_inc(counter: gl.tensor, guard: gl.tensor) -> None:
     """Whoever acquires the new count sees every write that this thread has made or seen."""
-    effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard))
+    asm_volatile("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard))
 
 
 @gluon.jit
-def count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
+def atomic_inc(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
     """Adds one to a counter in global memory, for the whole warp. The result is the count before."""
     PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"
-    return from_lane(effect(PTX, ",l,b", (counter, lane_index() == 0)), 0)
+    return shuffle(asm_volatile(PTX, ",l,b", (counter, lane_index() == 0)), 0)
 
 
 # ==== muse_kernels.hopper.numbers ====
@@ -221,14 +228,14 @@ UNPACK_FP16 = gl.constexpr(
 
 
 @gluon.jit
-def select_bytes(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
+def prmt(first: gl.tensor, second: gl.tensor, selector: gl.tensor) -> gl.tensor:
     """Each nibble of `selector` picks one of the eight bytes."""
-    return integer_op("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
+    return asm_pure("prmt.b32 $0, $1, $2, $3;", ",r,r,r", (first, second, selector))
 
 
 @gluon.jit
 def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+    return asm_pure("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
 
 
 @gluon.jit
@@ -238,7 +245,7 @@ def unpack_bf16(words: Registers) -> Registers:
 
 @gluon.jit
 def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+    return asm_pure("cvt.rn.f16x2.f32 $0, $2, $1;", ",f,f", (low, high))
 
 
 @gluon.jit
@@ -249,13 +256,18 @@ def unpack_fp16(words: Registers) -> Registers:
 
 @gluon.jit
 def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return integer_op("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
+    return asm_pure("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
+
+
+@gluon.jit
+def fma_fp16_pairs(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    return asm_pure("fma.rn.f16x2 $0, $1, $2, $3;", ",r,r,r", (a, b, c))
 
 
 @gluon.jit
 def pack_e4m3(values: Registers) -> Registers:
     quads = [[values[4 * word + i] for i in indices(4)] for word in indices(len(values) // 4)]
-    return [integer_op(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
+    return [asm_pure(PACK_E4M3, ",f,f,f,f", quad) for quad in quads]
 
 
 @gluon.jit
@@ -265,23 +277,23 @@ def e4m3_to_fp16(words: Registers) -> Registers:
 
 
 @gluon.jit
-def quick_exp2(x: gl.tensor) -> gl.tensor:
+def fast_exp2(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_reciprocal(x: gl.tensor) -> gl.tensor:
+def fast_reciprocal(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_log2(x: gl.tensor) -> gl.tensor:
+def fast_log2(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_sigmoid(x: gl.tensor) -> gl.tensor:
-    return quick_reciprocal(1 + quick_exp2(x * -LOG2_E))
+def fast_sigmoid(x: gl.tensor) -> gl.tensor:
+    return fast_reciprocal(1 + fast_exp2(x * -LOG2_E))
 
 
 @gluon.jit
@@ -299,15 +311,17 @@ def sum_of_squares(values: Registers) -> gl.tensor:
 HEAD_DIM = tl.constexpr(64)
 GROUP = tl.constexpr(8)  # query heads that share a KV head
 HEAD_NORM_EPSILON = tl.constexpr(1e-5)
-NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a run with no keys makes no NaN
+NO_SCORE = tl.constexpr(-1e30)  # a finite start for a running maximum, so that a split with no keys makes no NaN
 PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 
 
 class PagedCache(NamedTuple):
-    k: torch.Tensor  # E4M3 [pages, page size, KV heads, 64]
+    """Only ordinary attention takes a BF16 cache, or one without scales."""
+
+    k: torch.Tensor  # E4M3 [pages, page size, KV heads, head_dim]
     v: torch.Tensor
-    key_scale: torch.Tensor  # FP32 []; stored value * scale = real value
-    value_scale: torch.Tensor
+    key_scale: torch.Tensor | None  # FP32 []; stored value * scale = real value
+    value_scale: torch.Tensor | None
     page_table: torch.Tensor  # int32 [requests, most pages]
     lengths: torch.Tensor  # int32 [requests]: tokens already cached
     new_rows: torch.Tensor  # int64 [tokens]: where each new token is stored; nowhere if negative
@@ -329,11 +343,17 @@ def group_size(qkv: torch.Tensor, cache: PagedCache) -> int:
     return qkv.shape[2] // (2 * cache.k.shape[2] * cache.k.shape[3]) - 1
 
 
+def paged_cache_of(data: dict[str, Any]) -> PagedCache:
+    """From a board's `data`."""
+    names = "k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"
+    return PagedCache(*(data[name] for name in names))
+
+
 def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:
-    """From the `data` of the attention and layer boards."""
-    names, config = ("k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"), data["config"]
+    """From the `data` of Muse Spark's attention and layer boards."""
+    config = data["config"]
     rule = AttentionRule(config["window"], config["rope_theta"], config["sm_scale"] * config["qk_scale_factor"])
-    return PagedCache(*(data[name] for name in names)), rule
+    return paged_cache_of(data), rule
 
 
 @functools.cache
@@ -345,7 +365,7 @@ def rope_frequencies(theta: float, head_dim: int, device: torch.device) -> torch
 # ==== muse_kernels.hopper.launch ====
 # Programmatic dependent launch: a kernel starts while the one before it is still running.
 #
-# Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
+# Every kernel here calls `grid_dependency_sync` before it touches anything that the previous one may write.
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 H200_SMS = 132
@@ -364,36 +384,12 @@ def sm_count(device: torch.device) -> int:
 
 
 @triton.jit
-def wait_for_inputs() -> None:
+def grid_dependency_sync() -> None:
     """Returns once the previous kernel has finished, and lets the next one start its own preamble."""
     if not INTERPRETED:
         tl.inline_asm_elementwise(
             "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r,~{memory}", [], tl.int32, False, 1
         )
-
-
-# ==== muse_kernels.attention.rope ====
-# The sine and cosine of RoPE's large angles.
-
-# The hardware's sine is accurate only near zero, so whole turns are taken off first, with 2 pi in two parts.
-SINE_AND_COSINE = tl.constexpr("""{
-.reg .f32 turns, rest;
-mul.f32 turns, $2, 0f3E22F983;
-cvt.rni.f32.f32 turns, turns;
-fma.rn.f32 rest, turns, 0fC0C90FDB, $2;
-fma.rn.f32 rest, turns, 0f343BBD2E, rest;
-sin.approx.ftz.f32 $0, rest;
-cos.approx.ftz.f32 $1, rest;
-}""")
-
-
-@triton.jit
-def sine_and_cosine(angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    if INTERPRETED:
-        sine, cosine = tl.sin(angle), tl.cos(angle)
-    else:
-        sine, cosine = tl.inline_asm_elementwise(SINE_AND_COSINE, "=f,=f,f", [angle], (tl.float32, tl.float32), True, 1)
-    return sine, cosine
 
 
 # ==== muse_kernels.hopper.mailbox ====
@@ -433,6 +429,278 @@ def collect(slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return words
 
 
+# ==== muse_kernels.hopper.memory ====
+# Each thread's own loads and stores, of one, two or four 32-bit words. Shared memory is addressed in bytes.
+
+MOST_SHARED_BYTES = 227 * 1024
+PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
+
+
+@gluon.constexpr_function
+def operand_list(first: int, count: int) -> str:
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+@gluon.constexpr_function
+def vector_type(words: int) -> str:
+    return f".v{words}.b32" if words > 1 else ".b32"
+
+
+@gluon.constexpr_function
+def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
+    load = f"{opcode}{vector_type(words)} {operand_list(0, words)}, [${words}];"
+    return f"@${words + 1} {load}" if is_guarded else load
+
+
+@gluon.constexpr_function
+def _store_ptx(opcode: str, words: int) -> str:
+    return f"@$2 {opcode}{vector_type(words)} [$1], {operand_list(3, words)};"
+
+
+@gluon.constexpr_function
+def tied_operands(count: int) -> str:
+    """Constraints for inputs that share their registers with the first outputs."""
+    return "".join(f",{i}" for i in range(count))
+
+
+@gluon.jit
+def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+    """The kernel's one allocation. Pass it to `keep_shared` at the kernel's end."""
+    return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def keep_shared(shared: gl.shared_memory_descriptor) -> None:
+    """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
+    if opaque(0) != 0:
+        shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
+
+
+@gluon.jit
+def shared_base() -> gl.tensor:
+    """The address of that allocation, which is aligned to 1024 bytes."""
+    return asm_pure("mov.u32 $0, global_smem;", "", ())
+
+
+@gluon.jit
+def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
+    PTX: gl.constexpr = _load_ptx("ld.shared", WORDS, False)
+    return gl.inline_asm_elementwise(PTX, "=r," * WORDS + "r", [address], (gl.int32,) * WORDS, False, 1)
+
+
+@gluon.jit
+def load_shared_byte(address: gl.tensor) -> gl.tensor:
+    return asm_volatile("ld.shared.u8 $0, [$1];", ",r", (address,))
+
+
+@gluon.jit
+def load_shared_half(address: gl.tensor) -> gl.tensor:
+    return asm_volatile("ld.shared.u16 $0, [$1];", ",r", (address,))
+
+
+@gluon.jit
+def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    operands = (address, guard) + words
+    asm_volatile(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def load_global(
+    pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
+) -> Registers:
+    """As many words as `otherwise` has, which is the result where `guard` is false."""
+    WORDS: gl.constexpr = len(otherwise)
+    CONSTRAINTS: gl.constexpr = "=r," * WORDS + "l,b" + tied_operands(WORDS)
+    operands = (pointer, guard) + otherwise
+    return gl.inline_asm_elementwise(
+        _load_ptx(OPCODE, WORDS, True), CONSTRAINTS, operands, (gl.int32,) * WORDS, False, 1
+    )
+
+
+@gluon.jit
+def stream_vector(pointer: gl.tensor) -> Registers:
+    """Four words that are read only once, and so get no place in L1."""
+    PTX: gl.constexpr = _load_ptx("ld.global.L1::no_allocate", 4, False)
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,l", [pointer], (gl.int32,) * 4, False, 1)
+
+
+@gluon.jit
+def load_global_half(pointer: gl.tensor, guard: gl.tensor) -> gl.tensor:
+    """Two bytes, as the low half of a word. It is undefined where `guard` is false."""
+    return asm_volatile("@$2 ld.global.u16 $0, [$1];", ",l,b", (pointer, guard))
+
+
+@gluon.jit
+def store_global_half(pointer: gl.tensor, word: gl.tensor) -> None:
+    asm_volatile("st.global.u16 [$1], $2;", ",l,r", (pointer, word))
+
+
+@gluon.jit
+def load_floats(pointer: gl.tensor, COUNT: gl.constexpr) -> Registers:
+    quads = [load_global(pointer + 4 * quad, True, (0, 0, 0, 0)) for quad in indices(COUNT // 4)]
+    return [as_float(quads[i // 4][i % 4]) for i in indices(COUNT)]
+
+
+@gluon.jit
+def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
+    operands = (pointer, guard) + words
+    asm_volatile(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
+
+
+@gluon.jit
+def prefetch_l2(pointer: gl.tensor, guard: gl.tensor) -> None:
+    asm_volatile("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
+
+
+@gluon.jit
+def prefetch_l2_bulk(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    asm_volatile("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r,b", (pointer, size, guard))
+
+
+@gluon.jit
+def ldmatrix(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
+    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
+    PTX: gl.constexpr = (
+        "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
+    )
+    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
+
+
+@gluon.jit
+def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    """`mailbox.post` for one thread."""
+    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
+
+
+@gluon.jit
+def _has_zero(words: Registers) -> gl.tensor:
+    least = words[0].to(gl.uint32)
+    for i in gl.static_range(1, len(words)):
+        least = gl.minimum(least, words[i].to(gl.uint32))
+    return least == 0
+
+
+@gluon.jit
+def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
+    """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
+    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
+    missing, is_waiting = [gl.to_tensor(own) for own in wanted], True
+    while is_waiting:  # only what is missing is read again, or the polls would hold up the posts
+        rows = [load_global(slots[i], missing[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        missing, is_missing = [wanted[i] & _has_zero(rows[i]) for i in indices(len(slots))], False
+        for i in gl.static_range(len(slots)):
+            is_missing |= missing[i]
+        is_waiting = ballot(is_missing) != 0
+    for i in gl.static_range(len(slots)):
+        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
+    return rows
+
+
+# ==== muse_kernels.hopper.mma ====
+# A warp's 16 x 8 x 16 matrix product.
+#
+# Lane 4g + t holds, two elements to a register:
+#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
+#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
+# Of the FP32 accumulator it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
+
+@gluon.constexpr_function
+def _mma_ptx(element: str) -> str:
+    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
+
+
+@gluon.jit
+def mma(acc: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + acc
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(_mma_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+
+
+@gluon.jit
+def movmatrix(word: gl.tensor) -> gl.tensor:
+    """Transposes 8 x 8 halves of words, of which lane 4g + t has row g at columns 2t and 2t + 1."""
+    return asm_volatile("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", ",r", (word,))
+
+
+# ==== muse_kernels.attention.parts ====
+# One head's partial results, which a warp merges in a fixed order with a small MMA.
+#
+# In memory a part is its normalised channels in FP16, and the log2 of its weights' sum. Word 4g + t has the channels
+# 16t + 2g and the next, which suits the accumulators of both kernels that write parts.
+
+NO_PART = gl.constexpr(2 * NO_SCORE.value)  # below even a split that had no keys
+LEAST_TOTAL = gl.constexpr(1e-30)  # which such a split divides by
+LSE_AT = gl.constexpr(4 * PART_WORDS)  # in shared memory, after the channels
+PART_PITCH = gl.constexpr(256)  # of a table in shared memory that has nothing between its parts
+
+
+class Part(NamedTuple):
+    """A lane has one word."""
+
+    low: gl.tensor
+    high: gl.tensor
+    lse: gl.tensor
+
+
+@gluon.jit
+def own_channels() -> gl.tensor:
+    return (lane_index() & 3) * 16 + (lane_index() >> 2) * 2
+
+
+@gluon.jit
+def merge_parts(vectors: Registers, lse: Registers) -> Part:
+    """Lane 4g + t gives words 4g to 4g + 3 of parts t, t + 4 and so on."""
+    reference = lse[0]
+    for i in gl.static_range(1, len(lse)):
+        reference = gl.maximum(reference, lse[i])
+    for bit in gl.static_range(2):
+        reference = gl.maximum(reference, shuffle_xor(reference, 1 << bit))
+    weights = [fast_exp2(own - reference) for own in lse]
+    # A word's two channels lie along K. B's even columns take the first, and its odd ones the second.
+    b = [pack_fp16(weight, 0.0) << (lane_index() & 4) * 4 for weight in weights] + (0,)  # type: ignore[operator]
+    sums, total, vectors = [zero_registers(4) for _ in indices(2)], weights[0], vectors + ((0, 0, 0, 0),)
+    for i in gl.static_range(0, len(lse), 2):
+        a = [[vectors[i + j // 2][2 * half + j % 2] for j in indices(4)] for half in indices(2)]
+        sums = [mma(sums[half], a[half], b[i], b[i + 1], "f16") for half in indices(2)]
+    for i in gl.static_range(1, len(lse)):
+        total += weights[i]
+    total = warp_reduce_sum(total, 2)
+    sums = [gl.where(lane_index() & 2 == 0, sums[0][i], sums[1][i]) for i in indices(4)]
+    low, high = [gl.where(lane_index() & 1 == 0, sums[i], sums[2 + i]) * fast_reciprocal(total) for i in indices(2)]
+    return Part(low, high, reference + fast_log2(total))
+
+
+@gluon.jit
+def merge_pair(first: Part, second: Part) -> Part:
+    reference = gl.maximum(first.lse, second.lse)
+    a, b = fast_exp2(first.lse - reference), fast_exp2(second.lse - reference)
+    inverse = fast_reciprocal(a + b)
+    low, high = (a * first.low + b * second.low) * inverse, (a * first.high + b * second.high) * inverse
+    return Part(low, high, reference + fast_log2(a + b))
+
+
+@gluon.jit
+def stored_part(table: gl.tensor, index: gl.tensor, PITCH: gl.constexpr) -> gl.tensor:
+    """Its address in shared memory. Four parts are read at once, so each starts on other banks."""
+    gl.static_assert(PITCH % 128 == 0)
+    return table + index * PITCH + (index & 3) * 32
+
+
+@gluon.jit
+def store_part(address: gl.tensor, part: Part) -> None:
+    store_shared(address + 4 * lane_index(), (pack_fp16(part.low, part.high),), True)
+    store_shared(address + LSE_AT, (as_word(part.lse),), lane_index() == 0)
+
+
+@gluon.jit
+def merge_stored_parts(table: gl.tensor, COUNT: gl.constexpr, PITCH: gl.constexpr) -> Part:
+    gl.static_assert(COUNT % 4 == 0)
+    rows = [stored_part(table, lane_index() & 3, PITCH) + 4 * i * PITCH for i in indices(COUNT // 4)]
+    lse = [as_float(load_shared(row + LSE_AT, 1)[0]) for row in rows]
+    return merge_parts([load_shared(row + (lane_index() >> 2) * 16, 4) for row in rows], lse)
+
+
 # ==== muse_kernels.hopper.scratch ====
 # Scratch memory that is zero before a launch and that the launch leaves zero again.
 
@@ -450,14 +718,883 @@ def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
     return (SCRATCH_SOURCE.get() or _device_zeros)(1 << max(10, (words - 1).bit_length()), device)
 
 
-# ==== muse_kernels.attention.general ====
-# Split-KV attention in one launch, for any shape, in plain Triton.
+# ==== muse_kernels.attention.splits ====
+# How the decode and verify kernels share a request's keys out among CTAs, and the buffers that they have in common.
 #
-# The first programs each attend to one run of a request's cached keys and post a partial result.
-# The last ones each own a few heads of one new token: while they wait, they store its key and
-# value and attend to the new tokens, and then they merge the parts, normalise and gate.
+# Keys are cut into tiles from the newest back, so the new tokens are always in the first tile of the first split.
 
-MOST_SUMS = 8192  # that a program keeps in registers, unless one token has more
+KV_HEADS = gl.constexpr(2)
+Q_HEADS = gl.constexpr(16)
+QKV_WIDTH = gl.constexpr(2304)
+ROW_BYTES = gl.constexpr(128)  # of a cache: both KV heads of one token
+MOST_BALANCED_REQUESTS = 32  # one to a lane
+
+
+class SplitPlan(NamedTuple):
+    q_len: gl.constexpr
+    window: gl.constexpr
+    tile_keys: gl.constexpr
+    new_keys: gl.constexpr  # the places that the first tile keeps for new tokens
+    splits: gl.constexpr  # CTAs for each request; 0 shares all of them out by the requests' lengths
+    restart: gl.constexpr  # in tiles: what starting on another request costs a CTA
+
+
+class SplitBuffers(NamedTuple):
+    qkv: torch.Tensor
+    cache: PagedCache
+    frequencies: torch.Tensor
+    parts: torch.Tensor  # a mailbox of FP16 pairs, `[slots, q_len * 16 heads, 32]`
+    lse: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
+    out: torch.Tensor
+    score_scale: float
+    requests: int
+    most_pages: int
+
+
+class KVSplit(NamedTuple):
+    """Consecutive tiles of one request's keys."""
+
+    request: gl.tensor
+    length: gl.tensor  # the request's cached tokens
+    first_tile: gl.tensor
+    tiles: gl.tensor
+    slot: gl.tensor  # in the mailbox
+
+
+class Shares(NamedTuple):
+    """All requests' tiles end to end, a request to each lane, each after a gap for the restart."""
+
+    length: gl.tensor
+    start: gl.tensor
+    end: gl.tensor
+    per_cta: gl.tensor
+
+
+def split_buffers(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, ctas: int) -> SplitBuffers:
+    requests, q_len, _ = qkv.shape
+    heads = (ctas + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
+    mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
+    return SplitBuffers(
+        qkv=qkv,
+        cache=cache,
+        frequencies=rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device),
+        parts=mailbox,
+        lse=mailbox[heads * PART_WORDS.value :],
+        out=qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value),
+        score_scale=rule.scale_in_bits,
+        requests=requests,
+        most_pages=cache.page_table.shape[1],
+    )
+
+
+def most_cached_keys(cache: PagedCache, rule: AttentionRule) -> int:
+    return rule.window - 1 if rule.window else cache.page_table.shape[1] * cache.k.shape[1]
+
+
+@gluon.jit
+def _seen_keys(length: gl.tensor, plan: SplitPlan) -> gl.tensor:
+    return (gl.minimum(length, plan.window - 1) if plan.window else length) + plan.new_keys
+
+
+@gluon.jit
+def _tile_count(length: gl.tensor, plan: SplitPlan) -> gl.tensor:
+    return ((_seen_keys(length, plan) + (plan.tile_keys - 1)).to(gl.uint32) // plan.tile_keys).to(gl.int32)
+
+
+@gluon.jit
+def end_age(split: KVSplit, plan: SplitPlan) -> gl.tensor:
+    """Just past the split's oldest key. The key of age `new_keys` is the newest in the cache."""
+    return gl.minimum((split.first_tile + split.tiles) * plan.tile_keys, _seen_keys(split.length, plan))
+
+
+@gluon.jit
+def own_request(plan: SplitPlan) -> gl.tensor:
+    return (gl.program_id(0).to(gl.uint32) // plan.splits).to(gl.int32)
+
+
+@gluon.jit
+def _even_split(length: gl.tensor, plan: SplitPlan) -> KVSplit:
+    """Rounded so that the first split is a long one, since it has fewer keys to load."""
+    index, tiles = gl.program_id(0).to(gl.uint32) % plan.splits, _tile_count(length, plan).to(gl.uint32)
+    first, end = [((tiles * edge + (plan.splits - 1)) // plan.splits).to(gl.int32) for edge in (index, index + 1)]
+    return KVSplit(own_request(plan), length, first, end - first, gl.program_id(0))
+
+
+@gluon.jit
+def share_by_length(buffers: SplitBuffers, plan: SplitPlan) -> Shares:
+    is_request = lane_index() < buffers.requests
+    length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
+    tiles = gl.where(is_request, _tile_count(length, plan), 0)
+    end = warp_prefix_sum(gl.where(is_request, tiles + plan.restart, 0))
+    return Shares(length, end - tiles, end, (shuffle(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
+
+
+@gluon.jit
+def _overlap(shares: Shares) -> tuple[gl.tensor, gl.tensor]:
+    """The first tile that this CTA has of this lane's request, and how many, which may be negative."""
+    first = gl.maximum(gl.program_id(0) * shares.per_cta, shares.start)
+    return first - shares.start, gl.minimum((gl.program_id(0) + 1) * shares.per_cta, shares.end) - first
+
+
+@gluon.jit
+def has_share(shares: Shares) -> gl.tensor:
+    return _overlap(shares)[1] > 0
+
+
+@gluon.jit
+def _shared_split(request: gl.tensor, shares: Shares) -> KVSplit:
+    first, tiles = [shuffle(value, request) for value in _overlap(shares)]
+    return KVSplit(request, shuffle(shares.length, request), first, tiles, gl.program_id(0) + request)
+
+
+@gluon.jit
+def split_of(request: gl.tensor, shares: Shares, buffers: SplitBuffers, plan: SplitPlan) -> KVSplit:
+    """This CTA's. Loads that come before the call are on their way while it waits for the length."""
+    if plan.splits:
+        split = _even_split(after_loads(load_global(buffers.cache.lengths + request, True, (0,))[0]), plan)
+    else:
+        split = _shared_split(request, shares)
+    return split
+
+
+@gluon.jit
+def slots_of(request: gl.tensor, shares: Shares, plan: SplitPlan) -> tuple[gl.tensor, gl.tensor]:
+    """The first mailbox slot of a request's splits, and their number."""
+    if plan.splits:
+        first, count = request * plan.splits, plan.splits
+    else:
+        first_cta, last_cta = shares.start // shares.per_cta, (shares.end - 1) // shares.per_cta
+        first, count = shuffle(first_cta, request) + request, shuffle(last_cta - first_cta + 1, request)
+    return first, count
+
+
+# ==== muse_kernels.attention.combine ====
+# Combines the splits' parts from the mailbox, then normalises and gates. A row is one head of one token.
+
+COMBINE_BARRIER = gl.constexpr(8)
+COMBINE_BYTES = gl.constexpr(16 * PART_PITCH)  # of shared memory
+MOST_WARP_LOADS = 4
+
+
+class Combining(NamedTuple):
+    warps: gl.constexpr  # of a CTA
+    rows: gl.constexpr  # that a warp takes at once; 0 if a whole CTA takes one
+    loads: gl.constexpr  # of four parts each, that a warp waits for at once for each row
+
+
+def plan_combining(requests: int, split: SplitPlan, ctas: int, warps: int) -> Combining:
+    rows = requests * split.q_len * Q_HEADS.value
+    loads = triton.cdiv(split.splits or ctas // requests + 2, 4)  # a longer request than that takes several rounds
+    if split.splits and loads > MOST_WARP_LOADS and rows <= ctas:
+        return Combining(warps, rows=0, loads=triton.cdiv(loads, warps))
+    return Combining(warps, rows=1 if rows <= ctas * warps else 2, loads=min(loads, MOST_WARP_LOADS))
+
+
+@gluon.jit
+def open_slot(slot: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, combining: Combining) -> None:
+    """Writes zeros over its zeros. That puts the slot in L2, where a poll would otherwise fetch it from memory."""
+    HEADS: gl.constexpr = plan.q_len * Q_HEADS
+    THREADS: gl.constexpr = 32 * combining.warps
+    if plan.splits:  # long splits gain nothing by it
+        store_global(buffers.lse + (slot * HEADS + thread_index()), (0,), thread_index() < HEADS)
+        for first in gl.static_range(0, HEADS * PART_WORDS, 4 * THREADS):
+            word = first + 4 * thread_index()
+            store_global(buffers.parts + (slot * HEADS * PART_WORDS + word), (0, 0, 0, 0), word < HEADS * PART_WORDS)
+
+
+@gluon.jit
+def load_gating(row: gl.tensor, guard: gl.tensor, buffers: SplitBuffers) -> Registers:
+    """This lane's two gates, and the values' scale."""
+    gl.static_assert(Q_HEADS == 1 << 4)
+    gates = buffers.qkv + ((row >> 4) * QKV_WIDTH + (Q_HEADS + 2 * KV_HEADS + (row & Q_HEADS - 1)) * HEAD_DIM)
+    return load_global(gates + own_channels(), guard, (0,)) + load_global(buffers.cache.value_scale, guard, (0,))
+
+
+@gluon.jit
+def store_rows(first_row: gl.tensor, parts: Registers, gatings: Registers, buffers: SplitBuffers) -> None:
+    squares = [warp_reduce_sum(part.low * part.low + part.high * part.high, 5) for part in parts]
+    for i in gl.static_range(len(parts)):
+        gates, scale = [fast_sigmoid(gate) for gate in unpack_bf16((gatings[i][0],))], as_float(gatings[i][1])
+        factor = gl.rsqrt(squares[i] * (scale * scale * (1 / HEAD_DIM)) + HEAD_NORM_EPSILON)
+        word = pack_bf16(parts[i].low * (gates[0] * scale) * factor, parts[i].high * (gates[1] * scale) * factor)
+        store_global(buffers.out + ((first_row + i) * HEAD_DIM + own_channels()), (word,), True)
+
+
+@gluon.jit
+def _collect_round(
+    first: gl.tensor, count: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, ROWS: gl.constexpr, LOADS: gl.constexpr
+) -> Registers:
+    """Up to `4 * LOADS` of the `count` parts that each row has, from entry `first` of the mailbox on."""
+    ALL: gl.constexpr = ROWS * LOADS
+    numbers = [i % LOADS * 4 + (lane_index() & 3) for i in indices(ALL)]
+    entries = [first + numbers[i] * (plan.q_len * Q_HEADS) + i // LOADS for i in indices(ALL)]
+    places = [buffers.parts + (entry * PART_WORDS + (lane_index() >> 2) * 4) for entry in entries]
+    places += [buffers.lse + entry for entry in entries]
+    wanted = [number < count for number in numbers]
+    words = collect_words(places, wanted + wanted, [4 if i < ALL else 1 for i in indices(2 * ALL)])
+    lse = [gl.where(wanted[i], as_float(words[ALL + i][0]), NO_PART) for i in indices(ALL)]
+    return [
+        merge_parts([words[row * LOADS + i] for i in indices(LOADS)], [lse[row * LOADS + i] for i in indices(LOADS)])
+        for row in indices(ROWS)
+    ]
+
+
+@gluon.jit
+def _combine_in_warp(
+    row: gl.tensor, shares: Shares, buffers: SplitBuffers, plan: SplitPlan, combining: Combining
+) -> None:
+    HEADS: gl.constexpr = plan.q_len * Q_HEADS
+    gatings = [load_gating(row + i, True, buffers) for i in indices(combining.rows)]
+    first_slot, slots = slots_of(row // HEADS, shares, plan)
+    first = first_slot * HEADS + (row & HEADS - 1)
+    if plan.splits > 0 and plan.splits <= 4 * combining.loads:
+        merged = _collect_round(first, slots, buffers, plan, combining.rows, combining.loads)
+    else:
+        merged = [Part(gl.to_tensor(0.0), gl.to_tensor(0.0), gl.to_tensor(NO_PART)) for _ in gatings]
+        for done in range(0, slots, 4 * combining.loads):
+            no_unroll()
+            parts = _collect_round(first + done * HEADS, slots - done, buffers, plan, combining.rows, combining.loads)
+            merged = [merge_pair(merged[i], parts[i]) for i in indices(combining.rows)]
+    store_rows(row, merged, gatings, buffers)
+
+
+@gluon.jit
+def _combine_in_cta(
+    row: gl.tensor, warp: gl.tensor, table: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, combining: Combining
+) -> None:
+    HEADS: gl.constexpr = plan.q_len * Q_HEADS
+    gl.static_assert(plan.splits > 0 and plan.splits <= 4 * combining.loads * combining.warps, "there is one round")
+    gating, done = load_gating(row, warp == 0, buffers), warp * (4 * combining.loads)
+    first = (row // HEADS * plan.splits + done) * HEADS + (row & HEADS - 1)
+    part = _collect_round(first, plan.splits - done, buffers, plan, 1, combining.loads)[0]
+    store_part(stored_part(table, warp, PART_PITCH), part)
+    bar_sync(COMBINE_BARRIER, 32 * combining.warps)
+    if warp == 0:
+        store_rows(row, (merge_stored_parts(table, combining.warps, PART_PITCH),), (gating,), buffers)
+
+
+@gluon.jit
+def combine_splits(
+    shares: Shares, warp: gl.tensor, table: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, combining: Combining
+) -> None:
+    """Rows go to the last CTAs first, which in a small batch have no keys and are already waiting."""
+    ctas, rows = gl.num_programs(0), buffers.requests * plan.q_len * Q_HEADS
+    place = ctas - 1 - gl.program_id(0)
+    if combining.rows:
+        for row in range((place + warp * ctas) * combining.rows, rows, ctas * (combining.warps * combining.rows)):
+            no_unroll()
+            _combine_in_warp(row, shares, buffers, plan, combining)
+    elif place < rows:
+        _combine_in_cta(place, warp, table, buffers, plan, combining)
+
+
+# ==== muse_kernels.attention.decode.plan ====
+# What the decode kernel knows at compile time, and its shared memory.
+
+STEP_KEYS = gl.constexpr(16)  # a warp's tile
+CTA_BARRIER = gl.constexpr(9)
+
+# Shared memory has the FP16 queries as B operands, the new key and value, a table of parts, and a stage for each warp.
+# A stage has a step's keys, and then its values.
+QUERY_BYTES = gl.constexpr(2 * GROUP * HEAD_DIM)  # of a KV head
+NEW_KEY = gl.constexpr(KV_HEADS * QUERY_BYTES)
+DECODE_COMBINE_AT = gl.constexpr(NEW_KEY + 2 * ROW_BYTES)
+WARP_STAGES = gl.constexpr(DECODE_COMBINE_AT + COMBINE_BYTES)
+STAGE_VALUES = gl.constexpr(STEP_KEYS * ROW_BYTES)
+STAGE_BYTES = gl.constexpr(2 * STAGE_VALUES)
+
+
+class DecodeTiling(NamedTuple):
+    splits: int  # as in SplitPlan
+    warps: int
+
+
+class DecodePlan(NamedTuple):
+    split: SplitPlan
+    combining: Combining
+    page: gl.constexpr
+    has_rope: gl.constexpr
+    prefetches_table: gl.constexpr
+    is_cache_ready: gl.constexpr
+
+
+# ==== muse_kernels.hopper.copies ====
+# Asynchronous copies from global to shared memory.
+
+BULK_COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+BULK_COPY_EVICT_FIRST = gl.constexpr(f"""{{
+.reg .b64 policy;
+createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
+@$5 {BULK_COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
+}}""")
+TMA_LOAD = gl.constexpr(
+    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2, {$3, $4}], [$5];"
+)
+
+
+@gluon.jit
+def cp_async_bulk(
+    target: gl.tensor,
+    source: gl.tensor,
+    size: gl.tensor,
+    barrier: gl.tensor,
+    guard: gl.tensor,
+    EVICT_FIRST: gl.constexpr,
+) -> None:
+    """Addresses and size are multiples of 16 bytes. What is read only `EVICT_FIRST` is the first to leave L2."""
+    PTX: gl.constexpr = BULK_COPY_EVICT_FIRST if EVICT_FIRST else "@$5 " + BULK_COPY + " [$1], [$2], $3, [$4];"
+    asm_volatile(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+
+
+@gluon.jit
+def cp_async_16(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
+    asm_volatile("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def cp_async_16_zfill(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
+    """With no eviction policy, which gains nothing here and for which ptxas 12.8 can emit an illegal instruction."""
+    asm_volatile("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
+
+
+@gluon.jit
+def cp_async_4(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+    asm_volatile("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
+
+
+@gluon.jit
+def cp_async_commit() -> None:
+    """Closes a group of this thread's vector and word copies."""
+    asm_volatile("cp.async.commit_group;", "", ())
+
+
+@gluon.jit
+def cp_async_wait(PENDING_GROUPS: gl.constexpr) -> None:
+    asm_volatile("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
+
+
+@gluon.jit
+def cp_async_mbarrier_arrive(barrier: gl.tensor) -> None:
+    """One arrival for each lane, once its vectors have landed."""
+    asm_volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+
+
+@gluon.constexpr_function
+def _tensor_map_ptx(kernel: str, index: int) -> str:
+    """Triton follows each descriptor of a matrix with its two sizes and its two strides."""
+    return f"mov.b64 $0, {kernel}_param_{5 * index}; cvta.param.u64 $0, $0; prefetch.tensormap [$0];"
+
+
+@gluon.jit
+def tensor_map(KERNEL: gl.constexpr, INDEX: gl.constexpr = 0) -> gl.tensor:
+    """The address of one of the tensor descriptors that are this kernel's first arguments. Also starts to fetch it."""
+    return gl.inline_asm_elementwise(_tensor_map_ptx(KERNEL, INDEX), "=l", [], gl.int64, False, 1)
+
+
+@gluon.jit
+def tma_load(target: gl.tensor, descriptor: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor) -> None:
+    """One box of a matrix, by TMA. What lies outside the matrix arrives as zeros."""
+    asm_volatile(TMA_LOAD, ",r,l,r,r,r", (target, descriptor, column, row, barrier))
+
+
+# ==== muse_kernels.hopper.wgmma ====
+# A warpgroup's matrix products of 64 rows, with B in shared memory and A mostly in registers.
+#
+# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its accumulator are laid out
+# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
+# 16-byte vectors are swizzled: vector c of row r lies at c ^ (r % 8).
+
+SWIZZLE_PERIOD = gl.constexpr(1024)  # bytes: eight rows. B must start at a multiple of it.
+
+
+@gluon.jit
+def swizzle_128b(row: gl.tensor, vector: gl.tensor) -> gl.tensor:
+    return row * 128 + ((vector ^ row) & 7) * 16
+
+
+@gluon.constexpr_function
+def _descriptor_ptx(name: str, first: str, offset: int) -> str:
+    """The address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle."""
+    return f"add.s32 low, {first}, {(64 << 16) + offset // 16}; mov.b64 {name}, {{low, 0x40000040}};"
+
+
+@gluon.constexpr_function
+def _wgmma_ptx(types: str, acc_words: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
+    n = acc_words * (2 if types.startswith(".f32", 3) else 4)
+    lines = [
+        ".reg .b32 first, low; .reg .b64 b;",
+        f"bfe.u32 first, ${acc_words + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
+    ]
+    for step in range(steps):
+        lines.append(
+            f"{_descriptor_ptx('b', 'first', step * step_bytes)}"
+            f"wgmma.mma_async.sync.aligned.m64n{n}{types} {operand_list(0, acc_words)},"
+            f" {operand_list(acc_words + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
+        )
+    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
+
+
+@gluon.constexpr_function
+def _shared_wgmma_ptx(acc_words: int) -> str:
+    lines = [".reg .b32 first_a, first_b, low; .reg .b64 a, b;"]
+    lines += [f"bfe.u32 first_{name}, ${acc_words + i}, 4, 14;" for i, name in enumerate("ab")]
+    lines.append("wgmma.fence.sync.aligned;")
+    for step in range(4):
+        lines += [_descriptor_ptx(name, f"first_{name}", 32 * step) for name in "ab"]
+        shape = f"m64n{2 * acc_words}k16.f32.bf16.bf16"
+        lines.append(f"wgmma.mma_async.sync.aligned.{shape} {operand_list(0, acc_words)}, a, b, 1, 1, 1, 0, 0;")
+    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
+
+
+@gluon.constexpr_function
+def _wait_ptx(pending: int) -> str:
+    return f"wgmma.wait_group.sync.aligned {pending};"
+
+
+@gluon.jit
+def _accumulate(PTX: gl.constexpr, acc: Registers, a: Registers, b: gl.tensor) -> Registers:
+    CONSTRAINTS: gl.constexpr = "=f," * len(acc) + "r," * len(a) + "r" + tied_operands(len(acc))
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + acc, (gl.float32,) * len(acc), False, 1)
+
+
+@gluon.jit
+def wgmma_e4m3(a: Registers, b: gl.tensor) -> Registers:
+    """`A @ B.T` for the 64 E4M3 values from address `b` on in each of 64 rows, summed in FP16 pairs."""
+    PTX: gl.constexpr = _wgmma_ptx("k32.f16.e4m3.e4m3", 16, 2, 32, False, "") + _wait_ptx(0)
+    return gl.inline_asm_elementwise(PTX, "=r," * 16 + "r," * 8 + "r", a + (b,), (gl.int32,) * 16, False, 1)
+
+
+@gluon.jit
+def wgmma_f16(acc: Registers, a: Registers, b: gl.tensor) -> Registers:
+    """Adds `A @ B`, where B is 64 x 64."""
+    return _accumulate(_wgmma_ptx("k16.f32.f16.f16", 32, 4, 2048, True, ", 1") + _wait_ptx(0), acc, a, b)
+
+
+@gluon.jit
+def wgmma_async(acc: Registers, a: Registers, b: gl.tensor) -> Registers:
+    """Starts to add `A @ B.T` for up to 64 of K. Neither `a` nor `acc` may be touched before `wgmma_wait`."""
+    gl.static_assert(len(a) <= 16, "B's swizzled rows are 128 bytes, which is four steps of 16 of K")
+    gl.static_assert(len(acc) % 4 == 0 and len(acc) <= 128, "wgmma's N is a multiple of 8, up to 256")
+    return _accumulate(_wgmma_ptx("k16.f32.bf16.bf16", len(acc), len(a) // 4, 32, True, ", 0"), acc, a, b)
+
+
+@gluon.jit
+def wgmma_shared_async(acc: Registers, a: gl.tensor, b: gl.tensor) -> Registers:
+    """The same for 64 of K, with A in shared memory as B is."""
+    CONSTRAINTS: gl.constexpr = "=f," * len(acc) + "r,r" + tied_operands(len(acc))
+    PTX: gl.constexpr = _shared_wgmma_ptx(len(acc))
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, (a, b) + acc, (gl.float32,) * len(acc), False, 1)
+
+
+@gluon.jit
+def wgmma_wait(acc: Registers, PENDING: gl.constexpr) -> Registers:
+    """Waits for all that was started but the last `PENDING` calls."""
+    CONSTRAINTS: gl.constexpr = "=f" + ",=f" * (len(acc) - 1) + tied_operands(len(acc))
+    return gl.inline_asm_elementwise(_wait_ptx(PENDING), CONSTRAINTS, acc, (gl.float32,) * len(acc), False, 1)
+
+
+# ==== muse_kernels.attention.decode.loads ====
+# A warp's own copies, from the page table to its stage. Eight lanes share a cache row.
+
+class KeySource(NamedTuple):
+    table: gl.tensor  # the request's row
+    length: gl.tensor
+    end_age: gl.tensor
+
+
+@gluon.jit
+def key_source(split: KVSplit, buffers: SplitBuffers, plan: DecodePlan) -> KeySource:
+    table = buffers.cache.page_table + split.request.to(gl.int64) * buffers.most_pages
+    return KeySource(table, split.length, end_age(split, plan.split))
+
+
+@gluon.jit
+def _own_age(first_age: gl.tensor) -> gl.tensor:
+    return first_age + (lane_index() & STEP_KEYS - 1)
+
+
+@gluon.jit
+def load_page(first_age: gl.tensor, source: KeySource, plan: DecodePlan) -> gl.tensor:
+    """Of this lane's key in that step. Negative if the key is not cached, or is not the split's."""
+    age = _own_age(first_age)
+    entry = source.table + (source.length - age).to(gl.uint32) // plan.page
+    return load_global(entry, (age > 0) & (age < source.end_age), (-1,))[0]
+
+
+@gluon.jit
+def request_step(
+    stage: gl.tensor, page: gl.tensor, first_age: gl.tensor, source: KeySource, buffers: SplitBuffers, plan: DecodePlan
+) -> None:
+    if first_age < source.end_age:
+        own = page * plan.page + ((source.length - _own_age(first_age)).to(gl.uint32) % plan.page).to(gl.int32)
+        keys = [4 * i + (lane_index() >> 3) for i in indices(STEP_KEYS // 4)]
+        rows = [shuffle(own, key) for key in keys]
+        for is_value in gl.static_range(2):
+            cache = (buffers.cache.v if is_value else buffers.cache.k) + (lane_index() & 7) * 16
+            for i in gl.static_range(len(rows)):
+                at = is_value * STAGE_VALUES + swizzle_128b(keys[i % 2], lane_index()) + i // 2 * SWIZZLE_PERIOD
+                cp_async_16_zfill(stage + at, cache + rows[i].to(gl.int64) * ROW_BYTES, rows[i] >= 0)
+    cp_async_commit()
+
+
+# ==== muse_kernels.attention.decode.merge ====
+# Merges the warps' results within a CTA, and posts them to the mailbox.
+
+HEAD_PITCH = gl.constexpr(LSE_AT + 16)  # of a warp's parts, which take the place of its stage
+
+
+@gluon.jit
+def _store_warp_parts(states: Registers, warp: gl.tensor) -> None:
+    own = stored_part(shared_base() + WARP_STAGES, warp, STAGE_BYTES) + (lane_index() & 3) * (2 * HEAD_PITCH)
+    for kv_head in gl.static_range(KV_HEADS):
+        for i in gl.static_range(2):
+            acc, row = states[kv_head].acc, own + (kv_head * GROUP + i) * HEAD_PITCH
+            total = gl.maximum(acc[4][i], LEAST_TOTAL)
+            inverse, lse = fast_reciprocal(total), states[kv_head].row_max[i] + fast_log2(total)
+            words = [pack_fp16(acc[j][i] * inverse, acc[j][2 + i] * inverse) for j in indices(4)]
+            store_shared(row + (lane_index() >> 2) * 16, words, True)
+            store_shared(row + LSE_AT, (as_word(lse),), lane_index() < 4)
+
+
+@gluon.jit
+def merge_warps_and_post(states: Registers, slot: gl.tensor, warp: gl.tensor, buffers: SplitBuffers) -> None:
+    _store_warp_parts(states, warp)
+    bar_sync(CTA_BARRIER, 32 * gl.num_warps())
+    heads = [warp + i * gl.num_warps() for i in indices(Q_HEADS // gl.num_warps())]
+    tables = [shared_base() + WARP_STAGES + head * HEAD_PITCH for head in heads]
+    parts = [merge_stored_parts(table, gl.num_warps(), STAGE_BYTES) for table in tables]
+    for i in gl.static_range(len(heads)):
+        entry = slot * Q_HEADS + heads[i]
+        post_words(buffers.parts + (entry * PART_WORDS + lane_index()), (pack_fp16(parts[i].low, parts[i].high),), True)
+        post_words(buffers.lse + entry, (as_word(parts[i].lse),), lane_index() == 0)
+
+
+# ==== muse_kernels.attention.decode.step ====
+# A warp attends to sixteen keys of both KV heads.
+#
+# Keys and channels are the rows of the products, and a KV head's eight queries their columns.
+# So lane 4g + t keeps the softmax of queries 2t and 2t + 1.
+
+FP16_ONES = gl.constexpr(0x3C003C00)
+
+
+class Attended(NamedTuple):
+    """Of one KV head."""
+
+    row_max: Registers
+    acc: Registers  # an accumulator for every 16 channels, and a last one whose rows are all the weights' sum
+
+
+class StepOperands(NamedTuple):
+    """For each KV head and every 16 channels, an E4M3 word of the first eight keys and one of the others."""
+
+    k: Registers
+    v: Registers
+
+
+@gluon.jit
+def nothing_attended() -> Attended:
+    return Attended([gl.to_tensor(NO_SCORE) for _ in indices(2)], [zero_registers(4) for _ in indices(5)])
+
+
+@gluon.jit
+def _head_operands(tile: gl.tensor, KV_HEAD: gl.constexpr, TRANSPOSED: gl.constexpr) -> Registers:
+    rows = [swizzle_128b(lane_index() & 15, 4 * KV_HEAD + 2 * half + (lane_index() >> 4)) for half in indices(2)]
+    words = ldmatrix(tile + rows[0], TRANSPOSED) + ldmatrix(tile + rows[1], TRANSPOSED)
+    return [(words[2 * j], words[2 * j + 1]) for j in indices(4)]
+
+
+@gluon.jit
+def load_step(stage: gl.tensor) -> StepOperands:
+    keys = [_head_operands(stage, kv_head, False) for kv_head in indices(KV_HEADS)]
+    return StepOperands(keys, [_head_operands(stage + STAGE_VALUES, kv_head, True) for kv_head in indices(KV_HEADS)])
+
+
+@gluon.jit
+def _step_scores(keys: Registers, queries: Registers, count: gl.tensor, scale: gl.tensor) -> Registers:
+    products = zero_registers(4)
+    for j in gl.static_range(4):
+        a = e4m3_to_fp16(keys[j])
+        products = mma(products, (a[0], a[2], a[1], a[3]), queries[2 * j], queries[2 * j + 1], "f16")
+    return [gl.where((lane_index() >> 2) + i // 2 * 8 < count, products[i] * scale, -float("inf")) for i in indices(4)]
+
+
+@gluon.jit
+def _accumulated(state: Attended, row_max: Registers, scores: Registers, values: Registers) -> Attended:
+    weights = [fast_exp2(scores[i] - row_max[i % 2]) for i in indices(4)]
+    b0, b1 = movmatrix(pack_fp16(weights[0], weights[1])), movmatrix(pack_fp16(weights[2], weights[3]))
+    decay = [fast_exp2(state.row_max[i] - row_max[i]) for i in indices(2)]
+    # A transposed word has two channels of one key and then of the next, and an operand has two keys of one channel.
+    a = [e4m3_to_fp16([prmt(word, 0, 0x3120) for word in words]) for words in values]
+    a += ([gl.to_tensor(FP16_ONES) for _ in indices(4)],)
+    acc = [[own[i] * decay[i % 2] for i in indices(4)] for own in state.acc]
+    return Attended(row_max, [mma(acc[j], a[j], b0, b1, "f16") for j in indices(5)])
+
+
+@gluon.jit
+def attend_to_step(
+    states: Registers, step: StepOperands, queries: Registers, count: gl.tensor, scale: gl.tensor
+) -> Registers:
+    """Only the first `count` keys are seen."""
+    scores = [_step_scores(step.k[h], queries[h], count, scale) for h in indices(KV_HEADS)]
+    best = [gl.maximum(scores[i // 2][i % 2], scores[i // 2][2 + i % 2]) for i in indices(2 * KV_HEADS)]
+    for bit in gl.static_range(2, 5):  # all four together, as shuffles are slow
+        best = [gl.maximum(own, shuffle_xor(own, 1 << bit)) for own in best]
+    row_max = [[gl.maximum(states[h].row_max[i], best[2 * h + i]) for i in indices(2)] for h in indices(KV_HEADS)]
+    return [_accumulated(states[h], row_max[h], scores[h], step.v[h]) for h in indices(KV_HEADS)]
+
+
+# ==== muse_kernels.attention.heads ====
+# QK-norm and RoPE, on a head that a few lanes of a warp share.
+
+@gluon.jit
+def norm_and_rope(x: Registers, sin_cos: Registers, HAS_ROPE: gl.constexpr) -> Registers:
+    """`x` is this lane's 8 or 16 channels, and `sin_cos` has a sine and a cosine for each pair of them."""
+    LANE_BITS: gl.constexpr = 3 if len(x) == 8 else 2
+    factor = gl.rsqrt(warp_reduce_sum(sum_of_squares(x), LANE_BITS) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
+    if HAS_ROPE:
+        sines = [sin_cos[i // 2][0] if i % 2 else -sin_cos[i // 2][0] for i in indices(len(x))]
+        x = [x[i] * sin_cos[i // 2][1] + x[i ^ 1] * sines[i] for i in indices(len(x))]
+    return [value * factor for value in x]
+
+
+# ==== muse_kernels.attention.rope ====
+# The sine and cosine of RoPE's large angles.
+
+# The hardware's sine is accurate only near zero, so whole turns are taken off first, with 2 pi in two parts.
+SINE_AND_COSINE = tl.constexpr("""{
+.reg .f32 turns, rest;
+mul.f32 turns, $2, 0f3E22F983;
+cvt.rni.f32.f32 turns, turns;
+fma.rn.f32 rest, turns, 0fC0C90FDB, $2;
+fma.rn.f32 rest, turns, 0f343BBD2E, rest;
+sin.approx.ftz.f32 $0, rest;
+cos.approx.ftz.f32 $1, rest;
+}""")
+
+
+@triton.jit
+def sine_and_cosine(angle: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    if INTERPRETED:
+        sine, cosine = tl.sin(angle), tl.cos(angle)
+    else:
+        sine, cosine = tl.inline_asm_elementwise(SINE_AND_COSINE, "=f,=f,f", [angle], (tl.float32, tl.float32), True, 1)
+    return sine, cosine
+
+
+# ==== muse_kernels.attention.decode.token ====
+# The new token: QK-norm, RoPE and the cache store. Eight threads share each of its query, key and value heads.
+
+KEY_WARP = gl.constexpr(Q_HEADS // 4)  # has the keys and the values, and those before it the queries
+
+
+class RawHead(NamedTuple):
+    channels: Registers
+    frequencies: Registers
+    cache_row: gl.tensor
+    cache_scale: gl.tensor
+
+
+@gluon.jit
+def _is_value() -> gl.tensor:
+    return lane_index() >= 8 * KV_HEADS
+
+
+@gluon.jit
+def load_head(request: gl.tensor, buffers: SplitBuffers, plan: DecodePlan) -> RawHead:
+    gl.static_assert(gl.num_warps() > KEY_WARP)
+    exists, is_cached = thread_index() < 32 * (KEY_WARP + 1), thread_index() >> 5 == KEY_WARP
+    channels = load_global(buffers.qkv + (request * QKV_WIDTH + 8 * thread_index()), exists, (0, 0, 0, 0))
+    frequencies = load_global(buffers.frequencies + (lane_index() & 7) * 4, exists & plan.has_rope, (0, 0, 0, 0))
+    cache_row = load_global(buffers.cache.new_rows + request, is_cached, (0,))[0]  # the low word
+    scale = load_global(gl.where(_is_value(), buffers.cache.value_scale, buffers.cache.key_scale), is_cached, (0,))[0]
+    return RawHead(channels, frequencies, cache_row, as_float(scale))
+
+
+@gluon.jit
+def _store_query(q: Registers) -> None:
+    """For every 16 channels, lane 4g + t will want channels 4t to 4t + 3 of the KV head's query g."""
+    head, vector = thread_index() >> 3, lane_index() & 7
+    own = (head >> 3) * QUERY_BYTES + (vector >> 2) * 512 + (head & 7) * 64 + (vector & 1) * 32 + (vector & 2) * 4
+    for i in gl.static_range(2):
+        words = [pack_fp16(q[4 * i + 2 * j], q[4 * i + 2 * j + 1]) for j in indices(2)]
+        store_shared(shared_base() + own + 16 * i, words, True)
+
+
+@gluon.jit
+def load_query_operands(KV_HEAD: gl.constexpr) -> Registers:
+    own = shared_base() + KV_HEAD * QUERY_BYTES + 16 * lane_index()
+    return load_shared(own, 4) + load_shared(own + 512, 4)
+
+
+@gluon.jit
+def prepare_head(raw: RawHead, split: KVSplit, warp: gl.tensor, buffers: SplitBuffers, plan: DecodePlan) -> None:
+    if warp < KEY_WARP + (split.first_tile == 0):
+        sin_cos = [sine_and_cosine(split.length.to(gl.float32) * as_float(word)) for word in raw.frequencies]
+        x = unpack_bf16(raw.channels)
+        turned = norm_and_rope(x, sin_cos, plan.has_rope)
+        if warp < KEY_WARP:
+            _store_query(turned)
+        else:
+            inverse = fast_reciprocal(raw.cache_scale)
+            words = pack_e4m3([gl.where(_is_value(), x[c], turned[c]) * inverse for c in indices(8)])
+            store_shared(shared_base() + NEW_KEY + 8 * lane_index(), words, True)
+            row = gl.where(_is_value(), buffers.cache.v, buffers.cache.k) + raw.cache_row.to(gl.int64) * ROW_BYTES
+            store_global(row + 8 * (lane_index() & 15), words, raw.cache_row >= 0)
+
+
+@gluon.jit
+def put_new_token(stage: gl.tensor) -> None:
+    """In the first row, which is not swizzled."""
+    words = load_shared(shared_base() + NEW_KEY + (lane_index() & 15) * 16, 4)
+    store_shared(stage + (lane_index() >> 3) * STAGE_VALUES + (lane_index() & 7) * 16, words, lane_index() < 16)
+    sync_warp()
+
+
+# ==== muse_kernels.attention.table ====
+# Which page-table entries are needed follows from the lengths. A small table is fetched whole, at the same time.
+
+SMALL_TABLE_BYTES = 512 << 10
+
+
+def is_small_table(page_table: torch.Tensor) -> bool:
+    return page_table.nbytes <= SMALL_TABLE_BYTES
+
+
+@gluon.jit
+def prefetch_table(table: gl.tensor, entries: gl.tensor) -> None:
+    """At most a line for each thread of the grid."""
+    cta = (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
+    entry = 32 * (thread_index() * (gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)) + cta)
+    prefetch_l2(table + entry, entry < entries)
+
+
+# ==== muse_kernels.attention.decode.kernel ====
+# Attention for two KV heads and one new token, in one launch.
+#
+# Eight queries to a KV head are little arithmetic, so there are no producers and no barriers in the loop. Each warp
+# copies sixteen cache rows to a stage of its own, takes them into registers, and requests the next before it attends to
+# them with `mma.sync`. The warps' parts are merged within the CTA, and then across a request's CTAs.
+
+RESTART_STEPS = 48
+MOST_SPLITS = 128  # whose parts a CTA collects with two loads of each lane
+
+
+@gluon.jit
+def _decode_mainloop(
+    stage: gl.tensor,
+    age: gl.tensor,
+    page: gl.tensor,
+    scale: gl.tensor,
+    source: KeySource,
+    buffers: SplitBuffers,
+    plan: DecodePlan,
+) -> Registers:
+    """The warps take steps in turn. This one's first is requested, and `page` is for its second."""
+    STRIDE: gl.constexpr = gl.num_warps() * STEP_KEYS
+    queries = [load_query_operands(kv_head) for kv_head in indices(KV_HEADS)]
+    states = [nothing_attended() for _ in indices(KV_HEADS)]
+    while age < source.end_age:
+        no_unroll()
+        cp_async_wait(0)
+        sync_warp()
+        if age == 0:
+            put_new_token(stage)
+        step = load_step(stage)
+        sync_warp()
+        request_step(stage, page, age + STRIDE, source, buffers, plan)
+        page = load_page(age + 2 * STRIDE, source, plan)
+        states = attend_to_step(states, step, queries, source.end_age - age, scale)
+        age += STRIDE
+    return states
+
+
+@gluon.jit
+def _attend_to_split(
+    request: gl.tensor, shares: Shares, warp: gl.tensor, buffers: SplitBuffers, plan: DecodePlan
+) -> None:
+    if not plan.is_cache_ready:
+        raw = load_head(request, buffers, plan)
+    key_scale = load_global(buffers.cache.key_scale, True, (0,))[0]
+    split = split_of(request, shares, buffers, plan.split)
+    source, stage = key_source(split, buffers, plan), shared_base() + WARP_STAGES + warp * STAGE_BYTES
+    age = (split.first_tile + warp) * STEP_KEYS
+    pages = [load_page(age + i * gl.num_warps() * STEP_KEYS, source, plan) for i in indices(2)]
+    sync_warp()  # or the assembler would leave each load until its page is needed
+    request_step(stage, pages[0], age, source, buffers, plan)
+    if plan.is_cache_ready:
+        grid_dependency_sync()
+        raw = load_head(request, buffers, plan)
+    prepare_head(raw, split, warp, buffers, plan)
+    open_slot(split.slot, buffers, plan.split, plan.combining)
+    bar_sync(CTA_BARRIER, 32 * gl.num_warps())
+    scale = buffers.score_scale * as_float(key_scale)
+    merge_warps_and_post(
+        _decode_mainloop(stage, age, pages[1], scale, source, buffers, plan), split.slot, warp, buffers
+    )
+
+
+@gluon.jit
+def _decode_kernel(buffers: SplitBuffers, plan: DecodePlan) -> None:
+    prefetch_l2(buffers.cache.lengths, thread_index() == 0)
+    shared, warp = reserve_shared(WARP_STAGES + gl.num_warps() * STAGE_BYTES), warp_index()
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
+    if not plan.is_cache_ready:
+        grid_dependency_sync()
+    if plan.split.splits:
+        shares = Shares(0, 0, 0, 0)
+        _attend_to_split(own_request(plan.split), shares, warp, buffers, plan)
+    else:
+        shares = share_by_length(buffers, plan.split)
+        pending = ballot(has_share(shares))
+        while pending != 0:
+            no_unroll()
+            _attend_to_split(bfind(pending), shares, warp, buffers, plan)
+            pending ^= 1 << bfind(pending)
+            if pending != 0:  # the parts in the stages have been read
+                bar_sync(CTA_BARRIER, 32 * gl.num_warps())
+    if plan.is_cache_ready:  # for a CTA that had no keys
+        grid_dependency_sync()
+    combine_splits(shares, warp, shared_base() + DECODE_COMBINE_AT, buffers, plan.split, plan.combining)
+    keep_shared(shared)
+
+
+def decode_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> DecodeTiling | None:
+    """As measured on an H200. None for a shape that this kernel does not serve."""
+    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
+    if cache.k.shape[2] != KV_HEADS.value or q_len != 1 or requests > sms:
+        return None
+    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
+        return DecodeTiling(splits=0, warps=16)
+    steps, warps = triton.cdiv(most_cached_keys(cache, rule) + 1, STEP_KEYS.value), 8 if rule.window else 16
+    return DecodeTiling(splits=min(sms // requests, triton.cdiv(steps, 16), MOST_SPLITS), warps=warps)
+
+
+def decode_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: DecodeTiling, is_cache_ready: bool = False
+) -> torch.Tensor:
+    ctas = len(qkv) * tiling.splits or sm_count(qkv.device)
+    split = SplitPlan(
+        q_len=1, window=rule.window, tile_keys=STEP_KEYS.value, new_keys=1, splits=tiling.splits, restart=RESTART_STEPS
+    )
+    plan = DecodePlan(
+        split=split,
+        combining=plan_combining(len(qkv), split, ctas, tiling.warps),
+        page=cache.k.shape[1],
+        has_rope=rule.rope_theta != 0,
+        prefetches_table=is_small_table(cache.page_table),
+        is_cache_ready=is_cache_ready,
+    )
+    buffers = split_buffers(qkv, cache, rule, ctas)
+    _decode_kernel[(ctas,)](buffers, compile_time(plan), num_warps=tiling.warps, maxnreg=128, **LAUNCH_OPTIONS)
+    return buffers.out
+
+
+# ==== muse_kernels.attention.steps ====
+# Steps that the attention kernels in plain Triton share.
+
 ROUND_TO_E4M3 = tl.constexpr("""{
 .reg .b16 bytes, low, high;
 .reg .b32 halves;
@@ -468,8 +1605,38 @@ cvt.f32.f16 $0, low;
 }""")
 
 
+@triton.jit
+def rounded_to_e4m3(x: tl.tensor) -> tl.tensor:
+    """FP32 rounded to E4M3. As one opaque step, because ptxas 12.8 garbles fresh E4M3 bytes that change layout."""
+    if INTERPRETED:
+        rounded = x.to(tl.float8e4nv).to(tl.float32)
+    else:
+        rounded = tl.inline_asm_elementwise(ROUND_TO_E4M3, "=f,f", [x], tl.float32, True, 1)
+    return rounded
+
+
+@triton.jit
+def softmax_step(
+    scores: tl.tensor, scale: tl.tensor, best: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The new weights, the factor for what was summed before, and the running maximum and sum."""
+    new_best = tl.maximum(best, tl.max(scores, 1) * scale)
+    weights, decay = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
+    return weights, decay[:, None], new_best, total * decay + tl.sum(weights, 1)
+
+
+# ==== muse_kernels.attention.general ====
+# Split-KV attention in one launch, for any shape, in plain Triton.
+#
+# The first programs each attend to one split of a request's cached keys and post a partial result.
+# The last ones each own a few heads of one new token: while they wait, they store its key and
+# value and attend to the new tokens, and then they merge the parts, normalise and gate.
+
+MOST_SUMS = 8192  # that a program keeps in registers, unless one token has more
+
+
 class AttentionTiling(NamedTuple):
-    splits: int  # runs of keys for each request
+    splits: int  # of the keys, for each request
     keys: int  # in one step
     stages: int
     warps: int = 4
@@ -513,33 +1680,13 @@ def _normalised_heads(
 
 
 @triton.jit
-def _as_cached(x: tl.tensor) -> tl.tensor:
-    """FP32 rounded to E4M3. As one opaque step, because ptxas 12.8 garbles fresh E4M3 bytes that change layout."""
-    if INTERPRETED:
-        rounded = x.to(tl.float8e4nv).to(tl.float32)
-    else:
-        rounded = tl.inline_asm_elementwise(ROUND_TO_E4M3, "=f,f", [x], tl.float32, True, 1)
-    return rounded
-
-
-@triton.jit
-def _softmax_step(
-    scores: tl.tensor, scale: tl.tensor, best: tl.tensor, total: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The new weights, the factor for what was summed before, and the running maximum and sum."""
-    new_best = tl.maximum(best, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
-    return weights, decay[:, None], new_best, total * decay + tl.sum(weights, 1)
-
-
-@triton.jit
 def _attend_to_run(
     program: tl.tensor,
     qkv: tl.tensor,
     cache: PagedCache,
     frequencies: tl.tensor,
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     most_pages: tl.tensor,
     score_scale: tl.tensor,
     shape: Geometry,
@@ -566,9 +1713,9 @@ def _attend_to_run(
     q = q.to(tl.float8e4nv if tiling.fp8_queries else tl.float16)
 
     oldest = tl.maximum(length - shape.window + 1, 0) if shape.window else 0
-    run = tl.cdiv(length - oldest, tiling.splits * tiling.keys) * tiling.keys
-    start = oldest + split * run
-    end = tl.minimum(start + run, length)
+    split_keys = tl.cdiv(length - oldest, tiling.splits * tiling.keys) * tiling.keys
+    start = oldest + split * split_keys
+    end = tl.minimum(start + split_keys, length)
     pages = cache.page_table + request.to(tl.int64) * most_pages
     best, total = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
     attended = tl.zeros([ROWS, WIDTH], tl.float32)
@@ -584,7 +1731,7 @@ def _attend_to_run(
             scores = tl.where(is_visible, scores, -float("inf"))
         elif first + tiling.keys > end:
             scores = tl.where(position < end, scores, -float("inf"))
-        weights, decay, best, total = _softmax_step(scores, scale, best, total)
+        weights, decay, best, total = softmax_step(scores, scale, best, total)
         attended = tl.dot(weights.to(tl.float16), values.to(tl.float16), attended * decay)
 
     low, high = (attended * (1 / tl.maximum(total, 1e-30))[:, None]).reshape(ROWS, WIDTH // 2, 2).split()
@@ -592,7 +1739,7 @@ def _attend_to_run(
     slot, word = (token * shape.kv_heads * shape.group + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
     is_result = is_token[:, None] & ((row % HEADS // shape.group)[:, None] == word // PART_WORDS)
     post(parts + slot[:, None] * PART_WORDS + word % PART_WORDS, low.to(tl.int32) | high.to(tl.int32) << 16, is_result)
-    post(log_sums + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
+    post(lse + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
 
 
 @triton.jit
@@ -628,7 +1775,7 @@ def _attend_to_new_tokens(
             is_visible[:, None],
             0.0,
         )
-        keys, values = _as_cached(keys / key_scale), _as_cached(values.to(tl.float32) / value_scale)
+        keys, values = rounded_to_e4m3(keys / key_scale), rounded_to_e4m3(values.to(tl.float32) / value_scale)
 
         at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * shape.head_dim + tl.arange(0, shape.head_dim)
         is_stored = ((draft == own_draft) & (first_head % shape.group == 0) & (cache_row >= 0))[:, None]
@@ -636,7 +1783,7 @@ def _attend_to_new_tokens(
         tl.store(cache.v + at, values.to(tl.float8e4nv), is_stored)
 
         scores = tl.where(is_visible, tl.sum(q[:, None, :] * keys, 2), -float("inf"))
-        weights, decay, best, total = _softmax_step(scores, score_scale * key_scale, best, total)
+        weights, decay, best, total = softmax_step(scores, score_scale * key_scale, best, total)
         attended = attended * decay + tl.sum(weights[:, :, None] * values, 1)
     return attended, best, total
 
@@ -648,7 +1795,7 @@ def _finish_heads(
     cache: PagedCache,
     frequencies: tl.tensor,
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     score_scale: tl.tensor,
     shape: Geometry,
@@ -665,9 +1812,9 @@ def _finish_heads(
 
     split = tl.arange(0, padded(tiling.splits))
     slot, is_split = (token * Q_HEADS + head)[:, None] * tiling.splits + split, (split < tiling.splits)[None, :]
-    log_sum = tl.where(is_split, collect(log_sums + slot, is_split).to(tl.float32, bitcast=True), -float("inf"))
+    row_lse = tl.where(is_split, collect(lse + slot, is_split).to(tl.float32, bitcast=True), -float("inf"))
     words = collect(parts + slot[:, :, None] * PART_WORDS + tl.arange(0, PART_WORDS), is_split[:, :, None])
-    weights, decay, best, total = _softmax_step(log_sum, 1.0, best, total)
+    weights, decay, best, total = softmax_step(row_lse, 1.0, best, total)
     low = tl.sum(words.to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     high = tl.sum((words >> 16).to(tl.int16).to(tl.float16, bitcast=True) * weights[:, :, None], 1)
     attended = (attended * decay + tl.join(low, high).reshape(HEADS, shape.head_dim)) * (value_scale / total)[:, None]
@@ -678,26 +1825,26 @@ def _finish_heads(
     )
 
 
-@triton.jit(do_not_specialize=["most_pages", "runs"])
+@triton.jit(do_not_specialize=["most_pages", "split_programs"])
 def _attention_kernel(
     qkv: tl.tensor,
     cache: PagedCache,
     frequencies: tl.tensor,
     parts: tl.tensor,
-    log_sums: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     most_pages: tl.tensor,
-    runs: tl.tensor,
+    split_programs: tl.tensor,
     score_scale: tl.tensor,
     shape: Geometry,
     tiling: AttentionTiling,
 ) -> None:
-    wait_for_inputs()
+    grid_dependency_sync()
     program = tl.program_id(0)
-    if program < runs:
-        _attend_to_run(program, qkv, cache, frequencies, parts, log_sums, most_pages, score_scale, shape, tiling)
+    if program < split_programs:
+        _attend_to_run(program, qkv, cache, frequencies, parts, lse, most_pages, score_scale, shape, tiling)
     else:
-        _finish_heads(program - runs, qkv, cache, frequencies, parts, log_sums, out, score_scale, shape, tiling)
+        _finish_heads(program - split_programs, qkv, cache, frequencies, parts, lse, out, score_scale, shape, tiling)
 
 
 def general_attention(
@@ -707,1197 +1854,19 @@ def general_attention(
     (_, page, kv_heads, head_dim), group = cache.k.shape, group_size(qkv, cache)
     heads = requests * q_len * kv_heads * group
     token_block = min(8, padded(q_len), max(1, MOST_SUMS // (group * head_dim)))
-    runs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
+    split_programs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads
     part_words = heads * tiling.splits * head_dim // 2
     mailbox = zeroed_scratch(part_words + heads * tiling.splits, qkv.device)
     out = qkv.new_empty(requests, q_len, kv_heads * group * head_dim)
-    _attention_kernel[(runs + heads // tiling.merged_heads,)](
+    _attention_kernel[(split_programs + heads // tiling.merged_heads,)](
         *(qkv, cache, rope_frequencies(rule.rope_theta, head_dim, qkv.device), mailbox, mailbox[part_words:], out),
-        *(cache.page_table.shape[1], runs, rule.scale_in_bits),
+        *(cache.page_table.shape[1], split_programs, rule.scale_in_bits),
         compile_time(Geometry(q_len, kv_heads, group, head_dim, page, rule.window, rule.rope_theta != 0, token_block)),
         compile_time(tiling),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **LAUNCH_OPTIONS,
     )
-    return out
-
-
-# ==== muse_kernels.hopper.barriers ====
-# Barriers in shared memory, and the rings built from them.
-
-BARRIER_BYTES = gl.constexpr(8)
-
-WAIT_FOR_PHASE = gl.constexpr("""{
-.reg .pred done;
-again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
-@!done bra again;
-}""")
-SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;"))
-
-
-@gluon.jit
-def init_barrier(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
-    """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
-    effect("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
-
-
-@gluon.jit
-def publish_to_async_units() -> None:
-    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
-    effect("fence.proxy.async.shared::cta;", "", ())
-
-
-@gluon.jit
-def publish_global_to_async_units() -> None:
-    """The same for all the writes to global memory that this thread has acquired."""
-    effect("fence.proxy.async.global;", "", ())
-
-
-@gluon.jit
-def wait_barrier(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
-    """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
-    effect(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
-
-
-@gluon.jit
-def arrive_as_warp(barrier: gl.tensor) -> None:
-    sync_warp()
-    effect("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
-
-
-@gluon.jit
-def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
-    """The phase then also waits for `size` bytes of copies."""
-    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
-
-
-class Ring(NamedTuple):
-    """One warp's place in a ring of slots. Each slot has two barriers: filled, then emptied."""
-
-    barriers: gl.tensor
-    slots: gl.tensor
-    slot: gl.tensor
-    phase: gl.tensor
-
-
-@gluon.jit
-def ring_start(barriers: gl.tensor, SLOTS: gl.constexpr) -> Ring:
-    return Ring(barriers, gl.to_tensor(SLOTS), gl.to_tensor(0), gl.to_tensor(0))
-
-
-@gluon.constexpr_function
-def _init_ring_ptx(slots: int, fillers: int, emptiers: int) -> str:
-    inits = [
-        f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {emptiers if i % 2 else fillers};" for i in range(2 * slots)
-    ]
-    return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
-
-
-@gluon.jit
-def init_ring(
-    barriers: gl.tensor, SLOTS: gl.constexpr, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr, guard: gl.tensor
-) -> None:
-    effect(_init_ring_ptx(SLOTS, FILLERS, EMPTIERS), ",r,b", (barriers, guard))
-
-
-@gluon.jit
-def filled_barrier(ring: Ring) -> gl.tensor:
-    return ring.barriers + ring.slot * 2 * BARRIER_BYTES
-
-
-@gluon.jit
-def wait_filled(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
-    wait_barrier(filled_barrier(ring), ring.phase, SLEEPS)
-
-
-@gluon.jit
-def wait_emptied(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
-    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1, SLEEPS)
-
-
-@gluon.jit
-def advanced(ring: Ring) -> Ring:
-    wraps = ring.slot + 1 == ring.slots
-    return Ring(ring.barriers, ring.slots, gl.where(wraps, 0, ring.slot + 1), ring.phase ^ wraps.to(gl.int32))
-
-
-@gluon.jit
-def released(ring: Ring) -> Ring:
-    """This warp is done with the slot."""
-    arrive_as_warp(filled_barrier(ring) + BARRIER_BYTES)
-    return advanced(ring)
-
-
-# ==== muse_kernels.hopper.memory ====
-# Each thread's own loads and stores, of one, two or four 32-bit words. Shared memory is addressed in bytes.
-
-MOST_SHARED_BYTES = 227 * 1024
-PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
-
-
-@gluon.constexpr_function
-def operand_list(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
-
-
-@gluon.constexpr_function
-def _vector(words: int) -> str:
-    return f".v{words}.b32" if words > 1 else ".b32"
-
-
-@gluon.constexpr_function
-def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
-    load = f"{opcode}{_vector(words)} {operand_list(0, words)}, [${words}];"
-    return f"@${words + 1} {load}" if is_guarded else load
-
-
-@gluon.constexpr_function
-def _store_ptx(opcode: str, words: int) -> str:
-    return f"@$2 {opcode}{_vector(words)} [$1], {operand_list(3, words)};"
-
-
-@gluon.constexpr_function
-def tied_operands(count: int) -> str:
-    """Constraints for inputs that share their registers with the first outputs."""
-    return "".join(f",{i}" for i in range(count))
-
-
-@gluon.jit
-def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """The kernel's one allocation. Pass it to `keep_shared` at the kernel's end."""
-    return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.jit
-def keep_shared(shared: gl.shared_memory_descriptor) -> None:
-    """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
-    if hidden_from_compiler(0) != 0:
-        shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
-
-
-@gluon.jit
-def shared_base() -> gl.tensor:
-    """The address of that allocation, which is aligned to 1024 bytes."""
-    return integer_op("mov.u32 $0, global_smem;", "", ())
-
-
-@gluon.jit
-def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
-    PTX: gl.constexpr = _load_ptx("ld.shared", WORDS, False)
-    return gl.inline_asm_elementwise(PTX, "=r," * WORDS + "r", [address], (gl.int32,) * WORDS, False, 1)
-
-
-@gluon.jit
-def load_shared_byte(address: gl.tensor) -> gl.tensor:
-    return effect("ld.shared.u8 $0, [$1];", ",r", (address,))
-
-
-@gluon.jit
-def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
-    operands = (address, guard) + words
-    effect(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
-
-
-@gluon.jit
-def load_global(
-    pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
-) -> Registers:
-    """As many words as `otherwise` has, which is the result where `guard` is false."""
-    WORDS: gl.constexpr = len(otherwise)
-    CONSTRAINTS: gl.constexpr = "=r," * WORDS + "l,b" + tied_operands(WORDS)
-    operands = (pointer, guard) + otherwise
-    return gl.inline_asm_elementwise(
-        _load_ptx(OPCODE, WORDS, True), CONSTRAINTS, operands, (gl.int32,) * WORDS, False, 1
-    )
-
-
-@gluon.jit
-def load_floats(pointer: gl.tensor, COUNT: gl.constexpr) -> Registers:
-    quads = [load_global(pointer + 4 * quad, True, (0, 0, 0, 0)) for quad in indices(COUNT // 4)]
-    return [as_float(quads[i // 4][i % 4]) for i in indices(COUNT)]
-
-
-@gluon.jit
-def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
-    operands = (pointer, guard) + words
-    effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
-
-
-@gluon.jit
-def prefetch_line(pointer: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
-
-
-@gluon.jit
-def prefetch_bytes(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 cp.async.bulk.prefetch.L2.global [$1], $2;", ",l,r,b", (pointer, size, guard))
-
-
-@gluon.jit
-def load_matrices(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
-    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
-    PTX: gl.constexpr = (
-        "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
-    )
-    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
-
-
-@gluon.jit
-def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
-    """`mailbox.post` for one thread."""
-    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
-
-
-@gluon.jit
-def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
-    """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
-    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
-    is_waiting = True
-    while is_waiting:
-        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
-        is_missing = False
-        for i in gl.static_range(len(slots)):
-            least = rows[i][0].to(gl.uint32)
-            for j in gl.static_range(1, len(rows[i])):
-                least = gl.minimum(least, rows[i][j].to(gl.uint32))
-            is_missing |= wanted[i] & (least == 0)
-        is_waiting = ballot(is_missing) != 0
-    for i in gl.static_range(len(slots)):
-        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
-    return rows
-
-
-# ==== muse_kernels.attention.paged.plan ====
-# What the paged kernel knows at compile time, its buffers, and how keys are shared out among CTAs.
-
-KV_HEADS = gl.constexpr(2)
-Q_HEADS = gl.constexpr(16)
-QKV_WIDTH = gl.constexpr(2304)
-TILE_KEYS = gl.constexpr(64)
-ATTENDERS = gl.constexpr(512)  # two teams, which take alternate tiles
-TEAM_THREADS = gl.constexpr(256)  # a warpgroup for each KV head
-LOADERS = gl.constexpr(128)
-ATTENDER_BARRIER, PREPARED_BARRIER = gl.constexpr(8), gl.constexpr(9)
-TURN_BARRIERS = gl.constexpr(10)  # one for each team
-RUN_START_TILES = gl.constexpr(8)  # what starting on another request costs a CTA
-
-# Shared memory has rings of tiles, into which a CTA's tiles go by their number: the values in FP16, a tile for each
-# head; the values as cached, until they are widened; the keys, which stay for both waits; and page-table entries.
-SLOTS = gl.constexpr(4)
-TILE_BYTES = gl.constexpr(8192)
-CACHED_VALUES = gl.constexpr(2 * SLOTS * TILE_BYTES)
-CACHED_KEYS = gl.constexpr(CACHED_VALUES + SLOTS * TILE_BYTES)
-PAGE_ENTRIES = gl.constexpr(CACHED_KEYS + 2 * SLOTS * TILE_BYTES)
-# Then the E4M3 queries as [token, KV head, head, 80 bytes], the new tokens' cache rows, and the slots' barriers.
-QUERIES = gl.constexpr(PAGE_ENTRIES + 2 * SLOTS * 4 * TILE_KEYS)
-QUERY_PITCH = gl.constexpr(80)
-NEW_ROWS = gl.constexpr(QUERIES + 8 * Q_HEADS * QUERY_PITCH)
-SLOT_BARRIERS = gl.constexpr(NEW_ROWS + 8 * 256)
-PAGED_SHARED_BYTES = gl.constexpr(SLOT_BARRIERS + 16 * SLOTS)
-
-
-class PagedTiling(NamedTuple):
-    splits: int  # CTAs for each request; 0 shares all of them out by the requests' lengths
-    spread: int  # the groups of eight lanes that merge one head: 1, 4 (a warp) or 64 (a CTA)
-    loads: int  # the parts that such a group waits for at once
-
-
-class PagedPlan(NamedTuple):
-    q_len: gl.constexpr
-    page: gl.constexpr
-    window: gl.constexpr
-    has_rope: gl.constexpr
-    prefetches_table: gl.constexpr
-    is_cache_ready: gl.constexpr
-    splits: gl.constexpr
-    spread: gl.constexpr
-    loads: gl.constexpr
-
-
-class PagedBuffers(NamedTuple):
-    qkv: torch.Tensor
-    cache: PagedCache
-    frequencies: torch.Tensor
-    parts: torch.Tensor  # a mailbox of FP16 pairs, `[slots, q_len * 16 heads, 32]`
-    log_sums: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
-    out: torch.Tensor
-    score_scale: float
-    requests: int
-    most_pages: int
-
-
-class Run(NamedTuple):
-    """Consecutive tiles of one request's keys, the new tokens included."""
-
-    request: gl.tensor
-    length: gl.tensor  # the request's cached tokens
-    first_position: gl.tensor
-    tiles: gl.tensor
-    slot: gl.tensor  # in the mailbox
-    first_number: gl.tensor  # of its first tile, among all that the CTA takes
-
-
-class Shares(NamedTuple):
-    """All requests' tiles end to end, a request to each lane, each after a gap of RUN_START_TILES."""
-
-    length: gl.tensor
-    start: gl.tensor
-    end: gl.tensor
-    per_cta: gl.tensor
-
-
-@gluon.jit
-def slot_ring(number: gl.tensor) -> Ring:
-    return Ring(shared_base() + SLOT_BARRIERS, gl.to_tensor(SLOTS), number & SLOTS - 1, number >> 2 & 1)
-
-
-@gluon.jit
-def wide_values(number: gl.tensor) -> gl.tensor:
-    return shared_base() + (number & SLOTS - 1) * (2 * TILE_BYTES)
-
-
-@gluon.jit
-def cached_values(number: gl.tensor) -> gl.tensor:
-    return shared_base() + CACHED_VALUES + (number & SLOTS - 1) * TILE_BYTES
-
-
-@gluon.jit
-def cached_keys(number: gl.tensor) -> gl.tensor:
-    return shared_base() + CACHED_KEYS + (number & 2 * SLOTS - 1) * TILE_BYTES
-
-
-@gluon.jit
-def _oldest_position(length: gl.tensor, plan: PagedPlan) -> gl.tensor:
-    return gl.maximum(length - plan.window + 1, 0) if plan.window else 0
-
-
-@gluon.jit
-def _tile_count(length: gl.tensor, plan: PagedPlan) -> gl.tensor:
-    return (length - _oldest_position(length, plan) + (plan.q_len + TILE_KEYS - 1)) >> 6
-
-
-@gluon.jit
-def even_run(buffers: PagedBuffers, plan: PagedPlan) -> Run:
-    cta = gl.program_id(0)
-    request, split = cta // plan.splits, cta % plan.splits
-    length = load_global(buffers.cache.lengths + request, True, (0,))[0]
-    first, end = [_tile_count(length, plan) * edge // plan.splits for edge in (split, split + 1)]
-    return Run(request, length, _oldest_position(length, plan) + first * TILE_KEYS, end - first, cta, gl.to_tensor(0))
-
-
-@gluon.jit
-def share_by_length(buffers: PagedBuffers, plan: PagedPlan) -> Shares:
-    is_request = lane_index() < buffers.requests
-    length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
-    tiles = gl.where(is_request, _tile_count(length, plan), 0)
-    end = running_sum(gl.where(is_request, tiles + RUN_START_TILES, 0))
-    return Shares(length, end - tiles, end, (from_lane(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
-
-
-@gluon.jit
-def _overlap(shares: Shares) -> tuple[gl.tensor, gl.tensor]:
-    """The first tile that this CTA has of this lane's request, and how many, which may be negative."""
-    first = gl.maximum(gl.program_id(0) * shares.per_cta, shares.start)
-    return first - shares.start, gl.minimum((gl.program_id(0) + 1) * shares.per_cta, shares.end) - first
-
-
-@gluon.jit
-def has_share(shares: Shares) -> gl.tensor:
-    return _overlap(shares)[1] > 0
-
-
-@gluon.jit
-def shared_run(request: gl.tensor, first_number: gl.tensor, shares: Shares, plan: PagedPlan) -> Run:
-    first, tiles = _overlap(shares)
-    length = from_lane(shares.length, request)
-    first_position = _oldest_position(length, plan) + from_lane(first, request) * TILE_KEYS
-    return Run(request, length, first_position, from_lane(tiles, request), gl.program_id(0) + request, first_number)
-
-
-@gluon.jit
-def slots_of(request: gl.tensor, shares: Shares, plan: PagedPlan) -> tuple[gl.tensor, gl.tensor]:
-    """The first mailbox slot of a request's runs, and their number."""
-    if plan.splits:
-        first, count = request * plan.splits, plan.splits
-    else:
-        first_cta, last_cta = shares.start // shares.per_cta, (shares.end - 1) // shares.per_cta
-        first, count = from_lane(first_cta, request) + request, from_lane(last_cta - first_cta + 1, request)
-    return first, count
-
-
-# ==== muse_kernels.attention.paged.merge ====
-# Merges the runs' parts in a fixed order, then normalises and gates. Eight lanes hold one head.
-
-NO_PART = gl.constexpr(2 * NO_SCORE.value)  # below even a run that had no keys
-
-
-class Merged(NamedTuple):
-    reference: gl.tensor
-    sums: Registers  # eight channels, then the weights' total
-
-
-@gluon.jit
-def _merged(parts: Registers) -> Merged:
-    reference = parts[0].reference
-    for i in gl.static_range(1, len(parts)):
-        reference = gl.maximum(reference, parts[i].reference)
-    sums = zero_registers(9)
-    for i in gl.static_range(len(parts)):
-        weight = quick_exp2(parts[i].reference - reference)
-        sums = [sums[c] + weight * parts[i].sums[c] for c in indices(9)]
-    return Merged(reference, sums)
-
-
-@gluon.jit
-def _merged_over_warp(part: Merged) -> Merged:
-    reference = gl.maximum(part.reference, across(part.reference, 8))
-    reference = gl.maximum(reference, across(reference, 16))
-    sums = [value * quick_exp2(part.reference - reference) for value in part.sums]
-    sums = [value + across(value, 8) for value in sums]
-    return Merged(reference, [value + across(value, 16) for value in sums])
-
-
-@gluon.jit
-def _load_part(address: gl.tensor) -> Merged:
-    words = load_shared(address, 4) + load_shared(address + 16, 4) + load_shared(address + 32, 2)
-    return Merged(as_float(words[9]), [as_float(words[c]) for c in indices(9)])
-
-
-@gluon.jit
-def _merged_over_cta(part: Merged) -> Merged:
-    """Of each warp's part. Only the first warp gets the result."""
-    PART_BYTES: gl.constexpr = 48
-    parts, words = shared_base() + QUERIES, [as_word(value) for value in part.sums + (part.reference,)]
-    own = parts + ((thread_index() >> 5) * 8 + lane_index()) * PART_BYTES
-    sync_threads(ATTENDER_BARRIER, ATTENDERS)
-    for first in gl.static_range(0, 10, 4):
-        store_shared(own + 4 * first, [words[first + i] for i in indices(min(4, 10 - first))], lane_index() < 8)
-    sync_threads(ATTENDER_BARRIER, ATTENDERS)
-    if thread_index() < 32:
-        part = _merged_over_warp(
-            _merged([_load_part(parts + (32 * i + lane_index()) * PART_BYTES) for i in indices(4)])
-        )
-    return part
-
-
-@gluon.jit
-def _collect_parts(
-    head: gl.tensor, first_slot: gl.tensor, slots: gl.tensor, buffers: PagedBuffers, plan: PagedPlan
-) -> Merged:
-    """This group's share of the parts of a request's `head`, which counts over its new tokens too."""
-    merged = Merged(gl.to_tensor(NO_PART), zero_registers(9))
-    for first in range(0, slots, plan.spread * plan.loads):
-        keep_rolled()
-        numbers = [first + i * plan.spread + (thread_index() >> 3 & plan.spread - 1) for i in indices(plan.loads)]
-        heads = [(first_slot + number) * (plan.q_len * Q_HEADS) + head for number in numbers]
-        wanted = [number < slots for number in numbers]
-        mailboxes = [buffers.parts + (at * PART_WORDS + (lane_index() & 7) * 4) for at in heads]
-        mailboxes += [buffers.log_sums + at for at in heads]
-        words = collect_words(mailboxes, wanted + wanted, [4 if i < plan.loads else 1 for i in indices(2 * plan.loads)])
-        log_sums = [gl.where(wanted[i], as_float(words[plan.loads + i][0]), NO_PART) for i in indices(plan.loads)]
-        parts = [Merged(log_sums[i], unpack_fp16(words[i]) + (gl.to_tensor(1.0),)) for i in indices(plan.loads)]
-        IS_ONLY_ROUND: gl.constexpr = plan.splits > 0 and plan.splits <= plan.spread * plan.loads
-        merged = _merged([parts[i] if i < plan.loads else merged for i in indices(plan.loads + 1 - IS_ONLY_ROUND)])
-    return merged
-
-
-@gluon.jit
-def _finish_head(row: gl.tensor, shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """`row` counts heads over all tokens."""
-    token, head, lane = row >> 4, row & Q_HEADS - 1, lane_index() & 7
-    # Undoes the order of `_post_part` and the swap of `finish_own_rows`.
-    channels = [((lane & 1) * 4 + (i ^ head >> 3)) * 8 + (lane >> 1) * 2 for i in indices(4)]
-    gate_row = buffers.qkv + (token * QKV_WIDTH + (Q_HEADS + 2 * KV_HEADS + head) * HEAD_DIM)
-    gates = [load_global(gate_row + channel, True, (0,))[0] for channel in channels]
-    value_scale = load_global(buffers.cache.value_scale, True, (0,))[0]
-
-    first_slot, slots = slots_of(token // plan.q_len, shares, plan)
-    merged = _collect_parts(row & plan.q_len * Q_HEADS - 1, first_slot, slots, buffers, plan)
-    if plan.spread > 1:
-        merged = _merged_over_warp(merged)
-    if plan.spread > 4:
-        merged = _merged_over_cta(merged)
-
-    attended = [merged.sums[c] * (as_float(value_scale) * quick_reciprocal(merged.sums[8])) for c in indices(8)]
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(attended), 3) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    gates = unpack_bf16(gates)
-    gated = [attended[c] * factor * quick_sigmoid(gates[c]) for c in indices(8)]
-    for i in gl.static_range(4):
-        word, is_first_group = pack_bf16(gated[2 * i], gated[2 * i + 1]), thread_index() >> 3 & plan.spread - 1 == 0
-        store_global(buffers.out + (row * HEAD_DIM + channels[i]), (word,), is_first_group)
-
-
-@gluon.jit
-def finish_heads(shares: Shares, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """Heads go to the last CTAs first, which in a small batch have no keys and are already waiting."""
-    ctas, rows = gl.num_programs(0), buffers.requests * plan.q_len * Q_HEADS
-    task, tasks_at_once = ctas - 1 - gl.program_id(0), ctas
-    if plan.spread <= 4:
-        task, tasks_at_once = task + warp_index() * ctas, ctas * (ATTENDERS // 32)
-    ROWS_PER_TASK: gl.constexpr = 4 if plan.spread == 1 else 1
-    for first in range(task * ROWS_PER_TASK, rows, tasks_at_once * ROWS_PER_TASK):
-        keep_rolled()
-        _finish_head(first + (lane_index() >> 3 & ROWS_PER_TASK - 1), shares, buffers, plan)
-
-
-# ==== muse_kernels.attention.paged.softmax ====
-# A tile's softmax weights. A thread has 16 keys of two rows, or of one where there is a single new token.
-#
-# Any reference near a row's maximum gives the same softmax. So a row keeps the reference of its
-# first tile, and the maximum is taken again only when a weight would overflow.
-
-# Weights are FP16, and eight of them are added in it. The maximum's has room far above it and far below.
-MAXIMUM_WEIGHT_LOG2 = gl.constexpr(3.0)
-LARGEST_WEIGHT_LOG2 = gl.constexpr(12.5)
-
-
-class Attended(NamedTuple):
-    """For each of a thread's rows."""
-
-    reference: Registers  # the score, in powers of two, that has weight 1
-    total: Registers  # this thread's share of the weights' sum
-    sums: Registers  # the weighted values of both rows, as wgmma lays them out
-
-
-@gluon.jit
-def row_scores(products: Registers, first: gl.tensor, run: Run, plan: PagedPlan) -> Registers:
-    """Each row's 16 products, with minus infinity for the keys that it does not see."""
-    rows = [[products[i // 2 * 4 + row * 2 + i % 2] for i in indices(16)] for row in indices(2)]
-    if plan.q_len == 1:
-        rows = [[rows[0][i] + rows[1][i] for i in indices(16)] for _ in indices(1)]
-    is_edge = first + TILE_KEYS > run.length + 1
-    if plan.window and plan.q_len > 1:
-        is_edge |= first < run.length + plan.q_len - plan.window
-    if is_edge:
-        draft = 0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2
-        age = run.length + draft - first - (lane_index() & 3) * 2
-        OLDEST: gl.constexpr = plan.window if plan.window else 2**31
-        rows = [
-            [
-                gl.where((age + row - (i // 2 * 8 + i % 2)).to(gl.uint32) < OLDEST, rows[row][i], -float("inf"))
-                for i in indices(16)
-            ]
-            for row in indices(len(rows))
-        ]
-    return rows
-
-
-@gluon.jit
-def _row_maximum(scores: Registers) -> gl.tensor:
-    # As effects, or the compiler would hoist them out of the branch that is there to skip them.
-    scores = [as_float(effect("max.f32 $0, $1, $2;", ",f,f", (scores[i], scores[i + 8]))) for i in indices(8)]
-    for _ in gl.static_range(3):
-        scores = [gl.maximum(scores[2 * i], scores[2 * i + 1]) for i in indices(len(scores) // 2)]
-    best = gl.maximum(scores[0], across(scores[0], 1))
-    return gl.maximum(best, across(best, 2))
-
-
-@gluon.jit
-def _row_total(weights: Registers) -> gl.tensor:
-    for _ in gl.static_range(3):
-        weights = [add_fp16_pairs(weights[2 * i], weights[2 * i + 1]) for i in indices(len(weights) // 2)]
-    low, high = unpack_fp16(weights)
-    return low + high
-
-
-@gluon.jit
-def rebased(attended: Attended, reference: Registers) -> Attended:
-    ROWS: gl.constexpr = len(reference)
-    decay = [quick_exp2(attended.reference[row] - reference[row]) for row in indices(ROWS)]
-    sums = [attended.sums[i] * decay[i // 2 % 2] if i // 2 % 2 < ROWS else attended.sums[i] for i in indices(32)]
-    return Attended(reference, [attended.total[row] * decay[row] for row in indices(ROWS)], sums)
-
-
-@gluon.jit
-def would_overflow(exponents: Registers) -> gl.tensor:
-    """Against a positive bound floats compare like integers, of which one instruction takes three."""
-    words = [as_word(exponents[i // 16][i % 16]) for i in indices(16 * len(exponents))]
-    chains = [words[i] for i in indices(4)]
-    for i in gl.static_range(4, len(words), 4):
-        chains = [gl.maximum(chains[j], words[i + j]) for j in indices(4)]
-    largest = gl.maximum(gl.maximum(chains[0], chains[1]), gl.maximum(chains[2], chains[3]))
-    return ballot(as_float(largest) > LARGEST_WEIGHT_LOG2) != 0
-
-
-@gluon.jit
-def exponents_of(
-    scores: Registers, scale: gl.tensor, attended: Attended, is_first: gl.tensor
-) -> tuple[Registers, Attended]:
-    """The weights' logarithms, and the state with a reference."""
-    ROWS: gl.constexpr = len(scores)
-    if is_first:  # a row that sees no key here sees none later
-        reference = [gl.maximum(_row_maximum(row) * scale - MAXIMUM_WEIGHT_LOG2, NO_SCORE) for row in scores]
-        attended = Attended(reference, attended.total, attended.sums)
-    exponents = [[gl.fma(score, scale, -attended.reference[row]) for score in scores[row]] for row in indices(ROWS)]
-    return exponents, attended
-
-
-@gluon.jit
-def lowered(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
-    """Against a reference that is raised to the rows' maxima."""
-    ROWS: gl.constexpr = len(exponents)
-    rises = [gl.maximum(_row_maximum(row) - MAXIMUM_WEIGHT_LOG2, 0.0) for row in exponents]
-    attended = rebased(attended, [attended.reference[row] + rises[row] for row in indices(ROWS)])
-    return [[exponent - rises[row] for exponent in exponents[row]] for row in indices(ROWS)], attended
-
-
-@gluon.jit
-def weigh(exponents: Registers, attended: Attended) -> tuple[Registers, Attended]:
-    """The FP16 weights as an A operand, and the state with their sum added."""
-    ROWS: gl.constexpr = len(exponents)
-    weights = [[pack_fp16(quick_exp2(row[2 * i]), quick_exp2(row[2 * i + 1])) for i in indices(8)] for row in exponents]
-    totals = [attended.total[row] + _row_total(weights[row]) for row in indices(ROWS)]
-    operand = [weights[i % 2][i // 2] if i % 2 < ROWS else gl.to_tensor(0) for i in indices(16)]
-    return operand, Attended(attended.reference, totals, attended.sums)
-
-
-# ==== muse_kernels.attention.heads ====
-# QK-norm and RoPE, on a head that a few lanes of a warp share.
-
-@gluon.jit
-def normed_and_turned(x: Registers, turns: Registers, HAS_ROPE: gl.constexpr) -> Registers:
-    """`x` is this lane's 8 or 16 channels, and `turns` has a sine and a cosine for each pair of them."""
-    LANE_BITS: gl.constexpr = 3 if len(x) == 8 else 2
-    factor = gl.rsqrt(sum_over_lanes(sum_of_squares(x), LANE_BITS) * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    if HAS_ROPE:
-        sines = [turns[i // 2][0] if i % 2 else -turns[i // 2][0] for i in indices(len(x))]
-        x = [x[i] * turns[i // 2][1] + x[i ^ 1] * sines[i] for i in indices(len(x))]
-    return [value * factor for value in x]
-
-
-# ==== muse_kernels.attention.paged.tokens ====
-# The new tokens: QK-norm, RoPE, rounding to E4M3 and the cache store, while the first keys are on their way.
-#
-# A warp takes one token and one KV head. Eight lanes share a head, so three passes cover its eight
-# query heads and then its key and value.
-
-class RawToken(NamedTuple):
-    queries: Registers  # two passes of four words
-    key_or_value: Registers
-    frequencies: Registers
-    cache_row: gl.tensor
-    cache_scale: gl.tensor
-
-
-@gluon.jit
-def load_new_token(request: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> RawToken:
-    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
-    token, exists = request * plan.q_len + draft, draft < plan.q_len
-    channels = buffers.qkv + (token * QKV_WIDTH + (lane_index() & 7) * 8)
-    heads = (kv_head * GROUP + group, kv_head * GROUP + 4 + group, Q_HEADS + (group & 1) * KV_HEADS + kv_head)
-    words = [load_global(channels + head * HEAD_DIM, exists, (0, 0, 0, 0)) for head in heads]
-    frequencies = load_global(buffers.frequencies + (lane_index() & 7) * 4, exists & plan.has_rope, (0, 0, 0, 0))
-    scale = gl.where(group == 0, buffers.cache.key_scale, buffers.cache.value_scale)
-    cache_row = load_global(buffers.cache.new_rows + token, exists, (0,))[0]  # the low word
-    return RawToken(
-        (words[0], words[1]), words[2], frequencies, cache_row, as_float(load_global(scale, exists, (0,))[0])
-    )
-
-
-@gluon.jit
-def prepare_new_token(raw: RawToken, run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
-    if draft < plan.q_len:
-        turns = [sine_and_cosine((run.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
-        for i in gl.static_range(2):
-            q = normed_and_turned(unpack_bf16(raw.queries[i]), turns, plan.has_rope)
-            words = pack_e4m3(q)
-            at = (
-                shared_base()
-                + QUERIES
-                + ((thread_index() >> 5) * GROUP + 4 * i + group) * QUERY_PITCH
-                + (lane_index() & 7) * 8
-            )
-            store_shared(at, words, True)
-            if plan.q_len == 1:  # the MMA has rows to spare, so a second token's carry what the rounding lost
-                rounded = unpack_fp16(e4m3_to_fp16(words))
-                store_shared(at + Q_HEADS * QUERY_PITCH, pack_e4m3([q[c] - rounded[c] for c in indices(8)]), True)
-
-        run_end = run.first_position + run.tiles * TILE_KEYS
-        if run_end > run.length:
-            value = unpack_bf16(raw.key_or_value)
-            key, inverse = normed_and_turned(value, turns, plan.has_rope), gl.div_rn(1.0, raw.cache_scale)
-            words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
-            within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
-            store_shared(shared_base() + NEW_ROWS + draft * 256 + group * 128 + within_row, words, group < 2)
-            target = (
-                gl.where(group == 0, buffers.cache.k, buffers.cache.v) + raw.cache_row.to(gl.int64) * 128 + within_row
-            )
-            store_global(target, words, (group < 2) & (run_end >= run.length + plan.q_len) & (raw.cache_row >= 0))
-
-
-@gluon.jit
-def query_rows(plan: PagedPlan) -> gl.tensor:
-    """This lane's address for `load_matrices`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
-    draft = (0 if plan.q_len == 1 else (thread_index() >> 5 & 3) * 2) + (lane_index() >> 3 & 1)
-    head = (draft * KV_HEADS + (thread_index() >> 7 & 1)) * GROUP + (lane_index() & 7)
-    return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16
-
-
-# ==== muse_kernels.hopper.wgmma ====
-# A warpgroup's matrix products of 64 rows, with A in registers and B in shared memory.
-#
-# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
-# as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
-# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
-
-@gluon.jit
-def swizzled(row: gl.tensor, granule: gl.tensor) -> gl.tensor:
-    return row * 128 + ((granule ^ row) & 7) * 16
-
-
-@gluon.constexpr_function
-def _products_ptx(types: str, sums: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
-    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
-    lines = [
-        ".reg .b32 first, low; .reg .b64 b;",
-        f"bfe.u32 first, ${sums + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
-    ]
-    for step in range(steps):
-        lines.append(
-            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
-            f"wgmma.mma_async.sync.aligned.m64n{2 * sums}{types} {operand_list(0, sums)},"
-            f" {operand_list(sums + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
-        )
-    return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
-
-
-@gluon.constexpr_function
-def _wait_ptx(pending: int) -> str:
-    return f"wgmma.wait_group.sync.aligned {pending};"
-
-
-@gluon.jit
-def _accumulate(PTX: gl.constexpr, sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    CONSTRAINTS: gl.constexpr = "=f," * len(sums) + "r," * len(a) + "r" + tied_operands(len(sums))
-    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * len(sums), False, 1)
-
-
-@gluon.jit
-def fp8_times_transpose(a: Registers, b: gl.tensor) -> Registers:
-    """`A @ B.T` for the 64 E4M3 values from address `b` on in each of 64 rows."""
-    PTX: gl.constexpr = _products_ptx("k32.f32.e4m3.e4m3", 32, 2, 32, False, "") + _wait_ptx(0)
-    return gl.inline_asm_elementwise(PTX, "=f," * 32 + "r," * 8 + "r", a + (b,), (gl.float32,) * 32, False, 1)
-
-
-@gluon.jit
-def add_fp16_product(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    """Adds `A @ B`, where B is 64 x 64."""
-    return _accumulate(_products_ptx("k16.f32.f16.f16", 32, 4, 2048, True, ", 1") + _wait_ptx(0), sums, a, b)
-
-
-@gluon.jit
-def start_bf16_products(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    """Starts to add `A @ B.T` for up to 64 of K. Neither `a` nor the sums may be touched until they are awaited."""
-    return _accumulate(_products_ptx("k16.f32.bf16.bf16", len(sums), len(a) // 4, 32, True, ", 0"), sums, a, b)
-
-
-@gluon.jit
-def await_products(sums: Registers, PENDING: gl.constexpr) -> Registers:
-    """Waits for all that was started but the last `PENDING` calls."""
-    CONSTRAINTS: gl.constexpr = "=f" + ",=f" * (len(sums) - 1) + tied_operands(len(sums))
-    return gl.inline_asm_elementwise(_wait_ptx(PENDING), CONSTRAINTS, sums, (gl.float32,) * len(sums), False, 1)
-
-
-# ==== muse_kernels.attention.paged.runs ====
-# A CTA attends to one run of keys and posts its part of the result.
-
-@gluon.jit
-def _has_rows(warp: gl.tensor, plan: PagedPlan) -> gl.tensor:
-    """A single token fills one warp's rows. Each warpgroup picks another warp, and so another scheduler."""
-    return warp & 3 == warp >> 2 if plan.q_len == 1 else True
-
-
-@gluon.jit
-def _wait_for_turn(tile: gl.tensor, warp: gl.tensor, plan: PagedPlan) -> None:
-    """The teams take turns at the exponentials. Left alone they fall into step, and then leave that unit idle."""
-    if plan.q_len > 1:
-        effect("@$3 bar.sync $1, $2;", ",r,n,b", (TURN_BARRIERS + (warp >> 3), ATTENDERS, tile > 0))
-
-
-@gluon.jit
-def _pass_turn(tile: gl.tensor, warp: gl.tensor, run: Run, first_total: gl.tensor, plan: PagedPlan) -> None:
-    """No total has these bits. The test holds the assembler back until the first row's exponentials are done."""
-    if plan.q_len > 1:
-        is_awaited = (tile + 1 < run.tiles) & (as_word(first_total) != -0x7FFFFFFF)
-        effect("@$3 bar.arrive $1, $2;", ",r,n,b", (TURN_BARRIERS + 1 - (warp >> 3), ATTENDERS, is_awaited))
-
-
-@gluon.jit
-def _attend_to_tiles(run: Run, warp: gl.tensor, scale: gl.tensor, plan: PagedPlan) -> Attended:
-    ROWS: gl.constexpr = 1 if plan.q_len == 1 else 2
-    kv_head, queries = warp >> 2 & 1, pinned(query_rows(plan))
-    attended = Attended([gl.to_tensor(NO_SCORE) for _ in indices(ROWS)], zero_registers(ROWS), zero_registers(32))
-    for tile in range(((warp >> 3) - run.first_number) & 1, run.tiles, 2):
-        keep_rolled()
-        # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
-        number, a = run.first_number + tile, load_matrices(queries) + load_matrices(queries + 32)
-        wait_filled(slot_ring(number), True)
-        products = fp8_times_transpose(a, cached_keys(number) + kv_head * HEAD_DIM)
-        weights = [gl.to_tensor(0) for _ in indices(16)]
-        if _has_rows(warp, plan):
-            scores = row_scores(products, run.first_position + tile * TILE_KEYS, run, plan)
-            exponents, attended = exponents_of(scores, scale, attended, tile < 2)
-            overflows = would_overflow(exponents)
-            _wait_for_turn(tile, warp, plan)  # before the branch, above which the assembler cannot move exponentials
-            if overflows:
-                exponents, attended = lowered(exponents, attended)
-            weights, attended = weigh(exponents, attended)
-            _pass_turn(tile, warp, run, attended.total[0], plan)
-        sums = add_fp16_product(attended.sums, weights, wide_values(number) + kv_head * TILE_BYTES)
-        attended = Attended(attended.reference, attended.total, sums)
-        released(slot_ring(number))
-    return attended
-
-
-@gluon.jit
-def _post_part(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """Lane t of a row posts words 8t to 8t + 7: its two channels of every eight."""
-    draft = 0 if plan.q_len == 1 else (warp & 3) * 2
-    first = (run.slot * plan.q_len + draft) * Q_HEADS + (warp >> 2 & 1) * GROUP + (lane_index() >> 2)
-    for row in gl.static_range(len(attended.total)):
-        total, head = gl.maximum(sum_over_lanes(attended.total[row], 2), 1e-30), first + row * Q_HEADS
-        inverse = quick_reciprocal(total)
-        for half in gl.static_range(2):
-            sums = [attended.sums[16 * half + i // 2 * 4 + 2 * row + i % 2] * inverse for i in indices(8)]
-            slots = buffers.parts + (head * PART_WORDS + (lane_index() & 3) * 8 + 4 * half)
-            post_words(slots, [pack_fp16(sums[2 * i], sums[2 * i + 1]) for i in indices(4)], True)
-        log_sum = attended.reference[row] + quick_log2(total)
-        post_words(buffers.log_sums + head, (as_word(log_sum),), lane_index() & 3 == 0)
-
-
-@gluon.jit
-def _join_teams_and_post(attended: Attended, run: Run, warp: gl.tensor, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    """The second team hands its state to the first through the FP16 values' ring, which is idle now."""
-    ROWS: gl.constexpr = len(attended.total)
-    PITCH: gl.constexpr = 16 * TEAM_THREADS
-    own = shared_base() + 16 * (thread_index() & (128 + 31 if plan.q_len == 1 else TEAM_THREADS - 1))
-    sync_threads(ATTENDER_BARRIER, ATTENDERS)
-    if (warp >= 8) & _has_rows(warp, plan):
-        for i in gl.static_range(8):
-            store_shared(own + i * PITCH, [as_word(attended.sums[4 * i + j]) for j in indices(2 * ROWS)], True)
-        store_shared(own + 8 * PITCH, [as_word(value) for value in attended.reference + attended.total], True)
-    sync_threads(ATTENDER_BARRIER, ATTENDERS)
-    if (warp < 8) & _has_rows(warp, plan):
-        theirs = [[as_float(word) for word in load_shared(own + i * PITCH, 2 * ROWS)] for i in indices(9)]
-        reference = [gl.maximum(attended.reference[row], theirs[8][row]) for row in indices(ROWS)]
-        ours = rebased(attended, reference)
-        other = Attended(
-            [theirs[8][row] for row in indices(ROWS)],
-            [theirs[8][ROWS + row] for row in indices(ROWS)],
-            [theirs[i // 4][i % (2 * ROWS)] for i in indices(32)],
-        )
-        other = rebased(other, reference)
-        total = [ours.total[row] + other.total[row] for row in indices(ROWS)]
-        sums = [ours.sums[i] + other.sums[i] for i in indices(32)]
-        _post_part(Attended(reference, total, sums), run, warp, buffers, plan)
-
-
-@gluon.jit
-def attend_and_post(run: Run, raw: RawToken, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    HEADS: gl.constexpr = plan.q_len * Q_HEADS
-    warp, key_scale = warp_index(), load_global(buffers.cache.key_scale, True, (0,))[0]
-    # A mailbox that is read before it is written would otherwise come from memory, late.
-    prefetch_line(buffers.log_sums + (run.slot * HEADS + 8 * thread_index()), 8 * thread_index() < HEADS)
-    prefetch_line(buffers.parts + (run.slot * HEADS * PART_WORDS + 8 * thread_index()), thread_index() < 4 * HEADS)
-    prepare_new_token(raw, run, buffers, plan)
-    sync_threads(PREPARED_BARRIER, ATTENDERS + LOADERS)
-    attended = _attend_to_tiles(run, warp, buffers.score_scale * as_float(key_scale), plan)
-    _join_teams_and_post(attended, run, warp, buffers, plan)
-
-
-# ==== muse_kernels.hopper.copies ====
-# Asynchronous copies from global to shared memory.
-
-COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
-COPY_ONCE = gl.constexpr(f"""{{
-.reg .b64 policy;
-createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
-}}""")
-COPY_BOX = gl.constexpr(
-    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$1], [$2, {$3, $4}], [$5];"
-)
-
-
-@gluon.jit
-def copy_to_shared(
-    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
-) -> None:
-    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
-    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
-    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
-
-
-@gluon.jit
-def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
-    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
-    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
-
-
-@gluon.jit
-def copy_granule_or_zeros(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
-    """With no eviction policy: for that form ptxas 12.8 emits an illegal instruction."""
-    effect("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
-
-
-@gluon.jit
-def copy_word(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$3 cp.async.ca.shared.global [$1], [$2], 4;", ",r,l,b", (target, source, guard))
-
-
-@gluon.jit
-def commit_copies() -> None:
-    """Closes a group of this thread's granule and word copies."""
-    effect("cp.async.commit_group;", "", ())
-
-
-@gluon.jit
-def wait_copies(PENDING_GROUPS: gl.constexpr) -> None:
-    effect("cp.async.wait_group $1;", ",n", (PENDING_GROUPS,))
-
-
-@gluon.jit
-def arrive_when_copied(barrier: gl.tensor) -> None:
-    """One arrival for each lane, once its granules have landed."""
-    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
-
-
-@gluon.jit
-def tensor_map(KERNEL: gl.constexpr) -> gl.tensor:
-    """The address of the tensor descriptor that is this kernel's first argument. Also starts to fetch it."""
-    PTX: gl.constexpr = "mov.b64 $0, " + KERNEL + "_param_0; cvta.param.u64 $0, $0; prefetch.tensormap [$0];"
-    return gl.inline_asm_elementwise(PTX, "=l", [], gl.int64, False, 1)
-
-
-@gluon.jit
-def copy_box(target: gl.tensor, described: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor) -> None:
-    """One box of a matrix, by TMA. What lies outside the matrix arrives as zeros."""
-    effect(COPY_BOX, ",r,l,r,r,r", (target, described, column, row, barrier))
-
-
-# ==== muse_kernels.attention.paged.tiles ====
-# The loaders: four warps that bring a run's tiles from the page table to the teams.
-#
-# Eight threads share a cache row, which has both KV heads, and each thread has four rows of a tile.
-# It widens the values that it fetched itself, so loaders never wait for one another. Page-table
-# entries travel with an earlier tile, and are there when they are needed.
-
-OWN_ROWS, ROW_STEP = gl.constexpr(4), gl.constexpr(16)
-AHEAD = SLOTS  # tiles that are requested and not yet widened
-
-
-class Loader(NamedTuple):
-    """A thread's view of the run's first tile."""
-
-    position: gl.tensor  # of its first row
-    granule: gl.tensor  # that row's offset in a tile
-    wide_granule: gl.tensor
-    cached_end: gl.tensor
-    table: gl.tensor
-
-
-@gluon.jit
-def _loader_for(run: Run, buffers: PagedBuffers) -> Loader:
-    row, kv_head = (thread_index() & LOADERS - 1) >> 3, thread_index() >> 2 & 1
-    # For the second KV head each pair of FP16 granules is swapped, which keeps the heads on different banks.
-    wide = kv_head * TILE_BYTES + swizzled(row, (thread_index() & 3) * 2 + kv_head)
-    end = gl.minimum(run.length, run.first_position + run.tiles * TILE_KEYS)
-    table = buffers.cache.page_table + run.request.to(gl.int64) * buffers.most_pages
-    return Loader(run.first_position + row, pinned(swizzled(row, thread_index())), pinned(wide), end, table)
-
-
-@gluon.jit
-def _page_entries(tile: gl.tensor) -> gl.tensor:
-    """This thread's four are adjacent."""
-    return shared_base() + PAGE_ENTRIES + (tile & 2 * SLOTS - 1) * (4 * TILE_KEYS) + (thread_index() & LOADERS - 8) * 2
-
-
-@gluon.jit
-def _request_tile(
-    pages: Registers, loader: Loader, tile: gl.tensor, run: Run, buffers: PagedBuffers, plan: PagedPlan
-) -> None:
-    position = loader.position + tile * TILE_KEYS
-    targets = cached_keys(run.first_number + tile), cached_values(run.first_number + tile)
-    if tile < run.tiles:
-        for i in gl.static_range(OWN_ROWS):
-            row = pages[i].to(gl.uint32) * plan.page + (position + i * ROW_STEP).to(gl.uint32) % plan.page
-            at, is_cached = row.to(gl.int64) * 128, position + i * ROW_STEP < loader.cached_end
-            for cache in gl.static_range(2):
-                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
-                copy_granule_or_zeros(targets[cache] + loader.granule + i * ROW_STEP * 128, source, is_cached)
-    later_row = thread_index() & 7
-    later = position + AHEAD * TILE_KEYS + later_row * ROW_STEP
-    is_wanted = (later_row < OWN_ROWS) & (later < loader.cached_end)
-    copy_word(_page_entries(tile + AHEAD) + 4 * later_row, loader.table + later.to(gl.uint32) // plan.page, is_wanted)
-    commit_copies()
-
-
-@gluon.jit
-def _fetch_first_entries(loader: Loader, plan: PagedPlan) -> None:
-    for first in gl.static_range(0, AHEAD, 2):
-        tile, row = first + (thread_index() >> 2 & 1), thread_index() & 3
-        position = loader.position + tile * TILE_KEYS + row * ROW_STEP
-        is_wanted = position < loader.cached_end
-        copy_word(_page_entries(tile) + 4 * row, loader.table + position.to(gl.uint32) // plan.page, is_wanted)
-    commit_copies()
-    wait_copies(0)
-
-
-@gluon.jit
-def _hand_over(loader: Loader, tile: gl.tensor, run: Run, plan: PagedPlan) -> None:
-    """Puts the new tokens into their rows and widens the values."""
-    number = run.first_number + tile
-    keys, values = cached_keys(number) + loader.granule, cached_values(number) + loader.granule
-    wait_emptied(slot_ring(number), True)  # which also frees the keys' stage that is requested next
-    wait_copies(AHEAD - 1)
-    if run.first_position + (tile + 1) * TILE_KEYS > run.length:
-        draft = loader.position + tile * TILE_KEYS - run.length  # of which only one row can be new
-        row, draft = (ROW_STEP - 1 - draft) >> 4, draft & ROW_STEP - 1
-        is_new = (row >= 0) & (row < OWN_ROWS) & (draft < plan.q_len)
-        for i in gl.static_range(2):
-            new = load_shared(shared_base() + NEW_ROWS + (draft & 7) * 256 + i * 128 + (thread_index() & 7) * 16, 4)
-            store_shared((values if i else keys) + row * ROW_STEP * 128, new, is_new)
-    raw = [load_shared(values + i * ROW_STEP * 128, 4) for i in indices(OWN_ROWS)]
-    for i in gl.static_range(2 * OWN_ROWS):
-        granule = (wide_values(number) + loader.wide_granule ^ i % 2 * 16) + i // 2 * ROW_STEP * 128
-        store_shared(granule, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
-    publish_to_async_units()
-    arrive_as_warp(filled_barrier(slot_ring(number)))
-
-
-@gluon.jit
-def load_run(run: Run, buffers: PagedBuffers, plan: PagedPlan) -> None:
-    loader = _loader_for(run, buffers)
-    _fetch_first_entries(loader, plan)
-    # The first turns only request. One loop for both keeps the code small, and it is fetched cold.
-    for tile in range(-AHEAD, run.tiles):
-        keep_rolled()
-        if tile >= 0:
-            _hand_over(loader, tile, run, plan)
-        sync_warp()
-        _request_tile(load_shared(_page_entries(tile + AHEAD), 4), loader, tile + AHEAD, run, buffers, plan)
-        if tile == -1:
-            sync_threads(PREPARED_BARRIER, ATTENDERS + LOADERS)
-
-
-# ==== muse_kernels.attention.table ====
-# Which page-table entries are needed follows from the lengths. A small table is fetched whole, at the same time.
-
-SMALL_TABLE_BYTES = 512 << 10
-
-
-def is_small_table(page_table: torch.Tensor) -> bool:
-    return page_table.nbytes <= SMALL_TABLE_BYTES
-
-
-@gluon.jit
-def prefetch_table(table: gl.tensor, entries: gl.tensor) -> None:
-    """At most a line for each thread of the grid."""
-    cta = (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
-    entry = 32 * (thread_index() * (gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)) + cta)
-    prefetch_line(table + entry, entry < entries)
-
-
-# ==== muse_kernels.attention.paged.kernel ====
-# Attention for two KV heads and one or eight new tokens, in one launch of at most a CTA for each SM.
-#
-# A CTA streams a run of one request's keys, whole cache rows at a time. Four warps load the tiles and
-# widen the values to FP16. Sixteen attend to them, with FP8 warpgroup products straight on the cached
-# keys. The new tokens are keys like any other, put into their tile from shared memory. Every CTA posts
-# its part to a mailbox and then merges a share of the heads.
-
-MOST_BALANCED_REQUESTS = 32  # one to a lane
-
-
-@gluon.jit
-def _take_run(run: Run, buffers: PagedBuffers, plan: PagedPlan, LOADS: gl.constexpr) -> None:
-    if LOADS:
-        load_run(run, buffers, plan)
-    else:
-        attend_and_post(run, load_new_token(run.request, buffers, plan), buffers, plan)
-
-
-@gluon.jit
-def _take_runs(buffers: PagedBuffers, plan: PagedPlan, LOADS: gl.constexpr) -> Shares:
-    """The loaders and the teams each work out the same runs."""
-    if plan.splits:
-        shares = Shares(0, 0, 0, 0)
-        if gl.program_id(0) < buffers.requests * plan.splits:
-            _take_run(even_run(buffers, plan), buffers, plan, LOADS)
-    else:
-        shares = share_by_length(buffers, plan)
-        pending, number = ballot(has_share(shares)), 0
-        while pending != 0:
-            keep_rolled()
-            run = shared_run(highest_bit(pending), number, shares, plan)
-            _take_run(run, buffers, plan, LOADS)
-            pending, number = pending ^ 1 << run.request, number + run.tiles
-    return shares
-
-
-@gluon.jit
-def _attend(buffers: PagedBuffers, plan: PagedPlan) -> None:
-    wait_for_inputs()
-    finish_heads(_take_runs(buffers, plan, False), buffers, plan)
-
-
-@gluon.jit
-def _load(buffers: PagedBuffers, plan: PagedPlan) -> None:
-    if not plan.is_cache_ready:
-        wait_for_inputs()
-    _take_runs(buffers, plan, True)
-
-
-@gluon.jit
-def _paged_kernel(buffers: PagedBuffers, plan: PagedPlan) -> None:
-    shared = reserve_shared(PAGED_SHARED_BYTES)
-    prefetch_line(buffers.cache.lengths, thread_index() == 0)  # while the loaders start
-    if plan.prefetches_table:
-        prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
-    init_ring(shared_base() + SLOT_BARRIERS, SLOTS, LOADERS // 32, TEAM_THREADS // 32, thread_index() == 32)
-    gl.warp_specialize([(_attend, (buffers, plan)), (_load, (buffers, plan))], [LOADERS // 32], [64])
-    keep_shared(shared)
-
-
-def _most_tiles(q_len: int, cache: PagedCache, rule: AttentionRule) -> int:
-    most_keys = rule.window + q_len - 1 if rule.window else cache.page_table.shape[1] * cache.k.shape[1]
-    return triton.cdiv(most_keys, TILE_KEYS.value)
-
-
-def paged_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> PagedTiling | None:
-    """As measured on an H200. None for a shape that this kernel does not serve."""
-    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
-    if cache.k.shape[2] != KV_HEADS.value or q_len not in (1, 8) or requests > sms:
-        return None
-    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
-        return PagedTiling(0, spread=1, loads=5) if requests >= 16 else PagedTiling(0, spread=4, loads=4)
-    # A CTA takes a single tile where that leaves half the GPU free to merge, and otherwise one for each team.
-    tiles = _most_tiles(q_len, cache, rule)
-    splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
-    spread = 1 if splits <= 8 else 4 if splits <= 36 else 64
-    return PagedTiling(splits, spread, loads=triton.cdiv(splits, spread))
-
-
-def paged_attention(
-    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: PagedTiling, is_cache_ready: bool = False
-) -> torch.Tensor:
-    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
-    heads = (sms + MOST_BALANCED_REQUESTS) * q_len * Q_HEADS.value
-    mailbox = zeroed_scratch(heads * (PART_WORDS.value + 1), qkv.device)
-    out = qkv.new_empty(requests, q_len, Q_HEADS.value * HEAD_DIM.value)
-    frequencies, log_sums = (
-        rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device),
-        mailbox[heads * PART_WORDS.value :],
-    )
-    buffers = PagedBuffers(
-        qkv, cache, frequencies, mailbox, log_sums, out, rule.scale_in_bits, requests, cache.page_table.shape[1]
-    )
-    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
-    plan = PagedPlan(q_len, cache.k.shape[1], rule.window, *options, *tiling)
-    ctas = min(sms, requests * (tiling.splits + q_len * Q_HEADS.value)) if tiling.splits else sms
-    _paged_kernel[(ctas,)](buffers, compile_time(plan), num_warps=16, **LAUNCH_OPTIONS)
     return out
 
 
@@ -1946,6 +1915,706 @@ def attention_tiling(
     splits = max(1, min(2 * tiling.splits // (requests * kv_heads), triton.cdiv(most_keys, tiling.keys), MERGED_PARTS))
     merged_heads = 1 if requests <= 2 else min(8, group, MERGED_PARTS // padded(splits))
     return tiling._replace(splits=splits, merged_heads=merged_heads)
+
+
+# ==== muse_kernels.hopper.barriers ====
+# mbarriers, and the producer-consumer pipelines built from them.
+
+BARRIER_BYTES = gl.constexpr(8)
+
+WAIT_FOR_PHASE = gl.constexpr("""{
+.reg .pred done;
+again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
+@!done bra again;
+}""")
+SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;"))
+
+
+@gluon.jit
+def mbarrier_init(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
+    """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
+    asm_volatile("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
+
+
+@gluon.jit
+def fence_proxy_async() -> None:
+    """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
+    asm_volatile("fence.proxy.async.shared::cta;", "", ())
+
+
+@gluon.jit
+def fence_proxy_async_global() -> None:
+    """The same for all the writes to global memory that this thread has acquired."""
+    asm_volatile("fence.proxy.async.global;", "", ())
+
+
+@gluon.jit
+def mbarrier_wait(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
+    """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
+    asm_volatile(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
+
+
+@gluon.jit
+def warp_arrive(barrier: gl.tensor) -> None:
+    sync_warp()
+    asm_volatile("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
+
+
+@gluon.jit
+def arrive_expect_tx(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+    """The phase then also waits for `size` bytes of copies."""
+    asm_volatile("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
+
+
+class PipelineState(NamedTuple):
+    """One warp's place in a ring of stages. Each stage has two barriers: full, then empty."""
+
+    barriers: gl.tensor
+    stages: gl.tensor
+    stage: gl.tensor
+    phase: gl.tensor
+
+
+@gluon.jit
+def make_pipeline_state(barriers: gl.tensor, STAGES: gl.constexpr) -> PipelineState:
+    return PipelineState(barriers, gl.to_tensor(STAGES), gl.to_tensor(0), gl.to_tensor(0))
+
+
+@gluon.constexpr_function
+def _init_pipeline_ptx(stages: int, full_arrivals: int, empty_arrivals: int) -> str:
+    counts = (full_arrivals, empty_arrivals) * stages
+    inits = [f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {count};" for i, count in enumerate(counts)]
+    return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
+
+
+@gluon.jit
+def init_pipeline(
+    barriers: gl.tensor,
+    STAGES: gl.constexpr,
+    FULL_ARRIVALS: gl.constexpr,
+    EMPTY_ARRIVALS: gl.constexpr,
+    guard: gl.tensor,
+) -> None:
+    asm_volatile(_init_pipeline_ptx(STAGES, FULL_ARRIVALS, EMPTY_ARRIVALS), ",r,b", (barriers, guard))
+
+
+@gluon.jit
+def full_barrier(pipe: PipelineState) -> gl.tensor:
+    return pipe.barriers + pipe.stage * 2 * BARRIER_BYTES
+
+
+@gluon.jit
+def wait_full(pipe: PipelineState, SLEEPS: gl.constexpr = False) -> None:
+    mbarrier_wait(full_barrier(pipe), pipe.phase, SLEEPS)
+
+
+@gluon.jit
+def wait_empty(pipe: PipelineState, SLEEPS: gl.constexpr = False) -> None:
+    mbarrier_wait(full_barrier(pipe) + BARRIER_BYTES, pipe.phase ^ 1, SLEEPS)
+
+
+@gluon.jit
+def advance(pipe: PipelineState) -> PipelineState:
+    wraps = pipe.stage + 1 == pipe.stages
+    stage = gl.where(wraps, 0, pipe.stage + 1)
+    return PipelineState(pipe.barriers, pipe.stages, stage, pipe.phase ^ wraps.to(gl.int32))
+
+
+@gluon.jit
+def release(pipe: PipelineState) -> PipelineState:
+    """This warp is done with the stage."""
+    warp_arrive(full_barrier(pipe) + BARRIER_BYTES)
+    return advance(pipe)
+
+
+# ==== muse_kernels.attention.verify.plan ====
+# What the verify kernel knows at compile time, and its shared memory.
+
+DRAFTS = gl.constexpr(8)  # which with a KV head's eight queries fill wgmma's 64 rows
+TILE_KEYS = gl.constexpr(64)  # a request's first tile has only the drafts
+MMA_THREADS = gl.constexpr(512)  # two pairs of consumer warpgroups, which take alternate tiles
+PAIR_THREADS = gl.constexpr(256)  # a warpgroup for each KV head
+LOAD_THREADS = gl.constexpr(128)
+PREPARED_BARRIER, SWAP_BARRIER = gl.constexpr(9), gl.constexpr(10)
+
+# Shared memory has rings of tiles, into which a CTA's tiles go by their number: the values in FP16, a tile for each
+# head; the values as cached, until they are widened; the keys, which stay for both waits; and page-table entries.
+KV_STAGES = gl.constexpr(4)
+TILE_BYTES = gl.constexpr(TILE_KEYS * ROW_BYTES)
+CACHED_VALUES = gl.constexpr(2 * KV_STAGES * TILE_BYTES)
+CACHED_KEYS = gl.constexpr(CACHED_VALUES + KV_STAGES * TILE_BYTES)
+PAGE_ENTRIES = gl.constexpr(CACHED_KEYS + 2 * KV_STAGES * TILE_BYTES)
+# Then the E4M3 queries as [token, KV head, head, 80 bytes], the drafts' cache rows, the rows that the pairs swap at
+# the end of a split, a table of parts, and the stages' barriers.
+QUERIES = gl.constexpr(PAGE_ENTRIES + 2 * KV_STAGES * 4 * TILE_KEYS)
+QUERY_PITCH = gl.constexpr(80)
+NEW_ROWS = gl.constexpr(QUERIES + DRAFTS * Q_HEADS * QUERY_PITCH)
+SWAPPED_ROWS = gl.constexpr(NEW_ROWS + DRAFTS * 2 * ROW_BYTES)
+SWAP_PITCH = gl.constexpr(16 * MMA_THREADS)
+VERIFY_COMBINE_AT = gl.constexpr(SWAPPED_ROWS + 3 * SWAP_PITCH)
+STAGE_BARRIERS = gl.constexpr(VERIFY_COMBINE_AT + COMBINE_BYTES)
+VERIFY_SHARED_BYTES = gl.constexpr(STAGE_BARRIERS + 16 * KV_STAGES)
+
+
+class VerifyPlan(NamedTuple):
+    split: SplitPlan
+    combining: Combining
+    page: gl.constexpr
+    has_rope: gl.constexpr
+    prefetches_table: gl.constexpr
+    is_cache_ready: gl.constexpr
+
+
+@gluon.jit
+def tile_position(tile: gl.tensor, split: KVSplit) -> gl.tensor:
+    """Of the first row of that tile of the split. Within a tile the rows rise."""
+    return split.length - (split.first_tile + tile) * TILE_KEYS
+
+
+@gluon.jit
+def tile_pipeline(number: gl.tensor) -> PipelineState:
+    gl.static_assert(KV_STAGES == 4, "the phase is bit 2 of the tile's number")
+    return PipelineState(
+        shared_base() + STAGE_BARRIERS, gl.to_tensor(KV_STAGES), number & KV_STAGES - 1, number >> 2 & 1
+    )
+
+
+@gluon.jit
+def wide_values(number: gl.tensor) -> gl.tensor:
+    return shared_base() + (number & KV_STAGES - 1) * (2 * TILE_BYTES)
+
+
+@gluon.jit
+def cached_values(number: gl.tensor) -> gl.tensor:
+    return shared_base() + CACHED_VALUES + (number & KV_STAGES - 1) * TILE_BYTES
+
+
+@gluon.jit
+def cached_keys(number: gl.tensor) -> gl.tensor:
+    gl.static_assert(CACHED_KEYS % SWIZZLE_PERIOD == 0 and TILE_BYTES % SWIZZLE_PERIOD == 0, "wgmma reads them")
+    return shared_base() + CACHED_KEYS + (number & 2 * KV_STAGES - 1) * TILE_BYTES
+
+
+# ==== muse_kernels.attention.verify.softmax ====
+# A tile's softmax weights, worked out two at a time in FP16. A thread has 16 keys of two rows, in alternate words.
+#
+# A score becomes a level from 0 to 1, which spans FP16's 31 binades. The level in fixed point is then the bit pattern of
+# its own weight. That exp2 is linear between powers of two: within 3% of a constant multiple of the real one.
+#
+# Any reference near a row's maximum gives the same softmax. So a row keeps the offset of its levels until one of them
+# saturates, which makes the weight infinite. Only then is the maximum taken again. The offset is FP16
+# too, which is fine enough for scores of up to 10,000. Normalised keys keep them below 64 times the scale.
+
+BINADES = gl.constexpr(31)
+MAXIMUM_LEVEL = gl.constexpr(20 / 31)  # leaves 11 binades above a row's maximum, and 20 below
+LARGEST_FP16 = gl.constexpr(65504.0)  # the offset of a row that has seen no key: finite, so that it makes no NaN
+# FP16's smallest numbers are their own bits times 2^-24. A product with this is a level in 64ths of a binade.
+TO_FIXED_POINT = gl.constexpr(31 * 64 * 0x10001)
+# Each half of $1, or minus infinity where |$2 + $3| > $4.
+MASK_PAIR = gl.constexpr("""{
+.reg .b32 seen;
+add.f16x2 seen, $2, $3;
+abs.f16x2 seen, seen;
+set.le.u32.f16x2 seen, seen, $4;
+lop3.b32 $0, seen, $1, 0xFC00FC00, 0xCA;
+}""")
+ROUND_DOWN_TO_PAIR = gl.constexpr("{ .reg .b16 half; cvt.rm.f16.f32 half, $1; mov.b32 $0, {half, half}; }")
+
+
+class SoftmaxState(NamedTuple):
+    """For each of a thread's rows."""
+
+    offset: Registers  # the level of a score of zero, in both halves of a word
+    row_sum: Registers  # this thread's share of the weights' sum
+    acc: Registers  # the weighted values of both rows, as wgmma lays them out
+
+
+@gluon.jit
+def empty_softmax() -> SoftmaxState:
+    offset = pack_fp16(LARGEST_FP16, LARGEST_FP16)
+    return SoftmaxState((offset, offset), zero_registers(2), zero_registers(32))
+
+
+@gluon.jit
+def level_slope(scale: gl.tensor) -> gl.tensor:
+    """`scale` takes a product to powers of two."""
+    slope = gl.minimum(scale * (1 / BINADES), LARGEST_FP16)
+    return pack_fp16(slope, slope)
+
+
+@gluon.jit
+def reference_of(offset: gl.tensor) -> gl.tensor:
+    """The score that has weight 1, in powers of two and but for a constant."""
+    return unpack_fp16((offset,))[0] * -BINADES
+
+
+@gluon.jit
+def _seen_range(own: gl.tensor, position: gl.tensor, WINDOW: gl.constexpr) -> Registers:
+    """The tile's keys that the token at position `own` sees: their middle less this thread's first, and a radius."""
+    oldest = gl.maximum(own - (WINDOW - 1), 0)
+    first, last = gl.maximum(oldest - position, 0).to(gl.float32), gl.minimum(own - position, TILE_KEYS).to(gl.float32)
+    middle = 0.5 * (first + last) - (2 * (lane_index() & 3)).to(gl.float32)
+    return pack_fp16(middle, middle - 1), pack_fp16(0.5 * (last - first), 0.5 * (last - first))
+
+
+@gluon.jit
+def masked_scores(scores: Registers, position: gl.tensor, split: KVSplit, plan: VerifyPlan) -> Registers:
+    """Minus infinity for the keys that a row does not see, in the tile that starts at `position`."""
+    WINDOW: gl.constexpr = plan.split.window if plan.split.window else 2**30
+    if (position == split.length) | (position < gl.maximum(split.length + DRAFTS - WINDOW, 0)):
+        first = split.length + (thread_index() >> 5 & 3) * 2
+        seen = [_seen_range(first + row, position, WINDOW) for row in indices(2)]
+        columns = [pack_fp16(-8.0 * j, -8.0 * j) for j in indices(8)]
+        scores = [asm_pure(MASK_PAIR, ",r,r,r,r", (scores[i], columns[i // 2]) + seen[i % 2]) for i in indices(16)]
+    return scores
+
+
+@gluon.jit
+def _exp2_from_bits(scores: gl.tensor, slope: gl.tensor, offset: gl.tensor) -> gl.tensor:
+    level = asm_pure("fma.rn.sat.f16x2 $0, $1, $2, $3;", ",r,r,r", (scores, slope, offset))
+    return asm_pure("mul.rn.f16x2 $0, $1, $2;", ",r,r", (level, TO_FIXED_POINT)) << 4
+
+
+@gluon.jit
+def _row_sum(weights: Registers) -> gl.tensor:
+    for _ in gl.static_range(3):
+        weights = [add_fp16_pairs(weights[2 * i], weights[2 * i + 1]) for i in indices(len(weights) // 2)]
+    low, high = unpack_fp16(weights)
+    return low + high
+
+
+@gluon.jit
+def _weights_and_sums(scores: Registers, slope: gl.tensor, offset: Registers) -> tuple[Registers, Registers]:
+    weights = [_exp2_from_bits(scores[i], slope, offset[i % 2]) for i in indices(16)]
+    return weights, [_row_sum([weights[2 * i + row] for i in indices(8)]) for row in indices(2)]
+
+
+@gluon.jit
+def _larger_halves(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    # As an effect, or the compiler would hoist it out of the branch that is there to skip it.
+    return asm_volatile("max.f16x2 $0, $1, $2;", ",r,r", (a, b))
+
+
+@gluon.jit
+def _row_maxima(scores: Registers) -> Registers:
+    for _ in gl.static_range(3):
+        scores = [_larger_halves(scores[i], scores[i + len(scores) // 2]) for i in indices(len(scores) // 2)]
+    both = _larger_halves(prmt(scores[0], scores[1], 0x5410), prmt(scores[0], scores[1], 0x7632))
+    for bit in gl.static_range(2):
+        both = _larger_halves(both, as_word(shuffle_xor(as_float(both), 1 << bit)))
+    return unpack_fp16((both,))
+
+
+@gluon.jit
+def _lowered_offset(offset: gl.tensor, row_max: gl.tensor, slope: gl.tensor) -> gl.tensor:
+    """Rounded down, so that the maximum stays in range however large it is."""
+    fitted = gl.maximum(MAXIMUM_LEVEL - row_max * unpack_fp16((slope,))[0], -LARGEST_FP16)
+    return asm_pure(ROUND_DOWN_TO_PAIR, ",f", (gl.minimum(fitted, unpack_fp16((offset,))[0]),))
+
+
+@gluon.jit
+def _fitted_offsets(scores: Registers, slope: gl.tensor, state: SoftmaxState) -> Registers:
+    maxima = _row_maxima(scores)
+    return [_lowered_offset(state.offset[row], maxima[row], slope) for row in indices(2)]
+
+
+@gluon.jit
+def _rescaled(state: SoftmaxState, offset: Registers) -> SoftmaxState:
+    decay = [fast_exp2(reference_of(state.offset[row]) - reference_of(offset[row])) for row in indices(2)]
+    acc = [state.acc[i] * decay[i // 2 % 2] for i in indices(32)]
+    return SoftmaxState(offset, [state.row_sum[row] * decay[row] for row in indices(2)], acc)
+
+
+@gluon.jit
+def softmax_weights(
+    scores: Registers, slope: gl.tensor, state: SoftmaxState, is_first: gl.tensor
+) -> tuple[Registers, SoftmaxState]:
+    """The FP16 weights as an A operand, and the state with their sum added."""
+    if is_first:
+        state = SoftmaxState(_fitted_offsets(scores, slope, state), state.row_sum, state.acc)
+    weights, sums = _weights_and_sums(scores, slope, state.offset)
+    if ballot(sums[0] + sums[1] == float("inf")) != 0:
+        state = _rescaled(state, _fitted_offsets(scores, slope, state))
+        weights, sums = _weights_and_sums(scores, slope, state.offset)
+    return weights, SoftmaxState(state.offset, [state.row_sum[row] + sums[row] for row in indices(2)], state.acc)
+
+
+# ==== muse_kernels.attention.verify.tokens ====
+# The new tokens: QK-norm, RoPE, rounding to E4M3 and the cache store, while the first keys are on their way.
+#
+# A warp takes one token and one KV head. Eight lanes share a head, so three passes cover its eight
+# query heads and then its key and value.
+
+class RawToken(NamedTuple):
+    queries: Registers  # two passes of four words
+    key_or_value: Registers
+    frequencies: Registers
+    cache_row: gl.tensor
+    cache_scale: gl.tensor
+
+
+@gluon.jit
+def load_new_token(request: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan) -> RawToken:
+    token, kv_head, group = request * DRAFTS + (thread_index() >> 6), thread_index() >> 5 & 1, lane_index() >> 3
+    channels = buffers.qkv + (token * QKV_WIDTH + (lane_index() & 7) * 8)
+    heads = (kv_head * GROUP + group, kv_head * GROUP + 4 + group, Q_HEADS + (group & 1) * KV_HEADS + kv_head)
+    words = [load_global(channels + head * HEAD_DIM, True, (0, 0, 0, 0)) for head in heads]
+    frequencies = load_global(buffers.frequencies + (lane_index() & 7) * 4, plan.has_rope, (0, 0, 0, 0))
+    scale = load_global(gl.where(group == 0, buffers.cache.key_scale, buffers.cache.value_scale), True, (0,))[0]
+    cache_row = load_global(buffers.cache.new_rows + token, True, (0,))[0]  # the low word
+    return RawToken((words[0], words[1]), words[2], frequencies, cache_row, as_float(scale))
+
+
+@gluon.jit
+def prepare_new_token(raw: RawToken, split: KVSplit, buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
+    sin_cos = [sine_and_cosine((split.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
+    own = shared_base() + QUERIES + ((thread_index() >> 5) * GROUP + group) * QUERY_PITCH + (lane_index() & 7) * 8
+    for i in gl.static_range(2):
+        q = norm_and_rope(unpack_bf16(raw.queries[i]), sin_cos, plan.has_rope)
+        store_shared(own + 4 * i * QUERY_PITCH, pack_e4m3(q), True)
+
+    if split.first_tile == 0:
+        value = unpack_bf16(raw.key_or_value)
+        key, inverse = norm_and_rope(value, sin_cos, plan.has_rope), fast_reciprocal(raw.cache_scale)
+        words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
+        within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
+        store_shared(shared_base() + NEW_ROWS + (2 * draft + group) * ROW_BYTES + within_row, words, group < 2)
+        row = gl.where(group == 0, buffers.cache.k, buffers.cache.v) + raw.cache_row.to(gl.int64) * ROW_BYTES
+        store_global(row + within_row, words, (group < 2) & (raw.cache_row >= 0))
+
+
+@gluon.jit
+def query_rows() -> gl.tensor:
+    """This lane's address for `ldmatrix`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
+    draft = (thread_index() >> 5 & 3) * 2 + (lane_index() >> 3 & 1)
+    head = (draft * KV_HEADS + (thread_index() >> 7 & 1)) * GROUP + (lane_index() & 7)
+    return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16
+
+
+# ==== muse_kernels.attention.verify.consumer ====
+# The consumers attend to one split of a request's keys, and post its part of the result.
+
+class RowPart(NamedTuple):
+    """A thread's two channels of every eight, normalised and in FP16."""
+
+    words: Registers
+    lse: gl.tensor
+
+
+@gluon.jit
+def _verify_mainloop(
+    split: KVSplit, first_number: gl.tensor, warp: gl.tensor, slope: gl.tensor, plan: VerifyPlan
+) -> SoftmaxState:
+    kv_head, queries, state = warp >> 2 & 1, pinned(query_rows()), empty_softmax()
+    for tile in range(((warp >> 3) - first_number) & 1, split.tiles, 2):
+        no_unroll()
+        # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
+        number, a = first_number + tile, ldmatrix(queries) + ldmatrix(queries + 32)
+        wait_full(tile_pipeline(number), True)
+        scores = wgmma_e4m3(a, cached_keys(number) + kv_head * HEAD_DIM)
+        scores = masked_scores(scores, tile_position(tile, split), split, plan)
+        weights, state = softmax_weights(scores, slope, state, tile < 2)
+        acc = wgmma_f16(state.acc, weights, wide_values(number) + kv_head * TILE_BYTES)
+        state = SoftmaxState(state.offset, state.row_sum, acc)
+        release(tile_pipeline(number))
+    return state
+
+
+@gluon.jit
+def _row_part(state: SoftmaxState, ROW: gl.constexpr) -> RowPart:
+    total = gl.maximum(warp_reduce_sum(state.row_sum[ROW], 2), LEAST_TOTAL)
+    acc = [state.acc[i // 2 * 4 + 2 * ROW + i % 2] * fast_reciprocal(total) for i in indices(16)]
+    words = [pack_fp16(acc[2 * i], acc[2 * i + 1]) for i in indices(8)]
+    return RowPart(words, reference_of(state.offset[ROW]) + fast_log2(total))
+
+
+@gluon.jit
+def _either(condition: gl.tensor, chosen: RowPart, otherwise: RowPart) -> RowPart:
+    words = [gl.where(condition, chosen.words[i], otherwise.words[i]) for i in indices(8)]
+    return RowPart(words, gl.where(condition, chosen.lse, otherwise.lse))
+
+
+@gluon.jit
+def _swapped(part: RowPart) -> RowPart:
+    """With the thread of the other pair that has the same rows."""
+    own, other = [shared_base() + SWAPPED_ROWS + 16 * at for at in (thread_index(), thread_index() ^ PAIR_THREADS)]
+    for half in gl.static_range(2):
+        store_shared(own + half * SWAP_PITCH, [part.words[4 * half + i] for i in indices(4)], True)
+    store_shared(own + 2 * SWAP_PITCH, (as_word(part.lse),), True)
+    bar_sync(SWAP_BARRIER, MMA_THREADS)
+    lse = as_float(load_shared(other + 2 * SWAP_PITCH, 1)[0])
+    return RowPart(load_shared(other, 4) + load_shared(other + SWAP_PITCH, 4), lse)
+
+
+@gluon.jit
+def _merged_rows(first: RowPart, second: RowPart) -> RowPart:
+    reference = gl.maximum(first.lse, second.lse)
+    a, b = fast_exp2(first.lse - reference), fast_exp2(second.lse - reference)
+    shares = [pack_fp16(share, share) for share in (a * fast_reciprocal(a + b), b * fast_reciprocal(a + b))]
+    words = [
+        fma_fp16_pairs(first.words[i], shares[0], fma_fp16_pairs(second.words[i], shares[1], 0)) for i in indices(8)
+    ]
+    return RowPart(words, reference + fast_log2(a + b))
+
+
+@gluon.jit
+def _merge_pairs_and_post(state: SoftmaxState, split: KVSplit, warp: gl.tensor, buffers: SplitBuffers) -> None:
+    """The first pair finishes each thread's first row, and the second pair the second."""
+    pair, kv_head, first, second = warp >> 3, warp >> 2 & 1, _row_part(state, 0), _row_part(state, 1)
+    part = _merged_rows(_either(pair == 0, first, second), _swapped(_either(pair == 0, second, first)))
+    entry = (split.slot * DRAFTS + (warp & 3) * 2 + pair) * Q_HEADS + kv_head * GROUP + (lane_index() >> 2)
+    for half in gl.static_range(2):  # which also undoes the producers' swap of the second KV head's vectors
+        slots = buffers.parts + (entry * PART_WORDS + (half ^ kv_head) * 16 + (lane_index() & 3) * 4)
+        post_words(slots, [part.words[2 * i + half] for i in indices(4)], True)
+    post_words(buffers.lse + entry, (as_word(part.lse),), lane_index() & 3 == 0)
+
+
+@gluon.jit
+def attend_and_post(
+    split: KVSplit, first_number: gl.tensor, raw: RawToken, warp: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan
+) -> None:
+    """`first_number` is that of the split's first tile, among all that the CTA takes."""
+    prepare_new_token(raw, split, buffers, plan)
+    slope = level_slope(buffers.score_scale * as_float(shuffle(as_word(raw.cache_scale), 0)))  # lane 0 has the keys'
+    bar_sync(PREPARED_BARRIER, MMA_THREADS + LOAD_THREADS)
+    open_slot(split.slot, buffers, plan.split, plan.combining)
+    _merge_pairs_and_post(_verify_mainloop(split, first_number, warp, slope, plan), split, warp, buffers)
+
+
+# ==== muse_kernels.attention.verify.producer ====
+# The producers: four warps that bring a split's tiles from the page table to the consumers.
+#
+# Eight threads share a cache row, which has both KV heads, and each thread has four rows of a tile.
+# It widens the values that it fetched itself, so producers never wait for one another. Page-table
+# entries travel with an earlier tile, and are there when they are needed.
+
+OWN_ROWS, ROW_STEP = gl.constexpr(4), gl.constexpr(16)
+AHEAD = KV_STAGES  # tiles that are requested and not yet widened
+
+
+class Producer(NamedTuple):
+    """A thread's view of the split's first tile."""
+
+    number: gl.tensor  # of that tile, among all that the CTA takes
+    position: gl.tensor  # of its first row
+    vector: gl.tensor  # that row's offset in a tile
+    wide_vector: gl.tensor
+    oldest: gl.tensor  # position of the split
+    table: gl.tensor
+
+
+@gluon.jit
+def _producer_for(split: KVSplit, number: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan) -> Producer:
+    row, kv_head = (thread_index() & LOAD_THREADS - 1) >> 3, thread_index() >> 2 & 1
+    # For the second KV head each pair of FP16 vectors is swapped, which keeps the heads on different banks.
+    wide = kv_head * TILE_BYTES + swizzle_128b(row, (thread_index() & 3) * 2 + kv_head)
+    return Producer(
+        number=number,
+        position=tile_position(0, split) + row,
+        vector=pinned(swizzle_128b(row, thread_index())),
+        wide_vector=pinned(wide),
+        oldest=gl.minimum(split.length + TILE_KEYS - end_age(split, plan.split), split.length),
+        table=buffers.cache.page_table + split.request.to(gl.int64) * buffers.most_pages,
+    )
+
+
+@gluon.jit
+def _is_cached(position: gl.tensor, producer: Producer, split: KVSplit) -> gl.tensor:
+    return (position - producer.oldest).to(gl.uint32) < (split.length - producer.oldest).to(gl.uint32)
+
+
+@gluon.jit
+def _page_entries(tile: gl.tensor) -> gl.tensor:
+    """This thread's four are adjacent."""
+    return (
+        shared_base()
+        + PAGE_ENTRIES
+        + (tile & 2 * KV_STAGES - 1) * (4 * TILE_KEYS)
+        + (thread_index() & LOAD_THREADS - 8) * 2
+    )
+
+
+@gluon.jit
+def _request_tile(
+    pages: Registers, producer: Producer, tile: gl.tensor, split: KVSplit, buffers: SplitBuffers, plan: VerifyPlan
+) -> None:
+    position = producer.position - tile * TILE_KEYS
+    targets = cached_keys(producer.number + tile), cached_values(producer.number + tile)
+    if tile < split.tiles:
+        for i in gl.static_range(OWN_ROWS):
+            row = pages[i].to(gl.uint32) * plan.page + (position + i * ROW_STEP).to(gl.uint32) % plan.page
+            at, is_cached = row.to(gl.int64) * ROW_BYTES, _is_cached(position + i * ROW_STEP, producer, split)
+            for cache in gl.static_range(2):
+                source = (buffers.cache.v if cache else buffers.cache.k) + (thread_index() & 7) * 16 + at
+                cp_async_16_zfill(targets[cache] + producer.vector + i * ROW_STEP * ROW_BYTES, source, is_cached)
+    later_row = thread_index() & 7
+    later = position - AHEAD * TILE_KEYS + later_row * ROW_STEP
+    is_wanted = (later_row < OWN_ROWS) & (later >= producer.oldest)
+    cp_async_4(
+        _page_entries(tile + AHEAD) + 4 * later_row, producer.table + later.to(gl.uint32) // plan.page, is_wanted
+    )
+    cp_async_commit()
+
+
+@gluon.jit
+def _fetch_first_entries(producer: Producer, split: KVSplit, plan: VerifyPlan) -> None:
+    for first in gl.static_range(0, AHEAD, 2):
+        tile, row = first + (thread_index() >> 2 & 1), thread_index() & 3
+        position = producer.position - tile * TILE_KEYS + row * ROW_STEP
+        entry = producer.table + position.to(gl.uint32) // plan.page
+        cp_async_4(_page_entries(tile) + 4 * row, entry, _is_cached(position, producer, split))
+    cp_async_commit()
+    cp_async_wait(0)
+
+
+@gluon.jit
+def _commit_tile(producer: Producer, tile: gl.tensor, split: KVSplit) -> None:
+    """Puts the drafts into their rows and widens the values."""
+    number = producer.number + tile
+    keys, values = cached_keys(number) + producer.vector, cached_values(number) + producer.vector
+    wait_empty(tile_pipeline(number), True)  # which also frees the keys' stage that is requested next
+    cp_async_wait(AHEAD - 1)
+    if split.first_tile + tile == 0:
+        draft = producer.position - split.length
+        new = shared_base() + NEW_ROWS + (draft & DRAFTS - 1) * (2 * ROW_BYTES) + (thread_index() & 7) * 16
+        for i in gl.static_range(2):
+            store_shared(values if i else keys, load_shared(new + i * ROW_BYTES, 4), draft < DRAFTS)
+    raw = [load_shared(values + i * ROW_STEP * ROW_BYTES, 4) for i in indices(OWN_ROWS)]
+    for i in gl.static_range(2 * OWN_ROWS):
+        vector = (wide_values(number) + producer.wide_vector ^ i % 2 * 16) + i // 2 * ROW_STEP * ROW_BYTES
+        store_shared(vector, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
+    fence_proxy_async()
+    warp_arrive(full_barrier(tile_pipeline(number)))
+
+
+@gluon.jit
+def load_split(split: KVSplit, number: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    gl.static_assert(OWN_ROWS * ROW_STEP == TILE_KEYS and 8 * ROW_STEP == LOAD_THREADS, "eight threads to a row")
+    producer = _producer_for(split, number, buffers, plan)
+    _fetch_first_entries(producer, split, plan)
+    # The first turns only request. One loop for both keeps the code small, and it is fetched cold.
+    for tile in range(-AHEAD, split.tiles):
+        no_unroll()
+        if tile >= 0:
+            _commit_tile(producer, tile, split)
+        sync_warp()
+        _request_tile(load_shared(_page_entries(tile + AHEAD), 4), producer, tile + AHEAD, split, buffers, plan)
+        if tile == -1:
+            bar_sync(PREPARED_BARRIER, MMA_THREADS + LOAD_THREADS)
+
+
+# ==== muse_kernels.attention.verify.kernel ====
+# Attention for two KV heads and eight draft tokens, in one launch of at most a CTA for each SM.
+#
+# A CTA streams a split of one request's keys, whole cache rows at a time. Four warps load the tiles and
+# widen the values to FP16. Sixteen attend to them, with FP8 warpgroup products straight on the cached
+# keys. The drafts are keys like any other, put into their tile from shared memory. Every CTA posts
+# its part to a mailbox and then combines a share of the heads.
+
+RESTART_TILES = 8
+
+
+@gluon.jit
+def _take_split(
+    request: gl.tensor,
+    number: gl.tensor,
+    shares: Shares,
+    buffers: SplitBuffers,
+    plan: VerifyPlan,
+    IS_PRODUCER: gl.constexpr,
+) -> gl.tensor:
+    """`number` counts the tiles that the CTA has taken, and so does the result."""
+    if not IS_PRODUCER:
+        raw = load_new_token(request, buffers, plan)
+    split = split_of(request, shares, buffers, plan.split)
+    if IS_PRODUCER:
+        load_split(split, number, buffers, plan)
+    else:
+        attend_and_post(split, number, raw, warp_index(), buffers, plan)
+    return number + split.tiles
+
+
+@gluon.jit
+def _take_splits(buffers: SplitBuffers, plan: VerifyPlan, IS_PRODUCER: gl.constexpr) -> Shares:
+    """The producers and the consumers each work out the same splits."""
+    number = gl.to_tensor(0)
+    if plan.split.splits:
+        shares = Shares(0, 0, 0, 0)
+        if own_request(plan.split) < buffers.requests:
+            _take_split(own_request(plan.split), number, shares, buffers, plan, IS_PRODUCER)
+    else:
+        shares = share_by_length(buffers, plan.split)
+        pending = ballot(has_share(shares))
+        while pending != 0:
+            no_unroll()
+            number = _take_split(bfind(pending), number, shares, buffers, plan, IS_PRODUCER)
+            pending ^= 1 << bfind(pending)
+    return shares
+
+
+@gluon.jit
+def _consume_splits(buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    grid_dependency_sync()
+    shares = _take_splits(buffers, plan, False)
+    combine_splits(shares, warp_index(), shared_base() + VERIFY_COMBINE_AT, buffers, plan.split, plan.combining)
+
+
+@gluon.jit
+def _produce_splits(buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    if not plan.is_cache_ready:
+        grid_dependency_sync()
+    _take_splits(buffers, plan, True)
+
+
+@gluon.jit
+def _verify_kernel(buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    gl.static_assert(32 * gl.num_warps() == MMA_THREADS and MMA_THREADS == 2 * PAIR_THREADS)
+    shared = reserve_shared(VERIFY_SHARED_BYTES)
+    prefetch_l2(buffers.cache.lengths, thread_index() == 0)  # while the producers start
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
+    init_pipeline(
+        shared_base() + STAGE_BARRIERS, KV_STAGES, LOAD_THREADS // 32, PAIR_THREADS // 32, thread_index() == 32
+    )
+    gl.warp_specialize(
+        [(_consume_splits, (buffers, plan)), (_produce_splits, (buffers, plan))], [LOAD_THREADS // 32], [64]
+    )
+    keep_shared(shared)
+
+
+def verify_splits(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> int | None:
+    """As in SplitPlan, and as measured on an H200. None for a shape that this kernel does not serve."""
+    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
+    if cache.k.shape[2] != KV_HEADS.value or q_len != DRAFTS.value or requests > sms:
+        return None
+    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
+        return 0
+    # A CTA takes a single tile where that leaves half the GPU free to combine, and otherwise one for each pair.
+    tiles = 1 + triton.cdiv(most_cached_keys(cache, rule), TILE_KEYS.value)
+    return tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
+
+
+def verify_attention(
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, splits: int, is_cache_ready: bool = False
+) -> torch.Tensor:
+    requests, sms, rows = len(qkv), sm_count(qkv.device), len(qkv) * DRAFTS.value * Q_HEADS.value
+    ctas, warps = min(sms, requests * splits + rows) if splits else sms, MMA_THREADS.value // 32
+    tile = TILE_KEYS.value
+    split = SplitPlan(
+        q_len=DRAFTS.value, window=rule.window, tile_keys=tile, new_keys=tile, splits=splits, restart=RESTART_TILES
+    )
+    plan = VerifyPlan(
+        split=split,
+        combining=plan_combining(requests, split, ctas, warps),
+        page=cache.k.shape[1],
+        has_rope=rule.rope_theta != 0,
+        prefetches_table=is_small_table(cache.page_table),
+        is_cache_ready=is_cache_ready,
+    )
+    buffers = split_buffers(qkv, cache, rule, sms)
+    _verify_kernel[(ctas,)](buffers, compile_time(plan), num_warps=warps, **LAUNCH_OPTIONS)
+    return buffers.out
 
 
 # ==== muse_kernels.attention.window.plan ====
@@ -2001,14 +2670,14 @@ def own_task(plan: WindowPlan) -> Task:
 @gluon.jit
 def head_of(token: gl.tensor, head: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> gl.tensor:
     """`head` counts over a token's queries, keys, values and gates."""
-    return buffers.qkv + (token * 18 * plan.kv_heads + head) * 64
+    return buffers.qkv + (token * (2 * GROUP + 2) * plan.kv_heads + head) * HEAD_DIM
 
 
 # ==== muse_kernels.hopper.clusters ====
 # Clusters: a few CTAs that run at the same time and can write to one another's shared memory.
 
 @gluon.constexpr_function
-def _send_ptx(words: int) -> str:
+def _st_async_ptx(words: int) -> str:
     return f"""{{
 .reg .b32 target, barrier;
 mapa.shared::cluster.u32 target, $1, $3;
@@ -2029,42 +2698,22 @@ def launch_clusters(kernel: Any, grid: tuple[int, ...], ctas: int, *arguments: A
 
 
 @gluon.jit
-def arrive_in_cluster() -> None:
+def cluster_arrive() -> None:
     """Every thread calls this once, when its CTA may be sent to as far as it is concerned. It does not wait."""
-    effect("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
+    asm_volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
 
 
 @gluon.jit
-def await_cluster() -> None:
-    effect("barrier.cluster.wait;", "", ())
+def cluster_wait() -> None:
+    asm_volatile("barrier.cluster.wait;", "", ())
 
 
 @gluon.jit
-def send_words(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
+def st_async(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
     """Two or four words into the shared memory of that CTA, whose `barrier` counts their bytes."""
+    gl.static_assert(len(words) == 2 or len(words) == 4, "st.async takes a vector of 8 or 16 bytes")
     operands = (address, barrier, rank, guard) + words
-    effect(_send_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
-
-
-# ==== muse_kernels.hopper.mma ====
-# A warp's 16 x 8 x 16 matrix product.
-#
-# Lane 4g + t holds, two elements to a register:
-#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
-#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
-# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
-
-@gluon.constexpr_function
-def _product_ptx(element: str) -> str:
-    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
-
-
-@gluon.jit
-def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
-    operands = a + (b0, b1) + sums
-    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
-    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+    asm_volatile(_st_async_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)
 
 
 # ==== muse_kernels.hopper.reductions ====
@@ -2075,8 +2724,8 @@ REDUCED_WARPS = gl.constexpr(16)
 
 
 @gluon.jit
-def reduce_over_warp(word: gl.tensor, OPERATION: gl.constexpr) -> gl.tensor:
-    return effect("redux.sync." + OPERATION + ".s32 $0, $1, -1;", ",r", (word,))
+def redux(word: gl.tensor, OPERATION: gl.constexpr) -> gl.tensor:
+    return asm_volatile("redux.sync." + OPERATION + ".s32 $0, $1, -1;", ",r", (word,))
 
 
 @gluon.jit
@@ -2086,22 +2735,22 @@ def in_integer_order(word: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def warp_maximum(value: gl.tensor) -> gl.tensor:
-    return as_float(in_integer_order(reduce_over_warp(in_integer_order(as_word(value)), "max")))
+def warp_reduce_max(value: gl.tensor) -> gl.tensor:
+    return as_float(in_integer_order(redux(in_integer_order(as_word(value)), "max")))
 
 
 @gluon.jit
-def sum_over_cta(values: Registers, scratch: gl.tensor) -> Registers:
+def cta_reduce_sum(values: Registers, scratch: gl.tensor) -> Registers:
     """Over the first sixteen warps, in a fixed order. Each value needs 64 bytes of shared memory at `scratch`."""
-    values = [sum_over_lanes(value, 5) for value in values]
-    sync_threads(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
+    values = [warp_reduce_sum(value, 5) for value in values]
+    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
     for i in gl.static_range(len(values)):
         store_shared(
             scratch + (i * REDUCED_WARPS + (thread_index() >> 5)) * 4, (as_word(values[i]),), lane_index() == 0
         )
-    sync_threads(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
+    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
     words = [load_shared(scratch + (i * REDUCED_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))]
-    return [sum_over_lanes(as_float(word), 4) for word in words]
+    return [warp_reduce_sum(as_float(word), 4) for word in words]
 
 
 # ==== muse_kernels.attention.window.parts ====
@@ -2110,7 +2759,7 @@ def sum_over_cta(values: Registers, scratch: gl.tensor) -> Registers:
 # Query head h belongs to warp h // ctas of CTA h % ctas. Its inbox has a row of 64 FP16 sums from
 # every warp of the cluster, and then each one's largest score and total weight.
 
-ROW_BYTES, PART_BYTES = gl.constexpr(128), gl.constexpr(128 + 8)
+SUMS_BYTES, PART_BYTES = gl.constexpr(128), gl.constexpr(128 + 8)
 INBOXES = gl.constexpr(128)  # after the barrier
 
 
@@ -2126,79 +2775,76 @@ def _inbox_of(head: gl.tensor, plan: WindowPlan) -> gl.tensor:
 
 @gluon.jit
 def open_inboxes(plan: WindowPlan) -> None:
-    init_barrier(shared_base(), 1, thread_index() == 0)
-    arrive_expecting(shared_base(), window_shared_bytes(plan.warps, plan.ctas) - INBOXES, thread_index() == 0)
+    mbarrier_init(shared_base(), 1, thread_index() == 0)
+    arrive_expect_tx(shared_base(), window_shared_bytes(plan.warps, plan.ctas) - INBOXES, thread_index() == 0)
 
 
 @gluon.jit
 def send_part(
-    sums: Registers, best: gl.tensor, total: gl.tensor, warp: gl.tensor, task: Task, plan: WindowPlan
+    sums: Registers, row_max: gl.tensor, total: gl.tensor, warp: gl.tensor, task: Task, plan: WindowPlan
 ) -> None:
-    """Lane 4g + t has head g's `best` and `total`, and the sums of channels 8g to 8g + 7 for heads 2t and 2t + 1."""
+    """Lane 4g + t has head g's `row_max` and `total`, and the sums of channels 8g to 8g + 7 for heads 2t and 2t + 1."""
     part, g, t = task.rank * plan.warps + warp, lane_index() >> 2, lane_index() & 3
-    await_cluster()
-    weights = _inbox_of(g, plan) + plan.ctas * plan.warps * ROW_BYTES + 8 * part
-    send_words(g % plan.ctas, weights, (as_word(best), as_word(total)), shared_base(), t == 0)
+    cluster_wait()
+    weights = _inbox_of(g, plan) + plan.ctas * plan.warps * SUMS_BYTES + 8 * part
+    st_async(g % plan.ctas, weights, (as_word(row_max), as_word(total)), shared_base(), t == 0)
     for i in gl.static_range(2):
         head, words = 2 * t + i, [pack_fp16(channels[i], channels[2 + i]) for channels in sums]
-        send_words(head % plan.ctas, _inbox_of(head, plan) + swizzled(part, g), words, shared_base(), True)
+        st_async(head % plan.ctas, _inbox_of(head, plan) + swizzle_128b(part, g), words, shared_base(), True)
 
 
 @gluon.jit
-def load_gates(head: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> gl.tensor:
+def _own_channel() -> gl.tensor:
+    """Of a finished head a lane has this one, and the one 8 above."""
+    return (lane_index() & 3) * 16 + (lane_index() >> 2)
+
+
+@gluon.jit
+def load_gates(head: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
     gates = head_of(task.token, (GROUP + 2) * plan.kv_heads + task.kv_head * GROUP + head, buffers, plan)
-    return load_global(gates + 2 * lane_index(), head < GROUP, (0,))[0]
+    return [load_global_half(gates + _own_channel() + 8 * i, head < GROUP) for i in indices(2)]
 
 
 @gluon.jit
-def _weighted_rows(inbox: gl.tensor, weights: Registers) -> Registers:
-    """Lane l gives the weights of parts 2l and 2l + 1 of every 64, and gets channels 2l and 2l + 1."""
-    sums = [zero_registers(4) for _ in indices(8)]
-    for first in gl.static_range(0, 32 * len(weights), 32):
-        pairs = [from_lane(weights[first // 32], first // 2 % 32 + 4 * i + (lane_index() & 3)) for i in indices(4)]
-        rows = [load_matrices(inbox + swizzled(first + lane_index(), granule), True) for granule in indices(8)]
-        for i in gl.static_range(0, 4, 2):
-            a = (pairs[i], 0, pairs[i + 1], 0)
-            sums = [add_product(sums[c], a, rows[c][i], rows[c][i + 1], "f16") for c in indices(8)]
-    # Every row g of the product is the same, so lane 4g + t keeps granule g.
-    for bit in gl.static_range(3):
-        is_upper = lane_index() >> 2 + bit & 1 == 1
-        sums = [
-            [gl.where(is_upper, sums[2 * c + 1][i], sums[2 * c][i]) for i in indices(2)]
-            for c in indices(len(sums) // 2)
-        ]
-    return sums[0]
+def _weighted_rows(inbox: gl.tensor, weights: gl.tensor, PARTS: gl.constexpr) -> Registers:
+    """Lane l gives the FP16 weights of parts 2l and 2l + 1. Lane 4g + t gets channel g of every eight."""
+    sums, row, vector = (
+        [zero_registers(4) for _ in indices(4)],
+        lane_index() & 7 | lane_index() >> 4 << 3,
+        lane_index() >> 3 & 1,
+    )
+    for first in gl.static_range(0, PARTS, 16):
+        a = [ldmatrix(inbox + first * SUMS_BYTES + swizzle_128b(row, 2 * c + vector), True) for c in indices(4)]
+        b0, b1 = [shuffle(weights, first // 2 + 4 * i + (lane_index() & 3)) for i in indices(2)]
+        sums = [mma(sums[c], a[c], b0, b1, "f16") for c in indices(4)]
+    return [sums[i // 2][i % 2 * 2] for i in indices(8)]
 
 
 @gluon.jit
 def finish_head(
-    head: gl.tensor, gates: gl.tensor, value_scale: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan
+    head: gl.tensor, gates: Registers, value_scale: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan
 ) -> None:
     """Merges the head's parts in a fixed order, then normalises and gates."""
     PARTS: gl.constexpr = plan.ctas * plan.warps
-    inbox, gates = _inbox_of(head, plan), [quick_sigmoid(gate) for gate in unpack_bf16((gates,))]
-    wait_barrier(shared_base(), 0)
-    places = [inbox + PARTS * ROW_BYTES + (64 * i + 2 * lane_index()) % PARTS * 8 for i in indices((PARTS + 63) // 64)]
-    pairs = [[as_float(word) for word in load_shared(place, 4)] for place in places]
-    best = gl.maximum(
-        gl.maximum(pairs[0][0], pairs[0][2]), gl.maximum(pairs[len(pairs) - 1][0], pairs[len(pairs) - 1][2])
-    )
-    best = warp_maximum(best)
-    weights = [(quick_exp2(pair[0] - best), quick_exp2(pair[2] - best)) for pair in pairs]
-    total = 0.0
-    for i in gl.static_range(len(pairs)):
-        total += weights[i][0] * pairs[i][1] + weights[i][1] * pairs[i][3]
-    packed = [pack_fp16(weights[i // 2][0], weights[i // 2][1]) for i in indices(PARTS // 32)]
-    low, high = _weighted_rows(inbox, packed)
-    squares = low * low + high * high
-    for bit in gl.static_range(5):  # the two sums together, as their shuffles are slow
-        squares += across(squares, 1 << bit)
-        if 2 << bit < PARTS:
-            total += across(total, 1 << bit)
-    scale = value_scale * quick_reciprocal(total)
-    factor = scale * gl.rsqrt(squares * scale * scale * (1 / HEAD_DIM) + HEAD_NORM_EPSILON)
-    out = buffers.out + (((task.token * plan.kv_heads + task.kv_head) * GROUP + head) * HEAD_DIM + 2 * lane_index())
-    store_global(out, (pack_bf16(low * factor * gates[0], high * factor * gates[1]),), True)
+    gl.static_assert(PARTS == 32 or PARTS == 64, "a lane weighs two parts")
+    inbox, gates = _inbox_of(head, plan), [fast_sigmoid(as_float(gate << 16)) for gate in gates]
+    # The norm cancels the weights' total and the values' scale, but for their share in its epsilon.
+    epsilon = fast_reciprocal(value_scale * value_scale) * HEAD_NORM_EPSILON
+    mbarrier_wait(shared_base(), 0)
+    pair = [as_float(word) for word in load_shared(inbox + PARTS * SUMS_BYTES + 2 * lane_index() % PARTS * 8, 4)]
+    row_max = warp_reduce_max(gl.maximum(pair[0], pair[2]))
+    weights = fast_exp2(pair[0] - row_max), fast_exp2(pair[2] - row_max)
+    sums = _weighted_rows(inbox, pack_fp16(weights[0], weights[1]), PARTS)
+    total = warp_reduce_sum(weights[0] * pair[1] + weights[1] * pair[3], 5 if PARTS == 64 else 4)
+    squares = sum_of_squares(sums)
+    for bit in gl.static_range(2, 5):
+        squares += shuffle_xor(squares, 1 << bit)
+    factor = gl.rsqrt(squares * (1 / HEAD_DIM) + epsilon * total * total)
+    sums = [gl.where(lane_index() & 2 == 0, sums[i], sums[4 + i]) for i in indices(4)]
+    out = buffers.out + (((task.token * plan.kv_heads + task.kv_head) * GROUP + head) * HEAD_DIM + _own_channel())
+    for i in gl.static_range(2):
+        own = gl.where(lane_index() & 1 == 0, sums[i], sums[2 + i]) * gates[i] * factor
+        store_global_half(out + 8 * i, pack_bf16(own, own))
 
 
 # ==== muse_kernels.attention.window.tokens ====
@@ -2234,10 +2880,10 @@ def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Regist
 @gluon.jit
 def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Registers:
     own = sine_and_cosine(position.to(gl.float32) * as_float(raw[8]))
-    turns: Registers = ()
+    sin_cos: Registers = ()
     if plan.has_rope:
-        turns = [[as_float(from_lane(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
-    q = normed_and_turned(unpack_bf16([raw[i] for i in indices(8)]), turns, plan.has_rope)
+        sin_cos = [[as_float(shuffle(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
+    q = norm_and_rope(unpack_bf16([raw[i] for i in indices(8)]), sin_cos, plan.has_rope)
     return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
 
 
@@ -2249,12 +2895,8 @@ def _draft_in(slot: gl.tensor, task: Task) -> gl.tensor:
 
 @gluon.jit
 def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> RawDrafts:
-    first, head, g, t = (
-        task.token - task.draft,
-        GROUP * plan.kv_heads + task.kv_head,
-        lane_index() >> 2,
-        lane_index() & 3,
-    )
+    first, head = task.token - task.draft, GROUP * plan.kv_heads + task.kv_head
+    g, t = lane_index() >> 2, lane_index() & 3
     key = _load_channels(head_of(first + _draft_in(g, task), head, buffers, plan), guard & (_draft_in(g, task) >= 0))
     drafts = [_draft_in(2 * t + i, task) for i in indices(2)]
     rows = [head_of(first + draft, head + plan.kv_heads, buffers, plan) + 8 * g for draft in drafts]
@@ -2269,9 +2911,9 @@ def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: Wind
 def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
     """Appends the task's own token to the cache. Gives all eight keys and values in E4M3, or zero if cached."""
     position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
-    turns = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
-    key_factor, value_factor = quick_reciprocal(raw.key_scale), quick_reciprocal(raw.value_scale)
-    key = pack_e4m3([value * key_factor for value in normed_and_turned(unpack_bf16(raw.key), turns, plan.has_rope)])
+    sin_cos = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
+    key_factor, value_factor = fast_reciprocal(raw.key_scale), fast_reciprocal(raw.value_scale)
+    key = pack_e4m3([value * key_factor for value in norm_and_rope(unpack_bf16(raw.key), sin_cos, plan.has_rope)])
     values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
     row, has_row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM, raw.cache_row >= 0
     store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, has_row & (lane_index() >> 2 == MOST_DRAFTS - 1))
@@ -2293,7 +2935,10 @@ def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowB
 
 LONGEST_WINDOW = 2048
 # the most clusters that a tiling serves -> the tiling
-WINDOW_TILINGS: dict[int, WindowTiling | None] = {16: WindowTiling(16, 4, 1), 32: WindowTiling(8, 4, 2)}
+WINDOW_TILINGS: dict[int, WindowTiling | None] = {
+    16: WindowTiling(ctas=16, warps=4, pieces=1),
+    32: WindowTiling(ctas=8, warps=4, pieces=2),
+}
 
 
 @gluon.jit
@@ -2320,7 +2965,7 @@ def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: Window
     )
     groups: Registers = ()
     for group in gl.static_range(4 * plan.pieces):
-        own = [from_lane(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
+        own = [shuffle(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
         offsets = [row.to(gl.int64) * (plan.kv_heads * HEAD_DIM) for row in own]
         words = load_global(keys + offsets[0], own[0] >= 0, (0, 0, 0, 0))
         words += load_global(values + offsets[1], own[1] >= 0, (0, 0))
@@ -2340,16 +2985,14 @@ def _group_scores(queries: Registers, words: Registers) -> Registers:
     """Of head g and keys 2t and 2t + 1. The MMA's other eight rows are not used."""
     key, scores = e4m3_to_fp16([words[i] for i in indices(4)]), zero_registers(4)
     for i in gl.static_range(0, 8, 2):
-        scores = add_product(scores, (queries[i], 0, queries[i + 1], 0), key[i], key[i + 1], "f16")
+        scores = mma(scores, (queries[i], 0, queries[i + 1], 0), key[i], key[i + 1], "f16")
     return scores[0], scores[1]
 
 
 @gluon.jit
 def _value_pairs(words: Registers) -> Registers:
     """For each of this lane's eight channels, keys 2t and 2t + 1 in FP16."""
-    return e4m3_to_fp16(
-        [select_bytes(words[4 + i // 2], words[6 + i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(4)]
-    )
+    return e4m3_to_fp16([prmt(words[4 + i // 2], words[6 + i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(4)])
 
 
 @gluon.jit
@@ -2363,12 +3006,12 @@ def _attend_to_groups(
         gl.where(i // 2 * 8 + i % 2 >= unseen, scores[i // 2][i % 2] * scale, -float("inf"))
         for i in indices(2 * len(groups))
     ]
-    best = gl.to_tensor(NO_SCORE)
+    row_max = gl.to_tensor(NO_SCORE)
     for i in gl.static_range(len(scores)):
-        best = gl.maximum(best, scores[i])
-    best = gl.maximum(best, across(best, 1))
-    best = gl.maximum(best, across(best, 2))
-    weights = [quick_exp2(score - best) for score in scores]
+        row_max = gl.maximum(row_max, scores[i])
+    row_max = gl.maximum(row_max, shuffle_xor(row_max, 1))
+    row_max = gl.maximum(row_max, shuffle_xor(row_max, 2))
+    weights = [fast_exp2(score - row_max) for score in scores]
 
     # The values are the A operand, so that the weights are already laid out as B.
     sums, total = [zero_registers(4) for _ in indices(4)], 0.0
@@ -2376,51 +3019,59 @@ def _attend_to_groups(
         low, high = _value_pairs(groups[i]), _value_pairs(groups[i + 1])
         b0, b1 = pack_fp16(weights[2 * i], weights[2 * i + 1]), pack_fp16(weights[2 * i + 2], weights[2 * i + 3])
         sums = [
-            add_product(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16")
-            for c in indices(4)
+            mma(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16") for c in indices(4)
         ]
         total += weights[2 * i] + weights[2 * i + 1] + (weights[2 * i + 2] + weights[2 * i + 3])
-    return sums, best, sum_over_lanes(total, 2)
+    return sums, row_max, warp_reduce_sum(total, 2)
 
 
 @gluon.jit
 def _join_cluster(plan: WindowPlan) -> None:
     open_inboxes(plan)
-    arrive_in_cluster()
+    cluster_arrive()
 
 
 @gluon.jit(do_not_specialize=["most_pages"])
 def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPlan) -> None:
     WARP_KEYS: gl.constexpr = PIECE_KEYS * plan.pieces
+    gl.static_assert(plan.window <= plan.ctas * plan.warps * WARP_KEYS, "the cluster's warps cover the window")
+    gl.static_assert(plan.q_len <= MOST_DRAFTS, "the new tokens lie in one group of eight keys")
     shared, warp, task = reserve_shared(window_shared_bytes(plan.warps, plan.ctas)), warp_index(), own_task(plan)
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
     if not plan.is_cache_ready:
-        wait_for_inputs()
+        grid_dependency_sync()
     length = load_global(buffers.cache.lengths + task.request, True, (0,))[0]
+    sync_warp()
     # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
     newer_keys, head = (task.rank * plan.warps + warp) * WARP_KEYS, warp * plan.ctas + task.rank
+    # Either way, the loads that can start first come first, and arithmetic fills the waits.
+    if not plan.is_cache_ready:
+        raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+        raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
+    _join_cluster(plan)
+    length = after_loads(length)
     position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
     first, oldest = position + 1 - newer_keys - WARP_KEYS, gl.maximum(position + 1 - plan.window, 0)
-    # Either way, the loads that can start first come first, and arithmetic fills the waits.
+    pages = _load_pages(first, oldest, length, table, plan)
+    if not plan.is_cache_ready:
+        queries = query_operands(raw_queries, position, plan)
+    groups = _load_cached(pages, first, task, buffers, plan)
+    sync_warp()
     if plan.is_cache_ready:
-        groups = _load_cached(_load_pages(first, oldest, length, table, plan), first, task, buffers, plan)
-        _join_cluster(plan)
-        wait_for_inputs()
-    raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
-    raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
-    if not plan.is_cache_ready:
-        pages = _load_pages(first, oldest, length, table, plan)
-    queries, drafts = query_operands(raw_queries, position, plan), [gl.to_tensor(0) for _ in indices(8)]
-    if not plan.is_cache_ready:
-        _join_cluster(plan)
-        groups = _load_cached(pages, first, task, buffers, plan)
+        grid_dependency_sync()
+        raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+        raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
+        queries = query_operands(raw_queries, after_loads(position), plan)
+    drafts = [gl.to_tensor(0) for _ in indices(8)]
     if newer_keys == 0:
         drafts = store_drafts(raw_drafts, length, task, buffers, plan)
     groups = _with_drafts(groups, drafts)
 
-    sums, best, total = _attend_to_groups(groups, queries, oldest - first, buffers.score_scale * raw_drafts.key_scale)
-    send_part(sums, best, total, warp, task, plan)
+    sums, row_max, total = _attend_to_groups(
+        groups, queries, oldest - first, buffers.score_scale * raw_drafts.key_scale
+    )
+    send_part(sums, row_max, total, warp, task, plan)
     if head < GROUP:
         finish_head(head, gates, raw_drafts.value_scale, task, buffers, plan)
     keep_shared(shared)
@@ -2441,17 +3092,22 @@ def window_attention(
 ) -> torch.Tensor:
     (requests, q_len, _), (_, page, kv_heads, _) = qkv.shape, cache.k.shape
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
-    buffers = WindowBuffers(
-        qkv, cache, rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device), out, rule.scale_in_bits
+    frequencies = rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device)
+    buffers = WindowBuffers(qkv=qkv, cache=cache, frequencies=frequencies, out=out, score_scale=rule.scale_in_bits)
+    plan = WindowPlan(
+        q_len=q_len,
+        kv_heads=kv_heads,
+        page=page,
+        window=rule.window,
+        has_rope=rule.rope_theta != 0,
+        prefetches_table=is_small_table(cache.page_table),
+        is_cache_ready=is_cache_ready,
+        **tiling._asdict(),
     )
-    options = rule.rope_theta != 0, is_small_table(cache.page_table), is_cache_ready
-    plan = WindowPlan(q_len, kv_heads, page, rule.window, *options, *tiling)
-    launch_clusters(
-        *(_window_kernel, (1, kv_heads, requests * q_len), tiling.ctas),
-        *(buffers, cache.page_table.shape[1], compile_time(plan)),
-        num_warps=tiling.warps,
-        **LAUNCH_OPTIONS,
-    )
+    grid, arguments = (1, kv_heads, requests * q_len), (buffers, cache.page_table.shape[1], compile_time(plan))
+    # It then holds keys and queries at once, and the assembler would rather spill than take the registers for that.
+    options = {"num_warps": tiling.warps, "maxnreg": (128, 168)[tiling.pieces - 1] if is_cache_ready else None}
+    launch_clusters(_window_kernel, grid, tiling.ctas, *arguments, **options, **LAUNCH_OPTIONS)
     return out
 
 
@@ -2478,10 +3134,14 @@ def gated_attention(
     if group != padded(group):
         return _with_padded_groups(qkv, cache, rule, group)
     is_tuned = not INTERPRETED and (group, head_dim) == (GROUP.value, HEAD_DIM.value)
-    if is_tuned and (short := window_tiling(qkv, cache, rule)):
+    short = window_tiling(qkv, cache, rule) if is_tuned else None
+    decode = decode_tiling(qkv, cache, rule) if is_tuned else None
+    if short and (short.pieces == 1 or not decode):  # with more keys to a warp, the decode kernel is the quicker
         return window_attention(qkv, cache, rule, short, is_cache_ready)
-    if is_tuned and (tuned := paged_tiling(qkv, cache, rule)):
-        return paged_attention(qkv, cache, rule, tuned, is_cache_ready)
+    if decode:
+        return decode_attention(qkv, cache, rule, decode, is_cache_ready)
+    if is_tuned and (splits := verify_splits(qkv, cache, rule)) is not None:
+        return verify_attention(qkv, cache, rule, splits, is_cache_ready)
     most_keys = rule.window or cache.page_table.shape[1] * page
     return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys, group, head_dim))
 
@@ -2525,7 +3185,7 @@ def _boundary_kernel(
     branch_gain = 1 + tl.load(weights.post_norm + channel, inside, 0.0).to(tl.float32)
     alpha, beta = tl.load(weights.alpha + channel, inside, 0.0), tl.load(weights.beta + channel, inside, 0.0)
     next_gain = 1 + tl.load(weights.pre_norm + channel, inside, 0.0).to(tl.float32)
-    wait_for_inputs()
+    grid_dependency_sync()
     token = tl.program_id(0).to(tl.int64)
     carried = alpha * tl.load(stream + token * HIDDEN + channel, inside, 0.0)
     update = branch_gain * tl.load(branch + token * BRANCH_WIDTH + channel, channel < BRANCH_WIDTH, 0.0).to(tl.float32)
@@ -2535,7 +3195,7 @@ def _boundary_kernel(
     tl.store(next_input + token * HIDDEN + channel, normalised * next_gain, inside)
 
 
-def cross_boundary(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary) -> tuple[torch.Tensor, torch.Tensor]:
+def residual_norm(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary) -> tuple[torch.Tensor, torch.Tensor]:
     """The next block's BF16 input and the new FP32 stream. A narrow `branch` counts as padded with zeros."""
     next_input, next_stream = branch.new_empty(stream.shape), torch.empty_like(stream)
     _boundary_kernel[(len(stream),)](
@@ -2552,23 +3212,24 @@ def cross_boundary(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary
     return next_input, next_stream
 
 
-# ==== muse_kernels.projections.banded.blocks ====
-# How the banded kernel stores BF16 weights, in 12 bits where they allow it, and how a lane decodes them.
+# ==== muse_kernels.projections.blocks ====
+# How BF16 weights are stored, in 12 bits where they allow it, and how a lane decodes them.
 #
-# A block is a band of 64 rows by 64 of K. Each warp of a warpgroup has a strip of 16 of those rows,
-# stored as granules of 16 bytes for each lane. Lane 4g + t has the strip's rows 2g and 2g + 1, which
-# are the MMA's g and g + 8. A plain strip is four granules: the A operand of each MMA.
+# A block is an N tile of 64 rows by 64 of K. Each warp of a warpgroup has a strip of 16 of those rows,
+# stored as vectors of 16 bytes for each lane. Lane 4g + t has the strip's rows 2g and 2g + 1, which
+# are the MMA's g and g + 8. A plain strip is four vectors: the A operand of each MMA.
 #
 # A packed strip is three: the weights' low bytes, and then four bits of each high byte, which are the
 # sign and the exponent's bits 3 to 1. The rest of the exponent is implied, because the matrix is
 # scaled by a power of two that brings nearly all weights into [2^-15, 2). The few others are
 # escapes, listed for each strip at the end of the block and patched into the registers. Decoding is exact.
 
-BAND_HEIGHT = gl.constexpr(64)
-BLOCK_DEPTH = gl.constexpr(64)
-ESCAPE_SLOTS = gl.constexpr(8)
-GRANULE_BYTES = gl.constexpr(512)  # of a warp
-PLAIN_BLOCK_BYTES = gl.constexpr(16 * GRANULE_BYTES)
+BLOCK_N = gl.constexpr(64)
+BLOCK_K = gl.constexpr(64)
+ESCAPE_SLOTS = (4, 8)  # of each strip: the fewest that will do for the whole matrix
+WARP_LOAD_BYTES = gl.constexpr(512)  # of a warp
+PLAIN_BLOCK_BYTES = gl.constexpr(16 * WARP_LOAD_BYTES)
+ESCAPES_AT = gl.constexpr(12 * WARP_LOAD_BYTES)  # in a packed block
 WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
 LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
 LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
@@ -2576,24 +3237,24 @@ IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its l
 
 
 class Blocks(NamedTuple):
-    words: torch.Tensor  # int32 [bands, K / 64, words of a block]
+    words: torch.Tensor  # int32 [N tiles, K / 64, words of a block]
     factor: float  # undoes the scaling
 
 
 def _in_lane_order(rows: torch.Tensor) -> torch.Tensor:
-    """`[n, k]` -> `[bands, blocks, 4 strips, 32 lanes, 32]`, in the order of a lane's registers."""
+    """`[n, k]` -> `[N tiles, blocks, 4 strips, 32 lanes, 32]`, in the order of a lane's registers."""
     n, k = rows.shape
-    # band, strip, g, row half, block, MMA, column half, t, element
+    # N tile, strip, g, row half, block, MMA, column half, t, element
     ordered = rows.view(n // 64, 4, 8, 2, k // 64, 4, 2, 4, 2).permute(0, 4, 1, 2, 7, 5, 6, 3, 8)
     return ordered.reshape(n // 64, k // 64, 4, 32, 32)
 
 
-def _as_granules(lane_bytes: torch.Tensor) -> torch.Tensor:
+def _as_vectors(lane_bytes: torch.Tensor) -> torch.Tensor:
     return lane_bytes.contiguous().view(torch.int32).unflatten(4, (-1, 4)).transpose(3, 4).flatten(2)
 
 
 def plain_blocks(rows: torch.Tensor) -> Blocks:
-    return Blocks(_as_granules(_in_lane_order(rows)), 1.0)
+    return Blocks(_as_vectors(_in_lane_order(rows)), 1.0)
 
 
 def _best_shift(rows: torch.Tensor) -> int:
@@ -2612,93 +3273,107 @@ def packed_blocks(rows: torch.Tensor) -> Blocks | None:
         return None
     bits = _in_lane_order(scaled).view(torch.int16).int() & 0xFFFF
     is_escape = (bits >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(3)
-    if is_escape.sum(dim=3).max() > ESCAPE_SLOTS.value:
+    most = int(is_escape.sum(dim=3).max())
+    if most > ESCAPE_SLOTS[-1]:
         return None
-    is_used, place = is_escape.to(torch.uint8).topk(ESCAPE_SLOTS.value)
+    is_used, place = is_escape.to(torch.uint8).topk(min(slots for slots in ESCAPE_SLOTS if slots >= most))
     escapes = (bits.flatten(3).gather(3, place) << 16 | IS_ESCAPE | place.int()) * is_used
 
     # Of every eight weights, the first four's bits stay in place and the others' are rotated by half a byte.
     first, second = (bits >> 8 & 0x87).unflatten(4, (4, 2, 4)).unbind(5)
     nibbles = (first | second >> 4 | second.roll(-1, dims=5) << 4 & 0xFF).flatten(4)
-    granules = _as_granules(torch.cat([bits & 0xFF, nibbles], dim=4).to(torch.uint8))
-    return Blocks(torch.cat([granules, escapes.flatten(2)], dim=2), 2.0**-shift)
+    vectors = _as_vectors(torch.cat([bits & 0xFF, nibbles], dim=4).to(torch.uint8))
+    return Blocks(torch.cat([vectors, escapes.flatten(2)], dim=2), 2.0**-shift)
+
+
+@gluon.constexpr_function
+def strip_vectors(block_bytes: int) -> int:
+    return block_bytes // (4 * WARP_LOAD_BYTES.value)
+
+
+@gluon.constexpr_function
+def escape_slots(block_bytes: int) -> int:
+    return block_bytes % (4 * WARP_LOAD_BYTES.value) // 16
 
 
 @gluon.jit
-def _decode_strip(words: Registers) -> Registers:
+def decode_strip(words: Registers) -> Registers:
     """A lane's twelve words of a packed strip -> its four A operands, but for the escapes."""
     nibbles = [words[8 + i] for i in indices(4)]
-    rotated = [integer_op("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
+    rotated = [asm_pure("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
     highs = [(rotated if i % 2 else nibbles)[i // 2] for i in indices(8)]
-    highs = [integer_op("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
-    return [select_bytes(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
+    highs = [asm_pure("lop3.b32 $0, $1, 0x87878787, $2, 0xEA;", ",r,r", (word, 0x38383838)) for word in highs]
+    return [prmt(words[i // 2], highs[i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(16)]
 
 
 @gluon.jit
-def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor) -> Registers:
+def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor, SLOTS: gl.constexpr) -> Registers:
     """Patches a decoded strip. The slots in use come first, and `escape` is the very first."""
     slot = 0
     while ballot(escape != 0) != 0:
-        keep_rolled()
+        no_unroll()
         slot += 1
-        following = load_shared(slots + 4 * (slot & ESCAPE_SLOTS - 1), 1)[0]
-        registers = hidden_from_compiler((escape >> 5 & 31 == lane_index()).to(gl.int32) << (escape >> 1 & 15))
+        following = load_shared(slots + 4 * (slot & SLOTS - 1), 1)[0]
+        registers = opaque((escape >> 5 & 31 == lane_index()).to(gl.int32) << (escape >> 1 & 15))
         selector = gl.where(escape & 1 == 0, 0x3276, 0x7610)
         operands = [
-            gl.where(registers & 1 << i != 0, select_bytes(operands[i], escape, selector), operands[i])
-            for i in indices(16)
+            gl.where(registers & 1 << i != 0, prmt(operands[i], escape, selector), operands[i]) for i in indices(16)
         ]
-        escape = gl.where(slot < ESCAPE_SLOTS, following, 0)
+        escape = gl.where(slot < SLOTS, following, 0)
     return operands
 
 
 @gluon.jit
 def load_strip(block: gl.tensor, strip: gl.tensor, BLOCK_BYTES: gl.constexpr) -> Registers:
     """This lane's four A operands, from a block in shared memory."""
-    GRANULES: gl.constexpr = 4 if BLOCK_BYTES == PLAIN_BLOCK_BYTES else 3
-    own = block + strip * GRANULES * GRANULE_BYTES + 16 * lane_index()
-    granules = [load_shared(own + i * GRANULE_BYTES, 4) for i in indices(GRANULES)]
-    operands = [granules[i // 4][i % 4] for i in indices(4 * GRANULES)]
-    if GRANULES == 3:
-        slots = block + 4 * GRANULES * GRANULE_BYTES + 4 * ESCAPE_SLOTS * strip
-        operands = _with_escapes(_decode_strip(operands), slots, load_shared(slots, 1)[0])
+    VECTORS: gl.constexpr = strip_vectors(BLOCK_BYTES)
+    own = block + strip * VECTORS * WARP_LOAD_BYTES + 16 * lane_index()
+    vectors = [load_shared(own + i * WARP_LOAD_BYTES, 4) for i in indices(VECTORS)]
+    operands = [vectors[i // 4][i % 4] for i in indices(4 * VECTORS)]
+    if escape_slots(BLOCK_BYTES):
+        slots = block + ESCAPES_AT + 4 * escape_slots(BLOCK_BYTES) * strip
+        operands = _with_escapes(decode_strip(operands), slots, load_shared(slots, 1)[0], escape_slots(BLOCK_BYTES))
     return operands
 
 
-# ==== muse_kernels.projections.banded.plan ====
-# What the banded kernel knows at compile time, its buffers, and each CTA's share of the product.
+# ==== muse_kernels.projections.skinny.plan ====
+# What the skinny kernel knows at compile time, its buffers, and each CTA's share of the product.
 
-BLOCK_ROW_BYTES = gl.constexpr(2 * BLOCK_DEPTH)  # of x
-PAIR_BYTES = gl.constexpr(512)  # a band's FP32 sums for two tokens
-START_BARRIER, MULTIPLIED_BARRIER, SUMS_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
+BLOCK_ROW_BYTES = gl.constexpr(2 * BLOCK_K)  # of x
+PAIR_BYTES = gl.constexpr(512)  # an N tile's FP32 sums for two tokens
+START_BARRIER, MAINLOOP_BARRIER, PARTIALS_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
 LARGEST_SEPARATE_INBOX = 32 << 10  # a larger one would cost the ring too many stages, and takes its place at the end
-LEAST_OVERLAPPED_TOKENS = 64
-TAIL_BYTES = 1024  # of shared memory: the barriers and an epilogue's scratch
+MOST_EARLY_LOAD_TOKENS = 32  # whose sums leave registers for an epilogue's weights
+BARRIERS_BYTES, EPILOGUE_BYTES = 256, 1792  # of shared memory
+TAIL_BYTES = BARRIERS_BYTES + EPILOGUE_BYTES
 
 
-class BandedTiling(NamedTuple):
+class SkinnyTiling(NamedTuple):
     tokens: int  # of a CTA: a power of two from 8 to 128
     splits: int  # CTAs along K, which form a cluster
-    bands: int = 1  # of a CTA, with a warpgroup each
-    teams: int = 2  # of such warpgroups. Each takes one of a stage's blocks.
+    n_tiles: int = 1  # of a CTA
+    k_slices: int = 2  # consumer warpgroups for each N tile, which take a stage's blocks of K in turn
     stages: int = 8  # at most
+    overlaps: bool = False  # a step is decoded while the one before it is multiplied
 
 
-class BandedPlan(NamedTuple):
+class SkinnyPlan(NamedTuple):
     n: gl.constexpr
     k: gl.constexpr
     parts: gl.constexpr
     block_bytes: gl.constexpr
     tokens: gl.constexpr
     splits: gl.constexpr
-    bands: gl.constexpr
-    teams: gl.constexpr
+    n_tiles: gl.constexpr
+    k_slices: gl.constexpr
     stages: gl.constexpr
-    overlaps: gl.constexpr  # a step is decoded while the one before it is multiplied
-    once: gl.constexpr  # no other CTA reads the same weights
-    rider_bands: gl.constexpr  # of a second matrix, in plain blocks, whose product comes first
-    rider_steps: gl.constexpr
-    early_steps: gl.constexpr  # whose weights are requested while the previous kernel is still running
+    overlaps: gl.constexpr
+    prefetches: gl.constexpr
+    loads_early: gl.constexpr  # an epilogue's weights
+    evict_first: gl.constexpr  # no other CTA reads the same weights
+    router_n_tiles: gl.constexpr  # of a second matrix, in plain blocks, whose product comes first
+    router_steps: gl.constexpr
+    early_steps: gl.constexpr  # whose weights are requested before any of x
     prefetched_steps: gl.constexpr  # after those: brought into L2
     owned_pairs: gl.constexpr  # of tokens, whose sums one CTA of a cluster adds up
     weights_at: gl.constexpr  # in a stage, after x
@@ -2706,392 +3381,490 @@ class BandedPlan(NamedTuple):
     # Offsets in shared memory, which starts with the stages.
     inbox: gl.constexpr
     inbox_barrier: gl.constexpr
-    ring: gl.constexpr
+    barriers: gl.constexpr
     scratch: gl.constexpr
-    shared_bytes: gl.constexpr
+    shared_bytes: gl.constexpr  # without the scratch, which only an epilogue needs
 
 
-class BandedBuffers(NamedTuple):
+class SkinnyBuffers(NamedTuple):
     weights: Blocks
     out: torch.Tensor  # with an epilogue, a mailbox of BF16 pairs
-    rider: Blocks
-    rider_sums: torch.Tensor  # a mailbox of FP32, `[tokens, parts of K, the rider's width]`
+    router: Blocks
+    router_partials: torch.Tensor  # a mailbox of FP32, `[tokens, parts of K, the fused router's width]`
+    bias: torch.Tensor | None = None  # laid out as a row of the output
 
 
-class BandShare(NamedTuple):
-    first_band: gl.tensor
+class CtaShare(NamedTuple):
+    first_n_tile: gl.tensor
     first_token: gl.tensor
     rank: gl.tensor  # in the cluster
     first_block: gl.tensor
     steps: gl.tensor
 
 
-def plan_bands(
-    tokens: int, n: int, parts: int, weights: Blocks, rider_bands: int, tiling: BandedTiling, prefetch: int
-) -> BandedPlan:
+def _owned_pairs_for(tiling: SkinnyTiling) -> int:
+    pairs = triton.cdiv(tiling.tokens // 2, tiling.splits)
+    return rounded_up(pairs, 4) if pairs > 4 else pairs  # so that a warp sends each group of tokens to one CTA
+
+
+def plan_skinny(
+    tokens: int, n: int, parts: int, weights: Blocks, router_n_tiles: int, tiling: SkinnyTiling, prefetch: int
+) -> SkinnyPlan:
     """About `prefetch` bytes of the weights are fetched before the previous kernel has finished."""
-    blocks, block_bytes, bands = weights.words.shape[1], 4 * weights.words.shape[2], n * parts // BAND_HEIGHT.value
-    steps = blocks // (tiling.teams * tiling.splits)
-    rider_steps, owned_pairs = steps * rider_bands // bands, triton.cdiv(tiling.tokens // 2, tiling.splits)
-    if owned_pairs > 4:
-        owned_pairs = rounded_up(owned_pairs, 4)  # so that a warp sends each group of tokens to one CTA
-    weights_at = tiling.teams * tiling.tokens * BLOCK_ROW_BYTES.value
-    weights_bytes = tiling.bands * tiling.teams * (PLAIN_BLOCK_BYTES.value if rider_bands else block_bytes)
-    stage_bytes = rounded_up(weights_at + weights_bytes, 1024)  # as the swizzle needs
-    inbox_bytes = tiling.splits * tiling.teams * owned_pairs * tiling.bands * PAIR_BYTES.value // parts
+    blocks, block_bytes, n_tiles = weights.words.shape[1], 4 * weights.words.shape[2], n * parts // BLOCK_N.value
+    steps = blocks // (tiling.k_slices * tiling.splits)
+    router_steps, owned_pairs = steps * router_n_tiles // n_tiles, _owned_pairs_for(tiling)
+    fetched_steps = min(router_steps + steps, triton.cdiv(prefetch * steps, n_tiles * blocks * block_bytes))
+
+    x_bytes = tiling.k_slices * tiling.tokens * BLOCK_ROW_BYTES.value
+    weights_bytes = tiling.n_tiles * tiling.k_slices * (PLAIN_BLOCK_BYTES.value if router_n_tiles else block_bytes)
+    stage_bytes = rounded_up(x_bytes + weights_bytes, SWIZZLE_PERIOD.value)
+    inbox_bytes = tiling.splits * tiling.k_slices * owned_pairs * tiling.n_tiles * PAIR_BYTES.value // parts
     separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
     stages = min(tiling.stages, steps, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
     inbox = stages * stage_bytes if separate_bytes else 0
     tail = max(stages * stage_bytes, inbox + inbox_bytes)
-    fetched_steps = min(rider_steps + steps, triton.cdiv(prefetch * steps, bands * blocks * block_bytes))
-    return BandedPlan(
-        *(n, blocks * BLOCK_DEPTH.value, parts, block_bytes, *tiling._replace(stages=stages)),
-        *(tiling.tokens >= LEAST_OVERLAPPED_TOKENS, tokens <= tiling.tokens, rider_bands, rider_steps),
-        *(min(fetched_steps, stages), max(fetched_steps - max(stages, rider_steps), 0), owned_pairs),
-        *(weights_at, stage_bytes, inbox, tail, tail + 16, tail + TAIL_BYTES // 2, tail + TAIL_BYTES),
+    return SkinnyPlan(
+        n=n,
+        k=blocks * BLOCK_K.value,
+        parts=parts,
+        block_bytes=block_bytes,
+        **tiling._replace(stages=stages)._asdict(),
+        prefetches=prefetch > 0,
+        loads_early=tiling.tokens <= MOST_EARLY_LOAD_TOKENS,
+        evict_first=tokens <= tiling.tokens,
+        router_n_tiles=router_n_tiles,
+        router_steps=router_steps,
+        early_steps=min(max(fetched_steps, 1), stages),
+        prefetched_steps=max(fetched_steps - max(stages, router_steps), 0),
+        owned_pairs=owned_pairs,
+        weights_at=x_bytes,
+        stage_bytes=stage_bytes,
+        inbox=inbox,
+        inbox_barrier=tail,
+        barriers=tail + 2 * BARRIER_BYTES.value,
+        scratch=tail + BARRIERS_BYTES,
+        shared_bytes=tail + BARRIERS_BYTES,
     )
 
 
 @gluon.jit
-def band_share(plan: BandedPlan) -> BandShare:
+def cta_share(plan: SkinnyPlan) -> CtaShare:
     ROUND_STEPS: gl.constexpr = 2 if plan.overlaps else 1  # a split has whole rounds
-    ROUNDS: gl.constexpr = plan.k // (BLOCK_DEPTH * plan.teams * ROUND_STEPS)
+    ROUNDS: gl.constexpr = plan.k // (BLOCK_K * plan.k_slices * ROUND_STEPS)
+    gl.static_assert(ROUNDS * ROUND_STEPS * plan.k_slices * BLOCK_K == plan.k, "K is a whole number of rounds")
+    gl.static_assert(plan.splits <= ROUNDS, "the mainloop assumes that every CTA has a step")
     cluster, rank = gl.program_id(0) // plan.splits, gl.program_id(0) % plan.splits
     first, end = [ROUNDS * edge // plan.splits * ROUND_STEPS for edge in (rank, rank + 1)]
-    return BandShare(cluster * plan.bands, gl.program_id(1) * plan.tokens, rank, first * plan.teams, end - first)
+    return CtaShare(cluster * plan.n_tiles, gl.program_id(1) * plan.tokens, rank, first * plan.k_slices, end - first)
 
 
 @gluon.jit
-def rider_share(plan: BandedPlan) -> BandShare:
-    """Every CTA takes an equal piece of the rider. Its `rank` is its place along K."""
-    GROUPS: gl.constexpr = plan.rider_bands // plan.bands
+def router_share(plan: SkinnyPlan) -> CtaShare:
+    """Every CTA takes an equal piece of the fused router. Its `rank` is its place along K."""
+    GROUPS: gl.constexpr = plan.router_n_tiles // plan.n_tiles
     group, rank = gl.program_id(0) % GROUPS, gl.program_id(0) // GROUPS
-    first_block = rank * plan.rider_steps * plan.teams
-    return BandShare(group * plan.bands, gl.program_id(1) * plan.tokens, rank, first_block, plan.rider_steps)
+    first_block = rank * plan.router_steps * plan.k_slices
+    return CtaShare(group * plan.n_tiles, gl.program_id(1) * plan.tokens, rank, first_block, plan.router_steps)
 
 
 @gluon.constexpr_function
-def rider_parts(k: int, rider_steps: int) -> int:
-    """How many sums of each output the rider's mailbox has: one from every team along K."""
-    return k // BLOCK_DEPTH.value // rider_steps if rider_steps else 0
+def router_parts(k: int, router_steps: int) -> int:
+    """How many sums of each output the fused router's mailbox has: one from every K slice of every CTA along K."""
+    return k // BLOCK_K.value // router_steps if router_steps else 0
 
 
 @gluon.jit
-def band_ring(plan: BandedPlan) -> Ring:
-    return ring_start(shared_base() + plan.ring, plan.stages)
+def skinny_pipeline(plan: SkinnyPlan) -> PipelineState:
+    gl.static_assert(plan.barriers + 2 * BARRIER_BYTES * plan.stages <= plan.scratch, "the barriers end in time")
+    return make_pipeline_state(shared_base() + plan.barriers, plan.stages)
 
 
 @gluon.jit
-def stage_of(ring: Ring, plan: BandedPlan) -> gl.tensor:
-    return shared_base() + ring.slot * plan.stage_bytes
+def stage_address(pipe: PipelineState, plan: SkinnyPlan) -> gl.tensor:
+    gl.static_assert(plan.stage_bytes % SWIZZLE_PERIOD == 0, "a stage starts with x, which is swizzled")
+    return shared_base() + pipe.stage * plan.stage_bytes
 
 
-# ==== muse_kernels.projections.banded.feed ====
-# The lane that fills the ring. A stage has a block of K for each team: x's, swizzled for wgmma, then each band's.
+# ==== muse_kernels.projections.skinny.producer ====
+# The producer lane. A stage has a block of K for each K slice: x's, swizzled for wgmma, then each N tile's.
 
 class StepSource(NamedTuple):
     first_block: gl.tensor  # along K
-    weights: gl.tensor  # of the first band
+    weights: gl.tensor  # of the first N tile
     block_bytes: gl.tensor
 
 
 @gluon.jit
-def _locate(step: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> StepSource:
-    share, words, block_bytes = band_share(plan), buffers.weights.words, plan.block_bytes
-    band, block = share.first_band, share.first_block + (step - plan.rider_steps) * plan.teams
-    if plan.rider_steps > 0:
-        rider, rides = rider_share(plan), step < plan.rider_steps
-        band, words = gl.where(rides, rider.first_band, band), gl.where(rides, buffers.rider.words, words)
-        block = gl.where(rides, rider.first_block + step * plan.teams, block)
-        block_bytes = gl.where(rides, PLAIN_BLOCK_BYTES, block_bytes)
-    return StepSource(block, words + (band * (plan.k // BLOCK_DEPTH) + block) * (block_bytes >> 2), block_bytes)
+def _locate(step: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> StepSource:
+    share, words, block_bytes = cta_share(plan), buffers.weights.words, plan.block_bytes
+    n_tile, block = share.first_n_tile, share.first_block + (step - plan.router_steps) * plan.k_slices
+    if plan.router_steps > 0:
+        router, is_router = router_share(plan), step < plan.router_steps
+        n_tile, words = (
+            gl.where(is_router, router.first_n_tile, n_tile),
+            gl.where(is_router, buffers.router.words, words),
+        )
+        block = gl.where(is_router, router.first_block + step * plan.k_slices, block)
+        block_bytes = gl.where(is_router, PLAIN_BLOCK_BYTES, block_bytes)
+    return StepSource(block, words + (n_tile * (plan.k // BLOCK_K) + block) * (block_bytes >> 2), block_bytes)
 
 
 @gluon.jit
-def _band_weights(source: StepSource, band: gl.tensor, plan: BandedPlan) -> gl.tensor:
-    return source.weights + band * (plan.k // BLOCK_DEPTH) * (source.block_bytes >> 2)
+def _n_tile_weights(source: StepSource, n_tile: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    return source.weights + n_tile * (plan.k // BLOCK_K) * (source.block_bytes >> 2)
 
 
 @gluon.jit
-def _request_bands(source: StepSource, ring: Ring, plan: BandedPlan) -> None:
+def _request_weight_blocks(source: StepSource, pipe: PipelineState, plan: SkinnyPlan) -> None:
     """Also tells the barrier to expect the step's x."""
-    size = plan.teams * source.block_bytes
-    arrive_expecting(filled_barrier(ring), plan.weights_at + plan.bands * size, True)
-    for band in gl.static_range(plan.bands):
-        target = stage_of(ring, plan) + plan.weights_at + band * size
-        copy_to_shared(target, _band_weights(source, band, plan), size, filled_barrier(ring), True, plan.once)
+    size = plan.k_slices * source.block_bytes
+    arrive_expect_tx(full_barrier(pipe), plan.weights_at + plan.n_tiles * size, True)
+    for n_tile in gl.static_range(plan.n_tiles):
+        target = stage_address(pipe, plan) + plan.weights_at + n_tile * size
+        cp_async_bulk(target, _n_tile_weights(source, n_tile, plan), size, full_barrier(pipe), True, plan.evict_first)
 
 
 @gluon.jit
-def _request_early(buffers: BandedBuffers, plan: BandedPlan) -> None:
+def _request_early(buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
     """Weights depend on nothing, so they can be on their way while the previous kernel is still running."""
-    ring = band_ring(plan)
-    for step in range(hidden_from_compiler(plan.early_steps)):
-        keep_rolled()
-        _request_bands(_locate(step, buffers, plan), ring, plan)
-        ring = advanced(ring)
+    pipe = skinny_pipeline(plan)
+    for step in range(opaque(plan.early_steps)):
+        no_unroll()
+        _request_weight_blocks(_locate(step, buffers, plan), pipe, plan)
+        pipe = advance(pipe)
     if plan.prefetched_steps > 0:
-        source = _locate(max(plan.early_steps, plan.rider_steps), buffers, plan)
-        for band in gl.static_range(plan.bands):
-            prefetch_bytes(
-                _band_weights(source, band, plan), plan.prefetched_steps * plan.teams * plan.block_bytes, True
+        source = _locate(max(plan.early_steps, plan.router_steps), buffers, plan)
+        for n_tile in gl.static_range(plan.n_tiles):
+            prefetch_l2_bulk(
+                _n_tile_weights(source, n_tile, plan), plan.prefetched_steps * plan.k_slices * plan.block_bytes, True
             )
 
 
 @gluon.jit
-def feed_ring(x_map: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> None:
-    if plan.early_steps > 0:
-        _request_early(buffers, plan)
-    wait_for_inputs()
-    ring, share = band_ring(plan), band_share(plan)
-    for step in range(hidden_from_compiler(plan.rider_steps + share.steps)):
-        keep_rolled()
+def produce_stages(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    if not plan.prefetches:
+        grid_dependency_sync()
+    _request_early(buffers, plan)
+    if plan.prefetches:
+        grid_dependency_sync()
+    pipe, share = skinny_pipeline(plan), cta_share(plan)
+    for step in range(opaque(plan.router_steps + share.steps)):
+        no_unroll()
         source = _locate(step, buffers, plan)
         if step >= plan.early_steps:
-            wait_emptied(ring)
-            _request_bands(source, ring, plan)
-        for team in gl.static_range(plan.teams):
-            target = stage_of(ring, plan) + team * plan.tokens * BLOCK_ROW_BYTES
-            copy_box(target, x_map, share.first_token, (source.first_block + team) * BLOCK_DEPTH, filled_barrier(ring))
-        ring = advanced(ring)
+            wait_empty(pipe)
+            _request_weight_blocks(source, pipe, plan)
+        for k_slice in gl.static_range(plan.k_slices):
+            target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
+            tma_load(target, x_map, share.first_token, (source.first_block + k_slice) * BLOCK_K, full_barrier(pipe))
+        pipe = advance(pipe)
 
 
-# ==== muse_kernels.projections.banded.sums ====
+# ==== muse_kernels.projections.bias ====
+# A linear layer's bias, in the layout of its output.
+
+@gluon.jit
+def load_bias(bias: gl.tensor, word: gl.tensor, PARTS: gl.constexpr) -> Registers:
+    """For that word of a row: two BF16 columns', or one in FP32."""
+    words = load_global(bias + word * (2 // PARTS), True, (0,))
+    return unpack_bf16(words) if PARTS == 1 else (as_float(words[0]),)
+
+
+# ==== muse_kernels.projections.skinny.reduction ====
 # From the warpgroups' partial sums to the output.
 #
 # Each CTA of a cluster owns a range of the tokens. Every warpgroup sends it their sums, into an
-# inbox of `[parts of K, token pairs, bands, 32 row pairs]`, and it adds the parts in a fixed order.
+# inbox of `[parts of K, token pairs, N tiles, 32 row pairs]`, and it adds the parts in a fixed order.
 # The inbox also turns the sums round, so that a warp stores whole lines.
 
 @gluon.jit
-def _owned_pairs(plan: BandedPlan) -> gl.tensor:
-    return gl.maximum(gl.minimum(plan.tokens // 2 - band_share(plan).rank * plan.owned_pairs, plan.owned_pairs), 0)
+def _owned_pairs(plan: SkinnyPlan) -> gl.tensor:
+    return gl.maximum(gl.minimum(plan.tokens // 2 - cta_share(plan).rank * plan.owned_pairs, plan.owned_pairs), 0)
 
 
 @gluon.jit
-def _inbox_address(part: gl.tensor, pair: gl.tensor, band: gl.tensor, rows: gl.tensor, plan: BandedPlan) -> gl.tensor:
+def _inbox_address(part: gl.tensor, pair: gl.tensor, n_tile: gl.tensor, rows: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
     """The row pairs are swizzled, because a warp writes four token pairs at once."""
-    line, place = (part * plan.owned_pairs + pair) * plan.bands + band, rows ^ (pair & 3) * (2 * plan.parts)
+    line, place = (part * plan.owned_pairs + pair) * plan.n_tiles + n_tile, rows ^ (pair & 3) * (2 * plan.parts)
     return shared_base() + plan.inbox + (32 * line + place) * (16 // plan.parts)
 
 
 @gluon.jit
-def open_inbox(plan: BandedPlan) -> None:
-    barrier, lines = shared_base() + plan.inbox_barrier, (plan.splits - 1) * plan.teams * plan.bands
-    init_barrier(barrier, 1, True)
-    arrive_expecting(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
+def open_inbox(plan: SkinnyPlan) -> None:
+    barrier, lines = shared_base() + plan.inbox_barrier, (plan.splits - 1) * plan.k_slices * plan.n_tiles
+    mbarrier_init(barrier, 1, True)
+    arrive_expect_tx(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
 
 
 @gluon.jit
-def _group_sums(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -> Registers:
+def _group_partials(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -> Registers:
     """For two tokens: this lane's two rows, or their sum if they are the halves of FP32 weights."""
     own = [sums[4 * GROUP + i] for i in indices(4)]
     return own if PARTS == 1 else [own[i] + own[2 + i] for i in indices(2)]
 
 
 @gluon.jit
-def send_sums(sums: Registers, warp: gl.tensor, plan: BandedPlan) -> None:
-    rank, band, rows = band_share(plan).rank, (warp >> 2) % plan.bands, (warp & 3) * 8 + (lane_index() >> 2)
+def send_partials(sums: Registers, warp: gl.tensor, plan: SkinnyPlan) -> None:
+    rank, n_tile, rows = cta_share(plan).rank, (warp >> 2) % plan.n_tiles, (warp & 3) * 8 + (lane_index() >> 2)
     if plan.splits > 1:
         if plan.inbox == 0:  # it takes the ring's place, so it opens only now
-            arrive_in_cluster()
-        await_cluster()
+            cluster_arrive()
+        cluster_wait()
     elif plan.inbox == 0:
-        sync_threads(MULTIPLIED_BARRIER, 128 * plan.bands * plan.teams)
+        bar_sync(MAINLOOP_BARRIER, 128 * plan.n_tiles * plan.k_slices)
     for group in gl.static_range(plan.tokens // 8):
         if plan.owned_pairs % 4 == 0:
             owner, pair = 4 * group // plan.owned_pairs, 4 * group % plan.owned_pairs + (lane_index() & 3)
         else:
             pair = 4 * group + (lane_index() & 3)
             owner, pair = pair // plan.owned_pairs, pair % plan.owned_pairs
-        address = _inbox_address(rank * plan.teams + (warp >> 2) // plan.bands, pair, band, rows, plan)
-        words = [as_word(value) for value in _group_sums(sums, group, plan.parts)]
+        address = _inbox_address(rank * plan.k_slices + (warp >> 2) // plan.n_tiles, pair, n_tile, rows, plan)
+        words = [as_word(value) for value in _group_partials(sums, group, plan.parts)]
         if plan.splits > 1:
-            send_words(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
+            st_async(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
         store_shared(address, words, owner == rank)
 
 
 @gluon.jit
-def post_rider_sums(
-    sums: Registers, warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan
+def post_router_partials(
+    sums: Registers, warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan
 ) -> None:
-    share, PARTS = rider_share(plan), rider_parts(plan.k, plan.rider_steps)
-    part, band = share.rank * plan.teams + (warp >> 2) // plan.bands, share.first_band + (warp >> 2) % plan.bands
-    column = band * 32 + (warp & 3) * 8 + (lane_index() >> 2)
+    share, PARTS = router_share(plan), router_parts(plan.k, plan.router_steps)
+    part, n_tile = (
+        share.rank * plan.k_slices + (warp >> 2) // plan.n_tiles,
+        share.first_n_tile + (warp >> 2) % plan.n_tiles,
+    )
+    column = n_tile * 32 + (warp & 3) * 8 + (lane_index() >> 2)
     for i in gl.static_range(plan.tokens // 4):
         token = share.first_token + i // 2 * 8 + (lane_index() & 3) * 2 + i % 2
-        word = as_word(_group_sums(sums, i // 2, 2)[i % 2])
+        word = as_word(_group_partials(sums, i // 2, 2)[i % 2])
         post_words(
-            buffers.rider_sums + ((token * PARTS + part) * plan.rider_bands * 32 + column), (word,), token < tokens
+            buffers.router_partials + ((token * PARTS + part) * plan.router_n_tiles * 32 + column),
+            (word,),
+            token < tokens,
         )
 
 
 @gluon.jit
+def _summed_parts(pair: gl.tensor, n_tile: gl.tensor, plan: SkinnyPlan) -> Registers:
+    parts = indices(plan.splits * plan.k_slices)
+    words = [load_shared(_inbox_address(part, pair, n_tile, lane_index(), plan), 4 // plan.parts) for part in parts]
+    sums = [as_float(word) for word in words[0]]
+    for part in gl.static_range(1, len(words)):
+        sums = [sums[i] + as_float(words[part][i]) for i in indices(len(sums))]
+    return sums
+
+
+@gluon.jit
 def store_outputs(
-    warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan, POSTS: gl.constexpr
+    warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, POSTS: gl.constexpr
 ) -> None:
     """Every warp takes part. A lane has a word of each token: two BF16 columns, or one in FP32."""
-    sync_threads(SUMS_BARRIER, 32 * gl.num_warps())
+    gl.static_assert(gl.num_warps() % plan.n_tiles == 0, "a warp keeps to one N tile")
+    STRIDE: gl.constexpr = gl.num_warps() // plan.n_tiles
+    share, n_tile = cta_share(plan), warp % plan.n_tiles
+    column = (share.first_n_tile + n_tile) * 32 + lane_index()
+    bar_sync(PARTIALS_BARRIER, 32 * gl.num_warps())
+    if buffers.bias is not None:
+        bias = load_bias(buffers.bias, column, plan.parts)
     if plan.splits > 1:
-        wait_barrier(shared_base() + plan.inbox_barrier, 0)
-    share, band = band_share(plan), warp % plan.bands
-    for pair in range(warp // plan.bands, _owned_pairs(plan), gl.num_warps() // plan.bands):
-        keep_rolled()
-        addresses = [_inbox_address(part, pair, band, lane_index(), plan) for part in indices(plan.splits * plan.teams)]
-        parts = [[as_float(word) for word in load_shared(address, 4 // plan.parts)] for address in addresses]
-        sums = parts[0]
-        for part in gl.static_range(1, len(parts)):
-            sums = [sums[i] + parts[part][i] for i in indices(len(sums))]
-        sums = [value * buffers.weights.factor for value in sums]
-        for i in gl.static_range(2):
-            token = share.first_token + 2 * (share.rank * plan.owned_pairs + pair) + i
-            word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
-            target = buffers.out + (token * (plan.n * plan.parts // 2) + (share.first_band + band) * 32 + lane_index())
-            if POSTS:
-                post_words(target, (word,), token < tokens)
-            else:
-                store_global(target, (word,), token < tokens)
+        mbarrier_wait(shared_base() + plan.inbox_barrier, 0)
+    # A few pairs at once, so that their loads overlap.
+    AT_ONCE: gl.constexpr = min(4, (plan.owned_pairs + STRIDE - 1) // STRIDE)
+    for first in range(warp // plan.n_tiles, _owned_pairs(plan), AT_ONCE * STRIDE):
+        no_unroll()
+        pairs = [first + i * STRIDE for i in indices(AT_ONCE)]
+        totals = [_summed_parts(gl.minimum(pair, plan.owned_pairs - 1), n_tile, plan) for pair in pairs]
+        for p in gl.static_range(AT_ONCE):
+            sums = [value * buffers.weights.factor for value in totals[p]]
+            if buffers.bias is not None:
+                sums = [sums[i] + bias[i // 2] for i in indices(len(sums))]
+            for i in gl.static_range(2):
+                token = share.first_token + 2 * (share.rank * plan.owned_pairs + pairs[p]) + i
+                word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
+                target = buffers.out + (token.to(gl.int64) * (plan.n * plan.parts // 2) + column)
+                exists = (token < tokens) & (pairs[p] < _owned_pairs(plan))
+                if POSTS:
+                    post_words(target, (word,), exists)
+                else:
+                    store_global(target, (word,), exists)
 
 
-# ==== muse_kernels.projections.banded.kernel ====
+# ==== muse_kernels.projections.skinny.kernel ====
 # out = x @ W.T for up to a few hundred tokens, in one launch.
 #
 # The weights are read once, so they are wgmma's wide operand and are decoded in its registers. A CTA
-# owns a band or two of them. Where that would leave SMs idle or read too much of x, the CTAs of a
+# owns an N tile or two of them. Where that would leave SMs idle or read too much of x, the CTAs of a
 # cluster split K, and add their sums through one another's shared memory.
 #
 # An epilogue takes the place of the kernel that would read the output next. The output then goes to
 # a mailbox, from which each token's row is collected by one CTA.
 
 class Epilogue(NamedTuple):
-    """Two Gluon functions that are run for every token. All CTAs must fit on the GPU at once."""
+    """Three Gluon functions. All CTAs must fit on the GPU at once."""
 
-    # By one spare warp, beside the product and even before the previous kernel has finished:
-    # (token, its rows of the rider's mailbox, arguments, the number of those rows).
+    # For every token, by a spare warpgroup, beside the product and even before the previous kernel has finished:
+    # (token, its rows of the fused router's mailbox, shared memory, arguments, the number of those rows).
     begin: Any
-    # By all 16 warps of a CTA: (token, its row of the mailbox, 512 bytes of shared memory, arguments, the row's width).
+    # Gives the weights that a thread keeps in registers: (whether the CTA has a token, arguments, a row's width).
+    load: Any
+    # For every token, by all 16 warps: (token, its row of the mailbox, shared memory, those weights, arguments, width).
     finish: Any
     arguments: tuple
-    rider: Blocks | None = None  # an FP32 matrix of a few bands that x is also multiplied by
+    router: Blocks | None = None  # an FP32 matrix of a few N tiles that x is also multiplied by
 
 
 @gluon.jit
-def _start_step(sums: Registers, ring: Ring, warp: gl.tensor, plan: BandedPlan, BLOCK_BYTES: gl.constexpr) -> Registers:
-    band, team = (warp >> 2) % plan.bands, (warp >> 2) // plan.bands
-    wait_filled(ring)
-    block = stage_of(ring, plan) + plan.weights_at + (band * plan.teams + team) * BLOCK_BYTES
-    x = stage_of(ring, plan) + team * plan.tokens * BLOCK_ROW_BYTES
-    return start_bf16_products(sums, load_strip(block, warp & 3, BLOCK_BYTES), x)
+def _issue_step(
+    acc: Registers, pipe: PipelineState, warp: gl.tensor, plan: SkinnyPlan, BLOCK_BYTES: gl.constexpr
+) -> Registers:
+    n_tile, k_slice = (warp >> 2) % plan.n_tiles, (warp >> 2) // plan.n_tiles
+    wait_full(pipe)
+    block = stage_address(pipe, plan) + plan.weights_at + (n_tile * plan.k_slices + k_slice) * BLOCK_BYTES
+    x = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
+    return wgmma_async(acc, load_strip(block, warp & 3, BLOCK_BYTES), x)
 
 
 @gluon.jit
-def _multiply_band(
-    steps: gl.tensor, ring: Ring, warp: gl.tensor, plan: BandedPlan, BLOCK_BYTES: gl.constexpr
-) -> tuple[Registers, Ring]:
-    sums, oldest = zero_registers(plan.tokens // 2), ring
-    steps = hidden_from_compiler(steps)
+def _mainloop(
+    steps: gl.tensor, pipe: PipelineState, warp: gl.tensor, plan: SkinnyPlan, BLOCK_BYTES: gl.constexpr
+) -> tuple[Registers, PipelineState]:
+    acc, oldest = zero_registers(plan.tokens // 2), pipe
+    steps = opaque(steps)
     gl.assume(steps > 0)  # a way round the loop would make the assembler wait for every product
     for step in range(0, steps, 2 if plan.overlaps else 1):
-        keep_rolled()
+        no_unroll()
         if plan.overlaps:  # two steps in each round, because an operand in flight must keep its registers
             for half in gl.static_range(2):
-                sums, ring = await_products(_start_step(sums, ring, warp, plan, BLOCK_BYTES), 1), advanced(ring)
+                acc, pipe = wgmma_wait(_issue_step(acc, pipe, warp, plan, BLOCK_BYTES), 1), advance(pipe)
                 if step + half > 0:
-                    oldest = released(oldest)
+                    oldest = release(oldest)
         else:
-            sums = await_products(_start_step(sums, ring, warp, plan, BLOCK_BYTES), 0)
-            ring = released(ring)
+            acc = wgmma_wait(_issue_step(acc, pipe, warp, plan, BLOCK_BYTES), 0)
+            pipe = release(pipe)
     if plan.overlaps:
-        sums = await_products(sums, 0)
-        released(oldest)
-    return sums, ring
+        acc = wgmma_wait(acc, 0)
+        release(oldest)
+    return acc, pipe
 
 
 @gluon.jit
-def _multiply_bands(warp: gl.tensor, tokens: gl.tensor, buffers: BandedBuffers, plan: BandedPlan) -> None:
-    ring = band_ring(plan)
-    if plan.rider_steps > 0:
-        sums, ring = _multiply_band(plan.rider_steps, ring, warp, plan, PLAIN_BLOCK_BYTES)
-        post_rider_sums(sums, warp, tokens, buffers, plan)
-    send_sums(_multiply_band(band_share(plan).steps, ring, warp, plan, plan.block_bytes)[0], warp, plan)
+def _consume_stages(warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    pipe = skinny_pipeline(plan)
+    if plan.router_steps > 0:
+        acc, pipe = _mainloop(plan.router_steps, pipe, warp, plan, PLAIN_BLOCK_BYTES)
+        post_router_partials(acc, warp, tokens, buffers, plan)
+    acc = _mainloop(cta_share(plan).steps, pipe, warp, plan, plan.block_bytes)[0]
+    send_partials(acc, warp, plan)
 
 
 @gluon.jit
-def _open_barriers(plan: BandedPlan) -> None:
-    init_ring(shared_base() + plan.ring, plan.stages, 1, 4 * plan.bands * plan.teams, True)
+def _open_barriers(plan: SkinnyPlan) -> None:
+    init_pipeline(shared_base() + plan.barriers, plan.stages, 1, 4 * plan.n_tiles * plan.k_slices, True)
     if plan.splits > 1:
         open_inbox(plan)
-    publish_to_async_units()
+
+
+@gluon.jit
+def _early_weights(has_token: gl.tensor, plan: SkinnyPlan, LOAD: gl.constexpr, arguments: gl.tuple) -> Registers:
+    """The epilogue's, if the mainloop leaves registers for them. Later they would wait behind the next kernel's."""
+    held: Registers = (gl.to_tensor(0),)  # Gluon cannot bring an empty tuple out of a branch
+    if plan.loads_early and LOAD is not None:
+        held = LOAD(has_token, arguments, plan.n)
+    return held
 
 
 @gluon.jit(do_not_specialize=["tokens"])
-def _banded_kernel(
+def _skinny_kernel(
     x: tma.tensor_descriptor,  # reached through `tensor_map`
     tokens: gl.tensor,
-    buffers: BandedBuffers,
-    plan: BandedPlan,
+    buffers: SkinnyBuffers,
+    plan: SkinnyPlan,
     BEGIN: gl.constexpr,
+    LOAD: gl.constexpr,
     FINISH: gl.constexpr,
     arguments: gl.tuple,
 ) -> None:
-    FEEDER: gl.constexpr = 4 * plan.bands * plan.teams  # the warp after those that multiply; the rest are spare
+    PRODUCER: gl.constexpr = 4 * plan.n_tiles * plan.k_slices  # the warp after those that multiply; the rest are spare
     shared, warp = reserve_shared(plan.shared_bytes), warp_index()
     ctas, cta = gl.num_programs(0) * gl.num_programs(1), gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
-    if warp == FEEDER:
-        x_map = tensor_map("_banded_kernel")
-        if elected():
+    if warp == PRODUCER:
+        x_map = tensor_map("_skinny_kernel")
+        if elect_one():
             _open_barriers(plan)
         if plan.splits > 1 and plan.inbox > 0:
-            arrive_in_cluster()
-        arrive_at_barrier(START_BARRIER, 32 * gl.num_warps())
-        if elected():
-            feed_ring(x_map, buffers, plan)
+            cluster_arrive()
+        bar_arrive(START_BARRIER, 32 * gl.num_warps())
+        if elect_one():
+            produce_stages(x_map, buffers, plan)
         sync_warp()
+        held = _early_weights(cta < tokens, plan, LOAD, arguments)
     else:
         if plan.splits > 1 and plan.inbox > 0:
-            arrive_in_cluster()
-        sync_threads(START_BARRIER, 32 * gl.num_warps())
-        if warp < FEEDER:
-            _multiply_bands(warp, tokens, buffers, plan)
-        elif BEGIN is not None:
-            PARTS: gl.constexpr = rider_parts(plan.k, plan.rider_steps)
-            for token in range(cta + (warp - FEEDER - 1) * ctas, tokens, (gl.num_warps() - FEEDER - 1) * ctas):
-                BEGIN(token, buffers.rider_sums + token * PARTS * plan.rider_bands * 32, arguments, PARTS)
-    if plan.splits > 1 and plan.inbox == 0 and warp >= FEEDER:  # the others have arrived in `send_sums`
-        arrive_in_cluster()
+            cluster_arrive()
+        bar_sync(START_BARRIER, 32 * gl.num_warps())
+        if warp < PRODUCER:
+            held = _early_weights(cta < tokens, plan, LOAD, arguments)
+            _consume_stages(warp, tokens, buffers, plan)
+        else:
+            if BEGIN is not None:
+                PARTS: gl.constexpr = router_parts(plan.k, plan.router_steps)
+                for token in range(cta, tokens if warp >= gl.num_warps() - 4 else 0, ctas):
+                    no_unroll()
+                    rows = buffers.router_partials + token * PARTS * plan.router_n_tiles * 32
+                    BEGIN(token, rows, shared_base() + plan.scratch, arguments, PARTS)
+            held = _early_weights(cta < tokens, plan, LOAD, arguments)
+    if plan.splits > 1 and plan.inbox == 0 and warp >= PRODUCER:  # the others have arrived in `send_partials`
+        cluster_arrive()
     store_outputs(warp, tokens, buffers, plan, FINISH is not None)
     if FINISH is not None:
+        if not plan.loads_early:
+            held = LOAD(cta < tokens, arguments, plan.n)
         for token in range(cta, tokens, ctas):
-            keep_rolled()
-            FINISH(token, buffers.out + token * (plan.n // 2), shared_base() + plan.scratch, arguments, plan.n)
+            no_unroll()
+            FINISH(token, buffers.out + token * (plan.n // 2), shared_base() + plan.scratch, held, arguments, plan.n)
     keep_shared(shared)
 
 
-def _launch_banded(x: torch.Tensor, buffers: BandedBuffers, plan: BandedPlan, epilogue: Epilogue) -> None:
-    boxes = TensorDescriptor.from_tensor(x, [plan.tokens, BLOCK_DEPTH.value], gl.NVMMASharedLayout(128, 16))
-    grid = plan.n * plan.parts // (BAND_HEIGHT.value * plan.bands), triton.cdiv(len(x), plan.tokens)
-    arguments = boxes, len(x), buffers, compile_time(plan), epilogue.begin, epilogue.finish, epilogue.arguments
-    warps = padded(4 * plan.bands * plan.teams + 1)
-    launch_clusters(_banded_kernel, grid, plan.splits, *arguments, num_warps=warps, **LAUNCH_OPTIONS)
+def _launch_skinny(x: torch.Tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, epilogue: Epilogue) -> None:
+    boxes = TensorDescriptor.from_tensor(x, [plan.tokens, BLOCK_K.value], gl.NVMMASharedLayout(128, 16))
+    grid = plan.n * plan.parts // (BLOCK_N.value * plan.n_tiles), triton.cdiv(len(x), plan.tokens)
+    steps = epilogue.begin, epilogue.load, epilogue.finish
+    arguments = boxes, len(x), buffers, compile_time(plan), *steps, epilogue.arguments
+    warps = padded(4 * plan.n_tiles * plan.k_slices + 1)
+    launch_clusters(_skinny_kernel, grid, plan.splits, *arguments, num_warps=warps, **LAUNCH_OPTIONS)
 
 
-def banded_linear(
-    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: BandedTiling, prefetch: int = 0
+def skinny_linear(
+    x: torch.Tensor,
+    weights: Blocks,
+    n: int,
+    parts: int,
+    tiling: SkinnyTiling,
+    prefetch: int = 0,
+    bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
-    plan = plan_bands(len(x), n, parts, weights, rider_bands=0, tiling=tiling, prefetch=prefetch)
-    _launch_banded(x, BandedBuffers(weights, words, weights, words), plan, Epilogue(None, None, ()))
+    plan = plan_skinny(len(x), n, parts, weights, router_n_tiles=0, tiling=tiling, prefetch=prefetch)
+    buffers = SkinnyBuffers(weights=weights, out=words, router=weights, router_partials=words, bias=bias)  # no router
+    _launch_skinny(x, buffers, plan, Epilogue(begin=None, load=None, finish=None, arguments=()))
     return words.view(torch.bfloat16 if parts == 1 else torch.float32)
 
 
-def banded_linear_into(
-    epilogue: Epilogue, x: torch.Tensor, weights: Blocks, n: int, tiling: BandedTiling, prefetch: int
+def skinny_linear_into(
+    epilogue: Epilogue, x: torch.Tensor, weights: Blocks, n: int, tiling: SkinnyTiling, prefetch: int
 ) -> None:
-    rider_bands = len(epilogue.rider.words) if epilogue.rider else 0
-    plan = plan_bands(len(x), n, 1, weights, rider_bands, tiling, prefetch)
-    rider_words = len(x) * rider_parts(plan.k, plan.rider_steps) * rider_bands * BAND_HEIGHT.value // 2
-    mailbox = zeroed_scratch(rider_words + len(x) * n // 2, x.device)
-    _launch_banded(x, BandedBuffers(weights, mailbox[rider_words:], epilogue.rider or weights, mailbox), plan, epilogue)
+    router_n_tiles = len(epilogue.router.words) if epilogue.router else 0
+    plan = plan_skinny(len(x), n, 1, weights, router_n_tiles, tiling, prefetch)
+    # SMs fall free one by one, and the first would take two CTAs each if there were room for them.
+    plan = plan._replace(shared_bytes=max(plan.shared_bytes + EPILOGUE_BYTES, MOST_SHARED_BYTES // 2 + 1024))
+    router_words = len(x) * router_parts(plan.k, plan.router_steps) * router_n_tiles * BLOCK_N.value // 2
+    mailbox = zeroed_scratch(router_words + len(x) * n // 2, x.device)
+    buffers = SkinnyBuffers(
+        weights=weights, out=mailbox[router_words:], router=epilogue.router or weights, router_partials=mailbox
+    )
+    _launch_skinny(x, buffers, plan, epilogue)
 
 
 # ==== muse_kernels.layer.boundary_epilogue ====
@@ -3099,9 +3872,10 @@ def banded_linear_into(
 
 EPILOGUE_HIDDEN = gl.constexpr(8192)
 PIECE = gl.constexpr(2048)  # channels, of which each thread has four
+ROW_PIECES = gl.constexpr(EPILOGUE_HIDDEN // PIECE)
 
 
-class Crossing(NamedTuple):
+class BoundaryBuffers(NamedTuple):
     stream: torch.Tensor
     weights: Boundary
     next_input: torch.Tensor
@@ -3109,23 +3883,33 @@ class Crossing(NamedTuple):
 
 
 @gluon.jit
-def _prefetch_crossing(token: gl.tensor, _rows: gl.tensor, crossing: Crossing, _ROWS: gl.constexpr) -> None:
-    prefetch_bytes(crossing.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, lane_index() == 0)
-    for i in gl.static_range(len(crossing.weights)):
-        size = EPILOGUE_HIDDEN * crossing.weights[i].dtype.element_ty.primitive_bitwidth // 8  # type: ignore[attr-defined]
-        prefetch_bytes(crossing.weights[i], size, (lane_index() == 0) & (token == 0))
+def _boundary_begin(
+    token: gl.tensor, _rows: gl.tensor, _scratch: gl.tensor, buffers: BoundaryBuffers, _ROWS: gl.constexpr
+) -> None:
+    is_first = thread_index() & 127 == 0
+    prefetch_l2_bulk(buffers.stream + token * EPILOGUE_HIDDEN, 4 * EPILOGUE_HIDDEN, is_first)
+    for i in gl.static_range(len(buffers.weights)):
+        size = EPILOGUE_HIDDEN * buffers.weights[i].dtype.element_ty.primitive_bitwidth // 8  # type: ignore[attr-defined]
+        prefetch_l2_bulk(buffers.weights[i], size, is_first & (token == 0))
 
 
 @gluon.jit
-def _own_channels(row: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
-    pieces = [load_floats(row + piece * PIECE + 4 * thread_index(), 4) for piece in indices(PIECES)]
-    return [pieces[i // 4][i % 4] for i in indices(4 * PIECES)]
+def _own_words(row: gl.tensor, guard: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
+    WORDS: gl.constexpr = row.dtype.element_ty.primitive_bitwidth // 8  # of four channels
+    own = row + 4 * thread_index()
+    pieces = [load_global(own + piece * PIECE, guard, [0 for _ in indices(WORDS)]) for piece in indices(PIECES)]
+    return [pieces[i // WORDS][i % WORDS] for i in indices(WORDS * PIECES)]
 
 
 @gluon.jit
-def _own_norm_words(norm: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
-    pieces = [load_global(norm + piece * PIECE + 4 * thread_index(), True, (0, 0)) for piece in indices(PIECES)]
-    return [pieces[i // 2][i % 2] for i in indices(2 * PIECES)]
+def _boundary_weights(guard: gl.tensor, buffers: BoundaryBuffers, WIDTH: gl.constexpr) -> Boundary:
+    FILLED: gl.constexpr = (WIDTH + PIECE - 1) // PIECE
+    return Boundary(
+        post_norm=_own_words(buffers.weights.post_norm, guard, FILLED),
+        alpha=_own_words(buffers.weights.alpha, guard, ROW_PIECES),
+        beta=_own_words(buffers.weights.beta, guard, FILLED),
+        pre_norm=_own_words(buffers.weights.pre_norm, guard, ROW_PIECES),
+    )
 
 
 @gluon.jit
@@ -3136,37 +3920,39 @@ def _with_gains(values: gl.tuple, norm_words: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _collect_branch(row: gl.tensor, WIDTH: gl.constexpr, PIECES: gl.constexpr) -> gl.tuple:
-    channels = [piece * PIECE + 4 * thread_index() for piece in indices(PIECES)]
-    words = collect_words([row + (at >> 1) for at in channels], [at < WIDTH for at in channels], [2 for _ in channels])
+    slots = [row + 2 * thread_index() + piece * (PIECE // 2) for piece in indices(PIECES)]
+    wanted = [piece * PIECE + 4 * thread_index() < WIDTH for piece in indices(PIECES)]
+    words = collect_words(slots, wanted, [2 for _ in slots])
     return unpack_bf16([words[i // 2][i % 2] for i in indices(2 * PIECES)])
 
 
 @gluon.jit
-def _cross(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, crossing: Crossing, WIDTH: gl.constexpr) -> None:
+def _boundary_finish(
+    token: gl.tensor, row: gl.tensor, scratch: gl.tensor, held: Boundary, buffers: BoundaryBuffers, WIDTH: gl.constexpr
+) -> None:
     """A narrow branch counts as padded with zeros."""
-    PIECES: gl.constexpr = EPILOGUE_HIDDEN // PIECE
-    FILLED: gl.constexpr = (WIDTH + PIECE - 1) // PIECE
-    start, weights = token * EPILOGUE_HIDDEN, crossing.weights
-    stream, alpha = _own_channels(crossing.stream + start, PIECES), _own_channels(weights.alpha, PIECES)
-    post_norm, pre_norm = _own_norm_words(weights.post_norm, FILLED), _own_norm_words(weights.pre_norm, PIECES)
-    beta, carried = _own_channels(weights.beta, FILLED), [alpha[i] * stream[i] for i in indices(4 * PIECES)]
-    update = _with_gains(_collect_branch(row, WIDTH, FILLED), post_norm)
-    added, overlap = [beta[i] * update[i] for i in indices(4 * FILLED)], 0.0
+    gl.static_assert(4 * 32 * gl.num_warps() == PIECE and WIDTH <= EPILOGUE_HIDDEN)
+    stream = _own_words(buffers.stream + token * EPILOGUE_HIDDEN, True, ROW_PIECES)
+    update = _with_gains(_collect_branch(row, WIDTH, len(held.beta) // 4), held.post_norm)
+    carried = [as_float(held.alpha[i]) * as_float(stream[i]) for i in indices(len(stream))]
+    added, overlap = [as_float(held.beta[i]) * update[i] for i in indices(len(update))], 0.0
     for i in gl.static_range(len(added)):
         overlap += carried[i] * added[i]
 
     # The new stream's norm follows from these four sums, so the CTA needs to meet only once.
-    sums = sum_over_cta((sum_of_squares(update), sum_of_squares(carried), overlap, sum_of_squares(added)), scratch)
+    sums = cta_reduce_sum((sum_of_squares(update), sum_of_squares(carried), overlap, sum_of_squares(added)), scratch)
     share = gl.rsqrt(sums[0] * (1 / EPILOGUE_HIDDEN) + BRANCH_EPSILON)
     squares = gl.maximum(sums[1] + share * (2 * sums[2] + share * sums[3]), 0.0)
     factor = gl.rsqrt(squares * (1 / EPILOGUE_HIDDEN) + STREAM_EPSILON)
-    mixed = [carried[i] + share * added[i] if i < len(added) else carried[i] for i in indices(4 * PIECES)]
-    normalised = _with_gains([value * factor for value in mixed], pre_norm)
-    for piece in gl.static_range(PIECES):
-        at = start + piece * PIECE + 4 * thread_index()
+    mixed = [carried[i] + share * added[i] if i < len(added) else carried[i] for i in indices(len(stream))]
+    normalised = _with_gains([value * factor for value in mixed], held.pre_norm)
+    own = token * EPILOGUE_HIDDEN + 4 * thread_index()
+    for piece in gl.static_range(ROW_PIECES):
         words = [pack_bf16(normalised[4 * piece + i], normalised[4 * piece + i + 1]) for i in (0, 2)]
-        store_global(crossing.next_input + at, words, True)
-        store_global(crossing.next_stream + at, [as_word(mixed[4 * piece + i]) for i in indices(4)], True)
+        store_global(buffers.next_input + own + piece * PIECE, words, True)
+        store_global(
+            buffers.next_stream + own + piece * PIECE, [as_word(mixed[4 * piece + i]) for i in indices(4)], True
+        )
 
 
 def suits_epilogue(weights: Boundary) -> bool:
@@ -3175,8 +3961,11 @@ def suits_epilogue(weights: Boundary) -> bool:
 
 def boundary_epilogue(stream: torch.Tensor, weights: Boundary) -> tuple[Epilogue, torch.Tensor, torch.Tensor]:
     """And the tensors that it will fill: the next block's BF16 input and the new FP32 stream."""
-    crossing = Crossing(stream, weights, torch.empty_like(stream, dtype=torch.bfloat16), torch.empty_like(stream))
-    return Epilogue(_prefetch_crossing, _cross, crossing), crossing.next_input, crossing.next_stream
+    buffers = BoundaryBuffers(
+        stream, weights, next_input=torch.empty_like(stream, dtype=torch.bfloat16), next_stream=torch.empty_like(stream)
+    )
+    epilogue = Epilogue(begin=_boundary_begin, load=_boundary_weights, finish=_boundary_finish, arguments=buffers)
+    return epilogue, buffers.next_input, buffers.next_stream
 
 
 # ==== muse_kernels.moe.problem ====
@@ -3197,6 +3986,18 @@ class Nvfp4Matrices(NamedTuple):
     codes: torch.Tensor  # uint8 [experts, n, k / 2], the low nibble first
     scales: torch.Tensor  # E4M3 [experts, n, k / 16]
     global_scales: torch.Tensor  # FP32 [experts]
+    row_terms: torch.Tensor | None = None  # FP32 [experts, n, 2]: a factor for each row's sum, and then its bias
+
+
+class Swiglu(NamedTuple):
+    """`gate * sigmoid(alpha * gate) * (up + up_offset)`, after `limit` has capped `gate` and `abs(up)`."""
+
+    alpha: float = 1.0
+    limit: float = 0.0  # 0 caps nothing
+    up_offset: float = 0.0
+
+
+PLAIN_SWIGLU = Swiglu()
 
 
 class PostNorm(NamedTuple):
@@ -3245,7 +4046,7 @@ def _choose_experts(
 ) -> None:
     expert, token = tl.arange(0, padded(EXPERTS)), tl.program_id(0)
     biases = tl.load(bias + expert, expert < EXPERTS, -float("inf"))
-    wait_for_inputs()
+    grid_dependency_sync()
     first_local = tl.load(local_start)
     scores = tl.sigmoid(tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0) * ROUTER_MULTIPLIER)
     # As integers in the same order, a warp finds the largest in one instruction. Ties go to the lower expert.
@@ -3266,7 +4067,7 @@ def _normalise_input(pooled: tl.tensor, gain: tl.tensor, x: tl.tensor, WIDTH: tl
     everywhere = tl.arange(0, padded(WIDTH))
     channel = (tl.program_id(1) - 1) * NORM_PIECE + tl.arange(0, NORM_PIECE)
     gains = tl.load(gain + channel, channel < WIDTH, 0.0)
-    wait_for_inputs()
+    grid_dependency_sync()
     start = tl.program_id(0).to(tl.int64) * WIDTH
     piece = tl.load(pooled + start + channel, channel < WIDTH, 0.0).to(tl.float32)
     row = tl.load(pooled + start + everywhere, everywhere < WIDTH, 0.0).to(tl.float32)
@@ -3309,7 +4110,7 @@ def route_tokens(
 # ==== muse_kernels.moe.stream.layout ====
 # How the streaming kernel stores NVFP4 weights, and how a thread decodes them.
 #
-# A band is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
+# An N tile is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
 # in the order in which a warp reads it. A unit is four quarters: each strip's first 64 of K, then
 # each strip's second. Of a quarter, lane 4g + t owns scale block t of rows g and g + 8. The MMA does
 # not care in which order K is summed, so a lane simply reads those 16 channels of the activations.
@@ -3318,8 +4119,8 @@ def route_tokens(
 # take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3 values.
 # The header then has each row's smallest.
 
-BAND_ROWS = gl.constexpr(32)
-UNIT_DEPTH = gl.constexpr(128)
+TILE_N = gl.constexpr(32)
+UNIT_K = gl.constexpr(128)
 HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
 CODE_BYTES = gl.constexpr(2048)
 NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
@@ -3350,8 +4151,9 @@ mov.b32 up, 0x7B007B00;  mul.bf16x2 $0, t, up;
 
 
 class StreamMatrices(NamedTuple):
-    bands: torch.Tensor  # uint8 [experts, bands, header and units]
+    packed: torch.Tensor  # uint8 [experts, N tiles, header and units]
     factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
+    row_terms: torch.Tensor | None = None  # each lane's four rows together
 
 
 def unit_bytes(scale_bytes: int) -> int:
@@ -3389,25 +4191,25 @@ def _stored_words(device: torch.device) -> torch.Tensor:
 
 
 def _as_bytes(words: torch.Tensor) -> torch.Tensor:
-    """`[bands, units, ...]` words -> `[bands, units, bytes]`."""
+    """`[N tiles, units, ...]` words -> `[N tiles, units, bytes]`."""
     return words.int().flatten(2).contiguous().view(torch.uint8)
 
 
 def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor:
-    # band, strip, row half, g, unit, K half, t, word, column half
+    # N tile, strip, row half, g, unit, K half, t, word, column half
     codes = codes.view(-1, 2, 2, 8, codes.shape[1] // 64, 2, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
     a, b, c, d = (stored_words[place][codes[..., place].int()] for place in range(4))
     return _as_bytes(a ^ b ^ c ^ d)
 
 
 def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The bands' headers and the units' scales. In every word the low half is row g's, and the high one row g + 8's."""
-    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # band, strip, row half, g, unit, K half, t
+    """The N tiles' headers and the units' scales. A word's low half is row g's, and its high one row g + 8's."""
+    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # N tile, strip, row half, g, unit, K half, t
     least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes == NARROW_SCALE_BYTES)
     bases = (least << 4) + RAISED_SCALE_BIAS
     headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16).transpose(1, 2)[:, None])[:, 0]
     headers = torch.nn.functional.pad(headers, (0, HEADER_BYTES.value - headers.shape[1]))
-    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, band, unit, g, t
+    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, N tile, unit, g, t
     pairs = upper | lower << 16
     if scale_bytes == FULL_SCALE_BYTES:
         return headers, _as_bytes(torch.stack([pairs[0] | pairs[1] << 8, pairs[2] | pairs[3] << 8], dim=-1))
@@ -3416,13 +4218,15 @@ def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, 
     return headers, torch.cat([_as_bytes(word), rest.flatten(2).to(torch.uint8)], dim=2)
 
 
-def pack_bands(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
+def pack_n_tiles(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
     stored_words, experts = _stored_words(row_order.device), []
     for codes, scales in zip(matrices.codes, matrices.scales.view(torch.uint8), strict=True):
         headers, unit_scales = _pack_scales(scales[row_order], scale_bytes)
         units = torch.cat([_pack_codes(codes[row_order], stored_words), unit_scales], dim=2)
         experts.append(torch.cat([headers, units.flatten(1)], dim=1))
-    return StreamMatrices(torch.stack(experts), matrices.global_scales * PRODUCT_CORRECTION)
+    by_lane = row_order.view(-1, 4, 8).mT.flatten()
+    row_terms = None if matrices.row_terms is None else matrices.row_terms[:, by_lane].contiguous()
+    return StreamMatrices(torch.stack(experts), matrices.global_scales * PRODUCT_CORRECTION, row_terms)
 
 
 @gluon.jit
@@ -3436,13 +4240,11 @@ def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) ->
     """For each quarter of a unit, the raised BF16 scales of this lane's two rows."""
     if SCALE_BYTES == 8:
         first, second = load_shared(unit + CODE_BYTES + 8 * lane_index(), 2)
-        scales = [
-            integer_op(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)
-        ]
+        scales = [asm_pure(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)]
     else:
         word = load_shared(unit + CODE_BYTES + 4 * lane_index(), 1)[0]
         rest = load_shared_byte(unit + CODE_BYTES + 128 + lane_index())
-        third = integer_op("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
+        third = asm_pure("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
         pairs = (word, word >> 5, third, (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010))
         scales = [bases[quarter % 2] + (pairs[quarter] & 0x01F001F0) for quarter in indices(4)]
     return scales
@@ -3464,15 +4266,15 @@ def decode_word(word: gl.tensor, scales: gl.tensor) -> Registers:
 
 TOP_K = gl.constexpr(8)
 CONSUMER_WARPS = gl.constexpr(16)
-CONSUMERS = gl.constexpr(512)
-TICKET_SLOTS = gl.constexpr(4)
+CONSUMER_THREADS = gl.constexpr(512)
+WORK_STAGES = gl.constexpr(4)
 CONSUMER_BARRIER, ROUTING_BARRIER, GATHERING_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
-FINE_BANDS = gl.constexpr(2)
+FINE_N_TILES = gl.constexpr(2)
 ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
 
 # Words of the counters, each on a line of its own. After them, for each tile, how many
 # gate-and-up items have finished each piece of its activations.
-NEXT_TICKET = gl.constexpr(0)
+NEXT_WORK_INDEX = gl.constexpr(0)
 DEPARTED = gl.constexpr(32)
 FINISHED_IN_ALL = gl.constexpr(64)
 GATHERED = gl.constexpr(96)
@@ -3483,11 +4285,11 @@ PIECE_CHANNELS = gl.constexpr(256)
 
 class StreamTiling(NamedTuple):
     tile: int  # the most routes that share one pass over an expert's weights
-    up_bands: int  # of an item: 1, 2, 4 or 8. The warps of a band split K, so fewer bands make items shorter,
-    down_bands: int  # which evens out the SMs' work, but read the activations more often.
+    up_n_tiles: int  # of an item: 1, 2, 4 or 8. The warps of an N tile split K, so fewer N tiles make items shorter,
+    down_n_tiles: int  # which evens out the SMs' work, but read the activations more often.
     finish_routes: int = 2  # of a token, that the last step waits for at once
-    once: bool = True  # the weights are marked as the first to leave L2
-    stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
+    evict_first: bool = True  # the weights are marked as the first to leave L2
+    stages: int = 3  # more than cover the latency only lengthen the queue that work indices and counters wait in
     # Experts with one group of routes, whose down items come last and are short, so all SMs end together.
     fine_experts: int = 0
     gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
@@ -3502,14 +4304,15 @@ class StreamPlan(NamedTuple):
     unit_bytes: gl.constexpr
     mask_words: gl.constexpr  # for each expert, a bit for each token
     tile: gl.constexpr
-    up_bands: gl.constexpr
-    down_bands: gl.constexpr
+    up_n_tiles: gl.constexpr
+    down_n_tiles: gl.constexpr
     finish_routes: gl.constexpr
-    once: gl.constexpr
+    evict_first: gl.constexpr
     stages: gl.constexpr
     fine_experts: gl.constexpr
     gathers: gl.constexpr
     stage_bytes: gl.constexpr
+    swiglu: Swiglu
     # Offsets in a stage, which starts with one unit for each consumer warp.
     headers: gl.constexpr
     activations: gl.constexpr
@@ -3517,10 +4320,10 @@ class StreamPlan(NamedTuple):
     warp_sums: gl.constexpr
     masks: gl.constexpr
     tile_tokens: gl.constexpr
-    stage_ring: gl.constexpr
-    ticket_ring: gl.constexpr
-    tickets: gl.constexpr
-    # Two for each ticket: the warps have handed over their partial sums, and stored the rest.
+    stage_barriers: gl.constexpr
+    work_barriers: gl.constexpr
+    work_indices: gl.constexpr
+    # Two for each work index: the warps have handed over their partial sums, and stored the rest.
     item_barriers: gl.constexpr
     shared_bytes: gl.constexpr
 
@@ -3548,45 +4351,351 @@ def tile_rows(routes: gl.tensor) -> gl.tensor:
 
 
 def plan_stream(
-    tokens: int, hidden: int, inner: int, experts: int, norm_width: int, scale_bytes: int, tiling: StreamTiling
+    tokens: int,
+    hidden: int,
+    inner: int,
+    experts: int,
+    norm_width: int,
+    scale_bytes: int,
+    swiglu: Swiglu,
+    tiling: StreamTiling,
 ) -> StreamPlan:
     mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
-    alignment, padding = (1024, 0) if tiling.gathers else (128, ROW_PADDING.value)
-    activations = rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
-    shapes = [(tiling.tile, tiling.up_bands), (tiling.tile, tiling.down_bands)]
-    shapes += [(min(8, tiling.tile), FINE_BANDS.value)] if tiling.fine_experts else []
-    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // bands * UNIT_DEPTH.value + padding) for rows, bands in shapes)
+    alignment, padding = (SWIZZLE_PERIOD.value, 0) if tiling.gathers else (128, ROW_PADDING.value)
+    activations = rounded_up(headers + max(tiling.up_n_tiles, tiling.down_n_tiles) * HEADER_BYTES.value, alignment)
+    shapes = [(tiling.tile, tiling.up_n_tiles), (tiling.tile, tiling.down_n_tiles)]
+    shapes += [(min(8, tiling.tile), FINE_N_TILES.value)] if tiling.fine_experts else []
+    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // n_tiles * UNIT_K.value + padding) for rows, n_tiles in shapes)
     stage_bytes = rounded_up(activations + most_bytes, alignment)
     sizes = {
         "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
         "tile_tokens": 256,
-        "stage_ring": 128,
-        "ticket_ring": 16 * TICKET_SLOTS.value,
-        "tickets": 4 * TICKET_SLOTS.value,
-        "item_barriers": 16 * TICKET_SLOTS.value,
+        "stage_barriers": 128,
+        "work_barriers": 16 * WORK_STAGES.value,
+        "work_indices": 4 * WORK_STAGES.value,
+        "item_barriers": 16 * WORK_STAGES.value,
     }
     stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
     offsets, end = {}, stages * stage_bytes
     for name, size in sizes.items():
         offsets[name], end = end, end + size
     return StreamPlan(
-        *(hidden, inner, experts, norm_width, scale_bytes, unit_bytes(scale_bytes), mask_words),
-        *tiling._replace(stages=stages),
-        *(stage_bytes, headers, activations),
+        hidden=hidden,
+        inner=inner,
+        experts=experts,
+        norm_width=norm_width,
+        scale_bytes=scale_bytes,
+        unit_bytes=unit_bytes(scale_bytes),
+        mask_words=mask_words,
+        **tiling._replace(stages=stages)._asdict(),
+        stage_bytes=stage_bytes,
+        swiglu=swiglu,
+        headers=headers,
+        activations=activations,
         **offsets,
         shared_bytes=end,
     )
+
+
+# ==== muse_kernels.projections.direct.plan ====
+# What the direct kernel knows at compile time, and each CTA's share of the product.
+
+STRIP_ROWS = gl.constexpr(16)
+GROUP_TOKENS = gl.constexpr(8)  # an MMA's N
+GROUP_BYTES = SWIZZLE_PERIOD  # a block of K of a group's x
+TILE_SUMS_BYTES = gl.constexpr(512)  # a strip's FP32 sums for a group
+
+
+class DirectTiling(NamedTuple):
+    tokens: int  # 8 or 16
+    strips: int  # of a CTA: 1 or 2
+    warps: int  # which share out the CTA's part of K
+    depth: int  # blocks that a warp loads at once
+    splits: int = 1  # CTAs along K, which form a cluster
+    registers: int = 128  # at most. Fewer let an SM hold more CTAs.
+
+
+class DirectPlan(NamedTuple):
+    n: gl.constexpr
+    parts: gl.constexpr
+    k_blocks: gl.constexpr
+    block_bytes: gl.constexpr
+    groups: gl.constexpr
+    strips: gl.constexpr
+    depth: gl.constexpr
+    splits: gl.constexpr
+    rounds: gl.constexpr
+    is_ragged: gl.constexpr  # the last round reaches past K
+    warp_bytes: gl.constexpr  # of shared memory, for a round's x and at the end for the sums
+
+
+class DirectBuffers(NamedTuple):
+    weights: Blocks
+    x: torch.Tensor
+    out: torch.Tensor  # as words
+    bias: torch.Tensor | None
+
+
+def plan_direct(n: int, parts: int, weights: Blocks, tiling: DirectTiling) -> DirectPlan:
+    _, k_blocks, block_words = weights.words.shape
+    groups, round_blocks = tiling.tokens // GROUP_TOKENS.value, tiling.splits * tiling.warps * tiling.depth
+    return DirectPlan(
+        n=n,
+        parts=parts,
+        k_blocks=k_blocks,
+        block_bytes=4 * block_words,
+        groups=groups,
+        strips=tiling.strips,
+        depth=tiling.depth,
+        splits=tiling.splits,
+        rounds=triton.cdiv(k_blocks, round_blocks),
+        is_ragged=k_blocks % round_blocks != 0,
+        warp_bytes=groups * max(tiling.depth * GROUP_BYTES.value, tiling.strips * TILE_SUMS_BYTES.value),
+    )
+
+
+@gluon.jit
+def first_strip(plan: DirectPlan) -> gl.tensor:
+    return (gl.program_id(0).to(gl.uint32) // plan.splits * plan.strips).to(gl.int32)
+
+
+@gluon.jit
+def split_rank(plan: DirectPlan) -> gl.tensor:
+    return (gl.program_id(0).to(gl.uint32) % plan.splits).to(gl.int32)
+
+
+# ==== muse_kernels.projections.direct.rounds ====
+# One warp's round: a few blocks of K, with the weights in registers and x in the warp's own shared memory.
+
+class Round(NamedTuple):
+    vectors: Registers  # for each block, its strips' one after another
+    escape: gl.tensor  # every eight lanes have the slots of one strip of one block
+
+
+@gluon.jit
+def _request_x(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
+    """Past K it is zero. Absent tokens are left as they are, since their sums are not stored."""
+    row = lane_index() >> 3
+    own = buffers.x + ((row * plan.k_blocks + block) * BLOCK_K + (lane_index() & 7) * 8)
+    for d in gl.static_range(plan.depth):
+        for i in gl.static_range(2 * plan.groups):
+            target = area + swizzle_128b(i % 2 * 4 + row, lane_index()) + (d * plan.groups + i // 2) * GROUP_BYTES
+            source, exists = own + (4 * i * plan.k_blocks + d) * BLOCK_K, 4 * i + row < tokens
+            if plan.is_ragged:
+                cp_async_16_zfill(target, source, exists & (block + d < plan.k_blocks))
+            else:
+                cp_async_16(target, source, exists)
+    cp_async_commit()
+
+
+@gluon.jit
+def _block_words(block: gl.tensor, later: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> gl.tensor:
+    """Of the block that is `later` than `block`. Past K it is the last again."""
+    if plan.is_ragged:
+        block, later = gl.minimum(block + later, plan.k_blocks - 1), 0
+    first = buffers.weights.words + ((first_strip(plan) >> 2) * plan.k_blocks + block) * (plan.block_bytes // 4)
+    return first + later * (plan.block_bytes // 4)
+
+
+@gluon.jit
+def load_round(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> Round:
+    VECTORS: gl.constexpr = strip_vectors(plan.block_bytes)
+    SLOTS: gl.constexpr = escape_slots(plan.block_bytes)
+    gl.static_assert(plan.depth * plan.strips <= 4, "a lane has one escape slot")
+    _request_x(area, block, tokens, buffers, plan)
+    strip = first_strip(plan) & 3
+    own = strip * (VECTORS * WARP_LOAD_BYTES // 4) + 4 * lane_index()
+    vectors = [
+        [
+            stream_vector(_block_words(block, d, buffers, plan) + own + v * (WARP_LOAD_BYTES // 4))
+            for v in indices(plan.strips * VECTORS)
+        ]
+        for d in indices(plan.depth)
+    ]
+    escape = gl.to_tensor(0)
+    if SLOTS > 0:
+        index, slot = lane_index() >> 3, lane_index() & 7
+        slots = _block_words(block, index >> plan.strips - 1, buffers, plan) + ESCAPES_AT // 4
+        exists = (index < plan.depth * plan.strips) & (slot < SLOTS)
+        escape = load_global(slots + ((strip + (index & plan.strips - 1)) * SLOTS + slot), exists, (0,))[0]
+    sync_warp()  # or the assembler would hold some loads back until the first have arrived
+    return Round(vectors, escape)
+
+
+@gluon.jit
+def _add_strip(acc: Registers, vectors: Registers, STRIP: gl.constexpr, b: Registers, plan: DirectPlan) -> Registers:
+    VECTORS: gl.constexpr = strip_vectors(plan.block_bytes)
+    a = [vectors[STRIP * VECTORS + i // 4][i % 4] for i in indices(4 * VECTORS)]
+    if escape_slots(plan.block_bytes):
+        a = decode_strip(a)
+    for j in gl.static_range(4):
+        operand = [a[4 * j + i] for i in indices(4)]
+        acc = [mma(acc[g], operand, b[g][2 * j], b[g][2 * j + 1], "bf16") for g in indices(plan.groups)]
+    return acc
+
+
+@gluon.jit
+def _with_escape(acc: Registers, escape: gl.tensor, index: gl.tensor, area: gl.tensor, plan: DirectPlan) -> Registers:
+    """Takes out the product of what was decoded in its place, and only then adds its own, which may be far smaller."""
+    gl.static_assert(plan.strips <= 2)
+    weight, decoded = as_float(escape & -0x10000), as_float(escape & -0x78010000 | 0x38000000)
+    at = area + (index >> plan.strips - 1) * (plan.groups * GROUP_BYTES) + (escape >> 5 & 3) * 4 + (escape & 1) * 2
+    rows = [at + swizzle_128b((lane_index() & 3) * 2 + i, escape >> 2) for i in indices(2)]
+    x = [[as_float(load_shared_half(row + g * GROUP_BYTES) << 16) for row in rows] for g in indices(plan.groups)]
+    own_row = gl.where(escape >> 7 & 7 == lane_index() >> 2, (index & plan.strips - 1) * 2 + (escape >> 1 & 1), -1)
+    return [
+        [
+            [
+                gl.where(
+                    own_row == 2 * s + i // 2,
+                    gl.fma(weight, x[g][i % 2], gl.fma(-decoded, x[g][i % 2], acc[s][g][i])),
+                    acc[s][g][i],
+                )
+                for i in indices(4)
+            ]
+            for g in indices(plan.groups)
+        ]
+        for s in indices(plan.strips)
+    ]
+
+
+@gluon.jit
+def add_round(acc: Registers, loaded: Round, area: gl.tensor, plan: DirectPlan) -> Registers:
+    """`acc` has an accumulator for each strip and each group of tokens."""
+    cp_async_wait(0)
+    sync_warp()
+    rows = [area + swizzle_128b(lane_index() & 7, 4 * half + (lane_index() >> 3)) for half in indices(2)]
+    for d in gl.static_range(plan.depth):
+        offsets = [(d * plan.groups + g) * GROUP_BYTES for g in indices(plan.groups)]
+        b = [ldmatrix(rows[0] + offset) + ldmatrix(rows[1] + offset) for offset in offsets]
+        acc = [_add_strip(acc[s], loaded.vectors[d], s, b, plan) for s in indices(plan.strips)]
+    if escape_slots(plan.block_bytes):
+        pending = ballot(loaded.escape != 0)
+        while pending != 0:
+            no_unroll()
+            lane = bfind(pending)
+            acc = _with_escape(acc, shuffle(loaded.escape, lane), lane >> 3, area, plan)
+            pending ^= 1 << lane
+    sync_warp()
+    return acc
+
+
+# ==== muse_kernels.projections.direct.kernel ====
+# out = x @ W.T for up to 16 tokens, in one launch of many small CTAs.
+#
+# There is no ring to set up. A warp's first instructions load its weights straight into the registers in which they are
+# decoded, and `mma.sync` multiplies them. The warps of a CTA, and the CTAs of a cluster, have the same rows and share out
+# K. Their sums are added in a fixed order.
+
+SUMS_BARRIER = gl.constexpr(8)
+TILE_INBOXES = gl.constexpr(128)  # after their barrier
+
+
+@gluon.jit
+def _inbox_barrier(plan: DirectPlan) -> gl.tensor:
+    return shared_base() + gl.num_warps() * plan.warp_bytes
+
+
+@gluon.jit
+def _open_tile_inboxes(plan: DirectPlan) -> None:
+    """A tile is a strip by a group of tokens. The CTAs of a cluster own the tiles in turn."""
+    tiles = (plan.strips * plan.groups + plan.splits - 1 - split_rank(plan)) // plan.splits
+    mbarrier_init(_inbox_barrier(plan), 1, thread_index() == 0)
+    arrive_expect_tx(_inbox_barrier(plan), tiles * (plan.splits * TILE_SUMS_BYTES), thread_index() == 0)
+    cluster_arrive()
+
+
+@gluon.jit
+def _sum_of_vectors(address: gl.tensor, COUNT: gl.constexpr, PITCH: gl.constexpr) -> Registers:
+    vectors = [[as_float(word) for word in load_shared(address + i * PITCH, 4)] for i in indices(COUNT)]
+    sums = vectors[0]
+    for later in gl.static_range(1, COUNT):
+        sums = [sums[i] + vectors[later][i] for i in indices(4)]
+    return sums
+
+
+@gluon.jit
+def _store_sums(sums: Registers, tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
+    """For each of two tokens a lane has two adjacent columns, or the halves of one in FP32."""
+    column = (first_strip(plan) + tile // plan.groups) * (STRIP_ROWS // 2) + (lane_index() >> 2)
+    if buffers.bias is not None:
+        bias = load_bias(buffers.bias, column, plan.parts)
+    for i in gl.static_range(2):
+        own = [sums[2 * half + i] * buffers.weights.factor for half in indices(2)]
+        if plan.parts == 2:
+            own = [own[0] + own[1]]
+        if buffers.bias is not None:
+            own = [own[j] + bias[j] for j in indices(len(own))]
+        word = pack_bf16(own[0], own[1]) if plan.parts == 1 else as_word(own[0])
+        token = tile % plan.groups * GROUP_TOKENS + (lane_index() & 3) * 2 + i
+        store_global(buffers.out + (token * (plan.n * plan.parts // 2) + column), (word,), token < tokens)
+
+
+@gluon.jit
+def _finish_tile(tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
+    sums = _sum_of_vectors(shared_base() + 16 * thread_index(), gl.num_warps(), plan.warp_bytes)
+    if plan.splits > 1:
+        owner, rank, barrier = tile % plan.splits, split_rank(plan), _inbox_barrier(plan)
+        inbox = barrier + TILE_INBOXES + (tile - owner) * TILE_SUMS_BYTES + 16 * lane_index()
+        st_async(owner, inbox + rank * TILE_SUMS_BYTES, [as_word(value) for value in sums], barrier, True)
+        if owner == rank:
+            mbarrier_wait(barrier, 0)
+            _store_sums(_sum_of_vectors(inbox, plan.splits, TILE_SUMS_BYTES), tile, tokens, buffers, plan)
+    else:
+        _store_sums(sums, tile, tokens, buffers, plan)
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _direct_kernel(buffers: DirectBuffers, tokens: gl.tensor, plan: DirectPlan) -> None:
+    TILES: gl.constexpr = plan.strips * plan.groups
+    INBOXES: gl.constexpr = (TILES + plan.splits - 1) // plan.splits * plan.splits if plan.splits > 1 else 0
+    ROUND_BLOCKS: gl.constexpr = gl.num_warps() * plan.depth
+    gl.static_assert(gl.num_warps() >= TILES, "a warp finishes each")
+    shared = reserve_shared(gl.num_warps() * plan.warp_bytes + TILE_INBOXES + INBOXES * TILE_SUMS_BYTES)
+    warp = thread_index() >> 5
+    area = shared_base() + warp * plan.warp_bytes
+    block = split_rank(plan) * (plan.rounds * ROUND_BLOCKS) + warp * plan.depth
+    grid_dependency_sync()
+    loaded = load_round(area, block, tokens, buffers, plan)
+    if plan.splits > 1:
+        _open_tile_inboxes(plan)
+    acc = [[zero_registers(4) for _ in indices(plan.groups)] for _ in indices(plan.strips)]
+    for done in range(1, (opaque(plan.rounds) if plan.rounds > 1 else 1) + 1):
+        no_unroll()
+        acc = add_round(acc, loaded, area, plan)
+        if done < plan.rounds:
+            loaded = load_round(area, block + done * ROUND_BLOCKS, tokens, buffers, plan)
+    for tile in gl.static_range(TILES):
+        words = [as_word(value) for value in acc[tile // plan.groups][tile % plan.groups]]
+        store_shared(area + tile * TILE_SUMS_BYTES + 16 * lane_index(), words, True)
+    if plan.splits > 1:
+        cluster_wait()
+    bar_sync(SUMS_BARRIER, 32 * gl.num_warps())
+    if warp < TILES:
+        _finish_tile(warp, tokens, buffers, plan)
+    keep_shared(shared)
+
+
+def direct_linear(
+    x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: DirectTiling, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
+    buffers, plan = DirectBuffers(weights=weights, x=x, out=words, bias=bias), plan_direct(n, parts, weights, tiling)
+    grid = (n * parts // (STRIP_ROWS.value * tiling.strips),)
+    options = {"num_warps": tiling.warps, "maxnreg": tiling.registers, **LAUNCH_OPTIONS}
+    launch_clusters(_direct_kernel, grid, tiling.splits, buffers, len(x), compile_time(plan), **options)
+    return words.view(torch.bfloat16 if parts == 1 else torch.float32)
 
 
 # ==== muse_kernels.projections.general ====
 # out = x @ W.T for any shape, in plain Triton.
 #
 # With few tokens the weights dominate the time, so they are the MMA's wide operand and each program
-# streams a band of their rows once.
+# streams an N tile of their rows once.
 
 class LinearTiling(NamedTuple):
-    rows: int  # of the weights, in a band; any number, so that the bands can match the SM count
+    rows: int  # of the weights, in an N tile; any number, so that the N tiles can match the SM count
     tokens: int
     depth: int  # along K, in one step
     stages: int  # enough bytes in flight to cover DRAM latency
@@ -3594,7 +4703,7 @@ class LinearTiling(NamedTuple):
 
 
 @triton.jit
-def _band_product(
+def _tile_product(
     weight_rows: tl.tensor,
     has_row: tl.tensor,
     token_rows: tl.tensor,
@@ -3621,6 +4730,7 @@ def _band_product(
 def _linear_kernel(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     N: tl.constexpr,
@@ -3630,29 +4740,33 @@ def _linear_kernel(
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    BAND: tl.constexpr = padded(ROWS)
-    row = tl.program_id(1) * ROWS + tl.arange(0, BAND)
-    has_row = (tl.arange(0, BAND) < ROWS) & (row < N * PARTS)
+    PADDED_ROWS: tl.constexpr = padded(ROWS)
+    row = tl.program_id(1) * ROWS + tl.arange(0, PADDED_ROWS)
+    has_row = (tl.arange(0, PADDED_ROWS) < ROWS) & (row < N * PARTS)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    wait_for_inputs()
+    grid_dependency_sync()
     weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
-    total = _band_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH)
+    total = _tile_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH)
     if PARTS > 1:
-        total = tl.sum(total.reshape(BAND // PARTS, PARTS, TOKENS), 1)
+        total = tl.sum(total.reshape(PADDED_ROWS // PARTS, PARTS, TOKENS), 1)
 
-    column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, BAND // PARTS)
-    has_column = (tl.arange(0, BAND // PARTS) < ROWS // PARTS) & (column < N)
+    column = tl.program_id(1) * (ROWS // PARTS) + tl.arange(0, PADDED_ROWS // PARTS)
+    has_column = (tl.arange(0, PADDED_ROWS // PARTS) < ROWS // PARTS) & (column < N)
+    if bias is not None:
+        total += tl.load(bias + column, has_column, 0.0).to(tl.float32)[:, None]
     out_row = token.to(tl.int64)
     tl.store(out + out_row[None, :] * N + column[:, None], total, has_column[:, None] & (token < tokens))
 
 
-def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) -> torch.Tensor:
-    """`weight` is BF16 `[n, parts, k]`. Two parts are the halves of an FP32 weight, and give an FP32 output."""
+def general_linear(
+    x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`weight` is `[n, parts, k]`. Two parts are the BF16 halves of an FP32 weight, and give an FP32 output."""
     tokens, (n, parts, k) = len(x), weight.shape
-    out = x.new_empty(tokens, n, dtype=torch.bfloat16 if parts == 1 else torch.float32)
+    out = x.new_empty(tokens, n, dtype=x.dtype if parts == 1 else torch.float32)
     grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows)
     _linear_kernel[grid](
-        *(x, weight, out, tokens, n, k, parts),
+        *(x, weight, bias, out, tokens, n, k, parts),
         *(tiling.rows, tiling.tokens, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -3661,129 +4775,333 @@ def general_linear(x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling) 
     return out
 
 
+# ==== muse_kernels.projections.tiled ====
+# out = x @ W.T for about 256 tokens, from the plain BF16 rows, in one wave of CTAs.
+#
+# Here the tensor cores are the limit, and decoding would hold them up. So TMA copies both operands to shared memory,
+# and wgmma reads them there. It beats cuBLAS by tiles that fill the GPU without splitting K.
+
+TILED_TOKENS = gl.constexpr(256)  # that the grid covers
+MOST_TILED_STAGES = 12
+TILED_BARRIER_BYTES = gl.constexpr(16 * MOST_TILED_STAGES)
+
+
+class OutputTile(NamedTuple):
+    tokens: int  # 64 for each consumer warpgroup
+    rows: int  # of W: a power of two, or the sum of two, because TMA's boxes in Triton are
+
+
+class TiledPlan(NamedTuple):
+    n: gl.constexpr
+    k_blocks: gl.constexpr
+    tokens: gl.constexpr
+    rows: gl.constexpr
+    box_rows: gl.constexpr  # of the first box
+    stages: gl.constexpr
+    stage_bytes: gl.constexpr  # a block of K of the tile's tokens, and then of its rows
+
+
+@gluon.jit
+def _tile_corner(plan: TiledPlan) -> tuple[gl.tensor, gl.tensor]:
+    """The first token and the first row. CTAs that read the same rows are neighbours."""
+    M_TILES: gl.constexpr = TILED_TOKENS // plan.tokens
+    return gl.program_id(0) % M_TILES * plan.tokens, gl.program_id(0) // M_TILES * plan.rows
+
+
+@gluon.jit
+def _request_boxes(pipe: PipelineState, maps: Registers, plan: TiledPlan) -> None:
+    token, row = _tile_corner(plan)
+    for block in range(opaque(plan.k_blocks)):
+        no_unroll()
+        stage, full, column = shared_base() + pipe.stage * plan.stage_bytes, full_barrier(pipe), block * BLOCK_K
+        wait_empty(pipe)
+        arrive_expect_tx(full, plan.stage_bytes, True)
+        for box in gl.static_range(len(maps) - 1):
+            target = stage + (plan.tokens + box * plan.box_rows) * BLOCK_ROW_BYTES
+            tma_load(target, maps[1 + box], row + box * plan.box_rows, column, full)
+        tma_load(stage, maps[0], token, column, full)
+        pipe = advance(pipe)
+
+
+@gluon.jit
+def _tiled_mainloop(pipe: PipelineState, warp: gl.tensor, plan: TiledPlan) -> Registers:
+    acc, oldest, blocks = zero_registers(plan.rows // 2), pipe, opaque(plan.k_blocks)
+    gl.assume(blocks > 0)  # a way round the loop would make the assembler wait for every product
+    for block in range(blocks):
+        no_unroll()
+        stage = shared_base() + pipe.stage * plan.stage_bytes
+        wait_full(pipe)
+        acc = wgmma_shared_async(
+            acc, stage + (warp >> 2) * (64 * BLOCK_ROW_BYTES), stage + plan.tokens * BLOCK_ROW_BYTES
+        )
+        acc, pipe = wgmma_wait(acc, 1), advance(pipe)
+        if block > 0:
+            oldest = release(oldest)
+    return wgmma_wait(acc, 0)
+
+
+@gluon.jit
+def _store_warp_rows(
+    acc: Registers, warp: gl.tensor, out: gl.tensor, bias: gl.tensor, tokens: gl.tensor, plan: TiledPlan
+) -> None:
+    """Through the idle ring, so that a lane stores 16 bytes. An odd pitch keeps the rows on different banks."""
+    VECTORS: gl.constexpr = plan.rows // 8
+    PITCH: gl.constexpr = 16 * (VECTORS | 1)
+    first_token, first_row = _tile_corner(plan)
+    staged = shared_base() + warp * (16 * PITCH)
+    own = staged + (lane_index() >> 2) * PITCH + (lane_index() & 3) * 4
+    for j in gl.static_range(VECTORS):
+        sums = [acc[4 * j + i] for i in indices(4)]
+        if bias is not None:
+            terms = load_bias(bias, first_row // 2 + 4 * j + (lane_index() & 3), 1)
+            sums = [sums[i] + terms[i % 2] for i in indices(4)]
+        for half in gl.static_range(2):
+            store_shared(own + half * 8 * PITCH + 16 * j, (pack_bf16(sums[2 * half], sums[2 * half + 1]),), True)
+    sync_warp()
+    for first in gl.static_range(0, 16 * VECTORS, 32):
+        index = (first + lane_index()).to(gl.uint32)
+        row, vector = (index // VECTORS).to(gl.int32), (index % VECTORS).to(gl.int32)
+        token, words = first_token + 16 * warp + row, load_shared(staged + row * PITCH + 16 * vector, 4)
+        store_global(out + (token * plan.n + first_row + 8 * vector), words, (row < 16) & (token < tokens))
+
+
+@gluon.jit(do_not_specialize=["tokens"])
+def _tiled_kernel(
+    x: tma.tensor_descriptor,  # these three are reached through `tensor_map`
+    first_rows: tma.tensor_descriptor,
+    other_rows: tma.tensor_descriptor,
+    out: gl.tensor,
+    bias: gl.tensor,
+    tokens: gl.tensor,
+    plan: TiledPlan,
+) -> None:
+    PRODUCER: gl.constexpr = plan.tokens // 16  # the warp after those that multiply
+    shared, warp = reserve_shared(plan.stages * plan.stage_bytes + TILED_BARRIER_BYTES), warp_index()
+    pipe = make_pipeline_state(shared_base() + plan.stages * plan.stage_bytes, plan.stages)
+    if warp == PRODUCER:
+        maps = [tensor_map("_tiled_kernel", index) for index in indices(2 + (plan.box_rows < plan.rows))]
+        if elect_one():
+            init_pipeline(pipe.barriers, plan.stages, 1, PRODUCER, True)
+        bar_arrive(START_BARRIER, 32 * (PRODUCER + 1))
+        if elect_one():
+            grid_dependency_sync()
+            _request_boxes(pipe, maps, plan)
+    elif warp < PRODUCER:
+        bar_sync(START_BARRIER, 32 * (PRODUCER + 1))
+        acc = _tiled_mainloop(pipe, warp, plan)
+        bar_sync(MAINLOOP_BARRIER, 32 * PRODUCER)
+        _store_warp_rows(acc, warp, out, bias, tokens, plan)
+    keep_shared(shared)
+
+
+def tiled_linear(x: torch.Tensor, rows: torch.Tensor, tile: OutputTile, bias: torch.Tensor | None) -> torch.Tensor:
+    (n, k), box_rows = rows.shape, padded(tile.rows + 1) // 2
+    stage_bytes = (tile.tokens + tile.rows) * BLOCK_ROW_BYTES.value
+    plan = TiledPlan(
+        n=n,
+        k_blocks=k // BLOCK_K.value,
+        **tile._asdict(),
+        box_rows=box_rows,
+        stages=min(MOST_TILED_STAGES, (MOST_SHARED_BYTES - TILED_BARRIER_BYTES.value) // stage_bytes),
+        stage_bytes=stage_bytes,
+    )
+    boxes = [
+        TensorDescriptor.from_tensor(matrix, [height, BLOCK_K.value], gl.NVMMASharedLayout(128, 16))
+        for matrix, height in ((x, tile.tokens), (rows, box_rows), (rows, tile.rows - box_rows or box_rows))
+    ]
+    out, grid = x.new_empty(len(x), n), (TILED_TOKENS.value // tile.tokens * n // tile.rows,)
+    warps = padded(tile.tokens // 16 + 1)
+    _tiled_kernel[grid](*boxes, out, bias, len(x), compile_time(plan), num_warps=warps, **LAUNCH_OPTIONS)
+    return out
+
+
 # ==== muse_kernels.projections.tilings ====
 # From a projection's shape to the way it is computed, as measured on an H200.
 
-def _streaming(splits: int) -> dict[int, BandedTiling | None]:
+def _by_tokens(*tilings: DirectTiling) -> dict[int, DirectTiling | None]:
+    return {tiling.tokens: tiling for tiling in tilings}
+
+
+def _streaming(splits: int, stages: int = 6, overlaps: bool = False) -> dict[int, SkinnyTiling | None]:
     """Up to 32 tokens the time is one read of the weights. More stages only delay the first."""
-    return {tokens: BandedTiling(tokens, splits, stages=6) for tokens in (8, 16, 32)}
+    return {
+        tokens: SkinnyTiling(tokens, splits, stages=stages, overlaps=overlaps and tokens == 32)
+        for tokens in (8, 16, 32)
+    }
 
 
-def _wide(splits: int) -> dict[int, BandedTiling | None]:
-    return {128: BandedTiling(128, splits), 256: BandedTiling(128, splits, bands=2, teams=1)}
+def _wide(splits: int) -> dict[int, SkinnyTiling | None]:
+    tiling = SkinnyTiling(128, splits, overlaps=True)
+    return {128: tiling, 256: tiling._replace(n_tiles=2, k_slices=1)}
 
 
-# (n, k, parts) -> the most tokens that a tiling serves -> the tiling. Clusters of more than two CTAs cannot use
-# every SM, so those tilings either leave some SMs free or are small enough to share them.
-BANDED_TILINGS = {
-    (2304, 8192, 1): _streaming(3) | _wide(3),
-    (8192, 1024, 1): _streaming(1) | _wide(1),
-    (4096, 8192, 1): _streaming(2) | _wide(2),
-    (1024, 4096, 1): _streaming(8),
-    (8192, 4096, 1): _streaming(1) | _wide(1),
-    (256, 8192, 2): _streaming(8) | {128: BandedTiling(64, 8, 1, 1, stages=6), 256: BandedTiling(128, 8, 2, 1)},
+# (n, k, parts) -> the most tokens that a tiling serves -> the tiling.
+DIRECT_TILINGS = {
+    (2304, 8192, 1): _by_tokens(
+        DirectTiling(8, strips=1, warps=8, depth=2, splits=8, registers=48),
+        DirectTiling(16, strips=2, warps=8, depth=1, splits=4, registers=80),
+    ),
+    (8192, 1024, 1): _by_tokens(
+        DirectTiling(8, strips=1, warps=8, depth=2, registers=64),
+        DirectTiling(16, strips=2, warps=8, depth=1, registers=96),
+    ),
+    (4096, 8192, 1): _by_tokens(DirectTiling(8, strips=2, warps=16, depth=2)),
+    (1024, 4096, 1): _by_tokens(DirectTiling(8, strips=2, warps=8, depth=1, splits=8)),
+    (256, 8192, 2): _by_tokens(*(DirectTiling(tokens, strips=2, warps=8, depth=2, splits=8) for tokens in (8, 16))),
 }
-# The teams of a CTA -> a split of K -> the most bands that it suits. CTAs of one team are small enough to share an SM.
-MOST_BANDS = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
-UNEVEN_BANDS = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
+# Clusters of more than two CTAs cannot use every SM, so these either leave some SMs free or are small enough to share.
+SKINNY_TILINGS = {
+    (2304, 8192, 1): _streaming(3) | _wide(3),
+    (8192, 1024, 1): _streaming(1, overlaps=True) | _wide(1),
+    (4096, 8192, 1): _streaming(2, stages=5) | _wide(2),
+    (1024, 4096, 1): _streaming(8),
+    (8192, 4096, 1): _streaming(1, stages=5) | _wide(1),
+    (256, 8192, 2): _streaming(8, overlaps=True)
+    | _wide(8)
+    | {128: SkinnyTiling(64, 8, k_slices=1, stages=6, overlaps=True)},
+}
+# A CTA's K slices -> a split of K -> the most N tiles that it suits. CTAs of one slice can share an SM.
+MOST_N_TILES = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
+UNEVEN_N_TILES = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
 LEAST_FITTED_BLOCKS = 8  # along K, for each CTA
 LEAST_FITTED_WEIGHTS = 1 << 21
-CUBLAS_TOKENS = range(129, 257)
-CUBLAS_SHAPES = {(2304, 8192, 1), (8192, 1024, 1), (8192, 4096, 1)}
+MOST_CLUSTER_CTAS = 8
+TILED_BATCHES = range(193, TILED_TOKENS.value + 1)
+TILED_CTAS = range(120, H200_SMS + 1)
+# The quickest first. Of two with one area, the one with fewer tokens reads less of shared memory.
+OUTPUT_TILES = sorted(
+    (OutputTile(tokens, rows) for tokens in (64, 128) for rows in (64, 72, 80, 96, 128)),
+    key=lambda tile: (tile.tokens * tile.rows, tile.tokens),
+)
 
 
-def is_cublas_quicker(tokens: int, n: int, k: int, parts: int) -> bool:
-    if banded_tiling(tokens, n, k, parts) is None:
-        return parts == 1  # quicker than the general path
-    return tokens in CUBLAS_TOKENS and (n, k, parts) in CUBLAS_SHAPES
+def _is_fitted(n: int, k: int, parts: int) -> bool:
+    """Whether it is a large BF16 matrix of whole blocks, which is tuned by rule."""
+    is_whole = parts == 1 and n % BLOCK_N.value == 0 and k % BLOCK_K.value == 0
+    return is_whole and n * k >= LEAST_FITTED_WEIGHTS and k >= LEAST_FITTED_BLOCKS * BLOCK_K.value
 
 
-def _fitted_tilings(n: int, k: int) -> dict[int, BandedTiling | None]:
-    """For any other BF16 matrix of whole blocks: K is split as far as there are SMs for it."""
-    bands, blocks = n // BAND_HEIGHT.value, k // BLOCK_DEPTH.value
-    if n % BAND_HEIGHT.value or k % BLOCK_DEPTH.value or n * k < LEAST_FITTED_WEIGHTS or blocks < LEAST_FITTED_BLOCKS:
-        return {}
-    teams = 1 if blocks % 2 else 2
-    suited = (splits for splits, most in MOST_BANDS[teams].items() if bands <= most)
-    splits = next((splits for splits in suited if blocks >= LEAST_FITTED_BLOCKS * splits), 1)
-    sizes = (8, 16) if bands in UNEVEN_BANDS else (8, 16, 32)
-    return {tokens: BandedTiling(tokens, splits, teams=teams, stages=6) for tokens in sizes}
-
-
-def banded_tiling(tokens: int, n: int, k: int, parts: int) -> BandedTiling | None:
-    tilings = BANDED_TILINGS.get((n, k, parts)) or (_fitted_tilings(n, k) if parts == 1 else {})
+def direct_tiling(tokens: int, n: int, k: int, parts: int) -> DirectTiling | None:
+    tilings = DIRECT_TILINGS.get((n, k, parts), {})
+    if not tilings and _is_fitted(n, k, parts):  # one round, where a cluster is large enough for that
+        splits = min(triton.cdiv(k, 16 * BLOCK_K.value), MOST_CLUSTER_CTAS)
+        tilings = _by_tokens(DirectTiling(8, strips=1, warps=8, depth=2, splits=splits, registers=64))
     return tiling_for(tokens, tilings, None)
 
 
+def _fitted_tilings(n: int, k: int) -> dict[int, SkinnyTiling | None]:
+    """K is split as far as there are SMs for it."""
+    n_tiles, blocks = n // BLOCK_N.value, k // BLOCK_K.value
+    k_slices = 1 if blocks % 2 else 2
+    suited = (splits for splits, most in MOST_N_TILES[k_slices].items() if n_tiles <= most)
+    splits = next((splits for splits in suited if blocks >= LEAST_FITTED_BLOCKS * splits), 1)
+    sizes = (8, 16) if n_tiles in UNEVEN_N_TILES else (8, 16, 32)
+    return {tokens: SkinnyTiling(tokens, splits, k_slices=k_slices, stages=6) for tokens in sizes}
+
+
+def skinny_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | None:
+    tilings = SKINNY_TILINGS.get((n, k, parts)) or (_fitted_tilings(n, k) if _is_fitted(n, k, parts) else {})
+    return tiling_for(tokens, tilings, None)
+
+
+def output_tile(tokens: int, n: int, k: int, parts: int) -> OutputTile | None:
+    if tokens not in TILED_BATCHES or not _is_fitted(n, k, parts):
+        return None
+    whole = (tile for tile in OUTPUT_TILES if n % tile.rows == 0)
+    return next((tile for tile in whole if TILED_TOKENS.value // tile.tokens * n // tile.rows in TILED_CTAS), None)
+
+
 def general_tiling(tokens: int) -> LinearTiling:
+    if INTERPRETED:  # whose time goes by the number of steps
+        return LinearTiling(rows=256, tokens=16, depth=256, stages=1)
     if tokens <= 64:
         return LinearTiling(rows=64, tokens=max(16, padded(tokens)), depth=128, stages=5)
     return LinearTiling(rows=128, tokens=128, depth=64, stages=4, warps=8)
 
 
 # ==== muse_kernels.projections.linear ====
-# A linear layer without bias.
+# A linear layer, by whichever path is the quickest for its shape.
 
 PREFETCH_BYTES = 8 << 20  # more only delay the last loads of the kernel that is still running
-MOST_EPILOGUE_SPLITS = 6  # an epilogue's registers take a whole SM, and sixteen clusters of eight do not fit
+MOST_PACKED_TOKENS = 128  # above which plain BF16 rows are the quicker
+MOST_EPILOGUE_SPLITS = 6  # a CTA with an epilogue takes a whole SM, and sixteen clusters of eight do not fit
 
 
 class LinearWeight(NamedTuple):
-    rows: torch.Tensor  # BF16 [n, parts, k]
-    blocks: Blocks | None  # the same for the banded kernel, where that has a tiling for it
+    rows: torch.Tensor  # BF16 or FP16 [n, parts, k]
+    blocks: Blocks | None  # the same for the direct and skinny kernels, where they have a tiling for it
+    bias: torch.Tensor | None = None  # [n], in the output's dtype
+
+
+def linear_from_rows(rows: torch.Tensor) -> LinearWeight:
+    n, parts, k = rows.shape
+    if INTERPRETED or rows.dtype != torch.bfloat16 or skinny_tiling(1, n, k, parts) is None:
+        return LinearWeight(rows, None)
+    # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
+    return LinearWeight(rows, (packed_blocks(rows[:, 0]) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
 
 
 def prepare_linear(weight: torch.Tensor) -> LinearWeight:
     """An FP32 `weight [n, k]` becomes two BF16 parts, a high and a low half, which keep 16 bits of it."""
+    if weight.dtype != torch.float32:
+        return linear_from_rows(weight[:, None])
     high = weight.bfloat16()
-    rows = high[:, None] if weight.dtype == torch.bfloat16 else torch.stack([high, (weight - high).bfloat16()], dim=1)
-    n, parts, k = rows.shape
-    if INTERPRETED or banded_tiling(1, n, k, parts) is None:
-        return LinearWeight(rows, None)
-    # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
-    return LinearWeight(rows, (packed_blocks(high) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
+    return linear_from_rows(torch.stack([high, (weight - high).bfloat16()], dim=1))
 
 
-def cublas_linear(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """In BF16 as the kernels are, even under autocast, which leaves a call with `out` alone."""
-    return torch.mm(x, rows.T, out=x.new_empty(len(x), len(rows)))
+def cublas_linear(x: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """In the dtype of `x` as the kernels are, even under autocast, which leaves a call with `out` alone."""
+    out = x.new_empty(len(x), len(rows))
+    return torch.mm(x, rows.T, out=out) if bias is None else torch.addmm(bias, x, rows.T, out=out)
+
+
+def tuned_linear(x: torch.Tensor, weight: LinearWeight, n: int, bias: torch.Tensor | None) -> torch.Tensor | None:
+    """From the blocks, if a kernel is tuned for this batch."""
+    _, parts, k = weight.rows.shape
+    if weight.blocks and (few := direct_tiling(len(x), n, k, parts)):
+        return direct_linear(x, weight.blocks, n, parts, few, bias)
+    if weight.blocks and (tiling := skinny_tiling(len(x), n, k, parts)):
+        return skinny_linear(x, weight.blocks, n, parts, tiling, bias=bias)
+    return None
 
 
 def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch.Tensor:
-    """BF16 `x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
-    rows = weight.rows[:n]
+    """`x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
+    rows, bias = weight.rows[:n], None if weight.bias is None else weight.bias[:n]
     n, parts, k = rows.shape
-    if not INTERPRETED and is_cublas_quicker(len(x), n, k, parts):
-        return cublas_linear(x, rows[:, 0])
-    if weight.blocks and (tiling := banded_tiling(len(x), n, k, parts)):
-        return banded_linear(x, weight.blocks, n, parts, tiling)
-    return general_linear(x, rows, general_tiling(len(x)))
+    if (len(x) <= MOST_PACKED_TOKENS or parts > 1) and (out := tuned_linear(x, weight, n, bias)) is not None:
+        return out
+    if weight.blocks and rows.data_ptr() % 16 == 0 and (tile := output_tile(len(x), n, k, parts)):  # as TMA needs
+        return tiled_linear(x, rows[:, 0], tile, bias)
+    if parts == 1 and not INTERPRETED:
+        return cublas_linear(x, rows[:, 0], bias)
+    return general_linear(x, rows, general_tiling(len(x)), bias)
 
 
 def takes_epilogue(tokens: int, weight: LinearWeight) -> bool:
-    """Whether `linear_into` serves this product, or could take this weight as a rider."""
+    """Whether `linear_into` serves this product, or could take this weight as a fused router."""
     n, parts, k = weight.rows.shape
     has_room = sm_count(weight.rows.device) >= H200_SMS
-    return has_room and weight.blocks is not None and banded_tiling(tokens, n, k, parts) is not None
+    return has_room and weight.blocks is not None and skinny_tiling(tokens, n, k, parts) is not None
 
 
 def linear_into(epilogue: Epilogue, x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> None:
     """`linear` in the middle of a chain of kernels: it starts on its weights early, and its rows go to `epilogue`."""
     n, parts, k = weight.rows[:n].shape
-    tiling = banded_tiling(len(x), n, k, parts)
-    assert weight.blocks and tiling and parts == 1
+    tiling = skinny_tiling(len(x), n, k, parts)
+    assert weight.blocks and tiling and parts == 1 and weight.bias is None
     tiling = tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS))
-    banded_linear_into(epilogue, x, weight.blocks, n, tiling, PREFETCH_BYTES)
+    skinny_linear_into(epilogue, x, weight.blocks, n, tiling, PREFETCH_BYTES)
 
 
 # ==== muse_kernels.layer.routing_epilogue ====
-# Top-8 routing and the experts' input norm, as the epilogue of the pooler. The router rides along in that launch.
+# Top-8 routing and the experts' input norm, as the epilogue of the pooler. The router is fused into that launch.
 #
 # The router's product comes first, so the experts are chosen while the pooler's weights are still streaming.
 
 ALL_EXPERTS = gl.constexpr(256)  # eight to a lane
 POOLED_WIDTH = gl.constexpr(4096)  # eight channels to a thread
-PARTS_AT_ONCE = gl.constexpr(8)
+SCORES_BARRIER = gl.constexpr(11)
 CHOSEN = gl.constexpr(-(2**31))
 
 
@@ -3797,37 +5115,45 @@ class Routed(NamedTuple):
 
 @gluon.jit
 def _collect_logits(rows: gl.tensor, PARTS: gl.constexpr) -> Registers:
-    logits = zero_registers(8)
-    for first in range(0, PARTS, hidden_from_compiler(PARTS_AT_ONCE)):
-        keep_rolled()
-        slots = [
-            rows + ((first + i // 2) * ALL_EXPERTS + 8 * lane_index() + i % 2 * 4) for i in indices(2 * PARTS_AT_ONCE)
-        ]
-        words = collect_words(slots, [True for _ in slots], [4 for _ in slots])
-        for part in gl.static_range(PARTS_AT_ONCE):
-            logits = [logits[i] + as_float(words[2 * part + i // 4][i % 4]) for i in indices(8)]
-    return logits
+    """Four experts'. Beside the stream of weights a load takes microseconds, so all are made at once."""
+    gl.static_assert(PARTS % 2 == 0, "half a warp takes every other part")
+    slots = [rows + (lane_index() >> 4) * ALL_EXPERTS + 2 * i * ALL_EXPERTS for i in indices(PARTS // 2)]
+    words, logits = collect_words(slots, [True for _ in slots], [4 for _ in slots]), zero_registers(4)
+    for part in gl.static_range(len(slots)):
+        logits = [logits[i] + as_float(words[part][i]) for i in indices(4)]
+    return [logit + shuffle_xor(logit, 16) for logit in logits]
 
 
 @gluon.jit
-def _route_token(token: gl.tensor, rows: gl.tensor, routed: Routed, PARTS: gl.constexpr) -> None:
-    """Lane i ends up with the i-th best expert. Ties go to the lower one."""
-    biases = load_floats(routed.weights.bias + 8 * lane_index(), 8)
-    prefetch_bytes(routed.weights.input_gain, 4 * POOLED_WIDTH, (lane_index() == 0) & (token == 0))
-    wait_for_inputs()
+def _route_token(token: gl.tensor, rows: gl.tensor, scratch: gl.tensor, routed: Routed, PARTS: gl.constexpr) -> None:
+    warp = thread_index() >> 5 & 3
+    biases, first = load_floats(routed.weights.bias + 8 * lane_index(), 8), 64 * warp + 4 * (lane_index() & 15)
+    prefetch_l2_bulk(routed.weights.input_gain, 4 * POOLED_WIDTH, (thread_index() & 127 == 0) & (token == 0))
+    grid_dependency_sync()
     first_local = load_global(routed.local_start, True, (0,))[0]
-    scores = [1 / (1 + gl.exp(-ROUTER_MULTIPLIER * logit)) for logit in _collect_logits(rows, PARTS)]
+    scores = [1 / (1 + gl.exp(-ROUTER_MULTIPLIER * logit)) for logit in _collect_logits(rows + first, PARTS)]
+    bar_sync(SCORES_BARRIER, 128)  # the previous token's have been read
+    store_shared(scratch + 4 * first, [as_word(score) for score in scores], lane_index() < 16)
+    bar_sync(SCORES_BARRIER, 128)
+    if warp == 0:
+        words = load_shared(scratch + 32 * lane_index(), 4) + load_shared(scratch + 32 * lane_index() + 16, 4)
+        _store_best(token, [as_float(word) for word in words], biases, first_local, routed)
+
+
+@gluon.jit
+def _store_best(token: gl.tensor, scores: Registers, biases: Registers, first_local: gl.tensor, routed: Routed) -> None:
+    """Lane i ends up with the i-th best expert. Ties go to the lower one."""
     keys = [gl.maximum(in_integer_order(as_word(scores[i] + biases[i])), CHOSEN + 1) for i in indices(8)]
     expert, score = 0, 0.0
-    for place in range(0, TOP_K, hidden_from_compiler(1)):
-        keep_rolled()
+    for place in range(0, TOP_K, opaque(1)):
+        no_unroll()
         own_key, own_expert, own_score = keys[0], 8 * lane_index(), scores[0]
         for i in gl.static_range(1, 8):
             is_better = keys[i] > own_key
             own_key, own_score = gl.maximum(keys[i], own_key), gl.where(is_better, scores[i], own_score)
             own_expert = gl.where(is_better, 8 * lane_index() + i, own_expert)
-        best = reduce_over_warp(gl.where(own_key == reduce_over_warp(own_key, "max"), own_expert, ALL_EXPERTS), "min")
-        best_score = as_float(from_lane(as_word(own_score), best >> 3))
+        best = redux(gl.where(own_key == redux(own_key, "max"), own_expert, ALL_EXPERTS), "min")
+        best_score = as_float(shuffle(as_word(own_score), best >> 3))
         expert, score = (
             gl.where(lane_index() == place, best, expert),
             gl.where(lane_index() == place, best_score, score),
@@ -3836,16 +5162,23 @@ def _route_token(token: gl.tensor, rows: gl.tensor, routed: Routed, PARTS: gl.co
     route, is_route = token * TOP_K + lane_index(), lane_index() < TOP_K
     store_global(routed.ids + route, (expert,), is_route)
     store_global(routed.routes.ids + route, ((expert - first_local) & ALL_EXPERTS - 1,), is_route)
-    store_global(routed.routes.weights + route, (as_word(score / (sum_over_lanes(score, 3) + 1e-15)),), is_route)
+    store_global(routed.routes.weights + route, (as_word(score / (warp_reduce_sum(score, 3) + 1e-15)),), is_route)
 
 
 @gluon.jit
-def _norm_token(token: gl.tensor, row: gl.tensor, scratch: gl.tensor, routed: Routed, WIDTH: gl.constexpr) -> None:
-    gl.static_assert(WIDTH == POOLED_WIDTH)
-    gains = load_floats(routed.weights.input_gain + 8 * thread_index(), 8)
+def _input_gains(guard: gl.tensor, routed: Routed, _WIDTH: gl.constexpr) -> Registers:
+    own = routed.weights.input_gain + 8 * thread_index()
+    return load_global(own, guard, (0, 0, 0, 0)) + load_global(own + 4, guard, (0, 0, 0, 0))
+
+
+@gluon.jit
+def _norm_token(
+    token: gl.tensor, row: gl.tensor, scratch: gl.tensor, gains: Registers, routed: Routed, WIDTH: gl.constexpr
+) -> None:
+    gl.static_assert(WIDTH == POOLED_WIDTH and 8 * 32 * gl.num_warps() == WIDTH)
     pooled = unpack_bf16(collect_words((row + 4 * thread_index(),), (True,), (4,))[0])
-    factor = gl.rsqrt(sum_over_cta((sum_of_squares(pooled),), scratch)[0] * (1 / WIDTH) + EXPERT_INPUT_EPSILON)
-    x = [pooled[i] * factor * gains[i] for i in indices(8)]
+    factor = gl.rsqrt(cta_reduce_sum((sum_of_squares(pooled),), scratch)[0] * (1 / WIDTH) + EXPERT_INPUT_EPSILON)
+    x = [pooled[i] * factor * as_float(gains[i]) for i in indices(8)]
     words = [pack_bf16(x[2 * i], x[2 * i + 1]) for i in indices(4)]
     store_global(routed.x + (token * WIDTH + 8 * thread_index()), words, True)
 
@@ -3857,7 +5190,9 @@ def routing_epilogue(
     ids = local_start.new_empty(tokens, TOP_K.value)
     routes = Routes(torch.empty_like(ids), torch.empty_like(ids, dtype=torch.float32))
     routed = Routed(weights, local_start, ids, routes, ids.new_empty(tokens, POOLED_WIDTH.value, dtype=torch.bfloat16))
-    return Epilogue(_route_token, _norm_token, routed, router.blocks), routed
+    return Epilogue(
+        begin=_route_token, load=_input_gains, finish=_norm_token, arguments=routed, router=router.blocks
+    ), routed
 
 
 # ==== muse_kernels.moe.general_layout ====
@@ -3879,6 +5214,7 @@ class PlanarMatrices(NamedTuple):
     words: torch.Tensor  # int16 [experts, chunks, 4, n, 16]
     scales: torch.Tensor  # int16 [experts, chunks / 2, n, 16]: an even chunk's E4M3 scale in the low byte
     factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
+    row_terms: torch.Tensor | None = None  # in the order of the rows here
 
 
 def planar_order(width: int, device: torch.device) -> torch.Tensor:
@@ -3898,7 +5234,8 @@ def pack_planar(matrices: Nvfp4Matrices, row_order: torch.Tensor) -> PlanarMatri
     scales = matrices.scales.view(torch.uint8)[:, row_order].unflatten(2, (-1, 2, PLANE.value))
     scales = scales.permute(0, 2, 1, 4, 3).contiguous().view(torch.int16).squeeze(-1)
     words = torch.stack([pack_one(codes) for codes in matrices.codes]).contiguous()
-    return PlanarMatrices(words, scales, matrices.global_scales * PRODUCT_CORRECTION)
+    row_terms = None if matrices.row_terms is None else matrices.row_terms[:, row_order].contiguous()
+    return PlanarMatrices(words, scales, matrices.global_scales * PRODUCT_CORRECTION, row_terms)
 
 
 @triton.jit
@@ -3934,17 +5271,32 @@ def decode_plane(words: tl.tensor, raised_scales: tl.tensor, CODE: tl.constexpr)
     return weights
 
 
+# ==== muse_kernels.moe.swiglu ====
+# The experts' activation, for Triton and Gluon alike.
+
+@triton.jit
+def swiglu_factors(gate: tl.tensor, up: tl.tensor, swiglu: Swiglu) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The gate, the sigmoid's argument and the up projection."""
+    if swiglu.limit > 0:
+        gate = tl.where(gate > swiglu.limit, swiglu.limit, gate)  # unlike a minimum, this keeps a NaN
+        up = tl.where(up > swiglu.limit, swiglu.limit, tl.where(up < -swiglu.limit, -swiglu.limit, up))
+    if swiglu.up_offset != 0:
+        up += swiglu.up_offset
+    return gate, gate if swiglu.alpha == 1 else gate * swiglu.alpha, up
+
+
 # ==== muse_kernels.moe.general ====
 # The routed experts for any shape and any scales, in plain Triton.
 #
 # Four overlapping launches: list each expert's routes, gate and up with the SwiGLU, down, and the
-# post-norm with the weighted sum. A GEMM program takes a band of one expert's rows and a tile of
+# post-norm with the weighted sum. A GEMM program takes an N tile of one expert's rows and a tile of
 # that expert's routes, and finds which from the route counts, so the host never sees them.
 
 class PlanarExperts(NamedTuple):
     gate_up: PlanarMatrices
     down: PlanarMatrices
     norm: PostNorm
+    swiglu: Swiglu = PLAIN_SWIGLU
 
 
 class ExpertTiling(NamedTuple):
@@ -3959,6 +5311,7 @@ EXPERT_TILINGS = {
     256: ExpertTiling(routes=16, rows=128, stages=2),
 }
 LARGE_EXPERT_TILING = ExpertTiling(routes=32, rows=128, stages=2)
+INTERPRETED_ROWS = 256  # the interpreter's time goes by the number of programs
 
 
 def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> PlanarExperts:
@@ -3985,7 +5338,7 @@ def _list_routes_kernel(
     HIDDEN: tl.constexpr,
 ) -> None:
     """One program for each expert lists its routes; one for each token puts its channels in planar order."""
-    wait_for_inputs()
+    grid_dependency_sync()
     program = tl.program_id(0)
     if program < EXPERTS:
         count = 0
@@ -4024,24 +5377,25 @@ def _expert_gemm_kernel(
     lists: tl.tensor,
     counts: tl.tensor,
     routes: tl.tensor,
+    swiglu: Swiglu,
     EXPERTS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     ROUTES_PER_INPUT: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    IS_GATE_UP: tl.constexpr,
     ROWS: tl.constexpr,
     ROUTES: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
+    grid_dependency_sync()
     expert, first, count = _find_tile(counts, EXPERTS, ROUTES)
     if first >= count:
         return
     is_route = first + tl.arange(0, ROUTES) < count
     route = tl.load(lists + expert * routes + first + tl.arange(0, ROUTES), is_route, 0).to(tl.int64)
     inputs = x + (route // ROUTES_PER_INPUT * K)[None, :] + tl.arange(0, PLANE)[:, None]
-    band = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * PLANE + tl.arange(0, PLANE)
-    scales = matrices.scales + expert.to(tl.int64) * (N * K // SCALE_BLOCK // 2) + band
-    words = matrices.words + expert.to(tl.int64) * (N * K // 4) + band
+    n_tile = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * PLANE + tl.arange(0, PLANE)
+    scales = matrices.scales + expert.to(tl.int64) * (N * K // SCALE_BLOCK // 2) + n_tile
+    words = matrices.words + expert.to(tl.int64) * (N * K // 4) + n_tile
 
     total = tl.zeros([ROWS, ROUTES], tl.float32)
     for step in range(K // (2 * CHUNK)):
@@ -4053,9 +5407,13 @@ def _expert_gemm_kernel(
                 total = tl.dot(decode_plane(packed, raised, code), plane, total)
 
     result = total.T * tl.load(matrices.factors + expert)
-    if SWIGLU:
+    if matrices.row_terms is not None:
+        terms = matrices.row_terms + 2 * (expert * N + tl.program_id(0) * ROWS + tl.arange(0, ROWS))
+        result = result * tl.load(terms) + tl.load(terms + 1)
+    if IS_GATE_UP:
         gate, up = result.reshape(ROUTES, ROWS // 2, 2).split()
-        result = gate * tl.sigmoid(gate) * up
+        gate, logit, up = swiglu_factors(gate, up, swiglu)
+        result = gate * tl.sigmoid(logit) * up
     WIDTH: tl.constexpr = result.shape[1]
     column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     tl.store(out + route[:, None] * (N * WIDTH // ROWS) + column, result, is_route[:, None])
@@ -4074,7 +5432,7 @@ def _combine_kernel(
 ) -> None:
     channel, slot = tl.arange(0, padded(HIDDEN)), tl.arange(0, padded(TOP_K))
     gains = tl.load(gain + channel, channel < HIDDEN, 0.0)
-    wait_for_inputs()
+    grid_dependency_sync()
     token = tl.program_id(0).to(tl.int64)
     route = token * TOP_K + slot
     expert = tl.load(routes.ids + route, slot < TOP_K, -1)
@@ -4089,6 +5447,7 @@ def _combine_kernel(
 def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> torch.Tensor:
     (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
     tiling = tiling_for(tokens, EXPERT_TILINGS, LARGE_EXPERT_TILING)
+    tiling = tiling._replace(rows=INTERPRETED_ROWS) if INTERPRETED else tiling
     experts, inner, count = len(weights.down.words), weights.gate_up.words.shape[3] // 2, tokens * top_k
     lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
     planar_x, h, y, out = (
@@ -4105,8 +5464,8 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
     for source, matrices, target in ((planar_x, weights.gate_up, h), (h, weights.down, y)):
         n, is_gate_up = matrices.words.shape[3], target is h
         _expert_gemm_kernel[n // tiling.rows, most_tiles](
-            *(source, matrices, target, lists, counts, count, experts, n, source.shape[1]),
-            *(top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
+            *(source, matrices, target, lists, counts, count, compile_time(weights.swiglu)),
+            *(experts, n, source.shape[1], top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
             num_stages=tiling.stages,
             **LAUNCH_OPTIONS,
         )
@@ -4127,7 +5486,7 @@ TILE_HEIGHTS = gl.constexpr((8, 16, 24, 32, 48, 64, 96, 128))
 MOST_TILE_ROWS = gl.constexpr(128)  # that share one pass over the weights; a thread has as many sums
 MOST_PADDING_ROWS = 31  # of an expert
 # Words of the counters, on lines of their own: each expert's routes, each expert's stored items of SwiGLU, the queue.
-STORED_ITEMS, GROUPED_TICKET, GROUPED_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
+STORED_ITEMS, GROUPED_WORK_INDEX, GROUPED_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
 
 
 class Groups(NamedTuple):
@@ -4163,53 +5522,53 @@ def read_groups(counters: gl.tensor) -> Groups:
     height = _height_for(gl.maximum(gl.cdiv(routes, gl.maximum(tiles, 1)), 1))
     before_last = gl.maximum(tiles - 1, 0) * height
     rows = before_last + _height_for(routes - before_last)
-    tiles_so_far = running_sum(tiles)
-    return Groups(rows, running_sum(rows) - rows, height, tiles_so_far - tiles, tiles, from_lane(tiles_so_far, 31))
+    tiles_so_far = warp_prefix_sum(tiles)
+    return Groups(rows, warp_prefix_sum(rows) - rows, height, tiles_so_far - tiles, tiles, shuffle(tiles_so_far, 31))
 
 
 @gluon.jit
 def tallest_first(groups: Groups) -> Groups:
     """Numbers the tiles so that the queue ends with the shortest items."""
     key, first_tile = groups.tile_height * 32 + lane_index(), 0
-    for other in range(hidden_from_compiler(32)):
-        keep_rolled()
-        first_tile += gl.where(from_lane(key, other) > key, from_lane(groups.tiles, other), 0)
+    for other in range(opaque(32)):
+        no_unroll()
+        first_tile += gl.where(shuffle(key, other) > key, shuffle(groups.tiles, other), 0)
     return Groups(groups.rows, groups.first_row, groups.tile_height, first_tile, groups.tiles, groups.all_tiles)
 
 
 @gluon.jit
 def _expert_tile(groups: Groups, expert: gl.tensor, index: gl.tensor) -> Tile:
-    height = from_lane(groups.tile_height, expert)
-    rows = gl.minimum(height, from_lane(groups.rows, expert) - index * height)
-    return Tile(expert, from_lane(groups.first_row, expert) + index * height, rows)
+    height = shuffle(groups.tile_height, expert)
+    rows = gl.minimum(height, shuffle(groups.rows, expert) - index * height)
+    return Tile(expert, shuffle(groups.first_row, expert) + index * height, rows)
 
 
 @gluon.jit
 def numbered_tile(groups: Groups, number: gl.tensor) -> Tile:
     """All lanes ask for the same one."""
-    expert = highest_bit(ballot((groups.first_tile <= number) & (number < groups.first_tile + groups.tiles)))
-    return _expert_tile(groups, expert, number - from_lane(groups.first_tile, expert))
+    expert = bfind(ballot((groups.first_tile <= number) & (number < groups.first_tile + groups.tiles)))
+    return _expert_tile(groups, expert, number - shuffle(groups.first_tile, expert))
 
 
 @gluon.jit
 def tile_of_route(groups: Groups, expert: gl.tensor, rank: gl.tensor) -> tuple[Tile, gl.tensor]:
     """And the route's row in it. Each lane may ask for another route."""
-    height = from_lane(groups.tile_height, expert)
+    height = shuffle(groups.tile_height, expert)
     return _expert_tile(groups, expert, rank // height), rank % height
 
 
 # ==== muse_kernels.moe.grouped.plan ====
 # What the grouped GEMM knows at compile time, its buffers, and how its warps hand items to one another.
 
-GROUPED_WARPS = gl.constexpr(8)  # consumers, with a band of the weights each
-ITEM_N = gl.constexpr(GROUPED_WARPS * BAND_ROWS)
+GROUPED_WARPS = gl.constexpr(8)  # consumers, with an N tile of the weights each
+ITEM_N = gl.constexpr(GROUPED_WARPS * TILE_N)
 ITEM_BYTES = 24
 # Short tiles stream their weights quickly and need every stage. Taller ones share a buffer between two stages.
 GROUPED_STAGES, TILE_BUFFERS = gl.constexpr(6), gl.constexpr(3)
-TILE_BUFFER_BYTES = gl.constexpr(MOST_TILE_ROWS * 2 * UNIT_DEPTH)
+TILE_BUFFER_BYTES = gl.constexpr(MOST_TILE_ROWS * 2 * UNIT_K)
 SHORT_TILE_ROWS = gl.constexpr(MOST_TILE_ROWS // 2)
-SIGNAL_SLOTS = gl.constexpr(2)
-SIGNAL_RING_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.constexpr(192), 256  # after the stages
+SIGNAL_STAGES = gl.constexpr(2)
+SIGNAL_BARRIERS_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.constexpr(192), 256  # after the stages
 
 
 class GroupedPlan(NamedTuple):
@@ -4217,7 +5576,8 @@ class GroupedPlan(NamedTuple):
     inner: gl.constexpr
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
-    once: gl.constexpr  # the weights are the first to leave L2
+    evict_first: gl.constexpr  # the weights are the first to leave L2
+    swiglu: Swiglu
     # Offsets in a stage, which starts with the units. They are filled only in an item's first stage.
     headers: gl.constexpr
     item: gl.constexpr
@@ -4235,17 +5595,17 @@ class GroupedBuffers(NamedTuple):
 
 
 class GroupedItem(NamedTuple):
-    """One tile times a band for each consumer. One of no rows ends them."""
+    """One tile times an N tile for each consumer. One of no rows ends them."""
 
     rows: gl.tensor
     first_row: gl.tensor
-    first_band: gl.tensor
+    first_n_tile: gl.tensor
     factor: gl.tensor  # the bits of an FP32
     expert: gl.tensor
     is_down: gl.tensor  # 0 or 1
 
 
-def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> GroupedPlan:
+def plan_grouped(hidden: int, inner: int, scale_bytes: int, swiglu: Swiglu, evict_first: bool) -> GroupedPlan:
     headers = GROUPED_WARPS.value * unit_bytes(scale_bytes)
     item = headers + GROUPED_WARPS.value * HEADER_BYTES.value
     stage_bytes = rounded_up(item + ITEM_BYTES, 128)
@@ -4255,7 +5615,8 @@ def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> Group
         inner=inner,
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
-        once=once,
+        evict_first=evict_first,
+        swiglu=swiglu,
         headers=headers,
         item=item,
         stage_bytes=stage_bytes,
@@ -4265,149 +5626,192 @@ def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> Group
 
 
 @gluon.jit
-def grouped_ring(plan: GroupedPlan) -> Ring:
-    return ring_start(shared_base() + plan.barriers, GROUPED_STAGES)
+def grouped_pipeline(plan: GroupedPlan) -> PipelineState:
+    return make_pipeline_state(shared_base() + plan.barriers, GROUPED_STAGES)
 
 
 @gluon.jit
-def grouped_stage(ring: Ring, plan: GroupedPlan) -> gl.tensor:
-    return shared_base() + TILE_BUFFERS * TILE_BUFFER_BYTES + ring.slot * plan.stage_bytes
+def grouped_stage(pipe: PipelineState, plan: GroupedPlan) -> gl.tensor:
+    return shared_base() + TILE_BUFFERS * TILE_BUFFER_BYTES + pipe.stage * plan.stage_bytes
 
 
 @gluon.jit
-def tile_buffer(ring: Ring, rows: gl.tensor) -> gl.tensor:
-    is_second = ring.slot >= TILE_BUFFERS
-    buffer = shared_base() + gl.where(is_second, ring.slot - TILE_BUFFERS, ring.slot) * TILE_BUFFER_BYTES
+def tile_buffer(pipe: PipelineState, rows: gl.tensor) -> gl.tensor:
+    gl.static_assert(GROUPED_STAGES == 2 * TILE_BUFFERS and TILE_BUFFER_BYTES // 2 % SWIZZLE_PERIOD == 0)
+    is_second = pipe.stage >= TILE_BUFFERS
+    buffer = shared_base() + gl.where(is_second, pipe.stage - TILE_BUFFERS, pipe.stage) * TILE_BUFFER_BYTES
     return buffer + gl.where(is_second & (rows <= SHORT_TILE_ROWS), TILE_BUFFER_BYTES // 2, 0)
 
 
 @gluon.jit
-def signal_ring(plan: GroupedPlan) -> Ring:
-    """From the consumers to the warp that signals. A slot has the expert whose item is stored, or -1 at the end."""
-    return ring_start(grouped_ring(plan).barriers + SIGNAL_RING_AT, SIGNAL_SLOTS)
+def signal_pipeline(plan: GroupedPlan) -> PipelineState:
+    """From the consumers to the warp that signals. A stage has the expert whose item is stored, or -1 at the end."""
+    return make_pipeline_state(grouped_pipeline(plan).barriers + SIGNAL_BARRIERS_AT, SIGNAL_STAGES)
 
 
 @gluon.jit
-def signal_word(signals: Ring, plan: GroupedPlan) -> gl.tensor:
-    return grouped_ring(plan).barriers + SIGNAL_WORDS_AT + 4 * signals.slot
+def signal_word(signals: PipelineState, plan: GroupedPlan) -> gl.tensor:
+    return grouped_pipeline(plan).barriers + SIGNAL_WORDS_AT + 4 * signals.stage
 
 
 @gluon.jit
 def item_k(item: GroupedItem, plan: GroupedPlan) -> gl.tensor:
-    return hidden_from_compiler(gl.where(item.is_down != 0, plan.inner, plan.hidden))
+    return opaque(gl.where(item.is_down != 0, plan.inner, plan.hidden))
 
 
 @gluon.jit
-def post_item(item: GroupedItem, ring: Ring, plan: GroupedPlan) -> None:
-    address = grouped_stage(ring, plan) + plan.item
-    store_shared(address, (item.rows, item.first_row, item.first_band, item.factor), True)
+def post_item(item: GroupedItem, pipe: PipelineState, plan: GroupedPlan) -> None:
+    address = grouped_stage(pipe, plan) + plan.item
+    store_shared(address, (item.rows, item.first_row, item.first_n_tile, item.factor), True)
     store_shared(address + 16, (item.expert, item.is_down), True)
 
 
 @gluon.jit
-def await_item(ring: Ring, plan: GroupedPlan) -> GroupedItem:
-    wait_filled(ring)
-    rows, first_row, first_band, factor = load_shared(grouped_stage(ring, plan) + plan.item, 4)
-    expert, is_down = load_shared(grouped_stage(ring, plan) + plan.item + 16, 2)
+def wait_item(pipe: PipelineState, plan: GroupedPlan) -> GroupedItem:
+    wait_full(pipe)
+    rows, first_row, first_n_tile, factor = load_shared(grouped_stage(pipe, plan) + plan.item, 4)
+    expert, is_down = load_shared(grouped_stage(pipe, plan) + plan.item + 16, 2)
     # A shuffle shows the assembler that all lanes agree.
-    return GroupedItem(from_lane(rows, 0), first_row, first_band, factor, expert, from_lane(is_down, 0))
+    return GroupedItem(shuffle(rows, 0), first_row, first_n_tile, factor, expert, shuffle(is_down, 0))
 
 
 # ==== muse_kernels.moe.grouped.producer ====
 # The two warps beside the consumers: one draws items and fills the ring, and one tells other CTAs what is stored.
 
 @gluon.jit
-def _copy_from_bands(
+def _copy_n_tiles(
     target: gl.tensor,
     source: gl.tensor,
-    band_bytes: gl.tensor,
-    filled: gl.tensor,
+    n_tile_bytes: gl.tensor,
+    full: gl.tensor,
     BYTES: gl.constexpr,
-    ONCE: gl.constexpr,
+    EVICT_FIRST: gl.constexpr,
 ) -> None:
-    for band in gl.static_range(GROUPED_WARPS):
-        copy_to_shared(target + band * BYTES, source + band * band_bytes, BYTES, filled, True, ONCE)
+    for n_tile in gl.static_range(GROUPED_WARPS):
+        cp_async_bulk(target + n_tile * BYTES, source + n_tile * n_tile_bytes, BYTES, full, True, EVICT_FIRST)
 
 
 @gluon.jit
 def _request_item(
-    item: GroupedItem, rows_before: gl.tensor, ring: Ring, buffers: GroupedBuffers, plan: GroupedPlan
-) -> Ring:
+    item: GroupedItem, rows_before: gl.tensor, pipe: PipelineState, buffers: GroupedBuffers, plan: GroupedPlan
+) -> PipelineState:
     is_down, k = item.is_down != 0, item_k(item, plan)
-    bands = gl.where(is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS
-    band_bytes = HEADER_BYTES + k // UNIT_DEPTH * plan.unit_bytes
-    headers = gl.where(is_down, buffers.down.bands, buffers.gate_up.bands)
-    headers += (item.expert * bands + item.first_band).to(gl.int64) * band_bytes
-    tile, step_values = gl.where(is_down, buffers.h, buffers.x) + item.first_row * k, item.rows * UNIT_DEPTH
-    for step in range(k // UNIT_DEPTH):
-        keep_rolled()
-        stage, filled = grouped_stage(ring, plan), filled_barrier(ring)
-        wait_emptied(ring, SLEEPS=True)
+    n_tiles = gl.where(is_down, plan.hidden, 2 * plan.inner) // TILE_N
+    n_tile_bytes = HEADER_BYTES + k // UNIT_K * plan.unit_bytes
+    headers = gl.where(is_down, buffers.down.packed, buffers.gate_up.packed)
+    headers += (item.expert * n_tiles + item.first_n_tile).to(gl.int64) * n_tile_bytes
+    tile, step_values = gl.where(is_down, buffers.h, buffers.x) + item.first_row * k, item.rows * UNIT_K
+    for step in range(k // UNIT_K):
+        no_unroll()
+        stage, full = grouped_stage(pipe, plan), full_barrier(pipe)
+        wait_empty(pipe, SLEEPS=True)
         if (item.rows > SHORT_TILE_ROWS) | ((rows_before > SHORT_TILE_ROWS) & (step < TILE_BUFFERS)):
-            wait_emptied(advanced(advanced(advanced(ring))), SLEEPS=True)  # the other stage of this buffer
-        if elected():
+            wait_empty(advance(advance(advance(pipe))), SLEEPS=True)  # the other stage of this buffer
+        if elect_one():
             if step == 0:
-                post_item(item, ring, plan)
+                post_item(item, pipe, plan)
             weights_bytes = GROUPED_WARPS * (plan.unit_bytes + gl.where(step == 0, HEADER_BYTES, 0))
-            arrive_expecting(filled, weights_bytes + 2 * step_values, True)
+            arrive_expect_tx(full, weights_bytes + 2 * step_values, True)
             units = headers + (HEADER_BYTES + step * plan.unit_bytes)
-            _copy_from_bands(stage, units, band_bytes, filled, plan.unit_bytes, plan.once)
+            _copy_n_tiles(stage, units, n_tile_bytes, full, plan.unit_bytes, plan.evict_first)
             if step == 0:
-                _copy_from_bands(stage + plan.headers, headers, band_bytes, filled, HEADER_BYTES, False)
-            copy_to_shared(
-                tile_buffer(ring, item.rows), tile + step * step_values, 2 * step_values, filled, True, False
-            )
+                _copy_n_tiles(stage + plan.headers, headers, n_tile_bytes, full, HEADER_BYTES, False)
+            cp_async_bulk(tile_buffer(pipe, item.rows), tile + step * step_values, 2 * step_values, full, True, False)
         sync_warp()
-        ring = advanced(ring)
-    return ring
+        pipe = advance(pipe)
+    return pipe
 
 
 @gluon.jit
-def _await_swiglu(expert: gl.tensor, groups: Groups, counters: gl.tensor, plan: GroupedPlan) -> None:
-    due, stored = from_lane(groups.tiles, expert) * (2 * plan.inner // ITEM_N), 0
+def _wait_swiglu(expert: gl.tensor, groups: Groups, counters: gl.tensor, plan: GroupedPlan) -> None:
+    due, stored = shuffle(groups.tiles, expert) * (2 * plan.inner // ITEM_N), 0
     while stored != due:
-        stored = from_lane(load_global(counters + STORED_ITEMS + expert, True, (0,), "ld.acquire.gpu.global")[0], 0)
-    publish_global_to_async_units()
+        stored = shuffle(load_global(counters + STORED_ITEMS + expert, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    fence_proxy_async_global()
 
 
 @gluon.jit
-def _grouped_item(ticket: gl.tensor, groups: Groups, buffers: GroupedBuffers, plan: GroupedPlan) -> GroupedItem:
-    """Neighbouring tickets share a tile, and an expert's tiles follow one another, so both are reread from L2."""
+def _grouped_item(work_index: gl.tensor, groups: Groups, buffers: GroupedBuffers, plan: GroupedPlan) -> GroupedItem:
+    """Neighbouring work indices share a tile, and an expert's tiles follow one another, so both are reread from L2."""
     UP_ITEMS: gl.constexpr = 2 * plan.inner // ITEM_N  # of a tile
     DOWN_ITEMS: gl.constexpr = plan.hidden // ITEM_N
-    down_ticket = ticket - groups.all_tiles * UP_ITEMS
-    is_down = down_ticket >= 0
-    tile = numbered_tile(groups, gl.where(is_down, down_ticket // DOWN_ITEMS, ticket // UP_ITEMS))
-    first_band = gl.where(is_down, down_ticket % DOWN_ITEMS, ticket % UP_ITEMS) * GROUPED_WARPS
+    down_index = work_index - groups.all_tiles * UP_ITEMS
+    is_down = down_index >= 0
+    tile = numbered_tile(groups, gl.where(is_down, down_index // DOWN_ITEMS, work_index // UP_ITEMS))
+    first_n_tile = gl.where(is_down, down_index % DOWN_ITEMS, work_index % UP_ITEMS) * GROUPED_WARPS
     factor = load_global(gl.where(is_down, buffers.down.factors, buffers.gate_up.factors) + tile.expert, True, (0,))[0]
-    return GroupedItem(tile.rows, tile.first_row, first_band, factor, tile.expert, is_down.to(gl.int32))
+    return GroupedItem(tile.rows, tile.first_row, first_n_tile, factor, tile.expert, is_down.to(gl.int32))
 
 
 @gluon.jit
 def produce_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
-    """Even the first ticket is drawn, so no CTA ever waits for one that has yet to start."""
-    ring, groups = grouped_ring(plan), tallest_first(read_groups(buffers.counters))
-    ticket, rows_before = count_one(buffers.counters + GROUPED_TICKET, "relaxed"), 0
-    while ticket < groups.all_tiles * ((2 * plan.inner + plan.hidden) // ITEM_N):
-        item = _grouped_item(ticket, groups, buffers, plan)
+    """Even the first work index is drawn, so no CTA ever waits for one that has yet to start."""
+    pipe, groups = grouped_pipeline(plan), tallest_first(read_groups(buffers.counters))
+    work_index, rows_before = atomic_inc(buffers.counters + GROUPED_WORK_INDEX, "relaxed"), 0
+    while work_index < groups.all_tiles * ((2 * plan.inner + plan.hidden) // ITEM_N):
+        item = _grouped_item(work_index, groups, buffers, plan)
         if item.is_down != 0:
-            _await_swiglu(item.expert, groups, buffers.counters, plan)
-        ring, rows_before = _request_item(item, rows_before, ring, buffers, plan), item.rows
-        ticket = count_one(buffers.counters + GROUPED_TICKET, "relaxed")
-    wait_emptied(ring, SLEEPS=True)
-    post_item(GroupedItem(0, 0, 0, 0, 0, 0), ring, plan)
-    arrive_as_warp(filled_barrier(ring))
+            _wait_swiglu(item.expert, groups, buffers.counters, plan)
+        pipe, rows_before = _request_item(item, rows_before, pipe, buffers, plan), item.rows
+        work_index = atomic_inc(buffers.counters + GROUPED_WORK_INDEX, "relaxed")
+    wait_empty(pipe, SLEEPS=True)
+    post_item(GroupedItem(0, 0, 0, 0, 0, 0), pipe, plan)
+    warp_arrive(full_barrier(pipe))
 
 
 @gluon.jit
 def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
     """A release waits for all earlier stores, which would stall the consumers after every item."""
-    signals, expert = signal_ring(plan), 0
+    signals, expert = signal_pipeline(plan), 0
     while expert >= 0:
-        wait_filled(signals, SLEEPS=True)
-        expert = from_lane(load_shared(signal_word(signals, plan), 1)[0], 0)
-        count_and_release(counters + STORED_ITEMS + expert, (lane_index() == 0) & (expert >= 0))
-        signals = released(signals)
+        wait_full(signals, SLEEPS=True)
+        expert = shuffle(load_shared(signal_word(signals, plan), 1)[0], 0)
+        red_release_inc(counters + STORED_ITEMS + expert, (lane_index() == 0) & (expert >= 0))
+        signals = release(signals)
+
+
+# ==== muse_kernels.moe.stream.epilogue ====
+# From a lane's sums to its results, in the streaming kernel and in the grouped GEMM.
+#
+# A lane has four rows of an N tile, a quad: two adjacent channels' gate and up, or four adjacent channels of the output.
+
+@gluon.jit
+def load_row_terms(
+    expert: gl.tensor,
+    is_down: gl.tensor,
+    quad: gl.tensor,
+    gate_up: StreamMatrices,
+    down: StreamMatrices,
+    HIDDEN: gl.constexpr,
+    INNER: gl.constexpr,
+) -> Registers:
+    """Each row's factor and bias, or nothing if the experts have none."""
+    terms: Registers = ()
+    if down.row_terms is not None:
+        row = expert * gl.where(is_down, HIDDEN, 2 * INNER) + 4 * quad
+        first = gl.where(is_down, down.row_terms, gate_up.row_terms) + 2 * row
+        terms = load_global(first, True, (0,) * 4) + load_global(first + 4, True, (0,) * 4)
+    return terms
+
+
+@gluon.jit
+def quad_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor, terms: Registers) -> Registers:
+    """For one of this lane's two routes in that group."""
+    rows = [acc[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
+    if len(terms) > 0:
+        rows = [rows[row] * as_float(terms[2 * row]) + as_float(terms[2 * row + 1]) for row in indices(4)]
+    return rows
+
+
+@gluon.jit
+def _swiglu(gate: gl.tensor, up: gl.tensor, swiglu: Swiglu) -> gl.tensor:
+    gate, logit, up = swiglu_factors(gate, up, swiglu)
+    return gate * fast_sigmoid(logit) * up
+
+
+@gluon.jit
+def swiglu_word(rows: Registers, swiglu: Swiglu) -> gl.tensor:
+    return pack_bf16(_swiglu(rows[0], rows[1], swiglu), _swiglu(rows[2], rows[3], swiglu))
 
 
 # ==== muse_kernels.moe.stream.schedule ====
@@ -4417,10 +5821,10 @@ def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
 # expert gets a bit mask of its tokens in shared memory; from those every warp derives the whole
 # schedule and keeps it in registers, one expert to a lane.
 #
-# An item is a few bands of one matrix for one tile of an expert's routes. Items are numbered by
-# tickets, all gate-and-up items first, so an item only ever waits for lower tickets.
+# An item is a few N tiles of one matrix for one tile of an expert's routes. Items are numbered by
+# work indices, all gate-and-up items first, so an item only ever waits for lower work indices.
 
-HELPER_THREADS = gl.constexpr(96)
+PRODUCER_THREADS = gl.constexpr(96)
 
 
 class Schedule(NamedTuple):
@@ -4433,88 +5837,89 @@ class Schedule(NamedTuple):
     items: gl.tensor
 
 
-class Item(NamedTuple):
+class WorkItem(NamedTuple):
     is_down: gl.tensor
     expert: gl.tensor
     tile: gl.tensor
     first_rank: gl.tensor  # among the expert's routes
     first_route: gl.tensor
     routes: gl.tensor
-    first_band: gl.tensor
-    bands: gl.tensor
-    k_parts: gl.tensor  # the units along K in each step
+    first_n_tile: gl.tensor
+    n_tiles: gl.tensor
+    k_slices: gl.tensor  # the units along K in each step
     steps: gl.tensor
 
 
 @gluon.jit
 def load_route_ids(buffers: StreamBuffers, plan: StreamPlan) -> Registers:
-    routes = [thread_index() + i * CONSUMERS for i in indices((plan.mask_words + 1) // 2)]
+    routes = [thread_index() + i * CONSUMER_THREADS for i in indices((plan.mask_words + 1) // 2)]
     return [load_global(buffers.routes.ids + r, r < buffers.tokens * TOP_K, (-1,))[0] for r in routes]
 
 
 @gluon.jit
 def mark_routes(ids: Registers, plan: StreamPlan) -> None:
+    gl.static_assert(TOP_K == 1 << 3)
     for i in gl.static_range(len(ids)):
-        token = (thread_index() + i * CONSUMERS) >> 3
+        token = (thread_index() + i * CONSUMER_THREADS) >> 3
         mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
         is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
-        effect("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
+        asm_volatile("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
 
 
 @gluon.jit
 def read_schedule(plan: StreamPlan) -> Schedule:
     """Every warp of the CTA calls this, the consumers after `mark_routes`."""
-    sync_threads(ROUTING_BARRIER, CONSUMERS + HELPER_THREADS)
+    bar_sync(ROUTING_BARRIER, CONSUMER_THREADS + PRODUCER_THREADS)
     routes = 0
     for word in gl.static_range(plan.mask_words):
-        routes += count_bits(_token_mask(lane_index(), word, plan))
+        routes += popc(_token_mask(lane_index(), word, plan))
     sizes = (tile_rows(routes) if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
-    ends = running_sum(sizes)
-    first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, from_lane(ends, 31) >> 16
+    ends = warp_prefix_sum(sizes)
+    first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, shuffle(ends, 31) >> 16
     down_order, coarse_tiles = first_tile, tiles
     if plan.fine_experts > 0:
         is_light, below = (routes > 0) & (routes <= 8), (1 << lane_index()) - 1
-        is_fine = is_light & (count_bits(ballot(is_light) & ~below) <= plan.fine_experts)
+        is_fine = is_light & (popc(ballot(is_light) & ~below) <= plan.fine_experts)
         fine = ballot(is_fine)
-        coarse_tiles = tiles - count_bits(fine)
-        down_order = gl.where(is_fine, coarse_tiles + count_bits(fine & below), first_tile - count_bits(fine & below))
-    items = tiles * (2 * plan.inner // BAND_ROWS // plan.up_bands)
-    items += coarse_tiles * (plan.hidden // BAND_ROWS // plan.down_bands)
-    items += (tiles - coarse_tiles) * (plan.hidden // BAND_ROWS // FINE_BANDS)
+        coarse_tiles = tiles - popc(fine)
+        down_order = gl.where(is_fine, coarse_tiles + popc(fine & below), first_tile - popc(fine & below))
+    items = tiles * (2 * plan.inner // TILE_N // plan.up_n_tiles)
+    items += coarse_tiles * (plan.hidden // TILE_N // plan.down_n_tiles)
+    items += (tiles - coarse_tiles) * (plan.hidden // TILE_N // FINE_N_TILES)
     return Schedule(routes, first_route, first_tile, down_order, tiles, coarse_tiles, items)
 
 
 @gluon.jit
-def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
-    UP_BANDS: gl.constexpr = 2 * plan.inner // BAND_ROWS  # of a matrix
-    DOWN_BANDS: gl.constexpr = plan.hidden // BAND_ROWS
-    down_ticket = ticket - schedule.tiles * (UP_BANDS // plan.up_bands)
-    is_down = down_ticket >= 0
-    bands = gl.where(is_down, plan.down_bands, plan.up_bands)
-    k_parts = gl.where(is_down, CONSUMER_WARPS // plan.down_bands, CONSUMER_WARPS // plan.up_bands)
-    band = gl.where(is_down, down_ticket, ticket) * bands  # counted over all tiles
+def work_item(work_index: gl.tensor, schedule: Schedule, plan: StreamPlan) -> WorkItem:
+    UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N  # of a matrix
+    DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
+    down_index = work_index - schedule.tiles * (UP_N_TILES // plan.up_n_tiles)
+    is_down = down_index >= 0
+    n_tiles = gl.where(is_down, plan.down_n_tiles, plan.up_n_tiles)
+    k_slices = gl.where(is_down, CONSUMER_WARPS // plan.down_n_tiles, CONSUMER_WARPS // plan.up_n_tiles)
+    n_tile = gl.where(is_down, down_index, work_index) * n_tiles  # counted over all tiles
     if plan.fine_experts > 0:
-        fine_ticket = down_ticket - schedule.coarse_tiles * (DOWN_BANDS // plan.down_bands)
-        band = gl.where(fine_ticket >= 0, schedule.coarse_tiles * DOWN_BANDS + fine_ticket * FINE_BANDS, band)
-        bands = gl.where(fine_ticket >= 0, FINE_BANDS, bands)
-        k_parts = gl.where(fine_ticket >= 0, CONSUMER_WARPS // FINE_BANDS, k_parts)
-    order = gl.where(is_down, band.to(gl.uint32) // DOWN_BANDS, band.to(gl.uint32) // UP_BANDS).to(gl.int32)
-    first_band = band - order * gl.where(is_down, DOWN_BANDS, UP_BANDS)
+        fine_index = down_index - schedule.coarse_tiles * (DOWN_N_TILES // plan.down_n_tiles)
+        n_tile = gl.where(fine_index >= 0, schedule.coarse_tiles * DOWN_N_TILES + fine_index * FINE_N_TILES, n_tile)
+        n_tiles = gl.where(fine_index >= 0, FINE_N_TILES, n_tiles)
+        k_slices = gl.where(fine_index >= 0, CONSUMER_WARPS // FINE_N_TILES, k_slices)
+    order = gl.where(is_down, n_tile.to(gl.uint32) // DOWN_N_TILES, n_tile.to(gl.uint32) // UP_N_TILES).to(gl.int32)
+    first_n_tile = n_tile - order * gl.where(is_down, DOWN_N_TILES, UP_N_TILES)
 
     earlier_tiles = order - gl.where(is_down, schedule.down_order, schedule.first_tile)
     earlier = earlier_tiles * plan.tile
-    expert = highest_bit(ballot((earlier >= 0) & (earlier < schedule.routes)))
-    tile, first_rank = from_lane(schedule.first_tile + earlier_tiles, expert), from_lane(earlier, expert)
-    first_route = from_lane(schedule.first_route + earlier, expert)
-    routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
-    steps = hidden_from_compiler(gl.where(is_down, plan.inner, plan.hidden) * bands // (UNIT_DEPTH * CONSUMER_WARPS))
-    return Item(is_down, expert, tile, first_rank, first_route, routes, first_band, bands, k_parts, steps)
+    expert = bfind(ballot((earlier >= 0) & (earlier < schedule.routes)))
+    tile, first_rank = shuffle(schedule.first_tile + earlier_tiles, expert), shuffle(earlier, expert)
+    first_route = shuffle(schedule.first_route + earlier, expert)
+    routes = shuffle(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    steps = opaque(gl.where(is_down, plan.inner, plan.hidden) * n_tiles // (UNIT_K * CONSUMER_WARPS))
+    return WorkItem(is_down, expert, tile, first_rank, first_route, routes, first_n_tile, n_tiles, k_slices, steps)
 
 
 @gluon.jit
-def await_ticket(tickets: Ring, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
-    wait_filled(tickets, SLEEPS)
-    return from_lane(load_shared(shared_base() + plan.tickets + 4 * tickets.slot, 1)[0], 0)
+def wait_work_index(work_pipe: PipelineState, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
+    wait_full(work_pipe, SLEEPS)
+    return shuffle(load_shared(shared_base() + plan.work_indices + 4 * work_pipe.stage, 1)[0], 0)
 
 
 @gluon.jit
@@ -4523,15 +5928,15 @@ def _token_mask(expert: gl.tensor, WORD: gl.constexpr, plan: StreamPlan) -> gl.t
 
 
 @gluon.jit
-def tile_tokens(item: Item, columns: Registers, plan: StreamPlan) -> Registers:
+def tile_tokens(item: WorkItem, columns: Registers, plan: StreamPlan) -> Registers:
     """The tokens of these routes of the item's tile."""
     tokens, column = shared_base() + plan.tile_tokens, -item.first_rank
     for word in gl.static_range(plan.mask_words):
         mask = _token_mask(item.expert, word, plan)
-        own = column + count_bits(mask & (1 << lane_index()) - 1)
+        own = column + popc(mask & (1 << lane_index()) - 1)
         is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < item.routes)
         store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
-        column += count_bits(mask)
+        column += popc(mask)
     sync_warp()
     return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
 
@@ -4542,7 +5947,7 @@ def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.
     rank = 0
     for word in gl.static_range(plan.mask_words):
         earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        rank += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
+        rank += popc(_token_mask(expert, word, plan) & earlier_tokens)
     return rank
 
 
@@ -4551,40 +5956,40 @@ def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.
 #
 # A tile has its routes rounded up to groups of eight. It is stored as a block for every 64 channels,
 # with a swizzled row of 128 bytes for each route, so one bulk copy fetches a step. The weights give a
-# lane 16 adjacent channels, where wgmma gives it a word of every granule. So a row's 32 words are
-# transposed: word 8t + c becomes word t of granule c.
+# lane 16 adjacent channels, where wgmma gives it a word of every vector. So a row's 32 words are
+# transposed: word 8t + c becomes word t of vector c.
 
 @gluon.jit
 def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor:
     """Where a route's pair of channels lies, counted in BF16 values from the tile's start."""
-    return (word >> 5) * rows * 64 + (swizzled(row, word) >> 1) + (word >> 3 & 3) * 2
+    return (word >> 5) * rows * 64 + (swizzle_128b(row, word) >> 1) + (word >> 3 & 3) * 2
 
 
 @gluon.jit
 def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Copies this CTA's share of the tokens into the tiles of their routes, a granule to a thread."""
+    """Copies this CTA's share of the tokens into the tiles of their routes, a vector to a thread."""
     word = (thread_index() >> 3) * 32 + (thread_index() & 7)
     has_words = 2 * word < plan.hidden
     for token in range(gl.program_id(0), buffers.tokens, gl.num_programs(0)):
-        keep_rolled()
+        no_unroll()
         expert = load_global(buffers.routes.ids + token * TOP_K + lane_index(), lane_index() < TOP_K, (-1,))[0]
         words = [
             load_global(buffers.x + (token * plan.hidden + 2 * word + 16 * t), has_words, (0,))[0] for t in indices(4)
         ]
         rank = rank_in_expert(token, expert & 31, plan)
         row = rank % plan.tile
-        first_route = from_lane(schedule.first_route, expert & 31) + rank - row
-        rows = tile_rows(gl.minimum(from_lane(schedule.routes, expert & 31) - rank + row, plan.tile))
+        first_route = shuffle(schedule.first_route, expert & 31) + rank - row
+        rows = tile_rows(gl.minimum(shuffle(schedule.routes, expert & 31) - rank + row, plan.tile))
         pending = ballot((expert >= 0) & (expert < plan.experts))
         while pending != 0:
-            keep_rolled()
-            lane = highest_bit(pending)
-            place = place_in_tile(from_lane(row, lane), from_lane(rows, lane), word)
-            store_global(buffers.gathered + (from_lane(first_route, lane) * plan.hidden + place), words, has_words)
+            no_unroll()
+            lane = bfind(pending)
+            place = place_in_tile(shuffle(row, lane), shuffle(rows, lane), word)
+            store_global(buffers.gathered + (shuffle(first_route, lane) * plan.hidden + place), words, has_words)
             pending ^= 1 << lane
 
 
-# ==== muse_kernels.moe.stream.helpers ====
+# ==== muse_kernels.moe.stream.producers ====
 # The three single warps that keep the consumers fed.
 #
 # Weights and activations have a warp each, because weights depend on nothing and must keep flowing
@@ -4595,110 +6000,112 @@ ALL_TILES = gl.constexpr(-1)
 
 
 @gluon.jit
-def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
-    """The stages and the tickets."""
-    stages = ring_start(shared_base() + plan.stage_ring, plan.stages)
-    return stages, ring_start(shared_base() + plan.ticket_ring, TICKET_SLOTS)
+def make_pipelines(plan: StreamPlan) -> tuple[PipelineState, PipelineState]:
+    """The stages and the work indices."""
+    pipe = make_pipeline_state(shared_base() + plan.stage_barriers, plan.stages)
+    return pipe, make_pipeline_state(shared_base() + plan.work_barriers, WORK_STAGES)
 
 
 @gluon.jit
-def summed_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
-    return shared_base() + plan.item_barriers + tickets.slot * 2 * BARRIER_BYTES
+def summed_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
+    return shared_base() + plan.item_barriers + work_pipe.stage * 2 * BARRIER_BYTES
 
 
 @gluon.jit
-def stored_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
-    return summed_barrier(tickets, plan) + BARRIER_BYTES
+def stored_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
+    return summed_barrier(work_pipe, plan) + BARRIER_BYTES
 
 
 @gluon.jit
-def _announce(ticket: gl.tensor, tickets: Ring, plan: StreamPlan) -> Ring:
-    wait_emptied(tickets)
-    store_shared(shared_base() + plan.tickets + 4 * tickets.slot, (ticket,), lane_index() == 0)
-    arrive_as_warp(filled_barrier(tickets))
-    return advanced(tickets)
+def _publish_work_index(work_index: gl.tensor, work_pipe: PipelineState, plan: StreamPlan) -> PipelineState:
+    wait_empty(work_pipe)
+    store_shared(shared_base() + plan.work_indices + 4 * work_pipe.stage, (work_index,), lane_index() == 0)
+    warp_arrive(full_barrier(work_pipe))
+    return advance(work_pipe)
 
 
 @gluon.jit
-def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: StreamPlan) -> Ring:
-    """A lane for each band."""
-    band, fetches, size = lane_index(), lane_index() < item.bands, item.k_parts * plan.unit_bytes
-    matrix = gl.where(item.is_down, buffers.down.bands, buffers.gate_up.bands)
-    first_band = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS + item.first_band
-    header = matrix + (first_band + band).to(gl.int64) * (HEADER_BYTES + item.steps * size)
+def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers, plan: StreamPlan) -> PipelineState:
+    """A lane for each N tile."""
+    n_tile, fetches, size = lane_index(), lane_index() < item.n_tiles, item.k_slices * plan.unit_bytes
+    matrix = gl.where(item.is_down, buffers.down.packed, buffers.gate_up.packed)
+    first_n_tile = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // TILE_N + item.first_n_tile
+    header = matrix + (first_n_tile + n_tile).to(gl.int64) * (HEADER_BYTES + item.steps * size)
     for step in range(item.steps):
-        keep_rolled()
-        stage, filled = shared_base() + stages.slot * plan.stage_bytes, filled_barrier(stages)
-        wait_emptied(stages, SLEEPS=True)
-        arrive_expecting(filled, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
+        no_unroll()
+        stage, full = shared_base() + pipe.stage * plan.stage_bytes, full_barrier(pipe)
+        wait_empty(pipe, SLEEPS=True)
+        arrive_expect_tx(full, item.n_tiles * (size + gl.where(step == 0, HEADER_BYTES, 0)), n_tile == 0)
         if step == 0:
-            copy_to_shared(stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once)
-        copy_to_shared(stage + band * size, header + HEADER_BYTES + step * size, size, filled, fetches, plan.once)
-        stages = advanced(stages)
-    return stages
+            cp_async_bulk(
+                stage + plan.headers + n_tile * HEADER_BYTES, header, HEADER_BYTES, full, fetches, plan.evict_first
+            )
+        cp_async_bulk(stage + n_tile * size, header + HEADER_BYTES + step * size, size, full, fetches, plan.evict_first)
+        pipe = advance(pipe)
+    return pipe
 
 
 @gluon.jit
-def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Takes tickets until they run out. The first past the end is announced too, and ends the other warps."""
-    stages, tickets = start_rings(plan)
-    ticket = gl.program_id(0)
-    tickets = _announce(ticket, tickets, plan)
+def produce_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Takes work indices until they run out. The first past the end is announced too, and ends the other warps."""
+    pipe, work_pipe = make_pipelines(plan)
+    work_index = gl.program_id(0)
+    work_pipe = _publish_work_index(work_index, work_pipe, plan)
     schedule = read_schedule(plan)
-    while ticket < schedule.items:
-        stages = _request_weights(item_for(ticket, schedule, plan), stages, buffers, plan)
-        ticket = gl.num_programs(0) + count_one(buffers.counters + NEXT_TICKET, "relaxed")
-        tickets = _announce(ticket, tickets, plan)
+    while work_index < schedule.items:
+        pipe = _request_weights(work_item(work_index, schedule, plan), pipe, buffers, plan)
+        work_index = gl.num_programs(0) + atomic_inc(buffers.counters + NEXT_WORK_INDEX, "relaxed")
+        work_pipe = _publish_work_index(work_index, work_pipe, plan)
 
 
 @gluon.jit
-def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
+def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
     """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
-    PIECE_ITEMS: gl.constexpr = 2 * PIECE_CHANNELS // (BAND_ROWS * plan.up_bands)
+    PIECE_ITEMS: gl.constexpr = 2 * PIECE_CHANNELS // (TILE_N * plan.up_n_tiles)
     is_piece = lane_index() < PIECES
     counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
     due = PIECE_ITEMS * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
     sync_warp()
     if plan.gathers:
-        publish_global_to_async_units()
+        fence_proxy_async_global()
     return gl.where(finished < 0, ALL_TILES, finished)
 
 
 @gluon.jit
-def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: Item) -> None:
+def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: WorkItem) -> None:
     """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
-    pitch = 2 * item.k_parts * UNIT_DEPTH + ROW_PADDING
+    pitch = 2 * item.k_slices * UNIT_K + ROW_PADDING
     target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
-    for first in range(0, item.k_parts * UNIT_DEPTH, PIECE_CHANNELS):
-        keep_rolled()
+    for first in range(0, item.k_slices * UNIT_K, PIECE_CHANNELS):
+        no_unroll()
         for i in gl.static_range(len(offsets)):
             is_route, row = (
                 4 * i + (lane_index() >> 3) < item.routes,
                 source + (offsets[i] + first + (lane_index() & 7) * 8),
             )
             for line in gl.static_range(PIECE_CHANNELS // 64):
-                copy_granule(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
+                cp_async_16(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
 
 
 @gluon.jit
-def _await_gathering(buffers: StreamBuffers) -> None:
+def _wait_gathering(buffers: StreamBuffers) -> None:
     gathered = 0
     while gathered != gl.num_programs(0):
-        gathered = from_lane(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
-    publish_global_to_async_units()
+        gathered = shuffle(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    fence_proxy_async_global()
 
 
 @gluon.jit
-def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    stages, tickets = start_rings(plan)
+def produce_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    pipe, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
-    ticket, finished = gl.program_id(0), 0
-    if plan.gathers and ticket < schedule.items:
-        _await_gathering(buffers)
-    while ticket < schedule.items:
-        item = item_for(ticket, schedule, plan)
-        channels = item.k_parts * UNIT_DEPTH  # of a step
+    work_index, finished = gl.program_id(0), 0
+    if plan.gathers and work_index < schedule.items:
+        _wait_gathering(buffers)
+    while work_index < schedule.items:
+        item = work_item(work_index, schedule, plan)
+        channels = item.k_slices * UNIT_K  # of a step
         if plan.gathers:
             source = gl.where(item.is_down, buffers.h, buffers.gathered)
             source += item.first_route * gl.where(item.is_down, plan.inner, plan.hidden)
@@ -4712,55 +6119,55 @@ def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
         pieces = channels // PIECE_CHANNELS
         needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
         for _ in range(item.steps):
-            keep_rolled()
+            no_unroll()
             while finished & needed != needed:
                 finished = _finished_pieces(item, schedule, buffers, plan)
-            wait_emptied(stages, SLEEPS=True)
-            target, filled = shared_base() + stages.slot * plan.stage_bytes + plan.activations, filled_barrier(stages)
+            wait_empty(pipe, SLEEPS=True)
+            target, full = shared_base() + pipe.stage * plan.stage_bytes + plan.activations, full_barrier(pipe)
             if plan.gathers:
-                arrive_expecting(filled, 2 * stride, lane_index() == 0)
-                copy_to_shared(target, source, 2 * stride, filled, lane_index() == 0, False)
+                arrive_expect_tx(full, 2 * stride, lane_index() == 0)
+                cp_async_bulk(target, source, 2 * stride, full, lane_index() == 0, False)
             else:
                 _request_rows(target, source, offsets, item)
-                arrive_when_copied(filled)
-            source, needed, stages = source + stride, needed << pieces, advanced(stages)
-        tickets = advanced(tickets)
-        ticket = await_ticket(tickets, plan, SLEEPS=True)
+                cp_async_mbarrier_arrive(full)
+            source, needed, pipe = source + stride, needed << pieces, advance(pipe)
+        work_pipe = advance(work_pipe)
+        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
 
 
 @gluon.jit
 def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Also, in the last CTA to leave, resets the counters for the next launch."""
-    _, tickets = start_rings(plan)
+    _, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
     if plan.gathers:
-        sync_threads(GATHERING_BARRIER, CONSUMERS + 32)
-        count_and_release(buffers.counters + GATHERED, lane_index() == 0)
-    ticket = await_ticket(tickets, plan, SLEEPS=True)
-    while ticket < schedule.items:
-        item = item_for(ticket, schedule, plan)
-        piece = FINISHED + item.tile * PIECES + item.first_band * BAND_ROWS // (2 * PIECE_CHANNELS)
+        bar_sync(GATHERING_BARRIER, CONSUMER_THREADS + 32)
+        red_release_inc(buffers.counters + GATHERED, lane_index() == 0)
+    work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+    while work_index < schedule.items:
+        item = work_item(work_index, schedule, plan)
+        piece = FINISHED + item.tile * PIECES + item.first_n_tile * TILE_N // (2 * PIECE_CHANNELS)
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
-        wait_barrier(stored_barrier(tickets, plan), tickets.phase, SLEEPS=True)
+        mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
         if ~item.is_down:
-            count_and_release(counter, lane_index() < 2)
-        tickets = released(tickets)
-        ticket = await_ticket(tickets, plan, SLEEPS=True)
-    if count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
+            red_release_inc(counter, lane_index() < 2)
+        work_pipe = release(work_pipe)
+        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+    if atomic_inc(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
         for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
-            keep_rolled()
+            no_unroll()
             store_global(buffers.counters + word, (0, 0, 0, 0), True)
 
 
-# ==== muse_kernels.moe.stream.products ====
+# ==== muse_kernels.moe.stream.consumers ====
 # The consumers' work on one item: decode, multiply, and store the activations or the expert's output.
 #
 # A warp takes one unit of every stage. Its sums are a list over groups of eight routes and the
-# band's two strips, each with the four values of one MMA. The warps that share a band add theirs
+# N tile's two strips, each with the four values of one MMA. The warps that share an N tile add theirs
 # at the end.
 
 @gluon.jit
-def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
+def _mma_unit(acc: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
     """`rows` are this lane's activations in each group."""
     scales = load_scales(unit, bases, plan.scale_bytes)
     for half in gl.static_range(2):
@@ -4771,17 +6178,17 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
             added: Registers = ()
             for group in gl.static_range(len(rows)):
                 if plan.gathers:
-                    b = load_matrices((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
+                    b = ldmatrix((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
                 else:
                     b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
-                firsts = [add_product(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
-                added += [add_product(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
-            sums = added
-    return sums
+                firsts = [mma(acc[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
+                added += [mma(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
+            acc = added
+    return acc
 
 
 @gluon.jit
-def start_half_unit(
+def issue_half_unit(
     upper: Registers, lower: Registers, unit: gl.tensor, tile: gl.tensor, scales: Registers, HALF: gl.constexpr
 ) -> tuple[Registers, Registers]:
     """Each strip is decoded while the other is multiplied. The lower one's last products are left running."""
@@ -4790,80 +6197,73 @@ def start_half_unit(
     for first in gl.static_range(0, 4, 2):
         b = tile + HALF * GROUPS * 1024 + 32 * first
         a = [decode_word(codes[0][first + i], scales[2 * HALF]) for i in indices(2)]
-        upper = start_bf16_products(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
-        lower = await_products(lower, 1)
+        upper = wgmma_async(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        lower = wgmma_wait(lower, 1)
         a = [decode_word(codes[1][first + i], scales[2 * HALF + 1]) for i in indices(2)]
-        lower = start_bf16_products(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
-        upper = await_products(upper, 1)
+        lower = wgmma_async(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        upper = wgmma_wait(upper, 1)
     return upper, lower
 
 
 @gluon.jit
-def sums_by_group(upper: Registers, lower: Registers) -> Registers:
+def acc_by_group(upper: Registers, lower: Registers) -> Registers:
     """From wgmma's order to mma's."""
     return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(len(upper) // 2)]
 
 
 @gluon.jit
-def _add_unit_as_warpgroup(
-    sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan
-) -> Registers:
-    """The four warps have four bands and the same K. It pays from two groups on, as it runs beside the decode."""
+def _wgmma_unit(acc: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan) -> Registers:
+    """The four warps have four N tiles and the same K. It pays from two groups on, as it runs beside the decode."""
     scales = load_scales(unit, bases, plan.scale_bytes)
-    upper, lower = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(sums))] for strip in indices(2)]
+    upper, lower = [[acc[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(acc))] for strip in indices(2)]
     for half in gl.static_range(2):
-        upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
-    return sums_by_group(upper, await_products(lower, 0))
+        upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half)
+    return acc_by_group(upper, wgmma_wait(lower, 0))
 
 
 @gluon.jit
-def _add_k_parts(
-    sums: Registers, stage: gl.tensor, band: gl.tensor, k_part: gl.tensor, item: Item, tickets: Ring, plan: StreamPlan
+def _reduce_k_slices(
+    acc: Registers,
+    stage: gl.tensor,
+    n_tile: gl.tensor,
+    k_slice: gl.tensor,
+    item: WorkItem,
+    work_pipe: PipelineState,
+    plan: StreamPlan,
 ) -> Registers:
-    """The whole sums, in each band's first warp. The others' pass through the item's last stage."""
-    if len(sums) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
-        pitch, first = plan.unit_bytes, band * item.k_parts + 1
+    """The whole sums, in each N tile's first warp. The others' pass through the item's last stage."""
+    if len(acc) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
+        pitch, first = plan.unit_bytes, n_tile * item.k_slices + 1
     else:
-        pitch, first = len(sums) * 512, band * (item.k_parts - 1)
-        sync_threads(CONSUMER_BARRIER, CONSUMERS)
+        pitch, first = len(acc) * 512, n_tile * (item.k_slices - 1)
+        bar_sync(CONSUMER_BARRIER, CONSUMER_THREADS)
     parts = stage + first * pitch + lane_index() * 16
-    summed = summed_barrier(tickets, plan)
-    for i in gl.static_range(len(sums)):
-        store_shared(parts + (k_part - 1) * pitch + i * 512, [as_word(value) for value in sums[i]], k_part > 0)
-    publish_to_async_units()
-    arrive_as_warp(summed)
-    if k_part == 0:
-        wait_barrier(summed, tickets.phase)
+    summed = summed_barrier(work_pipe, plan)
+    for i in gl.static_range(len(acc)):
+        store_shared(parts + (k_slice - 1) * pitch + i * 512, [as_word(value) for value in acc[i]], k_slice > 0)
+    fence_proxy_async()
+    warp_arrive(summed)
+    if k_slice == 0:
+        mbarrier_wait(summed, work_pipe.phase)
         # Only a single group can be a fine item. Knowing the count keeps the loop out of the larger tiles' code.
-        IS_KNOWN: gl.constexpr = len(sums) > 2 and plan.up_bands == plan.down_bands
-        for part in range(CONSUMER_WARPS // plan.up_bands - 1 if IS_KNOWN else hidden_from_compiler(item.k_parts - 1)):
-            keep_rolled()
-            others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(sums))]
-            sums = [[sums[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(sums))]
-    return sums
-
-
-@gluon.jit
-def lane_rows_of(sums: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor) -> Registers:
-    """For one of its routes, a lane's four rows: two adjacent channels' gate and up, or four of the output."""
-    return [sums[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
-
-
-@gluon.jit
-def swiglu_word(rows: Registers) -> gl.tensor:
-    return pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
+        IS_KNOWN: gl.constexpr = len(acc) > 2 and plan.up_n_tiles == plan.down_n_tiles
+        for part in range(CONSUMER_WARPS // plan.up_n_tiles - 1 if IS_KNOWN else opaque(item.k_slices - 1)):
+            no_unroll()
+            others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(acc))]
+            acc = [[acc[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(acc))]
+    return acc
 
 
 @gluon.jit
 def _store_route(
-    rows: Registers, column: gl.tensor, band: gl.tensor, item: Item, buffers: StreamBuffers, plan: StreamPlan
+    rows: Registers, column: gl.tensor, n_tile: gl.tensor, item: WorkItem, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
-    route, lane_rows = item.first_route + column, band * BAND_ROWS + (lane_index() >> 2) * 4
+    route, lane_rows = item.first_route + column, n_tile * TILE_N + (lane_index() >> 2) * 4
     if item.is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
         post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
     else:
-        word = swiglu_word(rows)
+        word = swiglu_word(rows, plan.swiglu)
         if plan.gathers:
             at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
         else:
@@ -4872,137 +6272,146 @@ def _store_route(
 
 
 @gluon.jit
-def _multiply(
-    item: Item,
+def _consume_item_of(
+    item: WorkItem,
     factor: gl.tensor,
     warp: gl.tensor,
-    stages: Ring,
-    tickets: Ring,
+    pipe: PipelineState,
+    work_pipe: PipelineState,
     buffers: StreamBuffers,
     plan: StreamPlan,
     GROUPS: gl.constexpr,
-) -> Ring:
-    band, k_part = warp & item.bands - 1, warp >> highest_bit(item.bands)
-    unit = (band * item.k_parts + k_part) * plan.unit_bytes
+) -> PipelineState:
+    n_tile, k_slice = warp & item.n_tiles - 1, warp >> bfind(item.n_tiles)
+    unit = (n_tile * item.k_slices + k_slice) * plan.unit_bytes
     if plan.gathers:
-        tile = plan.activations + k_part * GROUPS * 2048
-        rows = [tile + swizzled(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
+        gl.static_assert(plan.stage_bytes % SWIZZLE_PERIOD == 0 and plan.activations % SWIZZLE_PERIOD == 0)
+        tile = plan.activations + k_slice * GROUPS * 2048
+        rows = [tile + swizzle_128b(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
     else:
         # Lanes past the tile's last route read that route again, and what they sum is never stored.
         columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
-        within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
-        rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
+        within_row = plan.activations + k_slice * 2 * UNIT_K + (lane_index() & 3) * 32
+        rows = [within_row + column * (item.k_slices * 2 * UNIT_K + ROW_PADDING) for column in columns]
 
-    wait_filled(stages)
-    stage = shared_base() + stages.slot * plan.stage_bytes
-    bases = load_bases(stage + plan.headers + band * HEADER_BYTES)
-    sums = [zero_registers(4) for _ in indices(2 * GROUPS)]
+    wait_full(pipe)
+    stage = shared_base() + pipe.stage * plan.stage_bytes
+    bases = load_bases(stage + plan.headers + n_tile * HEADER_BYTES)
+    acc = [zero_registers(4) for _ in indices(2 * GROUPS)]
     for step in range(item.steps):
-        keep_rolled()
-        stage = shared_base() + stages.slot * plan.stage_bytes
+        no_unroll()
+        stage = shared_base() + pipe.stage * plan.stage_bytes
         if plan.gathers and GROUPS > 1:
-            sums = _add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan)
+            acc = _wgmma_unit(acc, stage + unit, stage + tile, bases, plan)
         else:
-            sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
+            acc = _mma_unit(acc, stage + unit, [stage + row for row in rows], bases, plan)
         if step < item.steps - 1:
-            stages = released(stages)
-            wait_filled(stages)
-    sums = _add_k_parts(sums, stage, band, k_part, item, tickets, plan)
-    stages = released(stages)
+            pipe = release(pipe)
+            wait_full(pipe)
+    quad = (item.first_n_tile + n_tile) * (TILE_N // 4) + (lane_index() >> 2)
+    terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
+    acc = _reduce_k_slices(acc, stage, n_tile, k_slice, item, work_pipe, plan)
+    pipe = release(pipe)
 
-    if k_part == 0:
+    if k_slice == 0:
         for i in gl.static_range(2 * GROUPS):
-            products = lane_rows_of(sums, i // 2, i % 2, factor)
+            products = quad_of(acc, i // 2, i % 2, factor, terms)
             _store_route(
-                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_band + band, item, buffers, plan
+                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_n_tile + n_tile, item, buffers, plan
             )
-    return stages
+    return pipe
 
 
 @gluon.jit
-def multiply_item(
-    item: Item,
+def consume_item(
+    item: WorkItem,
     factor: gl.tensor,
     warp: gl.tensor,
-    stages: Ring,
-    tickets: Ring,
+    pipe: PipelineState,
+    work_pipe: PipelineState,
     buffers: StreamBuffers,
     plan: StreamPlan,
-) -> Ring:
+) -> PipelineState:
     """With as few MMAs as hold the tile."""
     for groups in gl.static_range(1, (plan.tile + 7) // 8 + 1):
         if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:
-            stages = _multiply(item, factor, warp, stages, tickets, buffers, plan, groups)
-    return stages
+            pipe = _consume_item_of(item, factor, warp, pipe, work_pipe, buffers, plan, groups)
+    return pipe
 
 
 # ==== muse_kernels.moe.grouped.gemm ====
 # Both matrices of every expert times that expert's tiles of routes, with SwiGLU between them.
 #
 # Persistent CTAs draw items from a queue, because routes are spread unevenly. A producer warp copies an
-# item's tile and weights into a ring, 128 of K to a stage. The consumers decode their bands in registers,
+# item's tile and weights into a ring, 128 of K to a stage. The consumers decode their N tiles in registers,
 # as wgmma's A operand, and the tile is B. All the items of the gate and up projections come first, and
 # one of the down projection waits only for its own expert's.
 
 @gluon.jit
-def _store_tile(
-    sums: Registers, item: GroupedItem, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan
-) -> None:
+def _store_tile(acc: Registers, item: GroupedItem, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     """The rows that pad the tile are stored too. They hold garbage, which no other row ever meets."""
-    ROWS: gl.constexpr = 4 * len(sums)
-    quad = (item.first_band + warp) * (BAND_ROWS // 4) + (lane_index() >> 2)  # of the matrix's rows
+    ROWS: gl.constexpr = 4 * len(acc)
+    quad = (item.first_n_tile + warp) * (TILE_N // 4) + (lane_index() >> 2)  # of the matrix's rows
     row, factor = (lane_index() & 3) * 2, as_float(item.factor)
+    terms = load_row_terms(item.expert, item.is_down != 0, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     if item.is_down != 0:
         y = buffers.x + ((item.first_row + row) * plan.hidden + 4 * quad)
         for i in gl.static_range(ROWS // 4):
-            values = lane_rows_of(sums, i // 2, i % 2, factor)
+            values = quad_of(acc, i // 2, i % 2, factor, terms)
             words = [pack_bf16(values[j], values[j + 1]) for j in (0, 2)]
             store_global(y + (i // 2 * 8 + i % 2) * plan.hidden, words, True)
     else:
         for odd in gl.static_range(2):
             h = buffers.h + (item.first_row * plan.inner + place_in_tile(row + odd, ROWS, quad))
             for group in gl.static_range(ROWS // 8):
-                store_global(h + group * 8 * 64, (swiglu_word(lane_rows_of(sums, group, odd, factor)),), True)
+                store_global(
+                    h + group * 8 * 64, (swiglu_word(quad_of(acc, group, odd, factor, terms), plan.swiglu),), True
+                )
 
 
 @gluon.jit
 def _multiply_tile(
-    item: GroupedItem, ring: Ring, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan, ROWS: gl.constexpr
-) -> Ring:
-    bases = load_bases(grouped_stage(ring, plan) + plan.headers + warp * HEADER_BYTES)
+    item: GroupedItem,
+    pipe: PipelineState,
+    warp: gl.tensor,
+    buffers: GroupedBuffers,
+    plan: GroupedPlan,
+    ROWS: gl.constexpr,
+) -> PipelineState:
+    bases = load_bases(grouped_stage(pipe, plan) + plan.headers + warp * HEADER_BYTES)
     upper, lower = zero_registers(ROWS // 2), zero_registers(ROWS // 2)
-    for _ in range(item_k(item, plan) // UNIT_DEPTH):
-        keep_rolled()
-        unit, tile = grouped_stage(ring, plan) + warp * plan.unit_bytes, tile_buffer(ring, ROWS)
-        wait_filled(ring)
+    for _ in range(item_k(item, plan) // UNIT_K):
+        no_unroll()
+        unit, tile = grouped_stage(pipe, plan) + warp * plan.unit_bytes, tile_buffer(pipe, ROWS)
+        wait_full(pipe)
         scales = load_scales(unit, bases, plan.scale_bytes)
         for half in gl.static_range(2):
-            upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
-        lower = await_products(lower, 0)
-        ring = released(ring)
-    _store_tile(sums_by_group(upper, lower), item, warp, buffers, plan)
-    return ring
+            upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half)
+        lower = wgmma_wait(lower, 0)
+        pipe = release(pipe)
+    _store_tile(acc_by_group(upper, lower), item, warp, buffers, plan)
+    return pipe
 
 
 @gluon.jit
-def _report_stored(expert: gl.tensor, signals: Ring, plan: GroupedPlan) -> Ring:
-    wait_emptied(signals)
+def _report_stored(expert: gl.tensor, signals: PipelineState, plan: GroupedPlan) -> PipelineState:
+    wait_empty(signals)
     store_shared(signal_word(signals, plan), (expert,), thread_index() == 0)
-    arrive_as_warp(filled_barrier(signals))
-    return advanced(signals)
+    warp_arrive(full_barrier(signals))
+    return advance(signals)
 
 
 @gluon.jit
 def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
-    ring, signals, warp = grouped_ring(plan), signal_ring(plan), warp_index()
-    item = await_item(ring, plan)
+    pipe, signals, warp = grouped_pipeline(plan), signal_pipeline(plan), warp_index()
+    item = wait_item(pipe, plan)
     while item.rows > 0:
         for i in gl.static_range(len(TILE_HEIGHTS)):
             if item.rows == TILE_HEIGHTS[i]:
-                ring = _multiply_tile(item, ring, warp, buffers, plan, TILE_HEIGHTS[i])
+                pipe = _multiply_tile(item, pipe, warp, buffers, plan, TILE_HEIGHTS[i])
         if item.is_down == 0:
             signals = _report_stored(item.expert, signals, plan)
-        item = await_item(ring, plan)
+        item = wait_item(pipe, plan)
     _report_stored(gl.to_tensor(-1), signals, plan)
 
 
@@ -5010,10 +6419,10 @@ def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden % ITEM_N == 0 and plan.inner % ITEM_N == 0)
     shared = reserve_shared(plan.shared_bytes)
-    init_ring(grouped_ring(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
-    init_ring(signal_ring(plan).barriers, SIGNAL_SLOTS, GROUPED_WARPS, 1, thread_index() == 0)
-    publish_to_async_units()
-    wait_for_inputs()
+    init_pipeline(grouped_pipeline(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
+    init_pipeline(signal_pipeline(plan).barriers, SIGNAL_STAGES, GROUPED_WARPS, 1, thread_index() == 0)
+    fence_proxy_async()
+    grid_dependency_sync()
     gl.warp_specialize(
         [(_consume_items, (buffers, plan)), (produce_items, (buffers, plan)), (signal_items, (buffers.counters, plan))],
         [1, 1],
@@ -5026,7 +6435,7 @@ def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 # Before the GEMMs, sorts the routes by expert and copies their tokens into tiles. After them, undoes that.
 
 RANKED_ROUTES = tl.constexpr(512)  # by one program
-GATHERED_CHANNELS = gl.constexpr(1024)  # by four warps at a time, a granule to a thread
+GATHERED_CHANNELS = gl.constexpr(1024)  # by four warps at a time, a vector to a thread
 
 
 @triton.jit(do_not_specialize=["routes"])
@@ -5035,7 +6444,7 @@ def rank_kernel(
 ) -> None:
     """A route's place among its expert's, or -1. The order varies from run to run, but no result depends on it."""
     route = tl.program_id(0) * RANKED_ROUTES + tl.arange(0, RANKED_ROUTES)
-    wait_for_inputs()
+    grid_dependency_sync()
     expert = tl.load(ids + route, route < routes, -1)
     is_local = (expert >= 0) & (expert < EXPERTS)
     rank = tl.atomic_add(counters + expert, 1, is_local, sem="relaxed")
@@ -5058,22 +6467,22 @@ def gather_kernel(
     token, is_slot = gl.program_id(0), lane_index() < TOP_K
     route, own_word = token * TOP_K + lane_index(), (thread_index() >> 3) * 32 + (thread_index() & 7)
     words = [own_word + part * (GATHERED_CHANNELS // 2) for part in indices(HIDDEN // GATHERED_CHANNELS)]
-    wait_for_inputs()
+    grid_dependency_sync()
     expert, rank = load_global(ids + route, is_slot, (0,))[0], load_global(ranks + route, is_slot, (-1,))[0]
     groups, pending = read_groups(counters), ballot(rank >= 0)
-    granules = [
+    vectors = [
         [load_global(x + (token * HIDDEN + 2 * word + 16 * t), pending != 0, (0,))[0] for t in indices(4)]
         for word in words
     ]
     tile, row = tile_of_route(groups, expert & 31, gl.maximum(rank, 0))
     store_global(rows + route, (gl.where(rank >= 0, tile.first_row + row, -1),), thread_index() < TOP_K)
     while pending != 0:
-        keep_rolled()
-        lane = highest_bit(pending)
-        start = gathered + from_lane(tile.first_row, lane) * HIDDEN
-        own_row, height = from_lane(row, lane), from_lane(tile.rows, lane)
+        no_unroll()
+        lane = bfind(pending)
+        start = gathered + shuffle(tile.first_row, lane) * HIDDEN
+        own_row, height = shuffle(row, lane), shuffle(tile.rows, lane)
         for part in gl.static_range(len(words)):
-            store_global(start + place_in_tile(own_row, height, words[part]), granules[part], True)
+            store_global(start + place_in_tile(own_row, height, words[part]), vectors[part], True)
         pending ^= 1 << lane
 
 
@@ -5091,7 +6500,7 @@ def unpermute_kernel(
 ) -> None:
     """One token's post-norms and weighted sum. Also leaves the counters zero for the next call."""
     token, channel = tl.program_id(0), tl.arange(0, padded(HIDDEN))
-    wait_for_inputs()
+    grid_dependency_sync()
     tl.store(counters + tl.arange(0, GROUPED_COUNTERS), 0, token == 0)
     total = tl.zeros([padded(HIDDEN)], tl.float32)
     for route in range(token * top_k, (token + 1) * top_k):
@@ -5114,8 +6523,8 @@ def _without_repeats(expert: gl.tensor, weight: gl.tensor) -> tuple[gl.tensor, g
     """An expert that a token names twice has only one row of results, so its first slot takes all its weight."""
     total, is_first = 0.0, True
     for slot in gl.static_range(TOP_K):
-        is_same = from_lane(expert, slot) == expert
-        total += gl.where(is_same, as_float(from_lane(weight, slot)), 0.0)
+        is_same = shuffle(expert, slot) == expert
+        total += gl.where(is_same, as_float(shuffle(weight, slot)), 0.0)
         is_first &= ~is_same | (lane_index() <= slot)
     return gl.where(is_first, expert, -1), as_word(total)
 
@@ -5130,21 +6539,21 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
     gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
     gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
     expert, weight = _without_repeats(expert, weight)
-    route = from_lane(schedule.first_route, expert & 31) + rank_in_expert(token, expert & 31, plan)
+    route = shuffle(schedule.first_route, expert & 31) + rank_in_expert(token, expert & 31, plan)
     waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
     while waiting != 0:
         lanes: Registers = ()
         for _ in gl.static_range(plan.finish_routes):
-            lane = highest_bit(waiting)
+            lane = bfind(waiting)
             lanes += (lane,)
             waiting &= ~(1 << (lane & 31))
-        slots = [buffers.y + from_lane(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
+        slots = [buffers.y + shuffle(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
         wanted = [(lane >= 0) & has_channels for lane in lanes]
         rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
-        factors = [as_float(from_lane(weight, lane)) for lane in lanes]
+        factors = [as_float(shuffle(weight, lane)) for lane in lanes]
         if plan.norm_width:
             rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
-            squares = sum_over_cta([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
+            squares = cta_reduce_sum([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
             norms = [gl.rsqrt(square * (1 / plan.norm_width) + POST_NORM_EPSILON) for square in squares]
             factors = [factors[i] * norms[i] for i in indices(plan.finish_routes)]
         for i in gl.static_range(plan.finish_routes):
@@ -5168,11 +6577,11 @@ MOST_STREAM_TOKENS = 512
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
-    1: StreamTiling(1, 2, 2, finish_routes=3, once=False),
-    8: StreamTiling(8, 4, 2),
-    32: StreamTiling(16, 4, 4, stages=4, fine_experts=2),
+    1: StreamTiling(tile=1, up_n_tiles=2, down_n_tiles=2, finish_routes=3, evict_first=False),
+    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2),
+    32: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2),
 }
-LARGE_STREAM_TILING = StreamTiling(40, 8, 8, stages=4, fine_experts=8, gathers=True)
+LARGE_STREAM_TILING = StreamTiling(tile=40, up_n_tiles=8, down_n_tiles=8, stages=4, fine_experts=8, gathers=True)
 
 
 class StreamExperts(NamedTuple):
@@ -5181,14 +6590,18 @@ class StreamExperts(NamedTuple):
     norm: PostNorm
     inner: int
     scale_bytes: int
+    swiglu: Swiglu = PLAIN_SWIGLU
+
+
+def is_stream_shape(experts: int, hidden: int, inner: int) -> bool:
+    return hidden in STREAM_WIDTHS and inner in STREAM_WIDTHS and experts <= MOST_STREAM_EXPERTS
 
 
 def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> StreamExperts | None:
     """None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
     up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
-    fits = hidden in STREAM_WIDTHS and inner in STREAM_WIDTHS and experts <= MOST_STREAM_EXPERTS
-    if not (fits and up_bytes and down_bytes):
+    if not (is_stream_shape(experts, hidden, inner) and up_bytes and down_bytes):
         return None
     # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
     # rows, or four adjacent output channels, so that it can store whole words.
@@ -5197,7 +6610,11 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: Po
     down_rows = torch.arange(hidden, device=down.codes.device).view(-1, 8, 4).transpose(1, 2).flatten()
     scale_bytes = max(up_bytes, down_bytes)
     return StreamExperts(
-        pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), norm, inner, scale_bytes
+        pack_n_tiles(gate_up, up_rows, scale_bytes),
+        pack_n_tiles(down, down_rows, scale_bytes),
+        norm,
+        inner,
+        scale_bytes,
     )
 
 
@@ -5210,20 +6627,20 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     schedule = read_schedule(plan)
     if plan.gathers:
         gather_tokens(schedule, buffers, plan)
-        arrive_at_barrier(GATHERING_BARRIER, CONSUMERS + 32)
+        bar_arrive(GATHERING_BARRIER, CONSUMER_THREADS + 32)
 
-    stages, tickets = start_rings(plan)
-    ticket = await_ticket(tickets, plan)
-    while ticket < schedule.items:
-        item = item_for(ticket, schedule, plan)
-        factor = as_float(from_lane(gl.where(item.is_down, down_factors, up_factors), item.expert))
-        stages = multiply_item(item, factor, warp, stages, tickets, buffers, plan)
-        arrive_as_warp(stored_barrier(tickets, plan))
-        tickets = advanced(tickets)
-        ticket = await_ticket(tickets, plan)
+    pipe, work_pipe = make_pipelines(plan)
+    work_index = wait_work_index(work_pipe, plan)
+    while work_index < schedule.items:
+        item = work_item(work_index, schedule, plan)
+        factor = as_float(shuffle(gl.where(item.is_down, down_factors, up_factors), item.expert))
+        pipe = consume_item(item, factor, warp, pipe, work_pipe, buffers, plan)
+        warp_arrive(stored_barrier(work_pipe, plan))
+        work_pipe = advance(work_pipe)
+        work_index = wait_work_index(work_pipe, plan)
 
-    # Each CTA draws exactly one ticket past the end, so these number the CTAs in the order that they fall idle.
-    for token in range(ticket - schedule.items, buffers.tokens, gl.num_programs(0)):
+    # Each CTA draws exactly one work index past the end, so these number the CTAs in the order that they fall idle.
+    for token in range(work_index - schedule.items, buffers.tokens, gl.num_programs(0)):
         finish_token(token, schedule, buffers, plan)
 
 
@@ -5232,11 +6649,11 @@ def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
     # The weights' warp, and the activations' or each of its lanes.
-    FILLERS: gl.constexpr = 2 if plan.gathers else 1 + 32
-    init_ring(shared_base() + plan.stage_ring, plan.stages, FILLERS, CONSUMER_WARPS, thread == 0)
-    init_ring(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
-    init_ring(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
-    publish_to_async_units()
+    FULL_ARRIVALS: gl.constexpr = 2 if plan.gathers else 1 + 32
+    init_pipeline(shared_base() + plan.stage_barriers, plan.stages, FULL_ARRIVALS, CONSUMER_WARPS, thread == 0)
+    init_pipeline(shared_base() + plan.work_barriers, WORK_STAGES, 1, 1, thread == 32)
+    init_pipeline(shared_base() + plan.item_barriers, WORK_STAGES, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
+    fence_proxy_async()
 
 
 @gluon.jit
@@ -5244,23 +6661,26 @@ def _prefetch_inputs(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """What is asked of memory once the rings are filling has microseconds of weights ahead of it."""
     LINES: gl.constexpr = plan.hidden // 64
     token = gl.program_id(0) + thread_index() // LINES * gl.num_programs(0)
-    prefetch_line(buffers.x + (token * plan.hidden + thread_index() % LINES * 64), token < buffers.tokens)
+    prefetch_l2(buffers.x + (token * plan.hidden + thread_index() % LINES * 64), token < buffers.tokens)
     line = gl.program_id(0) * 32
-    prefetch_line(buffers.counters + line, (thread_index() == 0) & (line < FINISHED + plan.experts * PIECES))
+    prefetch_l2(buffers.counters + line, (thread_index() == 0) & (line < FINISHED + plan.experts * PIECES))
 
 
 @gluon.jit
 def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    gl.static_assert(gl.num_warps() == CONSUMER_WARPS and plan.experts <= 32, "the schedule has an expert to a lane")
+    gl.static_assert(plan.hidden <= 8 * CONSUMER_THREADS, "a thread finishes eight channels of a token")
+    gl.static_assert(plan.inner <= PIECES * PIECE_CHANNELS, "a tile has a counter for each piece of its activations")
     shared = reserve_shared(plan.shared_bytes)
     _init_shared(plan)
-    wait_for_inputs()
+    grid_dependency_sync()
     ids = load_route_ids(buffers, plan)
     _prefetch_inputs(buffers, plan)
     gl.warp_specialize(
         [
             (_consume, (ids, buffers, plan)),
-            (fetch_weights, (buffers, plan)),
-            (fetch_activations, (buffers, plan)),
+            (produce_weights, (buffers, plan)),
+            (produce_activations, (buffers, plan)),
             (signal_progress, (buffers, plan)),
         ],
         [1, 1, 1],
@@ -5270,7 +6690,7 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
 
 
 def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling) -> torch.Tensor:
-    (tokens, hidden), experts = x.shape, len(weights.down.bands)
+    (tokens, hidden), experts = x.shape, len(weights.down.packed)
     most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
@@ -5278,9 +6698,21 @@ def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tili
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
     gathered, out = x.new_empty(most_routes, hidden) if tiling.gathers else x, torch.empty_like(x)
     buffers = StreamBuffers(
-        x, routes, weights.gate_up, weights.down, weights.norm.gain, gathered, h, scratch, counters, out, tokens
+        x=x,
+        routes=routes,
+        gate_up=weights.gate_up,
+        down=weights.down,
+        gain=weights.norm.gain,
+        gathered=gathered,
+        h=h,
+        y=scratch,
+        counters=counters,
+        out=out,
+        tokens=tokens,
     )
-    plan = plan_stream(tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, tiling)
+    plan = plan_stream(
+        tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, weights.swiglu, tiling
+    )
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, **LAUNCH_OPTIONS)
     return out
 
@@ -5302,13 +6734,13 @@ MOST_TOKENS_READ_ONCE = 1024  # up to here few experts have a second tile, so th
 
 
 def _launch_grouped(x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor) -> None:
-    (tokens, hidden), top_k, inner, experts = x.shape, routes.ids.shape[1], weights.inner, len(weights.down.bands)
+    (tokens, hidden), top_k, inner, experts = x.shape, routes.ids.shape[1], weights.inner, len(weights.down.packed)
     most_rows = tokens * top_k + experts * MOST_PADDING_ROWS
     counters = zeroed_scratch(GROUPED_COUNTERS.value, x.device)
     ranks, rows = torch.empty_like(routes.ids), torch.empty_like(routes.ids)
     gathered, h = x.new_empty(most_rows, hidden), x.new_empty(most_rows, inner)
-    buffers = GroupedBuffers(weights.gate_up, weights.down, gathered, h, counters)
-    plan = plan_grouped(hidden, inner, weights.scale_bytes, once=tokens <= MOST_TOKENS_READ_ONCE)
+    buffers = GroupedBuffers(gate_up=weights.gate_up, down=weights.down, x=gathered, h=h, counters=counters)
+    plan = plan_grouped(hidden, inner, weights.scale_bytes, weights.swiglu, evict_first=tokens <= MOST_TOKENS_READ_ONCE)
 
     programs = triton.cdiv(tokens * top_k, RANKED_ROUTES.value)
     rank_kernel[(programs,)](routes.ids, ranks, counters, tokens * top_k, experts, **LAUNCH_OPTIONS)
@@ -5345,7 +6777,10 @@ def _padded_matrices(matrices: Nvfp4Matrices, halves: int, n: int, k: int) -> Nv
     codes = F.pad(codes, (0, k // 2 - codes.shape[3], 0, n - rows))
     scales = scales[:, :, torch.arange(n, device=codes.device).clamp_max(rows - 1)]
     scales = scales[..., torch.arange(k // SCALE_BLOCK.value, device=codes.device).clamp_max(blocks - 1)]
-    return Nvfp4Matrices(codes.flatten(1, 2), scales.flatten(1, 2).view(matrices.scales.dtype), matrices.global_scales)
+    if (row_terms := matrices.row_terms) is not None:
+        row_terms = F.pad(row_terms.unflatten(1, (halves, -1)), (0, 0, 0, n - rows)).flatten(1, 2)
+    scales = scales.flatten(1, 2).view(matrices.scales.dtype)
+    return matrices._replace(codes=codes.flatten(1, 2), scales=scales, row_terms=row_terms)
 
 
 def _padded_experts(
@@ -5357,15 +6792,21 @@ def _padded_experts(
 
 
 def prepare_experts(
-    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, post_norm: torch.Tensor | None, top_k: int = TOP_K.value
+    gate_up: Nvfp4Matrices,
+    down: Nvfp4Matrices,
+    post_norm: torch.Tensor | None,
+    top_k: int = TOP_K.value,
+    swiglu: Swiglu = PLAIN_SWIGLU,
 ) -> PreparedExperts:
     """Repacks the weights losslessly. `gate_up` has the gate's rows, then the up projection's."""
+    assert (gate_up.row_terms is None) == (down.row_terms is None)
     norm = PostNorm(down.global_scales.new_ones(down.codes.shape[1]), 0)
     if post_norm is not None:
         norm = PostNorm(1 + post_norm.float(), len(post_norm))
     may_stream = not INTERPRETED and top_k <= TOP_K.value
     streamed = prepare_stream_experts(*_padded_experts(gate_up, down, norm, STREAM_WIDTHS[0])) if may_stream else None
-    return streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
+    prepared = streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
+    return prepared._replace(swiglu=swiglu)
 
 
 def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) -> torch.Tensor:
@@ -5434,11 +6875,11 @@ def _can_fuse(tokens: int, weights: LayerWeights) -> bool:
 def _after_attention_in_steps(
     attended: torch.Tensor, stream: torch.Tensor, local_start: torch.Tensor, weights: LayerWeights
 ) -> LayerOutputs:
-    h, stream = cross_boundary(stream, linear(attended, weights.o), weights.after_attention)
+    h, stream = residual_norm(stream, linear(attended, weights.o), weights.after_attention)
     logits, pooled = linear(h, weights.router), linear(h, weights.pooler)
     ids, routes, x = route_tokens(logits, pooled, weights.routing, local_start, weights.top_k)
     branch = linear(routed_experts(x, routes, weights.experts), weights.unpooler, _branch_width(stream, weights))
-    return *cross_boundary(stream, branch, weights.after_experts), ids
+    return *residual_norm(stream, branch, weights.after_experts), ids
 
 
 def _after_attention_fused(

@@ -24,7 +24,7 @@ Settings = TypeVar("Settings", bound=tuple)
 
 def compile_time(settings: Settings) -> Settings:
     """A NamedTuple whose fields reach a kernel as constants. Kernels pass it on but must not assign it."""
-    return type(settings)(*map(tl.constexpr, settings))
+    return type(settings)(*(compile_time(own) if hasattr(own, "_fields") else tl.constexpr(own) for own in settings))
 
 
 def rounded_up(size: int, multiple: int) -> int:
@@ -46,7 +46,7 @@ def indices(count: tl.constexpr, _semantic: Any = None) -> tl.tuple:
 # ==== muse_kernels.hopper.launch ====
 # Programmatic dependent launch: a kernel starts while the one before it is still running.
 #
-# Every kernel here calls `wait_for_inputs` before it touches anything that the previous one may write.
+# Every kernel here calls `grid_dependency_sync` before it touches anything that the previous one may write.
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 H200_SMS = 132
@@ -65,7 +65,7 @@ def sm_count(device: torch.device) -> int:
 
 
 @triton.jit
-def wait_for_inputs() -> None:
+def grid_dependency_sync() -> None:
     """Returns once the previous kernel has finished, and lets the next one start its own preamble."""
     if not INTERPRETED:
         tl.inline_asm_elementwise(
@@ -102,6 +102,18 @@ class Nvfp4Matrices(NamedTuple):
     codes: torch.Tensor  # uint8 [experts, n, k / 2], the low nibble first
     scales: torch.Tensor  # E4M3 [experts, n, k / 16]
     global_scales: torch.Tensor  # FP32 [experts]
+    row_terms: torch.Tensor | None = None  # FP32 [experts, n, 2]: a factor for each row's sum, and then its bias
+
+
+class Swiglu(NamedTuple):
+    """`gate * sigmoid(alpha * gate) * (up + up_offset)`, after `limit` has capped `gate` and `abs(up)`."""
+
+    alpha: float = 1.0
+    limit: float = 0.0  # 0 caps nothing
+    up_offset: float = 0.0
+
+
+PLAIN_SWIGLU = Swiglu()
 
 
 class PostNorm(NamedTuple):
@@ -144,6 +156,7 @@ class PlanarMatrices(NamedTuple):
     words: torch.Tensor  # int16 [experts, chunks, 4, n, 16]
     scales: torch.Tensor  # int16 [experts, chunks / 2, n, 16]: an even chunk's E4M3 scale in the low byte
     factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
+    row_terms: torch.Tensor | None = None  # in the order of the rows here
 
 
 def planar_order(width: int, device: torch.device) -> torch.Tensor:
@@ -163,7 +176,8 @@ def pack_planar(matrices: Nvfp4Matrices, row_order: torch.Tensor) -> PlanarMatri
     scales = matrices.scales.view(torch.uint8)[:, row_order].unflatten(2, (-1, 2, PLANE.value))
     scales = scales.permute(0, 2, 1, 4, 3).contiguous().view(torch.int16).squeeze(-1)
     words = torch.stack([pack_one(codes) for codes in matrices.codes]).contiguous()
-    return PlanarMatrices(words, scales, matrices.global_scales * PRODUCT_CORRECTION)
+    row_terms = None if matrices.row_terms is None else matrices.row_terms[:, row_order].contiguous()
+    return PlanarMatrices(words, scales, matrices.global_scales * PRODUCT_CORRECTION, row_terms)
 
 
 @triton.jit
@@ -199,17 +213,32 @@ def decode_plane(words: tl.tensor, raised_scales: tl.tensor, CODE: tl.constexpr)
     return weights
 
 
+# ==== muse_kernels.moe.swiglu ====
+# The experts' activation, for Triton and Gluon alike.
+
+@triton.jit
+def swiglu_factors(gate: tl.tensor, up: tl.tensor, swiglu: Swiglu) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The gate, the sigmoid's argument and the up projection."""
+    if swiglu.limit > 0:
+        gate = tl.where(gate > swiglu.limit, swiglu.limit, gate)  # unlike a minimum, this keeps a NaN
+        up = tl.where(up > swiglu.limit, swiglu.limit, tl.where(up < -swiglu.limit, -swiglu.limit, up))
+    if swiglu.up_offset != 0:
+        up += swiglu.up_offset
+    return gate, gate if swiglu.alpha == 1 else gate * swiglu.alpha, up
+
+
 # ==== muse_kernels.moe.general ====
 # The routed experts for any shape and any scales, in plain Triton.
 #
 # Four overlapping launches: list each expert's routes, gate and up with the SwiGLU, down, and the
-# post-norm with the weighted sum. A GEMM program takes a band of one expert's rows and a tile of
+# post-norm with the weighted sum. A GEMM program takes an N tile of one expert's rows and a tile of
 # that expert's routes, and finds which from the route counts, so the host never sees them.
 
 class PlanarExperts(NamedTuple):
     gate_up: PlanarMatrices
     down: PlanarMatrices
     norm: PostNorm
+    swiglu: Swiglu = PLAIN_SWIGLU
 
 
 class ExpertTiling(NamedTuple):
@@ -224,6 +253,7 @@ EXPERT_TILINGS = {
     256: ExpertTiling(routes=16, rows=128, stages=2),
 }
 LARGE_EXPERT_TILING = ExpertTiling(routes=32, rows=128, stages=2)
+INTERPRETED_ROWS = 256  # the interpreter's time goes by the number of programs
 
 
 def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> PlanarExperts:
@@ -250,7 +280,7 @@ def _list_routes_kernel(
     HIDDEN: tl.constexpr,
 ) -> None:
     """One program for each expert lists its routes; one for each token puts its channels in planar order."""
-    wait_for_inputs()
+    grid_dependency_sync()
     program = tl.program_id(0)
     if program < EXPERTS:
         count = 0
@@ -289,24 +319,25 @@ def _expert_gemm_kernel(
     lists: tl.tensor,
     counts: tl.tensor,
     routes: tl.tensor,
+    swiglu: Swiglu,
     EXPERTS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     ROUTES_PER_INPUT: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    IS_GATE_UP: tl.constexpr,
     ROWS: tl.constexpr,
     ROUTES: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
+    grid_dependency_sync()
     expert, first, count = _find_tile(counts, EXPERTS, ROUTES)
     if first >= count:
         return
     is_route = first + tl.arange(0, ROUTES) < count
     route = tl.load(lists + expert * routes + first + tl.arange(0, ROUTES), is_route, 0).to(tl.int64)
     inputs = x + (route // ROUTES_PER_INPUT * K)[None, :] + tl.arange(0, PLANE)[:, None]
-    band = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * PLANE + tl.arange(0, PLANE)
-    scales = matrices.scales + expert.to(tl.int64) * (N * K // SCALE_BLOCK // 2) + band
-    words = matrices.words + expert.to(tl.int64) * (N * K // 4) + band
+    n_tile = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * PLANE + tl.arange(0, PLANE)
+    scales = matrices.scales + expert.to(tl.int64) * (N * K // SCALE_BLOCK // 2) + n_tile
+    words = matrices.words + expert.to(tl.int64) * (N * K // 4) + n_tile
 
     total = tl.zeros([ROWS, ROUTES], tl.float32)
     for step in range(K // (2 * CHUNK)):
@@ -318,9 +349,13 @@ def _expert_gemm_kernel(
                 total = tl.dot(decode_plane(packed, raised, code), plane, total)
 
     result = total.T * tl.load(matrices.factors + expert)
-    if SWIGLU:
+    if matrices.row_terms is not None:
+        terms = matrices.row_terms + 2 * (expert * N + tl.program_id(0) * ROWS + tl.arange(0, ROWS))
+        result = result * tl.load(terms) + tl.load(terms + 1)
+    if IS_GATE_UP:
         gate, up = result.reshape(ROUTES, ROWS // 2, 2).split()
-        result = gate * tl.sigmoid(gate) * up
+        gate, logit, up = swiglu_factors(gate, up, swiglu)
+        result = gate * tl.sigmoid(logit) * up
     WIDTH: tl.constexpr = result.shape[1]
     column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     tl.store(out + route[:, None] * (N * WIDTH // ROWS) + column, result, is_route[:, None])
@@ -339,7 +374,7 @@ def _combine_kernel(
 ) -> None:
     channel, slot = tl.arange(0, padded(HIDDEN)), tl.arange(0, padded(TOP_K))
     gains = tl.load(gain + channel, channel < HIDDEN, 0.0)
-    wait_for_inputs()
+    grid_dependency_sync()
     token = tl.program_id(0).to(tl.int64)
     route = token * TOP_K + slot
     expert = tl.load(routes.ids + route, slot < TOP_K, -1)
@@ -354,6 +389,7 @@ def _combine_kernel(
 def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> torch.Tensor:
     (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
     tiling = tiling_for(tokens, EXPERT_TILINGS, LARGE_EXPERT_TILING)
+    tiling = tiling._replace(rows=INTERPRETED_ROWS) if INTERPRETED else tiling
     experts, inner, count = len(weights.down.words), weights.gate_up.words.shape[3] // 2, tokens * top_k
     lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
     planar_x, h, y, out = (
@@ -370,8 +406,8 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
     for source, matrices, target in ((planar_x, weights.gate_up, h), (h, weights.down, y)):
         n, is_gate_up = matrices.words.shape[3], target is h
         _expert_gemm_kernel[n // tiling.rows, most_tiles](
-            *(source, matrices, target, lists, counts, count, experts, n, source.shape[1]),
-            *(top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
+            *(source, matrices, target, lists, counts, count, compile_time(weights.swiglu)),
+            *(experts, n, source.shape[1], top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
             num_stages=tiling.stages,
             **LAUNCH_OPTIONS,
         )
@@ -410,37 +446,37 @@ Registers: TypeAlias = gl.tuple  # of scalars
 
 
 @gluon.jit
-def integer_op(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+def asm_pure(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction whose result `$0` depends on its operands alone."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
 
 
 @gluon.jit
-def effect(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
+def asm_volatile(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
     """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
 
 
 @gluon.jit
-def hidden_from_compiler(word: gl.tensor) -> gl.tensor:
+def opaque(word: gl.tensor) -> gl.tensor:
     """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
-    return integer_op("mov.b32 $0, $1;", ",r", (word,))
+    return asm_pure("mov.b32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
-def keep_rolled() -> None:
+def no_unroll() -> None:
     """Tells the assembler the same of the loop that this is in."""
-    effect('.pragma "nounroll";', "", ())
+    asm_volatile('.pragma "nounroll";', "", ())
 
 
 @gluon.jit
 def thread_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %tid.x;", "", ())
+    return asm_pure("mov.u32 $0, %tid.x;", "", ())
 
 
 @gluon.jit
 def lane_index() -> gl.tensor:
-    return integer_op("mov.u32 $0, %laneid;", "", ())
+    return asm_pure("mov.u32 $0, %laneid;", "", ())
 
 
 @gluon.jit
@@ -459,34 +495,34 @@ def zero_registers(COUNT: gl.constexpr) -> Registers:
 
 
 @gluon.jit
-def from_lane(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
-    return effect("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
+def shuffle(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
+    return asm_volatile("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
 
 
 @gluon.jit
 def warp_index() -> gl.tensor:
     """Through a shuffle, from which the assembler learns that all lanes agree."""
-    return from_lane(thread_index() >> 5, 0)
+    return shuffle(thread_index() >> 5, 0)
 
 
 @gluon.jit
-def across(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
+def shuffle_xor(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
     """The FP32 `value` of the lane whose index differs in these bits."""
-    return as_float(effect("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
+    return as_float(asm_volatile("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
 
 
 @gluon.jit
-def sum_over_lanes(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
+def warp_reduce_sum(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
     for bit in gl.static_range(LOG2_LANES):
-        value += across(value, 1 << bit)
+        value += shuffle_xor(value, 1 << bit)
     return value
 
 
 @gluon.jit
-def running_sum(word: gl.tensor) -> gl.tensor:
+def warp_prefix_sum(word: gl.tensor) -> gl.tensor:
     """The sum over this lane and those below it."""
     for bit in gl.static_range(5):
-        word = effect(
+        word = asm_volatile(
             "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
             ",r,n",
             (word, 1 << bit),
@@ -496,58 +532,58 @@ def running_sum(word: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def ballot(condition: gl.tensor) -> gl.tensor:
-    return effect("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
+    return asm_volatile("vote.sync.ballot.b32 $0, $1, -1;", ",b", (condition,))
 
 
 @gluon.jit
-def count_bits(word: gl.tensor) -> gl.tensor:
-    return integer_op("popc.b32 $0, $1;", ",r", (word,))
+def popc(word: gl.tensor) -> gl.tensor:
+    return asm_pure("popc.b32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
-def highest_bit(word: gl.tensor) -> gl.tensor:
+def bfind(word: gl.tensor) -> gl.tensor:
     """Its index, or -1 in a zero word."""
-    return integer_op("bfind.u32 $0, $1;", ",r", (word,))
+    return asm_pure("bfind.u32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
 def sync_warp() -> None:
-    effect("bar.warp.sync -1;", "", ())
+    asm_volatile("bar.warp.sync -1;", "", ())
 
 
 @gluon.jit
-def sync_threads(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+def bar_sync(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Barriers 0 to 7 are left to Gluon."""
-    effect("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
+    asm_volatile("bar.sync $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
 @gluon.jit
-def arrive_at_barrier(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
-    """Counts toward the others' `sync_threads`, without waiting."""
-    effect("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
+def bar_arrive(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
+    """Counts toward the others' `bar_sync`, without waiting."""
+    asm_volatile("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))
 
 
 @gluon.jit
-def elected() -> gl.tensor:
+def elect_one() -> gl.tensor:
     """True in one lane. In a branch on this, the assembler issues bulk copies without a loop over the lanes."""
-    return effect("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
+    return asm_volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
 
 
 @gluon.jit
-def count_and_release(counter: gl.tensor, guard: gl.tensor) -> None:
+def red_release_inc(counter: gl.tensor, guard: gl.tensor) -> None:
     """Whoever acquires the new count sees every write that this thread has made or seen."""
-    effect("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard))
+    asm_volatile("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard))
 
 
 @gluon.jit
-def count_one(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
+def atomic_inc(counter: gl.tensor, ORDERING: gl.constexpr) -> gl.tensor:
     """Adds one to a counter in global memory, for the whole warp. The result is the count before."""
     PTX: gl.constexpr = "@$2 atom." + ORDERING + ".gpu.global.add.u32 $0, [$1], 1;"
-    return from_lane(effect(PTX, ",l,b", (counter, lane_index() == 0)), 0)
+    return shuffle(asm_volatile(PTX, ",l,b", (counter, lane_index() == 0)), 0)
 
 
 # ==== muse_kernels.hopper.barriers ====
-# Barriers in shared memory, and the rings built from them.
+# mbarriers, and the producer-consumer pipelines built from them.
 
 BARRIER_BYTES = gl.constexpr(8)
 
@@ -560,90 +596,94 @@ SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;
 
 
 @gluon.jit
-def publish_to_async_units() -> None:
+def fence_proxy_async() -> None:
     """Orders this thread's ordinary writes to shared memory before later bulk copies and wgmma."""
-    effect("fence.proxy.async.shared::cta;", "", ())
+    asm_volatile("fence.proxy.async.shared::cta;", "", ())
 
 
 @gluon.jit
-def publish_global_to_async_units() -> None:
+def fence_proxy_async_global() -> None:
     """The same for all the writes to global memory that this thread has acquired."""
-    effect("fence.proxy.async.global;", "", ())
+    asm_volatile("fence.proxy.async.global;", "", ())
 
 
 @gluon.jit
-def wait_barrier(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
+def mbarrier_wait(barrier: gl.tensor, phase: gl.tensor, SLEEPS: gl.constexpr = False) -> None:
     """A warp that waits long should sleep, or it takes a fifth of its scheduler's turns."""
-    effect(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
+    asm_volatile(SLEEP_FOR_PHASE if SLEEPS else WAIT_FOR_PHASE, ",r,r", (barrier, phase))
 
 
 @gluon.jit
-def arrive_as_warp(barrier: gl.tensor) -> None:
+def warp_arrive(barrier: gl.tensor) -> None:
     sync_warp()
-    effect("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
+    asm_volatile("@$2 mbarrier.arrive.shared::cta.b64 _, [$1];", ",r,b", (barrier, lane_index() == 0))
 
 
 @gluon.jit
-def arrive_expecting(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
+def arrive_expect_tx(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
     """The phase then also waits for `size` bytes of copies."""
-    effect("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
+    asm_volatile("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
 
 
-class Ring(NamedTuple):
-    """One warp's place in a ring of slots. Each slot has two barriers: filled, then emptied."""
+class PipelineState(NamedTuple):
+    """One warp's place in a ring of stages. Each stage has two barriers: full, then empty."""
 
     barriers: gl.tensor
-    slots: gl.tensor
-    slot: gl.tensor
+    stages: gl.tensor
+    stage: gl.tensor
     phase: gl.tensor
 
 
 @gluon.jit
-def ring_start(barriers: gl.tensor, SLOTS: gl.constexpr) -> Ring:
-    return Ring(barriers, gl.to_tensor(SLOTS), gl.to_tensor(0), gl.to_tensor(0))
+def make_pipeline_state(barriers: gl.tensor, STAGES: gl.constexpr) -> PipelineState:
+    return PipelineState(barriers, gl.to_tensor(STAGES), gl.to_tensor(0), gl.to_tensor(0))
 
 
 @gluon.constexpr_function
-def _init_ring_ptx(slots: int, fillers: int, emptiers: int) -> str:
-    inits = [
-        f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {emptiers if i % 2 else fillers};" for i in range(2 * slots)
-    ]
+def _init_pipeline_ptx(stages: int, full_arrivals: int, empty_arrivals: int) -> str:
+    counts = (full_arrivals, empty_arrivals) * stages
+    inits = [f"mbarrier.init.shared::cta.b64 [$1 + {8 * i}], {count};" for i, count in enumerate(counts)]
     return "{ @!$2 bra skip;" + "".join(inits) + "skip: }"
 
 
 @gluon.jit
-def init_ring(
-    barriers: gl.tensor, SLOTS: gl.constexpr, FILLERS: gl.constexpr, EMPTIERS: gl.constexpr, guard: gl.tensor
+def init_pipeline(
+    barriers: gl.tensor,
+    STAGES: gl.constexpr,
+    FULL_ARRIVALS: gl.constexpr,
+    EMPTY_ARRIVALS: gl.constexpr,
+    guard: gl.tensor,
 ) -> None:
-    effect(_init_ring_ptx(SLOTS, FILLERS, EMPTIERS), ",r,b", (barriers, guard))
+    asm_volatile(_init_pipeline_ptx(STAGES, FULL_ARRIVALS, EMPTY_ARRIVALS), ",r,b", (barriers, guard))
 
 
 @gluon.jit
-def filled_barrier(ring: Ring) -> gl.tensor:
-    return ring.barriers + ring.slot * 2 * BARRIER_BYTES
+def full_barrier(pipe: PipelineState) -> gl.tensor:
+    return pipe.barriers + pipe.stage * 2 * BARRIER_BYTES
 
 
 @gluon.jit
-def wait_filled(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
-    wait_barrier(filled_barrier(ring), ring.phase, SLEEPS)
+def wait_full(pipe: PipelineState, SLEEPS: gl.constexpr = False) -> None:
+    mbarrier_wait(full_barrier(pipe), pipe.phase, SLEEPS)
 
 
 @gluon.jit
-def wait_emptied(ring: Ring, SLEEPS: gl.constexpr = False) -> None:
-    wait_barrier(filled_barrier(ring) + BARRIER_BYTES, ring.phase ^ 1, SLEEPS)
+def wait_empty(pipe: PipelineState, SLEEPS: gl.constexpr = False) -> None:
+    mbarrier_wait(full_barrier(pipe) + BARRIER_BYTES, pipe.phase ^ 1, SLEEPS)
 
 
 @gluon.jit
-def advanced(ring: Ring) -> Ring:
-    wraps = ring.slot + 1 == ring.slots
-    return Ring(ring.barriers, ring.slots, gl.where(wraps, 0, ring.slot + 1), ring.phase ^ wraps.to(gl.int32))
+def advance(pipe: PipelineState) -> PipelineState:
+    wraps = pipe.stage + 1 == pipe.stages
+    stage = gl.where(wraps, 0, pipe.stage + 1)
+    return PipelineState(pipe.barriers, pipe.stages, stage, pipe.phase ^ wraps.to(gl.int32))
 
 
 @gluon.jit
-def released(ring: Ring) -> Ring:
-    """This warp is done with the slot."""
-    arrive_as_warp(filled_barrier(ring) + BARRIER_BYTES)
-    return advanced(ring)
+def release(pipe: PipelineState) -> PipelineState:
+    """This warp is done with the stage."""
+    warp_arrive(full_barrier(pipe) + BARRIER_BYTES)
+    return advance(pipe)
 
 
 # ==== muse_kernels.hopper.mailbox ====
@@ -669,19 +709,19 @@ def operand_list(first: int, count: int) -> str:
 
 
 @gluon.constexpr_function
-def _vector(words: int) -> str:
+def vector_type(words: int) -> str:
     return f".v{words}.b32" if words > 1 else ".b32"
 
 
 @gluon.constexpr_function
 def _load_ptx(opcode: str, words: int, is_guarded: bool) -> str:
-    load = f"{opcode}{_vector(words)} {operand_list(0, words)}, [${words}];"
+    load = f"{opcode}{vector_type(words)} {operand_list(0, words)}, [${words}];"
     return f"@${words + 1} {load}" if is_guarded else load
 
 
 @gluon.constexpr_function
 def _store_ptx(opcode: str, words: int) -> str:
-    return f"@$2 {opcode}{_vector(words)} [$1], {operand_list(3, words)};"
+    return f"@$2 {opcode}{vector_type(words)} [$1], {operand_list(3, words)};"
 
 
 @gluon.constexpr_function
@@ -699,14 +739,14 @@ def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
 @gluon.jit
 def keep_shared(shared: gl.shared_memory_descriptor) -> None:
     """Gluon drops an allocation that only PTX uses, so this is a store that never runs."""
-    if hidden_from_compiler(0) != 0:
+    if opaque(0) != 0:
         shared.index(0).store(gl.zeros([32], gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])))
 
 
 @gluon.jit
 def shared_base() -> gl.tensor:
     """The address of that allocation, which is aligned to 1024 bytes."""
-    return integer_op("mov.u32 $0, global_smem;", "", ())
+    return asm_pure("mov.u32 $0, global_smem;", "", ())
 
 
 @gluon.jit
@@ -717,13 +757,13 @@ def load_shared(address: gl.tensor, WORDS: gl.constexpr) -> Registers:
 
 @gluon.jit
 def load_shared_byte(address: gl.tensor) -> gl.tensor:
-    return effect("ld.shared.u8 $0, [$1];", ",r", (address,))
+    return asm_volatile("ld.shared.u8 $0, [$1];", ",r", (address,))
 
 
 @gluon.jit
 def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None:
     operands = (address, guard) + words
-    effect(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
+    asm_volatile(_store_ptx("st.shared", len(words)), ",r,b" + ",r" * len(words), operands)
 
 
 @gluon.jit
@@ -742,16 +782,16 @@ def load_global(
 @gluon.jit
 def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
     operands = (pointer, guard) + words
-    effect(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
+    asm_volatile(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
 
 
 @gluon.jit
-def prefetch_line(pointer: gl.tensor, guard: gl.tensor) -> None:
-    effect("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
+def prefetch_l2(pointer: gl.tensor, guard: gl.tensor) -> None:
+    asm_volatile("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
 
 
 @gluon.jit
-def load_matrices(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
+def ldmatrix(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
     """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
     PTX: gl.constexpr = (
         "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
@@ -766,18 +806,23 @@ def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
 
 
 @gluon.jit
+def _has_zero(words: Registers) -> gl.tensor:
+    least = words[0].to(gl.uint32)
+    for i in gl.static_range(1, len(words)):
+        least = gl.minimum(least, words[i].to(gl.uint32))
+    return least == 0
+
+
+@gluon.jit
 def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
     """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
     rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
-    is_waiting = True
-    while is_waiting:
-        rows = [load_global(slots[i], wanted[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
-        is_missing = False
+    missing, is_waiting = [gl.to_tensor(own) for own in wanted], True
+    while is_waiting:  # only what is missing is read again, or the polls would hold up the posts
+        rows = [load_global(slots[i], missing[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        missing, is_missing = [wanted[i] & _has_zero(rows[i]) for i in indices(len(slots))], False
         for i in gl.static_range(len(slots)):
-            least = rows[i][0].to(gl.uint32)
-            for j in gl.static_range(1, len(rows[i])):
-                least = gl.minimum(least, rows[i][j].to(gl.uint32))
-            is_missing |= wanted[i] & (least == 0)
+            is_missing |= missing[i]
         is_waiting = ballot(is_missing) != 0
     for i in gl.static_range(len(slots)):
         store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
@@ -792,7 +837,7 @@ LOG2_E = gl.constexpr(1.4426950408889634)
 
 @gluon.jit
 def pack_bf16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
-    return integer_op("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
+    return asm_pure("cvt.rn.bf16x2.f32 $0, $2, $1;", ",f,f", (low, high))
 
 
 @gluon.jit
@@ -801,18 +846,18 @@ def unpack_bf16(words: Registers) -> Registers:
 
 
 @gluon.jit
-def quick_exp2(x: gl.tensor) -> gl.tensor:
+def fast_exp2(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_reciprocal(x: gl.tensor) -> gl.tensor:
+def fast_reciprocal(x: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, True, 1)
 
 
 @gluon.jit
-def quick_sigmoid(x: gl.tensor) -> gl.tensor:
-    return quick_reciprocal(1 + quick_exp2(x * -LOG2_E))
+def fast_sigmoid(x: gl.tensor) -> gl.tensor:
+    return fast_reciprocal(1 + fast_exp2(x * -LOG2_E))
 
 
 @gluon.jit
@@ -824,29 +869,38 @@ def sum_of_squares(values: Registers) -> gl.tensor:
 
 
 # ==== muse_kernels.hopper.wgmma ====
-# A warpgroup's matrix products of 64 rows, with A in registers and B in shared memory.
+# A warpgroup's matrix products of 64 rows, with B in shared memory and A mostly in registers.
 #
-# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its sums are laid out
+# Warp w has rows 16w to 16w + 15. Its A operand and every eight columns of its accumulator are laid out
 # as in `mma`, except that FP8 puts four elements in a register. B has rows of 128 bytes whose
-# 16-byte granules are swizzled: granule c of row r lies at c ^ (r % 8).
+# 16-byte vectors are swizzled: vector c of row r lies at c ^ (r % 8).
+
+SWIZZLE_PERIOD = gl.constexpr(1024)  # bytes: eight rows. B must start at a multiple of it.
+
 
 @gluon.jit
-def swizzled(row: gl.tensor, granule: gl.tensor) -> gl.tensor:
-    return row * 128 + ((granule ^ row) & 7) * 16
+def swizzle_128b(row: gl.tensor, vector: gl.tensor) -> gl.tensor:
+    return row * 128 + ((vector ^ row) & 7) * 16
 
 
 @gluon.constexpr_function
-def _products_ptx(types: str, sums: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
-    # The descriptor: the address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle.
+def _descriptor_ptx(name: str, first: str, offset: int) -> str:
+    """The address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle."""
+    return f"add.s32 low, {first}, {(64 << 16) + offset // 16}; mov.b64 {name}, {{low, 0x40000040}};"
+
+
+@gluon.constexpr_function
+def _wgmma_ptx(types: str, acc_words: int, steps: int, step_bytes: int, accumulates: bool, transposed: str) -> str:
+    n = acc_words * (2 if types.startswith(".f32", 3) else 4)
     lines = [
         ".reg .b32 first, low; .reg .b64 b;",
-        f"bfe.u32 first, ${sums + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
+        f"bfe.u32 first, ${acc_words + 4 * steps}, 4, 14; wgmma.fence.sync.aligned;",
     ]
     for step in range(steps):
         lines.append(
-            f"add.s32 low, first, {(64 << 16) + step * step_bytes // 16}; mov.b64 b, {{low, 0x40000040}};"
-            f"wgmma.mma_async.sync.aligned.m64n{2 * sums}{types} {operand_list(0, sums)},"
-            f" {operand_list(sums + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
+            f"{_descriptor_ptx('b', 'first', step * step_bytes)}"
+            f"wgmma.mma_async.sync.aligned.m64n{n}{types} {operand_list(0, acc_words)},"
+            f" {operand_list(acc_words + 4 * step, 4)}, b, {int(accumulates or step > 0)}, 1, 1{transposed};"
         )
     return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
 
@@ -857,22 +911,24 @@ def _wait_ptx(pending: int) -> str:
 
 
 @gluon.jit
-def _accumulate(PTX: gl.constexpr, sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    CONSTRAINTS: gl.constexpr = "=f," * len(sums) + "r," * len(a) + "r" + tied_operands(len(sums))
-    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + sums, (gl.float32,) * len(sums), False, 1)
+def _accumulate(PTX: gl.constexpr, acc: Registers, a: Registers, b: gl.tensor) -> Registers:
+    CONSTRAINTS: gl.constexpr = "=f," * len(acc) + "r," * len(a) + "r" + tied_operands(len(acc))
+    return gl.inline_asm_elementwise(PTX, CONSTRAINTS, a + (b,) + acc, (gl.float32,) * len(acc), False, 1)
 
 
 @gluon.jit
-def start_bf16_products(sums: Registers, a: Registers, b: gl.tensor) -> Registers:
-    """Starts to add `A @ B.T` for up to 64 of K. Neither `a` nor the sums may be touched until they are awaited."""
-    return _accumulate(_products_ptx("k16.f32.bf16.bf16", len(sums), len(a) // 4, 32, True, ", 0"), sums, a, b)
+def wgmma_async(acc: Registers, a: Registers, b: gl.tensor) -> Registers:
+    """Starts to add `A @ B.T` for up to 64 of K. Neither `a` nor `acc` may be touched before `wgmma_wait`."""
+    gl.static_assert(len(a) <= 16, "B's swizzled rows are 128 bytes, which is four steps of 16 of K")
+    gl.static_assert(len(acc) % 4 == 0 and len(acc) <= 128, "wgmma's N is a multiple of 8, up to 256")
+    return _accumulate(_wgmma_ptx("k16.f32.bf16.bf16", len(acc), len(a) // 4, 32, True, ", 0"), acc, a, b)
 
 
 @gluon.jit
-def await_products(sums: Registers, PENDING: gl.constexpr) -> Registers:
+def wgmma_wait(acc: Registers, PENDING: gl.constexpr) -> Registers:
     """Waits for all that was started but the last `PENDING` calls."""
-    CONSTRAINTS: gl.constexpr = "=f" + ",=f" * (len(sums) - 1) + tied_operands(len(sums))
-    return gl.inline_asm_elementwise(_wait_ptx(PENDING), CONSTRAINTS, sums, (gl.float32,) * len(sums), False, 1)
+    CONSTRAINTS: gl.constexpr = "=f" + ",=f" * (len(acc) - 1) + tied_operands(len(acc))
+    return gl.inline_asm_elementwise(_wait_ptx(PENDING), CONSTRAINTS, acc, (gl.float32,) * len(acc), False, 1)
 
 
 # ==== muse_kernels.moe.grouped.tiles ====
@@ -886,7 +942,7 @@ TILE_HEIGHTS = gl.constexpr((8, 16, 24, 32, 48, 64, 96, 128))
 MOST_TILE_ROWS = gl.constexpr(128)  # that share one pass over the weights; a thread has as many sums
 MOST_PADDING_ROWS = 31  # of an expert
 # Words of the counters, on lines of their own: each expert's routes, each expert's stored items of SwiGLU, the queue.
-STORED_ITEMS, GROUPED_TICKET, GROUPED_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
+STORED_ITEMS, GROUPED_WORK_INDEX, GROUPED_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
 
 
 class Groups(NamedTuple):
@@ -922,45 +978,45 @@ def read_groups(counters: gl.tensor) -> Groups:
     height = _height_for(gl.maximum(gl.cdiv(routes, gl.maximum(tiles, 1)), 1))
     before_last = gl.maximum(tiles - 1, 0) * height
     rows = before_last + _height_for(routes - before_last)
-    tiles_so_far = running_sum(tiles)
-    return Groups(rows, running_sum(rows) - rows, height, tiles_so_far - tiles, tiles, from_lane(tiles_so_far, 31))
+    tiles_so_far = warp_prefix_sum(tiles)
+    return Groups(rows, warp_prefix_sum(rows) - rows, height, tiles_so_far - tiles, tiles, shuffle(tiles_so_far, 31))
 
 
 @gluon.jit
 def tallest_first(groups: Groups) -> Groups:
     """Numbers the tiles so that the queue ends with the shortest items."""
     key, first_tile = groups.tile_height * 32 + lane_index(), 0
-    for other in range(hidden_from_compiler(32)):
-        keep_rolled()
-        first_tile += gl.where(from_lane(key, other) > key, from_lane(groups.tiles, other), 0)
+    for other in range(opaque(32)):
+        no_unroll()
+        first_tile += gl.where(shuffle(key, other) > key, shuffle(groups.tiles, other), 0)
     return Groups(groups.rows, groups.first_row, groups.tile_height, first_tile, groups.tiles, groups.all_tiles)
 
 
 @gluon.jit
 def _expert_tile(groups: Groups, expert: gl.tensor, index: gl.tensor) -> Tile:
-    height = from_lane(groups.tile_height, expert)
-    rows = gl.minimum(height, from_lane(groups.rows, expert) - index * height)
-    return Tile(expert, from_lane(groups.first_row, expert) + index * height, rows)
+    height = shuffle(groups.tile_height, expert)
+    rows = gl.minimum(height, shuffle(groups.rows, expert) - index * height)
+    return Tile(expert, shuffle(groups.first_row, expert) + index * height, rows)
 
 
 @gluon.jit
 def numbered_tile(groups: Groups, number: gl.tensor) -> Tile:
     """All lanes ask for the same one."""
-    expert = highest_bit(ballot((groups.first_tile <= number) & (number < groups.first_tile + groups.tiles)))
-    return _expert_tile(groups, expert, number - from_lane(groups.first_tile, expert))
+    expert = bfind(ballot((groups.first_tile <= number) & (number < groups.first_tile + groups.tiles)))
+    return _expert_tile(groups, expert, number - shuffle(groups.first_tile, expert))
 
 
 @gluon.jit
 def tile_of_route(groups: Groups, expert: gl.tensor, rank: gl.tensor) -> tuple[Tile, gl.tensor]:
     """And the route's row in it. Each lane may ask for another route."""
-    height = from_lane(groups.tile_height, expert)
+    height = shuffle(groups.tile_height, expert)
     return _expert_tile(groups, expert, rank // height), rank % height
 
 
 # ==== muse_kernels.moe.stream.layout ====
 # How the streaming kernel stores NVFP4 weights, and how a thread decodes them.
 #
-# A band is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
+# An N tile is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
 # in the order in which a warp reads it. A unit is four quarters: each strip's first 64 of K, then
 # each strip's second. Of a quarter, lane 4g + t owns scale block t of rows g and g + 8. The MMA does
 # not care in which order K is summed, so a lane simply reads those 16 channels of the activations.
@@ -969,8 +1025,8 @@ def tile_of_route(groups: Groups, expert: gl.tensor, rank: gl.tensor) -> tuple[T
 # take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3 values.
 # The header then has each row's smallest.
 
-BAND_ROWS = gl.constexpr(32)
-UNIT_DEPTH = gl.constexpr(128)
+TILE_N = gl.constexpr(32)
+UNIT_K = gl.constexpr(128)
 HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
 CODE_BYTES = gl.constexpr(2048)
 NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
@@ -1001,8 +1057,9 @@ mov.b32 up, 0x7B007B00;  mul.bf16x2 $0, t, up;
 
 
 class StreamMatrices(NamedTuple):
-    bands: torch.Tensor  # uint8 [experts, bands, header and units]
+    packed: torch.Tensor  # uint8 [experts, N tiles, header and units]
     factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
+    row_terms: torch.Tensor | None = None  # each lane's four rows together
 
 
 def unit_bytes(scale_bytes: int) -> int:
@@ -1040,25 +1097,25 @@ def _stored_words(device: torch.device) -> torch.Tensor:
 
 
 def _as_bytes(words: torch.Tensor) -> torch.Tensor:
-    """`[bands, units, ...]` words -> `[bands, units, bytes]`."""
+    """`[N tiles, units, ...]` words -> `[N tiles, units, bytes]`."""
     return words.int().flatten(2).contiguous().view(torch.uint8)
 
 
 def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor:
-    # band, strip, row half, g, unit, K half, t, word, column half
+    # N tile, strip, row half, g, unit, K half, t, word, column half
     codes = codes.view(-1, 2, 2, 8, codes.shape[1] // 64, 2, 4, 4, 2).permute(0, 4, 5, 1, 3, 6, 7, 8, 2).flatten(-2)
     a, b, c, d = (stored_words[place][codes[..., place].int()] for place in range(4))
     return _as_bytes(a ^ b ^ c ^ d)
 
 
 def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The bands' headers and the units' scales. In every word the low half is row g's, and the high one row g + 8's."""
-    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # band, strip, row half, g, unit, K half, t
+    """The N tiles' headers and the units' scales. A word's low half is row g's, and its high one row g + 8's."""
+    scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # N tile, strip, row half, g, unit, K half, t
     least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes == NARROW_SCALE_BYTES)
     bases = (least << 4) + RAISED_SCALE_BIAS
     headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16).transpose(1, 2)[:, None])[:, 0]
     headers = torch.nn.functional.pad(headers, (0, HEADER_BYTES.value - headers.shape[1]))
-    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, band, unit, g, t
+    upper, lower = (scales - least).permute(2, 5, 1, 0, 4, 3, 6).flatten(1, 2)  # quarter, N tile, unit, g, t
     pairs = upper | lower << 16
     if scale_bytes == FULL_SCALE_BYTES:
         return headers, _as_bytes(torch.stack([pairs[0] | pairs[1] << 8, pairs[2] | pairs[3] << 8], dim=-1))
@@ -1067,13 +1124,15 @@ def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, 
     return headers, torch.cat([_as_bytes(word), rest.flatten(2).to(torch.uint8)], dim=2)
 
 
-def pack_bands(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
+def pack_n_tiles(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
     stored_words, experts = _stored_words(row_order.device), []
     for codes, scales in zip(matrices.codes, matrices.scales.view(torch.uint8), strict=True):
         headers, unit_scales = _pack_scales(scales[row_order], scale_bytes)
         units = torch.cat([_pack_codes(codes[row_order], stored_words), unit_scales], dim=2)
         experts.append(torch.cat([headers, units.flatten(1)], dim=1))
-    return StreamMatrices(torch.stack(experts), matrices.global_scales * PRODUCT_CORRECTION)
+    by_lane = row_order.view(-1, 4, 8).mT.flatten()
+    row_terms = None if matrices.row_terms is None else matrices.row_terms[:, by_lane].contiguous()
+    return StreamMatrices(torch.stack(experts), matrices.global_scales * PRODUCT_CORRECTION, row_terms)
 
 
 @gluon.jit
@@ -1087,13 +1146,11 @@ def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) ->
     """For each quarter of a unit, the raised BF16 scales of this lane's two rows."""
     if SCALE_BYTES == 8:
         first, second = load_shared(unit + CODE_BYTES + 8 * lane_index(), 2)
-        scales = [
-            integer_op(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)
-        ]
+        scales = [asm_pure(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)]
     else:
         word = load_shared(unit + CODE_BYTES + 4 * lane_index(), 1)[0]
         rest = load_shared_byte(unit + CODE_BYTES + 128 + lane_index())
-        third = integer_op("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
+        third = asm_pure("shf.r.wrap.b32 $0, $1, $1, 10;", ",r", (word,))
         pairs = (word, word >> 5, third, (rest * 0x20020 & 0x01E001E0) | (word << 1 & 0x00100010))
         scales = [bases[quarter % 2] + (pairs[quarter] & 0x01F001F0) for quarter in indices(4)]
     return scales
@@ -1113,15 +1170,15 @@ def decode_word(word: gl.tensor, scales: gl.tensor) -> Registers:
 # ==== muse_kernels.moe.grouped.plan ====
 # What the grouped GEMM knows at compile time, its buffers, and how its warps hand items to one another.
 
-GROUPED_WARPS = gl.constexpr(8)  # consumers, with a band of the weights each
-ITEM_N = gl.constexpr(GROUPED_WARPS * BAND_ROWS)
+GROUPED_WARPS = gl.constexpr(8)  # consumers, with an N tile of the weights each
+ITEM_N = gl.constexpr(GROUPED_WARPS * TILE_N)
 ITEM_BYTES = 24
 # Short tiles stream their weights quickly and need every stage. Taller ones share a buffer between two stages.
 GROUPED_STAGES, TILE_BUFFERS = gl.constexpr(6), gl.constexpr(3)
-TILE_BUFFER_BYTES = gl.constexpr(MOST_TILE_ROWS * 2 * UNIT_DEPTH)
+TILE_BUFFER_BYTES = gl.constexpr(MOST_TILE_ROWS * 2 * UNIT_K)
 SHORT_TILE_ROWS = gl.constexpr(MOST_TILE_ROWS // 2)
-SIGNAL_SLOTS = gl.constexpr(2)
-SIGNAL_RING_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.constexpr(192), 256  # after the stages
+SIGNAL_STAGES = gl.constexpr(2)
+SIGNAL_BARRIERS_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.constexpr(192), 256  # after the stages
 
 
 class GroupedPlan(NamedTuple):
@@ -1129,7 +1186,8 @@ class GroupedPlan(NamedTuple):
     inner: gl.constexpr
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
-    once: gl.constexpr  # the weights are the first to leave L2
+    evict_first: gl.constexpr  # the weights are the first to leave L2
+    swiglu: Swiglu
     # Offsets in a stage, which starts with the units. They are filled only in an item's first stage.
     headers: gl.constexpr
     item: gl.constexpr
@@ -1147,17 +1205,17 @@ class GroupedBuffers(NamedTuple):
 
 
 class GroupedItem(NamedTuple):
-    """One tile times a band for each consumer. One of no rows ends them."""
+    """One tile times an N tile for each consumer. One of no rows ends them."""
 
     rows: gl.tensor
     first_row: gl.tensor
-    first_band: gl.tensor
+    first_n_tile: gl.tensor
     factor: gl.tensor  # the bits of an FP32
     expert: gl.tensor
     is_down: gl.tensor  # 0 or 1
 
 
-def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> GroupedPlan:
+def plan_grouped(hidden: int, inner: int, scale_bytes: int, swiglu: Swiglu, evict_first: bool) -> GroupedPlan:
     headers = GROUPED_WARPS.value * unit_bytes(scale_bytes)
     item = headers + GROUPED_WARPS.value * HEADER_BYTES.value
     stage_bytes = rounded_up(item + ITEM_BYTES, 128)
@@ -1167,7 +1225,8 @@ def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> Group
         inner=inner,
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
-        once=once,
+        evict_first=evict_first,
+        swiglu=swiglu,
         headers=headers,
         item=item,
         stage_bytes=stage_bytes,
@@ -1177,181 +1236,250 @@ def plan_grouped(hidden: int, inner: int, scale_bytes: int, once: bool) -> Group
 
 
 @gluon.jit
-def grouped_ring(plan: GroupedPlan) -> Ring:
-    return ring_start(shared_base() + plan.barriers, GROUPED_STAGES)
+def grouped_pipeline(plan: GroupedPlan) -> PipelineState:
+    return make_pipeline_state(shared_base() + plan.barriers, GROUPED_STAGES)
 
 
 @gluon.jit
-def grouped_stage(ring: Ring, plan: GroupedPlan) -> gl.tensor:
-    return shared_base() + TILE_BUFFERS * TILE_BUFFER_BYTES + ring.slot * plan.stage_bytes
+def grouped_stage(pipe: PipelineState, plan: GroupedPlan) -> gl.tensor:
+    return shared_base() + TILE_BUFFERS * TILE_BUFFER_BYTES + pipe.stage * plan.stage_bytes
 
 
 @gluon.jit
-def tile_buffer(ring: Ring, rows: gl.tensor) -> gl.tensor:
-    is_second = ring.slot >= TILE_BUFFERS
-    buffer = shared_base() + gl.where(is_second, ring.slot - TILE_BUFFERS, ring.slot) * TILE_BUFFER_BYTES
+def tile_buffer(pipe: PipelineState, rows: gl.tensor) -> gl.tensor:
+    gl.static_assert(GROUPED_STAGES == 2 * TILE_BUFFERS and TILE_BUFFER_BYTES // 2 % SWIZZLE_PERIOD == 0)
+    is_second = pipe.stage >= TILE_BUFFERS
+    buffer = shared_base() + gl.where(is_second, pipe.stage - TILE_BUFFERS, pipe.stage) * TILE_BUFFER_BYTES
     return buffer + gl.where(is_second & (rows <= SHORT_TILE_ROWS), TILE_BUFFER_BYTES // 2, 0)
 
 
 @gluon.jit
-def signal_ring(plan: GroupedPlan) -> Ring:
-    """From the consumers to the warp that signals. A slot has the expert whose item is stored, or -1 at the end."""
-    return ring_start(grouped_ring(plan).barriers + SIGNAL_RING_AT, SIGNAL_SLOTS)
+def signal_pipeline(plan: GroupedPlan) -> PipelineState:
+    """From the consumers to the warp that signals. A stage has the expert whose item is stored, or -1 at the end."""
+    return make_pipeline_state(grouped_pipeline(plan).barriers + SIGNAL_BARRIERS_AT, SIGNAL_STAGES)
 
 
 @gluon.jit
-def signal_word(signals: Ring, plan: GroupedPlan) -> gl.tensor:
-    return grouped_ring(plan).barriers + SIGNAL_WORDS_AT + 4 * signals.slot
+def signal_word(signals: PipelineState, plan: GroupedPlan) -> gl.tensor:
+    return grouped_pipeline(plan).barriers + SIGNAL_WORDS_AT + 4 * signals.stage
 
 
 @gluon.jit
 def item_k(item: GroupedItem, plan: GroupedPlan) -> gl.tensor:
-    return hidden_from_compiler(gl.where(item.is_down != 0, plan.inner, plan.hidden))
+    return opaque(gl.where(item.is_down != 0, plan.inner, plan.hidden))
 
 
 @gluon.jit
-def post_item(item: GroupedItem, ring: Ring, plan: GroupedPlan) -> None:
-    address = grouped_stage(ring, plan) + plan.item
-    store_shared(address, (item.rows, item.first_row, item.first_band, item.factor), True)
+def post_item(item: GroupedItem, pipe: PipelineState, plan: GroupedPlan) -> None:
+    address = grouped_stage(pipe, plan) + plan.item
+    store_shared(address, (item.rows, item.first_row, item.first_n_tile, item.factor), True)
     store_shared(address + 16, (item.expert, item.is_down), True)
 
 
 @gluon.jit
-def await_item(ring: Ring, plan: GroupedPlan) -> GroupedItem:
-    wait_filled(ring)
-    rows, first_row, first_band, factor = load_shared(grouped_stage(ring, plan) + plan.item, 4)
-    expert, is_down = load_shared(grouped_stage(ring, plan) + plan.item + 16, 2)
+def wait_item(pipe: PipelineState, plan: GroupedPlan) -> GroupedItem:
+    wait_full(pipe)
+    rows, first_row, first_n_tile, factor = load_shared(grouped_stage(pipe, plan) + plan.item, 4)
+    expert, is_down = load_shared(grouped_stage(pipe, plan) + plan.item + 16, 2)
     # A shuffle shows the assembler that all lanes agree.
-    return GroupedItem(from_lane(rows, 0), first_row, first_band, factor, expert, from_lane(is_down, 0))
+    return GroupedItem(shuffle(rows, 0), first_row, first_n_tile, factor, expert, shuffle(is_down, 0))
 
 
 # ==== muse_kernels.hopper.copies ====
 # Asynchronous copies from global to shared memory.
 
-COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
-COPY_ONCE = gl.constexpr(f"""{{
+BULK_COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+BULK_COPY_EVICT_FIRST = gl.constexpr(f"""{{
 .reg .b64 policy;
 createpolicy.fractional.L2::evict_first.b64 policy, 1.0;
-@$5 {COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
+@$5 {BULK_COPY.value}.L2::cache_hint [$1], [$2], $3, [$4], policy;
 }}""")
 
 
 @gluon.jit
-def copy_to_shared(
-    target: gl.tensor, source: gl.tensor, size: gl.tensor, barrier: gl.tensor, guard: gl.tensor, ONCE: gl.constexpr
+def cp_async_bulk(
+    target: gl.tensor,
+    source: gl.tensor,
+    size: gl.tensor,
+    barrier: gl.tensor,
+    guard: gl.tensor,
+    EVICT_FIRST: gl.constexpr,
 ) -> None:
-    """Addresses and size are multiples of 16 bytes. What is read only `ONCE` is the first to leave L2."""
-    PTX: gl.constexpr = COPY_ONCE if ONCE else "@$5 " + COPY + " [$1], [$2], $3, [$4];"
-    effect(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
+    """Addresses and size are multiples of 16 bytes. What is read only `EVICT_FIRST` is the first to leave L2."""
+    PTX: gl.constexpr = BULK_COPY_EVICT_FIRST if EVICT_FIRST else "@$5 " + BULK_COPY + " [$1], [$2], $3, [$4];"
+    asm_volatile(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
 
 
 @gluon.jit
-def copy_granule(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
+def cp_async_16(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
     """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
-    effect("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
+    asm_volatile("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
 
 
 @gluon.jit
-def arrive_when_copied(barrier: gl.tensor) -> None:
-    """One arrival for each lane, once its granules have landed."""
-    effect("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+def cp_async_mbarrier_arrive(barrier: gl.tensor) -> None:
+    """One arrival for each lane, once its vectors have landed."""
+    asm_volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
 
 
 # ==== muse_kernels.moe.grouped.producer ====
 # The two warps beside the consumers: one draws items and fills the ring, and one tells other CTAs what is stored.
 
 @gluon.jit
-def _copy_from_bands(
+def _copy_n_tiles(
     target: gl.tensor,
     source: gl.tensor,
-    band_bytes: gl.tensor,
-    filled: gl.tensor,
+    n_tile_bytes: gl.tensor,
+    full: gl.tensor,
     BYTES: gl.constexpr,
-    ONCE: gl.constexpr,
+    EVICT_FIRST: gl.constexpr,
 ) -> None:
-    for band in gl.static_range(GROUPED_WARPS):
-        copy_to_shared(target + band * BYTES, source + band * band_bytes, BYTES, filled, True, ONCE)
+    for n_tile in gl.static_range(GROUPED_WARPS):
+        cp_async_bulk(target + n_tile * BYTES, source + n_tile * n_tile_bytes, BYTES, full, True, EVICT_FIRST)
 
 
 @gluon.jit
 def _request_item(
-    item: GroupedItem, rows_before: gl.tensor, ring: Ring, buffers: GroupedBuffers, plan: GroupedPlan
-) -> Ring:
+    item: GroupedItem, rows_before: gl.tensor, pipe: PipelineState, buffers: GroupedBuffers, plan: GroupedPlan
+) -> PipelineState:
     is_down, k = item.is_down != 0, item_k(item, plan)
-    bands = gl.where(is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS
-    band_bytes = HEADER_BYTES + k // UNIT_DEPTH * plan.unit_bytes
-    headers = gl.where(is_down, buffers.down.bands, buffers.gate_up.bands)
-    headers += (item.expert * bands + item.first_band).to(gl.int64) * band_bytes
-    tile, step_values = gl.where(is_down, buffers.h, buffers.x) + item.first_row * k, item.rows * UNIT_DEPTH
-    for step in range(k // UNIT_DEPTH):
-        keep_rolled()
-        stage, filled = grouped_stage(ring, plan), filled_barrier(ring)
-        wait_emptied(ring, SLEEPS=True)
+    n_tiles = gl.where(is_down, plan.hidden, 2 * plan.inner) // TILE_N
+    n_tile_bytes = HEADER_BYTES + k // UNIT_K * plan.unit_bytes
+    headers = gl.where(is_down, buffers.down.packed, buffers.gate_up.packed)
+    headers += (item.expert * n_tiles + item.first_n_tile).to(gl.int64) * n_tile_bytes
+    tile, step_values = gl.where(is_down, buffers.h, buffers.x) + item.first_row * k, item.rows * UNIT_K
+    for step in range(k // UNIT_K):
+        no_unroll()
+        stage, full = grouped_stage(pipe, plan), full_barrier(pipe)
+        wait_empty(pipe, SLEEPS=True)
         if (item.rows > SHORT_TILE_ROWS) | ((rows_before > SHORT_TILE_ROWS) & (step < TILE_BUFFERS)):
-            wait_emptied(advanced(advanced(advanced(ring))), SLEEPS=True)  # the other stage of this buffer
-        if elected():
+            wait_empty(advance(advance(advance(pipe))), SLEEPS=True)  # the other stage of this buffer
+        if elect_one():
             if step == 0:
-                post_item(item, ring, plan)
+                post_item(item, pipe, plan)
             weights_bytes = GROUPED_WARPS * (plan.unit_bytes + gl.where(step == 0, HEADER_BYTES, 0))
-            arrive_expecting(filled, weights_bytes + 2 * step_values, True)
+            arrive_expect_tx(full, weights_bytes + 2 * step_values, True)
             units = headers + (HEADER_BYTES + step * plan.unit_bytes)
-            _copy_from_bands(stage, units, band_bytes, filled, plan.unit_bytes, plan.once)
+            _copy_n_tiles(stage, units, n_tile_bytes, full, plan.unit_bytes, plan.evict_first)
             if step == 0:
-                _copy_from_bands(stage + plan.headers, headers, band_bytes, filled, HEADER_BYTES, False)
-            copy_to_shared(
-                tile_buffer(ring, item.rows), tile + step * step_values, 2 * step_values, filled, True, False
-            )
+                _copy_n_tiles(stage + plan.headers, headers, n_tile_bytes, full, HEADER_BYTES, False)
+            cp_async_bulk(tile_buffer(pipe, item.rows), tile + step * step_values, 2 * step_values, full, True, False)
         sync_warp()
-        ring = advanced(ring)
-    return ring
+        pipe = advance(pipe)
+    return pipe
 
 
 @gluon.jit
-def _await_swiglu(expert: gl.tensor, groups: Groups, counters: gl.tensor, plan: GroupedPlan) -> None:
-    due, stored = from_lane(groups.tiles, expert) * (2 * plan.inner // ITEM_N), 0
+def _wait_swiglu(expert: gl.tensor, groups: Groups, counters: gl.tensor, plan: GroupedPlan) -> None:
+    due, stored = shuffle(groups.tiles, expert) * (2 * plan.inner // ITEM_N), 0
     while stored != due:
-        stored = from_lane(load_global(counters + STORED_ITEMS + expert, True, (0,), "ld.acquire.gpu.global")[0], 0)
-    publish_global_to_async_units()
+        stored = shuffle(load_global(counters + STORED_ITEMS + expert, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    fence_proxy_async_global()
 
 
 @gluon.jit
-def _grouped_item(ticket: gl.tensor, groups: Groups, buffers: GroupedBuffers, plan: GroupedPlan) -> GroupedItem:
-    """Neighbouring tickets share a tile, and an expert's tiles follow one another, so both are reread from L2."""
+def _grouped_item(work_index: gl.tensor, groups: Groups, buffers: GroupedBuffers, plan: GroupedPlan) -> GroupedItem:
+    """Neighbouring work indices share a tile, and an expert's tiles follow one another, so both are reread from L2."""
     UP_ITEMS: gl.constexpr = 2 * plan.inner // ITEM_N  # of a tile
     DOWN_ITEMS: gl.constexpr = plan.hidden // ITEM_N
-    down_ticket = ticket - groups.all_tiles * UP_ITEMS
-    is_down = down_ticket >= 0
-    tile = numbered_tile(groups, gl.where(is_down, down_ticket // DOWN_ITEMS, ticket // UP_ITEMS))
-    first_band = gl.where(is_down, down_ticket % DOWN_ITEMS, ticket % UP_ITEMS) * GROUPED_WARPS
+    down_index = work_index - groups.all_tiles * UP_ITEMS
+    is_down = down_index >= 0
+    tile = numbered_tile(groups, gl.where(is_down, down_index // DOWN_ITEMS, work_index // UP_ITEMS))
+    first_n_tile = gl.where(is_down, down_index % DOWN_ITEMS, work_index % UP_ITEMS) * GROUPED_WARPS
     factor = load_global(gl.where(is_down, buffers.down.factors, buffers.gate_up.factors) + tile.expert, True, (0,))[0]
-    return GroupedItem(tile.rows, tile.first_row, first_band, factor, tile.expert, is_down.to(gl.int32))
+    return GroupedItem(tile.rows, tile.first_row, first_n_tile, factor, tile.expert, is_down.to(gl.int32))
 
 
 @gluon.jit
 def produce_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
-    """Even the first ticket is drawn, so no CTA ever waits for one that has yet to start."""
-    ring, groups = grouped_ring(plan), tallest_first(read_groups(buffers.counters))
-    ticket, rows_before = count_one(buffers.counters + GROUPED_TICKET, "relaxed"), 0
-    while ticket < groups.all_tiles * ((2 * plan.inner + plan.hidden) // ITEM_N):
-        item = _grouped_item(ticket, groups, buffers, plan)
+    """Even the first work index is drawn, so no CTA ever waits for one that has yet to start."""
+    pipe, groups = grouped_pipeline(plan), tallest_first(read_groups(buffers.counters))
+    work_index, rows_before = atomic_inc(buffers.counters + GROUPED_WORK_INDEX, "relaxed"), 0
+    while work_index < groups.all_tiles * ((2 * plan.inner + plan.hidden) // ITEM_N):
+        item = _grouped_item(work_index, groups, buffers, plan)
         if item.is_down != 0:
-            _await_swiglu(item.expert, groups, buffers.counters, plan)
-        ring, rows_before = _request_item(item, rows_before, ring, buffers, plan), item.rows
-        ticket = count_one(buffers.counters + GROUPED_TICKET, "relaxed")
-    wait_emptied(ring, SLEEPS=True)
-    post_item(GroupedItem(0, 0, 0, 0, 0, 0), ring, plan)
-    arrive_as_warp(filled_barrier(ring))
+            _wait_swiglu(item.expert, groups, buffers.counters, plan)
+        pipe, rows_before = _request_item(item, rows_before, pipe, buffers, plan), item.rows
+        work_index = atomic_inc(buffers.counters + GROUPED_WORK_INDEX, "relaxed")
+    wait_empty(pipe, SLEEPS=True)
+    post_item(GroupedItem(0, 0, 0, 0, 0, 0), pipe, plan)
+    warp_arrive(full_barrier(pipe))
 
 
 @gluon.jit
 def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
     """A release waits for all earlier stores, which would stall the consumers after every item."""
-    signals, expert = signal_ring(plan), 0
+    signals, expert = signal_pipeline(plan), 0
     while expert >= 0:
-        wait_filled(signals, SLEEPS=True)
-        expert = from_lane(load_shared(signal_word(signals, plan), 1)[0], 0)
-        count_and_release(counters + STORED_ITEMS + expert, (lane_index() == 0) & (expert >= 0))
-        signals = released(signals)
+        wait_full(signals, SLEEPS=True)
+        expert = shuffle(load_shared(signal_word(signals, plan), 1)[0], 0)
+        red_release_inc(counters + STORED_ITEMS + expert, (lane_index() == 0) & (expert >= 0))
+        signals = release(signals)
+
+
+# ==== muse_kernels.hopper.mma ====
+# A warp's 16 x 8 x 16 matrix product.
+#
+# Lane 4g + t holds, two elements to a register:
+#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
+#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
+# Of the FP32 accumulator it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
+
+@gluon.constexpr_function
+def _mma_ptx(element: str) -> str:
+    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
+
+
+@gluon.jit
+def mma(acc: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    operands = a + (b0, b1) + acc
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(_mma_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
+
+
+# ==== muse_kernels.moe.stream.epilogue ====
+# From a lane's sums to its results, in the streaming kernel and in the grouped GEMM.
+#
+# A lane has four rows of an N tile, a quad: two adjacent channels' gate and up, or four adjacent channels of the output.
+
+@gluon.jit
+def load_row_terms(
+    expert: gl.tensor,
+    is_down: gl.tensor,
+    quad: gl.tensor,
+    gate_up: StreamMatrices,
+    down: StreamMatrices,
+    HIDDEN: gl.constexpr,
+    INNER: gl.constexpr,
+) -> Registers:
+    """Each row's factor and bias, or nothing if the experts have none."""
+    terms: Registers = ()
+    if down.row_terms is not None:
+        row = expert * gl.where(is_down, HIDDEN, 2 * INNER) + 4 * quad
+        first = gl.where(is_down, down.row_terms, gate_up.row_terms) + 2 * row
+        terms = load_global(first, True, (0,) * 4) + load_global(first + 4, True, (0,) * 4)
+    return terms
+
+
+@gluon.jit
+def quad_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor, terms: Registers) -> Registers:
+    """For one of this lane's two routes in that group."""
+    rows = [acc[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
+    if len(terms) > 0:
+        rows = [rows[row] * as_float(terms[2 * row]) + as_float(terms[2 * row + 1]) for row in indices(4)]
+    return rows
+
+
+@gluon.jit
+def _swiglu(gate: gl.tensor, up: gl.tensor, swiglu: Swiglu) -> gl.tensor:
+    gate, logit, up = swiglu_factors(gate, up, swiglu)
+    return gate * fast_sigmoid(logit) * up
+
+
+@gluon.jit
+def swiglu_word(rows: Registers, swiglu: Swiglu) -> gl.tensor:
+    return pack_bf16(_swiglu(rows[0], rows[1], swiglu), _swiglu(rows[2], rows[3], swiglu))
 
 
 # ==== muse_kernels.moe.stream.plan ====
@@ -1359,15 +1487,15 @@ def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
 
 TOP_K = gl.constexpr(8)
 CONSUMER_WARPS = gl.constexpr(16)
-CONSUMERS = gl.constexpr(512)
-TICKET_SLOTS = gl.constexpr(4)
+CONSUMER_THREADS = gl.constexpr(512)
+WORK_STAGES = gl.constexpr(4)
 CONSUMER_BARRIER, ROUTING_BARRIER, GATHERING_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
-FINE_BANDS = gl.constexpr(2)
+FINE_N_TILES = gl.constexpr(2)
 ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
 
 # Words of the counters, each on a line of its own. After them, for each tile, how many
 # gate-and-up items have finished each piece of its activations.
-NEXT_TICKET = gl.constexpr(0)
+NEXT_WORK_INDEX = gl.constexpr(0)
 DEPARTED = gl.constexpr(32)
 FINISHED_IN_ALL = gl.constexpr(64)
 GATHERED = gl.constexpr(96)
@@ -1378,11 +1506,11 @@ PIECE_CHANNELS = gl.constexpr(256)
 
 class StreamTiling(NamedTuple):
     tile: int  # the most routes that share one pass over an expert's weights
-    up_bands: int  # of an item: 1, 2, 4 or 8. The warps of a band split K, so fewer bands make items shorter,
-    down_bands: int  # which evens out the SMs' work, but read the activations more often.
+    up_n_tiles: int  # of an item: 1, 2, 4 or 8. The warps of an N tile split K, so fewer N tiles make items shorter,
+    down_n_tiles: int  # which evens out the SMs' work, but read the activations more often.
     finish_routes: int = 2  # of a token, that the last step waits for at once
-    once: bool = True  # the weights are marked as the first to leave L2
-    stages: int = 3  # more than cover the latency only lengthen the queue that tickets and counters wait in
+    evict_first: bool = True  # the weights are marked as the first to leave L2
+    stages: int = 3  # more than cover the latency only lengthen the queue that work indices and counters wait in
     # Experts with one group of routes, whose down items come last and are short, so all SMs end together.
     fine_experts: int = 0
     gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
@@ -1397,14 +1525,15 @@ class StreamPlan(NamedTuple):
     unit_bytes: gl.constexpr
     mask_words: gl.constexpr  # for each expert, a bit for each token
     tile: gl.constexpr
-    up_bands: gl.constexpr
-    down_bands: gl.constexpr
+    up_n_tiles: gl.constexpr
+    down_n_tiles: gl.constexpr
     finish_routes: gl.constexpr
-    once: gl.constexpr
+    evict_first: gl.constexpr
     stages: gl.constexpr
     fine_experts: gl.constexpr
     gathers: gl.constexpr
     stage_bytes: gl.constexpr
+    swiglu: Swiglu
     # Offsets in a stage, which starts with one unit for each consumer warp.
     headers: gl.constexpr
     activations: gl.constexpr
@@ -1412,10 +1541,10 @@ class StreamPlan(NamedTuple):
     warp_sums: gl.constexpr
     masks: gl.constexpr
     tile_tokens: gl.constexpr
-    stage_ring: gl.constexpr
-    ticket_ring: gl.constexpr
-    tickets: gl.constexpr
-    # Two for each ticket: the warps have handed over their partial sums, and stored the rest.
+    stage_barriers: gl.constexpr
+    work_barriers: gl.constexpr
+    work_indices: gl.constexpr
+    # Two for each work index: the warps have handed over their partial sums, and stored the rest.
     item_barriers: gl.constexpr
     shared_bytes: gl.constexpr
 
@@ -1443,32 +1572,48 @@ def tile_rows(routes: gl.tensor) -> gl.tensor:
 
 
 def plan_stream(
-    tokens: int, hidden: int, inner: int, experts: int, norm_width: int, scale_bytes: int, tiling: StreamTiling
+    tokens: int,
+    hidden: int,
+    inner: int,
+    experts: int,
+    norm_width: int,
+    scale_bytes: int,
+    swiglu: Swiglu,
+    tiling: StreamTiling,
 ) -> StreamPlan:
     mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
-    alignment, padding = (1024, 0) if tiling.gathers else (128, ROW_PADDING.value)
-    activations = rounded_up(headers + max(tiling.up_bands, tiling.down_bands) * HEADER_BYTES.value, alignment)
-    shapes = [(tiling.tile, tiling.up_bands), (tiling.tile, tiling.down_bands)]
-    shapes += [(min(8, tiling.tile), FINE_BANDS.value)] if tiling.fine_experts else []
-    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // bands * UNIT_DEPTH.value + padding) for rows, bands in shapes)
+    alignment, padding = (SWIZZLE_PERIOD.value, 0) if tiling.gathers else (128, ROW_PADDING.value)
+    activations = rounded_up(headers + max(tiling.up_n_tiles, tiling.down_n_tiles) * HEADER_BYTES.value, alignment)
+    shapes = [(tiling.tile, tiling.up_n_tiles), (tiling.tile, tiling.down_n_tiles)]
+    shapes += [(min(8, tiling.tile), FINE_N_TILES.value)] if tiling.fine_experts else []
+    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // n_tiles * UNIT_K.value + padding) for rows, n_tiles in shapes)
     stage_bytes = rounded_up(activations + most_bytes, alignment)
     sizes = {
         "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
         "masks": 128 * mask_words,
         "tile_tokens": 256,
-        "stage_ring": 128,
-        "ticket_ring": 16 * TICKET_SLOTS.value,
-        "tickets": 4 * TICKET_SLOTS.value,
-        "item_barriers": 16 * TICKET_SLOTS.value,
+        "stage_barriers": 128,
+        "work_barriers": 16 * WORK_STAGES.value,
+        "work_indices": 4 * WORK_STAGES.value,
+        "item_barriers": 16 * WORK_STAGES.value,
     }
     stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
     offsets, end = {}, stages * stage_bytes
     for name, size in sizes.items():
         offsets[name], end = end, end + size
     return StreamPlan(
-        *(hidden, inner, experts, norm_width, scale_bytes, unit_bytes(scale_bytes), mask_words),
-        *tiling._replace(stages=stages),
-        *(stage_bytes, headers, activations),
+        hidden=hidden,
+        inner=inner,
+        experts=experts,
+        norm_width=norm_width,
+        scale_bytes=scale_bytes,
+        unit_bytes=unit_bytes(scale_bytes),
+        mask_words=mask_words,
+        **tiling._replace(stages=stages)._asdict(),
+        stage_bytes=stage_bytes,
+        swiglu=swiglu,
+        headers=headers,
+        activations=activations,
         **offsets,
         shared_bytes=end,
     )
@@ -1481,10 +1626,10 @@ def plan_stream(
 # expert gets a bit mask of its tokens in shared memory; from those every warp derives the whole
 # schedule and keeps it in registers, one expert to a lane.
 #
-# An item is a few bands of one matrix for one tile of an expert's routes. Items are numbered by
-# tickets, all gate-and-up items first, so an item only ever waits for lower tickets.
+# An item is a few N tiles of one matrix for one tile of an expert's routes. Items are numbered by
+# work indices, all gate-and-up items first, so an item only ever waits for lower work indices.
 
-HELPER_THREADS = gl.constexpr(96)
+PRODUCER_THREADS = gl.constexpr(96)
 
 
 class Schedule(NamedTuple):
@@ -1497,88 +1642,89 @@ class Schedule(NamedTuple):
     items: gl.tensor
 
 
-class Item(NamedTuple):
+class WorkItem(NamedTuple):
     is_down: gl.tensor
     expert: gl.tensor
     tile: gl.tensor
     first_rank: gl.tensor  # among the expert's routes
     first_route: gl.tensor
     routes: gl.tensor
-    first_band: gl.tensor
-    bands: gl.tensor
-    k_parts: gl.tensor  # the units along K in each step
+    first_n_tile: gl.tensor
+    n_tiles: gl.tensor
+    k_slices: gl.tensor  # the units along K in each step
     steps: gl.tensor
 
 
 @gluon.jit
 def load_route_ids(buffers: StreamBuffers, plan: StreamPlan) -> Registers:
-    routes = [thread_index() + i * CONSUMERS for i in indices((plan.mask_words + 1) // 2)]
+    routes = [thread_index() + i * CONSUMER_THREADS for i in indices((plan.mask_words + 1) // 2)]
     return [load_global(buffers.routes.ids + r, r < buffers.tokens * TOP_K, (-1,))[0] for r in routes]
 
 
 @gluon.jit
 def mark_routes(ids: Registers, plan: StreamPlan) -> None:
+    gl.static_assert(TOP_K == 1 << 3)
     for i in gl.static_range(len(ids)):
-        token = (thread_index() + i * CONSUMERS) >> 3
+        token = (thread_index() + i * CONSUMER_THREADS) >> 3
         mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
         is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
-        effect("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
+        asm_volatile("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
 
 
 @gluon.jit
 def read_schedule(plan: StreamPlan) -> Schedule:
     """Every warp of the CTA calls this, the consumers after `mark_routes`."""
-    sync_threads(ROUTING_BARRIER, CONSUMERS + HELPER_THREADS)
+    bar_sync(ROUTING_BARRIER, CONSUMER_THREADS + PRODUCER_THREADS)
     routes = 0
     for word in gl.static_range(plan.mask_words):
-        routes += count_bits(_token_mask(lane_index(), word, plan))
+        routes += popc(_token_mask(lane_index(), word, plan))
     sizes = (tile_rows(routes) if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
-    ends = running_sum(sizes)
-    first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, from_lane(ends, 31) >> 16
+    ends = warp_prefix_sum(sizes)
+    first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, shuffle(ends, 31) >> 16
     down_order, coarse_tiles = first_tile, tiles
     if plan.fine_experts > 0:
         is_light, below = (routes > 0) & (routes <= 8), (1 << lane_index()) - 1
-        is_fine = is_light & (count_bits(ballot(is_light) & ~below) <= plan.fine_experts)
+        is_fine = is_light & (popc(ballot(is_light) & ~below) <= plan.fine_experts)
         fine = ballot(is_fine)
-        coarse_tiles = tiles - count_bits(fine)
-        down_order = gl.where(is_fine, coarse_tiles + count_bits(fine & below), first_tile - count_bits(fine & below))
-    items = tiles * (2 * plan.inner // BAND_ROWS // plan.up_bands)
-    items += coarse_tiles * (plan.hidden // BAND_ROWS // plan.down_bands)
-    items += (tiles - coarse_tiles) * (plan.hidden // BAND_ROWS // FINE_BANDS)
+        coarse_tiles = tiles - popc(fine)
+        down_order = gl.where(is_fine, coarse_tiles + popc(fine & below), first_tile - popc(fine & below))
+    items = tiles * (2 * plan.inner // TILE_N // plan.up_n_tiles)
+    items += coarse_tiles * (plan.hidden // TILE_N // plan.down_n_tiles)
+    items += (tiles - coarse_tiles) * (plan.hidden // TILE_N // FINE_N_TILES)
     return Schedule(routes, first_route, first_tile, down_order, tiles, coarse_tiles, items)
 
 
 @gluon.jit
-def item_for(ticket: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Item:
-    UP_BANDS: gl.constexpr = 2 * plan.inner // BAND_ROWS  # of a matrix
-    DOWN_BANDS: gl.constexpr = plan.hidden // BAND_ROWS
-    down_ticket = ticket - schedule.tiles * (UP_BANDS // plan.up_bands)
-    is_down = down_ticket >= 0
-    bands = gl.where(is_down, plan.down_bands, plan.up_bands)
-    k_parts = gl.where(is_down, CONSUMER_WARPS // plan.down_bands, CONSUMER_WARPS // plan.up_bands)
-    band = gl.where(is_down, down_ticket, ticket) * bands  # counted over all tiles
+def work_item(work_index: gl.tensor, schedule: Schedule, plan: StreamPlan) -> WorkItem:
+    UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N  # of a matrix
+    DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
+    down_index = work_index - schedule.tiles * (UP_N_TILES // plan.up_n_tiles)
+    is_down = down_index >= 0
+    n_tiles = gl.where(is_down, plan.down_n_tiles, plan.up_n_tiles)
+    k_slices = gl.where(is_down, CONSUMER_WARPS // plan.down_n_tiles, CONSUMER_WARPS // plan.up_n_tiles)
+    n_tile = gl.where(is_down, down_index, work_index) * n_tiles  # counted over all tiles
     if plan.fine_experts > 0:
-        fine_ticket = down_ticket - schedule.coarse_tiles * (DOWN_BANDS // plan.down_bands)
-        band = gl.where(fine_ticket >= 0, schedule.coarse_tiles * DOWN_BANDS + fine_ticket * FINE_BANDS, band)
-        bands = gl.where(fine_ticket >= 0, FINE_BANDS, bands)
-        k_parts = gl.where(fine_ticket >= 0, CONSUMER_WARPS // FINE_BANDS, k_parts)
-    order = gl.where(is_down, band.to(gl.uint32) // DOWN_BANDS, band.to(gl.uint32) // UP_BANDS).to(gl.int32)
-    first_band = band - order * gl.where(is_down, DOWN_BANDS, UP_BANDS)
+        fine_index = down_index - schedule.coarse_tiles * (DOWN_N_TILES // plan.down_n_tiles)
+        n_tile = gl.where(fine_index >= 0, schedule.coarse_tiles * DOWN_N_TILES + fine_index * FINE_N_TILES, n_tile)
+        n_tiles = gl.where(fine_index >= 0, FINE_N_TILES, n_tiles)
+        k_slices = gl.where(fine_index >= 0, CONSUMER_WARPS // FINE_N_TILES, k_slices)
+    order = gl.where(is_down, n_tile.to(gl.uint32) // DOWN_N_TILES, n_tile.to(gl.uint32) // UP_N_TILES).to(gl.int32)
+    first_n_tile = n_tile - order * gl.where(is_down, DOWN_N_TILES, UP_N_TILES)
 
     earlier_tiles = order - gl.where(is_down, schedule.down_order, schedule.first_tile)
     earlier = earlier_tiles * plan.tile
-    expert = highest_bit(ballot((earlier >= 0) & (earlier < schedule.routes)))
-    tile, first_rank = from_lane(schedule.first_tile + earlier_tiles, expert), from_lane(earlier, expert)
-    first_route = from_lane(schedule.first_route + earlier, expert)
-    routes = from_lane(gl.minimum(schedule.routes - earlier, plan.tile), expert)
-    steps = hidden_from_compiler(gl.where(is_down, plan.inner, plan.hidden) * bands // (UNIT_DEPTH * CONSUMER_WARPS))
-    return Item(is_down, expert, tile, first_rank, first_route, routes, first_band, bands, k_parts, steps)
+    expert = bfind(ballot((earlier >= 0) & (earlier < schedule.routes)))
+    tile, first_rank = shuffle(schedule.first_tile + earlier_tiles, expert), shuffle(earlier, expert)
+    first_route = shuffle(schedule.first_route + earlier, expert)
+    routes = shuffle(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    steps = opaque(gl.where(is_down, plan.inner, plan.hidden) * n_tiles // (UNIT_K * CONSUMER_WARPS))
+    return WorkItem(is_down, expert, tile, first_rank, first_route, routes, first_n_tile, n_tiles, k_slices, steps)
 
 
 @gluon.jit
-def await_ticket(tickets: Ring, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
-    wait_filled(tickets, SLEEPS)
-    return from_lane(load_shared(shared_base() + plan.tickets + 4 * tickets.slot, 1)[0], 0)
+def wait_work_index(work_pipe: PipelineState, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
+    wait_full(work_pipe, SLEEPS)
+    return shuffle(load_shared(shared_base() + plan.work_indices + 4 * work_pipe.stage, 1)[0], 0)
 
 
 @gluon.jit
@@ -1587,15 +1733,15 @@ def _token_mask(expert: gl.tensor, WORD: gl.constexpr, plan: StreamPlan) -> gl.t
 
 
 @gluon.jit
-def tile_tokens(item: Item, columns: Registers, plan: StreamPlan) -> Registers:
+def tile_tokens(item: WorkItem, columns: Registers, plan: StreamPlan) -> Registers:
     """The tokens of these routes of the item's tile."""
     tokens, column = shared_base() + plan.tile_tokens, -item.first_rank
     for word in gl.static_range(plan.mask_words):
         mask = _token_mask(item.expert, word, plan)
-        own = column + count_bits(mask & (1 << lane_index()) - 1)
+        own = column + popc(mask & (1 << lane_index()) - 1)
         is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < item.routes)
         store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
-        column += count_bits(mask)
+        column += popc(mask)
     sync_warp()
     return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
 
@@ -1606,7 +1752,7 @@ def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.
     rank = 0
     for word in gl.static_range(plan.mask_words):
         earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        rank += count_bits(_token_mask(expert, word, plan) & earlier_tokens)
+        rank += popc(_token_mask(expert, word, plan) & earlier_tokens)
     return rank
 
 
@@ -1615,61 +1761,40 @@ def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.
 #
 # A tile has its routes rounded up to groups of eight. It is stored as a block for every 64 channels,
 # with a swizzled row of 128 bytes for each route, so one bulk copy fetches a step. The weights give a
-# lane 16 adjacent channels, where wgmma gives it a word of every granule. So a row's 32 words are
-# transposed: word 8t + c becomes word t of granule c.
+# lane 16 adjacent channels, where wgmma gives it a word of every vector. So a row's 32 words are
+# transposed: word 8t + c becomes word t of vector c.
 
 @gluon.jit
 def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor:
     """Where a route's pair of channels lies, counted in BF16 values from the tile's start."""
-    return (word >> 5) * rows * 64 + (swizzled(row, word) >> 1) + (word >> 3 & 3) * 2
+    return (word >> 5) * rows * 64 + (swizzle_128b(row, word) >> 1) + (word >> 3 & 3) * 2
 
 
 @gluon.jit
 def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Copies this CTA's share of the tokens into the tiles of their routes, a granule to a thread."""
+    """Copies this CTA's share of the tokens into the tiles of their routes, a vector to a thread."""
     word = (thread_index() >> 3) * 32 + (thread_index() & 7)
     has_words = 2 * word < plan.hidden
     for token in range(gl.program_id(0), buffers.tokens, gl.num_programs(0)):
-        keep_rolled()
+        no_unroll()
         expert = load_global(buffers.routes.ids + token * TOP_K + lane_index(), lane_index() < TOP_K, (-1,))[0]
         words = [
             load_global(buffers.x + (token * plan.hidden + 2 * word + 16 * t), has_words, (0,))[0] for t in indices(4)
         ]
         rank = rank_in_expert(token, expert & 31, plan)
         row = rank % plan.tile
-        first_route = from_lane(schedule.first_route, expert & 31) + rank - row
-        rows = tile_rows(gl.minimum(from_lane(schedule.routes, expert & 31) - rank + row, plan.tile))
+        first_route = shuffle(schedule.first_route, expert & 31) + rank - row
+        rows = tile_rows(gl.minimum(shuffle(schedule.routes, expert & 31) - rank + row, plan.tile))
         pending = ballot((expert >= 0) & (expert < plan.experts))
         while pending != 0:
-            keep_rolled()
-            lane = highest_bit(pending)
-            place = place_in_tile(from_lane(row, lane), from_lane(rows, lane), word)
-            store_global(buffers.gathered + (from_lane(first_route, lane) * plan.hidden + place), words, has_words)
+            no_unroll()
+            lane = bfind(pending)
+            place = place_in_tile(shuffle(row, lane), shuffle(rows, lane), word)
+            store_global(buffers.gathered + (shuffle(first_route, lane) * plan.hidden + place), words, has_words)
             pending ^= 1 << lane
 
 
-# ==== muse_kernels.hopper.mma ====
-# A warp's 16 x 8 x 16 matrix product.
-#
-# Lane 4g + t holds, two elements to a register:
-#   of A, row g then row g + 8 at columns 2t and 2t + 1, and the same two rows at 2t + 8 and 2t + 9;
-#   of B, column g at rows 2t and 2t + 1, then at 2t + 8 and 2t + 9.
-# Of the FP32 sums it holds row g at columns 2t and 2t + 1, then row g + 8 at the same columns.
-
-@gluon.constexpr_function
-def _product_ptx(element: str) -> str:
-    registers = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
-    return f"mma.sync.aligned.m16n8k16.row.col.f32.{element}.{element}.f32 {registers};"
-
-
-@gluon.jit
-def add_product(sums: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
-    operands = a + (b0, b1) + sums
-    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
-    return gl.inline_asm_elementwise(_product_ptx(ELEMENT), CONSTRAINTS, operands, (gl.float32,) * 4, False, 1)
-
-
-# ==== muse_kernels.moe.stream.helpers ====
+# ==== muse_kernels.moe.stream.producers ====
 # The three single warps that keep the consumers fed.
 #
 # Weights and activations have a warp each, because weights depend on nothing and must keep flowing
@@ -1680,110 +1805,112 @@ ALL_TILES = gl.constexpr(-1)
 
 
 @gluon.jit
-def start_rings(plan: StreamPlan) -> tuple[Ring, Ring]:
-    """The stages and the tickets."""
-    stages = ring_start(shared_base() + plan.stage_ring, plan.stages)
-    return stages, ring_start(shared_base() + plan.ticket_ring, TICKET_SLOTS)
+def make_pipelines(plan: StreamPlan) -> tuple[PipelineState, PipelineState]:
+    """The stages and the work indices."""
+    pipe = make_pipeline_state(shared_base() + plan.stage_barriers, plan.stages)
+    return pipe, make_pipeline_state(shared_base() + plan.work_barriers, WORK_STAGES)
 
 
 @gluon.jit
-def summed_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
-    return shared_base() + plan.item_barriers + tickets.slot * 2 * BARRIER_BYTES
+def summed_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
+    return shared_base() + plan.item_barriers + work_pipe.stage * 2 * BARRIER_BYTES
 
 
 @gluon.jit
-def stored_barrier(tickets: Ring, plan: StreamPlan) -> gl.tensor:
-    return summed_barrier(tickets, plan) + BARRIER_BYTES
+def stored_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
+    return summed_barrier(work_pipe, plan) + BARRIER_BYTES
 
 
 @gluon.jit
-def _announce(ticket: gl.tensor, tickets: Ring, plan: StreamPlan) -> Ring:
-    wait_emptied(tickets)
-    store_shared(shared_base() + plan.tickets + 4 * tickets.slot, (ticket,), lane_index() == 0)
-    arrive_as_warp(filled_barrier(tickets))
-    return advanced(tickets)
+def _publish_work_index(work_index: gl.tensor, work_pipe: PipelineState, plan: StreamPlan) -> PipelineState:
+    wait_empty(work_pipe)
+    store_shared(shared_base() + plan.work_indices + 4 * work_pipe.stage, (work_index,), lane_index() == 0)
+    warp_arrive(full_barrier(work_pipe))
+    return advance(work_pipe)
 
 
 @gluon.jit
-def _request_weights(item: Item, stages: Ring, buffers: StreamBuffers, plan: StreamPlan) -> Ring:
-    """A lane for each band."""
-    band, fetches, size = lane_index(), lane_index() < item.bands, item.k_parts * plan.unit_bytes
-    matrix = gl.where(item.is_down, buffers.down.bands, buffers.gate_up.bands)
-    first_band = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // BAND_ROWS + item.first_band
-    header = matrix + (first_band + band).to(gl.int64) * (HEADER_BYTES + item.steps * size)
+def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers, plan: StreamPlan) -> PipelineState:
+    """A lane for each N tile."""
+    n_tile, fetches, size = lane_index(), lane_index() < item.n_tiles, item.k_slices * plan.unit_bytes
+    matrix = gl.where(item.is_down, buffers.down.packed, buffers.gate_up.packed)
+    first_n_tile = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // TILE_N + item.first_n_tile
+    header = matrix + (first_n_tile + n_tile).to(gl.int64) * (HEADER_BYTES + item.steps * size)
     for step in range(item.steps):
-        keep_rolled()
-        stage, filled = shared_base() + stages.slot * plan.stage_bytes, filled_barrier(stages)
-        wait_emptied(stages, SLEEPS=True)
-        arrive_expecting(filled, item.bands * (size + gl.where(step == 0, HEADER_BYTES, 0)), band == 0)
+        no_unroll()
+        stage, full = shared_base() + pipe.stage * plan.stage_bytes, full_barrier(pipe)
+        wait_empty(pipe, SLEEPS=True)
+        arrive_expect_tx(full, item.n_tiles * (size + gl.where(step == 0, HEADER_BYTES, 0)), n_tile == 0)
         if step == 0:
-            copy_to_shared(stage + plan.headers + band * HEADER_BYTES, header, HEADER_BYTES, filled, fetches, plan.once)
-        copy_to_shared(stage + band * size, header + HEADER_BYTES + step * size, size, filled, fetches, plan.once)
-        stages = advanced(stages)
-    return stages
+            cp_async_bulk(
+                stage + plan.headers + n_tile * HEADER_BYTES, header, HEADER_BYTES, full, fetches, plan.evict_first
+            )
+        cp_async_bulk(stage + n_tile * size, header + HEADER_BYTES + step * size, size, full, fetches, plan.evict_first)
+        pipe = advance(pipe)
+    return pipe
 
 
 @gluon.jit
-def fetch_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Takes tickets until they run out. The first past the end is announced too, and ends the other warps."""
-    stages, tickets = start_rings(plan)
-    ticket = gl.program_id(0)
-    tickets = _announce(ticket, tickets, plan)
+def produce_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Takes work indices until they run out. The first past the end is announced too, and ends the other warps."""
+    pipe, work_pipe = make_pipelines(plan)
+    work_index = gl.program_id(0)
+    work_pipe = _publish_work_index(work_index, work_pipe, plan)
     schedule = read_schedule(plan)
-    while ticket < schedule.items:
-        stages = _request_weights(item_for(ticket, schedule, plan), stages, buffers, plan)
-        ticket = gl.num_programs(0) + count_one(buffers.counters + NEXT_TICKET, "relaxed")
-        tickets = _announce(ticket, tickets, plan)
+    while work_index < schedule.items:
+        pipe = _request_weights(work_item(work_index, schedule, plan), pipe, buffers, plan)
+        work_index = gl.num_programs(0) + atomic_inc(buffers.counters + NEXT_WORK_INDEX, "relaxed")
+        work_pipe = _publish_work_index(work_index, work_pipe, plan)
 
 
 @gluon.jit
-def _finished_pieces(item: Item, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
+def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
     """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
-    PIECE_ITEMS: gl.constexpr = 2 * PIECE_CHANNELS // (BAND_ROWS * plan.up_bands)
+    PIECE_ITEMS: gl.constexpr = 2 * PIECE_CHANNELS // (TILE_N * plan.up_n_tiles)
     is_piece = lane_index() < PIECES
     counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
     due = PIECE_ITEMS * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
     sync_warp()
     if plan.gathers:
-        publish_global_to_async_units()
+        fence_proxy_async_global()
     return gl.where(finished < 0, ALL_TILES, finished)
 
 
 @gluon.jit
-def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: Item) -> None:
+def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: WorkItem) -> None:
     """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
-    pitch = 2 * item.k_parts * UNIT_DEPTH + ROW_PADDING
+    pitch = 2 * item.k_slices * UNIT_K + ROW_PADDING
     target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
-    for first in range(0, item.k_parts * UNIT_DEPTH, PIECE_CHANNELS):
-        keep_rolled()
+    for first in range(0, item.k_slices * UNIT_K, PIECE_CHANNELS):
+        no_unroll()
         for i in gl.static_range(len(offsets)):
             is_route, row = (
                 4 * i + (lane_index() >> 3) < item.routes,
                 source + (offsets[i] + first + (lane_index() & 7) * 8),
             )
             for line in gl.static_range(PIECE_CHANNELS // 64):
-                copy_granule(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
+                cp_async_16(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
 
 
 @gluon.jit
-def _await_gathering(buffers: StreamBuffers) -> None:
+def _wait_gathering(buffers: StreamBuffers) -> None:
     gathered = 0
     while gathered != gl.num_programs(0):
-        gathered = from_lane(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
-    publish_global_to_async_units()
+        gathered = shuffle(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    fence_proxy_async_global()
 
 
 @gluon.jit
-def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    stages, tickets = start_rings(plan)
+def produce_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    pipe, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
-    ticket, finished = gl.program_id(0), 0
-    if plan.gathers and ticket < schedule.items:
-        _await_gathering(buffers)
-    while ticket < schedule.items:
-        item = item_for(ticket, schedule, plan)
-        channels = item.k_parts * UNIT_DEPTH  # of a step
+    work_index, finished = gl.program_id(0), 0
+    if plan.gathers and work_index < schedule.items:
+        _wait_gathering(buffers)
+    while work_index < schedule.items:
+        item = work_item(work_index, schedule, plan)
+        channels = item.k_slices * UNIT_K  # of a step
         if plan.gathers:
             source = gl.where(item.is_down, buffers.h, buffers.gathered)
             source += item.first_route * gl.where(item.is_down, plan.inner, plan.hidden)
@@ -1797,55 +1924,55 @@ def fetch_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
         pieces = channels // PIECE_CHANNELS
         needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
         for _ in range(item.steps):
-            keep_rolled()
+            no_unroll()
             while finished & needed != needed:
                 finished = _finished_pieces(item, schedule, buffers, plan)
-            wait_emptied(stages, SLEEPS=True)
-            target, filled = shared_base() + stages.slot * plan.stage_bytes + plan.activations, filled_barrier(stages)
+            wait_empty(pipe, SLEEPS=True)
+            target, full = shared_base() + pipe.stage * plan.stage_bytes + plan.activations, full_barrier(pipe)
             if plan.gathers:
-                arrive_expecting(filled, 2 * stride, lane_index() == 0)
-                copy_to_shared(target, source, 2 * stride, filled, lane_index() == 0, False)
+                arrive_expect_tx(full, 2 * stride, lane_index() == 0)
+                cp_async_bulk(target, source, 2 * stride, full, lane_index() == 0, False)
             else:
                 _request_rows(target, source, offsets, item)
-                arrive_when_copied(filled)
-            source, needed, stages = source + stride, needed << pieces, advanced(stages)
-        tickets = advanced(tickets)
-        ticket = await_ticket(tickets, plan, SLEEPS=True)
+                cp_async_mbarrier_arrive(full)
+            source, needed, pipe = source + stride, needed << pieces, advance(pipe)
+        work_pipe = advance(work_pipe)
+        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
 
 
 @gluon.jit
 def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Also, in the last CTA to leave, resets the counters for the next launch."""
-    _, tickets = start_rings(plan)
+    _, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
     if plan.gathers:
-        sync_threads(GATHERING_BARRIER, CONSUMERS + 32)
-        count_and_release(buffers.counters + GATHERED, lane_index() == 0)
-    ticket = await_ticket(tickets, plan, SLEEPS=True)
-    while ticket < schedule.items:
-        item = item_for(ticket, schedule, plan)
-        piece = FINISHED + item.tile * PIECES + item.first_band * BAND_ROWS // (2 * PIECE_CHANNELS)
+        bar_sync(GATHERING_BARRIER, CONSUMER_THREADS + 32)
+        red_release_inc(buffers.counters + GATHERED, lane_index() == 0)
+    work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+    while work_index < schedule.items:
+        item = work_item(work_index, schedule, plan)
+        piece = FINISHED + item.tile * PIECES + item.first_n_tile * TILE_N // (2 * PIECE_CHANNELS)
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
-        wait_barrier(stored_barrier(tickets, plan), tickets.phase, SLEEPS=True)
+        mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
         if ~item.is_down:
-            count_and_release(counter, lane_index() < 2)
-        tickets = released(tickets)
-        ticket = await_ticket(tickets, plan, SLEEPS=True)
-    if count_one(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
+            red_release_inc(counter, lane_index() < 2)
+        work_pipe = release(work_pipe)
+        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+    if atomic_inc(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
         for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
-            keep_rolled()
+            no_unroll()
             store_global(buffers.counters + word, (0, 0, 0, 0), True)
 
 
-# ==== muse_kernels.moe.stream.products ====
+# ==== muse_kernels.moe.stream.consumers ====
 # The consumers' work on one item: decode, multiply, and store the activations or the expert's output.
 #
 # A warp takes one unit of every stage. Its sums are a list over groups of eight routes and the
-# band's two strips, each with the four values of one MMA. The warps that share a band add theirs
+# N tile's two strips, each with the four values of one MMA. The warps that share an N tile add theirs
 # at the end.
 
 @gluon.jit
-def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
+def _mma_unit(acc: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
     """`rows` are this lane's activations in each group."""
     scales = load_scales(unit, bases, plan.scale_bytes)
     for half in gl.static_range(2):
@@ -1856,17 +1983,17 @@ def _add_unit(sums: Registers, unit: gl.tensor, rows: Registers, bases: Register
             added: Registers = ()
             for group in gl.static_range(len(rows)):
                 if plan.gathers:
-                    b = load_matrices((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
+                    b = ldmatrix((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
                 else:
                     b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
-                firsts = [add_product(sums[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
-                added += [add_product(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
-            sums = added
-    return sums
+                firsts = [mma(acc[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
+                added += [mma(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
+            acc = added
+    return acc
 
 
 @gluon.jit
-def start_half_unit(
+def issue_half_unit(
     upper: Registers, lower: Registers, unit: gl.tensor, tile: gl.tensor, scales: Registers, HALF: gl.constexpr
 ) -> tuple[Registers, Registers]:
     """Each strip is decoded while the other is multiplied. The lower one's last products are left running."""
@@ -1875,80 +2002,73 @@ def start_half_unit(
     for first in gl.static_range(0, 4, 2):
         b = tile + HALF * GROUPS * 1024 + 32 * first
         a = [decode_word(codes[0][first + i], scales[2 * HALF]) for i in indices(2)]
-        upper = start_bf16_products(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
-        lower = await_products(lower, 1)
+        upper = wgmma_async(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        lower = wgmma_wait(lower, 1)
         a = [decode_word(codes[1][first + i], scales[2 * HALF + 1]) for i in indices(2)]
-        lower = start_bf16_products(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
-        upper = await_products(upper, 1)
+        lower = wgmma_async(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        upper = wgmma_wait(upper, 1)
     return upper, lower
 
 
 @gluon.jit
-def sums_by_group(upper: Registers, lower: Registers) -> Registers:
+def acc_by_group(upper: Registers, lower: Registers) -> Registers:
     """From wgmma's order to mma's."""
     return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(len(upper) // 2)]
 
 
 @gluon.jit
-def _add_unit_as_warpgroup(
-    sums: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan
-) -> Registers:
-    """The four warps have four bands and the same K. It pays from two groups on, as it runs beside the decode."""
+def _wgmma_unit(acc: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan) -> Registers:
+    """The four warps have four N tiles and the same K. It pays from two groups on, as it runs beside the decode."""
     scales = load_scales(unit, bases, plan.scale_bytes)
-    upper, lower = [[sums[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(sums))] for strip in indices(2)]
+    upper, lower = [[acc[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(acc))] for strip in indices(2)]
     for half in gl.static_range(2):
-        upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
-    return sums_by_group(upper, await_products(lower, 0))
+        upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half)
+    return acc_by_group(upper, wgmma_wait(lower, 0))
 
 
 @gluon.jit
-def _add_k_parts(
-    sums: Registers, stage: gl.tensor, band: gl.tensor, k_part: gl.tensor, item: Item, tickets: Ring, plan: StreamPlan
+def _reduce_k_slices(
+    acc: Registers,
+    stage: gl.tensor,
+    n_tile: gl.tensor,
+    k_slice: gl.tensor,
+    item: WorkItem,
+    work_pipe: PipelineState,
+    plan: StreamPlan,
 ) -> Registers:
-    """The whole sums, in each band's first warp. The others' pass through the item's last stage."""
-    if len(sums) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
-        pitch, first = plan.unit_bytes, band * item.k_parts + 1
+    """The whole sums, in each N tile's first warp. The others' pass through the item's last stage."""
+    if len(acc) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
+        pitch, first = plan.unit_bytes, n_tile * item.k_slices + 1
     else:
-        pitch, first = len(sums) * 512, band * (item.k_parts - 1)
-        sync_threads(CONSUMER_BARRIER, CONSUMERS)
+        pitch, first = len(acc) * 512, n_tile * (item.k_slices - 1)
+        bar_sync(CONSUMER_BARRIER, CONSUMER_THREADS)
     parts = stage + first * pitch + lane_index() * 16
-    summed = summed_barrier(tickets, plan)
-    for i in gl.static_range(len(sums)):
-        store_shared(parts + (k_part - 1) * pitch + i * 512, [as_word(value) for value in sums[i]], k_part > 0)
-    publish_to_async_units()
-    arrive_as_warp(summed)
-    if k_part == 0:
-        wait_barrier(summed, tickets.phase)
+    summed = summed_barrier(work_pipe, plan)
+    for i in gl.static_range(len(acc)):
+        store_shared(parts + (k_slice - 1) * pitch + i * 512, [as_word(value) for value in acc[i]], k_slice > 0)
+    fence_proxy_async()
+    warp_arrive(summed)
+    if k_slice == 0:
+        mbarrier_wait(summed, work_pipe.phase)
         # Only a single group can be a fine item. Knowing the count keeps the loop out of the larger tiles' code.
-        IS_KNOWN: gl.constexpr = len(sums) > 2 and plan.up_bands == plan.down_bands
-        for part in range(CONSUMER_WARPS // plan.up_bands - 1 if IS_KNOWN else hidden_from_compiler(item.k_parts - 1)):
-            keep_rolled()
-            others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(sums))]
-            sums = [[sums[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(sums))]
-    return sums
-
-
-@gluon.jit
-def lane_rows_of(sums: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor) -> Registers:
-    """For one of its routes, a lane's four rows: two adjacent channels' gate and up, or four of the output."""
-    return [sums[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
-
-
-@gluon.jit
-def swiglu_word(rows: Registers) -> gl.tensor:
-    return pack_bf16(rows[0] * quick_sigmoid(rows[0]) * rows[1], rows[2] * quick_sigmoid(rows[2]) * rows[3])
+        IS_KNOWN: gl.constexpr = len(acc) > 2 and plan.up_n_tiles == plan.down_n_tiles
+        for part in range(CONSUMER_WARPS // plan.up_n_tiles - 1 if IS_KNOWN else opaque(item.k_slices - 1)):
+            no_unroll()
+            others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(acc))]
+            acc = [[acc[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(acc))]
+    return acc
 
 
 @gluon.jit
 def _store_route(
-    rows: Registers, column: gl.tensor, band: gl.tensor, item: Item, buffers: StreamBuffers, plan: StreamPlan
+    rows: Registers, column: gl.tensor, n_tile: gl.tensor, item: WorkItem, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
-    route, lane_rows = item.first_route + column, band * BAND_ROWS + (lane_index() >> 2) * 4
+    route, lane_rows = item.first_route + column, n_tile * TILE_N + (lane_index() >> 2) * 4
     if item.is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
         post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
     else:
-        word = swiglu_word(rows)
+        word = swiglu_word(rows, plan.swiglu)
         if plan.gathers:
             at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
         else:
@@ -1957,137 +2077,146 @@ def _store_route(
 
 
 @gluon.jit
-def _multiply(
-    item: Item,
+def _consume_item_of(
+    item: WorkItem,
     factor: gl.tensor,
     warp: gl.tensor,
-    stages: Ring,
-    tickets: Ring,
+    pipe: PipelineState,
+    work_pipe: PipelineState,
     buffers: StreamBuffers,
     plan: StreamPlan,
     GROUPS: gl.constexpr,
-) -> Ring:
-    band, k_part = warp & item.bands - 1, warp >> highest_bit(item.bands)
-    unit = (band * item.k_parts + k_part) * plan.unit_bytes
+) -> PipelineState:
+    n_tile, k_slice = warp & item.n_tiles - 1, warp >> bfind(item.n_tiles)
+    unit = (n_tile * item.k_slices + k_slice) * plan.unit_bytes
     if plan.gathers:
-        tile = plan.activations + k_part * GROUPS * 2048
-        rows = [tile + swizzled(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
+        gl.static_assert(plan.stage_bytes % SWIZZLE_PERIOD == 0 and plan.activations % SWIZZLE_PERIOD == 0)
+        tile = plan.activations + k_slice * GROUPS * 2048
+        rows = [tile + swizzle_128b(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
     else:
         # Lanes past the tile's last route read that route again, and what they sum is never stored.
         columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
-        within_row = plan.activations + k_part * 2 * UNIT_DEPTH + (lane_index() & 3) * 32
-        rows = [within_row + column * (item.k_parts * 2 * UNIT_DEPTH + ROW_PADDING) for column in columns]
+        within_row = plan.activations + k_slice * 2 * UNIT_K + (lane_index() & 3) * 32
+        rows = [within_row + column * (item.k_slices * 2 * UNIT_K + ROW_PADDING) for column in columns]
 
-    wait_filled(stages)
-    stage = shared_base() + stages.slot * plan.stage_bytes
-    bases = load_bases(stage + plan.headers + band * HEADER_BYTES)
-    sums = [zero_registers(4) for _ in indices(2 * GROUPS)]
+    wait_full(pipe)
+    stage = shared_base() + pipe.stage * plan.stage_bytes
+    bases = load_bases(stage + plan.headers + n_tile * HEADER_BYTES)
+    acc = [zero_registers(4) for _ in indices(2 * GROUPS)]
     for step in range(item.steps):
-        keep_rolled()
-        stage = shared_base() + stages.slot * plan.stage_bytes
+        no_unroll()
+        stage = shared_base() + pipe.stage * plan.stage_bytes
         if plan.gathers and GROUPS > 1:
-            sums = _add_unit_as_warpgroup(sums, stage + unit, stage + tile, bases, plan)
+            acc = _wgmma_unit(acc, stage + unit, stage + tile, bases, plan)
         else:
-            sums = _add_unit(sums, stage + unit, [stage + row for row in rows], bases, plan)
+            acc = _mma_unit(acc, stage + unit, [stage + row for row in rows], bases, plan)
         if step < item.steps - 1:
-            stages = released(stages)
-            wait_filled(stages)
-    sums = _add_k_parts(sums, stage, band, k_part, item, tickets, plan)
-    stages = released(stages)
+            pipe = release(pipe)
+            wait_full(pipe)
+    quad = (item.first_n_tile + n_tile) * (TILE_N // 4) + (lane_index() >> 2)
+    terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
+    acc = _reduce_k_slices(acc, stage, n_tile, k_slice, item, work_pipe, plan)
+    pipe = release(pipe)
 
-    if k_part == 0:
+    if k_slice == 0:
         for i in gl.static_range(2 * GROUPS):
-            products = lane_rows_of(sums, i // 2, i % 2, factor)
+            products = quad_of(acc, i // 2, i % 2, factor, terms)
             _store_route(
-                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_band + band, item, buffers, plan
+                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_n_tile + n_tile, item, buffers, plan
             )
-    return stages
+    return pipe
 
 
 @gluon.jit
-def multiply_item(
-    item: Item,
+def consume_item(
+    item: WorkItem,
     factor: gl.tensor,
     warp: gl.tensor,
-    stages: Ring,
-    tickets: Ring,
+    pipe: PipelineState,
+    work_pipe: PipelineState,
     buffers: StreamBuffers,
     plan: StreamPlan,
-) -> Ring:
+) -> PipelineState:
     """With as few MMAs as hold the tile."""
     for groups in gl.static_range(1, (plan.tile + 7) // 8 + 1):
         if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:
-            stages = _multiply(item, factor, warp, stages, tickets, buffers, plan, groups)
-    return stages
+            pipe = _consume_item_of(item, factor, warp, pipe, work_pipe, buffers, plan, groups)
+    return pipe
 
 
 # ==== muse_kernels.moe.grouped.gemm ====
 # Both matrices of every expert times that expert's tiles of routes, with SwiGLU between them.
 #
 # Persistent CTAs draw items from a queue, because routes are spread unevenly. A producer warp copies an
-# item's tile and weights into a ring, 128 of K to a stage. The consumers decode their bands in registers,
+# item's tile and weights into a ring, 128 of K to a stage. The consumers decode their N tiles in registers,
 # as wgmma's A operand, and the tile is B. All the items of the gate and up projections come first, and
 # one of the down projection waits only for its own expert's.
 
 @gluon.jit
-def _store_tile(
-    sums: Registers, item: GroupedItem, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan
-) -> None:
+def _store_tile(acc: Registers, item: GroupedItem, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     """The rows that pad the tile are stored too. They hold garbage, which no other row ever meets."""
-    ROWS: gl.constexpr = 4 * len(sums)
-    quad = (item.first_band + warp) * (BAND_ROWS // 4) + (lane_index() >> 2)  # of the matrix's rows
+    ROWS: gl.constexpr = 4 * len(acc)
+    quad = (item.first_n_tile + warp) * (TILE_N // 4) + (lane_index() >> 2)  # of the matrix's rows
     row, factor = (lane_index() & 3) * 2, as_float(item.factor)
+    terms = load_row_terms(item.expert, item.is_down != 0, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     if item.is_down != 0:
         y = buffers.x + ((item.first_row + row) * plan.hidden + 4 * quad)
         for i in gl.static_range(ROWS // 4):
-            values = lane_rows_of(sums, i // 2, i % 2, factor)
+            values = quad_of(acc, i // 2, i % 2, factor, terms)
             words = [pack_bf16(values[j], values[j + 1]) for j in (0, 2)]
             store_global(y + (i // 2 * 8 + i % 2) * plan.hidden, words, True)
     else:
         for odd in gl.static_range(2):
             h = buffers.h + (item.first_row * plan.inner + place_in_tile(row + odd, ROWS, quad))
             for group in gl.static_range(ROWS // 8):
-                store_global(h + group * 8 * 64, (swiglu_word(lane_rows_of(sums, group, odd, factor)),), True)
+                store_global(
+                    h + group * 8 * 64, (swiglu_word(quad_of(acc, group, odd, factor, terms), plan.swiglu),), True
+                )
 
 
 @gluon.jit
 def _multiply_tile(
-    item: GroupedItem, ring: Ring, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan, ROWS: gl.constexpr
-) -> Ring:
-    bases = load_bases(grouped_stage(ring, plan) + plan.headers + warp * HEADER_BYTES)
+    item: GroupedItem,
+    pipe: PipelineState,
+    warp: gl.tensor,
+    buffers: GroupedBuffers,
+    plan: GroupedPlan,
+    ROWS: gl.constexpr,
+) -> PipelineState:
+    bases = load_bases(grouped_stage(pipe, plan) + plan.headers + warp * HEADER_BYTES)
     upper, lower = zero_registers(ROWS // 2), zero_registers(ROWS // 2)
-    for _ in range(item_k(item, plan) // UNIT_DEPTH):
-        keep_rolled()
-        unit, tile = grouped_stage(ring, plan) + warp * plan.unit_bytes, tile_buffer(ring, ROWS)
-        wait_filled(ring)
+    for _ in range(item_k(item, plan) // UNIT_K):
+        no_unroll()
+        unit, tile = grouped_stage(pipe, plan) + warp * plan.unit_bytes, tile_buffer(pipe, ROWS)
+        wait_full(pipe)
         scales = load_scales(unit, bases, plan.scale_bytes)
         for half in gl.static_range(2):
-            upper, lower = start_half_unit(upper, lower, unit, tile, scales, half)
-        lower = await_products(lower, 0)
-        ring = released(ring)
-    _store_tile(sums_by_group(upper, lower), item, warp, buffers, plan)
-    return ring
+            upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half)
+        lower = wgmma_wait(lower, 0)
+        pipe = release(pipe)
+    _store_tile(acc_by_group(upper, lower), item, warp, buffers, plan)
+    return pipe
 
 
 @gluon.jit
-def _report_stored(expert: gl.tensor, signals: Ring, plan: GroupedPlan) -> Ring:
-    wait_emptied(signals)
+def _report_stored(expert: gl.tensor, signals: PipelineState, plan: GroupedPlan) -> PipelineState:
+    wait_empty(signals)
     store_shared(signal_word(signals, plan), (expert,), thread_index() == 0)
-    arrive_as_warp(filled_barrier(signals))
-    return advanced(signals)
+    warp_arrive(full_barrier(signals))
+    return advance(signals)
 
 
 @gluon.jit
 def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
-    ring, signals, warp = grouped_ring(plan), signal_ring(plan), warp_index()
-    item = await_item(ring, plan)
+    pipe, signals, warp = grouped_pipeline(plan), signal_pipeline(plan), warp_index()
+    item = wait_item(pipe, plan)
     while item.rows > 0:
         for i in gl.static_range(len(TILE_HEIGHTS)):
             if item.rows == TILE_HEIGHTS[i]:
-                ring = _multiply_tile(item, ring, warp, buffers, plan, TILE_HEIGHTS[i])
+                pipe = _multiply_tile(item, pipe, warp, buffers, plan, TILE_HEIGHTS[i])
         if item.is_down == 0:
             signals = _report_stored(item.expert, signals, plan)
-        item = await_item(ring, plan)
+        item = wait_item(pipe, plan)
     _report_stored(gl.to_tensor(-1), signals, plan)
 
 
@@ -2095,10 +2224,10 @@ def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden % ITEM_N == 0 and plan.inner % ITEM_N == 0)
     shared = reserve_shared(plan.shared_bytes)
-    init_ring(grouped_ring(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
-    init_ring(signal_ring(plan).barriers, SIGNAL_SLOTS, GROUPED_WARPS, 1, thread_index() == 0)
-    publish_to_async_units()
-    wait_for_inputs()
+    init_pipeline(grouped_pipeline(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
+    init_pipeline(signal_pipeline(plan).barriers, SIGNAL_STAGES, GROUPED_WARPS, 1, thread_index() == 0)
+    fence_proxy_async()
+    grid_dependency_sync()
     gl.warp_specialize(
         [(_consume_items, (buffers, plan)), (produce_items, (buffers, plan)), (signal_items, (buffers.counters, plan))],
         [1, 1],
@@ -2111,7 +2240,7 @@ def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 # Before the GEMMs, sorts the routes by expert and copies their tokens into tiles. After them, undoes that.
 
 RANKED_ROUTES = tl.constexpr(512)  # by one program
-GATHERED_CHANNELS = gl.constexpr(1024)  # by four warps at a time, a granule to a thread
+GATHERED_CHANNELS = gl.constexpr(1024)  # by four warps at a time, a vector to a thread
 
 
 @triton.jit(do_not_specialize=["routes"])
@@ -2120,7 +2249,7 @@ def rank_kernel(
 ) -> None:
     """A route's place among its expert's, or -1. The order varies from run to run, but no result depends on it."""
     route = tl.program_id(0) * RANKED_ROUTES + tl.arange(0, RANKED_ROUTES)
-    wait_for_inputs()
+    grid_dependency_sync()
     expert = tl.load(ids + route, route < routes, -1)
     is_local = (expert >= 0) & (expert < EXPERTS)
     rank = tl.atomic_add(counters + expert, 1, is_local, sem="relaxed")
@@ -2143,22 +2272,22 @@ def gather_kernel(
     token, is_slot = gl.program_id(0), lane_index() < TOP_K
     route, own_word = token * TOP_K + lane_index(), (thread_index() >> 3) * 32 + (thread_index() & 7)
     words = [own_word + part * (GATHERED_CHANNELS // 2) for part in indices(HIDDEN // GATHERED_CHANNELS)]
-    wait_for_inputs()
+    grid_dependency_sync()
     expert, rank = load_global(ids + route, is_slot, (0,))[0], load_global(ranks + route, is_slot, (-1,))[0]
     groups, pending = read_groups(counters), ballot(rank >= 0)
-    granules = [
+    vectors = [
         [load_global(x + (token * HIDDEN + 2 * word + 16 * t), pending != 0, (0,))[0] for t in indices(4)]
         for word in words
     ]
     tile, row = tile_of_route(groups, expert & 31, gl.maximum(rank, 0))
     store_global(rows + route, (gl.where(rank >= 0, tile.first_row + row, -1),), thread_index() < TOP_K)
     while pending != 0:
-        keep_rolled()
-        lane = highest_bit(pending)
-        start = gathered + from_lane(tile.first_row, lane) * HIDDEN
-        own_row, height = from_lane(row, lane), from_lane(tile.rows, lane)
+        no_unroll()
+        lane = bfind(pending)
+        start = gathered + shuffle(tile.first_row, lane) * HIDDEN
+        own_row, height = shuffle(row, lane), shuffle(tile.rows, lane)
         for part in gl.static_range(len(words)):
-            store_global(start + place_in_tile(own_row, height, words[part]), granules[part], True)
+            store_global(start + place_in_tile(own_row, height, words[part]), vectors[part], True)
         pending ^= 1 << lane
 
 
@@ -2176,7 +2305,7 @@ def unpermute_kernel(
 ) -> None:
     """One token's post-norms and weighted sum. Also leaves the counters zero for the next call."""
     token, channel = tl.program_id(0), tl.arange(0, padded(HIDDEN))
-    wait_for_inputs()
+    grid_dependency_sync()
     tl.store(counters + tl.arange(0, GROUPED_COUNTERS), 0, token == 0)
     total = tl.zeros([padded(HIDDEN)], tl.float32)
     for route in range(token * top_k, (token + 1) * top_k):
@@ -2199,17 +2328,17 @@ REDUCED_WARPS = gl.constexpr(16)
 
 
 @gluon.jit
-def sum_over_cta(values: Registers, scratch: gl.tensor) -> Registers:
+def cta_reduce_sum(values: Registers, scratch: gl.tensor) -> Registers:
     """Over the first sixteen warps, in a fixed order. Each value needs 64 bytes of shared memory at `scratch`."""
-    values = [sum_over_lanes(value, 5) for value in values]
-    sync_threads(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
+    values = [warp_reduce_sum(value, 5) for value in values]
+    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
     for i in gl.static_range(len(values)):
         store_shared(
             scratch + (i * REDUCED_WARPS + (thread_index() >> 5)) * 4, (as_word(values[i]),), lane_index() == 0
         )
-    sync_threads(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
+    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
     words = [load_shared(scratch + (i * REDUCED_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))]
-    return [sum_over_lanes(as_float(word), 4) for word in words]
+    return [warp_reduce_sum(as_float(word), 4) for word in words]
 
 
 # ==== muse_kernels.moe.stream.tokens ====
@@ -2220,8 +2349,8 @@ def _without_repeats(expert: gl.tensor, weight: gl.tensor) -> tuple[gl.tensor, g
     """An expert that a token names twice has only one row of results, so its first slot takes all its weight."""
     total, is_first = 0.0, True
     for slot in gl.static_range(TOP_K):
-        is_same = from_lane(expert, slot) == expert
-        total += gl.where(is_same, as_float(from_lane(weight, slot)), 0.0)
+        is_same = shuffle(expert, slot) == expert
+        total += gl.where(is_same, as_float(shuffle(weight, slot)), 0.0)
         is_first &= ~is_same | (lane_index() <= slot)
     return gl.where(is_first, expert, -1), as_word(total)
 
@@ -2236,21 +2365,21 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
     gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
     gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
     expert, weight = _without_repeats(expert, weight)
-    route = from_lane(schedule.first_route, expert & 31) + rank_in_expert(token, expert & 31, plan)
+    route = shuffle(schedule.first_route, expert & 31) + rank_in_expert(token, expert & 31, plan)
     waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
     while waiting != 0:
         lanes: Registers = ()
         for _ in gl.static_range(plan.finish_routes):
-            lane = highest_bit(waiting)
+            lane = bfind(waiting)
             lanes += (lane,)
             waiting &= ~(1 << (lane & 31))
-        slots = [buffers.y + from_lane(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
+        slots = [buffers.y + shuffle(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
         wanted = [(lane >= 0) & has_channels for lane in lanes]
         rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
-        factors = [as_float(from_lane(weight, lane)) for lane in lanes]
+        factors = [as_float(shuffle(weight, lane)) for lane in lanes]
         if plan.norm_width:
             rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
-            squares = sum_over_cta([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
+            squares = cta_reduce_sum([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
             norms = [gl.rsqrt(square * (1 / plan.norm_width) + POST_NORM_EPSILON) for square in squares]
             factors = [factors[i] * norms[i] for i in indices(plan.finish_routes)]
         for i in gl.static_range(plan.finish_routes):
@@ -2274,11 +2403,11 @@ MOST_STREAM_TOKENS = 512
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
-    1: StreamTiling(1, 2, 2, finish_routes=3, once=False),
-    8: StreamTiling(8, 4, 2),
-    32: StreamTiling(16, 4, 4, stages=4, fine_experts=2),
+    1: StreamTiling(tile=1, up_n_tiles=2, down_n_tiles=2, finish_routes=3, evict_first=False),
+    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2),
+    32: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2),
 }
-LARGE_STREAM_TILING = StreamTiling(40, 8, 8, stages=4, fine_experts=8, gathers=True)
+LARGE_STREAM_TILING = StreamTiling(tile=40, up_n_tiles=8, down_n_tiles=8, stages=4, fine_experts=8, gathers=True)
 
 
 class StreamExperts(NamedTuple):
@@ -2287,14 +2416,18 @@ class StreamExperts(NamedTuple):
     norm: PostNorm
     inner: int
     scale_bytes: int
+    swiglu: Swiglu = PLAIN_SWIGLU
+
+
+def is_stream_shape(experts: int, hidden: int, inner: int) -> bool:
+    return hidden in STREAM_WIDTHS and inner in STREAM_WIDTHS and experts <= MOST_STREAM_EXPERTS
 
 
 def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> StreamExperts | None:
     """None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
     up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
-    fits = hidden in STREAM_WIDTHS and inner in STREAM_WIDTHS and experts <= MOST_STREAM_EXPERTS
-    if not (fits and up_bytes and down_bytes):
+    if not (is_stream_shape(experts, hidden, inner) and up_bytes and down_bytes):
         return None
     # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
     # rows, or four adjacent output channels, so that it can store whole words.
@@ -2303,7 +2436,11 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: Po
     down_rows = torch.arange(hidden, device=down.codes.device).view(-1, 8, 4).transpose(1, 2).flatten()
     scale_bytes = max(up_bytes, down_bytes)
     return StreamExperts(
-        pack_bands(gate_up, up_rows, scale_bytes), pack_bands(down, down_rows, scale_bytes), norm, inner, scale_bytes
+        pack_n_tiles(gate_up, up_rows, scale_bytes),
+        pack_n_tiles(down, down_rows, scale_bytes),
+        norm,
+        inner,
+        scale_bytes,
     )
 
 
@@ -2316,20 +2453,20 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     schedule = read_schedule(plan)
     if plan.gathers:
         gather_tokens(schedule, buffers, plan)
-        arrive_at_barrier(GATHERING_BARRIER, CONSUMERS + 32)
+        bar_arrive(GATHERING_BARRIER, CONSUMER_THREADS + 32)
 
-    stages, tickets = start_rings(plan)
-    ticket = await_ticket(tickets, plan)
-    while ticket < schedule.items:
-        item = item_for(ticket, schedule, plan)
-        factor = as_float(from_lane(gl.where(item.is_down, down_factors, up_factors), item.expert))
-        stages = multiply_item(item, factor, warp, stages, tickets, buffers, plan)
-        arrive_as_warp(stored_barrier(tickets, plan))
-        tickets = advanced(tickets)
-        ticket = await_ticket(tickets, plan)
+    pipe, work_pipe = make_pipelines(plan)
+    work_index = wait_work_index(work_pipe, plan)
+    while work_index < schedule.items:
+        item = work_item(work_index, schedule, plan)
+        factor = as_float(shuffle(gl.where(item.is_down, down_factors, up_factors), item.expert))
+        pipe = consume_item(item, factor, warp, pipe, work_pipe, buffers, plan)
+        warp_arrive(stored_barrier(work_pipe, plan))
+        work_pipe = advance(work_pipe)
+        work_index = wait_work_index(work_pipe, plan)
 
-    # Each CTA draws exactly one ticket past the end, so these number the CTAs in the order that they fall idle.
-    for token in range(ticket - schedule.items, buffers.tokens, gl.num_programs(0)):
+    # Each CTA draws exactly one work index past the end, so these number the CTAs in the order that they fall idle.
+    for token in range(work_index - schedule.items, buffers.tokens, gl.num_programs(0)):
         finish_token(token, schedule, buffers, plan)
 
 
@@ -2338,11 +2475,11 @@ def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
     # The weights' warp, and the activations' or each of its lanes.
-    FILLERS: gl.constexpr = 2 if plan.gathers else 1 + 32
-    init_ring(shared_base() + plan.stage_ring, plan.stages, FILLERS, CONSUMER_WARPS, thread == 0)
-    init_ring(shared_base() + plan.ticket_ring, TICKET_SLOTS, 1, 1, thread == 32)
-    init_ring(shared_base() + plan.item_barriers, TICKET_SLOTS, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
-    publish_to_async_units()
+    FULL_ARRIVALS: gl.constexpr = 2 if plan.gathers else 1 + 32
+    init_pipeline(shared_base() + plan.stage_barriers, plan.stages, FULL_ARRIVALS, CONSUMER_WARPS, thread == 0)
+    init_pipeline(shared_base() + plan.work_barriers, WORK_STAGES, 1, 1, thread == 32)
+    init_pipeline(shared_base() + plan.item_barriers, WORK_STAGES, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
+    fence_proxy_async()
 
 
 @gluon.jit
@@ -2350,23 +2487,26 @@ def _prefetch_inputs(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """What is asked of memory once the rings are filling has microseconds of weights ahead of it."""
     LINES: gl.constexpr = plan.hidden // 64
     token = gl.program_id(0) + thread_index() // LINES * gl.num_programs(0)
-    prefetch_line(buffers.x + (token * plan.hidden + thread_index() % LINES * 64), token < buffers.tokens)
+    prefetch_l2(buffers.x + (token * plan.hidden + thread_index() % LINES * 64), token < buffers.tokens)
     line = gl.program_id(0) * 32
-    prefetch_line(buffers.counters + line, (thread_index() == 0) & (line < FINISHED + plan.experts * PIECES))
+    prefetch_l2(buffers.counters + line, (thread_index() == 0) & (line < FINISHED + plan.experts * PIECES))
 
 
 @gluon.jit
 def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    gl.static_assert(gl.num_warps() == CONSUMER_WARPS and plan.experts <= 32, "the schedule has an expert to a lane")
+    gl.static_assert(plan.hidden <= 8 * CONSUMER_THREADS, "a thread finishes eight channels of a token")
+    gl.static_assert(plan.inner <= PIECES * PIECE_CHANNELS, "a tile has a counter for each piece of its activations")
     shared = reserve_shared(plan.shared_bytes)
     _init_shared(plan)
-    wait_for_inputs()
+    grid_dependency_sync()
     ids = load_route_ids(buffers, plan)
     _prefetch_inputs(buffers, plan)
     gl.warp_specialize(
         [
             (_consume, (ids, buffers, plan)),
-            (fetch_weights, (buffers, plan)),
-            (fetch_activations, (buffers, plan)),
+            (produce_weights, (buffers, plan)),
+            (produce_activations, (buffers, plan)),
             (signal_progress, (buffers, plan)),
         ],
         [1, 1, 1],
@@ -2376,7 +2516,7 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
 
 
 def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling) -> torch.Tensor:
-    (tokens, hidden), experts = x.shape, len(weights.down.bands)
+    (tokens, hidden), experts = x.shape, len(weights.down.packed)
     most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
@@ -2384,9 +2524,21 @@ def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tili
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
     gathered, out = x.new_empty(most_routes, hidden) if tiling.gathers else x, torch.empty_like(x)
     buffers = StreamBuffers(
-        x, routes, weights.gate_up, weights.down, weights.norm.gain, gathered, h, scratch, counters, out, tokens
+        x=x,
+        routes=routes,
+        gate_up=weights.gate_up,
+        down=weights.down,
+        gain=weights.norm.gain,
+        gathered=gathered,
+        h=h,
+        y=scratch,
+        counters=counters,
+        out=out,
+        tokens=tokens,
     )
-    plan = plan_stream(tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, tiling)
+    plan = plan_stream(
+        tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, weights.swiglu, tiling
+    )
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, **LAUNCH_OPTIONS)
     return out
 
@@ -2408,13 +2560,13 @@ MOST_TOKENS_READ_ONCE = 1024  # up to here few experts have a second tile, so th
 
 
 def _launch_grouped(x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor) -> None:
-    (tokens, hidden), top_k, inner, experts = x.shape, routes.ids.shape[1], weights.inner, len(weights.down.bands)
+    (tokens, hidden), top_k, inner, experts = x.shape, routes.ids.shape[1], weights.inner, len(weights.down.packed)
     most_rows = tokens * top_k + experts * MOST_PADDING_ROWS
     counters = zeroed_scratch(GROUPED_COUNTERS.value, x.device)
     ranks, rows = torch.empty_like(routes.ids), torch.empty_like(routes.ids)
     gathered, h = x.new_empty(most_rows, hidden), x.new_empty(most_rows, inner)
-    buffers = GroupedBuffers(weights.gate_up, weights.down, gathered, h, counters)
-    plan = plan_grouped(hidden, inner, weights.scale_bytes, once=tokens <= MOST_TOKENS_READ_ONCE)
+    buffers = GroupedBuffers(gate_up=weights.gate_up, down=weights.down, x=gathered, h=h, counters=counters)
+    plan = plan_grouped(hidden, inner, weights.scale_bytes, weights.swiglu, evict_first=tokens <= MOST_TOKENS_READ_ONCE)
 
     programs = triton.cdiv(tokens * top_k, RANKED_ROUTES.value)
     rank_kernel[(programs,)](routes.ids, ranks, counters, tokens * top_k, experts, **LAUNCH_OPTIONS)
@@ -2451,7 +2603,10 @@ def _padded_matrices(matrices: Nvfp4Matrices, halves: int, n: int, k: int) -> Nv
     codes = F.pad(codes, (0, k // 2 - codes.shape[3], 0, n - rows))
     scales = scales[:, :, torch.arange(n, device=codes.device).clamp_max(rows - 1)]
     scales = scales[..., torch.arange(k // SCALE_BLOCK.value, device=codes.device).clamp_max(blocks - 1)]
-    return Nvfp4Matrices(codes.flatten(1, 2), scales.flatten(1, 2).view(matrices.scales.dtype), matrices.global_scales)
+    if (row_terms := matrices.row_terms) is not None:
+        row_terms = F.pad(row_terms.unflatten(1, (halves, -1)), (0, 0, 0, n - rows)).flatten(1, 2)
+    scales = scales.flatten(1, 2).view(matrices.scales.dtype)
+    return matrices._replace(codes=codes.flatten(1, 2), scales=scales, row_terms=row_terms)
 
 
 def _padded_experts(
@@ -2463,15 +2618,21 @@ def _padded_experts(
 
 
 def prepare_experts(
-    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, post_norm: torch.Tensor | None, top_k: int = TOP_K.value
+    gate_up: Nvfp4Matrices,
+    down: Nvfp4Matrices,
+    post_norm: torch.Tensor | None,
+    top_k: int = TOP_K.value,
+    swiglu: Swiglu = PLAIN_SWIGLU,
 ) -> PreparedExperts:
     """Repacks the weights losslessly. `gate_up` has the gate's rows, then the up projection's."""
+    assert (gate_up.row_terms is None) == (down.row_terms is None)
     norm = PostNorm(down.global_scales.new_ones(down.codes.shape[1]), 0)
     if post_norm is not None:
         norm = PostNorm(1 + post_norm.float(), len(post_norm))
     may_stream = not INTERPRETED and top_k <= TOP_K.value
     streamed = prepare_stream_experts(*_padded_experts(gate_up, down, norm, STREAM_WIDTHS[0])) if may_stream else None
-    return streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
+    prepared = streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
+    return prepared._replace(swiglu=swiglu)
 
 
 def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) -> torch.Tensor:
