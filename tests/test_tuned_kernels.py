@@ -162,7 +162,7 @@ def test_a_key_far_above_all_earlier_ones_moves_the_softmax_reference(size, q_le
 @pytest.mark.parametrize("length", [0, 1, 64, 65, 2041, 2047, 2048, 2300])
 @pytest.mark.parametrize("layer", ["sliding", "full"])
 def test_drafts_that_see_no_key_of_a_tile_or_a_split_get_no_nan(layer, length):
-    """Such a row's maximum is minus infinity, which FP16 scores less their maximum would turn into NaN."""
+    """Such a row's maximum is minus infinity, as -1e30 is in FP16. Masked scores less that would be NaN."""
     data = make_inputs(GPU, 5, batch=3, ctx=2300, heads="tp8", layer=layer, q_len=8, page=64)
     if layer == "sliding" and length > 2048:
         data["config"]["window"] = 2048 - 62  # the last tile has one key, which only the first draft sees
