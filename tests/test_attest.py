@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.archives import MOE, edited, first_rerun, judge_output, kernelproof, regenerate_checksums, snapshot
+from support.archives import MOE, edited, judge_output, kernelproof, last_rerun, regenerate_checksums, snapshot
 from support.signing import allowed_signers, needs_ssh, new_key
 
 pytestmark = needs_ssh
@@ -37,7 +37,7 @@ def moe_audit(archive, *options):
 
 
 def replace_rerun(archive, folder, change):
-    stored, path = first_rerun(archive), folder / "rerun.json"
+    stored, path = last_rerun(archive), folder / "rerun.json"
     stored.rename(path)
     regenerate_checksums(archive)
     with edited(path) as run:
@@ -46,7 +46,7 @@ def replace_rerun(archive, folder, change):
 
 
 def test_the_statement_names_the_real_files_and_openssh_alone_can_check_it(archive, tmp_path):
-    rerun = first_rerun(archive)
+    rerun = last_rerun(archive)
     statement, signature = attest(archive, rerun, new_key(tmp_path, "visitor"))
     command = ["ssh-keygen", "-Y", "verify", "-f", allowed_signers(tmp_path, "visitor"), "-I", "visitor"]
     subprocess.run([*command, "-n", "kernelproof", "-s", signature], input=statement.read_bytes(), check=True)
@@ -59,7 +59,7 @@ def test_the_statement_names_the_real_files_and_openssh_alone_can_check_it(archi
 
 
 def test_a_rerun_signed_by_a_listed_outsider_replicates_and_only_with_that_list(archive, tmp_path):
-    attest(archive, first_rerun(archive), new_key(tmp_path, "visitor"))
+    attest(archive, last_rerun(archive), new_key(tmp_path, "visitor"))
     new_key(tmp_path, "other")
     assert moe_audit(archive) == (["candidate", "verified", "promoted"],)
     assert moe_audit(archive, "--signers", allowed_signers(tmp_path, "other")) == (
@@ -73,7 +73,7 @@ def test_a_rerun_signed_by_a_listed_outsider_replicates_and_only_with_that_list(
 @pytest.mark.parametrize(("name", "signs_the_published_run"), [("author", True), ("kernelproof", False)])
 def test_the_authors_own_signature_does_not_replicate(archive, tmp_path, name, signs_the_published_run):
     key = new_key(tmp_path, name)
-    for run in [first_rerun(archive)] + [published_run(archive)] * signs_the_published_run:
+    for run in [last_rerun(archive)] + [published_run(archive)] * signs_the_published_run:
         attest(archive, run, key)
     assert moe_audit(archive, "--signers", allowed_signers(tmp_path, name)) == (
         "holds",
@@ -82,7 +82,7 @@ def test_the_authors_own_signature_does_not_replicate(archive, tmp_path, name, s
 
 
 def test_a_key_that_is_listed_only_for_git_does_not_count(archive, tmp_path):
-    attest(archive, first_rerun(archive), new_key(tmp_path, "visitor"))
+    attest(archive, last_rerun(archive), new_key(tmp_path, "visitor"))
     signers = allowed_signers(tmp_path, "visitor")
     signers.write_text(signers.read_text().replace("visitor ", 'visitor namespaces="git" '))
     assert moe_audit(archive, "--signers", signers)[0] == "no evidence"
@@ -90,7 +90,7 @@ def test_a_key_that_is_listed_only_for_git_does_not_count(archive, tmp_path):
 
 @pytest.mark.parametrize("forgery", ["statement", "signature", "no signature", "run"])
 def test_a_signature_that_no_longer_fits_is_broken_even_with_new_checksums(archive, tmp_path, forgery):
-    statement, signature = attest(archive, first_rerun(archive), new_key(tmp_path, "visitor"))
+    statement, signature = attest(archive, last_rerun(archive), new_key(tmp_path, "visitor"))
     if forgery == "statement":
         statement.write_text(statement.read_text() + " ")
     elif forgery == "signature":
@@ -105,7 +105,7 @@ def test_a_signature_that_no_longer_fits_is_broken_even_with_new_checksums(archi
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_signers_list_and_a_signature_saved_on_windows_are_read(archive, tmp_path, encoding):
-    _, signature = attest(archive, first_rerun(archive), new_key(tmp_path, "visitor"))
+    _, signature = attest(archive, last_rerun(archive), new_key(tmp_path, "visitor"))
     signature.write_text(signature.read_text().replace("\n", " \r\n"), encoding=encoding)
     signers = allowed_signers(tmp_path, "visitor")
     signers.write_text(f"# people I know\n\n{signers.read_text()}", encoding=encoding, newline="\r\n")
@@ -113,7 +113,7 @@ def test_a_signers_list_and_a_signature_saved_on_windows_are_read(archive, tmp_p
 
 
 def test_wrong_keys_lists_and_runs_are_refused_and_change_nothing(archive, tmp_path):
-    key, rerun, before = new_key(tmp_path, "visitor"), first_rerun(archive), snapshot(archive)
+    key, rerun, before = new_key(tmp_path, "visitor"), last_rerun(archive), snapshot(archive)
     sign = ["attest", "--archive", archive, "--key"]
     kernelproof(*sign, tmp_path / "lost", rerun).assert_one_line(2, "lost", "No such file")
     kernelproof(*sign, archive / "README.md", rerun).assert_one_line(2, "README.md", "cannot sign")
@@ -129,7 +129,7 @@ def test_wrong_keys_lists_and_runs_are_refused_and_change_nothing(archive, tmp_p
 
 def test_publishing_another_run_keeps_the_signatures_of_the_run_that_it_replaces(archive, tmp_path):
     key = new_key(tmp_path, "visitor")
-    replaced, kept = attest(archive, published_run(archive), key), attest(archive, first_rerun(archive), key)
+    replaced, kept = attest(archive, published_run(archive), key), attest(archive, last_rerun(archive), key)
     with edited(newer := judge_output(tmp_path, root=archive)) as run:
         run["finished_at"] = "2030-01-01T00:00:00Z"
     assert kernelproof("publish", newer, "--archive", archive).status == 0
@@ -141,7 +141,7 @@ def test_without_a_rerun_on_fresh_inputs_a_board_is_only_a_candidate(archive, tm
     seed = json.loads(published_run(archive).read_text())["seed"]
     replace_rerun(archive, tmp_path, lambda run: run.update(seed=seed))
     assert moe_audit(archive) == (["candidate"],)
-    first_rerun(archive).unlink()
+    last_rerun(archive).unlink()
     assert moe_audit(archive) == ([],)  # the checksums are broken
     regenerate_checksums(archive)
     assert moe_audit(archive) == (["candidate"],)

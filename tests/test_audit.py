@@ -14,9 +14,9 @@ from support.archives import (
     REPOSITORY,
     broken_links,
     edited,
-    first_rerun,
     judge_output,
     kernelproof,
+    last_rerun,
     regenerate_checksums,
 )
 
@@ -156,7 +156,7 @@ def test_changed_figures_break_the_readme_links(archive):
 
 
 def test_a_changed_sample_in_a_rerun_breaks_the_reruns_link(archive):
-    with edited(first_rerun(archive)) as rerun:
+    with edited(last_rerun(archive)) as rerun:
         rerun["benchmarks"][0]["runs_ns"][0] += 1
     assert broken_after_new_checksums(archive) == {"reruns"}
 

@@ -16,9 +16,9 @@ from support.archives import (
     MOE,
     REPOSITORY,
     edited,
-    first_rerun,
     judge_output,
     kernelproof,
+    last_rerun,
     regenerate_checksums,
     slow_down,
     with_ending,
@@ -33,7 +33,7 @@ WRONG = {
 @pytest.fixture
 def rerun(promoted, tmp_path):
     """The archive's only rerun, taken out of it."""
-    first_rerun(promoted).rename(path := tmp_path / "rerun.json")
+    last_rerun(promoted).rename(path := tmp_path / "rerun.json")
     regenerate_checksums(promoted)
     return path
 
@@ -103,7 +103,7 @@ def test_only_another_program_ends_a_dispute_and_the_rerun_is_kept(promoted, rer
     ):
         with_ending(run := judge_output(tmp_path, root=original), ending)
         assert kernelproof("publish", run, "--archive", promoted).status == 0
-        assert status_of(promoted) == status and first_rerun(promoted)
+        assert status_of(promoted) == status and last_rerun(promoted)
 
 
 def test_an_answer_needs_a_later_rerun_that_reproduces_and_is_shown(promoted, rerun, tmp_path):

@@ -31,7 +31,9 @@ def visitors_run(folder, name, factor, gpu=None):
     slow_down(run := judge_output(folder / name), "runs_ns", factor)
     with_ending(run, f"NAME = {name!r}\n".encode())
     with edited(run) as document:
-        document["machine"]["gpu"] = gpu or document["machine"]["gpu"]
+        if gpu:
+            document["machine"]["gpu"] = gpu
+            document["benchmarks"] = [own | {"speed_of_light_ns": None} for own in document["benchmarks"]]
     if gpu:
         slow_down(run, "runs_ns", 1)
     return run

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.archives import MOE, REPOSITORY, edited, first_rerun, judge_output, kernelproof, snapshot
+from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof, last_rerun, snapshot
 from support.boards import install
 from support.signing import needs_ssh
 
@@ -60,7 +60,7 @@ def test_publishing_another_board_migrates_those_that_are_there(promoted, tmp_pa
 
 
 def test_a_rerun_of_format_1_on_another_gpu_has_the_h200s_floors_and_still_holds(promoted, tmp_path):
-    with edited(rerun := Path(shutil.copy(first_rerun(promoted), tmp_path))) as document:
+    with edited(rerun := Path(shutil.copy(last_rerun(promoted), tmp_path))) as document:
         document["machine"]["gpu"] = "NVIDIA H100 80GB HBM3"
     assert "not comparable" in kernelproof("publish", "--rerun", rerun, "--archive", promoted).out
     assert kernelproof("verify", promoted).status == 0

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-from support.archives import MOE, REPOSITORY, first_rerun
+from support.archives import MOE, REPOSITORY, last_rerun
 from support.signing import allowed_signers, needs_ssh, new_key
 
 WITHOUT_TORCH = """
@@ -60,7 +60,7 @@ def test_the_wheel_writes_the_page(installed, tmp_path):
 
 @needs_ssh
 def test_the_wheel_signs_and_checks_signatures(installed, archive, tmp_path):
-    installed("attest", first_rerun(archive), "--archive", archive, "--key", new_key(tmp_path, "visitor"))
+    installed("attest", last_rerun(archive), "--archive", archive, "--key", new_key(tmp_path, "visitor"))
     boards = installed("verify", archive, "--signers", allowed_signers(tmp_path, "visitor"))["boards"]
     assert [board["name"] for board in boards if board["status"] == "replicated"] == [MOE]
 

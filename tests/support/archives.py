@@ -81,8 +81,8 @@ def snapshot(root):
     return {path.relative_to(root): path.is_file() and path.read_bytes() for path in root.rglob("*")}
 
 
-def first_rerun(archive):
-    return next((archive / "results" / MOE / "reruns").iterdir())
+def last_rerun(archive):
+    return max((archive / "results" / MOE / "reruns").glob("*.json"))
 
 
 def slow_down(path, side, factor):
