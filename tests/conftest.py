@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from kernelproof.archive.evidence import read_evidence
 from kernelproof.judge.host import process
-from support.archives import REPOSITORY
+from support.archives import REPOSITORY, regenerate_checksums
 from support.forking import forked_subprocess
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for workers, whose spinning threads would hold up other tests
@@ -36,15 +37,28 @@ def forked_workers(monkeypatch):
         monkeypatch.setattr(process, "subprocess", forked_subprocess())
 
 
-@pytest.fixture
-def archive(tmp_path):
-    """A copy of the published archive."""
-    root = tmp_path / "archive"
+@pytest.fixture(scope="session")
+def present_archive(tmp_path_factory):
+    """The published one without its earlier programs, which would slow every audit more with each publication."""
+    root = tmp_path_factory.mktemp("present")
     for folder in ("boards", "results"):
         shutil.copytree(REPOSITORY / folder, root / folder)
     for file in ("SHA256SUMS", "README.md"):
         shutil.copy(REPOSITORY / file, root)
+    for e in read_evidence(root):
+        for stored in (*e.all_reruns, *e.integrations):
+            if stored.record.submission_sha256 != e.run.submission_sha256:
+                for path in stored.path.parent.glob(f"{stored.path.stem}.*"):
+                    path.unlink()
+    for folder in list(root.glob("results/**/earlier")):
+        shutil.rmtree(folder)
+    regenerate_checksums(root)
     return root
+
+
+@pytest.fixture
+def archive(present_archive, tmp_path):
+    return shutil.copytree(present_archive, tmp_path / "archive")
 
 
 @pytest.fixture
