@@ -52,3 +52,8 @@ def test_check_notices_an_outdated_board(archive):
         file.write("EXTRA = 1\n")
     outcome = kernelproof("bundle", MOE, "--check", "--archive", archive)
     assert (outcome.status, outcome.out) == (1, f"{MOE}: outdated\n")
+
+
+def test_check_names_a_published_file_that_is_not_python(archive):
+    (path := archive / "boards" / MOE / "submission.py").write_text("def (\n")
+    kernelproof("bundle", MOE, "--check", "--archive", archive).assert_one_line(2, path, "not valid Python")

@@ -52,8 +52,7 @@ def differences(solution: Solution, judged: Solution) -> Iterator[str]:
 
 
 def is_same_program(a: Solution, b: Solution) -> bool:
-    may_be = a.form != b.form or program_digest(a) == program_digest(b)  # an audit needs that digest anyway
-    return may_be and not any(differences(a, b))
+    return not any(differences(a, b))
 
 
 def equivalence_faults(board: str, solution: Solution, judged: Solution) -> Iterator[str]:
