@@ -34,8 +34,8 @@ def broken_after_new_checksums(root):
     return {link for board, link in broken_links(root) if board == MOE}
 
 
-def test_the_published_archive_holds_for_every_board_without_torch_or_the_bundler():
-    script = "import sys; sys.modules.update(torch=None, libcst=None); from kernelproof.cli.app import main; main()"
+def test_the_published_archive_holds_for_every_board_without_torch():
+    script = "import sys; sys.modules.update(torch=None); from kernelproof.cli.app import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "verify", REPOSITORY, "--json"], capture_output=True)
     report = json.loads(done.stdout)
     assert done.returncode == 0 and report["holds"]

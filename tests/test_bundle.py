@@ -38,6 +38,31 @@ def test_two_definitions_of_one_name_are_refused(tmp_path):
         bundle(BOARD.name, BOARD.entry_points, library(tmp_path, entry, a="N = 2\ndef double(x):\n    return N * x\n"))
 
 
+def test_a_name_is_found_in_every_scope_that_reads_the_global(tmp_path):
+    a = "A, Z = 1, 0\nB = 2\nC: int = 3\nD = E = 4\nF = 5\n\ndef same(f):\n    return f\n\n"
+    a += "class Plan:\n    size: int = A\n\n    def twice(self):\n        return [B * x for x in (1,)][0]\n\n"
+    a += "@same\ndef double(x, F=C):\n    return (lambda: Plan.size + Plan().twice() + E + F + x)()\n"
+    exec(bundle(BOARD.name, BOARD.entry_points, library(tmp_path, a=a)), names := {})
+    assert names["kernel_fn"](0) == 10 and "F" not in names
+
+
+@pytest.mark.parametrize(
+    ("a", "words"),
+    [
+        ("def double(", "a.py: not valid Python: line 1"),
+        ("from math import *", "star and relative imports"),
+        ("from . import b", "star and relative imports"),
+        ("import muse_kernels.b", "to bundle it"),
+        ("print()", "only imports, definitions and assignments"),
+        ("N = 2; double = abs", "a.py:1: two statements on one line"),
+        ("half = abs", "defines no `double`"),
+    ],
+)
+def test_what_cannot_be_bundled_is_named(tmp_path, a, words):
+    with pytest.raises(InputError, match=words):
+        bundle(BOARD.name, BOARD.entry_points, library(tmp_path, a=a))
+
+
 def test_every_published_board_is_the_current_library_unless_the_readme_says_that_it_is_behind():
     boards = kernelproof("bundle", "--check", "--archive", REPOSITORY, "--json").json()["boards"]
     said = re.findall(r"The published ([^.]+) behind\s+the\s+library", (REPOSITORY / "README.md").read_text())

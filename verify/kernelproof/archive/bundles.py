@@ -7,6 +7,7 @@ from kernelproof.archive.layout import Entry
 from kernelproof.archive.outputs import write_file
 from kernelproof.boards.registry import BOARDS, OPEN_MODELS, PIPELINES, find_board
 from kernelproof.errors import InputError
+from kernelproof.solution.bundle import bundle
 from kernelproof.solution.equivalence import is_same_program
 from kernelproof.solution.sources import read_solution, solution_of_file
 
@@ -14,8 +15,6 @@ OTHERS = (*PIPELINES, *OPEN_MODELS)  # that the library solves, beside the chall
 
 
 def _bundles(board: str | None, by_default: Sequence[str]) -> dict[str, bytes]:
-    from kernelproof.solution.bundle import bundle  # here, because importing libcst takes longer than an audit
-
     if board and find_board(board).name not in (*BOARDS, *OTHERS):
         raise InputError(f"the kernel library has no solution for {board}")
     return {name: bundle(name, find_board(name).entry_points) for name in ([board] if board else by_default)}

@@ -23,6 +23,7 @@ from kernelproof.records.base import FORMAT_VERSION, Baseline
 from kernelproof.records.files import content_digest, read_bytes, read_json
 from kernelproof.records.serving import Serving, ServingSamples
 from kernelproof.rules.serving import SERVED_BOARD, summarise_serving
+from kernelproof.solution.bundle import bundle, library_folder
 from kernelproof.solution.equivalence import ast_digest
 from muse_kernels.sglang_adapter import SGLANG_VERSIONS, SWITCH
 
@@ -54,8 +55,6 @@ def installed_engine() -> Baseline:
 
 def _digests() -> tuple[str, str]:
     """Of the layer's bundle and of the whole library. Comments and layout do not count."""
-    from kernelproof.solution.bundle import bundle, library_folder  # here, or every command would import libcst
-
     folder, layer = library_folder(), bundle(SERVED_BOARD, find_board(SERVED_BOARD).entry_points)
     files = {path.relative_to(folder).as_posix(): ast_digest(read_bytes(path)) for path in folder.rglob("*.py")}
     return ast_digest(layer), content_digest(files)
