@@ -9,7 +9,8 @@ import torch
 
 from kernelproof.archive.evidence import read_evidence
 from kernelproof.judge.host import process
-from support.archives import REPOSITORY, regenerate_checksums
+from kernelproof.rules.serving import SERVED_BOARD
+from support.archives import MOE, REPOSITORY, regenerate_checksums, renew_pages
 from support.forking import forked_subprocess
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for workers, whose spinning threads would hold up other tests
@@ -59,6 +60,25 @@ def present_archive(tmp_path_factory):
 @pytest.fixture
 def archive(present_archive, tmp_path):
     return shutil.copytree(present_archive, tmp_path / "archive")
+
+
+def _alone(archive, board):
+    """For tests that look at one board, whose audits then take a fifth of the time."""
+    for folder in [*archive.glob("boards/*"), *archive.glob("results/*")]:
+        if folder.name != board:
+            shutil.rmtree(folder)
+    renew_pages(archive)
+    return archive
+
+
+@pytest.fixture
+def experts_archive(archive):
+    return _alone(archive, MOE)
+
+
+@pytest.fixture
+def layer_archive(archive):
+    return _alone(archive, SERVED_BOARD)
 
 
 @pytest.fixture

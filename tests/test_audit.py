@@ -87,17 +87,17 @@ def test_one_changed_sample_breaks_the_score_link_even_if_no_median_moves(archiv
     assert broken_after_new_checksums(archive) == {"score"}
 
 
-def test_the_last_digit_of_every_value_in_a_result_is_checked(archive):
-    original = (archive / RESULT).read_text()
+def test_the_last_digit_of_every_value_in_a_result_is_checked(experts_archive):
+    original = (experts_archive / RESULT).read_text()
     digits = [match.start() for match in re.finditer(r"\d(?=[a-fZ]*\"?[,\]\n])", original)]
-    assert len(digits) > 12
+    assert len(digits) > 12 and kernelproof("verify", experts_archive).status == 0
     for at in digits:
         others = (int(original[at]) ^ 1, *range(10))
         texts = (f"{original[:at]}{other}{original[at + 1 :]}" for other in others)
         # A float's seventeenth digit may be too small to change it.
-        (archive / RESULT).write_text(next(text for text in texts if json.loads(text) != json.loads(original)))
-        regenerate_checksums(archive)
-        assert kernelproof("verify", archive).status != 0, original[at - 40 : at + 1]
+        (experts_archive / RESULT).write_text(next(text for text in texts if json.loads(text) != json.loads(original)))
+        regenerate_checksums(experts_archive)
+        assert kernelproof("verify", experts_archive).status != 0, original[at - 40 : at + 1]
 
 
 def drop_a_case(run):
@@ -141,11 +141,11 @@ def raise_the_score(run):
         (raise_the_score, "score"),
     ],
 )
-def test_a_forged_run_is_caught_even_with_a_matching_digest(archive, forge, link):
-    with edited(archive / RUN) as run, edited(archive / RESULT) as result:
+def test_a_forged_run_is_caught_even_with_a_matching_digest(experts_archive, forge, link):
+    with edited(experts_archive / RUN) as run, edited(experts_archive / RESULT) as result:
         forge(run)
         result["run_digest"] = content_digest(run)
-    assert link in broken_after_new_checksums(archive)
+    assert link in broken_after_new_checksums(experts_archive)
 
 
 def test_changed_figures_break_the_readme_links(archive):

@@ -112,18 +112,19 @@ def test_runs_whose_intervals_overlap_tie():
     ]
 
 
-@pytest.fixture
-def cluster(request, monkeypatch):
+@pytest.fixture(scope="module")
+def cluster(request):
     """Two nodes with a CPU each. The second has the GPUs that the test asks for."""
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps every socket on loopback
-    node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
-    cluster = pytest.importorskip("ray.cluster_utils").Cluster()
-    cluster.add_node(num_gpus=0, include_dashboard=False, **node)
-    cluster.add_node(num_gpus=getattr(request, "param", 0), **node)
-    assert cluster.address.startswith("127.0.0.1:")
-    yield cluster.address
-    cluster.shutdown()
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps every socket on loopback
+        node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20}
+        cluster = pytest.importorskip("ray.cluster_utils").Cluster()
+        cluster.add_node(num_gpus=0, include_dashboard=False, **node)
+        cluster.add_node(num_gpus=getattr(request, "param", 0), **node)
+        assert cluster.address.startswith("127.0.0.1:")
+        yield cluster.address
+        cluster.shutdown()
 
 
 def start_judging(folder, cluster, *options):

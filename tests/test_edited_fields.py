@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import shutil
 
 import pytest
 
@@ -69,16 +68,14 @@ def shown(root):
 
 
 @pytest.fixture
-def served(archive):
-    """The layer alone, with one serving audit that passed."""
-    for folder in [*archive.glob("boards/*"), *archive.glob("results/*")]:
-        if folder.name != SERVED_BOARD:
-            shutil.rmtree(folder)
-    records = Entry(archive, SERVED_BOARD).records("serving")
-    for record in sorted(records, key=lambda path: json.loads(path.read_text())["summary"]["passed"])[:-1]:
+def served(layer_archive):
+    """The layer's run, with one serving audit that passed and no other evidence."""
+    entry = Entry(layer_archive, SERVED_BOARD)
+    servings = sorted(entry.records("serving"), key=lambda path: json.loads(path.read_text())["summary"]["passed"])
+    for record in (*servings[:-1], *entry.records("reruns"), *entry.records("integration")):
         record.unlink()
-    renew(archive_at(archive))
-    return archive
+    renew(archive_at(layer_archive))
+    return layer_archive
 
 
 @pytest.mark.parametrize("kind", ["RESULT", "run", "reruns", "integration", "serving"])

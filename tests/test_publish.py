@@ -74,10 +74,11 @@ def test_a_baseline_far_from_the_official_one_needs_a_reason(run, archive):
 
 
 @pytest.mark.parametrize("into_empty_folder", [False, True])
-def test_an_interruption_at_any_rename_leaves_the_archive_as_it_was(run, archive, monkeypatch, into_empty_folder):
+def test_an_interruption_at_any_rename_leaves_the_archive_as_it_was(
+    run, experts_archive, monkeypatch, into_empty_folder
+):
     slow_down(run, "runs_ns", 1.1)
-    if into_empty_folder:
-        (archive := archive / "empty").mkdir()
+    (archive := experts_archive / "empty" if into_empty_folder else experts_archive).mkdir(exist_ok=True)
     before, replace = snapshot(archive), os.replace
     for allowed in itertools.count():
         calls = itertools.count()

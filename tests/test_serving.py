@@ -76,15 +76,15 @@ def test_a_changed_sample_breaks_the_link(archive):
     assert broken_links(archive) == {(SERVED_BOARD, "serving")}
 
 
-def test_a_made_up_summary_and_a_missing_load_break_the_link(archive):
+def test_a_made_up_summary_and_a_missing_load_break_the_link(layer_archive):
     failed = record_with(CHANGES["prefill of 16384 tokens is 1.040"])
     flattering = failed.model_copy(update={"summary": failed.summary.model_copy(update={"passed": True})})
     partial = record_with(lambda samples: [samples[side]["decodes"].pop() for side in ("stock", "ours")])
     for record, cause in ((flattering, "does not follow from its samples"), (partial, "samples of every load")):
-        path = publish_serving(record, archive_at(archive))
-        assert serving_link(archive)["status"] == "broken" and cause in serving_link(archive)["detail"]
+        path = publish_serving(record, archive_at(layer_archive))
+        assert serving_link(layer_archive)["status"] == "broken" and cause in serving_link(layer_archive)["detail"]
         path.unlink()
-        renew_pages(archive)
+        renew_pages(layer_archive)
 
 
 def test_samples_that_cannot_be_compared_are_refused_in_one_line(archive):
@@ -93,27 +93,31 @@ def test_samples_that_cannot_be_compared_are_refused_in_one_line(archive):
     kernelproof("verify", archive).assert_one_line(2, path, "not of the same positions")
 
 
-def test_the_link_says_which_records_are_of_the_published_kernels_and_publishing_keeps_them(archive, tmp_path):
-    published = json.loads((archive / "boards" / SERVED_BOARD / "RESULT.json").read_text())["ast_digest"]
-    for path in archive.glob("results/*/serving/*"):
+def test_the_link_says_which_records_are_of_the_published_kernels_and_publishing_keeps_them(layer_archive, tmp_path):
+    published = json.loads((layer_archive / "boards" / SERVED_BOARD / "RESULT.json").read_text())["ast_digest"]
+    for path in layer_archive.glob("results/*/serving/*"):
         path.unlink()
-    renew_pages(archive)
+    renew_pages(layer_archive)
     for digest in (published, "0" * 64):
-        publish_serving(record_with().model_copy(update={"ast_digest": digest}), archive_at(archive))
-    assert kernelproof("publish", judge_output(tmp_path, SERVED_BOARD), "--archive", archive).status == 0
-    detail = serving_link(archive)["detail"]
+        publish_serving(record_with().model_copy(update={"ast_digest": digest}), archive_at(layer_archive))
+    assert kernelproof("publish", judge_output(tmp_path, SERVED_BOARD), "--archive", layer_archive).status == 0
+    detail = serving_link(layer_archive)["detail"]
     assert (detail.count("passed: "), detail.count("with other kernels")) == (2, 1)
 
 
 @pytest.mark.parametrize(("gpu", "is_stored"), [("NVIDIA H200", True), ("NVIDIA H100", False)])
-def test_the_command_stores_a_record_of_an_h200_and_keeps_any_other(archive, tmp_path, monkeypatch, gpu, is_stored):
+def test_the_command_stores_a_record_of_an_h200_and_keeps_any_other(
+    layer_archive, tmp_path, monkeypatch, gpu, is_stored
+):
     record = record_with()
     record = record.model_copy(update={"machine": record.machine.model_copy(update={"gpu": gpu})})
     monkeypatch.setattr(integrating, "installed_engine", lambda: record.engine)
     monkeypatch.setattr(integrating, "audit_serving", lambda *_: record)
-    before = snapshot(archive)
-    outcome = kernelproof("integrate", "--engine", "sglang", "--archive", archive, "--out", tmp_path / "runs", "--json")
-    assert outcome.status == 0 and (snapshot(archive) != before) == is_stored and not broken_links(archive)
+    before = snapshot(layer_archive)
+    outcome = kernelproof(
+        "integrate", "--engine", "sglang", "--archive", layer_archive, "--out", tmp_path / "runs", "--json"
+    )
+    assert outcome.status == 0 and (snapshot(layer_archive) != before) == is_stored and not broken_links(layer_archive)
     assert read_record(Serving, tmp_path / outcome.json()["record"]) == record
 
 

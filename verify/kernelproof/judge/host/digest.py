@@ -49,11 +49,12 @@ def deciding_code(board: Board, *more: str) -> dict[str, bytes]:
     roots = *ROOTS, *more, timer_module(board.protocol), board.problem, board_module(board)
     packages, pending = ("kernelproof", "check_equivalence", board.package), [root.partition(":")[0] for root in roots]
     found: dict[str, bytes] = {}
+    seen: set[str] = set()
     while pending:
-        module = pending.pop()
-        if module in found or not is_within(module, packages) or is_within(module, BOOKKEEPING):
+        if (module := pending.pop()) in seen:
             continue
-        if file := _file_of(module):
+        seen.add(module)
+        if is_within(module, packages) and not is_within(module, BOOKKEEPING) and (file := _file_of(module)):
             found[module], parent = read_bytes(file), module.rpartition(".")[0]
             pending += [parent, *_imports(found[module], module if file.name == "__init__.py" else parent)]
     return found
