@@ -1,7 +1,6 @@
 """Whether two solutions are the same program. `check_equivalence` decides that for two files."""
 
 import ast
-import contextlib
 import functools
 from collections.abc import Iterator
 
@@ -53,9 +52,6 @@ def differences(solution: Solution, judged: Solution) -> Iterator[str]:
 
 
 def is_same_program(a: Solution, b: Solution) -> bool:
-    with contextlib.suppress(check_equivalence.SourceError):  # which `differences` raises with the file's path
-        if a.form == b.form and program_digest(a) != program_digest(b):  # an audit has one of the two already
-            return False
     return not any(differences(a, b))
 
 
