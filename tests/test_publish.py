@@ -78,7 +78,8 @@ def test_an_interruption_at_any_rename_leaves_the_archive_as_it_was(
     run, experts_archive, monkeypatch, into_empty_folder
 ):
     slow_down(run, "runs_ns", 1.1)
-    (archive := experts_archive / "empty" if into_empty_folder else experts_archive).mkdir(exist_ok=True)
+    archive = experts_archive / "empty" if into_empty_folder else experts_archive
+    archive.mkdir(exist_ok=True)
     before, replace = snapshot(archive), os.replace
     for allowed in itertools.count():
         calls = itertools.count()
