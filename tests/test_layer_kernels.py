@@ -48,7 +48,7 @@ def test_a_thousand_replays_with_changing_inputs_pass_the_boards_checks(layer, b
         assert_holds(trial.check(buffers, captured.output))
 
 
-@pytest.mark.parametrize(("batch", "q_len"), [(3, 1), (5, 8), (19, 8)])
+@pytest.mark.parametrize(("batch", "q_len"), [(1, 1), (3, 1), (5, 8), (19, 8)])
 def test_small_layers_give_the_same_bits_on_every_replay(layer, batch, q_len):
     problem, state = layer
     trial = problem.draw(short_case(batch, q_len, "sliding"), 0)

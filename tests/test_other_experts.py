@@ -20,8 +20,9 @@ def test_under_the_interpreter():
 
 
 @pytest.mark.gpu
-def test_on_the_gpu():
-    other_experts.answers(torch.device("cuda", 0))
+@pytest.mark.parametrize("width", [None, 4096], ids=["padded", "of the kernel for one token"])
+def test_on_the_gpu(width):
+    other_experts.answers(torch.device("cuda", 0), width)
 
 
 def test_mxfp4_converts_exactly_or_is_refused():

@@ -19,7 +19,7 @@ from muse_kernels.moe.experts import routed_experts
 from muse_kernels.moe.grouped.experts import MOST_GROUPED_TOKENS
 from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices, Routes
 from muse_kernels.moe.stream import layout
-from muse_kernels.moe.stream.kernel import prepare_stream_experts, stream_experts
+from muse_kernels.moe.stream.kernel import prepare_stream_experts
 from muse_kernels.moe.stream.layout import HEADER_BYTES, decode_word, load_bases, load_codes, load_scales
 from muse_kernels.projections.linear import linear, prepare_linear
 from muse_kernels.projections.packed import packed_linear, without_rows
@@ -87,12 +87,58 @@ def test_gathered_tiles_of_every_size_with_other_widths_and_wide_scales():
     assert_experts_are_right(150, experts=32, hidden=1024, inner=3072, among=150, scales="any")
 
 
-def test_fewer_than_eight_routes_for_each_token():
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_fewer_than_eight_routes_for_each_token(tokens):
     weights, reference = draw_experts(GPU, 4, 4096, 4096)
-    x, routes = draw_routes(GPU, 5, 4096, experts=4, among=8)
+    x, routes = draw_routes(GPU, tokens, 4096, experts=4, among=8)
     routes = Routes(*(part[:, :6].contiguous() for part in routes))
-    out = stream_experts(x, routes, prepare_stream_experts(*weights))
+    out = routed_experts(x, routes, prepare_stream_experts(*weights))
     assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        (1, 8, 9, 16, 17, 24, 25, 32),
+        (33, 40, 41, 48, 49, 64, 65, 80),
+        (81, 96, 97, 104, 105, 137, 193, 290),
+        (3, 0, 70, 1, 8, 12, 2, 5, 0, 4, 1, 100, 6, 7, 20, 2),
+    ],
+    ids=["short", "tall", "several tiles", "lead and fine experts"],
+)
+def test_small_experts_at_the_edges_of_every_tile_height(counts):
+    weights, reference = draw_experts(GPU, len(counts), 1024, 2048)
+    x, routes = draw_routes(GPU, max(counts), 1024, 0, among=8)
+    for token in range(len(x)):
+        chosen = [expert for expert, count in enumerate(counts) if (token + 7 * expert) % len(x) < count][:8]
+        routes.ids[token, : len(chosen)] = torch.tensor(chosen, dtype=torch.int32)
+    assert torch.bincount(routes.ids.flatten())[: len(counts)].tolist() == list(counts)
+    out = routed_experts(x, routes, prepare_stream_experts(*weights))
+    assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
+
+
+@pytest.mark.parametrize("scales", ["board", "any"])
+def test_small_single_token_with_any_number_of_local_experts_and_one_named_twice(scales):
+    weights, reference = draw_experts(GPU, 9, 4096, 4096, scales)
+    prepared, (x, routes) = prepare_stream_experts(*weights), draw_routes(GPU, 1, 4096, 0, among=8)
+    for slot, expert in (*enumerate((4, 0, 8, 2, 7, 1, 3, 6)), (5, 8)):
+        routes.ids[0, slot] = expert
+        out = routed_experts(x, routes, prepared)
+        assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
+        assert torch.equal(routed_experts(x, routes, prepared), out)
+
+
+@pytest.mark.parametrize("size", [2**-18, 2**24])
+def test_a_single_token_keeps_its_precision_far_from_unit_size(size):
+    """Its codes are multiplied without their scales, which alone would underflow."""
+    (gate_up, down, norm), _ = draw_experts(GPU, 4, 4096, 4096)
+    prepared, (x, routes) = (
+        prepare_stream_experts(gate_up, down, norm._replace(width=0)),
+        draw_routes(GPU, 2, 4096, 4, 8),
+    )
+    alone = routed_experts(size * x[:1], Routes(routes.ids[:1], routes.weights[:1]), prepared)
+    in_a_batch = routed_experts(size * x, routes, prepared)[:1]
+    assert_holds(compare("output", alone / size**2, in_a_batch / size**2, 0.004))
 
 
 def test_4096_tokens_with_every_route_local():
@@ -108,7 +154,7 @@ def test_prefill_of_one_rank_in_eight(tokens):
     assert_experts_are_right(tokens, experts=32, hidden=4096, inner=4096, among=256)
 
 
-@pytest.mark.parametrize("tokens", [5, 600])
+@pytest.mark.parametrize("tokens", [1, 5, 40, 600])
 def test_small_batch_with_no_local_routes_gives_zeros(tokens):
     prepared = prepare_stream_experts(*draw_experts(GPU, 4, 4096, 4096)[0])
     x, routes = draw_routes(GPU, tokens, 4096, experts=0, among=20)

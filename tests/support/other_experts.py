@@ -42,10 +42,11 @@ def expected_of(x, ids, route_weights, gate_up, down, gate_up_bias=None, down_bi
     return out.bfloat16()
 
 
-def answers(device):
+def answers(device, width=None):
     """On a GPU, through each tiling of the streaming kernel and through the grouped GEMM."""
     draws, is_gpu = Draws(0, device), device.type == "cuda"
     count, hidden, inner = (8, 2880, 1440) if is_gpu else (2, 96, 64)
+    hidden, inner = width or hidden, width or inner
     mx = {"gate_up": draw_mxfp4(draws, count, 2 * inner, hidden), "down": draw_mxfp4(draws, count, hidden, inner)}
     nv = dict(zip(mx, draw_nvfp4(device, count, hidden, inner), strict=True))
     biases = {"gate_up_bias": draws.normal(count, 2 * inner).bfloat16(), "down_bias": draws.normal(count, hidden)}

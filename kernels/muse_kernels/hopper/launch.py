@@ -34,3 +34,16 @@ def grid_dependency_sync() -> None:
         tl.inline_asm_elementwise(
             "griddepcontrol.wait; griddepcontrol.launch_dependents;", "=r,~{memory}", [], tl.int32, False, 1
         )
+
+
+@triton.jit
+def grid_dependency_wait() -> None:
+    """The first half of `grid_dependency_sync`."""
+    tl.inline_asm_elementwise("griddepcontrol.wait;", "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def launch_dependents() -> None:
+    """The second half. The next kernel finds this warp's stores in memory, even before it waits."""
+    PTX: tl.constexpr = "fence.acq_rel.gpu; bar.warp.sync -1; griddepcontrol.launch_dependents;"
+    tl.inline_asm_elementwise(PTX, "=r,~{memory}", [], tl.int32, False, 1)

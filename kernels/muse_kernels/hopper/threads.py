@@ -154,9 +154,9 @@ def elect_one() -> gl.tensor:
 
 
 @gluon.jit
-def red_release_inc(counter: gl.tensor, guard: gl.tensor) -> None:
+def red_release_add(counter: gl.tensor, amount: gl.tensor, guard: gl.tensor) -> None:
     """Whoever acquires the new count sees every write that this thread has made or seen."""
-    asm_volatile("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard))
+    asm_volatile("@$3 red.release.gpu.global.add.u32 [$1], $2;", ",l,r,b", (counter, amount, guard))
 
 
 @gluon.jit

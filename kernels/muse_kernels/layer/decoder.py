@@ -83,7 +83,7 @@ def _after_attention_fused(
     linear_into(epilogue, attended, weights.o)
     epilogue, routed = routing_epilogue(len(h), weights.router, weights.routing, local_start)
     linear_into(epilogue, h, weights.pooler)
-    mixed = routed_experts(routed.x, routed.routes, weights.experts)
+    mixed = routed_experts(routed.x, routed.routes, weights.experts, are_routes_ready=True)
     epilogue, next_input, stream = boundary_epilogue(stream, weights.after_experts)
     linear_into(epilogue, mixed, weights.unpooler, _branch_width(stream, weights))
     return next_input, stream, routed.ids

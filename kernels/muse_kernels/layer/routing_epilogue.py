@@ -1,6 +1,7 @@
 """Top-8 routing and the experts' input norm, as the epilogue of the pooler. The router is fused into that launch.
 
 The router's product comes first, so the experts are chosen while the pooler's weights are still streaming.
+The next kernel starts only then, and so can request the experts' weights before it waits for their input.
 """
 
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.launch import grid_dependency_sync
+from muse_kernels.hopper.launch import grid_dependency_wait
 from muse_kernels.hopper.memory import (
     collect_words,
     load_floats,
@@ -72,7 +73,7 @@ def _route_token(token: gl.tensor, rows: gl.tensor, scratch: gl.tensor, routed: 
     warp = thread_index() >> 5 & 3
     biases, first = load_floats(routed.weights.bias + 8 * lane_index(), 8), 64 * warp + 4 * (lane_index() & 15)
     prefetch_l2_bulk(routed.weights.input_gain, 4 * POOLED_WIDTH, (thread_index() & 127 == 0) & (token == 0))
-    grid_dependency_sync()
+    grid_dependency_wait()
     first_local = load_global(routed.local_start, True, (0,))[0]
     scores = [1 / (1 + gl.exp(-ROUTER_MULTIPLIER * logit)) for logit in _collect_logits(rows + first, PARTS)]
     bar_sync(SCORES_BARRIER, 128)  # the previous token's have been read

@@ -14,7 +14,6 @@ from muse_kernels.layer.prefill import prefill_residual_norm, route_then_pool
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.layer.routing_epilogue import routing_epilogue
 from muse_kernels.moe.experts import PreparedExperts, routed_experts
-from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.plan import TOP_K
 from muse_kernels.projections.linear import LinearWeight, linear_into, takes_epilogue
 from muse_kernels.projections.packed import packed_linear
@@ -57,19 +56,20 @@ def _fuses(tokens: int, weight: LinearWeight, shape: tuple[int, int, int]) -> bo
     return weight.rows.shape == shape and takes_epilogue(tokens, weight)
 
 
-def _pool_and_route(h: torch.Tensor, weights: SplitWeights) -> tuple[torch.Tensor, Routes]:
+def _route_to_experts(h: torch.Tensor, weights: SplitWeights) -> torch.Tensor:
     router, pooler = weights.router, weights.pooler
     if len(h) > MOST_DECODE_TOKENS:
-        return route_then_pool(
+        x, routes = route_then_pool(
             h, router, pooler, weights.routing, weights.first_expert, weights.local_experts, weights.top_k
         )
+        return routed_experts(x, routes, weights.experts)
     if weights.top_k == TOP_K.value and _fuses(len(h), router, ROUTER_SHAPE) and _fuses(len(h), pooler, POOLER_SHAPE):
         epilogue, routed = routing_epilogue(len(h), router, weights.routing, weights.first_expert)
         linear_into(epilogue, h, pooler)
-        return routed.x, routed.routes
+        return routed_experts(routed.x, routed.routes, weights.experts, are_routes_ready=True)
     logits, pooled = packed_linear(h, router), packed_linear(h, pooler)
     _, routes, x = route_tokens(logits, pooled, weights.routing, weights.first_expert, weights.top_k)
-    return x, routes
+    return routed_experts(x, routes, weights.experts)
 
 
 def up_to_experts_sum(
@@ -77,7 +77,7 @@ def up_to_experts_sum(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """From `o`, summed over the ranks: this rank's share of the experts' output, and the new stream."""
     h, stream = _boundary_finish(stream, attended, weights.after_attention)
-    return routed_experts(*_pool_and_route(h, weights), weights.experts), stream
+    return _route_to_experts(h, weights), stream
 
 
 def after_experts_sum(

@@ -8,6 +8,7 @@ from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.general import PlanarExperts, general_experts, prepare_planar_experts
 from muse_kernels.moe.general_layout import CHUNK
 from muse_kernels.moe.grouped.experts import grouped_experts
+from muse_kernels.moe.one_token.kernel import one_token_experts, serves_one_token
 from muse_kernels.moe.problem import PLAIN_SWIGLU, SCALE_BLOCK, Nvfp4Matrices, PostNorm, Routes, Swiglu
 from muse_kernels.moe.stream.kernel import (
     MOST_STREAM_TOKENS,
@@ -62,10 +63,19 @@ def prepare_experts(
     return prepared._replace(swiglu=swiglu)
 
 
-def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) -> torch.Tensor:
-    """BF16 `x [tokens, hidden]` -> the weighted sum over each token's local routes."""
+def routed_experts(
+    x: torch.Tensor, routes: Routes, weights: PreparedExperts, are_routes_ready: bool = False
+) -> torch.Tensor:
+    """BF16 `x [tokens, hidden]` -> the weighted sum over each token's local routes.
+
+    `are_routes_ready` promises that the ids are in memory before the previous kernel lets this one start.
+    """
     if padding := len(weights.norm.gain) - x.shape[1]:
         return routed_experts(F.pad(x, (0, padding)), routes, weights)[:, :-padding].contiguous()
-    if isinstance(weights, StreamExperts):
-        return (stream_experts if len(x) <= MOST_STREAM_TOKENS else grouped_experts)(x, routes, weights)
-    return general_experts(x, routes, weights)
+    if not isinstance(weights, StreamExperts):
+        return general_experts(x, routes, weights)
+    if serves_one_token(x, weights):
+        return one_token_experts(x, routes, weights, are_routes_ready)
+    if len(x) <= MOST_STREAM_TOKENS:
+        return stream_experts(x, routes, weights, are_routes_ready)
+    return grouped_experts(x, routes, weights)

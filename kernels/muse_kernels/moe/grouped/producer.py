@@ -21,7 +21,7 @@ from muse_kernels.hopper.threads import (
     elect_one,
     lane_index,
     no_unroll,
-    red_release_inc,
+    red_release_add,
     shuffle,
     sync_warp,
 )
@@ -140,5 +140,5 @@ def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
     while expert >= 0:
         wait_full(signals, SLEEPS=True)
         expert = shuffle(load_shared(signal_word(signals, plan), 1)[0], 0)
-        red_release_inc(counters + STORED_ITEMS + expert, (lane_index() == 0) & (expert >= 0))
+        red_release_add(counters + STORED_ITEMS + expert, 1, (lane_index() == 0) & (expert >= 0))
         signals = release(signals)

@@ -17,7 +17,7 @@ from muse_kernels.hopper.barriers import (
     warp_arrive,
 )
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import ldmatrix, load_shared, post_words, shared_base, store_global, store_shared
+from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
 from muse_kernels.hopper.mma import mma
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import (
@@ -31,7 +31,7 @@ from muse_kernels.hopper.threads import (
     opaque,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, swizzle_128b, wgmma_async, wgmma_wait
+from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
 from muse_kernels.moe.stream.epilogue import load_row_terms, quad_of, swiglu_word
 from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.layout import (
@@ -47,13 +47,16 @@ from muse_kernels.moe.stream.plan import (
     CONSUMER_BARRIER,
     CONSUMER_THREADS,
     CONSUMER_WARPS,
+    GATHERED_N_TILES,
     ROW_PADDING,
+    SHORT_ROUTES,
     StreamBuffers,
     StreamPlan,
     tile_rows,
 )
 from muse_kernels.moe.stream.producers import summed_barrier
 from muse_kernels.moe.stream.schedule import WorkItem
+from muse_kernels.moe.stream.tall import consume_tall_item
 
 
 @gluon.jit
@@ -67,10 +70,7 @@ def _mma_unit(acc: Registers, unit: gl.tensor, rows: Registers, bases: Registers
             a = [[decode_word(word, scales[2 * half + strip]) for word in words[strip]] for strip in indices(2)]
             added: Registers = ()
             for group in gl.static_range(len(rows)):
-                if plan.gathers:
-                    b = ldmatrix((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
-                else:
-                    b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
+                b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
                 firsts = [mma(acc[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
                 added += [mma(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
             acc = added
@@ -127,7 +127,7 @@ def _reduce_k_slices(
     else:
         pitch, first = len(acc) * 512, n_tile * (item.k_slices - 1)
         bar_sync(CONSUMER_BARRIER, CONSUMER_THREADS)
-    parts = stage + first * pitch + lane_index() * 16
+    parts = stage + plan.units + first * pitch + lane_index() * 16
     summed = summed_barrier(work_pipe, plan)
     for i in gl.static_range(len(acc)):
         store_shared(parts + (k_slice - 1) * pitch + i * 512, [as_word(value) for value in acc[i]], k_slice > 0)
@@ -136,8 +136,9 @@ def _reduce_k_slices(
     if k_slice == 0:
         mbarrier_wait(summed, work_pipe.phase)
         # Only a single group can be a fine item. Knowing the count keeps the loop out of the larger tiles' code.
-        IS_KNOWN: gl.constexpr = len(acc) > 2 and plan.up_n_tiles == plan.down_n_tiles
-        for part in range(CONSUMER_WARPS // plan.up_n_tiles - 1 if IS_KNOWN else opaque(item.k_slices - 1)):
+        IS_KNOWN: gl.constexpr = len(acc) > 2 and (plan.gathers or plan.up_n_tiles == plan.down_n_tiles)
+        N_TILES: gl.constexpr = GATHERED_N_TILES if plan.gathers else plan.up_n_tiles
+        for part in range(CONSUMER_WARPS // N_TILES - 1 if IS_KNOWN else opaque(item.k_slices - 1)):
             no_unroll()
             others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(acc))]
             acc = [[acc[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(acc))]
@@ -146,7 +147,13 @@ def _reduce_k_slices(
 
 @gluon.jit
 def _store_route(
-    rows: Registers, column: gl.tensor, n_tile: gl.tensor, item: WorkItem, buffers: StreamBuffers, plan: StreamPlan
+    rows: Registers,
+    column: gl.tensor,
+    n_tile: gl.tensor,
+    item: WorkItem,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+    IS_GATHERED: gl.constexpr,
 ) -> None:
     route, lane_rows = item.first_route + column, n_tile * TILE_N + (lane_index() >> 2) * 4
     if item.is_down:
@@ -154,7 +161,7 @@ def _store_route(
         post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
     else:
         word = swiglu_word(rows, plan.swiglu)
-        if plan.gathers:
+        if IS_GATHERED:
             at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
         else:
             at = route * plan.inner + (lane_rows >> 1)
@@ -173,11 +180,11 @@ def _consume_item_of(
     GROUPS: gl.constexpr,
 ) -> PipelineState:
     n_tile, k_slice = warp & item.n_tiles - 1, warp >> bfind(item.n_tiles)
-    unit = (n_tile * item.k_slices + k_slice) * plan.unit_bytes
-    if plan.gathers:
+    unit = plan.units + (n_tile * item.k_slices + k_slice) * plan.unit_bytes
+    IS_GATHERED: gl.constexpr = plan.gathers and plan.plain_routes < 8 * GROUPS
+    if IS_GATHERED:
         gl.static_assert(plan.stage_bytes % SWIZZLE_PERIOD == 0 and plan.activations % SWIZZLE_PERIOD == 0)
         tile = plan.activations + k_slice * GROUPS * 2048
-        rows = [tile + swizzle_128b(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
     else:
         # Lanes past the tile's last route read that route again, and what they sum is never stored.
         columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
@@ -186,12 +193,12 @@ def _consume_item_of(
 
     wait_full(pipe)
     stage = shared_base() + pipe.stage * plan.stage_bytes
-    bases = load_bases(stage + plan.headers + n_tile * HEADER_BYTES)
+    bases = load_bases(stage + n_tile * HEADER_BYTES)
     acc = [zero_registers(4) for _ in indices(2 * GROUPS)]
     for step in range(item.steps):
         no_unroll()
         stage = shared_base() + pipe.stage * plan.stage_bytes
-        if plan.gathers and GROUPS > 1:
+        if IS_GATHERED:
             acc = _wgmma_unit(acc, stage + unit, stage + tile, bases, plan)
         else:
             acc = _mma_unit(acc, stage + unit, [stage + row for row in rows], bases, plan)
@@ -206,9 +213,8 @@ def _consume_item_of(
     if k_slice == 0:
         for i in gl.static_range(2 * GROUPS):
             products = quad_of(acc, i // 2, i % 2, factor, terms)
-            _store_route(
-                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_n_tile + n_tile, item, buffers, plan
-            )
+            column = i // 2 * 8 + (lane_index() & 3) * 2 + i % 2
+            _store_route(products, column, item.first_n_tile + n_tile, item, buffers, plan, IS_GATHERED)
     return pipe
 
 
@@ -223,7 +229,11 @@ def consume_item(
     plan: StreamPlan,
 ) -> PipelineState:
     """With as few MMAs as hold the tile."""
-    for groups in gl.static_range(1, (plan.tile + 7) // 8 + 1):
+    for groups in gl.static_range(1, (min(plan.tile, SHORT_ROUTES) + 7) // 8 + 1):
         if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:
             pipe = _consume_item_of(item, factor, warp, pipe, work_pipe, buffers, plan, groups)
+    for rows in gl.static_range(SHORT_ROUTES + 8, plan.tile + 1, 16):
+        if (item.routes > SHORT_ROUTES) & ((item.routes + 15) >> 4 == rows // 16):
+            pipe = consume_tall_item(item, factor, warp, pipe, buffers, plan, rows)
+            warp_arrive(summed_barrier(work_pipe, plan))  # which has a phase for every item
     return pipe

@@ -35,20 +35,25 @@ def load_row_terms(
 
 
 @gluon.jit
-def quad_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor, terms: Registers) -> Registers:
-    """For one of this lane's two routes in that group."""
-    rows = [acc[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
+def scaled_rows(sums: Registers, factor: gl.tensor, terms: Registers) -> Registers:
+    rows = [value * factor for value in sums]
     if len(terms) > 0:
-        rows = [rows[row] * as_float(terms[2 * row]) + as_float(terms[2 * row + 1]) for row in indices(4)]
+        rows = [rows[row] * as_float(terms[2 * row]) + as_float(terms[2 * row + 1]) for row in indices(len(rows))]
     return rows
 
 
 @gluon.jit
-def _swiglu(gate: gl.tensor, up: gl.tensor, swiglu: Swiglu) -> gl.tensor:
+def quad_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor, terms: Registers) -> Registers:
+    """For one of this lane's two routes in that group."""
+    return scaled_rows([acc[2 * GROUP + row // 2][row % 2 * 2 + ODD] for row in indices(4)], factor, terms)
+
+
+@gluon.jit
+def swiglu_of(gate: gl.tensor, up: gl.tensor, swiglu: Swiglu) -> gl.tensor:
     gate, logit, up = swiglu_factors(gate, up, swiglu)
     return gate * fast_sigmoid(logit) * up
 
 
 @gluon.jit
 def swiglu_word(rows: Registers, swiglu: Swiglu) -> gl.tensor:
-    return pack_bf16(_swiglu(rows[0], rows[1], swiglu), _swiglu(rows[2], rows[3], swiglu))
+    return pack_bf16(swiglu_of(rows[0], rows[1], swiglu), swiglu_of(rows[2], rows[3], swiglu))

@@ -11,10 +11,11 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global, store_global
-from muse_kernels.hopper.threads import ballot, bfind, lane_index, no_unroll, shuffle, thread_index
+from muse_kernels.hopper.threads import Registers, ballot, bfind, no_unroll, shuffle, thread_index
 from muse_kernels.hopper.wgmma import swizzle_128b
-from muse_kernels.moe.stream.plan import TOP_K, StreamBuffers, StreamPlan, tile_rows
-from muse_kernels.moe.stream.schedule import Schedule, rank_in_expert
+from muse_kernels.moe.stream.masks import rank_in_expert
+from muse_kernels.moe.stream.plan import StreamBuffers, StreamPlan, tile_rows
+from muse_kernels.moe.stream.schedule import Schedule
 
 
 @gluon.jit
@@ -24,24 +25,36 @@ def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor
 
 
 @gluon.jit
-def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Copies this CTA's share of the tokens into the tiles of their routes, a vector to a thread."""
-    word = (thread_index() >> 3) * 32 + (thread_index() & 7)
-    has_words = 2 * word < plan.hidden
-    for token in range(gl.program_id(0), buffers.tokens, gl.num_programs(0)):
+def _copy_to_tiles(
+    token: gl.tensor, word: gl.tensor, words: Registers, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
+) -> None:
+    rank = rank_in_expert(token, plan)
+    row = rank % plan.tile
+    routes = gl.minimum(schedule.routes - rank + row, plan.tile)
+    first_route = schedule.first_route + rank - row
+    pending = ballot((rank >= 0) & (routes > plan.plain_routes))
+    while pending != 0:
         no_unroll()
-        expert = load_global(buffers.routes.ids + token * TOP_K + lane_index(), lane_index() < TOP_K, (-1,))[0]
-        words = [
-            load_global(buffers.x + (token * plan.hidden + 2 * word + 16 * t), has_words, (0,))[0] for t in indices(4)
-        ]
-        rank = rank_in_expert(token, expert & 31, plan)
-        row = rank % plan.tile
-        first_route = shuffle(schedule.first_route, expert & 31) + rank - row
-        rows = tile_rows(gl.minimum(shuffle(schedule.routes, expert & 31) - rank + row, plan.tile))
-        pending = ballot((expert >= 0) & (expert < plan.experts))
-        while pending != 0:
-            no_unroll()
-            lane = bfind(pending)
-            place = place_in_tile(shuffle(row, lane), shuffle(rows, lane), word)
-            store_global(buffers.gathered + (shuffle(first_route, lane) * plan.hidden + place), words, has_words)
-            pending ^= 1 << lane
+        expert = bfind(pending)
+        place = place_in_tile(shuffle(row, expert), shuffle(tile_rows(routes), expert), word)
+        target = buffers.gathered + (shuffle(first_route, expert) * plan.hidden + place)
+        store_global(target, words, 2 * word < plan.hidden)
+        pending ^= 1 << expert
+
+
+@gluon.jit
+def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Copies this CTA's share of the tokens into the tiles of their routes, a vector to a thread.
+
+    Two are loaded at once, because a later load would wait behind the weights.
+    """
+    word = (thread_index() >> 3) * 32 + (thread_index() & 7)
+    for first in range(gl.program_id(0), buffers.tokens, 2 * gl.num_programs(0)):
+        no_unroll()
+        tokens = first, first + gl.num_programs(0)
+        exists = [(token < buffers.tokens) & (2 * word < plan.hidden) for token in tokens]
+        rows = [buffers.x + (token * plan.hidden + 2 * word) for token in tokens]
+        words = [[load_global(rows[i] + 16 * t, exists[i], (0,))[0] for t in indices(4)] for i in indices(2)]
+        for i in gl.static_range(2):
+            if tokens[i] < buffers.tokens:
+                _copy_to_tiles(tokens[i], word, words[i], schedule, buffers, plan)

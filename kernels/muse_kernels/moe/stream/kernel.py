@@ -41,9 +41,11 @@ from muse_kernels.hopper.threads import (
     warp_index,
 )
 from muse_kernels.moe.problem import PLAIN_SWIGLU, Nvfp4Matrices, PostNorm, Routes, Swiglu
+from muse_kernels.moe.stream.activations import produce_activations
 from muse_kernels.moe.stream.consumers import consume_item
 from muse_kernels.moe.stream.gathered import gather_tokens
 from muse_kernels.moe.stream.layout import StreamMatrices, pack_n_tiles, scale_bytes_for
+from muse_kernels.moe.stream.masks import load_route_ids, mark_routes
 from muse_kernels.moe.stream.plan import (
     CONSUMER_THREADS,
     CONSUMER_WARPS,
@@ -60,12 +62,12 @@ from muse_kernels.moe.stream.plan import (
 )
 from muse_kernels.moe.stream.producers import (
     make_pipelines,
-    produce_activations,
     produce_weights,
     signal_progress,
     stored_barrier,
+    wait_inputs,
 )
-from muse_kernels.moe.stream.schedule import load_route_ids, mark_routes, read_schedule, wait_work_index, work_item
+from muse_kernels.moe.stream.schedule import read_schedule, wait_work_index, work_item
 from muse_kernels.moe.stream.tokens import finish_token
 
 STREAM_WIDTHS = (1024, 2048, 3072, 4096)
@@ -75,10 +77,13 @@ MOST_STREAM_TOKENS = 512
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
     1: StreamTiling(tile=1, up_n_tiles=2, down_n_tiles=2, finish_routes=3, evict_first=False),
-    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2),
-    32: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2),
+    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2, stages=4),
+    16: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2),
+    32: StreamTiling(tile=32, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=3, gathers=True, lead_experts=3),
 }
-LARGE_STREAM_TILING = StreamTiling(tile=40, up_n_tiles=8, down_n_tiles=8, stages=4, fine_experts=8, gathers=True)
+LARGE_STREAM_TILING = StreamTiling(
+    tile=96, up_n_tiles=8, down_n_tiles=8, stages=4, fine_experts=5, gathers=True, lead_experts=4
+)
 
 
 class StreamExperts(NamedTuple):
@@ -122,6 +127,7 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     down_factors = load_global(buffers.down.factors + lane_index(), is_expert, (0,))[0]
     mark_routes(ids, plan)
     schedule = read_schedule(plan)
+    wait_inputs(plan)
     if plan.gathers:
         gather_tokens(schedule, buffers, plan)
         bar_arrive(GATHERING_BARRIER, CONSUMER_THREADS + 32)
@@ -145,8 +151,7 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
 def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    # The weights' warp, and the activations' or each of its lanes.
-    FULL_ARRIVALS: gl.constexpr = 2 if plan.gathers else 1 + 32
+    FULL_ARRIVALS: gl.constexpr = 1 + 32  # the weights' warp, and each lane of the activations'
     init_pipeline(shared_base() + plan.stage_barriers, plan.stages, FULL_ARRIVALS, CONSUMER_WARPS, thread == 0)
     init_pipeline(shared_base() + plan.work_barriers, WORK_STAGES, 1, 1, thread == 32)
     init_pipeline(shared_base() + plan.item_barriers, WORK_STAGES, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
@@ -170,7 +175,8 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     gl.static_assert(plan.inner <= PIECES * PIECE_CHANNELS, "a tile has a counter for each piece of its activations")
     shared = reserve_shared(plan.shared_bytes)
     _init_shared(plan)
-    grid_dependency_sync()
+    if not plan.are_routes_ready:
+        grid_dependency_sync()
     ids = load_route_ids(buffers, plan)
     _prefetch_inputs(buffers, plan)
     gl.warp_specialize(
@@ -186,7 +192,9 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     keep_shared(shared)
 
 
-def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling) -> torch.Tensor:
+def _launch_stream(
+    x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling, are_routes_ready: bool
+) -> torch.Tensor:
     (tokens, hidden), experts = x.shape, len(weights.down.packed)
     most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
@@ -208,15 +216,28 @@ def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tili
         tokens=tokens,
     )
     plan = plan_stream(
-        tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, weights.swiglu, tiling
+        tokens=tokens,
+        hidden=hidden,
+        inner=weights.inner,
+        experts=experts,
+        norm_width=weights.norm.width,
+        scale_bytes=weights.scale_bytes,
+        swiglu=weights.swiglu,
+        tiling=tiling,
+        are_routes_ready=are_routes_ready,
     )
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, **LAUNCH_OPTIONS)
     return out
 
 
-def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
+def with_all_slots(routes: Routes) -> Routes:
     if (missing := TOP_K.value - routes.ids.shape[1]) < 0:
         raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
     if missing:  # the rest are made another GPU's
-        routes = Routes(*(torch.nn.functional.pad(part, (0, missing), value=-1) for part in routes))
-    return _launch_stream(x, routes, weights, tiling_for(len(x), STREAM_TILINGS, LARGE_STREAM_TILING))
+        return Routes(*(torch.nn.functional.pad(part, (0, missing), value=-1) for part in routes))
+    return routes
+
+
+def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool) -> torch.Tensor:
+    tiling = tiling_for(len(x), STREAM_TILINGS, LARGE_STREAM_TILING)
+    return _launch_stream(x, with_all_slots(routes), weights, tiling, are_routes_ready)

@@ -24,25 +24,30 @@ from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices
 TILE_N = gl.constexpr(32)
 UNIT_K = gl.constexpr(128)
 HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
-CODE_BYTES = gl.constexpr(2048)
+QUARTER_BYTES = gl.constexpr(512)
+CODE_BYTES = gl.constexpr(4 * QUARTER_BYTES)
 NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
 SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
 RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
 
 # Eight integer operations spread a word over four pairs of BF16, each code on bits 15, 8, 7 and 6.
 # No plain shifts can do that, but these are an invertible map over GF(2), and its inverse is what is stored.
-DECODE_WORD = gl.constexpr("""{
+SPREAD_CODES = """
 .reg .b32 a, b, c, d, r, t;
-.reg .b16 upper, lower;
 shf.r.wrap.b32 r, $4, $4, 6;
 and.b32 a, $4, 0x81C081C0;
 shl.b32 t, r, 2;   lop3.b32 b, $4, t, 0x81C081C0, 0x28;
 shl.b32 t, $4, 4;  lop3.b32 c, r, t, 0x81C081C0, 0x28;
 shl.b32 t, $4, 6;  lop3.b32 d, r, t, 0x81C081C0, 0x28;
+"""
+SCALE_CODES = """
+.reg .b16 upper, lower;
 mov.b32 {upper, lower}, $5;
 mov.b32 t, {upper, upper};  mul.bf16x2 $0, a, t;  mul.bf16x2 $2, c, t;
 mov.b32 t, {lower, lower};  mul.bf16x2 $1, b, t;  mul.bf16x2 $3, d, t;
-}""")
+"""
+SPREAD_WORD = gl.constexpr("{" + SPREAD_CODES + "mov.b32 $0, a;  mov.b32 $1, b;  mov.b32 $2, c;  mov.b32 $3, d; }")
+DECODE_WORD = gl.constexpr("{" + SPREAD_CODES + SCALE_CODES + "}")
 # E4M3 bits on 4 to 10 of a BF16 are the scale times 2^-120, subnormal or not.
 RAISE_SCALES = gl.constexpr("""{
 .reg .b32 t, up;
@@ -154,7 +159,13 @@ def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) ->
 
 @gluon.jit
 def load_codes(unit: gl.tensor, QUARTER: gl.constexpr) -> Registers:
-    return load_shared(unit + (QUARTER * 32 + lane_index()) * 16, 4)
+    return load_shared(unit + QUARTER * QUARTER_BYTES + lane_index() * 16, 4)
+
+
+@gluon.jit
+def spread_word(word: gl.tensor) -> Registers:
+    """Eight codes -> this thread's A operand for 16 of K, without their scales and exactly 2^126 too small."""
+    return gl.inline_asm_elementwise(SPREAD_WORD, "=r,=r,=r,=r,r", [word], (gl.int32,) * 4, True, 1)
 
 
 @gluon.jit

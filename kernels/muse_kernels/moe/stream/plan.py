@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import padded, rounded_up
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
+from muse_kernels.hopper.reductions import REDUCTION_BYTES
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.moe.problem import Routes, Swiglu
 from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, StreamMatrices, unit_bytes
@@ -18,11 +19,13 @@ CONSUMER_WARPS = gl.constexpr(16)
 CONSUMER_THREADS = gl.constexpr(512)
 WORK_STAGES = gl.constexpr(4)
 CONSUMER_BARRIER, ROUTING_BARRIER, GATHERING_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
-FINE_N_TILES = gl.constexpr(2)
+FINE_N_TILES, GATHERED_N_TILES = gl.constexpr(2), gl.constexpr(8)  # of an item
+LIGHT_ROUTES = gl.constexpr(8)  # one MMA's N. A tile or an expert of no more is light.
+SHORT_ROUTES = gl.constexpr(40)  # whose sums for two strips fit a thread's registers. A tile of more is tall.
 ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
 
 # Words of the counters, each on a line of its own. After them, for each tile, how many
-# gate-and-up items have finished each piece of its activations.
+# gate-and-up N tiles have finished each piece of its activations.
 NEXT_WORK_INDEX = gl.constexpr(0)
 DEPARTED = gl.constexpr(32)
 FINISHED_IN_ALL = gl.constexpr(64)
@@ -39,9 +42,10 @@ class StreamTiling(NamedTuple):
     finish_routes: int = 2  # of a token, that the last step waits for at once
     evict_first: bool = True  # the weights are marked as the first to leave L2
     stages: int = 3  # more than cover the latency only lengthen the queue that work indices and counters wait in
-    # Experts with one group of routes, whose down items come last and are short, so all SMs end together.
-    fine_experts: int = 0
-    gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
+    fine_experts: int = 0  # light ones, whose down items come last and are short, so that all SMs end together
+    # The x of all but light tiles is first copied together, for wgmma. Their items have GATHERED_N_TILES.
+    gathers: bool = False
+    lead_experts: int = 0  # light ones, whose items come first and fill the time that gathering takes
 
 
 class StreamPlan(NamedTuple):
@@ -52,6 +56,7 @@ class StreamPlan(NamedTuple):
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
     mask_words: gl.constexpr  # for each expert, a bit for each token
+    plain_routes: gl.constexpr  # the most of a tile whose activations are plain rows
     tile: gl.constexpr
     up_n_tiles: gl.constexpr
     down_n_tiles: gl.constexpr
@@ -60,11 +65,14 @@ class StreamPlan(NamedTuple):
     stages: gl.constexpr
     fine_experts: gl.constexpr
     gathers: gl.constexpr
+    lead_experts: gl.constexpr
+    are_routes_ready: gl.constexpr  # before the previous kernel has finished
     stage_bytes: gl.constexpr
     swiglu: Swiglu
-    # Offsets in a stage, which starts with one unit for each consumer warp.
-    headers: gl.constexpr
+    # Offsets in a stage, which starts with the N tiles' headers.
+    units: gl.constexpr  # one for each consumer warp, or in a tall tile for each two
     activations: gl.constexpr
+    tall_activations: gl.constexpr
     # Offsets in shared memory, which starts with the stages.
     warp_sums: gl.constexpr
     masks: gl.constexpr
@@ -108,16 +116,22 @@ def plan_stream(
     scale_bytes: int,
     swiglu: Swiglu,
     tiling: StreamTiling,
+    are_routes_ready: bool,
 ) -> StreamPlan:
-    mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
-    alignment, padding = (SWIZZLE_PERIOD.value, 0) if tiling.gathers else (128, ROW_PADDING.value)
-    activations = rounded_up(headers + max(tiling.up_n_tiles, tiling.down_n_tiles) * HEADER_BYTES.value, alignment)
-    shapes = [(tiling.tile, tiling.up_n_tiles), (tiling.tile, tiling.down_n_tiles)]
-    shapes += [(min(8, tiling.tile), FINE_N_TILES.value)] if tiling.fine_experts else []
-    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // n_tiles * UNIT_K.value + padding) for rows, n_tiles in shapes)
-    stage_bytes = rounded_up(activations + most_bytes, alignment)
+    mask_words, plain_routes = padded(triton.cdiv(tokens, 32)), LIGHT_ROUTES.value if tiling.gathers else tiling.tile
+    alignment, warps = SWIZZLE_PERIOD.value if tiling.gathers else 128, CONSUMER_WARPS.value
+    units = GATHERED_N_TILES.value * HEADER_BYTES.value
+    activations = rounded_up(units + warps * unit_bytes(scale_bytes), alignment)
+    tall_activations = rounded_up(units + GATHERED_N_TILES.value * unit_bytes(scale_bytes), alignment)
+    shapes = [(plain_routes, tiling.up_n_tiles), (plain_routes, tiling.down_n_tiles)]
+    shapes += [(min(LIGHT_ROUTES.value, tiling.tile), FINE_N_TILES.value)] if tiling.fine_experts else []
+    ends = [activations + rows * (2 * warps // n_tiles * UNIT_K.value + ROW_PADDING.value) for rows, n_tiles in shapes]
+    if tiling.gathers:
+        ends.append(activations + SHORT_ROUTES.value * 2 * warps // GATHERED_N_TILES.value * UNIT_K.value)
+        ends.append(tall_activations + tiling.tile * 2 * UNIT_K.value)
+    stage_bytes = rounded_up(max(ends), alignment)
     sizes = {
-        "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
+        "warp_sums": REDUCTION_BYTES,
         "masks": 128 * mask_words,
         "tile_tokens": 256,
         "stage_barriers": 128,
@@ -137,11 +151,14 @@ def plan_stream(
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
         mask_words=mask_words,
+        plain_routes=plain_routes,
         **tiling._replace(stages=stages)._asdict(),
+        are_routes_ready=are_routes_ready,
         stage_bytes=stage_bytes,
         swiglu=swiglu,
-        headers=headers,
+        units=units,
         activations=activations,
+        tall_activations=tall_activations,
         **offsets,
         shared_bytes=end,
     )

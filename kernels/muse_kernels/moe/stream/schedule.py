@@ -1,11 +1,13 @@
-"""Routing, and the items of work that follow from it.
+"""The items of work, which every warp derives from the masks and keeps in registers, one expert to a lane.
 
-Every CTA works the routing out for itself, which is quicker than waiting for one that did. Each
-expert gets a bit mask of its tokens in shared memory; from those every warp derives the whole
-schedule and keeps it in registers, one expert to a lane.
+An item is a few N tiles of one matrix for one tile of an expert's routes. CTAs draw them by work index, all
+gate-and-up items first, so an item only ever waits for lower work indices. Where tiles are gathered, the items are:
 
-An item is a few N tiles of one matrix for one tile of an expert's routes. Items are numbered by
-work indices, all gate-and-up items first, so an item only ever waits for lower work indices.
+    gate and up:  lead experts | tall, short, light
+    down:         tall, short, light | fine experts
+
+Gathered tiles are bound by arithmetic and light ones by memory. So the ranges of all three kinds are drawn from both
+ends, which keeps both busy, and starts the longest items early.
 """
 
 from typing import NamedTuple
@@ -14,11 +16,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import PipelineState, wait_full
-from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_global, load_shared, shared_base, store_shared
+from muse_kernels.hopper.memory import load_shared, shared_base
 from muse_kernels.hopper.threads import (
-    Registers,
-    asm_volatile,
     ballot,
     bar_sync,
     bfind,
@@ -26,32 +25,42 @@ from muse_kernels.hopper.threads import (
     opaque,
     popc,
     shuffle,
-    sync_warp,
-    thread_index,
     warp_prefix_sum,
 )
 from muse_kernels.moe.stream.layout import TILE_N, UNIT_K
+from muse_kernels.moe.stream.masks import count_routes
 from muse_kernels.moe.stream.plan import (
     CONSUMER_THREADS,
     CONSUMER_WARPS,
     FINE_N_TILES,
+    GATHERED_N_TILES,
+    LIGHT_ROUTES,
     ROUTING_BARRIER,
-    TOP_K,
-    StreamBuffers,
+    SHORT_ROUTES,
     StreamPlan,
     tile_rows,
 )
 
 PRODUCER_THREADS = gl.constexpr(96)
+FRONT_EVERY = gl.constexpr(3)  # of that many items, one is drawn from the front of its range
+
+
+class ItemOrder(NamedTuple):
+    first_up: gl.tensor  # the first gate-and-up item of this lane's expert
+    first_down: gl.tensor  # counted from the first of all down items
+    down_n_tiles: gl.tensor  # of each of its items
+    lead_items: gl.tensor  # of all experts, as are the rest
+    up_items: gl.tensor  # with the lead items
+    coarse_items: gl.tensor  # the down items that are not fine
+    fine_items: gl.tensor
 
 
 class Schedule(NamedTuple):
     routes: gl.tensor  # of this lane's expert
     first_route: gl.tensor  # among the routes sorted by expert
     first_tile: gl.tensor
-    down_order: gl.tensor  # the first tile's place among the down items
     tiles: gl.tensor  # of all experts
-    coarse_tiles: gl.tensor
+    order: ItemOrder
     items: gl.tensor
 
 
@@ -69,68 +78,120 @@ class WorkItem(NamedTuple):
 
 
 @gluon.jit
-def load_route_ids(buffers: StreamBuffers, plan: StreamPlan) -> Registers:
-    routes = [thread_index() + i * CONSUMER_THREADS for i in indices((plan.mask_words + 1) // 2)]
-    return [load_global(buffers.routes.ids + r, r < buffers.tokens * TOP_K, (-1,))[0] for r in routes]
+def _lanes_below(lanes: gl.tensor) -> gl.tensor:
+    return popc(lanes & (1 << lane_index()) - 1)
 
 
 @gluon.jit
-def mark_routes(ids: Registers, plan: StreamPlan) -> None:
-    gl.static_assert(TOP_K == 1 << 3)
-    for i in gl.static_range(len(ids)):
-        token = (thread_index() + i * CONSUMER_THREADS) >> 3
-        mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
-        is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
-        asm_volatile("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
+def _tall_first(tiles: gl.tensor, is_tall: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The tiles before this lane's, and the number of all."""
+    own = gl.where(is_tall, tiles, tiles << 16)
+    ends = warp_prefix_sum(own)
+    starts, totals = ends - own, shuffle(ends, 31)
+    return gl.where(is_tall, starts & 0xFFFF, (totals & 0xFFFF) + (starts >> 16)), (totals & 0xFFFF) + (totals >> 16)
+
+
+@gluon.jit
+def _order_items(
+    routes: gl.tensor, own_tiles: gl.tensor, first_tile: gl.tensor, tiles: gl.tensor, plan: StreamPlan
+) -> ItemOrder:
+    UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N  # of a matrix
+    DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
+    UP_ITEMS: gl.constexpr = UP_N_TILES // plan.up_n_tiles  # of a plain tile
+    DOWN_ITEMS: gl.constexpr = DOWN_N_TILES // plan.down_n_tiles
+    FINE_ITEMS: gl.constexpr = DOWN_N_TILES // FINE_N_TILES
+    is_light = (routes > 0) & (routes <= LIGHT_ROUTES)
+    if plan.fine_experts > 0:
+        light = ballot(is_light)
+        is_fine = is_light & (popc(light) - _lanes_below(light) <= plan.fine_experts)
+        fine = ballot(is_fine)
+
+    if plan.gathers:
+        gl.static_assert(plan.fine_experts > 0, "gathered items are too long to end on")
+        gathered_before, gathered = _tall_first(gl.where(is_light, 0, own_tiles), routes > SHORT_ROUTES)
+        gathered_before = gl.where(is_light, gathered, gathered_before)
+        leads = gl.minimum(popc(light), plan.lead_experts)
+        is_lead = is_light & (_lanes_below(light) < plan.lead_experts)
+        first_up = gl.where(is_lead, 0, gathered_before * (UP_N_TILES // GATHERED_N_TILES))
+        first_up += gl.where(is_light, _lanes_below(light), leads) * UP_ITEMS
+        up_items = gathered * (UP_N_TILES // GATHERED_N_TILES) + popc(light) * UP_ITEMS
+        first_down = gathered_before * (DOWN_N_TILES // GATHERED_N_TILES)
+        first_down += gl.where(is_light, _lanes_below(light), 0) * DOWN_ITEMS
+        coarse_items = gathered * (DOWN_N_TILES // GATHERED_N_TILES) + popc(light & ~fine) * DOWN_ITEMS
+        down_n_tiles = gl.where(is_light, plan.down_n_tiles, GATHERED_N_TILES)
+    else:
+        leads, first_up, up_items = 0, first_tile * UP_ITEMS, tiles * UP_ITEMS
+        first_down, coarse_items, down_n_tiles = first_tile * DOWN_ITEMS, tiles * DOWN_ITEMS, plan.down_n_tiles
+        if plan.fine_experts > 0:
+            first_down -= _lanes_below(fine) * DOWN_ITEMS
+            coarse_items -= popc(fine) * DOWN_ITEMS
+
+    fine_items = 0
+    if plan.fine_experts > 0:
+        first_down = gl.where(is_fine, coarse_items + _lanes_below(fine) * FINE_ITEMS, first_down)
+        down_n_tiles, fine_items = gl.where(is_fine, FINE_N_TILES, down_n_tiles), popc(fine) * FINE_ITEMS
+    return ItemOrder(
+        first_up=first_up,
+        first_down=first_down,
+        down_n_tiles=down_n_tiles,
+        lead_items=leads * UP_ITEMS,
+        up_items=up_items,
+        coarse_items=coarse_items,
+        fine_items=fine_items,
+    )
 
 
 @gluon.jit
 def read_schedule(plan: StreamPlan) -> Schedule:
     """Every warp of the CTA calls this, the consumers after `mark_routes`."""
     bar_sync(ROUTING_BARRIER, CONSUMER_THREADS + PRODUCER_THREADS)
-    routes = 0
-    for word in gl.static_range(plan.mask_words):
-        routes += popc(_token_mask(lane_index(), word, plan))
-    sizes = (tile_rows(routes) if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
+    routes = count_routes(plan)
+    own_tiles = (routes + plan.tile - 1) // plan.tile
+    sizes = (tile_rows(routes) if plan.gathers else routes) | own_tiles << 16
     ends = warp_prefix_sum(sizes)
     first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, shuffle(ends, 31) >> 16
-    down_order, coarse_tiles = first_tile, tiles
-    if plan.fine_experts > 0:
-        is_light, below = (routes > 0) & (routes <= 8), (1 << lane_index()) - 1
-        is_fine = is_light & (popc(ballot(is_light) & ~below) <= plan.fine_experts)
-        fine = ballot(is_fine)
-        coarse_tiles = tiles - popc(fine)
-        down_order = gl.where(is_fine, coarse_tiles + popc(fine & below), first_tile - popc(fine & below))
-    items = tiles * (2 * plan.inner // TILE_N // plan.up_n_tiles)
-    items += coarse_tiles * (plan.hidden // TILE_N // plan.down_n_tiles)
-    items += (tiles - coarse_tiles) * (plan.hidden // TILE_N // FINE_N_TILES)
-    return Schedule(routes, first_route, first_tile, down_order, tiles, coarse_tiles, items)
+    order = _order_items(routes, own_tiles, first_tile, tiles, plan)
+    items = order.up_items + order.coarse_items + order.fine_items
+    return Schedule(routes, first_route, first_tile, tiles, order, items)
+
+
+@gluon.jit
+def _from_both_ends(index: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.tensor:
+    """A permutation of that range. Other indices stay."""
+    drawn = index - first
+    from_front = (drawn + FRONT_EVERY - 1) // FRONT_EVERY
+    mixed = gl.where(drawn % FRONT_EVERY == 0, first + from_front, end - 1 - (drawn - from_front))
+    return gl.where((index >= first) & (index < end), mixed, index)
 
 
 @gluon.jit
 def work_item(work_index: gl.tensor, schedule: Schedule, plan: StreamPlan) -> WorkItem:
-    UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N  # of a matrix
+    UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N
     DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
-    down_index = work_index - schedule.tiles * (UP_N_TILES // plan.up_n_tiles)
-    is_down = down_index >= 0
-    n_tiles = gl.where(is_down, plan.down_n_tiles, plan.up_n_tiles)
-    k_slices = gl.where(is_down, CONSUMER_WARPS // plan.down_n_tiles, CONSUMER_WARPS // plan.up_n_tiles)
-    n_tile = gl.where(is_down, down_index, work_index) * n_tiles  # counted over all tiles
-    if plan.fine_experts > 0:
-        fine_index = down_index - schedule.coarse_tiles * (DOWN_N_TILES // plan.down_n_tiles)
-        n_tile = gl.where(fine_index >= 0, schedule.coarse_tiles * DOWN_N_TILES + fine_index * FINE_N_TILES, n_tile)
-        n_tiles = gl.where(fine_index >= 0, FINE_N_TILES, n_tiles)
-        k_slices = gl.where(fine_index >= 0, CONSUMER_WARPS // FINE_N_TILES, k_slices)
-    order = gl.where(is_down, n_tile.to(gl.uint32) // DOWN_N_TILES, n_tile.to(gl.uint32) // UP_N_TILES).to(gl.int32)
-    first_n_tile = n_tile - order * gl.where(is_down, DOWN_N_TILES, UP_N_TILES)
-
-    earlier_tiles = order - gl.where(is_down, schedule.down_order, schedule.first_tile)
+    order = schedule.order
+    is_down, up_n_tiles = work_index >= order.up_items, plan.up_n_tiles
+    index = gl.where(is_down, work_index - order.up_items, work_index)
+    if plan.gathers:
+        first, end = gl.where(is_down, 0, order.lead_items), gl.where(is_down, order.coarse_items, order.up_items)
+        index = _from_both_ends(index, first, end)
+        up_n_tiles = gl.where(schedule.routes > LIGHT_ROUTES, GATHERED_N_TILES, up_n_tiles)
+    n_tiles = gl.where(is_down, order.down_n_tiles, up_n_tiles)
+    n_tile = (index - gl.where(is_down, order.first_down, order.first_up)) * n_tiles
+    unsigned = n_tile.to(gl.uint32)  # counted over all the expert's tiles
+    earlier_tiles = gl.where(is_down, unsigned // DOWN_N_TILES, unsigned // UP_N_TILES).to(gl.int32)
     earlier = earlier_tiles * plan.tile
-    expert = bfind(ballot((earlier >= 0) & (earlier < schedule.routes)))
+    expert = bfind(ballot((n_tile >= 0) & (earlier < schedule.routes)))
+
+    first_n_tile = shuffle(n_tile - earlier_tiles * gl.where(is_down, DOWN_N_TILES, UP_N_TILES), expert)
     tile, first_rank = shuffle(schedule.first_tile + earlier_tiles, expert), shuffle(earlier, expert)
     first_route = shuffle(schedule.first_route + earlier, expert)
     routes = shuffle(gl.minimum(schedule.routes - earlier, plan.tile), expert)
-    steps = opaque(gl.where(is_down, plan.inner, plan.hidden) * n_tiles // (UNIT_K * CONSUMER_WARPS))
+    if plan.fine_experts > 0:
+        n_tiles = shuffle(n_tiles, expert)
+    k_slices = CONSUMER_WARPS >> bfind(n_tiles)
+    if plan.tile > SHORT_ROUTES:
+        k_slices = gl.where(routes > SHORT_ROUTES, 1, k_slices)
+    steps = opaque(gl.where(is_down, plan.inner, plan.hidden) // UNIT_K >> bfind(k_slices))
     return WorkItem(is_down, expert, tile, first_rank, first_route, routes, first_n_tile, n_tiles, k_slices, steps)
 
 
@@ -138,32 +199,3 @@ def work_item(work_index: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Wo
 def wait_work_index(work_pipe: PipelineState, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
     wait_full(work_pipe, SLEEPS)
     return shuffle(load_shared(shared_base() + plan.work_indices + 4 * work_pipe.stage, 1)[0], 0)
-
-
-@gluon.jit
-def _token_mask(expert: gl.tensor, WORD: gl.constexpr, plan: StreamPlan) -> gl.tensor:
-    return load_shared(shared_base() + plan.masks + WORD * 128 + expert * 4, 1)[0]
-
-
-@gluon.jit
-def tile_tokens(item: WorkItem, columns: Registers, plan: StreamPlan) -> Registers:
-    """The tokens of these routes of the item's tile."""
-    tokens, column = shared_base() + plan.tile_tokens, -item.first_rank
-    for word in gl.static_range(plan.mask_words):
-        mask = _token_mask(item.expert, word, plan)
-        own = column + popc(mask & (1 << lane_index()) - 1)
-        is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < item.routes)
-        store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
-        column += popc(mask)
-    sync_warp()
-    return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
-
-
-@gluon.jit
-def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.tensor:
-    """How many earlier tokens the expert has."""
-    rank = 0
-    for word in gl.static_range(plan.mask_words):
-        earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        rank += popc(_token_mask(expert, word, plan) & earlier_tokens)
-    return rank

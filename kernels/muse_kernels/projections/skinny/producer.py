@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import PipelineState, advance, arrive_expect_tx, full_barrier, wait_empty
 from muse_kernels.hopper.copies import cp_async_bulk, tma_load
-from muse_kernels.hopper.launch import grid_dependency_sync
+from muse_kernels.hopper.launch import grid_dependency_sync, grid_dependency_wait
 from muse_kernels.hopper.memory import prefetch_l2_bulk
 from muse_kernels.hopper.threads import no_unroll, opaque
 from muse_kernels.projections.blocks import BLOCK_K, PLAIN_BLOCK_BYTES
@@ -76,10 +76,13 @@ def _request_early(buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
 
 @gluon.jit
 def produce_stages(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    gl.static_assert(plan.prefetches or plan.router_steps == 0, "with a router, the next kernel must not start yet")
     if not plan.prefetches:
         grid_dependency_sync()
     _request_early(buffers, plan)
-    if plan.prefetches:
+    if plan.router_steps > 0:
+        grid_dependency_wait()
+    elif plan.prefetches:
         grid_dependency_sync()
     pipe, share = skinny_pipeline(plan), cta_share(plan)
     for step in range(opaque(plan.router_steps + share.steps)):

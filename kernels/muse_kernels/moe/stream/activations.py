@@ -1,0 +1,161 @@
+"""The warp that adds a tile's activations to each stage, once other CTAs have made them.
+
+A plain tile's are its routes' rows, of x or of the SwiGLU results. A gathered tile's take one bulk copy.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.barriers import (
+    PipelineState,
+    advance,
+    arrive_expect_tx,
+    fence_proxy_async_global,
+    full_barrier,
+    wait_empty,
+)
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.copies import cp_async_16, cp_async_bulk, cp_async_mbarrier_arrive
+from muse_kernels.hopper.memory import load_global, shared_base
+from muse_kernels.hopper.threads import (
+    Registers,
+    ballot,
+    lane_index,
+    no_unroll,
+    shuffle,
+    sync_warp,
+)
+from muse_kernels.moe.stream.layout import TILE_N, UNIT_K
+from muse_kernels.moe.stream.masks import tile_tokens
+from muse_kernels.moe.stream.plan import (
+    FINISHED,
+    FINISHED_IN_ALL,
+    GATHERED,
+    PIECE_CHANNELS,
+    PIECES,
+    ROW_PADDING,
+    SHORT_ROUTES,
+    StreamBuffers,
+    StreamPlan,
+    tile_rows,
+)
+from muse_kernels.moe.stream.producers import make_pipelines, wait_inputs
+from muse_kernels.moe.stream.schedule import Schedule, WorkItem, read_schedule, wait_work_index, work_item
+
+ALL_TILES = gl.constexpr(-1)
+
+
+@gluon.jit
+def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
+    """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
+    PIECE_N_TILES: gl.constexpr = 2 * PIECE_CHANNELS // TILE_N
+    is_piece = lane_index() < PIECES
+    counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
+    due = PIECE_N_TILES * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
+    finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
+    sync_warp()
+    if plan.gathers:
+        fence_proxy_async_global()
+    return gl.where(finished < 0, ALL_TILES, finished)
+
+
+@gluon.jit
+def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: WorkItem) -> None:
+    """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
+    pitch = 2 * item.k_slices * UNIT_K + ROW_PADDING
+    target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
+    for first in range(0, item.k_slices * UNIT_K, PIECE_CHANNELS):
+        no_unroll()
+        for i in gl.static_range(len(offsets)):
+            is_route = 4 * i + (lane_index() >> 3) < item.routes
+            row = source + (offsets[i] + first + (lane_index() & 7) * 8)
+            for line in gl.static_range(PIECE_CHANNELS // 64):
+                cp_async_16(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
+
+
+@gluon.jit
+def _gathered_ctas(buffers: StreamBuffers) -> gl.tensor:
+    count = shuffle(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    fence_proxy_async_global()
+    return count
+
+
+@gluon.jit
+def _wait_swiglu(
+    step: gl.tensor, finished: gl.tensor, item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
+) -> gl.tensor:
+    """Until a down item's activations are in memory as far as this step reads them."""
+    pieces = ((step + 1) * item.k_slices * UNIT_K + PIECE_CHANNELS - 1) // PIECE_CHANNELS
+    needed = gl.where(item.is_down, (1 << pieces) - 1, 0)
+    while finished & needed != needed:
+        finished = _finished_pieces(item, schedule, buffers, plan)
+    return finished
+
+
+@gluon.jit
+def _request_plain_tile(
+    item: WorkItem,
+    finished: gl.tensor,
+    pipe: PipelineState,
+    schedule: Schedule,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+) -> tuple[gl.tensor, PipelineState]:
+    columns = [4 * i + (lane_index() >> 3) for i in indices((plan.plain_routes + 3) // 4)]
+    if item.is_down:
+        source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+    else:
+        tokens = tile_tokens(item.expert, item.first_rank, item.routes, columns, plan)
+        source, offsets = buffers.x, [token * plan.hidden for token in tokens]
+    for step in range(item.steps):
+        no_unroll()
+        finished = _wait_swiglu(step, finished, item, schedule, buffers, plan)
+        wait_empty(pipe, SLEEPS=True)
+        _request_rows(shared_base() + pipe.stage * plan.stage_bytes + plan.activations, source, offsets, item)
+        cp_async_mbarrier_arrive(full_barrier(pipe))
+        source, pipe = source + item.k_slices * UNIT_K, advance(pipe)
+    return finished, pipe
+
+
+@gluon.jit
+def _request_gathered_tile(
+    item: WorkItem,
+    finished: gl.tensor,
+    pipe: PipelineState,
+    schedule: Schedule,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+) -> tuple[gl.tensor, PipelineState]:
+    source = gl.where(item.is_down, buffers.h, buffers.gathered)
+    source += item.first_route * gl.where(item.is_down, plan.inner, plan.hidden)
+    values, is_first = item.k_slices * UNIT_K * tile_rows(item.routes), lane_index() == 0
+    target = shared_base() + gl.where(item.routes > SHORT_ROUTES, plan.tall_activations, plan.activations)
+    for step in range(item.steps):
+        no_unroll()
+        finished = _wait_swiglu(step, finished, item, schedule, buffers, plan)
+        wait_empty(pipe, SLEEPS=True)
+        arrive_expect_tx(full_barrier(pipe), gl.where(is_first, 2 * values, 0), True)
+        cp_async_bulk(target + pipe.stage * plan.stage_bytes, source, 2 * values, full_barrier(pipe), is_first, False)
+        source, pipe = source + values, advance(pipe)
+    return finished, pipe
+
+
+@gluon.jit
+def produce_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Every lane arrives at each stage's barrier."""
+    pipe, work_pipe = make_pipelines(plan)
+    schedule = read_schedule(plan)
+    wait_inputs(plan)
+    work_index, finished, gathered = gl.program_id(0), 0, 0
+    while work_index < schedule.items:
+        item, finished = work_item(work_index, schedule, plan), gl.where(finished == ALL_TILES, ALL_TILES, 0)
+        if plan.gathers and item.routes > plan.plain_routes:
+            while gathered != gl.num_programs(0):
+                gathered = _gathered_ctas(buffers)
+            finished, pipe = _request_gathered_tile(item, finished, pipe, schedule, buffers, plan)
+        else:
+            finished, pipe = _request_plain_tile(item, finished, pipe, schedule, buffers, plan)
+            if plan.gathers and gathered != gl.num_programs(0):  # while nothing waits for the answer
+                gathered = _gathered_ctas(buffers)
+        work_pipe = advance(work_pipe)
+        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)

@@ -1,0 +1,83 @@
+"""The routing, as a bit mask of tokens for each expert.
+
+Every CTA works it out for itself in shared memory, which is quicker than waiting for one that did.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import load_global, load_shared, shared_base, store_shared
+from muse_kernels.hopper.threads import (
+    Registers,
+    asm_volatile,
+    lane_index,
+    popc,
+    sync_warp,
+    thread_index,
+)
+from muse_kernels.moe.stream.plan import (
+    CONSUMER_THREADS,
+    TOP_K,
+    StreamBuffers,
+    StreamPlan,
+)
+
+
+@gluon.jit
+def load_route_ids(buffers: StreamBuffers, plan: StreamPlan) -> Registers:
+    routes = [thread_index() + i * CONSUMER_THREADS for i in indices((plan.mask_words + 1) // 2)]
+    return [
+        load_global(buffers.routes.ids + r, r < buffers.tokens * TOP_K, (-1,), "ld.relaxed.gpu.global")[0]
+        for r in routes
+    ]
+
+
+@gluon.jit
+def mark_routes(ids: Registers, plan: StreamPlan) -> None:
+    gl.static_assert(TOP_K == 1 << 3)
+    for i in gl.static_range(len(ids)):
+        token = (thread_index() + i * CONSUMER_THREADS) >> 3
+        mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
+        is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
+        asm_volatile("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
+
+
+@gluon.jit
+def _token_mask(expert: gl.tensor, word: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    return load_shared(shared_base() + plan.masks + word * 128 + expert * 4, 1)[0]
+
+
+@gluon.jit
+def count_routes(plan: StreamPlan) -> gl.tensor:
+    """Of this lane's expert."""
+    routes = 0
+    for word in gl.static_range(plan.mask_words):
+        routes += popc(_token_mask(lane_index(), word, plan))
+    return routes
+
+
+@gluon.jit
+def tile_tokens(
+    expert: gl.tensor, first_rank: gl.tensor, routes: gl.tensor, columns: Registers, plan: StreamPlan
+) -> Registers:
+    """The tokens of these columns of the expert's tile, which has `routes` from `first_rank` on."""
+    tokens, column = shared_base() + plan.tile_tokens, -first_rank
+    for word in gl.static_range(plan.mask_words):
+        mask = _token_mask(expert, word, plan)
+        own = column + popc(mask & (1 << lane_index()) - 1)
+        is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < routes)
+        store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
+        column += popc(mask)
+    sync_warp()
+    return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
+
+
+@gluon.jit
+def rank_in_expert(token: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    """The token's place among the routes of this lane's expert, or -1 if it has none."""
+    mask = _token_mask(lane_index(), token >> 5, plan)
+    rank = popc(mask & (1 << (token & 31)) - 1)
+    for word in gl.static_range(plan.mask_words - 1):
+        rank += gl.where(word < token >> 5, popc(_token_mask(lane_index(), word, plan)), 0)
+    return gl.where(mask >> (token & 31) & 1 == 1, rank, -1)

@@ -1,0 +1,102 @@
+"""The consumers' work on a tall tile, whose weights are worth decoding only once for all its routes.
+
+A thread has registers for the sums of just one strip. So the two warps of an N tile take a strip each, where in a
+shorter tile they split K, and a stage has one unit of each N tile.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.barriers import PipelineState, release, wait_full
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import post_words, shared_base, store_global_half
+from muse_kernels.hopper.numbers import pack_bf16
+from muse_kernels.hopper.threads import Registers, lane_index, no_unroll, zero_registers
+from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
+from muse_kernels.moe.stream.epilogue import load_row_terms, scaled_rows, swiglu_of
+from muse_kernels.moe.stream.gathered import place_in_tile
+from muse_kernels.moe.stream.layout import (
+    HEADER_BYTES,
+    QUARTER_BYTES,
+    TILE_N,
+    decode_word,
+    load_bases,
+    load_codes,
+    load_scales,
+)
+from muse_kernels.moe.stream.plan import GATHERED_N_TILES, StreamBuffers, StreamPlan, tile_rows
+from muse_kernels.moe.stream.schedule import WorkItem
+
+
+@gluon.jit
+def _wgmma_strip(
+    acc: Registers, unit: gl.tensor, strip: gl.tensor, halves: Registers, bases: Registers, plan: StreamPlan
+) -> Registers:
+    """`halves` are the tile's two blocks of 64 channels."""
+    scales = load_scales(unit, bases, plan.scale_bytes)
+    for half in gl.static_range(2):
+        codes = load_codes(unit + strip * QUARTER_BYTES, 2 * half)
+        own_scales = gl.where(strip == 0, scales[2 * half], scales[2 * half + 1])
+        for first in gl.static_range(0, 4, 2):
+            a = decode_word(codes[first], own_scales) + decode_word(codes[first + 1], own_scales)
+            acc = wgmma_wait(wgmma_async(acc, a, halves[half] + 32 * first), 1)
+    return wgmma_wait(acc, 0)
+
+
+@gluon.jit
+def _store_strip(
+    acc: Registers,
+    quad: gl.tensor,
+    strip: gl.tensor,
+    factor: gl.tensor,
+    item: WorkItem,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+) -> None:
+    """A lane has half of its quad: one channel's gate and up, or two channels of the output."""
+    terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
+    terms = [gl.where(strip == 0, terms[i], terms[4 + i]) for i in indices(len(terms) // 2)]
+    column = (lane_index() & 3) * 2
+    if item.is_down:
+        y = buffers.y + ((item.first_route + column) * (plan.hidden // 2) + 2 * quad + strip)
+        for i in gl.static_range(len(acc) // 2):
+            low, high = scaled_rows((acc[i // 2 * 4 + i % 2], acc[i // 2 * 4 + i % 2 + 2]), factor, terms)
+            later = i // 2 * 8 + i % 2
+            post_words(y + later * (plan.hidden // 2), (pack_bf16(low, high),), column + later < item.routes)
+    else:
+        for odd in gl.static_range(2):
+            h = buffers.h + (item.first_route * plan.inner + strip)
+            h += place_in_tile(column + odd, tile_rows(item.routes), quad)
+            for group in gl.static_range(len(acc) // 4):
+                gate, up = scaled_rows((acc[4 * group + odd], acc[4 * group + odd + 2]), factor, terms)
+                word = pack_bf16(swiglu_of(gate, up, plan.swiglu), 0.0)
+                if 8 * group < item.routes:
+                    store_global_half(h + group * 8 * 64, word)
+
+
+@gluon.jit
+def consume_tall_item(
+    item: WorkItem,
+    factor: gl.tensor,
+    warp: gl.tensor,
+    pipe: PipelineState,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+    ROWS: gl.constexpr,
+) -> PipelineState:
+    """`ROWS` may be more than the tile has. What lies past it in the stage gives sums that are never stored."""
+    gl.static_assert(plan.tall_activations % SWIZZLE_PERIOD == 0 and gl.num_warps() == 2 * GATHERED_N_TILES)
+    n_tile, strip = warp & GATHERED_N_TILES - 1, warp // GATHERED_N_TILES
+    wait_full(pipe)
+    bases = load_bases(shared_base() + pipe.stage * plan.stage_bytes + n_tile * HEADER_BYTES)
+    acc = zero_registers(ROWS // 2)
+    for _ in range(item.steps):
+        no_unroll()
+        stage = shared_base() + pipe.stage * plan.stage_bytes
+        halves = stage + plan.tall_activations, stage + plan.tall_activations + tile_rows(item.routes) * 128
+        wait_full(pipe)
+        acc = _wgmma_strip(acc, stage + plan.units + n_tile * plan.unit_bytes, strip, halves, bases, plan)
+        pipe = release(pipe)
+    quad = (item.first_n_tile + n_tile) * (TILE_N // 4) + (lane_index() >> 2)
+    _store_strip(acc, quad, strip, factor, item, buffers, plan)
+    return pipe
