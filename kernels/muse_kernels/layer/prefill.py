@@ -17,10 +17,11 @@ from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
 from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, Routing, _choose_experts
 from muse_kernels.moe.problem import Routes
-from muse_kernels.projections.linear import PREFETCH_BYTES, LinearWeight
+from muse_kernels.projections.linear import LinearWeight
 from muse_kernels.projections.prefill_gemm import packed_gemm
 from muse_kernels.projections.skinny.kernel import skinny_linear
 from muse_kernels.projections.skinny.plan import SkinnyTiling
+from muse_kernels.projections.tilings import PREFETCH_BYTES
 
 # A router has too few rows to fill the GPU with whole tiles, so K stays split until there are enough tokens.
 ROUTER_TILINGS = {

@@ -3,10 +3,10 @@
 import torch
 
 from muse_kernels.projections.blocks import BLOCK_K
-from muse_kernels.projections.linear import MOST_PACKED_TOKENS, PREFETCH_BYTES, LinearWeight, linear, tuned_linear
+from muse_kernels.projections.linear import MOST_PACKED_TOKENS, LinearWeight, linear, tuned_linear
 from muse_kernels.projections.prefill_gemm import GEMM_TILE_N, packed_gemm
 from muse_kernels.projections.skinny.kernel import skinny_linear
-from muse_kernels.projections.tilings import any_batch_tiling, skinny_tiling
+from muse_kernels.projections.tilings import any_batch_tiling, chained_tiling
 
 
 def without_rows(weight: LinearWeight) -> LinearWeight:
@@ -38,6 +38,6 @@ def packed_linear(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
     if has_rows(weight):
         return linear(x, weight)
     n, parts, k = weight.rows.shape
-    if weight.blocks and (tiling := skinny_tiling(len(x), n, k, parts)):
-        return skinny_linear(x, weight.blocks, n, parts, tiling, PREFETCH_BYTES, weight.bias)
+    if weight.blocks and (chained := chained_tiling(len(x), n, k, parts)):
+        return skinny_linear(x, weight.blocks, n, parts, *chained, weight.bias)
     return _prefill_linear(x, weight)

@@ -54,6 +54,16 @@ SKINNY_TILINGS = {
     | _wide(8)
     | {128: SkinnyTiling(64, 8, k_slices=1, stages=6, overlaps=True)},
 }
+# In a chain of kernels: (n, k) -> the most tokens -> the bytes of weights that are requested before the previous kernel
+# has finished. More only delay that kernel's last loads, and for wide batches the first of x.
+PREFETCH_BYTES, ONE_STAGE = 8 << 20, 1
+TUNED_PREFETCH_BYTES = {
+    (8192, 1024): {8: 8 << 20, 32: 4 << 20, 256: ONE_STAGE},
+    (4096, 8192): {32: 8 << 20, 256: ONE_STAGE},
+    (1024, 4096): {8: 4 << 20},
+    (8192, 4096): {8: 8 << 20, 32: 12 << 20, 256: 4 << 20},
+}
+DEEP_PREFETCH_STAGES = 8
 # A CTA's K slices -> a split of K -> the most N tiles that it suits. CTAs of one slice can share an SM.
 MOST_N_TILES = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
 UNEVEN_N_TILES = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
@@ -96,6 +106,16 @@ def _fitted_tilings(n: int, k: int) -> dict[int, SkinnyTiling | None]:
 def skinny_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | None:
     tilings = SKINNY_TILINGS.get((n, k, parts)) or (_fitted_tilings(n, k) if _is_fitted(n, k, parts) else {})
     return tiling_for(tokens, tilings, None)
+
+
+def chained_tiling(tokens: int, n: int, k: int, parts: int) -> tuple[SkinnyTiling, int] | None:
+    """For a kernel that starts on its weights early, and how many bytes of them. They all need room in the ring."""
+    if not (tiling := skinny_tiling(tokens, n, k, parts)):
+        return None
+    prefetch = tiling_for(tokens, TUNED_PREFETCH_BYTES.get((n, k), {}), PREFETCH_BYTES)
+    if prefetch > PREFETCH_BYTES:
+        tiling = tiling._replace(stages=DEEP_PREFETCH_STAGES, overlaps=True)
+    return tiling, prefetch
 
 
 def any_batch_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling:
