@@ -39,7 +39,7 @@ from muse_kernels.moe.stream.plan import (
     StreamPlan,
     tile_rows,
 )
-from muse_kernels.moe.stream.producers import make_pipelines, wait_inputs
+from muse_kernels.moe.stream.producers import depart, make_pipelines, wait_inputs
 from muse_kernels.moe.stream.schedule import Schedule, WorkItem, read_schedule, wait_work_index, work_item
 
 ALL_TILES = gl.constexpr(-1)
@@ -159,3 +159,4 @@ def produce_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
                 gathered = _gathered_ctas(buffers)
         work_pipe = advance(work_pipe)
         work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+    depart(schedule, buffers)

@@ -45,7 +45,7 @@ from muse_kernels.moe.stream.plan import (
     StreamBuffers,
     StreamPlan,
 )
-from muse_kernels.moe.stream.schedule import WorkItem, read_schedule, wait_work_index, work_item
+from muse_kernels.moe.stream.schedule import Schedule, WorkItem, read_schedule, wait_work_index, work_item
 
 
 @gluon.jit
@@ -117,8 +117,20 @@ def produce_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
 
 
 @gluon.jit
+def depart(schedule: Schedule, buffers: StreamBuffers) -> None:
+    """Two warps of each CTA call this when they are done with the counters. The last resets them for the next launch.
+
+    That takes a microsecond, so it must not wait for the last item.
+    """
+    if atomic_inc(buffers.counters + DEPARTED, "acq_rel") == 2 * gl.num_programs(0) - 1:
+        for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
+            no_unroll()
+            store_global(buffers.counters + word, (0, 0, 0, 0), True)
+
+
+@gluon.jit
 def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Also, in the last CTA to leave, resets the counters for the next launch."""
+    """Also frees each work index once its item is stored."""
     _, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
     wait_inputs(plan)
@@ -126,16 +138,16 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
         bar_sync(GATHERING_BARRIER, CONSUMER_THREADS + 32)
         red_release_add(buffers.counters + GATHERED, 1, lane_index() == 0)
     work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
-    while work_index < schedule.items:
+    while work_index < schedule.order.up_items:
         item = work_item(work_index, schedule, plan)
         piece = FINISHED + item.tile * PIECES + item.first_n_tile * TILE_N // (2 * PIECE_CHANNELS)
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
         mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
-        if ~item.is_down:
-            red_release_add(counter, item.n_tiles, lane_index() < 2)
+        red_release_add(counter, item.n_tiles, lane_index() < 2)
         work_pipe = release(work_pipe)
         work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
-    if atomic_inc(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
-        for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
-            no_unroll()
-            store_global(buffers.counters + word, (0, 0, 0, 0), True)
+    depart(schedule, buffers)
+    while work_index < schedule.items:
+        mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
+        work_pipe = release(work_pipe)
+        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
