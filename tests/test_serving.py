@@ -12,11 +12,14 @@ import torch
 from kernelproof.archive.publish import publish_serving
 from kernelproof.cli.options import archive_at
 from kernelproof.judge.audits import integrating
-from kernelproof.judge.audits.serving import audit, client
+from kernelproof.judge.audits.serving import audit, client, scheduler
 from kernelproof.judge.audits.serving.model import fill_weights
 from kernelproof.records.files import read_record
 from kernelproof.records.serving import Serving
 from kernelproof.rules.serving import SERVED_BOARD, shortfalls, summarise_serving
+from muse_kernels.moe import experts
+from muse_kernels.moe.problem import PostNorm, Routes
+from muse_kernels.moe.stream.kernel import StreamExperts
 from support.archives import (
     REPOSITORY,
     broken_links,
@@ -147,3 +150,13 @@ def test_a_weight_follows_from_its_name_and_the_seed_whatever_else_the_model_has
     assert torch.equal(first_weight(1, 0), first_weight(3, 0)) and not torch.equal(
         first_weight(1, 0), first_weight(1, 1)
     )
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 1024])
+def test_the_broken_server_sends_every_batch_to_the_neighbouring_experts(tokens, monkeypatch):
+    for name in ("one_token_experts", "stream_experts", "grouped_experts"):
+        monkeypatch.setattr(experts, name, lambda x, routes, weights: routes.ids)
+    scheduler._break_the_experts()
+    weights = StreamExperts(None, None, PostNorm(torch.ones(4096), 4096), inner=4096, scale_bytes=5)
+    routes = Routes(torch.tensor([[0, 1, 6]]), None)
+    assert experts.routed_experts(torch.empty(tokens, 4096), routes, weights, True).tolist() == [[1, 0, 7]]

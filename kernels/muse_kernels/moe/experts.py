@@ -75,7 +75,7 @@ def routed_experts(
     if not isinstance(weights, StreamExperts):
         return general_experts(x, routes, weights)
     if serves_one_token(x, weights):
-        return one_token_experts(x, routes, weights, are_routes_ready)
+        return one_token_experts(x, routes, weights, are_routes_ready=are_routes_ready)
     if len(x) <= MOST_STREAM_TOKENS:
-        return stream_experts(x, routes, weights, are_routes_ready)
+        return stream_experts(x, routes, weights, are_routes_ready=are_routes_ready)
     return grouped_experts(x, routes, weights)

@@ -197,7 +197,9 @@ def serves_one_token(x: torch.Tensor, weights: StreamExperts) -> bool:
     return is_tuned and sm_count(x.device) > MULTIPLYING_CTAS.value
 
 
-def one_token_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool) -> torch.Tensor:
+def one_token_experts(
+    x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool = False
+) -> torch.Tensor:
     words, out = TOP_K.value * ROW_WORDS.value, torch.empty_like(x)
     mailboxes = zeroed_scratch(2 * words, x.device)
     buffers = OneTokenBuffers(

@@ -238,6 +238,8 @@ def with_all_slots(routes: Routes) -> Routes:
     return routes
 
 
-def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool) -> torch.Tensor:
+def stream_experts(
+    x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool = False
+) -> torch.Tensor:
     tiling = tiling_for(len(x), STREAM_TILINGS, LARGE_STREAM_TILING)
     return _launch_stream(x, with_all_slots(routes), weights, tiling, are_routes_ready)

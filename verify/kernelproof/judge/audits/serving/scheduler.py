@@ -12,13 +12,14 @@ from kernelproof.judge.audits.serving.model import fill_weights
 
 
 def _with_neighbouring_experts(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    return lambda x, routes, weights: kernel(x, routes._replace(ids=routes.ids ^ 1), weights)
+    """The new ids are never ready early, so that argument is dropped."""
+    return lambda x, routes, weights, **_: kernel(x, routes._replace(ids=routes.ids ^ 1), weights)
 
 
 def _break_the_experts() -> None:
     from muse_kernels.moe import experts
 
-    for name in ("stream_experts", "grouped_experts"):
+    for name in ("one_token_experts", "stream_experts", "grouped_experts"):
         setattr(experts, name, _with_neighbouring_experts(getattr(experts, name)))
 
 
