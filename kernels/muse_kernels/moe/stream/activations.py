@@ -81,7 +81,7 @@ def _gathered_ctas(buffers: StreamBuffers) -> gl.tensor:
 
 
 @gluon.jit
-def _wait_swiglu(
+def _wait_pieces(
     step: gl.tensor, finished: gl.tensor, item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
 ) -> gl.tensor:
     """Until a down item's activations are in memory as far as this step reads them."""
@@ -109,7 +109,7 @@ def _request_plain_tile(
         source, offsets = buffers.x, [token * plan.hidden for token in tokens]
     for step in range(item.steps):
         no_unroll()
-        finished = _wait_swiglu(step, finished, item, schedule, buffers, plan)
+        finished = _wait_pieces(step, finished, item, schedule, buffers, plan)
         wait_empty(pipe, SLEEPS=True)
         _request_rows(shared_base() + pipe.stage * plan.stage_bytes + plan.activations, source, offsets, item)
         cp_async_mbarrier_arrive(full_barrier(pipe))
@@ -132,7 +132,7 @@ def _request_gathered_tile(
     target = shared_base() + gl.where(item.routes > SHORT_ROUTES, plan.tall_activations, plan.activations)
     for step in range(item.steps):
         no_unroll()
-        finished = _wait_swiglu(step, finished, item, schedule, buffers, plan)
+        finished = _wait_pieces(step, finished, item, schedule, buffers, plan)
         wait_empty(pipe, SLEEPS=True)
         arrive_expect_tx(full_barrier(pipe), gl.where(is_first, 2 * values, 0), True)
         cp_async_bulk(target + pipe.stage * plan.stage_bytes, source, 2 * values, full_barrier(pipe), is_first, False)

@@ -32,11 +32,10 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
-from muse_kernels.moe.stream.epilogue import load_row_terms, quad_of, swiglu_word
+from muse_kernels.moe.stream.epilogue import load_row_terms, quad_and_column, quad_of, swiglu_word
 from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.layout import (
     HEADER_BYTES,
-    TILE_N,
     UNIT_K,
     decode_word,
     load_bases,
@@ -149,22 +148,22 @@ def _reduce_k_slices(
 def _store_route(
     rows: Registers,
     column: gl.tensor,
-    n_tile: gl.tensor,
+    quad: gl.tensor,
     item: WorkItem,
     buffers: StreamBuffers,
     plan: StreamPlan,
     IS_GATHERED: gl.constexpr,
 ) -> None:
-    route, lane_rows = item.first_route + column, n_tile * TILE_N + (lane_index() >> 2) * 4
+    route = item.first_route + column
     if item.is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
-        post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
+        post_words(buffers.y + (route * (plan.hidden // 2) + 2 * quad), words, column < item.routes)
     else:
         word = swiglu_word(rows, plan.swiglu)
         if IS_GATHERED:
-            at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
+            at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), quad)
         else:
-            at = route * plan.inner + (lane_rows >> 1)
+            at = route * plan.inner + 2 * quad
         store_global(buffers.h + at, (word,), column < item.routes)
 
 
@@ -205,7 +204,7 @@ def _consume_item_of(
         if step < item.steps - 1:
             pipe = release(pipe)
             wait_full(pipe)
-    quad = (item.first_n_tile + n_tile) * (TILE_N // 4) + (lane_index() >> 2)
+    quad, column = quad_and_column(item.first_n_tile + n_tile)
     terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     acc = _reduce_k_slices(acc, stage, n_tile, k_slice, item, work_pipe, plan)
     pipe = release(pipe)
@@ -213,8 +212,7 @@ def _consume_item_of(
     if k_slice == 0:
         for i in gl.static_range(2 * GROUPS):
             products = quad_of(acc, i // 2, i % 2, factor, terms)
-            column = i // 2 * 8 + (lane_index() & 3) * 2 + i % 2
-            _store_route(products, column, item.first_n_tile + n_tile, item, buffers, plan, IS_GATHERED)
+            _store_route(products, column + i // 2 * 8 + i % 2, quad, item, buffers, plan, IS_GATHERED)
     return pipe
 
 

@@ -9,10 +9,20 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global
 from muse_kernels.hopper.numbers import fast_sigmoid, pack_bf16
-from muse_kernels.hopper.threads import Registers, as_float
+from muse_kernels.hopper.threads import Registers, as_float, lane_index, pinned
 from muse_kernels.moe.problem import Swiglu
-from muse_kernels.moe.stream.layout import StreamMatrices
+from muse_kernels.moe.stream.layout import TILE_N, StreamMatrices
 from muse_kernels.moe.swiglu import swiglu_factors
+
+
+@gluon.jit
+def quad_and_column(n_tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """This lane's quad in the matrix, and the first of its two routes in a group.
+
+    The lane is pinned, or the assembler would work out every height's offsets at the kernel's start, and spill them.
+    """
+    lane = pinned(lane_index())
+    return n_tile * (TILE_N // 4) + (lane >> 2), (lane & 3) * 2
 
 
 @gluon.jit

@@ -11,14 +11,13 @@ from muse_kernels.hopper.barriers import PipelineState, release, wait_full
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import post_words, shared_base, store_global_half
 from muse_kernels.hopper.numbers import pack_bf16
-from muse_kernels.hopper.threads import Registers, lane_index, no_unroll, zero_registers
+from muse_kernels.hopper.threads import Registers, no_unroll, zero_registers
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
-from muse_kernels.moe.stream.epilogue import load_row_terms, scaled_rows, swiglu_of
+from muse_kernels.moe.stream.epilogue import load_row_terms, quad_and_column, scaled_rows, swiglu_of
 from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.layout import (
     HEADER_BYTES,
     QUARTER_BYTES,
-    TILE_N,
     decode_word,
     load_bases,
     load_codes,
@@ -46,7 +45,7 @@ def _wgmma_strip(
 @gluon.jit
 def _store_strip(
     acc: Registers,
-    quad: gl.tensor,
+    n_tile: gl.tensor,
     strip: gl.tensor,
     factor: gl.tensor,
     item: WorkItem,
@@ -54,9 +53,9 @@ def _store_strip(
     plan: StreamPlan,
 ) -> None:
     """A lane has half of its quad: one channel's gate and up, or two channels of the output."""
+    quad, column = quad_and_column(n_tile)
     terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     terms = [gl.where(strip == 0, terms[i], terms[4 + i]) for i in indices(len(terms) // 2)]
-    column = (lane_index() & 3) * 2
     if item.is_down:
         y = buffers.y + ((item.first_route + column) * (plan.hidden // 2) + 2 * quad + strip)
         for i in gl.static_range(len(acc) // 2):
@@ -97,6 +96,5 @@ def consume_tall_item(
         wait_full(pipe)
         acc = _wgmma_strip(acc, stage + plan.units + n_tile * plan.unit_bytes, strip, halves, bases, plan)
         pipe = release(pipe)
-    quad = (item.first_n_tile + n_tile) * (TILE_N // 4) + (lane_index() >> 2)
-    _store_strip(acc, quad, strip, factor, item, buffers, plan)
+    _store_strip(acc, item.first_n_tile + n_tile, strip, factor, item, buffers, plan)
     return pipe
