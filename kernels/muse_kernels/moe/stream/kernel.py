@@ -24,6 +24,7 @@ from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_
 from muse_kernels.hopper.memory import (
     keep_shared,
     load_global,
+    load_shared,
     prefetch_l2,
     reserve_shared,
     shared_base,
@@ -36,7 +37,7 @@ from muse_kernels.hopper.threads import (
     as_float,
     bar_arrive,
     lane_index,
-    shuffle,
+    sync_warp,
     thread_index,
     warp_index,
 )
@@ -123,8 +124,7 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: Po
 @gluon.jit
 def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     warp, is_expert = warp_index(), lane_index() < plan.experts
-    up_factors = load_global(buffers.gate_up.factors + lane_index(), is_expert, (0,))[0]
-    down_factors = load_global(buffers.down.factors + lane_index(), is_expert, (0,))[0]
+    factors = [load_global(own.factors + lane_index(), is_expert, (0,))[0] for own in (buffers.gate_up, buffers.down)]
     mark_routes(ids, plan)
     schedule = read_schedule(plan)
     wait_inputs(plan)
@@ -132,12 +132,15 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
         gather_tokens(schedule, buffers, plan)
         bar_arrive(GATHERING_BARRIER, CONSUMER_THREADS + 32)
 
+    # Tall tiles leave no registers for these. Every warp stores the same, so that none waits for another.
+    store_shared(shared_base() + plan.factors + 8 * lane_index(), factors, True)
+    sync_warp()
     pipe, work_pipe = make_pipelines(plan)
     work_index = wait_work_index(work_pipe, plan)
     while work_index < schedule.items:
         item = work_item(work_index, schedule, plan)
-        factor = as_float(shuffle(gl.where(item.is_down, down_factors, up_factors), item.expert))
-        pipe = consume_item(item, factor, warp, pipe, work_pipe, buffers, plan)
+        factor = load_shared(shared_base() + plan.factors + 8 * item.expert + gl.where(item.is_down, 4, 0), 1)[0]
+        pipe = consume_item(item, as_float(factor), warp, pipe, work_pipe, buffers, plan)
         warp_arrive(stored_barrier(work_pipe, plan))
         work_pipe = advance(work_pipe)
         work_index = wait_work_index(work_pipe, plan)

@@ -75,6 +75,7 @@ class StreamPlan(NamedTuple):
     tall_activations: gl.constexpr
     # Offsets in shared memory, which starts with the stages.
     warp_sums: gl.constexpr
+    factors: gl.constexpr  # of each expert's two matrices
     masks: gl.constexpr
     tile_tokens: gl.constexpr
     stage_barriers: gl.constexpr
@@ -127,11 +128,13 @@ def plan_stream(
     shapes += [(min(LIGHT_ROUTES.value, tiling.tile), FINE_N_TILES.value)] if tiling.fine_experts else []
     ends = [activations + rows * (2 * warps // n_tiles * UNIT_K.value + ROW_PADDING.value) for rows, n_tiles in shapes]
     if tiling.gathers:
-        ends.append(activations + SHORT_ROUTES.value * 2 * warps // GATHERED_N_TILES.value * UNIT_K.value)
+        short_routes = min(tiling.tile, SHORT_ROUTES.value)
+        ends.append(activations + short_routes * 2 * warps // GATHERED_N_TILES.value * UNIT_K.value)
         ends.append(tall_activations + tiling.tile * 2 * UNIT_K.value)
     stage_bytes = rounded_up(max(ends), alignment)
     sizes = {
         "warp_sums": REDUCTION_BYTES,
+        "factors": 8 * 32,
         "masks": 128 * mask_words,
         "tile_tokens": 256,
         "stage_barriers": 128,
