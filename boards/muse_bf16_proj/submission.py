@@ -34,6 +34,19 @@ def grid_dependency_sync() -> None:
         )
 
 
+@triton.jit
+def grid_dependency_wait() -> None:
+    """The first half of `grid_dependency_sync`."""
+    tl.inline_asm_elementwise("griddepcontrol.wait;", "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def launch_dependents() -> None:
+    """The second half. The next kernel finds this warp's stores in memory, even before it waits."""
+    PTX: tl.constexpr = "fence.acq_rel.gpu; bar.warp.sync -1; griddepcontrol.launch_dependents;"
+    tl.inline_asm_elementwise(PTX, "=r,~{memory}", [], tl.int32, False, 1)
+
+
 # ==== muse_kernels.hopper.compile_time ====
 # Helpers for what a kernel knows when it is compiled.
 
@@ -1343,10 +1356,13 @@ def _request_early(buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
 
 @gluon.jit
 def produce_stages(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    gl.static_assert(plan.prefetches or plan.router_steps == 0, "with a router, the next kernel must not start yet")
     if not plan.prefetches:
         grid_dependency_sync()
     _request_early(buffers, plan)
-    if plan.prefetches:
+    if plan.router_steps > 0:
+        grid_dependency_wait()
+    elif plan.prefetches:
         grid_dependency_sync()
     pipe, share = skinny_pipeline(plan), cta_share(plan)
     for step in range(opaque(plan.router_steps + share.steps)):
@@ -1502,7 +1518,9 @@ class Epilogue(NamedTuple):
     # For every token, by all 16 warps: (token, its row of the mailbox, shared memory, those weights, arguments, width).
     finish: Any
     arguments: tuple
-    router: Blocks | None = None  # an FP32 matrix of a few N tiles that x is also multiplied by
+    # An FP32 matrix of a few N tiles that x is also multiplied by. The next kernel then starts only once the stores of
+    # `begin`'s first warp are in memory, so `begin` must not let it start.
+    router: Blocks | None = None
 
 
 @gluon.jit
@@ -1557,10 +1575,10 @@ def _open_barriers(plan: SkinnyPlan) -> None:
 
 
 @gluon.jit
-def _early_weights(has_token: gl.tensor, plan: SkinnyPlan, LOAD: gl.constexpr, arguments: gl.tuple) -> Registers:
-    """The epilogue's, if the mainloop leaves registers for them. Later they would wait behind the next kernel's."""
+def _epilogue_weights(has_token: gl.tensor, plan: SkinnyPlan, LOAD: gl.constexpr, arguments: gl.tuple) -> Registers:
+    """Each warp loads them as soon as it has registers to spare. Later they would wait behind the next kernel's."""
     held: Registers = (gl.to_tensor(0),)  # Gluon cannot bring an empty tuple out of a branch
-    if plan.loads_early and LOAD is not None:
+    if LOAD is not None:
         held = LOAD(has_token, arguments, plan.n)
     return held
 
@@ -1589,14 +1607,17 @@ def _skinny_kernel(
         if elect_one():
             produce_stages(x_map, buffers, plan)
         sync_warp()
-        held = _early_weights(cta < tokens, plan, LOAD, arguments)
+        held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
     else:
         if plan.splits > 1 and plan.inbox > 0:
             cluster_arrive()
         bar_sync(START_BARRIER, 32 * gl.num_warps())
         if warp < PRODUCER:
-            held = _early_weights(cta < tokens, plan, LOAD, arguments)
+            if plan.loads_early:
+                held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
             _consume_stages(warp, tokens, buffers, plan)
+            if not plan.loads_early:
+                held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
         else:
             if BEGIN is not None:
                 PARTS: gl.constexpr = router_parts(plan.k, plan.router_steps)
@@ -1604,13 +1625,13 @@ def _skinny_kernel(
                     no_unroll()
                     rows = buffers.router_partials + token * PARTS * plan.router_n_tiles * 32
                     BEGIN(token, rows, shared_base() + plan.scratch, arguments, PARTS)
-            held = _early_weights(cta < tokens, plan, LOAD, arguments)
+                if plan.router_steps > 0 and warp == gl.num_warps() - 4:
+                    launch_dependents()
+            held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
     if plan.splits > 1 and plan.inbox == 0 and warp >= PRODUCER:  # the others have arrived in `send_partials`
         cluster_arrive()
     store_outputs(warp, tokens, buffers, plan, FINISH is not None)
     if FINISH is not None:
-        if not plan.loads_early:
-            held = LOAD(cta < tokens, arguments, plan.n)
         for token in range(cta, tokens, ctas):
             no_unroll()
             FINISH(token, buffers.out + token * (plan.n // 2), shared_base() + plan.scratch, held, arguments, plan.n)

@@ -500,6 +500,12 @@ def shuffle(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def pinned(word: gl.tensor) -> gl.tensor:
+    """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
+    return shuffle(word, lane_index())
+
+
+@gluon.jit
 def warp_index() -> gl.tensor:
     """Through a shuffle, from which the assembler learns that all lanes agree."""
     return shuffle(thread_index() >> 5, 0)
@@ -570,9 +576,9 @@ def elect_one() -> gl.tensor:
 
 
 @gluon.jit
-def red_release_inc(counter: gl.tensor, guard: gl.tensor) -> None:
+def red_release_add(counter: gl.tensor, amount: gl.tensor, guard: gl.tensor) -> None:
     """Whoever acquires the new count sees every write that this thread has made or seen."""
-    asm_volatile("@$2 red.release.gpu.global.add.u32 [$1], 1;", ",l,b", (counter, guard))
+    asm_volatile("@$3 red.release.gpu.global.add.u32 [$1], $2;", ",l,r,b", (counter, amount, guard))
 
 
 @gluon.jit
@@ -593,6 +599,12 @@ again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;
 @!done bra again;
 }""")
 SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;"))
+
+
+@gluon.jit
+def mbarrier_init(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
+    """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
+    asm_volatile("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
 
 
 @gluon.jit
@@ -780,6 +792,17 @@ def load_global(
 
 
 @gluon.jit
+def store_global_half(pointer: gl.tensor, word: gl.tensor) -> None:
+    asm_volatile("st.global.u16 [$1], $2;", ",l,r", (pointer, word))
+
+
+@gluon.jit
+def load_floats(pointer: gl.tensor, COUNT: gl.constexpr) -> Registers:
+    quads = [load_global(pointer + 4 * quad, True, (0, 0, 0, 0)) for quad in indices(COUNT // 4)]
+    return [as_float(quads[i // 4][i % 4]) for i in indices(COUNT)]
+
+
+@gluon.jit
 def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE: gl.constexpr = PLAIN_STORE) -> None:
     operands = (pointer, guard) + words
     asm_volatile(_store_ptx(OPCODE, len(words)), ",l,b" + ",r" * len(words), operands)
@@ -788,15 +811,6 @@ def store_global(pointer: gl.tensor, words: Registers, guard: gl.tensor, OPCODE:
 @gluon.jit
 def prefetch_l2(pointer: gl.tensor, guard: gl.tensor) -> None:
     asm_volatile("@$2 prefetch.global.L2 [$1];", ",l,b", (pointer, guard))
-
-
-@gluon.jit
-def ldmatrix(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
-    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
-    PTX: gl.constexpr = (
-        "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
-    )
-    return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
 
 
 @gluon.jit
@@ -1028,25 +1042,30 @@ def tile_of_route(groups: Groups, expert: gl.tensor, rank: gl.tensor) -> tuple[T
 TILE_N = gl.constexpr(32)
 UNIT_K = gl.constexpr(128)
 HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
-CODE_BYTES = gl.constexpr(2048)
+QUARTER_BYTES = gl.constexpr(512)
+CODE_BYTES = gl.constexpr(4 * QUARTER_BYTES)
 NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
 SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
 RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
 
 # Eight integer operations spread a word over four pairs of BF16, each code on bits 15, 8, 7 and 6.
 # No plain shifts can do that, but these are an invertible map over GF(2), and its inverse is what is stored.
-DECODE_WORD = gl.constexpr("""{
+SPREAD_CODES = """
 .reg .b32 a, b, c, d, r, t;
-.reg .b16 upper, lower;
 shf.r.wrap.b32 r, $4, $4, 6;
 and.b32 a, $4, 0x81C081C0;
 shl.b32 t, r, 2;   lop3.b32 b, $4, t, 0x81C081C0, 0x28;
 shl.b32 t, $4, 4;  lop3.b32 c, r, t, 0x81C081C0, 0x28;
 shl.b32 t, $4, 6;  lop3.b32 d, r, t, 0x81C081C0, 0x28;
+"""
+SCALE_CODES = """
+.reg .b16 upper, lower;
 mov.b32 {upper, lower}, $5;
 mov.b32 t, {upper, upper};  mul.bf16x2 $0, a, t;  mul.bf16x2 $2, c, t;
 mov.b32 t, {lower, lower};  mul.bf16x2 $1, b, t;  mul.bf16x2 $3, d, t;
-}""")
+"""
+SPREAD_WORD = gl.constexpr("{" + SPREAD_CODES + "mov.b32 $0, a;  mov.b32 $1, b;  mov.b32 $2, c;  mov.b32 $3, d; }")
+DECODE_WORD = gl.constexpr("{" + SPREAD_CODES + SCALE_CODES + "}")
 # E4M3 bits on 4 to 10 of a BF16 are the scale times 2^-120, subnormal or not.
 RAISE_SCALES = gl.constexpr("""{
 .reg .b32 t, up;
@@ -1158,7 +1177,13 @@ def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) ->
 
 @gluon.jit
 def load_codes(unit: gl.tensor, QUARTER: gl.constexpr) -> Registers:
-    return load_shared(unit + (QUARTER * 32 + lane_index()) * 16, 4)
+    return load_shared(unit + QUARTER * QUARTER_BYTES + lane_index() * 16, 4)
+
+
+@gluon.jit
+def spread_word(word: gl.tensor) -> Registers:
+    """Eight codes -> this thread's A operand for 16 of K, without their scales and exactly 2^126 too small."""
+    return gl.inline_asm_elementwise(SPREAD_WORD, "=r,=r,=r,=r,r", [word], (gl.int32,) * 4, True, 1)
 
 
 @gluon.jit
@@ -1413,7 +1438,7 @@ def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
     while expert >= 0:
         wait_full(signals, SLEEPS=True)
         expert = shuffle(load_shared(signal_word(signals, plan), 1)[0], 0)
-        red_release_inc(counters + STORED_ITEMS + expert, (lane_index() == 0) & (expert >= 0))
+        red_release_add(counters + STORED_ITEMS + expert, 1, (lane_index() == 0) & (expert >= 0))
         signals = release(signals)
 
 
@@ -1444,6 +1469,16 @@ def mma(acc: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.
 # A lane has four rows of an N tile, a quad: two adjacent channels' gate and up, or four adjacent channels of the output.
 
 @gluon.jit
+def quad_and_column(n_tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """This lane's quad in the matrix, and the first of its two routes in a group.
+
+    The lane is pinned, or the assembler would work out every height's offsets at the kernel's start, and spill them.
+    """
+    lane = pinned(lane_index())
+    return n_tile * (TILE_N // 4) + (lane >> 2), (lane & 3) * 2
+
+
+@gluon.jit
 def load_row_terms(
     expert: gl.tensor,
     is_down: gl.tensor,
@@ -1463,23 +1498,67 @@ def load_row_terms(
 
 
 @gluon.jit
-def quad_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor, terms: Registers) -> Registers:
-    """For one of this lane's two routes in that group."""
-    rows = [acc[2 * GROUP + row // 2][row % 2 * 2 + ODD] * factor for row in indices(4)]
+def scaled_rows(sums: Registers, factor: gl.tensor, terms: Registers) -> Registers:
+    rows = [value * factor for value in sums]
     if len(terms) > 0:
-        rows = [rows[row] * as_float(terms[2 * row]) + as_float(terms[2 * row + 1]) for row in indices(4)]
+        rows = [rows[row] * as_float(terms[2 * row]) + as_float(terms[2 * row + 1]) for row in indices(len(rows))]
     return rows
 
 
 @gluon.jit
-def _swiglu(gate: gl.tensor, up: gl.tensor, swiglu: Swiglu) -> gl.tensor:
+def quad_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor, terms: Registers) -> Registers:
+    """For one of this lane's two routes in that group."""
+    return scaled_rows([acc[2 * GROUP + row // 2][row % 2 * 2 + ODD] for row in indices(4)], factor, terms)
+
+
+@gluon.jit
+def swiglu_of(gate: gl.tensor, up: gl.tensor, swiglu: Swiglu) -> gl.tensor:
     gate, logit, up = swiglu_factors(gate, up, swiglu)
     return gate * fast_sigmoid(logit) * up
 
 
 @gluon.jit
 def swiglu_word(rows: Registers, swiglu: Swiglu) -> gl.tensor:
-    return pack_bf16(_swiglu(rows[0], rows[1], swiglu), _swiglu(rows[2], rows[3], swiglu))
+    return pack_bf16(swiglu_of(rows[0], rows[1], swiglu), swiglu_of(rows[2], rows[3], swiglu))
+
+
+# ==== muse_kernels.hopper.reductions ====
+# Reductions over a warp in one instruction, and over sixteen warps.
+
+REDUCTION_BARRIER = gl.constexpr(15)
+REDUCED_WARPS = gl.constexpr(16)
+REDUCTION_BYTES = 4 * 4 * REDUCED_WARPS.value
+
+
+@gluon.jit
+def reduce_scatter(values: Registers) -> gl.tensor:
+    """Of one, two or four values: lane i gets the sum of value i over that many neighbouring lanes."""
+    gl.static_assert(len(values) == padded(len(values)) and len(values) <= 4)
+    for bit in gl.static_range(len(values) // 2):
+        is_odd = lane_index() >> bit & 1 == 1
+        pairs = [(values[2 * i], values[2 * i + 1]) for i in indices(len(values) // 2)]
+        sent = [shuffle_xor(gl.where(is_odd, pair[0], pair[1]), 1 << bit) for pair in pairs]
+        values = [gl.where(is_odd, pairs[i][1], pairs[i][0]) + sent[i] for i in indices(len(pairs))]
+    return values[0]
+
+
+@gluon.jit
+def cta_reduce_sum(values: Registers, scratch: gl.tensor) -> Registers:
+    """Of up to four values, over the first sixteen warps, in a fixed order. It needs REDUCTION_BYTES at `scratch`.
+
+    An SM shuffles for one warp at a time, so the values take a lane each and share their shuffles.
+    """
+    COUNT: gl.constexpr = padded(len(values))
+    own = reduce_scatter([values[min(i, len(values) - 1)] for i in indices(COUNT)])
+    for bit in gl.static_range(COUNT // 2, 5):
+        own += shuffle_xor(own, 1 << bit)
+    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
+    place = lane_index() * REDUCED_WARPS + (thread_index() >> 5)
+    store_shared(scratch + 4 * place, (as_word(own),), lane_index() < COUNT)
+    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
+    quarter = [as_float(word) for word in load_shared(scratch + (lane_index() & 4 * COUNT - 1) * 16, 4)]
+    total = warp_reduce_sum((quarter[0] + quarter[1]) + (quarter[2] + quarter[3]), 2)
+    return (total,) if COUNT == 1 else [as_float(shuffle(as_word(total), 4 * i)) for i in indices(len(values))]
 
 
 # ==== muse_kernels.moe.stream.plan ====
@@ -1490,11 +1569,13 @@ CONSUMER_WARPS = gl.constexpr(16)
 CONSUMER_THREADS = gl.constexpr(512)
 WORK_STAGES = gl.constexpr(4)
 CONSUMER_BARRIER, ROUTING_BARRIER, GATHERING_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
-FINE_N_TILES = gl.constexpr(2)
+FINE_N_TILES, GATHERED_N_TILES = gl.constexpr(2), gl.constexpr(8)  # of an item
+LIGHT_ROUTES = gl.constexpr(8)  # one MMA's N. A tile or an expert of no more is light.
+SHORT_ROUTES = gl.constexpr(40)  # whose sums for two strips fit a thread's registers. A tile of more is tall.
 ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
 
 # Words of the counters, each on a line of its own. After them, for each tile, how many
-# gate-and-up items have finished each piece of its activations.
+# gate-and-up N tiles have finished each piece of its activations.
 NEXT_WORK_INDEX = gl.constexpr(0)
 DEPARTED = gl.constexpr(32)
 FINISHED_IN_ALL = gl.constexpr(64)
@@ -1511,9 +1592,10 @@ class StreamTiling(NamedTuple):
     finish_routes: int = 2  # of a token, that the last step waits for at once
     evict_first: bool = True  # the weights are marked as the first to leave L2
     stages: int = 3  # more than cover the latency only lengthen the queue that work indices and counters wait in
-    # Experts with one group of routes, whose down items come last and are short, so all SMs end together.
-    fine_experts: int = 0
-    gathers: bool = False  # x is first copied into tiles, which lets wgmma take those of several groups
+    fine_experts: int = 0  # light ones, whose down items come last and are short, so that all SMs end together
+    # The x of all but light tiles is first copied together, for wgmma. Their items have GATHERED_N_TILES.
+    gathers: bool = False
+    lead_experts: int = 0  # light ones, whose items come first and fill the time that gathering takes
 
 
 class StreamPlan(NamedTuple):
@@ -1524,6 +1606,7 @@ class StreamPlan(NamedTuple):
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
     mask_words: gl.constexpr  # for each expert, a bit for each token
+    plain_routes: gl.constexpr  # the most of a tile whose activations are plain rows
     tile: gl.constexpr
     up_n_tiles: gl.constexpr
     down_n_tiles: gl.constexpr
@@ -1532,13 +1615,17 @@ class StreamPlan(NamedTuple):
     stages: gl.constexpr
     fine_experts: gl.constexpr
     gathers: gl.constexpr
+    lead_experts: gl.constexpr
+    are_routes_ready: gl.constexpr  # before the previous kernel has finished
     stage_bytes: gl.constexpr
     swiglu: Swiglu
-    # Offsets in a stage, which starts with one unit for each consumer warp.
-    headers: gl.constexpr
+    # Offsets in a stage, which starts with the N tiles' headers.
+    units: gl.constexpr  # one for each consumer warp, or in a tall tile for each two
     activations: gl.constexpr
+    tall_activations: gl.constexpr
     # Offsets in shared memory, which starts with the stages.
     warp_sums: gl.constexpr
+    factors: gl.constexpr  # of each expert's two matrices
     masks: gl.constexpr
     tile_tokens: gl.constexpr
     stage_barriers: gl.constexpr
@@ -1580,16 +1667,24 @@ def plan_stream(
     scale_bytes: int,
     swiglu: Swiglu,
     tiling: StreamTiling,
+    are_routes_ready: bool,
 ) -> StreamPlan:
-    mask_words, headers = padded(triton.cdiv(tokens, 32)), CONSUMER_WARPS.value * unit_bytes(scale_bytes)
-    alignment, padding = (SWIZZLE_PERIOD.value, 0) if tiling.gathers else (128, ROW_PADDING.value)
-    activations = rounded_up(headers + max(tiling.up_n_tiles, tiling.down_n_tiles) * HEADER_BYTES.value, alignment)
-    shapes = [(tiling.tile, tiling.up_n_tiles), (tiling.tile, tiling.down_n_tiles)]
-    shapes += [(min(8, tiling.tile), FINE_N_TILES.value)] if tiling.fine_experts else []
-    most_bytes = max(rows * (2 * CONSUMER_WARPS.value // n_tiles * UNIT_K.value + padding) for rows, n_tiles in shapes)
-    stage_bytes = rounded_up(activations + most_bytes, alignment)
+    mask_words, plain_routes = padded(triton.cdiv(tokens, 32)), LIGHT_ROUTES.value if tiling.gathers else tiling.tile
+    alignment, warps = SWIZZLE_PERIOD.value if tiling.gathers else 128, CONSUMER_WARPS.value
+    units = GATHERED_N_TILES.value * HEADER_BYTES.value
+    activations = rounded_up(units + warps * unit_bytes(scale_bytes), alignment)
+    tall_activations = rounded_up(units + GATHERED_N_TILES.value * unit_bytes(scale_bytes), alignment)
+    shapes = [(plain_routes, tiling.up_n_tiles), (plain_routes, tiling.down_n_tiles)]
+    shapes += [(min(LIGHT_ROUTES.value, tiling.tile), FINE_N_TILES.value)] if tiling.fine_experts else []
+    ends = [activations + rows * (2 * warps // n_tiles * UNIT_K.value + ROW_PADDING.value) for rows, n_tiles in shapes]
+    if tiling.gathers:
+        short_routes = min(tiling.tile, SHORT_ROUTES.value)
+        ends.append(activations + short_routes * 2 * warps // GATHERED_N_TILES.value * UNIT_K.value)
+        ends.append(tall_activations + tiling.tile * 2 * UNIT_K.value)
+    stage_bytes = rounded_up(max(ends), alignment)
     sizes = {
-        "warp_sums": 4 * CONSUMER_WARPS.value * tiling.finish_routes,
+        "warp_sums": REDUCTION_BYTES,
+        "factors": 8 * 32,
         "masks": 128 * mask_words,
         "tile_tokens": 256,
         "stage_barriers": 128,
@@ -1609,36 +1704,115 @@ def plan_stream(
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
         mask_words=mask_words,
+        plain_routes=plain_routes,
         **tiling._replace(stages=stages)._asdict(),
+        are_routes_ready=are_routes_ready,
         stage_bytes=stage_bytes,
         swiglu=swiglu,
-        headers=headers,
+        units=units,
         activations=activations,
+        tall_activations=tall_activations,
         **offsets,
         shared_bytes=end,
     )
 
 
+# ==== muse_kernels.moe.stream.masks ====
+# The routing, as a bit mask of tokens for each expert.
+#
+# Every CTA works it out for itself in shared memory, which is quicker than waiting for one that did.
+
+@gluon.jit
+def load_route_ids(buffers: StreamBuffers, plan: StreamPlan) -> Registers:
+    routes = [thread_index() + i * CONSUMER_THREADS for i in indices((plan.mask_words + 1) // 2)]
+    return [
+        load_global(buffers.routes.ids + r, r < buffers.tokens * TOP_K, (-1,), "ld.relaxed.gpu.global")[0]
+        for r in routes
+    ]
+
+
+@gluon.jit
+def mark_routes(ids: Registers, plan: StreamPlan) -> None:
+    gl.static_assert(TOP_K == 1 << 3)
+    for i in gl.static_range(len(ids)):
+        token = (thread_index() + i * CONSUMER_THREADS) >> 3
+        mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
+        is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
+        asm_volatile("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
+
+
+@gluon.jit
+def _token_mask(expert: gl.tensor, word: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    return load_shared(shared_base() + plan.masks + word * 128 + expert * 4, 1)[0]
+
+
+@gluon.jit
+def count_routes(plan: StreamPlan) -> gl.tensor:
+    """Of this lane's expert."""
+    routes = 0
+    for word in gl.static_range(plan.mask_words):
+        routes += popc(_token_mask(lane_index(), word, plan))
+    return routes
+
+
+@gluon.jit
+def tile_tokens(
+    expert: gl.tensor, first_rank: gl.tensor, routes: gl.tensor, columns: Registers, plan: StreamPlan
+) -> Registers:
+    """The tokens of these columns of the expert's tile, which has `routes` from `first_rank` on."""
+    tokens, column = shared_base() + plan.tile_tokens, -first_rank
+    for word in gl.static_range(plan.mask_words):
+        mask = _token_mask(expert, word, plan)
+        own = column + popc(mask & (1 << lane_index()) - 1)
+        is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < routes)
+        store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
+        column += popc(mask)
+    sync_warp()
+    return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
+
+
+@gluon.jit
+def rank_in_expert(token: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    """The token's place among the routes of this lane's expert, or -1 if it has none."""
+    mask = _token_mask(lane_index(), token >> 5, plan)
+    rank = popc(mask & (1 << (token & 31)) - 1)
+    for word in gl.static_range(plan.mask_words - 1):
+        rank += gl.where(word < token >> 5, popc(_token_mask(lane_index(), word, plan)), 0)
+    return gl.where(mask >> (token & 31) & 1 == 1, rank, -1)
+
+
 # ==== muse_kernels.moe.stream.schedule ====
-# Routing, and the items of work that follow from it.
+# The items of work, which every warp derives from the masks and keeps in registers, one expert to a lane.
 #
-# Every CTA works the routing out for itself, which is quicker than waiting for one that did. Each
-# expert gets a bit mask of its tokens in shared memory; from those every warp derives the whole
-# schedule and keeps it in registers, one expert to a lane.
+# An item is a few N tiles of one matrix for one tile of an expert's routes. CTAs draw them by work index, all
+# gate-and-up items first, so an item only ever waits for lower work indices. Where tiles are gathered, the items are:
 #
-# An item is a few N tiles of one matrix for one tile of an expert's routes. Items are numbered by
-# work indices, all gate-and-up items first, so an item only ever waits for lower work indices.
+#     gate and up:  lead experts | tall, short, light
+#     down:         tall, short, light | fine experts
+#
+# Gathered tiles are bound by arithmetic and light ones by memory. So the ranges of all three kinds are drawn from both
+# ends, which keeps both busy, and starts the longest items early.
 
 PRODUCER_THREADS = gl.constexpr(96)
+FRONT_EVERY = gl.constexpr(3)  # of that many items, one is drawn from the front of its range
+
+
+class ItemOrder(NamedTuple):
+    first_up: gl.tensor  # the first gate-and-up item of this lane's expert
+    first_down: gl.tensor  # counted from the first of all down items
+    down_n_tiles: gl.tensor  # of each of its items
+    lead_items: gl.tensor  # of all experts, as are the rest
+    up_items: gl.tensor  # with the lead items
+    coarse_items: gl.tensor  # the down items that are not fine
+    fine_items: gl.tensor
 
 
 class Schedule(NamedTuple):
     routes: gl.tensor  # of this lane's expert
     first_route: gl.tensor  # among the routes sorted by expert
     first_tile: gl.tensor
-    down_order: gl.tensor  # the first tile's place among the down items
     tiles: gl.tensor  # of all experts
-    coarse_tiles: gl.tensor
+    order: ItemOrder
     items: gl.tensor
 
 
@@ -1656,68 +1830,120 @@ class WorkItem(NamedTuple):
 
 
 @gluon.jit
-def load_route_ids(buffers: StreamBuffers, plan: StreamPlan) -> Registers:
-    routes = [thread_index() + i * CONSUMER_THREADS for i in indices((plan.mask_words + 1) // 2)]
-    return [load_global(buffers.routes.ids + r, r < buffers.tokens * TOP_K, (-1,))[0] for r in routes]
+def _lanes_below(lanes: gl.tensor) -> gl.tensor:
+    return popc(lanes & (1 << lane_index()) - 1)
 
 
 @gluon.jit
-def mark_routes(ids: Registers, plan: StreamPlan) -> None:
-    gl.static_assert(TOP_K == 1 << 3)
-    for i in gl.static_range(len(ids)):
-        token = (thread_index() + i * CONSUMER_THREADS) >> 3
-        mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
-        is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
-        asm_volatile("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
+def _tall_first(tiles: gl.tensor, is_tall: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """The tiles before this lane's, and the number of all."""
+    own = gl.where(is_tall, tiles, tiles << 16)
+    ends = warp_prefix_sum(own)
+    starts, totals = ends - own, shuffle(ends, 31)
+    return gl.where(is_tall, starts & 0xFFFF, (totals & 0xFFFF) + (starts >> 16)), (totals & 0xFFFF) + (totals >> 16)
+
+
+@gluon.jit
+def _order_items(
+    routes: gl.tensor, own_tiles: gl.tensor, first_tile: gl.tensor, tiles: gl.tensor, plan: StreamPlan
+) -> ItemOrder:
+    UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N  # of a matrix
+    DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
+    UP_ITEMS: gl.constexpr = UP_N_TILES // plan.up_n_tiles  # of a plain tile
+    DOWN_ITEMS: gl.constexpr = DOWN_N_TILES // plan.down_n_tiles
+    FINE_ITEMS: gl.constexpr = DOWN_N_TILES // FINE_N_TILES
+    is_light = (routes > 0) & (routes <= LIGHT_ROUTES)
+    if plan.fine_experts > 0:
+        light = ballot(is_light)
+        is_fine = is_light & (popc(light) - _lanes_below(light) <= plan.fine_experts)
+        fine = ballot(is_fine)
+
+    if plan.gathers:
+        gl.static_assert(plan.fine_experts > 0, "gathered items are too long to end on")
+        gathered_before, gathered = _tall_first(gl.where(is_light, 0, own_tiles), routes > SHORT_ROUTES)
+        gathered_before = gl.where(is_light, gathered, gathered_before)
+        leads = gl.minimum(popc(light), plan.lead_experts)
+        is_lead = is_light & (_lanes_below(light) < plan.lead_experts)
+        first_up = gl.where(is_lead, 0, gathered_before * (UP_N_TILES // GATHERED_N_TILES))
+        first_up += gl.where(is_light, _lanes_below(light), leads) * UP_ITEMS
+        up_items = gathered * (UP_N_TILES // GATHERED_N_TILES) + popc(light) * UP_ITEMS
+        first_down = gathered_before * (DOWN_N_TILES // GATHERED_N_TILES)
+        first_down += gl.where(is_light, _lanes_below(light), 0) * DOWN_ITEMS
+        coarse_items = gathered * (DOWN_N_TILES // GATHERED_N_TILES) + popc(light & ~fine) * DOWN_ITEMS
+        down_n_tiles = gl.where(is_light, plan.down_n_tiles, GATHERED_N_TILES)
+    else:
+        leads, first_up, up_items = 0, first_tile * UP_ITEMS, tiles * UP_ITEMS
+        first_down, coarse_items, down_n_tiles = first_tile * DOWN_ITEMS, tiles * DOWN_ITEMS, plan.down_n_tiles
+        if plan.fine_experts > 0:
+            first_down -= _lanes_below(fine) * DOWN_ITEMS
+            coarse_items -= popc(fine) * DOWN_ITEMS
+
+    fine_items = 0
+    if plan.fine_experts > 0:
+        first_down = gl.where(is_fine, coarse_items + _lanes_below(fine) * FINE_ITEMS, first_down)
+        down_n_tiles, fine_items = gl.where(is_fine, FINE_N_TILES, down_n_tiles), popc(fine) * FINE_ITEMS
+    return ItemOrder(
+        first_up=first_up,
+        first_down=first_down,
+        down_n_tiles=down_n_tiles,
+        lead_items=leads * UP_ITEMS,
+        up_items=up_items,
+        coarse_items=coarse_items,
+        fine_items=fine_items,
+    )
 
 
 @gluon.jit
 def read_schedule(plan: StreamPlan) -> Schedule:
     """Every warp of the CTA calls this, the consumers after `mark_routes`."""
     bar_sync(ROUTING_BARRIER, CONSUMER_THREADS + PRODUCER_THREADS)
-    routes = 0
-    for word in gl.static_range(plan.mask_words):
-        routes += popc(_token_mask(lane_index(), word, plan))
-    sizes = (tile_rows(routes) if plan.gathers else routes) | (routes + plan.tile - 1) // plan.tile << 16
+    routes = count_routes(plan)
+    own_tiles = (routes + plan.tile - 1) // plan.tile
+    sizes = (tile_rows(routes) if plan.gathers else routes) | own_tiles << 16
     ends = warp_prefix_sum(sizes)
     first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, shuffle(ends, 31) >> 16
-    down_order, coarse_tiles = first_tile, tiles
-    if plan.fine_experts > 0:
-        is_light, below = (routes > 0) & (routes <= 8), (1 << lane_index()) - 1
-        is_fine = is_light & (popc(ballot(is_light) & ~below) <= plan.fine_experts)
-        fine = ballot(is_fine)
-        coarse_tiles = tiles - popc(fine)
-        down_order = gl.where(is_fine, coarse_tiles + popc(fine & below), first_tile - popc(fine & below))
-    items = tiles * (2 * plan.inner // TILE_N // plan.up_n_tiles)
-    items += coarse_tiles * (plan.hidden // TILE_N // plan.down_n_tiles)
-    items += (tiles - coarse_tiles) * (plan.hidden // TILE_N // FINE_N_TILES)
-    return Schedule(routes, first_route, first_tile, down_order, tiles, coarse_tiles, items)
+    order = _order_items(routes, own_tiles, first_tile, tiles, plan)
+    items = order.up_items + order.coarse_items + order.fine_items
+    return Schedule(routes, first_route, first_tile, tiles, order, items)
+
+
+@gluon.jit
+def _from_both_ends(index: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.tensor:
+    """A permutation of that range. Other indices stay."""
+    drawn = index - first
+    from_front = (drawn + FRONT_EVERY - 1) // FRONT_EVERY
+    mixed = gl.where(drawn % FRONT_EVERY == 0, first + from_front, end - 1 - (drawn - from_front))
+    return gl.where((index >= first) & (index < end), mixed, index)
 
 
 @gluon.jit
 def work_item(work_index: gl.tensor, schedule: Schedule, plan: StreamPlan) -> WorkItem:
-    UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N  # of a matrix
+    UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N
     DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
-    down_index = work_index - schedule.tiles * (UP_N_TILES // plan.up_n_tiles)
-    is_down = down_index >= 0
-    n_tiles = gl.where(is_down, plan.down_n_tiles, plan.up_n_tiles)
-    k_slices = gl.where(is_down, CONSUMER_WARPS // plan.down_n_tiles, CONSUMER_WARPS // plan.up_n_tiles)
-    n_tile = gl.where(is_down, down_index, work_index) * n_tiles  # counted over all tiles
-    if plan.fine_experts > 0:
-        fine_index = down_index - schedule.coarse_tiles * (DOWN_N_TILES // plan.down_n_tiles)
-        n_tile = gl.where(fine_index >= 0, schedule.coarse_tiles * DOWN_N_TILES + fine_index * FINE_N_TILES, n_tile)
-        n_tiles = gl.where(fine_index >= 0, FINE_N_TILES, n_tiles)
-        k_slices = gl.where(fine_index >= 0, CONSUMER_WARPS // FINE_N_TILES, k_slices)
-    order = gl.where(is_down, n_tile.to(gl.uint32) // DOWN_N_TILES, n_tile.to(gl.uint32) // UP_N_TILES).to(gl.int32)
-    first_n_tile = n_tile - order * gl.where(is_down, DOWN_N_TILES, UP_N_TILES)
-
-    earlier_tiles = order - gl.where(is_down, schedule.down_order, schedule.first_tile)
+    order = schedule.order
+    is_down, up_n_tiles = work_index >= order.up_items, plan.up_n_tiles
+    index = gl.where(is_down, work_index - order.up_items, work_index)
+    if plan.gathers:
+        first, end = gl.where(is_down, 0, order.lead_items), gl.where(is_down, order.coarse_items, order.up_items)
+        index = _from_both_ends(index, first, end)
+        up_n_tiles = gl.where(schedule.routes > LIGHT_ROUTES, GATHERED_N_TILES, up_n_tiles)
+    n_tiles = gl.where(is_down, order.down_n_tiles, up_n_tiles)
+    n_tile = (index - gl.where(is_down, order.first_down, order.first_up)) * n_tiles
+    unsigned = n_tile.to(gl.uint32)  # counted over all the expert's tiles
+    earlier_tiles = gl.where(is_down, unsigned // DOWN_N_TILES, unsigned // UP_N_TILES).to(gl.int32)
     earlier = earlier_tiles * plan.tile
-    expert = bfind(ballot((earlier >= 0) & (earlier < schedule.routes)))
+    expert = bfind(ballot((n_tile >= 0) & (earlier < schedule.routes)))
+
+    first_n_tile = shuffle(n_tile - earlier_tiles * gl.where(is_down, DOWN_N_TILES, UP_N_TILES), expert)
     tile, first_rank = shuffle(schedule.first_tile + earlier_tiles, expert), shuffle(earlier, expert)
     first_route = shuffle(schedule.first_route + earlier, expert)
     routes = shuffle(gl.minimum(schedule.routes - earlier, plan.tile), expert)
-    steps = opaque(gl.where(is_down, plan.inner, plan.hidden) * n_tiles // (UNIT_K * CONSUMER_WARPS))
+    if plan.fine_experts > 0:
+        n_tiles = shuffle(n_tiles, expert)
+    k_slices = CONSUMER_WARPS >> bfind(n_tiles)
+    if plan.tile > SHORT_ROUTES:
+        k_slices = gl.where(routes > SHORT_ROUTES, 1, k_slices)
+    steps = opaque(gl.where(is_down, plan.inner, plan.hidden) // UNIT_K >> bfind(k_slices))
     return WorkItem(is_down, expert, tile, first_rank, first_route, routes, first_n_tile, n_tiles, k_slices, steps)
 
 
@@ -1725,35 +1951,6 @@ def work_item(work_index: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Wo
 def wait_work_index(work_pipe: PipelineState, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
     wait_full(work_pipe, SLEEPS)
     return shuffle(load_shared(shared_base() + plan.work_indices + 4 * work_pipe.stage, 1)[0], 0)
-
-
-@gluon.jit
-def _token_mask(expert: gl.tensor, WORD: gl.constexpr, plan: StreamPlan) -> gl.tensor:
-    return load_shared(shared_base() + plan.masks + WORD * 128 + expert * 4, 1)[0]
-
-
-@gluon.jit
-def tile_tokens(item: WorkItem, columns: Registers, plan: StreamPlan) -> Registers:
-    """The tokens of these routes of the item's tile."""
-    tokens, column = shared_base() + plan.tile_tokens, -item.first_rank
-    for word in gl.static_range(plan.mask_words):
-        mask = _token_mask(item.expert, word, plan)
-        own = column + popc(mask & (1 << lane_index()) - 1)
-        is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < item.routes)
-        store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
-        column += popc(mask)
-    sync_warp()
-    return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
-
-
-@gluon.jit
-def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.tensor:
-    """How many earlier tokens the expert has."""
-    rank = 0
-    for word in gl.static_range(plan.mask_words):
-        earlier_tokens = gl.where(word < token >> 5, -1, gl.where(word == token >> 5, (1 << (token & 31)) - 1, 0))
-        rank += popc(_token_mask(expert, word, plan) & earlier_tokens)
-    return rank
 
 
 # ==== muse_kernels.moe.stream.gathered ====
@@ -1771,38 +1968,47 @@ def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor
 
 
 @gluon.jit
-def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Copies this CTA's share of the tokens into the tiles of their routes, a vector to a thread."""
-    word = (thread_index() >> 3) * 32 + (thread_index() & 7)
-    has_words = 2 * word < plan.hidden
-    for token in range(gl.program_id(0), buffers.tokens, gl.num_programs(0)):
+def _copy_to_tiles(
+    token: gl.tensor, word: gl.tensor, words: Registers, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
+) -> None:
+    rank = rank_in_expert(token, plan)
+    row = rank % plan.tile
+    routes = gl.minimum(schedule.routes - rank + row, plan.tile)
+    first_route = schedule.first_route + rank - row
+    pending = ballot((rank >= 0) & (routes > plan.plain_routes))
+    while pending != 0:
         no_unroll()
-        expert = load_global(buffers.routes.ids + token * TOP_K + lane_index(), lane_index() < TOP_K, (-1,))[0]
-        words = [
-            load_global(buffers.x + (token * plan.hidden + 2 * word + 16 * t), has_words, (0,))[0] for t in indices(4)
-        ]
-        rank = rank_in_expert(token, expert & 31, plan)
-        row = rank % plan.tile
-        first_route = shuffle(schedule.first_route, expert & 31) + rank - row
-        rows = tile_rows(gl.minimum(shuffle(schedule.routes, expert & 31) - rank + row, plan.tile))
-        pending = ballot((expert >= 0) & (expert < plan.experts))
-        while pending != 0:
-            no_unroll()
-            lane = bfind(pending)
-            place = place_in_tile(shuffle(row, lane), shuffle(rows, lane), word)
-            store_global(buffers.gathered + (shuffle(first_route, lane) * plan.hidden + place), words, has_words)
-            pending ^= 1 << lane
+        expert = bfind(pending)
+        place = place_in_tile(shuffle(row, expert), shuffle(tile_rows(routes), expert), word)
+        target = buffers.gathered + (shuffle(first_route, expert) * plan.hidden + place)
+        store_global(target, words, 2 * word < plan.hidden)
+        pending ^= 1 << expert
+
+
+@gluon.jit
+def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Copies this CTA's share of the tokens into the tiles of their routes, a vector to a thread.
+
+    Two are loaded at once, because a later load would wait behind the weights.
+    """
+    word = (thread_index() >> 3) * 32 + (thread_index() & 7)
+    for first in range(gl.program_id(0), buffers.tokens, 2 * gl.num_programs(0)):
+        no_unroll()
+        tokens = first, first + gl.num_programs(0)
+        exists = [(token < buffers.tokens) & (2 * word < plan.hidden) for token in tokens]
+        rows = [buffers.x + (token * plan.hidden + 2 * word) for token in tokens]
+        words = [[load_global(rows[i] + 16 * t, exists[i], (0,))[0] for t in indices(4)] for i in indices(2)]
+        for i in gl.static_range(2):
+            if tokens[i] < buffers.tokens:
+                _copy_to_tiles(tokens[i], word, words[i], schedule, buffers, plan)
 
 
 # ==== muse_kernels.moe.stream.producers ====
-# The three single warps that keep the consumers fed.
+# Two of the three single warps that keep the consumers fed.
 #
 # Weights and activations have a warp each, because weights depend on nothing and must keep flowing
 # while activations are awaited. The third warp makes finished work visible to other CTAs, which
 # takes a fence that would otherwise stall the consumers.
-
-ALL_TILES = gl.constexpr(-1)
-
 
 @gluon.jit
 def make_pipelines(plan: StreamPlan) -> tuple[PipelineState, PipelineState]:
@@ -1819,6 +2025,13 @@ def summed_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
 @gluon.jit
 def stored_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
     return summed_barrier(work_pipe, plan) + BARRIER_BYTES
+
+
+@gluon.jit
+def wait_inputs(plan: StreamPlan) -> None:
+    """Each warp calls this before it touches anything but the routes' ids and the weights."""
+    if plan.are_routes_ready:
+        grid_dependency_sync()
 
 
 @gluon.jit
@@ -1839,13 +2052,14 @@ def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers
     for step in range(item.steps):
         no_unroll()
         stage, full = shared_base() + pipe.stage * plan.stage_bytes, full_barrier(pipe)
+        if step == 1:  # more stages would only delay the previous kernel's last loads
+            wait_inputs(plan)
         wait_empty(pipe, SLEEPS=True)
         arrive_expect_tx(full, item.n_tiles * (size + gl.where(step == 0, HEADER_BYTES, 0)), n_tile == 0)
         if step == 0:
-            cp_async_bulk(
-                stage + plan.headers + n_tile * HEADER_BYTES, header, HEADER_BYTES, full, fetches, plan.evict_first
-            )
-        cp_async_bulk(stage + n_tile * size, header + HEADER_BYTES + step * size, size, full, fetches, plan.evict_first)
+            cp_async_bulk(stage + n_tile * HEADER_BYTES, header, HEADER_BYTES, full, fetches, plan.evict_first)
+        units = header + HEADER_BYTES + step * size
+        cp_async_bulk(stage + plan.units + n_tile * size, units, size, full, fetches, plan.evict_first)
         pipe = advance(pipe)
     return pipe
 
@@ -1859,109 +2073,125 @@ def produce_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
     schedule = read_schedule(plan)
     while work_index < schedule.items:
         pipe = _request_weights(work_item(work_index, schedule, plan), pipe, buffers, plan)
+        wait_inputs(plan)
         work_index = gl.num_programs(0) + atomic_inc(buffers.counters + NEXT_WORK_INDEX, "relaxed")
         work_pipe = _publish_work_index(work_index, work_pipe, plan)
 
 
 @gluon.jit
-def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
-    """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
-    PIECE_ITEMS: gl.constexpr = 2 * PIECE_CHANNELS // (TILE_N * plan.up_n_tiles)
-    is_piece = lane_index() < PIECES
-    counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
-    due = PIECE_ITEMS * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
-    finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
-    sync_warp()
-    if plan.gathers:
-        fence_proxy_async_global()
-    return gl.where(finished < 0, ALL_TILES, finished)
+def depart(schedule: Schedule, buffers: StreamBuffers) -> None:
+    """Two warps of each CTA call this when they are done with the counters. The last resets them for the next launch.
 
-
-@gluon.jit
-def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: WorkItem) -> None:
-    """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
-    pitch = 2 * item.k_slices * UNIT_K + ROW_PADDING
-    target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
-    for first in range(0, item.k_slices * UNIT_K, PIECE_CHANNELS):
-        no_unroll()
-        for i in gl.static_range(len(offsets)):
-            is_route, row = (
-                4 * i + (lane_index() >> 3) < item.routes,
-                source + (offsets[i] + first + (lane_index() & 7) * 8),
-            )
-            for line in gl.static_range(PIECE_CHANNELS // 64):
-                cp_async_16(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
-
-
-@gluon.jit
-def _wait_gathering(buffers: StreamBuffers) -> None:
-    gathered = 0
-    while gathered != gl.num_programs(0):
-        gathered = shuffle(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
-    fence_proxy_async_global()
-
-
-@gluon.jit
-def produce_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    pipe, work_pipe = make_pipelines(plan)
-    schedule = read_schedule(plan)
-    work_index, finished = gl.program_id(0), 0
-    if plan.gathers and work_index < schedule.items:
-        _wait_gathering(buffers)
-    while work_index < schedule.items:
-        item = work_item(work_index, schedule, plan)
-        channels = item.k_slices * UNIT_K  # of a step
-        if plan.gathers:
-            source = gl.where(item.is_down, buffers.h, buffers.gathered)
-            source += item.first_route * gl.where(item.is_down, plan.inner, plan.hidden)
-            stride = channels * tile_rows(item.routes)
-        else:
-            stride, columns = channels, [4 * i + (lane_index() >> 3) for i in indices((plan.tile + 3) // 4)]
-            if item.is_down:
-                source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
-            else:
-                source, offsets = buffers.x, [token * plan.hidden for token in tile_tokens(item, columns, plan)]
-        pieces = channels // PIECE_CHANNELS
-        needed, finished = gl.where(item.is_down, (1 << pieces) - 1, 0), gl.where(finished == ALL_TILES, ALL_TILES, 0)
-        for _ in range(item.steps):
+    That takes a microsecond, so it must not wait for the last item.
+    """
+    if atomic_inc(buffers.counters + DEPARTED, "acq_rel") == 2 * gl.num_programs(0) - 1:
+        for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
             no_unroll()
-            while finished & needed != needed:
-                finished = _finished_pieces(item, schedule, buffers, plan)
-            wait_empty(pipe, SLEEPS=True)
-            target, full = shared_base() + pipe.stage * plan.stage_bytes + plan.activations, full_barrier(pipe)
-            if plan.gathers:
-                arrive_expect_tx(full, 2 * stride, lane_index() == 0)
-                cp_async_bulk(target, source, 2 * stride, full, lane_index() == 0, False)
-            else:
-                _request_rows(target, source, offsets, item)
-                cp_async_mbarrier_arrive(full)
-            source, needed, pipe = source + stride, needed << pieces, advance(pipe)
-        work_pipe = advance(work_pipe)
-        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+            store_global(buffers.counters + word, (0, 0, 0, 0), True)
 
 
 @gluon.jit
 def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Also, in the last CTA to leave, resets the counters for the next launch."""
+    """Also frees each work index once its item is stored."""
     _, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
+    wait_inputs(plan)
     if plan.gathers:
         bar_sync(GATHERING_BARRIER, CONSUMER_THREADS + 32)
-        red_release_inc(buffers.counters + GATHERED, lane_index() == 0)
+        red_release_add(buffers.counters + GATHERED, 1, lane_index() == 0)
     work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
-    while work_index < schedule.items:
+    while work_index < schedule.order.up_items:
         item = work_item(work_index, schedule, plan)
         piece = FINISHED + item.tile * PIECES + item.first_n_tile * TILE_N // (2 * PIECE_CHANNELS)
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
         mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
-        if ~item.is_down:
-            red_release_inc(counter, lane_index() < 2)
+        red_release_add(counter, item.n_tiles, lane_index() < 2)
         work_pipe = release(work_pipe)
         work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
-    if atomic_inc(buffers.counters + DEPARTED, "acq_rel") == gl.num_programs(0) - 1:
-        for word in range(4 * lane_index(), FINISHED + schedule.tiles * PIECES, 128):
-            no_unroll()
-            store_global(buffers.counters + word, (0, 0, 0, 0), True)
+    depart(schedule, buffers)
+    while work_index < schedule.items:
+        mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
+        work_pipe = release(work_pipe)
+        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+
+
+# ==== muse_kernels.moe.stream.tall ====
+# The consumers' work on a tall tile, whose weights are worth decoding only once for all its routes.
+#
+# A thread has registers for the sums of just one strip. So the two warps of an N tile take a strip each, where in a
+# shorter tile they split K, and a stage has one unit of each N tile.
+
+@gluon.jit
+def _wgmma_strip(
+    acc: Registers, unit: gl.tensor, strip: gl.tensor, halves: Registers, bases: Registers, plan: StreamPlan
+) -> Registers:
+    """`halves` are the tile's two blocks of 64 channels."""
+    scales = load_scales(unit, bases, plan.scale_bytes)
+    for half in gl.static_range(2):
+        codes = load_codes(unit + strip * QUARTER_BYTES, 2 * half)
+        own_scales = gl.where(strip == 0, scales[2 * half], scales[2 * half + 1])
+        for first in gl.static_range(0, 4, 2):
+            a = decode_word(codes[first], own_scales) + decode_word(codes[first + 1], own_scales)
+            acc = wgmma_wait(wgmma_async(acc, a, halves[half] + 32 * first), 1)
+    return wgmma_wait(acc, 0)
+
+
+@gluon.jit
+def _store_strip(
+    acc: Registers,
+    n_tile: gl.tensor,
+    strip: gl.tensor,
+    factor: gl.tensor,
+    item: WorkItem,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+) -> None:
+    """A lane has half of its quad: one channel's gate and up, or two channels of the output."""
+    quad, column = quad_and_column(n_tile)
+    terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
+    terms = [gl.where(strip == 0, terms[i], terms[4 + i]) for i in indices(len(terms) // 2)]
+    if item.is_down:
+        y = buffers.y + ((item.first_route + column) * (plan.hidden // 2) + 2 * quad + strip)
+        for i in gl.static_range(len(acc) // 2):
+            low, high = scaled_rows((acc[i // 2 * 4 + i % 2], acc[i // 2 * 4 + i % 2 + 2]), factor, terms)
+            later = i // 2 * 8 + i % 2
+            post_words(y + later * (plan.hidden // 2), (pack_bf16(low, high),), column + later < item.routes)
+    else:
+        for odd in gl.static_range(2):
+            h = buffers.h + (item.first_route * plan.inner + strip)
+            h += place_in_tile(column + odd, tile_rows(item.routes), quad)
+            for group in gl.static_range(len(acc) // 4):
+                gate, up = scaled_rows((acc[4 * group + odd], acc[4 * group + odd + 2]), factor, terms)
+                word = pack_bf16(swiglu_of(gate, up, plan.swiglu), 0.0)
+                if 8 * group < item.routes:
+                    store_global_half(h + group * 8 * 64, word)
+
+
+@gluon.jit
+def consume_tall_item(
+    item: WorkItem,
+    factor: gl.tensor,
+    warp: gl.tensor,
+    pipe: PipelineState,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+    ROWS: gl.constexpr,
+) -> PipelineState:
+    """`ROWS` may be more than the tile has. What lies past it in the stage gives sums that are never stored."""
+    gl.static_assert(plan.tall_activations % SWIZZLE_PERIOD == 0 and gl.num_warps() == 2 * GATHERED_N_TILES)
+    n_tile, strip = warp & GATHERED_N_TILES - 1, warp // GATHERED_N_TILES
+    wait_full(pipe)
+    bases = load_bases(shared_base() + pipe.stage * plan.stage_bytes + n_tile * HEADER_BYTES)
+    acc = zero_registers(ROWS // 2)
+    for _ in range(item.steps):
+        no_unroll()
+        stage = shared_base() + pipe.stage * plan.stage_bytes
+        halves = stage + plan.tall_activations, stage + plan.tall_activations + tile_rows(item.routes) * 128
+        wait_full(pipe)
+        acc = _wgmma_strip(acc, stage + plan.units + n_tile * plan.unit_bytes, strip, halves, bases, plan)
+        pipe = release(pipe)
+    _store_strip(acc, item.first_n_tile + n_tile, strip, factor, item, buffers, plan)
+    return pipe
 
 
 # ==== muse_kernels.moe.stream.consumers ====
@@ -1982,10 +2212,7 @@ def _mma_unit(acc: Registers, unit: gl.tensor, rows: Registers, bases: Registers
             a = [[decode_word(word, scales[2 * half + strip]) for word in words[strip]] for strip in indices(2)]
             added: Registers = ()
             for group in gl.static_range(len(rows)):
-                if plan.gathers:
-                    b = ldmatrix((rows[group] ^ 64 * pair) + half * len(rows) * 1024)
-                else:
-                    b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
+                b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
                 firsts = [mma(acc[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
                 added += [mma(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
             acc = added
@@ -2042,7 +2269,7 @@ def _reduce_k_slices(
     else:
         pitch, first = len(acc) * 512, n_tile * (item.k_slices - 1)
         bar_sync(CONSUMER_BARRIER, CONSUMER_THREADS)
-    parts = stage + first * pitch + lane_index() * 16
+    parts = stage + plan.units + first * pitch + lane_index() * 16
     summed = summed_barrier(work_pipe, plan)
     for i in gl.static_range(len(acc)):
         store_shared(parts + (k_slice - 1) * pitch + i * 512, [as_word(value) for value in acc[i]], k_slice > 0)
@@ -2051,8 +2278,9 @@ def _reduce_k_slices(
     if k_slice == 0:
         mbarrier_wait(summed, work_pipe.phase)
         # Only a single group can be a fine item. Knowing the count keeps the loop out of the larger tiles' code.
-        IS_KNOWN: gl.constexpr = len(acc) > 2 and plan.up_n_tiles == plan.down_n_tiles
-        for part in range(CONSUMER_WARPS // plan.up_n_tiles - 1 if IS_KNOWN else opaque(item.k_slices - 1)):
+        IS_KNOWN: gl.constexpr = len(acc) > 2 and (plan.gathers or plan.up_n_tiles == plan.down_n_tiles)
+        N_TILES: gl.constexpr = GATHERED_N_TILES if plan.gathers else plan.up_n_tiles
+        for part in range(CONSUMER_WARPS // N_TILES - 1 if IS_KNOWN else opaque(item.k_slices - 1)):
             no_unroll()
             others = [load_shared(parts + part * pitch + i * 512, 4) for i in indices(len(acc))]
             acc = [[acc[i][j] + as_float(others[i][j]) for j in indices(4)] for i in indices(len(acc))]
@@ -2061,18 +2289,24 @@ def _reduce_k_slices(
 
 @gluon.jit
 def _store_route(
-    rows: Registers, column: gl.tensor, n_tile: gl.tensor, item: WorkItem, buffers: StreamBuffers, plan: StreamPlan
+    rows: Registers,
+    column: gl.tensor,
+    quad: gl.tensor,
+    item: WorkItem,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+    IS_GATHERED: gl.constexpr,
 ) -> None:
-    route, lane_rows = item.first_route + column, n_tile * TILE_N + (lane_index() >> 2) * 4
+    route = item.first_route + column
     if item.is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
-        post_words(buffers.y + (route * (plan.hidden // 2) + (lane_rows >> 1)), words, column < item.routes)
+        post_words(buffers.y + (route * (plan.hidden // 2) + 2 * quad), words, column < item.routes)
     else:
         word = swiglu_word(rows, plan.swiglu)
-        if plan.gathers:
-            at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), lane_rows >> 2)
+        if IS_GATHERED:
+            at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), quad)
         else:
-            at = route * plan.inner + (lane_rows >> 1)
+            at = route * plan.inner + 2 * quad
         store_global(buffers.h + at, (word,), column < item.routes)
 
 
@@ -2088,11 +2322,11 @@ def _consume_item_of(
     GROUPS: gl.constexpr,
 ) -> PipelineState:
     n_tile, k_slice = warp & item.n_tiles - 1, warp >> bfind(item.n_tiles)
-    unit = (n_tile * item.k_slices + k_slice) * plan.unit_bytes
-    if plan.gathers:
+    unit = plan.units + (n_tile * item.k_slices + k_slice) * plan.unit_bytes
+    IS_GATHERED: gl.constexpr = plan.gathers and plan.plain_routes < 8 * GROUPS
+    if IS_GATHERED:
         gl.static_assert(plan.stage_bytes % SWIZZLE_PERIOD == 0 and plan.activations % SWIZZLE_PERIOD == 0)
         tile = plan.activations + k_slice * GROUPS * 2048
-        rows = [tile + swizzle_128b(8 * group + (lane_index() & 7), lane_index() >> 3) for group in indices(GROUPS)]
     else:
         # Lanes past the tile's last route read that route again, and what they sum is never stored.
         columns = [gl.minimum(8 * group + (lane_index() >> 2), item.routes - 1) for group in indices(GROUPS)]
@@ -2101,19 +2335,19 @@ def _consume_item_of(
 
     wait_full(pipe)
     stage = shared_base() + pipe.stage * plan.stage_bytes
-    bases = load_bases(stage + plan.headers + n_tile * HEADER_BYTES)
+    bases = load_bases(stage + n_tile * HEADER_BYTES)
     acc = [zero_registers(4) for _ in indices(2 * GROUPS)]
     for step in range(item.steps):
         no_unroll()
         stage = shared_base() + pipe.stage * plan.stage_bytes
-        if plan.gathers and GROUPS > 1:
+        if IS_GATHERED:
             acc = _wgmma_unit(acc, stage + unit, stage + tile, bases, plan)
         else:
             acc = _mma_unit(acc, stage + unit, [stage + row for row in rows], bases, plan)
         if step < item.steps - 1:
             pipe = release(pipe)
             wait_full(pipe)
-    quad = (item.first_n_tile + n_tile) * (TILE_N // 4) + (lane_index() >> 2)
+    quad, column = quad_and_column(item.first_n_tile + n_tile)
     terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     acc = _reduce_k_slices(acc, stage, n_tile, k_slice, item, work_pipe, plan)
     pipe = release(pipe)
@@ -2121,9 +2355,7 @@ def _consume_item_of(
     if k_slice == 0:
         for i in gl.static_range(2 * GROUPS):
             products = quad_of(acc, i // 2, i % 2, factor, terms)
-            _store_route(
-                products, i // 2 * 8 + (lane_index() & 3) * 2 + i % 2, item.first_n_tile + n_tile, item, buffers, plan
-            )
+            _store_route(products, column + i // 2 * 8 + i % 2, quad, item, buffers, plan, IS_GATHERED)
     return pipe
 
 
@@ -2138,9 +2370,13 @@ def consume_item(
     plan: StreamPlan,
 ) -> PipelineState:
     """With as few MMAs as hold the tile."""
-    for groups in gl.static_range(1, (plan.tile + 7) // 8 + 1):
+    for groups in gl.static_range(1, (min(plan.tile, SHORT_ROUTES) + 7) // 8 + 1):
         if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:
             pipe = _consume_item_of(item, factor, warp, pipe, work_pipe, buffers, plan, groups)
+    for rows in gl.static_range(SHORT_ROUTES + 8, plan.tile + 1, 16):
+        if (item.routes > SHORT_ROUTES) & ((item.routes + 15) >> 4 == rows // 16):
+            pipe = consume_tall_item(item, factor, warp, pipe, buffers, plan, rows)
+            warp_arrive(summed_barrier(work_pipe, plan))  # which has a phase for every item
     return pipe
 
 
@@ -2320,70 +2556,182 @@ def unpermute_kernel(
     tl.store(out + token * HIDDEN + channel, total, channel < HIDDEN)
 
 
-# ==== muse_kernels.hopper.reductions ====
-# Reductions over a warp in one instruction, and over sixteen warps.
+# ==== muse_kernels.moe.stream.activations ====
+# The warp that adds a tile's activations to each stage, once other CTAs have made them.
+#
+# A plain tile's are its routes' rows, of x or of the SwiGLU results. A gathered tile's take one bulk copy.
 
-REDUCTION_BARRIER = gl.constexpr(15)
-REDUCED_WARPS = gl.constexpr(16)
+ALL_TILES = gl.constexpr(-1)
 
 
 @gluon.jit
-def cta_reduce_sum(values: Registers, scratch: gl.tensor) -> Registers:
-    """Over the first sixteen warps, in a fixed order. Each value needs 64 bytes of shared memory at `scratch`."""
-    values = [warp_reduce_sum(value, 5) for value in values]
-    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
-    for i in gl.static_range(len(values)):
-        store_shared(
-            scratch + (i * REDUCED_WARPS + (thread_index() >> 5)) * 4, (as_word(values[i]),), lane_index() == 0
-        )
-    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
-    words = [load_shared(scratch + (i * REDUCED_WARPS + (lane_index() & 15)) * 4, 1)[0] for i in indices(len(values))]
-    return [warp_reduce_sum(as_float(word), 4) for word in words]
+def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
+    """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
+    PIECE_N_TILES: gl.constexpr = 2 * PIECE_CHANNELS // TILE_N
+    is_piece = lane_index() < PIECES
+    counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
+    due = PIECE_N_TILES * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
+    finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
+    sync_warp()
+    if plan.gathers:
+        fence_proxy_async_global()
+    return gl.where(finished < 0, ALL_TILES, finished)
+
+
+@gluon.jit
+def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: WorkItem) -> None:
+    """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
+    pitch = 2 * item.k_slices * UNIT_K + ROW_PADDING
+    target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
+    for first in range(0, item.k_slices * UNIT_K, PIECE_CHANNELS):
+        no_unroll()
+        for i in gl.static_range(len(offsets)):
+            is_route = 4 * i + (lane_index() >> 3) < item.routes
+            row = source + (offsets[i] + first + (lane_index() & 7) * 8)
+            for line in gl.static_range(PIECE_CHANNELS // 64):
+                cp_async_16(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
+
+
+@gluon.jit
+def _gathered_ctas(buffers: StreamBuffers) -> gl.tensor:
+    count = shuffle(load_global(buffers.counters + GATHERED, True, (0,), "ld.acquire.gpu.global")[0], 0)
+    fence_proxy_async_global()
+    return count
+
+
+@gluon.jit
+def _wait_pieces(
+    step: gl.tensor, finished: gl.tensor, item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
+) -> gl.tensor:
+    """Until a down item's activations are in memory as far as this step reads them."""
+    pieces = ((step + 1) * item.k_slices * UNIT_K + PIECE_CHANNELS - 1) // PIECE_CHANNELS
+    needed = gl.where(item.is_down, (1 << pieces) - 1, 0)
+    while finished & needed != needed:
+        finished = _finished_pieces(item, schedule, buffers, plan)
+    return finished
+
+
+@gluon.jit
+def _request_plain_tile(
+    item: WorkItem,
+    finished: gl.tensor,
+    pipe: PipelineState,
+    schedule: Schedule,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+) -> tuple[gl.tensor, PipelineState]:
+    columns = [4 * i + (lane_index() >> 3) for i in indices((plan.plain_routes + 3) // 4)]
+    if item.is_down:
+        source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+    else:
+        tokens = tile_tokens(item.expert, item.first_rank, item.routes, columns, plan)
+        source, offsets = buffers.x, [token * plan.hidden for token in tokens]
+    for step in range(item.steps):
+        no_unroll()
+        finished = _wait_pieces(step, finished, item, schedule, buffers, plan)
+        wait_empty(pipe, SLEEPS=True)
+        _request_rows(shared_base() + pipe.stage * plan.stage_bytes + plan.activations, source, offsets, item)
+        cp_async_mbarrier_arrive(full_barrier(pipe))
+        source, pipe = source + item.k_slices * UNIT_K, advance(pipe)
+    return finished, pipe
+
+
+@gluon.jit
+def _request_gathered_tile(
+    item: WorkItem,
+    finished: gl.tensor,
+    pipe: PipelineState,
+    schedule: Schedule,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+) -> tuple[gl.tensor, PipelineState]:
+    source = gl.where(item.is_down, buffers.h, buffers.gathered)
+    source += item.first_route * gl.where(item.is_down, plan.inner, plan.hidden)
+    values, is_first = item.k_slices * UNIT_K * tile_rows(item.routes), lane_index() == 0
+    target = shared_base() + gl.where(item.routes > SHORT_ROUTES, plan.tall_activations, plan.activations)
+    for step in range(item.steps):
+        no_unroll()
+        finished = _wait_pieces(step, finished, item, schedule, buffers, plan)
+        wait_empty(pipe, SLEEPS=True)
+        arrive_expect_tx(full_barrier(pipe), gl.where(is_first, 2 * values, 0), True)
+        cp_async_bulk(target + pipe.stage * plan.stage_bytes, source, 2 * values, full_barrier(pipe), is_first, False)
+        source, pipe = source + values, advance(pipe)
+    return finished, pipe
+
+
+@gluon.jit
+def produce_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Every lane arrives at each stage's barrier."""
+    pipe, work_pipe = make_pipelines(plan)
+    schedule = read_schedule(plan)
+    wait_inputs(plan)
+    work_index, finished, gathered = gl.program_id(0), 0, 0
+    while work_index < schedule.items:
+        item, finished = work_item(work_index, schedule, plan), gl.where(finished == ALL_TILES, ALL_TILES, 0)
+        if plan.gathers and item.routes > plan.plain_routes:
+            while gathered != gl.num_programs(0):
+                gathered = _gathered_ctas(buffers)
+            finished, pipe = _request_gathered_tile(item, finished, pipe, schedule, buffers, plan)
+        else:
+            finished, pipe = _request_plain_tile(item, finished, pipe, schedule, buffers, plan)
+            if plan.gathers and gathered != gl.num_programs(0):  # while nothing waits for the answer
+                gathered = _gathered_ctas(buffers)
+        work_pipe = advance(work_pipe)
+        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+    depart(schedule, buffers)
 
 
 # ==== muse_kernels.moe.stream.tokens ====
 # The last step: a token's post-norm and weighted sum, with its row shared out eight channels to a thread.
 
 @gluon.jit
-def _without_repeats(expert: gl.tensor, weight: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """An expert that a token names twice has only one row of results, so its first slot takes all its weight."""
-    total, is_first = 0.0, True
-    for slot in gl.static_range(TOP_K):
-        is_same = shuffle(expert, slot) == expert
-        total += gl.where(is_same, as_float(shuffle(weight, slot)), 0.0)
-        is_first &= ~is_same | (lane_index() <= slot)
-    return gl.where(is_first, expert, -1), as_word(total)
+def route_weight(expert: gl.tensor, ids: gl.tensor, weights: gl.tensor) -> gl.tensor:
+    """Every eight lanes have a token's slots. An expert that it names twice has one row, which takes both weights."""
+    gl.static_assert(TOP_K == 1 << 3)
+    return warp_reduce_sum(gl.where((ids == expert) & (expert >= 0), as_float(weights), 0.0), 3)
+
+
+@gluon.jit
+def add_routes(
+    total: Registers,
+    rows: Registers,
+    factors: Registers,
+    gains: Registers,
+    scratch: gl.tensor,
+    NORM_WIDTH: gl.constexpr,
+) -> Registers:
+    """Adds these experts' outputs, each after its post-norm and times its factor."""
+    rows = [unpack_bf16(words) for words in rows]
+    if NORM_WIDTH:
+        rows = [[row[c] * gains[c] for c in indices(8)] for row in rows]
+        squares = cta_reduce_sum([sum_of_squares(row) for row in rows], scratch)
+        norms = [gl.rsqrt(square * (1 / NORM_WIDTH) + POST_NORM_EPSILON) for square in squares]
+        factors = [factors[i] * norms[i] for i in indices(len(rows))]
+    for i in gl.static_range(len(rows)):
+        total = [total[c] + factors[i] * rows[i][c] for c in indices(8)]
+    return total
 
 
 @gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """The post-norm and the weighted sum, always from the token's last slot to its first."""
-    channel = thread_index() * 8
+    """The post-norm and the weighted sum, always from the token's first expert to its last."""
+    channel, slot = thread_index() * 8, token * TOP_K + (lane_index() & TOP_K - 1)
     has_channels = channel < plan.hidden
-    expert = load_global(buffers.routes.ids + token * TOP_K + lane_index(), lane_index() < TOP_K, (-1,))[0]
-    weight = load_global(buffers.routes.weights + token * TOP_K + lane_index(), lane_index() < TOP_K, (0,))[0]
-    gains = load_global(buffers.gain + channel, has_channels, (0, 0, 0, 0))
-    gains += load_global(buffers.gain + channel + 4, has_channels, (0, 0, 0, 0))
-    expert, weight = _without_repeats(expert, weight)
-    route = shuffle(schedule.first_route, expert & 31) + rank_in_expert(token, expert & 31, plan)
-    waiting, total = ballot((expert >= 0) & (expert < plan.experts)), zero_registers(8)
+    ids = load_global(buffers.routes.ids + slot, True, (0,))[0]
+    weights = load_global(buffers.routes.weights + slot, True, (0,))[0]
+    gains = load_floats(buffers.gain + gl.where(has_channels, channel, 0), 8)
+    rank = rank_in_expert(token, plan)
+    waiting, total = ballot(rank >= 0), zero_registers(8)
     while waiting != 0:
-        lanes: Registers = ()
+        experts: Registers = ()
         for _ in gl.static_range(plan.finish_routes):
-            lane = bfind(waiting)
-            lanes += (lane,)
-            waiting &= ~(1 << (lane & 31))
-        slots = [buffers.y + shuffle(route, lane) * (plan.hidden // 2) + channel // 2 for lane in lanes]
-        wanted = [(lane >= 0) & has_channels for lane in lanes]
-        rows = [unpack_bf16(words) for words in collect_words(slots, wanted, [4 for _ in lanes])]
-        factors = [as_float(shuffle(weight, lane)) for lane in lanes]
-        if plan.norm_width:
-            rows = [[row[c] * as_float(gains[c]) for c in indices(8)] for row in rows]
-            squares = cta_reduce_sum([sum_of_squares(row) for row in rows], shared_base() + plan.warp_sums)
-            norms = [gl.rsqrt(square * (1 / plan.norm_width) + POST_NORM_EPSILON) for square in squares]
-            factors = [factors[i] * norms[i] for i in indices(plan.finish_routes)]
-        for i in gl.static_range(plan.finish_routes):
-            total = [total[c] + factors[i] * rows[i][c] for c in indices(8)]
+            experts += (bfind(waiting & -waiting),)
+            waiting &= waiting - 1
+        routes = [shuffle(schedule.first_route + rank, expert) for expert in experts]
+        slots = [buffers.y + route * (plan.hidden // 2) + channel // 2 for route in routes]
+        rows = collect_words(slots, [(expert >= 0) & has_channels for expert in experts], [4 for _ in experts])
+        factors = [route_weight(expert, ids, weights) for expert in experts]
+        total = add_routes(total, rows, factors, gains, shared_base() + plan.warp_sums, plan.norm_width)
     words = [pack_bf16(total[2 * pair], total[2 * pair + 1]) for pair in indices(4)]
     store_global(buffers.out + token * plan.hidden + channel, words, has_channels)
 
@@ -2404,10 +2752,13 @@ MOST_STREAM_TOKENS = 512
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
     1: StreamTiling(tile=1, up_n_tiles=2, down_n_tiles=2, finish_routes=3, evict_first=False),
-    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2),
-    32: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2),
+    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2, stages=4),
+    16: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2),
+    32: StreamTiling(tile=32, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=3, gathers=True, lead_experts=3),
 }
-LARGE_STREAM_TILING = StreamTiling(tile=40, up_n_tiles=8, down_n_tiles=8, stages=4, fine_experts=8, gathers=True)
+LARGE_STREAM_TILING = StreamTiling(
+    tile=96, up_n_tiles=8, down_n_tiles=8, stages=4, fine_experts=5, gathers=True, lead_experts=4
+)
 
 
 class StreamExperts(NamedTuple):
@@ -2447,20 +2798,23 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: Po
 @gluon.jit
 def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     warp, is_expert = warp_index(), lane_index() < plan.experts
-    up_factors = load_global(buffers.gate_up.factors + lane_index(), is_expert, (0,))[0]
-    down_factors = load_global(buffers.down.factors + lane_index(), is_expert, (0,))[0]
+    factors = [load_global(own.factors + lane_index(), is_expert, (0,))[0] for own in (buffers.gate_up, buffers.down)]
     mark_routes(ids, plan)
     schedule = read_schedule(plan)
+    wait_inputs(plan)
     if plan.gathers:
         gather_tokens(schedule, buffers, plan)
         bar_arrive(GATHERING_BARRIER, CONSUMER_THREADS + 32)
 
+    # Tall tiles leave no registers for these. Every warp stores the same, so that none waits for another.
+    store_shared(shared_base() + plan.factors + 8 * lane_index(), factors, True)
+    sync_warp()
     pipe, work_pipe = make_pipelines(plan)
     work_index = wait_work_index(work_pipe, plan)
     while work_index < schedule.items:
         item = work_item(work_index, schedule, plan)
-        factor = as_float(shuffle(gl.where(item.is_down, down_factors, up_factors), item.expert))
-        pipe = consume_item(item, factor, warp, pipe, work_pipe, buffers, plan)
+        factor = load_shared(shared_base() + plan.factors + 8 * item.expert + gl.where(item.is_down, 4, 0), 1)[0]
+        pipe = consume_item(item, as_float(factor), warp, pipe, work_pipe, buffers, plan)
         warp_arrive(stored_barrier(work_pipe, plan))
         work_pipe = advance(work_pipe)
         work_index = wait_work_index(work_pipe, plan)
@@ -2474,8 +2828,7 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
 def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
     store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
-    # The weights' warp, and the activations' or each of its lanes.
-    FULL_ARRIVALS: gl.constexpr = 2 if plan.gathers else 1 + 32
+    FULL_ARRIVALS: gl.constexpr = 1 + 32  # the weights' warp, and each lane of the activations'
     init_pipeline(shared_base() + plan.stage_barriers, plan.stages, FULL_ARRIVALS, CONSUMER_WARPS, thread == 0)
     init_pipeline(shared_base() + plan.work_barriers, WORK_STAGES, 1, 1, thread == 32)
     init_pipeline(shared_base() + plan.item_barriers, WORK_STAGES, CONSUMER_WARPS, CONSUMER_WARPS, thread == 64)
@@ -2499,7 +2852,8 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     gl.static_assert(plan.inner <= PIECES * PIECE_CHANNELS, "a tile has a counter for each piece of its activations")
     shared = reserve_shared(plan.shared_bytes)
     _init_shared(plan)
-    grid_dependency_sync()
+    if not plan.are_routes_ready:
+        grid_dependency_sync()
     ids = load_route_ids(buffers, plan)
     _prefetch_inputs(buffers, plan)
     gl.warp_specialize(
@@ -2515,7 +2869,9 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     keep_shared(shared)
 
 
-def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling) -> torch.Tensor:
+def _launch_stream(
+    x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling, are_routes_ready: bool
+) -> torch.Tensor:
     (tokens, hidden), experts = x.shape, len(weights.down.packed)
     most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
@@ -2537,18 +2893,33 @@ def _launch_stream(x: torch.Tensor, routes: Routes, weights: StreamExperts, tili
         tokens=tokens,
     )
     plan = plan_stream(
-        tokens, hidden, weights.inner, experts, weights.norm.width, weights.scale_bytes, weights.swiglu, tiling
+        tokens=tokens,
+        hidden=hidden,
+        inner=weights.inner,
+        experts=experts,
+        norm_width=weights.norm.width,
+        scale_bytes=weights.scale_bytes,
+        swiglu=weights.swiglu,
+        tiling=tiling,
+        are_routes_ready=are_routes_ready,
     )
     _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, **LAUNCH_OPTIONS)
     return out
 
 
-def stream_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
+def with_all_slots(routes: Routes) -> Routes:
     if (missing := TOP_K.value - routes.ids.shape[1]) < 0:
         raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
     if missing:  # the rest are made another GPU's
-        routes = Routes(*(torch.nn.functional.pad(part, (0, missing), value=-1) for part in routes))
-    return _launch_stream(x, routes, weights, tiling_for(len(x), STREAM_TILINGS, LARGE_STREAM_TILING))
+        return Routes(*(torch.nn.functional.pad(part, (0, missing), value=-1) for part in routes))
+    return routes
+
+
+def stream_experts(
+    x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool = False
+) -> torch.Tensor:
+    tiling = tiling_for(len(x), STREAM_TILINGS, LARGE_STREAM_TILING)
+    return _launch_stream(x, with_all_slots(routes), weights, tiling, are_routes_ready)
 
 
 # ==== muse_kernels.moe.grouped.experts ====
@@ -2585,6 +2956,382 @@ def grouped_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> 
     for first in range(0, len(x), MOST_GROUPED_TOKENS):
         part = slice(first, first + MOST_GROUPED_TOKENS)
         _launch_grouped(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part])
+    return out
+
+
+# ==== muse_kernels.moe.one_token.plan ====
+# What the kernel for one token knows at compile time, its buffers, and each CTA's list of N tiles.
+
+ONE_TOKEN_WIDTH = gl.constexpr(4096)  # of an expert's input, its activations and its output
+ONE_TOKEN_WARPS = gl.constexpr(16)
+MULTIPLYING_CTAS = gl.constexpr(ONE_TOKEN_WIDTH // TILE_N)  # one more finishes the token
+WARP_UNITS = gl.constexpr(ONE_TOKEN_WIDTH // UNIT_K // ONE_TOKEN_WARPS)  # of an N tile
+ROW_WORDS = gl.constexpr(ONE_TOKEN_WIDTH // 2)
+MOST_CTA_TILES = gl.constexpr(3 * TOP_K)
+BASES_BYTES = gl.constexpr(HEADER_BYTES // 2)  # a header without its padding
+WARP_SUMS_BYTES = gl.constexpr(4 * TILE_N)
+H200_BYTES_PER_NS = 4600  # that its memory sustains
+
+
+class OneTokenPlan(NamedTuple):
+    experts: gl.constexpr
+    norm_width: gl.constexpr
+    scale_bytes: gl.constexpr
+    unit_bytes: gl.constexpr
+    swiglu: Swiglu
+    are_routes_ready: gl.constexpr  # before the previous kernel has finished
+    unit_ns: gl.constexpr  # in which memory delivers a unit to every warp
+    slots: gl.constexpr  # of each warp's ring
+    slot_bytes: gl.constexpr  # a unit and its N tile's bases
+    # Offsets in shared memory, which starts with the rings.
+    sums: gl.constexpr  # [N tiles, warps, rows]
+    barriers: gl.constexpr  # one for each slot
+    arrivals: gl.constexpr  # for each N tile, the warps that have stored their sums
+    shared_bytes: gl.constexpr
+
+
+class OneTokenBuffers(NamedTuple):
+    """`h` and `y` are mailboxes of BF16 pairs, with a row for each of the token's local experts in rising order."""
+
+    x: torch.Tensor
+    routes: Routes
+    gate_up: StreamMatrices
+    down: StreamMatrices
+    gain: torch.Tensor
+    h: torch.Tensor
+    y: torch.Tensor
+    out: torch.Tensor
+
+
+class CtaTiles(NamedTuple):
+    """Lane i has the CTA's i-th N tile: two of every expert's gate and up, and then one of every expert's down."""
+
+    experts: gl.tensor  # how many the token has
+    expert: gl.tensor
+    n_tile: gl.tensor  # in its matrix
+
+
+def plan_one_token(
+    experts: int, norm_width: int, scale_bytes: int, swiglu: Swiglu, are_routes_ready: bool
+) -> OneTokenPlan:
+    warps, slot_bytes = ONE_TOKEN_WARPS.value, unit_bytes(scale_bytes) + BASES_BYTES.value
+    slots = 4 if are_routes_ready else 2  # two more hold what arrives while x is awaited
+    sums = warps * slots * slot_bytes
+    barriers = sums + MOST_CTA_TILES.value * warps * WARP_SUMS_BYTES.value
+    arrivals = barriers + warps * slots * BARRIER_BYTES.value
+    return OneTokenPlan(
+        experts=experts,
+        norm_width=norm_width,
+        scale_bytes=scale_bytes,
+        unit_bytes=unit_bytes(scale_bytes),
+        swiglu=swiglu,
+        are_routes_ready=are_routes_ready,
+        unit_ns=MULTIPLYING_CTAS.value * warps * unit_bytes(scale_bytes) // H200_BYTES_PER_NS,
+        slots=slots,
+        slot_bytes=slot_bytes,
+        sums=sums,
+        barriers=barriers,
+        arrivals=arrivals,
+        shared_bytes=arrivals + 4 * MOST_CTA_TILES.value,
+    )
+
+
+@gluon.jit
+def local_experts(ids: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
+    """A bit for each, from the token's slots in every eight lanes."""
+    bit = gl.where(ids.to(gl.uint32) < plan.experts, 1 << (ids & 31), 0)
+    return asm_volatile("redux.sync.or.b32 $0, $1, -1;", ",r", (bit,))
+
+
+@gluon.jit
+def cta_tiles(mask: gl.tensor) -> CtaTiles:
+    experts, lane = popc(mask), lane_index()
+    is_down = lane >= 2 * experts
+    earlier = gl.where(is_down, lane - 2 * experts, lane >> 1)
+    for dropped in gl.static_range(TOP_K - 1):
+        mask &= mask - (dropped < earlier).to(gl.int32)
+    n_tile = gl.where(is_down, gl.program_id(0), 2 * gl.program_id(0) + (lane & 1))
+    return CtaTiles(experts, bfind(mask & -mask), n_tile)
+
+
+# ==== muse_kernels.moe.one_token.product ====
+# One token times a unit, with the scales applied to the sums and not to the weights.
+#
+# A token needs only one of an MMA's eight columns, so the others keep the scale blocks apart. Column 2t + half has the
+# activations of block t of that half of the unit, and zeros for the other blocks. Lane 4g + t then gets the sums of
+# exactly the blocks whose scales it owns, and four words of codes take two multiplies in place of sixteen.
+
+# Codes without their scales are 2^126 too small. Raising the activations keeps the products normal in FP32, for all
+# activations from 2^-47 to 2^80.
+ACTIVATION_RAISE = gl.constexpr(2.0**48)
+RAISE_ACTIVATIONS = gl.constexpr("{ .reg .b32 up; mov.b32 up, 0x57805780; mul.bf16x2 $0, $1, up; }")
+
+
+@gluon.jit
+def _has_activations() -> gl.tensor:
+    return lane_index() >> 3 == lane_index() & 3
+
+
+@gluon.jit
+def load_activations(row: gl.tensor, unit: gl.tensor, guard: gl.tensor, b: Registers) -> Registers:
+    """This lane's B operands for a unit: a scale block's eight words of the row. Most lanes keep the zeros in `b`."""
+    own, guard = row + (unit * (UNIT_K // 2) + (lane_index() & 7) * 8), guard & _has_activations()
+    halves = [[b[4 * half + i] for i in indices(4)] for half in indices(2)]
+    first, second = [load_global(own + 4 * half, guard, halves[half], "ld.relaxed.gpu.global") for half in indices(2)]
+    return first + second
+
+
+@gluon.jit
+def are_posted(words: Registers) -> gl.tensor:
+    least = words[0].to(gl.uint32)
+    for i in gl.static_range(1, len(words)):
+        least = gl.minimum(least, words[i].to(gl.uint32))
+    return ballot((least == 0) & _has_activations()) == 0
+
+
+@gluon.jit
+def raised(words: Registers) -> Registers:
+    return [asm_pure(RAISE_ACTIVATIONS, ",r", (word,)) for word in words]
+
+
+@gluon.jit
+def add_unit(sums: Registers, unit: gl.tensor, b: Registers, bases: Registers, plan: OneTokenPlan) -> Registers:
+    """`sums` are this lane's quad, over its own scale blocks."""
+    scales, blocks = load_scales(unit, bases, plan.scale_bytes), [zero_registers(4) for _ in indices(4)]
+    codes = [load_codes(unit, quarter) for quarter in indices(4)]
+    for word in gl.static_range(4):
+        blocks = [mma(blocks[q], spread_word(codes[q][word]), b[2 * word], b[2 * word + 1], "bf16") for q in indices(4)]
+    for half in gl.static_range(2):
+        own = unpack_bf16((scales[2 * half], scales[2 * half + 1]))
+        sums = [gl.fma(blocks[2 * half + row // 2][row % 2 * 2 + half], own[row], sums[row]) for row in indices(4)]
+    return sums
+
+
+# ==== muse_kernels.moe.one_token.ring ====
+# A warp's own ring of units. It needs no barrier for empty slots, since the warp refills those that it has read.
+#
+# Requests follow the clock. Warps that ask for all they can hold only lengthen the memory's queues. The SMs are then
+# served unevenly, so the slowest finish late, and every word of activations waits behind the weights.
+
+LEAD_NS = gl.constexpr(1300)  # by which requests are ahead of the memory's pace
+
+
+@gluon.jit
+def _slot(count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> tuple[gl.tensor, gl.tensor]:
+    """The address and the barrier of the warp's unit that has `count` before it."""
+    slot = warp * plan.slots + (count.to(gl.uint32) % plan.slots).to(gl.int32)
+    return shared_base() + slot * plan.slot_bytes, shared_base() + plan.barriers + slot * BARRIER_BYTES
+
+
+@gluon.jit
+def open_ring(warp: gl.tensor, plan: OneTokenPlan) -> None:
+    if elect_one():
+        for slot in gl.static_range(plan.slots):
+            mbarrier_init(_slot(gl.to_tensor(slot), warp, plan)[1], 1, True)
+    fence_proxy_async()
+
+
+@gluon.jit
+def now_ns() -> gl.tensor:
+    return asm_volatile("mov.u32 $0, %globaltimer_lo;", "", ())
+
+
+@gluon.jit
+def request_units(
+    requested: gl.tensor,
+    wanted: gl.tensor,
+    warp: gl.tensor,
+    tiles: CtaTiles,
+    buffers: OneTokenBuffers,
+    plan: OneTokenPlan,
+) -> gl.tensor:
+    """Until `wanted` of the warp's units have been requested, or all. Returns how many have."""
+    gl.static_assert(WARP_UNITS == 2, "the lowest bit of a count is the unit's place in its N tile")
+    N_TILE_BYTES: gl.constexpr = HEADER_BYTES + WARP_UNITS * ONE_TOKEN_WARPS * plan.unit_bytes
+    n_tiles = gl.where(lane_index() >= 2 * tiles.experts, MULTIPLYING_CTAS, 2 * MULTIPLYING_CTAS)  # of an expert
+    offsets = (tiles.expert * n_tiles + tiles.n_tile) * N_TILE_BYTES
+    while requested < gl.minimum(wanted, 3 * WARP_UNITS * tiles.experts):
+        no_unroll()
+        tile, own = requested >> 1, requested & 1
+        matrix = gl.where(tile >= 2 * tiles.experts, buffers.down.packed, buffers.gate_up.packed)
+        header = matrix + shuffle(offsets, tile)
+        unit = header + (HEADER_BYTES + (own * ONE_TOKEN_WARPS + warp) * plan.unit_bytes)
+        slot, full = _slot(requested, warp, plan)
+        if elect_one():
+            arrive_expect_tx(full, plan.slot_bytes, True)
+            cp_async_bulk(slot, unit, plan.unit_bytes, full, True, False)
+            cp_async_bulk(slot + plan.unit_bytes, header, BASES_BYTES, full, True, False)
+        sync_warp()
+        requested += 1
+    return requested
+
+
+@gluon.jit
+def units_due(consumed: gl.tensor, started: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
+    """How many a warp should have requested by now. Whatever the clock says, it gets the next one that it needs."""
+    due = shuffle(((now_ns() - started + LEAD_NS).to(gl.uint32) // plan.unit_ns).to(gl.int32), 0)
+    return gl.minimum(gl.maximum(due, consumed + 1), consumed + plan.slots)
+
+
+@gluon.jit
+def wait_unit(count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
+    """Returns its address."""
+    slot, full = _slot(count, warp, plan)
+    mbarrier_wait(full, (count.to(gl.uint32) // plan.slots).to(gl.int32) & 1, SLEEPS=True)
+    return slot
+
+
+# ==== muse_kernels.moe.one_token.kernel ====
+# The routed experts of a single token, in one launch with no queue.
+#
+# A token's experts take a few microseconds each, so what counts is how soon the stream of weights starts, and how little
+# is left to do when it ends. Each of 128 CTAs has the same three N tiles of every expert. Its warps split K and never
+# wait for one another: each fetches its own units, and the last to finish an N tile adds their sums. Activations pass
+# between CTAs through a mailbox, and so do the experts' outputs, to one more CTA that finishes the token.
+
+TOKEN_BARRIER = gl.constexpr(8)
+FIRST_UNITS = gl.constexpr(2)  # that a warp requests at once
+
+
+@gluon.jit
+def _is_last_to_store(row_sum: gl.tensor, tile: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
+    """Shared memory serves each warp's accesses in order. A fence would also wait for its loads of activations."""
+    own = shared_base() + plan.sums + (tile * ONE_TOKEN_WARPS + warp) * WARP_SUMS_BYTES + 4 * lane_index()
+    store_shared(own, (as_word(row_sum),), True)
+    sync_warp()
+    arrivals = shared_base() + plan.arrivals + 4 * tile
+    before = asm_volatile("@$2 atom.relaxed.cta.shared.inc.u32 $0, [$1], -1;", ",r,b", (arrivals, lane_index() == 0))
+    return shuffle(before, 0) == ONE_TOKEN_WARPS - 1
+
+
+@gluon.jit
+def _post_tile(
+    tile: gl.tensor, factors: gl.tensor, tiles: CtaTiles, buffers: OneTokenBuffers, plan: OneTokenPlan
+) -> None:
+    """Adds the warps' sums in a fixed order, and posts the N tile's activations or outputs."""
+    is_down, quad = tile >= 2 * tiles.experts, shuffle(tiles.n_tile, tile) * (TILE_N // 4) + (lane_index() >> 2)
+    expert = shuffle(tiles.expert, tile)
+    terms = load_row_terms(expert, is_down, quad, buffers.gate_up, buffers.down, ONE_TOKEN_WIDTH, ONE_TOKEN_WIDTH)
+    first = shared_base() + plan.sums + tile * ONE_TOKEN_WARPS * WARP_SUMS_BYTES
+    own = first + (lane_index() & 3) * WARP_SUMS_BYTES + (lane_index() >> 2) * 16
+    parts = [load_shared(own + 4 * i * WARP_SUMS_BYTES, 4) for i in indices(ONE_TOKEN_WARPS // 4)]
+    sums = zero_registers(4)
+    for i in gl.static_range(len(parts)):
+        sums = [sums[row] + as_float(parts[i][row]) for row in indices(4)]
+    for bit in gl.static_range(2):
+        sums = [value + shuffle_xor(value, 1 << bit) for value in sums]
+    rows = scaled_rows(sums, as_float(shuffle(factors, tile)) * (1 / ACTIVATION_RAISE), terms)
+    if is_down:
+        words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
+        post_words(buffers.y + ((tile - 2 * tiles.experts) * ROW_WORDS + 2 * quad), words, lane_index() & 3 == 0)
+    else:
+        activations = raised((swiglu_word(rows, plan.swiglu),))
+        post_words(buffers.h + ((tile >> 1) * ROW_WORDS + quad), activations, lane_index() & 3 == 0)
+
+
+@gluon.jit
+def _load_x(warp: gl.tensor, buffers: OneTokenBuffers) -> Registers:
+    zeros = [gl.to_tensor(0) for _ in indices(8)]
+    return [load_activations(buffers.x, own * ONE_TOKEN_WARPS + warp, True, zeros) for own in indices(WARP_UNITS)]
+
+
+@gluon.jit
+def _multiply_tiles(ids: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
+    if not plan.are_routes_ready:
+        x = _load_x(warp, buffers)
+    tiles = cta_tiles(local_experts(ids, plan))
+    started = now_ns()
+    requested = request_units(gl.to_tensor(0), FIRST_UNITS, warp, tiles, buffers, plan)
+    factors = gl.where(lane_index() >= 2 * tiles.experts, buffers.down.factors, buffers.gate_up.factors)
+    factors = load_global(factors + tiles.expert, tiles.expert >= 0, (0,))[0]
+    if plan.are_routes_ready:
+        grid_dependency_sync()
+        x = _load_x(warp, buffers)
+        started = now_ns() - FIRST_UNITS * plan.unit_ns  # those have arrived by now
+        requested = request_units(requested, FIRST_UNITS + 1, warp, tiles, buffers, plan)
+    operands = [raised(words) for words in x]
+    for tile in range(3 * tiles.experts):
+        no_unroll()
+        down_tile, sums = tile - 2 * tiles.experts, zero_registers(4)
+        next_operands: Registers = ()
+        for own in gl.static_range(WARP_UNITS):
+            b, unit_index, count = operands[own], own * ONE_TOKEN_WARPS + warp, tile * WARP_UNITS + own
+            if down_tile >= 0:
+                while not are_posted(b):
+                    b = load_activations(buffers.h + down_tile * ROW_WORDS, unit_index, True, b)
+            unit = wait_unit(count, warp, plan)
+            sums = add_unit(sums, unit, b, load_bases(unit + plan.unit_bytes), plan)
+            requested = request_units(requested, units_due(count + 1, started, plan), warp, tiles, buffers, plan)
+            # The next N tile's activations have most likely been posted by now.
+            has_next = (down_tile >= -1) & (down_tile + 1 < tiles.experts)
+            next_operands += (load_activations(buffers.h + (down_tile + 1) * ROW_WORDS, unit_index, has_next, b),)
+        operands = next_operands
+        if _is_last_to_store(reduce_scatter(sums), tile, warp, plan):
+            _post_tile(tile, factors, tiles, buffers, plan)
+
+
+@gluon.jit
+def _finish_one_token(ids: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
+    """The post-norm and the weighted sum, expert by expert as they come. A thread has eight channels."""
+    grid_dependency_sync()
+    weights = load_global(buffers.routes.weights + (lane_index() & TOP_K - 1), True, (0,))[0]
+    mask, word = local_experts(ids, plan), 4 * thread_index()
+    gains, total = load_floats(buffers.gain + 2 * word, 8), zero_registers(8)
+    for row in range(popc(mask)):
+        no_unroll()
+        factor = route_weight(bfind(mask & -mask), ids, weights)
+        rows = collect_words((buffers.y + (row * ROW_WORDS + word),), (True,), (4,))
+        total = add_routes(total, rows, (factor,), gains, shared_base(), plan.norm_width)
+        if not plan.norm_width:
+            bar_sync(TOKEN_BARRIER, 32 * ONE_TOKEN_WARPS)
+        # The expert's whole output is here, so every CTA has read its activations.
+        store_global(buffers.h + (row * ROW_WORDS + word), (0, 0, 0, 0), True)
+        mask &= mask - 1
+    store_global(buffers.out + 2 * word, [pack_bf16(total[2 * i], total[2 * i + 1]) for i in indices(4)], True)
+
+
+@gluon.jit
+def _one_token_kernel(buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
+    gl.static_assert(gl.num_warps() == ONE_TOKEN_WARPS and MOST_CTA_TILES <= 32, "a lane has an N tile")
+    shared, warp = reserve_shared(plan.shared_bytes), warp_index()
+    open_ring(warp, plan)
+    store_shared(shared_base() + plan.arrivals + 4 * thread_index(), (0,), thread_index() < MOST_CTA_TILES)
+    if not plan.are_routes_ready:
+        grid_dependency_sync()
+    ids = load_global(buffers.routes.ids + (lane_index() & TOP_K - 1), True, (0,), "ld.relaxed.gpu.global")[0]
+    bar_sync(TOKEN_BARRIER, 32 * ONE_TOKEN_WARPS)
+    if gl.program_id(0) < MULTIPLYING_CTAS:
+        _multiply_tiles(ids, warp, buffers, plan)
+    else:
+        _finish_one_token(ids, buffers, plan)
+    keep_shared(shared)
+
+
+def serves_one_token(x: torch.Tensor, weights: StreamExperts) -> bool:
+    is_tuned = x.shape == (1, ONE_TOKEN_WIDTH.value) and weights.inner == ONE_TOKEN_WIDTH.value
+    return is_tuned and sm_count(x.device) > MULTIPLYING_CTAS.value
+
+
+def one_token_experts(
+    x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool = False
+) -> torch.Tensor:
+    words, out = TOP_K.value * ROW_WORDS.value, torch.empty_like(x)
+    mailboxes = zeroed_scratch(2 * words, x.device)
+    buffers = OneTokenBuffers(
+        x=x.view(torch.int32),
+        routes=with_all_slots(routes),
+        gate_up=weights.gate_up,
+        down=weights.down,
+        gain=weights.norm.gain,
+        h=mailboxes,
+        y=mailboxes[words:],
+        out=out,
+    )
+    plan = plan_one_token(
+        len(weights.down.packed), weights.norm.width, weights.scale_bytes, weights.swiglu, are_routes_ready
+    )
+    grid = (MULTIPLYING_CTAS.value + 1,)
+    _one_token_kernel[grid](buffers, compile_time(plan), num_warps=ONE_TOKEN_WARPS.value, **LAUNCH_OPTIONS)
     return out
 
 
@@ -2635,13 +3382,22 @@ def prepare_experts(
     return prepared._replace(swiglu=swiglu)
 
 
-def routed_experts(x: torch.Tensor, routes: Routes, weights: PreparedExperts) -> torch.Tensor:
-    """BF16 `x [tokens, hidden]` -> the weighted sum over each token's local routes."""
+def routed_experts(
+    x: torch.Tensor, routes: Routes, weights: PreparedExperts, are_routes_ready: bool = False
+) -> torch.Tensor:
+    """BF16 `x [tokens, hidden]` -> the weighted sum over each token's local routes.
+
+    `are_routes_ready` promises that the ids are in memory before the previous kernel lets this one start.
+    """
     if padding := len(weights.norm.gain) - x.shape[1]:
         return routed_experts(F.pad(x, (0, padding)), routes, weights)[:, :-padding].contiguous()
-    if isinstance(weights, StreamExperts):
-        return (stream_experts if len(x) <= MOST_STREAM_TOKENS else grouped_experts)(x, routes, weights)
-    return general_experts(x, routes, weights)
+    if not isinstance(weights, StreamExperts):
+        return general_experts(x, routes, weights)
+    if serves_one_token(x, weights):
+        return one_token_experts(x, routes, weights, are_routes_ready=are_routes_ready)
+    if len(x) <= MOST_STREAM_TOKENS:
+        return stream_experts(x, routes, weights, are_routes_ready=are_routes_ready)
+    return grouped_experts(x, routes, weights)
 
 
 # ==== muse_kernels.boards.muse_moe_w4a16 ====
