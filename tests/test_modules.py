@@ -31,7 +31,7 @@ def test_an_example_under_the_interpreter(example):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("example", [*EXAMPLES, "other_models.py"])
+@pytest.mark.parametrize("example", [*EXAMPLES, "other_models.py", "pipeline_gpu_times.py"])
 def test_an_example_on_the_gpu(example):
     assert run_python(REPOSITORY / "examples" / example)
 

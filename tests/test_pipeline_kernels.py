@@ -16,7 +16,7 @@ from support.interpreted import run_interpreted
 from support.odd_shapes import assert_holds
 from support.sm90 import compiling
 
-CHECKS = ["any_shape_and_stride", "autograd", "wrong_arguments"]
+CHECKS = ["any_shape_and_stride", "paths_of_large_batches", "autograd", "wrong_arguments"]
 SMALL_OPS = REPOSITORY / "examples" / "small_ops_solution"
 
 

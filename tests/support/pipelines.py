@@ -2,6 +2,7 @@
 
 import pkgutil
 from random import Random
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from kernelproof.boards.compare import compare
 from kernelproof.boards.problem import Draws, Setting
 from kernelproof.boards.registry import PIPELINES, find_board
 from kernelproof.judge.guards.memory import tensors_in
+from muse_kernels.pipelines import tiles
+from muse_kernels.pipelines.int4_experts import launches as int4_launches
 from support.odd_shapes import assert_holds
 
 # Past one step of each loop and one tile of each axis, and the smallest that there is.
@@ -54,6 +57,21 @@ def any_shape_and_stride(device):
             for _ in range(2 if device.type == "cuda" else 1):  # the second goes straight to the launcher
                 assert_holds(trial.check(data, outputs := call(name, data)))
                 assert all(output.is_contiguous() for output in tensors_in(outputs))
+
+
+def paths_of_large_batches(device):
+    """Tokens are copied to aligned rows, and INT4 experts are decoded once, here from the smallest sizes on."""
+    shapes = {
+        "int4_swiglu_experts": {"tokens": 19, "width": 64, "inner": 32, "experts": 3, "top_k": 1},
+        "variable_route_experts": {"tokens": 19, "edges": 50, "width": 21, "outputs": 9, "experts": 2},
+    }
+    with (
+        mock.patch.object(tiles, "LEAST_ALIGNED_ROWS", 1),
+        mock.patch.multiple(int4_launches, LEAST_WIDENED_EDGES=1, LEAST_WIDENED_PRODUCTS=1),
+    ):
+        for name, params in shapes.items():
+            trial = problem_of(name, device).draw(Case("odd", params | {"strided": True}), seed=1)
+            assert_holds(trial.check(trial.data, call(name, trial.data)))
 
 
 def autograd(device):

@@ -1,7 +1,7 @@
 """A stable sort by small keys in one launch, and the tiles of a grouped GEMM over its result.
 
-A program takes a few keys and reads all the ids twice: once to count those below its keys, and once to rank its own.
-So no program waits for another.
+A program takes a range of keys and reads all the ids twice: once to count those below its range, and once to list its
+own. So no program waits for another.
 """
 
 import triton
@@ -12,47 +12,77 @@ from muse_kernels.pipelines.tiles import tile_range
 
 
 @triton.jit
-def group_by_key(
+def list_edges(
     ids: tl.tensor,
     count: tl.tensor,
     first_key: tl.tensor,
-    offsets: tl.tensor,
     order: tl.tensor,
-    all_keys: tl.tensor,
     KEYS: tl.constexpr,
     STEP: tl.constexpr,
     inverse: tl.tensor = None,
     carried: tl.tensor = None,
     sorted_carried: tl.tensor = None,
-) -> tl.tensor:
-    """Writes these keys' parts of `offsets` and `order`, and of `inverse` and `carried[order]`. Gives their counts."""
-    key = first_key + tl.arange(0, KEYS)
+) -> tuple[tl.tensor, tl.tensor]:
+    """Writes the edges of these keys, in their own order, to the part of `order` whose start and end it gives.
+
+    Also their places to `inverse`, and `carried[order]`.
+    """
     below = tl.zeros([STEP], tl.int32)
     for step in range(tl.cdiv(count, STEP)):
         edge = tile_range(step, STEP)
-        below += (tl.load(ids + edge, edge < count, all_keys) < first_key).to(tl.int32)
-    counts = tl.zeros([KEYS], tl.int32)
-    if KEYS > 1:
-        for step in range(tl.cdiv(count, STEP)):
-            edge = tile_range(step, STEP)
-            counts += tl.sum((tl.load(ids + edge, edge < count, -1)[None, :] == key[:, None]).to(tl.int32), 1)
-    starts = tl.sum(below) + tl.cumsum(counts, 0) - counts
-
-    ends = starts
+        below += (tl.load(ids + edge, edge < count, first_key) < first_key).to(tl.int32)
+    start = tl.sum(below)
+    end = start
     for step in range(tl.cdiv(count, STEP)):
         edge = tile_range(step, STEP)
-        own = tl.load(ids + edge, edge < count, -1)
-        hits = (own[None, :] == key[:, None]).to(tl.int32)
-        place = tl.sum(hits * (ends[:, None] + tl.cumsum(hits, 1) - 1), 0)
-        is_own = (own >= first_key) & (own < first_key + KEYS)
+        key = tl.load(ids + edge, edge < count, -1)
+        is_own = (key >= first_key) & (key < first_key + KEYS)
+        place = end + tl.cumsum(is_own.to(tl.int32), 0) - 1
         tl.store(order + place, edge, is_own)
         if inverse is not None:
             tl.store(inverse + edge, place, is_own)
             tl.store(sorted_carried + place, tl.load(carried + edge, is_own), is_own)
+        end += tl.sum(is_own.to(tl.int32))
+    return start, end
+
+
+@triton.jit
+def store_offsets(offsets: tl.tensor, key: tl.tensor, end: tl.tensor, all_keys: tl.tensor) -> None:
+    tl.store(offsets + key, 0, key == 0)
+    tl.store(offsets + key + 1, end, key < all_keys)
+
+
+@triton.jit
+def _listed_hits(
+    ids: tl.tensor, listed: tl.tensor, first: tl.tensor, end: tl.tensor, key: tl.tensor, STEP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The next edges, or -1, and `[keys, edges]` with a one where the edge has the key."""
+    place = first + tl.arange(0, STEP)
+    edge = tl.load(listed + place, place < end, -1)
+    return edge, (tl.load(ids + edge, edge >= 0, -1)[None, :] == key[:, None]).to(tl.int32)
+
+
+@triton.jit
+def sort_listed(
+    ids: tl.tensor,
+    listed: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    key: tl.tensor,
+    order: tl.tensor,
+    STEP: tl.constexpr,
+) -> tl.tensor:
+    """Sorts the few edges that this program has just listed. Gives the end of each key's edges in `order`."""
+    tl.debug_barrier()
+    counts = tl.zeros_like(key)
+    for first in range(start, end, STEP):
+        counts += tl.sum(_listed_hits(ids, listed, first, end, key, STEP)[1], 1)
+    ends = start + tl.cumsum(counts, 0) - counts
+    for first in range(start, end, STEP):
+        edge, hits = _listed_hits(ids, listed, first, end, key, STEP)
+        tl.store(order + tl.sum(hits * (ends[:, None] + tl.cumsum(hits, 1) - 1), 0), edge, edge >= 0)
         ends += tl.sum(hits, 1)
-    tl.store(offsets + key, starts, key == 0)
-    tl.store(offsets + key + 1, ends, key < all_keys)
-    return ends - starts
+    return ends
 
 
 def most_group_tiles(edges: int, experts: int, rows: int) -> int:

@@ -3,6 +3,26 @@
 import triton
 import triton.language as tl
 
+from muse_kernels.hopper.compile_time import padded
+
+COPIED_ROWS = tl.constexpr(16)  # by one program
+LEAST_ALIGNED_ROWS = 256
+
+
+@triton.constexpr_function
+def aligned_width(width: int) -> int:
+    """Of BF16 rows: whole vectors of 16 bytes."""
+    return (width + 7) // 8 * 8
+
+
+def has_aligned_rows(width: int, strides: tuple[int, ...]) -> bool:
+    return strides[1] == 1 and width % 8 == 0 and strides[0] % 8 == 0
+
+
+def is_worth_aligning(rows: int, width: int, strides: tuple[int, ...]) -> bool:
+    """Only aligned rows can be loaded ahead, by asynchronous copies. For few, the allocation costs the host more."""
+    return rows >= LEAST_ALIGNED_ROWS and not has_aligned_rows(width, strides)
+
 
 @triton.jit
 def tile_range(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
@@ -31,6 +51,19 @@ def store_tile(
     """Into a contiguous matrix, rounded to its type."""
     places = row.to(tl.int64)[:, None] * WIDTH + column[None, :]
     tl.store(matrix + places, values.to(matrix.dtype.element_ty), has_row[:, None] & (column < WIDTH)[None, :])
+
+
+@triton.jit
+def copy_rows(
+    source: tl.tensor, target: tl.tensor, band: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, STRIDES: tl.constexpr
+) -> None:
+    """Into rows of `aligned_width`, which end in zeros."""
+    DEPTH: tl.constexpr = min(padded(aligned_width(WIDTH)), 1024)
+    row = tile_range(band, COPIED_ROWS)
+    for step in range((WIDTH + DEPTH - 1) // DEPTH):
+        k = tile_range(step, DEPTH)
+        values = load_tile(source, row, k, row < rows, k < WIDTH, STRIDES[0], STRIDES[1])
+        store_tile(target, row, k, row < rows, values, aligned_width(WIDTH))
 
 
 @triton.jit

@@ -20,23 +20,26 @@ def _quantise_columns(
     weight: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    band: tl.tensor,
+    program: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     STRIDES: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
-    column, largest = tile_range(band, COLUMNS), tl.zeros([DEPTH, COLUMNS], tl.float32)
+    """SPLITS programs share a band. Each finds the scales for itself, and quantises only some steps."""
+    column, largest = tile_range(program // SPLITS, COLUMNS), tl.zeros([DEPTH, COLUMNS], tl.float32)
     for step in range((K + DEPTH - 1) // DEPTH):
         k = tile_range(step, DEPTH)
         values = load_tile(weight, k, column, k < K, column < N, STRIDES[0], STRIDES[1])
         largest = tl.maximum(largest, values.to(tl.float32).abs())
     scale = _scale_for(tl.max(largest, 0))
     tl.store(scales + column, scale, column < N)
-    for step in range((PADDED_K + DEPTH - 1) // DEPTH):
-        k = tile_range(step, DEPTH)
+    HALF: tl.constexpr = DEPTH // 2  # the division needs more registers
+    for step in range(program % SPLITS, (PADDED_K + HALF - 1) // HALF, SPLITS):
+        k = tile_range(step, HALF)
         values = load_tile(weight, k, column, k < K, column < N, STRIDES[0], STRIDES[1])
         # Quotients of BF16 values often lie on a tie between two codes, so the division must be the exact one.
         store_tile(codes, column, k, column < N, tl.div_rn(values.to(tl.float32), scale[None, :]).T, PADDED_K)
@@ -96,13 +99,14 @@ def fp8_quantising_kernel(
     WEIGHT_STRIDES: tl.constexpr,
     COLUMNS: tl.constexpr,
     COLUMN_DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
     ROW_DEPTH: tl.constexpr,
 ) -> None:
-    BANDS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
+    BANDS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS * SPLITS
     grid_dependency_sync()
     if tl.program_id(0) < BANDS:  # these take the longest, so they start first
         _quantise_columns(
-            weight, codes, scales, tl.program_id(0), N, K, PADDED_K, WEIGHT_STRIDES, COLUMNS, COLUMN_DEPTH
+            weight, codes, scales, tl.program_id(0), N, K, PADDED_K, WEIGHT_STRIDES, COLUMNS, COLUMN_DEPTH, SPLITS
         )
     else:
         token = (tl.program_id(0) - BANDS).to(tl.int64)

@@ -8,38 +8,42 @@ from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.pipelines.fp8_linear.kernels import fp8_gemm_kernel, fp8_quantising_kernel
 from muse_kernels.pipelines.launch import Launch, Strides, planned, tile_for
 
+BAND = 16  # columns that are quantised together: one sector of 32 bytes in each row
+COLUMNS = 64  # of the product's tile
+
 
 @planned
 def _launches(tokens: int, k: int, n: int, *strides: Strides) -> tuple[int, Launch, Launch]:
-    depth, band = 128, 16  # a band's rows are one sector of 32 bytes each
+    is_large = cdiv(tokens, 128) * cdiv(n, COLUMNS) >= H200_SMS
+    tile, depth = (128, 128) if is_large else (tile_for(tokens, 16, 32 if tokens <= 128 else 64), tile_for(k, 128, 256))
+    bands, column_depth = cdiv(n, BAND), tile_for(k, 128, 1024)
+    splits = max(1, min(H200_SMS // bands, cdiv(2 * k, column_depth)))
     padded_k = rounded_up(k, depth)
     quantise = Launch(
         fp8_quantising_kernel,
-        (cdiv(n, band) + tokens,),
-        warps=8,
+        (bands * splits + tokens,),
+        warps=16,
         N=n,
         K=k,
         PADDED_K=padded_k,
         X_STRIDES=strides[0],
         GAMMA_STRIDE=strides[1][0],
         WEIGHT_STRIDES=strides[2],
-        COLUMNS=band,
-        COLUMN_DEPTH=tile_for(k, 128, 256),
+        COLUMNS=BAND,
+        COLUMN_DEPTH=column_depth,
+        SPLITS=splits,
         ROW_DEPTH=tile_for(k, 256, 2048),
     )
-    columns = 128 if 2 * cdiv(tokens, 128) * cdiv(n, 128) > H200_SMS else 64
-    tile = tile_for(tokens, 16, columns)
     multiply = Launch(
         fp8_gemm_kernel,
-        (cdiv(tokens, tile), cdiv(n, columns)),
-        warps=columns // 16,
+        (cdiv(tokens, tile), cdiv(n, COLUMNS)),
         stages=4,
         tokens=tokens,
         N=n,
         PADDED_K=padded_k,
         BIAS_STRIDE=strides[3][0],
         TOKENS=tile,
-        COLUMNS=columns,
+        COLUMNS=COLUMNS,
         DEPTH=depth,
     )
     return padded_k, quantise, multiply

@@ -11,14 +11,14 @@ from muse_kernels.pipelines.launch import Launch, Strides, planned, tile_for
 @planned
 def _launch(shape: torch.Size, taps: int, outputs: int, *strides: Strides) -> Launch:
     (batch, steps, width), (x, tap, bias, gate, projection, residual) = shape, strides
-    # Every tile of columns convolves again, so they are wide only where there are programs enough.
-    tile, columns = (64, 256) if batch * cdiv(steps, 64) * cdiv(outputs, 256) > H200_SMS // 2 else (32, 64)
-    tile, columns = tile_for(steps, 16, tile), tile_for(outputs, 16, columns)
+    columns = tile_for(outputs, 16, 256)  # wide, because every tile of columns convolves again
+    is_large = steps > 32 and batch * cdiv(steps, 64) * cdiv(outputs, columns) > H200_SMS
+    tile = 64 if is_large else 16
     return Launch(
         gated_conv_kernel,
         (batch * cdiv(steps, tile), cdiv(outputs, columns)),
-        warps=8 if columns > 64 else 4,
-        stages=2,
+        warps=8 if is_large else 4,
+        stages=2 if is_large else 3,
         steps=steps,
         x_stride=x[0],
         gate_stride=gate[0],
@@ -34,7 +34,7 @@ def _launch(shape: torch.Size, taps: int, outputs: int, *strides: Strides) -> La
         RESIDUAL_STRIDES=residual[1:],
         STEPS=tile,
         COLUMNS=columns,
-        DEPTH=32,
+        DEPTH=tile_for(width, 32, 64),
     )
 
 

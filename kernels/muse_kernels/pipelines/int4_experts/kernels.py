@@ -1,27 +1,18 @@
-"""Four launches: the sort, two grouped GEMMs that decode their weights as the MMA's rows, and each token's sum."""
+"""Four launches: the sort, two grouped GEMMs with the weights as the MMA's rows, and each token's sum.
+
+The GEMMs decode their weights as they go. Where an expert has so many edges that they would do so several times, a
+fifth launch decodes them once instead.
+"""
 
 import triton
 import triton.language as tl
 
 from muse_kernels.hopper.launch import grid_dependency_sync
-from muse_kernels.pipelines.grouping import group_by_key, group_tile
+from muse_kernels.pipelines.grouping import group_tile, list_edges, store_offsets
 from muse_kernels.pipelines.int4 import int4_values
-from muse_kernels.pipelines.tiles import as_bf16, load_tile, silu, store_tile, tile_range
+from muse_kernels.pipelines.tiles import as_bf16, copy_rows, load_tile, silu, store_tile, tile_range
 
 SCALE_GROUP = tl.constexpr(32)
-
-
-@triton.jit
-def edge_sorting_kernel(
-    expert_ids: tl.tensor,
-    offsets: tl.tensor,
-    order: tl.tensor,
-    edges: tl.tensor,
-    EXPERTS: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    grid_dependency_sync()
-    group_by_key(expert_ids, edges, tl.program_id(0), offsets, order, EXPERTS, 1, STEP)
 
 
 @triton.jit
@@ -47,6 +38,114 @@ def _decoded(
     )
     weights = codes.reshape(channel.shape[0], GROUPS, SCALE_GROUP) * factors[:, :, None]
     return weights.reshape(channel.shape[0], DEPTH).to(tl.bfloat16)
+
+
+@triton.jit
+def _widen(
+    packed: tl.tensor,
+    scales: tl.tensor,
+    wide: tl.tensor,
+    expert: tl.tensor,
+    tile: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    STRIDES: tl.constexpr,
+    SCALE_STRIDES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    STEPS: tl.constexpr = (K + DEPTH - 1) // DEPTH
+    channel = tile_range(tile // STEPS, CHANNELS)
+    weights = _decoded(packed, scales, expert, channel, tile % STEPS, N, K, STRIDES, SCALE_STRIDES, DEPTH)
+    store_tile(wide + expert.to(tl.int64) * (N * K), channel, tile_range(tile % STEPS, DEPTH), channel < N, weights, K)
+
+
+@triton.jit
+def edge_sorting_kernel(
+    expert_ids: tl.tensor,
+    offsets: tl.tensor,
+    order: tl.tensor,
+    tokens: tl.tensor,
+    aligned_tokens: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    TOKEN_STRIDES: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The first programs take an expert each. Any others copy the tokens to aligned rows."""
+    program = tl.program_id(0)
+    grid_dependency_sync()
+    if program < EXPERTS:
+        store_offsets(offsets, program, list_edges(expert_ids, count * TOP_K, program, order, 1, STEP)[1], EXPERTS)
+    else:
+        copy_rows(tokens, aligned_tokens, program - EXPERTS, count, WIDTH, TOKEN_STRIDES)
+
+
+@triton.jit
+def widening_kernel(
+    gate: tl.tensor,
+    up: tl.tensor,
+    down: tl.tensor,
+    gate_scales: tl.tensor,
+    up_scales: tl.tensor,
+    down_scales: tl.tensor,
+    offsets: tl.tensor,
+    wide: tl.tensor,
+    WIDTH: tl.constexpr,
+    INNER: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    GATE_STRIDES: tl.constexpr,
+    UP_STRIDES: tl.constexpr,
+    DOWN_STRIDES: tl.constexpr,
+    GATE_SCALE_STRIDES: tl.constexpr,
+    UP_SCALE_STRIDES: tl.constexpr,
+    DOWN_SCALE_STRIDES: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """`wide` is BF16 `[3, experts, rows, K]`. Experts with no edge are left out."""
+    tile, expert, SIZE = tl.program_id(0), tl.program_id(1), tl.full([], WIDTH * INNER, tl.int64) * EXPERTS
+    grid_dependency_sync()
+    if tl.load(offsets + expert) < tl.load(offsets + expert + 1):
+        _widen(gate, gate_scales, wide, expert, tile, INNER, WIDTH, GATE_STRIDES, GATE_SCALE_STRIDES, CHANNELS, DEPTH)
+        _widen(up, up_scales, wide + SIZE, expert, tile, INNER, WIDTH, UP_STRIDES, UP_SCALE_STRIDES, CHANNELS, DEPTH)
+        _widen(
+            down,
+            down_scales,
+            wide + 2 * SIZE,
+            expert,
+            tile,
+            WIDTH,
+            INNER,
+            DOWN_STRIDES,
+            DOWN_SCALE_STRIDES,
+            CHANNELS,
+            DEPTH,
+        )
+
+
+@triton.jit
+def _weights(
+    matrices: tl.tensor,
+    scales: tl.tensor,
+    expert: tl.tensor,
+    channel: tl.tensor,
+    step: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    STRIDES: tl.constexpr,
+    SCALE_STRIDES: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """From the packed matrices, or from the widened ones."""
+    if matrices.dtype.element_ty == tl.uint8:
+        weights = _decoded(matrices, scales, expert, channel, step, N, K, STRIDES, SCALE_STRIDES, DEPTH)
+    else:
+        k = tile_range(step, DEPTH)
+        weights = load_tile(matrices + expert.to(tl.int64) * (N * K), channel, k, channel < N, k < K, K, 1)
+    return weights
 
 
 @triton.jit
@@ -82,11 +181,11 @@ def gate_up_kernel(
         for step in range((WIDTH + DEPTH - 1) // DEPTH):
             k = tile_range(step, DEPTH)
             x = load_tile(tokens, k, token, k < WIDTH, has_place, TOKEN_STRIDES[1], TOKEN_STRIDES[0])
-            weights = _decoded(
+            weights = _weights(
                 gate, gate_scales, expert, channel, step, INNER, WIDTH, GATE_STRIDES, GATE_SCALE_STRIDES, DEPTH
             )
             gates = tl.dot(weights, x, gates)
-            weights = _decoded(up, up_scales, expert, channel, step, INNER, WIDTH, UP_STRIDES, UP_SCALE_STRIDES, DEPTH)
+            weights = _weights(up, up_scales, expert, channel, step, INNER, WIDTH, UP_STRIDES, UP_SCALE_STRIDES, DEPTH)
             ups = tl.dot(weights, x, ups)
         store_tile(activations, place, channel, has_place, (silu(as_bf16(gates)) * as_bf16(ups)).T, INNER)
 
@@ -116,7 +215,7 @@ def down_kernel(
         total = tl.zeros([CHANNELS, ROWS], tl.float32)
         for step in range((INNER + DEPTH - 1) // DEPTH):
             k = tile_range(step, DEPTH)
-            weights = _decoded(down, down_scales, expert, channel, step, WIDTH, INNER, STRIDES, SCALE_STRIDES, DEPTH)
+            weights = _weights(down, down_scales, expert, channel, step, WIDTH, INNER, STRIDES, SCALE_STRIDES, DEPTH)
             total = tl.dot(weights, load_tile(activations, k, place, k < INNER, has_place, 1, INNER), total)
         store_tile(products, tl.load(order + place, has_place, 0), channel, has_place, total.T, WIDTH)
 

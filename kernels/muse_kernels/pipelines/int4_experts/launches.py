@@ -1,4 +1,6 @@
-"""The four launches and their tiles."""
+"""The launches and their tiles."""
+
+from typing import Any, NamedTuple
 
 import torch
 from triton import cdiv
@@ -9,33 +11,91 @@ from muse_kernels.pipelines.int4_experts.kernels import (
     edge_sorting_kernel,
     gate_up_kernel,
     route_summing_kernel,
+    widening_kernel,
 )
 from muse_kernels.pipelines.launch import Launch, Strides, planned, tile_for
+from muse_kernels.pipelines.tiles import COPIED_ROWS, is_worth_aligning
+
+# Decoding once pays from this many edges for each expert, if the products take longer than the host does to launch.
+LEAST_WIDENED_EDGES, LEAST_WIDENED_PRODUCTS = 256, 1 << 32
+
+
+class ExpertsPlan(NamedTuple):
+    aligns_tokens: bool
+    sort: Launch
+    widen: Launch | None
+    activate: Launch
+    project: Launch
+    combine: Launch
+
+
+def _widening_launch(experts: int, inner: int, width: int, strides: tuple[Strides, ...]) -> Launch:
+    (gate, up, down, gate_scales, up_scales, down_scales), channels, depth = strides, 8, 512
+    tiles = max(cdiv(inner, channels) * cdiv(width, depth), cdiv(width, channels) * cdiv(inner, depth))
+    return Launch(
+        widening_kernel,
+        (tiles, experts),
+        WIDTH=width,
+        INNER=inner,
+        EXPERTS=experts,
+        GATE_STRIDES=gate,
+        UP_STRIDES=up,
+        DOWN_STRIDES=down,
+        GATE_SCALE_STRIDES=gate_scales,
+        UP_SCALE_STRIDES=up_scales,
+        DOWN_SCALE_STRIDES=down_scales,
+        CHANNELS=channels,
+        DEPTH=depth,
+    )
 
 
 @planned
-def _launches(count: int, top_k: int, gate_shape: torch.Size, *strides: Strides) -> tuple[Launch, ...]:
+def _plan(count: int, top_k: int, gate_shape: torch.Size, *strides: Strides) -> ExpertsPlan:
     tokens, route_weights, gate, up, down, gate_scales, up_scales, down_scales = strides
     experts, inner, width, edges = gate_shape[0], gate_shape[1], 2 * gate_shape[2], count * top_k
-    rows, channels, columns = tile_for(edges // experts, 16, 64), 64, tile_for(width, 32, 256)
-    tiles = most_group_tiles(edges, experts, rows)
-    gemm = {"WIDTH": width, "INNER": inner, "EXPERTS": experts, "ROWS": rows, "CHANNELS": channels}
-    return (
-        Launch(edge_sorting_kernel, (experts,), warps=8, edges=edges, EXPERTS=experts, STEP=tile_for(edges, 256, 2048)),
-        Launch(
-            gate_up_kernel,
-            (tiles, cdiv(inner, channels)),
-            **gemm,
+    aligns = is_worth_aligning(count, width, tokens)
+    widens = edges >= LEAST_WIDENED_EDGES * experts and edges * inner * width >= LEAST_WIDENED_PRODUCTS
+    rows, down_channels = (128, 128) if widens else (tile_for(edges // experts, 16, 64), 64)
+    tiles, columns = most_group_tiles(edges, experts, rows), tile_for(width, 32, 256)
+    depth = 128 if rows <= 32 and min(width, inner) >= 512 else 64
+    gemm: dict[str, Any] = {"WIDTH": width, "INNER": inner, "EXPERTS": experts, "ROWS": rows}
+    return ExpertsPlan(
+        aligns_tokens=aligns,
+        sort=Launch(
+            edge_sorting_kernel,
+            (experts + (cdiv(count, COPIED_ROWS.value) if aligns else 0),),
+            warps=8,
+            count=count,
+            WIDTH=width,
+            EXPERTS=experts,
             TOP_K=top_k,
             TOKEN_STRIDES=tokens,
+            STEP=tile_for(edges, 256, 4096),
+        ),
+        widen=_widening_launch(experts, inner, width, strides[2:]) if widens else None,
+        activate=Launch(
+            gate_up_kernel,
+            (tiles, cdiv(inner, 64)),
+            **gemm,
+            TOP_K=top_k,
+            TOKEN_STRIDES=(width, 1) if aligns else tokens,
             GATE_STRIDES=gate,
             UP_STRIDES=up,
             GATE_SCALE_STRIDES=gate_scales,
             UP_SCALE_STRIDES=up_scales,
-            DEPTH=64 if tokens[1] == 1 else 32,  # loads of single elements take a register each
+            CHANNELS=64,
+            DEPTH=depth if aligns or tokens[1] == 1 else 32,  # loads of single elements take a register each
         ),
-        Launch(down_kernel, (tiles, cdiv(width, channels)), **gemm, STRIDES=down, SCALE_STRIDES=down_scales, DEPTH=64),
-        Launch(
+        project=Launch(
+            down_kernel,
+            (tiles, cdiv(width, down_channels)),
+            **gemm,
+            STRIDES=down,
+            SCALE_STRIDES=down_scales,
+            CHANNELS=down_channels,
+            DEPTH=depth,
+        ),
+        combine=Launch(
             route_summing_kernel,
             (cdiv(count, 8), cdiv(width, columns)),
             count=count,
@@ -62,10 +122,16 @@ def run_int4_swiglu_experts(
     """`expert_ids` is contiguous."""
     (count, top_k), (experts, inner, _), width = expert_ids.shape, gate.shape, tokens.shape[1]
     strided = tokens, route_weights, gate, up, down, gate_scales, up_scales, down_scales
-    sort, activate, project, combine = _launches(count, top_k, gate.shape, *[own.stride() for own in strided])
-    sort(expert_ids, offsets := expert_ids.new_empty(experts + 1), order := expert_ids.new_empty(count * top_k))
+    plan = _plan(count, top_k, gate.shape, *[own.stride() for own in strided])
+    offsets, order = expert_ids.new_empty(experts + 1), expert_ids.new_empty(count * top_k)
+    aligned = tokens.new_empty(count, width) if plan.aligns_tokens else tokens
+    plan.sort(expert_ids, offsets, order, tokens, aligned)
+    if plan.widen:
+        wide = tokens.new_empty(3, experts * inner * width)
+        plan.widen(gate, up, down, gate_scales, up_scales, down_scales, offsets, wide)
+        gate, up, down = wide.unbind()
     activations = tokens.new_empty(count * top_k, inner)
-    activate(tokens, gate, up, gate_scales, up_scales, offsets, order, activations)
-    project(activations, down, down_scales, offsets, order, products := tokens.new_empty(count * top_k, width))
-    combine(products, route_weights, out := tokens.new_empty(count, width))
+    plan.activate(aligned, gate, up, gate_scales, up_scales, offsets, order, activations)
+    plan.project(activations, down, down_scales, offsets, order, products := tokens.new_empty(count * top_k, width))
+    plan.combine(products, route_weights, out := tokens.new_empty(count, width))
     return out, offsets, order

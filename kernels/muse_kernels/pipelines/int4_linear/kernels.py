@@ -108,6 +108,7 @@ def int4_gemm_kernel(
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """The channels are the MMA's rows, so that a thread needs only a few of a group's scales."""
     token, channel = tile_range(tl.program_id(0), TOKENS), tile_range(tl.program_id(1), CHANNELS)
@@ -116,7 +117,7 @@ def int4_gemm_kernel(
     values = wide + (N + tl.minimum(token, tokens - 1).to(tl.int64))[None, :] * PADDED_K + tl.arange(0, DEPTH)[:, None]
     total = tl.zeros([CHANNELS, TOKENS], tl.float32)
     grid_dependency_sync()
-    for step in range(PADDED_K // DEPTH):
+    for step in tl.range(PADDED_K // DEPTH, num_stages=STAGES):  # which loads the scales ahead too
         scale = tl.load(scales + known_channel * SCALE_STRIDES[0] + step * DEPTH // GROUP * SCALE_STRIDES[1])
         total += scale[:, None] * tl.dot(tl.load(codes + step * DEPTH), tl.load(values + step * DEPTH))
     _store_activated(out, total.T, bias, token, channel, tokens, N, BIAS_STRIDE)

@@ -11,6 +11,7 @@ from muse_kernels.pipelines.int4_linear.kernels import int4_gemm_kernel, int4_st
 from muse_kernels.pipelines.launch import Launch, Strides, planned, tile_for
 
 MOST_STREAMED_TOKENS = 64
+GEMM_TILES = (128, 128), (64, 64)  # tokens by channels
 
 
 @planned
@@ -50,18 +51,23 @@ def _gemm_launches(tokens: int, k: int, n: int, group: int, *strides: Strides) -
         ROWS=rows,
         DEPTH=chunk,
     )
-    tile = 128 if 2 * cdiv(tokens, 128) * cdiv(n, 128) > H200_SMS else 64
+    # The largest tiles that leave no more than half of the SMs idle.
+    tile, channels = next(
+        (own for own in GEMM_TILES if 2 * cdiv(tokens, own[0]) * cdiv(n, own[1]) > H200_SMS), (32, 64)
+    )
+    grid = cdiv(tokens, tile), cdiv(n, channels)
     multiply = Launch(
         int4_gemm_kernel,
-        (cdiv(tokens, tile), cdiv(n, tile)),
-        warps=tile // 16,
+        grid,
+        warps=channels // 16,
         **sizes,
         GROUP=group,
         SCALE_STRIDES=strides[2],
         BIAS_STRIDE=strides[3][0],
         TOKENS=tile,
-        CHANNELS=tile,
+        CHANNELS=channels,
         DEPTH=depth,
+        STAGES=6 if channels == 64 and math.prod(grid) <= H200_SMS else 3,  # a lone program must cover its own latency
     )
     return sizes["PADDED_K"], widen, multiply
 

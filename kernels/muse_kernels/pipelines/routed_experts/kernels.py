@@ -4,12 +4,14 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.launch import grid_dependency_sync
-from muse_kernels.pipelines.grouping import group_by_key, group_tile
-from muse_kernels.pipelines.tiles import load_tile, silu, store_tile, tile_range
+from muse_kernels.pipelines.grouping import group_tile, list_edges, sort_listed, store_offsets
+from muse_kernels.pipelines.tiles import copy_rows, load_tile, silu, store_tile, tile_range
 
 
 @triton.jit
 def double_sorting_kernel(
+    tokens: tl.tensor,
+    aligned_tokens: tl.tensor,
     token_ids: tl.tensor,
     expert_ids: tl.tensor,
     counts: tl.tensor,
@@ -22,21 +24,29 @@ def double_sorting_kernel(
     edges: tl.tensor,
     count: tl.tensor,
     EXPERTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOKEN_STRIDES: tl.constexpr,
     TOKENS: tl.constexpr,
-    EXPERT_STEP: tl.constexpr,
-    TOKEN_STEP: tl.constexpr,
+    STEP: tl.constexpr,
+    LISTED_STEP: tl.constexpr,
 ) -> None:
-    """The first programs take an expert each, and the others a few tokens."""
-    program = tl.program_id(0)
+    """The first programs take an expert each, and the next a few tokens. Any others copy the tokens to aligned rows.
+
+    `token_order` has room for twice the edges.
+    """
+    program, first_copier = tl.program_id(0), EXPERTS + tl.cdiv(count, TOKENS)
     grid_dependency_sync()
     if program < EXPERTS:
-        found = group_by_key(
-            expert_ids, edges, program, offsets, order, EXPERTS, 1, EXPERT_STEP, inverse, token_ids, sorted_tokens
-        )
-        tl.store(counts + program, tl.sum(found))
+        start, end = list_edges(expert_ids, edges, program, order, 1, STEP, inverse, token_ids, sorted_tokens)
+        store_offsets(offsets, program, end, EXPERTS)
+        tl.store(counts + program, end - start)
+    elif program < first_copier:
+        listed, token = token_order + edges, tile_range(program - EXPERTS, TOKENS)
+        start, end = list_edges(token_ids, edges, (program - EXPERTS) * TOKENS, listed, TOKENS, STEP)
+        ends = sort_listed(token_ids, listed, start, end, token, token_order, LISTED_STEP)
+        store_offsets(token_offsets, token, ends, count)
     else:
-        first_token = (program - EXPERTS) * TOKENS
-        group_by_key(token_ids, edges, first_token, token_offsets, token_order, count, TOKENS, TOKEN_STEP)
+        copy_rows(tokens, aligned_tokens, program - first_copier, count, WIDTH, TOKEN_STRIDES)
 
 
 @triton.jit
@@ -50,13 +60,14 @@ def routed_gemm_kernel(
     WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     EXPERTS: tl.constexpr,
+    TOKEN_WIDTH: tl.constexpr,
     TOKEN_STRIDES: tl.constexpr,
     WEIGHT_STRIDES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`products` is `[edges, OUTPUTS]`, in the edges' own order."""
+    """`products` is `[edges, OUTPUTS]`, in the edges' own order. The tokens are zero from WIDTH to TOKEN_WIDTH."""
     column = tile_range(tl.program_id(1), COLUMNS)
     grid_dependency_sync()
     expert, place, has_place = group_tile(offsets, tl.program_id(0), EXPERTS, ROWS)
@@ -65,7 +76,7 @@ def routed_gemm_kernel(
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for step in range((WIDTH + DEPTH - 1) // DEPTH):
             k = tile_range(step, DEPTH)
-            x = load_tile(tokens, token, k, has_place, k < WIDTH, TOKEN_STRIDES[0], TOKEN_STRIDES[1])
+            x = load_tile(tokens, token, k, has_place, k < TOKEN_WIDTH, TOKEN_STRIDES[0], TOKEN_STRIDES[1])
             weights = load_tile(matrix, k, column, k < WIDTH, column < OUTPUTS, WEIGHT_STRIDES[1], WEIGHT_STRIDES[2])
             total = tl.dot(x, weights, total)
         store_tile(products, tl.load(order + place, has_place, 0), column, has_place, total, OUTPUTS)

@@ -3,6 +3,9 @@
 The first keeps each tile of logits as BF16 `exp(logit - the tile's highest)`, with four FP32 statistics of the tile.
 The second turns those into the loss's slopes and multiplies them by the weight, with the vocabulary split among its
 programs. The third adds up the splits, and the rows' losses.
+
+All FP32 values between them share one allocation, `sums`: a record for each row, with its tiles' statistics and its
+loss, and then the splits' partial gradients.
 """
 
 import triton
@@ -14,6 +17,17 @@ from muse_kernels.pipelines.tiles import load_tile, store_tile, tile_range
 STATISTICS = tl.constexpr(4)  # the highest logit, the sum of the exponentials, that of the logits, and the target's
 
 
+@triton.constexpr_function
+def record_size(tiles: int) -> int:
+    """The loss is padded, so that records are aligned."""
+    return STATISTICS.value * tiles + 4
+
+
+@triton.jit
+def _partials(sums: tl.tensor, rows: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    return sums + tl.cast(rows, tl.int64) * record_size(TILES)
+
+
 @triton.jit
 def vocab_logits_kernel(
     hidden: tl.tensor,
@@ -21,7 +35,7 @@ def vocab_logits_kernel(
     bias: tl.tensor,
     targets: tl.tensor,
     exponentials: tl.tensor,
-    statistics: tl.tensor,
+    sums: tl.tensor,
     logit_scale: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
@@ -45,7 +59,7 @@ def vocab_logits_kernel(
         total = tl.dot(values, weights, total)
     logits = logit_scale * (total + tl.load(bias + word * BIAS_STRIDE, has_word, 0.0).to(tl.float32)[None, :])
     is_target = word[None, :] == tl.load(targets + row, has_row, -1).to(tl.int32)[:, None]
-    places = statistics + row.to(tl.int64) * (STATISTICS * TILES) + tl.program_id(1)
+    places = sums + row.to(tl.int64) * record_size(TILES) + tl.program_id(1)
     tl.store(places + 2 * TILES, tl.sum(logits, 1), has_row)
     tl.store(places + 3 * TILES, tl.sum(tl.where(is_target, logits, 0), 1), has_row)
     logits = tl.where(has_word[None, :], logits, float("-inf"))
@@ -57,9 +71,10 @@ def vocab_logits_kernel(
 
 
 @triton.jit
-def _row_statistics(places: tl.tensor, TILES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _row_statistics(
+    places: tl.tensor, TILES: tl.constexpr, STEP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each row's log-sum-exp, the sum of its logits, and its target's logit."""
-    STEP: tl.constexpr = 32
     highest = tl.load(places)
     exponentials, logits, target = tl.zeros_like(highest), tl.zeros_like(highest), tl.zeros_like(highest)
     for step in range((TILES + STEP - 1) // STEP):
@@ -77,11 +92,9 @@ def _row_statistics(places: tl.tensor, TILES: tl.constexpr) -> tuple[tl.tensor, 
 @triton.jit(do_not_specialize=["tiles_per_split"])
 def vocab_slopes_kernel(
     exponentials: tl.tensor,
-    statistics: tl.tensor,
+    sums: tl.tensor,
     weight: tl.tensor,
     targets: tl.tensor,
-    partials: tl.tensor,
-    losses: tl.tensor,
     kept_slopes: tl.tensor,
     smoothing: tl.tensor,
     z_scale: tl.tensor,
@@ -96,22 +109,26 @@ def vocab_slopes_kernel(
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TILES_AT_ONCE: tl.constexpr,
 ) -> None:
     """The slopes lack the factor `logit_scale / kept rows`, which the last launch applies."""
     row, column, split = tile_range(tl.program_id(0), ROWS), tile_range(tl.program_id(1), COLUMNS), tl.program_id(2)
     has_row, known_row, is_first = row < rows, tl.minimum(row, rows - 1).to(tl.int64), tl.program_id(1) == 0
-    places = statistics + known_row * (STATISTICS * TILES)
+    places = sums + known_row * record_size(TILES)
     grid_dependency_sync()
     target = tl.load(targets + known_row)
     is_kept, target_word = target != IGNORE_INDEX, target.to(tl.int32)
-    lse, logit_sum, target_logit = _row_statistics(places, TILES)
+    lse, logit_sum, target_logit = _row_statistics(places, TILES, TILES_AT_ONCE)
     loss = lse - (1 - smoothing) * target_logit - smoothing * logit_sum / VOCABULARY + z_scale * lse * lse
-    tl.store(losses + row, tl.where(is_kept, loss, 0), has_row & is_first & (split == 0))
+    tl.store(places + STATISTICS * TILES, tl.where(is_kept, loss, 0), has_row & is_first & (split == 0))
 
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for tile in range(split * tiles_per_split, tl.minimum((split + 1) * tiles_per_split, TILES)):
-        word = tile_range(tile, WORDS)
-        factor = (1 + 2 * z_scale * lse) * tl.exp(tl.load(places + tile) - lse)
+    STEPS: tl.constexpr = WORDS // DEPTH  # of a tile
+    first, end = split * tiles_per_split, tl.minimum((split + 1) * tiles_per_split, TILES)
+    for step in tl.range(first * STEPS, end * STEPS, num_stages=3):  # which loads the statistics ahead too
+        word = tile_range(step, DEPTH)
+        factor = (1 + 2 * z_scale * lse) * tl.exp(tl.load(places + step // STEPS) - lse)
         relative = tl.load(exponentials + known_row[:, None] * (TILES * WORDS) + word[None, :])
         slopes = relative.to(tl.float32) * factor[:, None] - smoothing / VOCABULARY
         slopes -= tl.where(word[None, :] == target_word[:, None], 1 - smoothing, 0)
@@ -122,13 +139,12 @@ def vocab_slopes_kernel(
             weight, word, column, word < VOCABULARY, column < WIDTH, WEIGHT_STRIDES[0], WEIGHT_STRIDES[1]
         )
         total = tl.dot(rounded, weights, total)
-    store_tile(partials, split * rows + row, column, has_row, total, WIDTH)
+    store_tile(_partials(sums, rows, TILES), split * rows + row, column, has_row, total, WIDTH)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def vocab_summing_kernel(
-    partials: tl.tensor,
-    losses: tl.tensor,
+    sums: tl.tensor,
     targets: tl.tensor,
     loss: tl.tensor,
     gradient: tl.tensor,
@@ -137,6 +153,7 @@ def vocab_summing_kernel(
     splits: tl.tensor,
     IGNORE_INDEX: tl.constexpr,
     WIDTH: tl.constexpr,
+    TILES: tl.constexpr,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -148,11 +165,13 @@ def vocab_summing_kernel(
     for step in range(tl.cdiv(rows, STEP)):
         other = tile_range(step, STEP)
         kept += (tl.load(targets + other, other < rows, IGNORE_INDEX) != IGNORE_INDEX).to(tl.int32)
-        loss_sum += tl.load(losses + other, (other < rows) & is_first, 0.0)
+        loss_sum += tl.load(
+            sums + other.to(tl.int64) * record_size(TILES) + STATISTICS * TILES, (other < rows) & is_first, 0.0
+        )
     share = 1 / tl.maximum(tl.sum(kept), 1).to(tl.float32)
     tl.store(loss, tl.sum(loss_sum) * share, is_first)
 
-    total = tl.zeros([SPLITS, COLUMNS], tl.float32)
+    partials, total = _partials(sums, rows, TILES), tl.zeros([SPLITS, COLUMNS], tl.float32)
     for step in range(tl.cdiv(splits, SPLITS)):
         split = tile_range(step, SPLITS)
         total += load_tile(partials, split * rows + row, column, split < splits, column < WIDTH, WIDTH, 1)
