@@ -1,6 +1,7 @@
 """The library's solutions to the seven pipelines, and the example's to `small_ops`."""
 
 import importlib
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 from kernelproof.boards.registry import PIPELINES, find_board
+from kernelproof.shipped.small_ops.cases import OPERATIONS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.pipelines.launch import Launch
 from support import pipelines
@@ -31,6 +33,16 @@ def test_the_example_solves_small_ops(tmp_path):
     cases = "--case", "small", "--case", "probe", "--case", "hidden 1"
     outcome = kernelproof("judge", SMALL_OPS, "--device", "cpu", *cases, "--out", tmp_path)
     assert outcome.status == 0, outcome
+
+
+def test_the_example_of_small_ops_compiles_for_hopper(monkeypatch):
+    """The interpreter takes annotations that the compiler refuses."""
+    monkeypatch.syspath_prepend(SMALL_OPS)
+    problem = pipelines.problem_of("small_ops")
+    with mock.patch.dict(sys.modules), compiling((launches := []).append):
+        for case in find_board("small_ops").small:
+            importlib.import_module("main").kernel_fn(problem.draw(case, seed=0).data)
+    assert [launch.compiled.name for launch in launches] == [f"_{op}_kernel" for op in OPERATIONS]
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _new_row(x: tl.tensor, strides: tuple) -> tl.tensor:
+def _new_row(x: tl.tensor, strides: tl.tuple) -> tl.tensor:
     return tl.load(x + tl.program_id(1) * strides[0] + tl.program_id(0) * strides[2] + tl.arange(0, 64) * strides[3])
 
 
@@ -20,9 +20,9 @@ def _decode_kernel(
     lengths: tl.tensor,
     out: tl.tensor,
     new_lengths: tl.tensor,
-    q_strides: tuple,
-    k_strides: tuple,
-    v_strides: tuple,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
     capacity: int,
     HEADS: tl.constexpr,
     TILE: tl.constexpr,

@@ -8,7 +8,7 @@ SCORE_SCALE = tl.constexpr(1.4426950408889634 / 8)  # for `exp2`
 
 
 @triton.jit
-def _rows(x: tl.tensor, strides: tuple, position: tl.tensor, length: int) -> tl.tensor:
+def _rows(x: tl.tensor, strides: tl.tuple, position: tl.tensor, length: int) -> tl.tensor:
     x += tl.program_id(1).to(tl.int64) * strides[0] + tl.program_id(0) * strides[2]
     places = position.to(tl.int64)[:, None] * strides[1] + tl.arange(0, 64)[None, :] * strides[3]
     return tl.load(x + places, position[:, None] < length, 0.0)
@@ -20,9 +20,9 @@ def _prefill_kernel(
     k: tl.tensor,
     v: tl.tensor,
     out: tl.tensor,
-    q_strides: tuple,
-    k_strides: tuple,
-    v_strides: tuple,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
     length: int,
     TILE: tl.constexpr,
 ) -> None:

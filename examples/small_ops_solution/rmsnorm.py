@@ -7,7 +7,13 @@ import triton.language as tl
 
 @triton.jit
 def _rmsnorm_kernel(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, factors: tl.tensor, strides: tuple, width: int, WIDTH: tl.constexpr
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    factors: tl.tensor,
+    strides: tl.tuple,
+    width: int,
+    WIDTH: tl.constexpr,
 ) -> None:
     position, request, channel = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.arange(0, WIDTH)
     row = request * tl.num_programs(0) + position

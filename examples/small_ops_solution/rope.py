@@ -9,7 +9,7 @@ LOG_THETA = tl.constexpr(9.210340371976184)  # of 10,000
 
 @triton.jit
 def _turn(
-    x: tl.tensor, strides: tuple, out: tl.tensor, cos: tl.tensor, sin: tl.tensor, heads: int, HEADS: tl.constexpr
+    x: tl.tensor, strides: tl.tuple, out: tl.tensor, cos: tl.tensor, sin: tl.tensor, heads: int, HEADS: tl.constexpr
 ) -> None:
     position, request = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     head, channel = tl.arange(0, HEADS)[:, None], tl.arange(0, 64)[None, :]
@@ -28,8 +28,8 @@ def _rope_kernel(
     positions: tl.tensor,
     q_out: tl.tensor,
     k_out: tl.tensor,
-    q_strides: tuple,
-    k_strides: tuple,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
     heads: int,
     HEADS: tl.constexpr,
 ) -> None:
