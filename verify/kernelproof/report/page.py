@@ -98,28 +98,33 @@ def _ranking(claims: list[Claim], cautious: bool) -> Ranking:
     return Ranking(claims[0].result.problem, claims[0].track, list(zip(labels, claims, strict=True)), cautious)
 
 
-def _render(template: str, found: Audit, cautious: bool) -> bytes:
+def _widest(rankings: Sequence[Ranking]) -> float:
+    ours = [claim.result.speedup_ci95[1] for own in rankings for _, claim in own.rows]
+    return max([1.0, *ours, *(score for own in rankings for _, score in own.rivals)])
+
+
+def _render(template: str, found: Audit, cautious: bool, one_scale: bool) -> bytes:
+    """Unless there is `one_scale`, the challenge's boards keep theirs beside boards with far larger speedups."""
     groups: dict[tuple[bool, str, str], list[Claim]] = {}
     for claim in found.claims:
         groups.setdefault((claim.track != H200, claim.track.name, claim.result.problem), []).append(claim)
     rankings = [_ranking(groups[key], cautious) for key in sorted(groups)]
-    scores = [claim.result.speedup_ci95[1] for claim in found.claims] + [
-        score for own in rankings for _, score in own.rivals
-    ]
+    widest, challenge_widest = _widest(rankings), _widest([own for own in rankings if own.rivals or one_scale])
     return render(
         template,
         audit=found,
         rankings=rankings,
         baseline="SGLang" if all(e.board.baseline_us for e in found.evidence) else "the baseline",
         is_cautious=any(own.share(claim) < 1 for own in rankings for _, claim in own.rows),
-        widest=max(1.0, *scores),
+        scale_of=lambda ranking: challenge_widest if ranking.rivals else widest,
+        has_two_scales=challenge_widest < widest and any(own.rivals for own in rankings),
         case_view=CaseView.of,
     )
 
 
 def page(found: Audit) -> bytes:
-    return _render("page.html", found, cautious=True)
+    return _render("page.html", found, cautious=True, one_scale=False)
 
 
-def chart(found: Audit, cautious: bool = True) -> bytes:
-    return _render("chart.svg", found, cautious)
+def chart(found: Audit, cautious: bool = True, one_scale: bool = False) -> bytes:
+    return _render("chart.svg", found, cautious, one_scale)

@@ -61,7 +61,8 @@ def _doc(path: Path, evidence: Sequence[Evidence]) -> Page:
 
 def _chart(path: Path, evidence: Sequence[Evidence]) -> Page:
     found = Audit([], [claim_of(e, Standing()) for e in evidence], list(evidence))
-    drawn = [chart(found, cautious) for cautious in WORDINGS]
+    # The first is written. Earlier releases drew the others.
+    drawn = [chart(found, cautious, one_scale) for one_scale in (False, True) for cautious in WORDINGS]
     return Page(path, "docs", None, lambda: read_text(path).encode() in drawn, lambda: drawn[0])
 
 
