@@ -39,7 +39,11 @@ def test_the_published_archive_holds_for_every_board_without_torch():
     done = subprocess.run([sys.executable, "-c", script, "verify", REPOSITORY, "--json"], capture_output=True)
     report = json.loads(done.stdout)
     assert done.returncode == 0 and report["holds"]
-    assert {link["board"] for link in report["links"] if link["link"] == "score"} == {*BOARDS, "small_ops"}
+    assert {link["board"] for link in report["links"] if link["link"] == "score"} == {
+        *BOARDS,
+        "paged_sparse_gqa",
+        "small_ops",
+    }
 
 
 def test_plain_sha256sum_accepts_the_checksums():

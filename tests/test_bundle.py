@@ -67,9 +67,8 @@ def test_every_published_board_is_the_current_library_unless_the_readme_says_tha
     boards = kernelproof("bundle", "--check", "--archive", REPOSITORY, "--json").json()["boards"]
     said = re.findall(r"The published ([^.]+) behind\s+the\s+library", (REPOSITORY / "README.md").read_text())
     behind = re.findall(r"`(\w+)`", "".join(said))
-    assert {own["name"]: own["status"] for own in boards} == dict.fromkeys(BOARDS, "current") | dict.fromkeys(
-        behind, "outdated"
-    )
+    expected = dict.fromkeys([*BOARDS, "paged_sparse_gqa"], "current") | dict.fromkeys(behind, "outdated")
+    assert {own["name"]: own["status"] for own in boards} == expected
 
 
 def test_check_notices_an_outdated_board(archive):

@@ -12,6 +12,7 @@ from kernelproof.judge.host import rerunning
 from kernelproof.records.tracks import track_of
 from support.archives import (
     MOE,
+    REPOSITORY,
     broken_links,
     edited,
     judge_output,
@@ -39,6 +40,10 @@ def visitors_run(folder, name, factor, gpu=None):
     return run
 
 
+def speedup_in(archive):
+    return json.loads((archive / "boards" / MOE / "RESULT.json").read_text())["speedup"]
+
+
 def publish(run, archive, *options):
     return kernelproof("publish", run, "--archive", archive, *options)
 
@@ -52,7 +57,8 @@ def standings(archive):
 def test_other_teams_and_tracks_get_entries_of_their_own_and_are_ranked_within_a_track(promoted, tmp_path):
     ours = {path: content for path, content in snapshot(promoted).items() if path.parts[0] == "results"}
     for team, factor, gpu in (("close", 1.02, None), ("far", 1.5, None), ("close", 3, H100)):
-        assert publish(visitors_run(tmp_path, f"{team}{factor}", factor, gpu), promoted, "--team", team).status == 0
+        run = visitors_run(tmp_path, f"{team}{factor}", factor * speedup_in(REPOSITORY) / speedup_in(promoted), gpu)
+        assert publish(run, promoted, "--team", team).status == 0
     assert ours.items() <= snapshot(promoted).items()
     assert standings(promoted) == {
         (None, "kernelproof"): "promoted",
