@@ -61,9 +61,13 @@ def _doc(path: Path, evidence: Sequence[Evidence]) -> Page:
 
 def _chart(path: Path, evidence: Sequence[Evidence]) -> Page:
     found = Audit([], [claim_of(e, Standing()) for e in evidence], list(evidence))
-    # The first is written. Earlier releases drew the others.
-    drawn = [chart(found, cautious, one_scale) for one_scale in (False, True) for cautious in WORDINGS]
-    return Page(path, "docs", None, lambda: read_text(path).encode() in drawn, lambda: drawn[0])
+
+    def is_current() -> bool:
+        """As it is drawn today, or else as an earlier release drew it."""
+        drawn = (chart(found, cautious, one_scale) for one_scale in (False, True) for cautious in WORDINGS)
+        return read_text(path).encode() in drawn
+
+    return Page(path, "docs", None, is_current, lambda: chart(found))
 
 
 def _has(root: Path, path: Path, mark: str) -> bool:
