@@ -102,14 +102,14 @@ def fp8_quantising_kernel(
     SPLITS: tl.constexpr,
     ROW_DEPTH: tl.constexpr,
 ) -> None:
-    BANDS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS * SPLITS
+    COLUMN_PROGRAMS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS * SPLITS
     grid_dependency_sync()
-    if tl.program_id(0) < BANDS:  # these take the longest, so they start first
+    if tl.program_id(0) < COLUMN_PROGRAMS:  # these take the longest, so they start first
         _quantise_columns(
             weight, codes, scales, tl.program_id(0), N, K, PADDED_K, WEIGHT_STRIDES, COLUMNS, COLUMN_DEPTH, SPLITS
         )
     else:
-        token = (tl.program_id(0) - BANDS).to(tl.int64)
+        token = (tl.program_id(0) - COLUMN_PROGRAMS).to(tl.int64)
         row, row_codes = x + token * X_STRIDES[0], codes + (N + token) * PADDED_K
         _quantise_row(row, gamma, row_codes, scales + N + token, K, PADDED_K, X_STRIDES[1], GAMMA_STRIDE, ROW_DEPTH)
 
