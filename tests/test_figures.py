@@ -55,18 +55,14 @@ def test_a_figure_that_cannot_be_written_gets_one_line(documented, text, words):
     kernelproof("verify", documented).assert_one_line(2, "new.md", words)
 
 
-def test_a_far_larger_speedup_leaves_the_challenges_bars_their_scale_and_a_chart_of_one_scale_still_holds(tmp_path):
+def test_a_far_larger_speedup_leaves_the_challenges_bars_their_scale_and_a_chart_of_one_scale_still_holds(documented):
     def widest_rival(svg):
         return max(map(float, re.findall(r'width="([\d.]+)" height="12" fill="#b9bec6"', svg)))
 
-    for name in ("boards", "results", "docs"):
-        shutil.copytree(REPOSITORY / name, tmp_path / name)
-    for name in ("README.md", "SHA256SUMS"):
-        shutil.copy(REPOSITORY / name, tmp_path)
-    drawn = tmp_path / "docs" / "speedups.svg"
+    drawn = documented / "docs" / "speedups.svg"
     assert widest_rival(drawn.read_text()) == 400 and "paged_sparse_gqa (smaller scale)" in drawn.read_text()
-    drawn.write_bytes(chart(audit(archive_at(tmp_path)), one_scale=True))
-    assert widest_rival(drawn.read_text()) < 200 and not broken_links(tmp_path)
+    drawn.write_bytes(chart(audit(archive_at(documented)), one_scale=True))
+    assert widest_rival(drawn.read_text()) < 200 and not broken_links(documented)
 
 
 def test_the_cautious_score_leads_wherever_an_official_one_stands_beside_it(tmp_path):
