@@ -34,10 +34,6 @@ class CompiledPeer:
         self.workload: str | None = None
         self.compiled = reference
 
-    def _compiled(self, mode: str) -> Call:
-        torch.compiler.reset()  # or each call would first fail the guards of all that was compiled before
-        return torch.compile(self.reference, mode=mode, dynamic=False)
-
     def _seconds(self, call: Call, data: Data) -> float:
         times = []
         for _ in range(WARM_UP_CALLS + TRIAL_CALLS):
@@ -51,8 +47,9 @@ class CompiledPeer:
     def __call__(self, workload: str, data: Data) -> Any:
         if workload != self.workload:
             modes = MODES if self.device.type == "cuda" else MODES[:1]  # the second adds only CUDA graphs
-            best = min(modes, key=lambda mode: self._seconds(self._compiled(mode), data))
-            self.workload, self.compiled = workload, self._compiled(best)
+            torch.compiler.reset()  # or Dynamo would reach its limit of recompilations, and fall back to eager
+            compiled = [torch.compile(self.reference, mode=mode, dynamic=False) for mode in modes]
+            self.workload, self.compiled = workload, min(compiled, key=lambda call: self._seconds(call, data))
         return self.compiled(data)
 
 
