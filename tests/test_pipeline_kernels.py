@@ -2,7 +2,6 @@
 
 import importlib
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,11 +10,11 @@ import torch
 from kernelproof.boards.registry import PIPELINES, find_board
 from kernelproof.shipped.small_ops.cases import OPERATIONS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
-from muse_kernels.pipelines.launch import Launch
 from support import pipelines
 from support.archives import REPOSITORY, kernelproof
 from support.interpreted import run_interpreted
 from support.odd_shapes import assert_holds
+from support.pipelines import solution_of
 from support.sm90 import compiling
 
 CHECKS = ["any_shape_and_stride", "paths_of_large_batches", "autograd", "wrong_arguments"]
@@ -56,10 +55,6 @@ def test_on_the_gpu(check):
     getattr(pipelines, check)(torch.device("cuda", 0))
 
 
-def solution_of(board):
-    return importlib.import_module(f"muse_kernels.boards.{board}").kernel_fn
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("board", PIPELINES)
 def test_every_workload_is_right_on_the_gpu_and_a_planned_launch_gives_the_same(board):
@@ -70,7 +65,9 @@ def test_every_workload_is_right_on_the_gpu_and_a_planned_launch_gives_the_same(
         torch.testing.assert_close(solution_of(board)(trial.data), first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("board", "workload"), [*((board, 16) for board in PIPELINES), ("int4_linear_silu", 3)])
+@pytest.mark.parametrize(
+    ("board", "workload"), [*((board, 16) for board in PIPELINES), ("int4_linear_silu", 3), ("rmsnorm_fp8_linear", 3)]
+)
 def test_each_kernel_compiles_for_hopper_without_spills(board, workload):
     with compiling((launches := []).append):
         solution_of(board)(pipelines.problem_of(board).draw(find_board(board).scored[workload - 1], seed=0).data)
@@ -78,16 +75,3 @@ def test_each_kernel_compiles_for_hopper_without_spills(board, workload):
     for launch in launches:
         assert launch.registers_and_spills()[1] == 0, launch.compiled.name
         assert launch.compiled.metadata.shared <= MOST_SHARED_BYTES
-
-
-def test_a_launch_reuses_its_kernel_only_for_the_same_device_and_alignments(monkeypatch):
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: f"stream {device}", raising=False)
-    kernel = mock.MagicMock(arg_names=["x", "scale", "rows", "TILE"])
-    through_triton, launch = kernel.__getitem__.return_value, Launch(kernel, (5,), TILE=64, rows=7)
-    for device, address in ((0, 32), (0, 34), (1, 32), (0, 64)):
-        launch(SimpleNamespace(get_device=lambda d=device: d, data_ptr=lambda a=address: a), scalars=(0.5,))
-    compiled = through_triton.return_value
-    assert [call.args[1:] for call in through_triton.call_args_list] == [(0.5, 7, 64)] * 3
-    compiled.run.assert_called_once_with(
-        5, 1, 1, "stream 0", compiled.function, compiled.packed_metadata, None, None, None, 64, 0.5, 7, 64
-    )

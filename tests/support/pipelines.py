@@ -1,5 +1,6 @@
 """The pipelines' kernels and public functions, on whichever device the caller has."""
 
+import importlib
 import pkgutil
 from random import Random
 from unittest import mock
@@ -21,7 +22,7 @@ from support.odd_shapes import assert_holds
 # Past one step of each loop and one tile of each axis, and the smallest that there is.
 ODD_SHAPES = {
     "int4_linear_silu": [{"m": 35, "k": 1100, "n": 17, "group": 96}, {"m": 1, "k": 1, "n": 33, "group": 32}],
-    "rmsnorm_fp8_linear": [{"m": 2, "k": 2100, "n": 70}],
+    "rmsnorm_fp8_linear": [{"m": 2, "k": 4200, "n": 70}, {"m": 130, "k": 300, "n": 70}],
     "gated_causal_conv": [{"batch": 2, "steps": 1, "width": 5, "outputs": 70, "taps": 6}],
     "paged_sparse_gqa": [
         {"queries": 2, "entries": 9, "dim": 80, "q_heads": 18, "kv_heads": 1, "block": 3, "longest": 48}
@@ -36,6 +37,10 @@ ODD_SHAPES = {
 
 def problem_of(name, device="cpu"):
     return pkgutil.resolve_name(find_board(name).problem)(Setting(torch.device(device), seed=0))
+
+
+def solution_of(board):
+    return importlib.import_module(f"muse_kernels.boards.{board}").kernel_fn
 
 
 def call(name, data):
@@ -54,7 +59,7 @@ def any_shape_and_stride(device):
         for params in (*ODD_SHAPES[name], hidden):
             trial = problem.draw(Case("odd", params), seed=1)
             data = {key: column_major(value) for key, value in trial.data.items()}
-            for _ in range(2 if device.type == "cuda" else 1):  # the second goes straight to the launcher
+            for _ in range(2 if device.type == "cuda" else 1):  # the second goes straight to the driver
                 assert_holds(trial.check(data, outputs := call(name, data)))
                 assert all(output.is_contiguous() for output in tensors_in(outputs))
 
@@ -64,6 +69,7 @@ def paths_of_large_batches(device):
     shapes = {
         "int4_swiglu_experts": {"tokens": 19, "width": 64, "inner": 32, "experts": 3, "top_k": 1},
         "variable_route_experts": {"tokens": 19, "edges": 50, "width": 21, "outputs": 9, "experts": 2},
+        "vocab_loss_grad": ODD_SHAPES["vocab_loss_grad"][0] | {"rows": 19, "width": 24, "vocabulary": 130},
     }
     with (
         mock.patch.object(tiles, "LEAST_ALIGNED_ROWS", 1),

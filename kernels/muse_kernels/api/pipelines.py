@@ -83,7 +83,7 @@ def paged_sparse_gqa(
     valid: Tensor,
     lengths: Tensor,
     scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """Attention over each query's `indices` into its request's cache, and how many of them took part."""
     require_weight("q", q, BF16, ("queries", "heads", "dim"))
     (queries, heads, dim), device = q.shape, q.device
@@ -118,7 +118,7 @@ def int4_swiglu_experts(
     gate_scales: Tensor,
     up_scales: Tensor,
     down_scales: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The experts' weighted sum for each token, and the `offsets` and the stable `order` of the edges by expert."""
     require_weight("tokens", tokens, BF16, ("tokens", "width"))
     (count, width), device = tokens.shape, tokens.device

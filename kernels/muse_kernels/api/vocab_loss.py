@@ -30,7 +30,7 @@ def vocab_loss_grad(
     logit_scale: float = 1.0,
     z_scale: float = 0.0,
     ignore_index: int = -100,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The FP32 mean loss of the rows that are not ignored, and its gradient with respect to `hidden`."""
     _require_inputs(hidden, weight, bias, targets)
     terms = float(smoothing), float(logit_scale), float(z_scale), int(ignore_index)
@@ -40,19 +40,19 @@ def vocab_loss_grad(
 class _VocabLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, terms: Terms) -> Tensor:
-        slopes = hidden.new_empty(len(hidden), len(weight)) if any(ctx.needs_input_grad[1:3]) else None
-        loss, gradient = on_device_of("hidden", run_vocab_loss_grad, hidden, weight, bias, targets, *terms, slopes)
-        ctx.save_for_backward(hidden, targets, gradient, slopes)
+        keeps_slopes = any(ctx.needs_input_grad[1:3])
+        loss, *kept = on_device_of("hidden", run_vocab_loss_grad, hidden, weight, bias, targets, *terms, keeps_slopes)
+        ctx.save_for_backward(hidden, targets, *kept)
         _, ctx.logit_scale, _, ctx.ignore_index = terms
         return loss
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, targets, gradient, slopes = ctx.saved_tensors
+        hidden, targets, gradient, *slopes = ctx.saved_tensors
         factor = upstream * ctx.logit_scale / (targets != ctx.ignore_index).sum().clamp_min(1)
-        of_weight = slopes.T @ hidden * factor if ctx.needs_input_grad[1] else None
-        of_bias = slopes.sum(0, dtype=torch.float32) * factor if ctx.needs_input_grad[2] else None
+        of_weight = slopes[0].T @ hidden * factor if ctx.needs_input_grad[1] else None
+        of_bias = slopes[0].sum(0, dtype=torch.float32) * factor if ctx.needs_input_grad[2] else None
         return gradient * upstream, of_weight, of_bias, None, None
 
 

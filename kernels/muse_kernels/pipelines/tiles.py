@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
+from muse_kernels.hopper.launch import grid_dependency_sync
 
 COPIED_ROWS = tl.constexpr(16)  # by one program
 LEAST_ALIGNED_ROWS = 256
@@ -20,7 +21,7 @@ def has_aligned_rows(width: int, strides: tuple[int, ...]) -> bool:
 
 
 def is_worth_aligning(rows: int, width: int, strides: tuple[int, ...]) -> bool:
-    """Only aligned rows can be loaded ahead, by asynchronous copies. For few, the allocation costs the host more."""
+    """Only aligned rows can be loaded ahead, by asynchronous copies. For few, copying them takes longer."""
     return rows >= LEAST_ALIGNED_ROWS and not has_aligned_rows(width, strides)
 
 
@@ -64,6 +65,14 @@ def copy_rows(
         k = tile_range(step, DEPTH)
         values = load_tile(source, row, k, row < rows, k < WIDTH, STRIDES[0], STRIDES[1])
         store_tile(target, row, k, row < rows, values, aligned_width(WIDTH))
+
+
+@triton.jit
+def copying_kernel(
+    source: tl.tensor, aligned: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, STRIDES: tl.constexpr
+) -> None:
+    grid_dependency_sync()
+    copy_rows(source, aligned, tl.program_id(0), rows, WIDTH, STRIDES)
 
 
 @triton.jit

@@ -1,10 +1,13 @@
-"""One launch. A program convolves and gates its steps a chunk of channels at a time, as the projection's operand."""
+"""One launch convolves and gates into aligned rows, and a second projects them. Both skip the steps past a length.
+
+A request's strides grow with the number of steps, so they are no constants.
+"""
 
 import triton
 import triton.language as tl
 
 from muse_kernels.hopper.launch import grid_dependency_sync
-from muse_kernels.pipelines.tiles import load_tile, silu, store_tile, tile_range
+from muse_kernels.pipelines.tiles import aligned_width, copy_rows, load_tile, silu, store_tile, tile_range
 
 
 @triton.jit
@@ -33,19 +36,27 @@ def _convolved(
 
 
 @triton.jit
-def gated_conv_kernel(
+def _request_tile(
+    tile: tl.tensor, lengths: tl.tensor, steps: tl.tensor, STEPS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The request, the first of the tile's steps in it, and its length."""
+    request = (tile // tl.cdiv(steps, STEPS)).to(tl.int64)
+    return request, tile % tl.cdiv(steps, STEPS) * STEPS, tl.minimum(tl.load(lengths + request), steps)
+
+
+@triton.jit
+def gating_kernel(
     x: tl.tensor,
     taps: tl.tensor,
     bias: tl.tensor,
     gate: tl.tensor,
-    projection: tl.tensor,
-    residual: tl.tensor,
     lengths: tl.tensor,
-    out: tl.tensor,
+    gated: tl.tensor,
+    projection: tl.tensor,
+    aligned_projection: tl.tensor,
     steps: tl.tensor,
     x_stride: tl.tensor,
     gate_stride: tl.tensor,
-    residual_stride: tl.tensor,
     WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     TAPS: tl.constexpr,
@@ -54,25 +65,58 @@ def gated_conv_kernel(
     BIAS_STRIDE: tl.constexpr,
     GATE_STRIDES: tl.constexpr,
     PROJECTION_STRIDES: tl.constexpr,
+    COPIERS: tl.constexpr,
+    STEPS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    """The first `COPIERS` programs copy the projection to aligned rows."""
+    BANDS: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
+    program = tl.program_id(0) - COPIERS
+    grid_dependency_sync()
+    if COPIERS > 0 and program < 0:
+        copy_rows(projection, aligned_projection, tl.program_id(0), WIDTH, OUTPUTS, PROJECTION_STRIDES)
+    else:
+        request, first, length = _request_tile(program // BANDS, lengths, steps, STEPS)
+        if first < length:
+            step, channel = tile_range(first // STEPS, STEPS), tile_range(program % BANDS, CHANNELS)
+            rows, gate_rows = x + request * x_stride, gate + request * gate_stride
+            mixed = _convolved(
+                rows, taps, bias, step, channel, length, WIDTH, TAPS, X_STRIDES, TAP_STRIDES, BIAS_STRIDE
+            )
+            gates = load_tile(
+                gate_rows, step, channel, step < length, channel < WIDTH, GATE_STRIDES[0], GATE_STRIDES[1]
+            )
+            values = silu(mixed) * gates.to(tl.float32)
+            store_tile(gated, request * steps + step, channel, step < length, values, aligned_width(WIDTH))
+
+
+@triton.jit
+def projecting_kernel(
+    gated: tl.tensor,
+    projection: tl.tensor,
+    residual: tl.tensor,
+    lengths: tl.tensor,
+    out: tl.tensor,
+    steps: tl.tensor,
+    residual_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PROJECTION_STRIDE: tl.constexpr,
     RESIDUAL_STRIDES: tl.constexpr,
     STEPS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """The requests' strides grow with `steps`, so they are no constants."""
-    request, tile = (tl.program_id(0) // tl.cdiv(steps, STEPS)).to(tl.int64), tl.program_id(0) % tl.cdiv(steps, STEPS)
-    step, column = tile_range(tile, STEPS), tile_range(tl.program_id(1), COLUMNS)
-    x, gate, residual = x + request * x_stride, gate + request * gate_stride, residual + request * residual_stride
-    total, has_column = tl.zeros([STEPS, COLUMNS], tl.float32), column < OUTPUTS
+    """Both operands have aligned rows, which end in zeros."""
+    PITCH: tl.constexpr = aligned_width(WIDTH)
     grid_dependency_sync()
-    length = tl.minimum(tl.load(lengths + request), steps)
-    for chunk in range(tl.where(tile * STEPS < length, (WIDTH + DEPTH - 1) // DEPTH, 0)):
-        channel = tile_range(chunk, DEPTH)
-        mixed = _convolved(x, taps, bias, step, channel, length, WIDTH, TAPS, X_STRIDES, TAP_STRIDES, BIAS_STRIDE)
-        gates = load_tile(gate, step, channel, step < length, channel < WIDTH, GATE_STRIDES[0], GATE_STRIDES[1])
-        weights = load_tile(
-            projection, channel, column, channel < WIDTH, has_column, PROJECTION_STRIDES[0], PROJECTION_STRIDES[1]
-        )
-        total = tl.dot((silu(mixed) * gates.to(tl.float32)).to(tl.bfloat16), weights, total)
-    total += load_tile(residual, step, column, step < length, has_column, RESIDUAL_STRIDES[0], RESIDUAL_STRIDES[1])
-    store_tile(out, request * steps + step, column, step < steps, tl.where((step < length)[:, None], total, 0), OUTPUTS)
+    request, first, length = _request_tile(tl.program_id(0), lengths, steps, STEPS)
+    step, column = first + tl.arange(0, STEPS), tile_range(tl.program_id(1), COLUMNS)
+    row, has_step, total = request * steps + step, step < length, tl.zeros([STEPS, COLUMNS], tl.float32)
+    residual += request * residual_stride
+    added = load_tile(residual, step, column, has_step, column < OUTPUTS, RESIDUAL_STRIDES[0], RESIDUAL_STRIDES[1])
+    for chunk in range(tl.where(first < length, (WIDTH + DEPTH - 1) // DEPTH, 0)):
+        k = tile_range(chunk, DEPTH)
+        weights = load_tile(projection, k, column, k < WIDTH, column < aligned_width(OUTPUTS), PROJECTION_STRIDE, 1)
+        total = tl.dot(load_tile(gated, row, k, has_step, k < PITCH, PITCH, 1), weights, total)
+    store_tile(out, row, column, step < steps, tl.where(has_step[:, None], total + added, 0), OUTPUTS)

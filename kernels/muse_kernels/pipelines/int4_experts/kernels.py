@@ -92,10 +92,11 @@ def widening_kernel(
     up_scales: tl.tensor,
     down_scales: tl.tensor,
     offsets: tl.tensor,
-    wide: tl.tensor,
+    wide_gate: tl.tensor,
+    wide_up: tl.tensor,
+    wide_down: tl.tensor,
     WIDTH: tl.constexpr,
     INNER: tl.constexpr,
-    EXPERTS: tl.constexpr,
     GATE_STRIDES: tl.constexpr,
     UP_STRIDES: tl.constexpr,
     DOWN_STRIDES: tl.constexpr,
@@ -105,24 +106,16 @@ def widening_kernel(
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`wide` is BF16 `[3, experts, rows, K]`. Experts with no edge are left out."""
-    tile, expert, SIZE = tl.program_id(0), tl.program_id(1), tl.full([], WIDTH * INNER, tl.int64) * EXPERTS
+    """The wide matrices are BF16 `[experts, rows, K]`. Experts with no edge are left out."""
+    tile, expert = tl.program_id(0), tl.program_id(1)
     grid_dependency_sync()
     if tl.load(offsets + expert) < tl.load(offsets + expert + 1):
-        _widen(gate, gate_scales, wide, expert, tile, INNER, WIDTH, GATE_STRIDES, GATE_SCALE_STRIDES, CHANNELS, DEPTH)
-        _widen(up, up_scales, wide + SIZE, expert, tile, INNER, WIDTH, UP_STRIDES, UP_SCALE_STRIDES, CHANNELS, DEPTH)
         _widen(
-            down,
-            down_scales,
-            wide + 2 * SIZE,
-            expert,
-            tile,
-            WIDTH,
-            INNER,
-            DOWN_STRIDES,
-            DOWN_SCALE_STRIDES,
-            CHANNELS,
-            DEPTH,
+            gate, gate_scales, wide_gate, expert, tile, INNER, WIDTH, GATE_STRIDES, GATE_SCALE_STRIDES, CHANNELS, DEPTH
+        )
+        _widen(up, up_scales, wide_up, expert, tile, INNER, WIDTH, UP_STRIDES, UP_SCALE_STRIDES, CHANNELS, DEPTH)
+        _widen(
+            down, down_scales, wide_down, expert, tile, WIDTH, INNER, DOWN_STRIDES, DOWN_SCALE_STRIDES, CHANNELS, DEPTH
         )
 
 

@@ -1,6 +1,6 @@
 """The launches and their tiles."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from triton import cdiv
@@ -13,20 +13,11 @@ from muse_kernels.pipelines.int4_experts.kernels import (
     route_summing_kernel,
     widening_kernel,
 )
-from muse_kernels.pipelines.launch import Launch, Strides, planned, tile_for
+from muse_kernels.pipelines.plan import Buffer, Launch, Plan, Strides, planned, tile_for
 from muse_kernels.pipelines.tiles import COPIED_ROWS, is_worth_aligning
 
 # Decoding once pays from this many edges for each expert, if the products take longer than the host does to launch.
 LEAST_WIDENED_EDGES, LEAST_WIDENED_PRODUCTS = 256, 1 << 32
-
-
-class ExpertsPlan(NamedTuple):
-    aligns_tokens: bool
-    sort: Launch
-    widen: Launch | None
-    activate: Launch
-    project: Launch
-    combine: Launch
 
 
 def _widening_launch(experts: int, inner: int, width: int, strides: tuple[Strides, ...]) -> Launch:
@@ -37,7 +28,6 @@ def _widening_launch(experts: int, inner: int, width: int, strides: tuple[Stride
         (tiles, experts),
         WIDTH=width,
         INNER=inner,
-        EXPERTS=experts,
         GATE_STRIDES=gate,
         UP_STRIDES=up,
         DOWN_STRIDES=down,
@@ -50,7 +40,7 @@ def _widening_launch(experts: int, inner: int, width: int, strides: tuple[Stride
 
 
 @planned
-def _plan(count: int, top_k: int, gate_shape: torch.Size, *strides: Strides) -> ExpertsPlan:
+def _plan(count: int, top_k: int, gate_shape: torch.Size, *strides: Strides) -> Plan:
     tokens, route_weights, gate, up, down, gate_scales, up_scales, down_scales = strides
     experts, inner, width, edges = gate_shape[0], gate_shape[1], 2 * gate_shape[2], count * top_k
     aligns = is_worth_aligning(count, width, tokens)
@@ -59,9 +49,19 @@ def _plan(count: int, top_k: int, gate_shape: torch.Size, *strides: Strides) -> 
     tiles, columns = most_group_tiles(edges, experts, rows), tile_for(width, 32, 256)
     depth = 128 if rows <= 32 and min(width, inner) >= 512 else 64
     gemm: dict[str, Any] = {"WIDTH": width, "INNER": inner, "EXPERTS": experts, "ROWS": rows}
-    return ExpertsPlan(
-        aligns_tokens=aligns,
-        sort=Launch(
+    wide: dict[str, Any] = {name: f"wide_{name}" for name in ("gate", "up", "down") if widens}
+    scratch = {name: Buffer((experts, inner * width)) for name in wide.values()} | {
+        "aligned_tokens": Buffer((count if aligns else 0, width)),
+        "activations": Buffer((edges, inner)),
+        "products": Buffer((edges, width)),
+    }
+    outputs = {
+        "out": Buffer((count, width)),
+        "offsets": Buffer((experts + 1,), torch.int32),
+        "order": Buffer((edges,), torch.int32),
+    }
+    launches = (
+        Launch(
             edge_sorting_kernel,
             (experts + (cdiv(count, COPIED_ROWS.value) if aligns else 0),),
             warps=8,
@@ -72,11 +72,13 @@ def _plan(count: int, top_k: int, gate_shape: torch.Size, *strides: Strides) -> 
             TOKEN_STRIDES=tokens,
             STEP=tile_for(edges, 256, 4096),
         ),
-        widen=_widening_launch(experts, inner, width, strides[2:]) if widens else None,
-        activate=Launch(
+        *([_widening_launch(experts, inner, width, strides[2:])] if widens else []),
+        Launch(
             gate_up_kernel,
             (tiles, cdiv(inner, 64)),
             **gemm,
+            **wide,
+            tokens="aligned_tokens" if aligns else "tokens",
             TOP_K=top_k,
             TOKEN_STRIDES=(width, 1) if aligns else tokens,
             GATE_STRIDES=gate,
@@ -86,16 +88,17 @@ def _plan(count: int, top_k: int, gate_shape: torch.Size, *strides: Strides) -> 
             CHANNELS=64,
             DEPTH=depth if aligns or tokens[1] == 1 else 32,  # loads of single elements take a register each
         ),
-        project=Launch(
+        Launch(
             down_kernel,
             (tiles, cdiv(width, down_channels)),
             **gemm,
+            **wide,
             STRIDES=down,
             SCALE_STRIDES=down_scales,
             CHANNELS=down_channels,
             DEPTH=depth,
         ),
-        combine=Launch(
+        Launch(
             route_summing_kernel,
             (cdiv(count, 8), cdiv(width, columns)),
             count=count,
@@ -106,6 +109,8 @@ def _plan(count: int, top_k: int, gate_shape: torch.Size, *strides: Strides) -> 
             COLUMNS=columns,
         ),
     )
+    inputs = "expert_ids", "tokens", "route_weights", "gate", "up", "down", "gate_scales", "up_scales", "down_scales"
+    return Plan(inputs, outputs, scratch, launches)
 
 
 def run_int4_swiglu_experts(
@@ -118,20 +123,7 @@ def run_int4_swiglu_experts(
     gate_scales: torch.Tensor,
     up_scales: torch.Tensor,
     down_scales: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, ...]:
     """`expert_ids` is contiguous."""
-    (count, top_k), (experts, inner, _), width = expert_ids.shape, gate.shape, tokens.shape[1]
     strided = tokens, route_weights, gate, up, down, gate_scales, up_scales, down_scales
-    plan = _plan(count, top_k, gate.shape, *[own.stride() for own in strided])
-    offsets, order = expert_ids.new_empty(experts + 1), expert_ids.new_empty(count * top_k)
-    aligned = tokens.new_empty(count, width) if plan.aligns_tokens else tokens
-    plan.sort(expert_ids, offsets, order, tokens, aligned)
-    if plan.widen:
-        wide = tokens.new_empty(3, experts * inner * width)
-        plan.widen(gate, up, down, gate_scales, up_scales, down_scales, offsets, wide)
-        gate, up, down = wide.unbind()
-    activations = tokens.new_empty(count * top_k, inner)
-    plan.activate(aligned, gate, up, gate_scales, up_scales, offsets, order, activations)
-    plan.project(activations, down, down_scales, offsets, order, products := tokens.new_empty(count * top_k, width))
-    plan.combine(products, route_weights, out := tokens.new_empty(count, width))
-    return out, offsets, order
+    return _plan(*expert_ids.shape, gate.shape, *[own.stride() for own in strided])(expert_ids, *strided)

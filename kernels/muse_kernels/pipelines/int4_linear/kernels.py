@@ -34,6 +34,7 @@ def int4_streaming_kernel(
     scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    partials: tl.tensor,
     tokens: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -46,14 +47,17 @@ def int4_streaming_kernel(
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     SLICES: tl.constexpr,
+    STEPS: tl.constexpr,
 ) -> None:
+    """With `partials`, a program takes only some of the steps."""
     token, channel = tile_range(tl.program_id(0), TOKENS), tile_range(tl.program_id(1), CHANNELS)
     x_rows = x + token.to(tl.int64)[None, :, None] * X_STRIDES[0]
     packed_rows = packed + channel.to(tl.int64)[None, :, None] * PACKED_STRIDES[0]
     scale_rows = scales + channel.to(tl.int64)[None, None, :] * SCALE_STRIDES[0]
     totals = tl.zeros([SLICES, TOKENS, CHANNELS], tl.float32)
     grid_dependency_sync()
-    for step in range((K + SLICES * DEPTH - 1) // (SLICES * DEPTH)):
+    for own_step in range(STEPS):
+        step = own_step if partials is None else tl.program_id(2) * STEPS + own_step
         start = tile_range(step, SLICES)[:, None, None] * DEPTH
         k = start + tl.arange(0, DEPTH)[None, None, :]
         byte = tile_range(step, SLICES)[:, None, None] * (DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, None, :]
@@ -62,7 +66,10 @@ def int4_streaming_kernel(
         codes = int4_values(tl.load(packed_rows + byte.to(tl.int64) * PACKED_STRIDES[1], has_byte, 0))
         scale = tl.load(scale_rows + start // GROUP * SCALE_STRIDES[1], (channel < N)[None, None, :] & (start < K), 0.0)
         totals += scale * tl.dot(values, codes.to(tl.bfloat16).permute(0, 2, 1))
-    _store_activated(out, tl.sum(totals, 0), bias, token, channel, tokens, N, BIAS_STRIDE)
+    if partials is None:
+        _store_activated(out, tl.sum(totals, 0), bias, token, channel, tokens, N, BIAS_STRIDE)
+    else:
+        store_tile(partials, tl.program_id(2) * tokens + token, channel, token < tokens, tl.sum(totals, 0), N)
 
 
 @triton.jit

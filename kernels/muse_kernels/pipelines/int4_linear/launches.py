@@ -8,20 +8,28 @@ from triton import cdiv
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.pipelines.int4_linear.kernels import int4_gemm_kernel, int4_streaming_kernel, int4_widening_kernel
-from muse_kernels.pipelines.launch import Launch, Strides, planned, tile_for
+from muse_kernels.pipelines.plan import Buffer, Launch, Plan, Steps, Strides, planned, tile_for
+from muse_kernels.pipelines.split_k import MOST_SPLITS, summing_launch
+from muse_kernels.pipelines.tiles import has_aligned_rows
 
 MOST_STREAMED_TOKENS = 64
 GEMM_TILES = (128, 128), (64, 64)  # tokens by channels
 
 
-@planned
-def _streaming_launch(tokens: int, k: int, n: int, group: int, *strides: Strides) -> Launch:
-    tile, channels, depth = tile_for(tokens, 16, 32), 16, math.gcd(group, 64)
-    slices = tile_for(cdiv(k, depth), 2, 8)
-    return Launch(
+def _streaming_steps(tokens: int, k: int, n: int, group: int, *strides: Strides) -> Steps:
+    # Unaligned rows cannot be loaded ahead, so each step waits for memory, and more programs must share the steps.
+    is_aligned = has_aligned_rows(k, strides[0]) and strides[1][0] % 16 == 0
+    channels, most_slices = (16, 8) if is_aligned else (32, 4)
+    tile, depth = tile_for(tokens, 16, 32), math.gcd(group, 64)
+    slices, grid = tile_for(cdiv(k, depth), 2, most_slices), (cdiv(tokens, tile), cdiv(n, channels))
+    steps, most_splits = cdiv(k, slices * depth), 1 if is_aligned else cdiv(2 * H200_SMS, math.prod(grid))
+    split_steps = cdiv(steps, min(most_splits, MOST_SPLITS))
+    splits = cdiv(steps, split_steps)
+    stream = Launch(
         int4_streaming_kernel,
-        (cdiv(tokens, tile), cdiv(n, channels)),
+        (*grid, splits),
         warps=slices,
+        partials="partials" if splits > 1 else None,
         tokens=tokens,
         N=n,
         K=k,
@@ -34,11 +42,15 @@ def _streaming_launch(tokens: int, k: int, n: int, group: int, *strides: Strides
         CHANNELS=channels,
         DEPTH=depth,
         SLICES=slices,
+        STEPS=split_steps,
     )
+    if splits == 1:
+        return {}, [stream]
+    add = summing_launch(tokens, n, splits, strides[3][0], has_silu=True)
+    return {"partials": Buffer((splits, tokens, n), torch.float32)}, [stream, add]
 
 
-@planned
-def _gemm_launches(tokens: int, k: int, n: int, group: int, *strides: Strides) -> tuple[int, Launch, Launch]:
+def _gemm_steps(tokens: int, k: int, n: int, group: int, *strides: Strides) -> Steps:
     depth, rows, chunk = math.gcd(group, 128), 16, 256
     sizes = {"tokens": tokens, "N": n, "PADDED_K": rounded_up(k, depth)}
     widen = Launch(
@@ -69,21 +81,18 @@ def _gemm_launches(tokens: int, k: int, n: int, group: int, *strides: Strides) -
         DEPTH=depth,
         STAGES=6 if channels == 64 and math.prod(grid) <= H200_SMS else 3,  # a lone program must cover its own latency
     )
-    return sizes["PADDED_K"], widen, multiply
+    return {"wide": Buffer((n + tokens, sizes["PADDED_K"]))}, [widen, multiply]
+
+
+@planned
+def _plan(shape: torch.Size, n: int, group: int, *strides: Strides) -> Plan:
+    tokens, k = shape
+    steps = _streaming_steps if tokens <= MOST_STREAMED_TOKENS else _gemm_steps
+    return Plan(("x", "packed", "scales", "bias"), {"out": Buffer((tokens, n))}, *steps(tokens, k, n, group, *strides))
 
 
 def run_int4_linear_silu(
     x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor, group: int
 ) -> torch.Tensor:
-    (tokens, k), n = x.shape, bias.numel()
-    form, out = (
-        (tokens, k, n, group, x.stride(), packed.stride(), scales.stride(), bias.stride()),
-        x.new_empty(tokens, n),
-    )
-    if tokens <= MOST_STREAMED_TOKENS:
-        _streaming_launch(*form)(x, packed, scales, bias, out)
-    else:
-        padded_k, widen, multiply = _gemm_launches(*form)
-        widen(x, packed, wide := x.new_empty(n + tokens, padded_k))
-        multiply(wide, scales, bias, out)
-    return out
+    plan = _plan(x.shape, bias.numel(), group, x.stride(), packed.stride(), scales.stride(), bias.stride())
+    return plan(x, packed, scales, bias)[0]

@@ -3,14 +3,14 @@
 import torch
 from triton import cdiv
 
-from muse_kernels.pipelines.launch import Launch, Strides, planned, tile_for
+from muse_kernels.pipelines.plan import Buffer, Launch, Plan, Strides, planned, tile_for
 from muse_kernels.pipelines.sparse_attention.kernels import sparse_attention_kernel
 
 
 @planned
-def _launch(q_shape: torch.Size, block: int, kv_heads: int, entries: int, pages: int, *strides: Strides) -> Launch:
+def _plan(q_shape: torch.Size, block: int, kv_heads: int, entries: int, pages: int, *strides: Strides) -> Plan:
     (queries, q_heads, dim), heads = q_shape, 16
-    return Launch(
+    launch = Launch(
         sparse_attention_kernel,
         (queries, kv_heads, cdiv(q_heads // kv_heads, heads)),
         warps=8,
@@ -29,6 +29,9 @@ def _launch(q_shape: torch.Size, block: int, kv_heads: int, entries: int, pages:
         HEADS=heads,
         ENTRIES=tile_for(entries, 32, 128 if dim <= 128 else 64),
     )
+    inputs = "q", "k", "v", "k_scale", "v_scale", "indices", "request", "page_table", "valid", "lengths"
+    outputs = {"out": Buffer(q_shape), "counts": Buffer((queries,), torch.int32)}
+    return Plan(inputs, outputs, {}, [launch], scalars=["scale"])
 
 
 def run_paged_sparse_gqa(
@@ -44,11 +47,8 @@ def run_paged_sparse_gqa(
     lengths: torch.Tensor,
     block: int,
     scale: float,
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> tuple[torch.Tensor, ...]:
     """The int32 tables are contiguous."""
-    inputs, out, counts = (q, k, v, k_scale, v_scale), q.new_empty(q.shape), torch.empty_like(valid)
-    launch = _launch(
-        q.shape, block, k.shape[2], indices.shape[1], page_table.shape[1], *[own.stride() for own in inputs]
-    )
-    launch(*inputs, indices, request, page_table, valid, lengths, out, counts, scalars=(scale,))
-    return out, counts
+    strides = q.stride(), k.stride(), v.stride(), k_scale.stride(), v_scale.stride()
+    plan = _plan(q.shape, block, k.shape[2], indices.shape[1], page_table.shape[1], *strides)
+    return plan(q, k, v, k_scale, v_scale, indices, request, page_table, valid, lengths, scalars=(scale,))

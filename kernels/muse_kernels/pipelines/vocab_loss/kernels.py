@@ -104,7 +104,6 @@ def vocab_slopes_kernel(
     WIDTH: tl.constexpr,
     VOCABULARY: tl.constexpr,
     WEIGHT_STRIDES: tl.constexpr,
-    KEEPS_SLOPES: tl.constexpr,
     TILES: tl.constexpr,
     ROWS: tl.constexpr,
     WORDS: tl.constexpr,
@@ -133,7 +132,7 @@ def vocab_slopes_kernel(
         slopes = relative.to(tl.float32) * factor[:, None] - smoothing / VOCABULARY
         slopes -= tl.where(word[None, :] == target_word[:, None], 1 - smoothing, 0)
         rounded = tl.where(is_kept[:, None], slopes, 0).to(tl.bfloat16)
-        if KEEPS_SLOPES:
+        if kept_slopes is not None:
             store_tile(kept_slopes, row, word, has_row & is_first, rounded, VOCABULARY)
         weights = load_tile(
             weight, word, column, word < VOCABULARY, column < WIDTH, WEIGHT_STRIDES[0], WEIGHT_STRIDES[1]

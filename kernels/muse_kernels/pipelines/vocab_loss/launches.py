@@ -1,13 +1,13 @@
-"""The three launches and their tiles."""
+"""The launches and their tiles."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from triton import cdiv
 
 from muse_kernels.hopper.launch import H200_SMS
-from muse_kernels.pipelines.launch import Launch, Strides, planned, tile_for
-from muse_kernels.pipelines.tiles import has_aligned_rows
+from muse_kernels.pipelines.plan import Buffer, Launch, Plan, Strides, planned, tile_for
+from muse_kernels.pipelines.tiles import COPIED_ROWS, copying_kernel, has_aligned_rows
 from muse_kernels.pipelines.vocab_loss.kernels import (
     record_size,
     vocab_logits_kernel,
@@ -18,16 +18,8 @@ from muse_kernels.pipelines.vocab_loss.kernels import (
 WORDS = 128  # of the vocabulary, in a tile
 
 
-class LossPlan(NamedTuple):
-    tiles: int
-    floats: int  # of `sums`
-    logits: Launch
-    slopes: Launch
-    sums: Launch
-
-
 @planned
-def _plan(shape: torch.Size, vocabulary: int, ignore_index: int, keeps_slopes: bool, *strides: Strides) -> LossPlan:
+def _plan(shape: torch.Size, vocabulary: int, ignore_index: int, keeps_slopes: bool, *strides: Strides) -> Plan:
     (rows, width), tiles = shape, cdiv(vocabulary, WORDS)
     tile = tile_for(rows, 16, 64)
     columns = tile_for(width, 32, 512 if tile == 64 else 256)  # every tile of columns works out the slopes again
@@ -38,33 +30,42 @@ def _plan(shape: torch.Size, vocabulary: int, ignore_index: int, keeps_slopes: b
     logit_rows = 128 if grid[0] % 2 == 0 else tile
     sizes: dict[str, Any] = {"rows": rows, "WIDTH": width, "TILES": tiles}
     tiling: dict[str, Any] = sizes | {"VOCABULARY": vocabulary, "WEIGHT_STRIDES": strides[1], "WORDS": WORDS}
-    return LossPlan(
-        tiles=tiles,
-        floats=rows * (record_size(tiles) + splits * width),
-        logits=Launch(
+    aligns = is_aligned and not has_aligned_rows(width, strides[0])  # every tile of words loads the rows again
+    scratch = {
+        "aligned": Buffer((rows if aligns else 0, width)),
+        "exponentials": Buffer((rows, tiles * WORDS)),
+        "sums": Buffer((rows * (record_size(tiles) + splits * width),), torch.float32),
+    }
+    outputs = {"loss": Buffer((), torch.float32), "gradient": Buffer((rows, width))}
+    outputs |= {"kept_slopes": Buffer((rows, vocabulary))} if keeps_slopes else {}
+    align = Launch(copying_kernel, (cdiv(rows, COPIED_ROWS.value),), source="hidden", **sizes, STRIDES=strides[0])
+    launches = (
+        *([align] if aligns else []),
+        Launch(
             vocab_logits_kernel,
             (cdiv(rows, logit_rows), tiles),
             warps=8 if logit_rows == 128 or not is_aligned else 4,
             **tiling,
-            HIDDEN_STRIDES=strides[0],
+            hidden="aligned" if aligns else "hidden",
+            HIDDEN_STRIDES=(width, 1) if aligns else strides[0],
             BIAS_STRIDE=strides[2][0],
             ROWS=logit_rows,
             DEPTH=64 if is_aligned else 32,
         ),
-        slopes=Launch(
+        Launch(
             vocab_slopes_kernel,
             (*grid, splits),
             warps=8,
             **tiling,
             tiles_per_split=tiles_per_split,
             IGNORE_INDEX=ignore_index,
-            KEEPS_SLOPES=keeps_slopes,
+            kept_slopes="kept_slopes" if keeps_slopes else None,
             ROWS=tile,
             COLUMNS=columns,
             DEPTH=64,
             TILES_AT_ONCE=tile_for(tiles, 32, 128),
         ),
-        sums=Launch(
+        Launch(
             vocab_summing_kernel,
             (rows, cdiv(width, summed_columns)),
             **sizes,
@@ -74,6 +75,8 @@ def _plan(shape: torch.Size, vocabulary: int, ignore_index: int, keeps_slopes: b
             COLUMNS=summed_columns,
         ),
     )
+    inputs, scalars = ("hidden", "weight", "bias", "targets"), ("smoothing", "logit_scale", "z_scale")
+    return Plan(inputs, outputs, scratch, launches, scalars)
 
 
 def run_vocab_loss_grad(
@@ -85,16 +88,10 @@ def run_vocab_loss_grad(
     logit_scale: float,
     z_scale: float,
     ignore_index: int,
-    slopes: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`targets` is contiguous. BF16 `slopes [rows, vocabulary]` gets each row's loss's gradient by its logits."""
-    (rows, width), strides = hidden.shape, (hidden.stride(), weight.stride(), bias.stride())
-    plan = _plan(hidden.shape, bias.numel(), ignore_index, slopes is not None, *strides)
-    exponentials = hidden.new_empty(rows, plan.tiles * WORDS)
-    sums = hidden.new_empty(plan.floats, dtype=torch.float32)
-    plan.logits(hidden, weight, bias, targets, exponentials, sums, scalars=(logit_scale,))
-    kept_slopes = exponentials if slopes is None else slopes
-    plan.slopes(exponentials, sums, weight, targets, kept_slopes, scalars=(smoothing, z_scale))
-    loss, gradient = sums.new_empty(()), hidden.new_empty(rows, width)
-    plan.sums(sums, targets, loss, gradient, scalars=(logit_scale,))
-    return loss, gradient
+    keeps_slopes: bool = False,
+) -> tuple[torch.Tensor, ...]:
+    """`targets` is contiguous. The slopes come third, as BF16: each row's loss's gradient by its logits."""
+    plan = _plan(
+        hidden.shape, bias.numel(), ignore_index, keeps_slopes, hidden.stride(), weight.stride(), bias.stride()
+    )
+    return plan(hidden, weight, bias, targets, scalars=(smoothing, logit_scale, z_scale))
