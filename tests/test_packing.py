@@ -95,4 +95,4 @@ def test_scales_take_five_bytes_only_if_normal_and_close(row, scale_bytes):
 
 
 def test_other_widths_are_left_to_the_general_path():
-    assert prepare_stream_experts(*draw_experts("cpu", 1, 512, 512)[0]) is None
+    assert prepare_stream_experts(*draw_experts("cpu", 1, 512, 768)[0]) is None

@@ -1,6 +1,7 @@
 """What any release has saved loads, and a file that is something else gets an error that names it."""
 
 import tarfile
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,9 @@ from support.saved_modules import saved_modules
 
 @pytest.fixture(scope="module")
 def fresh():
-    return saved_modules()
+    """With the padding and the choice of path of the releases that wrote the files."""
+    with mock.patch.multiple("muse_kernels.moe.experts", STREAM_WIDTH_STEP=1024, MOST_STREAM_TOP_K=8):
+        return saved_modules()
 
 
 @pytest.mark.parametrize("version", FILE_FORMATS)

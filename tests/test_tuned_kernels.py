@@ -62,9 +62,9 @@ def test_the_nvfp4_decode_is_exact_for_every_code_and_scale(least, span, scale_b
     assert torch.equal(decoded * PRODUCT_CORRECTION, nvfp4.dequantize(*matrices[:3])[0].cpu())
 
 
-def assert_experts_are_right(tokens, experts, hidden, inner, among, scales="board"):
+def assert_experts_are_right(tokens, experts, hidden, inner, among, scales="board", top_k=8):
     weights, reference = draw_experts(GPU, experts, hidden, inner, scales)
-    prepared, (x, routes) = prepare_stream_experts(*weights), draw_routes(GPU, tokens, hidden, experts, among)
+    prepared, (x, routes) = prepare_stream_experts(*weights), draw_routes(GPU, tokens, hidden, experts, among, top_k)
     out = routed_experts(x, routes, prepared)
     assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
     assert all(torch.equal(routed_experts(x, routes, prepared), out) for _ in range(3))
@@ -87,13 +87,16 @@ def test_gathered_tiles_of_every_size_with_other_widths_and_wide_scales():
     assert_experts_are_right(150, experts=32, hidden=1024, inner=3072, among=150, scales="any")
 
 
-@pytest.mark.parametrize("tokens", [1, 5])
-def test_fewer_than_eight_routes_for_each_token(tokens):
-    weights, reference = draw_experts(GPU, 4, 4096, 4096)
-    x, routes = draw_routes(GPU, tokens, 4096, experts=4, among=8)
-    routes = Routes(*(part[:, :6].contiguous() for part in routes))
-    out = routed_experts(x, routes, prepare_stream_experts(*weights))
-    assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
+@pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (1, 10), (5, 6), (60, 10)])
+def test_other_numbers_of_routes_for_each_token(tokens, top_k):
+    assert_experts_are_right(tokens, experts=11, hidden=4096, inner=4096, among=11, top_k=top_k)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inner"), [(1, 7168, 1536), (12, 512, 512), (40, 6656, 4608), (600, 1536, 512)]
+)
+def test_small_experts_whose_widths_are_odd_multiples_of_512_or_over_4096(tokens, hidden, inner):
+    assert_experts_are_right(tokens, experts=5, hidden=hidden, inner=inner, among=16)
 
 
 @pytest.mark.parametrize(
@@ -134,11 +137,16 @@ def test_a_single_token_keeps_its_precision_far_from_unit_size(size):
     (gate_up, down, norm), _ = draw_experts(GPU, 4, 4096, 4096)
     prepared, (x, routes) = (
         prepare_stream_experts(gate_up, down, norm._replace(width=0)),
-        draw_routes(GPU, 2, 4096, 4, 8),
+        draw_routes(GPU, 1, 4096, 4, 8),
     )
-    alone = routed_experts(size * x[:1], Routes(routes.ids[:1], routes.weights[:1]), prepared)
-    in_a_batch = routed_experts(size * x, routes, prepared)[:1]
-    assert_holds(compare("output", alone / size**2, in_a_batch / size**2, 0.004))
+
+    def first_of(*ids):
+        batch = Routes(torch.cat(ids), routes.weights.repeat(len(ids), 1))
+        return routed_experts(size * x.repeat(len(ids), 1), batch, prepared)[:1] / size**2
+
+    with_scaled_weights = first_of(routes.ids, routes.ids)
+    for single_routes in (first_of(routes.ids), first_of(routes.ids, routes.ids + 32)):
+        assert_holds(compare("output", single_routes, with_scaled_weights, 0.004))
 
 
 def test_4096_tokens_with_every_route_local():

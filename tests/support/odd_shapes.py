@@ -34,10 +34,10 @@ def draw_experts(device, experts, hidden, inner, scales="board"):
     return (*matrices, PostNorm(1 + post_norm.float(), hidden)), Experts(weights, post_norm)
 
 
-def draw_routes(device, tokens, hidden, experts, among):
+def draw_routes(device, tokens, hidden, experts, among, top_k=8):
     """Ids from `experts` on are made another GPU's."""
     draws = Draws(tokens, device)
-    weights, ids = draws.uniform(tokens, among).topk(8)
+    weights, ids = draws.uniform(tokens, among).topk(top_k)
     ids = torch.where(ids < experts, ids, ids + 32)
     return draws.normal(tokens, hidden).bfloat16(), Routes(ids.int(), weights / weights.sum(dim=1, keepdim=True))
 

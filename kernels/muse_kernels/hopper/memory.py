@@ -156,6 +156,12 @@ def _has_zero(words: Registers) -> gl.tensor:
 
 
 @gluon.jit
+def are_posted(words: Registers, wanted: gl.tensor) -> gl.tensor:
+    """Whether every lane that wants its words of a mailbox has them all."""
+    return ballot(_has_zero(words) & wanted) == 0
+
+
+@gluon.jit
 def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
     """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
     rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]

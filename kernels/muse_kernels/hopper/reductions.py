@@ -52,19 +52,33 @@ def reduce_scatter(values: Registers) -> gl.tensor:
 
 
 @gluon.jit
-def cta_reduce_sum(values: Registers, scratch: gl.tensor) -> Registers:
+def _sync_part(PARTS: gl.constexpr) -> None:
+    THREADS: gl.constexpr = 32 * REDUCED_WARPS // PARTS
+    if PARTS == 1:
+        bar_sync(REDUCTION_BARRIER, THREADS)
+    else:
+        asm_volatile("bar.sync $1, $2;", ",r,n", (REDUCTION_BARRIER - thread_index() // THREADS, THREADS))
+
+
+@gluon.jit
+def cta_reduce_sum(values: Registers, scratch: gl.tensor, PARTS: gl.constexpr = 1) -> Registers:
     """Of up to four values, over the first sixteen warps, in a fixed order. It needs REDUCTION_BYTES at `scratch`.
 
-    An SM shuffles for one warp at a time, so the values take a lane each and share their shuffles.
+    With `PARTS`, each half or quarter of them sums for itself. An SM shuffles for one warp at a time, so the values
+    take a lane each and share their shuffles.
     """
     COUNT: gl.constexpr = padded(len(values))
     own = reduce_scatter([values[min(i, len(values) - 1)] for i in indices(COUNT)])
     for bit in gl.static_range(COUNT // 2, 5):
         own += shuffle_xor(own, 1 << bit)
-    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)  # the previous sums have been read
+    _sync_part(PARTS)  # the previous sums have been read
     place = lane_index() * REDUCED_WARPS + (thread_index() >> 5)
     store_shared(scratch + 4 * place, (as_word(own),), lane_index() < COUNT)
-    bar_sync(REDUCTION_BARRIER, 32 * REDUCED_WARPS)
+    _sync_part(PARTS)
     quarter = [as_float(word) for word in load_shared(scratch + (lane_index() & 4 * COUNT - 1) * 16, 4)]
-    total = warp_reduce_sum((quarter[0] + quarter[1]) + (quarter[2] + quarter[3]), 2)
-    return (total,) if COUNT == 1 else [as_float(shuffle(as_word(total), 4 * i)) for i in indices(len(values))]
+    total = warp_reduce_sum((quarter[0] + quarter[1]) + (quarter[2] + quarter[3]), 2 - PARTS // 2)
+    if COUNT * PARTS == 1:
+        return (total,)
+    else:
+        own_quarter = 0 if PARTS == 1 else thread_index() >> 7
+        return [as_float(shuffle(as_word(total), 4 * i + own_quarter)) for i in indices(len(values))]

@@ -118,6 +118,12 @@ def popc(word: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def lanes_below(lanes: gl.tensor) -> gl.tensor:
+    """How many lanes of this mask come before this thread's."""
+    return popc(lanes & (1 << lane_index()) - 1)
+
+
+@gluon.jit
 def bfind(word: gl.tensor) -> gl.tensor:
     """Its index, or -1 in a zero word."""
     return asm_pure("bfind.u32 $0, $1;", ",r", (word,))

@@ -11,7 +11,7 @@ from muse_kernels.layer.boundary_epilogue import boundary_epilogue, suits_epilog
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.layer.routing_epilogue import routing_epilogue
 from muse_kernels.moe.experts import PreparedExperts, routed_experts
-from muse_kernels.moe.stream.plan import TOP_K
+from muse_kernels.moe.problem import TOP_K
 from muse_kernels.projections.linear import LinearWeight, linear, linear_into, prepare_linear, takes_epilogue
 
 GPUS = 8

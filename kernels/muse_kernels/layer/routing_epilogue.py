@@ -38,8 +38,7 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, ROUTER_MULTIPLIER, Routing
-from muse_kernels.moe.problem import Routes
-from muse_kernels.moe.stream.plan import TOP_K
+from muse_kernels.moe.problem import TOP_K, Routes
 from muse_kernels.projections.linear import LinearWeight
 from muse_kernels.projections.skinny.kernel import Epilogue
 

@@ -14,7 +14,7 @@ from muse_kernels.layer.prefill import prefill_residual_norm, route_then_pool
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.layer.routing_epilogue import routing_epilogue
 from muse_kernels.moe.experts import PreparedExperts, routed_experts
-from muse_kernels.moe.stream.plan import TOP_K
+from muse_kernels.moe.problem import TOP_K
 from muse_kernels.projections.linear import LinearWeight, linear_into, takes_epilogue
 from muse_kernels.projections.packed import packed_linear
 

@@ -9,15 +9,15 @@ from muse_kernels.moe.general import PlanarExperts, general_experts, prepare_pla
 from muse_kernels.moe.general_layout import CHUNK
 from muse_kernels.moe.grouped.experts import grouped_experts
 from muse_kernels.moe.one_token.kernel import one_token_experts, serves_one_token
-from muse_kernels.moe.problem import PLAIN_SWIGLU, SCALE_BLOCK, Nvfp4Matrices, PostNorm, Routes, Swiglu
+from muse_kernels.moe.problem import PLAIN_SWIGLU, SCALE_BLOCK, TOP_K, Nvfp4Matrices, PostNorm, Routes, Swiglu
 from muse_kernels.moe.stream.kernel import (
     MOST_STREAM_TOKENS,
-    STREAM_WIDTHS,
+    MOST_STREAM_TOP_K,
+    STREAM_WIDTH_STEP,
     StreamExperts,
     prepare_stream_experts,
     stream_experts,
 )
-from muse_kernels.moe.stream.plan import TOP_K
 
 PreparedExperts = StreamExperts | PlanarExperts
 
@@ -57,8 +57,8 @@ def prepare_experts(
     norm = PostNorm(down.global_scales.new_ones(down.codes.shape[1]), 0)
     if post_norm is not None:
         norm = PostNorm(1 + post_norm.float(), len(post_norm))
-    may_stream = not INTERPRETED and top_k <= TOP_K.value
-    streamed = prepare_stream_experts(*_padded_experts(gate_up, down, norm, STREAM_WIDTHS[0])) if may_stream else None
+    may_stream = not INTERPRETED and top_k <= MOST_STREAM_TOP_K
+    streamed = prepare_stream_experts(*_padded_experts(gate_up, down, norm, STREAM_WIDTH_STEP)) if may_stream else None
     prepared = streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
     return prepared._replace(swiglu=swiglu)
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 
+TOP_K = tl.constexpr(8)  # Muse Spark's
 POST_NORM_EPSILON = tl.constexpr(1e-8)
 SCALE_BLOCK = tl.constexpr(16)  # codes that share a scale
 

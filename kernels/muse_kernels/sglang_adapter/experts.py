@@ -14,7 +14,6 @@ from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_ex
 from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Routes
 from muse_kernels.moe.stream.kernel import is_stream_shape
 from muse_kernels.moe.stream.layout import scale_bytes_for
-from muse_kernels.moe.stream.plan import TOP_K
 from muse_kernels.sglang_adapter.features import feature_obstacle, holds_on_every_rank
 from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in
 
@@ -24,10 +23,10 @@ MATRICES, TENSORS = ("gate_up_proj", "down_proj"), ("", "_weight_scale", "_weigh
 def _obstacle(layer: Any) -> str | None:
     """Of experts that still have the checkpoint's tensors."""
     widths, norm = (layer.hidden_size, layer.intermediate_size_per_partition), layer.post_expert_norm
-    is_tuned = is_stream_shape(layer.num_local_experts, *widths)
+    is_tuned = is_stream_shape(layer.num_local_experts, *widths, layer.top_k)
     if not (layer.use_marlin and layer.params_dtype == BF16 and getattr(layer, "expert_tp_size", 1) == 1):
         return "they are not whole experts with BF16 activations on the Marlin backend"
-    if not (INTERPRETED or (is_tuned and layer.top_k <= TOP_K.value)):
+    if not (INTERPRETED or is_tuned):
         return f"{layer.num_local_experts} experts of {widths[0]} x {widths[1]}, top {layer.top_k}, are no tuned shape"
     if type(norm).__name__ != "MuseSpark1xRMSNormWithInputScale" or norm.eps != POST_NORM_EPSILON.value:
         return "the norm after them is not Muse Spark's"

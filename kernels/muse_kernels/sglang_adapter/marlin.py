@@ -14,9 +14,8 @@ from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
 from muse_kernels.moe.problem import Routes, Swiglu
-from muse_kernels.moe.stream.kernel import STREAM_WIDTHS, is_stream_shape
+from muse_kernels.moe.stream.kernel import STREAM_WIDTH_STEP, is_stream_shape
 from muse_kernels.moe.stream.layout import scale_bytes_for
-from muse_kernels.moe.stream.plan import TOP_K
 from muse_kernels.sglang_adapter.features import feature_obstacle
 from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in
 
@@ -60,9 +59,9 @@ def _obstacle(layer: Any) -> str | None:
     if config.no_combine or config.apply_router_weight_on_input:
         return "the model does not take a weighted sum of their outputs"
     inner = 2 * half_inner
-    padded_hidden, padded_inner = (rounded_up(width, STREAM_WIDTHS[0]) for width in (hidden, inner))
+    padded_hidden, padded_inner = (rounded_up(width, STREAM_WIDTH_STEP) for width in (hidden, inner))
     is_tight = padded_hidden * padded_inner <= MOST_PADDING * hidden * inner
-    fits = is_stream_shape(experts, padded_hidden, padded_inner) and config.top_k <= TOP_K.value
+    fits = is_stream_shape(experts, padded_hidden, padded_inner, config.top_k)
     if not (INTERPRETED or (is_tight and fits)):
         return f"{experts} experts of {hidden} x {inner}, top {config.top_k}, are no tuned shape"
     return None

@@ -26,7 +26,6 @@ from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
-    lane_index,
     no_unroll,
     thread_index,
     warp_index,
@@ -52,17 +51,17 @@ from muse_kernels.moe.grouped.plan import (
 from muse_kernels.moe.grouped.producer import produce_items, signal_items
 from muse_kernels.moe.grouped.tiles import TILE_HEIGHTS
 from muse_kernels.moe.stream.consumers import acc_by_group, issue_half_unit
-from muse_kernels.moe.stream.epilogue import load_row_terms, quad_of, swiglu_word
+from muse_kernels.moe.stream.epilogue import load_row_terms, quad_and_column, quad_of, swiglu_word
 from muse_kernels.moe.stream.gathered import place_in_tile
-from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K, load_bases, load_scales
+from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, load_bases, load_scales
 
 
 @gluon.jit
 def _store_tile(acc: Registers, item: GroupedItem, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     """The rows that pad the tile are stored too. They hold garbage, which no other row ever meets."""
     ROWS: gl.constexpr = 4 * len(acc)
-    quad = (item.first_n_tile + warp) * (TILE_N // 4) + (lane_index() >> 2)  # of the matrix's rows
-    row, factor = (lane_index() & 3) * 2, as_float(item.factor)
+    quad, row = quad_and_column(item.first_n_tile + warp)
+    factor = as_float(item.factor)
     terms = load_row_terms(item.expert, item.is_down != 0, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     if item.is_down != 0:
         y = buffers.x + ((item.first_row + row) * plan.hidden + 4 * quad)

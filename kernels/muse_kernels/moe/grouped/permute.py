@@ -42,10 +42,14 @@ def gather_kernel(
     HIDDEN: gl.constexpr,
 ) -> None:
     """One token, with a lane for each of its routes. `rows` gets each route's sorted row, or -1."""
-    gl.static_assert(4 * 32 * gl.num_warps() * 2 == GATHERED_CHANNELS and HIDDEN % GATHERED_CHANNELS == 0)
+    gl.static_assert(4 * 32 * gl.num_warps() * 2 == GATHERED_CHANNELS)
     token, is_slot = gl.program_id(0), lane_index() < TOP_K
     route, own_word = token * TOP_K + lane_index(), (thread_index() >> 3) * 32 + (thread_index() & 7)
-    words = [own_word + part * (GATHERED_CHANNELS // 2) for part in indices(HIDDEN // GATHERED_CHANNELS)]
+    # Past the row's end, threads copy its first channels once more.
+    PARTS: gl.constexpr = (HIDDEN + GATHERED_CHANNELS - 1) // GATHERED_CHANNELS
+    words = [own_word + part * (GATHERED_CHANNELS // 2) for part in indices(PARTS)]
+    if HIDDEN % GATHERED_CHANNELS:
+        words = [word % (HIDDEN // 2) for word in words]
     grid_dependency_sync()
     expert, rank = load_global(ids + route, is_slot, (0,))[0], load_global(ranks + route, is_slot, (-1,))[0]
     groups, pending = read_groups(counters), ballot(rank >= 0)

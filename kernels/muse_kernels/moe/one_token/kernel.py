@@ -19,6 +19,7 @@ from muse_kernels.hopper.memory import (
     load_global,
     load_shared,
     post_words,
+    prefetch_l2,
     reserve_shared,
     shared_base,
     store_global,
@@ -44,60 +45,53 @@ from muse_kernels.hopper.threads import (
     warp_index,
     zero_registers,
 )
+from muse_kernels.moe.one_token.activations import are_activations_posted, load_activations
 from muse_kernels.moe.one_token.plan import (
-    MOST_CTA_TILES,
     MULTIPLYING_CTAS,
     ONE_TOKEN_WARPS,
     ONE_TOKEN_WIDTH,
     ROW_WORDS,
     WARP_SUMS_BYTES,
     WARP_UNITS,
-    CtaTiles,
+    CtaNTiles,
     OneTokenBuffers,
     OneTokenPlan,
-    cta_tiles,
+    cta_n_tiles,
     local_experts,
     plan_one_token,
 )
-from muse_kernels.moe.one_token.product import (
-    ACTIVATION_RAISE,
-    add_unit,
-    are_posted,
-    load_activations,
-    raised,
-)
-from muse_kernels.moe.one_token.ring import now_ns, open_ring, request_units, units_due, wait_unit
+from muse_kernels.moe.one_token.ring import now_ns, open_ring, request_first_n_tile, request_units, units_due, wait_unit
 from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.epilogue import load_row_terms, scaled_rows, swiglu_word
-from muse_kernels.moe.stream.kernel import StreamExperts, with_all_slots
+from muse_kernels.moe.stream.kernel import StreamExperts
 from muse_kernels.moe.stream.layout import TILE_N, load_bases
-from muse_kernels.moe.stream.plan import TOP_K
-from muse_kernels.moe.stream.tokens import add_routes, route_weight
+from muse_kernels.moe.stream.single_route import ACTIVATION_RAISE, add_unit, raised
+from muse_kernels.moe.stream.tokens import add_routes, load_slots, route_weight
 
 TOKEN_BARRIER = gl.constexpr(8)
 FIRST_UNITS = gl.constexpr(2)  # that a warp requests at once
 
 
 @gluon.jit
-def _is_last_to_store(row_sum: gl.tensor, tile: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
+def _is_last_to_store(row_sum: gl.tensor, n_tile: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
     """Shared memory serves each warp's accesses in order. A fence would also wait for its loads of activations."""
-    own = shared_base() + plan.sums + (tile * ONE_TOKEN_WARPS + warp) * WARP_SUMS_BYTES + 4 * lane_index()
+    own = shared_base() + plan.sums + (n_tile * ONE_TOKEN_WARPS + warp) * WARP_SUMS_BYTES + 4 * lane_index()
     store_shared(own, (as_word(row_sum),), True)
     sync_warp()
-    arrivals = shared_base() + plan.arrivals + 4 * tile
+    arrivals = shared_base() + plan.arrivals + 4 * n_tile
     before = asm_volatile("@$2 atom.relaxed.cta.shared.inc.u32 $0, [$1], -1;", ",r,b", (arrivals, lane_index() == 0))
     return shuffle(before, 0) == ONE_TOKEN_WARPS - 1
 
 
 @gluon.jit
-def _post_tile(
-    tile: gl.tensor, factors: gl.tensor, tiles: CtaTiles, buffers: OneTokenBuffers, plan: OneTokenPlan
+def _post_n_tile(
+    n_tile: gl.tensor, factors: gl.tensor, n_tiles: CtaNTiles, buffers: OneTokenBuffers, plan: OneTokenPlan
 ) -> None:
     """Adds the warps' sums in a fixed order, and posts the N tile's activations or outputs."""
-    is_down, quad = tile >= 2 * tiles.experts, shuffle(tiles.n_tile, tile) * (TILE_N // 4) + (lane_index() >> 2)
-    expert = shuffle(tiles.expert, tile)
+    is_down, expert = n_tile >= 2 * n_tiles.experts, shuffle(n_tiles.expert, n_tile)
+    quad = shuffle(n_tiles.in_matrix, n_tile) * (TILE_N // 4) + (lane_index() >> 2)
     terms = load_row_terms(expert, is_down, quad, buffers.gate_up, buffers.down, ONE_TOKEN_WIDTH, ONE_TOKEN_WIDTH)
-    first = shared_base() + plan.sums + tile * ONE_TOKEN_WARPS * WARP_SUMS_BYTES
+    first = shared_base() + plan.sums + n_tile * ONE_TOKEN_WARPS * WARP_SUMS_BYTES
     own = first + (lane_index() & 3) * WARP_SUMS_BYTES + (lane_index() >> 2) * 16
     parts = [load_shared(own + 4 * i * WARP_SUMS_BYTES, 4) for i in indices(ONE_TOKEN_WARPS // 4)]
     sums = zero_registers(4)
@@ -105,13 +99,13 @@ def _post_tile(
         sums = [sums[row] + as_float(parts[i][row]) for row in indices(4)]
     for bit in gl.static_range(2):
         sums = [value + shuffle_xor(value, 1 << bit) for value in sums]
-    rows = scaled_rows(sums, as_float(shuffle(factors, tile)) * (1 / ACTIVATION_RAISE), terms)
+    rows = scaled_rows(sums, as_float(shuffle(factors, n_tile)) * (1 / ACTIVATION_RAISE), terms)
     if is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
-        post_words(buffers.y + ((tile - 2 * tiles.experts) * ROW_WORDS + 2 * quad), words, lane_index() & 3 == 0)
+        post_words(buffers.y + ((n_tile - 2 * n_tiles.experts) * ROW_WORDS + 2 * quad), words, lane_index() & 3 == 0)
     else:
         activations = raised((swiglu_word(rows, plan.swiglu),))
-        post_words(buffers.h + ((tile >> 1) * ROW_WORDS + quad), activations, lane_index() & 3 == 0)
+        post_words(buffers.h + ((n_tile >> 1) * ROW_WORDS + quad), activations, lane_index() & 3 == 0)
 
 
 @gluon.jit
@@ -121,50 +115,50 @@ def _load_x(warp: gl.tensor, buffers: OneTokenBuffers) -> Registers:
 
 
 @gluon.jit
-def _multiply_tiles(ids: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
+def _multiply_n_tiles(ids: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
+    mask, started = local_experts(ids, plan), now_ns()
+    requested = request_first_n_tile(mask, warp, buffers, plan)
+    n_tiles = cta_n_tiles(shuffle(mask, 0), plan)
     if not plan.are_routes_ready:
         x = _load_x(warp, buffers)
-    tiles = cta_tiles(local_experts(ids, plan))
-    started = now_ns()
-    requested = request_units(gl.to_tensor(0), FIRST_UNITS, warp, tiles, buffers, plan)
-    factors = gl.where(lane_index() >= 2 * tiles.experts, buffers.down.factors, buffers.gate_up.factors)
-    factors = load_global(factors + tiles.expert, tiles.expert >= 0, (0,))[0]
+    factors = gl.where(lane_index() >= 2 * n_tiles.experts, buffers.down.factors, buffers.gate_up.factors)
+    factors = load_global(factors + n_tiles.expert, n_tiles.expert >= 0, (0,))[0]
     if plan.are_routes_ready:
         grid_dependency_sync()
         x = _load_x(warp, buffers)
         started = now_ns() - FIRST_UNITS * plan.unit_ns  # those have arrived by now
-        requested = request_units(requested, FIRST_UNITS + 1, warp, tiles, buffers, plan)
+        requested = request_units(requested, FIRST_UNITS + 1, warp, n_tiles, buffers, plan)
     operands = [raised(words) for words in x]
-    for tile in range(3 * tiles.experts):
+    for n_tile in range(3 * n_tiles.experts):
         no_unroll()
-        down_tile, sums = tile - 2 * tiles.experts, zero_registers(4)
+        down_n_tile, sums = n_tile - 2 * n_tiles.experts, zero_registers(4)
         next_operands: Registers = ()
         for own in gl.static_range(WARP_UNITS):
-            b, unit_index, count = operands[own], own * ONE_TOKEN_WARPS + warp, tile * WARP_UNITS + own
-            if down_tile >= 0:
-                while not are_posted(b):
-                    b = load_activations(buffers.h + down_tile * ROW_WORDS, unit_index, True, b)
+            b, unit_index, count = operands[own], own * ONE_TOKEN_WARPS + warp, n_tile * WARP_UNITS + own
+            if down_n_tile >= 0:
+                while not are_activations_posted(b):
+                    b = load_activations(buffers.h + down_n_tile * ROW_WORDS, unit_index, True, b)
             unit = wait_unit(count, warp, plan)
-            sums = add_unit(sums, unit, b, load_bases(unit + plan.unit_bytes), plan)
-            requested = request_units(requested, units_due(count + 1, started, plan), warp, tiles, buffers, plan)
+            sums = add_unit(sums, unit, b, load_bases(unit + plan.unit_bytes), plan.scale_bytes)
+            requested = request_units(requested, units_due(count + 1, started, plan), warp, n_tiles, buffers, plan)
             # The next N tile's activations have most likely been posted by now.
-            has_next = (down_tile >= -1) & (down_tile + 1 < tiles.experts)
-            next_operands += (load_activations(buffers.h + (down_tile + 1) * ROW_WORDS, unit_index, has_next, b),)
+            has_next = (down_n_tile >= -1) & (down_n_tile + 1 < n_tiles.experts)
+            next_operands += (load_activations(buffers.h + (down_n_tile + 1) * ROW_WORDS, unit_index, has_next, b),)
         operands = next_operands
-        if _is_last_to_store(reduce_scatter(sums), tile, warp, plan):
-            _post_tile(tile, factors, tiles, buffers, plan)
+        if _is_last_to_store(reduce_scatter(sums), n_tile, warp, plan):
+            _post_n_tile(n_tile, factors, n_tiles, buffers, plan)
 
 
 @gluon.jit
 def _finish_one_token(ids: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
     """The post-norm and the weighted sum, expert by expert as they come. A thread has eight channels."""
     grid_dependency_sync()
-    weights = load_global(buffers.routes.weights + (lane_index() & TOP_K - 1), True, (0,))[0]
+    weights = load_slots(buffers.routes.weights, plan.top_k)
     mask, word = local_experts(ids, plan), 4 * thread_index()
     gains, total = load_floats(buffers.gain + 2 * word, 8), zero_registers(8)
     for row in range(popc(mask)):
         no_unroll()
-        factor = route_weight(bfind(mask & -mask), ids, weights)
+        factor = route_weight(bfind(mask & -mask), ids, weights, plan.top_k)
         rows = collect_words((buffers.y + (row * ROW_WORDS + word),), (True,), (4,))
         total = add_routes(total, rows, (factor,), gains, shared_base(), plan.norm_width)
         if not plan.norm_width:
@@ -177,16 +171,17 @@ def _finish_one_token(ids: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPl
 
 @gluon.jit
 def _one_token_kernel(buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
-    gl.static_assert(gl.num_warps() == ONE_TOKEN_WARPS and MOST_CTA_TILES <= 32, "a lane has an N tile")
+    gl.static_assert(gl.num_warps() == ONE_TOKEN_WARPS and 3 * plan.top_k <= 32, "a lane has an N tile")
     shared, warp = reserve_shared(plan.shared_bytes), warp_index()
-    open_ring(warp, plan)
-    store_shared(shared_base() + plan.arrivals + 4 * thread_index(), (0,), thread_index() < MOST_CTA_TILES)
     if not plan.are_routes_ready:
         grid_dependency_sync()
-    ids = load_global(buffers.routes.ids + (lane_index() & TOP_K - 1), True, (0,), "ld.relaxed.gpu.global")[0]
+    ids = load_slots(buffers.routes.ids, plan.top_k, "ld.relaxed.gpu.global")
+    prefetch_l2(buffers.x + 32 * (gl.program_id(0) % (ROW_WORDS // 32)), thread_index() == 0)
+    open_ring(warp, plan)
+    store_shared(shared_base() + plan.arrivals + 4 * thread_index(), (0,), thread_index() < 3 * plan.top_k)
     bar_sync(TOKEN_BARRIER, 32 * ONE_TOKEN_WARPS)
     if gl.program_id(0) < MULTIPLYING_CTAS:
-        _multiply_tiles(ids, warp, buffers, plan)
+        _multiply_n_tiles(ids, warp, buffers, plan)
     else:
         _finish_one_token(ids, buffers, plan)
     keep_shared(shared)
@@ -200,11 +195,12 @@ def serves_one_token(x: torch.Tensor, weights: StreamExperts) -> bool:
 def one_token_experts(
     x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool = False
 ) -> torch.Tensor:
-    words, out = TOP_K.value * ROW_WORDS.value, torch.empty_like(x)
+    top_k = routes.ids.shape[1]
+    words, out = top_k * ROW_WORDS.value, torch.empty_like(x)
     mailboxes = zeroed_scratch(2 * words, x.device)
     buffers = OneTokenBuffers(
         x=x.view(torch.int32),
-        routes=with_all_slots(routes),
+        routes=routes,
         gate_up=weights.gate_up,
         down=weights.down,
         gain=weights.norm.gain,
@@ -213,7 +209,7 @@ def one_token_experts(
         out=out,
     )
     plan = plan_one_token(
-        len(weights.down.packed), weights.norm.width, weights.scale_bytes, weights.swiglu, are_routes_ready
+        len(weights.down.packed), top_k, weights.norm.width, weights.scale_bytes, weights.swiglu, are_routes_ready
     )
     grid = (MULTIPLYING_CTAS.value + 1,)
     _one_token_kernel[grid](buffers, compile_time(plan), num_warps=ONE_TOKEN_WARPS.value, **LAUNCH_OPTIONS)

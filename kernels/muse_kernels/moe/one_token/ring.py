@@ -16,17 +16,16 @@ from muse_kernels.hopper.barriers import (
 )
 from muse_kernels.hopper.copies import cp_async_bulk
 from muse_kernels.hopper.memory import shared_base
-from muse_kernels.hopper.threads import asm_volatile, elect_one, lane_index, no_unroll, shuffle, sync_warp
+from muse_kernels.hopper.threads import asm_volatile, bfind, elect_one, lane_index, no_unroll, shuffle, sync_warp
 from muse_kernels.moe.one_token.plan import (
-    BASES_BYTES,
     MULTIPLYING_CTAS,
     ONE_TOKEN_WARPS,
     WARP_UNITS,
-    CtaTiles,
+    CtaNTiles,
     OneTokenBuffers,
     OneTokenPlan,
 )
-from muse_kernels.moe.stream.layout import HEADER_BYTES
+from muse_kernels.moe.stream.layout import BASES_BYTES, HEADER_BYTES
 
 LEAD_NS = gl.constexpr(1300)  # by which requests are ahead of the memory's pace
 
@@ -52,33 +51,51 @@ def now_ns() -> gl.tensor:
 
 
 @gluon.jit
+def _request_unit(header: gl.tensor, count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> None:
+    """By one lane."""
+    gl.static_assert(WARP_UNITS == 2, "the lowest bit of a count is the unit's place in its N tile")
+    unit = header + (HEADER_BYTES + ((count & 1) * ONE_TOKEN_WARPS + warp) * plan.unit_bytes)
+    slot, full = _slot(count, warp, plan)
+    arrive_expect_tx(full, plan.slot_bytes, True)
+    cp_async_bulk(slot, unit, plan.unit_bytes, full, True, False)
+    cp_async_bulk(slot + plan.unit_bytes, header, BASES_BYTES, full, True, False)
+
+
+@gluon.jit
 def request_units(
     requested: gl.tensor,
     wanted: gl.tensor,
     warp: gl.tensor,
-    tiles: CtaTiles,
+    n_tiles: CtaNTiles,
     buffers: OneTokenBuffers,
     plan: OneTokenPlan,
 ) -> gl.tensor:
     """Until `wanted` of the warp's units have been requested, or all. Returns how many have."""
-    gl.static_assert(WARP_UNITS == 2, "the lowest bit of a count is the unit's place in its N tile")
-    N_TILE_BYTES: gl.constexpr = HEADER_BYTES + WARP_UNITS * ONE_TOKEN_WARPS * plan.unit_bytes
-    n_tiles = gl.where(lane_index() >= 2 * tiles.experts, MULTIPLYING_CTAS, 2 * MULTIPLYING_CTAS)  # of an expert
-    offsets = (tiles.expert * n_tiles + tiles.n_tile) * N_TILE_BYTES
-    while requested < gl.minimum(wanted, 3 * WARP_UNITS * tiles.experts):
+    of_expert = gl.where(lane_index() >= 2 * n_tiles.experts, MULTIPLYING_CTAS, 2 * MULTIPLYING_CTAS)
+    offsets = (n_tiles.expert * of_expert + n_tiles.in_matrix) * plan.n_tile_bytes
+    while requested < gl.minimum(wanted, 3 * WARP_UNITS * n_tiles.experts):
         no_unroll()
-        tile, own = requested >> 1, requested & 1
-        matrix = gl.where(tile >= 2 * tiles.experts, buffers.down.packed, buffers.gate_up.packed)
-        header = matrix + shuffle(offsets, tile)
-        unit = header + (HEADER_BYTES + (own * ONE_TOKEN_WARPS + warp) * plan.unit_bytes)
-        slot, full = _slot(requested, warp, plan)
+        index = requested >> 1
+        matrix = gl.where(index >= 2 * n_tiles.experts, buffers.down.packed, buffers.gate_up.packed)
+        header = matrix + shuffle(offsets, index)
         if elect_one():
-            arrive_expect_tx(full, plan.slot_bytes, True)
-            cp_async_bulk(slot, unit, plan.unit_bytes, full, True, False)
-            cp_async_bulk(slot + plan.unit_bytes, header, BASES_BYTES, full, True, False)
+            _request_unit(header, requested, warp, plan)
         sync_warp()
         requested += 1
     return requested
+
+
+@gluon.jit
+def request_first_n_tile(mask: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> gl.tensor:
+    """Straight from the mask of experts, since memory is idle until this is done. Returns the number of units."""
+    n_tile = 2 * (bfind(mask & -mask) * MULTIPLYING_CTAS + gl.program_id(0))
+    header = buffers.gate_up.packed + n_tile * plan.n_tile_bytes
+    if mask != 0:  # noqa: SIM102 (the assembler must see a branch on `elect_one` alone)
+        if elect_one():
+            for count in gl.static_range(WARP_UNITS):
+                _request_unit(header, gl.to_tensor(count), warp, plan)
+    sync_warp()
+    return gl.to_tensor(WARP_UNITS)
 
 
 @gluon.jit

@@ -31,7 +31,6 @@ from muse_kernels.moe.stream.plan import (
     FINISHED,
     FINISHED_IN_ALL,
     GATHERED,
-    PIECE_CHANNELS,
     PIECES,
     ROW_PADDING,
     SHORT_ROUTES,
@@ -39,8 +38,9 @@ from muse_kernels.moe.stream.plan import (
     StreamPlan,
     tile_rows,
 )
-from muse_kernels.moe.stream.producers import depart, make_pipelines, wait_inputs
-from muse_kernels.moe.stream.schedule import Schedule, WorkItem, read_schedule, wait_work_index, work_item
+from muse_kernels.moe.stream.producers import depart, wait_inputs
+from muse_kernels.moe.stream.schedule import Schedule, WorkItem, read_schedule
+from muse_kernels.moe.stream.work_ring import make_pipelines, wait_work_item
 
 ALL_TILES = gl.constexpr(-1)
 
@@ -48,10 +48,10 @@ ALL_TILES = gl.constexpr(-1)
 @gluon.jit
 def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
     """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
-    PIECE_N_TILES: gl.constexpr = 2 * PIECE_CHANNELS // TILE_N
+    PIECE_N_TILES: gl.constexpr = 2 * plan.piece_channels // TILE_N
     is_piece = lane_index() < PIECES
     counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
-    due = PIECE_N_TILES * gl.where(is_piece, 1, schedule.tiles * (plan.inner // PIECE_CHANNELS))
+    due = PIECE_N_TILES * gl.where(is_piece, 1, schedule.tiles * (plan.inner // plan.piece_channels))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
     sync_warp()
     if plan.gathers:
@@ -64,12 +64,12 @@ def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: 
     """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
     pitch = 2 * item.k_slices * UNIT_K + ROW_PADDING
     target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
-    for first in range(0, item.k_slices * UNIT_K, PIECE_CHANNELS):
+    for first in range(0, item.k_slices * UNIT_K, 2 * UNIT_K):
         no_unroll()
         for i in gl.static_range(len(offsets)):
             is_route = 4 * i + (lane_index() >> 3) < item.routes
             row = source + (offsets[i] + first + (lane_index() & 7) * 8)
-            for line in gl.static_range(PIECE_CHANNELS // 64):
+            for line in gl.static_range(2 * UNIT_K // 64):
                 cp_async_16(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
 
 
@@ -85,7 +85,7 @@ def _wait_pieces(
     step: gl.tensor, finished: gl.tensor, item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
 ) -> gl.tensor:
     """Until a down item's activations are in memory as far as this step reads them."""
-    pieces = ((step + 1) * item.k_slices * UNIT_K + PIECE_CHANNELS - 1) // PIECE_CHANNELS
+    pieces = ((step + 1) * item.k_slices * UNIT_K + plan.piece_channels - 1) // plan.piece_channels
     needed = gl.where(item.is_down, (1 << pieces) - 1, 0)
     while finished & needed != needed:
         finished = _finished_pieces(item, schedule, buffers, plan)
@@ -146,9 +146,9 @@ def produce_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
     pipe, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
     wait_inputs(plan)
-    work_index, finished, gathered = gl.program_id(0), 0, 0
-    while work_index < schedule.items:
-        item, finished = work_item(work_index, schedule, plan), gl.where(finished == ALL_TILES, ALL_TILES, 0)
+    item, finished, gathered = wait_work_item(work_pipe, plan), 0, 0
+    while item.past_the_end < 0:
+        finished = gl.where(finished == ALL_TILES, ALL_TILES, 0)
         if plan.gathers and item.routes > plan.plain_routes:
             while gathered != gl.num_programs(0):
                 gathered = _gathered_ctas(buffers)
@@ -158,5 +158,5 @@ def produce_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
             if plan.gathers and gathered != gl.num_programs(0):  # while nothing waits for the answer
                 gathered = _gathered_ctas(buffers)
         work_pipe = advance(work_pipe)
-        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+        item = wait_work_item(work_pipe, plan, SLEEPS=True)
     depart(schedule, buffers)

@@ -53,9 +53,10 @@ from muse_kernels.moe.stream.plan import (
     StreamPlan,
     tile_rows,
 )
-from muse_kernels.moe.stream.producers import summed_barrier
 from muse_kernels.moe.stream.schedule import WorkItem
+from muse_kernels.moe.stream.single_route import add_unit, as_first_column, load_route
 from muse_kernels.moe.stream.tall import consume_tall_item
+from muse_kernels.moe.stream.work_ring import summed_barrier
 
 
 @gluon.jit
@@ -168,6 +169,15 @@ def _store_route(
 
 
 @gluon.jit
+def _next_stage(step: gl.tensor, item: WorkItem, pipe: PipelineState) -> PipelineState:
+    """The item's last is kept, for the partial sums."""
+    if step < item.steps - 1:
+        pipe = release(pipe)
+        wait_full(pipe)
+    return pipe
+
+
+@gluon.jit
 def _consume_item_of(
     item: WorkItem,
     factor: gl.tensor,
@@ -194,16 +204,23 @@ def _consume_item_of(
     stage = shared_base() + pipe.stage * plan.stage_bytes
     bases = load_bases(stage + n_tile * HEADER_BYTES)
     acc = [zero_registers(4) for _ in indices(2 * GROUPS)]
-    for step in range(item.steps):
-        no_unroll()
-        stage = shared_base() + pipe.stage * plan.stage_bytes
-        if IS_GATHERED:
-            acc = _wgmma_unit(acc, stage + unit, stage + tile, bases, plan)
-        else:
-            acc = _mma_unit(acc, stage + unit, [stage + row for row in rows], bases, plan)
-        if step < item.steps - 1:
-            pipe = release(pipe)
-            wait_full(pipe)
+    if GROUPS == 1 and (plan.tile == 1 or item.routes == 1):
+        sums, route = zero_registers(4), plan.activations + k_slice * 2 * UNIT_K
+        for step in range(item.steps):
+            no_unroll()
+            stage = shared_base() + pipe.stage * plan.stage_bytes
+            sums = add_unit(sums, stage + unit, load_route(stage + route), bases, plan.scale_bytes)
+            pipe = _next_stage(step, item, pipe)
+        acc = as_first_column(sums)
+    else:
+        for step in range(item.steps):
+            no_unroll()
+            stage = shared_base() + pipe.stage * plan.stage_bytes
+            if IS_GATHERED:
+                acc = _wgmma_unit(acc, stage + unit, stage + tile, bases, plan)
+            else:
+                acc = _mma_unit(acc, stage + unit, [stage + row for row in rows], bases, plan)
+            pipe = _next_stage(step, item, pipe)
     quad, column = quad_and_column(item.first_n_tile + n_tile)
     terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     acc = _reduce_k_slices(acc, stage, n_tile, k_slice, item, work_pipe, plan)

@@ -14,7 +14,7 @@ from muse_kernels.hopper.memory import load_global, store_global
 from muse_kernels.hopper.threads import Registers, ballot, bfind, no_unroll, shuffle, thread_index
 from muse_kernels.hopper.wgmma import swizzle_128b
 from muse_kernels.moe.stream.masks import rank_in_expert
-from muse_kernels.moe.stream.plan import StreamBuffers, StreamPlan, tile_rows
+from muse_kernels.moe.stream.plan import CONSUMER_THREADS, StreamBuffers, StreamPlan, tile_rows
 from muse_kernels.moe.stream.schedule import Schedule
 
 
@@ -43,12 +43,8 @@ def _copy_to_tiles(
 
 
 @gluon.jit
-def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Copies this CTA's share of the tokens into the tiles of their routes, a vector to a thread.
-
-    Two are loaded at once, because a later load would wait behind the weights.
-    """
-    word = (thread_index() >> 3) * 32 + (thread_index() & 7)
+def _gather_vector(word: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Two tokens are loaded at once, because a later load would wait behind the weights."""
     for first in range(gl.program_id(0), buffers.tokens, 2 * gl.num_programs(0)):
         no_unroll()
         tokens = first, first + gl.num_programs(0)
@@ -58,3 +54,10 @@ def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) 
         for i in gl.static_range(2):
             if tokens[i] < buffers.tokens:
                 _copy_to_tiles(tokens[i], word, words[i], schedule, buffers, plan)
+
+
+@gluon.jit
+def gather_tokens(schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
+    """Copies this CTA's share of the tokens into the tiles of their routes, a vector to a thread at a time."""
+    for first in gl.static_range(0, plan.hidden // 2, 4 * CONSUMER_THREADS):
+        _gather_vector(first + (thread_index() >> 3) * 32 + (thread_index() & 7), schedule, buffers, plan)

@@ -25,7 +25,6 @@ from muse_kernels.hopper.memory import (
     keep_shared,
     load_global,
     load_shared,
-    prefetch_l2,
     reserve_shared,
     shared_base,
     store_shared,
@@ -52,38 +51,54 @@ from muse_kernels.moe.stream.plan import (
     CONSUMER_WARPS,
     FINISHED,
     GATHERING_BARRIER,
-    PIECE_CHANNELS,
     PIECES,
-    TOP_K,
     WORK_STAGES,
     StreamBuffers,
     StreamPlan,
     StreamTiling,
     plan_stream,
 )
+from muse_kernels.moe.stream.prefetch import prefetch_guessed_expert, prefetch_inputs
 from muse_kernels.moe.stream.producers import (
-    make_pipelines,
     produce_weights,
     signal_progress,
-    stored_barrier,
     wait_inputs,
 )
-from muse_kernels.moe.stream.schedule import read_schedule, wait_work_index, work_item
+from muse_kernels.moe.stream.schedule import read_schedule
 from muse_kernels.moe.stream.tokens import finish_token
+from muse_kernels.moe.stream.work_ring import make_pipelines, stored_barrier, wait_work_item
 
-STREAM_WIDTHS = (1024, 2048, 3072, 4096)
+STREAM_WIDTH_STEP, MOST_STREAM_WIDTH = 512, 8192
+MOST_STREAM_TOP_K = 10
 MOST_STREAM_EXPERTS = 32  # one to a lane
 MOST_STREAM_TOKENS = 512
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
     1: StreamTiling(tile=1, up_n_tiles=2, down_n_tiles=2, finish_routes=3, evict_first=False),
-    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2, stages=4),
-    16: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2),
-    32: StreamTiling(tile=32, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=3, gathers=True, lead_experts=3),
+    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2, stages=4, guessed_bytes=24 * 1024),
+    16: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2, guessed_bytes=24 * 1024),
+    32: StreamTiling(
+        tile=32,
+        up_n_tiles=4,
+        down_n_tiles=4,
+        stages=4,
+        gathers=True,
+        lead_experts=3,
+        fine_experts=3,
+        guessed_bytes=24 * 1024,
+    ),
 }
 LARGE_STREAM_TILING = StreamTiling(
-    tile=96, up_n_tiles=8, down_n_tiles=8, stages=4, fine_experts=5, gathers=True, lead_experts=4
+    tile=96,
+    up_n_tiles=8,
+    down_n_tiles=4,
+    stages=4,
+    gathers=True,
+    lead_experts=4,
+    fine_experts=4,
+    finish_tokens=2,
+    finish_routes=3,
 )
 
 
@@ -96,8 +111,9 @@ class StreamExperts(NamedTuple):
     swiglu: Swiglu = PLAIN_SWIGLU
 
 
-def is_stream_shape(experts: int, hidden: int, inner: int) -> bool:
-    return hidden in STREAM_WIDTHS and inner in STREAM_WIDTHS and experts <= MOST_STREAM_EXPERTS
+def is_stream_shape(experts: int, hidden: int, inner: int, top_k: int = 1) -> bool:
+    are_tuned = all(width % STREAM_WIDTH_STEP == 0 and width <= MOST_STREAM_WIDTH for width in (hidden, inner))
+    return are_tuned and experts <= MOST_STREAM_EXPERTS and top_k <= MOST_STREAM_TOP_K
 
 
 def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> StreamExperts | None:
@@ -136,17 +152,17 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     store_shared(shared_base() + plan.factors + 8 * lane_index(), factors, True)
     sync_warp()
     pipe, work_pipe = make_pipelines(plan)
-    work_index = wait_work_index(work_pipe, plan)
-    while work_index < schedule.items:
-        item = work_item(work_index, schedule, plan)
+    item = wait_work_item(work_pipe, plan)
+    while item.past_the_end < 0:
         factor = load_shared(shared_base() + plan.factors + 8 * item.expert + gl.where(item.is_down, 4, 0), 1)[0]
         pipe = consume_item(item, as_float(factor), warp, pipe, work_pipe, buffers, plan)
         warp_arrive(stored_barrier(work_pipe, plan))
         work_pipe = advance(work_pipe)
-        work_index = wait_work_index(work_pipe, plan)
+        item = wait_work_item(work_pipe, plan)
 
     # Each CTA draws exactly one work index past the end, so these number the CTAs in the order that they fall idle.
-    for token in range(work_index - schedule.items, buffers.tokens, gl.num_programs(0)):
+    first = item.past_the_end * plan.finish_tokens + warp // (CONSUMER_WARPS // plan.finish_tokens)
+    for token in range(first, buffers.tokens, gl.num_programs(0) * plan.finish_tokens):
         finish_token(token, schedule, buffers, plan)
 
 
@@ -162,26 +178,16 @@ def _init_shared(plan: StreamPlan) -> None:
 
 
 @gluon.jit
-def _prefetch_inputs(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """What is asked of memory once the rings are filling has microseconds of weights ahead of it."""
-    LINES: gl.constexpr = plan.hidden // 64
-    token = gl.program_id(0) + thread_index() // LINES * gl.num_programs(0)
-    prefetch_l2(buffers.x + (token * plan.hidden + thread_index() % LINES * 64), token < buffers.tokens)
-    line = gl.program_id(0) * 32
-    prefetch_l2(buffers.counters + line, (thread_index() == 0) & (line < FINISHED + plan.experts * PIECES))
-
-
-@gluon.jit
 def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     gl.static_assert(gl.num_warps() == CONSUMER_WARPS and plan.experts <= 32, "the schedule has an expert to a lane")
-    gl.static_assert(plan.hidden <= 8 * CONSUMER_THREADS, "a thread finishes eight channels of a token")
-    gl.static_assert(plan.inner <= PIECES * PIECE_CHANNELS, "a tile has a counter for each piece of its activations")
+    gl.static_assert(plan.inner % plan.piece_channels == 0, "a tile's counters are for pieces of the same size")
     shared = reserve_shared(plan.shared_bytes)
     _init_shared(plan)
     if not plan.are_routes_ready:
         grid_dependency_sync()
     ids = load_route_ids(buffers, plan)
-    _prefetch_inputs(buffers, plan)
+    prefetch_inputs(buffers, plan)
+    prefetch_guessed_expert(buffers, plan)
     gl.warp_specialize(
         [
             (_consume, (ids, buffers, plan)),
@@ -198,8 +204,8 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
 def _launch_stream(
     x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling, are_routes_ready: bool
 ) -> torch.Tensor:
-    (tokens, hidden), experts = x.shape, len(weights.down.packed)
-    most_routes = tokens * TOP_K.value + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
+    (tokens, hidden), experts, top_k = x.shape, len(weights.down.packed), routes.ids.shape[1]
+    most_routes = tokens * top_k + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
@@ -223,6 +229,7 @@ def _launch_stream(
         hidden=hidden,
         inner=weights.inner,
         experts=experts,
+        top_k=top_k,
         norm_width=weights.norm.width,
         scale_bytes=weights.scale_bytes,
         swiglu=weights.swiglu,
@@ -233,16 +240,8 @@ def _launch_stream(
     return out
 
 
-def with_all_slots(routes: Routes) -> Routes:
-    if (missing := TOP_K.value - routes.ids.shape[1]) < 0:
-        raise ValueError(f"the streaming experts take up to {TOP_K.value} routes a token, not {routes.ids.shape[1]}")
-    if missing:  # the rest are made another GPU's
-        return Routes(*(torch.nn.functional.pad(part, (0, missing), value=-1) for part in routes))
-    return routes
-
-
 def stream_experts(
     x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool = False
 ) -> torch.Tensor:
     tiling = tiling_for(len(x), STREAM_TILINGS, LARGE_STREAM_TILING)
-    return _launch_stream(x, with_all_slots(routes), weights, tiling, are_routes_ready)
+    return _launch_stream(x, routes, weights, tiling, are_routes_ready)

@@ -24,6 +24,7 @@ from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices
 TILE_N = gl.constexpr(32)
 UNIT_K = gl.constexpr(128)
 HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies aligned
+BASES_BYTES = gl.constexpr(HEADER_BYTES // 2)  # a header without its padding
 QUARTER_BYTES = gl.constexpr(512)
 CODE_BYTES = gl.constexpr(4 * QUARTER_BYTES)
 NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
@@ -63,8 +64,14 @@ class StreamMatrices(NamedTuple):
     row_terms: torch.Tensor | None = None  # each lane's four rows together
 
 
+@gluon.constexpr_function
 def unit_bytes(scale_bytes: int) -> int:
     return CODE_BYTES.value + 32 * scale_bytes
+
+
+@gluon.constexpr_function
+def n_tile_bytes(k: int, scale_bytes: int) -> int:
+    return HEADER_BYTES.value + k // UNIT_K.value * unit_bytes(scale_bytes)
 
 
 def scale_bytes_for(scales: torch.Tensor) -> int | None:

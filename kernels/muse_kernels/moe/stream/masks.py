@@ -12,32 +12,28 @@ from muse_kernels.hopper.threads import (
     Registers,
     asm_volatile,
     lane_index,
+    lanes_below,
     popc,
     sync_warp,
     thread_index,
 )
-from muse_kernels.moe.stream.plan import (
-    CONSUMER_THREADS,
-    TOP_K,
-    StreamBuffers,
-    StreamPlan,
-)
+from muse_kernels.moe.stream.plan import CONSUMER_THREADS, StreamBuffers, StreamPlan
 
 
 @gluon.jit
 def load_route_ids(buffers: StreamBuffers, plan: StreamPlan) -> Registers:
-    routes = [thread_index() + i * CONSUMER_THREADS for i in indices((plan.mask_words + 1) // 2)]
+    LOADS: gl.constexpr = (32 * plan.mask_words * plan.top_k + CONSUMER_THREADS - 1) // CONSUMER_THREADS
+    routes = [thread_index() + i * CONSUMER_THREADS for i in indices(LOADS)]
     return [
-        load_global(buffers.routes.ids + r, r < buffers.tokens * TOP_K, (-1,), "ld.relaxed.gpu.global")[0]
+        load_global(buffers.routes.ids + r, r < buffers.tokens * plan.top_k, (-1,), "ld.relaxed.gpu.global")[0]
         for r in routes
     ]
 
 
 @gluon.jit
 def mark_routes(ids: Registers, plan: StreamPlan) -> None:
-    gl.static_assert(TOP_K == 1 << 3)
     for i in gl.static_range(len(ids)):
-        token = (thread_index() + i * CONSUMER_THREADS) >> 3
+        token = ((thread_index() + i * CONSUMER_THREADS).to(gl.uint32) // plan.top_k).to(gl.int32)
         mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
         is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
         asm_volatile("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
@@ -65,7 +61,7 @@ def tile_tokens(
     tokens, column = shared_base() + plan.tile_tokens, -first_rank
     for word in gl.static_range(plan.mask_words):
         mask = _token_mask(expert, word, plan)
-        own = column + popc(mask & (1 << lane_index()) - 1)
+        own = column + lanes_below(mask)
         is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < routes)
         store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
         column += popc(mask)

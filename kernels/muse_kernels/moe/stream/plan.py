@@ -1,5 +1,6 @@
 """What the streaming kernel knows at compile time, and the buffers that it works on."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,12 +15,11 @@ from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.moe.problem import Routes, Swiglu
 from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, StreamMatrices, unit_bytes
 
-TOP_K = gl.constexpr(8)
 CONSUMER_WARPS = gl.constexpr(16)
 CONSUMER_THREADS = gl.constexpr(512)
-WORK_STAGES = gl.constexpr(4)
+WORK_STAGES, WORK_ITEM_BYTES = gl.constexpr(4), gl.constexpr(48)
 CONSUMER_BARRIER, ROUTING_BARRIER, GATHERING_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
-FINE_N_TILES, GATHERED_N_TILES = gl.constexpr(2), gl.constexpr(8)  # of an item
+FINE_N_TILES, GATHERED_N_TILES = 2, gl.constexpr(8)  # of an item
 LIGHT_ROUTES = gl.constexpr(8)  # one MMA's N. A tile or an expert of no more is light.
 SHORT_ROUTES = gl.constexpr(40)  # whose sums for two strips fit a thread's registers. A tile of more is tall.
 ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
@@ -32,7 +32,6 @@ FINISHED_IN_ALL = gl.constexpr(64)
 GATHERED = gl.constexpr(96)
 FINISHED = gl.constexpr(128)
 PIECES = gl.constexpr(16)
-PIECE_CHANNELS = gl.constexpr(256)
 
 
 class StreamTiling(NamedTuple):
@@ -46,16 +45,21 @@ class StreamTiling(NamedTuple):
     # The x of all but light tiles is first copied together, for wgmma. Their items have GATHERED_N_TILES.
     gathers: bool = False
     lead_experts: int = 0  # light ones, whose items come first and fill the time that gathering takes
+    finish_tokens: int = 1  # that a CTA finishes side by side, so that those that fall idle last have none
+    guessed_bytes: int = 0  # of some expert's weights, that a CTA fetches before it has the routes
 
 
 class StreamPlan(NamedTuple):
     hidden: gl.constexpr
     inner: gl.constexpr
     experts: gl.constexpr
+    top_k: gl.constexpr
     norm_width: gl.constexpr
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
     mask_words: gl.constexpr  # for each expert, a bit for each token
+    piece_channels: gl.constexpr
+    fine_n_tiles: gl.constexpr
     plain_routes: gl.constexpr  # the most of a tile whose activations are plain rows
     tile: gl.constexpr
     up_n_tiles: gl.constexpr
@@ -66,6 +70,8 @@ class StreamPlan(NamedTuple):
     fine_experts: gl.constexpr
     gathers: gl.constexpr
     lead_experts: gl.constexpr
+    finish_tokens: gl.constexpr
+    guessed_bytes: gl.constexpr
     are_routes_ready: gl.constexpr  # before the previous kernel has finished
     stage_bytes: gl.constexpr
     swiglu: Swiglu
@@ -80,8 +86,8 @@ class StreamPlan(NamedTuple):
     tile_tokens: gl.constexpr
     stage_barriers: gl.constexpr
     work_barriers: gl.constexpr
-    work_indices: gl.constexpr
-    # Two for each work index: the warps have handed over their partial sums, and stored the rest.
+    work_items: gl.constexpr
+    # Two for each of those: the warps have handed over their partial sums, and stored the rest.
     item_barriers: gl.constexpr
     shared_bytes: gl.constexpr
 
@@ -108,24 +114,36 @@ def tile_rows(routes: gl.tensor) -> gl.tensor:
     return (routes + 7) & -8
 
 
+def _whole_steps(n_tiles: int, k: int) -> int:
+    """As many N tiles, or more, so that the warps' slices of K make up whole steps."""
+    return max(n_tiles, CONSUMER_WARPS.value // math.gcd(k // UNIT_K.value, CONSUMER_WARPS.value))
+
+
 def plan_stream(
     tokens: int,
     hidden: int,
     inner: int,
     experts: int,
+    top_k: int,
     norm_width: int,
     scale_bytes: int,
     swiglu: Swiglu,
     tiling: StreamTiling,
     are_routes_ready: bool,
 ) -> StreamPlan:
+    tiling = tiling._replace(
+        up_n_tiles=_whole_steps(tiling.up_n_tiles, hidden), down_n_tiles=_whole_steps(tiling.down_n_tiles, inner)
+    )
+    if hidden > 8 * CONSUMER_THREADS.value:  # a thread has no registers for more of a row
+        tiling = tiling._replace(finish_tokens=1)
+    fine_n_tiles = _whole_steps(FINE_N_TILES, inner)
     mask_words, plain_routes = padded(triton.cdiv(tokens, 32)), LIGHT_ROUTES.value if tiling.gathers else tiling.tile
     alignment, warps = SWIZZLE_PERIOD.value if tiling.gathers else 128, CONSUMER_WARPS.value
     units = GATHERED_N_TILES.value * HEADER_BYTES.value
     activations = rounded_up(units + warps * unit_bytes(scale_bytes), alignment)
     tall_activations = rounded_up(units + GATHERED_N_TILES.value * unit_bytes(scale_bytes), alignment)
     shapes = [(plain_routes, tiling.up_n_tiles), (plain_routes, tiling.down_n_tiles)]
-    shapes += [(min(LIGHT_ROUTES.value, tiling.tile), FINE_N_TILES.value)] if tiling.fine_experts else []
+    shapes += [(min(LIGHT_ROUTES.value, tiling.tile), fine_n_tiles)] if tiling.fine_experts else []
     ends = [activations + rows * (2 * warps // n_tiles * UNIT_K.value + ROW_PADDING.value) for rows, n_tiles in shapes]
     if tiling.gathers:
         short_routes = min(tiling.tile, SHORT_ROUTES.value)
@@ -139,7 +157,7 @@ def plan_stream(
         "tile_tokens": 256,
         "stage_barriers": 128,
         "work_barriers": 16 * WORK_STAGES.value,
-        "work_indices": 4 * WORK_STAGES.value,
+        "work_items": WORK_ITEM_BYTES.value * WORK_STAGES.value,
         "item_barriers": 16 * WORK_STAGES.value,
     }
     stages = min(tiling.stages, (MOST_SHARED_BYTES - 256 - sum(sizes.values())) // stage_bytes)
@@ -150,10 +168,13 @@ def plan_stream(
         hidden=hidden,
         inner=inner,
         experts=experts,
+        top_k=top_k,
         norm_width=norm_width,
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
         mask_words=mask_words,
+        piece_channels=256 * triton.cdiv(inner, 256 * PIECES.value),
+        fine_n_tiles=fine_n_tiles,
         plain_routes=plain_routes,
         **tiling._replace(stages=stages)._asdict(),
         are_routes_ready=are_routes_ready,

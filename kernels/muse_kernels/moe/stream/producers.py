@@ -9,20 +9,17 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import (
-    BARRIER_BYTES,
     PipelineState,
     advance,
     arrive_expect_tx,
     full_barrier,
-    make_pipeline_state,
     mbarrier_wait,
     release,
     wait_empty,
-    warp_arrive,
 )
 from muse_kernels.hopper.copies import cp_async_bulk
 from muse_kernels.hopper.launch import grid_dependency_sync
-from muse_kernels.hopper.memory import shared_base, store_global, store_shared
+from muse_kernels.hopper.memory import shared_base, store_global
 from muse_kernels.hopper.threads import (
     atomic_inc,
     bar_sync,
@@ -30,7 +27,7 @@ from muse_kernels.hopper.threads import (
     no_unroll,
     red_release_add,
 )
-from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N
+from muse_kernels.moe.stream.layout import BASES_BYTES, HEADER_BYTES, TILE_N
 from muse_kernels.moe.stream.plan import (
     CONSUMER_THREADS,
     DEPARTED,
@@ -39,30 +36,12 @@ from muse_kernels.moe.stream.plan import (
     GATHERED,
     GATHERING_BARRIER,
     NEXT_WORK_INDEX,
-    PIECE_CHANNELS,
     PIECES,
-    WORK_STAGES,
     StreamBuffers,
     StreamPlan,
 )
-from muse_kernels.moe.stream.schedule import Schedule, WorkItem, read_schedule, wait_work_index, work_item
-
-
-@gluon.jit
-def make_pipelines(plan: StreamPlan) -> tuple[PipelineState, PipelineState]:
-    """The stages and the work indices."""
-    pipe = make_pipeline_state(shared_base() + plan.stage_barriers, plan.stages)
-    return pipe, make_pipeline_state(shared_base() + plan.work_barriers, WORK_STAGES)
-
-
-@gluon.jit
-def summed_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
-    return shared_base() + plan.item_barriers + work_pipe.stage * 2 * BARRIER_BYTES
-
-
-@gluon.jit
-def stored_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
-    return summed_barrier(work_pipe, plan) + BARRIER_BYTES
+from muse_kernels.moe.stream.schedule import Schedule, WorkItem, order_items, read_schedule, work_item
+from muse_kernels.moe.stream.work_ring import announce_item, make_pipelines, stored_barrier, wait_work_item
 
 
 @gluon.jit
@@ -70,14 +49,6 @@ def wait_inputs(plan: StreamPlan) -> None:
     """Each warp calls this before it touches anything but the routes' ids and the weights."""
     if plan.are_routes_ready:
         grid_dependency_sync()
-
-
-@gluon.jit
-def _publish_work_index(work_index: gl.tensor, work_pipe: PipelineState, plan: StreamPlan) -> PipelineState:
-    wait_empty(work_pipe)
-    store_shared(shared_base() + plan.work_indices + 4 * work_pipe.stage, (work_index,), lane_index() == 0)
-    warp_arrive(full_barrier(work_pipe))
-    return advance(work_pipe)
 
 
 @gluon.jit
@@ -93,9 +64,9 @@ def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers
         if step == 1:  # more stages would only delay the previous kernel's last loads
             wait_inputs(plan)
         wait_empty(pipe, SLEEPS=True)
-        arrive_expect_tx(full, item.n_tiles * (size + gl.where(step == 0, HEADER_BYTES, 0)), n_tile == 0)
+        arrive_expect_tx(full, item.n_tiles * (size + gl.where(step == 0, BASES_BYTES, 0)), n_tile == 0)
         if step == 0:
-            cp_async_bulk(stage + n_tile * HEADER_BYTES, header, HEADER_BYTES, full, fetches, plan.evict_first)
+            cp_async_bulk(stage + n_tile * HEADER_BYTES, header, BASES_BYTES, full, fetches, plan.evict_first)
         units = header + HEADER_BYTES + step * size
         cp_async_bulk(stage + plan.units + n_tile * size, units, size, full, fetches, plan.evict_first)
         pipe = advance(pipe)
@@ -106,14 +77,15 @@ def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers
 def produce_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Takes work indices until they run out. The first past the end is announced too, and ends the other warps."""
     pipe, work_pipe = make_pipelines(plan)
-    work_index = gl.program_id(0)
-    work_pipe = _publish_work_index(work_index, work_pipe, plan)
-    schedule = read_schedule(plan)
-    while work_index < schedule.items:
-        pipe = _request_weights(work_item(work_index, schedule, plan), pipe, buffers, plan)
-        wait_inputs(plan)
-        work_index = gl.num_programs(0) + atomic_inc(buffers.counters + NEXT_WORK_INDEX, "relaxed")
-        work_pipe = _publish_work_index(work_index, work_pipe, plan)
+    schedule, work_index, has_item = read_schedule(plan), gl.program_id(0), True
+    order = order_items(schedule, plan)
+    while has_item:
+        item = work_item(work_index, schedule, order, plan)
+        work_pipe, has_item = announce_item(item, work_pipe, plan), item.past_the_end < 0
+        if has_item:
+            pipe = _request_weights(item, pipe, buffers, plan)
+            wait_inputs(plan)
+            work_index = gl.num_programs(0) + atomic_inc(buffers.counters + NEXT_WORK_INDEX, "relaxed")
 
 
 @gluon.jit
@@ -130,24 +102,23 @@ def depart(schedule: Schedule, buffers: StreamBuffers) -> None:
 
 @gluon.jit
 def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Also frees each work index once its item is stored."""
+    """Also frees each item's place in the ring once it is stored."""
     _, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
     wait_inputs(plan)
     if plan.gathers:
         bar_sync(GATHERING_BARRIER, CONSUMER_THREADS + 32)
         red_release_add(buffers.counters + GATHERED, 1, lane_index() == 0)
-    work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
-    while work_index < schedule.order.up_items:
-        item = work_item(work_index, schedule, plan)
-        piece = FINISHED + item.tile * PIECES + item.first_n_tile * TILE_N // (2 * PIECE_CHANNELS)
+    item = wait_work_item(work_pipe, plan, SLEEPS=True)
+    while not item.is_down:  # which the one past the end is too
+        piece = FINISHED + item.tile * PIECES + item.first_n_tile * TILE_N // (2 * plan.piece_channels)
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
         mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
         red_release_add(counter, item.n_tiles, lane_index() < 2)
         work_pipe = release(work_pipe)
-        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+        item = wait_work_item(work_pipe, plan, SLEEPS=True)
     depart(schedule, buffers)
-    while work_index < schedule.items:
+    while item.past_the_end < 0:
         mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
         work_pipe = release(work_pipe)
-        work_index = wait_work_index(work_pipe, plan, SLEEPS=True)
+        item = wait_work_item(work_pipe, plan, SLEEPS=True)

@@ -1,4 +1,4 @@
-"""The items of work, which every warp derives from the masks and keeps in registers, one expert to a lane.
+"""The items of work, derived from the masks and kept in registers, one expert to a lane.
 
 An item is a few N tiles of one matrix for one tile of an expert's routes. CTAs draw them by work index, all
 gate-and-up items first, so an item only ever waits for lower work indices. Where tiles are gathered, the items are:
@@ -15,13 +15,11 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import PipelineState, wait_full
-from muse_kernels.hopper.memory import load_shared, shared_base
 from muse_kernels.hopper.threads import (
     ballot,
     bar_sync,
     bfind,
-    lane_index,
+    lanes_below,
     opaque,
     popc,
     shuffle,
@@ -32,7 +30,6 @@ from muse_kernels.moe.stream.masks import count_routes
 from muse_kernels.moe.stream.plan import (
     CONSUMER_THREADS,
     CONSUMER_WARPS,
-    FINE_N_TILES,
     GATHERED_N_TILES,
     LIGHT_ROUTES,
     ROUTING_BARRIER,
@@ -52,7 +49,7 @@ class ItemOrder(NamedTuple):
     lead_items: gl.tensor  # of all experts, as are the rest
     up_items: gl.tensor  # with the lead items
     coarse_items: gl.tensor  # the down items that are not fine
-    fine_items: gl.tensor
+    items: gl.tensor
 
 
 class Schedule(NamedTuple):
@@ -60,8 +57,6 @@ class Schedule(NamedTuple):
     first_route: gl.tensor  # among the routes sorted by expert
     first_tile: gl.tensor
     tiles: gl.tensor  # of all experts
-    order: ItemOrder
-    items: gl.tensor
 
 
 class WorkItem(NamedTuple):
@@ -75,11 +70,7 @@ class WorkItem(NamedTuple):
     n_tiles: gl.tensor
     k_slices: gl.tensor  # the units along K in each step
     steps: gl.tensor
-
-
-@gluon.jit
-def _lanes_below(lanes: gl.tensor) -> gl.tensor:
-    return popc(lanes & (1 << lane_index()) - 1)
+    past_the_end: gl.tensor  # by how much its work index is. Unless that is negative, the rest means nothing.
 
 
 @gluon.jit
@@ -92,44 +83,45 @@ def _tall_first(tiles: gl.tensor, is_tall: gl.tensor) -> tuple[gl.tensor, gl.ten
 
 
 @gluon.jit
-def _order_items(
-    routes: gl.tensor, own_tiles: gl.tensor, first_tile: gl.tensor, tiles: gl.tensor, plan: StreamPlan
-) -> ItemOrder:
+def order_items(schedule: Schedule, plan: StreamPlan) -> ItemOrder:
     UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N  # of a matrix
     DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
     UP_ITEMS: gl.constexpr = UP_N_TILES // plan.up_n_tiles  # of a plain tile
     DOWN_ITEMS: gl.constexpr = DOWN_N_TILES // plan.down_n_tiles
-    FINE_ITEMS: gl.constexpr = DOWN_N_TILES // FINE_N_TILES
+    FINE_ITEMS: gl.constexpr = DOWN_N_TILES // plan.fine_n_tiles
+    routes, first_tile, tiles = schedule.routes, schedule.first_tile, schedule.tiles
     is_light = (routes > 0) & (routes <= LIGHT_ROUTES)
     if plan.fine_experts > 0:
         light = ballot(is_light)
-        is_fine = is_light & (popc(light) - _lanes_below(light) <= plan.fine_experts)
+        is_fine = is_light & (popc(light) - lanes_below(light) <= plan.fine_experts)
         fine = ballot(is_fine)
 
     if plan.gathers:
         gl.static_assert(plan.fine_experts > 0, "gathered items are too long to end on")
-        gathered_before, gathered = _tall_first(gl.where(is_light, 0, own_tiles), routes > SHORT_ROUTES)
+        gathered_before, gathered = _tall_first(
+            gl.where(is_light, 0, gl.cdiv(routes, plan.tile)), routes > SHORT_ROUTES
+        )
         gathered_before = gl.where(is_light, gathered, gathered_before)
         leads = gl.minimum(popc(light), plan.lead_experts)
-        is_lead = is_light & (_lanes_below(light) < plan.lead_experts)
+        is_lead = is_light & (lanes_below(light) < plan.lead_experts)
         first_up = gl.where(is_lead, 0, gathered_before * (UP_N_TILES // GATHERED_N_TILES))
-        first_up += gl.where(is_light, _lanes_below(light), leads) * UP_ITEMS
+        first_up += gl.where(is_light, lanes_below(light), leads) * UP_ITEMS
         up_items = gathered * (UP_N_TILES // GATHERED_N_TILES) + popc(light) * UP_ITEMS
         first_down = gathered_before * (DOWN_N_TILES // GATHERED_N_TILES)
-        first_down += gl.where(is_light, _lanes_below(light), 0) * DOWN_ITEMS
+        first_down += gl.where(is_light, lanes_below(light), 0) * DOWN_ITEMS
         coarse_items = gathered * (DOWN_N_TILES // GATHERED_N_TILES) + popc(light & ~fine) * DOWN_ITEMS
         down_n_tiles = gl.where(is_light, plan.down_n_tiles, GATHERED_N_TILES)
     else:
         leads, first_up, up_items = 0, first_tile * UP_ITEMS, tiles * UP_ITEMS
         first_down, coarse_items, down_n_tiles = first_tile * DOWN_ITEMS, tiles * DOWN_ITEMS, plan.down_n_tiles
         if plan.fine_experts > 0:
-            first_down -= _lanes_below(fine) * DOWN_ITEMS
+            first_down -= lanes_below(fine) * DOWN_ITEMS
             coarse_items -= popc(fine) * DOWN_ITEMS
 
     fine_items = 0
     if plan.fine_experts > 0:
-        first_down = gl.where(is_fine, coarse_items + _lanes_below(fine) * FINE_ITEMS, first_down)
-        down_n_tiles, fine_items = gl.where(is_fine, FINE_N_TILES, down_n_tiles), popc(fine) * FINE_ITEMS
+        first_down = gl.where(is_fine, coarse_items + lanes_below(fine) * FINE_ITEMS, first_down)
+        down_n_tiles, fine_items = gl.where(is_fine, plan.fine_n_tiles, down_n_tiles), popc(fine) * FINE_ITEMS
     return ItemOrder(
         first_up=first_up,
         first_down=first_down,
@@ -137,7 +129,7 @@ def _order_items(
         lead_items=leads * UP_ITEMS,
         up_items=up_items,
         coarse_items=coarse_items,
-        fine_items=fine_items,
+        items=up_items + coarse_items + fine_items,
     )
 
 
@@ -150,9 +142,7 @@ def read_schedule(plan: StreamPlan) -> Schedule:
     sizes = (tile_rows(routes) if plan.gathers else routes) | own_tiles << 16
     ends = warp_prefix_sum(sizes)
     first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, shuffle(ends, 31) >> 16
-    order = _order_items(routes, own_tiles, first_tile, tiles, plan)
-    items = order.up_items + order.coarse_items + order.fine_items
-    return Schedule(routes, first_route, first_tile, tiles, order, items)
+    return Schedule(routes, first_route, first_tile, tiles)
 
 
 @gluon.jit
@@ -165,10 +155,9 @@ def _from_both_ends(index: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.te
 
 
 @gluon.jit
-def work_item(work_index: gl.tensor, schedule: Schedule, plan: StreamPlan) -> WorkItem:
+def work_item(work_index: gl.tensor, schedule: Schedule, order: ItemOrder, plan: StreamPlan) -> WorkItem:
     UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N
     DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
-    order = schedule.order
     is_down, up_n_tiles = work_index >= order.up_items, plan.up_n_tiles
     index = gl.where(is_down, work_index - order.up_items, work_index)
     if plan.gathers:
@@ -192,10 +181,16 @@ def work_item(work_index: gl.tensor, schedule: Schedule, plan: StreamPlan) -> Wo
     if plan.tile > SHORT_ROUTES:
         k_slices = gl.where(routes > SHORT_ROUTES, 1, k_slices)
     steps = opaque(gl.where(is_down, plan.inner, plan.hidden) // UNIT_K >> bfind(k_slices))
-    return WorkItem(is_down, expert, tile, first_rank, first_route, routes, first_n_tile, n_tiles, k_slices, steps)
-
-
-@gluon.jit
-def wait_work_index(work_pipe: PipelineState, plan: StreamPlan, SLEEPS: gl.constexpr = False) -> gl.tensor:
-    wait_full(work_pipe, SLEEPS)
-    return shuffle(load_shared(shared_base() + plan.work_indices + 4 * work_pipe.stage, 1)[0], 0)
+    return WorkItem(
+        is_down=is_down,
+        expert=expert,
+        tile=tile,
+        first_rank=first_rank,
+        first_route=first_route,
+        routes=routes,
+        first_n_tile=first_n_tile,
+        n_tiles=n_tiles,
+        k_slices=k_slices,
+        steps=steps,
+        past_the_end=work_index - order.items,
+    )

@@ -1,10 +1,10 @@
-"""The last step: a token's post-norm and weighted sum, with its row shared out eight channels to a thread."""
+"""The last step: a token's post-norm and weighted sum, with its row shared out in vectors of eight channels."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import collect_words, load_floats, load_global, shared_base, store_global
+from muse_kernels.hopper.compile_time import indices, padded
+from muse_kernels.hopper.memory import PLAIN_LOAD, collect_words, load_floats, load_global, shared_base, store_global
 from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
 from muse_kernels.hopper.reductions import cta_reduce_sum
 from muse_kernels.hopper.threads import (
@@ -20,15 +20,26 @@ from muse_kernels.hopper.threads import (
 )
 from muse_kernels.moe.problem import POST_NORM_EPSILON
 from muse_kernels.moe.stream.masks import rank_in_expert
-from muse_kernels.moe.stream.plan import TOP_K, StreamBuffers, StreamPlan
+from muse_kernels.moe.stream.plan import CONSUMER_THREADS, StreamBuffers, StreamPlan
 from muse_kernels.moe.stream.schedule import Schedule
 
 
 @gluon.jit
-def route_weight(expert: gl.tensor, ids: gl.tensor, weights: gl.tensor) -> gl.tensor:
-    """Every eight lanes have a token's slots. An expert that it names twice has one row, which takes both weights."""
-    gl.static_assert(TOP_K == 1 << 3)
-    return warp_reduce_sum(gl.where((ids == expert) & (expert >= 0), as_float(weights), 0.0), 3)
+def load_slots(slots: gl.tensor, SLOTS: gl.constexpr, OPCODE: gl.constexpr = PLAIN_LOAD) -> gl.tensor:
+    """A token's ids or weights, in every `padded(SLOTS)` lanes. The spare lanes get -1, which is no expert."""
+    slot = lane_index() & padded(SLOTS) - 1
+    return load_global(slots + slot, slot < SLOTS, (-1,), OPCODE)[0]
+
+
+@gluon.constexpr_function
+def _lane_bits(slots: int) -> int:
+    return (slots - 1).bit_length()
+
+
+@gluon.jit
+def route_weight(expert: gl.tensor, ids: gl.tensor, weights: gl.tensor, SLOTS: gl.constexpr) -> gl.tensor:
+    """An expert that a token names twice has one row, which takes both weights."""
+    return warp_reduce_sum(gl.where((ids == expert) & (expert >= 0), as_float(weights), 0.0), _lane_bits(SLOTS))
 
 
 @gluon.jit
@@ -39,38 +50,63 @@ def add_routes(
     gains: Registers,
     scratch: gl.tensor,
     NORM_WIDTH: gl.constexpr,
+    TOKENS: gl.constexpr = 1,
 ) -> Registers:
-    """Adds these experts' outputs, each after its post-norm and times its factor."""
+    """Adds these experts' outputs, each after its post-norm and times its factor. The CTA finishes `TOKENS` at once."""
     rows = [unpack_bf16(words) for words in rows]
     if NORM_WIDTH:
-        rows = [[row[c] * gains[c] for c in indices(8)] for row in rows]
-        squares = cta_reduce_sum([sum_of_squares(row) for row in rows], scratch)
+        rows = [[row[c] * gains[c] for c in indices(len(total))] for row in rows]
+        squares = cta_reduce_sum([sum_of_squares(row) for row in rows], scratch, TOKENS)
         norms = [gl.rsqrt(square * (1 / NORM_WIDTH) + POST_NORM_EPSILON) for square in squares]
         factors = [factors[i] * norms[i] for i in indices(len(rows))]
     for i in gl.static_range(len(rows)):
-        total = [total[c] + factors[i] * rows[i][c] for c in indices(8)]
+        total = [total[c] + factors[i] * rows[i][c] for c in indices(len(total))]
     return total
+
+
+@gluon.jit
+def _collect_rows(
+    routes: Registers,
+    wanted: Registers,
+    channels: Registers,
+    exists: Registers,
+    buffers: StreamBuffers,
+    plan: StreamPlan,
+) -> Registers:
+    """Of each route's output, the words of this thread's vectors."""
+    VECTORS: gl.constexpr = len(channels)
+    LOADS: gl.constexpr = len(routes) * VECTORS
+    rows = [buffers.y + route * (plan.hidden // 2) for route in routes]
+    slots = [rows[i // VECTORS] + channels[i % VECTORS] // 2 for i in indices(LOADS)]
+    guards = [wanted[i // VECTORS] & exists[i % VECTORS] for i in indices(LOADS)]
+    vectors = collect_words(slots, guards, [4 for _ in slots])
+    return [[vectors[i * VECTORS + w // 4][w % 4] for w in indices(4 * VECTORS)] for i in indices(len(routes))]
 
 
 @gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
     """The post-norm and the weighted sum, always from the token's first expert to its last."""
-    channel, slot = thread_index() * 8, token * TOP_K + (lane_index() & TOP_K - 1)
-    has_channels = channel < plan.hidden
-    ids = load_global(buffers.routes.ids + slot, True, (0,))[0]
-    weights = load_global(buffers.routes.weights + slot, True, (0,))[0]
-    gains = load_floats(buffers.gain + gl.where(has_channels, channel, 0), 8)
+    THREADS: gl.constexpr = CONSUMER_THREADS // plan.finish_tokens
+    VECTORS: gl.constexpr = (plan.hidden // 8 + THREADS - 1) // THREADS  # of eight channels, that a thread has
+    channels = [((thread_index() & THREADS - 1) + vector * THREADS) * 8 for vector in indices(VECTORS)]
+    exists = [True if plan.hidden % (8 * THREADS) == 0 else channel < plan.hidden for channel in channels]
+    ids = load_slots(buffers.routes.ids + token * plan.top_k, plan.top_k)
+    weights = load_slots(buffers.routes.weights + token * plan.top_k, plan.top_k)
+    gains = [load_floats(buffers.gain + gl.where(exists[v], channels[v], 0), 8) for v in indices(VECTORS)]
+    gains = [gains[c // 8][c % 8] for c in indices(8 * VECTORS)]
     rank = rank_in_expert(token, plan)
-    waiting, total = ballot(rank >= 0), zero_registers(8)
+    waiting, total = ballot(rank >= 0), zero_registers(8 * VECTORS)
     while waiting != 0:
         experts: Registers = ()
         for _ in gl.static_range(plan.finish_routes):
             experts += (bfind(waiting & -waiting),)
             waiting &= waiting - 1
         routes = [shuffle(schedule.first_route + rank, expert) for expert in experts]
-        slots = [buffers.y + route * (plan.hidden // 2) + channel // 2 for route in routes]
-        rows = collect_words(slots, [(expert >= 0) & has_channels for expert in experts], [4 for _ in experts])
-        factors = [route_weight(expert, ids, weights) for expert in experts]
-        total = add_routes(total, rows, factors, gains, shared_base() + plan.warp_sums, plan.norm_width)
-    words = [pack_bf16(total[2 * pair], total[2 * pair + 1]) for pair in indices(4)]
-    store_global(buffers.out + token * plan.hidden + channel, words, has_channels)
+        rows = _collect_rows(routes, [expert >= 0 for expert in experts], channels, exists, buffers, plan)
+        factors = [route_weight(expert, ids, weights, plan.top_k) for expert in experts]
+        total = add_routes(
+            total, rows, factors, gains, shared_base() + plan.warp_sums, plan.norm_width, plan.finish_tokens
+        )
+    for v in gl.static_range(VECTORS):
+        words = [pack_bf16(total[8 * v + 2 * pair], total[8 * v + 2 * pair + 1]) for pair in indices(4)]
+        store_global(buffers.out + token * plan.hidden + channels[v], words, exists[v])

@@ -1,0 +1,24 @@
+"""A warp's activations for a unit, from x or from the mailbox, as `stream.single_route` takes them."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import are_posted, load_global
+from muse_kernels.hopper.threads import Registers, lane_index
+from muse_kernels.moe.stream.layout import UNIT_K
+from muse_kernels.moe.stream.single_route import has_activations
+
+
+@gluon.jit
+def load_activations(row: gl.tensor, unit: gl.tensor, guard: gl.tensor, b: Registers) -> Registers:
+    """This lane's B operands for a unit: a scale block's eight words of the row. Most lanes keep the zeros in `b`."""
+    own, guard = row + (unit * (UNIT_K // 2) + (lane_index() & 7) * 8), guard & has_activations()
+    halves = [[b[4 * half + i] for i in indices(4)] for half in indices(2)]
+    first, second = [load_global(own + 4 * half, guard, halves[half], "ld.relaxed.gpu.global") for half in indices(2)]
+    return first + second
+
+
+@gluon.jit
+def are_activations_posted(words: Registers) -> gl.tensor:
+    return are_posted(words, has_activations())
