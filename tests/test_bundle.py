@@ -67,7 +67,8 @@ def test_every_published_board_is_the_current_library_unless_the_readme_says_tha
     boards = kernelproof("bundle", "--check", "--archive", REPOSITORY, "--json").json()["boards"]
     said = re.findall(r"The published ([^.]+) behind\s+the\s+library", (REPOSITORY / "README.md").read_text())
     behind = re.findall(r"`(\w+)`", "".join(said))
-    expected = dict.fromkeys([*BOARDS, "paged_sparse_gqa"], "current") | dict.fromkeys(behind, "outdated")
+    pipelines = "int4_linear_silu", "paged_sparse_gqa", "int4_swiglu_experts", "variable_route_experts"
+    expected = dict.fromkeys([*BOARDS, *pipelines], "current") | dict.fromkeys(behind, "outdated")
     assert {own["name"]: own["status"] for own in boards} == expected
 
 

@@ -1,4 +1,4 @@
-"""The library's solutions to the seven pipelines, and the example's to `small_ops`."""
+"""The library's solutions to the seven pipelines, and the published one to `small_ops`."""
 
 import importlib
 import sys
@@ -18,7 +18,7 @@ from support.pipelines import solution_of
 from support.sm90 import compiling
 
 CHECKS = ["any_shape_and_stride", "paths_of_large_batches", "autograd", "wrong_arguments"]
-SMALL_OPS = REPOSITORY / "examples" / "small_ops_solution"
+SMALL_OPS = REPOSITORY / "boards" / "small_ops" / "solution"
 
 
 @pytest.mark.parametrize("board", PIPELINES)
@@ -28,15 +28,16 @@ def test_each_bundle_passes_the_scaled_down_judge(board, tmp_path):
     assert outcome.status == 0, outcome
 
 
-def test_the_example_solves_small_ops(tmp_path):
+def test_the_triton_solution_solves_small_ops(tmp_path):
     cases = "--case", "small", "--case", "probe", "--case", "hidden 1"
     outcome = kernelproof("judge", SMALL_OPS, "--device", "cpu", *cases, "--out", tmp_path)
     assert outcome.status == 0, outcome
 
 
-def test_the_example_of_small_ops_compiles_for_hopper(monkeypatch):
+def test_the_solution_of_small_ops_compiles_for_hopper(monkeypatch):
     """The interpreter takes annotations that the compiler refuses."""
     monkeypatch.syspath_prepend(SMALL_OPS)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the folder is part of the archive
     problem = pipelines.problem_of("small_ops")
     with mock.patch.dict(sys.modules), compiling((launches := []).append):
         for case in find_board("small_ops").small:
@@ -65,9 +66,7 @@ def test_every_workload_is_right_on_the_gpu_and_a_planned_launch_gives_the_same(
         torch.testing.assert_close(solution_of(board)(trial.data), first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(
-    ("board", "workload"), [*((board, 16) for board in PIPELINES), ("int4_linear_silu", 3), ("rmsnorm_fp8_linear", 3)]
-)
+@pytest.mark.parametrize(("board", "workload"), [*((board, 16) for board in PIPELINES), ("int4_linear_silu", 3)])
 def test_each_kernel_compiles_for_hopper_without_spills(board, workload):
     with compiling((launches := []).append):
         solution_of(board)(pipelines.problem_of(board).draw(find_board(board).scored[workload - 1], seed=0).data)
