@@ -41,7 +41,7 @@ def test_the_published_archive_holds_for_every_board_without_torch():
     assert done.returncode == 0 and report["holds"]
     assert {link["board"] for link in report["links"] if link["link"] == "score"} == {
         *BOARDS,
-        "paged_sparse_gqa",
+        *("int4_linear_silu", "paged_sparse_gqa", "int4_swiglu_experts", "variable_route_experts"),
         "small_ops",
     }
 
