@@ -93,7 +93,9 @@ def test_one_changed_sample_breaks_the_score_link_even_if_no_median_moves(archiv
 
 def test_the_last_digit_of_every_value_in_a_result_is_checked(experts_archive):
     original = (experts_archive / RESULT).read_text()
-    digits = [match.start() for match in re.finditer(r"\d(?=[a-fZ]*\"?[,\]\n])", original)]
+    # The search comes last. It may count later runs from the publisher's ledger, which an audit can only bound.
+    audited = original[: original.index('"search"')]
+    digits = [match.start() for match in re.finditer(r"\d(?=[a-fZ]*\"?[,\]\n])", audited)]
     assert len(digits) > 12 and kernelproof("verify", experts_archive).status == 0
     for at in digits:
         others = (int(original[at]) ^ 1, *range(10))

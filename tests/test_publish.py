@@ -32,7 +32,8 @@ def test_publishing_into_an_empty_folder_gives_the_published_record(run, tmp_pat
     (root := tmp_path / "new").mkdir()
     published = json.loads((REPOSITORY / "boards" / MOE / "RESULT.json").read_text())
     note = ["--baseline-note", published["baseline_note"]] if published["baseline_note"] else []
-    assert kernelproof("publish", run, "--archive", root, *note, "--json").json() == published
+    again = kernelproof("publish", run, "--archive", root, *note, "--json").json()
+    assert again | {"search": published["search"]} == published  # which also counts the publisher's own ledger
     assert broken_links(root) == set()
 
 
