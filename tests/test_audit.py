@@ -91,11 +91,12 @@ def test_one_changed_sample_breaks_the_score_link_even_if_no_median_moves(archiv
     assert broken_after_new_checksums(archive) == {"score"}
 
 
-def test_the_last_digit_of_every_value_in_a_result_is_checked(experts_archive):
+def test_the_last_digit_of_every_value_in_a_result_is_checked(tmp_path):
+    """Published with an empty ledger, since an audit can only bound the runs that a record does not list."""
+    (experts_archive := tmp_path / "new").mkdir()
+    assert kernelproof("publish", judge_output(tmp_path), "--archive", experts_archive).status == 0
     original = (experts_archive / RESULT).read_text()
-    # The search comes last. It may count later runs from the publisher's ledger, which an audit can only bound.
-    audited = original[: original.index('"search"')]
-    digits = [match.start() for match in re.finditer(r"\d(?=[a-fZ]*\"?[,\]\n])", audited)]
+    digits = [match.start() for match in re.finditer(r"\d(?=[a-fZ]*\"?[,\]\n])", original)]
     assert len(digits) > 12 and kernelproof("verify", experts_archive).status == 0
     for at in digits:
         others = (int(original[at]) ^ 1, *range(10))

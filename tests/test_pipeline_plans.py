@@ -23,7 +23,7 @@ vocab_loss_grad = solution_of("vocab_loss_grad")
 @pytest.fixture
 def machine(monkeypatch):
     """CPU tensors that pass for a GPU's."""
-    state = SimpleNamespace(stream=7, error=0, by_triton=[], by_driver=[], allocated=[])
+    state = SimpleNamespace(device=0, stream=7, error=0, by_triton=[], by_driver=[], allocated=[])
 
     def allocate(shape, strides, dtype):
         state.allocated.append(torch._C._dynamo.guards._empty_strided_cpu(shape, strides, dtype))
@@ -36,7 +36,7 @@ def machine(monkeypatch):
         state.by_driver.append((CUlaunchConfig(config.value), values))
         return state.error
 
-    monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 0)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda _: state.device)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: state.stream, raising=False)
     monkeypatch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", allocate)
     monkeypatch.setattr(driver, "_launch_kernel", lambda: launch_kernel)
@@ -83,17 +83,19 @@ def test_a_later_call_has_the_first_ones_launches_and_outputs(board, machine):
     assert later == first and len(machine.by_driver) == len(machine.by_triton) > 0
 
 
-def test_another_alignment_stream_or_thread_goes_through_triton_once(machine):
+def test_another_alignment_thread_device_or_stream_goes_through_triton_once(machine):
     vocab_loss_grad(data := drawn(0))
     unaligned = data | {"bias": data["bias"].new_zeros(len(data["bias"]) + 1)[1:]}
     vocab_loss_grad(unaligned)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(vocab_loss_grad, data).result()
+    machine.device = 1
+    vocab_loss_grad(data)
     machine.stream = 8
     vocab_loss_grad(data)
-    assert (len(machine.by_triton), len(machine.by_driver)) == (12, 0)
+    assert (len(machine.by_triton), len(machine.by_driver)) == (15, 0)
     vocab_loss_grad(data)
-    assert len(machine.by_triton) == 12 and [int(config.hStream) for config, _ in machine.by_driver] == [8] * 3
+    assert len(machine.by_triton) == 15 and [int(config.hStream) for config, _ in machine.by_driver] == [8] * 3
 
 
 def test_a_launch_that_the_driver_refuses_raises(machine):

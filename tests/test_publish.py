@@ -7,8 +7,12 @@ import sys
 
 import pytest
 
+from kernelproof.archive import ledger
+from kernelproof.records.files import read_record
 from kernelproof.records.result import Result
+from kernelproof.records.run import Run
 from kernelproof.rules.reruns import compare_with_record
+from kernelproof.rules.search import attempt_of
 from support.archives import (
     MOE,
     REPOSITORY,
@@ -32,8 +36,12 @@ def test_publishing_into_an_empty_folder_gives_the_published_record(run, tmp_pat
     (root := tmp_path / "new").mkdir()
     published = json.loads((REPOSITORY / "boards" / MOE / "RESULT.json").read_text())
     note = ["--baseline-note", published["baseline_note"]] if published["baseline_note"] else []
-    again = kernelproof("publish", run, "--archive", root, *note, "--json").json()
-    assert again | {"search": published["search"]} == published  # which also counts the publisher's own ledger
+    # The publisher's ledger also had the reruns that were made before publishing.
+    stored = [read_record(Run, path) for path in (REPOSITORY / "results" / MOE / "reruns").iterdir()]
+    reruns = [own for own in stored if own.submission_sha256 == published["submission_sha256"]]
+    for rerun in sorted(reruns, key=lambda own: own.finished_at)[: published["search"]["runs"] - 1]:
+        ledger.note(attempt_of(rerun, published["ast_digest"]))
+    assert kernelproof("publish", run, "--archive", root, *note, "--json").json() == published
     assert broken_links(root) == set()
 
 
