@@ -83,7 +83,7 @@ def paged_sparse_gqa(
     valid: Tensor,
     lengths: Tensor,
     scale: float | None = None,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor]:
     """Attention over each query's `indices` into its request's cache, and how many of them took part."""
     require_weight("q", q, BF16, ("queries", "heads", "dim"))
     (queries, heads, dim), device = q.shape, q.device
@@ -104,7 +104,8 @@ def paged_sparse_gqa(
         _table("lengths", lengths, (len(page_table),), device),
     )
     cache, scale = (k.view(torch.uint8), v.view(torch.uint8), k_scale, v_scale), dim**-0.5 if scale is None else scale
-    return on_device_of("q", run_paged_sparse_gqa, q, *cache, *tables, block, float(scale))
+    out, counts = on_device_of("q", run_paged_sparse_gqa, q, *cache, *tables, block, float(scale))
+    return out, counts
 
 
 def int4_swiglu_experts(
@@ -118,7 +119,7 @@ def int4_swiglu_experts(
     gate_scales: Tensor,
     up_scales: Tensor,
     down_scales: Tensor,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """The experts' weighted sum for each token, and the `offsets` and the stable `order` of the edges by expert."""
     require_weight("tokens", tokens, BF16, ("tokens", "width"))
     (count, width), device = tokens.shape, tokens.device
@@ -134,7 +135,8 @@ def int4_swiglu_experts(
     require_tensor("up_scales", up_scales, FP32, gate_scales.shape, device)
     require_tensor("down_scales", down_scales, FP32, (experts, width, inner // INT4_GROUP), device)
     weights = gate, up, down, gate_scales, up_scales, down_scales
-    return on_device_of("tokens", run_int4_swiglu_experts, tokens, expert_ids, route_weights, *weights)
+    out, offsets, order = on_device_of("tokens", run_int4_swiglu_experts, tokens, expert_ids, route_weights, *weights)
+    return out, offsets, order
 
 
 def variable_route_experts(

@@ -30,11 +30,12 @@ def vocab_loss_grad(
     logit_scale: float = 1.0,
     z_scale: float = 0.0,
     ignore_index: int = -100,
-) -> tuple[Tensor, ...]:
+) -> tuple[Tensor, Tensor]:
     """The FP32 mean loss of the rows that are not ignored, and its gradient with respect to `hidden`."""
     _require_inputs(hidden, weight, bias, targets)
     terms = float(smoothing), float(logit_scale), float(z_scale), int(ignore_index)
-    return on_device_of("hidden", run_vocab_loss_grad, hidden, weight, bias, targets.contiguous(), *terms)
+    loss, gradient = on_device_of("hidden", run_vocab_loss_grad, hidden, weight, bias, targets.contiguous(), *terms)
+    return loss, gradient
 
 
 class _VocabLoss(torch.autograd.Function):
