@@ -28,6 +28,7 @@ def gated_attention(
     """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place.
 
     `is_cache_ready` promises that the previous kernel writes nothing but `qkv`, so keys can be fetched while it runs.
+    The next kernel may then start before that one has finished, so it must wait before it reads `qkv`.
     """
     (requests, q_len, _), (_, page, kv_heads, head_dim), group = qkv.shape, cache.k.shape, group_size(qkv, cache)
     if group != padded(group):

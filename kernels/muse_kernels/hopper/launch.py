@@ -47,3 +47,9 @@ def launch_dependents() -> None:
     """The second half. The next kernel finds this warp's stores in memory, even before it waits."""
     PTX: tl.constexpr = "fence.acq_rel.gpu; bar.warp.sync -1; griddepcontrol.launch_dependents;"
     tl.inline_asm_elementwise(PTX, "=r,~{memory}", [], tl.int32, False, 1)
+
+
+@triton.jit
+def launch_dependents_early() -> None:
+    """Before this kernel has waited, so the next one's preamble may run beside the previous one as well."""
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)

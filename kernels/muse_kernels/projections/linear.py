@@ -10,10 +10,9 @@ from muse_kernels.projections.direct.kernel import direct_linear
 from muse_kernels.projections.general import general_linear
 from muse_kernels.projections.skinny.kernel import Epilogue, skinny_linear, skinny_linear_into
 from muse_kernels.projections.tiled import tiled_linear
-from muse_kernels.projections.tilings import chained_tiling, direct_tiling, general_tiling, output_tile, skinny_tiling
+from muse_kernels.projections.tilings import direct_tiling, epilogue_tiling, general_tiling, output_tile, skinny_tiling
 
 MOST_PACKED_TOKENS = 128  # above which plain BF16 rows are the quicker
-MOST_EPILOGUE_SPLITS = 6  # a CTA with an epilogue takes a whole SM, and sixteen clusters of eight do not fit
 
 
 class LinearWeight(NamedTuple):
@@ -77,8 +76,5 @@ def takes_epilogue(tokens: int, weight: LinearWeight) -> bool:
 def linear_into(epilogue: Epilogue, x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> None:
     """`linear` in the middle of a chain of kernels: it starts on its weights early, and its rows go to `epilogue`."""
     n, parts, k = weight.rows[:n].shape
-    chained = chained_tiling(len(x), n, k, parts)
-    assert weight.blocks and chained and parts == 1 and weight.bias is None
-    tiling, prefetch = chained
-    tiling = tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS))
-    skinny_linear_into(epilogue, x, weight.blocks, n, tiling, prefetch)
+    assert weight.blocks and parts == 1 and weight.bias is None
+    skinny_linear_into(epilogue, x, weight.blocks, n, *epilogue_tiling(len(x), n, k))

@@ -1,5 +1,7 @@
 """From a projection's shape to the way it is computed, as measured on an H200."""
 
+from typing import NamedTuple
+
 import triton
 
 from muse_kernels.hopper.compile_time import padded
@@ -10,6 +12,12 @@ from muse_kernels.projections.direct.plan import DirectTiling
 from muse_kernels.projections.general import LinearTiling
 from muse_kernels.projections.skinny.plan import SkinnyTiling
 from muse_kernels.projections.tiled import TILED_TOKENS, OutputTile
+
+
+class RingAhead(NamedTuple):
+    stages: int
+    in_flight: int
+    overlaps: bool
 
 
 def _by_tokens(*tilings: DirectTiling) -> dict[int, DirectTiling | None]:
@@ -60,10 +68,16 @@ PREFETCH_BYTES, ONE_STAGE = 8 << 20, 1
 TUNED_PREFETCH_BYTES = {
     (8192, 1024): {8: 8 << 20, 32: 4 << 20, 256: ONE_STAGE},
     (4096, 8192): {32: 8 << 20, 256: ONE_STAGE},
-    (1024, 4096): {8: 4 << 20},
-    (8192, 4096): {8: 8 << 20, 32: 12 << 20, 256: 4 << 20},
+    (8192, 4096): {32: 8 << 20, 256: 4 << 20},
 }
-DEEP_PREFETCH_STAGES = 8
+# With an epilogue and a small batch, the weights run ahead of x: (n, k) -> the most tokens -> the ring.
+RINGS_AHEAD: dict[tuple[int, int], dict[int, RingAhead | None]] = {
+    (8192, 1024): {32: RingAhead(stages=8, in_flight=3, overlaps=True)},
+    (4096, 8192): {32: RingAhead(stages=10, in_flight=4, overlaps=True)},
+    (1024, 4096): {8: RingAhead(stages=6, in_flight=4, overlaps=False)},
+    (8192, 4096): {32: RingAhead(stages=10, in_flight=5, overlaps=True)},
+}
+MOST_EPILOGUE_SPLITS = 6  # a CTA with an epilogue takes a whole SM, and sixteen clusters of eight do not fit
 # A CTA's K slices -> a split of K -> the most N tiles that it suits. CTAs of one slice can share an SM.
 MOST_N_TILES = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
 UNEVEN_N_TILES = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
@@ -109,13 +123,20 @@ def skinny_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | Non
 
 
 def chained_tiling(tokens: int, n: int, k: int, parts: int) -> tuple[SkinnyTiling, int] | None:
-    """For a kernel that starts on its weights early, and how many bytes of them. They all need room in the ring."""
+    """For a kernel that starts on its weights early, and how many bytes of them."""
     if not (tiling := skinny_tiling(tokens, n, k, parts)):
         return None
-    prefetch = tiling_for(tokens, TUNED_PREFETCH_BYTES.get((n, k), {}), PREFETCH_BYTES)
-    if prefetch > PREFETCH_BYTES:
-        tiling = tiling._replace(stages=DEEP_PREFETCH_STAGES, overlaps=True)
-    return tiling, prefetch
+    return tiling, tiling_for(tokens, TUNED_PREFETCH_BYTES.get((n, k), {}), PREFETCH_BYTES)
+
+
+def epilogue_tiling(tokens: int, n: int, k: int) -> tuple[SkinnyTiling, int]:
+    """`chained_tiling` for a product that has an epilogue."""
+    chained = chained_tiling(tokens, n, k, parts=1)
+    assert chained
+    tiling, prefetch = chained
+    if ring := tiling_for(tokens, RINGS_AHEAD.get((n, k), {}), None):
+        tiling = tiling._replace(**ring._asdict())
+    return tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS)), prefetch
 
 
 def any_batch_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling:

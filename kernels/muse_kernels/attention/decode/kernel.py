@@ -24,6 +24,7 @@ from muse_kernels.attention.decode.plan import (
 )
 from muse_kernels.attention.decode.step import attend_to_step, load_step, nothing_attended
 from muse_kernels.attention.decode.token import load_head, load_query_operands, prepare_head, put_new_token
+from muse_kernels.attention.prefetch import is_small_table, prefetch_beside_qkv, prefetch_table
 from muse_kernels.attention.problem import AttentionRule, PagedCache
 from muse_kernels.attention.splits import (
     KV_HEADS,
@@ -38,7 +39,6 @@ from muse_kernels.attention.splits import (
     split_buffers,
     split_of,
 )
-from muse_kernels.attention.table import is_small_table, prefetch_table
 from muse_kernels.hopper.compile_time import compile_time, indices
 from muse_kernels.hopper.copies import cp_async_wait
 from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
@@ -102,6 +102,7 @@ def _attend_to_split(
     sync_warp()  # or the assembler would leave each load until its page is needed
     request_step(stage, pages[0], age, source, buffers, plan)
     if plan.is_cache_ready:
+        prefetch_beside_qkv(request, buffers.cache, buffers.frequencies)
         grid_dependency_sync()
         raw = load_head(request, buffers, plan)
     prepare_head(raw, split, warp, buffers, plan)

@@ -12,6 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.combine import combine_splits, plan_combining
+from muse_kernels.attention.prefetch import is_small_table, prefetch_beside_qkv, prefetch_table
 from muse_kernels.attention.problem import AttentionRule, PagedCache
 from muse_kernels.attention.splits import (
     KV_HEADS,
@@ -27,7 +28,6 @@ from muse_kernels.attention.splits import (
     split_buffers,
     split_of,
 )
-from muse_kernels.attention.table import is_small_table, prefetch_table
 from muse_kernels.attention.verify.consumer import attend_and_post
 from muse_kernels.attention.verify.plan import (
     DRAFTS,
@@ -109,6 +109,8 @@ def _verify_kernel(buffers: SplitBuffers, plan: VerifyPlan) -> None:
     gl.static_assert(32 * gl.num_warps() == MMA_THREADS and MMA_THREADS == 2 * PAIR_THREADS)
     shared = reserve_shared(VERIFY_SHARED_BYTES)
     prefetch_l2(buffers.cache.lengths, thread_index() == 0)  # while the producers start
+    if plan.is_cache_ready:
+        prefetch_beside_qkv(gl.program_id(0) % buffers.requests * DRAFTS, buffers.cache, buffers.frequencies)
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
     init_pipeline(

@@ -9,6 +9,7 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from muse_kernels.attention.prefetch import is_small_table, prefetch_beside_qkv, prefetch_table
 from muse_kernels.attention.problem import (
     GROUP,
     HEAD_DIM,
@@ -17,7 +18,6 @@ from muse_kernels.attention.problem import (
     PagedCache,
     rope_frequencies,
 )
-from muse_kernels.attention.table import is_small_table, prefetch_table
 from muse_kernels.attention.window.parts import finish_head, load_gates, open_inboxes, send_part, window_shared_bytes
 from muse_kernels.attention.window.plan import (
     MOST_DRAFTS,
@@ -31,7 +31,7 @@ from muse_kernels.attention.window.plan import (
 from muse_kernels.attention.window.tokens import load_drafts, load_queries, query_operands, store_drafts
 from muse_kernels.hopper.clusters import cluster_arrive, launch_clusters
 from muse_kernels.hopper.compile_time import compile_time, indices
-from muse_kernels.hopper.launch import H200_SMS, LAUNCH_OPTIONS, grid_dependency_sync, sm_count
+from muse_kernels.hopper.launch import H200_SMS, LAUNCH_OPTIONS, grid_dependency_sync, launch_dependents_early, sm_count
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared
 from muse_kernels.hopper.mma import mma
 from muse_kernels.hopper.numbers import e4m3_to_fp16, fast_exp2, pack_fp16, prmt
@@ -152,6 +152,9 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     gl.static_assert(plan.window <= plan.ctas * plan.warps * WARP_KEYS, "the cluster's warps cover the window")
     gl.static_assert(plan.q_len <= MOST_DRAFTS, "the new tokens lie in one group of eight keys")
     shared, warp, task = reserve_shared(window_shared_bytes(plan.warps, plan.ctas)), warp_index(), own_task(plan)
+    if plan.is_cache_ready:
+        launch_dependents_early()  # this kernel is so short that the next one's weights would come too late
+        prefetch_beside_qkv(task.token, buffers.cache, buffers.frequencies)
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
     if not plan.is_cache_ready:

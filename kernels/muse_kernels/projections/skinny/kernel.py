@@ -17,7 +17,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from muse_kernels.hopper.barriers import PipelineState, advance, init_pipeline, release, wait_full
+from muse_kernels.hopper.barriers import (
+    PipelineState,
+    advance,
+    init_pipeline,
+    mbarrier_init,
+    mbarrier_wait,
+    release,
+    wait_full,
+)
 from muse_kernels.hopper.clusters import cluster_arrive, launch_clusters
 from muse_kernels.hopper.compile_time import compile_time, padded
 from muse_kernels.hopper.copies import tensor_map
@@ -49,9 +57,16 @@ from muse_kernels.projections.skinny.plan import (
     router_parts,
     skinny_pipeline,
     stage_address,
+    x_barrier,
 )
-from muse_kernels.projections.skinny.producer import produce_stages
-from muse_kernels.projections.skinny.reduction import open_inbox, post_router_partials, send_partials, store_outputs
+from muse_kernels.projections.skinny.producer import produce_stages, produce_weights_ahead, produce_x
+from muse_kernels.projections.skinny.reduction import (
+    open_inbox,
+    open_mailbox,
+    post_router_partials,
+    send_partials,
+    store_outputs,
+)
 
 
 class Epilogue(NamedTuple):
@@ -78,7 +93,10 @@ def _issue_step(
     wait_full(pipe)
     block = stage_address(pipe, plan) + plan.weights_at + (n_tile * plan.k_slices + k_slice) * BLOCK_BYTES
     x = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
-    return wgmma_async(acc, load_strip(block, warp & 3, BLOCK_BYTES), x)
+    strip = load_strip(block, warp & 3, BLOCK_BYTES)
+    if plan.in_flight:
+        mbarrier_wait(x_barrier(pipe.stage, plan), pipe.phase)
+    return wgmma_async(acc, strip, x)
 
 
 @gluon.jit
@@ -117,8 +135,20 @@ def _consume_stages(warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, 
 @gluon.jit
 def _open_barriers(plan: SkinnyPlan) -> None:
     init_pipeline(shared_base() + plan.barriers, plan.stages, 1, 4 * plan.n_tiles * plan.k_slices, True)
+    for stage in gl.static_range(plan.stages if plan.in_flight else 0):
+        mbarrier_init(x_barrier(stage, plan), 1, True)
     if plan.splits > 1:
         open_inbox(plan)
+
+
+@gluon.jit
+def _follow_with_x(tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """The second producer, where the weights run ahead. It then has time to prepare the epilogue's mailbox."""
+    x_map = tensor_map("_skinny_kernel")
+    if elect_one():
+        produce_x(x_map, buffers, plan)
+    sync_warp()
+    open_mailbox(tokens, buffers, plan)
 
 
 @gluon.jit
@@ -142,6 +172,7 @@ def _skinny_kernel(
     arguments: gl.tuple,
 ) -> None:
     PRODUCER: gl.constexpr = 4 * plan.n_tiles * plan.k_slices  # the warp after those that multiply; the rest are spare
+    gl.static_assert(FINISH is not None or not plan.in_flight, "only an epilogue's output is a mailbox")
     shared, warp = reserve_shared(plan.shared_bytes), warp_index()
     ctas, cta = gl.num_programs(0) * gl.num_programs(1), gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
     if warp == PRODUCER:
@@ -152,7 +183,10 @@ def _skinny_kernel(
             cluster_arrive()
         bar_arrive(START_BARRIER, 32 * gl.num_warps())
         if elect_one():
-            produce_stages(x_map, buffers, plan)
+            if plan.in_flight:
+                produce_weights_ahead(buffers, plan)
+            else:
+                produce_stages(x_map, buffers, plan)
         sync_warp()
         held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
     else:
@@ -166,6 +200,8 @@ def _skinny_kernel(
             if not plan.loads_early:
                 held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
         else:
+            if plan.in_flight and warp == PRODUCER + 1:
+                _follow_with_x(tokens, buffers, plan)
             if BEGIN is not None:
                 PARTS: gl.constexpr = router_parts(plan.k, plan.router_steps)
                 for token in range(cta, tokens if warp >= gl.num_warps() - 4 else 0, ctas):

@@ -29,6 +29,7 @@ class SkinnyTiling(NamedTuple):
     k_slices: int = 2  # consumer warpgroups for each N tile, which take a stage's blocks of K in turn
     stages: int = 8  # at most
     overlaps: bool = False  # a step is decoded while the one before it is multiplied
+    in_flight: int = 0  # if set, the weights run ahead of x, and this many stages of them are on their way at once
 
 
 class SkinnyPlan(NamedTuple):
@@ -42,6 +43,7 @@ class SkinnyPlan(NamedTuple):
     k_slices: gl.constexpr
     stages: gl.constexpr
     overlaps: gl.constexpr
+    in_flight: gl.constexpr
     prefetches: gl.constexpr
     loads_early: gl.constexpr  # an epilogue's weights
     evict_first: gl.constexpr  # no other CTA reads the same weights
@@ -103,7 +105,7 @@ def plan_skinny(
         k=blocks * BLOCK_K.value,
         parts=parts,
         block_bytes=block_bytes,
-        **tiling._replace(stages=stages)._asdict(),
+        **tiling._replace(stages=stages, in_flight=min(tiling.in_flight, stages))._asdict(),
         prefetches=prefetch > 0,
         loads_early=tiling.tokens <= MOST_EARLY_LOAD_TOKENS,
         evict_first=tokens <= tiling.tokens,
@@ -152,6 +154,13 @@ def router_parts(k: int, router_steps: int) -> int:
 def skinny_pipeline(plan: SkinnyPlan) -> PipelineState:
     gl.static_assert(plan.barriers + 2 * BARRIER_BYTES * plan.stages <= plan.scratch, "the barriers end in time")
     return make_pipeline_state(shared_base() + plan.barriers, plan.stages)
+
+
+@gluon.jit
+def x_barrier(stage: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    """Where the weights run ahead, a stage's full barrier is theirs alone, and this one is x's."""
+    gl.static_assert(plan.barriers + 3 * BARRIER_BYTES * plan.stages <= plan.scratch, "these too end in time")
+    return shared_base() + plan.barriers + (2 * plan.stages + stage) * BARRIER_BYTES
 
 
 @gluon.jit

@@ -1,11 +1,14 @@
-"""The producer lane. A stage has a block of K for each K slice: x's, swizzled for wgmma, then each N tile's."""
+"""The producers. A stage has a block of K for each K slice: x's, swizzled for wgmma, then each N tile's.
+
+Either one lane requests both, or the weights have a lane of their own, which never waits for the previous kernel.
+"""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import PipelineState, advance, arrive_expect_tx, full_barrier, wait_empty
+from muse_kernels.hopper.barriers import PipelineState, advance, arrive_expect_tx, full_barrier, wait_empty, wait_full
 from muse_kernels.hopper.copies import cp_async_bulk, tma_load
 from muse_kernels.hopper.launch import grid_dependency_sync, grid_dependency_wait
 from muse_kernels.hopper.memory import prefetch_l2_bulk
@@ -19,6 +22,7 @@ from muse_kernels.projections.skinny.plan import (
     router_share,
     skinny_pipeline,
     stage_address,
+    x_barrier,
 )
 
 
@@ -50,12 +54,19 @@ def _n_tile_weights(source: StepSource, n_tile: gl.tensor, plan: SkinnyPlan) -> 
 
 @gluon.jit
 def _request_weight_blocks(source: StepSource, pipe: PipelineState, plan: SkinnyPlan) -> None:
-    """Also tells the barrier to expect the step's x."""
+    """Also tells the barrier to expect the step's x, unless that has its own."""
     size = plan.k_slices * source.block_bytes
-    arrive_expect_tx(full_barrier(pipe), plan.weights_at + plan.n_tiles * size, True)
+    arrive_expect_tx(full_barrier(pipe), (0 if plan.in_flight else plan.weights_at) + plan.n_tiles * size, True)
     for n_tile in gl.static_range(plan.n_tiles):
         target = stage_address(pipe, plan) + plan.weights_at + n_tile * size
         cp_async_bulk(target, _n_tile_weights(source, n_tile, plan), size, full_barrier(pipe), True, plan.evict_first)
+
+
+@gluon.jit
+def _request_x(x_map: gl.tensor, source: StepSource, pipe: PipelineState, barrier: gl.tensor, plan: SkinnyPlan) -> None:
+    for k_slice in gl.static_range(plan.k_slices):
+        target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
+        tma_load(target, x_map, cta_share(plan).first_token, (source.first_block + k_slice) * BLOCK_K, barrier)
 
 
 @gluon.jit
@@ -84,14 +95,43 @@ def produce_stages(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -
         grid_dependency_wait()
     elif plan.prefetches:
         grid_dependency_sync()
-    pipe, share = skinny_pipeline(plan), cta_share(plan)
-    for step in range(opaque(plan.router_steps + share.steps)):
+    pipe = skinny_pipeline(plan)
+    for step in range(opaque(plan.router_steps + cta_share(plan).steps)):
         no_unroll()
         source = _locate(step, buffers, plan)
         if step >= plan.early_steps:
             wait_empty(pipe)
             _request_weight_blocks(source, pipe, plan)
-        for k_slice in gl.static_range(plan.k_slices):
-            target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
-            tma_load(target, x_map, share.first_token, (source.first_block + k_slice) * BLOCK_K, full_barrier(pipe))
+        _request_x(x_map, source, pipe, full_barrier(pipe), plan)
+        pipe = advance(pipe)
+
+
+@gluon.jit
+def produce_weights_ahead(buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """Fills a deep ring as the stages land. All at once, they would hold up the previous kernel's last loads and x."""
+    pipe, oldest = skinny_pipeline(plan), skinny_pipeline(plan)
+    for step in range(opaque(plan.router_steps + cta_share(plan).steps)):
+        no_unroll()
+        source = _locate(step, buffers, plan)
+        if step >= plan.in_flight:
+            wait_full(oldest)
+            oldest = advance(oldest)
+        wait_empty(pipe)
+        _request_weight_blocks(source, pipe, plan)
+        pipe = advance(pipe)
+
+
+@gluon.jit
+def produce_x(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    if plan.router_steps > 0:
+        grid_dependency_wait()
+    else:
+        grid_dependency_sync()
+    pipe = skinny_pipeline(plan)
+    for step in range(opaque(plan.router_steps + cta_share(plan).steps)):
+        no_unroll()
+        source = _locate(step, buffers, plan)
+        wait_empty(pipe)
+        arrive_expect_tx(x_barrier(pipe.stage, plan), plan.weights_at, True)
+        _request_x(x_map, source, pipe, x_barrier(pipe.stage, plan), plan)
         pipe = advance(pipe)

@@ -96,6 +96,20 @@ def post_router_partials(
 
 
 @gluon.jit
+def open_mailbox(tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """One warp writes zeros over the CTA's zeros. That puts them in L2, where a poll would otherwise go to memory.
+
+    The previous kernel, which may share the mailbox, must have finished.
+    """
+    gl.static_assert(plan.n_tiles == 1)
+    share = cta_share(plan)
+    first = share.first_token + 2 * share.rank * plan.owned_pairs
+    for token in range(first, gl.minimum(first + 2 * _owned_pairs(plan), tokens)):
+        no_unroll()
+        store_global(buffers.out + (token * (plan.n // 2) + share.first_n_tile * 32 + lane_index()), (0,), True)
+
+
+@gluon.jit
 def _summed_parts(pair: gl.tensor, n_tile: gl.tensor, plan: SkinnyPlan) -> Registers:
     parts = indices(plan.splits * plan.k_slices)
     words = [load_shared(_inbox_address(part, pair, n_tile, lane_index(), plan), 4 // plan.parts) for part in parts]
