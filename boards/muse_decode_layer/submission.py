@@ -412,6 +412,12 @@ def launch_dependents() -> None:
     tl.inline_asm_elementwise(PTX, "=r,~{memory}", [], tl.int32, False, 1)
 
 
+@triton.jit
+def launch_dependents_early() -> None:
+    """Before this kernel has waited, so the next one's preamble may run beside the previous one as well."""
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+
+
 # ==== muse_kernels.hopper.mailbox ====
 # Hands partial results from one program to another within a launch.
 #
@@ -1478,8 +1484,8 @@ def put_new_token(stage: gl.tensor) -> None:
     sync_warp()
 
 
-# ==== muse_kernels.attention.table ====
-# Which page-table entries are needed follows from the lengths. A small table is fetched whole, at the same time.
+# ==== muse_kernels.attention.prefetch ====
+# What is fetched into L2 at the start, so that a later step does not wait for memory.
 
 SMALL_TABLE_BYTES = 512 << 10
 
@@ -1490,10 +1496,20 @@ def is_small_table(page_table: torch.Tensor) -> bool:
 
 @gluon.jit
 def prefetch_table(table: gl.tensor, entries: gl.tensor) -> None:
-    """At most a line for each thread of the grid."""
+    """A small one whole, while the lengths are on their way. At most a line for each thread of the grid."""
     cta = (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
     entry = 32 * (thread_index() * (gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)) + cta)
     prefetch_l2(table + entry, entry < entries)
+
+
+@gluon.jit
+def prefetch_beside_qkv(token: gl.tensor, cache: PagedCache, frequencies: gl.tensor) -> None:
+    """These are loaded with `qkv`, which is in L2 by then if the previous kernel wrote it."""
+    is_chosen = thread_index() == 32  # the first warp has the most to do
+    prefetch_l2(frequencies, is_chosen)
+    prefetch_l2(cache.new_rows + token, is_chosen)
+    prefetch_l2(cache.key_scale, is_chosen)
+    prefetch_l2(cache.value_scale, is_chosen)
 
 
 # ==== muse_kernels.attention.decode.kernel ====
@@ -1550,6 +1566,7 @@ def _attend_to_split(
     sync_warp()  # or the assembler would leave each load until its page is needed
     request_step(stage, pages[0], age, source, buffers, plan)
     if plan.is_cache_ready:
+        prefetch_beside_qkv(request, buffers.cache, buffers.frequencies)
         grid_dependency_sync()
         raw = load_head(request, buffers, plan)
     prepare_head(raw, split, warp, buffers, plan)
@@ -2598,6 +2615,8 @@ def _verify_kernel(buffers: SplitBuffers, plan: VerifyPlan) -> None:
     gl.static_assert(32 * gl.num_warps() == MMA_THREADS and MMA_THREADS == 2 * PAIR_THREADS)
     shared = reserve_shared(VERIFY_SHARED_BYTES)
     prefetch_l2(buffers.cache.lengths, thread_index() == 0)  # while the producers start
+    if plan.is_cache_ready:
+        prefetch_beside_qkv(gl.program_id(0) % buffers.requests * DRAFTS, buffers.cache, buffers.frequencies)
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
     init_pipeline(
@@ -3095,6 +3114,9 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     gl.static_assert(plan.window <= plan.ctas * plan.warps * WARP_KEYS, "the cluster's warps cover the window")
     gl.static_assert(plan.q_len <= MOST_DRAFTS, "the new tokens lie in one group of eight keys")
     shared, warp, task = reserve_shared(window_shared_bytes(plan.warps, plan.ctas)), warp_index(), own_task(plan)
+    if plan.is_cache_ready:
+        launch_dependents_early()  # this kernel is so short that the next one's weights would come too late
+        prefetch_beside_qkv(task.token, buffers.cache, buffers.frequencies)
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
     if not plan.is_cache_ready:
@@ -3187,6 +3209,7 @@ def gated_attention(
     """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place.
 
     `is_cache_ready` promises that the previous kernel writes nothing but `qkv`, so keys can be fetched while it runs.
+    The next kernel may then start before that one has finished, so it must wait before it reads `qkv`.
     """
     (requests, q_len, _), (_, page, kv_heads, head_dim), group = qkv.shape, cache.k.shape, group_size(qkv, cache)
     if group != padded(group):
@@ -3413,6 +3436,7 @@ class SkinnyTiling(NamedTuple):
     k_slices: int = 2  # consumer warpgroups for each N tile, which take a stage's blocks of K in turn
     stages: int = 8  # at most
     overlaps: bool = False  # a step is decoded while the one before it is multiplied
+    in_flight: int = 0  # if set, the weights run ahead of x, and this many stages of them are on their way at once
 
 
 class SkinnyPlan(NamedTuple):
@@ -3426,6 +3450,7 @@ class SkinnyPlan(NamedTuple):
     k_slices: gl.constexpr
     stages: gl.constexpr
     overlaps: gl.constexpr
+    in_flight: gl.constexpr
     prefetches: gl.constexpr
     loads_early: gl.constexpr  # an epilogue's weights
     evict_first: gl.constexpr  # no other CTA reads the same weights
@@ -3487,7 +3512,7 @@ def plan_skinny(
         k=blocks * BLOCK_K.value,
         parts=parts,
         block_bytes=block_bytes,
-        **tiling._replace(stages=stages)._asdict(),
+        **tiling._replace(stages=stages, in_flight=min(tiling.in_flight, stages))._asdict(),
         prefetches=prefetch > 0,
         loads_early=tiling.tokens <= MOST_EARLY_LOAD_TOKENS,
         evict_first=tokens <= tiling.tokens,
@@ -3539,13 +3564,22 @@ def skinny_pipeline(plan: SkinnyPlan) -> PipelineState:
 
 
 @gluon.jit
+def x_barrier(stage: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    """Where the weights run ahead, a stage's full barrier is theirs alone, and this one is x's."""
+    gl.static_assert(plan.barriers + 3 * BARRIER_BYTES * plan.stages <= plan.scratch, "these too end in time")
+    return shared_base() + plan.barriers + (2 * plan.stages + stage) * BARRIER_BYTES
+
+
+@gluon.jit
 def stage_address(pipe: PipelineState, plan: SkinnyPlan) -> gl.tensor:
     gl.static_assert(plan.stage_bytes % SWIZZLE_PERIOD == 0, "a stage starts with x, which is swizzled")
     return shared_base() + pipe.stage * plan.stage_bytes
 
 
 # ==== muse_kernels.projections.skinny.producer ====
-# The producer lane. A stage has a block of K for each K slice: x's, swizzled for wgmma, then each N tile's.
+# The producers. A stage has a block of K for each K slice: x's, swizzled for wgmma, then each N tile's.
+#
+# Either one lane requests both, or the weights have a lane of their own, which never waits for the previous kernel.
 
 class StepSource(NamedTuple):
     first_block: gl.tensor  # along K
@@ -3575,12 +3609,21 @@ def _n_tile_weights(source: StepSource, n_tile: gl.tensor, plan: SkinnyPlan) -> 
 
 @gluon.jit
 def _request_weight_blocks(source: StepSource, pipe: PipelineState, plan: SkinnyPlan) -> None:
-    """Also tells the barrier to expect the step's x."""
+    """Also tells the barrier to expect the step's x, unless that has its own."""
     size = plan.k_slices * source.block_bytes
-    arrive_expect_tx(full_barrier(pipe), plan.weights_at + plan.n_tiles * size, True)
+    arrive_expect_tx(full_barrier(pipe), (0 if plan.in_flight else plan.weights_at) + plan.n_tiles * size, True)
     for n_tile in gl.static_range(plan.n_tiles):
         target = stage_address(pipe, plan) + plan.weights_at + n_tile * size
         cp_async_bulk(target, _n_tile_weights(source, n_tile, plan), size, full_barrier(pipe), True, plan.evict_first)
+
+
+@gluon.jit
+def _request_x_boxes(
+    x_map: gl.tensor, source: StepSource, pipe: PipelineState, barrier: gl.tensor, plan: SkinnyPlan
+) -> None:
+    for k_slice in gl.static_range(plan.k_slices):
+        target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
+        tma_load(target, x_map, cta_share(plan).first_token, (source.first_block + k_slice) * BLOCK_K, barrier)
 
 
 @gluon.jit
@@ -3609,16 +3652,45 @@ def produce_stages(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -
         grid_dependency_wait()
     elif plan.prefetches:
         grid_dependency_sync()
-    pipe, share = skinny_pipeline(plan), cta_share(plan)
-    for step in range(opaque(plan.router_steps + share.steps)):
+    pipe = skinny_pipeline(plan)
+    for step in range(opaque(plan.router_steps + cta_share(plan).steps)):
         no_unroll()
         source = _locate(step, buffers, plan)
         if step >= plan.early_steps:
             wait_empty(pipe)
             _request_weight_blocks(source, pipe, plan)
-        for k_slice in gl.static_range(plan.k_slices):
-            target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
-            tma_load(target, x_map, share.first_token, (source.first_block + k_slice) * BLOCK_K, full_barrier(pipe))
+        _request_x_boxes(x_map, source, pipe, full_barrier(pipe), plan)
+        pipe = advance(pipe)
+
+
+@gluon.jit
+def produce_weights_ahead(buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """Fills a deep ring as the stages land. All at once, they would hold up the previous kernel's last loads and x."""
+    pipe, oldest = skinny_pipeline(plan), skinny_pipeline(plan)
+    for step in range(opaque(plan.router_steps + cta_share(plan).steps)):
+        no_unroll()
+        source = _locate(step, buffers, plan)
+        if step >= plan.in_flight:
+            wait_full(oldest)
+            oldest = advance(oldest)
+        wait_empty(pipe)
+        _request_weight_blocks(source, pipe, plan)
+        pipe = advance(pipe)
+
+
+@gluon.jit
+def produce_x(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    if plan.router_steps > 0:
+        grid_dependency_wait()
+    else:
+        grid_dependency_sync()
+    pipe = skinny_pipeline(plan)
+    for step in range(opaque(plan.router_steps + cta_share(plan).steps)):
+        no_unroll()
+        source = _locate(step, buffers, plan)
+        wait_empty(pipe)
+        arrive_expect_tx(x_barrier(pipe.stage, plan), plan.weights_at, True)
+        _request_x_boxes(x_map, source, pipe, x_barrier(pipe.stage, plan), plan)
         pipe = advance(pipe)
 
 
@@ -3708,6 +3780,20 @@ def post_router_partials(
 
 
 @gluon.jit
+def open_mailbox(tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """One warp writes zeros over the CTA's zeros. That puts them in L2, where a poll would otherwise go to memory.
+
+    The previous kernel, which may share the mailbox, must have finished.
+    """
+    gl.static_assert(plan.n_tiles == 1)
+    share = cta_share(plan)
+    first = share.first_token + 2 * share.rank * plan.owned_pairs
+    for token in range(first, gl.minimum(first + 2 * _owned_pairs(plan), tokens)):
+        no_unroll()
+        store_global(buffers.out + (token * (plan.n // 2) + share.first_n_tile * 32 + lane_index()), (0,), True)
+
+
+@gluon.jit
 def _summed_parts(pair: gl.tensor, n_tile: gl.tensor, plan: SkinnyPlan) -> Registers:
     parts = indices(plan.splits * plan.k_slices)
     words = [load_shared(_inbox_address(part, pair, n_tile, lane_index(), plan), 4 // plan.parts) for part in parts]
@@ -3786,7 +3872,10 @@ def _issue_step(
     wait_full(pipe)
     block = stage_address(pipe, plan) + plan.weights_at + (n_tile * plan.k_slices + k_slice) * BLOCK_BYTES
     x = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
-    return wgmma_async(acc, load_strip(block, warp & 3, BLOCK_BYTES), x)
+    strip = load_strip(block, warp & 3, BLOCK_BYTES)
+    if plan.in_flight:
+        mbarrier_wait(x_barrier(pipe.stage, plan), pipe.phase)
+    return wgmma_async(acc, strip, x)
 
 
 @gluon.jit
@@ -3825,8 +3914,20 @@ def _consume_stages(warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, 
 @gluon.jit
 def _open_barriers(plan: SkinnyPlan) -> None:
     init_pipeline(shared_base() + plan.barriers, plan.stages, 1, 4 * plan.n_tiles * plan.k_slices, True)
+    for stage in gl.static_range(plan.stages if plan.in_flight else 0):
+        mbarrier_init(x_barrier(stage, plan), 1, True)
     if plan.splits > 1:
         open_inbox(plan)
+
+
+@gluon.jit
+def _follow_with_x(tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """The second producer, where the weights run ahead. It then has time to prepare the epilogue's mailbox."""
+    x_map = tensor_map("_skinny_kernel")
+    if elect_one():
+        produce_x(x_map, buffers, plan)
+    sync_warp()
+    open_mailbox(tokens, buffers, plan)
 
 
 @gluon.jit
@@ -3850,6 +3951,7 @@ def _skinny_kernel(
     arguments: gl.tuple,
 ) -> None:
     PRODUCER: gl.constexpr = 4 * plan.n_tiles * plan.k_slices  # the warp after those that multiply; the rest are spare
+    gl.static_assert(FINISH is not None or not plan.in_flight, "only an epilogue's output is a mailbox")
     shared, warp = reserve_shared(plan.shared_bytes), warp_index()
     ctas, cta = gl.num_programs(0) * gl.num_programs(1), gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
     if warp == PRODUCER:
@@ -3860,7 +3962,10 @@ def _skinny_kernel(
             cluster_arrive()
         bar_arrive(START_BARRIER, 32 * gl.num_warps())
         if elect_one():
-            produce_stages(x_map, buffers, plan)
+            if plan.in_flight:
+                produce_weights_ahead(buffers, plan)
+            else:
+                produce_stages(x_map, buffers, plan)
         sync_warp()
         held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
     else:
@@ -3874,6 +3979,8 @@ def _skinny_kernel(
             if not plan.loads_early:
                 held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
         else:
+            if plan.in_flight and warp == PRODUCER + 1:
+                _follow_with_x(tokens, buffers, plan)
             if BEGIN is not None:
                 PARTS: gl.constexpr = router_parts(plan.k, plan.router_steps)
                 for token in range(cta, tokens if warp >= gl.num_warps() - 4 else 0, ctas):
@@ -4694,6 +4801,12 @@ def tiled_linear(x: torch.Tensor, rows: torch.Tensor, tile: OutputTile, bias: to
 # ==== muse_kernels.projections.tilings ====
 # From a projection's shape to the way it is computed, as measured on an H200.
 
+class RingAhead(NamedTuple):
+    stages: int
+    in_flight: int
+    overlaps: bool
+
+
 def _by_tokens(*tilings: DirectTiling) -> dict[int, DirectTiling | None]:
     return {tiling.tokens: tiling for tiling in tilings}
 
@@ -4742,10 +4855,16 @@ PREFETCH_BYTES, ONE_STAGE = 8 << 20, 1
 TUNED_PREFETCH_BYTES = {
     (8192, 1024): {8: 8 << 20, 32: 4 << 20, 256: ONE_STAGE},
     (4096, 8192): {32: 8 << 20, 256: ONE_STAGE},
-    (1024, 4096): {8: 4 << 20},
-    (8192, 4096): {8: 8 << 20, 32: 12 << 20, 256: 4 << 20},
+    (8192, 4096): {32: 8 << 20, 256: 4 << 20},
 }
-DEEP_PREFETCH_STAGES = 8
+# With an epilogue and a small batch, the weights run ahead of x: (n, k) -> the most tokens -> the ring.
+RINGS_AHEAD: dict[tuple[int, int], dict[int, RingAhead | None]] = {
+    (8192, 1024): {32: RingAhead(stages=8, in_flight=3, overlaps=True)},
+    (4096, 8192): {32: RingAhead(stages=10, in_flight=4, overlaps=True)},
+    (1024, 4096): {8: RingAhead(stages=6, in_flight=4, overlaps=False)},
+    (8192, 4096): {32: RingAhead(stages=10, in_flight=5, overlaps=True)},
+}
+MOST_EPILOGUE_SPLITS = 6  # a CTA with an epilogue takes a whole SM, and sixteen clusters of eight do not fit
 # A CTA's K slices -> a split of K -> the most N tiles that it suits. CTAs of one slice can share an SM.
 MOST_N_TILES = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
 UNEVEN_N_TILES = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
@@ -4791,13 +4910,20 @@ def skinny_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | Non
 
 
 def chained_tiling(tokens: int, n: int, k: int, parts: int) -> tuple[SkinnyTiling, int] | None:
-    """For a kernel that starts on its weights early, and how many bytes of them. They all need room in the ring."""
+    """For a kernel that starts on its weights early, and how many bytes of them."""
     if not (tiling := skinny_tiling(tokens, n, k, parts)):
         return None
-    prefetch = tiling_for(tokens, TUNED_PREFETCH_BYTES.get((n, k), {}), PREFETCH_BYTES)
-    if prefetch > PREFETCH_BYTES:
-        tiling = tiling._replace(stages=DEEP_PREFETCH_STAGES, overlaps=True)
-    return tiling, prefetch
+    return tiling, tiling_for(tokens, TUNED_PREFETCH_BYTES.get((n, k), {}), PREFETCH_BYTES)
+
+
+def epilogue_tiling(tokens: int, n: int, k: int) -> tuple[SkinnyTiling, int]:
+    """`chained_tiling` for a product that has an epilogue."""
+    chained = chained_tiling(tokens, n, k, parts=1)
+    assert chained
+    tiling, prefetch = chained
+    if ring := tiling_for(tokens, RINGS_AHEAD.get((n, k), {}), None):
+        tiling = tiling._replace(**ring._asdict())
+    return tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS)), prefetch
 
 
 def output_tile(tokens: int, n: int, k: int, parts: int) -> OutputTile | None:
@@ -4819,7 +4945,6 @@ def general_tiling(tokens: int) -> LinearTiling:
 # A linear layer, by whichever path is the quickest for its shape.
 
 MOST_PACKED_TOKENS = 128  # above which plain BF16 rows are the quicker
-MOST_EPILOGUE_SPLITS = 6  # a CTA with an epilogue takes a whole SM, and sixteen clusters of eight do not fit
 
 
 class LinearWeight(NamedTuple):
@@ -4883,11 +5008,8 @@ def takes_epilogue(tokens: int, weight: LinearWeight) -> bool:
 def linear_into(epilogue: Epilogue, x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> None:
     """`linear` in the middle of a chain of kernels: it starts on its weights early, and its rows go to `epilogue`."""
     n, parts, k = weight.rows[:n].shape
-    chained = chained_tiling(len(x), n, k, parts)
-    assert weight.blocks and chained and parts == 1 and weight.bias is None
-    tiling, prefetch = chained
-    tiling = tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS))
-    skinny_linear_into(epilogue, x, weight.blocks, n, tiling, prefetch)
+    assert weight.blocks and parts == 1 and weight.bias is None
+    skinny_linear_into(epilogue, x, weight.blocks, n, *epilogue_tiling(len(x), n, k))
 
 
 # ==== muse_kernels.layer.routing_epilogue ====

@@ -63,7 +63,9 @@ def _request_weight_blocks(source: StepSource, pipe: PipelineState, plan: Skinny
 
 
 @gluon.jit
-def _request_x(x_map: gl.tensor, source: StepSource, pipe: PipelineState, barrier: gl.tensor, plan: SkinnyPlan) -> None:
+def _request_x_boxes(
+    x_map: gl.tensor, source: StepSource, pipe: PipelineState, barrier: gl.tensor, plan: SkinnyPlan
+) -> None:
     for k_slice in gl.static_range(plan.k_slices):
         target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
         tma_load(target, x_map, cta_share(plan).first_token, (source.first_block + k_slice) * BLOCK_K, barrier)
@@ -102,7 +104,7 @@ def produce_stages(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -
         if step >= plan.early_steps:
             wait_empty(pipe)
             _request_weight_blocks(source, pipe, plan)
-        _request_x(x_map, source, pipe, full_barrier(pipe), plan)
+        _request_x_boxes(x_map, source, pipe, full_barrier(pipe), plan)
         pipe = advance(pipe)
 
 
@@ -133,5 +135,5 @@ def produce_x(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> Non
         source = _locate(step, buffers, plan)
         wait_empty(pipe)
         arrive_expect_tx(x_barrier(pipe.stage, plan), plan.weights_at, True)
-        _request_x(x_map, source, pipe, x_barrier(pipe.stage, plan), plan)
+        _request_x_boxes(x_map, source, pipe, x_barrier(pipe.stage, plan), plan)
         pipe = advance(pipe)
