@@ -68,7 +68,7 @@ def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monk
     assert len(launches) >= 6
     for launch in {launch.compiled.hash: launch for launch in launches}.values():
         assert launch.registers_and_spills()[1] == 0, (launch.compiled.name, launch.arguments.get("plan"))
-        assert launch.compiled.metadata.shared <= MOST_SHARED_BYTES
+        assert launch.compiled.metadata.shared <= MOST_SHARED_BYTES and not launch.garbles_e4m3()
         # In doubt, ptxas waits after every wgmma, which costs a quarter of the speed and fails no other test.
         if (plan := launch.arguments.get("plan")) is not None:
             assert launch.overlaps_its_products(), plan

@@ -66,11 +66,13 @@ def test_every_workload_is_right_on_the_gpu_and_a_planned_launch_gives_the_same(
         torch.testing.assert_close(solution_of(board)(trial.data), first, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("board", "workload"), [*((board, 16) for board in PIPELINES), ("int4_linear_silu", 3)])
+@pytest.mark.parametrize(
+    ("board", "workload"), [*((board, 16) for board in PIPELINES), ("int4_linear_silu", 3), ("rmsnorm_fp8_linear", 9)]
+)
 def test_each_kernel_compiles_for_hopper_without_spills(board, workload):
     with compiling((launches := []).append):
         solution_of(board)(pipelines.problem_of(board).draw(find_board(board).scored[workload - 1], seed=0).data)
     assert launches
     for launch in launches:
-        assert launch.registers_and_spills()[1] == 0, launch.compiled.name
+        assert launch.registers_and_spills()[1] == 0 and not launch.garbles_e4m3(), launch.compiled.name
         assert launch.compiled.metadata.shared <= MOST_SHARED_BYTES

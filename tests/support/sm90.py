@@ -43,6 +43,15 @@ class Launch:
         sass = self.sass() if "wgmma" in self.compiled.asm["ptx"] else ""
         return 2 * sass.count("WARPGROUP.ARRIVE") <= sass.count("GMMA.")
 
+    def garbles_e4m3(self):
+        """ptxas 12.8 can drop one of the two conversions that fill a word, and merge with whatever a register held."""
+        written_by = {"RZ": "F2FP"}
+        for opcode, target, last in re.findall(r"\*/\s+(?:@\S+ )?(\S+) (R\d+),[^;]*?(\w+)(?:\.reuse)? ?;", self.sass()):
+            if "E4M3.F32.PACK_AB_MERGE_C" in opcode and not written_by.get(last, "").startswith("F2FP"):
+                return True
+            written_by[target] = opcode
+        return False
+
     def registers_and_spills(self):
         return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", self._cuobjdump("-res-usage")).groups()))
 

@@ -1,11 +1,12 @@
-"""One launch quantises both operands into aligned rows along K, as FP8 MMAs need them, and a second multiplies.
+"""Three launches: the tokens' codes and the columns' maxima, the columns' codes, and the product.
 
-`codes` is E4M3 `[N + tokens, PADDED_K]` and `scales` FP32 `[N + tokens]`: the weight's columns, and then the tokens.
+`token_codes` and `column_codes` are E4M3 in aligned rows along K, as FP8 MMAs need them. The rows end in zeros.
 """
 
 import triton
 import triton.language as tl
 
+from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.pipelines.tiles import load_tile, store_tile, tile_range
 
@@ -16,33 +17,43 @@ def _scale_for(largest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _quantise_columns(
+def _find_maxima(
     weight: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    maxima: tl.tensor,
     program: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
-    PADDED_K: tl.constexpr,
     STRIDES: tl.constexpr,
+    PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
 ) -> None:
-    """SPLITS programs share a band. Each finds the scales for itself, and quantises only some steps."""
-    column, largest = tile_range(program // SPLITS, COLUMNS), tl.zeros([DEPTH, COLUMNS], tl.float32)
-    for step in range((K + DEPTH - 1) // DEPTH):
+    """`maxima` is FP32 `[PARTS, N]`."""
+    BANDS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
+    part, column = program // BANDS, tile_range(program % BANDS, COLUMNS)
+    largest = tl.zeros([DEPTH, COLUMNS], tl.float32)
+    for step in range(part, (K + DEPTH - 1) // DEPTH, PARTS):
         k = tile_range(step, DEPTH)
         values = load_tile(weight, k, column, k < K, column < N, STRIDES[0], STRIDES[1])
         largest = tl.maximum(largest, values.to(tl.float32).abs())
-    scale = _scale_for(tl.max(largest, 0))
-    tl.store(scales + column, scale, column < N)
-    HALF: tl.constexpr = DEPTH // 2  # the division needs more registers
-    for step in range(program % SPLITS, (PADDED_K + HALF - 1) // HALF, SPLITS):
-        k = tile_range(step, HALF)
-        values = load_tile(weight, k, column, k < K, column < N, STRIDES[0], STRIDES[1])
-        # Quotients of BF16 values often lie on a tie between two codes, so the division must be the exact one.
-        store_tile(codes, column, k, column < N, tl.div_rn(values.to(tl.float32), scale[None, :]).T, PADDED_K)
+    tl.store(maxima + part * N + column, tl.max(largest, 0), column < N)
+
+
+@triton.jit
+def _column_scales(maxima: tl.tensor, column: tl.tensor, N: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
+    part = tl.arange(0, padded(PARTS))
+    return _scale_for(tl.max(load_tile(maxima, part, column, part < PARTS, column < N, N, 1), 0))
+
+
+@triton.jit
+def _quantised(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Quotients of BF16 values often lie on a tie between two codes, so the division must be the exact one.
+
+    One step on the residual makes it so, at a quarter of the cost of dividing every value.
+    """
+    reciprocal, values = tl.div_rn(1.0, scale)[None, :], values.to(tl.float32)
+    quotient = values * reciprocal
+    return tl.fma(tl.fma(-quotient, scale[None, :], values), reciprocal, quotient).to(tl.float8e4nv)
 
 
 @triton.jit
@@ -77,47 +88,73 @@ def _quantise_row(
         largest = tl.maximum(largest, (values * gains).abs())
     factor = tl.rsqrt(tl.sum(squares) / K + 1e-6)
     scale = _scale_for(tl.max(largest) * factor)
-    tl.store(scale_place, scale)
     for step in range((PADDED_K + DEPTH - 1) // DEPTH):
         k = tile_range(step, DEPTH)
         values, gains = _row_and_gamma(row, gamma, k, K, STRIDE, GAMMA_STRIDE)
-        tl.store(codes + k, (values * gains * (factor / scale)).to(tl.float8e4nv), k < PADDED_K)
+        own = (values * gains * (factor / scale)).to(tl.float8e4nv).to(tl.int8, bitcast=True)
+        # Masking matters even for zeros: ptxas 12.8 garbles E4M3 bytes that it knows to be alike.
+        tl.store(codes + k, tl.where(k < K, own, 0).to(tl.int8).to(tl.float8e4nv, bitcast=True), k < PADDED_K)
+    tl.store(scale_place, scale)  # last, so that a row of one step is loaded only once
 
 
 @triton.jit
-def fp8_quantising_kernel(
+def fp8_scaling_kernel(
     x: tl.tensor,
     gamma: tl.tensor,
     weight: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
+    token_codes: tl.tensor,
+    token_scales: tl.tensor,
+    maxima: tl.tensor,
+    tokens: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
     X_STRIDES: tl.constexpr,
     GAMMA_STRIDE: tl.constexpr,
     WEIGHT_STRIDES: tl.constexpr,
+    PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    COLUMN_DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    DEPTH: tl.constexpr,
     ROW_DEPTH: tl.constexpr,
 ) -> None:
-    COLUMN_PROGRAMS: tl.constexpr = (N + COLUMNS - 1) // COLUMNS * SPLITS
+    """The first programs take a token each."""
+    token = tl.program_id(0).to(tl.int64)
     grid_dependency_sync()
-    if tl.program_id(0) < COLUMN_PROGRAMS:  # these take the longest, so they start first
-        _quantise_columns(
-            weight, codes, scales, tl.program_id(0), N, K, PADDED_K, WEIGHT_STRIDES, COLUMNS, COLUMN_DEPTH, SPLITS
-        )
+    if token < tokens:
+        row, codes = x + token * X_STRIDES[0], token_codes + token * PADDED_K
+        _quantise_row(row, gamma, codes, token_scales + token, K, PADDED_K, X_STRIDES[1], GAMMA_STRIDE, ROW_DEPTH)
     else:
-        token = (tl.program_id(0) - COLUMN_PROGRAMS).to(tl.int64)
-        row, row_codes = x + token * X_STRIDES[0], codes + (N + token) * PADDED_K
-        _quantise_row(row, gamma, row_codes, scales + N + token, K, PADDED_K, X_STRIDES[1], GAMMA_STRIDE, ROW_DEPTH)
+        _find_maxima(weight, maxima, tl.program_id(0) - tokens, N, K, WEIGHT_STRIDES, PARTS, COLUMNS, DEPTH)
+
+
+@triton.jit
+def fp8_quantising_kernel(
+    weight: tl.tensor,
+    maxima: tl.tensor,
+    column_codes: tl.tensor,
+    column_scales: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    WEIGHT_STRIDES: tl.constexpr,
+    PARTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    column, k = tile_range(tl.program_id(0), COLUMNS), tile_range(tl.program_id(1), DEPTH)
+    grid_dependency_sync()
+    values = load_tile(weight, k, column, k < K, column < N, WEIGHT_STRIDES[0], WEIGHT_STRIDES[1])
+    scale = _column_scales(maxima, column, N, PARTS)
+    tl.store(column_scales + column, scale, (column < N) & (tl.program_id(1) == 0))
+    store_tile(column_codes, column, k, column < N, _quantised(values, scale).T, PADDED_K)
 
 
 @triton.jit
 def fp8_gemm_kernel(
-    codes: tl.tensor,
-    scales: tl.tensor,
+    token_codes: tl.tensor,
+    token_scales: tl.tensor,
+    column_codes: tl.tensor,
+    column_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
@@ -129,9 +166,9 @@ def fp8_gemm_kernel(
     DEPTH: tl.constexpr,
 ) -> None:
     token, column = tile_range(tl.program_id(0), TOKENS), tile_range(tl.program_id(1), COLUMNS)
-    known_row, known_column = N + tl.minimum(token, tokens - 1).to(tl.int64), tl.minimum(column, N - 1).to(tl.int64)
-    columns = codes + known_column[:, None] * PADDED_K + tl.arange(0, DEPTH)[None, :]
-    rows = codes + known_row[None, :] * PADDED_K + tl.arange(0, DEPTH)[:, None]
+    known_row, known_column = tl.minimum(token, tokens - 1).to(tl.int64), tl.minimum(column, N - 1).to(tl.int64)
+    columns = column_codes + known_column[:, None] * PADDED_K + tl.arange(0, DEPTH)[None, :]
+    rows = token_codes + known_row[None, :] * PADDED_K + tl.arange(0, DEPTH)[:, None]
     total = tl.zeros([COLUMNS, TOKENS], tl.float32)
     grid_dependency_sync()
     for step in range(PADDED_K // DEPTH):
@@ -139,6 +176,6 @@ def fp8_gemm_kernel(
         total = tl.dot(
             tl.load(columns + step * DEPTH), tl.load(rows + step * DEPTH), total, max_num_imprecise_acc=DEPTH
         )
-    scaled = total.T * tl.load(scales + known_row)[:, None] * tl.load(scales + known_column)[None, :]
+    scaled = total.T * tl.load(token_scales + known_row)[:, None] * tl.load(column_scales + known_column)[None, :]
     biased = scaled + tl.load(bias + known_column * BIAS_STRIDE).to(tl.float32)[None, :]
     store_tile(out, token, column, token < tokens, biased, N)
