@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
+from kernelproof.boards.board import Case
 from kernelproof.boards.registry import PIPELINES, find_board
 from kernelproof.shipped.small_ops.cases import OPERATIONS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
@@ -64,6 +65,18 @@ def test_every_workload_is_right_on_the_gpu_and_a_planned_launch_gives_the_same(
         trial = problem.draw(case, seed=0)
         assert_holds(trial.check(trial.data, first := solution_of(board)(trial.data)))
         torch.testing.assert_close(solution_of(board)(trial.data), first, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_tokens_ties_between_two_fp8_codes_mostly_go_the_references_way():
+    """With the norm cancelled instead of rounded step by step, about 180 of these rows are that far off."""
+    problem = pipelines.problem_of("rmsnorm_fp8_linear", "cuda")
+    far = 0
+    for seed in range(40):
+        data = problem.draw(Case("ties", {"m": 1000, "k": 1024, "n": 256}), seed).data
+        ours, expected = solution_of("rmsnorm_fp8_linear")(data).float(), problem.reference(data).float()
+        far += int(((ours - expected).norm(dim=1) > 0.0055 * expected.norm(dim=1)).sum())
+    assert far < 90
 
 
 @pytest.mark.parametrize(

@@ -46,27 +46,26 @@ def _column_scales(maxima: tl.tensor, column: tl.tensor, N: tl.constexpr, PARTS:
 
 
 @triton.jit
-def _quantised(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """Quotients of BF16 values often lie on a tie between two codes, so the division must be the exact one.
+def _divided(values: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Quotients of BF16 values often lie on a tie between two codes, so a division must be the exact one.
 
     One step on the residual makes it so, at a quarter of the cost of dividing every value.
     """
-    reciprocal, values = tl.div_rn(1.0, scale)[None, :], values.to(tl.float32)
+    reciprocal, values = tl.div_rn(1.0, divisor), values.to(tl.float32)
     quotient = values * reciprocal
-    return tl.fma(tl.fma(-quotient, scale[None, :], values), reciprocal, quotient).to(tl.float8e4nv)
+    return tl.fma(tl.fma(-quotient, divisor, values), reciprocal, quotient)
 
 
 @triton.jit
-def _row_and_gamma(
-    row: tl.tensor,
-    gamma: tl.tensor,
-    k: tl.tensor,
-    K: tl.constexpr,
-    STRIDE: tl.constexpr,
-    GAMMA_STRIDE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    values = tl.load(row + k.to(tl.int64) * STRIDE, k < K, 0.0)
-    return values.to(tl.float32), tl.load(gamma + k * GAMMA_STRIDE, k < K, 0.0).to(tl.float32)
+def _load_vector(vector: tl.tensor, k: tl.tensor, K: tl.constexpr, STRIDE: tl.constexpr) -> tl.tensor:
+    return tl.load(vector + k.to(tl.int64) * STRIDE, k < K, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _normed(
+    row: tl.tensor, gamma: tl.tensor, k: tl.tensor, rms: tl.tensor, K: tl.constexpr, STRIDES: tl.constexpr
+) -> tl.tensor:
+    return _divided(_load_vector(row, k, K, STRIDES[0]), rms) * _load_vector(gamma, k, K, STRIDES[1])
 
 
 @triton.jit
@@ -77,21 +76,21 @@ def _quantise_row(
     scale_place: tl.tensor,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
-    STRIDE: tl.constexpr,
-    GAMMA_STRIDE: tl.constexpr,
+    STRIDES: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    squares, largest = tl.zeros([DEPTH], tl.float32), tl.zeros([DEPTH], tl.float32)
+    """The norm cancels in the codes, but its roundings decide their ties. So every step is rounded as PyTorch's is."""
+    squares, largest = tl.zeros([], tl.float64), 0.0
     for step in range((K + DEPTH - 1) // DEPTH):
-        values, gains = _row_and_gamma(row, gamma, tile_range(step, DEPTH), K, STRIDE, GAMMA_STRIDE)
-        squares += values * values
-        largest = tl.maximum(largest, (values * gains).abs())
-    factor = tl.rsqrt(tl.sum(squares) / K + 1e-6)
-    scale = _scale_for(tl.max(largest) * factor)
+        values = _load_vector(row, tile_range(step, DEPTH), K, STRIDES[0])
+        squares += tl.sum((values * values).to(tl.float64))
+    rms = tl.sqrt_rn((squares * (1 / K)).to(tl.float32) + 1e-6)
+    for step in range((K + DEPTH - 1) // DEPTH):
+        largest = tl.maximum(largest, tl.max(_normed(row, gamma, tile_range(step, DEPTH), rms, K, STRIDES).abs()))
+    scale = _scale_for(largest)
     for step in range((PADDED_K + DEPTH - 1) // DEPTH):
         k = tile_range(step, DEPTH)
-        values, gains = _row_and_gamma(row, gamma, k, K, STRIDE, GAMMA_STRIDE)
-        own = (values * gains * (factor / scale)).to(tl.float8e4nv).to(tl.int8, bitcast=True)
+        own = _divided(_normed(row, gamma, k, rms, K, STRIDES), scale).to(tl.float8e4nv).to(tl.int8, bitcast=True)
         # Masking matters even for zeros: ptxas 12.8 garbles E4M3 bytes that it knows to be alike.
         tl.store(codes + k, tl.where(k < K, own, 0).to(tl.int8).to(tl.float8e4nv, bitcast=True), k < PADDED_K)
     tl.store(scale_place, scale)  # last, so that a row of one step is loaded only once
@@ -109,8 +108,8 @@ def fp8_scaling_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     PADDED_K: tl.constexpr,
-    X_STRIDES: tl.constexpr,
-    GAMMA_STRIDE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    ROW_STRIDES: tl.constexpr,  # along K, of x and of gamma
     WEIGHT_STRIDES: tl.constexpr,
     PARTS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -121,8 +120,8 @@ def fp8_scaling_kernel(
     token = tl.program_id(0).to(tl.int64)
     grid_dependency_sync()
     if token < tokens:
-        row, codes = x + token * X_STRIDES[0], token_codes + token * PADDED_K
-        _quantise_row(row, gamma, codes, token_scales + token, K, PADDED_K, X_STRIDES[1], GAMMA_STRIDE, ROW_DEPTH)
+        row, codes = x + token * X_STRIDE, token_codes + token * PADDED_K
+        _quantise_row(row, gamma, codes, token_scales + token, K, PADDED_K, ROW_STRIDES, ROW_DEPTH)
     else:
         _find_maxima(weight, maxima, tl.program_id(0) - tokens, N, K, WEIGHT_STRIDES, PARTS, COLUMNS, DEPTH)
 
@@ -146,7 +145,7 @@ def fp8_quantising_kernel(
     values = load_tile(weight, k, column, k < K, column < N, WEIGHT_STRIDES[0], WEIGHT_STRIDES[1])
     scale = _column_scales(maxima, column, N, PARTS)
     tl.store(column_scales + column, scale, (column < N) & (tl.program_id(1) == 0))
-    store_tile(column_codes, column, k, column < N, _quantised(values, scale).T, PADDED_K)
+    store_tile(column_codes, column, k, column < N, _divided(values, scale).to(tl.float8e4nv).T, PADDED_K)
 
 
 @triton.jit
