@@ -86,12 +86,13 @@ def _leaderboard(track: Track, evidence: Sequence[Evidence]) -> str:
     return f"The leaderboard on {as_cell(track.title)}, self-judged. Overlapping intervals tie.\n\n{table}"
 
 
-def archive_figures(evidence: Sequence[Evidence], cautious: bool) -> str:
+def archive_figures(evidence: Sequence[Evidence], cautious: bool, official_first: bool) -> str:
     """The archive's own entries, and then a leaderboard for each track that has any other."""
     own: dict[tuple[Track, str], list[Result]] = {}
     for e in (e for e in evidence if not e.entry.place):
         own.setdefault((e.track, protocol_of(e.result.protocol).title), []).append(e.result)
-    tables = [f"{_own_table(results, cautious)}\n\n{_judged_on(*how)}." for how, results in own.items()]
+    groups = sorted(own.items(), key=lambda group: official_first and not any(map(_official, group[1])))
+    tables = [f"{_own_table(results, cautious)}\n\n{_judged_on(*how)}." for how, results in groups]
     tracks = sorted({e.track for e in evidence if e.entry.place}, key=lambda track: (track != H200, track.name))
     return "\n\n".join([*tables, *(_leaderboard(track, evidence) for track in tracks)])
 
