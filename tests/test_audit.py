@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kernelproof.boards.registry import BOARDS
+from kernelproof.boards.registry import BOARDS, PIPELINES
 from kernelproof.records.files import content_digest
 from support.archives import (
     MOE,
@@ -41,7 +41,7 @@ def test_the_published_archive_holds_for_every_board_without_torch():
     assert done.returncode == 0 and report["holds"]
     assert {link["board"] for link in report["links"] if link["link"] == "score"} == {
         *BOARDS,
-        *("int4_linear_silu", "paged_sparse_gqa", "int4_swiglu_experts", "variable_route_experts"),
+        *PIPELINES,
         "small_ops",
     }
 

@@ -18,7 +18,7 @@ from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.projections.blocks import Blocks
 from muse_kernels.projections.linear import LinearWeight, linear
 from muse_kernels.projections.skinny.plan import EPILOGUE_BYTES, plan_skinny
-from muse_kernels.projections.tilings import SKINNY_TILINGS, skinny_tiling
+from muse_kernels.projections.tilings import RINGS_AHEAD, SKINNY_TILINGS, epilogue_tiling, skinny_tiling
 from support.empty_cases import arguments
 from support.sm90 import compiling, launches_of
 
@@ -98,6 +98,16 @@ def test_skinny_tilings_cover_their_matrix_and_fit_at_once_whether_packed_or_pla
             assert rest == 0 and k % (128 * tiling.k_slices) == 0
             assert groups * tiling.splits * -(-tokens // tiling.tokens) <= H200_SMS
             assert plan.stages >= 3 and plan.shared_bytes + EPILOGUE_BYTES <= MOST_SHARED_BYTES
+
+
+@pytest.mark.parametrize("block_words", [1552, 1568, 2048])
+def test_a_ring_that_runs_ahead_has_room_for_its_stages_in_flight_whether_packed_or_plain(block_words):
+    for (n, k), rings in RINGS_AHEAD.items():
+        blocks = Blocks(torch.empty(n // 64, k // 64, block_words, device="meta"), 1.0)
+        for tokens in (1, *rings):
+            tiling, prefetch = epilogue_tiling(tokens, n, k)
+            plan = plan_skinny(tokens, n, 1, blocks, 8 * (k == 8192), tiling, prefetch)
+            assert 0 < tiling.in_flight < plan.stages and plan.shared_bytes + EPILOGUE_BYTES <= MOST_SHARED_BYTES
 
 
 def test_the_ctas_of_a_fitted_tiling_of_one_k_slice_fit_at_once():
