@@ -12,7 +12,7 @@ from support import gqa
 from support.interpreted import run_interpreted
 from support.sm90 import launches_of
 
-CPU, CHECKS = torch.device("cpu"), ["answers", "as_an_operator"]
+CPU, CHECKS = torch.device("cpu"), ["answers", "uneven_requests", "as_an_operator"]
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -28,14 +28,15 @@ def test_on_the_gpu(check):
 
 def test_every_option_compiles_for_hopper_without_spills(monkeypatch):
     def launch():
-        for arguments, tables, options in list(gqa.steps(CPU))[:3]:
+        for arguments, tables, options in list(gqa.steps(CPU))[:5]:
             paged_gqa(*arguments, **tables, **options)
 
     monkeypatch.setattr(checks, "can_run_on", lambda _: True)
     launches = launches_of(launch)
-    assert len(launches) == 9
+    assert len(launches) == 5 and len({own.compiled.name for own in launches}) == 2
     for own in launches:
         assert own.registers_and_spills()[1] == 0 and own.compiled.metadata.shared <= MOST_SHARED_BYTES
+        assert not own.garbles_e4m3()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Ordinary attention against a plain formulation, one request at a time."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
@@ -7,6 +9,9 @@ from kernelproof.boards.compare import compare, compare_elementwise
 from kernelproof.boards.problem import Draws
 from muse_kernels import KVCache, paged_gqa
 from muse_kernels.api.gqa import paged_gqa_op
+from muse_kernels.attention.gqa import launches
+from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
+from muse_kernels.attention.problem import PagedCache
 from support.odd_shapes import assert_holds
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -80,6 +85,7 @@ def steps(device):
     yield *draw_step(device, [longest], 5, 16, 1, 128, E4M3, page=64), qwen3
     yield *draw_step(device, [1, longest], 3, 6, 2, 64, E4M3), others
     yield *draw_step(device, [3, longest], 2, 2, 2, 32), partial
+    yield *draw_step(device, [7, longest], 19, 3, 1, 256), {"window": 290}
 
 
 def answers(device):
@@ -92,6 +98,25 @@ def answers(device):
         outputs = paged_gqa(*arguments, **tables, **options, return_lse=True)
         for request in range(len(tables["lengths"])):
             check_request(request, arguments, tables, options, *outputs)
+
+
+def uneven_requests(device):
+    """On one or two SMs a share spans requests and a request shares, and many requests are not shared at all."""
+    lengths = [0, 2100, 1, 63, 64, 65, 0, 130]
+    for sms, requests in ((132, 8), (2, 8), (1, 2), (1, 8)):
+        with mock.patch.object(launches, "sm_count", lambda _, sms=sms: sms):
+            arguments, tables = draw_step(device, lengths[:requests], 1, 2, 1, 128)
+            sharing = launches._sharing_for(
+                cache := PagedCache(*arguments[3], *tables.values()),
+                rule := GqaRule(128**-0.5),
+                launches._shape_of(inputs := GqaInputs(*arguments[:3]), cache, GqaWeights()),
+            )
+            assert (sharing is None) == ((sms, requests) == (1, 8))
+            # The second call finds the mailbox as the first left it, and the new tokens in the cache.
+            for given in (inputs, GqaInputs(inputs.q)):
+                outputs = launches.gqa_attention(given, cache, GqaWeights(), rule)
+                for request in range(requests):
+                    check_request(request, arguments, tables, {}, *outputs)
 
 
 def as_an_operator(device):

@@ -7,11 +7,15 @@ import torch
 import triton
 
 from kernelproof.boards.registry import BOARDS
+from muse_kernels.attention.gqa.launches import gqa_attention
+from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
+from muse_kernels.attention.problem import PagedCache
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.boards.muse_decode_layer import kernel_fn
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.layer.split import after_experts_sum, up_to_experts_sum
 from support.empty_cases import arguments
+from support.gqa import draw_step
 from support.sm90 import compiling
 from support.split import split_weights
 
@@ -39,6 +43,12 @@ def prefill():
     after_experts_sum(stream, mixed, split_weights(layer))
 
 
+def ordinary_attention():
+    for window in (0, 128):
+        (q, k, v, cache), tables = draw_step(torch.device("cpu"), [300] * 32, 1, 8, 1, 128)
+        gqa_attention(GqaInputs(q, k, v), PagedCache(*cache, *tables.values()), GqaWeights(), GqaRule(0.1, window))
+
+
 if __name__ == "__main__":
     print(triton.__version__)
     with compiling(check):
@@ -46,3 +56,4 @@ if __name__ == "__main__":
             kernel_fn(*arguments(BOARD.name, LIBRARY, case.params))
         attend(*arguments("muse_attention_decode", LIBRARY, BOARD.scored[1].params))
         prefill()
+        ordinary_attention()

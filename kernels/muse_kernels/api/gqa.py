@@ -16,7 +16,7 @@ from muse_kernels.api.checks import (
     require_input,
     require_tensor,
 )
-from muse_kernels.api.streams import launching_on
+from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
 from muse_kernels.attention.gqa.launches import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
 from muse_kernels.attention.problem import PagedCache
@@ -50,7 +50,7 @@ def _check_weights(weights: GqaWeights, q: torch.Tensor) -> None:
         raise ValueError(f"cos_sin must have an even number of columns from 2 to {head_dim}, not {rotated}")
 
 
-@torch.library.custom_op("muse_kernels::paged_gqa", mutates_args=("k_cache", "v_cache"))
+@torch.library.custom_op("muse_kernels::paged_gqa", mutates_args=("k_cache", "v_cache"), tags=OPERATOR_TAGS)
 def paged_gqa_op(
     q: torch.Tensor,
     k: torch.Tensor,

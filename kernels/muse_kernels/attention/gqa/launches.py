@@ -1,60 +1,77 @@
-"""Three overlapping launches: the new tokens, the splits of the keys, and their merge."""
+"""From a step's shape to its launch. The lengths are on the GPU, so that goes by what the page table could hold."""
+
+from typing import Any
 
 import torch
 import triton
 
-from muse_kernels.attention.gqa.new_tokens import new_tokens_kernel
-from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaShape, GqaWeights
-from muse_kernels.attention.gqa.split_kv import merge_kernel, split_kernel
+from muse_kernels.attention.gqa.kernel import shared_requests_kernel, whole_requests_kernel
+from muse_kernels.attention.gqa.parts import Mailbox
+from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaShape, GqaSharing, GqaWeights
 from muse_kernels.attention.problem import PagedCache
 from muse_kernels.hopper.compile_time import compile_time, padded
 from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count
+from muse_kernels.hopper.scratch import zeroed_scratch
 
-PROGRAMS_PER_SM = 2
-FEWEST_SPLIT_KEYS, MOST_SPLITS = 128, 64
+WARPS_PER_SM = 8  # which always have registers, so that all shares are taken at once
+EVEN_WAVES = 4  # of whole requests, which then even out by themselves
+MOST_UNSHARED_KEYS = 256
 FEWEST_QUERY_ROWS, MOST_QUERY_ROWS = 16, 64
+STEP_CHANNELS, MOST_STEP_KEYS = 8192, 128  # of the keys, and as many of the values
+MOST_SUMS = 8192  # that a program keeps in registers
+STAGES = 5  # half of them go to the page table, which leaves two steps of keys on their way
 
 
-def _plan_gqa(q: torch.Tensor, cache: PagedCache, weights: GqaWeights, rule: GqaRule) -> GqaShape:
-    """The lengths are on the GPU, so the splits go by what the page table could hold."""
-    (requests, q_len, q_heads, head_dim), (_, page, kv_heads, _) = q.shape, cache.k.shape
-    group, capacity = q_heads // kv_heads, cache.page_table.shape[1] * page
-    rows = min(max(padded(q_len * group), FEWEST_QUERY_ROWS), MOST_QUERY_ROWS)
-    programs = requests * kv_heads * triton.cdiv(q_len * group, rows)
-    most_keys = min(capacity, rule.window + q_len - 1) if rule.window else capacity
-    splits = min(PROGRAMS_PER_SM * sm_count(q.device) // programs, most_keys // FEWEST_SPLIT_KEYS, MOST_SPLITS)
-    rotated = 0 if weights.cos_sin is None else weights.cos_sin.shape[1]
+def _shape_of(inputs: GqaInputs, cache: PagedCache, weights: GqaWeights) -> GqaShape:
+    (_, q_len, q_heads, head_dim), (_, page, kv_heads, _) = inputs.q.shape, cache.k.shape
+    group = q_heads // kv_heads
+    rows = min(max(padded(q_len * group), FEWEST_QUERY_ROWS), MOST_QUERY_ROWS, MOST_SUMS // head_dim)
     return GqaShape(
         q_len=q_len,
         kv_heads=kv_heads,
         group=group,
         head_dim=head_dim,
         page=page,
-        rotated=rotated,
-        splits=padded(splits),
+        rotated=0 if weights.cos_sin is None else weights.cos_sin.shape[1],
+        has_new_keys=inputs.k is not None,
         rows=rows,
+        row_blocks=triton.cdiv(q_len * group, rows),
+        keys=min(STEP_CHANNELS // head_dim, MOST_STEP_KEYS),
     )
+
+
+def _warps(shape: GqaShape) -> int:
+    return 4 if shape.rows * shape.head_dim < MOST_SUMS else 8
+
+
+def _sharing_for(cache: PagedCache, rule: GqaRule, shape: GqaShape) -> GqaSharing | None:
+    requests, capacity = len(cache.lengths), cache.page_table.shape[1] * shape.page
+    programs = WARPS_PER_SM // _warps(shape) * sm_count(cache.k.device) // (shape.kv_heads * shape.row_blocks)
+    if min(capacity, rule.window or capacity) <= MOST_UNSHARED_KEYS or requests >= EVEN_WAVES * programs:
+        return None
+    at_once = MOST_SUMS // shape.head_dim
+    parts = min(padded(programs // padded(requests) + 2), at_once)  # a longer request than that takes several rounds
+    rows = min(at_once // parts, padded(shape.q_len * shape.group))
+    return GqaSharing(programs, padded(requests), merged_rows=rows, merged_parts=parts)
 
 
 def gqa_attention(
     inputs: GqaInputs, cache: PagedCache, weights: GqaWeights, rule: GqaRule
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, in the shape of the queries, and each head's log-sum-exp."""
-    q, plan = inputs.q, _plan_gqa(inputs.q, cache, weights, rule)
-    (requests, q_len, q_heads, head_dim), shape, constants = q.shape, compile_time(plan), compile_time(rule)
+    q, shape = inputs.q, _shape_of(inputs, cache, weights)
     strides = tuple((own if own is not None else q).stride()[:3] for own in inputs)
-    # E4M3 widens to FP16 in one instruction, and to BF16 in several.
-    queries = q.new_empty(q.shape, dtype=torch.bfloat16 if cache.k.dtype == torch.bfloat16 else torch.float16)
-    parts = q.new_empty(requests * q_len, q_heads, plan.splits, head_dim, dtype=torch.float32)
-    part_lse, out, lse = parts.new_empty(parts.shape[:3]), q.new_empty(q.shape), parts.new_empty(q.shape[:3])
+    out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
+    arguments = inputs, strides, cache, cache.page_table.shape[1], weights, out, lse, *map(compile_time, (rule, shape))
+    options: dict[str, Any] = {"num_warps": _warps(shape), "num_stages": STAGES, "maxnreg": 255, **LAUNCH_OPTIONS}
+    if (sharing := _sharing_for(cache, rule, shape)) is None:
+        whole_requests_kernel[(len(q) * shape.kv_heads * shape.row_blocks,)](*arguments, **options)
+        return out, lse
 
-    new_tokens_kernel[requests * q_len, plan.kv_heads](
-        inputs, strides, cache, weights, queries, constants, shape, **LAUNCH_OPTIONS
-    )
-    split_kernel[requests * plan.splits, plan.kv_heads, triton.cdiv(q_len * plan.group, plan.rows)](
-        queries, cache, parts, part_lse, cache.page_table.shape[1], constants, shape, **LAUNCH_OPTIONS
-    )
-    merge_kernel[requests * q_len, q_heads](
-        parts, part_lse, cache.value_scale, weights.sinks, inputs.gate, strides[3], out, lse, shape, **LAUNCH_OPTIONS
-    )
+    rows = shape.q_len * shape.group
+    entries = (sharing.programs + sharing.requests) * shape.kv_heads * rows
+    words = zeroed_scratch(entries * (shape.head_dim + 1), q.device)
+    programs = shape.kv_heads * (sharing.programs * shape.row_blocks + len(q) * triton.cdiv(rows, sharing.merged_rows))
+    mailbox = Mailbox(attended=words, lse=words[entries * shape.head_dim :])
+    shared_requests_kernel[(programs,)](*arguments, len(q), mailbox, compile_time(sharing), **options)
     return out, lse

@@ -3,17 +3,25 @@
 import triton
 import triton.language as tl
 
-from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaShape, GqaWeights
+from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaShape, GqaWeights, Queries
 from muse_kernels.attention.problem import PagedCache
 from muse_kernels.attention.steps import rounded_to_e4m3
-from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import grid_dependency_sync
 
 
 @triton.jit
-def head_offset(token: tl.tensor, head: tl.tensor, strides: tl.tuple, shape: GqaShape) -> tl.tensor:
-    token = token.to(tl.int64)
-    return token // shape.q_len * strides[0] + token % shape.q_len * strides[1] + head * strides[2]
+def head_offset(request: tl.tensor, draft: tl.tensor, head: tl.tensor, strides: tl.tuple) -> tl.tensor:
+    return request.to(tl.int64) * strides[0] + draft.to(tl.int64) * strides[1] + head.to(tl.int64) * strides[2]
+
+
+@triton.jit
+def is_query(queries: Queries, shape: GqaShape) -> tl.tensor:
+    return queries.row < shape.q_len * shape.group
+
+
+@triton.jit
+def drafts_and_heads(queries: Queries, shape: GqaShape) -> tuple[tl.tensor, tl.tensor]:
+    row = tl.minimum(queries.row, shape.q_len * shape.group - 1)
+    return row // shape.group, queries.kv_head * shape.group + row % shape.group
 
 
 @triton.jit
@@ -38,49 +46,64 @@ def _normed_and_rotated(
             angle, partner = channel // 2, channel ^ 1
         else:
             angle, partner = channel % HALF, (channel + HALF) % shape.rotated
-        is_rotated, row = channel < shape.rotated, cos_sin + position.to(tl.int64) * shape.rotated
-        cosine = tl.load(row + angle, is_rotated, 1.0).to(tl.float32)
-        sine = tl.load(row + HALF + angle, is_rotated, 0.0).to(tl.float32)
+        is_rotated, row = channel < shape.rotated, cos_sin + position.to(tl.int64)[:, None] * shape.rotated
+        cosine = tl.load(row + angle, is_rotated[None, :], 1.0).to(tl.float32)
+        sine = tl.load(row + HALF + angle, is_rotated[None, :], 0.0).to(tl.float32)
         other = _normed(heads, tl.where(is_rotated, partner, channel), norm, rule, shape)
         x = x * cosine + other * tl.where(channel < partner, -sine, sine)
     return x
 
 
 @triton.jit
-def _store_cached(at: tl.tensor, x: tl.tensor, scale: tl.tensor, is_stored: tl.tensor) -> None:
-    if scale is not None:
-        x /= tl.load(scale)
-    if at.dtype.element_ty == tl.float8e4nv:
-        x = rounded_to_e4m3(x)
-    tl.store(at, x.to(at.dtype.element_ty), is_stored)
+def load_queries(
+    queries: Queries,
+    length: tl.tensor,
+    inputs: GqaInputs,
+    strides: tl.tuple,
+    weights: GqaWeights,
+    rule: GqaRule,
+    shape: GqaShape,
+) -> tl.tensor:
+    draft, head = drafts_and_heads(queries, shape)
+    heads = inputs.q + head_offset(queries.request, draft, head, strides[0])
+    return _normed_and_rotated(heads, weights.q_norm, weights.cos_sin, length + draft, rule, shape)
 
 
 @triton.jit
-def new_tokens_kernel(
+def _store_cached(at: tl.tensor, x: tl.tensor, scale: tl.tensor, is_stored: tl.tensor) -> tl.tensor:
+    """Gives what the cache will hold, in FP32."""
+    if scale is not None:
+        x /= tl.load(scale)
+    x = rounded_to_e4m3(x) if at.dtype.element_ty == tl.float8e4nv else x.to(tl.bfloat16).to(tl.float32)
+    tl.store(at, x.to(at.dtype.element_ty), is_stored[:, None])
+    return x
+
+
+@triton.jit
+def store_new_tokens(
+    queries: Queries,
+    draft: tl.tensor,
+    length: tl.tensor,
     inputs: GqaInputs,
     strides: tl.tuple,
     cache: PagedCache,
     weights: GqaWeights,
-    queries: tl.tensor,
     rule: GqaRule,
     shape: GqaShape,
-) -> None:
-    """One KV head of one token. `queries` are `[tokens, query heads, head_dim]`."""
-    token, kv_head, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, shape.head_dim)
-    grid_dependency_sync()
-    position = tl.load(cache.lengths + token // shape.q_len) + token % shape.q_len
-    head = kv_head * shape.group + tl.minimum(tl.arange(0, padded(shape.group)), shape.group - 1)
-    q = inputs.q + head_offset(token, head, strides[0], shape)
-    q = _normed_and_rotated(q, weights.q_norm, weights.cos_sin, position, rule, shape)
-    tl.store(
-        queries + (token.to(tl.int64) * shape.kv_heads * shape.group + head)[:, None] * shape.head_dim + channel, q
+) -> tuple[tl.tensor, tl.tensor]:
+    """Gives these drafts' keys and values as they are cached. Only the first block of rows stores them."""
+    channel, is_stored = tl.arange(0, shape.head_dim), (draft < shape.q_len) & (tl.min(queries.row) == 0)
+    draft = tl.minimum(draft, shape.q_len - 1)
+    slot = tl.load(cache.new_rows + queries.request * shape.q_len + draft)
+    k = inputs.k + head_offset(queries.request, draft, queries.kv_head, strides[1])
+    k = _normed_and_rotated(k, weights.k_norm, weights.cos_sin, length + draft, rule, shape)
+    v = inputs.v + head_offset(queries.request, draft, queries.kv_head, strides[2])
+    v = tl.load(v[:, None] + channel).to(tl.float32)
+    at, is_stored = (
+        (slot * shape.kv_heads + queries.kv_head)[:, None] * shape.head_dim + channel,
+        is_stored & (slot >= 0),
     )
-
-    if inputs.k is not None:
-        own, slot = kv_head + tl.arange(0, 1), tl.load(cache.new_rows + token)
-        k = inputs.k + head_offset(token, own, strides[1], shape)
-        k = _normed_and_rotated(k, weights.k_norm, weights.cos_sin, position, rule, shape)
-        v = tl.load(inputs.v + head_offset(token, own, strides[2], shape)[:, None] + channel).to(tl.float32)
-        at = (slot * shape.kv_heads + own)[:, None] * shape.head_dim + channel
-        _store_cached(cache.k + at, k, cache.key_scale, slot >= 0)
-        _store_cached(cache.v + at, v, cache.value_scale, slot >= 0)
+    return (
+        _store_cached(cache.k + at, k, cache.key_scale, is_stored),
+        _store_cached(cache.v + at, v, cache.value_scale, is_stored),
+    )

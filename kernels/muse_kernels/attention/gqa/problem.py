@@ -39,5 +39,32 @@ class GqaShape(NamedTuple):
     head_dim: tl.constexpr
     page: tl.constexpr
     rotated: tl.constexpr  # channels of a head
-    splits: tl.constexpr  # of each request's keys
-    rows: tl.constexpr  # queries of one KV head that a program takes: a token's heads, then the next token's
+    has_new_keys: tl.constexpr  # otherwise they are in the cache already
+    rows: tl.constexpr  # of a block: queries of one KV head, which are a token's heads and then the next token's
+    row_blocks: tl.constexpr
+    keys: tl.constexpr  # of a step
+
+
+class GqaSharing(NamedTuple):
+    """How programs share the steps of all requests, for each KV head and block of rows."""
+
+    programs: tl.constexpr
+    requests: tl.constexpr  # a power of two that covers them
+    merged_rows: tl.constexpr  # by one program
+    merged_parts: tl.constexpr  # of each of those, at once
+
+
+class Queries(NamedTuple):
+    """Some rows of one request and KV head. Those past the last query stand for it, and are never stored."""
+
+    request: tl.tensor
+    kv_head: tl.tensor
+    row: tl.tensor
+
+
+class Softmax(NamedTuple):
+    """The running state of each row. Scores are powers of two."""
+
+    attended: tl.tensor
+    best: tl.tensor
+    total: tl.tensor
