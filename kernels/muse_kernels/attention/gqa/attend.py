@@ -66,7 +66,7 @@ def attend_to_steps(
     shape: GqaShape,
 ) -> Softmax:
     # E4M3 widens to FP16 in one instruction, and to BF16 in several.
-    DTYPE: tl.constexpr = tl.bfloat16 if cache.k.dtype.element_ty == tl.bfloat16 else tl.float16
+    DTYPE: tl.constexpr = tl.bfloat16 if cache.k.dtype.element_ty == tl.bfloat16 else tl.float16  # type: ignore[attr-defined]
     q = load_queries(queries, length, inputs, strides, weights, rule, shape).to(DTYPE)
     scale = rule.scale if cache.key_scale is None else tl.load(cache.key_scale) * rule.scale
     own_draft, state = drafts_and_heads(queries, shape)[0][:, None], empty_softmax(shape.rows, shape.head_dim)
