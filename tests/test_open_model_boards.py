@@ -13,7 +13,7 @@ from kernelproof.boards.fp4_experts.cases import MODELS
 from kernelproof.boards.fp4_experts.inputs import make_inputs
 from kernelproof.boards.registry import OPEN_MODELS, find_board
 from kernelproof.judge.guards.memory import cloned
-from support.interpreted import run_on_the_cpu
+from support.interpreted import run_on_the_cpu, run_python
 from support.pipelines import problem_of
 
 CPU = torch.device("cpu")
@@ -88,3 +88,18 @@ def test_the_experts_baseline_launches_what_sglangs_own_function_does():
     if not (sources := Path(sys.prefix, "sglang-0.5.23")).is_dir():
         pytest.skip("needs SGLang 0.5.23; `make test` installs it")
     assert "9 calls agree" in run_on_the_cpu("support.marlin_launches", sglang=(sources,))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "interprets"),
+    [
+        (["support.interpreted", "support.triton_kernels_peer:answers_from_decoded_weights"], "1"),
+        (["support.triton_kernels_peer"], "0"),
+    ],
+    ids=["answers", "compiles"],
+)
+def test_the_peer_of_the_experts(arguments, interprets):
+    folders = [Path(sys.prefix, name) for name in ("sglang-kernel", "triton-3.6")]
+    if not all(folder.is_dir() for folder in folders):
+        pytest.skip("needs `make triton-kernels`, and Triton 3.6 from `make test`")
+    run_python("-m", *arguments, path=folders, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET=interprets)

@@ -13,7 +13,7 @@ from triton.runtime import JITFunction
 from kernelproof.judge.worker.rehearsal import compiling_in_parallel
 
 
-class _CompileOnlyDriver:
+class CompileOnlyDriver:
     def get_current_target(self):
         return GPUTarget("cuda", 90, 32)
 
@@ -67,7 +67,7 @@ def compiling(on_launch):
             on_launch(Launch(compiled, tuple(grid), dict(zip(self.arg_names, args, strict=False))))
         return compiled
 
-    triton.runtime.driver.set_active(_CompileOnlyDriver())
+    triton.runtime.driver.set_active(CompileOnlyDriver())
     JITFunction.run = run
     try:
         yield

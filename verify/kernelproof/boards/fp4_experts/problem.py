@@ -46,5 +46,15 @@ class Fp4Experts:
 
         return Rival(about, call)
 
-    def peer(self) -> None:
-        return None
+    def peer(self) -> Rival:
+        """For MXFP4 alone."""
+        from kernelproof.boards.fp4_experts.peer import PEER, peer_experts, peer_matrices
+
+        sglang_kernels.require(self.device)
+        matrices = {name: peer_matrices(self.weights, name) for name, model in self.models.items() if model.is_gpt_oss}
+
+        def call(data: Data) -> torch.Tensor | None:
+            name = data["config"]["model"]
+            return peer_experts(*matrices[name], self.models[name], data) if name in matrices else None
+
+        return Rival(PEER, call)
