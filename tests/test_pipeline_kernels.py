@@ -69,7 +69,7 @@ def test_every_workload_is_right_on_the_gpu_and_a_planned_launch_gives_the_same(
 
 @pytest.mark.gpu
 def test_a_tokens_ties_between_two_fp8_codes_mostly_go_the_references_way():
-    """With the norm cancelled instead of rounded step by step, about 180 of these rows are that far off."""
+    """With the norm cancelled instead of rounded step by step, a simulation has some 180 rows that far off."""
     problem = pipelines.problem_of("rmsnorm_fp8_linear", "cuda")
     far = 0
     for seed in range(40):
