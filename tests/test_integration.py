@@ -1,5 +1,6 @@
 """The decode loop tells a sound kernel from one that goes wrong over time, and its record decides promotion."""
 
+import re
 import runpy
 import sys
 from types import SimpleNamespace
@@ -94,10 +95,12 @@ def status_of(archive):
     ]
 
 
-def test_every_board_is_verified_and_those_on_the_page_are_promoted():
+def test_every_board_is_verified_unless_the_readme_says_not_and_those_on_the_page_are_promoted():
     page = (REPOSITORY / "docs" / "integration.md").read_text()
+    candidates = re.findall(r"`(\w+)` is not verified", (REPOSITORY / "README.md").read_text())
     for board in kernelproof("verify", REPOSITORY, "--json").json()["boards"]:
-        assert board["status"] == ("promoted" if f"| `{board['name']}` | passed |" in page else "verified")
+        unpromoted = "candidate" if board["name"] in candidates else "verified"
+        assert board["status"] == ("promoted" if f"| `{board['name']}` | passed |" in page else unpromoted)
 
 
 def test_without_its_audit_or_with_one_that_failed_a_board_is_only_verified(archive):
