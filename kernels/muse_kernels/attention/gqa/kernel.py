@@ -10,7 +10,16 @@ import triton.language as tl
 from muse_kernels.attention.gqa.attend import attend_to_steps, count_steps
 from muse_kernels.attention.gqa.new_tokens import drafts_and_heads, head_offset, is_query
 from muse_kernels.attention.gqa.parts import Mailbox, merge_parts, of_request, post_part, step_ranges
-from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaShape, GqaSharing, GqaWeights, Queries, Softmax
+from muse_kernels.attention.gqa.problem import (
+    GqaInputs,
+    GqaRule,
+    GqaShape,
+    GqaSharing,
+    GqaWeights,
+    Queries,
+    Softmax,
+    row_blocks,
+)
 from muse_kernels.attention.problem import NO_SCORE, PagedCache
 from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.hopper.numbers import LOG2_E
@@ -19,7 +28,7 @@ from muse_kernels.hopper.numbers import LOG2_E
 @triton.jit
 def _place_of(program: tl.tensor, ROWS: tl.constexpr, shape: GqaShape) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A request or a share, a KV head and some rows. Neighbours read the same rows of the cache."""
-    BLOCKS: tl.constexpr = (shape.q_len * shape.group + ROWS - 1) // ROWS
+    BLOCKS: tl.constexpr = row_blocks(shape.q_len, shape.group, ROWS)
     row = program % BLOCKS * ROWS + tl.arange(0, ROWS)
     return program // (BLOCKS * shape.kv_heads), program // BLOCKS % shape.kv_heads, row
 
@@ -88,7 +97,7 @@ def shared_requests_kernel(
     mailbox: Mailbox,
     sharing: GqaSharing,
 ) -> None:
-    ATTENDING: tl.constexpr = sharing.programs * shape.kv_heads * shape.row_blocks
+    ATTENDING: tl.constexpr = sharing.programs * shape.kv_heads * row_blocks(shape.q_len, shape.group, shape.rows)
     grid_dependency_sync()
     ranges = step_ranges(cache.lengths, requests, rule, shape, sharing)
     if tl.program_id(0) < ATTENDING:

@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-import triton
 
 from muse_kernels.attention.gqa.kernel import shared_requests_kernel, whole_requests_kernel
 from muse_kernels.attention.gqa.parts import Mailbox
-from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaShape, GqaSharing, GqaWeights
+from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaShape, GqaSharing, GqaWeights, row_blocks
 from muse_kernels.attention.problem import PagedCache
 from muse_kernels.hopper.compile_time import compile_time, padded
 from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count
@@ -35,7 +34,6 @@ def _shape_of(inputs: GqaInputs, cache: PagedCache, weights: GqaWeights) -> GqaS
         rotated=0 if weights.cos_sin is None else weights.cos_sin.shape[1],
         has_new_keys=inputs.k is not None,
         rows=rows,
-        row_blocks=triton.cdiv(q_len * group, rows),
         keys=min(STEP_CHANNELS // head_dim, MOST_STEP_KEYS),
     )
 
@@ -44,9 +42,14 @@ def _warps(shape: GqaShape) -> int:
     return 4 if shape.rows * shape.head_dim < MOST_SUMS else 8
 
 
+def _programs_for(rows: int, shape: GqaShape) -> int:
+    """That take one request or share, if each has that many rows."""
+    return shape.kv_heads * row_blocks(shape.q_len, shape.group, rows)
+
+
 def _sharing_for(cache: PagedCache, rule: GqaRule, shape: GqaShape) -> GqaSharing | None:
     requests, capacity = len(cache.lengths), cache.page_table.shape[1] * shape.page
-    programs = WARPS_PER_SM // _warps(shape) * sm_count(cache.k.device) // (shape.kv_heads * shape.row_blocks)
+    programs = WARPS_PER_SM // _warps(shape) * sm_count(cache.k.device) // _programs_for(shape.rows, shape)
     if min(capacity, rule.window or capacity) <= MOST_UNSHARED_KEYS or requests >= EVEN_WAVES * programs:
         return None
     at_once = MOST_SUMS // shape.head_dim
@@ -65,13 +68,12 @@ def gqa_attention(
     arguments = inputs, strides, cache, cache.page_table.shape[1], weights, out, lse, *map(compile_time, (rule, shape))
     options: dict[str, Any] = {"num_warps": _warps(shape), "num_stages": STAGES, "maxnreg": 255, **LAUNCH_OPTIONS}
     if (sharing := _sharing_for(cache, rule, shape)) is None:
-        whole_requests_kernel[(len(q) * shape.kv_heads * shape.row_blocks,)](*arguments, **options)
+        whole_requests_kernel[(len(q) * _programs_for(shape.rows, shape),)](*arguments, **options)
         return out, lse
 
-    rows = shape.q_len * shape.group
-    entries = (sharing.programs + sharing.requests) * shape.kv_heads * rows
+    entries = (sharing.programs + sharing.requests) * shape.kv_heads * shape.q_len * shape.group
     words = zeroed_scratch(entries * (shape.head_dim + 1), q.device)
-    programs = shape.kv_heads * (sharing.programs * shape.row_blocks + len(q) * triton.cdiv(rows, sharing.merged_rows))
+    programs = sharing.programs * _programs_for(shape.rows, shape) + len(q) * _programs_for(sharing.merged_rows, shape)
     mailbox = Mailbox(attended=words, lse=words[entries * shape.head_dim :])
     shared_requests_kernel[(programs,)](*arguments, len(q), mailbox, compile_time(sharing), **options)
     return out, lse

@@ -99,10 +99,8 @@ def store_new_tokens(
     k = _normed_and_rotated(k, weights.k_norm, weights.cos_sin, length + draft, rule, shape)
     v = inputs.v + head_offset(queries.request, draft, queries.kv_head, strides[2])
     v = tl.load(v[:, None] + channel).to(tl.float32)
-    at, is_stored = (
-        (slot * shape.kv_heads + queries.kv_head)[:, None] * shape.head_dim + channel,
-        is_stored & (slot >= 0),
-    )
+    at = (slot * shape.kv_heads + queries.kv_head)[:, None] * shape.head_dim + channel
+    is_stored &= slot >= 0
     return (
         _store_cached(cache.k + at, k, cache.key_scale, is_stored),
         _store_cached(cache.v + at, v, cache.value_scale, is_stored),

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
 
@@ -41,8 +42,13 @@ class GqaShape(NamedTuple):
     rotated: tl.constexpr  # channels of a head
     has_new_keys: tl.constexpr  # otherwise they are in the cache already
     rows: tl.constexpr  # of a block: queries of one KV head, which are a token's heads and then the next token's
-    row_blocks: tl.constexpr
     keys: tl.constexpr  # of a step
+
+
+@triton.constexpr_function
+def row_blocks(q_len: int, group: int, rows: int) -> int:
+    """Of that many rows each, which cover a request's queries of one KV head."""
+    return (q_len * group + rows - 1) // rows
 
 
 class GqaSharing(NamedTuple):

@@ -1,6 +1,6 @@
 """gpt-oss's experts by Triton's own `triton_kernels`, in the release that `sglang-kernel` ships.
 
-A server sorts the routes as part of its router, in several launches. Here one does, which can only favour the peer.
+A server sorts the routes as part of its router, in several launches. Here one launch does, so as not to slow it.
 """
 
 from typing import Any, NamedTuple
