@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kernelproof.boards.problem import Draws
 from muse_kernels.moe.problem import unpack_nibbles
-from muse_kernels.moe.stream.kernel import prepare_stream_experts
+from muse_kernels.moe.stream.kernel import prepare_stream_experts, stream_widths
 from muse_kernels.moe.stream.layout import pack_n_tiles, scale_bytes_for
 from muse_kernels.projections.blocks import packed_blocks, plain_blocks, rows_of
 from support.odd_shapes import draw_experts
@@ -94,5 +94,13 @@ def test_scales_take_five_bytes_only_if_normal_and_close(row, scale_bytes):
     assert scale_bytes_for(torch.tensor([row], dtype=torch.uint8).view(torch.float8_e4m3fn)) == scale_bytes
 
 
-def test_other_widths_are_left_to_the_general_path():
-    assert prepare_stream_experts(*draw_experts("cpu", 1, 512, 768)[0]) is None
+@pytest.mark.parametrize(
+    ("hidden", "inner", "padded"),
+    [(2880, 2880, (2944, 2944, 2880)), (512, 768, (512, 768, 512)), (96, 16, (256, 128, 256))],
+)
+def test_only_the_side_that_is_summed_over_is_padded_to_whole_units(hidden, inner, padded):
+    assert stream_widths(hidden, inner) == padded
+
+
+def test_more_than_256_experts_are_left_to_the_general_path():
+    assert prepare_stream_experts(*draw_experts("cpu", 257, 256, 128)[0]) is None

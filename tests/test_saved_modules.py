@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from muse_kernels import Linear, Nvfp4Experts
 from muse_kernels.api.prepared import FILE_FORMATS, RECORDS
+from muse_kernels.hopper.compile_time import rounded_up
+from muse_kernels.moe.problem import Widths
 from support.archives import REPOSITORY
 from support.modules import assert_same
 from support.saved_modules import saved_modules
@@ -18,7 +20,11 @@ from support.saved_modules import saved_modules
 @pytest.fixture(scope="module")
 def fresh():
     """With the padding and the choice of path of the releases that wrote the files."""
-    with mock.patch.multiple("muse_kernels.moe.experts", STREAM_WIDTH_STEP=1024, MOST_STREAM_TOP_K=8):
+
+    def widths(hidden, inner):
+        return Widths(*(rounded_up(width, 1024) for width in (hidden, inner, hidden)))
+
+    with mock.patch.multiple("muse_kernels.moe.experts", stream_widths=widths, MOST_STREAM_TOP_K=8):
         return saved_modules()
 
 

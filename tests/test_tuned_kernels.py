@@ -15,11 +15,11 @@ from kernelproof.judge.protocols.replay import Captured
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.threads import lane_index, sync_warp
-from muse_kernels.moe.experts import routed_experts
+from muse_kernels.moe.experts import prepare_experts, routed_experts
 from muse_kernels.moe.grouped.experts import MOST_GROUPED_TOKENS
 from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices, Routes
 from muse_kernels.moe.stream import layout
-from muse_kernels.moe.stream.kernel import prepare_stream_experts
+from muse_kernels.moe.stream.kernel import StreamExperts, prepare_stream_experts
 from muse_kernels.moe.stream.layout import HEADER_BYTES, decode_word, load_bases, load_codes, load_scales
 from muse_kernels.projections.linear import linear, prepare_linear
 from muse_kernels.projections.packed import packed_linear, without_rows
@@ -63,8 +63,10 @@ def test_the_nvfp4_decode_is_exact_for_every_code_and_scale(least, span, scale_b
 
 
 def assert_experts_are_right(tokens, experts, hidden, inner, among, scales="board", top_k=8):
-    weights, reference = draw_experts(GPU, experts, hidden, inner, scales)
-    prepared, (x, routes) = prepare_stream_experts(*weights), draw_routes(GPU, tokens, hidden, experts, among, top_k)
+    (gate_up, down, norm), reference = draw_experts(GPU, experts, hidden, inner, scales)
+    prepared = prepare_experts(gate_up, down, norm.gain - 1, top_k)
+    assert isinstance(prepared, StreamExperts)
+    x, routes = draw_routes(GPU, tokens, hidden, experts, among, top_k)
     out = routed_experts(x, routes, prepared)
     assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
     assert all(torch.equal(routed_experts(x, routes, prepared), out) for _ in range(3))
@@ -97,6 +99,31 @@ def test_other_numbers_of_routes_for_each_token(tokens, top_k):
 )
 def test_small_experts_whose_widths_are_odd_multiples_of_512_or_over_4096(tokens, hidden, inner):
     assert_experts_are_right(tokens, experts=5, hidden=hidden, inner=inner, among=16)
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 16, 30, 200, 600])
+@pytest.mark.parametrize(("hidden", "inner"), [(320, 64), (1344, 704), (4160, 4288)])
+def test_small_experts_whose_widths_are_odd_multiples_of_64(tokens, hidden, inner):
+    assert_experts_are_right(tokens, experts=5, hidden=hidden, inner=inner, among=9, top_k=3)
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 16, 30, 200, 512, 900])
+@pytest.mark.parametrize(("experts", "among", "top_k"), [(33, 40, 6), (256, 256, 10)])
+def test_small_batches_over_several_banks_of_experts(tokens, experts, among, top_k):
+    assert_experts_are_right(tokens, experts, hidden=576, inner=384, among=among, top_k=top_k)
+
+
+@pytest.mark.parametrize("tokens", [1, 20, 300, 600])
+def test_small_batches_with_empty_banks_and_an_expert_named_twice(tokens):
+    weights, reference = draw_experts(GPU, 130, 1024, 1024)
+    prepared, (x, routes) = prepare_stream_experts(*weights), draw_routes(GPU, tokens, 1024, 0, among=4, top_k=4)
+    for ids in ((70, 3, 70, -1), (129, 130, 128, 64), (-1, 200, 130, -5)):
+        routes.ids[:] = torch.tensor(ids, dtype=torch.int32)
+        out, expected = routed_experts(x, routes, prepared), reference(x, *routes).bfloat16()
+        if expected.any():
+            assert_holds(compare("output", out, expected, 0.008))
+        else:
+            assert not out.any()
 
 
 @pytest.mark.parametrize(

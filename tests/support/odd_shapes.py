@@ -31,7 +31,16 @@ def draw_experts(device, experts, hidden, inner, scales="board"):
         weights |= {name: codes, f"{name}_sf": block_scales, f"{name}_gs": global_scales * draws.normal(experts).exp()}
     post_norm = (0.1 * draws.normal(hidden)).bfloat16()
     matrices = (expert_matrices(weights, name, experts) for name in ("w13", "w2"))
-    return (*matrices, PostNorm(1 + post_norm.float(), hidden)), Experts(weights, post_norm)
+    firsts = range(0, experts, 32)  # the board's reference takes that many
+    banks = {first: Experts({name: own[first:] for name, own in weights.items()}, post_norm) for first in firsts}
+
+    def reference(x, ids, route_weights):
+        return sum(
+            bank(x, torch.where((ids >= first) & (ids < experts), ids - first, 32), route_weights)
+            for first, bank in banks.items()
+        )
+
+    return (*matrices, PostNorm(1 + post_norm.float(), hidden)), reference
 
 
 def draw_routes(device, tokens, hidden, experts, among, top_k=8):

@@ -9,14 +9,14 @@ from muse_kernels.moe.general import PlanarExperts, general_experts, prepare_pla
 from muse_kernels.moe.general_layout import CHUNK
 from muse_kernels.moe.grouped.experts import grouped_experts
 from muse_kernels.moe.one_token.kernel import one_token_experts, serves_one_token
-from muse_kernels.moe.problem import PLAIN_SWIGLU, SCALE_BLOCK, TOP_K, Nvfp4Matrices, PostNorm, Routes, Swiglu
+from muse_kernels.moe.problem import PLAIN_SWIGLU, SCALE_BLOCK, TOP_K, Nvfp4Matrices, PostNorm, Routes, Swiglu, Widths
 from muse_kernels.moe.stream.kernel import (
     MOST_STREAM_TOKENS,
     MOST_STREAM_TOP_K,
-    STREAM_WIDTH_STEP,
     StreamExperts,
     prepare_stream_experts,
     stream_experts,
+    stream_widths,
 )
 
 PreparedExperts = StreamExperts | PlanarExperts
@@ -38,11 +38,11 @@ def _padded_matrices(matrices: Nvfp4Matrices, halves: int, n: int, k: int) -> Nv
 
 
 def _padded_experts(
-    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm, multiple: int
+    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm, widths: Widths
 ) -> tuple[Nvfp4Matrices, Nvfp4Matrices, PostNorm]:
-    hidden, inner = rounded_up(len(norm.gain), multiple), rounded_up(gate_up.codes.shape[1] // 2, multiple)
-    norm = norm._replace(gain=F.pad(norm.gain, (0, hidden - len(norm.gain))))
-    return _padded_matrices(gate_up, 2, inner, hidden), _padded_matrices(down, 1, hidden, inner), norm
+    inputs, inner, outputs = widths
+    norm = norm._replace(gain=F.pad(norm.gain, (0, outputs - len(norm.gain))))
+    return _padded_matrices(gate_up, 2, inner, inputs), _padded_matrices(down, 1, outputs, inner), norm
 
 
 def prepare_experts(
@@ -57,9 +57,11 @@ def prepare_experts(
     norm = PostNorm(down.global_scales.new_ones(down.codes.shape[1]), 0)
     if post_norm is not None:
         norm = PostNorm(1 + post_norm.float(), len(post_norm))
-    may_stream = not INTERPRETED and top_k <= MOST_STREAM_TOP_K
-    streamed = prepare_stream_experts(*_padded_experts(gate_up, down, norm, STREAM_WIDTH_STEP)) if may_stream else None
-    prepared = streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, 2 * CHUNK.value))
+    hidden, inner, streamed = len(norm.gain), gate_up.codes.shape[1] // 2, None
+    if not INTERPRETED and top_k <= MOST_STREAM_TOP_K:
+        streamed = prepare_stream_experts(*_padded_experts(gate_up, down, norm, stream_widths(hidden, inner)))
+    planar_widths = Widths(*(rounded_up(width, 2 * CHUNK.value) for width in (hidden, inner, hidden)))
+    prepared = streamed or prepare_planar_experts(*_padded_experts(gate_up, down, norm, planar_widths))
     return prepared._replace(swiglu=swiglu)
 
 

@@ -8,6 +8,7 @@ import triton.language as tl
 TOP_K = tl.constexpr(8)  # Muse Spark's
 POST_NORM_EPSILON = tl.constexpr(1e-8)
 SCALE_BLOCK = tl.constexpr(16)  # codes that share a scale
+BANK_EXPERTS = tl.constexpr(32)  # that a warp keeps track of at once, one to a lane
 
 # A code dropped on bits 15, 8, 7 and 6 of a BF16 is its value times 2^-126, the subnormal 0.5 included.
 # Scales are raised by 2^119, the most that 448 allows, so every product is exact and 2^7 too small.
@@ -22,6 +23,14 @@ class Nvfp4Matrices(NamedTuple):
     scales: torch.Tensor  # E4M3 [experts, n, k / 16]
     global_scales: torch.Tensor  # FP32 [experts]
     row_terms: torch.Tensor | None = None  # FP32 [experts, n, 2]: a factor for each row's sum, and then its bias
+
+
+class Widths(NamedTuple):
+    """Of an expert, with the padding that a kernel needs."""
+
+    inputs: int
+    inner: int
+    outputs: int
 
 
 class Swiglu(NamedTuple):

@@ -10,11 +10,10 @@ from muse_kernels.api.checks import BF16
 from muse_kernels.api.experts import local_ids
 from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Mxfp4Weight, Nvfp4Weight, check_weights, kernel_matrices
 from muse_kernels.api.streams import launching_on
-from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
 from muse_kernels.moe.problem import Routes, Swiglu
-from muse_kernels.moe.stream.kernel import STREAM_WIDTH_STEP, is_stream_shape
+from muse_kernels.moe.stream.kernel import is_stream_shape, stream_widths
 from muse_kernels.moe.stream.layout import scale_bytes_for
 from muse_kernels.sglang_adapter.features import feature_obstacle
 from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in
@@ -59,10 +58,9 @@ def _obstacle(layer: Any) -> str | None:
     if config.no_combine or config.apply_router_weight_on_input:
         return "the model does not take a weighted sum of their outputs"
     inner = 2 * half_inner
-    padded_hidden, padded_inner = (rounded_up(width, STREAM_WIDTH_STEP) for width in (hidden, inner))
-    is_tight = padded_hidden * padded_inner <= MOST_PADDING * hidden * inner
-    fits = is_stream_shape(experts, padded_hidden, padded_inner, config.top_k)
-    if not (INTERPRETED or (is_tight and fits)):
+    padded = stream_widths(hidden, inner)
+    is_tight = padded.inputs * padded.inner <= MOST_PADDING * hidden * inner
+    if not (INTERPRETED or (is_tight and is_stream_shape(experts, hidden, inner, config.top_k))):
         return f"{experts} experts of {hidden} x {inner}, top {config.top_k}, are no tuned shape"
     return None
 

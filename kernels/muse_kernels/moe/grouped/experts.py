@@ -3,13 +3,13 @@
 import torch
 import triton
 
-from muse_kernels.hopper.compile_time import compile_time
+from muse_kernels.hopper.compile_time import compile_time, padded
 from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.moe.grouped.gemm import grouped_gemm_kernel
 from muse_kernels.moe.grouped.permute import RANKED_ROUTES, gather_kernel, rank_kernel, unpermute_kernel
 from muse_kernels.moe.grouped.plan import GROUPED_WARPS, GroupedBuffers, plan_grouped
-from muse_kernels.moe.grouped.tiles import GROUPED_COUNTERS, MOST_PADDING_ROWS
+from muse_kernels.moe.grouped.tiles import BANK_COUNTERS, MOST_PADDING_ROWS
 from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.kernel import StreamExperts
 
@@ -21,21 +21,22 @@ MOST_TOKENS_READ_ONCE = 1024  # up to here few experts have a second tile, so th
 def _launch_grouped(x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor) -> None:
     (tokens, hidden), top_k, inner, experts = x.shape, routes.ids.shape[1], weights.inner, len(weights.down.packed)
     most_rows = tokens * top_k + experts * MOST_PADDING_ROWS
-    counters = zeroed_scratch(GROUPED_COUNTERS.value, x.device)
+    plan = plan_grouped(hidden, inner, experts, weights.scale_bytes, weights.swiglu, tokens <= MOST_TOKENS_READ_ONCE)
+    counters = zeroed_scratch(padded(plan.banks) * BANK_COUNTERS.value, x.device)
     ranks, rows = torch.empty_like(routes.ids), torch.empty_like(routes.ids)
-    gathered, h = x.new_empty(most_rows, hidden), x.new_empty(most_rows, inner)
+    gathered, h = x.new_empty(most_rows, plan.padded_hidden), x.new_empty(most_rows, inner)
     buffers = GroupedBuffers(gate_up=weights.gate_up, down=weights.down, x=gathered, h=h, counters=counters)
-    plan = plan_grouped(hidden, inner, weights.scale_bytes, weights.swiglu, evict_first=tokens <= MOST_TOKENS_READ_ONCE)
+    sizes = top_k, hidden, plan.padded_hidden, plan.banks
 
     programs = triton.cdiv(tokens * top_k, RANKED_ROUTES.value)
     rank_kernel[(programs,)](routes.ids, ranks, counters, tokens * top_k, experts, **LAUNCH_OPTIONS)
-    gather_kernel[(tokens,)](x, routes.ids, ranks, counters, rows, gathered, top_k, hidden, **LAUNCH_OPTIONS)
+    gather_kernel[(tokens,)](x, routes.ids, ranks, counters, rows, gathered, *sizes, **LAUNCH_OPTIONS)
     grouped_gemm_kernel[(sm_count(x.device),)](
         buffers, compile_time(plan), num_warps=GROUPED_WARPS.value, maxnreg=168, **LAUNCH_OPTIONS
     )
     gain, norm_width = weights.norm
     unpermute_kernel[(tokens,)](
-        gathered, rows, routes.weights, gain, counters, out, top_k, hidden, norm_width, **LAUNCH_OPTIONS
+        gathered, rows, routes.weights, gain, counters, out, *sizes, norm_width, **LAUNCH_OPTIONS
     )
 
 

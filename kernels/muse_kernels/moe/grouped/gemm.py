@@ -2,8 +2,8 @@
 
 Persistent CTAs draw items from a queue, because routes are spread unevenly. A producer warp copies an
 item's tile and weights into a ring, 128 of K to a stage. The consumers decode their N tiles in registers,
-as wgmma's A operand, and the tile is B. All the items of the gate and up projections come first, and
-one of the down projection waits only for its own expert's.
+as wgmma's A operand, and the tile is B. Each bank of 32 experts has a queue. All its items of the gate and up
+projections come first, and one of the down projection waits only for its own expert's.
 """
 
 from triton.experimental import gluon
@@ -64,11 +64,11 @@ def _store_tile(acc: Registers, item: GroupedItem, warp: gl.tensor, buffers: Gro
     factor = as_float(item.factor)
     terms = load_row_terms(item.expert, item.is_down != 0, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     if item.is_down != 0:
-        y = buffers.x + ((item.first_row + row) * plan.hidden + 4 * quad)
+        y = buffers.x + ((item.first_row + row) * plan.padded_hidden + 4 * quad)
         for i in gl.static_range(ROWS // 4):
             values = quad_of(acc, i // 2, i % 2, factor, terms)
             words = [pack_bf16(values[j], values[j + 1]) for j in (0, 2)]
-            store_global(y + (i // 2 * 8 + i % 2) * plan.hidden, words, True)
+            store_global(y + (i // 2 * 8 + i % 2) * plan.padded_hidden, words, True)
     else:
         for odd in gl.static_range(2):
             h = buffers.h + (item.first_row * plan.inner + place_in_tile(row + odd, ROWS, quad))
@@ -126,7 +126,7 @@ def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 
 @gluon.jit
 def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
-    gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden % ITEM_N == 0 and plan.inner % ITEM_N == 0)
+    gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden >= ITEM_N and 2 * plan.inner % ITEM_N == 0)
     shared = reserve_shared(plan.shared_bytes)
     init_pipeline(grouped_pipeline(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
     init_pipeline(signal_pipeline(plan).barriers, SIGNAL_STAGES, GROUPED_WARPS, 1, thread_index() == 0)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -12,7 +13,7 @@ from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
 from muse_kernels.hopper.threads import opaque, shuffle
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.moe.grouped.tiles import MOST_TILE_ROWS
-from muse_kernels.moe.problem import Swiglu
+from muse_kernels.moe.problem import BANK_EXPERTS, Swiglu
 from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
 
 GROUPED_WARPS = gl.constexpr(8)  # consumers, with an N tile of the weights each
@@ -28,7 +29,9 @@ SIGNAL_BARRIERS_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.
 
 class GroupedPlan(NamedTuple):
     hidden: gl.constexpr
+    padded_hidden: gl.constexpr  # to whole units. The rows of x are that long.
     inner: gl.constexpr
+    banks: gl.constexpr
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
     evict_first: gl.constexpr  # the weights are the first to leave L2
@@ -60,14 +63,18 @@ class GroupedItem(NamedTuple):
     is_down: gl.tensor  # 0 or 1
 
 
-def plan_grouped(hidden: int, inner: int, scale_bytes: int, swiglu: Swiglu, evict_first: bool) -> GroupedPlan:
+def plan_grouped(
+    hidden: int, inner: int, experts: int, scale_bytes: int, swiglu: Swiglu, evict_first: bool
+) -> GroupedPlan:
     headers = GROUPED_WARPS.value * unit_bytes(scale_bytes)
     item = headers + GROUPED_WARPS.value * HEADER_BYTES.value
     stage_bytes = rounded_up(item + ITEM_BYTES, 128)
     barriers = TILE_BUFFERS.value * TILE_BUFFER_BYTES.value + GROUPED_STAGES.value * stage_bytes
     return GroupedPlan(
         hidden=hidden,
+        padded_hidden=rounded_up(hidden, UNIT_K.value),
         inner=inner,
+        banks=triton.cdiv(experts, BANK_EXPERTS.value),
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
         evict_first=evict_first,
@@ -111,7 +118,7 @@ def signal_word(signals: PipelineState, plan: GroupedPlan) -> gl.tensor:
 
 @gluon.jit
 def item_k(item: GroupedItem, plan: GroupedPlan) -> gl.tensor:
-    return opaque(gl.where(item.is_down != 0, plan.inner, plan.hidden))
+    return opaque(gl.where(item.is_down != 0, plan.inner, plan.padded_hidden))
 
 
 @gluon.jit

@@ -42,13 +42,17 @@ from muse_kernels.moe.grouped.plan import (
     tile_buffer,
 )
 from muse_kernels.moe.grouped.tiles import (
+    BANK_COUNTERS,
     GROUPED_WORK_INDEX,
     STORED_ITEMS,
     Groups,
+    counter_of,
+    end_row,
     numbered_tile,
     read_groups,
     tallest_first,
 )
+from muse_kernels.moe.problem import BANK_EXPERTS
 from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K
 
 
@@ -98,36 +102,51 @@ def _request_item(
 
 @gluon.jit
 def _wait_swiglu(expert: gl.tensor, groups: Groups, counters: gl.tensor, plan: GroupedPlan) -> None:
-    due, stored = shuffle(groups.tiles, expert) * (2 * plan.inner // ITEM_N), 0
+    due, stored = shuffle(groups.tiles, expert % BANK_EXPERTS) * (2 * plan.inner // ITEM_N), 0
+    counter = counters + STORED_ITEMS + counter_of(expert)
     while stored != due:
-        stored = shuffle(load_global(counters + STORED_ITEMS + expert, True, (0,), "ld.acquire.gpu.global")[0], 0)
+        stored = shuffle(load_global(counter, True, (0,), "ld.acquire.gpu.global")[0], 0)
     fence_proxy_async_global()
 
 
+@gluon.constexpr_function
+def _down_items(hidden: int) -> int:
+    """Of a tile. The last may overlap the one before, and stores the same values there."""
+    return (hidden + ITEM_N.value - 1) // ITEM_N.value
+
+
 @gluon.jit
-def _grouped_item(work_index: gl.tensor, groups: Groups, buffers: GroupedBuffers, plan: GroupedPlan) -> GroupedItem:
+def _grouped_item(
+    work_index: gl.tensor, bank: gl.tensor, groups: Groups, buffers: GroupedBuffers, plan: GroupedPlan
+) -> GroupedItem:
     """Neighbouring work indices share a tile, and an expert's tiles follow one another, so both are reread from L2."""
     UP_ITEMS: gl.constexpr = 2 * plan.inner // ITEM_N  # of a tile
-    DOWN_ITEMS: gl.constexpr = plan.hidden // ITEM_N
+    DOWN_ITEMS: gl.constexpr = _down_items(plan.hidden)
     down_index = work_index - groups.all_tiles * UP_ITEMS
     is_down = down_index >= 0
     tile = numbered_tile(groups, gl.where(is_down, down_index // DOWN_ITEMS, work_index // UP_ITEMS))
-    first_n_tile = gl.where(is_down, down_index % DOWN_ITEMS, work_index % UP_ITEMS) * GROUPED_WARPS
-    factor = load_global(gl.where(is_down, buffers.down.factors, buffers.gate_up.factors) + tile.expert, True, (0,))[0]
-    return GroupedItem(tile.rows, tile.first_row, first_n_tile, factor, tile.expert, is_down.to(gl.int32))
+    down_n_tile = gl.minimum(down_index % DOWN_ITEMS * GROUPED_WARPS, plan.hidden // TILE_N - GROUPED_WARPS)
+    first_n_tile = gl.where(is_down, down_n_tile, work_index % UP_ITEMS * GROUPED_WARPS)
+    expert = bank * BANK_EXPERTS + tile.expert
+    factor = load_global(gl.where(is_down, buffers.down.factors, buffers.gate_up.factors) + expert, True, (0,))[0]
+    return GroupedItem(tile.rows, tile.first_row, first_n_tile, factor, expert, is_down.to(gl.int32))
 
 
 @gluon.jit
 def produce_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     """Even the first work index is drawn, so no CTA ever waits for one that has yet to start."""
-    pipe, groups = grouped_pipeline(plan), tallest_first(read_groups(buffers.counters))
-    work_index, rows_before = atomic_inc(buffers.counters + GROUPED_WORK_INDEX, "relaxed"), 0
-    while work_index < groups.all_tiles * ((2 * plan.inner + plan.hidden) // ITEM_N):
-        item = _grouped_item(work_index, groups, buffers, plan)
-        if item.is_down != 0:
-            _wait_swiglu(item.expert, groups, buffers.counters, plan)
-        pipe, rows_before = _request_item(item, rows_before, pipe, buffers, plan), item.rows
-        work_index = atomic_inc(buffers.counters + GROUPED_WORK_INDEX, "relaxed")
+    pipe, first_row, rows_before = grouped_pipeline(plan), 0, 0
+    for bank in range(plan.banks):
+        no_unroll()
+        groups = tallest_first(read_groups(buffers.counters, bank, first_row))
+        queue, first_row = buffers.counters + bank * BANK_COUNTERS + GROUPED_WORK_INDEX, end_row(groups)
+        work_index = atomic_inc(queue, "relaxed")
+        while work_index < groups.all_tiles * (2 * plan.inner // ITEM_N + _down_items(plan.hidden)):
+            item = _grouped_item(work_index, bank, groups, buffers, plan)
+            if item.is_down != 0:
+                _wait_swiglu(item.expert, groups, buffers.counters, plan)
+            pipe, rows_before = _request_item(item, rows_before, pipe, buffers, plan), item.rows
+            work_index = atomic_inc(queue, "relaxed")
     wait_empty(pipe, SLEEPS=True)
     post_item(GroupedItem(0, 0, 0, 0, 0, 0), pipe, plan)
     warp_arrive(full_barrier(pipe))
@@ -140,5 +159,5 @@ def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
     while expert >= 0:
         wait_full(signals, SLEEPS=True)
         expert = shuffle(load_shared(signal_word(signals, plan), 1)[0], 0)
-        red_release_add(counters + STORED_ITEMS + expert, 1, (lane_index() == 0) & (expert >= 0))
+        red_release_add(counters + STORED_ITEMS + counter_of(expert), 1, (lane_index() == 0) & (expert >= 0))
         signals = release(signals)

@@ -6,6 +6,7 @@ would cost a whole pass over the weights for little work. A tile is stored as in
 
 from typing import NamedTuple
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -19,17 +20,18 @@ from muse_kernels.hopper.threads import (
     shuffle,
     warp_prefix_sum,
 )
+from muse_kernels.moe.problem import BANK_EXPERTS
 
 # Each height of a tile has its own code. Given more than eight, ptxas 12.8 waits after every wgmma.
 TILE_HEIGHTS = gl.constexpr((8, 16, 24, 32, 48, 64, 96, 128))
 MOST_TILE_ROWS = gl.constexpr(128)  # that share one pass over the weights; a thread has as many sums
 MOST_PADDING_ROWS = 31  # of an expert
-# Words of the counters, on lines of their own: each expert's routes, each expert's stored items of SwiGLU, the queue.
-STORED_ITEMS, GROUPED_WORK_INDEX, GROUPED_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
+# Words of a bank's counters, on lines of their own: its experts' routes, their stored items of SwiGLU, and its queue.
+STORED_ITEMS, GROUPED_WORK_INDEX, BANK_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
 
 
 class Groups(NamedTuple):
-    """Of the expert whose id is this lane's."""
+    """Of this lane's expert in a bank. The banks' rows follow one another."""
 
     rows: gl.tensor  # with the padding
     first_row: gl.tensor
@@ -40,9 +42,15 @@ class Groups(NamedTuple):
 
 
 class Tile(NamedTuple):
-    expert: gl.tensor
+    expert: gl.tensor  # within its bank
     first_row: gl.tensor
     rows: gl.tensor
+
+
+@triton.jit
+def counter_of(expert: gl.tensor) -> gl.tensor:
+    """The word that counts its routes."""
+    return expert // BANK_EXPERTS * BANK_COUNTERS + expert % BANK_EXPERTS
 
 
 @gluon.jit
@@ -55,14 +63,20 @@ def _height_for(routes: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def read_groups(counters: gl.tensor) -> Groups:
-    routes = load_global(counters + lane_index(), True, (0,))[0]
+def read_groups(counters: gl.tensor, bank: gl.tensor, first_row: gl.tensor) -> Groups:
+    routes = load_global(counters + bank * BANK_COUNTERS + lane_index(), True, (0,))[0]
     tiles = gl.cdiv(routes, MOST_TILE_ROWS)
     height = _height_for(gl.maximum(gl.cdiv(routes, gl.maximum(tiles, 1)), 1))
     before_last = gl.maximum(tiles - 1, 0) * height
     rows = before_last + _height_for(routes - before_last)
     tiles_so_far = warp_prefix_sum(tiles)
-    return Groups(rows, warp_prefix_sum(rows) - rows, height, tiles_so_far - tiles, tiles, shuffle(tiles_so_far, 31))
+    first_row += warp_prefix_sum(rows) - rows
+    return Groups(rows, first_row, height, tiles_so_far - tiles, tiles, shuffle(tiles_so_far, 31))
+
+
+@gluon.jit
+def end_row(groups: Groups) -> gl.tensor:
+    return shuffle(groups.first_row + groups.rows, 31)
 
 
 @gluon.jit

@@ -61,12 +61,13 @@ from muse_kernels.moe.one_token.plan import (
     plan_one_token,
 )
 from muse_kernels.moe.one_token.ring import now_ns, open_ring, request_first_n_tile, request_units, units_due, wait_unit
-from muse_kernels.moe.problem import Routes
+from muse_kernels.moe.problem import BANK_EXPERTS, Routes
 from muse_kernels.moe.stream.epilogue import load_row_terms, scaled_rows, swiglu_word
 from muse_kernels.moe.stream.kernel import StreamExperts
 from muse_kernels.moe.stream.layout import TILE_N, load_bases
+from muse_kernels.moe.stream.routes import load_slots, route_weight
 from muse_kernels.moe.stream.single_route import ACTIVATION_RAISE, add_unit, raised
-from muse_kernels.moe.stream.tokens import add_routes, load_slots, route_weight
+from muse_kernels.moe.stream.tokens import add_routes
 
 TOKEN_BARRIER = gl.constexpr(8)
 FIRST_UNITS = gl.constexpr(2)  # that a warp requests at once
@@ -189,7 +190,7 @@ def _one_token_kernel(buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
 
 def serves_one_token(x: torch.Tensor, weights: StreamExperts) -> bool:
     is_tuned = x.shape == (1, ONE_TOKEN_WIDTH.value) and weights.inner == ONE_TOKEN_WIDTH.value
-    return is_tuned and sm_count(x.device) > MULTIPLYING_CTAS.value
+    return is_tuned and len(weights.down.packed) <= BANK_EXPERTS.value and sm_count(x.device) > MULTIPLYING_CTAS.value
 
 
 def one_token_experts(

@@ -25,6 +25,7 @@ from muse_kernels.hopper.threads import (
     shuffle,
     sync_warp,
 )
+from muse_kernels.moe.stream.banks import read_schedule
 from muse_kernels.moe.stream.layout import TILE_N, UNIT_K
 from muse_kernels.moe.stream.masks import tile_tokens
 from muse_kernels.moe.stream.plan import (
@@ -39,7 +40,7 @@ from muse_kernels.moe.stream.plan import (
     tile_rows,
 )
 from muse_kernels.moe.stream.producers import depart, wait_inputs
-from muse_kernels.moe.stream.schedule import Schedule, WorkItem, read_schedule
+from muse_kernels.moe.stream.schedule import Schedule, WorkItem, existing_k_slices
 from muse_kernels.moe.stream.work_ring import make_pipelines, wait_work_item
 
 ALL_TILES = gl.constexpr(-1)
@@ -48,10 +49,14 @@ ALL_TILES = gl.constexpr(-1)
 @gluon.jit
 def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
     """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
-    PIECE_N_TILES: gl.constexpr = 2 * plan.piece_channels // TILE_N
     is_piece = lane_index() < PIECES
     counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
-    due = PIECE_N_TILES * gl.where(is_piece, 1, schedule.tiles * (plan.inner // plan.piece_channels))
+    if plan.is_ragged:
+        channels = gl.minimum(plan.piece_channels, plan.inner - lane_index() * plan.piece_channels)
+        due = gl.where(is_piece, channels, schedule.tiles * plan.inner) // (TILE_N // 2)
+    else:
+        PIECE_N_TILES: gl.constexpr = 2 * plan.piece_channels // TILE_N
+        due = PIECE_N_TILES * gl.where(is_piece, 1, schedule.tiles * (plan.inner // plan.piece_channels))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
     sync_warp()
     if plan.gathers:
@@ -60,8 +65,14 @@ def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers,
 
 
 @gluon.jit
-def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: WorkItem) -> None:
-    """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row."""
+def _request_rows(
+    rows: gl.tensor, source: gl.tensor, offsets: Registers, step: gl.tensor, item: WorkItem, plan: StreamPlan
+) -> None:
+    """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row.
+
+    Past a row's end its last line is copied again, and meets weights of zero or none.
+    """
+    last_line = gl.where(item.is_down, plan.inner, plan.hidden) - 64 - step * item.k_slices * UNIT_K
     pitch = 2 * item.k_slices * UNIT_K + ROW_PADDING
     target = rows + (lane_index() >> 3) * pitch + (lane_index() & 7) * 16
     for first in range(0, item.k_slices * UNIT_K, 2 * UNIT_K):
@@ -70,7 +81,8 @@ def _request_rows(rows: gl.tensor, source: gl.tensor, offsets: Registers, item: 
             is_route = 4 * i + (lane_index() >> 3) < item.routes
             row = source + (offsets[i] + first + (lane_index() & 7) * 8)
             for line in gl.static_range(2 * UNIT_K // 64):
-                cp_async_16(target + 4 * i * pitch + 2 * first + 128 * line, row + 64 * line, is_route)
+                channel = gl.minimum(64 * line, last_line - first) if plan.is_ragged else 64 * line
+                cp_async_16(target + 4 * i * pitch + 2 * first + 128 * line, row + channel, is_route)
 
 
 @gluon.jit
@@ -85,7 +97,10 @@ def _wait_pieces(
     step: gl.tensor, finished: gl.tensor, item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
 ) -> gl.tensor:
     """Until a down item's activations are in memory as far as this step reads them."""
-    pieces = ((step + 1) * item.k_slices * UNIT_K + plan.piece_channels - 1) // plan.piece_channels
+    channels = (step + 1) * item.k_slices * UNIT_K
+    if plan.is_ragged:
+        channels = gl.minimum(channels, plan.inner)
+    pieces = (channels + plan.piece_channels - 1) // plan.piece_channels
     needed = gl.where(item.is_down, (1 << pieces) - 1, 0)
     while finished & needed != needed:
         finished = _finished_pieces(item, schedule, buffers, plan)
@@ -111,7 +126,8 @@ def _request_plain_tile(
         no_unroll()
         finished = _wait_pieces(step, finished, item, schedule, buffers, plan)
         wait_empty(pipe, SLEEPS=True)
-        _request_rows(shared_base() + pipe.stage * plan.stage_bytes + plan.activations, source, offsets, item)
+        rows = shared_base() + pipe.stage * plan.stage_bytes + plan.activations
+        _request_rows(rows, source, offsets, step, item, plan)
         cp_async_mbarrier_arrive(full_barrier(pipe))
         source, pipe = source + item.k_slices * UNIT_K, advance(pipe)
     return finished, pipe
@@ -127,15 +143,16 @@ def _request_gathered_tile(
     plan: StreamPlan,
 ) -> tuple[gl.tensor, PipelineState]:
     source = gl.where(item.is_down, buffers.h, buffers.gathered)
-    source += item.first_route * gl.where(item.is_down, plan.inner, plan.hidden)
+    source += item.first_route * gl.where(item.is_down, plan.inner, plan.padded_hidden)
     values, is_first = item.k_slices * UNIT_K * tile_rows(item.routes), lane_index() == 0
     target = shared_base() + gl.where(item.routes > SHORT_ROUTES, plan.tall_activations, plan.activations)
     for step in range(item.steps):
         no_unroll()
         finished = _wait_pieces(step, finished, item, schedule, buffers, plan)
         wait_empty(pipe, SLEEPS=True)
-        arrive_expect_tx(full_barrier(pipe), gl.where(is_first, 2 * values, 0), True)
-        cp_async_bulk(target + pipe.stage * plan.stage_bytes, source, 2 * values, full_barrier(pipe), is_first, False)
+        size = 2 * (existing_k_slices(item, step, plan) * UNIT_K * tile_rows(item.routes))
+        arrive_expect_tx(full_barrier(pipe), gl.where(is_first, size, 0), True)
+        cp_async_bulk(target + pipe.stage * plan.stage_bytes, source, size, full_barrier(pipe), is_first, False)
         source, pipe = source + values, advance(pipe)
     return finished, pipe
 

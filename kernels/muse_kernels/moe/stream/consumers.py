@@ -53,7 +53,7 @@ from muse_kernels.moe.stream.plan import (
     StreamPlan,
     tile_rows,
 )
-from muse_kernels.moe.stream.schedule import WorkItem
+from muse_kernels.moe.stream.schedule import WorkItem, existing_k_slices, existing_n_tiles
 from muse_kernels.moe.stream.single_route import add_unit, as_first_column, load_route
 from muse_kernels.moe.stream.tall import consume_tall_item
 from muse_kernels.moe.stream.work_ring import summed_barrier
@@ -203,17 +203,19 @@ def _consume_item_of(
     wait_full(pipe)
     stage = shared_base() + pipe.stage * plan.stage_bytes
     bases = load_bases(stage + n_tile * HEADER_BYTES)
-    acc = [zero_registers(4) for _ in indices(2 * GROUPS)]
+    acc, steps = [zero_registers(4) for _ in indices(2 * GROUPS)], item.steps
+    if plan.is_ragged:
+        steps -= (k_slice >= existing_k_slices(item, steps - 1, plan)).to(gl.int32)
     if GROUPS == 1 and (plan.tile == 1 or item.routes == 1):
         sums, route = zero_registers(4), plan.activations + k_slice * 2 * UNIT_K
-        for step in range(item.steps):
+        for step in range(steps):
             no_unroll()
             stage = shared_base() + pipe.stage * plan.stage_bytes
             sums = add_unit(sums, stage + unit, load_route(stage + route), bases, plan.scale_bytes)
             pipe = _next_stage(step, item, pipe)
         acc = as_first_column(sums)
     else:
-        for step in range(item.steps):
+        for step in range(steps):
             no_unroll()
             stage = shared_base() + pipe.stage * plan.stage_bytes
             if IS_GATHERED:
@@ -221,12 +223,16 @@ def _consume_item_of(
             else:
                 acc = _mma_unit(acc, stage + unit, [stage + row for row in rows], bases, plan)
             pipe = _next_stage(step, item, pipe)
-    quad, column = quad_and_column(item.first_n_tile + n_tile)
+    stores, own_n_tile = k_slice == 0, n_tile
+    if plan.is_ragged:
+        stage, exists = shared_base() + pipe.stage * plan.stage_bytes, n_tile < existing_n_tiles(item, plan)
+        stores, own_n_tile = stores & exists, gl.where(exists, n_tile, 0)
+    quad, column = quad_and_column(item.first_n_tile + own_n_tile)
     terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     acc = _reduce_k_slices(acc, stage, n_tile, k_slice, item, work_pipe, plan)
     pipe = release(pipe)
 
-    if k_slice == 0:
+    if stores:
         for i in gl.static_range(2 * GROUPS):
             products = quad_of(acc, i // 2, i % 2, factor, terms)
             _store_route(products, column + i // 2 * 8 + i % 2, quad, item, buffers, plan, IS_GATHERED)

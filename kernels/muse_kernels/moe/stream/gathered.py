@@ -13,8 +13,8 @@ from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global, store_global
 from muse_kernels.hopper.threads import Registers, ballot, bfind, no_unroll, shuffle, thread_index
 from muse_kernels.hopper.wgmma import swizzle_128b
-from muse_kernels.moe.stream.masks import rank_in_expert
 from muse_kernels.moe.stream.plan import CONSUMER_THREADS, StreamBuffers, StreamPlan, tile_rows
+from muse_kernels.moe.stream.routes import token_routes
 from muse_kernels.moe.stream.schedule import Schedule
 
 
@@ -28,18 +28,18 @@ def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor
 def _copy_to_tiles(
     token: gl.tensor, word: gl.tensor, words: Registers, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
-    rank = rank_in_expert(token, plan)
-    row = rank % plan.tile
-    routes = gl.minimum(schedule.routes - rank + row, plan.tile)
-    first_route = schedule.first_route + rank - row
-    pending = ballot((rank >= 0) & (routes > plan.plain_routes))
+    own = token_routes(token, schedule, buffers, plan)
+    row = own.rank % plan.tile
+    routes = gl.minimum(own.routes - own.rank + row, plan.tile)
+    first_route = own.first_route + own.rank - row
+    pending = ballot((own.rank >= 0) & (routes > plan.plain_routes))
     while pending != 0:
         no_unroll()
-        expert = bfind(pending)
-        place = place_in_tile(shuffle(row, expert), shuffle(tile_rows(routes), expert), word)
-        target = buffers.gathered + (shuffle(first_route, expert) * plan.hidden + place)
-        store_global(target, words, 2 * word < plan.hidden)
-        pending ^= 1 << expert
+        lane = bfind(pending)
+        place = place_in_tile(shuffle(row, lane), shuffle(tile_rows(routes), lane), word)
+        target = buffers.gathered + (shuffle(first_route, lane) * plan.padded_hidden + place)
+        store_global(target, words, 2 * word < plan.padded_hidden)
+        pending ^= 1 << lane
 
 
 @gluon.jit

@@ -19,7 +19,7 @@ from muse_kernels.hopper.barriers import (
     init_pipeline,
     warp_arrive,
 )
-from muse_kernels.hopper.compile_time import compile_time
+from muse_kernels.hopper.compile_time import compile_time, rounded_up
 from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
 from muse_kernels.hopper.memory import (
     keep_shared,
@@ -40,12 +40,13 @@ from muse_kernels.hopper.threads import (
     thread_index,
     warp_index,
 )
-from muse_kernels.moe.problem import PLAIN_SWIGLU, Nvfp4Matrices, PostNorm, Routes, Swiglu
+from muse_kernels.moe.problem import PLAIN_SWIGLU, Nvfp4Matrices, PostNorm, Routes, Swiglu, Widths
 from muse_kernels.moe.stream.activations import produce_activations
+from muse_kernels.moe.stream.banks import describe_banks, read_schedule
 from muse_kernels.moe.stream.consumers import consume_item
 from muse_kernels.moe.stream.gathered import gather_tokens
-from muse_kernels.moe.stream.layout import StreamMatrices, pack_n_tiles, scale_bytes_for
-from muse_kernels.moe.stream.masks import load_route_ids, mark_routes
+from muse_kernels.moe.stream.layout import UNIT_K, StreamMatrices, pack_n_tiles, scale_bytes_for
+from muse_kernels.moe.stream.masks import clear_masks, load_route_ids, mark_routes
 from muse_kernels.moe.stream.plan import (
     CONSUMER_THREADS,
     CONSUMER_WARPS,
@@ -64,13 +65,13 @@ from muse_kernels.moe.stream.producers import (
     signal_progress,
     wait_inputs,
 )
-from muse_kernels.moe.stream.schedule import read_schedule
+from muse_kernels.moe.stream.schedule import WorkItem
 from muse_kernels.moe.stream.tokens import finish_token
 from muse_kernels.moe.stream.work_ring import make_pipelines, stored_barrier, wait_work_item
 
-STREAM_WIDTH_STEP, MOST_STREAM_WIDTH = 512, 8192
+HIDDEN_STEP, LEAST_STREAM_HIDDEN, MOST_STREAM_WIDTH = 64, 256, 8192
 MOST_STREAM_TOP_K = 10
-MOST_STREAM_EXPERTS = 32  # one to a lane
+MOST_STREAM_EXPERTS = 256
 MOST_STREAM_TOKENS = 512
 
 # the most tokens that a tiling serves -> the tiling
@@ -111,14 +112,20 @@ class StreamExperts(NamedTuple):
     swiglu: Swiglu = PLAIN_SWIGLU
 
 
+def stream_widths(hidden: int, inner: int) -> Widths:
+    """What the matrices must be padded to."""
+    hidden = max(rounded_up(hidden, HIDDEN_STEP), LEAST_STREAM_HIDDEN)
+    return Widths(rounded_up(hidden, UNIT_K.value), rounded_up(inner, UNIT_K.value), hidden)
+
+
 def is_stream_shape(experts: int, hidden: int, inner: int, top_k: int = 1) -> bool:
-    are_tuned = all(width % STREAM_WIDTH_STEP == 0 and width <= MOST_STREAM_WIDTH for width in (hidden, inner))
-    return are_tuned and experts <= MOST_STREAM_EXPERTS and top_k <= MOST_STREAM_TOP_K
+    return max(hidden, inner) <= MOST_STREAM_WIDTH and experts <= MOST_STREAM_EXPERTS and top_k <= MOST_STREAM_TOP_K
 
 
 def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> StreamExperts | None:
-    """None for weights that this kernel does not serve."""
+    """They must have `stream_widths`. None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
+    assert stream_widths(hidden, inner) == (2 * gate_up.codes.shape[2], inner, hidden)
     up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
     if not (is_stream_shape(experts, hidden, inner) and up_bytes and down_bytes):
         return None
@@ -138,10 +145,22 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: Po
 
 
 @gluon.jit
+def _factor_of(item: WorkItem, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
+    if plan.banks == 1:
+        factor = load_shared(shared_base() + plan.factors + 8 * item.expert + gl.where(item.is_down, 4, 0), 1)[0]
+    else:
+        factors = gl.where(item.is_down, buffers.down.factors, buffers.gate_up.factors)
+        factor = load_global(factors + item.expert, True, (0,))[0]
+    return as_float(factor)
+
+
+@gluon.jit
 def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     warp, is_expert = warp_index(), lane_index() < plan.experts
     factors = [load_global(own.factors + lane_index(), is_expert, (0,))[0] for own in (buffers.gate_up, buffers.down)]
     mark_routes(ids, plan)
+    if plan.banks > 1:
+        describe_banks(warp, plan)
     schedule = read_schedule(plan)
     wait_inputs(plan)
     if plan.gathers:
@@ -154,8 +173,7 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
     pipe, work_pipe = make_pipelines(plan)
     item = wait_work_item(work_pipe, plan)
     while item.past_the_end < 0:
-        factor = load_shared(shared_base() + plan.factors + 8 * item.expert + gl.where(item.is_down, 4, 0), 1)[0]
-        pipe = consume_item(item, as_float(factor), warp, pipe, work_pipe, buffers, plan)
+        pipe = consume_item(item, _factor_of(item, buffers, plan), warp, pipe, work_pipe, buffers, plan)
         warp_arrive(stored_barrier(work_pipe, plan))
         work_pipe = advance(work_pipe)
         item = wait_work_item(work_pipe, plan)
@@ -169,7 +187,7 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
 @gluon.jit
 def _init_shared(plan: StreamPlan) -> None:
     thread = thread_index()
-    store_shared(shared_base() + plan.masks + 4 * thread, (0,), thread < 32 * plan.mask_words)
+    clear_masks(plan)
     FULL_ARRIVALS: gl.constexpr = 1 + 32  # the weights' warp, and each lane of the activations'
     init_pipeline(shared_base() + plan.stage_barriers, plan.stages, FULL_ARRIVALS, CONSUMER_WARPS, thread == 0)
     init_pipeline(shared_base() + plan.work_barriers, WORK_STAGES, 1, 1, thread == 32)
@@ -179,8 +197,7 @@ def _init_shared(plan: StreamPlan) -> None:
 
 @gluon.jit
 def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    gl.static_assert(gl.num_warps() == CONSUMER_WARPS and plan.experts <= 32, "the schedule has an expert to a lane")
-    gl.static_assert(plan.inner % plan.piece_channels == 0, "a tile's counters are for pieces of the same size")
+    gl.static_assert(gl.num_warps() == CONSUMER_WARPS and plan.banks <= CONSUMER_WARPS, "a warp describes a bank")
     shared = reserve_shared(plan.shared_bytes)
     _init_shared(plan)
     if not plan.are_routes_ready:
@@ -210,7 +227,8 @@ def _launch_stream(
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
     h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
-    gathered, out = x.new_empty(most_routes, hidden) if tiling.gathers else x, torch.empty_like(x)
+    gathered = x.new_empty(most_routes, rounded_up(hidden, UNIT_K.value)) if tiling.gathers else x
+    out = torch.empty_like(x)
     buffers = StreamBuffers(
         x=x,
         routes=routes,

@@ -17,6 +17,7 @@ from muse_kernels.hopper.threads import (
     sync_warp,
     thread_index,
 )
+from muse_kernels.moe.problem import BANK_EXPERTS
 from muse_kernels.moe.stream.plan import CONSUMER_THREADS, StreamBuffers, StreamPlan
 
 
@@ -31,25 +32,36 @@ def load_route_ids(buffers: StreamBuffers, plan: StreamPlan) -> Registers:
 
 
 @gluon.jit
+def _mask_address(expert: gl.tensor, word: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    return shared_base() + plan.masks + word * (4 * BANK_EXPERTS * plan.banks) + expert * 4
+
+
+@gluon.jit
+def clear_masks(plan: StreamPlan) -> None:
+    WORDS: gl.constexpr = BANK_EXPERTS * plan.banks * plan.mask_words
+    for first in gl.static_range(0, WORDS, CONSUMER_THREADS):
+        store_shared(shared_base() + plan.masks + 4 * (first + thread_index()), (0,), thread_index() < WORDS - first)
+
+
+@gluon.jit
 def mark_routes(ids: Registers, plan: StreamPlan) -> None:
     for i in gl.static_range(len(ids)):
         token = ((thread_index() + i * CONSUMER_THREADS).to(gl.uint32) // plan.top_k).to(gl.int32)
-        mask = shared_base() + plan.masks + (token >> 5) * 128 + ids[i] * 4
+        mask = _mask_address(ids[i], token >> 5, plan)
         is_local = (ids[i] >= 0) & (ids[i] < plan.experts)
         asm_volatile("@$3 red.shared.or.b32 [$1], $2;", ",r,r,b", (mask, 1 << (token & 31), is_local))
 
 
 @gluon.jit
 def _token_mask(expert: gl.tensor, word: gl.tensor, plan: StreamPlan) -> gl.tensor:
-    return load_shared(shared_base() + plan.masks + word * 128 + expert * 4, 1)[0]
+    return load_shared(_mask_address(expert, word, plan), 1)[0]
 
 
 @gluon.jit
-def count_routes(plan: StreamPlan) -> gl.tensor:
-    """Of this lane's expert."""
+def count_routes(expert: gl.tensor, plan: StreamPlan) -> gl.tensor:
     routes = 0
     for word in gl.static_range(plan.mask_words):
-        routes += popc(_token_mask(lane_index(), word, plan))
+        routes += popc(_token_mask(expert, word, plan))
     return routes
 
 
@@ -70,10 +82,10 @@ def tile_tokens(
 
 
 @gluon.jit
-def rank_in_expert(token: gl.tensor, plan: StreamPlan) -> gl.tensor:
-    """The token's place among the routes of this lane's expert, or -1 if it has none."""
-    mask = _token_mask(lane_index(), token >> 5, plan)
+def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    """The token's place among the expert's routes, or -1 if it has none."""
+    mask = _token_mask(expert, token >> 5, plan)
     rank = popc(mask & (1 << (token & 31)) - 1)
     for word in gl.static_range(plan.mask_words - 1):
-        rank += gl.where(word < token >> 5, popc(_token_mask(lane_index(), word, plan)), 0)
+        rank += gl.where(word < token >> 5, popc(_token_mask(expert, word, plan)), 0)
     return gl.where(mask >> (token & 31) & 1 == 1, rank, -1)

@@ -1,6 +1,5 @@
 """What the streaming kernel knows at compile time, and the buffers that it works on."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from muse_kernels.hopper.compile_time import padded, rounded_up
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.hopper.reductions import REDUCTION_BYTES
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
-from muse_kernels.moe.problem import Routes, Swiglu
+from muse_kernels.moe.problem import BANK_EXPERTS, Routes, Swiglu
 from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, StreamMatrices, unit_bytes
 
 CONSUMER_WARPS = gl.constexpr(16)
@@ -20,6 +19,7 @@ CONSUMER_THREADS = gl.constexpr(512)
 WORK_STAGES, WORK_ITEM_BYTES = gl.constexpr(4), gl.constexpr(48)
 CONSUMER_BARRIER, ROUTING_BARRIER, GATHERING_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
 FINE_N_TILES, GATHERED_N_TILES = 2, gl.constexpr(8)  # of an item
+LONGEST_STEP = CONSUMER_WARPS.value // FINE_N_TILES * UNIT_K.value  # along K
 LIGHT_ROUTES = gl.constexpr(8)  # one MMA's N. A tile or an expert of no more is light.
 SHORT_ROUTES = gl.constexpr(40)  # whose sums for two strips fit a thread's registers. A tile of more is tall.
 ROW_PADDING = gl.constexpr(16)  # bytes after each route's activations in a stage, which spread them over the banks
@@ -36,7 +36,7 @@ PIECES = gl.constexpr(16)
 
 class StreamTiling(NamedTuple):
     tile: int  # the most routes that share one pass over an expert's weights
-    up_n_tiles: int  # of an item: 1, 2, 4 or 8. The warps of an N tile split K, so fewer N tiles make items shorter,
+    up_n_tiles: int  # of an item: 2, 4 or 8. The warps of an N tile split K, so fewer N tiles make items shorter,
     down_n_tiles: int  # which evens out the SMs' work, but read the activations more often.
     finish_routes: int = 2  # of a token, that the last step waits for at once
     evict_first: bool = True  # the weights are marked as the first to leave L2
@@ -51,8 +51,11 @@ class StreamTiling(NamedTuple):
 
 class StreamPlan(NamedTuple):
     hidden: gl.constexpr
+    padded_hidden: gl.constexpr  # to whole units, as the K of the gate and up projections
     inner: gl.constexpr
+    is_ragged: gl.constexpr  # an item's last step, or a tile's last down item, may reach past the end of the matrix
     experts: gl.constexpr
+    banks: gl.constexpr
     top_k: gl.constexpr
     norm_width: gl.constexpr
     scale_bytes: gl.constexpr
@@ -81,7 +84,9 @@ class StreamPlan(NamedTuple):
     tall_activations: gl.constexpr
     # Offsets in shared memory, which starts with the stages.
     warp_sums: gl.constexpr
-    factors: gl.constexpr  # of each expert's two matrices
+    factors: gl.constexpr  # of each expert's two matrices, where there is one bank
+    bank_totals: gl.constexpr  # and where there are more
+    expert_places: gl.constexpr
     masks: gl.constexpr
     tile_tokens: gl.constexpr
     stage_barriers: gl.constexpr
@@ -114,9 +119,9 @@ def tile_rows(routes: gl.tensor) -> gl.tensor:
     return (routes + 7) & -8
 
 
-def _whole_steps(n_tiles: int, k: int) -> int:
-    """As many N tiles, or more, so that the warps' slices of K make up whole steps."""
-    return max(n_tiles, CONSUMER_WARPS.value // math.gcd(k // UNIT_K.value, CONSUMER_WARPS.value))
+def _busy_n_tiles(n_tiles: int, k: int) -> int:
+    """As many N tiles, or more where K is too short to keep most warps busy."""
+    return min(max(n_tiles, CONSUMER_WARPS.value // padded(k // UNIT_K.value)), GATHERED_N_TILES.value)
 
 
 def plan_stream(
@@ -131,12 +136,14 @@ def plan_stream(
     tiling: StreamTiling,
     are_routes_ready: bool,
 ) -> StreamPlan:
+    padded_hidden, banks = rounded_up(hidden, UNIT_K.value), triton.cdiv(experts, BANK_EXPERTS.value)
     tiling = tiling._replace(
-        up_n_tiles=_whole_steps(tiling.up_n_tiles, hidden), down_n_tiles=_whole_steps(tiling.down_n_tiles, inner)
+        up_n_tiles=_busy_n_tiles(tiling.up_n_tiles, padded_hidden),
+        down_n_tiles=_busy_n_tiles(tiling.down_n_tiles, inner),
     )
     if hidden > 8 * CONSUMER_THREADS.value:  # a thread has no registers for more of a row
         tiling = tiling._replace(finish_tokens=1)
-    fine_n_tiles = _whole_steps(FINE_N_TILES, inner)
+    fine_n_tiles = _busy_n_tiles(FINE_N_TILES, inner)
     mask_words, plain_routes = padded(triton.cdiv(tokens, 32)), LIGHT_ROUTES.value if tiling.gathers else tiling.tile
     alignment, warps = SWIZZLE_PERIOD.value if tiling.gathers else 128, CONSUMER_WARPS.value
     units = GATHERED_N_TILES.value * HEADER_BYTES.value
@@ -153,7 +160,9 @@ def plan_stream(
     sizes = {
         "warp_sums": REDUCTION_BYTES,
         "factors": 8 * 32,
-        "masks": 128 * mask_words,
+        "bank_totals": 16 * banks if banks > 1 else 0,
+        "expert_places": 8 * BANK_EXPERTS.value * banks if banks > 1 else 0,
+        "masks": 4 * BANK_EXPERTS.value * banks * mask_words,
         "tile_tokens": 256,
         "stage_barriers": 128,
         "work_barriers": 16 * WORK_STAGES.value,
@@ -166,8 +175,11 @@ def plan_stream(
         offsets[name], end = end, end + size
     return StreamPlan(
         hidden=hidden,
+        padded_hidden=padded_hidden,
         inner=inner,
+        is_ragged=bool(hidden % LONGEST_STEP or inner % LONGEST_STEP),
         experts=experts,
+        banks=banks,
         top_k=top_k,
         norm_width=norm_width,
         scale_bytes=scale_bytes,

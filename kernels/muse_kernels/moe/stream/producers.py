@@ -27,6 +27,7 @@ from muse_kernels.hopper.threads import (
     no_unroll,
     red_release_add,
 )
+from muse_kernels.moe.stream.banks import banked_work_item, order_banks, read_schedule
 from muse_kernels.moe.stream.layout import BASES_BYTES, HEADER_BYTES, TILE_N
 from muse_kernels.moe.stream.plan import (
     CONSUMER_THREADS,
@@ -40,7 +41,15 @@ from muse_kernels.moe.stream.plan import (
     StreamBuffers,
     StreamPlan,
 )
-from muse_kernels.moe.stream.schedule import Schedule, WorkItem, order_items, read_schedule, work_item
+from muse_kernels.moe.stream.schedule import (
+    Schedule,
+    WorkItem,
+    existing_k_slices,
+    existing_n_tiles,
+    item_units,
+    order_items,
+    work_item,
+)
 from muse_kernels.moe.stream.work_ring import announce_item, make_pipelines, stored_barrier, wait_work_item
 
 
@@ -54,21 +63,24 @@ def wait_inputs(plan: StreamPlan) -> None:
 @gluon.jit
 def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers, plan: StreamPlan) -> PipelineState:
     """A lane for each N tile."""
-    n_tile, fetches, size = lane_index(), lane_index() < item.n_tiles, item.k_slices * plan.unit_bytes
+    n_tile, n_tiles, pitch = lane_index(), existing_n_tiles(item, plan), item.k_slices * plan.unit_bytes
+    fetches = n_tile < n_tiles
     matrix = gl.where(item.is_down, buffers.down.packed, buffers.gate_up.packed)
     first_n_tile = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // TILE_N + item.first_n_tile
-    header = matrix + (first_n_tile + n_tile).to(gl.int64) * (HEADER_BYTES + item.steps * size)
+    units_bytes = item_units(item.is_down, plan) * plan.unit_bytes if plan.is_ragged else item.steps * pitch
+    header = matrix + (first_n_tile + n_tile).to(gl.int64) * (HEADER_BYTES + units_bytes)
     for step in range(item.steps):
         no_unroll()
         stage, full = shared_base() + pipe.stage * plan.stage_bytes, full_barrier(pipe)
         if step == 1:  # more stages would only delay the previous kernel's last loads
             wait_inputs(plan)
         wait_empty(pipe, SLEEPS=True)
-        arrive_expect_tx(full, item.n_tiles * (size + gl.where(step == 0, BASES_BYTES, 0)), n_tile == 0)
+        size = existing_k_slices(item, step, plan) * plan.unit_bytes
+        arrive_expect_tx(full, n_tiles * (size + gl.where(step == 0, BASES_BYTES, 0)), n_tile == 0)
         if step == 0:
             cp_async_bulk(stage + n_tile * HEADER_BYTES, header, BASES_BYTES, full, fetches, plan.evict_first)
-        units = header + HEADER_BYTES + step * size
-        cp_async_bulk(stage + plan.units + n_tile * size, units, size, full, fetches, plan.evict_first)
+        units = header + HEADER_BYTES + step * pitch
+        cp_async_bulk(stage + plan.units + n_tile * pitch, units, size, full, fetches, plan.evict_first)
         pipe = advance(pipe)
     return pipe
 
@@ -78,9 +90,12 @@ def produce_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Takes work indices until they run out. The first past the end is announced too, and ends the other warps."""
     pipe, work_pipe = make_pipelines(plan)
     schedule, work_index, has_item = read_schedule(plan), gl.program_id(0), True
-    order = order_items(schedule, plan)
+    order = order_items(schedule, plan.fine_experts, plan) if plan.banks == 1 else order_banks(plan)
     while has_item:
-        item = work_item(work_index, schedule, order, plan)
+        if plan.banks == 1:
+            item = work_item(work_index, schedule, order, 0, plan)
+        else:
+            item = banked_work_item(work_index, schedule, order, plan)
         work_pipe, has_item = announce_item(item, work_pipe, plan), item.past_the_end < 0
         if has_item:
             pipe = _request_weights(item, pipe, buffers, plan)

@@ -17,7 +17,6 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.threads import (
     ballot,
-    bar_sync,
     bfind,
     lanes_below,
     opaque,
@@ -26,19 +25,15 @@ from muse_kernels.hopper.threads import (
     warp_prefix_sum,
 )
 from muse_kernels.moe.stream.layout import TILE_N, UNIT_K
-from muse_kernels.moe.stream.masks import count_routes
 from muse_kernels.moe.stream.plan import (
-    CONSUMER_THREADS,
     CONSUMER_WARPS,
     GATHERED_N_TILES,
     LIGHT_ROUTES,
-    ROUTING_BARRIER,
     SHORT_ROUTES,
     StreamPlan,
     tile_rows,
 )
 
-PRODUCER_THREADS = gl.constexpr(96)
 FRONT_EVERY = gl.constexpr(3)  # of that many items, one is drawn from the front of its range
 
 
@@ -73,6 +68,11 @@ class WorkItem(NamedTuple):
     past_the_end: gl.tensor  # by how much its work index is. Unless that is negative, the rest means nothing.
 
 
+@gluon.constexpr_function
+def _items_for(n_tiles: int, of_an_item: int) -> int:
+    return (n_tiles + of_an_item - 1) // of_an_item
+
+
 @gluon.jit
 def _tall_first(tiles: gl.tensor, is_tall: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     """The tiles before this lane's, and the number of all."""
@@ -83,17 +83,18 @@ def _tall_first(tiles: gl.tensor, is_tall: gl.tensor) -> tuple[gl.tensor, gl.ten
 
 
 @gluon.jit
-def order_items(schedule: Schedule, plan: StreamPlan) -> ItemOrder:
+def order_items(schedule: Schedule, fine_experts: gl.tensor, plan: StreamPlan) -> ItemOrder:
     UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N  # of a matrix
     DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
     UP_ITEMS: gl.constexpr = UP_N_TILES // plan.up_n_tiles  # of a plain tile
-    DOWN_ITEMS: gl.constexpr = DOWN_N_TILES // plan.down_n_tiles
-    FINE_ITEMS: gl.constexpr = DOWN_N_TILES // plan.fine_n_tiles
+    DOWN_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, plan.down_n_tiles)
+    FINE_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, plan.fine_n_tiles)
+    GATHERED_DOWN_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, GATHERED_N_TILES)
     routes, first_tile, tiles = schedule.routes, schedule.first_tile, schedule.tiles
     is_light = (routes > 0) & (routes <= LIGHT_ROUTES)
     if plan.fine_experts > 0:
         light = ballot(is_light)
-        is_fine = is_light & (popc(light) - lanes_below(light) <= plan.fine_experts)
+        is_fine = is_light & (popc(light) - lanes_below(light) <= fine_experts)
         fine = ballot(is_fine)
 
     if plan.gathers:
@@ -107,9 +108,9 @@ def order_items(schedule: Schedule, plan: StreamPlan) -> ItemOrder:
         first_up = gl.where(is_lead, 0, gathered_before * (UP_N_TILES // GATHERED_N_TILES))
         first_up += gl.where(is_light, lanes_below(light), leads) * UP_ITEMS
         up_items = gathered * (UP_N_TILES // GATHERED_N_TILES) + popc(light) * UP_ITEMS
-        first_down = gathered_before * (DOWN_N_TILES // GATHERED_N_TILES)
+        first_down = gathered_before * GATHERED_DOWN_ITEMS
         first_down += gl.where(is_light, lanes_below(light), 0) * DOWN_ITEMS
-        coarse_items = gathered * (DOWN_N_TILES // GATHERED_N_TILES) + popc(light & ~fine) * DOWN_ITEMS
+        coarse_items = gathered * GATHERED_DOWN_ITEMS + popc(light & ~fine) * DOWN_ITEMS
         down_n_tiles = gl.where(is_light, plan.down_n_tiles, GATHERED_N_TILES)
     else:
         leads, first_up, up_items = 0, first_tile * UP_ITEMS, tiles * UP_ITEMS
@@ -134,15 +135,22 @@ def order_items(schedule: Schedule, plan: StreamPlan) -> ItemOrder:
 
 
 @gluon.jit
-def read_schedule(plan: StreamPlan) -> Schedule:
-    """Every warp of the CTA calls this, the consumers after `mark_routes`."""
-    bar_sync(ROUTING_BARRIER, CONSUMER_THREADS + PRODUCER_THREADS)
-    routes = count_routes(plan)
+def sizes_of(routes: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    """An expert's rows in the low half of a word, and its tiles in the high one."""
     own_tiles = (routes + plan.tile - 1) // plan.tile
-    sizes = (tile_rows(routes) if plan.gathers else routes) | own_tiles << 16
+    return (tile_rows(routes) if plan.gathers else routes) | own_tiles << 16
+
+
+@gluon.jit
+def lay_end_to_end(routes: gl.tensor, sizes: gl.tensor) -> Schedule:
     ends = warp_prefix_sum(sizes)
     first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, shuffle(ends, 31) >> 16
     return Schedule(routes, first_route, first_tile, tiles)
+
+
+@gluon.jit
+def schedule_experts(routes: gl.tensor, plan: StreamPlan) -> Schedule:
+    return lay_end_to_end(routes, sizes_of(routes, plan))
 
 
 @gluon.jit
@@ -155,9 +163,35 @@ def _from_both_ends(index: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.te
 
 
 @gluon.jit
-def work_item(work_index: gl.tensor, schedule: Schedule, order: ItemOrder, plan: StreamPlan) -> WorkItem:
+def item_units(is_down: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    """Along K, of each of its N tiles."""
+    return gl.where(is_down, plan.inner, plan.padded_hidden) // UNIT_K
+
+
+@gluon.jit
+def existing_n_tiles(item: WorkItem, plan: StreamPlan) -> gl.tensor:
+    """Those of the item that do not lie past the end of its matrix."""
+    n_tiles = item.n_tiles
+    if plan.is_ragged:
+        n_tiles = gl.where(item.is_down, gl.minimum(n_tiles, plan.hidden // TILE_N - item.first_n_tile), n_tiles)
+    return n_tiles
+
+
+@gluon.jit
+def existing_k_slices(item: WorkItem, step: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    """Likewise, those of one of its steps."""
+    k_slices = item.k_slices
+    if plan.is_ragged:
+        k_slices = gl.minimum(k_slices, item_units(item.is_down, plan) - step * k_slices)
+    return k_slices
+
+
+@gluon.jit
+def work_item(
+    work_index: gl.tensor, schedule: Schedule, order: ItemOrder, first_expert: gl.tensor, plan: StreamPlan
+) -> WorkItem:
     UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N
-    DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
+    DOWN_N_TILES: gl.constexpr = _items_for(plan.hidden // TILE_N, GATHERED_N_TILES) * GATHERED_N_TILES  # or fewer
     is_down, up_n_tiles = work_index >= order.up_items, plan.up_n_tiles
     index = gl.where(is_down, work_index - order.up_items, work_index)
     if plan.gathers:
@@ -169,9 +203,13 @@ def work_item(work_index: gl.tensor, schedule: Schedule, order: ItemOrder, plan:
     unsigned = n_tile.to(gl.uint32)  # counted over all the expert's tiles
     earlier_tiles = gl.where(is_down, unsigned // DOWN_N_TILES, unsigned // UP_N_TILES).to(gl.int32)
     earlier = earlier_tiles * plan.tile
-    expert = bfind(ballot((n_tile >= 0) & (earlier < schedule.routes)))
+    is_own = (n_tile >= 0) & (earlier < schedule.routes)
+    n_tile -= earlier_tiles * gl.where(is_down, DOWN_N_TILES, UP_N_TILES)
+    if plan.is_ragged:
+        is_own &= ~is_down | (n_tile < plan.hidden // TILE_N)
+    expert = bfind(ballot(is_own))
 
-    first_n_tile = shuffle(n_tile - earlier_tiles * gl.where(is_down, DOWN_N_TILES, UP_N_TILES), expert)
+    first_n_tile = shuffle(n_tile, expert)
     tile, first_rank = shuffle(schedule.first_tile + earlier_tiles, expert), shuffle(earlier, expert)
     first_route = shuffle(schedule.first_route + earlier, expert)
     routes = shuffle(gl.minimum(schedule.routes - earlier, plan.tile), expert)
@@ -180,10 +218,10 @@ def work_item(work_index: gl.tensor, schedule: Schedule, order: ItemOrder, plan:
     k_slices = CONSUMER_WARPS >> bfind(n_tiles)
     if plan.tile > SHORT_ROUTES:
         k_slices = gl.where(routes > SHORT_ROUTES, 1, k_slices)
-    steps = opaque(gl.where(is_down, plan.inner, plan.hidden) // UNIT_K >> bfind(k_slices))
+    steps = opaque(item_units(is_down, plan) + (k_slices - 1 if plan.is_ragged else 0) >> bfind(k_slices))
     return WorkItem(
         is_down=is_down,
-        expert=expert,
+        expert=first_expert + expert,
         tile=tile,
         first_rank=first_rank,
         first_route=first_route,

@@ -24,7 +24,7 @@ from muse_kernels.moe.stream.layout import (
     load_scales,
 )
 from muse_kernels.moe.stream.plan import GATHERED_N_TILES, StreamBuffers, StreamPlan, tile_rows
-from muse_kernels.moe.stream.schedule import WorkItem
+from muse_kernels.moe.stream.schedule import WorkItem, existing_n_tiles
 
 
 @gluon.jit
@@ -96,5 +96,6 @@ def consume_tall_item(
         wait_full(pipe)
         acc = _wgmma_strip(acc, stage + plan.units + n_tile * plan.unit_bytes, strip, halves, bases, plan)
         pipe = release(pipe)
-    _store_strip(acc, item.first_n_tile + n_tile, strip, factor, item, buffers, plan)
+    if not plan.is_ragged or n_tile < existing_n_tiles(item, plan):
+        _store_strip(acc, item.first_n_tile + n_tile, strip, factor, item, buffers, plan)
     return pipe

@@ -3,43 +3,22 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.compile_time import indices, padded
-from muse_kernels.hopper.memory import PLAIN_LOAD, collect_words, load_floats, load_global, shared_base, store_global
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import collect_words, load_floats, shared_base, store_global
 from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
 from muse_kernels.hopper.reductions import cta_reduce_sum
 from muse_kernels.hopper.threads import (
     Registers,
-    as_float,
     ballot,
     bfind,
-    lane_index,
     shuffle,
     thread_index,
-    warp_reduce_sum,
     zero_registers,
 )
 from muse_kernels.moe.problem import POST_NORM_EPSILON
-from muse_kernels.moe.stream.masks import rank_in_expert
 from muse_kernels.moe.stream.plan import CONSUMER_THREADS, StreamBuffers, StreamPlan
+from muse_kernels.moe.stream.routes import expert_of_lane, load_slots, route_weight, token_routes
 from muse_kernels.moe.stream.schedule import Schedule
-
-
-@gluon.jit
-def load_slots(slots: gl.tensor, SLOTS: gl.constexpr, OPCODE: gl.constexpr = PLAIN_LOAD) -> gl.tensor:
-    """A token's ids or weights, in every `padded(SLOTS)` lanes. The spare lanes get -1, which is no expert."""
-    slot = lane_index() & padded(SLOTS) - 1
-    return load_global(slots + slot, slot < SLOTS, (-1,), OPCODE)[0]
-
-
-@gluon.constexpr_function
-def _lane_bits(slots: int) -> int:
-    return (slots - 1).bit_length()
-
-
-@gluon.jit
-def route_weight(expert: gl.tensor, ids: gl.tensor, weights: gl.tensor, SLOTS: gl.constexpr) -> gl.tensor:
-    """An expert that a token names twice has one row, which takes both weights."""
-    return warp_reduce_sum(gl.where((ids == expert) & (expert >= 0), as_float(weights), 0.0), _lane_bits(SLOTS))
 
 
 @gluon.jit
@@ -85,7 +64,7 @@ def _collect_rows(
 
 @gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """The post-norm and the weighted sum, always from the token's first expert to its last."""
+    """The post-norm and the weighted sum, always in the same order."""
     THREADS: gl.constexpr = CONSUMER_THREADS // plan.finish_tokens
     VECTORS: gl.constexpr = (plan.hidden // 8 + THREADS - 1) // THREADS  # of eight channels, that a thread has
     channels = [((thread_index() & THREADS - 1) + vector * THREADS) * 8 for vector in indices(VECTORS)]
@@ -94,16 +73,16 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
     weights = load_slots(buffers.routes.weights + token * plan.top_k, plan.top_k)
     gains = [load_floats(buffers.gain + gl.where(exists[v], channels[v], 0), 8) for v in indices(VECTORS)]
     gains = [gains[c // 8][c % 8] for c in indices(8 * VECTORS)]
-    rank = rank_in_expert(token, plan)
-    waiting, total = ballot(rank >= 0), zero_registers(8 * VECTORS)
+    own = token_routes(token, schedule, buffers, plan)
+    waiting, total = ballot(own.rank >= 0), zero_registers(8 * VECTORS)
     while waiting != 0:
-        experts: Registers = ()
+        lanes: Registers = ()
         for _ in gl.static_range(plan.finish_routes):
-            experts += (bfind(waiting & -waiting),)
+            lanes += (bfind(waiting & -waiting),)
             waiting &= waiting - 1
-        routes = [shuffle(schedule.first_route + rank, expert) for expert in experts]
-        rows = _collect_rows(routes, [expert >= 0 for expert in experts], channels, exists, buffers, plan)
-        factors = [route_weight(expert, ids, weights, plan.top_k) for expert in experts]
+        routes = [shuffle(own.first_route + own.rank, lane) for lane in lanes]
+        rows = _collect_rows(routes, [lane >= 0 for lane in lanes], channels, exists, buffers, plan)
+        factors = [route_weight(expert_of_lane(lane, ids, plan), ids, weights, plan.top_k) for lane in lanes]
         total = add_routes(
             total, rows, factors, gains, shared_base() + plan.warp_sums, plan.norm_width, plan.finish_tokens
         )
