@@ -9,7 +9,8 @@ from kernelproof.boards.compare import compare, compare_elementwise
 from kernelproof.boards.problem import Draws
 from muse_kernels import KVCache, paged_gqa
 from muse_kernels.api.gqa import paged_gqa_op
-from muse_kernels.attention.gqa import launches
+from muse_kernels.attention.gqa import plan
+from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
 from muse_kernels.attention.problem import PagedCache
 from support.odd_shapes import assert_holds
@@ -101,20 +102,17 @@ def answers(device):
 
 
 def uneven_requests(device):
-    """On one or two SMs a share spans requests and a request shares, and many requests are not shared at all."""
-    lengths = [0, 2100, 1, 63, 64, 65, 0, 130]
-    for sms, requests in ((132, 8), (2, 8), (1, 2), (1, 8)):
-        with mock.patch.object(launches, "sm_count", lambda _, sms=sms: sms):
+    """On few SMs a share spans requests and a request shares, and many requests are not shared at all."""
+    lengths = [0, 2100, 1, 63, 64, 65, 0, 130] * 5
+    for sms, requests in ((132, 8), (3, 8), (11, 40), (2, 8)):
+        with mock.patch.object(plan, "sm_count", lambda _, sms=sms: sms):
             arguments, tables = draw_step(device, lengths[:requests], 1, 2, 1, 128)
-            sharing = launches._sharing_for(
-                cache := PagedCache(*arguments[3], *tables.values()),
-                rule := GqaRule(128**-0.5),
-                launches._shape_of(inputs := GqaInputs(*arguments[:3]), cache, GqaWeights()),
-            )
-            assert (sharing is None) == ((sms, requests) == (1, 8))
+            inputs, cache = GqaInputs(*arguments[:3]), PagedCache(*arguments[3], *tables.values())
+            shares = plan.plan_gqa(inputs, cache, GqaWeights(), rule := GqaRule(128**-0.5)).shares
+            assert shares == (0 if sms == 2 else sms)
             # The second call finds the mailbox as the first left it, and the new tokens in the cache.
             for given in (inputs, GqaInputs(inputs.q)):
-                outputs = launches.gqa_attention(given, cache, GqaWeights(), rule)
+                outputs = gqa_attention(given, cache, GqaWeights(), rule)
                 for request in range(requests):
                     check_request(request, arguments, tables, {}, *outputs)
 

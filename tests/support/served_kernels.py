@@ -7,7 +7,7 @@ import torch
 import triton
 
 from kernelproof.boards.registry import BOARDS
-from muse_kernels.attention.gqa.launches import gqa_attention
+from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
 from muse_kernels.attention.problem import PagedCache
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend

@@ -17,7 +17,7 @@ from muse_kernels.api.checks import (
     require_tensor,
 )
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
-from muse_kernels.attention.gqa.launches import gqa_attention
+from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
 from muse_kernels.attention.problem import PagedCache
 

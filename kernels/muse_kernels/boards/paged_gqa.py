@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from muse_kernels.attention.gqa.launches import gqa_attention
+from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
 from muse_kernels.attention.problem import paged_cache_of
 

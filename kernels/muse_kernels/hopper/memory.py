@@ -80,6 +80,11 @@ def store_shared(address: gl.tensor, words: Registers, guard: gl.tensor) -> None
 
 
 @gluon.jit
+def store_shared_half(address: gl.tensor, word: gl.tensor) -> None:
+    asm_volatile("st.shared.u16 [$1], $2;", ",r,r", (address, word))
+
+
+@gluon.jit
 def load_global(
     pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
 ) -> Registers:
@@ -108,6 +113,11 @@ def load_global_half(pointer: gl.tensor, guard: gl.tensor) -> gl.tensor:
 @gluon.jit
 def store_global_half(pointer: gl.tensor, word: gl.tensor) -> None:
     asm_volatile("st.global.u16 [$1], $2;", ",l,r", (pointer, word))
+
+
+@gluon.jit
+def store_global_byte(pointer: gl.tensor, word: gl.tensor) -> None:
+    asm_volatile("st.global.u8 [$1], $2;", ",l,r", (pointer, word))
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ import torch
 from muse_kernels.api.attention import HEAD_DIMS
 from muse_kernels.api.checks import BF16, E4M3
 from muse_kernels.api.streams import launching_on
-from muse_kernels.attention.gqa.launches import gqa_attention
+from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
 from muse_kernels.sglang_adapter.fa3_backend import SCATTERED_CACHE, Step, backend_obstacle, batch_obstacle, cache_of
 from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in

@@ -1,80 +1,87 @@
-"""Equal shares of all requests' steps, and the mailbox through which a request's parts meet.
+"""The mailbox through which the parts of a request meet, where several shares have some of its keys.
 
-The requests' steps are laid end to end, and each program takes the next `share` of them. It posts a part for every
-request that it touches. Its number plus the request's is then a slot that no other part has.
+A CTA has two slots: one for the request that an earlier share began, and one for that which a later share ends.
+All the CTAs of a request but the first merge some of its quads, so no CTA merges for two requests.
 """
 
-from typing import NamedTuple
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
-import triton
-import triton.language as tl
-
-from muse_kernels.attention.gqa.attend import count_steps, empty_softmax
 from muse_kernels.attention.gqa.new_tokens import is_query
-from muse_kernels.attention.gqa.problem import GqaRule, GqaShape, GqaSharing, Queries, Softmax
-from muse_kernels.attention.steps import softmax_step
-from muse_kernels.hopper.mailbox import collect, post
+from muse_kernels.attention.gqa.plan import Block, GqaBuffers, GqaPlan
+from muse_kernels.attention.gqa.sums import Sums, merged, normalised, row_and_channel, store_output
+from muse_kernels.attention.problem import NO_SCORE
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import collect_words, post_words
+from muse_kernels.hopper.threads import (
+    Registers,
+    as_float,
+    as_word,
+    bfind,
+    lane_index,
+    no_unroll,
+    shuffle_xor,
+    zero_registers,
+)
 
-LEAST_SHARE = tl.constexpr(3)  # steps; fewer would only make more parts to merge
-
-
-class Mailbox(NamedTuple):
-    """Of FP32 words, `[slots, KV heads, a request's rows]`. Each part is normalised by its own sum."""
-
-    attended: tl.tensor  # with one more axis, for the channels
-    lse: tl.tensor
-
-
-class StepRanges(NamedTuple):
-    """Of each request. Those past the last are empty."""
-
-    starts: tl.tensor
-    ends: tl.tensor
-    share: tl.tensor
+LANE_PARTS = gl.constexpr(4)  # that a lane waits for at once
 
 
-@triton.jit
-def step_ranges(
-    lengths: tl.tensor, requests: tl.tensor, rule: GqaRule, shape: GqaShape, sharing: GqaSharing
-) -> StepRanges:
-    request = tl.arange(0, sharing.requests)
-    steps = tl.where(request < requests, count_steps(tl.load(lengths + request, request < requests, 0), rule, shape), 0)
-    ends = tl.cumsum(steps)
-    return StepRanges(ends - steps, ends, tl.maximum(tl.cdiv(tl.sum(steps), sharing.programs), LEAST_SHARE))
+@gluon.jit
+def _entry(later_shares: gl.tensor, begins: gl.tensor, quad: gl.tensor, plan: GqaPlan) -> gl.tensor:
+    """In a slot of the CTA that has the same block, that many shares on."""
+    cta = gl.program_id(0) + later_shares * (plan.kv_heads * plan.blocks)
+    return (2 * cta + begins.to(gl.int32)) * (plan.rows * plan.head_dim // 4) + quad
 
 
-@triton.jit
-def of_request(values: tl.tensor, request: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, values.shape[0]) == request, values, 0))
+@gluon.jit
+def post_part(sums: Sums, quad: gl.tensor, begins: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> None:
+    entry, part = _entry(0, begins, quad, plan), normalised(sums)
+    post_words(buffers.parts + 4 * entry, [as_word(own) for own in part.channels], True)
+    post_words(buffers.part_lse + entry, (as_word(part.best),), True)
 
 
-@triton.jit
-def _entries(program: tl.tensor, row: tl.tensor, queries: Queries, shape: GqaShape) -> tl.tensor:
-    return ((program + queries.request) * shape.kv_heads + queries.kv_head) * (shape.q_len * shape.group) + row
+@gluon.jit
+def _with_parts(sums: Sums, entries: Registers, wanted: Registers, buffers: GqaBuffers) -> Sums:
+    slots = [buffers.parts + 4 * entry for entry in entries] + [buffers.part_lse + entry for entry in entries]
+    words = collect_words(slots, wanted + wanted, [4 if i < LANE_PARTS else 1 for i in indices(len(slots))])
+    lse = [gl.where(wanted[i], as_float(words[LANE_PARTS + i][0]), NO_SCORE) for i in indices(LANE_PARTS)]
+    parts = [Sums(lse[i], gl.to_tensor(1.0), [as_float(word) for word in words[i]]) for i in indices(LANE_PARTS)]
+    return merged([parts[i] if i < LANE_PARTS else sums for i in indices(LANE_PARTS + 1)])
 
 
-@triton.jit
-def post_part(state: Softmax, program: tl.tensor, queries: Queries, mailbox: Mailbox, shape: GqaShape) -> None:
-    entry, total = _entries(program, queries.row, queries, shape), tl.maximum(state.total, 1e-30)
-    places = mailbox.attended + entry[:, None] * shape.head_dim + tl.arange(0, shape.head_dim)
-    post(places, (state.attended / total[:, None]).to(tl.int32, bitcast=True), is_query(queries, shape)[:, None])
-    post(mailbox.lse + entry, (state.best + tl.log2(total)).to(tl.int32, bitcast=True), is_query(queries, shape))
+@gluon.jit
+def _of_other_lane(sums: Sums, LANE_BIT: gl.constexpr) -> Sums:
+    channels = [shuffle_xor(own, LANE_BIT) for own in sums.channels]
+    return Sums(shuffle_xor(sums.best, LANE_BIT), shuffle_xor(sums.weight, LANE_BIT), channels)
 
 
-@triton.jit
+@gluon.jit
 def merge_parts(
-    queries: Queries, ranges: StepRanges, mailbox: Mailbox, shape: GqaShape, sharing: GqaSharing
-) -> Softmax:
-    first_program = of_request(ranges.starts, queries.request) // ranges.share
-    end_program = tl.cdiv(of_request(ranges.ends, queries.request), ranges.share)
-    state = empty_softmax(sharing.merged_rows, shape.head_dim)
-    for first in range(first_program, end_program, sharing.merged_parts):
-        program = first + tl.arange(0, sharing.merged_parts)[None, :]
-        entry = _entries(program, queries.row[:, None], queries, shape)
-        is_part = is_query(queries, shape)[:, None] & (program < end_program)
-        lse = tl.where(is_part, collect(mailbox.lse + entry, is_part).to(tl.float32, bitcast=True), -float("inf"))
-        places = mailbox.attended + entry[:, :, None] * shape.head_dim + tl.arange(0, shape.head_dim)
-        parts = collect(places, is_part[:, :, None]).to(tl.float32, bitcast=True)
-        weights, decay, best, total = softmax_step(lse, 1.0, state.best, state.total)
-        state = Softmax(state.attended * decay + tl.sum(parts * weights[:, :, None], 1), best, total)
-    return state
+    request: gl.tensor,
+    own_part: gl.tensor,
+    parts: gl.tensor,
+    value_scale: gl.tensor,
+    block: Block,
+    warp: gl.tensor,
+    buffers: GqaBuffers,
+    plan: GqaPlan,
+) -> None:
+    """A quad has as many lanes as can wait for all its parts at once, up to a warp."""
+    part_bits = gl.minimum(bfind((parts - 1) // LANE_PARTS) + 1, 5)  # the highest of a lane's index
+    quad_bits, warp_tasks = 5 - part_bits, plan.rows * plan.head_dim // 128 << part_bits
+    for task in range(own_part - 1 + warp * (parts - 1), warp_tasks, plan.warps * (parts - 1)):
+        no_unroll()
+        quad, lane_part = (task << quad_bits) + (lane_index() & (1 << quad_bits) - 1), lane_index() >> quad_bits
+        exists = is_query(row_and_channel(quad, plan)[0], block, plan)
+        sums = Sums(gl.to_tensor(NO_SCORE), gl.to_tensor(0.0), zero_registers(4))
+        for first in range(0, parts, LANE_PARTS << part_bits):
+            no_unroll()
+            numbers = [first + (i << part_bits) + lane_part for i in indices(LANE_PARTS)]
+            entries = [_entry(part - own_part, part == 0, quad, plan) for part in numbers]
+            sums = _with_parts(sums, entries, [exists & (part < parts) for part in numbers], buffers)
+        for bit in gl.static_range(5):
+            if bit >= quad_bits:
+                sums = merged((sums, _of_other_lane(sums, 1 << bit)))
+        if exists & (lane_part == 0):
+            store_output(sums, quad, request, value_scale, block, buffers, plan)

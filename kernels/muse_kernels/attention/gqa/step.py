@@ -1,0 +1,155 @@
+"""A warp attends to the sixteen keys of a stage.
+
+Keys and channels are the rows of the products, and each eight of the block's queries their columns. So lane 4g + t
+keeps the softmax of queries 2t and 2t + 1 of every eight. Scores are powers of two.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from muse_kernels.attention.gqa.loads import place_in_stage
+from muse_kernels.attention.gqa.new_tokens import draft_and_head, query_address
+from muse_kernels.attention.gqa.plan import MMA_ROWS, STEP_KEYS, Block, GqaPlan
+from muse_kernels.attention.problem import NO_SCORE
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.memory import ldmatrix
+from muse_kernels.hopper.mma import mma, movmatrix
+from muse_kernels.hopper.numbers import LOG2_E, e4m3_to_fp16, fast_exp2, fast_sigmoid, pack_bf16, pack_fp16, prmt
+from muse_kernels.hopper.threads import Registers, lane_index, shuffle_xor, zero_registers
+
+FP16_ONES, BF16_ONES = gl.constexpr(0x3C003C00), gl.constexpr(0x3F803F80)
+
+
+class Attended(NamedTuple):
+    """Of eight queries."""
+
+    row_max: Registers
+    acc: Registers  # an accumulator for every 16 channels, and a last one whose rows are all the weights' sum
+
+
+@gluon.jit
+def nothing_attended(plan: GqaPlan) -> Attended:
+    acc = [zero_registers(4) for _ in indices(plan.head_dim // 16 + 1)]
+    return Attended([gl.to_tensor(NO_SCORE) for _ in indices(2)], acc)
+
+
+@gluon.jit
+def own_query(EIGHT: gl.constexpr, ODD: gl.constexpr) -> gl.tensor:
+    return EIGHT * MMA_ROWS + 2 * (lane_index() & 3) + ODD
+
+
+@gluon.jit
+def own_channel(SIXTEEN: gl.constexpr, HALF: gl.constexpr, plan: GqaPlan) -> gl.tensor:
+    """Of the first or the second half of an accumulator."""
+    return 16 * SIXTEEN + (2 * (lane_index() >> 2) + HALF if plan.is_fp8 else (lane_index() >> 2) + 8 * HALF)
+
+
+@gluon.jit
+def _query_operands(EIGHT: gl.constexpr, THIRTY_TWO: gl.constexpr, plan: GqaPlan) -> Registers:
+    """For two products. They are read again in every step, as the sums need the registers."""
+    words = ldmatrix(
+        query_address(EIGHT * MMA_ROWS + (lane_index() & 7), plan) + 64 * THIRTY_TWO + (lane_index() >> 3) * 16
+    )
+    return [(words[2 * i], words[2 * i + 1]) for i in indices(2)]
+
+
+@gluon.jit
+def _mma_of(acc: Registers, a: Registers, b: Registers, plan: GqaPlan) -> Registers:
+    return mma(acc, a, b[0], b[1], "f16") if plan.is_fp8 else mma(acc, a, b[0], b[1], "bf16")
+
+
+@gluon.jit
+def _operands(tile: gl.tensor, PAIR: gl.constexpr, ARE_VALUES: gl.constexpr, plan: GqaPlan) -> Registers:
+    """The A operands in a pair of each head's vectors: one of BF16, or two of E4M3."""
+    words = ldmatrix(tile + place_in_stage(lane_index() & 15, 2 * PAIR + (lane_index() >> 4), plan), ARE_VALUES)
+    if not plan.is_fp8:
+        operands: Registers = ((words[0], words[2], words[1], words[3]),) if ARE_VALUES else (words,)
+    elif ARE_VALUES:
+        # A transposed word has two channels of one key and then of the next. An operand has two keys of one channel.
+        operands = [e4m3_to_fp16([prmt(words[2 * i + j], 0, 0x3120) for j in indices(2)]) for i in indices(2)]
+    else:
+        wide = e4m3_to_fp16(words)
+        operands = [(wide[4 * i], wide[4 * i + 2], wide[4 * i + 1], wide[4 * i + 3]) for i in indices(2)]
+    return operands
+
+
+@gluon.jit
+def _products(keys: gl.tensor, EIGHTS: gl.constexpr, plan: GqaPlan) -> Registers:
+    products = [zero_registers(4) for _ in indices(EIGHTS)]
+    for part in gl.static_range(plan.head_dim // 32):
+        if plan.is_fp8:
+            a = _operands(keys, part, False, plan)
+        else:
+            a = [_operands(keys, 2 * part + i, False, plan)[0] for i in indices(2)]
+        b = [_query_operands(e, part, plan) for e in indices(EIGHTS)]
+        for i in gl.static_range(2):
+            products = [_mma_of(products[e], a[i], b[e][i], plan) for e in indices(EIGHTS)]
+    return products
+
+
+@gluon.jit
+def _score(product: gl.tensor, scale: gl.tensor, age: gl.tensor, plan: GqaPlan) -> gl.tensor:
+    """`age` is how far the key lies before the query's token."""
+    if plan.rule.soft_cap > 0:
+        tanh = 2 * fast_sigmoid(product * (scale * (2 / plan.rule.soft_cap))) - 1
+        score = tanh * (plan.rule.soft_cap * LOG2_E)
+    else:
+        score = product * (scale * LOG2_E)
+    return gl.where(age.to(gl.uint32) < plan.rule.window if plan.rule.window else age >= 0, score, -float("inf"))
+
+
+@gluon.jit
+def _scores(
+    products: Registers, EIGHT: gl.constexpr, first_age: gl.tensor, scale: gl.tensor, block: Block, plan: GqaPlan
+) -> Registers:
+    ages = [first_age - (lane_index() >> 2) + draft_and_head(own_query(EIGHT, i), block, plan)[0] for i in indices(2)]
+    return [_score(products[i], scale, ages[i % 2] - i // 2 * 8, plan) for i in indices(4)]
+
+
+@gluon.jit
+def _weight_operands(scores: Registers, row_max: Registers, plan: GqaPlan) -> Registers:
+    weights = [fast_exp2(scores[i] - row_max[i % 2]) for i in indices(4)]
+    if plan.is_fp8:
+        words = [pack_fp16(weights[2 * half], weights[2 * half + 1]) for half in indices(2)]
+    else:
+        words = [pack_bf16(weights[2 * half], weights[2 * half + 1]) for half in indices(2)]
+    return [movmatrix(word) for word in words]
+
+
+@gluon.jit
+def _accumulated(
+    states: Registers, decays: Registers, values: Registers, weights: Registers, SIXTEEN: gl.constexpr, plan: GqaPlan
+) -> Registers:
+    decayed = [[states[e].acc[SIXTEEN][i] * decays[e][i % 2] for i in indices(4)] for e in indices(len(states))]
+    return [_mma_of(decayed[e], values, weights[e], plan) for e in indices(len(states))]
+
+
+@gluon.jit
+def attend_to_stage(
+    states: Registers,
+    stage: gl.tensor,
+    first_age: gl.tensor,
+    scale: gl.tensor,
+    block: Block,
+    plan: GqaPlan,
+) -> Registers:
+    """`first_age` is how far the stage's first key lies before the request's first new token."""
+    EIGHTS: gl.constexpr = len(states)
+    products = _products(stage, EIGHTS, plan)
+    scores = [_scores(products[e], e, first_age, scale, block, plan) for e in indices(EIGHTS)]
+    best = [gl.maximum(scores[i // 2][i % 2], scores[i // 2][2 + i % 2]) for i in indices(2 * EIGHTS)]
+    for bit in gl.static_range(2, 5):  # all together, as shuffles are slow
+        best = [gl.maximum(own, shuffle_xor(own, 1 << bit)) for own in best]
+    row_max = [[gl.maximum(states[e].row_max[i], best[2 * e + i]) for i in indices(2)] for e in indices(EIGHTS)]
+    decays = [[fast_exp2(states[e].row_max[i] - row_max[e][i]) for i in indices(2)] for e in indices(EIGHTS)]
+    weights = [_weight_operands(scores[e], row_max[e], plan) for e in indices(EIGHTS)]
+
+    sums: Registers = ()
+    for pair in gl.static_range(plan.head_bytes // 32):
+        a = _operands(stage + STEP_KEYS * plan.head_bytes, pair, True, plan)
+        sums += [_accumulated(states, decays, a[i], weights, pair * len(a) + i, plan) for i in indices(len(a))]
+    ones = [gl.to_tensor(FP16_ONES if plan.is_fp8 else BF16_ONES) for _ in indices(4)]
+    sums += (_accumulated(states, decays, ones, weights, plan.head_dim // 16, plan),)
+    return [Attended(row_max[e], [sums[j][e] for j in indices(len(sums))]) for e in indices(EIGHTS)]
