@@ -57,8 +57,9 @@ def test_the_tuned_packing_keeps_a_quads_biases_together_and_is_saved(biased, tm
     assert_same(Nvfp4Experts.load(tmp_path / "experts", "cpu"), module)
 
 
-def test_the_tuned_kernels_compile_with_biases_and_without_spills(biased):
-    experts = biased[0]._parts()["experts"]._replace(scale_bytes=8)
+@pytest.mark.parametrize("scale_bytes", [4, 8])
+def test_the_tuned_kernels_compile_with_biases_and_without_spills(biased, scale_bytes):
+    experts = biased[0]._parts()["experts"]._replace(scale_bytes=scale_bytes)
 
     def launch():
         for tokens in (256, 1000):  # those with the fewest registers to spare

@@ -77,7 +77,7 @@ def test_a_real_language_models_weights_are_packed_exactly():
     assert all(same_bits(unpack_blocks(blocks), weight) for weight, blocks in packed)
 
 
-@pytest.mark.parametrize(("scales", "scale_bytes"), [("board", 5), ("any", 8)])
+@pytest.mark.parametrize(("scales", "scale_bytes"), [("octaves", 4), ("board", 5), ("any", 8)])
 def test_nvfp4_codes_and_scales_are_stored_exactly(scales, scale_bytes):
     (matrices, _, _), _ = draw_experts("cpu", 1, 512, 64, scales)
     assert scale_bytes_for(matrices.scales) == scale_bytes
@@ -88,10 +88,20 @@ def test_nvfp4_codes_and_scales_are_stored_exactly(scales, scale_bytes):
 
 
 @pytest.mark.parametrize(
-    ("row", "scale_bytes"), [([40, 71], 5), ([40, 72], 8), ([7, 9], 8), ([0, 0], 8), ([9, 200], None)]
+    ("rows", "scale_bytes"),
+    [
+        ([[9, 121]], 4),
+        ([[40, 71]], 5),
+        ([[40, 64], [40, 41]], 5),
+        ([[40, 72], [40, 41]], 8),
+        ([[40, 73]], 8),
+        ([[7, 9]], 8),
+        ([[0, 0]], 8),
+        ([[9, 17], [9, 200]], None),
+    ],
 )
-def test_scales_take_five_bytes_only_if_normal_and_close(row, scale_bytes):
-    assert scale_bytes_for(torch.tensor([row], dtype=torch.uint8).view(torch.float8_e4m3fn)) == scale_bytes
+def test_scales_take_fewer_bytes_only_if_every_matrixs_are_normal_and_close_or_octaves_apart(rows, scale_bytes):
+    assert scale_bytes_for(*torch.tensor(rows, dtype=torch.uint8).view(torch.float8_e4m3fn)) == scale_bytes
 
 
 @pytest.mark.parametrize(

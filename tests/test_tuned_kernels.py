@@ -47,13 +47,16 @@ def decode_units(n_tiles, out, WORDS: gl.constexpr, SCALE_BYTES: gl.constexpr):
     keep_shared(shared)
 
 
-@pytest.mark.parametrize(("least", "span", "scale_bytes"), [(range(8, 96), 32, 5), (range(1), 127, 8)])
-def test_the_nvfp4_decode_is_exact_for_every_code_and_scale(least, span, scale_bytes):
+@pytest.mark.parametrize(
+    ("least", "span", "step", "scale_bytes"),
+    [(range(8, 15), 15, 8, 4), (range(8, 96), 32, 1, 5), (range(1), 127, 1, 8)],
+)
+def test_the_nvfp4_decode_is_exact_for_every_code_and_scale(least, span, step, scale_bytes):
     draws, rows = Draws(0, GPU), 32 * 88
     codes = draws.integers(0, 256, 1, rows, 64, dtype=torch.uint8)
-    scales = draws.integers(least.start, least.stop, 1, rows, 1) + draws.integers(0, span, 1, rows, 8)
+    scales = draws.integers(least.start, least.stop, 1, rows, 1) + step * draws.integers(0, span, 1, rows, 8)
     pairs = scales.repeat_interleave(8, dim=2) * 16 + (codes & 15)
-    assert len(pairs.unique()) > 0.97 * 16 * (127 - least.start)
+    assert len(pairs.unique()) > 0.97 * 16 * (len(least) * span if step > 1 else 127 - least.start)
     matrices = Nvfp4Matrices(codes, scales.to(torch.uint8).view(torch.float8_e4m3fn), torch.ones(1, device=GPU))
     n_tiles = layout.pack_n_tiles(matrices, torch.arange(rows, device=GPU), scale_bytes).packed[0].view(torch.int32)
     out = torch.empty(len(n_tiles), 1, 4, 32, 4, 4, dtype=torch.int32, device=GPU)

@@ -22,12 +22,15 @@ def assert_holds(checks):
 
 
 def draw_experts(device, experts, hidden, inner, scales="board"):
-    """`scales` are the board's, or "any": all that E4M3 has that are not negative, zero and subnormal included."""
+    """`scales` are the board's, "octaves" apart, or "any" that E4M3 has and that are not negative."""
     draws, weights = Draws(1, device), {}
     for name, shape in (("w13", (experts, 2 * inner, hidden)), ("w2", (experts, hidden, inner))):
         codes, block_scales, global_scales = nvfp4.random_weights(shape, draws.generator)
         if scales == "any":
             block_scales = draws.integers(0, 127, *block_scales.shape, dtype=torch.uint8).view(block_scales.dtype)
+        if scales == "octaves":
+            octaves = draws.integers(1, 16, *block_scales.shape, dtype=torch.uint8)
+            block_scales = (8 * octaves + 3).view(block_scales.dtype)
         weights |= {name: codes, f"{name}_sf": block_scales, f"{name}_gs": global_scales * draws.normal(experts).exp()}
     post_norm = (0.1 * draws.normal(hidden)).bfloat16()
     matrices = (expert_matrices(weights, name, experts) for name in ("w13", "w2"))

@@ -65,8 +65,11 @@ def unpack_n_tiles(n_tiles, scale_bytes):
         pairs = torch.stack([first, first >> 8, second, second >> 8], dim=2) & 0x00FF00FF
     else:
         word, rest = words(units[..., 2048:2176]), units[..., 2176:].long()
-        last = (rest & 15) << 1 | rest >> 4 << 17 | word >> 3 & 0x10001
-        fields = torch.stack([word >> 4, word >> 9, rotated_left(word, 18), last], dim=2) & 0x001F001F
+        if scale_bytes == 4:
+            fields = 8 * (torch.stack([word >> 4 * quarter for quarter in range(4)], dim=2) & 0x000F000F)
+        else:
+            last = (rest & 15) << 1 | rest >> 4 << 17 | word >> 3 & 0x10001
+            fields = torch.stack([word >> 4, word >> 9, rotated_left(word, 18), last], dim=2) & 0x001F001F
         least = (words(n_tiles[:, :64]) - 0x77807780 >> 4).view(-1, 1, 8, 2).transpose(2, 3)
         pairs = fields + least.repeat_interleave(4, dim=3).repeat(1, 1, 2, 1)
     scales = torch.stack([pairs & 255, pairs >> 16] * 2, dim=-1)[..., None, :, None].expand_as(nibbles)

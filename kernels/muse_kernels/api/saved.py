@@ -16,7 +16,7 @@ from muse_kernels.moe.general import PlanarExperts
 from muse_kernels.moe.general_layout import PlanarMatrices
 from muse_kernels.moe.problem import PostNorm, Swiglu
 from muse_kernels.moe.stream.kernel import StreamExperts
-from muse_kernels.moe.stream.layout import FULL_SCALE_BYTES, NARROW_SCALE_BYTES, StreamMatrices
+from muse_kernels.moe.stream.layout import FULL_SCALE_BYTES, NARROW_SCALE_BYTES, OCTAVE_SCALE_BYTES, StreamMatrices
 from muse_kernels.projections.linear import LinearWeight, linear_from_rows
 
 # A field of ours -> its name in a file, where it must stay whatever the field is called.
@@ -27,7 +27,7 @@ BOUNDARY_NAMES = {"post_norm": "post_norm", "alpha": "stream_share", "beta": "br
 ROUTING_NAMES = {"bias": "bias", "input_gain": "input_gain"}
 MATRIX_NAMES = {"qkv_gate": "qkv_gate", "o": "o", "router": "router", "pooler": "pooler", "unpooler": "unpooler"}
 BLOCK_NAMES = {"after_attention": "attention", "after_experts": "ffn"}
-PLANAR_PACKING, STREAM_PACKINGS = 1, {NARROW_SCALE_BYTES: 2, FULL_SCALE_BYTES: 3}
+PLANAR_PACKING, STREAM_PACKINGS = 1, {NARROW_SCALE_BYTES: 2, FULL_SCALE_BYTES: 3, OCTAVE_SCALE_BYTES: 4}
 
 
 class Saved(NamedTuple):

@@ -33,7 +33,7 @@ def _obstacle(layer: Any) -> str | None:
     if layer.quant_config.group_size != SCALE_BLOCK.value:
         return f"{layer.quant_config.group_size} weights share a scale"
     scales = [getattr(layer, f"{name}_weight_scale").data for name in MATRICES]
-    return None if holds_on_every_rank(all(map(scale_bytes_for, scales))) else "a block scale is negative or NaN"
+    return None if holds_on_every_rank(bool(scale_bytes_for(*scales))) else "a block scale is negative or NaN"
 
 
 def _repacked(layer: Any) -> PreparedExperts:

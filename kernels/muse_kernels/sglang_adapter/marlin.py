@@ -71,7 +71,7 @@ def _repacked(layer: Any, weights: ExpertWeights) -> PreparedExperts | str:
         matrices = kernel_matrices(weights)
     except (TypeError, ValueError) as error:
         return str(error)
-    if not all(scale_bytes_for(own.scales) for own in matrices):
+    if not scale_bytes_for(*(own.scales for own in matrices)):
         return "a block scale is negative or NaN"
     return prepare_experts(*matrices, None, layer.moe_runner_config.top_k, weights.swiglu)
 

@@ -126,15 +126,14 @@ def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: Po
     """They must have `stream_widths`. None for weights that this kernel does not serve."""
     (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
     assert stream_widths(hidden, inner) == (2 * gate_up.codes.shape[2], inner, hidden)
-    up_bytes, down_bytes = scale_bytes_for(gate_up.scales), scale_bytes_for(down.scales)
-    if not (is_stream_shape(experts, hidden, inner) and up_bytes and down_bytes):
+    scale_bytes = scale_bytes_for(gate_up.scales, down.scales)
+    if not (is_stream_shape(experts, hidden, inner) and scale_bytes):
         return None
     # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
     # rows, or four adjacent output channels, so that it can store whole words.
     channels = torch.arange(inner, device=down.codes.device).view(-1, 8, 2).transpose(1, 2)
     up_rows = torch.stack([channels, channels + inner], dim=2).flatten()
     down_rows = torch.arange(hidden, device=down.codes.device).view(-1, 8, 4).transpose(1, 2).flatten()
-    scale_bytes = max(up_bytes, down_bytes)
     return StreamExperts(
         pack_n_tiles(gate_up, up_rows, scale_bytes),
         pack_n_tiles(down, down_rows, scale_bytes),

@@ -6,8 +6,8 @@ each strip's second. Of a quarter, lane 4g + t owns scale block t of rows g and 
 not care in which order K is summed, so a lane simply reads those 16 channels of the activations.
 
 A unit is the codes, as [4 quarters, 32 lanes, 4 words], and then each lane's eight scales. These
-take 8 bytes, or 5 if every row's scales are normal and lie within 32 consecutive E4M3 values.
-The header then has each row's smallest.
+take 8 bytes. Normal ones take 5 if every row's lie within 32 consecutive E4M3 values, and 4 if
+they are whole octaves apart, as MXFP4's are. The header then has each row's smallest.
 """
 
 from typing import NamedTuple
@@ -27,7 +27,7 @@ HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies a
 BASES_BYTES = gl.constexpr(HEADER_BYTES // 2)  # a header without its padding
 QUARTER_BYTES = gl.constexpr(512)
 CODE_BYTES = gl.constexpr(4 * QUARTER_BYTES)
-NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 5, 8
+OCTAVE_SCALE_BYTES, NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 4, 5, 8
 SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
 RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
 
@@ -74,13 +74,17 @@ def n_tile_bytes(k: int, scale_bytes: int) -> int:
     return HEADER_BYTES.value + k // UNIT_K.value * unit_bytes(scale_bytes)
 
 
-def scale_bytes_for(scales: torch.Tensor) -> int | None:
+def scale_bytes_for(*of_matrices: torch.Tensor) -> int | None:
     """How many bytes a thread's scales need, or None if some are negative or not numbers."""
-    least, most = scales.view(torch.uint8).aminmax(dim=-1)
-    if most.max() > LARGEST_SCALE:
+    scales = [own.view(torch.uint8) for own in of_matrices]
+    if any(own.max() > LARGEST_SCALE for own in scales):
         return None
-    is_narrow = least.min() >= SMALLEST_NORMAL_SCALE and (most - least).max() < 32
-    return NARROW_SCALE_BYTES if is_narrow else FULL_SCALE_BYTES
+    if any(own.min() < SMALLEST_NORMAL_SCALE for own in scales):
+        return FULL_SCALE_BYTES
+    steps = [own - own.amin(dim=-1, keepdim=True) for own in scales]
+    if not any((own % 8).any() for own in steps):
+        return OCTAVE_SCALE_BYTES
+    return NARROW_SCALE_BYTES if all(own.max() < 32 for own in steps) else FULL_SCALE_BYTES
 
 
 def decoded_codes(word: int) -> int:
@@ -119,7 +123,7 @@ def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor
 def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The N tiles' headers and the units' scales. A word's low half is row g's, and its high one row g + 8's."""
     scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # N tile, strip, row half, g, unit, K half, t
-    least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes == NARROW_SCALE_BYTES)
+    least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes != FULL_SCALE_BYTES)
     bases = (least << 4) + RAISED_SCALE_BIAS
     headers = _as_bytes((bases[:, :, 0] | bases[:, :, 1] << 16).transpose(1, 2)[:, None])[:, 0]
     headers = torch.nn.functional.pad(headers, (0, HEADER_BYTES.value - headers.shape[1]))
@@ -127,6 +131,8 @@ def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, 
     pairs = upper | lower << 16
     if scale_bytes == FULL_SCALE_BYTES:
         return headers, _as_bytes(torch.stack([pairs[0] | pairs[1] << 8, pairs[2] | pairs[3] << 8], dim=-1))
+    if scale_bytes == OCTAVE_SCALE_BYTES:
+        return headers, _as_bytes(pairs[0] >> 3 | pairs[1] << 1 | pairs[2] << 5 | pairs[3] << 9)
     word = (pairs[3] & 0x10001) << 3 | pairs[0] << 4 | pairs[1] << 9 | pairs[2] << 14 | pairs[2] >> 18
     rest = upper[3] >> 1 | lower[3] >> 1 << 4
     return headers, torch.cat([_as_bytes(word), rest.flatten(2).to(torch.uint8)], dim=2)
@@ -145,7 +151,7 @@ def pack_n_tiles(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: 
 
 @gluon.jit
 def load_bases(header: gl.tensor) -> Registers:
-    """For each strip, what the narrow scales of this lane's two rows are counted from."""
+    """For each strip, what the short scales of this lane's two rows are counted from."""
     return load_shared(header + (lane_index() >> 2) * 8, 2)
 
 
@@ -155,6 +161,10 @@ def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) ->
     if SCALE_BYTES == 8:
         first, second = load_shared(unit + CODE_BYTES + 8 * lane_index(), 2)
         scales = [asm_pure(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)]
+    elif SCALE_BYTES == 4:
+        word = load_shared(unit + CODE_BYTES + 4 * lane_index(), 1)[0]
+        pairs = (word << 7, word << 3, word >> 1, word >> 5)
+        scales = [bases[quarter % 2] + (pairs[quarter] & 0x07800780) for quarter in indices(4)]
     else:
         word = load_shared(unit + CODE_BYTES + 4 * lane_index(), 1)[0]
         rest = load_shared_byte(unit + CODE_BYTES + 128 + lane_index())
