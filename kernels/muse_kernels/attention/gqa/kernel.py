@@ -11,9 +11,9 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.gqa.loads import load_entry, request_step
+from muse_kernels.attention.gqa.loads import load_entry, next_entry, request_step
 from muse_kernels.attention.gqa.new_tokens import is_query, prepare_new_tokens
-from muse_kernels.attention.gqa.parts import merge_parts, post_part
+from muse_kernels.attention.gqa.parts import merge_parts, open_slots, post_part
 from muse_kernels.attention.gqa.plain import plain_gqa
 from muse_kernels.attention.gqa.plan import (
     GQA_BARRIER,
@@ -46,26 +46,25 @@ def _attend_to_segment(
 ) -> None:
     """Leaves every warp's sums in shared memory."""
     STRIDE: gl.constexpr = plan.warps * STEP_KEYS
-    STAGE_BYTES: gl.constexpr = 2 * STEP_KEYS * plan.head_bytes
     position, ring = segment.first + warp * STEP_KEYS, shared_base() + plan.rings + warp * plan.ring_bytes
-    entries = [load_entry(position + i * STRIDE, segment, buffers, plan) for i in indices(plan.stages + 1)]
+    entries = [load_entry(position + i * STRIDE, segment, buffers, plan) for i in indices(plan.stages)]
     prepare_new_tokens(segment, scales, block, warp, buffers, plan)
     bar_sync(GQA_BARRIER, 32 * plan.warps)
     for i in gl.static_range(plan.stages):
-        request_step(ring + i * STAGE_BYTES, entries[i], position + i * STRIDE, segment, block, buffers, plan)
+        request_step(ring + i * plan.stage_bytes, entries[i], position + i * STRIDE, segment, block, buffers, plan)
 
     states = [nothing_attended(plan) for _ in indices(plan.rows // MMA_ROWS)]
-    stage, entry, scale = ring, entries[plan.stages], scales[0] * plan.rule.scale
+    stage, scale = ring, scales[0] * plan.rule.scale
     while position < segment.end:
         no_unroll()
         cp_async_wait(plan.stages - 1)
         sync_warp()
         states = attend_to_stage(states, stage, segment.length - position, scale, block, plan)
+        entry = next_entry(stage, plan)
         sync_warp()
         request_step(stage, entry, position + plan.stages * STRIDE, segment, block, buffers, plan)
         position += STRIDE
-        entry = load_entry(position + plan.stages * STRIDE, segment, buffers, plan)
-        stage = gl.where(stage == ring + (plan.stages - 1) * STAGE_BYTES, ring, stage + STAGE_BYTES)
+        stage = gl.where(stage == ring + (plan.stages - 1) * plan.stage_bytes, ring, stage + plan.stage_bytes)
     store_warp_sums(states, warp, plan)
     bar_sync(GQA_BARRIER, 32 * plan.warps)
 
@@ -95,6 +94,7 @@ def _finish_segment(
 def _attend_to_share(
     number: gl.tensor, scales: Registers, block: Block, warp: gl.tensor, buffers: GqaBuffers, plan: GqaPlan
 ) -> None:
+    open_slots(buffers, plan)
     share = find_share(number, buffers, plan)
     request, first_step = share.request, number * share.steps - share.start  # counted from the request's first
     while (request < buffers.requests) & (first_step + share.steps > 0):

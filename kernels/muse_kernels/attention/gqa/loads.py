@@ -1,12 +1,16 @@
-"""A warp's own copies, from the page table to its stages."""
+"""A warp's own copies, from the page table to its stages.
+
+A step's copies also bring the table's entries for the step that will follow it in the same stage. Loaded into
+registers, they would make every step wait for memory.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.gqa.plan import STEP_KEYS, Block, GqaBuffers, GqaPlan, Segment
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.copies import cp_async_16_zfill, cp_async_commit
-from muse_kernels.hopper.memory import load_global
+from muse_kernels.hopper.copies import cp_async_4, cp_async_16_zfill, cp_async_commit
+from muse_kernels.hopper.memory import load_global, load_shared
 from muse_kernels.hopper.threads import lane_index, shuffle
 
 
@@ -23,22 +27,41 @@ def _own_position(first: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def load_entry(first: gl.tensor, segment: Segment, buffers: GqaBuffers, plan: GqaPlan) -> gl.tensor:
-    """The page of this lane's key in that step, or the row of a new one. Negative if it is not the segment's."""
-    position = _own_position(first)
+def _entry_address(position: gl.tensor, segment: Segment, buffers: GqaBuffers, plan: GqaPlan) -> gl.tensor:
+    """Of a cached key's page, or of a new one's row."""
     table = buffers.cache.page_table + segment.request.to(gl.int64) * buffers.most_pages
     entry = table + position.to(gl.uint32) // plan.page
     if plan.has_new_keys:
         new_row = buffers.cache.new_rows + 2 * (segment.request * plan.q_len + position - segment.length)
         entry = gl.where(position < segment.length, entry, new_row)
-    return load_global(entry, position < segment.end, (-1,))[0]
+    return entry
+
+
+@gluon.jit
+def load_entry(first: gl.tensor, segment: Segment, buffers: GqaBuffers, plan: GqaPlan) -> gl.tensor:
+    """Of this lane's key in that step."""
+    position = _own_position(first)
+    return load_global(_entry_address(position, segment, buffers, plan), position < segment.end, (-1,))[0]
+
+
+@gluon.jit
+def _entry_in_stage(stage: gl.tensor, plan: GqaPlan) -> gl.tensor:
+    return stage + 2 * STEP_KEYS * plan.head_bytes + 4 * _own_position(0)
+
+
+@gluon.jit
+def next_entry(stage: gl.tensor, plan: GqaPlan) -> gl.tensor:
+    return load_shared(_entry_in_stage(stage, plan), 1)[0]
 
 
 @gluon.jit
 def _cache_row(entry: gl.tensor, first: gl.tensor, segment: Segment, plan: GqaPlan) -> gl.tensor:
+    """Negative for a key that is not the segment's."""
     position = _own_position(first)
     row = entry * plan.page + (position.to(gl.uint32) % plan.page).to(gl.int32)
-    return gl.where(position < segment.length, row, entry) if plan.has_new_keys else row
+    if plan.has_new_keys:
+        row = gl.where(position < segment.length, row, entry)
+    return gl.where(position < segment.end, row, -1)
 
 
 @gluon.jit
@@ -63,4 +86,7 @@ def request_step(
             for i in gl.static_range(len(rows)):
                 target = stage + is_value * STEP_KEYS * plan.head_bytes + place_in_stage(keys[i], vector, plan)
                 cp_async_16_zfill(target, cache + rows[i].to(gl.int64) * (plan.kv_heads * plan.head_dim), rows[i] >= 0)
+        later = _own_position(first + plan.stages * plan.warps * STEP_KEYS)
+        is_wanted = (later < segment.end) & (lane_index() < STEP_KEYS)
+        cp_async_4(_entry_in_stage(stage, plan), _entry_address(later, segment, buffers, plan), is_wanted)
     cp_async_commit()

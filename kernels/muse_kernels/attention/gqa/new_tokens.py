@@ -18,7 +18,7 @@ from muse_kernels.hopper.memory import (
     store_shared_half,
 )
 from muse_kernels.hopper.numbers import LOG2_E, pack_bf16, pack_e4m3, pack_fp16, sum_of_squares
-from muse_kernels.hopper.threads import Registers, as_word, lane_index, no_unroll, warp_reduce_sum
+from muse_kernels.hopper.threads import Registers, as_word, lane_index, no_unroll, pinned, warp_reduce_sum
 
 
 class NewToken(NamedTuple):
@@ -92,7 +92,9 @@ def _normed_and_rotated(
     x = _weighted_channels(head, channels, norm)
     if cos_sin is not None:
         angles = cos_sin + position.to(gl.int64) * plan.rotated
-        x = [_rotated(x[i], channels[i], head, norm, angles, plan) for i in indices(len(x))]
+        # Otherwise all that depends on the lane alone would stay in registers from one request to the next.
+        lane = pinned(lane_index())
+        x = [_rotated(x[i], lane + 32 * i, head, norm, angles, plan) for i in indices(len(x))]
     if norm is not None:
         squares = warp_reduce_sum(sum_of_squares(_load_channels(head, channels)), 5)
         factor = gl.rsqrt(squares / plan.head_dim + plan.rule.norm_epsilon)

@@ -12,7 +12,7 @@ from muse_kernels.attention.gqa.plan import Block, GqaBuffers, GqaPlan
 from muse_kernels.attention.gqa.sums import Sums, merged, normalised, row_and_channel, store_output
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import collect_words, post_words
+from muse_kernels.hopper.memory import collect_words, post_words, store_global
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
@@ -21,6 +21,7 @@ from muse_kernels.hopper.threads import (
     lane_index,
     no_unroll,
     shuffle_xor,
+    thread_index,
     zero_registers,
 )
 
@@ -32,6 +33,16 @@ def _entry(later_shares: gl.tensor, begins: gl.tensor, quad: gl.tensor, plan: Gq
     """In a slot of the CTA that has the same block, that many shares on."""
     cta = gl.program_id(0) + later_shares * (plan.kv_heads * plan.blocks)
     return (2 * cta + begins.to(gl.int32)) * (plan.rows * plan.head_dim // 4) + quad
+
+
+@gluon.jit
+def open_slots(buffers: GqaBuffers, plan: GqaPlan) -> None:
+    """Writes zeros over their zeros. That puts them in L2, where a poll would otherwise fetch them from memory."""
+    if plan.opens_slots:
+        for quad in range(thread_index(), 2 * plan.rows * plan.head_dim // 4, 32 * plan.warps):
+            entry = _entry(0, gl.to_tensor(False), quad, plan)
+            store_global(buffers.parts + 4 * entry, (0, 0, 0, 0), True)
+            store_global(buffers.part_lse + entry, (0,), True)
 
 
 @gluon.jit

@@ -33,7 +33,7 @@ class GqaTiling(NamedTuple):
     least_share: int = 0  # in steps. Fewer would only make more parts to merge.
 
 
-SHARED_TILING = GqaTiling(warps=8, ring_bytes=128 << 10, least_share=4)
+SHARED_TILING = GqaTiling(warps=8, ring_bytes=128 << 10, least_share=8)
 WHOLE_TILING = GqaTiling(warps=8, ring_bytes=64 << 10)
 
 
@@ -54,9 +54,11 @@ class GqaPlan(NamedTuple):
     least_share: gl.constexpr
     restart: gl.constexpr  # steps with no keys at the start of each request, which stand for the cost of starting
     lane_requests: gl.constexpr  # whose lengths a lane reads
+    opens_slots: gl.constexpr  # which saves 0.3 us of one request's time, and costs more where memory is busy
     prefetches_table: gl.constexpr
     warps: gl.constexpr
-    stages: gl.constexpr  # of each warp. A stage has a step's keys and then its values.
+    stages: gl.constexpr  # of each warp. A stage has a step's keys, its values, and a later step's pages.
+    stage_bytes: gl.constexpr
     # Offsets in shared memory, which starts with the block's queries.
     sinks: gl.constexpr
     rings: gl.constexpr
@@ -102,9 +104,10 @@ def plan_gqa(inputs: GqaInputs, cache: PagedCache, weights: GqaWeights, rule: Gq
     if most_keys <= MOST_UNSHARED_KEYS or requests >= EVEN_WAVES * shares or shares == 1:
         shares = 0
 
-    tiling, stage_bytes = SHARED_TILING if shares else WHOLE_TILING, 2 * STEP_KEYS.value * head_bytes
+    tiling, step_bytes = SHARED_TILING if shares else WHOLE_TILING, 2 * STEP_KEYS.value * head_bytes
     warp_steps = triton.cdiv(most_keys, STEP_KEYS.value * tiling.warps)
-    stages = max(min(tiling.ring_bytes // (tiling.warps * stage_bytes), warp_steps, 4), 1)
+    stages = max(min(tiling.ring_bytes // (tiling.warps * step_bytes), warp_steps, 4), 1)
+    stage_bytes = rounded_up(step_bytes + 4 * STEP_KEYS.value, 128)
     sinks = rows * (2 * head_dim + PITCH_PADDING.value)
     return GqaPlan(
         q_len=q_len,
@@ -121,11 +124,13 @@ def plan_gqa(inputs: GqaInputs, cache: PagedCache, weights: GqaWeights, rule: Gq
         blocks=blocks,
         shares=shares,
         least_share=tiling.least_share,
-        restart=RESTART_BYTES // stage_bytes if shares and requests > 1 else 0,
+        restart=RESTART_BYTES // step_bytes if shares and requests > 1 else 0,
         lane_requests=padded(triton.cdiv(requests, 32)) if shares else 0,
+        opens_slots=requests == 1,
         prefetches_table=is_small_table(cache.page_table),
         warps=tiling.warps,
         stages=stages,
+        stage_bytes=stage_bytes,
         sinks=sinks,
         rings=rounded_up(sinks + 4 * rows, 128),
         ring_bytes=rounded_up(max(stages * stage_bytes, rows * (4 * head_dim + PITCH_PADDING.value)), 128),
