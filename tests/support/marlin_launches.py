@@ -44,8 +44,9 @@ def record(target, result):
 
 def sglangs_own(layer, model, data):
     config = data["config"]
+    x = torch.nn.functional.pad(data["hidden_states"], (0, 16 * layer.w13_weight.shape[1] - model.hidden))
     fused.fused_marlin_moe(
-        *(data["hidden_states"], layer.w13_weight, layer.w2_weight, layer.w13_weight_scale, layer.w2_weight_scale),
+        *(x, layer.w13_weight, layer.w2_weight, layer.w13_weight_scale, layer.w2_weight_scale),
         *(data["topk_weights"], data["topk_weights"], data["topk_ids"], model.experts, torch.zeros(model.experts)),
         w1_global_scale=layer.w13_weight_scale_2,
         w2_global_scale=layer.w2_weight_scale_2,
@@ -73,6 +74,8 @@ if __name__ == "__main__":
     problem, calls = Fp4Experts(Setting(torch.device("cpu"), seed=0)), 0
     for name, model in problem.models.items():
         layer = marlin_layer(problem.weights, name, model)
+        if model.is_gpt_oss:  # Marlin's tiles have 128 columns, and two words for each in every 16 of K
+            assert all(own.shape[2] % 256 == 0 for own in (layer.w13_weight, layer.w2_weight))
         for tokens in (1, 16, 256):
             data, found = problem.draw(Case("", {"model": name, "tokens": tokens}), 0).data, []
             for call in (sglangs_own, marlin_experts):

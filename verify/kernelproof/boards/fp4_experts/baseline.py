@@ -4,12 +4,22 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from kernelproof.boards.fp4_experts.cases import Model
 from kernelproof.boards.muse_moe_w4a16.baseline import MARLIN_NAMES, aligned_routes
 from kernelproof.boards.problem import Data, Weights
 
 PART_NAMES = MARLIN_NAMES | {"_bias": "weight_bias"}
+HIDDEN_STEP, INNER_STEP = 256, 128  # to which SGLang pads MXFP4 experts, as Marlin takes no N of 2880
+
+
+def _padded(tensor: torch.Tensor, matrix: str, model: Model) -> torch.Tensor:
+    """An MXFP4 matrix's codes, scales or bias."""
+    hidden, inner = (model.hidden, -model.hidden % HIDDEN_STEP), (model.inner, -model.inner % INNER_STEP)
+    (n, more_n), (k, more_k) = (inner, hidden) if matrix == "w13" else (hidden, inner)
+    columns = (0, more_k * tensor.shape[2] // k) if tensor.dim() == 3 else ()
+    return F.pad(tensor.unflatten(1, (-1, n)), (*columns, 0, more_n)).flatten(1, 2)
 
 
 def marlin_layer(weights: Weights, name: str, model: Model) -> Any:
@@ -24,7 +34,9 @@ def marlin_layer(weights: Weights, name: str, model: Model) -> Any:
     for matrix in ("w13", "w2"):
         for ours, theirs in PART_NAMES.items():
             tensor = weights.get(f"{name}.{matrix}{ours}")
-            setattr(layer, f"{matrix}_{theirs}", None if tensor is None else tensor.clone())
+            if tensor is not None:
+                tensor = _padded(tensor, matrix, model) if model.is_gpt_oss else tensor.clone()
+            setattr(layer, f"{matrix}_{theirs}", tensor)
     if model.is_gpt_oss:
         marlin_utils_fp4.prepare_moe_mxfp4_layer_for_marlin(layer)
     else:
@@ -40,7 +52,9 @@ def marlin_experts(layer: Any, model: Model, data: Data) -> torch.Tensor:
     from sglang.kernels.ops.moe.moe_wna16_marlin import moe_wna16_marlin_gemm
 
     x, ids, config = data["hidden_states"], data["topk_ids"], data["config"]
-    inner, routes = 16 * layer.w2_weight.shape[1], ids.numel()  # Marlin may have padded it
+    width, inner, routes = 16 * layer.w13_weight.shape[1], 16 * layer.w2_weight.shape[1], ids.numel()  # as padded
+    if width > model.hidden:
+        x = F.pad(x, (0, width - model.hidden))
     block, order = aligned_routes(ids, model.local_experts, model.experts)
 
     def gemm(rows: torch.Tensor, matrix: str, n: int) -> torch.Tensor:
@@ -67,4 +81,5 @@ def marlin_experts(layer: Any, model: Model, data: Data) -> torch.Tensor:
     else:
         silu_and_mul(products, hidden)
     # SGLang sums NVFP4's outputs with another kernel, which its own comments call the slower.
-    return moe_topk_sum(gemm(hidden, "w2", model.hidden).view(*ids.shape, -1), torch.empty_like(x))
+    out = moe_topk_sum(gemm(hidden, "w2", width).view(*ids.shape, -1), torch.empty_like(x))
+    return out[:, : model.hidden]  # which SGLang also copies
