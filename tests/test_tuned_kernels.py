@@ -17,6 +17,7 @@ from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared,
 from muse_kernels.hopper.threads import lane_index, sync_warp
 from muse_kernels.moe.experts import prepare_experts, routed_experts
 from muse_kernels.moe.grouped.experts import MOST_GROUPED_TOKENS
+from muse_kernels.moe.one_token.kernel import serves_one_token
 from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices, Routes
 from muse_kernels.moe.stream import layout
 from muse_kernels.moe.stream.kernel import StreamExperts, prepare_stream_experts
@@ -110,7 +111,12 @@ def test_small_experts_whose_widths_are_odd_multiples_of_64(tokens, hidden, inne
     assert_experts_are_right(tokens, experts=5, hidden=hidden, inner=inner, among=9, top_k=3)
 
 
-@pytest.mark.parametrize("tokens", [1, 7, 16, 30, 200, 512, 900])
+@pytest.mark.parametrize("tokens", [30, 100])
+def test_small_experts_of_several_tiles_whose_last_items_are_short(tokens):
+    assert_experts_are_right(tokens, experts=3, hidden=1344, inner=704, among=3, top_k=3)
+
+
+@pytest.mark.parametrize("tokens", [1, 7, 16, 30, 100, 200, 512, 900])
 @pytest.mark.parametrize(("experts", "among", "top_k"), [(33, 40, 6), (256, 256, 10)])
 def test_small_batches_over_several_banks_of_experts(tokens, experts, among, top_k):
     assert_experts_are_right(tokens, experts, hidden=576, inner=384, among=among, top_k=top_k)
@@ -150,12 +156,24 @@ def test_small_experts_at_the_edges_of_every_tile_height(counts):
     assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
 
 
-@pytest.mark.parametrize("scales", ["board", "any"])
-def test_small_single_token_with_any_number_of_local_experts_and_one_named_twice(scales):
-    weights, reference = draw_experts(GPU, 9, 4096, 4096, scales)
-    prepared, (x, routes) = prepare_stream_experts(*weights), draw_routes(GPU, 1, 4096, 0, among=8)
+@pytest.mark.parametrize(
+    ("experts", "hidden", "inner", "scales"),
+    [
+        (9, 4096, 4096, "board"),
+        (9, 4096, 4096, "any"),
+        (70, 2880, 1536, "octaves"),
+        (9, 7168, 2048, "board"),
+        (9, 1536, 4352, "board"),
+    ],
+)
+def test_small_single_token_with_any_number_of_local_experts_and_one_named_twice(experts, hidden, inner, scales):
+    (gate_up, down, norm), reference = draw_experts(GPU, experts, hidden, inner, scales)
+    prepared, (x, routes) = prepare_experts(gate_up, down, norm.gain - 1), draw_routes(GPU, 1, hidden, 0, among=8)
+    assert serves_one_token(x, routes, prepared)
+    routes.ids.fill_(-1)
+    assert not routed_experts(x, routes, prepared).any()
     for slot, expert in (*enumerate((4, 0, 8, 2, 7, 1, 3, 6)), (5, 8)):
-        routes.ids[0, slot] = expert
+        routes.ids[0, slot] = expert * (experts - 1) // 8
         out = routed_experts(x, routes, prepared)
         assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))
         assert torch.equal(routed_experts(x, routes, prepared), out)

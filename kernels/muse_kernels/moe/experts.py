@@ -76,7 +76,7 @@ def routed_experts(
         return routed_experts(F.pad(x, (0, padding)), routes, weights)[:, :-padding].contiguous()
     if not isinstance(weights, StreamExperts):
         return general_experts(x, routes, weights)
-    if serves_one_token(x, weights):
+    if serves_one_token(x, routes, weights):
         return one_token_experts(x, routes, weights, are_routes_ready=are_routes_ready)
     if len(x) <= MOST_STREAM_TOKENS:
         return stream_experts(x, routes, weights, are_routes_ready=are_routes_ready)

@@ -1,9 +1,9 @@
 """The routed experts of a single token, in one launch with no queue.
 
 A token's experts take a few microseconds each, so what counts is how soon the stream of weights starts, and how little
-is left to do when it ends. Each of 128 CTAs has the same three N tiles of every expert. Its warps split K and never
-wait for one another: each fetches its own units, and the last to finish an N tile adds their sums. Activations pass
-between CTAs through a mailbox, and so do the experts' outputs, to one more CTA that finishes the token.
+is left to do when it ends. The N tiles are dealt out to 128 CTAs in turn. A CTA's warps split K and never wait for one
+another: each fetches its own units, and the last to finish an N tile adds their sums. Activations pass between CTAs
+through a mailbox, and so do the experts' outputs, to one more CTA that finishes the token.
 """
 
 import torch
@@ -13,9 +13,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.compile_time import compile_time, indices
 from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
 from muse_kernels.hopper.memory import (
-    collect_words,
     keep_shared,
-    load_floats,
     load_global,
     load_shared,
     post_words,
@@ -34,7 +32,6 @@ from muse_kernels.hopper.threads import (
     as_word,
     asm_volatile,
     bar_sync,
-    bfind,
     lane_index,
     no_unroll,
     popc,
@@ -45,32 +42,40 @@ from muse_kernels.hopper.threads import (
     warp_index,
     zero_registers,
 )
-from muse_kernels.moe.one_token.activations import are_activations_posted, load_activations
+from muse_kernels.moe.one_token.activations import are_activations_posted, load_activations, own_channel
 from muse_kernels.moe.one_token.plan import (
     MULTIPLYING_CTAS,
     ONE_TOKEN_WARPS,
-    ONE_TOKEN_WIDTH,
-    ROW_WORDS,
     WARP_SUMS_BYTES,
-    WARP_UNITS,
     CtaNTiles,
     OneTokenBuffers,
     OneTokenPlan,
     cta_n_tiles,
-    local_experts,
+    first_expert,
+    has_unit,
+    local_routes,
+    most_n_tiles,
     plan_one_token,
 )
-from muse_kernels.moe.one_token.ring import now_ns, open_ring, request_first_n_tile, request_units, units_due, wait_unit
-from muse_kernels.moe.problem import BANK_EXPERTS, Routes
+from muse_kernels.moe.one_token.ring import (
+    FIRST_UNITS,
+    now_ns,
+    open_ring,
+    request_first_units,
+    request_units,
+    units_due,
+    wait_unit,
+)
+from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.epilogue import load_row_terms, scaled_rows, swiglu_word
 from muse_kernels.moe.stream.kernel import StreamExperts
 from muse_kernels.moe.stream.layout import TILE_N, load_bases
 from muse_kernels.moe.stream.routes import load_slots, route_weight
 from muse_kernels.moe.stream.single_route import ACTIVATION_RAISE, add_unit, raised
-from muse_kernels.moe.stream.tokens import add_routes
+from muse_kernels.moe.stream.tokens import add_routes, collect_rows, load_gains, own_vectors, store_token
 
 TOKEN_BARRIER = gl.constexpr(8)
-FIRST_UNITS = gl.constexpr(2)  # that a warp requests at once
+LEAST_ONE_TOKEN_WIDTH = 1536  # below which too many warps have no unit
 
 
 @gluon.jit
@@ -89,62 +94,71 @@ def _post_n_tile(
     n_tile: gl.tensor, factors: gl.tensor, n_tiles: CtaNTiles, buffers: OneTokenBuffers, plan: OneTokenPlan
 ) -> None:
     """Adds the warps' sums in a fixed order, and posts the N tile's activations or outputs."""
-    is_down, expert = n_tile >= 2 * n_tiles.experts, shuffle(n_tiles.expert, n_tile)
+    is_down, expert, row = n_tile >= n_tiles.ups, shuffle(n_tiles.expert, n_tile), shuffle(n_tiles.row, n_tile)
     quad = shuffle(n_tiles.in_matrix, n_tile) * (TILE_N // 4) + (lane_index() >> 2)
-    terms = load_row_terms(expert, is_down, quad, buffers.gate_up, buffers.down, ONE_TOKEN_WIDTH, ONE_TOKEN_WIDTH)
+    terms = load_row_terms(expert, is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
     first = shared_base() + plan.sums + n_tile * ONE_TOKEN_WARPS * WARP_SUMS_BYTES
     own = first + (lane_index() & 3) * WARP_SUMS_BYTES + (lane_index() >> 2) * 16
     parts = [load_shared(own + 4 * i * WARP_SUMS_BYTES, 4) for i in indices(ONE_TOKEN_WARPS // 4)]
     sums = zero_registers(4)
     for i in gl.static_range(len(parts)):
-        sums = [sums[row] + as_float(parts[i][row]) for row in indices(4)]
+        sums = [sums[j] + as_float(parts[i][j]) for j in indices(4)]
     for bit in gl.static_range(2):
         sums = [value + shuffle_xor(value, 1 << bit) for value in sums]
     rows = scaled_rows(sums, as_float(shuffle(factors, n_tile)) * (1 / ACTIVATION_RAISE), terms)
     if is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
-        post_words(buffers.y + ((n_tile - 2 * n_tiles.experts) * ROW_WORDS + 2 * quad), words, lane_index() & 3 == 0)
+        post_words(buffers.y + (row * (plan.hidden // 2) + 2 * quad), words, lane_index() & 3 == 0)
     else:
         activations = raised((swiglu_word(rows, plan.swiglu),))
-        post_words(buffers.h + ((n_tile >> 1) * ROW_WORDS + quad), activations, lane_index() & 3 == 0)
+        post_words(buffers.h + (row * (plan.inner // 2) + quad), activations, lane_index() & 3 == 0)
 
 
 @gluon.jit
-def _load_x(warp: gl.tensor, buffers: OneTokenBuffers) -> Registers:
-    zeros = [gl.to_tensor(0) for _ in indices(8)]
-    return [load_activations(buffers.x, own * ONE_TOKEN_WARPS + warp, True, zeros) for own in indices(WARP_UNITS)]
+def _load_x(warp: gl.tensor, n_tiles: CtaNTiles, buffers: OneTokenBuffers, plan: OneTokenPlan) -> Registers:
+    """Zeros past its end, and in a CTA that starts on a down N tile, where they stand for nothing posted."""
+    units = [turn * ONE_TOKEN_WARPS + warp for turn in indices(max(plan.up.turns, plan.down.turns))]
+    zeros, channels = [gl.to_tensor(0) for _ in indices(8)], gl.where(n_tiles.ups > 0, plan.hidden, 0)
+    return [load_activations(buffers.x, unit, own_channel(unit) < channels, zeros) for unit in units]
 
 
 @gluon.jit
 def _multiply_n_tiles(ids: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
-    mask, started = local_experts(ids, plan), now_ns()
-    requested = request_first_n_tile(mask, warp, buffers, plan)
-    n_tiles = cta_n_tiles(shuffle(mask, 0), plan)
+    mask, started = local_routes(ids, plan), now_ns()
+    requested = request_first_units(first_expert(mask, ids, plan), warp, buffers, plan)
+    n_tiles = cta_n_tiles(shuffle(mask, 0), ids, plan)
+    if plan.up.n_tiles < MULTIPLYING_CTAS or plan.up.turns < FIRST_UNITS:
+        requested = request_units(requested, FIRST_UNITS, warp, n_tiles, buffers, plan)
     if not plan.are_routes_ready:
-        x = _load_x(warp, buffers)
-    factors = gl.where(lane_index() >= 2 * n_tiles.experts, buffers.down.factors, buffers.gate_up.factors)
+        x = _load_x(warp, n_tiles, buffers, plan)
+    factors = gl.where(lane_index() >= n_tiles.ups, buffers.down.factors, buffers.gate_up.factors)
     factors = load_global(factors + n_tiles.expert, n_tiles.expert >= 0, (0,))[0]
     if plan.are_routes_ready:
         grid_dependency_sync()
-        x = _load_x(warp, buffers)
-        started = now_ns() - FIRST_UNITS * plan.unit_ns  # those have arrived by now
+        x = _load_x(warp, n_tiles, buffers, plan)
+        started = now_ns() - FIRST_UNITS * plan.turn_ns  # those have arrived by now
         requested = request_units(requested, FIRST_UNITS + 1, warp, n_tiles, buffers, plan)
-    operands = [raised(words) for words in x]
-    for n_tile in range(3 * n_tiles.experts):
+    operands, count = [raised(words) for words in x], gl.to_tensor(0)
+    for n_tile in range(n_tiles.total):
         no_unroll()
-        down_n_tile, sums = n_tile - 2 * n_tiles.experts, zero_registers(4)
+        is_down, is_next_down = n_tile >= n_tiles.ups, (n_tile + 1 >= n_tiles.ups) & (n_tile + 1 < n_tiles.total)
+        h, next_h = [buffers.h + shuffle(n_tiles.row, n_tile + i) * (plan.inner // 2) for i in indices(2)]
+        sums = zero_registers(4)
         next_operands: Registers = ()
-        for own in gl.static_range(WARP_UNITS):
-            b, unit_index, count = operands[own], own * ONE_TOKEN_WARPS + warp, n_tile * WARP_UNITS + own
-            if down_n_tile >= 0:
-                while not are_activations_posted(b):
-                    b = load_activations(buffers.h + down_n_tile * ROW_WORDS, unit_index, True, b)
-            unit = wait_unit(count, warp, plan)
-            sums = add_unit(sums, unit, b, load_bases(unit + plan.unit_bytes), plan.scale_bytes)
-            requested = request_units(requested, units_due(count + 1, started, plan), warp, n_tiles, buffers, plan)
-            # The next N tile's activations have most likely been posted by now.
-            has_next = (down_n_tile >= -1) & (down_n_tile + 1 < n_tiles.experts)
-            next_operands += (load_activations(buffers.h + (down_n_tile + 1) * ROW_WORDS, unit_index, has_next, b),)
+        for turn in gl.static_range(len(operands)):
+            b, unit = operands[turn], turn * ONE_TOKEN_WARPS + warp
+            if turn < min(plan.up.turns, plan.down.turns) or is_down == (turn < plan.down.turns):
+                if is_down & has_unit(unit, True, plan):
+                    while not are_activations_posted(b):
+                        b = load_activations(h, unit, True, b)
+                slot = wait_unit(count, warp, plan)
+                if has_unit(unit, is_down, plan):
+                    sums = add_unit(sums, slot, b, load_bases(slot + plan.unit_bytes), plan.scale_bytes)
+                count += 1
+                requested = request_units(requested, units_due(count, started, plan), warp, n_tiles, buffers, plan)
+            if turn < plan.down.turns:  # the next N tile's activations have most likely been posted by now
+                b = load_activations(next_h, unit, is_next_down & has_unit(unit, True, plan), b)
+            next_operands += (b,)
         operands = next_operands
         if _is_last_to_store(reduce_scatter(sums), n_tile, warp, plan):
             _post_n_tile(n_tile, factors, n_tiles, buffers, plan)
@@ -152,34 +166,37 @@ def _multiply_n_tiles(ids: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers,
 
 @gluon.jit
 def _finish_one_token(ids: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
-    """The post-norm and the weighted sum, expert by expert as they come. A thread has eight channels."""
+    """The post-norm and the weighted sum, expert by expert as they come."""
     grid_dependency_sync()
-    weights = load_slots(buffers.routes.weights, plan.top_k)
-    mask, word = local_experts(ids, plan), 4 * thread_index()
-    gains, total = load_floats(buffers.gain + 2 * word, 8), zero_registers(8)
+    weights, mask = load_slots(buffers.routes.weights, plan.top_k), local_routes(ids, plan)
+    outputs, activations = own_vectors(32 * ONE_TOKEN_WARPS, plan.hidden), own_vectors(32 * ONE_TOKEN_WARPS, plan.inner)
+    gains = load_gains(buffers.gain, outputs)
+    total = zero_registers(len(gains))
     for row in range(popc(mask)):
         no_unroll()
-        factor = route_weight(bfind(mask & -mask), ids, weights, plan.top_k)
-        rows = collect_words((buffers.y + (row * ROW_WORDS + word),), (True,), (4,))
+        factor = route_weight(first_expert(mask, ids, plan), ids, weights, plan.top_k)
+        rows = collect_rows((buffers.y + row * (plan.hidden // 2),), (True,), outputs)
         total = add_routes(total, rows, (factor,), gains, shared_base(), plan.norm_width)
         if not plan.norm_width:
             bar_sync(TOKEN_BARRIER, 32 * ONE_TOKEN_WARPS)
         # The expert's whole output is here, so every CTA has read its activations.
-        store_global(buffers.h + (row * ROW_WORDS + word), (0, 0, 0, 0), True)
+        for v in gl.static_range(len(activations.channels)):
+            word = row * (plan.inner // 2) + (activations.channels[v] >> 1)
+            store_global(buffers.h + word, (0, 0, 0, 0), activations.exists[v])
         mask &= mask - 1
-    store_global(buffers.out + 2 * word, [pack_bf16(total[2 * i], total[2 * i + 1]) for i in indices(4)], True)
+    store_token(buffers.out, total, outputs)
 
 
 @gluon.jit
 def _one_token_kernel(buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
-    gl.static_assert(gl.num_warps() == ONE_TOKEN_WARPS and 3 * plan.top_k <= 32, "a lane has an N tile")
+    gl.static_assert(gl.num_warps() == ONE_TOKEN_WARPS)
     shared, warp = reserve_shared(plan.shared_bytes), warp_index()
     if not plan.are_routes_ready:
         grid_dependency_sync()
     ids = load_slots(buffers.routes.ids, plan.top_k, "ld.relaxed.gpu.global")
-    prefetch_l2(buffers.x + 32 * (gl.program_id(0) % (ROW_WORDS // 32)), thread_index() == 0)
+    prefetch_l2(buffers.x + 32 * (gl.program_id(0) % (plan.hidden // 64)), thread_index() == 0)
     open_ring(warp, plan)
-    store_shared(shared_base() + plan.arrivals + 4 * thread_index(), (0,), thread_index() < 3 * plan.top_k)
+    store_shared(shared_base() + plan.arrivals + 4 * thread_index(), (0,), thread_index() < plan.most_n_tiles)
     bar_sync(TOKEN_BARRIER, 32 * ONE_TOKEN_WARPS)
     if gl.program_id(0) < MULTIPLYING_CTAS:
         _multiply_n_tiles(ids, warp, buffers, plan)
@@ -188,17 +205,18 @@ def _one_token_kernel(buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
     keep_shared(shared)
 
 
-def serves_one_token(x: torch.Tensor, weights: StreamExperts) -> bool:
-    is_tuned = x.shape == (1, ONE_TOKEN_WIDTH.value) and weights.inner == ONE_TOKEN_WIDTH.value
-    return is_tuned and len(weights.down.packed) <= BANK_EXPERTS.value and sm_count(x.device) > MULTIPLYING_CTAS.value
+def serves_one_token(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> bool:
+    (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
+    is_tuned = tokens == 1 and min(hidden, weights.inner) >= LEAST_ONE_TOKEN_WIDTH
+    fits_lanes = most_n_tiles(hidden, weights.inner, top_k) <= 32
+    return is_tuned and fits_lanes and sm_count(x.device) > MULTIPLYING_CTAS.value
 
 
 def one_token_experts(
     x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool = False
 ) -> torch.Tensor:
-    top_k = routes.ids.shape[1]
-    words, out = top_k * ROW_WORDS.value, torch.empty_like(x)
-    mailboxes = zeroed_scratch(2 * words, x.device)
+    plan, out = plan_one_token(weights, routes.ids.shape[1], are_routes_ready), torch.empty_like(x)
+    mailboxes = zeroed_scratch(plan.top_k * (plan.inner + plan.hidden) // 2, x.device)
     buffers = OneTokenBuffers(
         x=x.view(torch.int32),
         routes=routes,
@@ -206,12 +224,9 @@ def one_token_experts(
         down=weights.down,
         gain=weights.norm.gain,
         h=mailboxes,
-        y=mailboxes[words:],
+        y=mailboxes[plan.top_k * plan.inner // 2 :],
         out=out,
     )
-    plan = plan_one_token(
-        len(weights.down.packed), top_k, weights.norm.width, weights.scale_bytes, weights.swiglu, are_routes_ready
-    )
     grid = (MULTIPLYING_CTAS.value + 1,)
-    _one_token_kernel[grid](buffers, compile_time(plan), num_warps=ONE_TOKEN_WARPS.value, **LAUNCH_OPTIONS)
+    _one_token_kernel[grid](buffers, compile_time(plan), num_warps=ONE_TOKEN_WARPS.value, maxnreg=128, **LAUNCH_OPTIONS)
     return out

@@ -3,33 +3,46 @@
 from typing import NamedTuple
 
 import torch
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import BARRIER_BYTES
-from muse_kernels.hopper.threads import asm_volatile, bfind, lane_index, popc
-from muse_kernels.moe.problem import Routes, Swiglu
+from muse_kernels.hopper.threads import asm_volatile, ballot, bfind, lane_index, popc
+from muse_kernels.moe.problem import BANK_EXPERTS, Routes, Swiglu
+from muse_kernels.moe.stream.kernel import StreamExperts
 from muse_kernels.moe.stream.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, n_tile_bytes, unit_bytes
+from muse_kernels.moe.stream.routes import expert_of_lane, is_local_route
 
-ONE_TOKEN_WIDTH = gl.constexpr(4096)  # of an expert's input, its activations and its output
 ONE_TOKEN_WARPS = gl.constexpr(16)
-MULTIPLYING_CTAS = gl.constexpr(ONE_TOKEN_WIDTH // TILE_N)  # one more finishes the token
-WARP_UNITS = gl.constexpr(ONE_TOKEN_WIDTH // UNIT_K // ONE_TOKEN_WARPS)  # of an N tile
-ROW_WORDS = gl.constexpr(ONE_TOKEN_WIDTH // 2)
+MULTIPLYING_CTAS = gl.constexpr(128)  # one more finishes the token
 WARP_SUMS_BYTES = gl.constexpr(4 * TILE_N)
 H200_BYTES_PER_NS = 4600  # that its memory sustains
 
 
+class MatrixPlan(NamedTuple):
+    n_tiles: gl.constexpr
+    n_tile_bytes: gl.constexpr
+    units: gl.constexpr  # of an N tile
+    turns: gl.constexpr  # in which the warps take one of those each. In the last, some may have none.
+
+
 class OneTokenPlan(NamedTuple):
+    hidden: gl.constexpr
+    inner: gl.constexpr
     experts: gl.constexpr
+    banks: gl.constexpr
     top_k: gl.constexpr
     norm_width: gl.constexpr
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
-    n_tile_bytes: gl.constexpr
+    up: MatrixPlan
+    down: MatrixPlan
+    has_empty_turns: gl.constexpr
+    most_n_tiles: gl.constexpr  # of a CTA
     swiglu: Swiglu
     are_routes_ready: gl.constexpr  # before the previous kernel has finished
-    unit_ns: gl.constexpr  # in which memory delivers a unit to every warp
+    turn_ns: gl.constexpr  # in which memory delivers a turn's units to every CTA
     slots: gl.constexpr  # of each warp's ring
     slot_bytes: gl.constexpr  # a unit and its N tile's bases
     # Offsets in shared memory, which starts with the rings.
@@ -40,7 +53,7 @@ class OneTokenPlan(NamedTuple):
 
 
 class OneTokenBuffers(NamedTuple):
-    """`h` and `y` are mailboxes of BF16 pairs, with a row for each of the token's local experts in rising order."""
+    """`h` and `y` are mailboxes of BF16 pairs, with a row for each of the token's local experts."""
 
     x: torch.Tensor
     routes: Routes
@@ -53,53 +66,96 @@ class OneTokenBuffers(NamedTuple):
 
 
 class CtaNTiles(NamedTuple):
-    """Lane i has the CTA's i-th N tile: two of every expert's gate and up, and then one of every expert's down."""
+    """The CTAs take in turn all the experts' gate-and-up N tiles, and then their down ones. Lane i has the i-th."""
 
-    experts: gl.tensor  # how many the token has
+    ups: gl.tensor  # how many are of the gate and up
+    total: gl.tensor
+    row: gl.tensor  # of the mailboxes
     expert: gl.tensor
     in_matrix: gl.tensor  # the N tile's number there
 
 
-def plan_one_token(
-    experts: int, top_k: int, norm_width: int, scale_bytes: int, swiglu: Swiglu, are_routes_ready: bool
-) -> OneTokenPlan:
-    warps, slot_bytes = ONE_TOKEN_WARPS.value, unit_bytes(scale_bytes) + BASES_BYTES.value
+def _matrix_plan(n: int, k: int, scale_bytes: int) -> MatrixPlan:
+    units = triton.cdiv(k, UNIT_K.value)
+    size = n_tile_bytes(units * UNIT_K.value, scale_bytes)
+    return MatrixPlan(n // TILE_N.value, size, units, triton.cdiv(units, ONE_TOKEN_WARPS.value))
+
+
+def most_n_tiles(hidden: int, inner: int, top_k: int) -> int:
+    return triton.cdiv(top_k * (2 * inner + hidden) // TILE_N.value, MULTIPLYING_CTAS.value)
+
+
+def plan_one_token(weights: StreamExperts, top_k: int, are_routes_ready: bool) -> OneTokenPlan:
+    hidden, inner, experts = len(weights.norm.gain), weights.inner, len(weights.down.packed)
+    warps, size, n_tiles = ONE_TOKEN_WARPS.value, unit_bytes(weights.scale_bytes), most_n_tiles(hidden, inner, top_k)
+    up, down = _matrix_plan(2 * inner, hidden, weights.scale_bytes), _matrix_plan(hidden, inner, weights.scale_bytes)
+    units = up.n_tiles * up.units + down.n_tiles * down.units
+    turns = up.n_tiles * up.turns + down.n_tiles * down.turns
     slots = 4 if are_routes_ready else 2  # two more hold what arrives while x is awaited
+    slot_bytes = size + BASES_BYTES.value
     sums = warps * slots * slot_bytes
-    barriers = sums + 3 * top_k * warps * WARP_SUMS_BYTES.value
+    barriers = sums + n_tiles * warps * WARP_SUMS_BYTES.value
     arrivals = barriers + warps * slots * BARRIER_BYTES.value
     return OneTokenPlan(
+        hidden=hidden,
+        inner=inner,
         experts=experts,
+        banks=triton.cdiv(experts, BANK_EXPERTS.value),
         top_k=top_k,
-        norm_width=norm_width,
-        scale_bytes=scale_bytes,
-        unit_bytes=unit_bytes(scale_bytes),
-        n_tile_bytes=n_tile_bytes(ONE_TOKEN_WIDTH.value, scale_bytes),
-        swiglu=swiglu,
+        norm_width=weights.norm.width,
+        scale_bytes=weights.scale_bytes,
+        unit_bytes=size,
+        up=up,
+        down=down,
+        has_empty_turns=units < warps * turns,
+        most_n_tiles=n_tiles,
+        swiglu=weights.swiglu,
         are_routes_ready=are_routes_ready,
-        unit_ns=MULTIPLYING_CTAS.value * warps * unit_bytes(scale_bytes) // H200_BYTES_PER_NS,
+        turn_ns=MULTIPLYING_CTAS.value * size * units // turns // H200_BYTES_PER_NS,
         slots=slots,
         slot_bytes=slot_bytes,
         sums=sums,
         barriers=barriers,
         arrivals=arrivals,
-        shared_bytes=arrivals + 4 * 3 * top_k,
+        shared_bytes=arrivals + 4 * n_tiles,
     )
 
 
 @gluon.jit
-def local_experts(ids: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
-    """A bit for each, from the token's slots."""
-    bit = gl.where(ids.to(gl.uint32) < plan.experts, 1 << (ids & 31), 0)
-    return asm_volatile("redux.sync.or.b32 $0, $1, -1;", ",r", (bit,))
+def local_routes(ids: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
+    """A bit for each, from the token's slots. It stands for an expert or a slot, as a lane of `TokenRoutes` does."""
+    if plan.banks == 1:
+        bit = gl.where(ids.to(gl.uint32) < plan.experts, 1 << (ids & 31), 0)
+        mask = asm_volatile("redux.sync.or.b32 $0, $1, -1;", ",r", (bit,))
+    else:
+        mask = ballot(is_local_route(ids, plan.experts))
+    return mask
 
 
 @gluon.jit
-def cta_n_tiles(mask: gl.tensor, plan: OneTokenPlan) -> CtaNTiles:
-    experts, lane = popc(mask), lane_index()
-    is_down = lane >= 2 * experts
-    earlier = gl.where(is_down, lane - 2 * experts, lane >> 1)
+def first_expert(mask: gl.tensor, ids: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
+    return expert_of_lane(bfind(mask & -mask), ids, plan.banks)
+
+
+@gluon.jit
+def _dealt(n_tiles: gl.tensor) -> gl.tensor:
+    """To this CTA, of the first so many."""
+    return ((n_tiles + (MULTIPLYING_CTAS - 1) - gl.program_id(0)).to(gl.uint32) // MULTIPLYING_CTAS).to(gl.int32)
+
+
+@gluon.jit
+def cta_n_tiles(mask: gl.tensor, ids: gl.tensor, plan: OneTokenPlan) -> CtaNTiles:
+    all_ups, number = popc(mask) * plan.up.n_tiles, gl.program_id(0) + lane_index() * MULTIPLYING_CTAS
+    ups, total = _dealt(all_ups), _dealt(all_ups + popc(mask) * plan.down.n_tiles)
+    is_down = number >= all_ups
+    number = gl.where(is_down, number - all_ups, number).to(gl.uint32)
+    row = gl.where(is_down, number // plan.down.n_tiles, number // plan.up.n_tiles).to(gl.int32)
+    in_matrix = number.to(gl.int32) - row * gl.where(is_down, plan.down.n_tiles, plan.up.n_tiles)
     for dropped in gl.static_range(plan.top_k - 1):
-        mask &= mask - (dropped < earlier).to(gl.int32)
-    n_tile = gl.where(is_down, gl.program_id(0), 2 * gl.program_id(0) + (lane & 1))
-    return CtaNTiles(experts, bfind(mask & -mask), n_tile)
+        mask &= mask - (dropped < row).to(gl.int32)
+    return CtaNTiles(ups, total, row, first_expert(mask, ids, plan), in_matrix)
+
+
+@gluon.jit
+def has_unit(unit: gl.tensor, is_down: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
+    return unit < gl.where(is_down, plan.down.units, plan.up.units) if plan.has_empty_turns else gl.to_tensor(True)

@@ -16,17 +16,18 @@ from muse_kernels.hopper.barriers import (
 )
 from muse_kernels.hopper.copies import cp_async_bulk
 from muse_kernels.hopper.memory import shared_base
-from muse_kernels.hopper.threads import asm_volatile, bfind, elect_one, lane_index, no_unroll, shuffle, sync_warp
+from muse_kernels.hopper.threads import asm_volatile, elect_one, lane_index, no_unroll, shuffle, sync_warp
 from muse_kernels.moe.one_token.plan import (
     MULTIPLYING_CTAS,
     ONE_TOKEN_WARPS,
-    WARP_UNITS,
     CtaNTiles,
     OneTokenBuffers,
     OneTokenPlan,
+    has_unit,
 )
 from muse_kernels.moe.stream.layout import BASES_BYTES, HEADER_BYTES
 
+FIRST_UNITS = gl.constexpr(2)  # that a warp requests at once
 LEAD_NS = gl.constexpr(1300)  # by which requests are ahead of the memory's pace
 
 
@@ -51,14 +52,27 @@ def now_ns() -> gl.tensor:
 
 
 @gluon.jit
-def _request_unit(header: gl.tensor, count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> None:
-    """By one lane."""
-    gl.static_assert(WARP_UNITS == 2, "the lowest bit of a count is the unit's place in its N tile")
-    unit = header + (HEADER_BYTES + ((count & 1) * ONE_TOKEN_WARPS + warp) * plan.unit_bytes)
+def _request_unit(
+    header: gl.tensor, is_down: gl.tensor, turn: gl.tensor, count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan
+) -> None:
+    """By one lane. An empty turn takes a slot too, so that all warps count alike."""
+    unit = turn * ONE_TOKEN_WARPS + warp
     slot, full = _slot(count, warp, plan)
-    arrive_expect_tx(full, plan.slot_bytes, True)
-    cp_async_bulk(slot, unit, plan.unit_bytes, full, True, False)
-    cp_async_bulk(slot + plan.unit_bytes, header, BASES_BYTES, full, True, False)
+    exists = has_unit(unit, is_down, plan)
+    arrive_expect_tx(full, gl.where(exists, plan.slot_bytes, 0), True)
+    if exists:
+        cp_async_bulk(slot, header + (HEADER_BYTES + unit * plan.unit_bytes), plan.unit_bytes, full, True, False)
+        cp_async_bulk(slot + plan.unit_bytes, header, BASES_BYTES, full, True, False)
+
+
+@gluon.jit
+def _n_tile_and_turn(count: gl.tensor, n_tiles: CtaNTiles, plan: OneTokenPlan) -> tuple[gl.tensor, gl.tensor]:
+    n_tile, turn = count.to(gl.uint32) // plan.up.turns, count.to(gl.uint32) % plan.up.turns
+    if plan.down.turns != plan.up.turns:
+        later = count - n_tiles.ups * plan.up.turns
+        n_tile = gl.where(later >= 0, n_tiles.ups + later.to(gl.uint32) // plan.down.turns, n_tile)
+        turn = gl.where(later >= 0, later.to(gl.uint32) % plan.down.turns, turn)
+    return n_tile.to(gl.int32), turn.to(gl.int32)
 
 
 @gluon.jit
@@ -71,37 +85,41 @@ def request_units(
     plan: OneTokenPlan,
 ) -> gl.tensor:
     """Until `wanted` of the warp's units have been requested, or all. Returns how many have."""
-    of_expert = gl.where(lane_index() >= 2 * n_tiles.experts, MULTIPLYING_CTAS, 2 * MULTIPLYING_CTAS)
-    offsets = (n_tiles.expert * of_expert + n_tiles.in_matrix) * plan.n_tile_bytes
-    while requested < gl.minimum(wanted, 3 * WARP_UNITS * n_tiles.experts):
+    of_expert = gl.where(lane_index() >= n_tiles.ups, plan.down.n_tiles, plan.up.n_tiles)
+    numbers = n_tiles.expert * of_expert + n_tiles.in_matrix
+    turns = n_tiles.total * plan.down.turns + n_tiles.ups * (plan.up.turns - plan.down.turns)
+    while requested < gl.minimum(wanted, turns):
         no_unroll()
-        index = requested >> 1
-        matrix = gl.where(index >= 2 * n_tiles.experts, buffers.down.packed, buffers.gate_up.packed)
-        header = matrix + shuffle(offsets, index)
+        n_tile, turn = _n_tile_and_turn(requested, n_tiles, plan)
+        is_down = n_tile >= n_tiles.ups
+        size = gl.where(is_down, plan.down.n_tile_bytes, plan.up.n_tile_bytes)
+        header = gl.where(is_down, buffers.down.packed, buffers.gate_up.packed)
+        header += shuffle(numbers, n_tile).to(gl.int64) * size
         if elect_one():
-            _request_unit(header, requested, warp, plan)
+            _request_unit(header, is_down, turn, requested, warp, plan)
         sync_warp()
         requested += 1
     return requested
 
 
 @gluon.jit
-def request_first_n_tile(mask: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> gl.tensor:
-    """Straight from the mask of experts, since memory is idle until this is done. Returns the number of units."""
-    n_tile = 2 * (bfind(mask & -mask) * MULTIPLYING_CTAS + gl.program_id(0))
-    header = buffers.gate_up.packed + n_tile * plan.n_tile_bytes
-    if mask != 0:  # noqa: SIM102 (the assembler must see a branch on `elect_one` alone)
+def request_first_units(expert: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> gl.tensor:
+    """Straight from the token's first expert, since memory is idle until this is done. Returns how many."""
+    UNITS: gl.constexpr = min(FIRST_UNITS, plan.up.turns)
+    is_first = gl.program_id(0) < plan.up.n_tiles if plan.up.n_tiles < MULTIPLYING_CTAS else gl.to_tensor(True)
+    header = buffers.gate_up.packed + (expert * plan.up.n_tiles + gl.program_id(0)).to(gl.int64) * plan.up.n_tile_bytes
+    if is_first & (expert >= 0):  # noqa: SIM102 (the assembler must see a branch on `elect_one` alone)
         if elect_one():
-            for count in gl.static_range(WARP_UNITS):
-                _request_unit(header, gl.to_tensor(count), warp, plan)
+            for turn in gl.static_range(UNITS):
+                _request_unit(header, gl.to_tensor(False), gl.to_tensor(turn), gl.to_tensor(turn), warp, plan)
     sync_warp()
-    return gl.to_tensor(WARP_UNITS)
+    return gl.where(is_first, UNITS, 0)
 
 
 @gluon.jit
 def units_due(consumed: gl.tensor, started: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
     """How many a warp should have requested by now. Whatever the clock says, it gets the next one that it needs."""
-    due = shuffle(((now_ns() - started + LEAD_NS).to(gl.uint32) // plan.unit_ns).to(gl.int32), 0)
+    due = shuffle(((now_ns() - started + LEAD_NS).to(gl.uint32) // plan.turn_ns).to(gl.int32), 0)
     return gl.minimum(gl.maximum(due, consumed + 1), consumed + plan.slots)
 
 

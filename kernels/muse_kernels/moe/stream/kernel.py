@@ -101,6 +101,14 @@ LARGE_STREAM_TILING = StreamTiling(
     finish_tokens=2,
     finish_routes=3,
 )
+# Measured on gpt-oss's and Qwen3's experts, where gathering and tall tiles pay only at larger batches.
+MOST_SMALL_EXPERT_WEIGHTS = 32 << 20
+SMALL_EXPERT_TILINGS = {
+    1: STREAM_TILINGS[1],
+    8: STREAM_TILINGS[8],
+    32: STREAM_TILINGS[16],
+    128: LARGE_STREAM_TILING._replace(tile=40, lead_experts=2, fine_experts=2),
+}
 
 
 class StreamExperts(NamedTuple):
@@ -260,5 +268,6 @@ def _launch_stream(
 def stream_experts(
     x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool = False
 ) -> torch.Tensor:
-    tiling = tiling_for(len(x), STREAM_TILINGS, LARGE_STREAM_TILING)
+    is_small = 3 * x.shape[1] * weights.inner <= MOST_SMALL_EXPERT_WEIGHTS
+    tiling = tiling_for(len(x), SMALL_EXPERT_TILINGS if is_small else STREAM_TILINGS, LARGE_STREAM_TILING)
     return _launch_stream(x, routes, weights, tiling, are_routes_ready)

@@ -42,13 +42,19 @@ def route_weight(expert: gl.tensor, ids: gl.tensor, weights: gl.tensor, SLOTS: g
 
 
 @gluon.jit
+def is_local_route(ids: gl.tensor, EXPERTS: gl.constexpr) -> gl.tensor:
+    """In only the first of the lanes that have an expert."""
+    is_first = lanes_below(asm_volatile("match.any.sync.b32 $0, $1, -1;", ",r", (ids,))) == 0
+    return is_first & (ids >= 0) & (ids < EXPERTS)
+
+
+@gluon.jit
 def token_routes(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> TokenRoutes:
     if plan.banks == 1:
         own = TokenRoutes(rank_in_expert(token, lane_index(), plan), schedule.first_route, schedule.routes)
     else:
         ids = load_slots(buffers.routes.ids + token * plan.top_k, plan.top_k)
-        is_first = lanes_below(asm_volatile("match.any.sync.b32 $0, $1, -1;", ",r", (ids,))) == 0
-        is_route = is_first & (ids >= 0) & (ids < plan.experts)
+        is_route = is_local_route(ids, plan.experts)
         expert = gl.where(is_route, ids, 0)
         routes, first_route = expert_place(expert, plan)
         first_route += shuffle(schedule.first_route, expert // BANK_EXPERTS)
@@ -57,6 +63,6 @@ def token_routes(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
 
 
 @gluon.jit
-def expert_of_lane(lane: gl.tensor, ids: gl.tensor, plan: StreamPlan) -> gl.tensor:
+def expert_of_lane(lane: gl.tensor, ids: gl.tensor, BANKS: gl.constexpr) -> gl.tensor:
     """In `TokenRoutes`. No lane, -1, has no expert."""
-    return lane if plan.banks == 1 else gl.where(lane >= 0, shuffle(ids, lane), -1)
+    return lane if BANKS == 1 else gl.where(lane >= 0, shuffle(ids, lane), -1)

@@ -191,7 +191,8 @@ def work_item(
     work_index: gl.tensor, schedule: Schedule, order: ItemOrder, first_expert: gl.tensor, plan: StreamPlan
 ) -> WorkItem:
     UP_N_TILES: gl.constexpr = 2 * plan.inner // TILE_N
-    DOWN_N_TILES: gl.constexpr = _items_for(plan.hidden // TILE_N, GATHERED_N_TILES) * GATHERED_N_TILES  # or fewer
+    WIDEST: gl.constexpr = GATHERED_N_TILES if plan.gathers else plan.down_n_tiles  # of any down item
+    DOWN_N_TILES: gl.constexpr = _items_for(plan.hidden // TILE_N, WIDEST) * WIDEST  # or fewer
     is_down, up_n_tiles = work_index >= order.up_items, plan.up_n_tiles
     index = gl.where(is_down, work_index - order.up_items, work_index)
     if plan.gathers:

@@ -1,5 +1,7 @@
 """The last step: a token's post-norm and weighted sum, with its row shared out in vectors of eight channels."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -19,6 +21,13 @@ from muse_kernels.moe.problem import POST_NORM_EPSILON
 from muse_kernels.moe.stream.plan import CONSUMER_THREADS, StreamBuffers, StreamPlan
 from muse_kernels.moe.stream.routes import expert_of_lane, load_slots, route_weight, token_routes
 from muse_kernels.moe.stream.schedule import Schedule
+
+
+class Vectors(NamedTuple):
+    """A thread's, of eight channels each."""
+
+    channels: Registers  # the first of each
+    exists: Registers
 
 
 @gluon.jit
@@ -44,48 +53,56 @@ def add_routes(
 
 
 @gluon.jit
-def _collect_rows(
-    routes: Registers,
-    wanted: Registers,
-    channels: Registers,
-    exists: Registers,
-    buffers: StreamBuffers,
-    plan: StreamPlan,
-) -> Registers:
-    """Of each route's output, the words of this thread's vectors."""
-    VECTORS: gl.constexpr = len(channels)
-    LOADS: gl.constexpr = len(routes) * VECTORS
-    rows = [buffers.y + route * (plan.hidden // 2) for route in routes]
-    slots = [rows[i // VECTORS] + channels[i % VECTORS] // 2 for i in indices(LOADS)]
-    guards = [wanted[i // VECTORS] & exists[i % VECTORS] for i in indices(LOADS)]
-    vectors = collect_words(slots, guards, [4 for _ in slots])
-    return [[vectors[i * VECTORS + w // 4][w % 4] for w in indices(4 * VECTORS)] for i in indices(len(routes))]
+def own_vectors(THREADS: gl.constexpr, HIDDEN: gl.constexpr) -> Vectors:
+    VECTORS: gl.constexpr = (HIDDEN // 8 + THREADS - 1) // THREADS
+    channels = [((thread_index() & THREADS - 1) + vector * THREADS) * 8 for vector in indices(VECTORS)]
+    return Vectors(channels, [True if HIDDEN % (8 * THREADS) == 0 else channel < HIDDEN for channel in channels])
+
+
+@gluon.jit
+def load_gains(gain: gl.tensor, vectors: Vectors) -> Registers:
+    channels, exists = vectors
+    gains = [load_floats(gain + gl.where(exists[v], channels[v], 0), 8) for v in indices(len(channels))]
+    return [gains[c // 8][c % 8] for c in indices(8 * len(channels))]
+
+
+@gluon.jit
+def collect_rows(rows: Registers, wanted: Registers, vectors: Vectors) -> Registers:
+    """The words of this thread's vectors, in each of those rows of a mailbox."""
+    VECTORS: gl.constexpr = len(vectors.channels)
+    LOADS: gl.constexpr = len(rows) * VECTORS
+    slots = [rows[i // VECTORS] + vectors.channels[i % VECTORS] // 2 for i in indices(LOADS)]
+    guards = [wanted[i // VECTORS] & vectors.exists[i % VECTORS] for i in indices(LOADS)]
+    words = collect_words(slots, guards, [4 for _ in slots])
+    return [[words[i * VECTORS + w // 4][w % 4] for w in indices(4 * VECTORS)] for i in indices(len(rows))]
+
+
+@gluon.jit
+def store_token(out: gl.tensor, total: Registers, vectors: Vectors) -> None:
+    for v in gl.static_range(len(vectors.channels)):
+        words = [pack_bf16(total[8 * v + 2 * pair], total[8 * v + 2 * pair + 1]) for pair in indices(4)]
+        store_global(out + vectors.channels[v], words, vectors.exists[v])
 
 
 @gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
     """The post-norm and the weighted sum, always in the same order."""
-    THREADS: gl.constexpr = CONSUMER_THREADS // plan.finish_tokens
-    VECTORS: gl.constexpr = (plan.hidden // 8 + THREADS - 1) // THREADS  # of eight channels, that a thread has
-    channels = [((thread_index() & THREADS - 1) + vector * THREADS) * 8 for vector in indices(VECTORS)]
-    exists = [True if plan.hidden % (8 * THREADS) == 0 else channel < plan.hidden for channel in channels]
+    vectors = own_vectors(CONSUMER_THREADS // plan.finish_tokens, plan.hidden)
     ids = load_slots(buffers.routes.ids + token * plan.top_k, plan.top_k)
     weights = load_slots(buffers.routes.weights + token * plan.top_k, plan.top_k)
-    gains = [load_floats(buffers.gain + gl.where(exists[v], channels[v], 0), 8) for v in indices(VECTORS)]
-    gains = [gains[c // 8][c % 8] for c in indices(8 * VECTORS)]
+    gains = load_gains(buffers.gain, vectors)
     own = token_routes(token, schedule, buffers, plan)
-    waiting, total = ballot(own.rank >= 0), zero_registers(8 * VECTORS)
+    waiting, total = ballot(own.rank >= 0), zero_registers(len(gains))
     while waiting != 0:
         lanes: Registers = ()
         for _ in gl.static_range(plan.finish_routes):
             lanes += (bfind(waiting & -waiting),)
             waiting &= waiting - 1
         routes = [shuffle(own.first_route + own.rank, lane) for lane in lanes]
-        rows = _collect_rows(routes, [lane >= 0 for lane in lanes], channels, exists, buffers, plan)
-        factors = [route_weight(expert_of_lane(lane, ids, plan), ids, weights, plan.top_k) for lane in lanes]
+        rows = [buffers.y + route * (plan.hidden // 2) for route in routes]
+        outputs = collect_rows(rows, [lane >= 0 for lane in lanes], vectors)
+        factors = [route_weight(expert_of_lane(lane, ids, plan.banks), ids, weights, plan.top_k) for lane in lanes]
         total = add_routes(
-            total, rows, factors, gains, shared_base() + plan.warp_sums, plan.norm_width, plan.finish_tokens
+            total, outputs, factors, gains, shared_base() + plan.warp_sums, plan.norm_width, plan.finish_tokens
         )
-    for v in gl.static_range(VECTORS):
-        words = [pack_bf16(total[8 * v + 2 * pair], total[8 * v + 2 * pair + 1]) for pair in indices(4)]
-        store_global(buffers.out + token * plan.hidden + channels[v], words, exists[v])
+    store_token(buffers.out + token * plan.hidden, total, vectors)
