@@ -9,7 +9,7 @@ import pytest
 from kernelproof.archive.audit import audit
 from kernelproof.cli.options import archive_at
 from kernelproof.report.page import chart
-from kernelproof.report.readme import archive_figures
+from kernelproof.report.readme import Order, archive_figures
 from support.archives import MOE, REPOSITORY, broken_links, judge_output, kernelproof, renew_pages, slow_down
 
 
@@ -66,12 +66,14 @@ def test_a_far_larger_speedup_leaves_the_challenges_bars_their_scale_and_a_chart
     assert widest_rival(drawn.read_text()) < 200 and not broken_links(documented)
 
 
-def test_the_challenges_boards_come_first_and_a_readme_in_the_order_of_their_names_still_holds(documented):
+def test_the_challenges_boards_come_first_and_apart_and_a_readme_in_an_earlier_order_still_holds(documented):
     readme, evidence = documented / "README.md", audit(archive_at(documented)).evidence
-    text, now, earlier = readme.read_text(), *(archive_figures(evidence, True, first) for first in (True, False))
-    assert now in text and now.index("muse_") < now.index("int4_") and earlier.index("int4_") < earlier.index("muse_")
-    readme.write_text(text.replace(now, earlier))
-    assert not broken_links(documented)
+    text, now, mixed, by_name = readme.read_text(), *(archive_figures(evidence, True, order) for order in Order)
+    assert now in text and set(re.findall(r"\[(\w+?)_", now.split("\n\n")[0])) == {"muse"}
+    assert "paged_gqa" in mixed.split("\n\n")[0] and by_name.index("int4_") < by_name.index("muse_")
+    for earlier in (mixed, by_name):
+        readme.write_text(text.replace(now, earlier))
+        assert not broken_links(documented)
 
 
 def test_the_cautious_score_leads_wherever_an_official_one_stands_beside_it(tmp_path):

@@ -23,12 +23,11 @@ from kernelproof.report.markdown import (
     with_figures,
 )
 from kernelproof.report.page import chart
-from kernelproof.report.readme import archive_figures, board_figures
+from kernelproof.report.readme import Order, archive_figures, board_figures
 from kernelproof.rules.status import Standing
 
 CHART = "docs/speedups.svg"
 WORDINGS = (True, False)  # whether the cautious score leads. The first is written, and an audit accepts either.
-ORDERS = (True, False)  # likewise, whether the boards with an official baseline come before the others
 
 
 def _named_are_current(text: str, path: Path, evidence: Sequence[Evidence]) -> bool:
@@ -78,7 +77,7 @@ def _has(root: Path, path: Path, mark: str) -> bool:
 def pages(root: Path, evidence: Sequence[Evidence]) -> list[Page]:
     team = min(evidence, key=lambda e: bool(e.entry.place)).result.team
     found = [_readme(e.entry.readme, e.entry, e.entry.label, [board_figures(e)], evidence) for e in evidence]
-    tables = [archive_figures(evidence, cautious, first) for first in ORDERS for cautious in WORDINGS]
+    tables = [archive_figures(evidence, cautious, order) for order in Order for cautious in WORDINGS]
     found.append(_readme(root / "README.md", None, team, tables, evidence))
     if any(e.result.format_version > 1 for e in evidence):
         found += [_doc(path, evidence) for path in sorted(root.glob("docs/*.md")) if _has(root, path, FIGURE_BEGIN)]

@@ -5,6 +5,7 @@ have been written in must stay among those that an audit accepts.
 """
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from urllib.parse import quote
 
 from kernelproof.archive.evidence import Evidence
@@ -15,6 +16,14 @@ from kernelproof.report.tables import Table, borrowing_summary, case_table, peer
 from kernelproof.rules.protocols.table import protocol_of
 from kernelproof.rules.ranking import rank_label, ranks_within
 from kernelproof.rules.result import UNOFFICIAL, cautious_share
+
+
+class Order(Enum):
+    """Of the tables of an archive's own entries. The first is written, and an audit accepts any."""
+
+    OFFICIAL_APART = auto()  # the boards with an official baseline come first, in tables that have no others
+    OFFICIAL_FIRST = auto()  # a table for each track and protocol, and first those that have such a board
+    NAMES = auto()
 
 
 def _interval(result: Result) -> str:
@@ -86,13 +95,14 @@ def _leaderboard(track: Track, evidence: Sequence[Evidence]) -> str:
     return f"The leaderboard on {as_cell(track.title)}, self-judged. Overlapping intervals tie.\n\n{table}"
 
 
-def archive_figures(evidence: Sequence[Evidence], cautious: bool, official_first: bool) -> str:
+def archive_figures(evidence: Sequence[Evidence], cautious: bool, order: Order) -> str:
     """The archive's own entries, and then a leaderboard for each track that has any other."""
-    own: dict[tuple[Track, str], list[Result]] = {}
+    own: dict[tuple[Track, str, bool], list[Result]] = {}
     for e in (e for e in evidence if not e.entry.place):
-        own.setdefault((e.track, protocol_of(e.result.protocol).title), []).append(e.result)
-    groups = sorted(own.items(), key=lambda group: official_first and not any(map(_official, group[1])))
-    tables = [f"{_own_table(results, cautious)}\n\n{_judged_on(*how)}." for how, results in groups]
+        is_apart = order is Order.OFFICIAL_APART and bool(_official(e.result))
+        own.setdefault((e.track, protocol_of(e.result.protocol).title, is_apart), []).append(e.result)
+    groups = sorted(own.items(), key=lambda group: order is not Order.NAMES and not any(map(_official, group[1])))
+    tables = [f"{_own_table(results, cautious)}\n\n{_judged_on(*how[:2])}." for how, results in groups]
     tracks = sorted({e.track for e in evidence if e.entry.place}, key=lambda track: (track != H200, track.name))
     return "\n\n".join([*tables, *(_leaderboard(track, evidence) for track in tracks)])
 
