@@ -28,8 +28,7 @@ from kernelproof.judge.host.process import kill_group
 from muse_kernels.sglang_adapter import SWITCH
 
 WIDTH, BATCHES, CONTEXT, STEPS = 2880, (1, 16, 32), 4000, 100
-# Of 36. Random layers magnify any rounding, so answers are compared after a few. Both timed servers must fit the GPU.
-LAYERS = {"answers": 4, "times": 24}
+LAYERS = {"answers": 4, "times": 36}  # random layers magnify any rounding, so answers are compared after a few
 SERVERS = {"answers": ("stock", "other_stock", "ours", "broken"), "times": ("stock", "ours")}
 ROLE = "SERVE_GPT_OSS_AS"  # in the environment of a server, which of those it is
 OUR_PARTS = {"marlin": "ours", "gqa": "ours"}
@@ -90,6 +89,10 @@ def run_scheduler(*arguments: Any, **options: Any) -> None:
     loader.initialize_dummy_weights = fill_weights
     if os.environ[ROLE] == "broken":
         mock.patch("muse_kernels.sglang_adapter.marlin.local_ids", lambda ids, _: ids.int() ^ 1).start()
+    folder, task = Path(sys.argv[1]), sys.argv[2]
+    (folder / "ready").touch()
+    while task == "times" and not (folder / "turn").exists():
+        time.sleep(0.1)
     run_scheduler_process(*arguments, **options)
 
 
@@ -113,9 +116,6 @@ def serve(task: str, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(model_config(LAYERS[task])))
     backend = "triton" if os.environ[ROLE] == "other_stock" else "fa3"
     engine = RandomModelEngine(model_path=str(folder), attention_backend=backend, **OPTIONS)
-    (folder / "ready").touch()
-    while task == "times" and not (folder / "turn").exists():
-        time.sleep(0.1)
     client = Client(engine, np.random.default_rng(0))
     report = step_times(client) if task == "times" else ask_server(client)["logprobs"]
     (folder / "report.json").write_text(json.dumps(report))
@@ -124,7 +124,7 @@ def serve(task: str, folder: Path) -> None:
 
 
 def reports(task: str, root: Path) -> list[dict[str, Any]]:
-    """The servers start together. Those that are timed then take turns."""
+    """The servers import SGLang together. Those that are timed then take turns on the GPU, which holds only one."""
 
     def wait_for(mark: Path) -> None:
         while not mark.exists():
@@ -148,6 +148,7 @@ def reports(task: str, root: Path) -> list[dict[str, Any]]:
         for folder in processes:
             (folder / "turn").touch()
             wait_for(folder / "done")
+            kill_group(processes[folder])
             if (found := parts_in((folder / "server.log").read_text(errors="replace"))) != parts[folder]:
                 sys.exit(f"{folder.name} was served by {found}, and not by {parts[folder]}")
     return [json.loads((folder / "report.json").read_text()) for folder in processes]
