@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kernelproof.boards.registry import BOARDS, PIPELINES
+from kernelproof.boards.registry import BOARDS, OPEN_MODELS, PIPELINES
 from kernelproof.records.files import content_digest
 from support.archives import (
     MOE,
@@ -41,6 +41,7 @@ def test_the_published_archive_holds_for_every_board_without_torch():
     assert done.returncode == 0 and report["holds"]
     assert {link["board"] for link in report["links"] if link["link"] == "score"} == {
         *BOARDS,
+        *OPEN_MODELS,
         *PIPELINES,
         "small_ops",
     }

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from kernelproof.boards.registry import BOARDS, PIPELINES
+from kernelproof.boards.registry import BOARDS, OPEN_MODELS, PIPELINES
 from kernelproof.errors import InputError
 from kernelproof.solution.bundle import bundle
 from support.archives import MOE, REPOSITORY, kernelproof
@@ -67,7 +67,7 @@ def test_every_published_board_is_the_current_library_unless_the_readme_says_tha
     boards = kernelproof("bundle", "--check", "--archive", REPOSITORY, "--json").json()["boards"]
     said = re.findall(r"The published ([^.]+) behind\s+the\s+library", (REPOSITORY / "README.md").read_text())
     behind = re.findall(r"`(\w+)`", "".join(said))
-    expected = dict.fromkeys([*BOARDS, *PIPELINES], "current") | dict.fromkeys(behind, "outdated")
+    expected = dict.fromkeys([*BOARDS, *OPEN_MODELS, *PIPELINES], "current") | dict.fromkeys(behind, "outdated")
     assert {own["name"]: own["status"] for own in boards} == expected
 
 

@@ -67,6 +67,9 @@ def test_a_far_larger_speedup_leaves_the_challenges_bars_their_scale_and_a_chart
 
 
 def test_the_challenges_boards_come_first_and_apart_and_a_readme_in_an_earlier_order_still_holds(documented):
+    for folder in ("boards", "results"):  # its name alone would put the challenge's protocol first
+        shutil.rmtree(documented / folder / "fp4_experts")
+    renew_pages(documented)
     readme, evidence = documented / "README.md", audit(archive_at(documented)).evidence
     text, now, mixed, by_name = readme.read_text(), *(archive_figures(evidence, True, order) for order in Order)
     assert now in text and set(re.findall(r"\[(\w+?)_", now.split("\n\n")[0])) == {"muse"}

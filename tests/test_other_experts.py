@@ -20,7 +20,7 @@ def test_under_the_interpreter():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [None, 4096], ids=["padded", "of the kernel for one token"])
+@pytest.mark.parametrize("width", [None, 4096], ids=["padded", "whole units"])
 def test_on_the_gpu(width):
     other_experts.answers(torch.device("cuda", 0), width)
 

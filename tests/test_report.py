@@ -42,8 +42,8 @@ def test_the_page_fits_a_phone_and_draws_the_records_figures_to_scale(phone, tmp
     assert "{:.3f} ({:.3f} to {:.3f})".format(result["speedup"], *result["speedup_ci95"]) in text
     assert all(words in text for words in ("VERIFIED", "measured elsewhere", run["machine"]["driver"], "judged bytes"))
     cases = phone.find_elements(By.CLASS_NAME, "case")
-    assert len(cases) == 12 + 30 + 12 + 6 + 7 * 16 + 2 * 4
-    last, cases = run["benchmarks"][-1], cases[: -4 * 16 - 2 * 4]  # five boards follow the experts
+    assert len(cases) == 12 + 30 + 12 + 6 + 15 + 20 + 7 * 16 + 2 * 4
+    last, cases = run["benchmarks"][-1], cases[: -20 - 4 * 16 - 2 * 4]  # six boards follow the experts
     baseline, kernel, floor = (
         cases[-1].find_element(By.CLASS_NAME, side).rect for side in ("baseline", "kernel", "floor")
     )

@@ -6,7 +6,7 @@ import os
 
 SWITCH = "MUSE_KERNELS_SGLANG"
 PARTS = ("linear", "experts", "attention", "layer")  # that "all" stands for
-EVERY_PART = (*PARTS, "marlin", "gqa")  # these two have not been measured in a server, so they must be named
+EVERY_PART = (*PARTS, "marlin", "gqa")  # these two are for other models, and must be named
 COPIES = "copies"  # a further word for the switch: SGLang's own matrices stay beside the packed ones
 SGLANG_VERSIONS = ("0.5.23", "1.0.1")  # the hooks read their internals, so another could be wrong without a sign
 
