@@ -25,6 +25,7 @@ from kernelproof.boards.problem import Draws
 from kernelproof.judge.audits.serving.audit import parts_in
 from kernelproof.judge.audits.serving.client import Client, ask_server
 from kernelproof.judge.host.process import kill_group
+from kernelproof.rules.serving import DISTANCE_FACTOR, logprob_distance
 from muse_kernels.sglang_adapter import SWITCH
 
 WIDTH, BATCHES, CONTEXT, STEPS = 2880, (1, 16, 32), 4000, 100
@@ -156,13 +157,11 @@ def reports(task: str, root: Path) -> list[dict[str, Any]]:
 
 def do_answers_match(root: Path) -> bool:
     """As in the serving audit: within twice the distance of another attention backend, which a broken kernel is not."""
-    servers, verdicts = reports("answers", root), []
-    for group in servers[0]:
-        rows = np.array([server[group] for server in servers])
-        rows -= np.logaddexp.reduce(rows, axis=2, keepdims=True)
-        other_stock, ours, broken = np.median(np.sqrt(np.square(rows[1:] - rows[0]).mean(axis=2)), axis=1)
+    (stock, *others), verdicts = reports("answers", root), []
+    for group in stock:
+        other_stock, ours, broken = (logprob_distance(stock[group], other[group]) for other in others)
         print(f"{group}, from stock: another backend {other_stock:.4f}, ours {ours:.4f}, broken {broken:.4f}")
-        verdicts.append(ours <= 2 * other_stock < broken)
+        verdicts.append(ours <= DISTANCE_FACTOR * other_stock < broken)
     return all(verdicts)
 
 

@@ -2,12 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from kernelproof.records.serving import Answers, Serving, ServingSamples, ServingSummary
+from kernelproof.records.serving import Serving, ServingSamples, ServingSummary
 from kernelproof.records.tracks import H200
 from kernelproof.rules.validity import track_fault
 
@@ -62,16 +62,19 @@ def memory(samples: ServingSamples) -> list[Pair]:
     ]
 
 
-def _distance(a: Answers, b: Answers, group: str) -> float:
+def logprob_distance(a: Sequence[Sequence[float]], b: Sequence[Sequence[float]]) -> float:
     """The median over positions, because a near tie in the router sends a few far off in any two configurations."""
-    rows = np.array([a.logprobs[group], b.logprobs[group]])
+    rows = np.array([a, b])
     rows -= np.logaddexp.reduce(rows, axis=2, keepdims=True)  # among the watched tokens
     return float(np.median(np.sqrt(np.square(rows[0] - rows[1]).mean(axis=1))))
 
 
 def distances(samples: ServingSamples) -> list[Distances]:
     stock, others = samples.stock_answers, (samples.other_stock_answers, samples.our_answers, samples.broken_answers)
-    return [Distances(group, *(_distance(stock, other, group) for other in others)) for group in stock.logprobs]
+    return [
+        Distances(group, *(logprob_distance(own, other.logprobs[group]) for other in others))
+        for group, own in stock.logprobs.items()
+    ]
 
 
 def shortfalls(samples: ServingSamples) -> Iterator[str]:
