@@ -145,7 +145,10 @@ def test_small_batches_with_empty_banks_and_an_expert_named_twice(tokens):
     ],
     ids=["short", "tall", "several tiles", "lead and fine experts"],
 )
-def test_small_experts_at_the_edges_of_every_tile_height(counts):
+@pytest.mark.parametrize("as_large_experts", [False, True])
+def test_small_experts_at_the_edges_of_every_tile_height(counts, as_large_experts, monkeypatch):
+    if as_large_experts:
+        monkeypatch.setattr("muse_kernels.moe.stream.kernel.MOST_SMALL_EXPERT_WEIGHTS", 0)
     weights, reference = draw_experts(GPU, len(counts), 1024, 2048)
     x, routes = draw_routes(GPU, max(counts), 1024, 0, among=8)
     for token in range(len(x)):
