@@ -356,6 +356,12 @@ def grid_dependency_sync() -> None:
         )
 
 
+@triton.jit
+def launch_dependents_early() -> None:
+    """Before this kernel has waited, so the next one's preamble may run beside the previous one as well."""
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)
+
+
 # ==== muse_kernels.hopper.mailbox ====
 # Hands partial results from one program to another within a launch.
 #
@@ -1297,8 +1303,8 @@ def put_new_token(stage: gl.tensor) -> None:
     sync_warp()
 
 
-# ==== muse_kernels.attention.table ====
-# Which page-table entries are needed follows from the lengths. A small table is fetched whole, at the same time.
+# ==== muse_kernels.attention.prefetch ====
+# What is fetched into L2 at the start, so that a later step does not wait for memory.
 
 SMALL_TABLE_BYTES = 512 << 10
 
@@ -1309,10 +1315,20 @@ def is_small_table(page_table: torch.Tensor) -> bool:
 
 @gluon.jit
 def prefetch_table(table: gl.tensor, entries: gl.tensor) -> None:
-    """At most a line for each thread of the grid."""
+    """A small one whole, while the lengths are on their way. At most a line for each thread of the grid."""
     cta = (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
     entry = 32 * (thread_index() * (gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)) + cta)
     prefetch_l2(table + entry, entry < entries)
+
+
+@gluon.jit
+def prefetch_beside_qkv(token: gl.tensor, cache: PagedCache, frequencies: gl.tensor) -> None:
+    """These are loaded with `qkv`, which is in L2 by then if the previous kernel wrote it."""
+    is_chosen = thread_index() == 32  # the first warp has the most to do
+    prefetch_l2(frequencies, is_chosen)
+    prefetch_l2(cache.new_rows + token, is_chosen)
+    prefetch_l2(cache.key_scale, is_chosen)
+    prefetch_l2(cache.value_scale, is_chosen)
 
 
 # ==== muse_kernels.attention.decode.kernel ====
@@ -1369,6 +1385,7 @@ def _attend_to_split(
     sync_warp()  # or the assembler would leave each load until its page is needed
     request_step(stage, pages[0], age, source, buffers, plan)
     if plan.is_cache_ready:
+        prefetch_beside_qkv(request, buffers.cache, buffers.frequencies)
         grid_dependency_sync()
         raw = load_head(request, buffers, plan)
     prepare_head(raw, split, warp, buffers, plan)
@@ -2406,6 +2423,8 @@ def _verify_kernel(buffers: SplitBuffers, plan: VerifyPlan) -> None:
     gl.static_assert(32 * gl.num_warps() == MMA_THREADS and MMA_THREADS == 2 * PAIR_THREADS)
     shared = reserve_shared(VERIFY_SHARED_BYTES)
     prefetch_l2(buffers.cache.lengths, thread_index() == 0)  # while the producers start
+    if plan.is_cache_ready:
+        prefetch_beside_qkv(gl.program_id(0) % buffers.requests * DRAFTS, buffers.cache, buffers.frequencies)
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
     init_pipeline(
@@ -2853,6 +2872,9 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     gl.static_assert(plan.window <= plan.ctas * plan.warps * WARP_KEYS, "the cluster's warps cover the window")
     gl.static_assert(plan.q_len <= MOST_DRAFTS, "the new tokens lie in one group of eight keys")
     shared, warp, task = reserve_shared(window_shared_bytes(plan.warps, plan.ctas)), warp_index(), own_task(plan)
+    if plan.is_cache_ready:
+        launch_dependents_early()  # this kernel is so short that the next one's weights would come too late
+        prefetch_beside_qkv(task.token, buffers.cache, buffers.frequencies)
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
     if not plan.is_cache_ready:
@@ -2945,6 +2967,7 @@ def gated_attention(
     """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place.
 
     `is_cache_ready` promises that the previous kernel writes nothing but `qkv`, so keys can be fetched while it runs.
+    The next kernel may then start before that one has finished, so it must wait before it reads `qkv`.
     """
     (requests, q_len, _), (_, page, kv_heads, head_dim), group = qkv.shape, cache.k.shape, group_size(qkv, cache)
     if group != padded(group):

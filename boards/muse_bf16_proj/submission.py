@@ -1168,6 +1168,7 @@ class SkinnyTiling(NamedTuple):
     k_slices: int = 2  # consumer warpgroups for each N tile, which take a stage's blocks of K in turn
     stages: int = 8  # at most
     overlaps: bool = False  # a step is decoded while the one before it is multiplied
+    in_flight: int = 0  # if set, the weights run ahead of x, and this many stages of them are on their way at once
 
 
 class SkinnyPlan(NamedTuple):
@@ -1181,6 +1182,7 @@ class SkinnyPlan(NamedTuple):
     k_slices: gl.constexpr
     stages: gl.constexpr
     overlaps: gl.constexpr
+    in_flight: gl.constexpr
     prefetches: gl.constexpr
     loads_early: gl.constexpr  # an epilogue's weights
     evict_first: gl.constexpr  # no other CTA reads the same weights
@@ -1242,7 +1244,7 @@ def plan_skinny(
         k=blocks * BLOCK_K.value,
         parts=parts,
         block_bytes=block_bytes,
-        **tiling._replace(stages=stages)._asdict(),
+        **tiling._replace(stages=stages, in_flight=min(tiling.in_flight, stages))._asdict(),
         prefetches=prefetch > 0,
         loads_early=tiling.tokens <= MOST_EARLY_LOAD_TOKENS,
         evict_first=tokens <= tiling.tokens,
@@ -1294,13 +1296,22 @@ def skinny_pipeline(plan: SkinnyPlan) -> PipelineState:
 
 
 @gluon.jit
+def x_barrier(stage: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    """Where the weights run ahead, a stage's full barrier is theirs alone, and this one is x's."""
+    gl.static_assert(plan.barriers + 3 * BARRIER_BYTES * plan.stages <= plan.scratch, "these too end in time")
+    return shared_base() + plan.barriers + (2 * plan.stages + stage) * BARRIER_BYTES
+
+
+@gluon.jit
 def stage_address(pipe: PipelineState, plan: SkinnyPlan) -> gl.tensor:
     gl.static_assert(plan.stage_bytes % SWIZZLE_PERIOD == 0, "a stage starts with x, which is swizzled")
     return shared_base() + pipe.stage * plan.stage_bytes
 
 
 # ==== muse_kernels.projections.skinny.producer ====
-# The producer lane. A stage has a block of K for each K slice: x's, swizzled for wgmma, then each N tile's.
+# The producers. A stage has a block of K for each K slice: x's, swizzled for wgmma, then each N tile's.
+#
+# Either one lane requests both, or the weights have a lane of their own, which never waits for the previous kernel.
 
 class StepSource(NamedTuple):
     first_block: gl.tensor  # along K
@@ -1330,12 +1341,21 @@ def _n_tile_weights(source: StepSource, n_tile: gl.tensor, plan: SkinnyPlan) -> 
 
 @gluon.jit
 def _request_weight_blocks(source: StepSource, pipe: PipelineState, plan: SkinnyPlan) -> None:
-    """Also tells the barrier to expect the step's x."""
+    """Also tells the barrier to expect the step's x, unless that has its own."""
     size = plan.k_slices * source.block_bytes
-    arrive_expect_tx(full_barrier(pipe), plan.weights_at + plan.n_tiles * size, True)
+    arrive_expect_tx(full_barrier(pipe), (0 if plan.in_flight else plan.weights_at) + plan.n_tiles * size, True)
     for n_tile in gl.static_range(plan.n_tiles):
         target = stage_address(pipe, plan) + plan.weights_at + n_tile * size
         cp_async_bulk(target, _n_tile_weights(source, n_tile, plan), size, full_barrier(pipe), True, plan.evict_first)
+
+
+@gluon.jit
+def _request_x_boxes(
+    x_map: gl.tensor, source: StepSource, pipe: PipelineState, barrier: gl.tensor, plan: SkinnyPlan
+) -> None:
+    for k_slice in gl.static_range(plan.k_slices):
+        target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
+        tma_load(target, x_map, cta_share(plan).first_token, (source.first_block + k_slice) * BLOCK_K, barrier)
 
 
 @gluon.jit
@@ -1364,16 +1384,45 @@ def produce_stages(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -
         grid_dependency_wait()
     elif plan.prefetches:
         grid_dependency_sync()
-    pipe, share = skinny_pipeline(plan), cta_share(plan)
-    for step in range(opaque(plan.router_steps + share.steps)):
+    pipe = skinny_pipeline(plan)
+    for step in range(opaque(plan.router_steps + cta_share(plan).steps)):
         no_unroll()
         source = _locate(step, buffers, plan)
         if step >= plan.early_steps:
             wait_empty(pipe)
             _request_weight_blocks(source, pipe, plan)
-        for k_slice in gl.static_range(plan.k_slices):
-            target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
-            tma_load(target, x_map, share.first_token, (source.first_block + k_slice) * BLOCK_K, full_barrier(pipe))
+        _request_x_boxes(x_map, source, pipe, full_barrier(pipe), plan)
+        pipe = advance(pipe)
+
+
+@gluon.jit
+def produce_weights_ahead(buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """Fills a deep ring as the stages land. All at once, they would hold up the previous kernel's last loads and x."""
+    pipe, oldest = skinny_pipeline(plan), skinny_pipeline(plan)
+    for step in range(opaque(plan.router_steps + cta_share(plan).steps)):
+        no_unroll()
+        source = _locate(step, buffers, plan)
+        if step >= plan.in_flight:
+            wait_full(oldest)
+            oldest = advance(oldest)
+        wait_empty(pipe)
+        _request_weight_blocks(source, pipe, plan)
+        pipe = advance(pipe)
+
+
+@gluon.jit
+def produce_x(x_map: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    if plan.router_steps > 0:
+        grid_dependency_wait()
+    else:
+        grid_dependency_sync()
+    pipe = skinny_pipeline(plan)
+    for step in range(opaque(plan.router_steps + cta_share(plan).steps)):
+        no_unroll()
+        source = _locate(step, buffers, plan)
+        wait_empty(pipe)
+        arrive_expect_tx(x_barrier(pipe.stage, plan), plan.weights_at, True)
+        _request_x_boxes(x_map, source, pipe, x_barrier(pipe.stage, plan), plan)
         pipe = advance(pipe)
 
 
@@ -1450,6 +1499,20 @@ def post_router_partials(
             (word,),
             token < tokens,
         )
+
+
+@gluon.jit
+def open_mailbox(tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """One warp writes zeros over the CTA's zeros. That puts them in L2, where a poll would otherwise go to memory.
+
+    The previous kernel, which may share the mailbox, must have finished.
+    """
+    gl.static_assert(plan.n_tiles == 1)
+    share = cta_share(plan)
+    first = share.first_token + 2 * share.rank * plan.owned_pairs
+    for token in range(first, gl.minimum(first + 2 * _owned_pairs(plan), tokens)):
+        no_unroll()
+        store_global(buffers.out + (token * (plan.n // 2) + share.first_n_tile * 32 + lane_index()), (0,), True)
 
 
 @gluon.jit
@@ -1531,7 +1594,10 @@ def _issue_step(
     wait_full(pipe)
     block = stage_address(pipe, plan) + plan.weights_at + (n_tile * plan.k_slices + k_slice) * BLOCK_BYTES
     x = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
-    return wgmma_async(acc, load_strip(block, warp & 3, BLOCK_BYTES), x)
+    strip = load_strip(block, warp & 3, BLOCK_BYTES)
+    if plan.in_flight:
+        mbarrier_wait(x_barrier(pipe.stage, plan), pipe.phase)
+    return wgmma_async(acc, strip, x)
 
 
 @gluon.jit
@@ -1570,8 +1636,20 @@ def _consume_stages(warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, 
 @gluon.jit
 def _open_barriers(plan: SkinnyPlan) -> None:
     init_pipeline(shared_base() + plan.barriers, plan.stages, 1, 4 * plan.n_tiles * plan.k_slices, True)
+    for stage in gl.static_range(plan.stages if plan.in_flight else 0):
+        mbarrier_init(x_barrier(stage, plan), 1, True)
     if plan.splits > 1:
         open_inbox(plan)
+
+
+@gluon.jit
+def _follow_with_x(tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
+    """The second producer, where the weights run ahead. It then has time to prepare the epilogue's mailbox."""
+    x_map = tensor_map("_skinny_kernel")
+    if elect_one():
+        produce_x(x_map, buffers, plan)
+    sync_warp()
+    open_mailbox(tokens, buffers, plan)
 
 
 @gluon.jit
@@ -1595,6 +1673,7 @@ def _skinny_kernel(
     arguments: gl.tuple,
 ) -> None:
     PRODUCER: gl.constexpr = 4 * plan.n_tiles * plan.k_slices  # the warp after those that multiply; the rest are spare
+    gl.static_assert(FINISH is not None or not plan.in_flight, "only an epilogue's output is a mailbox")
     shared, warp = reserve_shared(plan.shared_bytes), warp_index()
     ctas, cta = gl.num_programs(0) * gl.num_programs(1), gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
     if warp == PRODUCER:
@@ -1605,7 +1684,10 @@ def _skinny_kernel(
             cluster_arrive()
         bar_arrive(START_BARRIER, 32 * gl.num_warps())
         if elect_one():
-            produce_stages(x_map, buffers, plan)
+            if plan.in_flight:
+                produce_weights_ahead(buffers, plan)
+            else:
+                produce_stages(x_map, buffers, plan)
         sync_warp()
         held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
     else:
@@ -1619,6 +1701,8 @@ def _skinny_kernel(
             if not plan.loads_early:
                 held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
         else:
+            if plan.in_flight and warp == PRODUCER + 1:
+                _follow_with_x(tokens, buffers, plan)
             if BEGIN is not None:
                 PARTS: gl.constexpr = router_parts(plan.k, plan.router_steps)
                 for token in range(cta, tokens if warp >= gl.num_warps() - 4 else 0, ctas):
