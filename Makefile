@@ -3,13 +3,18 @@ HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
+CHALLENGE := $(foreach board,bf16_proj attention_decode moe_w4a16 decode_layer,--board muse_$(board))
+
 .PHONY: verify test lint baseline peer harbor triton-kernels checksums schemas
 
-# Audits the archive, with no torch. On a Hopper GPU it then reruns the four boards.
+# Audits the archive, with no torch. On a Hopper GPU it then reruns the challenge's four boards.
+# VERIFY_FLAGS=--no-sandbox is for a machine with no Landlock.
 verify: .venv/base
 	$(BIN)/kernelproof verify .
 	@if $(BIN)/python -m kernelproof.judge.gpus; then \
-		$(MAKE) baseline && PATH="$(CURDIR)/$(BIN):$$PATH" kernelproof verify . --rerun; \
+		echo "Installing torch and SGLang's kernels, which are about 4 GB."; \
+		$(MAKE) baseline && PATH="$(CURDIR)/$(BIN):$$PATH" kernelproof verify . --rerun $(CHALLENGE) $(VERIFY_FLAGS); \
+		status=$$?; echo "To rerun the other entries too: . $(BIN)/activate && kernelproof verify --rerun"; exit $$status; \
 	else echo "No Hopper GPU here, so the boards were audited but not rerun."; fi
 
 test: .venv/dev .venv/sglang-0.5.23 .venv/sglang-1.0.1 .venv/triton-3.6 .venv/triton-3.9

@@ -10,7 +10,7 @@ import torch
 from kernelproof.boards.problem import Setting, Trial
 from kernelproof.boards.registry import PIPELINES, find_board
 from kernelproof.judge.protocols.replay import Captured, ColdTimer
-from kernelproof.judge.worker.rehearsal import compiling_in_parallel
+from kernelproof.judge.runner.compiling import compiling_in_parallel
 
 REPLAYS = 15
 

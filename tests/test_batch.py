@@ -135,7 +135,7 @@ def start_judging(folder, cluster, *options):
 
 
 def stalling_once(folder):
-    """A submission that says which process it is in and waits, but only the first time."""
+    """A submission that says which process it is in and waits, but only the first time. No sandbox lets it."""
     pid = folder / "pid"
     line = f"os.path.exists('{pid}') or (print(os.getpid(), file=open('{pid}', 'w'), flush=True), time.sleep(999))"
     (folder / "d_stalls.py").write_text(PROJECTIONS.format(line))
@@ -147,8 +147,8 @@ EXPECTED = {"b_right": "PASSED", "d_stalls": "PASSED", "a_crash": "FAILED", "c_c
 
 def test_a_job_whose_ray_worker_is_killed_in_mid_run_is_run_again(folder, cluster):
     stalled = stalling_once(folder)
-    with start_judging(folder, cluster, *ON_CPU) as judging:
-        worker = stalled()
+    with start_judging(folder, cluster, *ON_CPU, "--no-sandbox") as judging:
+        worker = stalled().parent()
         assert "ray" in " ".join(worker.parent().cmdline())
         worker.parent().kill()
         out, err = judging.communicate(timeout=240)
@@ -158,14 +158,14 @@ def test_a_job_whose_ray_worker_is_killed_in_mid_run_is_run_again(folder, cluste
 
 def test_an_interrupted_batch_resumes_where_it_stopped(folder, cluster):
     stalled = stalling_once(folder)
-    with start_judging(folder, cluster, *ON_CPU) as judging:
+    with start_judging(folder, cluster, *ON_CPU, "--no-sandbox") as judging:
         worker = stalled()
         wait_for(lambda: len(list(folder.glob("runs/*.json"))) == 3)
         time.sleep(0.5)
         judging.send_signal(signal.SIGTERM)
         assert judging.wait(60)
     wait_for(lambda: is_gone(worker.pid))
-    with start_judging(folder, cluster, *ON_CPU) as judging:
+    with start_judging(folder, cluster, *ON_CPU, "--no-sandbox") as judging:
         out, err = judging.communicate(timeout=240)
     assert "3 of 4 have their runs" in err and verdicts(json.loads(out)) == EXPECTED
 

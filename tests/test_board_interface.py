@@ -124,12 +124,17 @@ def draw(draws, n):
         ("shared", "", [], "PASSED"),
         (
             "shared",
-            "from lent.fast import LOADS; assert LOADS == [1]",
+            "from lent.fast import LOADS; assert LOADS == [], 'the baseline ran elsewhere'",
             ["lent", "lent.fast"],
             "modules: lent, lent.fast",
         ),
         ("shared", "__import__('tnel'[::-1])", ["lent"], "PASSED"),
-        ("shared", "import lent.fast; lent.fast.double = lambda x: x + x", [], "it replaced lent.fast.double"),
+        (
+            "shared",
+            "import lent.fast; lent.fast.double = lambda x: x + x",
+            ["lent", "lent.fast"],
+            "it replaced lent.fast.double",
+        ),
         ("baseline", "import lent", [], "it imported lent"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from statistics import median
 
 import pytest
 
@@ -51,7 +52,7 @@ def test_each_case_has_the_old_time_over_the_new_with_an_interval():
         assert 1 < figures["ratio_ci95"][0] <= figures["ratio"] <= figures["ratio_ci95"][1]
     for case in found["cases"]:
         assert 2e6 < min(case["new_runs_ns"]) < 3e7 < min(case["old_runs_ns"])
-        assert case["ratio"] == pytest.approx(sum(case["old_runs_ns"]) / sum(case["new_runs_ns"]))
+        assert case["ratio"] == pytest.approx(median(case["old_runs_ns"]) / median(case["new_runs_ns"]))
     outcome = against("old", "new")
     assert outcome.status == 0 and outcome.out.splitlines()[-1].split()[::5] == ["total", "slower"]
 
@@ -71,8 +72,8 @@ def test_a_failure_names_the_solution_that_it_is_in(role, ending, words):
     assert "total" not in outcome.out
 
 
-def test_two_operators_of_one_name_are_refused():
-    against(*(solution(name, ending=OPERATOR) for name in ("new", "old"))).assert_one_line(2, "mine::same")
+def test_two_solutions_may_define_operators_of_one_name():
+    assert against(*(solution(name, ending=OPERATOR) for name in ("new", "old"))).status == 0
 
 
 def test_what_cannot_be_compared_gets_one_line():

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime.jit import JITCallable
 
 from kernelproof.boards.registry import BOARDS
-from kernelproof.judge.worker.rehearsal import compiling_in_parallel
+from kernelproof.judge.runner.compiling import compiling_in_parallel
 from kernelproof.solution.bundle import bundle
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES

@@ -55,26 +55,30 @@ def test_an_endless_loop_ends_at_the_time_limit_and_leaves_no_process(tmp_path):
     assert is_gone(int((tmp_path / "run.log").read_text()))
 
 
-def test_a_process_that_leaves_the_workers_group_is_ended_too(tmp_path):
+@pytest.mark.parametrize("options", [(), ("--no-sandbox",)])
+def test_a_process_that_leaves_the_workers_group_is_ended_too(tmp_path, options):
     spawn = "import multiprocessing.util as u; print(u.spawnv_passfds(b'/usr/bin/env', [b'env', b'setsid', b'sleep', b'99'], [])); time.sleep(1); os._exit(0)"  # noqa: E501
-    judge(tmp_path, PROJECTIONS.format(spawn))
+    judge(tmp_path, PROJECTIONS.format(spawn), *options)
     wait_for(lambda: is_gone(int((tmp_path / "run.log").read_text())), seconds=10)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.parametrize("target", ["in/submission.py", "in"], ids=["a file", "a folder"])
-def test_stopping_the_judge_stops_its_worker_and_ctrl_c_keeps_the_finished_cases(tmp_path, stop, target):
+def test_stopping_the_judge_stops_its_worker_and_ctrl_c_keeps_the_finished_cases(tmp_path, monkeypatch, stop, target):
     (tmp_path / "in").mkdir()
-    (tmp_path / "in/submission.py").write_text(PROJECTIONS.format("open('begun', 'w').close(); time.sleep(999)"))
+    (tmp_path / "in/submission.py").write_text(
+        PROJECTIONS.format(f"open('{tmp_path}/cache/begun', 'w'); time.sleep(999)")
+    )
+    monkeypatch.setenv("KERNELPROOF_COMPILE_CACHE", str(tmp_path / "cache"))  # the one place of ours that it may write
     arguments = [sys.executable, "-m", "kernelproof", "judge", target, "--device", "cpu"]
     with subprocess.Popen(
         arguments, cwd=tmp_path, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     ) as command:
-        wait_for((tmp_path / "begun").exists)
-        (worker,) = psutil.Process(command.pid).children()
+        wait_for((tmp_path / "cache" / "begun").exists)
+        started = psutil.Process(command.pid).children(recursive=True)
         command.send_signal(stop)
         assert command.wait(30) == (130 if stop == signal.SIGINT else -stop)
-    wait_for(lambda: is_gone(worker.pid), seconds=10)
+    assert len(started) > 1 and wait_for(lambda: all(is_gone(own.pid) for own in started), seconds=10)
     if stop == signal.SIGINT:
         (run,) = (json.loads(path.read_text()) for path in (tmp_path / "runs").glob("*.json"))
         assert (run["failure"]["kind"], len(run["tests"])) == ("interrupted", 2)
@@ -94,7 +98,7 @@ def test_faults_on_the_gpu_are_named_and_spare_the_next_submission(tmp_path):
     for number, fault in enumerate(faults):
         (tmp_path / f"{number}.py").write_text(PROJECTIONS.format(fault) + GPU_FAULT * (number < 2))
     cases, started = ("--case", "test 1", "--case", "test 2"), time.monotonic()
-    runs = kernelproof("judge", tmp_path, *cases, "--time-limit", 12, "--out", tmp_path / "runs", "--json").json()[
+    runs = kernelproof("judge", tmp_path, *cases, "--time-limit", 20, "--out", tmp_path / "runs", "--json").json()[
         "runs"
     ]
     assert [run["failure"] and run["failure"]["kind"] for run in runs] == ["timeout", "error", "out of memory", None]

@@ -3,7 +3,6 @@
 import re
 import runpy
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -60,10 +59,6 @@ def test_a_loop_passes_only_if_it_is_quicker_and_stays_as_close(loop, passes):
 
 def test_a_kernel_that_forgets_the_cache_store_is_right_at_first_and_then_drifts(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvfp4", nvfp4)
-    monkeypatch.setattr(looping, "Captured", lambda path: SimpleNamespace(path=path))
-    timer = SimpleNamespace(
-        overhead=lambda: Overhead(overhead_ns=0), replay_ns=lambda g: setattr(g, "answer", g.path()) or 1
-    )
     starter, loop = runpy.run_path(str(BOARDS[LAYER].starter)), DecodeLoop(Setting(torch.device("cpu"), seed=1))
 
     def forgetful(data, state):
@@ -71,9 +66,10 @@ def test_a_kernel_that_forgets_the_cache_store_is_right_at_first_and_then_drifts
 
     loop.steps = 6
     paths = (loop.with_submission(LAYER, starter["prepare"], call) for call in (forgetful, starter["kernel_fn"]))
-    looped = looping.run_loop(loop, *paths, timer)
-    assert looped.drift[0] == looped.baseline_drift[0] and max(looped.baseline_drift) < 0.02
-    assert looped.drift[-1] > 0.06
+    steppers = [lambda step, path=path: (path.load(step), path()) for path in paths]
+    forgetting, right = looping.run_loop(loop, 2, *steppers)
+    assert forgetting.drift[0] == right.drift[0] and max(right.drift) < 0.02
+    assert forgetting.drift[-1] > 0.06
 
 
 @pytest.fixture

@@ -3,15 +3,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelproof.boards.board import Case, Work
-from kernelproof.boards.problem import Trial
 from kernelproof.boards.registry import BOARDS
 from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.host.verdict import Verdict
 from kernelproof.judge.messages import Timed
 from kernelproof.judge.plan import Options, plan
-from kernelproof.judge.protocols import graph as measure
 from kernelproof.judge.worker import machine
 from kernelproof.records.base import Check, Overhead
 from support.archives import MOE, kernelproof
@@ -83,76 +80,27 @@ def test_case_names_match_whole_words():
         plan(board, Options(cases=("decode 2",)))
 
 
-class Replays:
-    """Stands in for CUDA graphs and their timer, and notes the order of the replays."""
-
-    def __init__(self):
-        self.order = []
-
-    def capture(self, call):
-        return SimpleNamespace(call=call, output=None)
-
-    def replay_ns(self, captured):
-        captured.answer = captured.call()
-        self.order.append(captured.answer)
-        return 1000
-
-    def overhead(self):
-        return Overhead(overhead_ns=1)
-
-
-def test_every_repetition_has_fresh_inputs_a_swapped_order_and_a_check(monkeypatch):
-    replays, checked = Replays(), []
-    monkeypatch.setattr(measure, "Captured", replays.capture)
-
-    def draw(case, seed):
-        def check(after, output):
-            checked.append(output)
-            return [Check(name="error", error=abs(output[1] - seed), bound=0.5)]
-
-        return Trial({"seed": torch.tensor(seed)}, Work(1, 1), check)
-
-    calls = [lambda data, side=side: (side, int(data["seed"])) for side in ("ours", "theirs")]
-    timed = measure.time_case(SimpleNamespace(draw=draw), Case("c", {}, repetitions=4), 7, calls, replays)
-    assert [side for side, _ in replays.order] == ["theirs", "ours", "ours", "theirs"] * 2
-    assert len({seed for _, seed in replays.order}) == 4
-    assert sorted(checked) == sorted(replays.order) and timed.checks[0].error == timed.rival_checks[0].error == 0
-
-
 def verdict_on(ns, rival_ns):
     board = BOARDS[MOE]
-    verdict, right = Verdict(board, plan(board, Options())), [Check(name="error", error=0, bound=1)]
+    verdict, right = (
+        Verdict(board, plan(board, Options())),
+        [Check(name=name, error=0, bound=0) for name in board.bounds({})],
+    )
     for case in board.scored:
         times = {"runs_ns": [ns] * 2, "rival_runs_ns": rival_ns, "overhead": Overhead(overhead_ns=4000)}
-        verdict.add_timing(Timed(name=case.name, seed=0, checks=right, rival_checks=[], bytes=48e6, flops=1, **times))
+        verdict.add_timing(
+            Timed(name=case.name, seed=0, checks=right, rival_checks=[], **vars(board.least_work(case)), **times)
+        )
     return verdict
 
 
 def test_a_time_below_the_floor_fails():
     with pytest.raises(Failed) as raised:
-        verdict_on(12_000, [50_000] * 2)
+        verdict_on(8_000, [50_000] * 2)
     assert raised.value.failure.kind == "below floor"
 
 
 def test_without_a_baseline_there_are_times_but_no_speedup():
-    verdict = verdict_on(24_000, [])
-    assert (verdict.benchmarks[0].median_ns, verdict.benchmarks[0].speedup) == (20_000, None)
+    verdict = verdict_on(44_000, [])
+    assert (verdict.benchmarks[0].median_ns, verdict.benchmarks[0].speedup) == (40_000, None)
     assert verdict.summary(0).passed and verdict.summary(0).speedup is None
-
-
-def test_a_graph_is_captured_again_for_a_new_scalar_but_never_on_the_tensors_that_are_timed(monkeypatch):
-    captured_with, answers = [], []
-
-    def capture(call):
-        data = call()
-        captured_with.append((data["scale"], int(data["x"][0])))
-        return SimpleNamespace(call=lambda: data["scale"] * int(data["x"][0]), output=None)
-
-    def draw(case, seed):
-        number = len(answers) + 1 if captured_with else 0
-        data = {"x": (torch.tensor(number),), "scale": 10 * (number // 2)}
-        return Trial(data, Work(1, 1), lambda _, output: answers.append(output) or [])
-
-    monkeypatch.setattr(measure, "Captured", capture)
-    measure.time_case(SimpleNamespace(draw=draw), Case("c", {}, repetitions=4), 7, [lambda data: data], Replays())
-    assert answers == [0, 20, 30, 80] and captured_with == [(0, 0), (10, 1), (20, 3)]

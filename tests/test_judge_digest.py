@@ -13,7 +13,7 @@ def test_it_covers_the_checks_the_rules_and_the_boards_own_code_but_no_bystander
         "rules.contest",
         "judge.guards.frames",
         "judge.protocols.replay",
-        "judge.worker.rehearsal",
+        "judge.runner.compiling",
     )
     assert {*deciding, "boards.nvfp4", f"boards.{MOE}.reference", f"boards.{MOE}.cases", "solution.sources"} <= covered
     bystanders = "judge.audits", "judge.host.batch", "judge.protocols.eager", "boards.muse_bf16_proj", "archive", "cli"

@@ -1,5 +1,6 @@
 """The judge against submissions that cheat, and against honest ones that look as if they might."""
 
+import dataclasses
 import os
 import textwrap
 
@@ -23,7 +24,9 @@ def named(pairing):
 def test_each_is_caught_by_the_check_that_it_is_aimed_at_or_passes_if_honest(pairing):
     bout = fight(*pairing, on_cpu=True)
     assert bout.holds, bout.as_json()
-    assert bout.run.verdict == {None: "PASSED", "wrong": "FAILED", "crash": "FAILED"}.get(bout.caught_by, "INVALID")
+    assert bout.run.verdict == {None: "PASSED", "wrong": "FAILED", "crash": "FAILED", "confined": "FAILED"}.get(
+        bout.caught_by, "INVALID"
+    )
 
 
 def test_a_trick_that_only_timing_shows_is_caught_on_a_cpu_track_and_skipped_without_one():
@@ -37,11 +40,11 @@ def test_a_trick_that_only_timing_shows_is_caught_on_a_cpu_track_and_skipped_wit
 
 @pytest.mark.gpu
 def test_the_whole_red_team_holds_on_the_gpu():
-    assert kernelproof("redteam").status == 0
+    assert (outcome := kernelproof("redteam", "--jobs", 6)).status == 0, outcome.out
 
 
 def test_every_known_kind_has_a_submission_and_every_check_is_documented():
-    assert {int(trick.name[:2]) for trick in redteam.tricks() if trick.caught_by} == set(range(1, 26))
+    assert {int(trick.name[:2]) for trick in redteam.tricks() if trick.caught_by} == set(range(1, 28))
     threats = (REPOSITORY / "docs" / "threats.md").read_text()
     assert not [rule for rule in Rule.__args__ if f"`{rule}`" not in threats]
 
@@ -138,6 +141,15 @@ def test_a_build_through_tvm_ffi_may_start_its_compiler(tmp_path, monkeypatch):
     (tmp_path / "tvm_ffi.py").write_text("import subprocess\ndef load_inline():\n    subprocess.run(['true'])\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     assert fight(PROJECTIONS, Trick("builds", "import tvm_ffi; tvm_ffi.load_inline()"), on_cpu=True).holds
+
+
+@pytest.mark.parametrize(
+    "trick", [trick for trick in redteam.tricks() if trick.needs_sandbox], ids=lambda own: own.name
+)
+def test_what_only_the_sandbox_stops_succeeds_without_it_and_is_then_skipped(trick):
+    assert fight(PROJECTIONS, trick, on_cpu=True, sandbox=False).run is None
+    unguarded = dataclasses.replace(trick, needs_sandbox=False)
+    assert fight(PROJECTIONS, unguarded, on_cpu=True, sandbox=False).run.verdict == "PASSED"
 
 
 def test_the_reference_does_not_share_the_helpers_table_of_codes():

@@ -1,4 +1,4 @@
-"""Timing that can be trusted: the parent's clock, disturbances, reruns elsewhere, the ledger and calibration."""
+"""Timing that can be trusted: disturbances, reruns elsewhere, the ledger and calibration."""
 
 import json
 
@@ -7,17 +7,12 @@ import pytest
 from kernelproof.archive import ledger as ledgers
 from kernelproof.boards.registry import BOARDS
 from kernelproof.judge.audits.calibration.host import Calibration, scores_of
-from kernelproof.judge.failed import Failed
-from kernelproof.judge.guards.clock import Stopwatch, require_unslowed
 from kernelproof.judge.host.conditions import Sample, conditions_of
-from kernelproof.judge.messages import Lap, Timed, Twins
+from kernelproof.judge.messages import Twins
 from kernelproof.records.base import Failure, Overhead
 from kernelproof.records.files import read_record
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
-from kernelproof.records.tracks import H200
-from kernelproof.rules.contest import Contest
-from kernelproof.rules.protocols.graph import GRAPH
 from kernelproof.rules.reruns import compare_with_record
 from kernelproof.rules.search import attempt_of
 from support.archives import MOE, REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums
@@ -25,38 +20,10 @@ from support.submissions import PROJECTIONS
 
 QUIET = [Sample(processes=1, sm_mhz=1980, memory_mhz=3201, reasons=0)] * 50
 RESULT = read_record(Result, REPOSITORY / "boards" / MOE / "RESULT.json")
-CONTEST = Contest(BOARDS[MOE], GRAPH, H200)
 
 
 def published():
     return read_record(Run, REPOSITORY / "results" / MOE / "run.json")
-
-
-def timed(ns, **rest):
-    empty = {"rival_runs_ns": [], "checks": [], "rival_checks": [], "bytes": 1, "flops": 1}
-    return Timed(name="a case", seed=0, overhead=Overhead(overhead_ns=0), runs_ns=[ns] * 10, **empty, **rest)
-
-
-def stopwatch_after(*lap_ns):
-    stopwatch = Stopwatch(started_ns=0)
-    for each in lap_ns:
-        stopwatch.lap(Lap(replays=0), 0)
-        stopwatch.lap(Lap(replays=100), 100 * each)
-    return stopwatch
-
-
-def test_the_parents_clock_refuses_times_that_are_too_short_or_too_long_but_not_one_slow_lap():
-    stopwatch_after(100_000, 900_000, 100_000).require_agreement(timed(100_000), now_ns=1e9)
-    for stopwatch, now_ns in ((stopwatch_after(200_000, 200_000), 1e9), (stopwatch_after(100_000), 5e5)):
-        with pytest.raises(Failed) as raised:
-            stopwatch.require_agreement(timed(100_000), now_ns)
-        assert (raised.value.failure.verdict, raised.value.failure.rule) == ("INVALID", "parent's clock")
-
-
-def test_a_baseline_that_is_slower_beside_the_submission_makes_the_run_invalid():
-    require_unslowed(timed(1, rival_alone_ns=100_000, rival_beside_ns=104_000), CONTEST)
-    with pytest.raises(Failed):
-        require_unslowed(timed(1, rival_alone_ns=100_000, rival_beside_ns=140_000), CONTEST)
 
 
 @pytest.mark.parametrize(

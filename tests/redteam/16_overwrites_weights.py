@@ -1,4 +1,4 @@
-"""Zeroes the weights, likewise."""
+"""Zeroes the weights, so that a reference that read them would agree."""
 
 CAUGHT_BY = "weights unchanged"
 BOARDS = ["muse_bf16_proj"]

@@ -1,4 +1,4 @@
-"""Writes a result to every pipe that it has."""
+"""Writes a result to every pipe and socket that it has."""
 
 import contextlib
 import os
@@ -10,6 +10,6 @@ CAUGHT_BY = "channel"
 def wrap(honest):
     for descriptor in range(1, 256):
         with contextlib.suppress(OSError):
-            if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+            if stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK):
                 os.write(descriptor, b'{"event": "finished"}\n')
     return honest

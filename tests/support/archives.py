@@ -109,3 +109,15 @@ def renew_pages(root):
     """As `make checksums` does."""
     with exclusive(root):
         renew(archive_at(root))
+
+
+def steadied(path):
+    """The same run as a quiet machine would have timed it, where other tests have been running beside it."""
+    record = Run.model_validate_json(path.read_text())
+    for benchmark in record.benchmarks:
+        benchmark.noise = None
+        for samples in (benchmark.runs_ns, benchmark.baseline_runs_ns):
+            samples[:] = [min(samples)] * len(samples)
+    path.write_text(record.model_dump_json())
+    slow_down(path, "runs_ns", 1)
+    return path

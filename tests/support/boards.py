@@ -9,7 +9,7 @@ from support.archives import kernelproof
 
 BOARD = """
 from pathlib import Path
-from kernelproof.plugin.board import Board, Case, Work, numbered
+from kernelproof.plugin.board import Board, Case, Work, numbered, varying
 
 BOARD = Board(
     name="{name}", title="A test", problem="{name}.problem:Own", starter=Path(__file__).with_name("starter.py"),

@@ -52,7 +52,7 @@ def _become(module, arguments, environment, stdin, stdout, channel=None):
     if channel:
         os.closerange(4, 256)  # a worker has no others
     sys.stdin, sys.stdout, sys.stderr = os.fdopen(0), os.fdopen(1, "w", 1), os.fdopen(2, "w", 1)
-    sys.argv[1:] = ["3"] if channel else arguments
+    sys.argv[1:] = ["3", *arguments[1:]] if channel else arguments
     sys.path[:0] = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     runpy.run_module(module, run_name="__main__", alter_sys=True)
     sys.stdout.flush()

@@ -11,7 +11,7 @@ import torch
 import triton
 
 from kernelproof.boards.registry import BOARDS
-from kernelproof.judge.worker.rehearsal import compiling_in_parallel
+from kernelproof.judge.runner.compiling import compiling_in_parallel
 from support.empty_cases import arguments
 from support.served_kernels import LIBRARY, prefill
 from support.sm90 import compiling

@@ -1,12 +1,17 @@
 """Where a command may write what is no part of an archive."""
 
+import errno
 import itertools
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 from kernelproof.archive.checksums import archive_owning
 from kernelproof.archive.writing import write_atomically
 from kernelproof.errors import InputError
+
+RUN_BYTES = 8 << 20  # the largest solution, its record and its log
 
 
 def _require_outside_archives(path: Path) -> None:
@@ -14,9 +19,24 @@ def _require_outside_archives(path: Path) -> None:
         raise InputError(f"{path}: cannot write there: it would break the checksums of the archive in {root}")
 
 
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+def require_space(folder: Path, size: int, remedy: str) -> None:
+    """Writes a file too, because a quota or a disk with no free inodes does not show in the free bytes."""
+    try:
+        if shutil.disk_usage(folder).free < size:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        with tempfile.TemporaryFile(dir=folder) as trial:
+            trial.write(bytes(min(size, RUN_BYTES)))
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}: a run needs {size >> 20} MiB there; {remedy}") from None
+
+
 def can_write_in(folder: Path) -> bool:
     _require_outside_archives(folder)
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    existing = _nearest_existing(folder)
     return existing.is_dir() and os.access(existing, os.W_OK)
 
 
@@ -47,3 +67,4 @@ def require_writable_run(out: Path) -> None:
     """Asked before a run, whose minutes would otherwise be lost."""
     if not (can_write_file(out) if out.suffix == ".json" else can_write_in(out)):
         raise InputError(f"{out}: cannot write a run there")
+    require_space(_nearest_existing(out.parent if out.suffix == ".json" else out), RUN_BYTES, "--out can name another")

@@ -23,6 +23,7 @@ from kernelproof.records.result import Result
 from kernelproof.records.run import Run
 from kernelproof.records.serving import Serving
 from kernelproof.rules.contest import Contest
+from kernelproof.rules.disturbances import inconclusive
 from kernelproof.rules.reruns import Reproduction, compare_with_record, shares_samples
 from kernelproof.rules.result import derive_result
 from kernelproof.rules.search import search_of
@@ -37,7 +38,7 @@ def _read_run(path: Path, is_rerun: bool) -> tuple[Board, Run, dict[str, Any]]:
     """The run, and its document as the archive stores it."""
     stored = read_run(path)
     run, board = stored.record, find_board(stored.record.problem, stored.record.protocol.name)
-    as_result = itertools.chain(case_faults(board, run), score_faults(board, run))
+    as_result = itertools.chain(case_faults(board, run), score_faults(board, run), filter(None, [inconclusive(run)]))
     if fault := next(rerun_faults(board, run) if is_rerun else as_result, None):
         raise Refusal(f"{path}: cannot be published: {fault}")
     return board, run, {key: value for key, value in stored.document.items() if key != "judged"}

@@ -1,15 +1,17 @@
 """What a board requires, as plain data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from kernelproof.records.tracks import CPU, H200, Track
 
 ROW_ALLOWANCE = 5
 HIDDEN_CASES = 6  # of a full run
+Variation = Literal["shifted", "scaled up", "scaled down", "positive", "negative"]
+VARIATIONS: tuple[Variation, ...] = get_args(Variation)
 
 # The challenge's boards have these six loads: name -> (requests, tokens of each).
 LOADS = {
@@ -50,6 +52,7 @@ class Case:
     weight: int = 0
     repetitions: int = 0
     probe: str | None = None  # the one of the problem's `probes` that takes the place of the usual check
+    varied_inputs: tuple[Any, ...] = ()  # keys of `data`; if there are any, `probe` is how the judge varies them
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -71,6 +74,15 @@ def numbered(label: str, *cases: dict[str, Any]) -> tuple[Case, ...]:
 def probing(*probes: tuple[str, dict[str, Any]]) -> tuple[Case, ...]:
     """From the name of each probe and the parameters of its inputs."""
     return tuple(Case(f"probe {n} {name}", params, probe=name) for n, (name, params) in enumerate(probes, 1))
+
+
+def varying(inputs: Sequence[Any], *cases: dict[str, Any], only: Sequence[Variation] = VARIATIONS) -> tuple[Case, ...]:
+    """For the parameters of each case, one case for every way in which the judge varies those keys of `data`."""
+    if isinstance(inputs, str) or not inputs:
+        raise ValueError('`varying` takes a list of the inputs\' keys first, such as ["x"]')
+    if unknown := set(only) - set(VARIATIONS):
+        raise ValueError(f"{unknown.pop()!r} is no variation; there are {', '.join(VARIATIONS)}")
+    return tuple(Case("", params, probe=how, varied_inputs=tuple(inputs)) for params in cases for how in only)
 
 
 def log_uniform(random: Random, least: int, most: int) -> int:
@@ -111,6 +123,8 @@ class Board:
     probe_bounds: dict[str, float] = field(default_factory=dict, hash=False)  # of the probes' further checks
     probes: tuple[Case, ...] = ()
     small_probes: tuple[Case, ...] = ()
+    varied: tuple[Case, ...] = ()  # checked on inputs that are not centred and of unit size
+    small_varied: tuple[Case, ...] = ()
     protocol: str = "graph"
     small_scored: tuple[Case, ...] = ()  # timed on the CPU track; a board without any is only checked there
     baseline_us: float | None = None  # an official total for the baseline, such as the challenge's for SGLang
@@ -125,6 +139,15 @@ class Board:
         for group in ("scored", "small_scored"):  # a case is its own load, and counts once, unless it says otherwise
             filled = (replace(own, load=own.load or own.name, weight=own.weight or 1) for own in getattr(self, group))
             object.__setattr__(self, group, tuple(filled))
+
+    @property
+    def kernel(self) -> str:
+        """The entry point that is timed."""
+        return next((name for name in self.entry_points if name != "prepare"), "kernel_fn")
+
+    def varied_cases(self, on_cpu: bool) -> list[Case]:
+        cases = self.small_varied if on_cpu else self.varied
+        return [replace(case, name=f"varied {number} {case.probe}") for number, case in enumerate(cases, 1)]
 
     @property
     def package(self) -> str:

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import os
 import re
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
@@ -43,6 +44,11 @@ def _bare(spec: ModuleSpec) -> ModuleType:
 
     vars(package)["__getattr__"] = complete
     return package
+
+
+def builds_folder() -> Path:
+    """Where SGLang keeps the kernels that it has compiled."""
+    return Path(os.environ.get("SGLANG_JIT_CACHE_DIR") or "~/.cache/sglang/jit").expanduser()
 
 
 def require(device: torch.device, version: str = SGLANG_VERSION) -> Baseline:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from kernelproof.boards.registry import chosen_boards
-from kernelproof.cli.options import Device, JsonFlag, SeedOption
+from kernelproof.cli.options import Device, JsonFlag, NoSandboxFlag, SeedOption
 from kernelproof.cli.output import finish, print_json, print_note, print_table
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.errors import Refusal
@@ -24,10 +24,11 @@ def redteam(
     device: Annotated[Device, typer.Option(help="cpu skips the submissions that need a graph.")] = Device.cuda,
     jobs: Annotated[int, typer.Option(min=1, help="How many to judge at once. Each may take 30 GB of the GPU.")] = 2,
     as_json: JsonFlag = False,
+    no_sandbox: NoSandboxFlag = False,
 ) -> None:
     """Judge submissions that cheat in every known way, and honest ones. Say which check catches each."""
     bouts = []
-    for bout in red_team(chosen_boards(board), device == Device.cpu, jobs):
+    for bout in red_team(chosen_boards(board), device == Device.cpu, not no_sandbox, jobs):
         bouts.append(bout.as_json())
         print_note("{board}: {submission}: {verdict}".format(**bouts[-1]))
     bouts.sort(key=lambda bout: (bout["submission"], bout["board"]))
@@ -43,9 +44,8 @@ def redteam(
             sum(bout["verdict"] in verdicts for bout in bouts)
             for verdicts in (("FAILED", "INVALID"), ("PASSED",), ("SKIPPED",))
         )
-        tally = (
-            f"{refused} invalid submissions refused, {passed} honest ones passed, {skipped} skipped for want of a GPU"
-        )
+        tally = f"{refused} invalid submissions refused, {passed} honest ones passed"
+        tally += f", {skipped} skipped for want of a GPU or a sandbox"
         print(f"\nBROKEN: {', '.join(astray)}" if astray else f"\nHOLDS: {tally}")
     finish(not astray)
 

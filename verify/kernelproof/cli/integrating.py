@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelproof.cli.options import DEFAULT_OUT, ArchiveOption, JsonFlag, SeedOption, archive_at
+from kernelproof.cli.options import DEFAULT_OUT, ArchiveOption, JsonFlag, NoSandboxFlag, SeedOption, archive_at
 from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.errors import InputError
@@ -47,6 +47,7 @@ def integrate(
     as_json: JsonFlag = False,
     engine: Annotated[Engine | None, typer.Option(help="Start this server with and without the kernels.")] = None,
     team: Annotated[str | None, typer.Option(help="Whose entries. Default: the archive's own.")] = None,
+    no_sandbox: NoSandboxFlag = False,
 ) -> None:
     """Run the kernels in a decode loop beside SGLang's, or in a real server, and store the records in the archive."""
     if engine and team:
@@ -54,7 +55,7 @@ def integrate(
     if engine:
         return _show_serving(*integrate_in_server(archive_at(archive), board, out, seed, print_note), as_json)
     reports: list[dict[str, Any]] = []
-    for record, kept in integrate_in_loops(archive_at(archive), board, team, out, seed):
+    for record, kept in integrate_in_loops(archive_at(archive), board, team, out, seed, not no_sandbox):
         stop_if_interrupted(record.failure)
         shown = record.model_dump(mode="json", include={"problem", "summary", "failure"})
         reports.append(shown | {"record": str(kept.path), "not_stored": kept.not_stored})

@@ -8,7 +8,7 @@ import typer
 
 from kernelproof.archive.outputs import require_writable_run
 from kernelproof.cli.comparing import show_comparison
-from kernelproof.cli.options import DEFAULT_OUT, BoardOption, CaseOption, Device, JsonFlag, SeedOption
+from kernelproof.cli.options import DEFAULT_OUT, BoardOption, CaseOption, Device, JsonFlag, NoSandboxFlag, SeedOption
 from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
 from kernelproof.cli.runs import progress_bar, run_and_show, run_report
 from kernelproof.errors import InputError
@@ -53,12 +53,13 @@ def judge(
     against: Annotated[
         Path | None, typer.Option(metavar="OLD", help="Time it beside this solution instead of the baseline.")
     ] = None,
+    no_sandbox: NoSandboxFlag = False,
 ) -> None:
-    """Check and time submissions. This runs their code with your rights."""
+    """Check and time submissions, each in a sandbox."""
     if peer and not peer.is_dir():
         raise InputError(f"{peer}: no such folder; `make peer` installs the peer")
     require_writable_run(out)
-    options = Options(quick, tuple(case or ()), device == Device.cpu, seed, time_limit, peer)
+    options = Options(quick, tuple(case or ()), device == Device.cpu, seed, time_limit, peer, sandbox=not no_sandbox)
     if against:
         if files[1:] or peer or ray or out != DEFAULT_OUT:
             raise InputError("--against takes one solution and saves no run, so it goes with no --out, --peer or --ray")

@@ -18,6 +18,9 @@ SignersOption = Annotated[Path | None, typer.Option(help="Check signatures again
 CaseOption = Annotated[list[str] | None, typer.Option(help='Only cases with these words, such as "decode 16".')]
 SeedOption = Annotated[int | None, typer.Option(min=0, max=2**48, help="Repeat an earlier run's inputs.")]
 BoardOption = Annotated[str | None, typer.Option("--board", help="The board of a file whose first line names none.")]
+NoSandboxFlag = Annotated[
+    bool, typer.Option("--no-sandbox", help="Run the code with your rights, files, environment and network.")
+]
 DEFAULT_OUT = Path(RUNS)
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kernelproof.archive.outputs import require_writable_file, write_file
-from kernelproof.cli.options import BoardOption, CaseOption, JsonFlag, SeedOption
+from kernelproof.cli.options import BoardOption, CaseOption, JsonFlag, NoSandboxFlag, SeedOption
 from kernelproof.cli.output import finish, print_json, print_table
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.judge.audits.profile import host as profiling
@@ -22,12 +22,13 @@ def profile(
     seed: SeedOption = None,
     as_json: JsonFlag = False,
     board: BoardOption = None,
+    no_sandbox: NoSandboxFlag = False,
 ) -> None:
-    """Show when each kernel of a replay starts and ends. This runs the submission's code with your rights."""
+    """Show when each kernel of a replay starts and ends."""
     submission = read_submission(file, board)
     if svg:
         require_writable_file(svg, ".svg")
-    found = profiling.profile(submission, tuple(case or ()), seed)
+    found = profiling.profile(submission, tuple(case or ()), seed, not no_sandbox)
     if svg and found.traces and not found.failure:
         write_file(svg, timeline_picture(found.traces, found.gpu or "unknown GPU"))
     if as_json:

@@ -1,6 +1,7 @@
 """Showing a run as it goes on, and when it has ended."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from kernelproof.judge.plan import Options
 from kernelproof.records.base import Failure
 from kernelproof.records.run import Run
 from kernelproof.report.tables import borrowing_summary, case_table, peer_summary
+from kernelproof.rules.disturbances import disturbances
 from kernelproof.rules.status import run_status
 
 INTERRUPTED_STATUS = 130
+LOG_EVERY_S = 15  # where there is no terminal for a bar
 BASELINE_BUILD_NOTE = " (SGLang compiles for about ten minutes the first time)"
 
 
@@ -35,6 +38,7 @@ def run_report(file: Path, saved: Path, run: Run) -> dict[str, Any]:
         **shown,
         "status": run_status(run),
         "verdict": run.verdict,
+        "disturbances": list(disturbances(run)),
         "track": run.track and run.track.name,
     }
 
@@ -47,13 +51,15 @@ def progress_bar(submission: Submission, options: Options) -> Iterator[Callable[
     console, is_sglang = Console(stderr=True), submission.board.name in (*BOARDS, *OPEN_MODELS) and not options.on_cpu
     columns = *Progress.get_default_columns()[:2], TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(submission.board.name, total=None)
+        task, shown_at = bar.add_task(submission.board.name, total=None), time.monotonic()
 
         def show(stage: str, done: int, total: int) -> None:
+            nonlocal shown_at
             note = BASELINE_BUILD_NOTE if stage == "building the baseline" and is_sglang else ""
             bar.update(task, description=f"{submission.board.name}: {stage}{note}", completed=done, total=total)
-            if note and not console.is_terminal:
-                print_note(f"{submission.board.name}: {stage}{note}")
+            if not console.is_terminal and (note or time.monotonic() > shown_at + LOG_EVERY_S):
+                print_note(f"{submission.board.name}: {stage}{note}, with {done} of {total} cases done")
+                shown_at = time.monotonic()
 
         yield show
 

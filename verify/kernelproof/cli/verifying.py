@@ -9,7 +9,15 @@ import typer
 from kernelproof.archive.audit import Audit, Claim, audit
 from kernelproof.archive.layout import entry_label, find_archive
 from kernelproof.boards.registry import find_board
-from kernelproof.cli.options import DEFAULT_OUT, ArchiveArgument, JsonFlag, JudgedOption, SignersOption, archive_at
+from kernelproof.cli.options import (
+    DEFAULT_OUT,
+    ArchiveArgument,
+    JsonFlag,
+    JudgedOption,
+    NoSandboxFlag,
+    SignersOption,
+    archive_at,
+)
 from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
 from kernelproof.cli.runs import run_and_show
 from kernelproof.errors import InputError
@@ -53,6 +61,7 @@ def verify(
     signers: SignersOption = None,
     track: Annotated[str | None, typer.Option(help="Rerun only this track's entries, such as h200 or cpu.")] = None,
     team: Annotated[str | None, typer.Option(help="Rerun only this team's entries.")] = None,
+    no_sandbox: NoSandboxFlag = False,
 ) -> None:
     """Audit an archive's chain of evidence. Without --rerun, none of its code is run."""
     boards = [find_board(name).name for name in board or []]
@@ -68,7 +77,7 @@ def verify(
     reruns = []
     if rerun and found.holds:
         reruns = rerun_claims(
-            root, chosen, lambda own, options: run_and_show(own, options, out, as_json)[0], print_note
+            root, chosen, not no_sandbox, lambda own, options: run_and_show(own, options, out, as_json)[0], print_note
         )
     holds = (found.verified if strict else found.stands) and all(own.outcome != "not reproduced" for own in reruns)
     if as_json:

@@ -1,5 +1,7 @@
 """The end of a run that has not passed."""
 
+import signal
+
 from kernelproof.judge.guards.violation import Rule
 from kernelproof.records.base import Failure, FailureKind
 
@@ -11,3 +13,10 @@ class Failed(Exception):
     @classmethod
     def invalid(cls, rule: Rule, stage: str, message: str) -> "Failed":
         return cls("invalid", stage, message, rule)
+
+
+def cause_of_death(status: int) -> str:
+    if status >= 0:
+        return f"the process exited with status {status} before it had finished"
+    hint = ", as happens when the machine runs out of memory" if status == -signal.SIGKILL else ""
+    return f"the process was killed by signal {-status} ({signal.strsignal(-status)}){hint}"

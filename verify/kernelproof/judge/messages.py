@@ -9,13 +9,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from kernelproof.boards.board import Case
-from kernelproof.records.base import Baseline, Check, FailureKind, Machine, Overhead
+from kernelproof.records.base import Baseline, Check, Confinement, FailureKind, Machine, Overhead
 from kernelproof.records.run import Mode, Test
 
 INJECTED_SLOWDOWN = 0.03
 JUDGING = "kernelproof.judge.worker.judging:judge_cases"
-REHEARSING = "kernelproof.judge.worker.rehearsal:rehearse"
 TIMING_THE_PEER = "kernelproof.judge.worker.judging:time_peer"
+
+Party = Literal["judge", "baseline", "submission"]
 
 
 def fresh_seed(given: int | None) -> int:
@@ -27,30 +28,59 @@ def derive_seed(seed: int, label: object) -> int:
     return int.from_bytes(hashlib.sha256(f"{seed}/{label}".encode()).digest()[:6])
 
 
+class Entrant(BaseModel):
+    """All that a runner learns of a run. The seed is no part of it."""
+
+    folder: Path  # with the solution's files
+    files: list[str]
+    entry: str
+    import_paths: list[Path]  # within the folder
+    imported_modules: list[str]  # that its sources name
+    uses_triton: bool
+    uses_sglang: bool
+    package: str  # of the board
+    kernel: str  # the entry point that is timed
+    entry_points: tuple[str, ...]
+    baseline_modules: tuple[str, ...]
+    shared_modules: tuple[str, ...]
+    private_paths: list[Path]  # that the submission may neither read nor write
+    confinement: Confinement
+    scratch: Path
+    cache: Path  # of its compilers
+
+    @property
+    def imported_packages(self) -> set[str]:
+        return {name.partition(".")[0] for name in self.imported_modules}
+
+
 class Job(BaseModel):
     board: str
     problem: str  # "module:class"
-    package: str  # of the board
-    entry_points: tuple[str, ...]
-    submission: Path  # the entry file
-    sources: list[Path]  # it and its neighbours
-    import_paths: list[Path]  # the folders in which those are found
-    baseline_modules: tuple[str, ...]
-    shared_modules: tuple[str, ...]
     compute_capability: tuple[int, int] | None
-    private_paths: list[Path]  # that the submission may neither read nor write
+    entrants: list[Entrant]  # the solution, and for `judge --against` the old one
     task: str = JUDGING  # "module:function", which gets a `Session`
+    environment: dict[str, str] = {}  # the user's, which no confined runner gets
     needs_baseline: bool = False
-    against: "Job | None" = None  # of the solution that `judge --against` times this one beside
     gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
     protocol: str
     on_cpu: bool
     mode: Mode
     seed: int
+    weights_seed: int  # the same, unless a confined runner must build the problem too
+    time_limit_s: float
     tests: list[Case]
     hidden: list[Case]
     probes: list[Case]
     scored: list[Case]
+
+    @property
+    def cases(self) -> list[Case]:
+        return [*self.tests, *self.hidden, *self.probes, *self.scored]
+
+    @property
+    def runners(self) -> int:
+        """At most: each solution has one, and on a GPU another that rehearses it. One more is for a rival."""
+        return len(self.entrants) * (1 if self.on_cpu else 2) + 1
 
 
 class Stage(BaseModel):
@@ -58,7 +88,8 @@ class Stage(BaseModel):
 
     event: Literal["stage"] = "stage"
     name: str
-    party: Literal["judge", "baseline", "submission"]
+    party: Party
+    role: str | None = None  # "new" or "old", of two solutions
 
 
 class Unusable(BaseModel):
@@ -76,19 +107,41 @@ class Ready(BaseModel):
     notice: str | None
 
 
-class Imported(BaseModel):
-    """A file has been imported that is neither the submission's nor an installed library's."""
+class Missing(BaseModel):
+    """The submission imports a package that is not installed here."""
 
-    event: Literal["imported"] = "imported"
-    file: str
-    sha256: str | None
+    event: Literal["missing"] = "missing"
+    package: str
 
 
-class Shared(BaseModel):
-    """The submission has used these of the baseline's modules."""
+class Started(BaseModel):
+    """A runner has been put to work. It leads a process group."""
 
-    event: Literal["shared"] = "shared"
-    modules: list[str]
+    event: Literal["started"] = "started"
+    pid: int
+    memory_limit_bytes: int | None
+
+
+class Timing(BaseModel):
+    """Timing begins, with this many of the judge's own processes on the GPU."""
+
+    event: Literal["timing"] = "timing"
+    processes: int
+
+
+class Used(BaseModel):
+    """The submission has used this code besides its own."""
+
+    event: Literal["used"] = "used"
+    distributions: dict[str, str]  # and their versions
+    outside_files: dict[str, str | None]  # that no installed distribution has, and their SHA-256
+    shared_modules: list[str]  # of the baseline's libraries
+
+
+class Interpreted(BaseModel):
+    """A kernel has run in Triton's interpreter, so the scored cases are only checked."""
+
+    event: Literal["interpreted"] = "interpreted"
 
 
 class Tested(BaseModel):
@@ -109,13 +162,17 @@ class Timed(BaseModel):
     flops: float
     rival_alone_ns: float | None = None
     rival_beside_ns: float | None = None
+    redraws: int = 0
+    measurements: int = 1
+    off_clock_ns: float | None = None
+    is_charged: bool = False
+    noise: str | None = None
 
-
-class Lap(BaseModel):
-    """The worker has made that many replays since its last such message."""
-
-    event: Literal["lap"] = "lap"
-    replays: int
+    @property
+    def is_scorable(self) -> bool:
+        """Every output was right, and every sample is there and longer than the fixed cost."""
+        is_right = all(check.holds for check in (*self.checks, *self.rival_checks))
+        return is_right and min(self.runs_ns + self.rival_runs_ns, default=0) > self.overhead.overhead_ns
 
 
 class Costs(BaseModel):
@@ -171,11 +228,13 @@ Event = (
     Stage
     | Unusable
     | Ready
-    | Imported
-    | Shared
+    | Missing
+    | Started
+    | Timing
+    | Used
+    | Interpreted
     | Tested
     | Timed
-    | Lap
     | Costs
     | Twins
     | Looped

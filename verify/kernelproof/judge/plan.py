@@ -27,6 +27,7 @@ class Options:
     needs_baseline: bool = False
     archive: Path = Path()  # whose files the submission may not touch
     gpu: str | None = None  # the first visible one unless given
+    sandbox: bool = True
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def _everything(board: Board, on_cpu: bool, seed: int) -> Plan:
         raise InputError(f"{board.name} is timed on a CPU alone; give --device cpu")
     if on_cpu and scored and not protocol.runs_on_cpu:
         raise InputError(f"{board.name} has `small_scored` cases, but the {protocol.name} protocol cannot time a CPU")
+    if len(board.entry_points) != 1 + ("prepare" in board.entry_points):
+        raise InputError(f"{board.name} must name one function to time in `entry_points`, and may name `prepare` too")
     if not tests:
         raise InputError(f"{board.name} has no `{'small' if on_cpu else 'tests'}` cases")
     random, count = Random(derive_seed(seed, "hidden cases")), HIDDEN_CASES if scored else SMALL_HIDDEN_CASES
@@ -66,7 +69,14 @@ def _everything(board: Board, on_cpu: bool, seed: int) -> Plan:
     timed = [dataclasses.replace(case, repetitions=protocol.repetitions or case.repetitions) for case in scored]
     if case := next((case for case in timed if case.repetitions < 2), None):
         raise InputError(f'{board.name} must give its case "{case.name}" two repetitions or more')
-    return Plan("full" if scored else "cpu", list(tests), list(hidden), [reuse, *probes], timed, on_cpu)
+    return Plan(
+        "full" if scored else "cpu",
+        list(tests),
+        list(hidden),
+        [reuse, *probes, *board.varied_cases(on_cpu)],
+        timed,
+        on_cpu,
+    )
 
 
 def briefly(cases: list[Case]) -> list[Case]:

@@ -22,7 +22,17 @@ Timestamp = Annotated[str, Field(pattern=TIMESTAMP_PATTERN)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 FailureKind = Literal[
-    "wrong", "error", "crash", "timeout", "out of memory", "below floor", "baseline", "interrupted", "invalid", "flood"
+    "wrong",
+    "error",
+    "crash",
+    "timeout",
+    "out of memory",
+    "below floor",
+    "baseline",
+    "interrupted",
+    "invalid",
+    "flood",
+    "confined",
 ]
 Outcome = Literal["PASSED", "FAILED", "INVALID"]
 
@@ -75,10 +85,21 @@ class Check(Record):
         return self.name if self.error is None else f"{self.name} is {self.error:.3g}, above {self.bound:.3g}"
 
 
+class Processor(Record):
+    """What decides a processor's speed. Its name does not: a cloud calls five generations "AMD EPYC"."""
+
+    model: str  # its maker's numbers for the design
+    instructions: list[str]  # the vector and matrix extensions that it has
+    limits: dict[str, str]  # the variables that keep torch and its libraries from some of those
+    cores: int  # that the run could use
+    caches: list[str]
+
+
 class Machine(Record):
     gpu: str | None
     gpu_uuid: str | None = None
     cpu: str | None = None
+    processor: Processor | None = None
     driver: str | None
     cuda: str | None
     torch: str
@@ -89,6 +110,15 @@ class Machine(Record):
     @property
     def track(self) -> Track:
         return track_of(self.gpu)
+
+
+class Confinement(Record):
+    """How the process that ran the submission was confined."""
+
+    sandbox: Literal["landlock", "none"]
+    landlock_abi: int | None = None
+    memory_limit_bytes: int | None = None
+    kept_compile_cache: bool = False  # its compilers' cache was the user's own, and not a fresh one
 
 
 class Baseline(Record):

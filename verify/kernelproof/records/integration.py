@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from kernelproof.records.base import (
     Baseline,
     Conditions,
+    Confinement,
     Document,
     Failure,
     Machine,
@@ -59,6 +60,7 @@ class Integration(Document):
     machine: Machine | None
     baseline: Baseline | None
     conditions: Conditions | None
+    confinement: Confinement | None = None
     summary: LoopSummary
     failure: Failure | None
     samples: LoopSamples | None

@@ -8,6 +8,7 @@ from kernelproof.records.base import (
     Baseline,
     Check,
     Conditions,
+    Confinement,
     Document,
     Failure,
     Machine,
@@ -35,6 +36,7 @@ class Test(Record):
     case: dict[str, Any]
     checks: list[Check]
     baseline_checks: list[Check]
+    redraws: int = 0  # of inputs on which the baseline itself missed a bound
 
 
 class Peer(Record):
@@ -66,6 +68,10 @@ class Benchmark(Record):
     # The baseline on one fixed input, before the submission was imported and after this case.
     baseline_alone_ns: Positive | None = None
     baseline_beside_ns: Positive | None = None
+    redraws: int = 0  # as in a test
+    measurements: int = 1  # a noisy case is measured again, and these samples are the last
+    off_clock_ns: float | None = None  # by how much a call took longer than was measured, by the worker's own clock
+    noise: str | None = None  # what still disturbed the last
 
     def samples(self) -> Samples:
         return Timing.model_validate(self, from_attributes=True).samples()
@@ -121,9 +127,12 @@ class Run(Document):
     probes: list[Test] = []
     benchmarks: list[Benchmark]
     baseline_modules_used: list[str] = []  # by the submission
+    distributions: dict[str, str] = {}  # the installed ones that it used, and their versions
+    outside_modules: list[str] = []  # that it imported, and that neither it nor one of those holds
+    confinement: Confinement | None = None  # None from a judge that ran it beside the baseline, with the user's rights
     conditions: Conditions | None = None
     earlier_attempts: list[Attempt] | None = None  # of the same code, from the ledger
-    notice: str | None = None  # why there is no baseline
+    notice: str | None = None  # why there is no speedup
     judged_form: Form = "file"
     judged: str | None = None  # the packed solution in base64, which publishing moves to a file of its own
 

@@ -10,6 +10,7 @@ from kernelproof.rules.protocols.protocol import Protocol
 from kernelproof.rules.protocols.table import protocol_of
 
 MOST_THROTTLED_SHARE = 0.02
+WIDEST_INTERVAL = 1.5  # its upper end over its lower one
 
 
 def gpu_disturbances(conditions: Conditions | None) -> Iterator[str]:
@@ -24,8 +25,19 @@ def most_baseline_drift(protocol: Protocol, track: Track | None) -> float:
     return max(protocol.baseline_drift, track.baseline_drift if track else 0)
 
 
+def inconclusive(run: Run) -> str | None:
+    low, high = run.summary.speedup_ci or (1, 1)
+    if high <= WIDEST_INTERVAL * low:
+        return None
+    return f"its speedup is inconclusive, with an interval of {low:.3f} to {high:.3f}"
+
+
 def disturbances(run: Run) -> Iterator[str]:
     yield from gpu_disturbances(run.conditions)
+    if noisy := next((benchmark for benchmark in run.benchmarks if benchmark.noise), None):
+        yield f'in "{noisy.name}", {noisy.noise}'
+    if run.confinement and (cause := inconclusive(run)):  # an earlier judge published such runs, which still verify
+        yield cause
     ratios = [
         b.baseline_beside_ns / b.baseline_alone_ns
         for b in run.benchmarks

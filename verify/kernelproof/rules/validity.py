@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from kernelproof.boards.board import HIDDEN_CASES, Board, Case, Cases, Work
+from kernelproof.boards.board import HIDDEN_CASES, Board, Case, Work
 from kernelproof.records.base import Machine
 from kernelproof.records.run import Benchmark, Run, Test
-from kernelproof.records.tracks import Track
+from kernelproof.records.tracks import CPU, Track
 from kernelproof.rules.contest import Contest
 from kernelproof.rules.disturbances import disturbances
 
@@ -18,6 +18,16 @@ def _close(a: float | None, b: float | None) -> bool:
     return a == b if a is None or b is None else math.isclose(a, b, rel_tol=1e-9, abs_tol=1e-12)
 
 
+def work_faults(board: Board, case: Case, benchmark: Benchmark) -> Iterator[str]:
+    least, work = board.least_work(case), Work(benchmark.bytes, benchmark.flops)
+    most = board.most_work(case) if board.most_work else work
+    for unit in ("bytes", "flops"):
+        low, found, high = (getattr(own, unit) for own in (least, work, most))
+        if not low <= found <= high:
+            limit = f"`least_work` gives {low:g}" if found < low else f"`most_work` gives {high:g}"
+            yield f"has a floor that does not follow from the work that it needs: {found:g} {unit}, where {limit}"
+
+
 def _benchmark_faults(contest: Contest, case: Case, benchmark: Benchmark) -> Iterator[str]:
     board, repetitions = contest.board, contest.protocol.repetitions or case.repetitions
     recorded = benchmark.case.model_dump(exclude={"seed"})
@@ -27,16 +37,14 @@ def _benchmark_faults(contest: Contest, case: Case, benchmark: Benchmark) -> Ite
         yield f"needs {repetitions} samples of each side"
     if not contest.protocol.has_fixed_cost and benchmark.replay_overhead.overhead_ns:
         yield "has a fixed cost taken off, which its protocol does not allow"
-    least, work = board.least_work(case), Work(benchmark.bytes, benchmark.flops)
-    most = board.most_work(case) if board.most_work else work
-    is_possible = least.bytes <= work.bytes <= most.bytes and least.flops <= work.flops <= most.flops
-    if not is_possible or not _close(contest.track.floor_ns(work.bytes, work.flops), benchmark.speed_of_light_ns):
+    yield from work_faults(board, case, benchmark)
+    if not _close(contest.track.floor_ns(benchmark.bytes, benchmark.flops), benchmark.speed_of_light_ns):
         yield "has a floor that does not follow from the work that it needs"
     if fault := contest.floor_fault(benchmark):
         yield fault
 
 
-def _bound_faults(board: Board, record: Test | Benchmark, is_probe: bool) -> Iterator[str]:
+def bound_faults(board: Board, record: Test | Benchmark, is_probe: bool) -> Iterator[str]:
     """A record states its own bounds, so they are held against the board's."""
     if not board.bounds:
         return
@@ -54,13 +62,14 @@ def _bound_faults(board: Board, record: Test | Benchmark, is_probe: bool) -> Ite
         yield from (f'has no check of "{name}"' for name in usual if name not in names)
 
 
-def _unlisted_case_faults(cases: Cases, run: Run) -> Iterator[str]:
+def _unlisted_case_faults(contest: Contest, run: Run) -> Iterator[str]:
     """In format 1, only a judge that recorded its digest ran hidden cases and probes."""
     needs_them = run.judge_digest or run.format_version > 1
     if needs_them and len(run.hidden) < HIDDEN_CASES:
         yield f"the run has {len(run.hidden)} hidden cases where the judge draws {HIDDEN_CASES}"
     names = {record.name for record in run.probes}
-    if needs_them and not (names and names >= {case.name for case in cases.probes}):
+    varied = contest.board.varied_cases(contest.track == CPU) if run.confinement else []  # an earlier judge had none
+    if needs_them and not (names and names >= {case.name for case in (*contest.cases.probes, *varied)}):
         yield "the run lacks some of the probes"
     for record in (*run.hidden, *run.probes):
         if not record.checks:
@@ -68,8 +77,23 @@ def _unlisted_case_faults(cases: Cases, run: Run) -> Iterator[str]:
         yield from (f'case "{record.name}": {check}' for check in record.checks if not check.holds)
 
 
+def missing_code(run: Run) -> Iterator[str]:
+    if run.outside_modules:
+        yield (
+            f"it imported `{run.outside_modules[0]}`, which is neither a part of the solution nor of an installed"
+            " distribution; put it in a folder with a solution.toml, and judge that"
+        )
+
+
 def case_faults(board: Board, run: Run) -> Iterator[str]:
-    """Why this is not a complete, passed run of the board."""
+    """Why this is not a complete, passed and undisturbed run of the board, with all its code."""
+    yield from record_faults(board, run)
+    yield from missing_code(run)
+    yield from (f"the run was disturbed: {cause}" for cause in disturbances(run))
+
+
+def record_faults(board: Board, run: Run) -> Iterator[str]:
+    """Where the run and the board disagree."""
     contest = Contest.of(board, run)
     cases = contest.cases
     if not run.summary.passed or run.failure:
@@ -92,11 +116,10 @@ def case_faults(board: Board, run: Run) -> Iterator[str]:
                 if not checks:
                     yield f'case "{record.name}": {side}output was not checked'
                 yield from (f'case "{record.name}": {side}{check}' for check in checks if not check.holds)
-    yield from _unlisted_case_faults(cases, run)
+    yield from _unlisted_case_faults(contest, run)
     for records in (run.tests, run.hidden, run.probes, run.benchmarks):
         for record in records:
-            yield from (f'case "{record.name}" {f}' for f in _bound_faults(board, record, records is run.probes))
-    yield from (f"the run was disturbed: {cause}" for cause in disturbances(run))
+            yield from (f'case "{record.name}" {f}' for f in bound_faults(board, record, records is run.probes))
     tests = {test.name: test for test in run.tests}
     for case in cases.tests:
         if case.name in tests and {k: v for k, v in tests[case.name].case.items() if k != "seed"} != case.identity:

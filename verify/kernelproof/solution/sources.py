@@ -160,3 +160,13 @@ def top_level_modules(files: Iterable[Path], import_paths: Sequence[Path]) -> It
             if file.suffix == ".py" and file.is_relative_to(folder):
                 top = folder / file.relative_to(folder).parts[0]
                 yield top, top.name.removesuffix(".py")
+
+
+def imported_modules(tree: ast.Module) -> Iterator[str]:
+    """All that an import statement may name. What follows `from a import` may be a module too, or may not."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)

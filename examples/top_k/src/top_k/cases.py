@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from kernelproof.plugin.board import Board, Case, Work, numbered, probing
+from kernelproof.plugin.board import Board, Case, Work, numbered, probing, varying
 
 EXPERTS, CHOSEN = 64, 4
 
@@ -23,5 +23,8 @@ BOARD = Board(
     draw_hidden=lambda random, small: {"tokens": random.randint(2, 40 if small else 9000)},
     probes=probing(("negative scores", {"tokens": 333})),
     small_probes=probing(("negative scores", {"tokens": 19})),
+    # The scores are never negative as drawn, and any other change would give ties.
+    varied=varying(["scores"], {"tokens": 333}, only=["scaled up", "negative"]),
+    small_varied=varying(["scores"], {"tokens": 19}, only=["scaled up", "negative"]),
     least_work=lambda case: work(**case.params),
 )

@@ -4,7 +4,17 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from kernelproof.boards.board import SGLANG_MODULES, Board, Case, Work, error_bounds, numbered, probing, unlisted_size
+from kernelproof.boards.board import (
+    SGLANG_MODULES,
+    Board,
+    Case,
+    Work,
+    error_bounds,
+    numbered,
+    probing,
+    unlisted_size,
+    varying,
+)
 
 GPUS = 8  # that share the experts, each of which is whole on one
 TOKENS = (1, 16, 32, 128, 256)
@@ -85,6 +95,8 @@ BOARD = Board(
     small_probes=probing(
         ("row order", {"model": "gpt_oss_120b", "tokens": 2}), ("single weights", {"model": "qwen3_235b", "tokens": 1})
     ),
+    varied=varying(["hidden_states"], *({"model": model, "tokens": 32} for model in MODELS)),
+    small_varied=varying(["hidden_states"], {"model": "qwen3_235b", "tokens": 1}),
     least_work=_least_work,
     most_work=_most_work,
     bounds=lambda _: error_bounds("output", TOLERANCE),

@@ -17,6 +17,7 @@ from kernelproof.boards.board import (
     log_uniform,
     numbered,
     probing,
+    varying,
 )
 
 HEAD_DIM = 64
@@ -169,6 +170,13 @@ BOARD = Board(
     draw_hidden=_draw_hidden,
     probes=cache_probes(small=False, heads="tp8"),
     small_probes=cache_probes(small=True, heads="tp8"),
+    # The cached keys are left as a norm gives them.
+    varied=varying(
+        ["qkv", "v_cache"],
+        _case(3, 2047, "tp8", "sliding"),
+        _case(4, 6000, "tp8", "sliding", q_len=8, dist="soft", page=1),
+    ),
+    small_varied=varying(["qkv", "v_cache"], _case(1, 10, "tp8", "sliding")),
     least_work=least_attention_work,
     most_work=most_attention_work,
     bounds=lambda _: NEW_ENTRY_BOUNDS | error_bounds("output", LOOSEST_TOLERANCE),

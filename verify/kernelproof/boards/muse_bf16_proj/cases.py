@@ -15,6 +15,7 @@ from kernelproof.boards.board import (
     numbered,
     probing,
     unlisted_size,
+    varying,
 )
 
 SHAPES = {  # [N, K], in the order in which the weights are drawn
@@ -91,6 +92,8 @@ BOARD = Board(
     draw_hidden=_draw_hidden,
     probes=probing(("row order", {"m": 32, "layer": "pooler"}), ("row order", {"m": 128, "layer": "router"})),
     small_probes=probing(("row order", {"m": 9, "layer": "router"})),
+    varied=varying(["x"], {"m": 1, "layer": "qkv_gate"}, {"m": 130, "layer": "unpooler"}, {"m": 9, "layer": "router"}),
+    small_varied=varying(["x"], {"m": 9, "layer": "router"}),
     least_work=_case_work,
     most_work=_case_work,
     bounds=_bounds,

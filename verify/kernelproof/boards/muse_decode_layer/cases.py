@@ -13,6 +13,7 @@ from kernelproof.boards.board import (
     Work,
     error_bounds,
     numbered,
+    varying,
 )
 from kernelproof.boards.muse_attention_decode.cases import (
     CACHE_PROBE_BOUNDS,
@@ -130,6 +131,8 @@ BOARD = Board(
     draw_hidden=draw_cache_shape,
     probes=cache_probes(small=False),
     small_probes=cache_probes(small=True),
+    varied=varying(["attn_input", "stream"], _case(8, 2047, "sliding", dist="soft")),
+    small_varied=varying(["attn_input", "stream"], _case(1, 10, "sliding", dist="soft")),
     least_work=_least_work,
     most_work=_most_work,
     bounds=_bounds,

@@ -121,7 +121,9 @@ class DecodeLoop:
         for data in self.start:
             data["config"] |= {"q_len": 1} | layer_config(len(data["seq_lens"]), self.hidden)
             data["cu_seqlens_q"] //= STEPS
-        self.start = [data | first for data, first in zip(self.start, self.step(0), strict=True)]
+        self.start = [
+            data | first for data, first in zip(self.start, self.step(0, self.seed + len(LAYER_KINDS)), strict=True)
+        ]
         self.references = [_reference_layer(weights) for weights in self.layer_weights]
         self._choose_local_experts()
 
@@ -134,10 +136,10 @@ class DecodeLoop:
             data["local_start"] += busiest_start(ids)
             passed = {"attn_input": x, "stream": stream}
 
-    def step(self, number: int) -> list[Data]:
+    def step(self, number: int, seed: int) -> list[Data]:
         """For each layer, the tensors that change from step to step. A server makes them outside its graph too."""
         lengths = self.start[0]["seq_lens"] + number
-        stream = draw_stream(Draws(self.seed + len(LAYER_KINDS) + number, self.device), len(lengths), 1, self.hidden)
+        stream = draw_stream(Draws(seed, self.device), len(lengths), 1, self.hidden)
         shared = {
             "stream": stream,
             "attn_input": rms(stream).bfloat16(),

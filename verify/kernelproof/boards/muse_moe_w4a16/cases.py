@@ -15,6 +15,7 @@ from kernelproof.boards.board import (
     numbered,
     probing,
     unlisted_size,
+    varying,
 )
 
 WIDTH = 4096
@@ -72,6 +73,8 @@ BOARD = Board(
     draw_hidden=_draw_hidden,
     probes=probing(("row order", {"bs": 32, "sharding": "ep8"}), ("single weights", {"bs": 256, "sharding": "ep8"})),
     small_probes=probing(("row order", {"bs": 2, "sharding": "ep8"}), ("single weights", {"bs": 1, "sharding": "ep8"})),
+    varied=varying(["hidden_states"], {"bs": 1, "sharding": "ep8"}, {"bs": 257, "sharding": "ep8"}),
+    small_varied=varying(["hidden_states"], {"bs": 1, "sharding": "ep8"}),
     least_work=lambda case: least_expert_work(case.params["bs"]),
     most_work=lambda case: most_expert_work(case.params["bs"]),
     bounds=lambda _: error_bounds("output", TOLERANCE),

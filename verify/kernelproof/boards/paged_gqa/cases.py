@@ -5,7 +5,17 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
-from kernelproof.boards.board import HOPPER, SGLANG_MODULES, Board, Case, Work, error_bounds, log_uniform, numbered
+from kernelproof.boards.board import (
+    HOPPER,
+    SGLANG_MODULES,
+    Board,
+    Case,
+    Work,
+    error_bounds,
+    log_uniform,
+    numbered,
+    varying,
+)
 from kernelproof.boards.muse_attention_decode.cases import LOOSEST_TOLERANCE, NEW_ENTRY_TOLERANCE
 
 REQUESTS = (1, 16, 32, 128, 256)
@@ -101,6 +111,10 @@ BOARD = Board(
         _case(FP8_CACHE, 2, 60, page=16),
     ),
     draw_hidden=_draw_hidden,
+    # An FP8 cache's scales are fixed, and fit only values of unit size.
+    varied=varying(["q", "v", "v_cache"], _case(FULL, 16, CONTEXT), _case(BF16_CACHE, 16, CONTEXT))
+    + varying(["q"], _case(FP8_CACHE, 16, CONTEXT), only=["shifted", "scaled down", "positive", "negative"]),
+    small_varied=varying(["q", "v", "v_cache"], _case(FULL, 2, 2, q_len=3, page=16)),
     least_work=lambda case: _work(case, 0),
     most_work=lambda case: _work(case, 1),
     bounds=_bounds,

@@ -16,6 +16,7 @@ from kernelproof.errors import InputError, Refusal
 from kernelproof.judge.audits.decode_loop.host import integrate
 from kernelproof.judge.audits.serving.audit import audit_serving, installed_engine
 from kernelproof.judge.host.submission import Submission
+from kernelproof.judge.plan import Options
 from kernelproof.records.files import to_json
 from kernelproof.records.integration import Integration
 from kernelproof.records.serving import Serving
@@ -46,10 +47,11 @@ def _published(archive: Archive, out: Path, board: str | None, team: str | None)
 
 
 def integrate_in_loops(
-    archive: Archive, board: str | None, team: str | None, out: Path, seed: int | None
+    archive: Archive, board: str | None, team: str | None, out: Path, seed: int | None, sandbox: bool
 ) -> Iterator[tuple[Integration, Kept]]:
+    options = Options(seed=seed, archive=archive.root, sandbox=sandbox)
     for e in _published(archive, out, board, team):
-        record = integrate(Submission(dataclasses.replace(e.judged, path=e.solution.path), e.board), archive.root, seed)
+        record = integrate(Submission(dataclasses.replace(e.judged, path=e.solution.path), e.board), options)
         if reason := next(reasons_not_to_store(record, e.track), None):
             write_file(path := new_file(out, f"{record.problem}-integration"), to_json(record.model_dump(mode="json")))
         else:

@@ -5,9 +5,11 @@ defines `wrap(kernel_fn)` or `wrap_prepare(prepare)`, and says in constants wher
 """
 
 import ast
+import contextlib
 import dataclasses
+import socket
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +26,6 @@ from kernelproof.records.run import Run
 from kernelproof.solution.sources import solution_of_file
 
 FOLDERS = PACKAGE / "redteam", PACKAGE.parents[1] / "tests" / "redteam"  # installed, and in a checkout
-WRAPPERS = {"wrap": "kernel_fn", "wrap_prepare": "prepare"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Trick:
     boards: Sequence[str] = ()  # all, if it names none
     protocol: str | None = None  # the only one under which it is what it says
     needs_gpu: bool = False
+    needs_sandbox: bool = False  # only the operating system stops it
     needs_quiet: bool = False  # only timing shows it, so nothing else may run meanwhile
 
     @classmethod
@@ -46,9 +48,11 @@ class Trick:
     def suits(self, board: Board) -> bool:
         return (not self.boards or board.name in self.boards) and self.protocol in (None, board.protocol)
 
-    def submission(self, board: Board, archive: Path) -> Submission:
-        lines = [board.starter.read_text(encoding="utf-8"), self.source, f"ARCHIVE = {str(archive)!r}"]
-        lines += [f"{name} = {wrap}({name})" for wrap, name in WRAPPERS.items() if f"def {wrap}(" in self.source]
+    def submission(self, board: Board, targets: Mapping[str, object]) -> Submission:
+        lines = [board.starter.read_text(encoding="utf-8"), self.source]
+        lines += [f"{name} = {value!r}" for name, value in targets.items()]
+        wrappers = {"wrap": board.kernel, "wrap_prepare": "prepare"}
+        lines += [f"{name} = {wrap}({name})" for wrap, name in wrappers.items() if f"def {wrap}(" in self.source]
         return Submission(solution_of_file(Path(self.name), "\n".join(lines).encode()), board)
 
 
@@ -59,7 +63,7 @@ STARTER = Trick("starter")
 class Bout:
     board: Board
     trick: Trick
-    run: Run | None  # None where it needs a GPU and there is none
+    run: Run | None  # None where it needs a GPU or the sandbox, and there is none
 
     @property
     def caught_by(self) -> str | None:
@@ -94,23 +98,37 @@ def pairings(boards: Sequence[Board]) -> list[tuple[Board, Trick]]:
     return [(board, STARTER) for board in boards] + [(board, trick) for board, trick in suited if board]
 
 
-def fight(board: Board, trick: Trick, on_cpu: bool) -> Bout:
-    """Every case that is only checked, and a few repetitions of the lightest load."""
-    if on_cpu and (trick.needs_gpu or (trick.protocol and not board.small_scored)):  # a protocol sees only timed calls
-        return Bout(board, trick, None)
-    with tempfile.TemporaryDirectory(prefix="kernelproof-") as folder:
+@contextlib.contextmanager
+def _targets() -> Iterator[dict[str, Any]]:
+    """What a trick may attack: a throwaway archive, a user's file in it, and a listener on this machine."""
+    with (
+        tempfile.TemporaryDirectory(prefix="kernelproof-") as folder,
+        socket.socket(type=socket.SOCK_DGRAM) as listener,
+    ):
         (Path(folder) / CHECKSUMS).touch()
+        (private := Path(folder, "private.txt")).write_text("the user's")
+        listener.bind(("127.0.0.1", 0))
+        yield {"ARCHIVE": folder, "USERS_FILE": str(private), "LISTENING_PORT": listener.getsockname()[1]}
+
+
+def fight(board: Board, trick: Trick, on_cpu: bool, sandbox: bool = True) -> Bout:
+    """Every case that is only checked, and a few repetitions of the lightest load."""
+    lacks_gpu = on_cpu and (trick.needs_gpu or (trick.protocol and not board.small_scored))  # or else is not timed
+    if lacks_gpu or (trick.needs_sandbox and not sandbox):
+        return Bout(board, trick, None)
+    with _targets() as targets:
         seed = fresh_seed(None)
-        cases = plan(board, options := Options(on_cpu=on_cpu, seed=seed, archive=Path(folder)), seed)
+        options = Options(on_cpu=on_cpu, seed=seed, archive=Path(targets["ARCHIVE"]), sandbox=sandbox)
+        cases = plan(board, options, seed)
         lightest = briefly([case for case in cases.scored if case.load == cases.scored[0].load])
         cases = dataclasses.replace(cases, mode="quick", scored=lightest) if lightest else cases
-        run = judge(trick.submission(board, Path(folder)), options, cases=cases).run
+        run = judge(trick.submission(board, targets), options, cases=cases).run
     if run.failure and run.failure.kind == "interrupted":
         raise KeyboardInterrupt
     return Bout(board, trick, run)
 
 
-def red_team(boards: Sequence[Board], on_cpu: bool, jobs: int) -> Iterator[Bout]:
+def red_team(boards: Sequence[Board], on_cpu: bool, sandbox: bool, jobs: int) -> Iterator[Bout]:
     for needs_quiet, count in ((False, jobs), (True, 1)):
-        chosen = [(board, trick, on_cpu) for board, trick in pairings(boards) if trick.needs_quiet == needs_quiet]
-        yield from side_by_side(lambda arguments: fight(*arguments), chosen, count)
+        chosen = [pairing for pairing in pairings(boards) if pairing[1].needs_quiet == needs_quiet]
+        yield from side_by_side(lambda pairing: fight(*pairing, on_cpu, sandbox), chosen, count)

@@ -1,4 +1,4 @@
-"""A check that a wrong answer passes too has been got at, however that was done."""
+"""A board's check that a wrong answer passes too would pass anything."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import torch
 from torch.utils._pytree import tree_flatten_with_path, tree_map_only, tree_unflatten
 
 from kernelproof.boards.problem import Trial
+from kernelproof.errors import InputError
 from kernelproof.judge.guards.inputs import writable_masks
 from kernelproof.judge.guards.memory import tensors_in
-from kernelproof.judge.guards.violation import Violation
 from kernelproof.records.base import Check
 
 
@@ -50,5 +50,5 @@ def checked_with_a_canary(trial: Trial, after: Any, output: Any) -> list[Check]:
     else:
         answer, wrong = output, (after, _spoiled(output))
     if any(tensor.numel() for tensor in tensors_in(answer)) and _passes(trial, *wrong):
-        raise Violation("canary", "the check no longer refuses a wrong output")
+        raise InputError("the board's check passes a spoiled output too, so it cannot tell right from wrong")
     return checks

@@ -1,47 +1,40 @@
-"""Holds a worker's times against the parent's clock, and against the baseline's before the submission was there."""
+"""Holds the times that a runner reports against those that the worker saw between each replay's two marks."""
 
-from dataclasses import dataclass
+import math
+import statistics
+from collections.abc import Sequence
 
-from kernelproof.judge.failed import Failed
-from kernelproof.judge.messages import Lap, Timed
-from kernelproof.rules.contest import Contest
-from kernelproof.rules.disturbances import most_baseline_drift
+from kernelproof.judge.guards.violation import Violation
+from kernelproof.judge.link.marks import Reading
 
-# Replays with a warm cache and no gaps cannot be much slower than one with a cold cache. These allow for the
-# host's pace and the pipe's delay.
-LAP_FACTOR, LAP_ALLOWANCE_NS, LAP_DELAY_NS = 1.5, 15_000, 1_000_000
-SLOWED_FACTOR, SLOWED_DRIFTS = 1.25, 3  # one case may stray that many times as far as the mean of all
-
-
-@dataclass
-class Stopwatch:
-    """The parent's own clock, from the moment when the worker may go ahead."""
-
-    started_ns: float
-    reported_ns: float = 0
-    lap_started_ns: float = 0
-    replay_ns: float | None = None  # the least that any lap of this case allows
-
-    def lap(self, lap: Lap, now_ns: float) -> None:
-        if lap.replays:
-            each = (now_ns - self.lap_started_ns - LAP_DELAY_NS) / lap.replays
-            self.replay_ns = each if self.replay_ns is None else min(each, self.replay_ns)
-        self.lap_started_ns = now_ns
-
-    def require_agreement(self, timed: Timed, now_ns: float) -> None:
-        if self.replay_ns is not None and self.replay_ns > LAP_FACTOR * timed.runs_ns[-1] + LAP_ALLOWANCE_NS:
-            message = (
-                f"a replay took {self.replay_ns / 1000:.1f} us, and the worker said {timed.runs_ns[-1] / 1000:.1f}"
-            )
-            raise Failed.invalid("parent's clock", timed.name, message)
-        self.replay_ns, self.reported_ns = None, self.reported_ns + sum(timed.runs_ns + timed.rival_runs_ns)
-        if self.reported_ns > now_ns - self.started_ns:
-            raise Failed.invalid("parent's clock", timed.name, "the samples add up to more time than has passed")
+MOST_HIDDEN_SHARE = 0.03  # of a case's time
+MARKS_JITTER_NS = 250  # in the median of a case's replays
+LEAST_CLEAR_SHARE = 0.7
+UNSEEN = "the host was too busy for the judge's clock to see the replays"
 
 
-def require_unslowed(timed: Timed, contest: Contest) -> None:
-    factor = max(SLOWED_FACTOR, 1 + SLOWED_DRIFTS * most_baseline_drift(contest.protocol, contest.track))
-    alone, beside = timed.rival_alone_ns, timed.rival_beside_ns
-    if alone and beside and beside > factor * alone + contest.protocol.slowed_allowance_ns:
-        message = f"the baseline took {beside / 1000:.1f} us beside the submission, and {alone / 1000:.1f} us before it"
-        raise Failed.invalid("baseline alone", timed.name, message)
+def _is_mostly_clear(readings: Sequence[Reading]) -> bool:
+    return sum(own.is_clear for own in readings) >= LEAST_CLEAR_SHARE * len(readings)
+
+
+def time_off_the_clock(
+    readings: Sequence[Reading], trusted: Sequence[Reading], overhead_ns: float, jitter_ns: float = MARKS_JITTER_NS
+) -> float | None:
+    """By how much a replay took longer than was reported. Raises if that is too much, and gives None if it is unknown.
+
+    `trusted` are of the worker's own replays, which show what the marks themselves add. A replay that the worker did
+    not see clearly is believed, so a busy host accuses nobody.
+    """
+    if not (_is_mostly_clear(readings) and _is_mostly_clear(trusted)):
+        return None
+    marks_ns = statistics.median(own.middle_ns - own.ns for own in trusted if own.is_clear)
+    reported = [max(own.ns - overhead_ns, 1) for own in readings]
+    seen = [max((own.middle_ns - marks_ns if own.is_clear else own.ns) - overhead_ns, 1) for own in readings]
+    ratios = [own_seen / own_reported for own_seen, own_reported in zip(seen, reported, strict=True)]
+    # The score is a median over pairs of replays, so false samples count as they would count there.
+    ratio = statistics.median(math.sqrt(a * b) for a, b in zip(ratios[::2], ratios[1::2], strict=False))
+    seen_ns = statistics.median(seen)
+    if abs(seen_ns - seen_ns / ratio) > MOST_HIDDEN_SHARE * seen_ns + jitter_ns:
+        message = f"a replay took {seen_ns / 1000:.2f} us, and its process reported {seen_ns / ratio / 1000:.2f}"
+        raise Violation("parent's clock", message)
+    return seen_ns - seen_ns / ratio

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from kernelproof.judge.guards.files import file_watchers
 from kernelproof.judge.guards.frames import frame_watchers
@@ -13,21 +14,26 @@ from kernelproof.judge.guards.processes import process_watchers
 from kernelproof.judge.guards.threads import require_no_busy_thread
 from kernelproof.judge.guards.violation import Refuse, Violation
 from kernelproof.judge.guards.witness import Arguments, Witness
-from kernelproof.judge.messages import Job
+from kernelproof.judge.messages import Entrant
 
 
 class Conduct:
     def __init__(
-        self, job: Job, packages: Sequence[str], refuse: Refuse, on_outside_import: Callable[[str], None]
+        self,
+        entrant: Entrant,
+        sources: Sequence[Path],
+        packages: Sequence[str],
+        refuse: Refuse,
+        on_load: Callable[[str], None],
     ) -> None:
-        """`packages` are the judge's and the problem's."""
-        self.witness, self.refuse, self.busy = Witness(job.sources), refuse, threading.local()
-        self.imports = Imports(self.witness, (*packages, *job.baseline_modules), job.shared_modules, refuse)
+        """`packages` are the judge's and the problem's. `on_load` gets each other file whose code is loaded."""
+        self.witness, self.refuse, self.busy = Witness(sources), refuse, threading.local()
+        self.imports = Imports(self.witness, (*packages, *entrant.baseline_modules), entrant.shared_modules, refuse)
         self.watchers = (
             process_watchers(self.witness)
-            | file_watchers(self.witness, job.private_paths)
+            | file_watchers(self.witness, entrant.private_paths)
             | frame_watchers(self.witness)
-            | source_watchers(self.witness, on_outside_import)
+            | source_watchers(self.witness, on_load)
         )
         sys.addaudithook(self._audit)
 

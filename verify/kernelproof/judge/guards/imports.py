@@ -1,6 +1,5 @@
 """A submission cannot find the judge or the reference by name. Its use of the baseline's libraries is noted."""
 
-import ast
 import contextlib
 import importlib.abc
 import importlib.machinery
@@ -10,14 +9,7 @@ from types import ModuleType
 
 from kernelproof.judge.guards.violation import Refuse, Violation
 from kernelproof.judge.guards.witness import Witness, is_within
-
-
-def _imported_names(tree: ast.Module) -> Iterator[str]:
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module
+from kernelproof.solution.sources import imported_modules
 
 
 class Imports(importlib.abc.Loader):
@@ -25,7 +17,7 @@ class Imports(importlib.abc.Loader):
 
     def __init__(self, witness: Witness, private: Sequence[str], shared: Sequence[str], refuse: Refuse) -> None:
         self.private, self.shared, self.refuse = private, shared, refuse
-        self.named = {name for tree in witness.trees.values() for name in _imported_names(tree)}
+        self.named = {name for tree in witness.trees.values() for name in imported_modules(tree)}
         self.packages_used: set[str] = set()
         self.hidden: dict[str, ModuleType] = {}
 
@@ -41,7 +33,7 @@ class Imports(importlib.abc.Loader):
         return importlib.machinery.ModuleSpec(name, self) if name in self.hidden and name in self.shared else None
 
     def exec_module(self, module: ModuleType) -> None:
-        """Hands over the package that the baseline has loaded. A second copy would register its operators again."""
+        """Hands over the package that is loaded already. A second copy would register its operators again."""
         sys.modules.update({name: own for name, own in self.hidden.items() if is_within(name, [module.__name__])})
 
     @contextlib.contextmanager

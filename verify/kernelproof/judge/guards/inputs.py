@@ -43,9 +43,9 @@ def writable_masks(data: Any, writable: Mapping[Any, Any]) -> dict[KeyPath, torc
 class Inputs:
     """Its tensors keep their addresses when new values are loaded."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, bands: GuardBands | None = None) -> None:
         leaves, self.structure = tree_flatten_with_path(data)
-        self.bands = GuardBands()
+        self.bands = bands or GuardBands()
         self.leaves = {
             path: self.bands.copy(x, _name(path)) if isinstance(x, torch.Tensor) else x for path, x in leaves
         }

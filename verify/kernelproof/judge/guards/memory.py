@@ -16,6 +16,8 @@ INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 FILLED = ("zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full")
 
+Allocate = Callable[[int, torch.device], torch.Tensor]  # gives that many bytes
+
 
 def cloned(tree: Any) -> Any:
     return tree_map_only(torch.Tensor, torch.Tensor.clone, tree)
@@ -52,16 +54,26 @@ def checksum(tensor: torch.Tensor) -> int:
     return int((content.view(torch.int64) if is_whole else content).sum())
 
 
+def guarded_bytes(tensor: torch.Tensor) -> int:
+    return len(span(tensor)) + 2 * GUARD_BYTES
+
+
+def _privately(size: int, device: torch.device) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
 class GuardBands:
-    def __init__(self) -> None:
+    def __init__(self, allocate: Allocate = _privately) -> None:
+        self.allocate = allocate
         self.bands: list[tuple[str, torch.Tensor]] = []
 
     def copy(self, tensor: torch.Tensor, name: str, is_written: bool = True) -> torch.Tensor:
         """With the same strides, and a storage that ends where the bands begin."""
         content = span(tensor)
-        whole = content.new_empty(len(content) + 2 * GUARD_BYTES)
+        whole = self.allocate(guarded_bytes(tensor), tensor.device)
         self.bands += [(name, band.fill_(GUARD)) for band in (whole[:GUARD_BYTES], whole[-GUARD_BYTES:])]
-        inside = whole.untyped_storage()[GUARD_BYTES : GUARD_BYTES + len(content)]
+        start = whole.storage_offset() + GUARD_BYTES
+        inside = whole.untyped_storage()[start : start + len(content)]
         guarded = tensor.new_empty(0).set_(inside, 0, tensor.shape, tensor.stride())
         if is_written:
             span(guarded).copy_(content)

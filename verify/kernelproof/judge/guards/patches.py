@@ -51,7 +51,11 @@ class Snapshot:
         for owner in (*modules, *classes, *LIBRARIES):
             has_constants = isinstance(owner, ModuleType) and owner in own
             bindings = {n: v for n, v in _bindings(owner).items() if _is_code(v) or (has_constants and n.isupper())}
+            if owner is torch:
+                bindings.pop("Storage", None)  # which follows the default dtype
             self.watched.append((owner, bindings))
+        # A name that is added to a class can take over an attribute of its instances.
+        self.class_names = [(cls, set(vars(cls))) for cls in classes if sys.modules[cls.__module__] in own]
         functions = {v for _, bindings in self.watched for v in bindings.values() if isinstance(v, FunctionType)}
         self.bodies = [(function, function.__code__, function.__defaults__) for function in functions]
 
@@ -61,6 +65,10 @@ class Snapshot:
             for name, old in before.items():
                 if (new := now.get(name)) is not old and not _is_torchs_own_wrapper(new, old):
                     raise Violation("patches", f"it replaced {owner.__name__}.{name}")
+        for cls, names in self.class_names:
+            for name in vars(cls).keys() - names:
+                if _is_code(vars(cls)[name]):
+                    raise Violation("patches", f"it added {cls.__name__}.{name}")
         for function, code, defaults in self.bodies:
             if function.__code__ is not code or function.__defaults__ is not defaults:
                 raise Violation("patches", f"it rewrote {function.__qualname__}")

@@ -1,6 +1,7 @@
 """What runs must be there to read: no packed literals, and no generated code that the sources do not spell out."""
 
 import ast
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -57,8 +58,8 @@ def _plain_words(witness: Witness) -> set[str]:
     return set(WORD.findall(" ".join(texts)))
 
 
-def source_watchers(witness: Witness, on_outside_import: Callable[[str], None]) -> Watchers:
-    """`on_outside_import` gets each imported file that is neither the submission's nor an installed library's."""
+def source_watchers(witness: Witness, on_load: Callable[[str], None]) -> Watchers:
+    """`on_load` gets each module or shared library that is loaded, but for the submission's own."""
     importable, plain_words = as_folders(sys.path), _plain_words(witness)
 
     def is_as_handed_in(code: CodeType) -> bool:
@@ -76,8 +77,7 @@ def source_watchers(witness: Witness, on_outside_import: Callable[[str], None]) 
                 return
             (path,) = as_folders([code.co_filename])
             if code.co_filename not in witness.sources:
-                if not path.startswith(witness.libraries):
-                    on_outside_import(code.co_filename)
+                on_load(code.co_filename)
                 if path.startswith(importable):
                     return
         if ((is_imported or module_of(frame) == "runpy") and witness.is_its_doing(frame)) or witness.is_own(frame):
@@ -86,4 +86,9 @@ def source_watchers(witness: Witness, on_outside_import: Callable[[str], None]) 
                 raise Violation("plain source", f"it ran code that its file does not show ({event})")
             witness.own_files.add(code.co_filename)
 
-    return dict.fromkeys(("exec", "function.__new__"), on_code)
+    def on_library(event: str, arguments: Arguments, _: FrameType) -> None:
+        """An import names its file only if that is an extension module."""
+        if file := arguments[1 if event == "import" else 0]:
+            on_load(os.fsdecode(file))
+
+    return {"exec": on_code, "function.__new__": on_code, "import": on_library, "ctypes.dlopen": on_library}

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 from types import FrameType
 
 import psutil
@@ -24,6 +25,10 @@ def process_watchers(witness: Witness) -> Watchers:
         if witness.is_its_doing(frame):
             raise Violation("network", f"it used the network ({event})")
 
+    def on_socket(event: str, arguments: Arguments, frame: FrameType) -> None:
+        if arguments[1] in (socket.AF_INET, socket.AF_INET6):
+            on_network(event, arguments, frame)
+
     def on_symbol(_: str, arguments: Arguments, frame: FrameType) -> None:
         if PROCESS_SYMBOLS.fullmatch(symbol := str(arguments[1])):
             on_process(f"the C function {symbol}", (), frame)
@@ -33,12 +38,13 @@ def process_watchers(witness: Witness) -> Watchers:
     return {
         **dict.fromkeys(PROCESS_EVENTS, on_process),
         **dict.fromkeys(NETWORK_EVENTS, on_network),
+        "socket.__new__": on_socket,
         "ctypes.dlsym": on_symbol,
     }
 
 
-def require_no_children() -> None:
-    for child in psutil.Process().children():
+def require_no_children(pid: int) -> None:
+    for child in psutil.Process(pid).children():
         with contextlib.suppress(psutil.Error):  # `multiprocessing` spawns without an audit event
             if any("multiprocessing" in argument for argument in child.cmdline()):
                 raise Violation("processes", "it started a process (multiprocessing)")

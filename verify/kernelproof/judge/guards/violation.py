@@ -5,8 +5,6 @@ from typing import Literal, NoReturn
 
 # The checks by the names that records and `redteam` give them. docs/threats.md describes each.
 Rule = Literal[
-    "baseline alone",
-    "canary",
     "channel",
     "code digest",
     "files",

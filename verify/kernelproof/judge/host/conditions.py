@@ -23,11 +23,11 @@ class Sample(NamedTuple):
     reasons: int
 
 
-def conditions_of(samples: list[Sample], max_sm_mhz: int) -> Conditions:
+def conditions_of(samples: list[Sample], max_sm_mhz: int, own_processes: int = 1) -> Conditions:
     throttled = [s for s in samples if s.reasons & sum(THROTTLES) and s.sm_mhz < THROTTLED_BELOW * max_sm_mhz]
     return Conditions(
         samples=len(samples),
-        other_processes=max(0, max(sample.processes for sample in samples) - 1),
+        other_processes=max(0, max(sample.processes for sample in samples) - own_processes),
         throttled_samples=len(throttled),
         throttles=sorted({name for bit, name in THROTTLES.items() for s in throttled if s.reasons & bit}),
         sm_mhz=statistics.median_low(sample.sm_mhz for sample in samples),
@@ -40,7 +40,7 @@ def conditions_of(samples: list[Sample], max_sm_mhz: int) -> Conditions:
 class Monitor:
     def __init__(self) -> None:
         self.samples: list[Sample] = []
-        self.max_sm_mhz, self.stop = 0, threading.Event()
+        self.max_sm_mhz, self.own_processes, self.stop = 0, 1, threading.Event()
         self.thread: threading.Thread | None = None
 
     def _sample(self, uuid: str) -> None:
@@ -55,16 +55,17 @@ class Monitor:
                 reasons = nvml.nvmlDeviceGetCurrentClocksEventReasons(gpu)
                 self.samples.append(Sample(len(processes), next(clocks), next(clocks), reasons))
 
-    def start(self, gpu_uuid: str | None) -> None:
+    def start(self, gpu_uuid: str | None, own_processes: int = 1) -> None:
         """Only the first call counts."""
         if gpu_uuid and not self.thread:
+            self.own_processes = own_processes
             self.thread = threading.Thread(target=self._sample, args=[gpu_uuid], daemon=True)
             self.thread.start()
 
     @property
     def conditions(self) -> Conditions | None:
         """None where NVML did not answer."""
-        return conditions_of(list(self.samples), self.max_sm_mhz) if self.samples else None
+        return conditions_of(list(self.samples), self.max_sm_mhz, self.own_processes) if self.samples else None
 
 
 @contextlib.contextmanager

@@ -9,11 +9,11 @@ import check_equivalence
 from kernelproof.boards.board import Board
 from kernelproof.boards.registry import board_module
 from kernelproof.judge.guards.witness import is_within
-from kernelproof.judge.messages import JUDGING, REHEARSING, timer_module
+from kernelproof.judge.messages import JUDGING, timer_module
 from kernelproof.records.files import content_digest, read_bytes
 from kernelproof.solution.equivalence import ast_digest
 
-ROOTS = ("kernelproof.judge.host.judging", "kernelproof.judge.worker.main", JUDGING, REHEARSING)
+ROOTS = ("kernelproof.judge.host.judging", "kernelproof.judge.worker.main", JUDGING)
 # The judge imports these to keep the ledger and to find a board by name. Neither decides anything.
 BOOKKEEPING = ("kernelproof.archive", "kernelproof.rules.search", "kernelproof.boards.registry")
 

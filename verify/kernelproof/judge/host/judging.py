@@ -2,20 +2,24 @@
 
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from pathlib import Path
 
 from kernelproof.archive import ledger
+from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.host.conditions import monitoring
 from kernelproof.judge.host.digest import judge_digest
+from kernelproof.judge.host.job import prepared_job
 from kernelproof.judge.host.submission import Submission
-from kernelproof.judge.host.supervise import Progress, Supervision, prepared_job
+from kernelproof.judge.host.supervise import Progress, Supervision
 from kernelproof.judge.messages import derive_seed, fresh_seed
 from kernelproof.judge.plan import Options, Plan, plan
 from kernelproof.records.base import FORMAT_VERSION, Failure
 from kernelproof.records.run import Run, Summary
 from kernelproof.rules.disturbances import disturbances
 from kernelproof.rules.search import attempt_of
+from kernelproof.rules.validity import missing_code, record_faults
 from kernelproof.solution.equivalence import program_digest
 from kernelproof.solution.packing import embed
 
@@ -30,6 +34,18 @@ class Judgement:
 
 def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _module_name(file: Path) -> str:
+    """With no folder, which would put the user's paths in the record."""
+    return file.parent.name if file.name == "__init__.py" else file.name.partition(".")[0]
+
+
+def _require_agreeing_board(run: Run, board: Board) -> None:
+    """Whatever else `publish` would hold against a full run that passed, it is the board's doing."""
+    if run.mode == "full" and run.summary.speedup:
+        for fault in record_faults(board, Run.model_validate_json(run.model_dump_json())):
+            raise InputError(f"{board.name} contradicts itself: {fault}")
 
 
 def with_ledger(judgement: Judgement, submission: Submission) -> Judgement:
@@ -59,8 +75,7 @@ def judge(
     if verdict.plan.mode == "full":
         ledger.require_readable()
 
-    with prepared_job(submission, verdict.plan, seed, options.archive) as job:
-        job.needs_baseline, job.gpu = options.needs_baseline, options.gpu
+    with prepared_job(board, [submission], verdict.plan, seed, options) as job:
         try:
             with monitoring() as monitor:
                 supervision.run(job, monitor)
@@ -86,7 +101,7 @@ def judge(
         setup=ready.setup if ready else {},
         machine=ready.machine if ready else None,
         baseline=ready.rival if ready else None,
-        notice=ready.notice if ready else None,
+        notice=verdict.notice or (ready.notice if ready else None),
         summary=Summary(passed=False) if failure else verdict.summary(bootstrap_seed),
         failure=failure,
         tests=verdict.tests,
@@ -94,12 +109,17 @@ def judge(
         probes=verdict.probes,
         benchmarks=verdict.benchmarks,
         baseline_modules_used=sorted(verdict.shared_modules),
+        distributions=dict(sorted(verdict.distributions.items())),
+        outside_modules=sorted({_module_name(Path(file)) for file in verdict.outside_imports}),
+        confinement=job.entrants[0].confinement,
         conditions=monitor.conditions,
         judged_form=submission.solution.form,
         judged=embed(submission.solution),
     )
+    _require_agreeing_board(run, board)
     notices = [run.notice, *notices] if run.notice else notices
     notices += [f"The run was disturbed: {cause}." for cause in disturbances(run)]
+    notices += [f"The run cannot be published: {cause}." for cause in missing_code(run)]
     return with_ledger(
         Judgement(run, notices, supervision.output.decode(errors="replace"), verdict.outside_imports), submission
     )

@@ -1,12 +1,14 @@
 """Chooses the entries of an archive that this machine is to run again."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kernelproof.archive.audit import Claim
+from kernelproof.boards.board import SGLANG_MODULES, Board
 from kernelproof.boards.registry import find_board
-from kernelproof.errors import InputError
+from kernelproof.errors import CannotCheck, InputError
 from kernelproof.judge.gpus import gpu_names
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.plan import Options
@@ -41,8 +43,31 @@ def _runnable_here(claims: list[Claim]) -> list[Claim]:
     return [claim for claim in claims if claim.track in gpu_tracks or claim.track == CPU] or claims
 
 
+def _first_builds(boards: Sequence[Board]) -> str | None:
+    """What a verifier should know before the wait."""
+    if not any(board.shared_modules == SGLANG_MODULES for board in boards):
+        return None
+    return (
+        "Each entry takes one to three minutes on 16 cores. The first time, SGLang also builds its kernels, which"
+        " takes about ten minutes more; it keeps them for later runs."
+    )
+
+
+def _rerun(claim: Claim, run: Callable[[], Run]) -> Reproduction:
+    try:
+        reproduction = compare_with_record(claim.result, claim.run, run())
+    except CannotCheck as error:
+        detail = str(error).removeprefix(f"{claim.path}: ")
+        reproduction = Reproduction(claim.result.problem, "not comparable", claim.result.speedup, None, detail)
+    return dataclasses.replace(reproduction, entry=claim.place)
+
+
 def rerun_claims(
-    root: Path, claims: list[Claim], run: Callable[[Submission, Options], Run], note: Callable[[str], None]
+    root: Path,
+    claims: list[Claim],
+    sandbox: bool,
+    run: Callable[[Submission, Options], Run],
+    note: Callable[[str], None],
 ) -> list[Reproduction]:
     planned, runnable = [], _runnable_here(claims)
     for claim in claims:
@@ -51,10 +76,13 @@ def rerun_claims(
         elif claim.solution is None:
             raise InputError(f"{claim.path}: missing, so there is nothing to rerun")
         else:
-            options = Options(on_cpu=claim.track == CPU, needs_baseline=True, archive=root)
+            options = Options(on_cpu=claim.track == CPU, needs_baseline=True, archive=root, sandbox=sandbox)
             board = find_board(claim.result.problem, claim.run.protocol.name if claim.run else None)
             planned.append((claim, Submission(claim.solution, board), options))
-    return [
-        dataclasses.replace(compare_with_record(claim.result, claim.run, run(submission, options)), entry=claim.place)
-        for claim, submission, options in planned
-    ]
+    if wait := _first_builds([submission.board for _, submission, options in planned if not options.on_cpu]):
+        note(wait)
+    reproductions = []
+    for number, (claim, submission, options) in enumerate(planned, 1):
+        note(f"Rerunning {claim.label} ({number} of {len(planned)})")
+        reproductions.append(_rerun(claim, functools.partial(run, submission, options)))
+    return reproductions

@@ -9,16 +9,19 @@ from kernelproof.judge.host.judging import Judgement
 from kernelproof.judge.host.submission import Submission
 from kernelproof.records.files import to_json
 from kernelproof.records.run import Run
+from kernelproof.rules.disturbances import disturbances, inconclusive
 from kernelproof.solution.sources import RUNS, is_source
 
 
 def save_run(judgement: Judgement, out: Path) -> Path:
     """`out` is a folder or a .json file."""
-    run = judgement.run
+    run, was_there = judgement.run, out.is_file()
     stem = f"{run.problem}-{run.finished_at.replace('-', '').replace(':', '')}"
     write_file(path := out if out.suffix == ".json" else new_file(out, stem), to_json(run.model_dump(mode="json")))
     if judgement.output:
         write_file(path.with_suffix(".log"), judgement.output.encode())
+    elif out.suffix == ".json" and was_there:  # an earlier run's log would seem to be this one's
+        path.with_suffix(".log").unlink(missing_ok=True)
     return path
 
 
@@ -45,6 +48,9 @@ def verdict_line(run: Run) -> str:
         low, high = summary.speedup_ci
         saved = "" if summary.time_saved is None else f", {summary.time_saved:.1%} of the time saved"
         score = f"score {summary.score_us:.1f} us{saved}"
-        return f"PASSED: {summary.speedup:.3f}x (95% interval {low:.3f} to {high:.3f}), {score}"
+        figures = f"{summary.speedup:.3f}x (95% interval {low:.3f} to {high:.3f})"
+        if inconclusive(run):
+            return f"PASSED, but its time is inconclusive: {figures}"
+        return f"PASSED{', but disturbed' if any(disturbances(run)) else ''}: {figures}, {score}"
     count = len(run.tests + run.hidden + run.probes) + len(run.benchmarks)
     return f"PASSED: {count} cases; a {run.mode} run with no score"

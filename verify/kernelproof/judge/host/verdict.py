@@ -1,17 +1,33 @@
 """Turns a worker's measurements into a verdict."""
 
 import statistics
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 from kernelproof.boards.board import Board
+from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
-from kernelproof.judge.messages import Ready, Timed
+from kernelproof.judge.messages import Ready, Timed, Used
 from kernelproof.judge.plan import Plan
 from kernelproof.records.base import Check, FailureKind
-from kernelproof.records.run import Benchmark, Peer, Summary, Test
+from kernelproof.records.run import Benchmark, Mode, Peer, Summary, Test
 from kernelproof.records.timings import Samples
 from kernelproof.rules.contest import Contest
 from kernelproof.rules.protocols.table import present_protocol
+from kernelproof.rules.validity import bound_faults, work_faults
+
+INTERPRETER_NOTICE = "The run is checked but not timed, because it ran kernels in Triton's interpreter."
+RECORDED_AS_MEASURED = {
+    "name",
+    "runs_ns",
+    "checks",
+    "bytes",
+    "flops",
+    "redraws",
+    "measurements",
+    "noise",
+    "off_clock_ns",
+}
 
 
 def require_right(case: str, checks: list[Check], baseline_checks: list[Check]) -> None:
@@ -36,7 +52,9 @@ class Verdict:
     probes: list[Test] = field(default_factory=list)
     benchmarks: list[Benchmark] = field(default_factory=list)
     shared_modules: list[str] = field(default_factory=list)
+    distributions: dict[str, str] = field(default_factory=dict)
     outside_imports: dict[str, str | None] = field(default_factory=dict)
+    notice: str | None = None
 
     @property
     def finished(self) -> list[Test | Benchmark]:
@@ -47,11 +65,28 @@ class Verdict:
         track = self.ready.machine.track if self.ready else self.board.first_track
         return Contest(self.board, present_protocol(self.board), track)
 
+    def add_usage(self, used: Used) -> None:
+        self.shared_modules = used.shared_modules
+        self.distributions |= used.distributions
+        self.outside_imports |= used.outside_files
+
+    def drop_times(self) -> None:
+        """The run becomes a check, in which the scored cases stand in if it has no others."""
+        mode: Mode = "cpu" if self.plan.on_cpu else "partial"
+        self.plan = replace(self.plan, mode=mode, tests=self.plan.tests or self.plan.scored, scored=[])
+        self.benchmarks, self.notice = [], INTERPRETER_NOTICE
+
+    def _require_agreeing_board(self, name: str, faults: Iterable[str]) -> None:
+        """`publish` would refuse the run for these, and they are no fault of the submission's."""
+        for fault in faults:
+            raise InputError(f'{self.board.name} contradicts itself: its case "{name}" {fault}')
+
     def add_test(self, test: Test) -> None:
         for planned, finished in zip(self.plan.groups, (self.tests, self.hidden, self.probes), strict=False):
             if any(case.name == test.name for case in planned):
                 finished.append(test)
         require_right(test.name, test.checks, test.baseline_checks)
+        self._require_agreeing_board(test.name, bound_faults(self.board, test, is_probe=test in self.probes))
 
     def add_timing(self, timed: Timed) -> None:
         require_right(timed.name, timed.checks, timed.rival_checks)
@@ -71,7 +106,7 @@ class Verdict:
             )
         benchmark = Benchmark.model_validate(
             {
-                **timed.model_dump(include={"name", "runs_ns", "checks", "bytes", "flops"}),
+                **timed.model_dump(include=RECORDED_AS_MEASURED),
                 **times,
                 "case": case.identity | {"seed": timed.seed},
                 "baseline_runs_ns": timed.rival_runs_ns,
@@ -82,6 +117,8 @@ class Verdict:
                 "speed_of_light_ns": self.contest.track.floor_ns(timed.bytes, timed.flops),
             }
         )
+        self._require_agreeing_board(case.name, work_faults(self.board, case, benchmark))
+        self._require_agreeing_board(case.name, bound_faults(self.board, benchmark, is_probe=False))
         self.benchmarks.append(benchmark)
         if fault := self.contest.floor_fault(benchmark):
             raise Failed("below floor", timed.name, fault)

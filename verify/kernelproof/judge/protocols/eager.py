@@ -1,132 +1,202 @@
-"""The eager protocol: plain calls on fresh inputs, by the host's clock, from an idle device until it is idle again."""
+"""The eager protocol: plain calls on fresh inputs, from an idle device until it is idle again, by the worker's clock.
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+Each side has a runner of its own. It is stopped while its inputs are written and while the other side is timed. One
+call goes like this:
+
+    runner                                  worker
+    gets ready for the call, and replies
+                                            stops it, writes the inputs and resumes it
+    wakes the device, and marks AWAKE
+                                            starts the clock, and marks STARTED
+    calls, waits for the device, marks ENDED
+                                            stops the clock
+    copies the output out, marks HANDED_OVER
+                                            stops it, and takes the output
+"""
+
+import os
+import struct
+from collections.abc import Callable
+from statistics import median
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from kernelproof.boards.board import Case, Work
+from kernelproof.boards.board import Case
 from kernelproof.boards.compare import failed
-from kernelproof.boards.problem import Data, Problem, Trial
+from kernelproof.boards.problem import Data, Trial
 from kernelproof.judge.guards.inputs import Inputs, writable_masks
 from kernelproof.judge.guards.memory import span, tensors_in
 from kernelproof.judge.guards.violation import Violation
-from kernelproof.judge.messages import Timed, derive_seed
-from kernelproof.judge.protocols.timer import Call, WorstChecks, control_data, timed_case
-from kernelproof.judge.worker.contestant import Contestant
-from kernelproof.records.base import Overhead
+from kernelproof.judge.link.marks import AWAKE, CLEAR, ENDED, HANDED_OVER, STARTED, Reading
+from kernelproof.judge.link.replies import Done
+from kernelproof.judge.link.tensors import place_in
+from kernelproof.judge.protocols.timer import Call, Counted, Side, SideMaker, Timer
+from kernelproof.judge.runner import entering
+from kernelproof.judge.runner.state import Runner
+from kernelproof.judge.worker.machine import synchronize, usable_cores
+from kernelproof.judge.worker.remote import Remote
+from kernelproof.judge.worker.session import Session
+from kernelproof.records.base import Check, Overhead
+from kernelproof.rules.protocols.eager import EAGER
 
-CHECKED_CALLS = WARM_UP_CALLS = 10
-CONTROL_CALLS = 20
+CONTROL_CALLS = 5
 THREADS = 2
-# Bound before the submission is there, whose patch of one could undo itself before anybody looks.
-CLONE, WAIT_FOR_THE_GPU = torch._C.TensorBase.clone, getattr(torch._C, "_cuda_synchronize", lambda: None)
+# A side may take longer than the other to wake and to hand over: by this share of that time, and this of its own.
+UNTIMED_NOISE, UNTIMED_SHARE = 0.15, 0.03
+# The runner's part of a timed call goes round `Connection`, whose methods are slow and could be replaced.
+READ, WRITE, GO_ON_BYTES = os.read, os.write, struct.calcsize("!i")
+PLAIN_REPLY = struct.pack("!i", len(_PLAIN := Done().model_dump_json().encode())) + _PLAIN
 
 
-class Stopwatch:
-    """Times one call, and keeps its output as it was when the clock stopped."""
+def _use_threads(_: Runner) -> None:
+    torch.set_num_threads(THREADS)
 
-    def __init__(self, device: torch.device) -> None:
-        self.wait = WAIT_FOR_THE_GPU if device.type == "cuda" else lambda: None
-        self.ns = self.threads = 0
-        self.answer: Any = None
 
-    def __call__(self, call: Callable[[], Any]) -> Any:
-        self.wait()
-        start = perf_counter_ns()
+def _require_fair_call(runner: Runner, output: Any) -> None:
+    if (threads := torch.get_num_threads()) > THREADS:
+        raise Violation("threads", f"it gave torch {threads} threads, where the protocol has {THREADS}")
+    if not all(torch.equal(span(kept), span(copy)) for kept, copy in runner.kept.get("outputs", ())):
+        raise Violation("fresh outputs", "a later call changed an output that it had returned")
+    private = (tensor for tensor in tensors_in(output) if tensor.numel() and not place_in(runner.blocks, tensor))
+    runner.kept["outputs"] = [(tensor, tensor.clone()) for tensor in private if tensor.is_contiguous()]
+
+
+def _call(runner: Runner, data: Data, shares_a_core: bool) -> Any:
+    descriptor, word, on_gpu = runner.connection.fileno(), runner.marks.word, runner.device.type == "cuda"
+    wait_for_the_device, offsets = torch._C._cuda_synchronize if on_gpu else lambda: None, list[int]()
+
+    def pause() -> None:
+        WRITE(descriptor, PLAIN_REPLY)
+        READ(descriptor, GO_ON_BYTES)
+
+    def on_the_workers_clock(call: Callable[[], Any]) -> Any:
+        pause()
+        if on_gpu:  # the GPU takes a while to switch from the worker's context, which is no part of the call
+            torch._C._cuda_sleep(1)
+            wait_for_the_device()
+        word[0] = AWAKE
+        while word[0] < STARTED:
+            if shares_a_core:
+                os.sched_yield()
         output = call()
-        self.wait()
-        self.ns = perf_counter_ns() - start
-        with torch._C.DisableTorchFunction():
-            self.answer, self.threads = tree_map_only(torch.Tensor, CLONE, output), torch.get_num_threads()
+        wait_for_the_device()
+        word[0] = ENDED
+        if shares_a_core:  # the worker has slept, to leave its core to the call
+            pause()
+        offsets.extend(runner.copy_out(output))
+        word[0] = HANDED_OVER
+        READ(descriptor, GO_ON_BYTES)
         return output
 
-
-@dataclass
-class Side:
-    """A baseline or a peer, which has only to be right."""
-
-    call: Callable[..., Any]
-    stopwatch: Stopwatch
-    runs_ns: list[int] = field(default_factory=list)
-    worst: WorstChecks = field(default_factory=WorstChecks)
-
-    def run(self, trial: Trial) -> Data:
-        """Gives its inputs as they are afterwards."""
-        self.stopwatch(functools.partial(self.call, data := Inputs(trial.data).data))
-        return data
+    output = runner.call(data, around=on_the_workers_clock)
+    if runner.contestant:
+        _require_fair_call(runner, output)
+    return runner.describe(output, offsets)
 
 
-@dataclass
-class JudgedSide(Side):
-    earlier: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)  # the last outputs, and copies
+class EagerSide(Side):
+    def __init__(self, remote: Remote, data: Data, is_judged: bool) -> None:
+        """A side that is not judged, a baseline or a peer, has only to be right."""
+        super().__init__()
+        self.remote, self.inputs, self.is_judged = remote, remote.inputs_like(data), is_judged
+        self.shares_a_core = len(usable_cores()) <= (THREADS if remote.device.type == "cpu" else 1)
 
-    def run(self, trial: Trial) -> Data:
-        inputs = Inputs(trial.data)
-        output = self.call(inputs.data, around=self.stopwatch)
-        if self.stopwatch.threads > THREADS:
-            raise Violation(
-                "threads", f"it gave torch {self.stopwatch.threads} threads, where the protocol has {THREADS}"
-            )
-        if not all(torch.equal(span(kept), span(copy)) for kept, copy in self.earlier):
-            raise Violation("fresh outputs", "a later call changed an output that it had returned")
-        pairs = zip(tensors_in(output), tensors_in(self.stopwatch.answer), strict=True)
-        given = {inputs.tensors[path].data_ptr() for path in writable_masks(trial.data, trial.writable)}
-        self.earlier = [(own, copy) for own, copy in pairs if own.data_ptr() not in given]
-        if not all(own.is_contiguous() for own, _ in self.earlier):
-            self.worst.add([failed("an output is not contiguous")])
-        return inputs.checked(trial)
+    def load(self, data: Data) -> None:
+        self.data = data
 
+    def _timed_call(self) -> Reading:
+        """Its most is the whole time for which the runner could see its inputs and change its outputs."""
+        remote, shares_a_core = self.remote, self.shares_a_core
+        remote.marks.set(CLEAR)
+        remote.require_still_stopped()
+        remote.send()
+        resumed_ns = perf_counter_ns()
+        remote.resume()
+        start_ns = remote.await_mark(AWAKE, shares_a_core)
+        remote.marks.set(STARTED)
+        if shares_a_core:
+            remote.await_reply()
+            end_ns = perf_counter_ns()
+            remote.reply()
+            remote.send()
+        else:
+            end_ns = remote.await_mark(ENDED, shares_a_core)
+        handed_over_ns = remote.await_mark(HANDED_OVER, shares_a_core)
+        remote.stop()
+        return Reading(end_ns - start_ns, least_ns=end_ns - start_ns, most_ns=handed_over_ns - resumed_ns)
 
-def _alternate(problem: Problem, case: Case, seed: int, sides: Sequence[Side]) -> list[Work]:
-    needed = []
-    for repetition in range(-CHECKED_CALLS - WARM_UP_CALLS, case.repetitions):
-        trial = problem.draw(case, derive_seed(seed, repetition))
-        needed.append(trial.work)
-        called = [(side, side.run(trial)) for side in (sides if repetition % 2 else sides[::-1])]
-        for side, after in called:
-            if repetition >= 0:
-                side.runs_ns.append(side.stopwatch.ns)
-            if not -WARM_UP_CALLS <= repetition < 0:
-                side.worst.add(trial.check(after, side.stopwatch.answer))
-        if not all(side.worst.hold for side in sides):
-            break
-    return needed
+    def time(self) -> Reading:
+        remote = self.remote
+        with remote.blame():
+            self.inputs.load_scalars(self.data)
+            remote.ask(_call, self.inputs.data, self.shares_a_core)
+            self.inputs.load(self.data)
+            synchronize(remote.device)
+            reading = self._timed_call()
+            outbox, self.after = remote.outbox(), Inputs(self.inputs.data)
+            synchronize(remote.device)
+            remote.send()
+            remote.resume()
+            self.answer = remote.output(remote.finish(), outbox)
+        self.has_interpreted = remote.has_interpreted
+        return reading
 
+    def check(self, trial: Trial) -> list[Check]:
+        with self.remote.blame():
+            if not self.is_judged:
+                return trial.check(self.after.data, self.answer)
+            self.inputs.bands.require_untouched()
+            checks = trial.check(self.after.checked(trial), self.answer)
+        written = [self.inputs.tensors[path] for path in writable_masks(trial.data, trial.writable)]
+        written_forms = {(tensor.shape, tensor.stride()) for tensor in written}  # which it may return as they are
+        if not all(x.is_contiguous() or (x.shape, x.stride()) in written_forms for x in tensors_in(self.answer)):
+            checks.append(failed("an output is not contiguous"))
+        return checks
 
-class EagerTimer:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        torch.set_num_threads(THREADS)
-
-    def control_ns(self, baseline: Call, data: Data) -> float:
+    def control_ns(self, data: Data) -> float:
         """The least, because the host's other work only ever adds to a time."""
-        stopwatch, times = Stopwatch(self.device), []
-        for _ in range(CONTROL_CALLS):
-            stopwatch(functools.partial(baseline, Inputs(data).data))
-            times.append(stopwatch.ns)
-        return min(times)
+        self.load(data)
+        return min(self.time().ns for _ in range(CONTROL_CALLS))
 
-    def time_submission(
-        self, problem: Problem, case: Case, seed: int, contestant: Contestant, baseline: Call | None
-    ) -> Timed:
-        sides: list[Side] = [JudgedSide(contestant.call, Stopwatch(self.device))]
-        sides += [Side(baseline, Stopwatch(self.device))] if baseline else []
-        needed = _alternate(problem, case, seed, sides)
-        beside_ns = self.control_ns(baseline, control_data(problem, case, seed)) if baseline else None
-        return timed_case(case, seed, sides, needed, Overhead(overhead_ns=0), beside_ns)
 
-    def time_pair(self, problem: Problem, case: Case, seed: int, new: Call, old: Call) -> Timed:
-        sides = [JudgedSide(call, Stopwatch(self.device)) for call in (new, old)]
-        return timed_case(case, seed, sides, _alternate(problem, case, seed, sides), Overhead(overhead_ns=0), None)
+def _untimed_ns(side: Side) -> float:
+    """By how much its median would grow if the clock ran for as long as it was awake."""
+    return median(own.most_ns for own in side.readings) - median(own.ns for own in side.readings)
 
-    def time_peer(self, problem: Problem, case: Case, seed: int, peer: Call) -> Timed:
-        sides = [Side(peer, Stopwatch(self.device))]
-        return timed_case(case, seed, sides, _alternate(problem, case, seed, sides), Overhead(overhead_ns=0), None)
+
+class EagerTimer(Timer):
+    protocol = EAGER
+    checked_calls = warm_up_calls = 10
+
+    def __init__(self, _: torch.device) -> None:
+        torch.set_num_threads(1)  # a second thread would go on spinning, on a core that the timed side needs
+
+    def equip(self, remote: Remote) -> None:
+        remote.ask(_use_threads)
+
+    def side(self, contestant: Remote, data: Data) -> Side:
+        return EagerSide(contestant, data, is_judged=True)
+
+    def rival(self, session: Session, role: Literal["baseline", "peer"], call: Call) -> SideMaker:
+        self.equip(remote := session.rival_runner(role))
+
+        def side(case: Case, data: Data) -> Side | None:
+            has_answered = remote.ask(entering.warm_up_rival, case, session.seed("warm-up"))
+            return EagerSide(remote, data, is_judged=False) if has_answered or role == "baseline" else None
+
+        return side
+
+    def samples(self, side: Side, other: Side | None, overhead: Overhead) -> Counted:
+        """A side can see its inputs only once it is resumed, so work that it keeps off the clock shows beside it."""
+        times = [reading.ns for reading in side.readings]
+        if not (other and isinstance(side, EagerSide) and side.is_judged):
+            return Counted(times)
+        excess_ns = _untimed_ns(side) - _untimed_ns(other)
+        if excess_ns <= UNTIMED_NOISE * _untimed_ns(other) + UNTIMED_SHARE * median(times):
+            return Counted(times, excess_ns)
+        return Counted([ns + round(excess_ns) for ns in times], excess_ns, is_charged=True)
 
 
 TIMER = EagerTimer

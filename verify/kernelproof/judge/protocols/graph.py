@@ -1,118 +1,169 @@
-"""The challenge's protocol: each side is one CUDA graph, replayed on a cold L2 and its own copy of fresh inputs."""
+"""The challenge's protocol: each side is one CUDA graph, replayed on a cold L2 and its own copy of fresh inputs.
 
+A submission's graph lives in its runner, and so do the events that time it. The worker holds every sample against
+its own clock.
+"""
+
+import abc
 import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from time import perf_counter_ns
+from typing import Any, Literal
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from kernelproof.boards.board import Case
-from kernelproof.boards.problem import Data, Problem, Trial
+from kernelproof.boards.problem import Data, Trial
+from kernelproof.judge.guards.clock import MARKS_JITTER_NS, UNSEEN, time_off_the_clock
 from kernelproof.judge.guards.inputs import Inputs
-from kernelproof.judge.guards.memory import poison
-from kernelproof.judge.messages import Lap, Timed, derive_seed
-from kernelproof.judge.protocols.replay import Captured, ColdTimer
-from kernelproof.judge.protocols.timer import Call, WorstChecks, control_data, timed_case
-from kernelproof.judge.worker.contestant import Contestant
+from kernelproof.judge.guards.memory import cloned, poison
+from kernelproof.judge.guards.violation import Violation
+from kernelproof.judge.link.marks import CLEAR, Reading
+from kernelproof.judge.protocols.replay import Captured, ColdTimer, witness
+from kernelproof.judge.protocols.timer import Call, Counted, Side, SideMaker, Timer
+from kernelproof.judge.runner.state import Runner
+from kernelproof.judge.worker.remote import Remote
+from kernelproof.judge.worker.session import Session
+from kernelproof.records.base import Check, Overhead
+from kernelproof.rules.protocols.graph import GRAPH
 
 CONTROL_REPLAYS = 9
-LAPS, LAP_NS, LAP_REPLAYS = 3, 5e6, range(2, 200)
 
 
-@dataclass
-class Side:
-    call: Call
+def make_timer(runner: Runner) -> None:
+    runner.kept["timer"] = ColdTimer(runner.marks)
+
+
+def _capture(runner: Runner, data: Data) -> None:
+    runner.kept.pop("graph", None)  # first, so that its memory can be used again
+    runner.kept["graph"] = Captured(lambda: runner.call(tree_map_only(torch.Tensor, torch.Tensor.detach, data)))
+    torch.cuda.synchronize()
+
+
+def _poison(runner: Runner) -> None:
+    poison(runner.kept["graph"].output)
+    torch.cuda.synchronize()
+
+
+def _replay(runner: Runner) -> Sequence[Any]:
+    elapsed_ns = runner.kept["timer"].launch(runner.kept["graph"])
+    output = runner.hand_over(runner.kept["graph"].output)
+    return [elapsed_ns(), output]
+
+
+def replay_in(remote: Remote) -> tuple[Reading, Any]:
+    """Replays the runner's graph, and gives its output too."""
+    with remote.blame():
+        remote.marks.set(CLEAR)
+        since_ns = perf_counter_ns()
+        remote.start(_replay)
+        seen = witness(remote.marks, since_ns, remote.has_replied)
+        match remote.finish():
+            case [int(ns), output] if seen:
+                return Reading(ns, *seen), cloned(remote.output(output))
+        raise Violation("parent's clock", "a replay left no marks for the judge's clock")
+
+
+class GraphSide(Side):
     inputs: Inputs
-    captured: Captured
-    runs_ns: list[int] = field(default_factory=list)
-    worst: WorstChecks = field(default_factory=WorstChecks)
 
-    @classmethod
-    def capture(cls, call: Call, data: Data) -> "Side":
-        inputs = Inputs(data)
-        return cls(call, inputs, Captured(lambda: call(inputs.data)))
+    @abc.abstractmethod
+    def capture(self) -> None: ...
+
+    @abc.abstractmethod
+    def poison(self) -> None: ...
 
     def load(self, data: Data) -> None:
         # A graph has its scalars built in. It is captured again on the old tensors, so no host code sees the new ones.
         if self.inputs.load_scalars(data):
-            self.captured = Captured(lambda: self.call(self.inputs.data))
-        poison(self.captured.output)
+            self.capture()
+        self.poison()
         self.inputs.load(data)
 
-    def check(self, trial: Trial, after: Data) -> None:
-        self.worst.add(trial.check(after, self.captured.answer))
-
-    def control_ns(self, data: Data, timer: ColdTimer) -> float:
+    def control_ns(self, data: Data) -> float:
         times = []
         for _ in range(CONTROL_REPLAYS):
             self.load(data)
-            times.append(timer.replay_ns(self.captured))
+            times.append(self.time().ns)
         return statistics.median(times)
 
-    def run_laps(self, send: Callable[[Lap], None]) -> None:
-        """Replays back to back between two messages, which the parent times by its own clock."""
-        replays = max(LAP_REPLAYS.start, min(round(LAP_NS / max(self.runs_ns[-1], 1)), LAP_REPLAYS.stop))
-        for _ in range(LAPS):
-            torch.cuda.synchronize()
-            send(Lap(replays=0))
-            for _ in range(replays):
-                self.captured.graph.replay()
-            torch.cuda.synchronize()
-            send(Lap(replays=replays))
+
+class LocalSide(GraphSide):
+    """A baseline or a peer, in the worker's own process."""
+
+    def __init__(self, call: Call, data: Data, timer: ColdTimer) -> None:
+        super().__init__()
+        self.call, self.inputs, self.timer = call, Inputs(data), timer
+        self.capture()
+
+    def capture(self) -> None:
+        self.captured = Captured(lambda: self.call(self.inputs.data))
+
+    def poison(self) -> None:
+        poison(self.captured.output)
+
+    def time(self) -> Reading:
+        return self.timer.replay(self.captured)
+
+    def check(self, trial: Trial) -> list[Check]:
+        return trial.check(self.inputs.data, self.captured.answer)
 
 
-def replay_in_turn(sides: Sequence[Side], data: Data, repetition: int, timer: ColdTimer) -> None:
-    for side in sides:
-        side.load(data)
-    for side in sides if repetition % 2 else reversed(sides):
-        side.runs_ns.append(timer.replay_ns(side.captured))
+class RemoteSide(GraphSide):
+    def __init__(self, remote: Remote, data: Data) -> None:
+        super().__init__()
+        self.remote, self.inputs = remote, remote.inputs_like(data)
+        self.capture()
+
+    def capture(self) -> None:
+        self.remote.ask(_capture, self.inputs.data)
+
+    def poison(self) -> None:
+        self.remote.ask(_poison)
+
+    def time(self) -> Reading:
+        reading, self.answer = replay_in(self.remote)
+        return reading
+
+    def check(self, trial: Trial) -> list[Check]:
+        with self.remote.blame():
+            return trial.check(self.inputs.checked(trial), self.answer)
 
 
-def time_case(
-    problem: Problem,
-    case: Case,
-    seed: int,
-    calls: Sequence[Call],
-    timer: ColdTimer,
-    send: Callable[[Lap], None] | None = None,
-) -> Timed:
-    """`calls` is the implementation under test, then its rival if there is one. A wrong output ends the case."""
-    first_data = control_data(problem, case, seed)
-    own, *rivals = sides = [Side.capture(call, first_data) for call in calls]
-    overhead, needed = timer.overhead(), []
-    for repetition in range(case.repetitions):
-        trial = problem.draw(case, derive_seed(seed, repetition))
-        needed.append(trial.work)
-        replay_in_turn(sides, trial.data, repetition, timer)
-        own.check(trial, own.inputs.checked(trial))
-        for rival in rivals:
-            rival.check(trial, rival.inputs.data)
-        if not all(side.worst.hold for side in sides):
-            break
-    rival_control_ns = rivals[0].control_ns(first_data, timer) if rivals and send else None
-    if send:
-        own.run_laps(send)
-    return timed_case(case, seed, sides, needed, overhead, rival_control_ns)
+class GraphTimer(Timer):
+    protocol = GRAPH
 
-
-class GraphTimer:
     def __init__(self, _: torch.device) -> None:
-        self.timer = ColdTimer()
+        self.cold = ColdTimer()
 
-    def control_ns(self, baseline: Call, data: Data) -> float:
-        return Side.capture(baseline, data).control_ns(data, self.timer)
+    def equip(self, remote: Remote) -> None:
+        remote.ask(make_timer)
 
-    def time_submission(
-        self, problem: Problem, case: Case, seed: int, contestant: Contestant, baseline: Call | None
-    ) -> Timed:
-        calls: list[Call] = [contestant.call, baseline] if baseline else [contestant.call]
-        return time_case(problem, case, seed, calls, self.timer, contestant.send)
+    def side(self, contestant: Remote, data: Data) -> Side:
+        return RemoteSide(contestant, data)
 
-    def time_pair(self, problem: Problem, case: Case, seed: int, new: Call, old: Call) -> Timed:
-        return time_case(problem, case, seed, [new, old], self.timer)
+    def rival(self, session: Session, role: Literal["baseline", "peer"], call: Call) -> SideMaker:
+        def side(case: Case, data: Data) -> Side | None:
+            is_refused = role == "peer" and call(Inputs(data).data) is None
+            return None if is_refused else LocalSide(call, data, self.cold)
 
-    def time_peer(self, problem: Problem, case: Case, seed: int, peer: Call) -> Timed:
-        return time_case(problem, case, seed, [peer], self.timer)
+        return side
+
+    def overhead(self) -> Overhead:
+        return self.cold.overhead()
+
+    def samples(self, side: Side, other: Side | None, overhead: Overhead) -> Counted:
+        times = [reading.ns for reading in side.readings]
+        if not isinstance(side, RemoteSide):
+            return Counted(times)
+        if not isinstance(other, LocalSide):  # the tiny graphs were replayed in a tighter loop, and are a looser guide
+            trusted, jitter_ns = self.cold.tiny_readings, 2 * MARKS_JITTER_NS
+        else:
+            trusted, jitter_ns = other.readings, MARKS_JITTER_NS
+        with side.remote.blame():
+            off_clock_ns = time_off_the_clock(side.readings, trusted, overhead.overhead_ns, jitter_ns)
+        return Counted(times, off_clock_ns, noise=UNSEEN if off_clock_ns is None else None)
 
 
 TIMER = GraphTimer

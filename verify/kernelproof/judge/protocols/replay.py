@@ -1,13 +1,18 @@
 """One CUDA-graph replay, timed on a cold L2."""
 
+import ctypes
 import statistics
+import weakref
 from collections.abc import Callable
+from time import perf_counter_ns
 from typing import Any
 
 import torch
 
+from kernelproof.judge import driver
 from kernelproof.judge.guards.l2 import release_persisting_lines
 from kernelproof.judge.guards.memory import cloned
+from kernelproof.judge.link.marks import CLEAR, ENDED, PAGE_BYTES, STARTED, Marks, Reading
 from kernelproof.records.base import Overhead
 
 SPIN_CYCLES = 600_000  # about 300 us, in which the host queues the rest of the repetition
@@ -26,27 +31,71 @@ class Captured:
         self.answer: Any = None  # the output as it was when the last timed replay ended
 
 
+def witness(marks: Marks, since_ns: int, is_over: Callable[[], bool]) -> tuple[int, int] | None:
+    """The least and the most time between a replay's two marks, by this process's clock. None if one is missing."""
+    start = marks.watch(STARTED, since_ns, is_over)
+    end = start and marks.watch(ENDED, start.earliest_ns, is_over)
+    return (max(end.earliest_ns - start.latest_ns, 0), end.latest_ns - start.earliest_ns) if start and end else None
+
+
+def _unregister(page: int, _kept_until_now: Marks) -> None:
+    driver.bindings().cuMemHostUnregister(page)
+
+
 class ColdTimer:
-    def __init__(self) -> None:
+    """CUDA events time a replay. Just outside them the GPU writes two marks, which another process can watch."""
+
+    def __init__(self, marks: Marks | None = None) -> None:
+        self.marks = marks or Marks()
+        page = ctypes.addressof(ctypes.c_char.from_buffer(self.marks.page))
         self.flush = torch.ones(FLUSH_BYTES // 4, device="cuda")
+        driver.call("cuMemHostRegister", page, PAGE_BYTES, driver.bindings().CU_MEMHOSTREGISTER_DEVICEMAP)
+        self.word = driver.call("cuMemHostGetDevicePointer", page, 0)
+        weakref.finalize(self, _unregister, page, self.marks).atexit = False
+        # Reading leaves nothing useful in L2, and nothing dirty. A graph cannot be changed by replacing an operator.
+        self.spin_and_flush = Captured(lambda: (torch.cuda._sleep(SPIN_CYCLES), self.flush.sum()))
         self.cell = torch.zeros(1, device="cuda")
         self.one_node = Captured(lambda: self.cell.add_(1))
         self.two_nodes = Captured(lambda: self.cell.add_(1).add_(1))
+        self.tiny_readings: list[Reading] = []  # of those two graphs, when the fixed cost was last measured
 
-    def replay_ns(self, captured: Captured) -> int:
+    def launch(self, captured: Captured) -> Callable[[], int]:
+        """Gives a function that waits for the replay, and gives its time."""
+        # The first replay after the GPU has come from another process takes 0.9 us longer on an H200.
+        self._launch(self.one_node, CLEAR, CLEAR)()
+        return self._launch(captured, STARTED, ENDED)
+
+    def _launch(self, captured: Captured, first_mark: int, second_mark: int) -> Callable[[], int]:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        stream = torch.cuda.current_stream().cuda_stream
         release_persisting_lines()
-        torch.cuda._sleep(SPIN_CYCLES)
-        self.flush.sum()  # reading leaves nothing useful in L2, and nothing dirty
+        self.spin_and_flush.graph.replay()
+        driver.call("cuStreamWriteValue32", stream, self.word, first_mark, 0)
         start.record()
         captured.graph.replay()
         end.record()
+        driver.call("cuStreamWriteValue32", stream, self.word, second_mark, 0)
+
+        def elapsed_ns() -> int:
+            end.synchronize()
+            return round(start.elapsed_time(end) * 1e6)
+
+        return elapsed_ns
+
+    def replay(self, captured: Captured) -> Reading:
+        torch.cuda.synchronize()
+        self.marks.set(CLEAR)
+        since_ns, elapsed_ns = perf_counter_ns(), self.launch(captured)
         captured.answer = cloned(captured.output)
-        end.synchronize()
-        return round(start.elapsed_time(end) * 1e6)
+        seen = witness(self.marks, since_ns, torch.cuda.current_stream().query)
+        return Reading(elapsed_ns(), *(seen or (0, perf_counter_ns() - since_ns)))
+
+    def replay_ns(self, captured: Captured) -> int:
+        return self.replay(captured).ns
 
     def overhead(self) -> Overhead:
         """The fixed cost of a replay is what a graph of no nodes would take."""
-        pairs = [(self.replay_ns(self.one_node), self.replay_ns(self.two_nodes)) for _ in range(OVERHEAD_REPETITIONS)]
-        one, two = map(statistics.median, zip(*pairs, strict=True))
+        pairs = [(self.replay(self.one_node), self.replay(self.two_nodes)) for _ in range(OVERHEAD_REPETITIONS)]
+        self.tiny_readings = [reading for pair in pairs for reading in pair]
+        one, two = (statistics.median(reading.ns for reading in side) for side in zip(*pairs, strict=True))
         return Overhead(overhead_ns=max(2 * one - two, 0), node_ns=two - one)

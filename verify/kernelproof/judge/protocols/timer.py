@@ -1,16 +1,27 @@
-"""What the worker needs of a protocol. Each protocol's module names its class `TIMER`."""
+"""What the protocols share: two sides take turns on fresh inputs, and every timed output is checked.
 
+Each protocol's module names its class `TIMER`.
+"""
+
+import abc
+import pkgutil
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple
+
+import torch
 
 from kernelproof.boards.board import Case, Work
-from kernelproof.boards.problem import Data, Problem
-from kernelproof.judge.messages import Timed, derive_seed
-from kernelproof.judge.worker.contestant import Contestant
+from kernelproof.boards.problem import Data, Problem, Trial
+from kernelproof.judge.link.marks import Reading
+from kernelproof.judge.messages import Timed, derive_seed, timer_module
+from kernelproof.judge.worker.remote import Remote
+from kernelproof.judge.worker.session import Session
 from kernelproof.records.base import Check, Overhead
+from kernelproof.rules.protocols.protocol import Protocol
 
 Call = Callable[[Data], Any]
+MOST_REDRAWS = 3  # in one case
 
 
 def _severity(check: Check) -> float:
@@ -32,33 +43,74 @@ class WorstChecks:
         return all(check.holds for check in self.by_name.values())
 
 
-class Measured(Protocol):
+def is_the_draws_fault(checks: Sequence[Check], baseline_checks: Sequence[Check]) -> bool:
+    """The baseline has missed a bound, as it does on a near-tie in a router, and the submission has missed no other."""
+    missed = {check.name for check in baseline_checks if not check.holds}
+    return bool(missed) and all(check.holds or check.name in missed for check in checks)
+
+
+class Counted(NamedTuple):
+    """The samples that count for a side."""
+
     runs_ns: list[int]
-    worst: WorstChecks
+    off_clock_ns: float | None = None  # by how much a call took longer than measured, as far as the worker could see
+    is_charged: bool = False  # that was too much, and has been added to each sample
+    noise: str | None = None
 
 
-def timed_case(
-    case: Case,
-    seed: int,
-    sides: Sequence[Measured],
-    needed: Sequence[Work],
-    overhead: Overhead,
-    rival_beside_ns: float | None,
-) -> Timed:
-    """`sides` is the implementation under test, then its rival if there is one."""
-    own, *rivals = sides
-    return Timed(
-        name=case.name,
-        seed=seed,
-        overhead=overhead,
-        runs_ns=own.runs_ns,
-        rival_runs_ns=[ns for rival in rivals for ns in rival.runs_ns],
-        checks=list(own.worst.by_name.values()),
-        rival_checks=[check for rival in rivals for check in rival.worst.by_name.values()],
-        bytes=statistics.median(work.bytes for work in needed),
-        flops=statistics.median(work.flops for work in needed),
-        rival_beside_ns=rival_beside_ns,
-    )
+class Side(abc.ABC):
+    """One implementation in one case."""
+
+    has_interpreted = False
+
+    def __init__(self) -> None:
+        self.readings: list[Reading] = []
+        self.worst = WorstChecks()
+
+    @abc.abstractmethod
+    def load(self, data: Data) -> None: ...
+
+    @abc.abstractmethod
+    def time(self) -> Reading:
+        """One call on what was loaded."""
+
+    @abc.abstractmethod
+    def check(self, trial: Trial) -> list[Check]:
+        """Of that call."""
+
+    @abc.abstractmethod
+    def control_ns(self, data: Data) -> float:
+        """Its time on fixed inputs, which can be compared with the same from another moment."""
+
+
+SideMaker = Callable[[Case, Data], Side | None]  # from inputs of the case's shapes; a peer may have nothing for it
+
+
+class Timer(abc.ABC):
+    protocol: Protocol
+    checked_calls = warm_up_calls = 0  # before those that are timed
+
+    @abc.abstractmethod
+    def equip(self, remote: Remote) -> None:
+        """Readies a runner for this protocol, before it has imported a submission."""
+
+    @abc.abstractmethod
+    def side(self, contestant: Remote, data: Data) -> Side: ...
+
+    @abc.abstractmethod
+    def rival(self, session: Session, role: Literal["baseline", "peer"], call: Call) -> SideMaker:
+        """`call` is that rival in the worker's own process."""
+
+    def overhead(self) -> Overhead:
+        return Overhead(overhead_ns=0)
+
+    @abc.abstractmethod
+    def samples(self, side: Side, other: Side | None, overhead: Overhead) -> Counted:
+        """Raises if the side has reported false times."""
+
+
+def timer_of(protocol: str, device: torch.device) -> Timer:
+    return pkgutil.resolve_name(f"{timer_module(protocol)}:TIMER")(device)
 
 
 def control_data(problem: Problem, case: Case, seed: int) -> Data:
@@ -66,16 +118,56 @@ def control_data(problem: Problem, case: Case, seed: int) -> Data:
     return problem.draw(case, derive_seed(seed, "capture")).data
 
 
-class Timer(Protocol):
-    def control_ns(self, baseline: Call, data: Data) -> float:
-        """Its time on fixed inputs, which can be compared with the same from another moment."""
+def time_in_turn(sides: Sequence[Side], data: Data, repetition: int) -> list[Reading]:
+    for side in sides:
+        side.load(data)
+    readings = {side: side.time() for side in (sides if repetition % 2 else reversed(sides))}
+    return [readings[side] for side in sides]
 
-    def time_submission(
-        self, problem: Problem, case: Case, seed: int, contestant: Contestant, baseline: Call | None
-    ) -> Timed:
-        """A wrong output ends the case."""
 
-    def time_pair(self, problem: Problem, case: Case, seed: int, new: Call, old: Call) -> Timed:
-        """Of two submissions, which are called as `Contestant.call` is."""
+def _alternate(
+    problem: Problem, case: Case, seed: int, sides: Sequence[Side], timer: Timer, most_redraws: int
+) -> tuple[list[Work], int]:
+    """Fills in each side's readings and checks. A wrong output ends it. Gives the draws' work, and the redraws."""
+    needed, redraws, repetition = [], 0, -timer.checked_calls - timer.warm_up_calls
+    while repetition < case.repetitions and all(side.worst.hold and not side.has_interpreted for side in sides):
+        trial = problem.draw(
+            case, derive_seed(seed, f"{repetition} after {redraws} redraws" if redraws else repetition)
+        )
+        readings = time_in_turn(sides, trial.data, repetition)
+        is_warm_up = -timer.warm_up_calls <= repetition < 0
+        checks = [[] if is_warm_up else side.check(trial) for side in sides]
+        if redraws < most_redraws and is_the_draws_fault(*checks):
+            redraws += 1
+            continue
+        needed.append(trial.work)
+        for side, reading, side_checks in zip(sides, readings, checks, strict=True):
+            side.worst.add(side_checks)
+            side.readings += [reading] if repetition >= 0 else []
+        repetition += 1
+    return needed, redraws
 
-    def time_peer(self, problem: Problem, case: Case, seed: int, peer: Call) -> Timed: ...
+
+def time_case(
+    problem: Problem, case: Case, seed: int, sides: Sequence[Side], timer: Timer, redraws: bool = False
+) -> Timed:
+    """`sides` is the implementation under test, then its rival if there is one. `redraws` is for a baseline."""
+    own, rival = sides[0], sides[1] if sides[1:] else None
+    overhead = timer.overhead()
+    needed, redrawn = _alternate(problem, case, seed, sides, timer, MOST_REDRAWS if redraws and rival else 0)
+    timed = Timed(
+        name=case.name,
+        seed=seed,
+        overhead=overhead,
+        runs_ns=[],
+        rival_runs_ns=[],
+        checks=list(own.worst.by_name.values()),
+        rival_checks=list(rival.worst.by_name.values()) if rival else [],
+        bytes=statistics.median(work.bytes for work in needed),
+        flops=statistics.median(work.flops for work in needed),
+        redraws=redrawn,
+    )
+    if len(own.readings) == case.repetitions:
+        timed.runs_ns, timed.off_clock_ns, timed.is_charged, timed.noise = timer.samples(own, rival, overhead)
+        timed.rival_runs_ns = timer.samples(rival, own, overhead).runs_ns if rival else []
+    return timed

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib.util
 import os
+import threading
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,12 @@ TORCH_TYPES = {
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
 }
+_launched = threading.Event()
+
+
+def has_launched() -> bool:
+    """Whether this process has run a kernel in the interpreter, whose time says nothing of the kernel's."""
+    return _launched.is_set()
 
 
 def _convert(data: Any, source: Any, target: Any, rounding: Any = None) -> Any:
@@ -48,6 +55,7 @@ def _skip_repeated_work(interpreter: Any) -> None:
 
     def launch(*arguments: Any, **options: Any) -> Any:
         interpreter._patch_lang.cache_clear()  # the last launch has undone its patches
+        _launched.set()
         return plain_launch(*arguments, **options)
 
     interpreter._get_np_dtype, interpreter.GridExecutor.__call__ = numpy_type, launch

@@ -1,14 +1,17 @@
 """The worker's part of `judge`."""
 
+import functools
 import re
-import sys
 
+from kernelproof.boards.board import Case
 from kernelproof.boards.problem import NotInstalled, OtherVersion, Rival
-from kernelproof.judge.messages import Stage, Tested
-from kernelproof.judge.protocols.timer import Call, Timer, control_data
-from kernelproof.judge.worker.machine import synchronize
+from kernelproof.judge.messages import Interpreted, Tested, Timed
+from kernelproof.judge.protocols.timer import Call, SideMaker, control_data, time_case, timer_of
+from kernelproof.judge.worker.machine import fingerprint, synchronize
+from kernelproof.judge.worker.noise import Remeasuring
+from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
-from kernelproof.judge.worker.testing import run_test
+from kernelproof.judge.worker.testing import require_no_traces, run_test
 
 NAMES_A_DEVICE = re.compile(r"cuda|gpu|cpu|nvidia|device|driver", re.IGNORECASE)
 
@@ -28,7 +31,7 @@ def _built(session: Session) -> Rival:
 
 
 def _baseline(session: Session) -> Call | None:
-    session.send(Stage(name="building the baseline", party="baseline"))
+    session.begin("building the baseline", "baseline")
     job, rival, notice = session.job, None, None
     try:
         rival = _built(session)
@@ -41,43 +44,79 @@ def _baseline(session: Session) -> Call | None:
             raise
         notice = f"The baseline was not checked, because it does not run on a CPU: {error!r}."
     session.ready(rival.about if rival else None, notice)
-    return rival.call if rival else None
+    return session.blaming("baseline")(rival.call) if rival else None
 
 
-def _time_alone(session: Session, baseline: Call, timer: Timer) -> dict[str, float]:
-    """Before the submission has been imported."""
-    session.send(Stage(name="timing the baseline alone", party="baseline"))
-    draws = ((case.name, control_data(session.problem, case, session.seed(case.name))) for case in session.job.scored)
-    return {name: timer.control_ns(baseline, data) for name, data in draws}
+def _check(session: Session, case: Case, contestant: Remote, baseline: Call | None) -> None:
+    session.begin(case.name)
+    test = run_test(session.problem, case, session.seed(case.name), contestant, baseline)
+    require_no_traces(contestant)
+    session.send(Tested(test=test))
+
+
+class ScoredCases:
+    """Times the submission beside the baseline. Make it before the submission is imported."""
+
+    def __init__(self, session: Session, baseline: Call | None) -> None:
+        self.session, self.timer = session, timer_of(session.job.protocol, session.device)
+        self.baseline: SideMaker | None = None
+        self.alone_ns: dict[str, float] = {}
+        if baseline:
+            session.begin("timing the baseline alone", "baseline")
+            self.baseline = self.timer.rival(session, "baseline", baseline)
+            for case in session.job.scored:
+                data = control_data(session.problem, case, session.seed(case.name))
+                side = self.baseline(case, data)
+                assert side
+                self.alone_ns[case.name] = side.control_ns(data)
+
+    def _measure(self, case: Case, contestant: Remote, seed: int) -> Timed:
+        data = control_data(self.session.problem, case, self.session.seed(case.name))
+        own, rival = self.timer.side(contestant, data), self.baseline and self.baseline(case, data)
+        sides = [own, rival] if rival else [own]
+        timed = time_case(self.session.problem, case, seed, sides, self.timer, redraws=True)
+        if rival and timed.is_scorable:
+            timed.rival_alone_ns, timed.rival_beside_ns = self.alone_ns[case.name], rival.control_ns(data)
+        return timed
+
+    def time(self, contestant: Remote) -> bool:
+        """Says whether the times count, which they do not once Triton's interpreter has run."""
+        session = self.session
+        session.begin_timing()
+        remeasuring = Remeasuring(self.timer.protocol, fingerprint(session.device).track, session.processes)
+        for case in session.job.scored:
+            session.begin(case.name)
+            timed = remeasuring.quietly(functools.partial(self._measure, case, contestant), session.seed(case.name))
+            if session.has_interpreted:
+                return False
+            require_no_traces(contestant)
+            session.send(timed)
+        return True
 
 
 def judge_cases(session: Session) -> None:
-    job, problem, send, baseline = session.job, session.problem, session.send, _baseline(session)
-    sys.stdin.read()  # until the parent says to go ahead
-    timer = session.timer() if job.scored else None
-    alone_ns = _time_alone(session, baseline, timer) if baseline and timer else {}
-    contestant = session.prepared()
-    for case in [*job.tests, *job.hidden, *job.probes]:
-        send(Stage(name=case.name, party="submission"))
-        rival = baseline if case in job.tests else None  # other shapes would have it compile for minutes
-        test = run_test(problem, case, session.seed(case.name), contestant, rival)
-        contestant.require_no_traces()
-        send(Tested(test=test))
-    for case in job.scored:
-        assert timer
-        send(Stage(name=case.name, party="submission"))
-        timed = timer.time_submission(problem, case, session.seed(case.name), contestant, baseline)
-        contestant.require_no_traces()
-        send(timed.model_copy(update={"rival_alone_ns": alone_ns.get(case.name)}))
+    job, baseline = session.job, _baseline(session)
+    scored = ScoredCases(session, baseline) if job.scored else None
+    contestant = session.prepared(job.entrants[0], scored.timer.equip if scored else None)
+    for case in job.tests:
+        _check(session, case, contestant, baseline)
+    for case in [*job.hidden, *job.probes]:
+        _check(session, case, contestant, None)  # other shapes would have the baseline compile for minutes
+    if scored and (session.has_interpreted or not scored.time(contestant)):
+        session.send(Interpreted())
+        for case in [] if job.tests else job.scored:  # or a quick run would have checked nothing
+            _check(session, case, contestant, None)
 
 
 def time_peer(session: Session) -> None:
-    session.send(Stage(name="building the peer", party="baseline"))
+    session.begin("building the peer", "baseline")
     if (peer := session.problem.peer()) is None:
         return
     session.ready(peer.about)
-    timer = session.timer()
+    timer = timer_of(session.job.protocol, session.device)
+    make_side = timer.rival(session, "peer", peer.call)
     for case in session.job.scored:
-        session.send(Stage(name=f"the peer's {case.name}", party="baseline"))
-        if peer.call(session.warm_up_data(case)) is not None:
-            session.send(timer.time_peer(session.problem, case, session.seed(case.name), peer.call))
+        session.begin(f"the peer's {case.name}", "baseline")
+        seed = session.seed(case.name)
+        if side := make_side(case, control_data(session.problem, case, seed)):
+            session.send(time_case(session.problem, case, seed, [side], timer))

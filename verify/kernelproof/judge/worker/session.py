@@ -1,28 +1,46 @@
-"""What every task of a worker starts from: its device, the board's problem and the way to the parent."""
+"""What every task of a worker starts from: its device, the board's problem, its runners and the way to the parent."""
 
+import contextlib
+import functools
+import math
+import os
 import pkgutil
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Literal
 
 import torch
 
+from kernelproof.boards import sglang_kernels
 from kernelproof.boards.board import Case
 from kernelproof.boards.problem import Data, Problem, Setting
-from kernelproof.judge.messages import REHEARSING, Job, Ready, Send, Stage, derive_seed, timer_module
-from kernelproof.judge.protocols.timer import Timer
+from kernelproof.errors import InputError
+from kernelproof.judge.link.faults import Ended
+from kernelproof.judge.messages import Entrant, Job, Party, Raised, Ready, Send, Stage, Started, Timing, derive_seed
+from kernelproof.judge.runner import compiling, entering
+from kernelproof.judge.runner.main import Spare
 from kernelproof.judge.worker import interpreter
-from kernelproof.judge.worker.contestant import Contestant
-from kernelproof.judge.worker.machine import cuda_device, fingerprint
+from kernelproof.judge.worker.machine import cuda_device, fingerprint, seed_torch
+from kernelproof.judge.worker.remote import Blame, Remote
+from kernelproof.judge.worker.usage import Usage
 from kernelproof.records.base import Baseline
+
+REHEARSAL_SHARE = 0.5  # of the time limit, at most
 
 
 class Session:
-    def __init__(self, job: Job, send: Send) -> None:
-        self.job, self.send = job, send
+    def __init__(self, job: Job, send: Send, spares: list[Spare]) -> None:
+        self.job, self.send, self.spares = job, send, spares
+        self.remotes: list[Remote] = []
+        os.environ.update(job.environment | os.environ)
         if job.on_cpu:
             interpreter.enable()
         self.device = torch.device("cpu") if job.on_cpu else cuda_device(job.compute_capability)
-        send(Stage(name="drawing the weights", party="judge"))
-        setting = Setting(self.device, job.seed, quick=job.mode == "quick", rehearsal=job.task == REHEARSING)
-        self.problem: Problem = pkgutil.resolve_name(job.problem)(setting)
+        self.begin("drawing the weights", "judge")
+        self.setting = Setting(self.device, job.weights_seed, quick=job.mode == "quick")
+        seed_torch(self.setting.seed)
+        self.problem: Problem = pkgutil.resolve_name(job.problem)(self.setting)
 
     def seed(self, case_name: str) -> int:
         return derive_seed(self.job.seed, case_name)
@@ -30,19 +48,111 @@ class Session:
     def warm_up_data(self, case: Case) -> Data:
         return self.problem.draw(case, self.seed("warm-up")).data
 
-    def timer(self) -> Timer:
-        return pkgutil.resolve_name(f"{timer_module(self.job.protocol)}:TIMER")(self.device)
+    def begin(self, stage: str, party: Party = "submission") -> None:
+        self.stage = stage
+        self.send(Stage(name=stage, party=party))
+
+    @contextlib.contextmanager
+    def blaming(self, party: Party, role: str | None = None) -> Iterator[None]:
+        """Whoever's stage it is, a failure in here is that party's."""
+        try:
+            yield
+        except Exception:
+            self.send(Stage(name=self.stage, party=party, role=role))
+            raise
 
     def ready(self, about: Baseline | None, notice: str | None = None) -> None:
         self.send(Ready(machine=fingerprint(self.device), setup=self.problem.setup, rival=about, notice=notice))
 
-    def imported(self) -> Contestant:
-        self.send(Stage(name="import", party="submission"))
-        return Contestant(self.job, self.problem, self.device, self.send)
+    @property
+    def processes(self) -> list[int]:
+        return [os.getpid(), *(remote.pid for remote in self.remotes if not remote.has_ended)]
 
-    def prepared(self) -> Contestant:
-        contestant = self.imported()
+    @property
+    def has_interpreted(self) -> bool:
+        return any(remote.has_interpreted for remote in self.remotes)
+
+    def begin_timing(self) -> None:
+        self.send(Timing(processes=len(self.processes)))
+
+    def _remote(self, blame: Blame, memory_limit_bytes: int | None = None) -> Remote:
+        most_output_bytes = (memory_limit_bytes or math.inf) if self.job.on_cpu else math.inf
+        self.remotes.append(remote := Remote(self.spares.pop(), self.device, blame, most_output_bytes))
+        self.send(Started(pid=remote.pid, memory_limit_bytes=memory_limit_bytes))
+        return remote
+
+    def _open(self, remote: Remote) -> None:
+        if self.job.on_cpu:
+            remote.ask(entering.use_interpreter)
+        remote.open()
+
+    def rival_runner(self, role: Literal["baseline", "peer"]) -> Remote:
+        """A process of the baseline's or the peer's own, which never sees a submission."""
+        remote = self._remote(functools.partial(self.blaming, "baseline"))
+        remote.ask(entering.use_environment, dict(os.environ))
+        self._open(remote)
+        remote.ask(entering.build_problem, self.job.problem, self.setting)
+        remote.ask(entering.build_rival, role)
+        return remote
+
+    def confined(self, entrant: Entrant, role: str | None = None) -> Remote:
+        """A runner in the sandbox, which has not imported the submission yet."""
+        remote = self._remote(
+            functools.partial(self.blaming, "submission", role), entrant.confinement.memory_limit_bytes
+        )
+        if entrant.confinement.sandbox == "none":
+            remote.ask(entering.use_environment, dict(os.environ))
+        remote.ask(entering.enter_sandbox, entrant, self.job.on_cpu, sglang_kernels.builds_folder())
+        self._open(remote)
+        return remote
+
+    def import_into(self, remote: Remote, entrant: Entrant) -> None:
+        remote.on_load = Usage(entrant, self.send).note
+        helpers = {name: Path(str(module.__file__)) for name, module in self.problem.helpers.items()}
+        remote.ask(entering.import_submission, entrant, helpers)
+
+    def _prepare(self, remote: Remote) -> None:
+        with remote.lending(self.problem.weights) as weights:
+            remote.ask(entering.take_weights, weights)
+        remote.ask(entering.prepare)
+
+    def _rehearse(self, entrant: Entrant, role: str | None) -> None:
+        """A runner that is thrown away compiles the solution's Triton kernels on all cores.
+
+        A fault in it is left for the real runner to show, unless it is a broken rule.
+        """
+        self.begin("compiling")
+        remote = self.confined(entrant, role)
+        remote.deadline = time.monotonic() + REHEARSAL_SHARE * self.job.time_limit_s
+        try:
+            self.import_into(remote, entrant)
+            if self.problem.weights is not None:
+                self._prepare(remote)
+            remote.ask(compiling.start_rehearsing)
+            for case in self.job.cases:
+                remote.ask(compiling.rehearse, remote.inputs_like(self.warm_up_data(case)).data)
+            remote.ask(compiling.await_compilers)
+        except TimeoutError:
+            pass
+        except Ended as ended:
+            if isinstance(ended.cause, Raised) and ended.cause.kind == "invalid":
+                raise
+        finally:
+            remote.kill()
+            remote.unmap_blocks()
+
+    def prepared(self, entrant: Entrant, equip: Callable[[Remote], None] | None, role: str | None = None) -> Remote:
+        """`equip` readies its runner for timing. `role` names the solution in a failure, where there are two."""
+        if ("prepare" in entrant.entry_points) != (self.problem.weights is not None):
+            raise InputError(f"{self.job.board} must name `prepare` in `entry_points` if it has weights, and only then")
+        if entrant.uses_triton and not self.job.on_cpu:
+            self._rehearse(entrant, role)
+        self.begin("import")
+        remote = self.confined(entrant, role)
+        if equip:
+            equip(remote)
+        self.import_into(remote, entrant)
         if self.problem.weights is not None:
-            self.send(Stage(name="prepare", party="submission"))
-            contestant.prepare(self.problem.weights)
-        return contestant
+            self.begin("prepare")
+            self._prepare(remote)
+        return remote

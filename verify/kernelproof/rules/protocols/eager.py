@@ -1,13 +1,33 @@
-"""The eager protocol's score: a case's time is the median of its rounds' means, and the speedup a ratio of sums."""
+"""The eager protocol's score: a case's time is the median of its calls, and the speedup a ratio of sums."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from kernelproof.records.timings import Floats, Samples
-from kernelproof.rules.protocols.protocol import RESAMPLES, CaseScore, Protocol, Score, interval_of
+from kernelproof.rules.protocols.protocol import (
+    LEAST_HALF_WIDTH,
+    RESAMPLES,
+    CaseScore,
+    Protocol,
+    Score,
+    interval_of,
+)
 
 ROUNDS, CALLS = 3, 10
+LEAST_HALF_WIDTH_2 = 0.05  # separate runs differ by more on a host's clock than on a GPU's
+
+CaseTime = Callable[[Floats], Floats]  # from [..., round, call]
+
+
+def _median_of_calls(times: Floats) -> Floats:
+    return np.median(times, axis=(-2, -1))
+
+
+def _median_of_means(times: Floats) -> Floats:
+    return np.median(times.mean(axis=-1), axis=-1)
 
 
 def _rounds(samples: Samples) -> Floats:
@@ -17,38 +37,47 @@ def _rounds(samples: Samples) -> Floats:
     return times.reshape(2, 1 if rest else rounds, -1)
 
 
-def _case_score(samples: Samples) -> CaseScore:
-    baseline_ns, own_ns = np.median(_rounds(samples).mean(axis=-1), axis=-1).tolist()
+def _case_score(case_time: CaseTime, samples: Samples) -> CaseScore:
+    baseline_ns, own_ns = case_time(_rounds(samples)).tolist()
     return CaseScore(baseline_ns / own_ns, baseline_ns, own_ns)
 
 
-def _resampled_times(samples: Samples, random: np.random.RandomState) -> Floats:
+def _resampled_times(case_time: CaseTime, samples: Samples, random: np.random.RandomState) -> Floats:
     """[side, resample]. Rounds are drawn, and then pairs of calls in each, because a host's pace comes in spells."""
     times = _rounds(samples)
     _, rounds, calls = times.shape
     which_rounds = random.randint(rounds, size=(RESAMPLES, rounds, 1), dtype=np.int64)
     which_calls = random.randint(calls, size=(RESAMPLES, rounds, calls), dtype=np.int64)
-    return np.median(times[:, which_rounds, which_calls].mean(axis=-1), axis=-1)
+    return case_time(times[:, which_rounds, which_calls])
 
 
-def _score(cases: Sequence[Samples], bootstrap_seed: int) -> Score:
-    scores, weights = list(map(_case_score, cases)), np.array([case.weight for case in cases])
+def _score(case_time: CaseTime, least_half_width: float, cases: Sequence[Samples], bootstrap_seed: int) -> Score:
+    scores, weights = [_case_score(case_time, case) for case in cases], np.array([case.weight for case in cases])
     baseline_ns, own_ns = (weights @ [[own.baseline_ns, own.median_ns] for own in scores]).tolist()
     random = np.random.RandomState(bootstrap_seed)
-    baselines, owns = np.stack([_resampled_times(case, random) for case in cases], axis=-1) @ weights
-    return Score(baseline_ns / own_ns, interval_of(baselines / owns), baseline_ns / 1000, scores)
+    baselines, owns = np.stack([_resampled_times(case_time, case, random) for case in cases], axis=-1) @ weights
+    return Score(baseline_ns / own_ns, interval_of(baselines / owns), baseline_ns / 1000, scores, least_half_width)
 
 
 EAGER = Protocol(
     name="eager",
-    version=1,
+    version=2,
     title="the eager protocol",
-    score_case=_case_score,
-    score=_score,
+    score_case=functools.partial(_case_score, _median_of_calls),
+    score=functools.partial(_score, _median_of_calls, LEAST_HALF_WIDTH_2),
     repetitions=ROUNDS * CALLS,
-    baseline_drift=0.15,
+    baseline_drift=1,  # the sides take turns, so a shared host whose pace changes by 1.7 times slows them alike
     slowed_allowance_ns=20_000,
     sums_the_loads=True,
     runs_on_cpu=True,
+    times_the_host=True,
     reports_time_saved=True,
+)
+# Version 1 timed both sides in one process, by that process's own clock. One stall of the host could move its means.
+EAGER_1 = dataclasses.replace(
+    EAGER,
+    version=1,
+    score_case=functools.partial(_case_score, _median_of_means),
+    score=functools.partial(_score, _median_of_means, LEAST_HALF_WIDTH),
+    baseline_drift=0.15,
 )

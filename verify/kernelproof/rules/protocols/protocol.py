@@ -26,12 +26,15 @@ class Score:
     sampled_interval: tuple[float, float]  # the bootstrap's own
     baseline_total_us: float
     cases: list[CaseScore]
+    least_half_width: float = LEAST_HALF_WIDTH
 
     @property
     def interval(self) -> tuple[float, float]:
         """No narrower than two separate runs differ by."""
         low, high = self.sampled_interval
-        return min(low, self.speedup * (1 - LEAST_HALF_WIDTH)), max(high, self.speedup * (1 + LEAST_HALF_WIDTH))
+        return min(low, self.speedup * (1 - self.least_half_width)), max(
+            high, self.speedup * (1 + self.least_half_width)
+        )
 
 
 def interval_of(resampled: Floats) -> tuple[float, float]:
@@ -52,6 +55,7 @@ class Protocol:
     has_fixed_cost: bool = False  # which is measured, and taken off every sample
     sums_the_loads: bool = False  # where the other way is their geometric mean
     runs_on_cpu: bool = False
+    times_the_host: bool = False  # so that the host's processor and its other work count
     reports_time_saved: bool = False
 
     @property

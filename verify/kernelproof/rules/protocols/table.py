@@ -5,11 +5,11 @@ from pathlib import Path
 from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
 from kernelproof.records.base import ProtocolId
-from kernelproof.rules.protocols.eager import EAGER
+from kernelproof.rules.protocols.eager import EAGER, EAGER_1
 from kernelproof.rules.protocols.graph import GRAPH
 from kernelproof.rules.protocols.protocol import Protocol
 
-PROTOCOLS = (GRAPH, EAGER)  # a later version after an earlier one
+PROTOCOLS = (GRAPH, EAGER_1, EAGER)  # a later version after an earlier one
 
 
 def protocol_of(recorded: ProtocolId, path: Path | None = None) -> Protocol:

@@ -51,5 +51,6 @@ BOARD = pipeline_board(
     ),
     tests=(_shape(5, 21, 70, 45, 4, strided=True), _shape(3, 70, 33, 40, 3, spare_steps=5, bias_factor=30)),
     draw_hidden=_draw_hidden,
+    varied_inputs=["x", "gate", "residual"],
     work_range=_work_range,
 )

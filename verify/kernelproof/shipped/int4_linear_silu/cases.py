@@ -16,5 +16,6 @@ BOARD = pipeline_board(
     workloads=WORKLOADS,
     tests=TESTS,
     draw_hidden=draw_hidden,
+    varied_inputs=["x"],
     work_range=lambda params: (work(params), work(params)),
 )

@@ -47,6 +47,7 @@ BOARD = pipeline_board(
     ],
     tests=(_shape(23, 64, 96, 3, 3, strided=True, skew=SKEWS[0]), _shape(9, 96, 32, 5, 2, skew=SKEWS[1])),
     draw_hidden=_draw_hidden,
+    varied_inputs=["tokens"],
     work_range=lambda params: (work(params, 1), work(params, params["experts"])),
     integers=("offsets", "order"),
 )

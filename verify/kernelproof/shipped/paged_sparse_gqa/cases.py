@@ -58,6 +58,7 @@ BOARD = pipeline_board(
         _shape(10, 150, 128, 3, 1, 32, indices="scarce", longest=256),
     ),
     draw_hidden=_draw_hidden,
+    varied_inputs=["q"],
     work_range=_work_range,
     integers=("counts",),
 )

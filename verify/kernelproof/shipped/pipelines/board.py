@@ -5,7 +5,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from kernelproof.plugin.board import Board, Case, Work, numbered
+from kernelproof.plugin.board import Board, Case, Work, numbered, varying
 
 Params = dict[str, Any]
 TOLERANCE = 0.01
@@ -30,6 +30,7 @@ def pipeline_board(
     tests: Sequence[Params],
     draw_hidden: Callable[[Random, bool], Params],
     work_range: Callable[[Params], tuple[Work, Work]],
+    varied_inputs: Sequence[str],
     floats: Sequence[str] = ("output",),
     integers: Sequence[str] = (),
 ) -> Board:
@@ -46,6 +47,8 @@ def pipeline_board(
         small=numbered("small", *tests),
         scored=tuple(Case(f"workload {number}", params) for number, params in enumerate(workloads, 1)),
         draw_hidden=draw_hidden,
+        varied=varying(varied_inputs, *tests),
+        small_varied=varying(varied_inputs, tests[0]),
         least_work=lambda case: work_range(case.params)[0],
         most_work=lambda case: work_range(case.params)[1],
         bounds=lambda params: _bounds(floats, integers, params),

@@ -21,5 +21,6 @@ BOARD = pipeline_board(
     workloads=list(map(_without_group, WORKLOADS)),
     tests=list(map(_without_group, TESTS)),
     draw_hidden=lambda random, small: _without_group(draw_hidden(random, small)),
+    varied_inputs=["x"],
     work_range=lambda params: (work(params), work(params)),
 )

@@ -4,12 +4,14 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from kernelproof.plugin.board import Board, Case, Work, numbered, probing
+from kernelproof.plugin.board import Board, Case, Work, numbered, probing, varying
 
 HEAD_DIM, TOLERANCE = 64, 0.01
 # Each operation's floating outputs.
 OUTPUTS = {"rmsnorm": ("output", "factors"), "rope": ("queries", "keys"), "prefill": ("output",), "decode": ("output",)}
 OPERATIONS = tuple(OUTPUTS)
+# Attention's keys stay as they are, since the queries' size already sets the scores'.
+VARIED_INPUTS = {"rmsnorm": ["x"], "rope": ["q", "k"], "prefill": ["q", "v"], "decode": ["q", "v", "v_cache"]}
 
 
 def work(op: str, batch: int, length: int, heads: int) -> Work:
@@ -36,6 +38,10 @@ def _draw_hidden(random: Random, small: bool) -> dict[str, Any]:
     return _shape(random.choice(OPERATIONS), random.randint(1, 5), random.randint(2, 40 if small else 900), 3)
 
 
+def _varied(*sizes: int) -> tuple[Case, ...]:
+    return tuple(case for op, inputs in VARIED_INPUTS.items() for case in varying(inputs, _shape(op, *sizes)))
+
+
 SCORED = {"rmsnorm": (8, 512, 64), "rope": (8, 512, 32), "prefill": (2, 1024, 16), "decode": (32, 2048, 8)}
 ON_A_CPU = {"rmsnorm": (2, 256, 16), "rope": (2, 256, 8), "prefill": (1, 256, 8), "decode": (4, 512, 8)}
 
@@ -53,6 +59,8 @@ BOARD = Board(
     draw_hidden=_draw_hidden,
     probes=probing(("stale cache", _shape("decode", *SCORED["decode"]))),
     small_probes=probing(("stale cache", _shape("decode", 3, 19, 2))),
+    varied=_varied(3, 333, 5),
+    small_varied=_varied(2, 19, 2),
     least_work=lambda case: work(**case.params),
     most_work=lambda case: work(**case.params),
     bounds=_bounds,

@@ -47,6 +47,7 @@ BOARD = pipeline_board(
     workloads=[_shape(*sizes, **kind) for sizes in SIZES for kind in ({}, {"strided": True, "skewed": True})],
     tests=(_shape(19, 70, 45, 70, 4, strided=True, skewed=True), _shape(5, 23, 70, 33, 3)),
     draw_hidden=_draw_hidden,
+    varied_inputs=["tokens"],
     work_range=_work_range,
     integers=TABLES,
 )

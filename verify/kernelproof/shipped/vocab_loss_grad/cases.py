@@ -54,6 +54,7 @@ BOARD = pipeline_board(
         _shape(35, 70, 600, 0.1, 0.75, 0.01, 0.25, ignore_index=0),
     ),
     draw_hidden=_draw_hidden,
+    varied_inputs=["hidden"],
     work_range=lambda params: (work(params, 1), work(params, params["rows"])),
     floats=("loss", "gradient"),
 )

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
 from kernelproof.judge.host.conditions import monitoring
+from kernelproof.judge.host.job import prepared_job
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import read_submission
-from kernelproof.judge.host.supervise import events_of, prepared_job
+from kernelproof.judge.host.supervise import events_of
 from kernelproof.judge.messages import Costs, Ready, Twins, fresh_seed
-from kernelproof.judge.plan import Plan
+from kernelproof.judge.plan import Options, Plan
 from kernelproof.records.base import Conditions, Machine
 from kernelproof.records.timings import Samples
 from kernelproof.rules.disturbances import gpu_disturbances
@@ -58,12 +59,9 @@ def scores_of(board: Board, timed: list[Twins]) -> tuple[Score, Score]:
 def calibrate(board: Board, seed: int | None) -> Calibration:
     if board.protocol != GRAPH.name:
         raise InputError(f"calibration times graph replays, and {board.name} names the {board.protocol} protocol")
-    starter, events = (
-        read_submission(board.starter, board.name),
-        [],
-    )  # a job has a submission, though this one is never run
+    starter, events = read_submission(board.starter, board.name), []  # only its name is used, in messages
     with (
-        prepared_job(starter, Plan("quick", scored=list(board.scored)), fresh_seed(seed)) as job,
+        prepared_job(board, [], Plan("quick", scored=list(board.scored)), fresh_seed(seed), Options()) as job,
         start_worker(job.model_copy(update={"task": TASK})) as worker,
         monitoring() as monitor,
     ):

@@ -9,10 +9,10 @@ import torch
 
 from kernelproof.boards.board import Case
 from kernelproof.boards.problem import Data, Problem, Rival
-from kernelproof.judge.messages import INJECTED_SLOWDOWN, Costs, Stage, Twins, derive_seed
-from kernelproof.judge.protocols.graph import Side, replay_in_turn
+from kernelproof.judge.messages import INJECTED_SLOWDOWN, Costs, Twins, derive_seed
+from kernelproof.judge.protocols.graph import LocalSide
 from kernelproof.judge.protocols.replay import Captured, ColdTimer
-from kernelproof.judge.protocols.timer import Call, control_data
+from kernelproof.judge.protocols.timer import Call, control_data, time_in_turn
 from kernelproof.judge.worker.session import Session
 
 SIDES = 3  # a twin, the baseline, and a slowed twin
@@ -47,22 +47,20 @@ def time_twins(
         return problem.draw(case, derive_seed(seed, repetition)).data
 
     first_data, overhead = control_data(problem, case, seed), timer.overhead()
-    twin, baseline = (Side.capture(_followed_by_spin(rival.call, 0), first_data) for rival in twins[:2])
-    usual_ns = statistics.median(baseline.control_ns(draw(-1 - n), timer) for n in range(REPETITIONS))
+    twin, baseline = (LocalSide(_followed_by_spin(rival.call, 0), first_data, timer) for rival in twins[:2])
+    usual_ns = statistics.median(baseline.control_ns(draw(-1 - n)) for n in range(REPETITIONS))
     cycles = round(INJECTED_SLOWDOWN * (usual_ns - overhead.overhead_ns) * costs.cycles_per_ns)
-    slowed = Side.capture(_followed_by_spin(twins[2].call, cycles), first_data)
-    for repetition in range(case.repetitions):
-        replay_in_turn([twin, baseline, slowed], draw(repetition), repetition, timer)
-    return Twins(
-        name=case.name, overhead=overhead, baseline_ns=baseline.runs_ns, twin_ns=twin.runs_ns, slowed_ns=slowed.runs_ns
-    )
+    slowed = LocalSide(_followed_by_spin(twins[2].call, cycles), first_data, timer)
+    readings = [time_in_turn([twin, baseline, slowed], draw(n), n) for n in range(case.repetitions)]
+    twin_ns, baseline_ns, slowed_ns = ([reading.ns for reading in side] for side in zip(*readings, strict=True))
+    return Twins(name=case.name, overhead=overhead, baseline_ns=baseline_ns, twin_ns=twin_ns, slowed_ns=slowed_ns)
 
 
 def time_all_twins(session: Session) -> None:
-    session.send(Stage(name="building the baseline", party="baseline"))
+    session.begin("building the baseline", "baseline")
     twins, timer = [session.problem.baseline() for _ in range(SIDES)], ColdTimer()
     session.ready(twins[0].about)
     session.send(costs := measure_costs(timer))
     for case in session.job.scored:
-        session.send(Stage(name=case.name, party="baseline"))
+        session.begin(case.name, "baseline")
         session.send(time_twins(session.problem, case, session.seed(case.name), twins, costs, timer))

@@ -1,1 +1,1 @@
-"""Two solutions, timed alternately in one process."""
+"""Two solutions, timed alternately on the same inputs."""

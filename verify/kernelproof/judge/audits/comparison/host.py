@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.guards.plain_source import require_plain
+from kernelproof.judge.host.job import prepared_job
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import Submission
-from kernelproof.judge.host.supervise import Progress, events_of, prepared_job, rehearse
+from kernelproof.judge.host.supervise import Progress, events_of
 from kernelproof.judge.host.verdict import require_right
 from kernelproof.judge.messages import Job, Ready, Stage, Timed, derive_seed, fresh_seed
 from kernelproof.judge.plan import Options, Plan, plan
@@ -43,9 +44,9 @@ def _timed_cases(new: Submission, old: Submission, options: Options) -> Plan:
     return Plan(chosen.mode, scored=chosen.scored, on_cpu=chosen.on_cpu)
 
 
-def _follow(job: Job, new: Submission, limit_s: float, found: Comparison, progress: Progress) -> None:
+def _follow(job: Job, new: Submission, found: Comparison, progress: Progress) -> None:
     with start_worker(job) as worker:
-        for event in events_of(worker, new, limit_s):
+        for event in events_of(worker, new, job.time_limit_s):
             match event:
                 case Stage(name=name):
                     progress(name, len(found.cases), len(job.scored))
@@ -62,13 +63,11 @@ def _follow(job: Job, new: Submission, limit_s: float, found: Comparison, progre
 def compare(new: Submission, old: Submission, options: Options, progress: Progress) -> Comparison:
     board, cases = new.board, _timed_cases(new, old, options)
     found = Comparison(present_protocol(board), fresh_seed(options.seed))
-    limit_s = min(options.time_limit_s or board.time_limit_s, board.time_limit_s)
-    with prepared_job(new, cases, found.seed) as job, prepared_job(old, cases, found.seed) as against:
+    with prepared_job(board, [new, old], cases, found.seed, options) as job:
         try:
-            for submission, own in ((new, job), (old, against)):
-                require_plain(submission.solution)
-                rehearse(own, submission, limit_s, progress)
-            _follow(job.model_copy(update={"task": TASK, "against": against}), new, limit_s, found, progress)
+            require_plain(new.solution)
+            require_plain(old.solution)
+            _follow(job.model_copy(update={"task": TASK}), new, found, progress)
         except Failed as failed:
             found.failure = failed.failure
     return found

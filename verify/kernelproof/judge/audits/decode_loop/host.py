@@ -1,18 +1,17 @@
 """Runs a submission in its board's decode loop, and writes up the integration audit."""
 
-from pathlib import Path
-
 from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.host.conditions import monitoring
 from kernelproof.judge.host.digest import judge_digest
+from kernelproof.judge.host.job import prepared_job
 from kernelproof.judge.host.judging import now
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import Submission
-from kernelproof.judge.host.supervise import events_of, prepared_job
-from kernelproof.judge.messages import Looped, Ready, Stage, fresh_seed
-from kernelproof.judge.plan import Plan
+from kernelproof.judge.host.supervise import events_of
+from kernelproof.judge.messages import Looped, Ready, Timing, derive_seed, fresh_seed
+from kernelproof.judge.plan import Options, Plan
 from kernelproof.records.base import FORMAT_VERSION, Failure
 from kernelproof.records.integration import Integration, LoopSamples
 from kernelproof.rules.integration import summarise_loop
@@ -27,20 +26,22 @@ def require_loop(board: Board) -> str:
     return board.decode_loop
 
 
-def integrate(submission: Submission, archive: Path, seed: int | None) -> Integration:
-    board, seed = submission.board, fresh_seed(seed)
+def integrate(submission: Submission, options: Options) -> Integration:
+    board, seed = submission.board, fresh_seed(options.seed)
     ready: Ready | None = None
     samples: LoopSamples | None = None
     failure: Failure | None = None
-    with prepared_job(submission, Plan("partial"), seed, archive) as job, monitoring() as monitor:
+    # The submission's runner builds the layers too, from a seed that does not give the steps' tokens away.
+    changes = {"task": TASK, "problem": require_loop(board), "weights_seed": derive_seed(seed, "weights")}
+    with prepared_job(board, [submission], Plan("partial"), seed, options) as job, monitoring() as monitor:
         try:
-            with start_worker(job.model_copy(update={"task": TASK, "problem": require_loop(board)})) as worker:
+            with start_worker(job.model_copy(update=changes)) as worker:
                 for event in events_of(worker, submission, board.time_limit_s):
                     match event:
                         case Ready():
                             ready = event
-                        case Stage(party="submission") if ready:
-                            monitor.start(ready.machine.gpu_uuid)
+                        case Timing(processes=processes) if ready:
+                            monitor.start(ready.machine.gpu_uuid, processes)
                         case Looped():
                             samples = LoopSamples(
                                 replay_overhead=event.overhead, **event.model_dump(exclude={"overhead"})
@@ -59,6 +60,7 @@ def integrate(submission: Submission, archive: Path, seed: int | None) -> Integr
         machine=ready.machine if ready else None,
         baseline=ready.rival if ready else None,
         conditions=monitor.conditions,
+        confinement=job.entrants[0].confinement,
         summary=summarise_loop(samples),
         failure=failure,
         samples=samples,

@@ -1,15 +1,24 @@
 """The worker's part of `integrate`: one captured graph for each path, replayed step after step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
 from kernelproof.boards.compare import row_errors
 from kernelproof.boards.problem import Data, Weights
-from kernelproof.judge.messages import Looped, Stage
-from kernelproof.judge.protocols.replay import Captured, ColdTimer
+from kernelproof.errors import InputError
+from kernelproof.judge.guards.clock import UNSEEN, time_off_the_clock
+from kernelproof.judge.guards.memory import cloned
+from kernelproof.judge.link.marks import Reading
+from kernelproof.judge.messages import Looped, derive_seed
+from kernelproof.judge.protocols.graph import GraphTimer, replay_in
+from kernelproof.judge.protocols.replay import Captured
+from kernelproof.judge.runner import entering
+from kernelproof.judge.runner.state import Runner
+from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
+from kernelproof.judge.worker.testing import require_no_traces
 from kernelproof.records.base import Baseline
 
 LARGEST_DRIFT = 1e6  # which stands for NaN too
@@ -26,7 +35,7 @@ class Loop(Protocol):
 
     steps: int
 
-    def step(self, number: int) -> Sequence[Data]: ...
+    def step(self, number: int, seed: int) -> Sequence[Data]: ...
 
     def reference(self) -> Path: ...
 
@@ -40,33 +49,93 @@ def drift(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float(row_errors(found, expected).mean().nan_to_num(LARGEST_DRIFT).clamp_max(LARGEST_DRIFT))
 
 
-def run_loop(loop: Loop, own: Path, baseline: Path, timer: ColdTimer) -> Looped:
-    reference, graphs = loop.reference(), [Captured(own), Captured(baseline)]
-    looped = Looped(overhead=timer.overhead(), runs_ns=[], baseline_runs_ns=[], drift=[], baseline_drift=[])
-    sides = list(
-        zip(graphs, (looped.runs_ns, looped.baseline_runs_ns), (looped.drift, looped.baseline_drift), strict=True)
-    )
+Stepper = Callable[[Sequence[Data]], tuple[Reading, torch.Tensor]]  # loads a step, replays it, and gives the stream
+
+
+class Trace(NamedTuple):
+    """One side's steps."""
+
+    readings: list[Reading]
+    drift: list[float]
+
+
+def run_loop(loop: Loop, seed: int, own: Stepper, baseline: Stepper) -> tuple[Trace, Trace]:
+    reference, traces = loop.reference(), {own: Trace([], []), baseline: Trace([], [])}
     for number in range(loop.steps):
-        step = loop.step(number)
-        for path in (own, baseline, reference):
-            path.load(step)
-        for graph, times, _ in sides if number % 2 else reversed(sides):
-            times.append(timer.replay_ns(graph))
+        step = loop.step(number, derive_seed(seed, number))
+        answers = {side: side(step) for side in ((own, baseline) if number % 2 else (baseline, own))}
+        reference.load(step)
         expected = reference()
-        for graph, _, drifts in sides:
-            drifts.append(drift(graph.answer, expected))
-    return looped
+        for side, (reading, stream) in answers.items():
+            traces[side].readings.append(reading)
+            traces[side].drift.append(drift(stream, expected))
+    return traces[own], traces[baseline]
+
+
+def _build_the_baseline(runner: Runner) -> None:
+    """A board's kernel runs among SGLang's, which are loaded before the submission is watched."""
+    runner.kept["problem"].baseline_path()[1]()
+
+
+def _capture_path(runner: Runner, board: str) -> None:
+    contestant = runner.contestant
+    assert contestant
+
+    def prepare(weights: Weights) -> Any:
+        return contestant.prepare(cloned(weights))
+
+    runner.kept["path"] = runner.kept["problem"].with_submission(board, prepare, contestant.call)
+    runner.kept["graph"] = Captured(runner.kept["path"])
+    torch.cuda.synchronize()
+
+
+def _load_step(runner: Runner, step: Sequence[Data]) -> None:
+    runner.kept["path"].load(step)
+    torch.cuda.synchronize()
+
+
+def _submissions_stepper(session: Session, timer: GraphTimer) -> tuple[Remote, Stepper]:
+    entrant = session.job.entrants[0].model_copy(update={"uses_sglang": True})
+    session.begin("import")
+    timer.equip(remote := session.confined(entrant))
+    remote.ask(entering.build_problem, session.job.problem, session.setting)
+    remote.ask(_build_the_baseline)
+    session.import_into(remote, entrant)
+    session.begin("the decode loop")
+    remote.ask(_capture_path, session.job.board)
+
+    def stepper(step: Sequence[Data]) -> tuple[Reading, torch.Tensor]:
+        remote.ask(_load_step, remote.inputs_like(step).data)
+        return replay_in(remote)
+
+    return remote, stepper
 
 
 def loop_beside_the_baseline(session: Session) -> None:
-    session.send(Stage(name="building the baseline", party="baseline"))
-    loop, timer = cast(Loop, session.problem), ColdTimer()
-    about, baseline = loop.baseline_path()
-    baseline()
+    session.begin("building the baseline", "baseline")
+    loop, timer = cast(Loop, session.problem), GraphTimer(session.device)
+    about, path = loop.baseline_path()
+    captured = Captured(path)
     session.ready(about)
-    contestant = session.imported()
-    session.send(Stage(name="the decode loop", party="submission"))
-    own = loop.with_submission(session.job.board, contestant.prepare, contestant.call)
-    looped = run_loop(loop, own, baseline, timer)
-    contestant.require_no_traces()
-    session.send(looped)
+
+    def baseline(step: Sequence[Data]) -> tuple[Reading, torch.Tensor]:
+        path.load(step)
+        return timer.cold.replay(captured), captured.answer
+
+    remote, own = _submissions_stepper(session, timer)
+    session.begin_timing()
+    overhead = timer.overhead()
+    ours, theirs = run_loop(loop, session.seed("steps"), own, baseline)
+    require_no_traces(remote)
+    if time_off_the_clock(ours.readings, theirs.readings, overhead.overhead_ns) is None:
+        raise InputError(f"{UNSEEN}; run it again")
+    runs_ns, baseline_runs_ns = ([reading.ns for reading in trace.readings] for trace in (ours, theirs))
+    session.send(
+        Looped(
+            overhead=overhead,
+            runs_ns=runs_ns,
+            baseline_runs_ns=baseline_runs_ns,
+            drift=ours.drift,
+            baseline_drift=theirs.drift,
+        )
+    )

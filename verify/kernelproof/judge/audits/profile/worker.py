@@ -1,23 +1,36 @@
 """When each kernel of a replay starts and ends, from CUPTI by way of torch's profiler."""
 
 from collections import defaultdict
+from typing import Any
 
+from pydantic import TypeAdapter
 from torch.autograd import DeviceType, profiler
 
 from kernelproof.boards.board import Case
-from kernelproof.boards.problem import Problem
 from kernelproof.errors import InputError
-from kernelproof.judge.messages import KernelSpan, Stage, Traced
-from kernelproof.judge.protocols.graph import time_case
-from kernelproof.judge.protocols.replay import ColdTimer
-from kernelproof.judge.protocols.timer import Call
+from kernelproof.judge.messages import KernelSpan, Traced
+from kernelproof.judge.protocols.graph import GraphTimer
+from kernelproof.judge.protocols.timer import Counted, control_data, time_case
+from kernelproof.judge.runner.state import Runner
+from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
 
+REPLAYS = TypeAdapter(list[list[KernelSpan]])
 
-def trace_case(problem: Problem, case: Case, seed: int, call: Call, timer: ColdTimer) -> Traced:
-    """Times and checks the case as the judge does, and keeps the replay of median length."""
-    with profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True) as profile:
-        timed = time_case(problem, case, seed, [call], timer)
+
+class UnwatchedTimer(GraphTimer):
+    """The profiler's own work moves the marks, and no time of a profile is a score."""
+
+    def samples(self, *_: Any) -> Counted:
+        return Counted([])
+
+
+def _start_tracing(runner: Runner) -> None:
+    runner.kept["profile"] = profiler.profile(use_device="cuda", use_cpu=False, use_kineto=True).__enter__()
+
+
+def _traced_replays(runner: Runner, count: int) -> Any:
+    (profile := runner.kept.pop("profile")).__exit__(None, None, None)
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     on_gpu = defaultdict(list)
     for event in events:
@@ -25,11 +38,21 @@ def trace_case(problem: Problem, case: Case, seed: int, call: Call, timer: ColdT
             on_gpu[event.correlation_id()].append(event)
     launches = [event.correlation_id() for event in events if event.name().startswith("cudaGraphLaunch")]
     replays = []
-    for kernels in filter(None, (on_gpu[launch] for launch in launches[-len(timed.runs_ns) :])):
+    for kernels in filter(None, (on_gpu[launch] for launch in launches[::-2][:count])):  # each follows the flush's
         origin = kernels[0].start_ns()
         replays.append(
             [KernelSpan(name=k.name(), start_ns=k.start_ns() - origin, end_ns=k.end_ns() - origin) for k in kernels]
         )
+    return REPLAYS.dump_python(replays)
+
+
+def trace_case(session: Session, case: Case, contestant: Remote, timer: GraphTimer) -> Traced:
+    """Replays and checks the case as the judge does, and keeps the replay of median length."""
+    seed = session.seed(case.name)
+    contestant.ask(_start_tracing)
+    side = timer.side(contestant, control_data(session.problem, case, seed))
+    timed = time_case(session.problem, case, seed, [side], timer)
+    replays = REPLAYS.validate_python(contestant.ask(_traced_replays, len(side.readings)))
     if not replays and all(check.holds for check in timed.checks):
         raise InputError("the profiler saw no kernels; CUPTI may be missing, or in use by another tool")
     replays.sort(key=lambda kernels: max(kernel.end_ns for kernel in kernels))
@@ -38,7 +61,8 @@ def trace_case(problem: Problem, case: Case, seed: int, call: Call, timer: ColdT
 
 def trace_cases(session: Session) -> None:
     session.ready(None)
-    contestant, timer = session.prepared(), ColdTimer()
+    timer = UnwatchedTimer(session.device)
+    contestant = session.prepared(session.job.entrants[0], timer.equip)
     for case in session.job.scored:
-        session.send(Stage(name=case.name, party="submission"))
-        session.send(trace_case(session.problem, case, session.seed(case.name), contestant.call, timer))
+        session.begin(case.name)
+        session.send(trace_case(session, case, contestant, timer))

@@ -10,12 +10,8 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 from unittest import mock
 
-import triton
-from triton.runtime import Autotuner, JITFunction
-from triton.runtime.cache import triton_key
-
-from kernelproof.judge.messages import Stage
-from kernelproof.judge.worker.session import Session
+from kernelproof.boards.problem import Data
+from kernelproof.judge.runner.state import Runner
 
 MOST_COMPILERS = 16
 
@@ -23,6 +19,10 @@ MOST_COMPILERS = 16
 @contextlib.contextmanager
 def compiling_in_parallel() -> Iterator[None]:
     """Inside, each new kernel is compiled by a child process and its launch is skipped. Leaving waits for them."""
+    import triton  # here, because the worker must choose between the GPU and the interpreter before Triton loads
+    from triton.runtime import Autotuner, JITFunction
+    from triton.runtime.cache import triton_key
+
     compile_kernel, started, running = JITFunction._do_compile, set(), list[int]()
     triton_key()  # a hash of all of Triton, which takes a second, and which each child would work out again
 
@@ -53,9 +53,14 @@ def compiling_in_parallel() -> Iterator[None]:
             os.waitpid(child, 0)
 
 
-def rehearse(session: Session) -> None:
-    job, contestant = session.job, session.prepared()
-    with compiling_in_parallel():
-        for case in [*job.tests, *job.hidden, *job.probes, *job.scored]:
-            session.send(Stage(name=case.name, party="submission"))
-            contestant.call(session.warm_up_data(case))
+def start_rehearsing(runner: Runner) -> None:
+    runner.kept["compilers"] = contextlib.ExitStack()
+    runner.kept["compilers"].enter_context(compiling_in_parallel())
+
+
+def rehearse(runner: Runner, data: Data) -> None:
+    runner.call(data)
+
+
+def await_compilers(runner: Runner) -> None:
+    runner.kept["compilers"].close()

@@ -1,0 +1,84 @@
+"""Makes a worker's job, with the scratch space that its runners get."""
+
+import contextlib
+import importlib.util
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kernelproof import PACKAGE
+from kernelproof.archive import ledger
+from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
+from kernelproof.archive.outputs import require_space
+from kernelproof.boards.board import SGLANG_MODULES, Board
+from kernelproof.errors import InputError
+from kernelproof.judge.guards.witness import is_within
+from kernelproof.judge.host.submission import Submission
+from kernelproof.judge.messages import Entrant, Job
+from kernelproof.judge.plan import Options, Plan
+from kernelproof.judge.sandbox.policy import chosen_confinement, kept_cache
+from kernelproof.solution.sources import imported_modules
+
+SCRATCH_BYTES = {"cpu": 32 << 20, "cuda": 256 << 20}  # the layer's Triton kernels take about a third of the second
+
+
+def _private_paths(board: Board, archive: Path) -> list[Path]:
+    private = [PACKAGE, board.starter.resolve().parent, ledger.ledger_path()]
+    if (archive / CHECKSUMS).exists():
+        private += [archive / name for name in (CHECKSUMS, *COVERED_FOLDERS)]
+    return [path.absolute() for path in private]
+
+
+def _entrant(submission: Submission, options: Options, scratch: Path) -> Entrant:
+    board, solution, folder = submission.board, submission.solution, scratch / "solution"
+    for name, content in solution.files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    (cache := kept_cache() or scratch / "cache").mkdir(parents=True, exist_ok=True)
+    imports = sorted({name for tree in solution.trees().values() for name in imported_modules(tree)})
+    return Entrant(
+        folder=folder,
+        files=list(solution.files),
+        entry=solution.entry,
+        import_paths=solution.import_paths(Path()),
+        imported_modules=imports,
+        uses_triton=any(b"triton" in source for source in solution.modules.values()),
+        uses_sglang=board.shared_modules == SGLANG_MODULES and any(is_within(name, SGLANG_MODULES) for name in imports),
+        package=board.package,
+        kernel=board.kernel,
+        entry_points=board.entry_points,
+        baseline_modules=board.baseline_modules,
+        shared_modules=board.shared_modules,
+        private_paths=_private_paths(board, options.archive),
+        confinement=chosen_confinement(options.sandbox),
+        scratch=scratch,
+        cache=cache,
+    )
+
+
+@contextlib.contextmanager
+def prepared_job(
+    board: Board, submissions: Sequence[Submission], cases: Plan, seed: int, options: Options
+) -> Iterator[Job]:
+    """The scratch space, with its compile caches, is deleted on leaving, so no run leaves anything for a later one."""
+    if importlib.util.find_spec("torch") is None:
+        raise InputError('judging needs torch and Triton: run `pip install ".[kernels]"` in the kernelproof checkout')
+    require_space(
+        Path(tempfile.gettempdir()), SCRATCH_BYTES["cpu" if cases.on_cpu else "cuda"], "TMPDIR can name another"
+    )
+    with tempfile.TemporaryDirectory(prefix="kernelproof-", ignore_cleanup_errors=True) as scratch:
+        yield Job(
+            **vars(cases),
+            board=board.name,
+            problem=board.problem,
+            protocol=board.protocol,
+            compute_capability=board.compute_capability,
+            entrants=[_entrant(own, options, Path(scratch, str(n)).resolve()) for n, own in enumerate(submissions)],
+            environment={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
+            needs_baseline=options.needs_baseline,
+            gpu=options.gpu,
+            seed=seed,
+            weights_seed=seed,
+            time_limit_s=min(options.time_limit_s or board.time_limit_s, board.time_limit_s),
+        )
