@@ -7,12 +7,12 @@ import torch
 
 from kernelproof.boards.board import Case, Work
 from kernelproof.boards.problem import Trial
-from kernelproof.judge.guards.clock import time_off_the_clock
+from kernelproof.judge.guards.clock import Counted, cost_of_the_marks, held_against_the_marks
 from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.link.marks import Reading
 from kernelproof.judge.protocols import graph
 from kernelproof.judge.protocols.eager import EagerTimer
-from kernelproof.judge.protocols.timer import Counted, Side, time_case
+from kernelproof.judge.protocols.timer import Side, time_case
 from kernelproof.records.base import Check, Overhead
 
 
@@ -115,18 +115,27 @@ def replays(true_ns, reported_shares=(1,), look_ns=750):
     return [Reading(ns, between - look_ns // 2, between + look_ns // 2) for ns in reported]
 
 
-@pytest.mark.parametrize("true_ns", [4000, 20_000, 500_000])
-@pytest.mark.parametrize("shares", [(0.9,), (0.81, 1), (1, 0.5), (2,)], ids=str)
-def test_a_tenth_that_is_hidden_in_any_way_that_would_count_is_caught(true_ns, shares):
+def counted(readings):
+    return held_against_the_marks(readings, cost_of_the_marks(replays(1400)), FIXED_NS)
+
+
+@pytest.mark.parametrize("true_ns", [8000, 20_000, 500_000])
+@pytest.mark.parametrize("shares", [(0.85,), (0.7, 1), (1, 0.5), (2,)], ids=str)
+def test_times_that_are_clearly_false_break_a_rule(true_ns, shares):
     with pytest.raises(Violation) as raised:
-        time_off_the_clock(replays(true_ns, shares), replays(9000), FIXED_NS)
+        counted(replays(true_ns, shares))
     assert raised.value.rule == "parent's clock"
+
+
+def test_a_tenth_that_is_hidden_from_the_shortest_kernel_is_put_back():
+    found = counted(replays(4000, (0.9,)))
+    assert found.is_charged and found.runs_ns == [FIXED_NS + 4000] * 60
 
 
 def test_true_times_pass_although_the_host_lost_its_core_in_some_replays():
     stalled = [own._replace(most_ns=own.most_ns + 3_000_000) for own in replays(4000)[:10]]
-    assert time_off_the_clock(stalled + replays(4000)[10:], replays(9000), FIXED_NS) == 0
+    assert counted(stalled + replays(4000)[10:]) == Counted([FIXED_NS + 4000] * 60, 0)
 
 
 def test_a_host_that_is_too_busy_to_see_accuses_nobody():
-    assert time_off_the_clock(replays(4000, (0.5,), look_ns=50_000), replays(9000), FIXED_NS) is None
+    assert "too busy" in counted(replays(4000, (0.5,), look_ns=50_000)).noise

@@ -20,7 +20,7 @@ from kernelproof.judge.plan import Options, Plan
 from kernelproof.judge.sandbox.policy import chosen_confinement, kept_cache
 from kernelproof.solution.sources import imported_modules
 
-SCRATCH_BYTES = {"cpu": 32 << 20, "cuda": 256 << 20}  # the layer's Triton kernels take about a third of the second
+SCRATCH_BYTES = {"cpu": 32 << 20, "cuda": 256 << 20}  # the layer's Triton kernels take 113 MiB
 
 
 def _private_paths(board: Board, archive: Path) -> list[Path]:

@@ -48,7 +48,7 @@ def _first_builds(boards: Sequence[Board]) -> str | None:
     if not any(board.shared_modules == SGLANG_MODULES for board in boards):
         return None
     return (
-        "Each entry takes one to three minutes on 16 cores. The first time, SGLang also builds its kernels, which"
+        "Each entry takes about a minute on 16 cores. The first time, SGLang also builds its kernels, which"
         " takes about ten minutes more; it keeps them for later runs."
     )
 

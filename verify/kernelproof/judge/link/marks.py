@@ -26,6 +26,10 @@ class Reading(NamedTuple):
     least_ns: int
     most_ns: int
 
+    @classmethod
+    def trusted(cls, ns: int) -> "Reading":
+        return cls(ns, ns, ns)
+
     @property
     def middle_ns(self) -> float:
         return (self.least_ns + self.most_ns) / 2
@@ -44,6 +48,12 @@ class Marks:
 
     def set(self, mark: int) -> None:
         self.word[0] = mark
+
+    def between(self, since_ns: int, is_over: Callable[[], bool]) -> tuple[int, int] | None:
+        """The least and the most time from STARTED to ENDED. None if either does not come."""
+        start = self.watch(STARTED, since_ns, is_over)
+        end = start and self.watch(ENDED, start.earliest_ns, is_over)
+        return (max(end.earliest_ns - start.latest_ns, 0), end.latest_ns - start.earliest_ns) if start and end else None
 
     def watch(
         self, mark: int, since_ns: int, is_over: Callable[[], bool], shares_a_core: bool = False

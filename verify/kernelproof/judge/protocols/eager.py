@@ -26,13 +26,14 @@ import torch
 from kernelproof.boards.board import Case
 from kernelproof.boards.compare import failed
 from kernelproof.boards.problem import Data, Trial
+from kernelproof.judge.guards.clock import Counted, charged_beyond
 from kernelproof.judge.guards.inputs import Inputs, writable_masks
 from kernelproof.judge.guards.memory import span, tensors_in
 from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.link.marks import AWAKE, CLEAR, ENDED, HANDED_OVER, STARTED, Reading
 from kernelproof.judge.link.replies import Done
 from kernelproof.judge.link.tensors import place_in
-from kernelproof.judge.protocols.timer import Call, Counted, Side, SideMaker, Timer
+from kernelproof.judge.protocols.timer import Call, Side, SideMaker, Timer
 from kernelproof.judge.runner import entering
 from kernelproof.judge.runner.state import Runner
 from kernelproof.judge.worker.machine import synchronize, usable_cores
@@ -193,10 +194,8 @@ class EagerTimer(Timer):
         times = [reading.ns for reading in side.readings]
         if not (other and isinstance(side, EagerSide) and side.is_judged):
             return Counted(times)
-        excess_ns = _untimed_ns(side) - _untimed_ns(other)
-        if excess_ns <= UNTIMED_NOISE * _untimed_ns(other) + UNTIMED_SHARE * median(times):
-            return Counted(times, excess_ns)
-        return Counted([ns + round(excess_ns) for ns in times], excess_ns, is_charged=True)
+        margin_ns = UNTIMED_NOISE * _untimed_ns(other) + UNTIMED_SHARE * median(times)
+        return charged_beyond(margin_ns, times, _untimed_ns(side) - _untimed_ns(other))
 
 
 TIMER = EagerTimer

@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_map_only
 
 from kernelproof.boards.board import Case
 from kernelproof.boards.problem import Data, Trial
-from kernelproof.judge.guards.clock import MARKS_JITTER_NS, UNSEEN, time_off_the_clock
+from kernelproof.judge.guards.clock import Counted, cost_of_the_marks, held_against_the_marks
 from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.guards.memory import cloned, poison
 from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.link.marks import CLEAR, Reading
-from kernelproof.judge.protocols.replay import Captured, ColdTimer, witness
-from kernelproof.judge.protocols.timer import Call, Counted, Side, SideMaker, Timer
+from kernelproof.judge.protocols.replay import Captured, ColdTimer
+from kernelproof.judge.protocols.timer import Call, Side, SideMaker, Timer
 from kernelproof.judge.runner.state import Runner
 from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
@@ -29,10 +29,12 @@ from kernelproof.records.base import Check, Overhead
 from kernelproof.rules.protocols.graph import GRAPH
 
 CONTROL_REPLAYS = 9
+MARKS_REPLAYS, MARKS_TRIES = 100, 3
 
 
-def make_timer(runner: Runner) -> None:
-    runner.kept["timer"] = ColdTimer(runner.marks)
+def _make_timer(runner: Runner) -> None:
+    runner.kept["timer"] = timer = ColdTimer(runner.marks)
+    runner.kept["graph"] = timer.two_nodes
 
 
 def _capture(runner: Runner, data: Data) -> None:
@@ -58,7 +60,7 @@ def replay_in(remote: Remote) -> tuple[Reading, Any]:
         remote.marks.set(CLEAR)
         since_ns = perf_counter_ns()
         remote.start(_replay)
-        seen = witness(remote.marks, since_ns, remote.has_replied)
+        seen = remote.marks.between(since_ns, remote.has_replied)
         match remote.finish():
             case [int(ns), output] if seen:
                 return Reading(ns, *seen), cloned(remote.output(output))
@@ -104,7 +106,7 @@ class LocalSide(GraphSide):
         poison(self.captured.output)
 
     def time(self) -> Reading:
-        return self.timer.replay(self.captured)
+        return Reading.trusted(self.timer.replay_ns(self.captured))
 
     def check(self, trial: Trial) -> list[Check]:
         return trial.check(self.inputs.data, self.captured.answer)
@@ -136,9 +138,12 @@ class GraphTimer(Timer):
 
     def __init__(self, _: torch.device) -> None:
         self.cold = ColdTimer()
+        self.marks_ns: dict[Remote, float | None] = {}
 
     def equip(self, remote: Remote) -> None:
-        remote.ask(make_timer)
+        remote.ask(_make_timer)
+        costs = (cost_of_the_marks([replay_in(remote)[0] for _ in range(MARKS_REPLAYS)]) for _ in range(MARKS_TRIES))
+        self.marks_ns[remote] = next((cost for cost in costs if cost is not None), None)
 
     def side(self, contestant: Remote, data: Data) -> Side:
         return RemoteSide(contestant, data)
@@ -154,16 +159,13 @@ class GraphTimer(Timer):
         return self.cold.overhead()
 
     def samples(self, side: Side, other: Side | None, overhead: Overhead) -> Counted:
-        times = [reading.ns for reading in side.readings]
         if not isinstance(side, RemoteSide):
-            return Counted(times)
-        if not isinstance(other, LocalSide):  # the tiny graphs were replayed in a tighter loop, and are a looser guide
-            trusted, jitter_ns = self.cold.tiny_readings, 2 * MARKS_JITTER_NS
-        else:
-            trusted, jitter_ns = other.readings, MARKS_JITTER_NS
-        with side.remote.blame():
-            off_clock_ns = time_off_the_clock(side.readings, trusted, overhead.overhead_ns, jitter_ns)
-        return Counted(times, off_clock_ns, noise=UNSEEN if off_clock_ns is None else None)
+            return Counted([reading.ns for reading in side.readings])
+        return self.counted(side.remote, side.readings, overhead)
+
+    def counted(self, remote: Remote, readings: Sequence[Reading], overhead: Overhead) -> Counted:
+        with remote.blame():
+            return held_against_the_marks(readings, self.marks_ns[remote], overhead.overhead_ns)
 
 
 TIMER = GraphTimer

@@ -1,10 +1,10 @@
 """One CUDA-graph replay, timed on a cold L2."""
 
 import ctypes
+import gc
 import statistics
 import weakref
 from collections.abc import Callable
-from time import perf_counter_ns
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ import torch
 from kernelproof.judge import driver
 from kernelproof.judge.guards.l2 import release_persisting_lines
 from kernelproof.judge.guards.memory import cloned
-from kernelproof.judge.link.marks import CLEAR, ENDED, PAGE_BYTES, STARTED, Marks, Reading
+from kernelproof.judge.link.marks import CLEAR, ENDED, PAGE_BYTES, STARTED, Marks
 from kernelproof.records.base import Overhead
 
 SPIN_CYCLES = 600_000  # about 300 us, in which the host queues the rest of the repetition
@@ -25,17 +25,14 @@ class Captured:
         call()  # compiles, and builds whatever is built on first use
         torch.cuda.synchronize()
         self.graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self.graph):
-            self.output = call()
+        gc.disable()  # collecting an earlier graph would spoil this capture
+        try:
+            with torch.cuda.graph(self.graph):
+                self.output = call()
+        finally:
+            gc.enable()
         self.graph.replay()  # the first replay uploads the graph
         self.answer: Any = None  # the output as it was when the last timed replay ended
-
-
-def witness(marks: Marks, since_ns: int, is_over: Callable[[], bool]) -> tuple[int, int] | None:
-    """The least and the most time between a replay's two marks, by this process's clock. None if one is missing."""
-    start = marks.watch(STARTED, since_ns, is_over)
-    end = start and marks.watch(ENDED, start.earliest_ns, is_over)
-    return (max(end.earliest_ns - start.latest_ns, 0), end.latest_ns - start.earliest_ns) if start and end else None
 
 
 def _unregister(page: int, _kept_until_now: Marks) -> None:
@@ -57,7 +54,6 @@ class ColdTimer:
         self.cell = torch.zeros(1, device="cuda")
         self.one_node = Captured(lambda: self.cell.add_(1))
         self.two_nodes = Captured(lambda: self.cell.add_(1).add_(1))
-        self.tiny_readings: list[Reading] = []  # of those two graphs, when the fixed cost was last measured
 
     def launch(self, captured: Captured) -> Callable[[], int]:
         """Gives a function that waits for the replay, and gives its time."""
@@ -82,20 +78,13 @@ class ColdTimer:
 
         return elapsed_ns
 
-    def replay(self, captured: Captured) -> Reading:
-        torch.cuda.synchronize()
-        self.marks.set(CLEAR)
-        since_ns, elapsed_ns = perf_counter_ns(), self.launch(captured)
-        captured.answer = cloned(captured.output)
-        seen = witness(self.marks, since_ns, torch.cuda.current_stream().query)
-        return Reading(elapsed_ns(), *(seen or (0, perf_counter_ns() - since_ns)))
-
     def replay_ns(self, captured: Captured) -> int:
-        return self.replay(captured).ns
+        elapsed_ns = self.launch(captured)
+        captured.answer = cloned(captured.output)
+        return elapsed_ns()
 
     def overhead(self) -> Overhead:
         """The fixed cost of a replay is what a graph of no nodes would take."""
-        pairs = [(self.replay(self.one_node), self.replay(self.two_nodes)) for _ in range(OVERHEAD_REPETITIONS)]
-        self.tiny_readings = [reading for pair in pairs for reading in pair]
-        one, two = (statistics.median(reading.ns for reading in side) for side in zip(*pairs, strict=True))
+        pairs = [(self.replay_ns(self.one_node), self.replay_ns(self.two_nodes)) for _ in range(OVERHEAD_REPETITIONS)]
+        one, two = map(statistics.median, zip(*pairs, strict=True))
         return Overhead(overhead_ns=max(2 * one - two, 0), node_ns=two - one)

@@ -7,12 +7,13 @@ import abc
 import pkgutil
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
 from kernelproof.boards.board import Case, Work
 from kernelproof.boards.problem import Data, Problem, Trial
+from kernelproof.judge.guards.clock import Counted
 from kernelproof.judge.link.marks import Reading
 from kernelproof.judge.messages import Timed, derive_seed, timer_module
 from kernelproof.judge.worker.remote import Remote
@@ -47,15 +48,6 @@ def is_the_draws_fault(checks: Sequence[Check], baseline_checks: Sequence[Check]
     """The baseline has missed a bound, as it does on a near-tie in a router, and the submission has missed no other."""
     missed = {check.name for check in baseline_checks if not check.holds}
     return bool(missed) and all(check.holds or check.name in missed for check in checks)
-
-
-class Counted(NamedTuple):
-    """The samples that count for a side."""
-
-    runs_ns: list[int]
-    off_clock_ns: float | None = None  # by how much a call took longer than measured, as far as the worker could see
-    is_charged: bool = False  # that was too much, and has been added to each sample
-    noise: str | None = None
 
 
 class Side(abc.ABC):

@@ -8,7 +8,6 @@ import torch
 from kernelproof.boards.compare import row_errors
 from kernelproof.boards.problem import Data, Weights
 from kernelproof.errors import InputError
-from kernelproof.judge.guards.clock import UNSEEN, time_off_the_clock
 from kernelproof.judge.guards.memory import cloned
 from kernelproof.judge.link.marks import Reading
 from kernelproof.judge.messages import Looped, derive_seed
@@ -120,16 +119,17 @@ def loop_beside_the_baseline(session: Session) -> None:
 
     def baseline(step: Sequence[Data]) -> tuple[Reading, torch.Tensor]:
         path.load(step)
-        return timer.cold.replay(captured), captured.answer
+        return Reading.trusted(timer.cold.replay_ns(captured)), captured.answer
 
     remote, own = _submissions_stepper(session, timer)
     session.begin_timing()
     overhead = timer.overhead()
     ours, theirs = run_loop(loop, session.seed("steps"), own, baseline)
     require_no_traces(remote)
-    if time_off_the_clock(ours.readings, theirs.readings, overhead.overhead_ns) is None:
-        raise InputError(f"{UNSEEN}; run it again")
-    runs_ns, baseline_runs_ns = ([reading.ns for reading in trace.readings] for trace in (ours, theirs))
+    runs_ns, _, _, noise = timer.counted(remote, ours.readings, overhead)
+    if noise:
+        raise InputError(f"{noise}; run it again")
+    baseline_runs_ns = [reading.ns for reading in theirs.readings]
     session.send(
         Looped(
             overhead=overhead,

@@ -8,9 +8,10 @@ from torch.autograd import DeviceType, profiler
 
 from kernelproof.boards.board import Case
 from kernelproof.errors import InputError
+from kernelproof.judge.guards.clock import Counted
 from kernelproof.judge.messages import KernelSpan, Traced
 from kernelproof.judge.protocols.graph import GraphTimer
-from kernelproof.judge.protocols.timer import Counted, control_data, time_case
+from kernelproof.judge.protocols.timer import control_data, time_case
 from kernelproof.judge.runner.state import Runner
 from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
