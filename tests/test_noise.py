@@ -23,6 +23,7 @@ from kernelproof.rules.protocols.eager import EAGER
 from kernelproof.rules.protocols.graph import GRAPH
 from kernelproof.rules.reruns import compare_with_record, contradicts
 from support.archives import MOE, REPOSITORY, judge_output, kernelproof
+from support.submissions import judge
 
 CPU_ENTRY = "small_ops/entries/cpu/kernelproof"
 ZEN = Processor(model="AuthenticAMD 26 2", instructions=["avx2", "avx512_bf16"], limits={}, cores=2, caches=["48K"])
@@ -157,3 +158,23 @@ def test_a_run_with_a_wide_interval_is_inconclusive_and_cannot_be_published(tmp_
     assert "inconclusive" in verdict_line(run) and json.loads(path.read_text())["summary"]["passed"]
     run.confinement = Confinement(sandbox="none")
     assert "inconclusive" in next(disturbances(run))
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_on_two_cores_torchs_second_thread_has_its_own_and_a_submissions_threads_have_both(tmp_path):
+    allowed = os.sched_getaffinity(0)
+    cores = sorted(allowed)[:2]
+    source = find_board("small_ops").starter.read_text() + (
+        "\nimport os\nplain = kernel_fn\n"
+        "def kernel_fn(data):\n"
+        "    threads = sorted(map(int, os.listdir('/proc/self/task')))\n"
+        "    print([sorted(os.sched_getaffinity(thread)) for thread in threads[:2]])\n"
+        "    return plain(data)\n"
+    )
+    os.sched_setaffinity(0, cores)
+    try:
+        outcome, _ = judge(tmp_path, source, "--device", "cpu", "--case", "rmsnorm")
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert outcome.status == 0
+    assert str([cores, cores[1:]]) in (tmp_path / "run.log").read_text().splitlines()

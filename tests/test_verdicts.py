@@ -58,6 +58,13 @@ def test_a_run_that_imported_a_loose_module_cannot_be_published(tmp_path, librar
     assert run["outside_modules"] == ["mykernels"] and str(tmp_path) not in json.dumps(run)
 
 
+def test_a_package_with_no_init_file_can_be_imported_at_second_hand_and_is_named_by_its_top(tmp_path, library):
+    (library / "spaced").mkdir()
+    (library / "mykernels.py").rename(library / "spaced" / "inner.py")
+    (library / "mykernels.py").write_text("from spaced.inner import kernel_fn")
+    assert published(tmp_path)[1]["outside_modules"] == ["mykernels", "spaced"]
+
+
 def test_an_installed_distribution_is_recorded_and_its_absence_is_no_failure_of_a_rerun(tmp_path, library):
     (info := library / "my_kernels-1.2.dist-info").mkdir()
     (info / "METADATA").write_text("Name: my-kernels\nVersion: 1.2\n")

@@ -50,5 +50,6 @@ def main() -> None:
         print_note(f"kernelproof: {error}")
         sys.exit(1 if isinstance(error, Refusal) else 2)
     except OSError as error:
-        print_note(f"kernelproof: {error.filename}: {error.strerror}" if error.filename else f"kernelproof: {error}")
+        place = f"{error.filename}: " if error.filename else ""
+        print_note(f"kernelproof: {place}{error.strerror or error}")
         sys.exit(2)

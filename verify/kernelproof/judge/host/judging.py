@@ -1,5 +1,6 @@
 """Judges one submission, and writes up the run."""
 
+import os
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -36,8 +37,15 @@ def now() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
+def _python_path() -> list[Path]:
+    return [Path(os.path.abspath(entry)) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
 def _module_name(file: Path) -> str:
-    """With no folder, which would put the user's paths in the record."""
+    """Its top-level name, with no folder, which would put the user's paths in the record."""
+    roots = [folder for folder in _python_path() if file.is_relative_to(folder)]
+    if roots:
+        file = Path(file.relative_to(max(roots, key=lambda folder: len(folder.parts))).parts[0])
     return file.parent.name if file.name == "__init__.py" else file.name.partition(".")[0]
 
 
@@ -56,7 +64,7 @@ def with_ledger(judgement: Judgement, submission: Submission) -> Judgement:
     try:
         known = [*(run.earlier_attempts or []), *ledger.note(attempt_of(run, program_digest(submission.solution)))]
     except (OSError, InputError) as error:
-        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else error
+        cause = f"{ledger.ledger_path()}: {error.strerror}" if isinstance(error, OSError) else error
         notice = f"The run is in no ledger: {cause}. KERNELPROOF_LEDGER can name another."
         return replace(judgement, notices=[*judgement.notices, notice])
     earlier = [attempt for place, attempt in enumerate(known) if attempt not in known[:place]]

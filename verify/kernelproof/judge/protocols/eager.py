@@ -14,13 +14,16 @@ call goes like this:
                                             stops it, and takes the output
 """
 
+import contextlib
 import os
 import struct
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from statistics import median
 from time import perf_counter_ns
 from typing import Any, Literal
 
+import psutil
 import torch
 
 from kernelproof.boards.board import Case
@@ -44,6 +47,7 @@ from kernelproof.rules.protocols.eager import EAGER
 
 CONTROL_CALLS = 5
 THREADS = 2
+PARALLEL_ELEMENTS = 2**20  # enough for torch to start its threads
 # A side may take longer than the other to wake and to hand over: by this share of that time, and this of its own.
 UNTIMED_NOISE, UNTIMED_SHARE = 0.15, 0.03
 # The runner's part of a timed call goes round `Connection`, whose methods are slow and could be replaced.
@@ -51,8 +55,31 @@ READ, WRITE, GO_ON_BYTES = os.read, os.write, struct.calcsize("!i")
 PLAIN_REPLY = struct.pack("!i", len(_PLAIN := Done().model_dump_json().encode())) + _PLAIN
 
 
-def _use_threads(_: Runner) -> None:
+def _start_threads(_: Runner) -> None:
     torch.set_num_threads(THREADS)
+    torch.ones(PARALLEL_ELEMENTS)
+
+
+def _assigned_cores(device: torch.device) -> list[int]:
+    """One for each of torch's threads, where there is none to spare. Otherwise Linux chooses.
+
+    The worker is still running when it resumes those threads, so Linux may wake both on the other core. One then spins
+    for milliseconds while the other waits, and how often depends on where the other side's threads have run.
+    """
+    cores = usable_cores()
+    return cores if device.type == "cpu" and len(cores) == THREADS and sys.platform == "linux" else []
+
+
+@contextlib.contextmanager
+def _waking_on(cores: list[int]) -> Iterator[None]:
+    """The calling thread is not bound for good, since every thread that a submission starts would be bound with it."""
+    if not cores:
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    yield
+    os.sched_setaffinity(0, allowed)
 
 
 def _require_fair_call(runner: Runner, output: Any) -> None:
@@ -64,7 +91,7 @@ def _require_fair_call(runner: Runner, output: Any) -> None:
     runner.kept["outputs"] = [(tensor, tensor.clone()) for tensor in private if tensor.is_contiguous()]
 
 
-def _call(runner: Runner, data: Data, shares_a_core: bool) -> Any:
+def _call(runner: Runner, data: Data, shares_a_core: bool, waking_cores: list[int]) -> Any:
     descriptor, word, on_gpu = runner.connection.fileno(), runner.marks.word, runner.device.type == "cuda"
     wait_for_the_device, offsets = torch._C._cuda_synchronize if on_gpu else lambda: None, list[int]()
 
@@ -73,7 +100,8 @@ def _call(runner: Runner, data: Data, shares_a_core: bool) -> Any:
         READ(descriptor, GO_ON_BYTES)
 
     def on_the_workers_clock(call: Callable[[], Any]) -> Any:
-        pause()
+        with _waking_on(waking_cores):
+            pause()
         if on_gpu:  # the GPU takes a while to switch from the worker's context, which is no part of the call
             torch._C._cuda_sleep(1)
             wait_for_the_device()
@@ -132,7 +160,7 @@ class EagerSide(Side):
         remote = self.remote
         with remote.blame():
             self.inputs.load_scalars(self.data)
-            remote.ask(_call, self.inputs.data, self.shares_a_core)
+            remote.ask(_call, self.inputs.data, self.shares_a_core, _assigned_cores(remote.device)[:1])
             self.inputs.load(self.data)
             synchronize(remote.device)
             reading = self._timed_call()
@@ -175,7 +203,10 @@ class EagerTimer(Timer):
         torch.set_num_threads(1)  # a second thread would go on spinning, on a core that the timed side needs
 
     def equip(self, remote: Remote) -> None:
-        remote.ask(_use_threads)
+        remote.ask(_start_threads)
+        if cores := _assigned_cores(remote.device):
+            for thread in {thread.id for thread in psutil.Process(remote.pid).threads()} - {remote.pid}:
+                os.sched_setaffinity(thread, cores[1:])
 
     def side(self, contestant: Remote, data: Data) -> Side:
         return EagerSide(contestant, data, is_judged=True)

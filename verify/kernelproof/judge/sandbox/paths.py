@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import shutil
 import site
@@ -22,6 +23,7 @@ SYSTEM = (
 PYTHON_PARTS = ("bin", "lib", "lib64", "include", "share", "pyvenv.cfg")
 HARMLESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom")
 MODULE_SUFFIXES = (".py", ".so")
+MOST_NAMESPACES = 200  # under one folder of the path, which may be a whole disk
 
 
 def _toolchains() -> Iterator[Path]:
@@ -46,16 +48,28 @@ def import_folders() -> list[Path]:
     return [Path(entry) for entry in sys.path if os.path.isabs(entry) and os.path.isdir(entry)]
 
 
+def _modules_under(folder: Path) -> Iterator[Path]:
+    """The nearest first. A folder with no `__init__.py` can be imported too, but only its modules count."""
+    namespaces = [folder]
+    for namespace in itertools.islice(namespaces, MOST_NAMESPACES):
+        with contextlib.suppress(OSError):
+            for child in namespace.iterdir():
+                if not child.name.partition(".")[0].isidentifier():
+                    continue
+                if child.suffix in MODULE_SUFFIXES or os.path.isfile(child / "__init__.py"):
+                    yield child
+                elif child.name.isidentifier() and child.is_dir() and not child.is_symlink():
+                    namespaces.append(child)
+
+
 def _importable(folder: Path) -> Iterable[Path]:
     """A folder on PYTHONPATH may be a project or a home, of which only the modules and packages count."""
-    if any(folder.glob("*.dist-info")):  # pip has installed into it
-        return [folder]
-    children = [child for child in folder.iterdir() if not child.name.startswith(".")]
-    return [child for child in children if child.suffix in MODULE_SUFFIXES or os.path.isfile(child / "__init__.py")]
+    has_installations = any(folder.glob("*.dist-info"))
+    return [folder] if has_installations else _modules_under(folder)
 
 
 def _named_module(name: str) -> Iterator[Path]:
-    """Finds what the folders on the path do not show: an editable install, or a package with no `__init__.py`."""
+    """Finds what the folders on the path do not show: an editable install, or a very deep namespace."""
     with contextlib.suppress(ImportError, ValueError):
         if not (spec := importlib.util.find_spec(name)):
             return
