@@ -2,12 +2,13 @@ import gzip
 import itertools
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 
-from kernelproof.archive import ledger
+from kernelproof.archive import ledger, transaction
 from kernelproof.records.files import read_record
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
@@ -102,9 +103,7 @@ def test_an_interruption_at_any_rename_leaves_the_archive_as_it_was(
         if kernelproof("publish", run, "--archive", archive).status == 0:
             break
         assert snapshot(archive) == before
-    assert allowed == (
-        10 if into_empty_folder else 11
-    )  # the journal three times, seven files and the run that is replaced
+    assert allowed == (10 if into_empty_folder else 9)  # the journal three times, and each file that changes
 
 
 KILLED_PART_WAY = """
@@ -124,6 +123,60 @@ def test_a_killed_publish_is_reported_and_then_undone(run, archive, tmp_path):
     refused = kernelproof("publish", judge_output(tmp_path), "--rerun", "--archive", archive)
     refused.assert_one_line(1, "the published run itself")
     assert snapshot(archive) == before
+
+
+def test_a_killed_publish_undoes_nothing_that_was_restored_or_pulled_afterwards(run, experts_archive, tmp_path_factory):
+    archive, upstream = experts_archive, tmp_path_factory.mktemp("upstream") / "archive"
+    shutil.copytree(archive, upstream, ignore=shutil.ignore_patterns("upstream*"))
+    slow_down(run, "runs_ns", 1.1)
+    assert subprocess.run([sys.executable, "-c", KILLED_PART_WAY, "publish", run, "--archive", archive]).returncode == 9
+    assert kernelproof("publish", run, "--archive", upstream).status == 0
+    with (upstream / "README.md").open("a") as readme:
+        readme.write("New prose.\n")
+    for folder in ("boards", "results"):
+        shutil.rmtree(archive / folder)
+    shutil.copytree(upstream, archive, dirs_exist_ok=True)
+    assert (archive / ".publishing").is_dir() and kernelproof("verify", archive).status == 0
+    with transaction.exclusive(archive):
+        assert snapshot(archive) == snapshot(upstream)
+
+
+def test_rolling_back_writes_no_bytes_and_spares_a_file_that_was_edited(tmp_path, monkeypatch):
+    kept, deleted, edited_since, added = (tmp_path / name for name in ("kept", "in/deleted", "edited", "new/added"))
+    deleted.parent.mkdir()
+    for path in (kept, deleted, edited_since):
+        path.write_text("old")
+    kept.chmod(0o640)
+    with transaction.exclusive(tmp_path):
+        transaction.write_changes(tmp_path, {deleted: None, kept: b"first", edited_since: b"new", added: b"new"})
+        transaction.write_changes(tmp_path, {kept: b"second", added: b"newer"})
+        edited_since.write_text("the user's")
+        monkeypatch.setattr(type(tmp_path), "open", lambda path, mode="r": open(path, mode) if "r" in mode else 1 / 0)  # noqa: SIM115
+    monkeypatch.undo()
+    assert [path.read_text() for path in (kept, deleted, edited_since)] == ["old", "old", "the user's"]
+    assert kept.stat().st_mode & 0o777 == 0o640 and not added.parent.exists()
+
+
+def test_verify_tells_a_publication_under_way_from_a_killed_one(experts_archive):
+    with transaction.exclusive(experts_archive):
+        transaction.write_changes(experts_archive, {experts_archive / "README.md": b"half done"})
+        kernelproof("verify", experts_archive).assert_one_line(2, "under way")
+
+
+def test_a_fifo_as_the_journal_is_refused(run, experts_archive):
+    (experts_archive / ".publishing").mkdir()
+    os.mkfifo(experts_archive / ".publishing" / "journal.json")
+    for command in (["publish", run, "--archive"], ["verify"]):
+        kernelproof(*command, experts_archive).assert_one_line(2, "no publish in this folder wrote it")
+
+
+def test_finders_notes_break_no_archive(archive):
+    for folder in [path for name in ("boards", "results") for path in (archive / name).glob("**/")]:
+        (folder / ".DS_Store").write_bytes(b"\0\0\0\1Bud1")
+    assert broken_links(archive) == set()
+    with (archive / "SHA256SUMS").open("a") as checksums:
+        checksums.write(f"{'0' * 64}  boards/.DS_Store\n")
+    assert broken_links(archive) == set()
 
 
 @pytest.mark.parametrize(("factor", "outcome"), [(1.02, "reproduced"), (1.1, "not reproduced")])

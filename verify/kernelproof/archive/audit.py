@@ -21,7 +21,7 @@ from kernelproof.archive.layout import (
 from kernelproof.archive.links import Link
 from kernelproof.archive.pages import Archive, Page
 from kernelproof.archive.signatures import Signers
-from kernelproof.archive.transaction import was_interrupted
+from kernelproof.archive.transaction import require_settled
 from kernelproof.errors import InputError
 from kernelproof.records.files import read_json
 from kernelproof.records.result import ChallengeResult
@@ -128,10 +128,7 @@ def _audit_ours(archive: Archive, signers: Signers | None) -> Audit:
 
 def audit(archive: Archive, originals: Path | None = None, signers_file: Path | None = None) -> Audit:
     """`originals` is a folder with the judged files, for an archive that does not ship them."""
-    if was_interrupted(root := archive.root):
-        raise InputError(
-            f"{root}: a publish was killed part-way; the next `kernelproof publish` in that same folder undoes it"
-        )
+    require_settled(root := archive.root)
     folders, signers = result_folders(root), Signers.read(signers_file, root) if signers_file else None
     is_ours = any(own.run.exists() and own.judged(form).exists() for own in entries(root) for form in SUFFIXES) or any(
         "format_version" in read_json(require_inside(root, folder / "RESULT.json"))

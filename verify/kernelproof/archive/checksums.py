@@ -9,14 +9,16 @@ from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
 from kernelproof.errors import InputError
 from kernelproof.records.files import read_bytes, read_text, sha256
 
+FINDERS_NOTES = ".DS_Store"
 GNU_LINE = re.compile(r"(?P<digest>[0-9a-fA-F]{64})(?: [ *]|[ \t])(?P<name>.+)")
 BSD_LINE = re.compile(r"SHA256 ?\((?P<name>.+)\) ?= (?P<digest>[0-9a-fA-F]{64})")
 
 
 def is_covered(name: str) -> bool:
     parts = name.split("/")
-    # Installers and imports leave bytecode beside a submission.
-    return parts[0] in COVERED_FOLDERS and not (name.endswith(".pyc") and "__pycache__" in parts)
+    # Installers and imports leave bytecode beside a submission, and macOS leaves its notes in any folder.
+    is_litter = (name.endswith(".pyc") and "__pycache__" in parts) or parts[-1] == FINDERS_NOTES
+    return parts[0] in COVERED_FOLDERS and not is_litter
 
 
 def archive_owning(path: Path) -> Path | None:
@@ -56,6 +58,7 @@ def mismatch(name: str, content: bytes, digest: str) -> str:
 
 def faults(root: Path) -> list[str]:
     expected, found = listed(root), on_disk(root)
+    expected = {name: digest for name, digest in expected.items() if Path(name).name != FINDERS_NOTES}
     changed = [name for name in expected if found.get(name) not in (None, expected[name])]
     return [
         *(f"{name} is listed but missing" for name in expected if name not in found),

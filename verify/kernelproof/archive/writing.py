@@ -22,10 +22,10 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def write_atomically(path: Path, content: bytes, staging: Path | None = None) -> None:
-    """The new file is made in `staging`, or else beside the old one, whose permissions it takes."""
+def write_atomically(path: Path, content: bytes) -> None:
+    """The new file is made beside the old one, whose permissions it takes."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    new = (staging or path.parent) / f".{secrets.token_hex(8)}.new"
+    new = path.parent / f".{secrets.token_hex(8)}.new"
     try:
         write_synced(new, content)
         if path.exists():
