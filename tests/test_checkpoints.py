@@ -152,9 +152,9 @@ def test_experts_load_from_the_shards_of_a_modelopt_checkpoint(tmp_path, layout)
         save_file(dict(tensors[shard::2]), tmp_path / f"model-{shard}.safetensors")
     for chosen, rows in ((None, slice(None)), (range(1, 3), slice(1, 3))):
         gate_up, down = (type(weight)(*(part[rows] for part in weight)) for weight in weights)
-        loaded = Nvfp4Experts.from_modelopt(tmp_path, PREFIX, experts=chosen, device="cpu")
+        loaded = Nvfp4Experts.from_checkpoint(tmp_path, PREFIX, experts=chosen, device="cpu")
         modules.assert_same(loaded, Nvfp4Experts(gate_up=gate_up, down=down, first_expert=rows.start or 0))
     with pytest.raises(ValueError, match=r"experts\.4\.\w+\.weight$|has 4 experts"):
-        Nvfp4Experts.from_modelopt(tmp_path, PREFIX, experts=range(2, 5), device="cpu")
+        Nvfp4Experts.from_checkpoint(tmp_path, PREFIX, experts=range(2, 5), device="cpu")
     with pytest.raises(ValueError, match=r"has no tensor elsewhere\.0\.gate_proj\.weight$"):
-        Nvfp4Experts.from_modelopt(tmp_path, "elsewhere", device="cpu")
+        Nvfp4Experts.from_checkpoint(tmp_path, "elsewhere", device="cpu")

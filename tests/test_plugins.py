@@ -182,3 +182,10 @@ def test_the_reward_is_the_speedup_on_the_tasks_own_board(tmp_path):
     with edited(run) as shared:
         shared["conditions"]["other_processes"] = 1
     assert float(run_python(reward, run)) == 0
+
+
+def test_the_printed_starter_is_a_submission_for_its_board():
+    command = [sys.executable, "-m", "kernelproof", "starter", "small_ops"]
+    printed = subprocess.run(command, capture_output=True, check=True).stdout
+    assert printed.startswith(b"# okc: problem=small_ops") and printed == find_board("small_ops").starter.read_bytes()
+    kernelproof("starter", "nowhere").assert_one_line(2, 'unknown board "nowhere"')

@@ -101,11 +101,6 @@ class Nvfp4Experts(PreparedModule):
         weights = read_experts(Path(path), prefix, experts, swiglu, torch.device(device))
         return cls(**weights._asdict(), post_norm=post_norm, first_expert=experts[0] if experts else 0, top_k=top_k)
 
-    @classmethod
-    def from_modelopt(cls, path: str | os.PathLike[str], prefix: str, **options: Any) -> Self:
-        """Another name for `from_checkpoint`."""
-        return cls.from_checkpoint(path, prefix, **options)
-
     def _put(self, saved: Saved) -> None:
         put_experts(saved, (parts := self._parts())["experts"])
         saved.settings.update({name: parts[name] for name in EXPERT_SETTINGS})

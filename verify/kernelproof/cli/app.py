@@ -31,6 +31,7 @@ for command in (
     reporting.report,
     reading.compare,
     reading.boards,
+    boards.starter,
     hardening.redteam,
     hardening.calibrate,
     integrating.integrate,

@@ -1,4 +1,4 @@
-"""Commands that write a board out: `new-board` and `export-harbor`."""
+"""Commands that write a board out: `starter`, `new-board` and `export-harbor`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +9,11 @@ from kernelproof.boards.registry import find_board
 from kernelproof.cli.options import JsonFlag
 from kernelproof.cli.output import print_json
 from kernelproof.plugin.templating import write_folder
+
+
+def starter(board: str) -> None:
+    """Print a board's naive submission, which states the problem."""
+    typer.echo(find_board(board).starter.read_bytes(), nl=False)
 
 
 def new_board(
