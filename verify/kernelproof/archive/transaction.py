@@ -19,7 +19,7 @@ from kernelproof.errors import InputError
 from kernelproof.records.files import read_bytes
 
 STAGING = ".publishing"
-# A file's inode, time of change and size. Its bytes would not do: a pull may bring the very file that a publish added.
+# Inode, modification time and size. Bytes would not do: a pull may bring the very file that a publish added.
 Identity = tuple[int, int, int]
 
 
@@ -60,7 +60,10 @@ def _journaled(root: Path) -> list[Change]:
 
 
 def _has_effect(root: Path, changes: list[Change]) -> bool:
-    """Not once the user has restored the archive. Writes come before deletions, and only they can be recognised."""
+    """Whether anything is still as the journal left it, which it is not once the user has restored the archive.
+
+    A missing file does not show who deleted it. So the writes decide, and they are made before the deletions.
+    """
     writes = [change for change in changes if change.left]
     return any(_identity(root / change.name) == change.left for change in writes or changes)
 
@@ -92,12 +95,11 @@ def require_settled(root: Path) -> None:
         )
 
 
-def _undo(root: Path) -> None:
-    """Puts back each file that is still as the journal left it, and clears the staging folder."""
-    changes = _journaled(root)
-    first_changes = {change.name: index for index, change in reversed(list(enumerate(changes)))}
-    for change in reversed(changes) if _has_effect(root, changes) else ():
-        target, first = root / change.name, first_changes[change.name]
+def _restore_files(root: Path, changes: list[Change]) -> None:
+    """Puts back each file that is still as the journal left it, from the copy made before its first change."""
+    names = [change.name for change in changes]
+    for change in reversed(changes):
+        target, first = root / change.name, names.index(change.name)
         if not target.resolve().is_relative_to(root.resolve()):
             raise InputError(f"{_journal(root)}: names {change.name}, which is outside the archive")
         if _identity(target) != change.left:
@@ -108,6 +110,13 @@ def _undo(root: Path) -> None:
             sync_folder(target.parent)
         elif not changes[first].existed:
             target.unlink(missing_ok=True)
+
+
+def _undo(root: Path) -> None:
+    """Undoes what a journal lists, and clears the staging folder."""
+    changes = _journaled(root)
+    if _has_effect(root, changes):
+        _restore_files(root, changes)
     for change in changes:  # a folder may have been made for a file that never arrived
         if not change.existed and (folder := (root / change.name).parent).is_dir():
             _remove_empty_folders(folder, root)
@@ -156,11 +165,11 @@ def write_changes(root: Path, changes: Mapping[Path, bytes | None]) -> None:
     staging, journaled = root / STAGING, _journaled(root)
     staging.mkdir(exist_ok=True)
     paths = [path for path, content in changes.items() if not path.is_file() or path.read_bytes() != content]
-    numbered = list(enumerate(sorted(paths, key=lambda path: changes[path] is None), len(journaled)))
+    paths.sort(key=lambda path: changes[path] is None)  # deletions last, as `_has_effect` needs
+    numbered = list(enumerate(paths, start=len(journaled)))
     journaled += [_staged(root, path, changes[path], index) for index, path in numbered]
-    write_atomically(
-        _journal(root), Journal(inode=staging.lstat().st_ino, changes=journaled).model_dump_json().encode()
-    )
+    journal = Journal(inode=staging.lstat().st_ino, changes=journaled)
+    write_atomically(_journal(root), journal.model_dump_json().encode())
     for index, path in numbered:
         if changes[path] is None:
             path.unlink()
