@@ -11,6 +11,7 @@ from kernelproof.boards.registry import BOARDS, SHIPPED, find_board
 from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.worker.varying import vary
 from support.boards import install_scaffold
+from support.pipelines import problem_of
 from support.submissions import judge
 
 
@@ -80,3 +81,15 @@ def test_the_scaffold_catches_a_softmax_that_overflows(tmp_path, monkeypatch):
     install_scaffold(tmp_path, monkeypatch)
     source = find_board("fresh").starter.read_text().replace("(x - x.amax(dim=1, keepdim=True))", "x")
     assert judge(tmp_path, source)[1]["failure"]["stage"] == "varied 2 scaled up"
+
+
+def test_rounding_a_tie_the_other_way_fails_no_varied_case_of_the_fp8_board():
+    board, problem = find_board("rmsnorm_fp8_linear"), problem_of("rmsnorm_fp8_linear")
+    source = board.starter.read_text()
+    assert "(x / scale)" in source
+    exec(source.replace("(x / scale)", "(x * (1 / scale))"), solution := {})
+    for case in (*board.varied, *board.small_varied):
+        for seed in range(100):
+            vary(trial := problem.draw(case, seed), case)
+            checks = trial.check(trial.data, solution["kernel_fn"](trial.data))
+            assert all(check.holds for check in checks), (case.name, seed)

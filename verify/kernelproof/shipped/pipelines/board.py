@@ -31,11 +31,15 @@ def pipeline_board(
     draw_hidden: Callable[[Random, bool], Params],
     work_range: Callable[[Params], tuple[Work, Work]],
     varied_inputs: Sequence[str],
+    varied_tests: Sequence[Params] = (),
     floats: Sequence[str] = ("output",),
     integers: Sequence[str] = (),
 ) -> Board:
-    """`tests` are small enough for Triton's interpreter. `floats` and `integers` name the outputs."""
-    name = package.rpartition(".")[2]
+    """`tests` are small enough for Triton's interpreter. `floats` and `integers` name the outputs.
+
+    Inputs are varied in `varied_tests`, or else in `tests`, and on a CPU only in the first of them.
+    """
+    name, varied_tests = package.rpartition(".")[2], varied_tests or tests
     return Board(
         name=name,
         title=title,
@@ -47,8 +51,8 @@ def pipeline_board(
         small=numbered("small", *tests),
         scored=tuple(Case(f"workload {number}", params) for number, params in enumerate(workloads, 1)),
         draw_hidden=draw_hidden,
-        varied=varying(varied_inputs, *tests),
-        small_varied=varying(varied_inputs, tests[0]),
+        varied=varying(varied_inputs, *varied_tests),
+        small_varied=varying(varied_inputs, varied_tests[0]),
         least_work=lambda case: work_range(case.params)[0],
         most_work=lambda case: work_range(case.params)[1],
         bounds=lambda params: _bounds(floats, integers, params),

@@ -22,5 +22,7 @@ BOARD = pipeline_board(
     tests=list(map(_without_group, TESTS)),
     draw_hidden=lambda random, small: _without_group(draw_hidden(random, small)),
     varied_inputs=["x"],
+    # The first test has so few outputs that one tie, rounded to the other E4M3 value, can exceed the tolerance.
+    varied_tests=[_without_group(TESTS[2]), _without_group(TESTS[1])],
     work_range=lambda params: (work(params), work(params)),
 )
