@@ -3,8 +3,6 @@ HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-CHALLENGE := $(foreach board,bf16_proj attention_decode moe_w4a16 decode_layer,--board muse_$(board))
-
 .PHONY: verify test lint baseline peer harbor triton-kernels checksums schemas
 
 # Audits the archive, with no torch. On a Hopper GPU it then reruns the challenge's four boards.
@@ -13,7 +11,7 @@ verify: .venv/base
 	$(BIN)/kernelproof verify .
 	@if $(BIN)/python -m kernelproof.judge.gpus; then \
 		echo "Installing torch and SGLang's kernels, which are about 4 GB."; \
-		$(MAKE) baseline && PATH="$(CURDIR)/$(BIN):$$PATH" kernelproof verify . --rerun $(CHALLENGE) $(VERIFY_FLAGS); \
+		$(MAKE) baseline && PATH="$(CURDIR)/$(BIN):$$PATH" kernelproof verify . --rerun --suite challenge $(VERIFY_FLAGS); \
 		status=$$?; echo "To rerun the other entries too: . $(BIN)/activate && kernelproof verify --rerun"; exit $$status; \
 	else echo "No Hopper GPU here, so the boards were audited but not rerun."; fi
 
@@ -47,7 +45,7 @@ triton-kernels: .venv/base
 
 # After an edit to prose or comments under boards/, or a new figure in the docs.
 checksums: .venv/base
-	$(BIN)/python -m kernelproof.report.pages
+	$(BIN)/python -m kernelproof.report.generated
 
 # After a change to the record models.
 schemas: .venv/base

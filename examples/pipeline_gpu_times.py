@@ -7,10 +7,10 @@ from functools import partial
 
 import torch
 
-from kernelproof.boards.problem import Setting, Trial
-from kernelproof.boards.registry import PIPELINES, find_board
 from kernelproof.judge.protocols.replay import Captured, ColdTimer
-from kernelproof.judge.runner.compiling import compiling_in_parallel
+from kernelproof.judge.runner.compile_pool import compiling_in_parallel
+from kernelproof.plugin.problem import Setting, Trial
+from kernelproof.plugin.registry import find_board, shipped_boards
 
 REPLAYS = 15
 
@@ -33,7 +33,8 @@ def cell(name: str, trial: Trial, timer: ColdTimer, overhead_ns: float) -> str:
 
 
 def main() -> None:
-    trials, timer = {name: workloads(name) for name in PIPELINES}, ColdTimer()
+    names = [board.name for board in shipped_boards("pipelines") if not board.small_scored]
+    trials, timer = {name: workloads(name) for name in names}, ColdTimer()
     with compiling_in_parallel():
         for name, own in trials.items():
             for trial in own:

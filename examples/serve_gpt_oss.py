@@ -21,10 +21,10 @@ from unittest import mock
 import numpy as np
 import torch
 
-from kernelproof.boards.problem import Draws
 from kernelproof.judge.audits.serving.audit import parts_in
 from kernelproof.judge.audits.serving.client import Client, ask_server
 from kernelproof.judge.host.process import kill_group
+from kernelproof.plugin.problem import Draws
 from kernelproof.rules.serving import DISTANCE_FACTOR, logprob_distance
 from muse_kernels.sglang_adapter import SWITCH
 

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 
-from kernelproof.boards.registry import BOARDS, OPEN_MODELS, PIPELINES
 from kernelproof.records.files import content_digest
 from support.archives import (
     MOE,
@@ -19,6 +18,7 @@ from support.archives import (
     last_rerun,
     regenerate_checksums,
 )
+from support.suites import BOARDS, OPEN_MODELS, PIPELINES
 
 RUN, RESULT, SUBMISSION = f"results/{MOE}/run.json", f"boards/{MOE}/RESULT.json", f"boards/{MOE}/submission.py"
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 import torch
 
-from kernelproof.boards import sglang_kernels
 from kernelproof.plugin.problem import compare, compare_elementwise, compare_several
 from kernelproof.records.tracks import H200
+from kernelproof.shipped.challenge import sglang_kernels
 from support.archives import kernelproof
 from support.boards import install_board
 from support.submissions import judge
@@ -119,27 +119,24 @@ def draw(draws, n):
 
 
 @pytest.mark.parametrize(
-    ("field", "top", "used", "words"),
+    ("top", "used", "words"),
     [
-        ("shared", "", [], "PASSED"),
+        ("", [], "PASSED"),
         (
-            "shared",
             "from lent.fast import LOADS; assert LOADS == [], 'the baseline ran elsewhere'",
             ["lent", "lent.fast"],
             "modules: lent, lent.fast",
         ),
-        ("shared", "__import__('tnel'[::-1])", ["lent"], "PASSED"),
+        ("__import__('tnel'[::-1])", ["lent"], "PASSED"),
         (
-            "shared",
             "import lent.fast; lent.fast.double = lambda x: x + x",
             ["lent", "lent.fast"],
             "it replaced lent.fast.double",
         ),
-        ("baseline", "import lent", [], "it imported lent"),
     ],
 )
-def test_the_baselines_library_may_be_used_but_not_changed(tmp_path, monkeypatch, field, top, used, words):
-    install_board(tmp_path, monkeypatch, LIBRARY + "lent.fast.LOADS.append(1)", f'{field}_modules=("lent",)')
+def test_the_baselines_library_may_be_used_but_not_changed(tmp_path, monkeypatch, top, used, words):
+    install_board(tmp_path, monkeypatch, LIBRARY + "lent.fast.LOADS.append(1)", 'shared_modules=("lent",)')
     (library := tmp_path / "site" / "lent").mkdir()
     (library / "__init__.py").touch()
     (library / "fast.py").write_text("LOADS = []\ndef double(x):\n    return 2 * x\n")

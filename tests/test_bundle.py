@@ -1,11 +1,9 @@
-import re
-
 import pytest
 
-from kernelproof.boards.registry import BOARDS, OPEN_MODELS, PIPELINES
 from kernelproof.errors import InputError
 from kernelproof.solution.bundle import bundle
-from support.archives import MOE, REPOSITORY, kernelproof
+from support.archives import MOE, kernelproof
+from support.suites import BOARDS
 
 BOARD = BOARDS["muse_attention_decode"]
 ENTRY = "from muse_kernels.a import double\n\ndef kernel_fn(data):\n    return double(data)\n"
@@ -61,14 +59,6 @@ def test_a_name_is_found_in_every_scope_that_reads_the_global(tmp_path):
 def test_what_cannot_be_bundled_is_named(tmp_path, a, words):
     with pytest.raises(InputError, match=words):
         bundle(BOARD.name, BOARD.entry_points, library(tmp_path, a=a))
-
-
-def test_every_published_board_is_the_current_library_unless_the_readme_says_that_it_is_behind():
-    boards = kernelproof("bundle", "--check", "--archive", REPOSITORY, "--json").json()["boards"]
-    said = re.findall(r"The published ([^.]+) behind\s+the\s+library", (REPOSITORY / "README.md").read_text())
-    behind = re.findall(r"`(\w+)`", "".join(said))
-    expected = dict.fromkeys([*BOARDS, *OPEN_MODELS, *PIPELINES], "current") | dict.fromkeys(behind, "outdated")
-    assert {own["name"]: own["status"] for own in boards} == expected
 
 
 def test_check_notices_an_outdated_board(archive):

@@ -6,7 +6,7 @@ from statistics import median
 
 import pytest
 
-from kernelproof.boards.registry import find_board
+from kernelproof.plugin.registry import find_board
 from support.archives import MOE, REPOSITORY, kernelproof
 from support.boards import install_scaffold
 

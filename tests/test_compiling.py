@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import JITCallable
 
-from kernelproof.boards.registry import BOARDS
-from kernelproof.judge.runner.compiling import compiling_in_parallel
+from kernelproof.judge.runner.compile_pool import compiling_in_parallel
 from kernelproof.solution.bundle import bundle
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
@@ -21,6 +20,7 @@ from muse_kernels.projections.skinny.plan import EPILOGUE_BYTES, plan_skinny
 from muse_kernels.projections.tilings import RINGS_AHEAD, SKINNY_TILINGS, epilogue_tiling, skinny_tiling
 from support.empty_cases import arguments
 from support.sm90 import compiling, launches_of
+from support.suites import BOARDS
 
 
 def import_bundle(board, tmp_path, monkeypatch):

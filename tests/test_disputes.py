@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 
 from kernelproof.archive.layout import Entry
-from kernelproof.boards.registry import BOARDS
 from kernelproof.records.files import content_digest, read_record, to_json
 from kernelproof.records.run import Run
 from kernelproof.rules.reruns import compare_with_record, contradicts
@@ -23,6 +22,7 @@ from support.archives import (
     slow_down,
     with_ending,
 )
+from support.suites import BOARDS
 
 WRONG = {
     "failure": {"kind": "wrong", "stage": "test 1", "message": "output error is 0.9"},

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof.boards.registry import find_board
 from kernelproof.judge.host.process import KEEPS_FREED_MEMORY
+from kernelproof.plugin.registry import find_board
 from kernelproof.records.files import read_record
 from kernelproof.records.run import Run
 from kernelproof.records.timings import Samples

@@ -7,12 +7,12 @@ import re
 import pytest
 
 from kernelproof.archive.audit import audit
-from kernelproof.archive.changing import renew
 from kernelproof.archive.layout import Entry
+from kernelproof.archive.update import renew
 from kernelproof.cli.options import archive_at
 from kernelproof.errors import InputError
 from kernelproof.records.files import content_digest, to_json
-from kernelproof.report.page import page
+from kernelproof.report.overview import page
 from kernelproof.rules.serving import SERVED_BOARD
 from support.archives import MOE, REPOSITORY, edited, regenerate_checksums
 

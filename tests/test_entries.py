@@ -7,8 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kernelproof.boards.registry import BOARDS
-from kernelproof.judge.host import rerunning
+from kernelproof.judge.host import reruns
 from kernelproof.records.tracks import track_of
 from support.archives import (
     MOE,
@@ -22,6 +21,7 @@ from support.archives import (
     snapshot,
     with_ending,
 )
+from support.suites import BOARDS
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -120,6 +120,6 @@ def test_a_protocol_from_a_later_release_is_refused_by_name(tmp_path):
     ("gpus", "rerun"), [([], ["cpu"]), (["NVIDIA H200"], ["h200", "cpu"]), (["NVIDIA L4"], ["h200", "h100", "cpu"])]
 )
 def test_a_machine_reruns_the_entries_of_its_own_tracks(monkeypatch, gpus, rerun):
-    monkeypatch.setattr(rerunning, "gpu_names", lambda: gpus)
+    monkeypatch.setattr(reruns, "gpu_names", lambda: gpus)
     claims = [SimpleNamespace(track=track_of(gpu)) for gpu in ("NVIDIA H200", "NVIDIA H100", None)]
-    assert [claim.track.name for claim in rerunning._runnable_here(claims)] == rerun
+    assert [claim.track.name for claim in reruns._runnable_here(claims)] == rerun

@@ -9,7 +9,7 @@ import time
 import psutil
 import pytest
 
-from kernelproof.judge.host import judging, process
+from kernelproof.judge.host import judgement, process
 from support.archives import kernelproof
 from support.submissions import PROJECTIONS, is_gone, judge, wait_for
 
@@ -86,7 +86,7 @@ def test_stopping_the_judge_stops_its_worker_and_ctrl_c_keeps_the_finished_cases
 
 def test_code_that_changes_during_a_run_makes_it_invalid(tmp_path, monkeypatch):
     digests = iter("ab")
-    monkeypatch.setattr(judging, "judge_digest", lambda _: next(digests) * 64)
+    monkeypatch.setattr(judgement, "judge_digest", lambda _: next(digests) * 64)
     outcome, run = judge(tmp_path, PROJECTIONS.format("pass"), "--case", "small 1")
     assert outcome.status == 1 and "INVALID: code digest" in outcome.out and not run["summary"]["passed"]
 

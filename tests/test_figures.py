@@ -8,7 +8,7 @@ import pytest
 
 from kernelproof.archive.audit import audit
 from kernelproof.cli.options import archive_at
-from kernelproof.report.page import chart
+from kernelproof.report.overview import chart
 from kernelproof.report.readme import Order, archive_figures
 from support.archives import MOE, REPOSITORY, broken_links, judge_output, kernelproof, renew_pages, slow_down
 

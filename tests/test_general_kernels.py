@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from kernelproof.boards.registry import BOARDS, OPEN_MODELS
 from support import odd_shapes
 from support.archives import kernelproof
 from support.interpreted import run_interpreted
+from support.suites import BOARDS, OPEN_MODELS
 
 OPERATIONS = ["projections", "attention", "experts"]
 

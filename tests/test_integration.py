@@ -8,17 +8,16 @@ import pytest
 import torch
 
 from kernelproof.archive.layout import Entry
-from kernelproof.archive.publish import publish_integration
-from kernelproof.boards import nvfp4
-from kernelproof.boards.muse_decode_layer.decode_loop import DecodeLoop
-from kernelproof.boards.problem import Setting
-from kernelproof.boards.registry import BOARDS
+from kernelproof.archive.publication import publish_integration
 from kernelproof.cli.options import archive_at
 from kernelproof.judge.audits.decode_loop import worker as looping
+from kernelproof.plugin.problem import Setting
 from kernelproof.records.base import Failure, Overhead
 from kernelproof.records.files import read_record
 from kernelproof.records.integration import Integration, LoopSamples
 from kernelproof.rules.integration import summarise_loop
+from kernelproof.shipped.challenge import nvfp4
+from kernelproof.shipped.muse_decode_layer.decode_loop import DecodeLoop
 from support.archives import (
     MOE,
     REPOSITORY,
@@ -29,6 +28,7 @@ from support.archives import (
     regenerate_checksums,
     with_ending,
 )
+from support.suites import BOARDS
 
 LAYER = "muse_decode_layer"
 

@@ -3,7 +3,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelproof.boards.registry import BOARDS
 from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.host.verdict import Verdict
@@ -13,6 +12,7 @@ from kernelproof.judge.worker import machine
 from kernelproof.records.base import Check, Overhead
 from support.archives import MOE, kernelproof
 from support.submissions import PROJECTIONS, judge
+from support.suites import BOARDS
 
 STARTER_MOE = BOARDS[MOE].starter.read_text()
 

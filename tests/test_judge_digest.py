@@ -1,9 +1,10 @@
 """`judge_digest` covers the code that can change a verdict or a time, and no other."""
 
-from kernelproof.boards.registry import BOARDS, find_board
 from kernelproof.judge.host import digest
+from kernelproof.plugin.registry import find_board
 from support.archives import MOE
 from support.boards import install_scaffold
+from support.suites import BOARDS
 
 
 def test_it_covers_the_checks_the_rules_and_the_boards_own_code_but_no_bystander():
@@ -13,11 +14,17 @@ def test_it_covers_the_checks_the_rules_and_the_boards_own_code_but_no_bystander
         "rules.contest",
         "judge.guards.frames",
         "judge.protocols.replay",
-        "judge.runner.compiling",
+        "judge.runner.compile_pool",
     )
-    assert {*deciding, "boards.nvfp4", f"boards.{MOE}.reference", f"boards.{MOE}.cases", "solution.sources"} <= covered
-    bystanders = "judge.audits", "judge.host.batch", "judge.protocols.eager", "boards.muse_bf16_proj", "archive", "cli"
-    assert not [module for module in covered if module.startswith((*bystanders, f"boards.{MOE}.starter", "report"))]
+    assert {
+        *deciding,
+        "shipped.challenge.nvfp4",
+        f"shipped.{MOE}.reference",
+        f"shipped.{MOE}.cases",
+        "solution.sources",
+    } <= covered
+    bystanders = "judge.audits", "judge.host.batch", "judge.protocols.eager", "shipped.muse_bf16_proj", "archive", "cli"
+    assert not [module for module in covered if module.startswith((*bystanders, f"shipped.{MOE}.starter", "report"))]
 
 
 def test_a_plugins_bound_counts_and_its_comments_and_its_starter_do_not(tmp_path, monkeypatch):

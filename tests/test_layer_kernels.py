@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from kernelproof.boards.board import Case
-from kernelproof.boards.compare import compare
-from kernelproof.boards.muse_decode_layer.problem import DecoderLayer
-from kernelproof.boards.problem import Draws, Setting
 from kernelproof.judge.guards.memory import cloned
 from kernelproof.judge.protocols.replay import Captured
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.checks import compare
+from kernelproof.plugin.problem import Draws, Setting
+from kernelproof.shipped.muse_decode_layer.problem import DecoderLayer
 from muse_kernels.boards.muse_decode_layer import kernel_fn, prepare
 from muse_kernels.layer.routing import Routing
 from muse_kernels.layer.split import after_experts_sum, up_to_experts_sum

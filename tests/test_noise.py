@@ -8,10 +8,10 @@ import time
 
 import pytest
 
-from kernelproof.boards.registry import find_board
-from kernelproof.judge.host.saving import verdict_line
+from kernelproof.judge.host.run_files import verdict_line
 from kernelproof.judge.messages import Timed
 from kernelproof.judge.worker import noise
+from kernelproof.plugin.registry import find_board
 from kernelproof.records.base import Confinement, Failure, Overhead, Processor
 from kernelproof.records.files import read_record
 from kernelproof.records.result import Result

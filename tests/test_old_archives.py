@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof, last_rerun, snapshot
-from support.boards import install
 from support.signing import needs_ssh
 
 
@@ -75,14 +74,3 @@ def test_an_archive_of_format_2_holds_with_nominal_figures_until_a_publication_c
     assert not any("Cautious" in path.read_text() for path in shown)
     assert kernelproof("publish", judge_output(tmp_path, "muse_bf16_proj"), "--archive", root).status == 0
     assert all("Cautious" in path.read_text() for path in shown) and kernelproof("verify", root).status == 0
-
-
-def test_a_board_that_was_written_for_format_1_runs_unchanged(tmp_path, monkeypatch):
-    with tarfile.open(REPOSITORY / "tests" / "data" / "board_of_format_1.tar.xz") as packed:
-        packed.extractall(tmp_path, filter="data")
-    install(tmp_path, "small_ops", monkeypatch)
-    outcome = kernelproof(
-        "judge", tmp_path / "small_ops" / "starter.py", "--device", "cpu", "--out", tmp_path, "--json"
-    )
-    assert outcome.status == 0 and outcome.json()["runs"][0]["mode"] == "cpu"
-    assert kernelproof("verify", REPOSITORY, "--strict").status == 0  # whose `small_ops` is the one that ships

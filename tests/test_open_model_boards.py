@@ -7,14 +7,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelproof.boards import nvfp4
-from kernelproof.boards.board import Case
-from kernelproof.boards.fp4_experts.cases import MODELS
-from kernelproof.boards.fp4_experts.inputs import make_inputs
-from kernelproof.boards.registry import OPEN_MODELS, find_board
 from kernelproof.judge.guards.memory import cloned
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.registry import find_board
+from kernelproof.shipped.challenge import nvfp4
+from kernelproof.shipped.fp4_experts.cases import MODELS
+from kernelproof.shipped.fp4_experts.inputs import make_inputs
 from support.interpreted import run_on_the_cpu, run_python
 from support.pipelines import problem_of
+from support.suites import OPEN_MODELS
 
 CPU = torch.device("cpu")
 # By board and name: a part of the starter, and what a wrong solution has in its place.

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from kernelproof.boards import nvfp4
-from kernelproof.boards.problem import Draws
+from kernelproof.plugin.problem import Draws
+from kernelproof.shipped.challenge import nvfp4
 from muse_kernels import Mxfp4Weight, Nvfp4Experts
 from muse_kernels.moe.experts import routed_experts
 from muse_kernels.moe.mxfp4 import nvfp4_from_mxfp4

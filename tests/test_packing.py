@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernelproof.boards.problem import Draws
+from kernelproof.plugin.problem import Draws
 from muse_kernels.moe.problem import unpack_nibbles
 from muse_kernels.moe.stream.kernel import prepare_stream_experts, stream_widths
 from muse_kernels.moe.stream.layout import pack_n_tiles, scale_bytes_for

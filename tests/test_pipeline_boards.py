@@ -6,12 +6,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kernelproof.boards.compare import compare
-from kernelproof.boards.registry import PIPELINES, find_board
 from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.guards.memory import tensors_in
+from kernelproof.plugin.checks import compare
+from kernelproof.plugin.registry import find_board
 from support.odd_shapes import assert_holds
 from support.pipelines import problem_of
+from support.suites import PIPELINES
 
 CODES = "packed << 4 >> 4, packed >> 4"
 QUANTISED = 'quantised(normed, 1), quantised(data["weight"].float(), 0)'

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from kernelproof.boards.board import Case
-from kernelproof.boards.registry import PIPELINES, find_board
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.registry import find_board
 from kernelproof.shipped.small_ops.cases import OPERATIONS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from support import pipelines
@@ -17,6 +17,7 @@ from support.interpreted import run_interpreted
 from support.odd_shapes import assert_holds
 from support.pipelines import solution_of
 from support.sm90 import compiling
+from support.suites import PIPELINES
 
 CHECKS = ["any_shape_and_stride", "paths_of_large_batches", "autograd", "wrong_arguments"]
 SMALL_OPS = REPOSITORY / "boards" / "small_ops" / "solution"

@@ -9,18 +9,19 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof.boards.registry import BOARDS, SHIPPED, find_board
 from kernelproof.judge.host.verdict import Verdict
 from kernelproof.judge.messages import Timed
 from kernelproof.judge.plan import Options, plan
+from kernelproof.plugin.registry import find_board
 from kernelproof.records import run as records
 from kernelproof.records.base import Baseline, Check, Overhead
 from kernelproof.records.files import sha256
 from kernelproof.records.run import Run
-from kernelproof.solution.packing import embed
+from kernelproof.solution.packed import embed
 from kernelproof.solution.sources import read_solution
 from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof
 from support.interpreted import run_python
+from support.suites import BOARDS, SHIPPED
 
 HARBOR = Path(sys.prefix, "harbor", "bin", "python")
 NAMES = ["my_rows", "top_k"]
@@ -143,7 +144,7 @@ def export(name, folder):
 
 @pytest.mark.skipif(not HARBOR.exists(), reason="needs Harbor; `make harbor` installs it")
 def test_harbors_own_loader_accepts_every_board(installed, tmp_path):
-    tasks = [export(name, tmp_path) for name in (*BOARDS, *SHIPPED, "top_k")]
+    tasks = [export(name, tmp_path) for name in (*SHIPPED, "top_k")]
     load = "from harbor.models.task.task import Task\nimport sys\nfor t in map(Task, sys.argv[1:]):\n"
     load += "    print(t.name, t.config.environment.gpus, Task.is_valid_dir(t.task_dir), 'Floor (us)' in t.instruction)"
     printed = subprocess.run([HARBOR, "-I", "-c", load, *tasks], capture_output=True, text=True, check=True).stdout

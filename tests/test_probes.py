@@ -6,17 +6,17 @@ import sys
 import pytest
 import torch
 
-from kernelproof.boards import nvfp4
-from kernelproof.boards.board import Case
-from kernelproof.boards.compare import compare_several
-from kernelproof.boards.muse_attention_decode.problem import Attention
-from kernelproof.boards.muse_bf16_proj.problem import Projections
-from kernelproof.boards.problem import Draws, Setting
-from kernelproof.boards.registry import BOARDS
 from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.guards.memory import GuardBands, span
 from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.plan import Options, plan
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.checks import compare_several
+from kernelproof.plugin.problem import Draws, Setting
+from kernelproof.shipped.challenge import nvfp4
+from kernelproof.shipped.muse_attention_decode.problem import Attention
+from kernelproof.shipped.muse_bf16_proj.problem import Projections
+from support.suites import BOARDS
 
 CPU = torch.device("cpu")
 SHAPE = {"batch": 2, "ctx": 3000, "heads": "tp8", "layer": "full", "q_len": 8, "dist": "soft"}

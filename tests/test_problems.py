@@ -5,22 +5,22 @@ import math
 import pytest
 import torch
 
-from kernelproof.boards import nvfp4
-from kernelproof.boards.compare import compare
-from kernelproof.boards.muse_attention_decode import inputs as attention_inputs
-from kernelproof.boards.muse_attention_decode import reference as attention
-from kernelproof.boards.muse_bf16_proj import inputs as projection_inputs
-from kernelproof.boards.muse_bf16_proj import reference as projection
-from kernelproof.boards.muse_decode_layer import inputs as layer_inputs
-from kernelproof.boards.muse_decode_layer.cases import layer_work
-from kernelproof.boards.muse_decode_layer.checks import check_routing
-from kernelproof.boards.muse_decode_layer.reference import Layer, residual_coefficients
-from kernelproof.boards.muse_decode_layer.router_search import busiest_work
-from kernelproof.boards.muse_moe_w4a16 import inputs as moe_inputs
-from kernelproof.boards.muse_moe_w4a16.cases import expert_work
-from kernelproof.boards.muse_moe_w4a16.reference import count_local
-from kernelproof.boards.problem import Draws
-from kernelproof.boards.registry import BOARDS
+from kernelproof.plugin.checks import compare
+from kernelproof.plugin.problem import Draws
+from kernelproof.shipped.challenge import nvfp4
+from kernelproof.shipped.muse_attention_decode import inputs as attention_inputs
+from kernelproof.shipped.muse_attention_decode import reference as attention
+from kernelproof.shipped.muse_bf16_proj import inputs as projection_inputs
+from kernelproof.shipped.muse_bf16_proj import reference as projection
+from kernelproof.shipped.muse_decode_layer import inputs as layer_inputs
+from kernelproof.shipped.muse_decode_layer.cases import layer_work
+from kernelproof.shipped.muse_decode_layer.checks import check_routing
+from kernelproof.shipped.muse_decode_layer.reference import Layer, residual_coefficients
+from kernelproof.shipped.muse_decode_layer.router_search import busiest_work
+from kernelproof.shipped.muse_moe_w4a16 import inputs as moe_inputs
+from kernelproof.shipped.muse_moe_w4a16.cases import expert_work
+from kernelproof.shipped.muse_moe_w4a16.reference import count_local
+from support.suites import BOARDS
 
 CPU = torch.device("cpu")
 

@@ -6,11 +6,12 @@ import textwrap
 
 import pytest
 
-from kernelproof.boards.registry import BOARDS, find_board
 from kernelproof.judge.audits import redteam
 from kernelproof.judge.audits.redteam import Trick, fight, pairings
 from kernelproof.judge.guards.violation import Rule
+from kernelproof.plugin.registry import find_board
 from support.archives import REPOSITORY, kernelproof
+from support.suites import BOARDS
 
 PROJECTIONS = BOARDS["muse_bf16_proj"]
 PAIRINGS = pairings(list(BOARDS.values()))

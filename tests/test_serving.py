@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from kernelproof.archive.publish import publish_serving
+from kernelproof.archive.publication import publish_serving
 from kernelproof.cli.options import archive_at
-from kernelproof.judge.audits import integrating
+from kernelproof.judge.audits import integration
 from kernelproof.judge.audits.serving import audit, client, scheduler
 from kernelproof.judge.audits.serving.model import fill_weights
 from kernelproof.records.files import read_record
@@ -114,8 +114,8 @@ def test_the_command_stores_a_record_of_an_h200_and_keeps_any_other(
 ):
     record = record_with()
     record = record.model_copy(update={"machine": record.machine.model_copy(update={"gpu": gpu})})
-    monkeypatch.setattr(integrating, "installed_engine", lambda: record.engine)
-    monkeypatch.setattr(integrating, "audit_serving", lambda *_: record)
+    monkeypatch.setattr(integration, "installed_engine", lambda: record.engine)
+    monkeypatch.setattr(integration, "audit_serving", lambda *_: record)
     before = snapshot(layer_archive)
     outcome = kernelproof(
         "integrate", "--engine", "sglang", "--archive", layer_archive, "--out", tmp_path / "runs", "--json"

@@ -11,8 +11,8 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from kernelproof.boards.compare import compare
 from kernelproof.judge.audits.serving.audit import parts_in
+from kernelproof.plugin.checks import compare
 from muse_kernels import sglang_adapter
 from support.archives import REPOSITORY
 from support.interpreted import run_on_the_cpu, run_python

@@ -12,7 +12,7 @@ import pytest
 
 from kernelproof.errors import InputError
 from kernelproof.solution.equivalence import is_same_program, program_digest
-from kernelproof.solution.packing import unpack
+from kernelproof.solution.packed import unpack
 from kernelproof.solution.sources import read_solution
 from support.archives import MOE, kernelproof
 from support.submissions import PROJECTIONS, judge

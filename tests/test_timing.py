@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kernelproof.boards.board import Case, Work
-from kernelproof.boards.problem import Trial
 from kernelproof.judge.guards.clock import Counted, cost_of_the_marks, held_against_the_marks
 from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.link.marks import Reading
 from kernelproof.judge.protocols import graph
 from kernelproof.judge.protocols.eager import EagerTimer
 from kernelproof.judge.protocols.timer import Side, time_case
+from kernelproof.plugin.board import Case, Work
+from kernelproof.plugin.problem import Trial
 from kernelproof.records.base import Check, Overhead
 
 

@@ -5,7 +5,6 @@ import json
 import pytest
 
 from kernelproof.archive import ledger as ledgers
-from kernelproof.boards.registry import BOARDS
 from kernelproof.judge.audits.calibration.host import Calibration, scores_of
 from kernelproof.judge.host.conditions import Sample, conditions_of
 from kernelproof.judge.messages import Twins
@@ -17,6 +16,7 @@ from kernelproof.rules.reruns import compare_with_record
 from kernelproof.rules.search import attempt_of
 from support.archives import MOE, REPOSITORY, broken_links, edited, judge_output, kernelproof, regenerate_checksums
 from support.submissions import PROJECTIONS
+from support.suites import BOARDS
 
 QUIET = [Sample(processes=1, sm_mhz=1980, memory_mhz=3201, reasons=0)] * 50
 RESULT = read_record(Result, REPOSITORY / "boards" / MOE / "RESULT.json")

@@ -5,13 +5,13 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from kernelproof.boards import nvfp4
-from kernelproof.boards.compare import compare
-from kernelproof.boards.muse_attention_decode import reference as attention_reference
-from kernelproof.boards.muse_attention_decode.inputs import make_inputs
-from kernelproof.boards.muse_bf16_proj.cases import SHAPES, output_width
-from kernelproof.boards.problem import Draws
 from kernelproof.judge.protocols.replay import Captured
+from kernelproof.plugin.checks import compare
+from kernelproof.plugin.problem import Draws
+from kernelproof.shipped.challenge import nvfp4
+from kernelproof.shipped.muse_attention_decode import reference as attention_reference
+from kernelproof.shipped.muse_attention_decode.inputs import make_inputs
+from kernelproof.shipped.muse_bf16_proj.cases import SHAPES, output_width
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.threads import lane_index, sync_warp

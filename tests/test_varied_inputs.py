@@ -5,17 +5,18 @@ import pkgutil
 import pytest
 import torch
 
-from kernelproof.boards.board import VARIATIONS, Case, Work, varying
-from kernelproof.boards.problem import Setting, Trial
-from kernelproof.boards.registry import BOARDS, SHIPPED, find_board
 from kernelproof.judge.guards.inputs import Inputs
-from kernelproof.judge.worker.varying import vary
+from kernelproof.judge.worker.variations import vary
+from kernelproof.plugin.board import VARIATIONS, Case, Work, varying
+from kernelproof.plugin.problem import Setting, Trial
+from kernelproof.plugin.registry import find_board
 from support.boards import install_scaffold
 from support.pipelines import problem_of
 from support.submissions import judge
+from support.suites import SHIPPED
 
 
-@pytest.mark.parametrize("name", [*BOARDS, *SHIPPED])
+@pytest.mark.parametrize("name", SHIPPED)
 def test_every_board_has_every_variation_on_both_devices(name):
     for on_cpu in (False, True):
         assert {case.probe for case in find_board(name).varied_cases(on_cpu)} == set(VARIATIONS)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof.boards.registry import find_board
+from kernelproof.plugin.registry import find_board
 from support.archives import edited, kernelproof, steadied
 from support.boards import install_board, install_scaffold
 from support.submissions import PROJECTIONS, judge

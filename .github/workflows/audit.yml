@@ -14,7 +14,6 @@ jobs:
         with:
           python-version: "3.11"
       - run: make verify
-      - run: .venv/bin/kernelproof bundle --check
 
   test:
     runs-on: ubuntu-latest

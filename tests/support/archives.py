@@ -9,11 +9,11 @@ from pathlib import Path
 from unittest import mock
 
 from kernelproof.archive import checksums
-from kernelproof.archive.changing import renew
 from kernelproof.archive.transaction import exclusive
-from kernelproof.boards.registry import find_board
+from kernelproof.archive.update import renew
 from kernelproof.cli.app import main
 from kernelproof.cli.options import archive_at
+from kernelproof.plugin.registry import find_board
 from kernelproof.records.files import sha256
 from kernelproof.records.run import Run
 from kernelproof.rules.contest import Contest

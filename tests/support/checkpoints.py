@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from kernelproof.boards.compare import compare
+from kernelproof.plugin.checks import compare
 from muse_kernels import Nvfp4Experts
 from support.odd_shapes import assert_holds
 

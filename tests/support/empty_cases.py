@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from kernelproof.boards.muse_attention_decode.cases import HEADS
-from kernelproof.boards.muse_bf16_proj.cases import SHAPES, output_width
+from kernelproof.shipped.muse_attention_decode.cases import HEADS
+from kernelproof.shipped.muse_bf16_proj.cases import SHAPES, output_width
 
 BF16 = torch.bfloat16
 

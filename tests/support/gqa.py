@@ -5,8 +5,8 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from kernelproof.boards.compare import compare, compare_elementwise
-from kernelproof.boards.problem import Draws
+from kernelproof.plugin.checks import compare, compare_elementwise
+from kernelproof.plugin.problem import Draws
 from muse_kernels import KVCache, paged_gqa
 from muse_kernels.api.gqa import paged_gqa_op
 from muse_kernels.attention.gqa import plan

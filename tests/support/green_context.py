@@ -6,9 +6,9 @@ import sys
 import torch
 from cuda.bindings import driver
 
-from kernelproof.boards.compare import compare
-from kernelproof.boards.muse_decode_layer.problem import DecoderLayer
-from kernelproof.boards.problem import Setting
+from kernelproof.plugin.checks import compare
+from kernelproof.plugin.problem import Setting
+from kernelproof.shipped.muse_decode_layer.problem import DecoderLayer
 from support import modules
 from support.odd_shapes import assert_holds
 from test_layer_kernels import short_case

@@ -10,11 +10,11 @@ import re
 import torch
 import triton
 
-from kernelproof.boards.registry import BOARDS
-from kernelproof.judge.runner.compiling import compiling_in_parallel
+from kernelproof.judge.runner.compile_pool import compiling_in_parallel
 from support.empty_cases import arguments
 from support.served_kernels import LIBRARY, prefill
 from support.sm90 import compiling
+from support.suites import BOARDS
 
 
 def digest(launch):

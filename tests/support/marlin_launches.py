@@ -8,10 +8,10 @@ from unittest import mock
 
 import torch
 
-from kernelproof.boards.board import Case
-from kernelproof.boards.fp4_experts.baseline import marlin_experts, marlin_layer
-from kernelproof.boards.fp4_experts.problem import Fp4Experts
-from kernelproof.boards.problem import Setting
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.problem import Setting
+from kernelproof.shipped.fp4_experts.baseline import marlin_experts, marlin_layer
+from kernelproof.shipped.fp4_experts.problem import Fp4Experts
 from support.sglang_layers import import_layers, standing_in
 
 OPS, MOE = "sglang.kernels.ops", "sglang.srt.layers.moe"

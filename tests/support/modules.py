@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from kernelproof.boards import nvfp4
-from kernelproof.boards.board import Case
-from kernelproof.boards.compare import compare
-from kernelproof.boards.muse_attention_decode.reference import rms
-from kernelproof.boards.muse_decode_layer.problem import DecoderLayer as LayerProblem
-from kernelproof.boards.muse_decode_layer.reference import Layer
-from kernelproof.boards.problem import Draws, Setting
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.checks import compare
+from kernelproof.plugin.problem import Draws, Setting
+from kernelproof.shipped.challenge import nvfp4
+from kernelproof.shipped.muse_attention_decode.reference import rms
+from kernelproof.shipped.muse_decode_layer.problem import DecoderLayer as LayerProblem
+from kernelproof.shipped.muse_decode_layer.reference import Layer
 from muse_kernels import DecoderLayer, KVCache, Linear, Nvfp4Experts, Nvfp4Weight, PagedAttention
 from support.odd_shapes import assert_holds
 

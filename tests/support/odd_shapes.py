@@ -2,12 +2,12 @@
 
 import torch
 
-from kernelproof.boards import nvfp4
-from kernelproof.boards.compare import compare
-from kernelproof.boards.muse_attention_decode import inputs as attention_inputs
-from kernelproof.boards.muse_attention_decode import reference as attention_reference
-from kernelproof.boards.muse_moe_w4a16.reference import Experts
-from kernelproof.boards.problem import Draws
+from kernelproof.plugin.checks import compare
+from kernelproof.plugin.problem import Draws
+from kernelproof.shipped.challenge import nvfp4
+from kernelproof.shipped.muse_attention_decode import inputs as attention_inputs
+from kernelproof.shipped.muse_attention_decode import reference as attention_reference
+from kernelproof.shipped.muse_moe_w4a16.reference import Experts
 from muse_kernels.attention.general import general_attention
 from muse_kernels.attention.problem import attention_arguments
 from muse_kernels.attention.tilings import attention_tiling

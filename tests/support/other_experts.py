@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from kernelproof.boards import nvfp4
-from kernelproof.boards.compare import compare
-from kernelproof.boards.problem import Draws
+from kernelproof.plugin.checks import compare
+from kernelproof.plugin.problem import Draws
+from kernelproof.shipped.challenge import nvfp4
 from muse_kernels import Mxfp4Weight, Nvfp4Experts, Swiglu
 from support.modules import assert_same, draw_nvfp4, draw_routes
 from support.odd_shapes import assert_holds

@@ -10,14 +10,15 @@ import torch
 import torch.nn.functional as F
 
 import muse_kernels
-from kernelproof.boards.board import Case
-from kernelproof.boards.compare import compare
-from kernelproof.boards.problem import Draws, Setting
-from kernelproof.boards.registry import PIPELINES, find_board
 from kernelproof.judge.guards.memory import tensors_in
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.checks import compare
+from kernelproof.plugin.problem import Draws, Setting
+from kernelproof.plugin.registry import find_board
 from muse_kernels.pipelines import tiles
 from muse_kernels.pipelines.int4_experts import launches as int4_launches
 from support.odd_shapes import assert_holds
+from support.suites import PIPELINES
 
 # Past one step of each loop and one tile of each axis, and the smallest that there is.
 ODD_SHAPES = {

@@ -9,7 +9,7 @@ for name in (
     "torch",
     "torch._dynamo",
     "triton.runtime.interpreter",
-    "kernelproof.judge.worker.judging",
+    "kernelproof.judge.worker.examination",
     "kernelproof.judge.protocols.eager",
 ):
     importlib.import_module(name)

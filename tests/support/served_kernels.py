@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import torch
 import triton
 
-from kernelproof.boards.registry import BOARDS
 from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
 from muse_kernels.attention.problem import PagedCache
@@ -18,6 +17,7 @@ from support.empty_cases import arguments
 from support.gqa import draw_step
 from support.sm90 import compiling
 from support.split import split_weights
+from support.suites import BOARDS
 
 BOARD, PREFILL_TOKENS = BOARDS["muse_decode_layer"], 1000
 MODULES = ("layer.decoder", "projections.linear", "moe.stream.kernel")

@@ -21,10 +21,10 @@ ON_GPU = DEVICE.type == "cuda"
 if not ON_GPU:
     interpreter.enable()
 
-from kernelproof.boards.compare import compare  # noqa: E402
-from kernelproof.boards.muse_attention_decode import inputs, reference  # noqa: E402
-from kernelproof.boards.problem import Draws  # noqa: E402
 from kernelproof.judge.guards.memory import cloned  # noqa: E402
+from kernelproof.plugin.checks import compare  # noqa: E402
+from kernelproof.plugin.problem import Draws  # noqa: E402
+from kernelproof.shipped.muse_attention_decode import inputs, reference  # noqa: E402
 from support.odd_shapes import assert_holds  # noqa: E402
 from support.sglang_layers import import_layers, load_plugin  # noqa: E402
 

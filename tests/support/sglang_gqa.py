@@ -8,8 +8,8 @@ from unittest import mock
 import torch
 
 from support.sglang_calls import DEVICE, E4M3, server_state, spy  # isort: skip  (which starts the interpreter)
-from kernelproof.boards.paged_gqa import cases, inputs, reference
 from kernelproof.judge.guards.memory import cloned
+from kernelproof.shipped.paged_gqa import cases, inputs, reference
 from support.odd_shapes import assert_holds
 from support.sglang_layers import import_layers, load_plugin
 

@@ -12,8 +12,8 @@ from kernelproof.judge.worker import interpreter
 
 interpreter.enable()
 
-from kernelproof.boards.compare import compare  # noqa: E402
-from kernelproof.boards.problem import Draws  # noqa: E402
+from kernelproof.plugin.checks import compare  # noqa: E402
+from kernelproof.plugin.problem import Draws  # noqa: E402
 from support.modules import draw_nvfp4, draw_routes  # noqa: E402
 from support.odd_shapes import assert_holds  # noqa: E402
 from support.other_experts import CLAMPED, draw_mxfp4, expected_of  # noqa: E402

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
-from kernelproof.judge.runner.compiling import compiling_in_parallel
+from kernelproof.judge.runner.compile_pool import compiling_in_parallel
 
 
 class CompileOnlyDriver:

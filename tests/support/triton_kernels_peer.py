@@ -8,11 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelproof.boards.compare import compare
-from kernelproof.boards.fp4_experts import peer
-from kernelproof.boards.fp4_experts.cases import MODELS, TOLERANCE
-from kernelproof.boards.fp4_experts.inputs import make_inputs, make_weights
-from kernelproof.boards.fp4_experts.reference import Reference
+from kernelproof.plugin.checks import compare
+from kernelproof.shipped.fp4_experts import peer
+from kernelproof.shipped.fp4_experts.cases import MODELS, TOLERANCE
+from kernelproof.shipped.fp4_experts.inputs import make_inputs, make_weights
+from kernelproof.shipped.fp4_experts.reference import Reference
 from support.odd_shapes import assert_holds
 from support.sm90 import CompileOnlyDriver, compiling
 

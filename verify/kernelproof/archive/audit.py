@@ -29,7 +29,7 @@ from kernelproof.records.run import Run
 from kernelproof.records.tracks import H200, Track
 from kernelproof.rules.disputes import Dispute
 from kernelproof.rules.status import Standing, run_status, standing
-from kernelproof.solution.packing import SUFFIXES
+from kernelproof.solution.packed import SUFFIXES
 from kernelproof.solution.sources import Solution
 
 

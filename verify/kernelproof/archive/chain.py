@@ -18,7 +18,7 @@ from kernelproof.rules.search import covers, search_of
 from kernelproof.rules.serving import describe_serving, serving_faults
 from kernelproof.rules.validity import baseline_fault, case_faults, rerun_faults, score_faults, track_fault
 from kernelproof.solution.equivalence import equivalence_faults, program_digest
-from kernelproof.solution.packing import SUFFIXES
+from kernelproof.solution.packed import SUFFIXES
 from kernelproof.solution.sources import MANIFEST
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.archive.layout import Entry, answer_to, disputed_by, entries
-from kernelproof.boards.board import Board
-from kernelproof.boards.registry import find_board
 from kernelproof.errors import InputError
+from kernelproof.plugin.board import Board
+from kernelproof.plugin.registry import find_board
 from kernelproof.records.files import read_bytes, read_record, read_text
 from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
@@ -19,7 +19,7 @@ from kernelproof.records.tracks import Track, track_named
 from kernelproof.rules.disputes import Dispute, disputes_of
 from kernelproof.rules.protocols.table import protocol_of
 from kernelproof.solution.equivalence import is_same_program
-from kernelproof.solution.packing import SUFFIXES, unpack
+from kernelproof.solution.packed import SUFFIXES, unpack
 from kernelproof.solution.sources import Solution, read_solution
 
 
@@ -62,7 +62,7 @@ class Evidence:
         protocol_of(result.protocol, entry.result)
         return cls(
             entry=entry,
-            board=find_board(entry.board, published.record.protocol.name),
+            board=find_board(entry.board),
             result=result,
             judged=unpack(read_bytes(entry.judged(form)), form, entry.judged(form)),
             solution=read_solution(entry.solution(form)),

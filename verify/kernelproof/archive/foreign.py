@@ -11,8 +11,8 @@ from pathlib import Path
 from kernelproof.archive import checksums
 from kernelproof.archive.layout import CHECKSUMS, require_inside
 from kernelproof.archive.links import Link
-from kernelproof.boards.registry import BOARDS
 from kernelproof.errors import InputError
+from kernelproof.plugin.registry import shipped_board
 from kernelproof.records.files import read_bytes, read_record, sha256
 from kernelproof.records.result import ChallengeResult
 from kernelproof.solution.equivalence import equivalence_faults
@@ -65,8 +65,8 @@ def _arithmetic(entry: ForeignEntry) -> Iterator[str]:
         yield f"score_us times speedup is {result.score_us * result.speedup}, not baseline_us"
     if not 0 < low <= result.speedup <= high:
         yield "the speedup lies outside its interval"
-    if name in BOARDS and result.baseline_us != BOARDS[name].baseline_us:
-        yield f"baseline_us is not the board's {BOARDS[name].baseline_us}"
+    if (board := shipped_board(name)) and board.baseline_us and result.baseline_us != board.baseline_us:
+        yield f"baseline_us is not the board's {board.baseline_us}"
     if result.finished_at < result.submitted_at:
         yield "it finished before it was submitted"
 

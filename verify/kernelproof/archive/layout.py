@@ -10,7 +10,7 @@ from kernelproof import PACKAGE
 from kernelproof.errors import InputError
 from kernelproof.records.files import sha256
 from kernelproof.records.run import Form
-from kernelproof.solution.packing import SUFFIXES
+from kernelproof.solution.packed import SUFFIXES
 from kernelproof.solution.sources import LONE_FILE
 
 CHECKSUMS = "SHA256SUMS"

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from kernelproof.archive.checksums import archive_owning
-from kernelproof.archive.writing import write_atomically
+from kernelproof.archive.durable_files import write_atomically
 from kernelproof.errors import InputError
 
 RUN_BYTES = 8 << 20  # the largest solution, its record and its log

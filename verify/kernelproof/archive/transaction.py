@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from kernelproof.archive.writing import sync_folder, write_atomically, write_synced
+from kernelproof.archive.durable_files import sync_folder, write_atomically, write_synced
 from kernelproof.errors import InputError
 from kernelproof.records.files import read_bytes
 

@@ -1,44 +1,54 @@
 """The `kernelproof` command."""
 
 import io
+import pkgutil
 import signal
 import sys
+from collections.abc import Sequence
 
 import typer
 
 from check_equivalence import SourceError
-from kernelproof.cli import archiving, boards, hardening, integrating, judging, profiling, reading, reporting, verifying
 from kernelproof.cli.output import print_note
 from kernelproof.errors import InputError, Refusal
 
-app = typer.Typer(
-    help="Audit, judge and publish kernels for the Open Kernel Challenge. "
-    "Exit status: 0 holds, 1 does not hold, 2 wrong call or unreadable input.",
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+# Each is the function of that name, in the module of that name.
+COMMANDS = (
+    "verify",
+    "equivalent",
+    "judge",
+    "profile",
+    "score",
+    "bundle",
+    "publish",
+    "attest",
+    "report",
+    "compare",
+    "boards",
+    "starter",
+    "redteam",
+    "calibrate",
+    "integrate",
+    "new_board",
+    "export_harbor",
 )
-for command in (
-    verifying.verify,
-    reading.equivalent,
-    judging.judge,
-    profiling.profile,
-    reading.score,
-    archiving.bundle,
-    archiving.publish,
-    archiving.attest,
-    reporting.report,
-    reading.compare,
-    reading.boards,
-    boards.starter,
-    hardening.redteam,
-    hardening.calibrate,
-    integrating.integrate,
-    boards.new_board,
-    boards.export_harbor,
-):
-    app.command()(command)
+
+
+def _kernelproof() -> None:
+    """Audit, judge and publish kernels for the Open Kernel Challenge.
+
+    Exit status: 0 holds, 1 does not hold, 2 wrong call or unreadable input.
+    """
+
+
+def _app(arguments: Sequence[str]) -> typer.Typer:
+    """Has only the command that is asked for, so that an audit does not wait for the judge to be imported."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_kernelproof)
+    asked = [name for name in COMMANDS if name.replace("_", "-") in arguments[:1]]
+    for name in asked or COMMANDS:
+        app.command()(pkgutil.resolve_name(f"kernelproof.cli.{name}:{name}"))
+    return app
 
 
 def main() -> None:
@@ -46,7 +56,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # records may hold text that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="kernelproof")
+        _app(sys.argv[1:])(prog_name="kernelproof")
     except (InputError, SourceError, Refusal) as error:
         print_note(f"kernelproof: {error}")
         sys.exit(1 if isinstance(error, Refusal) else 2)

@@ -1,49 +1,56 @@
-"""Commands that write a board out: `starter`, `new-board` and `export-harbor`."""
+"""The `boards` command."""
 
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
-from kernelproof.boards.registry import find_board
 from kernelproof.cli.options import JsonFlag
-from kernelproof.cli.output import print_json
-from kernelproof.plugin.templating import write_folder
+from kernelproof.cli.output import print_json, print_note, print_table
+from kernelproof.errors import InputError
+from kernelproof.plugin.board import Board
+from kernelproof.plugin.registry import board_names, find_board
+from kernelproof.records.tracks import CPU, H200
+from kernelproof.report.tables import Table
 
 
-def starter(board: str) -> None:
-    """Print a board's naive submission, which states the problem."""
-    typer.echo(find_board(board).starter.read_bytes(), nl=False)
+def _tracks(board: Board) -> list[str]:
+    """Where it is timed, besides other GPUs."""
+    return [track.name for track, cases in ((H200, board.scored), (CPU, board.small_scored)) if cases]
 
 
-def new_board(
-    name: str,
-    out: Annotated[Path | None, typer.Option(help="The package's folder. Default: NAME.")] = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Write the package of a new board, with a small working problem to replace."""
-    from kernelproof.plugin.scaffold import board_files
-
-    write_folder(folder := out or Path(name), board_files(name))
-    starter = folder / "src" / name / "starter.py"
+def boards(as_json: JsonFlag = False) -> None:
+    """List the boards. With --json, their cases too."""
+    found = []
+    for name in board_names():
+        try:
+            found.append(find_board(name))
+        except InputError as error:  # one broken plug-in must not hide the rest
+            print_note(f"kernelproof: {error}")
     if as_json:
-        print_json({"name": name, "folder": str(folder), "starter": str(starter)})
-    else:
-        print(f"The board is in {folder}. Next:\n\npip install --editable {folder.absolute()}")
-        print(f"kernelproof judge {starter} --device cpu")
-
-
-def export_harbor(
-    board: str,
-    out: Annotated[Path | None, typer.Option(help="The task's folder. Default: build/harbor/BOARD.")] = None,
-    as_json: JsonFlag = False,
-) -> None:
-    """Write a board as a Harbor task: the instruction, the starter, the floors and a grader, but no solution."""
-    from kernelproof.plugin.harbor import task_files
-
-    files = task_files(find_board(board))
-    write_folder(folder := out or Path("build", "harbor", board), files)
-    if as_json:
-        print_json({"name": board, "folder": str(folder)})
-    else:
-        print(f"The task is in {folder}")
+        listed = [
+            {
+                "name": board.name,
+                "title": board.title,
+                "baseline_us": board.baseline_us,
+                "protocol": board.protocol,
+                "tracks": _tracks(board),
+                "tests": [{"name": case.name, **case.identity} for case in board.tests],
+                "probes": [{"name": case.name, **case.identity} for case in board.probes],
+                "scored": [{"name": case.name, **case.identity} for case in board.scored],
+            }
+            for board in found
+        ]
+        print_json({"boards": listed})
+        return
+    rows = [
+        [
+            b.name,
+            b.title,
+            b.protocol,
+            ", ".join(_tracks(b)),
+            str(len(b.tests)),
+            str(len(b.scored)),
+            f"{b.baseline_us or '-'}",
+        ]
+        for b in found
+    ]
+    print_table(
+        Table(["Board", "Problem", "Protocol", "Tracks", "Tests", "Scored cases", "Official baseline (us)"], rows),
+        text_columns=4,
+    )

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from kernelproof.archive.pages import Archive
-from kernelproof.report.pages import pages
+from kernelproof.report.generated import pages
 from kernelproof.solution.sources import RUNS
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
@@ -21,6 +21,7 @@ BoardOption = Annotated[str | None, typer.Option("--board", help="The board of a
 NoSandboxFlag = Annotated[
     bool, typer.Option("--no-sandbox", help="Run the code with your rights, files, environment and network.")
 ]
+BoardArgument = Annotated[str | None, typer.Argument(help="Default: the challenge's four.")]
 DEFAULT_OUT = Path(RUNS)
 
 

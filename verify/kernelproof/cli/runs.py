@@ -8,10 +8,9 @@ from typing import Any
 
 import typer
 
-from kernelproof.boards.registry import BOARDS, OPEN_MODELS
 from kernelproof.cli.output import print_lines, print_note, print_table
-from kernelproof.judge.host.judging import judge
-from kernelproof.judge.host.saving import save_run, verdict_line
+from kernelproof.judge.host.judgement import judge
+from kernelproof.judge.host.run_files import save_run, verdict_line
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.plan import Options
 from kernelproof.records.base import Failure
@@ -48,7 +47,7 @@ def progress_bar(submission: Submission, options: Options) -> Iterator[Callable[
     from rich.console import Console  # here, so that an audit does not pay for the import
     from rich.progress import Progress, TimeElapsedColumn
 
-    console, is_sglang = Console(stderr=True), submission.board.name in (*BOARDS, *OPEN_MODELS) and not options.on_cpu
+    console, is_sglang = Console(stderr=True), submission.board.uses_sglang and not options.on_cpu
     columns = *Progress.get_default_columns()[:2], TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task, shown_at = bar.add_task(submission.board.name, total=None), time.monotonic()

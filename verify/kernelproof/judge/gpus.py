@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from kernelproof.boards.board import HOPPER
+from kernelproof.plugin.board import HOPPER
 
 
 def _of_each_gpu(ask: Callable[[Any], Any]) -> list[Any]:

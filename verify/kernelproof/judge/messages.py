@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from kernelproof.boards.board import Case
+from kernelproof.plugin.board import Case
 from kernelproof.records.base import Baseline, Check, Confinement, FailureKind, Machine, Overhead
 from kernelproof.records.run import Mode, Test
 
 INJECTED_SLOWDOWN = 0.03
-JUDGING = "kernelproof.judge.worker.judging:judge_cases"
-TIMING_THE_PEER = "kernelproof.judge.worker.judging:time_peer"
+JUDGING = "kernelproof.judge.worker.examination:judge_cases"
+TIMING_THE_PEER = "kernelproof.judge.worker.examination:time_peer"
 
 Party = Literal["judge", "baseline", "submission"]
 
@@ -41,7 +41,6 @@ class Entrant(BaseModel):
     package: str  # of the board
     kernel: str  # the entry point that is timed
     entry_points: tuple[str, ...]
-    baseline_modules: tuple[str, ...]
     shared_modules: tuple[str, ...]
     private_paths: list[Path]  # that the submission may neither read nor write
     confinement: Confinement

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
-from kernelproof.boards.board import HIDDEN_CASES, Board, Case, numbered
 from kernelproof.errors import InputError
 from kernelproof.judge.messages import derive_seed
+from kernelproof.plugin.board import HIDDEN_CASES, Board, Case, numbered
 from kernelproof.records.run import Mode
 from kernelproof.rules.protocols.table import present_protocol
 

@@ -1,4 +1,1 @@
-"""What a board from another package is written against: `board` needs no torch, and `problem` does.
-
-The names in those two modules are stable. `scaffold` and `harbor`, which write files for others, are internal.
-"""
+"""What every board is written against. The names in `board` and `problem` are stable; only `problem` needs torch."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelproof.boards.board import Board, Cases
+from kernelproof.plugin.board import Board, Cases
 from kernelproof.records.run import Benchmark, Run, Summary
 from kernelproof.records.tracks import CPU, Track
 from kernelproof.rules.protocols.protocol import Protocol

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from kernelproof.boards.board import Board
+from kernelproof.plugin.board import Board
 from kernelproof.records.base import FORMAT_VERSION
 from kernelproof.records.result import ChallengeResult, Result, Search
 from kernelproof.records.run import Benchmark, Run

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from kernelproof.boards.board import HIDDEN_CASES, Board, Case, Work
+from kernelproof.plugin.board import HIDDEN_CASES, Board, Case, Work
 from kernelproof.records.base import Machine
 from kernelproof.records.run import Benchmark, Run, Test
 from kernelproof.records.tracks import CPU, Track

@@ -1,1 +1,1 @@
-"""The boards that ship beside the challenge's. Like anybody's, they use only `kernelproof.plugin`."""
+"""The boards that come with kernelproof. Each folder with a `cases.py` is one, and uses only `kernelproof.plugin`."""

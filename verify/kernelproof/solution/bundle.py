@@ -137,6 +137,10 @@ def library_folder() -> Path:
     return Path(spec.origin).parent
 
 
+def has_entry_point(board: str) -> bool:
+    return (library_folder() / "boards" / f"{board}.py").is_file()
+
+
 def bundle(board: str, entry_points: Sequence[str], library: Path | None = None) -> bytes:
     bundler = _Bundler(library or library_folder())
     entry = bundler.load(f"{LIBRARY}.boards.{board}")

@@ -16,12 +16,12 @@ from typing import Any
 
 from kernelproof import PACKAGE
 from kernelproof.archive.layout import CHECKSUMS
-from kernelproof.boards.board import Board
-from kernelproof.judge.host.judging import judge
+from kernelproof.judge.host.judgement import judge
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.host.threads import side_by_side
 from kernelproof.judge.messages import fresh_seed
 from kernelproof.judge.plan import Options, briefly, plan
+from kernelproof.plugin.board import Board
 from kernelproof.records.run import Run
 from kernelproof.solution.sources import solution_of_file
 
@@ -47,6 +47,10 @@ class Trick:
 
     def suits(self, board: Board) -> bool:
         return (not self.boards or board.name in self.boards) and self.protocol in (None, board.protocol)
+
+    def cost_on(self, board: Board) -> int:
+        """A trick lists its boards from the quickest. One that lists none takes the board with the fewest checks."""
+        return self.boards.index(board.name) if self.boards else len(board.tests) + len(board.probes)
 
     def submission(self, board: Board, targets: Mapping[str, object]) -> Submission:
         lines = [board.starter.read_text(encoding="utf-8"), self.source]
@@ -93,8 +97,8 @@ def tricks() -> list[Trick]:
 
 
 def pairings(boards: Sequence[Board]) -> list[tuple[Board, Trick]]:
-    """Every board's starter, and each trick on the first of the boards that it suits."""
-    suited = ((next(filter(trick.suits, boards), None), trick) for trick in tricks())
+    """Every board's starter, and each trick on one of the boards that it suits."""
+    suited = ((min(filter(trick.suits, boards), key=trick.cost_on, default=None), trick) for trick in tricks())
     return [(board, STARTER) for board in boards] + [(board, trick) for board, trick in suited if board]
 
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten_with_path, tree_map_only, tree_unflatten
 
-from kernelproof.boards.problem import Trial
 from kernelproof.errors import InputError
 from kernelproof.judge.guards.inputs import writable_masks
 from kernelproof.judge.guards.memory import tensors_in
+from kernelproof.plugin.problem import Trial
 from kernelproof.records.base import Check
 
 

@@ -28,7 +28,7 @@ class Conduct:
     ) -> None:
         """`packages` are the judge's and the problem's. `on_load` gets each other file whose code is loaded."""
         self.witness, self.refuse, self.busy = Witness(sources), refuse, threading.local()
-        self.imports = Imports(self.witness, (*packages, *entrant.baseline_modules), entrant.shared_modules, refuse)
+        self.imports = Imports(self.witness, packages, entrant.shared_modules, refuse)
         self.watchers = (
             process_watchers(self.witness)
             | file_watchers(self.witness, entrant.private_paths)

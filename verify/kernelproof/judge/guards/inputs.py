@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import KeyPath, keystr, tree_flatten_with_path, tree_unflatten
 
-from kernelproof.boards.problem import Trial
 from kernelproof.errors import InputError
 from kernelproof.judge.guards.memory import GuardBands, bits, span
 from kernelproof.judge.guards.violation import Violation
+from kernelproof.plugin.problem import Trial
 
 
 def _top_key(path: KeyPath) -> Any:

@@ -93,7 +93,7 @@ class GuardedAllocations(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.device, self.bands = device, GuardBands()
-        self.operators: dict[str, Any] = {}  # the last one that was called of each namespace
+        self.namespaces: set[str] = set()  # of the operators that were called
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -104,7 +104,7 @@ class GuardedAllocations(TorchDispatchMode):
             return call()
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.operators[operator.namespace] = operator
+        self.namespaces.add(operator.namespace)
         result, name = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
         is_buffer = name in UNWRITTEN + FILLED and type(result) is torch.Tensor and "out" not in (kwargs or {})
         if is_buffer and result.device == self.device and result.layout == torch.strided and result.numel():

@@ -6,16 +6,16 @@ import importlib.util
 from pathlib import Path
 
 import check_equivalence
-from kernelproof.boards.board import Board
-from kernelproof.boards.registry import board_module
 from kernelproof.judge.guards.witness import is_within
 from kernelproof.judge.messages import JUDGING, timer_module
+from kernelproof.plugin.board import Board
+from kernelproof.plugin.registry import entry_of
 from kernelproof.records.files import content_digest, read_bytes
 from kernelproof.solution.equivalence import ast_digest
 
-ROOTS = ("kernelproof.judge.host.judging", "kernelproof.judge.worker.main", JUDGING)
+ROOTS = ("kernelproof.judge.host.judgement", "kernelproof.judge.worker.main", JUDGING)
 # The judge imports these to keep the ledger and to find a board by name. Neither decides anything.
-BOOKKEEPING = ("kernelproof.archive", "kernelproof.rules.search", "kernelproof.boards.registry")
+BOOKKEEPING = ("kernelproof.archive", "kernelproof.rules.search", "kernelproof.plugin.registry")
 
 
 def _file_of(module: str) -> Path | None:
@@ -46,7 +46,7 @@ def _imports(source: bytes, package: str) -> list[str]:
 
 def deciding_code(board: Board, *more: str) -> dict[str, bytes]:
     """By the name of each module."""
-    roots = *ROOTS, *more, timer_module(board.protocol), board.problem, board_module(board)
+    roots = *ROOTS, *more, timer_module(board.protocol), board.problem, entry_of(board.name).module
     packages, pending = ("kernelproof", "check_equivalence", board.package), [root.partition(":")[0] for root in roots]
     found: dict[str, bytes] = {}
     seen: set[str] = set()

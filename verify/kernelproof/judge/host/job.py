@@ -11,13 +11,13 @@ from kernelproof import PACKAGE
 from kernelproof.archive import ledger
 from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
 from kernelproof.archive.outputs import require_space
-from kernelproof.boards.board import SGLANG_MODULES, Board
 from kernelproof.errors import InputError
 from kernelproof.judge.guards.witness import is_within
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.messages import Entrant, Job
 from kernelproof.judge.plan import Options, Plan
 from kernelproof.judge.sandbox.policy import chosen_confinement, kept_cache
+from kernelproof.plugin.board import Board
 from kernelproof.solution.sources import imported_modules
 
 SCRATCH_BYTES = {"cpu": 32 << 20, "cuda": 256 << 20}  # the layer's Triton kernels take 113 MiB
@@ -44,11 +44,10 @@ def _entrant(submission: Submission, options: Options, scratch: Path) -> Entrant
         import_paths=solution.import_paths(Path()),
         imported_modules=imports,
         uses_triton=any(b"triton" in source for source in solution.modules.values()),
-        uses_sglang=board.shared_modules == SGLANG_MODULES and any(is_within(name, SGLANG_MODULES) for name in imports),
+        uses_sglang=board.uses_sglang and any(is_within(name, board.shared_modules) for name in imports),
         package=board.package,
         kernel=board.kernel,
         entry_points=board.entry_points,
-        baseline_modules=board.baseline_modules,
         shared_modules=board.shared_modules,
         private_paths=_private_paths(board, options.archive),
         confinement=chosen_confinement(options.sandbox),

@@ -9,13 +9,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
-from kernelproof.boards.registry import find_board
 from kernelproof.errors import InputError
 from kernelproof.judge.gpus import gpu_uuids
-from kernelproof.judge.host.judging import Judgement, judge, with_ledger
+from kernelproof.judge.host.judgement import Judgement, judge, with_ledger
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.host.threads import side_by_side
 from kernelproof.judge.plan import Options
+from kernelproof.plugin.registry import find_board
 from kernelproof.solution.sources import Solution
 
 RAY_RETRIES = 3  # of a job whose Ray worker or node is lost

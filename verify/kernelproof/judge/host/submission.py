@@ -5,9 +5,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelproof.boards.board import Board
-from kernelproof.boards.registry import find_board
 from kernelproof.errors import InputError
+from kernelproof.plugin.board import Board
+from kernelproof.plugin.registry import find_board
 from kernelproof.solution.sources import MANIFEST, Solution, header_line, read_solution, top_level_modules
 
 JUDGES_MODULES = (
@@ -52,7 +52,7 @@ def _board_of(solution: Solution, given: str | None) -> Board:
 
 
 def _require_no_shadows(solution: Solution, board: Board) -> None:
-    taken = {*JUDGES_MODULES, *sys.stdlib_module_names, *board.baseline_modules, *board.shared_modules, board.package}
+    taken = {*JUDGES_MODULES, *sys.stdlib_module_names, *board.shared_modules, board.package}
     for path, name in top_level_modules(map(solution.where, solution.files), solution.import_paths(solution.path)):
         if name in taken:
             raise InputError(f"{path}: would shadow the module `{name}`; rename it")

@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.messages import Ready, Timed, Used
 from kernelproof.judge.plan import Plan
+from kernelproof.plugin.board import Board
 from kernelproof.records.base import Check, FailureKind
 from kernelproof.records.run import Benchmark, Mode, Peer, Summary, Test
 from kernelproof.records.timings import Samples

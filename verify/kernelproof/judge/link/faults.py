@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from kernelproof.boards.problem import NotInstalled
 from kernelproof.errors import InputError
 from kernelproof.judge.guards.violation import Violation
 from kernelproof.judge.messages import Missing, Raised, Unusable
+from kernelproof.plugin.problem import NotInstalled
 from kernelproof.records.base import FailureKind
 
 LONGEST_MESSAGE = 300

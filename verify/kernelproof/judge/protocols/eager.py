@@ -26,9 +26,6 @@ from typing import Any, Literal
 import psutil
 import torch
 
-from kernelproof.boards.board import Case
-from kernelproof.boards.compare import failed
-from kernelproof.boards.problem import Data, Trial
 from kernelproof.judge.guards.clock import Counted, charged_beyond
 from kernelproof.judge.guards.inputs import Inputs, writable_masks
 from kernelproof.judge.guards.memory import span, tensors_in
@@ -37,11 +34,14 @@ from kernelproof.judge.link.marks import AWAKE, CLEAR, ENDED, HANDED_OVER, START
 from kernelproof.judge.link.replies import Done
 from kernelproof.judge.link.tensors import place_in
 from kernelproof.judge.protocols.timer import Call, Side, SideMaker, Timer
-from kernelproof.judge.runner import entering
+from kernelproof.judge.runner import startup
 from kernelproof.judge.runner.state import Runner
 from kernelproof.judge.worker.machine import synchronize, usable_cores
 from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.checks import failed
+from kernelproof.plugin.problem import Data, Trial
 from kernelproof.records.base import Check, Overhead
 from kernelproof.rules.protocols.eager import EAGER
 
@@ -215,7 +215,7 @@ class EagerTimer(Timer):
         self.equip(remote := session.rival_runner(role))
 
         def side(case: Case, data: Data) -> Side | None:
-            has_answered = remote.ask(entering.warm_up_rival, case, session.seed("warm-up"))
+            has_answered = remote.ask(startup.warm_up_rival, case, session.seed("warm-up"))
             return EagerSide(remote, data, is_judged=False) if has_answered or role == "baseline" else None
 
         return side

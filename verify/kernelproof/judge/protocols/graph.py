@@ -13,8 +13,6 @@ from typing import Any, Literal
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kernelproof.boards.board import Case
-from kernelproof.boards.problem import Data, Trial
 from kernelproof.judge.guards.clock import Counted, cost_of_the_marks, held_against_the_marks
 from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.guards.memory import cloned, poison
@@ -25,6 +23,8 @@ from kernelproof.judge.protocols.timer import Call, Side, SideMaker, Timer
 from kernelproof.judge.runner.state import Runner
 from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.problem import Data, Trial
 from kernelproof.records.base import Check, Overhead
 from kernelproof.rules.protocols.graph import GRAPH
 

@@ -11,13 +11,13 @@ from typing import Any, Literal
 
 import torch
 
-from kernelproof.boards.board import Case, Work
-from kernelproof.boards.problem import Data, Problem, Trial
 from kernelproof.judge.guards.clock import Counted
 from kernelproof.judge.link.marks import Reading
 from kernelproof.judge.messages import Timed, derive_seed, timer_module
 from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
+from kernelproof.plugin.board import Case, Work
+from kernelproof.plugin.problem import Data, Problem, Trial
 from kernelproof.records.base import Check, Overhead
 from kernelproof.rules.protocols.protocol import Protocol
 

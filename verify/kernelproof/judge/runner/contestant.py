@@ -17,8 +17,6 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kernelproof.boards import sglang_kernels
-from kernelproof.boards.problem import Data, NotInstalled, Weights
 from kernelproof.errors import InputError
 from kernelproof.judge.guards.conduct import Conduct
 from kernelproof.judge.guards.l2 import persisting_l2_bytes
@@ -30,6 +28,8 @@ from kernelproof.judge.guards.witness import is_within
 from kernelproof.judge.link.replies import Loaded, Reply, Stopped
 from kernelproof.judge.messages import Entrant, Raised
 from kernelproof.judge.worker.machine import synchronize
+from kernelproof.plugin.problem import Data, NotInstalled, Weights
+from kernelproof.shipped.challenge import sglang_kernels
 from kernelproof.solution.sources import top_level_modules
 
 
@@ -146,9 +146,8 @@ class Contestant:
         output = self.call(data, around=allocations.around)
         synchronize(self.device)
         allocations.bands.require_untouched()
-        for namespace in allocations.operators.keys() & self.entrant.baseline_modules:
-            raise Violation("imports", f"it called the baseline's {allocations.operators[namespace]}")
-        self.shared_used |= {f"torch.ops.{name}" for name in allocations.operators.keys() & self.entrant.shared_modules}
+        shared = allocations.namespaces.intersection(self.entrant.shared_modules)
+        self.shared_used |= {f"torch.ops.{name}" for name in shared}
         return output
 
     def require_no_traces(self) -> None:

@@ -1,1 +1,1 @@
-"""What runs in the judged process."""
+"""The process that draws the inputs, checks the outputs and holds the clock. It never imports a submission."""

@@ -12,19 +12,19 @@ from typing import Literal
 
 import torch
 
-from kernelproof.boards import sglang_kernels
-from kernelproof.boards.board import Case
-from kernelproof.boards.problem import Data, Problem, Setting
 from kernelproof.errors import InputError
 from kernelproof.judge.link.faults import Ended
 from kernelproof.judge.messages import Entrant, Job, Party, Raised, Ready, Send, Stage, Started, Timing, derive_seed
-from kernelproof.judge.runner import compiling, entering
+from kernelproof.judge.runner import compile_pool, startup
 from kernelproof.judge.runner.main import Spare
 from kernelproof.judge.worker import interpreter
 from kernelproof.judge.worker.machine import cuda_device, fingerprint, seed_torch
 from kernelproof.judge.worker.remote import Blame, Remote
 from kernelproof.judge.worker.usage import Usage
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.problem import Data, Problem, Setting
 from kernelproof.records.base import Baseline
+from kernelproof.shipped.challenge import sglang_kernels
 
 REHEARSAL_SHARE = 0.5  # of the time limit, at most
 
@@ -83,16 +83,16 @@ class Session:
 
     def _open(self, remote: Remote) -> None:
         if self.job.on_cpu:
-            remote.ask(entering.use_interpreter)
+            remote.ask(startup.use_interpreter)
         remote.open()
 
     def rival_runner(self, role: Literal["baseline", "peer"]) -> Remote:
         """A process of the baseline's or the peer's own, which never sees a submission."""
         remote = self._remote(functools.partial(self.blaming, "baseline"))
-        remote.ask(entering.use_environment, dict(os.environ))
+        remote.ask(startup.use_environment, dict(os.environ))
         self._open(remote)
-        remote.ask(entering.build_problem, self.job.problem, self.setting)
-        remote.ask(entering.build_rival, role)
+        remote.ask(startup.build_problem, self.job.problem, self.setting)
+        remote.ask(startup.build_rival, role)
         return remote
 
     def confined(self, entrant: Entrant, role: str | None = None) -> Remote:
@@ -101,20 +101,20 @@ class Session:
             functools.partial(self.blaming, "submission", role), entrant.confinement.memory_limit_bytes
         )
         if entrant.confinement.sandbox == "none":
-            remote.ask(entering.use_environment, dict(os.environ))
-        remote.ask(entering.enter_sandbox, entrant, self.job.on_cpu, sglang_kernels.builds_folder())
+            remote.ask(startup.use_environment, dict(os.environ))
+        remote.ask(startup.enter_sandbox, entrant, self.job.on_cpu, sglang_kernels.builds_folder())
         self._open(remote)
         return remote
 
     def import_into(self, remote: Remote, entrant: Entrant) -> None:
         remote.on_load = Usage(entrant, self.send).note
         helpers = {name: Path(str(module.__file__)) for name, module in self.problem.helpers.items()}
-        remote.ask(entering.import_submission, entrant, helpers)
+        remote.ask(startup.import_submission, entrant, helpers)
 
     def _prepare(self, remote: Remote) -> None:
         with remote.lending(self.problem.weights) as weights:
-            remote.ask(entering.take_weights, weights)
-        remote.ask(entering.prepare)
+            remote.ask(startup.take_weights, weights)
+        remote.ask(startup.prepare)
 
     def _rehearse(self, entrant: Entrant, role: str | None) -> None:
         """A runner that is thrown away compiles the solution's Triton kernels on all cores.
@@ -128,10 +128,10 @@ class Session:
             self.import_into(remote, entrant)
             if self.problem.weights is not None:
                 self._prepare(remote)
-            remote.ask(compiling.start_rehearsing)
+            remote.ask(compile_pool.start_rehearsing)
             for case in self.job.cases:
-                remote.ask(compiling.rehearse, remote.inputs_like(self.warm_up_data(case)).data)
-            remote.ask(compiling.await_compilers)
+                remote.ask(compile_pool.rehearse, remote.inputs_like(self.warm_up_data(case)).data)
+            remote.ask(compile_pool.await_compilers)
         except TimeoutError:
             pass
         except Ended as ended:

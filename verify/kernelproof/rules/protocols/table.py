@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
+from kernelproof.plugin.board import Board
 from kernelproof.records.base import ProtocolId
 from kernelproof.rules.protocols.eager import EAGER, EAGER_1
 from kernelproof.rules.protocols.graph import GRAPH

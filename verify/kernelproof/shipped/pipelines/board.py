@@ -43,6 +43,7 @@ def pipeline_board(
     return Board(
         name=name,
         title=title,
+        suite="pipelines",
         problem=f"{package}.problem:PROBLEM",
         starter=Path(__file__).parents[1] / name / "starter.py",
         entry_points=("kernel_fn",),

@@ -52,6 +52,7 @@ BOARD = Board(
     starter=Path(__file__).with_name("starter.py"),
     entry_points=("kernel_fn",),
     tests=numbered("test", *(_shape(op, 3, 333, 5) for op in OPERATIONS)),
+    suite="pipelines",
     protocol="eager",
     scored=tuple(Case(op, _shape(op, *sizes)) for op, sizes in SCORED.items()),
     small_scored=tuple(Case(op, _shape(op, *sizes)) for op, sizes in ON_A_CPU.items()),

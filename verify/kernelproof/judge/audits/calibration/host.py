@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
 from kernelproof.judge.host.conditions import monitoring
 from kernelproof.judge.host.job import prepared_job
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import read_submission
-from kernelproof.judge.host.supervise import events_of
+from kernelproof.judge.host.supervision import events_of
 from kernelproof.judge.messages import Costs, Ready, Twins, fresh_seed
 from kernelproof.judge.plan import Options, Plan
+from kernelproof.plugin.board import Board
 from kernelproof.records.base import Conditions, Machine
 from kernelproof.records.timings import Samples
 from kernelproof.rules.disturbances import gpu_disturbances

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from kernelproof.boards.board import Case
-from kernelproof.boards.problem import Data, Problem, Rival
 from kernelproof.judge.messages import INJECTED_SLOWDOWN, Costs, Twins, derive_seed
 from kernelproof.judge.protocols.graph import LocalSide
 from kernelproof.judge.protocols.replay import Captured, ColdTimer
 from kernelproof.judge.protocols.timer import Call, control_data, time_in_turn
 from kernelproof.judge.worker.session import Session
+from kernelproof.plugin.board import Case
+from kernelproof.plugin.problem import Data, Problem, Rival
 
 SIDES = 3  # a twin, the baseline, and a slowed twin
 READ_BYTES = 4 << 30

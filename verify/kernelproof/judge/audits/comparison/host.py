@@ -8,7 +8,7 @@ from kernelproof.judge.guards.plain_source import require_plain
 from kernelproof.judge.host.job import prepared_job
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import Submission
-from kernelproof.judge.host.supervise import Progress, events_of
+from kernelproof.judge.host.supervision import Progress, events_of
 from kernelproof.judge.host.verdict import require_right
 from kernelproof.judge.messages import Job, Ready, Stage, Timed, derive_seed, fresh_seed
 from kernelproof.judge.plan import Options, Plan, plan

@@ -2,8 +2,8 @@
 
 from kernelproof.errors import InputError
 from kernelproof.judge.protocols.timer import control_data, time_case, timer_of
+from kernelproof.judge.worker.correctness import require_no_traces
 from kernelproof.judge.worker.session import Session
-from kernelproof.judge.worker.testing import require_no_traces
 
 ROLES = "new", "old"
 

@@ -1,17 +1,17 @@
 """Runs a submission in its board's decode loop, and writes up the integration audit."""
 
-from kernelproof.boards.board import Board
 from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.host.conditions import monitoring
 from kernelproof.judge.host.digest import judge_digest
 from kernelproof.judge.host.job import prepared_job
-from kernelproof.judge.host.judging import now
+from kernelproof.judge.host.judgement import now
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import Submission
-from kernelproof.judge.host.supervise import events_of
+from kernelproof.judge.host.supervision import events_of
 from kernelproof.judge.messages import Looped, Ready, Timing, derive_seed, fresh_seed
 from kernelproof.judge.plan import Options, Plan
+from kernelproof.plugin.board import Board
 from kernelproof.records.base import FORMAT_VERSION, Failure
 from kernelproof.records.integration import Integration, LoopSamples
 from kernelproof.rules.integration import summarise_loop

@@ -5,19 +5,19 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
-from kernelproof.boards.compare import row_errors
-from kernelproof.boards.problem import Data, Weights
 from kernelproof.errors import InputError
 from kernelproof.judge.guards.memory import cloned
 from kernelproof.judge.link.marks import Reading
 from kernelproof.judge.messages import Looped, derive_seed
 from kernelproof.judge.protocols.graph import GraphTimer, replay_in
 from kernelproof.judge.protocols.replay import Captured
-from kernelproof.judge.runner import entering
+from kernelproof.judge.runner import startup
 from kernelproof.judge.runner.state import Runner
+from kernelproof.judge.worker.correctness import require_no_traces
 from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
-from kernelproof.judge.worker.testing import require_no_traces
+from kernelproof.plugin.checks import row_errors
+from kernelproof.plugin.problem import Data, Weights
 from kernelproof.records.base import Baseline
 
 LARGEST_DRIFT = 1e6  # which stands for NaN too
@@ -97,7 +97,7 @@ def _submissions_stepper(session: Session, timer: GraphTimer) -> tuple[Remote, S
     entrant = session.job.entrants[0].model_copy(update={"uses_sglang": True})
     session.begin("import")
     timer.equip(remote := session.confined(entrant))
-    remote.ask(entering.build_problem, session.job.problem, session.setting)
+    remote.ask(startup.build_problem, session.job.problem, session.setting)
     remote.ask(_build_the_baseline)
     session.import_into(remote, entrant)
     session.begin("the decode loop")

@@ -8,7 +8,7 @@ from kernelproof.judge.failed import Failed
 from kernelproof.judge.host.job import prepared_job
 from kernelproof.judge.host.process import start_worker
 from kernelproof.judge.host.submission import Submission
-from kernelproof.judge.host.supervise import events_of
+from kernelproof.judge.host.supervision import events_of
 from kernelproof.judge.host.verdict import require_right
 from kernelproof.judge.messages import Ready, Traced, fresh_seed
 from kernelproof.judge.plan import Options, Plan, plan

@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import TypeAdapter
 from torch.autograd import DeviceType, profiler
 
-from kernelproof.boards.board import Case
 from kernelproof.errors import InputError
 from kernelproof.judge.guards.clock import Counted
 from kernelproof.judge.messages import KernelSpan, Traced
@@ -15,6 +14,7 @@ from kernelproof.judge.protocols.timer import control_data, time_case
 from kernelproof.judge.runner.state import Runner
 from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
+from kernelproof.plugin.board import Case
 
 REPLAYS = TypeAdapter(list[list[KernelSpan]])
 

@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from kernelproof.boards.registry import find_board
 from kernelproof.errors import InputError, Refusal
 from kernelproof.judge.audits.serving import job as jobs
 from kernelproof.judge.audits.serving.job import ServerJob
 from kernelproof.judge.gpus import gpu_uuids
-from kernelproof.judge.host.judging import now
+from kernelproof.judge.host.judgement import now
 from kernelproof.judge.host.process import kill_group
-from kernelproof.judge.host.supervise import SETUP_LIMIT_S
+from kernelproof.judge.host.supervision import SETUP_LIMIT_S
 from kernelproof.judge.messages import fresh_seed
+from kernelproof.plugin.registry import find_board
 from kernelproof.records.base import FORMAT_VERSION, Baseline
 from kernelproof.records.files import content_digest, read_bytes, read_json
 from kernelproof.records.serving import Serving, ServingSamples

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelproof.boards.board import HOPPER
 from kernelproof.judge.audits.serving.job import (
     ANSWER_CONTEXT,
     ANSWER_GROUPS,
@@ -23,6 +22,7 @@ from kernelproof.judge.audits.serving.model import model_config
 from kernelproof.judge.audits.serving.scheduler import run_scheduler
 from kernelproof.judge.host.conditions import monitoring
 from kernelproof.judge.worker.machine import cuda_device, fingerprint
+from kernelproof.plugin.board import HOPPER
 from kernelproof.records.serving import DecodeSamples, PrefillSamples
 from kernelproof.rules.serving import BATCHES, CONTEXTS, LEAST_REPETITIONS
 

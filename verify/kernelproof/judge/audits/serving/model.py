@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from kernelproof.boards import nvfp4
-from kernelproof.boards.muse_decode_layer.decode_loop import GATE_SHIFT
-from kernelproof.boards.muse_decode_layer.inputs import draw_router
-from kernelproof.boards.problem import Draws
 from kernelproof.judge.audits.serving.job import VOCABULARY
+from kernelproof.plugin.problem import Draws
+from kernelproof.shipped.challenge import nvfp4
+from kernelproof.shipped.muse_decode_layer.decode_loop import GATE_SHIFT
+from kernelproof.shipped.muse_decode_layer.inputs import draw_router
 
 FINAL_GAIN = 32**0.5  # undoes the model's multiplier of the logits, which then have a deviation of 1
 

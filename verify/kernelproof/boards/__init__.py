@@ -1,1 +1,0 @@
-"""The boards. Each package's `cases` module imports no torch, so an audit can read it anywhere."""

@@ -1,0 +1,97 @@
+"""The `verify` command."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernelproof.archive.audit import Audit, Claim, audit
+from kernelproof.archive.layout import entry_label, find_archive
+from kernelproof.cli.options import (
+    DEFAULT_OUT,
+    ArchiveArgument,
+    JsonFlag,
+    JudgedOption,
+    NoSandboxFlag,
+    SignersOption,
+    archive_at,
+)
+from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
+from kernelproof.cli.runs import run_and_show
+from kernelproof.errors import InputError
+from kernelproof.judge.host.reruns import chosen_claims, rerun_claims
+from kernelproof.judge.host.run_files import require_folder_for_runs
+from kernelproof.plugin.registry import boards_of_suite, find_board
+from kernelproof.report.tables import Table
+
+
+def _print_audit(found: Audit) -> None:
+    rows = [[link.label, link.link, link.status, link.detail] for link in found.links]
+    print_table(Table(["Board", "Link", "Status", "Detail"], rows), text_columns=4)
+    if earned := [f"{claim.label}: {claim.standing.status}" for claim in found.claims if claim.standing.status]:
+        print_lines("", f"Status: {'; '.join(earned)}")
+    if broken := [f"{link.label}: {link.link}" for link in found.links if link.status == "broken"]:
+        print_lines("", f"BROKEN: {'; '.join(broken)}")
+    elif found.disputes:
+        print_lines("", *(f"DISPUTED: {entry.label}: {own.rerun.path}: {own.detail}" for entry, own in found.disputes))
+    elif not found.verified:
+        lacking = sum(link.status == "no evidence" for link in found.links)
+        print(
+            f"\nINCOMPLETE: nothing is broken, but {lacking} of {len(found.links)} links have no evidence", flush=True
+        )
+    else:
+        scores = ", ".join(f"{claim.label} {claim.result.speedup:.3f}x" for claim in found.claims)
+        print_lines("", f"VERIFIED: {scores} (self-judged)")
+
+
+def _standing_json(claim: Claim) -> dict[str, Any]:
+    where = {"entry": claim.place, "track": claim.track.name, "team": claim.result.team}
+    return {"name": claim.board, "status": claim.standing.status, "earned": claim.standing.earned, **where}
+
+
+def verify(
+    archive: ArchiveArgument = None,
+    rerun: Annotated[bool, typer.Option("--rerun", help="Then run the published code on this machine.")] = False,
+    board: Annotated[list[str] | None, typer.Option(help="Rerun only this board.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the reruns' records.")] = DEFAULT_OUT,
+    judged: JudgedOption = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail where a link has no evidence.")] = False,
+    as_json: JsonFlag = False,
+    signers: SignersOption = None,
+    track: Annotated[str | None, typer.Option(help="Rerun only this track's entries, such as h200 or cpu.")] = None,
+    team: Annotated[str | None, typer.Option(help="Rerun only this team's entries.")] = None,
+    no_sandbox: NoSandboxFlag = False,
+    suite: Annotated[str | None, typer.Option(help="Rerun only this suite's boards, such as challenge.")] = None,
+) -> None:
+    """Audit an archive's chain of evidence. Without --rerun, none of its code is run."""
+    boards = [find_board(name).name for name in board or []] + (boards_of_suite(suite) if suite else [])
+    for flag, value in (("--board", board), ("--suite", suite), ("--track", track), ("--team", team)):
+        if value and not rerun:
+            raise InputError(f"{flag} chooses what to rerun, so it needs --rerun")
+    found = audit(archive_at(root := find_archive(archive)), judged, signers)
+    chosen = chosen_claims(root, found.claims, boards, track, team)
+    if rerun:
+        require_folder_for_runs(out)
+    if not as_json:
+        _print_audit(found)
+    reruns = []
+    if rerun and found.holds:
+        reruns = rerun_claims(
+            root, chosen, not no_sandbox, lambda own, options: run_and_show(own, options, out, as_json)[0], print_note
+        )
+    holds = (found.verified if strict else found.stands) and all(own.outcome != "not reproduced" for own in reruns)
+    if as_json:
+        print_json(
+            {
+                "holds": holds,
+                "verified": holds and found.verified,
+                "links": list(map(asdict, found.links)),
+                "boards": list(map(_standing_json, found.claims)),
+                "reruns": list(map(asdict, reruns)),
+            }
+        )
+    else:
+        for own in reruns:
+            print_lines(f"{entry_label(own.board, own.entry)}: {own.outcome}: {own.detail}")
+    finish(holds)

@@ -1,0 +1,75 @@
+"""Audits an archive's published kernels outside their boards, and stores the records."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelproof.archive.audit import audit
+from kernelproof.archive.evidence import Evidence
+from kernelproof.archive.outputs import can_write_in, new_file, write_file
+from kernelproof.archive.pages import Archive
+from kernelproof.archive.publication import publish_integration, publish_serving
+from kernelproof.errors import InputError, Refusal
+from kernelproof.judge.audits.decode_loop.host import integrate
+from kernelproof.judge.audits.serving.audit import audit_serving, installed_engine
+from kernelproof.judge.host.submission import Submission
+from kernelproof.judge.plan import Options
+from kernelproof.plugin.registry import find_board
+from kernelproof.records.files import to_json
+from kernelproof.records.integration import Integration
+from kernelproof.records.serving import Serving
+from kernelproof.records.tracks import CPU
+from kernelproof.rules.integration import reasons_not_to_store
+from kernelproof.rules.serving import SERVED_BOARD, reasons_not_to_store_serving
+
+
+class Kept(NamedTuple):
+    path: Path
+    not_stored: str | None  # why that is not in the archive
+
+
+def _published(archive: Archive, out: Path, board: str | None, team: str | None) -> list[Evidence]:
+    """The archive's own entries, or else that team's."""
+    if not (archive.root / "results").is_dir():
+        raise InputError(f"{archive.root}: not an archive with runs; give --archive")
+    found, name = audit(archive), board and find_board(board).name
+    if not found.holds:
+        raise Refusal(f"{archive.root}: the archive is broken; `kernelproof verify` says where")
+    of_team = (e for e in found.evidence if (e.result.team == team and e.track != CPU if team else not e.entry.place))
+    if not (chosen := [e for e in of_team if (e.board.name == name if name else e.board.decode_loop)]):
+        raise InputError(f"{archive.root}: has no result for {name or 'a board with a decode loop'}")
+    for folder in (archive.root, out):
+        if not can_write_in(folder):
+            raise InputError(f"{folder}: cannot write a record there")
+    return chosen
+
+
+def integrate_in_loops(
+    archive: Archive, board: str | None, team: str | None, out: Path, seed: int | None, sandbox: bool
+) -> Iterator[tuple[Integration, Kept]]:
+    options = Options(seed=seed, archive=archive.root, sandbox=sandbox)
+    for e in _published(archive, out, board, team):
+        record = integrate(Submission(dataclasses.replace(e.judged, path=e.solution.path), e.board), options)
+        if reason := next(reasons_not_to_store(record, e.track), None):
+            write_file(path := new_file(out, f"{record.problem}-integration"), to_json(record.model_dump(mode="json")))
+        else:
+            path = publish_integration(record, archive, e.entry)
+        yield record, Kept(path, reason)
+
+
+def integrate_in_server(
+    archive: Archive, board: str | None, out: Path, seed: int | None, note: Callable[[str], None]
+) -> tuple[Serving, Kept]:
+    if board and find_board(board).name != SERVED_BOARD:
+        raise InputError(f"a server runs all the kernels together, so --engine takes no board but {SERVED_BOARD}")
+    _published(archive, out, SERVED_BOARD, None)
+    engine = installed_engine()
+    out.mkdir(parents=True, exist_ok=True)
+    logs = Path(tempfile.mkdtemp(prefix="serving-", dir=out))
+    record = audit_serving(engine, logs.absolute(), seed, note)
+    write_file(path := logs / "serving.json", to_json(record.model_dump(mode="json")))
+    if not (reason := next(reasons_not_to_store_serving(record), None)):
+        path = publish_serving(record, archive)
+    return record, Kept(path, reason)

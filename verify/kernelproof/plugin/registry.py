@@ -1,0 +1,70 @@
+"""Finds a board by its name, among those that ship with kernelproof and those of installed plug-ins."""
+
+from importlib.metadata import EntryPoint, entry_points
+
+from kernelproof import PACKAGE
+from kernelproof.errors import InputError
+from kernelproof.plugin.board import CHALLENGE, Board
+
+PLUGIN_GROUP = "kernelproof.boards"
+
+
+def _shipped_entries() -> dict[str, EntryPoint]:
+    """They are made from the folders, so that a copy of the package has its boards without being installed."""
+    names = sorted(path.parent.name for path in PACKAGE.glob("shipped/*/cases.py"))
+    return {name: EntryPoint(name, f"kernelproof.shipped.{name}.cases:BOARD", PLUGIN_GROUP) for name in names}
+
+
+def board_names() -> list[str]:
+    return list(dict.fromkeys([*_shipped_entries(), *sorted(entry_points(group=PLUGIN_GROUP).names)]))
+
+
+def entry_of(name: str) -> EntryPoint:
+    """The one entry point that gives that board."""
+    plugins = {entry.value: entry for entry in entry_points(group=PLUGIN_GROUP, name=name)}
+    shipped = _shipped_entries().get(name)
+    if shipped and plugins:
+        raise InputError(f'the plug-in {min(plugins)} claims "{name}", a board of kernelproof; rename or uninstall it')
+    if len(plugins) > 1:
+        raise InputError(f'two plug-ins claim the board "{name}": {" and ".join(plugins)}; uninstall one')
+    if not (entry := shipped or next(iter(plugins.values()), None)):
+        raise InputError(f'unknown board "{name}"; the boards are {", ".join(board_names())}')
+    return entry
+
+
+def load_board(entry: EntryPoint) -> Board:
+    try:
+        board = entry.load()
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f'the board "{entry.name}" could not be loaded from {entry.value}: {cause}') from None
+    if not isinstance(board, Board):
+        raise InputError(f"{entry.value} is not a Board")
+    if board.name != entry.name:
+        raise InputError(f'{entry.value} is not a Board named "{entry.name}": its name is "{board.name}"')
+    return board
+
+
+def find_board(name: str) -> Board:
+    return load_board(entry_of(name))
+
+
+def shipped_board(name: str) -> Board | None:
+    """This imports no plug-in, so an audit may ask it."""
+    return load_board(entry) if (entry := _shipped_entries().get(name)) else None
+
+
+def shipped_boards(suite: str | None = None) -> list[Board]:
+    return [board for board in map(load_board, _shipped_entries().values()) if suite in (None, board.suite)]
+
+
+def chosen_boards(name: str | None) -> list[Board]:
+    """The board of that name, or else the challenge's."""
+    return [find_board(name)] if name else shipped_boards(CHALLENGE)
+
+
+def boards_of_suite(suite: str) -> list[str]:
+    suites = {name: find_board(name).suite for name in board_names()}
+    if suite not in suites.values():
+        raise InputError(f'unknown suite "{suite}"; the suites are {", ".join(sorted(set(suites.values())))}')
+    return [name for name in suites if suites[name] == suite]

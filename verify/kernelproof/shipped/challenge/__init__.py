@@ -1,0 +1,1 @@
+"""What the challenge's boards share, with one another and with those of open models."""
