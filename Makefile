@@ -43,9 +43,9 @@ triton-kernels: .venv/base
 	$(INSTALL) --no-deps --upgrade --target .venv/sglang-kernel sglang-kernel==0.4.5
 	rm -rf .venv/sglang-kernel/sgl_kernel
 
-# After an edit to prose or comments under boards/, or a new figure in the docs.
+# After an edit to a shown solution's comments, or a new figure in the docs.
 checksums: .venv/base
-	$(BIN)/python -m kernelproof.report.generated
+	$(BIN)/kernelproof renew
 
 # After a change to the record models.
 schemas: .venv/base

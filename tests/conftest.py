@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelproof.archive.evidence import read_evidence
 from kernelproof.judge.host import process
 from kernelproof.rules.serving import SERVED_BOARD
-from support.archives import MOE, REPOSITORY, regenerate_checksums, renew_pages
+from support.archives import MOE, REPOSITORY, edited, regenerate_checksums, renew_pages
 from support.forking import forked_subprocess
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for workers, whose spinning threads would hold up other tests
@@ -40,17 +39,16 @@ def forked_workers(monkeypatch):
 
 @pytest.fixture(scope="session")
 def present_archive(tmp_path_factory):
-    """The published one without its earlier programs, which would slow every audit more with each publication."""
+    """The published one without its history, which every test would copy and few would read."""
     root = tmp_path_factory.mktemp("present")
     for folder in ("boards", "results"):
         shutil.copytree(REPOSITORY / folder, root / folder)
     for file in ("SHA256SUMS", "README.md"):
         shutil.copy(REPOSITORY / file, root)
-    for e in read_evidence(root):
-        for stored in (*e.all_reruns, *e.integrations):
-            if stored.record.submission_sha256 != e.run.submission_sha256:
-                for path in stored.path.parent.glob(f"{stored.path.stem}.*"):
-                    path.unlink()
+    for index in root.glob("results/*/index.json"):
+        with edited(index) as document:
+            while document["history"]:
+                (index.parent / document["history"].pop()).unlink()
     for folder in list(root.glob("results/**/earlier")):
         shutil.rmtree(folder)
     regenerate_checksums(root)
@@ -95,4 +93,10 @@ def outside_data():
     folder = Path(os.environ.get("KERNELPROOF_OUTSIDE_DATA", REPOSITORY.parent / "shared" / "data"))
     if not (folder / "official_runs.json").exists():
         pytest.skip("set KERNELPROOF_OUTSIDE_DATA to a folder with official_runs.json")
+    return folder
+
+
+@pytest.fixture
+def empty(tmp_path):
+    (folder := tmp_path / "new archive").mkdir()
     return folder

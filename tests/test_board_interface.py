@@ -11,7 +11,7 @@ from kernelproof.plugin.problem import compare, compare_elementwise, compare_sev
 from kernelproof.records.tracks import H200
 from kernelproof.shipped.challenge import sglang_kernels
 from support.archives import kernelproof
-from support.boards import install_board
+from support.boards import ONE_OUTPUT, install_board
 from support.submissions import judge
 
 NESTED_IN_PLACE = """
@@ -42,6 +42,8 @@ def draw(draws, n):
     data = {"x": draws.normal(0, n)}
     return data, lambda _, out: compare("out", out, baseline(data), 0), {}
 """
+IN_PLACE_BOUNDS = 'lambda _: {"out worst element": 1}'
+ODD_BOUNDS = 'lambda _: {k: v for n in ("empty", "masked", "wide", "complex") for k, v in error_bounds(n, 1).items()}'
 IN_PLACE = 'data[2][0].copy_(data[0]["pair"][0] * data[1])'
 ODD = 'x = data["x"]; return x[:0], x.masked_fill(x < 0, -torch.inf), x.double() / 3, torch.complex(x, x).cdouble()'
 
@@ -64,20 +66,22 @@ def judged(folder, body, top=""):
     ids=["nested", "not written", "changed", "odd outputs", "empty", "broken baseline", "wrong baseline"],
 )
 def test_the_cpu_check_takes_the_boards_data_and_tries_its_baseline(tmp_path, monkeypatch, functions, body, words):
-    install_board(tmp_path, monkeypatch, functions)
+    is_odd = functions == ODD_OUTPUTS
+    bounds = ODD_BOUNDS if is_odd else IN_PLACE_BOUNDS if "pair" in functions else ONE_OUTPUT
+    install_board(tmp_path, monkeypatch, functions, bounds=bounds)
     outcome, _ = judged(tmp_path, body)
     assert words in outcome.out and outcome.status == (words != "PASSED"), outcome
 
 
 def test_a_baseline_that_needs_a_gpu_is_only_noted(tmp_path, monkeypatch):
-    install_board(tmp_path, monkeypatch, NESTED_IN_PLACE + "    assert data[2][0].is_cuda")
+    install_board(tmp_path, monkeypatch, NESTED_IN_PLACE + "    assert data[2][0].is_cuda", bounds=IN_PLACE_BOUNDS)
     outcome, _ = judged(tmp_path, IN_PLACE)
     assert outcome.status == 0 and "does not run on a CPU" in outcome.err
 
 
 def test_a_case_with_no_work_is_timed_and_has_no_floor(tmp_path, monkeypatch):
     fields = 'protocol="eager", small_scored=(Case("timed", {"n": 8}),)'
-    install_board(tmp_path, monkeypatch, NESTED_IN_PLACE, fields)
+    install_board(tmp_path, monkeypatch, NESTED_IN_PLACE, fields, IN_PLACE_BOUNDS)
     outcome, run = judged(tmp_path, IN_PLACE)
     assert outcome.status == 0 and run["summary"]["speedup"] and run["benchmarks"][0]["flops"] == 0
     assert (H200.floor_ns(0, 0), H200.floor_ns(4800, 0)) == (None, 1)
@@ -159,7 +163,7 @@ def test_a_bare_package_of_sglang_still_gives_the_names_of_its_init(tmp_path, mo
 @pytest.mark.parametrize("protocol", ["graph", "eager"])
 def test_a_scalar_from_the_seed_and_an_output_in_place_are_timed_on_a_gpu(tmp_path, monkeypatch, protocol):
     on_device = NESTED_IN_PLACE.replace("torch.zeros(n), torch.zeros(0)", "draws.normal(n), draws.normal(0)")
-    install_board(tmp_path, monkeypatch, on_device, f'protocol="{protocol}"')
+    install_board(tmp_path, monkeypatch, on_device, f'protocol="{protocol}"', IN_PLACE_BOUNDS)
     (tmp_path / "s.py").write_text(f"def kernel_fn(data):\n    {IN_PLACE}\n")
     outcome = kernelproof("judge", tmp_path / "s.py", "--board", "own", "--out", tmp_path, "--json")
     assert outcome.status == 0 and 0.5 < outcome.json()["runs"][0]["summary"]["speedup"] < 2, outcome

@@ -7,13 +7,17 @@ from types import SimpleNamespace
 import pytest
 
 from kernelproof.archive.layout import Entry
+from kernelproof.plugin.description import describe
 from kernelproof.records.files import content_digest, read_record, to_json
 from kernelproof.records.run import Run
 from kernelproof.rules.reruns import compare_with_record, contradicts
 from kernelproof.rules.validity import case_faults
+from kernelproof.solution.packed import embed, extract
+from kernelproof.solution.sources import solution_of_folder
 from support.archives import (
     MOE,
     REPOSITORY,
+    cpu_run,
     edited,
     judge_output,
     kernelproof,
@@ -170,7 +174,7 @@ def doubled_bytes(run):
 def test_what_the_board_defines_is_held_against_the_board(tmp_path, board, change, words):
     with edited(path := judge_output(tmp_path, board)) as run:
         change(run)
-    faults = list(case_faults(BOARDS[board], read_record(Run, path)))
+    faults = list(case_faults(describe(BOARDS[board]), read_record(Run, path)))
     assert any(words in fault for fault in faults), faults
 
 
@@ -181,3 +185,98 @@ def test_publishing_a_slower_run_of_the_same_program_does_not_end_a_dispute(prom
         slow_down(run := judge_output(tmp_path, root=promoted), "runs_ns", factor)
         assert kernelproof("publish", run, "--archive", promoted).status == 0 and status_of(promoted) == "disputed"
         assert "against the published 2.839x" in kernelproof("verify", promoted).out
+
+
+def failing(path, kind="wrong", **machine):
+    with edited(path) as document:
+        document |= WRONG | {"benchmarks": [], "failure": WRONG["failure"] | {"kind": kind}}
+        document["machine"] |= machine
+    return path
+
+
+def repacked(path, files):
+    """The same run, of its solution with those files changed or, with None, deleted."""
+    with edited(path) as document:
+        old = extract(document["judged"], "folder", path)
+        new = solution_of_folder(
+            path, {name: own for name, own in (dict(old.files) | files).items() if own is not None}
+        )
+        document |= {"judged": embed(new), "submission_sha256": new.sha256}
+    return path
+
+
+def statuses(archive):
+    return {own["team"]: own["status"] for own in kernelproof("verify", archive, "--json").json()["boards"]}
+
+
+@pytest.fixture
+def cpu_archive(empty, tmp_path):
+    assert kernelproof("publish", cpu_run(tmp_path), "--archive", empty, "--team", "ours").status == 0
+    return empty
+
+
+def test_a_wrong_output_disputes_whatever_build_of_torch_gave_it(cpu_archive, tmp_path):
+    rerun = cpu_run(tmp_path, seed=1, baseline={"name": "PyTorch", "version": "2.12.0+cpu"})
+    assert store(failing(rerun, torch="2.12.0+cpu"), cpu_archive).status == 0
+    assert statuses(cpu_archive) == {"ours": "disputed"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "machine", "status"),
+    [
+        ("crash", {}, "disputed"),
+        ("error", {}, "disputed"),
+        ("crash", {"torch": "2.0.0"}, "candidate"),
+        ("timeout", {}, "candidate"),
+        ("out of memory", {}, "candidate"),
+    ],
+)
+def test_a_crash_disputes_on_a_like_machine(cpu_archive, tmp_path, kind, machine, status):
+    assert store(failing(cpu_run(tmp_path, seed=1), kind, **machine), cpu_archive).status == 0
+    assert statuses(cpu_archive) == {"ours": status}
+
+
+@pytest.mark.parametrize("team", ["ours", "a new name"])
+@pytest.mark.parametrize("files", [{}, {"notes.txt": b"Hello.\n"}, {"unused.py": b"X = 1\n"}], ids=str)
+@pytest.mark.parametrize("evidence", ["slower", "crash"])
+def test_a_dispute_follows_the_program_and_not_the_team_or_the_files(cpu_archive, tmp_path, evidence, files, team):
+    rerun = cpu_run(tmp_path, name="rerun.json", seed=1)
+    slow_down(rerun, "runs_ns", 2) if evidence == "slower" else failing(rerun, evidence)
+    store(rerun, cpu_archive)
+    again = repacked(cpu_run(tmp_path, seed=2), files)
+    assert kernelproof("publish", again, "--archive", cpu_archive, "--team", team).status == 0
+    assert set(statuses(cpu_archive).values()) == {"disputed"}
+
+
+def changed_program(folder, seed, ending=b"NEW = 1\n"):
+    path = cpu_run(folder, seed=seed)
+    solution = extract(json.loads(path.read_text())["judged"], "folder", path)
+    slow_down(path, "runs_ns", 1 + seed / 1000)
+    return repacked(path, {solution.entry: solution.files[solution.entry] + ending})
+
+
+def test_a_wrong_output_is_held_against_later_programs_until_one_passes_with_its_seed(cpu_archive, tmp_path):
+    store(failing(cpu_run(tmp_path, seed=7)), cpu_archive)
+    kernelproof("publish", changed_program(tmp_path, seed=8), "--archive", cpu_archive)
+    assert statuses(cpu_archive) == {"ours": "disputed"} and "--seed 7" in kernelproof("verify", cpu_archive).out
+    store(changed_program(tmp_path, seed=7), cpu_archive)
+    assert statuses(cpu_archive) == {"ours": "verified"}
+    kernelproof("publish", changed_program(tmp_path, 9, b"NEWER = 1\n"), "--archive", cpu_archive)
+    assert statuses(cpu_archive) == {"ours": "candidate"}
+    kernelproof("publish", cpu_run(tmp_path, seed=10), "--archive", cpu_archive)
+    assert statuses(cpu_archive) == {"ours": "disputed"}
+
+
+def test_the_same_program_passing_with_the_seed_ends_nothing(cpu_archive, tmp_path):
+    store(failing(cpu_run(tmp_path, seed=7)), cpu_archive)
+    slow_down(passed := cpu_run(tmp_path, seed=7), "runs_ns", 1.001)
+    assert store(passed, cpu_archive).status == 0 and statuses(cpu_archive) == {"ours": "disputed"}
+
+
+def test_the_readme_marks_a_disputed_entry_and_ranks_another_program_above_it(cpu_archive, tmp_path):
+    store(failing(cpu_run(tmp_path, seed=7)), cpu_archive)
+    slow_down(slower := changed_program(tmp_path, seed=8), "runs_ns", 1.4)
+    kernelproof("publish", slower, "--archive", cpu_archive, "--team", "theirs")
+    first, second = (line for line in (cpu_archive / "README.md").read_text().splitlines() if "| small_ops" in line)
+    assert statuses(cpu_archive) == {"ours": "disputed", "theirs": "candidate"}
+    assert "| 1 | [theirs]" in first and "| - | [ours]" in second and "(disputed)" in second

@@ -8,13 +8,12 @@ import pytest
 
 from kernelproof.archive.audit import audit
 from kernelproof.archive.layout import Entry
-from kernelproof.archive.update import renew
 from kernelproof.cli.options import archive_at
 from kernelproof.errors import InputError
 from kernelproof.records.files import content_digest, to_json
 from kernelproof.report.overview import page
 from kernelproof.rules.serving import SERVED_BOARD
-from support.archives import MOE, REPOSITORY, edited, regenerate_checksums
+from support.archives import MOE, REPOSITORY, edited, regenerate_checksums, renew_pages
 
 SECTION = (REPOSITORY / "docs" / "threats.md").read_text().partition("## What an audit takes on trust")[2]
 LISTED = set(re.findall(r"`([\w.]+)`", SECTION))
@@ -74,7 +73,7 @@ def served(layer_archive):
     servings = sorted(entry.records("serving"), key=lambda path: json.loads(path.read_text())["summary"]["passed"])
     for record in (*servings[:-1], *entry.records("reruns"), *entry.records("integration")):
         record.unlink()
-    renew(archive_at(layer_archive))
+    renew_pages(layer_archive)
     return layer_archive
 
 

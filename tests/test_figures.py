@@ -6,10 +6,7 @@ import shutil
 
 import pytest
 
-from kernelproof.archive.audit import audit
-from kernelproof.cli.options import archive_at
-from kernelproof.report.overview import chart
-from kernelproof.report.readme import Order, archive_figures
+from kernelproof.report.markdown import BLOCK, END
 from support.archives import MOE, REPOSITORY, broken_links, judge_output, kernelproof, renew_pages, slow_down
 
 
@@ -26,7 +23,7 @@ def documented(archive):
         ("docs/serving.md", "| Prefill | 0.", "| Prefill | 1.", "docs"),
         ("docs/integration.md", "| passed |", "| failed |", "docs"),
         ("docs/method.md", "node-cost -->1", "node-cost -->2", "docs"),
-        ("docs/speedups.svg", 'width="640"', 'width="641"', "docs"),
+        ("docs/speedups.svg", ">2.9", ">3.9", "docs"),
     ],
 )
 def test_a_stale_figure_breaks_a_link_until_it_is_written_again(documented, name, old, new, link):
@@ -56,27 +53,59 @@ def test_a_figure_that_cannot_be_written_gets_one_line(documented, text, words):
     kernelproof("verify", documented).assert_one_line(2, "new.md", words)
 
 
-def test_a_far_larger_speedup_leaves_the_challenges_bars_their_scale_and_a_chart_of_one_scale_still_holds(documented):
+def test_a_far_larger_speedup_leaves_the_challenges_bars_their_scale(documented):
     def widest_rival(svg):
         return max(map(float, re.findall(r'width="([\d.]+)" height="12" fill="#b9bec6"', svg)))
 
     drawn = documented / "docs" / "speedups.svg"
     assert widest_rival(drawn.read_text()) == 400 and "paged_sparse_gqa (smaller scale)" in drawn.read_text()
-    drawn.write_bytes(chart(audit(archive_at(documented)), one_scale=True))
-    assert widest_rival(drawn.read_text()) < 200 and not broken_links(documented)
 
 
-def test_the_challenges_boards_come_first_and_apart_and_a_readme_in_an_earlier_order_still_holds(documented):
-    for folder in ("boards", "results"):  # its name alone would put the challenge's protocol first
-        shutil.rmtree(documented / folder / "fp4_experts")
-    renew_pages(documented)
-    readme, evidence = documented / "README.md", audit(archive_at(documented)).evidence
-    text, now, mixed, by_name = readme.read_text(), *(archive_figures(evidence, True, order) for order in Order)
-    assert now in text and set(re.findall(r"\[(\w+?)_", now.split("\n\n")[0])) == {"muse"}
-    assert "paged_gqa" in mixed.split("\n\n")[0] and by_name.index("int4_") < by_name.index("muse_")
-    for earlier in (mixed, by_name):
-        readme.write_text(text.replace(now, earlier))
-        assert not broken_links(documented)
+def test_the_challenges_boards_come_first_and_apart():
+    first_table = BLOCK.findall((REPOSITORY / "README.md").read_text())[0].split("\n\n")[0]
+    assert set(re.findall(r"\[(\w+?)_", first_table)) == {"muse"}
+
+
+def reworded(readme):
+    """Another heading for a column, and a sentence more inside the generated passage."""
+    text = readme.read_text().replace("Share of the floor", "Efficiency")
+    readme.write_text(text.replace(END, f"Thanks for reading.\n{END}"))
+    return readme.read_text()
+
+
+@pytest.mark.parametrize("name", ["README.md", f"boards/{MOE}/README.md"])
+def test_any_words_may_stand_round_true_figures(archive, name):
+    reworded(archive / name)
+    assert kernelproof("verify", archive, "--strict").status == 0
+
+
+@pytest.mark.parametrize(("name", "board"), [("README.md", None), (f"boards/{MOE}/README.md", MOE)])
+def test_no_figure_can_change_in_a_reworded_passage(experts_archive, name, board):
+    text = reworded(readme := experts_archive / name)
+    start, end = BLOCK.search(text).span(1)
+    figures = [
+        found for found in re.finditer(r"\d+\.\d+x?(?![.\d])|\d+%(?! interval)", text) if start < found.start() < end
+    ]
+    assert len(figures) > 5
+    for figure in figures[:: 1 + len(figures) // 12]:
+        readme.write_text(f"{text[: figure.start()]}77{text[figure.start() :]}")
+        assert broken_links(experts_archive) == {(board, "readme")}, figure
+
+
+def test_another_entrys_true_figure_is_no_figure_of_this_one(archive):
+    text = reworded(readme := archive / "README.md")
+    ours, theirs = (re.search(rf"\[{board}\].*?\*\*(.*?)\*\*", text)[1] for board in ("muse_bf16_proj", MOE))
+    readme.write_text(text.replace(f"**{ours}**", f"**{theirs}**"))
+    assert broken_links(archive) == {(None, "readme")}
+
+
+def test_prose_is_not_evidence(experts_archive):
+    with (experts_archive / "boards" / MOE / "README.md").open("a") as readme:
+        readme.write("\nA new paragraph, about 9.99x of something else.\n")
+    (experts_archive / "boards" / MOE / "diagram.svg").write_text("<svg/>")
+    (experts_archive / "README.md").unlink()
+    assert kernelproof("verify", experts_archive, "--strict").status == 0
+    assert ".md" not in (experts_archive / "SHA256SUMS").read_text()
 
 
 def test_the_cautious_score_leads_wherever_an_official_one_stands_beside_it(tmp_path):

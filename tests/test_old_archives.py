@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from kernelproof.plugin.registry import load_board, plugin_entries
 from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof, last_rerun, snapshot
+from support.made_up import made_up_run
 from support.signing import needs_ssh
 
 
@@ -44,7 +46,7 @@ def test_publishing_migrates_it_and_keeps_every_record_and_signature(first_forma
     before = {content for path, content in snapshot(first_format).items() if path.parts[0] == "results"}
     assert kernelproof("publish", judge_output(tmp_path), "--archive", first_format).status == 0
     assert before <= set(snapshot(first_format).values())
-    assert json.loads((first_format / "boards" / MOE / "RESULT.json").read_text())["format_version"] == 2
+    assert json.loads((first_format / "boards" / MOE / "RESULT.json").read_text())["format_version"] == 3
     outcome = kernelproof("verify", first_format, "--signers", tmp_path / "nobody")
     assert (
         outcome.status == 0 and "1 by keys that are not on the list" in outcome.out and "before: 2.771x" in outcome.out
@@ -54,7 +56,7 @@ def test_publishing_migrates_it_and_keeps_every_record_and_signature(first_forma
 def test_publishing_another_board_migrates_those_that_are_there(promoted, tmp_path):
     assert kernelproof("publish", judge_output(tmp_path, "muse_bf16_proj"), "--archive", promoted).status == 0
     result = json.loads((promoted / "boards" / MOE / "RESULT.json").read_text())
-    assert (result["format_version"], result["track"], result["protocol"]["name"]) == (2, "h200", "graph")
+    assert (result["format_version"], result["track"], result["protocol"]["name"]) == (3, "h200", "graph")
     assert f"{MOE}: promoted" in kernelproof("verify", promoted, "--strict").out
 
 
@@ -74,3 +76,17 @@ def test_an_archive_of_format_2_holds_with_nominal_figures_until_a_publication_c
     assert not any("Cautious" in path.read_text() for path in shown)
     assert kernelproof("publish", judge_output(tmp_path, "muse_bf16_proj"), "--archive", root).status == 0
     assert all("Cautious" in path.read_text() for path in shown) and kernelproof("verify", root).status == 0
+
+
+def test_a_plugins_archive_of_format_1_opens_and_needs_the_plugin_no_more_once_it_is_migrated(tmp_path, monkeypatch):
+    """The board has no bounds and a name that kernelproof has taken since, so today's judge would refuse it."""
+    with tarfile.open(REPOSITORY / "tests" / "data" / "board_of_format_1.tar.xz") as packed:
+        packed.extractall(tmp_path / "site", filter="data")
+    (archive := tmp_path / "theirs").mkdir()
+    with monkeypatch.context() as patch:
+        install(tmp_path / "site", "small_ops", patch)
+        board = load_board(*plugin_entries("small_ops").values())
+        assert kernelproof("publish", made_up_run(board, tmp_path, format_version=1), "--archive", archive).status == 0
+        kernelproof("starter", "small_ops").assert_one_line(2, "claims", "rename")
+    outcome = kernelproof("verify", archive)
+    assert outcome.status == 0 and "small_ops" in outcome.out and "no evidence" in outcome.out

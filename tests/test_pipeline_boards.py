@@ -10,6 +10,8 @@ from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.guards.memory import tensors_in
 from kernelproof.plugin.checks import compare
 from kernelproof.plugin.registry import find_board
+from kernelproof.shipped.pipelines.problem import Pipeline
+from kernelproof.shipped.rmsnorm_fp8_linear.problem import Fp8Linear
 from support.odd_shapes import assert_holds
 from support.pipelines import problem_of
 from support.suites import PIPELINES
@@ -166,3 +168,20 @@ def test_the_peer_does_not_compile_again_for_fresh_routes(board, monkeypatch):
         assert_holds(trial.check(trial.data, peer.call(trial.data)))
         counts.add(len(graphs))
     assert graphs and len(counts) == 1
+
+
+@pytest.mark.parametrize("seed", [13500, 23000, 24100])
+def test_multiplying_by_a_reciprocal_passes_the_fp8_board_where_a_first_draw_hangs_on_a_tie(seed):
+    def quantised(x, dim):
+        scale = x.abs().amax(dim, keepdim=True) * (1 / 448)
+        return (x * (1 / scale)).to(torch.float8_e4m3fn).float() * scale
+
+    def passes(trial):
+        x = trial.data["x"].float()
+        normed = x * torch.rsqrt(x.square().mean(1, keepdim=True) + 1e-6) * trial.data["gamma"]
+        output = quantised(normed, 1) @ quantised(trial.data["weight"].float(), 0) + trial.data["bias"]
+        return all(check.holds for check in trial.check(trial.data, output.bfloat16()))
+
+    problem, case = Fp8Linear(Setting(torch.device("cpu"), 0)), find_board("rmsnorm_fp8_linear").tests[0]
+    assert not passes(Pipeline.draw(problem, case, seed))
+    assert passes(problem.draw(case, seed))

@@ -9,18 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof.judge.host.verdict import Verdict
-from kernelproof.judge.messages import Timed
-from kernelproof.judge.plan import Options, plan
 from kernelproof.plugin.registry import find_board
-from kernelproof.records import run as records
-from kernelproof.records.base import Baseline, Check, Overhead
-from kernelproof.records.files import sha256
-from kernelproof.records.run import Run
-from kernelproof.solution.packed import embed
-from kernelproof.solution.sources import read_solution
 from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof
 from support.interpreted import run_python
+from support.made_up import made_up_run
 from support.suites import BOARDS, SHIPPED
 
 HARBOR = Path(sys.prefix, "harbor", "bin", "python")
@@ -75,35 +67,11 @@ def test_small_ops_holds_submissions_to_its_integers_strides_and_outputs(tmp_pat
     assert outcome.status == 1 and words in outcome.out
 
 
-def made_up_run(board, folder):
-    """What a GPU would report, for the steps that come after it."""
-    verdict, right = Verdict(board, plan(board, Options())), [Check(name="error", error=0, bound=1)]
-    for case in board.tests:
-        verdict.add_test(records.Test(name=case.name, case=case.identity, checks=right, baseline_checks=right))
-    for case in verdict.plan.scored:
-        times = {"runs_ns": [200_000] * case.repetitions, "rival_runs_ns": [300_000] * case.repetitions}
-        rest = {"seed": 0, "checks": right, "rival_checks": right, "overhead": Overhead(overhead_ns=0)}
-        verdict.add_timing(Timed(name=case.name, **times, **rest, **vars(board.least_work(case))))
-    run, source = Run.model_validate_json(judge_output(folder).read_bytes()), board.starter.read_bytes()
-    own = {"problem": board.name, "tests": verdict.tests, "benchmarks": verdict.benchmarks, "earlier_attempts": []}
-    own |= {
-        "submission_sha256": sha256(source),
-        "judged": embed(read_solution(board.starter)),
-        "format_version": 2,
-        "protocol": verdict.contest.protocol.id,
-        "baseline": Baseline(name="PyTorch", version="2"),
-    }
-    own["probes"] = [
-        records.Test(name=c.name, case=c.identity, checks=right, baseline_checks=[]) for c in verdict.plan.probes
-    ]
-    own |= {"summary": verdict.contest.summarise(verdict.benchmarks, run.bootstrap_seed)}
-    (folder / "run.json").write_text(run.model_copy(update=own).model_dump_json())
-    return folder / "run.json"
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_a_plugins_run_is_published_beside_the_others_and_audited_without_torch(installed, name, archive, tmp_path):
-    result = kernelproof("publish", made_up_run(find_board(name), tmp_path), "--archive", archive, "--json").json()
+    result = kernelproof(
+        "publish", made_up_run(find_board(name), tmp_path, format_version=3), "--archive", archive, "--json"
+    ).json()
     assert result["speedup"] == 1.5 and result["score_us"] == {"my_rows": 400, "top_k": 200}[name]
     assert "the board has no official one" in (archive / "boards" / name / "README.md").read_text()
     audit = "import sys; sys.modules['torch'] = None; from kernelproof.cli.app import main; main()"

@@ -52,7 +52,7 @@ def test_publishing_keeps_the_prose_and_the_other_boards(run, archive):
     assert kernelproof("publish", run, "--archive", archive).status == 0
     assert broken_links(archive) == set()
     changed = {str(path) for path, content in snapshot(archive).items() if before.get(path, content) != content}
-    assert changed == {"README.md", "SHA256SUMS", f"results/{MOE}/run.json"} | {
+    assert changed == {"README.md", "SHA256SUMS", f"results/{MOE}/run.json", f"results/{MOE}/index.json"} | {
         f"boards/{MOE}/{name}" for name in ("README.md", "RESULT.json")
     }
     assert "## Designs that lose" in (archive / "boards" / MOE / "README.md").read_text()
@@ -103,7 +103,7 @@ def test_an_interruption_at_any_rename_leaves_the_archive_as_it_was(
         if kernelproof("publish", run, "--archive", archive).status == 0:
             break
         assert snapshot(archive) == before
-    assert allowed == (10 if into_empty_folder else 9)  # the journal three times, and each file that changes
+    assert allowed == (14 if into_empty_folder else 12)  # the journal at each stage, and each file that changes
 
 
 KILLED_PART_WAY = """
@@ -198,10 +198,12 @@ def test_a_rerun_on_another_gpu_is_not_comparable(run):
 
 @pytest.mark.parametrize("command", [["publish"], ["publish", "--rerun"], ["attest", "--key", "key"]])
 def test_an_archive_that_was_already_broken_is_refused_and_stays_broken(run, archive, command):
-    with (archive / "boards" / "muse_bf16_proj" / "README.md").open("a") as readme:
-        readme.write("An edit.\n")
+    with (archive / "boards" / "muse_bf16_proj" / "submission.py").open("a") as shown:
+        shown.write("# An edit.\n")
     before = snapshot(archive)
-    kernelproof(*command, run, "--archive", archive).assert_one_line(1, "already broken", "muse_bf16_proj/README.md")
+    kernelproof(*command, run, "--archive", archive).assert_one_line(
+        1, "already broken", "muse_bf16_proj/submission.py"
+    )
     assert snapshot(archive) == before
 
 
@@ -211,7 +213,7 @@ def test_a_missing_marker_costs_no_prose(run, archive, is_new):
     (root := archive / "new" if is_new else archive).mkdir(exist_ok=True)
     (root / "README.md").write_text(text)
     for _ in range(2):
-        kernelproof("publish", run, "--archive", root).assert_one_line(2 if is_new else 1, "README.md")
+        kernelproof("publish", run, "--archive", root).assert_one_line(2, "README.md")
     assert (root / "README.md").read_text() == text
 
 
@@ -247,11 +249,11 @@ def test_the_same_program_with_another_comment_keeps_its_team_its_evidence_and_i
         old = document["submission_sha256"]
     source = with_ending(run, b"# a comment\n")
     assert kernelproof("publish", run, "--archive", promoted, "--json").json()["team"] == "visitors"
-    audit = kernelproof("verify", promoted).out
+    audit = kernelproof("verify", promoted, "--history").out
     assert f"{MOE}: promoted" in audit and audit.count(f"of earlier bytes of this program, {old[:12]}") == 3
     (promoted / "results" / MOE / "earlier" / f"{old}.py.gz").write_bytes(gzip.compress(source))
     regenerate_checksums(promoted)
-    assert broken_links(promoted) == {(MOE, "reruns"), (MOE, "earlier"), (MOE, "integration")}
+    assert broken_links(promoted) == {(MOE, "reruns"), (MOE, "integration")}
 
 
 def test_text_from_a_record_stays_text_in_the_terminal_and_in_markdown(run, tmp_path):

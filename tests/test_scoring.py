@@ -36,7 +36,7 @@ def test_noise_widens_the_interval_and_the_seed_repeats_it():
     noisy = [Samples("a", 1, [200] * 40, np.random.RandomState(0).uniform(60, 140, 40), 0)]
     first = score(noisy, 5)
     assert first.interval[1] - first.interval[0] > 0.1 * first.speedup
-    assert score(noisy, 5) == first
+    assert score(noisy, 5).interval == first.interval
 
 
 def test_score_reproduces_every_official_run(outside_data, tmp_path):

@@ -26,6 +26,7 @@ from support.archives import (
     edited,
     judge_output,
     kernelproof,
+    links_of,
     regenerate_checksums,
     renew_pages,
     snapshot,
@@ -73,7 +74,7 @@ def serving_link(archive):
 
 
 def test_a_changed_sample_breaks_the_link(archive):
-    with edited(archive / STORED[0].relative_to(REPOSITORY)) as document:
+    with edited(max(archive.glob("results/*/serving/*"))) as document:
         document["samples"]["ours"]["prefills"][0]["runs_ns"][0] += 1
     regenerate_checksums(archive)
     assert broken_links(archive) == {(SERVED_BOARD, "serving")}
@@ -91,7 +92,7 @@ def test_a_made_up_summary_and_a_missing_load_break_the_link(layer_archive):
 
 
 def test_samples_that_cannot_be_compared_are_refused_in_one_line(archive):
-    with edited(path := archive / STORED[0].relative_to(REPOSITORY)) as document:
+    with edited(path := max(archive.glob("results/*/serving/*"))) as document:
         document["samples"]["our_answers"]["logprobs"]["prefill"].pop()
     kernelproof("verify", archive).assert_one_line(2, path, "not of the same positions")
 
@@ -104,7 +105,7 @@ def test_the_link_says_which_records_are_of_the_published_kernels_and_publishing
     for digest in (published, "0" * 64):
         publish_serving(record_with().model_copy(update={"ast_digest": digest}), archive_at(layer_archive))
     assert kernelproof("publish", judge_output(tmp_path, SERVED_BOARD), "--archive", layer_archive).status == 0
-    detail = serving_link(layer_archive)["detail"]
+    detail = links_of(layer_archive, "--history")["serving"]["detail"]
     assert (detail.count("passed: "), detail.count("with other kernels")) == (2, 1)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from kernelproof.plugin.registry import find_board
 from support.archives import edited, kernelproof, steadied
-from support.boards import install_board, install_scaffold
+from support.boards import ONE_OUTPUT, install_board, install_scaffold
 from support.submissions import PROJECTIONS, judge
 
 ADDS_ONE = """
@@ -111,9 +111,9 @@ def test_the_entry_point_that_a_board_names_is_the_one_that_is_called(tmp_path, 
         ('("kernel_fn",)', '("kernel_fn", "other")', "must name one function to time"),
         ('("kernel_fn",)', '("prepare", "kernel_fn")', "if it has weights, and only then"),
         ("Work(0, 0),", "Work(64, 0),", "0 bytes, where `least_work` gives 64"),
-        ("Work(0, 0),", "Work(0, 0), most_work=lambda case: Work(-1, 0),", "`most_work` gives -1"),
-        ("Work(0, 0),", 'Work(0, 0), bounds=lambda _: {"other": 1},', "which the board does not allow"),
-        ('{"n": 8}),)', '{"n": 8, "shape": (1, 2)}),)', "was run with"),
+        ("Work(0, 0),", "Work(0, 0), most_work=lambda case: Work(-1, 0),", "most_work.bytes"),
+        ('error_bounds("out",', 'error_bounds("other",', "which the board does not allow"),
+        ('error_bounds("out",', 'error_bounds(params["typo"],', "cannot describe its cases: KeyError"),
         ("Work(0, 0),", 'Work(0, 0), small_varied=varying(["y"], {"n": 5}),', "varies `y`"),
     ],
     ids=lambda value: value[-25:],
@@ -126,7 +126,9 @@ def test_a_board_that_contradicts_itself_is_refused_by_judge_and_not_only_by_pub
 
 
 def test_a_board_whose_check_passes_anything_is_at_fault_and_not_the_submission(tmp_path, monkeypatch):
-    install_board(tmp_path, monkeypatch, ADDS_ONE.replace("+ 1, 0)", "+ 1, 1e9)"))
+    install_board(
+        tmp_path, monkeypatch, ADDS_ONE.replace("+ 1, 0)", "+ 1, 1e9)"), bounds=ONE_OUTPUT.replace("0.01", "1e9")
+    )
     judge(tmp_path, adding())[0].assert_one_line(2, "cannot tell right from wrong")
 
 

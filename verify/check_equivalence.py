@@ -83,25 +83,34 @@ def _meaningful_fields(fields: tuple[str, ...]) -> list[str]:
     return sorted(set(fields) - SPELLING_FIELDS)
 
 
+def _fields(node: ast.AST, keep_docstrings: bool) -> dict[str, object]:
+    """Those that are neither absent nor empty, since Python's versions differ in which of them a node has."""
+    fields = {}
+    for field in _meaningful_fields(node._fields):
+        value = getattr(node, field, None)
+        if field == "body" and isinstance(node, Documented):
+            value = _without_docstring(node, keep_docstrings)
+        elif field == "values" and isinstance(node, ast.JoinedStr):  # some versions pad with empty pieces
+            value = [part for part in node.values if getattr(part, "value", None) != ""]
+        if value is not None and value != []:
+            fields[field] = value
+    return fields
+
+
 def _flatten(tree: ast.Module, keep_docstrings: bool) -> Tokens:
-    """In a form that every Python version agrees on: absent and empty fields are left out."""
+    """In a form that every Python version agrees on."""
     texts: list[str] = []
     lines: list[int] = []
     pending: list[object] = [tree]
     line = 1
     while pending:
         item = pending.pop()
-        if isinstance(item, ast.AST):
-            line = getattr(item, "lineno", line)
-            fields = {}
-            for field in _meaningful_fields(item._fields):
-                value = getattr(item, field, None)
-                if field == "body" and isinstance(item, Documented):
-                    value = _without_docstring(item, keep_docstrings)
-                elif field == "values" and isinstance(item, ast.JoinedStr):  # some versions pad with empty pieces
-                    value = [part for part in item.values if getattr(part, "value", None) != ""]
-                if value is not None and value != []:
-                    fields[field] = value
+        if type(item) is ast.Name:  # the commonest node by far, and the general way would give the same
+            line = item.lineno
+            texts += ("Name(ctx,id)", f"{type(item.ctx).__name__}()", ascii(item.id))
+            lines += (line, line)
+        elif isinstance(item, ast.AST):
+            line, fields = getattr(item, "lineno", line), _fields(item, keep_docstrings)
             texts.append(f"{type(item).__name__}({','.join(fields)})")
             pending += reversed(fields.values())
         elif isinstance(item, list):

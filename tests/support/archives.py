@@ -10,11 +10,13 @@ from unittest import mock
 
 from kernelproof.archive import checksums
 from kernelproof.archive.transaction import exclusive
-from kernelproof.archive.update import renew
+from kernelproof.archive.update import write_what_follows
 from kernelproof.cli.app import main
 from kernelproof.cli.options import archive_at
+from kernelproof.plugin.description import describe
 from kernelproof.plugin.registry import find_board
-from kernelproof.records.files import sha256
+from kernelproof.records.board import BoardRecord
+from kernelproof.records.files import content_digest, sha256
 from kernelproof.records.run import Run
 from kernelproof.rules.contest import Contest
 
@@ -72,6 +74,8 @@ def judge_output(folder, board=MOE, root=REPOSITORY):
     results = root / "results" / board
     document = json.loads((results / "run.json").read_text())
     document["judged"] = base64.b64encode((results / "judged.py.gz").read_bytes()).decode()
+    if digest := document.get("board_digest"):
+        document["board"] = json.loads((results / "boards" / f"{digest[:16]}.json").read_text())
     path = folder / f"{board}.json"
     path.write_text(json.dumps(document))
     return path
@@ -88,7 +92,7 @@ def last_rerun(archive):
 def slow_down(path, side, factor):
     """A consistent run in which one side took longer."""
     record = Run.model_validate_json(path.read_text())
-    contest = Contest.of(find_board(record.problem), record)
+    contest = Contest.of(BoardRecord.model_validate(record.board or board_document(record.problem)), record)
     for benchmark in record.benchmarks:
         setattr(benchmark, side, [round(ns * factor) for ns in getattr(benchmark, side)])
         vars(benchmark).update(vars(contest.protocol.score_case(benchmark.samples())))
@@ -106,9 +110,9 @@ def with_ending(run, ending):
 
 
 def renew_pages(root):
-    """As `make checksums` does."""
+    """As a write does, but whatever has happened to the evidence."""
     with exclusive(root):
-        renew(archive_at(root))
+        write_what_follows(archive_at(root), [])
 
 
 def steadied(path):
@@ -121,3 +125,26 @@ def steadied(path):
     path.write_text(record.model_dump_json())
     slow_down(path, "runs_ns", 1)
     return path
+
+
+def board_document(name):
+    return describe(find_board(name)).model_dump(mode="json")
+
+
+def cpu_run(folder, board=None, name="run.json", **fields):
+    """The published run of `small_ops` on a CPU, as today's judge would write it under that record of its board."""
+    results = REPOSITORY / "results" / "small_ops" / "entries" / "cpu" / "kernelproof"
+    board = board or board_document("small_ops")
+    document = json.loads((results / "run.json").read_text()) | {
+        "format_version": 3,
+        "judged": base64.b64encode((results / "judged.tar.gz").read_bytes()).decode(),
+        "board": board,
+        "board_digest": content_digest(board),
+    }
+    (path := folder / name).write_text(json.dumps(document | fields))
+    return path
+
+
+def links_of(root, *options):
+    """By name, for an archive of one entry."""
+    return {link["link"]: link for link in kernelproof("verify", root, "--json", *options).json()["links"]}

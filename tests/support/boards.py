@@ -9,15 +9,16 @@ from support.archives import kernelproof
 
 BOARD = """
 from pathlib import Path
-from kernelproof.plugin.board import Board, Case, Work, numbered, varying
+from kernelproof.plugin.board import Board, Case, Work, error_bounds, numbered, varying
 
 BOARD = Board(
     name="{name}", title="A test", problem="{name}.problem:Own", starter=Path(__file__).with_name("starter.py"),
     entry_points=("kernel_fn",), tests=numbered("test", {{"n": 5}}), small=numbered("small", {{"n": 5}}),
     scored=(Case("timed", {{"n": 8}}, "load", 1, 4),), draw_hidden=lambda random, small: {{"n": random.randint(2, 9)}},
-    least_work=lambda case: Work(0, 0), {fields}
+    least_work=lambda case: Work(0, 0), bounds={bounds}, {fields}
 )
 """
+ONE_OUTPUT = 'lambda params: error_bounds("out", 0.01)'
 PROBLEM = """
 import torch
 from kernelproof.plugin.board import Work
@@ -53,11 +54,11 @@ def install(site, name, monkeypatch):
     importlib.invalidate_caches()
 
 
-def install_board(folder, monkeypatch, functions, fields=""):
+def install_board(folder, monkeypatch, functions, fields="", bounds=ONE_OUTPUT):
     """The board `own`. `functions` defines `draw(draws, n) -> data, check, writable` and `baseline(data)`."""
     (package := folder / "site" / "own").mkdir(parents=True)
     (package / "__init__.py").touch()
-    (package / "cases.py").write_text(BOARD.format(name="own", fields=fields))
+    (package / "cases.py").write_text(BOARD.format(name="own", fields=fields, bounds=bounds))
     (package / "problem.py").write_text(PROBLEM + textwrap.dedent(functions))
     install(package.parent, "own", monkeypatch)
 

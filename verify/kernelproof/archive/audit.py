@@ -1,18 +1,20 @@
 """Audits an archive, ours or another team's, and says where each of its results stands."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelproof.archive import checksums, foreign
 from kernelproof.archive.attestations import check_attestations
-from kernelproof.archive.chain import entry_chain, stale_faults
+from kernelproof.archive.chain import entry_chain, figure_faults
+from kernelproof.archive.disputes import disputes_of, is_disputed
 from kernelproof.archive.evidence import Evidence, read_evidence
+from kernelproof.archive.history import index_faults
 from kernelproof.archive.layout import (
     CHECKSUMS,
-    COVERED_FOLDERS,
     Entry,
+    covered_files,
     entries,
     entry_label,
     require_inside,
@@ -56,6 +58,7 @@ class Audit:
     links: list[Link]
     claims: list[Claim]
     evidence: list[Evidence]  # only archives in our own layout have any
+    unblessed: dict[str, str] = field(default_factory=dict)  # by a file's name, why the checksums do not vouch for it
 
     @property
     def holds(self) -> bool:
@@ -73,12 +76,12 @@ class Audit:
     @property
     def disputes(self) -> list[tuple[Entry, Dispute]]:
         """Those that are open."""
-        return [(e.entry, dispute) for e in self.evidence for dispute in e.disputes if dispute.is_open]
+        return [(e.entry, dispute) for e in self.evidence for dispute in disputes_of(e) if dispute.is_open]
 
 
 def claim_of(e: Evidence, earned: Standing) -> Claim:
     judged = dataclasses.replace(e.judged, path=e.solution.path)
-    return Claim(e.board.name, e.result, e.solution.path, judged, earned, e.run, e.track, e.entry.place)
+    return Claim(e.entry.board, e.result, e.solution.path, judged, earned, e.run, e.track, e.entry.place)
 
 
 def _audit_foreign(root: Path, folders: list[Path], originals: Path | None, signers: Signers | None) -> Audit:
@@ -99,35 +102,49 @@ def _audit_entry(
     ]
     if not is_intact or any(link.status == "broken" for link in links):
         return links, Standing(["local"] if run_status(e.run) == "local" else [])
-    if any(dispute.is_open for dispute in e.disputes):
+    if is_disputed(e):
         return links, Standing(["disputed"])
+    if e.against_shipped and e.against_shipped.leniencies:
+        return links, Standing()
     return links, standing(e.result, e.published, e.reruns, e.loops, vouching.principals if vouching else {})
 
 
 def _shared_pages(pages: list[Page]) -> Iterator[Link]:
     for link in dict.fromkeys(page.link for page in pages if not page.entry):
-        stale = stale_faults(page for page in pages if page.link == link and not page.entry)
+        stale = figure_faults(page for page in pages if page.link == link and not page.entry)
         yield Link.from_faults(None, link, stale, "its figures are the records'")
 
 
-def _audit_ours(archive: Archive, signers: Signers | None) -> Audit:
+def _index_links(evidence: list[Evidence]) -> Iterator[Link]:
+    for board, neighbours in {e.entry.board: e.neighbours for e in evidence}.items():
+        yield Link.from_faults(board, "index", index_faults(neighbours), "it hides nothing that could change a status")
+
+
+def _audit_ours(archive: Archive, signers: Signers | None, with_history: bool) -> Audit:
     root = archive.root
-    covered = [path for folder in COVERED_FOLDERS for path in (root / folder, *(root / folder).rglob("*"))]
-    for path in (root / CHECKSUMS, root / "README.md", *covered):
-        require_inside(root, path)
-    if not (evidence := read_evidence(root)):
+    for name in (CHECKSUMS, "README.md"):
+        require_inside(root, root / name)
+    list(covered_files(root))  # which refuses a link that leads outside, before anything is read through it
+    if not (evidence := read_evidence(root, with_history)):
         raise InputError(f"{root}: the archive has no boards")
-    listed = Link.from_faults(None, "checksums", checksums.faults(root), "every file is listed and matches")
+    unblessed = checksums.faults(root)
+    listed = Link.from_faults(None, "checksums", unblessed.values(), "every file is listed and matches")
     pages, links, claims = archive.pages(root, evidence), [listed], []
     for e in evidence:
         own, earned = _audit_entry(e, pages, signers, listed.status == "holds")
         links += own
         claims.append(claim_of(e, earned))
-    return Audit([*links, *_shared_pages(pages)], claims, evidence)
+    links += _index_links(evidence) if with_history else ()
+    return Audit([*links, *_shared_pages(pages)], claims, evidence, unblessed)
 
 
-def audit(archive: Archive, originals: Path | None = None, signers_file: Path | None = None) -> Audit:
-    """`originals` is a folder with the judged files, for an archive that does not ship them."""
+def audit(
+    archive: Archive, originals: Path | None = None, signers_file: Path | None = None, with_history: bool = False
+) -> Audit:
+    """`originals` is a folder with the judged files, for an archive that does not ship them.
+
+    Signatures are checked with the history, since a replaced run keeps its own.
+    """
     require_settled(root := archive.root)
     folders, signers = result_folders(root), Signers.read(signers_file, root) if signers_file else None
     is_ours = any(own.run.exists() and own.judged(form).exists() for own in entries(root) for form in SUFFIXES) or any(
@@ -139,4 +156,22 @@ def audit(archive: Archive, originals: Path | None = None, signers_file: Path | 
         return _audit_foreign(root, folders, originals, signers)
     if originals:
         raise InputError(f"{root}: ships its own judged files, so --judged does not apply")
-    return _audit_ours(archive, signers)
+    return _audit_ours(archive, signers, with_history or signers is not None)
+
+
+def chosen_claims(
+    root: Path, claims: Sequence[Claim], boards: Sequence[str], track: str | None, team: str | None
+) -> list[Claim]:
+    if missing := set(boards) - {claim.result.problem for claim in claims}:
+        raise InputError(f"{root}: has no result for {', '.join(sorted(missing))}")
+    chosen = [
+        claim
+        for claim in claims
+        if (not boards or claim.result.problem in boards)
+        and (track is None or track.lower() == claim.track.name)
+        and team in (None, claim.result.team)
+    ]
+    if not chosen:
+        there = ", ".join(dict.fromkeys(f"{claim.result.team} on {claim.track.name}" for claim in claims))
+        raise InputError(f"{root}: has no such entry; it has {there}")
+    return chosen

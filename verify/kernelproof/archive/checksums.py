@@ -5,20 +5,26 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS
+from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, covered_files
 from kernelproof.errors import InputError
 from kernelproof.records.files import read_bytes, read_text, sha256
 
 FINDERS_NOTES = ".DS_Store"
+PROSE = (".md", ".svg", ".png", ".jpg", ".jpeg", ".gif")
 GNU_LINE = re.compile(r"(?P<digest>[0-9a-fA-F]{64})(?: [ *]|[ \t])(?P<name>.+)")
 BSD_LINE = re.compile(r"SHA256 ?\((?P<name>.+)\) ?= (?P<digest>[0-9a-fA-F]{64})")
 
 
+def _is_not_evidence(name: str) -> bool:
+    """Prose and pictures, the bytecode that imports leave beside a submission, and the notes of macOS."""
+    *folders, file = name.split("/")
+    is_bytecode = file.endswith(".pyc") and "__pycache__" in folders
+    is_prose = file.lower().endswith(PROSE) and ("solution" not in folders or file.lower().endswith(".md"))
+    return is_bytecode or is_prose or file == FINDERS_NOTES
+
+
 def is_covered(name: str) -> bool:
-    parts = name.split("/")
-    # Installers and imports leave bytecode beside a submission, and macOS leaves its notes in any folder.
-    is_litter = (name.endswith(".pyc") and "__pycache__" in parts) or parts[-1] == FINDERS_NOTES
-    return parts[0] in COVERED_FOLDERS and not is_litter
+    return name.partition("/")[0] in COVERED_FOLDERS and not _is_not_evidence(name)
 
 
 def archive_owning(path: Path) -> Path | None:
@@ -26,14 +32,13 @@ def archive_owning(path: Path) -> Path | None:
     real = Path(os.path.realpath(path))
     for root in real.parents:
         name = real.relative_to(root).as_posix()
-        if (is_covered(name) or name in (CHECKSUMS, "README.md")) and (root / CHECKSUMS).is_file():
+        if name.partition("/")[0] in (*COVERED_FOLDERS, CHECKSUMS, "README.md") and (root / CHECKSUMS).is_file():
             return root
     return None
 
 
 def on_disk(root: Path) -> dict[str, str]:
-    paths = (path for folder in COVERED_FOLDERS for path in (root / folder).rglob("*") if path.is_file())
-    named = {path.relative_to(root).as_posix(): path for path in paths}
+    named = {path.relative_to(root).as_posix(): path for path in covered_files(root)}
     return {name: sha256(read_bytes(path)) for name, path in named.items() if is_covered(name)}
 
 
@@ -56,15 +61,15 @@ def mismatch(name: str, content: bytes, digest: str) -> str:
     return f"{name} does not match its checksum"
 
 
-def faults(root: Path) -> list[str]:
-    expected, found = listed(root), on_disk(root)
-    expected = {name: digest for name, digest in expected.items() if Path(name).name != FINDERS_NOTES}
+def faults(root: Path) -> dict[str, str]:
+    """By the file's name. Lists from before format 3 have lines for prose, which no longer count."""
+    found, expected = on_disk(root), {name: own for name, own in listed(root).items() if not _is_not_evidence(name)}
     changed = [name for name in expected if found.get(name) not in (None, expected[name])]
-    return [
-        *(f"{name} is listed but missing" for name in expected if name not in found),
-        *(f"{name} is not listed in {CHECKSUMS}" for name in sorted(found) if name not in expected),
-        *(mismatch(name, read_bytes(root / name), expected[name]) for name in changed),
-    ]
+    return (
+        {name: f"{name} is listed but missing" for name in expected if name not in found}
+        | {name: f"{name} is not listed in {CHECKSUMS}" for name in sorted(found) if name not in expected}
+        | {name: mismatch(name, read_bytes(root / name), expected[name]) for name in changed}
+    )
 
 
 def render(digests: Mapping[str, str]) -> bytes:

@@ -1,24 +1,26 @@
 """One entry's files, read once."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelproof.archive.layout import Entry, answer_to, disputed_by, entries
+from kernelproof.archive.boards import BoardComparison, BoardShelf
+from kernelproof.archive.layout import Entry, Kind, entries, index_file
 from kernelproof.errors import InputError
-from kernelproof.plugin.board import Board
-from kernelproof.plugin.registry import find_board
-from kernelproof.records.files import read_bytes, read_record, read_text
+from kernelproof.plugin.registry import shipped_board
+from kernelproof.records.board import BoardRecord
+from kernelproof.records.files import read_bytes, read_record
+from kernelproof.records.index import EMPTY_INDEX, Index
 from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
 from kernelproof.records.serving import Serving
 from kernelproof.records.stored import Stored, read_stored
 from kernelproof.records.tracks import Track, track_named
-from kernelproof.rules.disputes import Dispute, disputes_of
 from kernelproof.rules.protocols.table import protocol_of
-from kernelproof.solution.equivalence import is_same_program
+from kernelproof.solution.equivalence import is_same_program, program_digest
 from kernelproof.solution.packed import SUFFIXES, unpack
 from kernelproof.solution.sources import Solution, read_solution
 
@@ -29,19 +31,17 @@ def read_run(path: Path) -> Stored[Run]:
     return stored
 
 
-def _earlier_solution(entry: Entry, digest: str) -> Solution | None:
-    for form in SUFFIXES:
-        if (path := entry.earlier(digest, form)).exists() and (
-            old := unpack(read_bytes(path), form, path)
-        ).sha256 == digest:
-            return old
-    return None
+def _read_index(root: Path, board: str) -> Index:
+    path = index_file(root, board)
+    return read_record(Index, path) if path.exists() else EMPTY_INDEX
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Evidence:
     entry: Entry
-    board: Board
+    shelf: BoardShelf
+    index: Index  # its board's
+    stored_board: Stored[BoardRecord]  # that the published run was judged under
     result: Result
     judged: Solution
     solution: Solution  # as it is shown to readers
@@ -50,28 +50,50 @@ class Evidence:
     earlier_runs: list[Stored[Run]]  # that were published before
     integrations: list[Stored[Integration]]
     servings: list[Stored[Serving]]
+    unread: list[Path]  # the records of its history, unless that was asked for
+    neighbours: list["Evidence"] = field(repr=False)  # every entry of its board, this one too
 
     @classmethod
-    def read(cls, entry: Entry) -> "Evidence":
-        try:
-            find_board(entry.board)  # first, because it is the likeliest cause
-        except InputError as error:
-            raise InputError(f"{entry.root}: {error}") from None
+    def read(
+        cls, entry: Entry, shelf: BoardShelf, index: Index, with_history: bool, neighbours: list["Evidence"]
+    ) -> "Evidence":
+        folder, history = index_file(entry.root, entry.board).parent, set(index.history)
+        unread: list[Path] = []
+
+        def present(kind: Kind) -> Iterator[Path]:
+            for path in entry.records(kind):
+                if with_history or not (kind == "earlier" or path.relative_to(folder).as_posix() in history):
+                    yield path
+                else:
+                    unread.append(path)
+
         result, published = read_record(Result, entry.result), read_run(entry.run)
         form = published.record.judged_form
         protocol_of(result.protocol, entry.result)
+        try:
+            stored_board = shelf.of(published.record)
+        except InputError as error:
+            raise InputError(error if published.record.board_digest else f"{entry.root}: {error}") from None
         return cls(
             entry=entry,
-            board=find_board(entry.board),
+            shelf=shelf,
+            index=index,
+            stored_board=stored_board,
             result=result,
             judged=unpack(read_bytes(entry.judged(form)), form, entry.judged(form)),
             solution=read_solution(entry.solution(form)),
             published=published,
-            all_reruns=list(map(read_run, entry.records("reruns"))),
-            earlier_runs=list(map(read_run, entry.records("earlier"))),
-            integrations=[read_stored(Integration, path) for path in entry.records("integration")],
-            servings=[read_stored(Serving, path) for path in entry.records("serving")],
+            all_reruns=list(map(read_run, present("reruns"))),
+            earlier_runs=list(map(read_run, present("earlier"))),
+            integrations=[read_stored(Integration, path) for path in present("integration")],
+            servings=[read_stored(Serving, path) for path in present("serving")],
+            unread=unread,
+            neighbours=neighbours,
         )
+
+    @property
+    def board(self) -> BoardRecord:
+        return self.stored_board.record
 
     @property
     def run(self) -> Run:
@@ -86,15 +108,34 @@ class Evidence:
         return track_named(self.result.track, self.result.gpu)
 
     @functools.cached_property
+    def against_shipped(self) -> BoardComparison | None:
+        """None unless kernelproof ships a board of this name."""
+        shipped = shipped_board(self.entry.board)
+        return BoardComparison.of(self.board, shipped, self.run) if shipped else None
+
+    def solution_of(self, digest: str) -> Solution | None:
+        """The judged bytes with that SHA-256, if the entry holds them."""
+        if digest == self.run.submission_sha256:
+            return self.judged
+        paths = {form: self.entry.earlier(digest, form) for form in SUFFIXES}
+        held = (unpack(read_bytes(path), form, path) for form, path in paths.items() if path.exists())
+        return next((solution for solution in held if solution.sha256 == digest), None)
+
+    def program_of(self, solution: Solution) -> str:
+        """Its `ast_digest`. Parsing would take most of an audit, so the index is believed unless history is audited."""
+        return self.index.programs.get(solution.sha256) or program_digest(solution)
+
+    def publishes(self, solution: Solution) -> bool:
+        if solution.files == self.judged.files:
+            return True
+        return self.program_of(solution) == self.program_of(self.judged) and is_same_program(solution, self.judged)
+
+    @functools.cached_property
     def programs(self) -> dict[str, bool]:
-        """By SHA-256, the bytes that the archive holds and some evidence is about: whether they are this program."""
-        about = {own.record.submission_sha256 for own in self.runs} | {
-            own.record.submission_sha256 for own in self.integrations
-        }
-        earlier = {digest: _earlier_solution(self.entry, digest) for digest in about - {self.run.submission_sha256}}
-        return {digest: is_same_program(old, self.judged) for digest, old in earlier.items() if old} | {
-            self.run.submission_sha256: True
-        }
+        """By SHA-256, the bytes that the entry holds and some evidence is about: whether they are this program."""
+        about = {own.record.submission_sha256 for own in self.runs}
+        about |= {own.record.submission_sha256 for own in self.integrations}
+        return {digest: self.publishes(held) for digest in about if (held := self.solution_of(digest))}
 
     def bytes_note(self, digest: str) -> str:
         """What to say after a piece of evidence about those bytes."""
@@ -109,18 +150,20 @@ class Evidence:
 
     @property
     def loops(self) -> list[Integration]:
-        """Likewise."""
+        """The integration audits of the published program."""
         return [own.record for own in self.integrations if self.programs.get(own.record.submission_sha256)]
 
-    def _beside_reruns(self, file_of: Callable[[Path], Path]) -> dict[Path, str]:
-        return {own.path: read_text(file_of(own.path)).strip() for own in self.reruns if file_of(own.path).exists()}
 
-    @functools.cached_property
-    def disputes(self) -> list[Dispute]:
-        runs = {own.digest: own for own in self.earlier_runs}
-        before = {path: runs[digest] for path, digest in self._beside_reruns(disputed_by).items() if digest in runs}
-        return list(disputes_of(self.result, self.published, self.reruns, self._beside_reruns(answer_to), before))
+def _read_board(root: Path, board: str, found: list[Entry], with_history: bool) -> list[Evidence]:
+    shelf, index = BoardShelf(root, board), _read_index(root, board)
+    neighbours: list[Evidence] = []
+    neighbours += [Evidence.read(entry, shelf, index, with_history, neighbours) for entry in found]
+    return neighbours
 
 
-def read_evidence(root: Path) -> list[Evidence]:
-    return list(map(Evidence.read, entries(root)))
+def read_evidence(root: Path, with_history: bool = False, board: str | None = None) -> list[Evidence]:
+    """Of every entry, or of that board's."""
+    groups = itertools.groupby(entries(root), key=lambda entry: entry.board)
+    return [
+        e for name, found in groups if board in (None, name) for e in _read_board(root, name, list(found), with_history)
+    ]

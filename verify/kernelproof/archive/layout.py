@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,13 +10,14 @@ from typing import Literal
 from kernelproof import PACKAGE
 from kernelproof.errors import InputError
 from kernelproof.records.files import sha256
-from kernelproof.records.run import Form
+from kernelproof.records.run import Form, Run
 from kernelproof.solution.packed import SUFFIXES
 from kernelproof.solution.sources import LONE_FILE
 
 CHECKSUMS = "SHA256SUMS"
 COVERED_FOLDERS = ("boards", "results")
-ENTRIES = "entries"
+ENTRIES, STORED_BOARDS, INDEX = "entries", "boards", "index.json"  # the last two in `results/<board>`
+OWN_FILES = ("RESULT.json", LONE_FILE, "solution", "run.json", "reruns", "earlier")  # any of them shows an entry
 PLAIN_TEAM = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)$)[a-z0-9][\w-]{0,63}", re.ASCII | re.IGNORECASE)
 
 
@@ -78,8 +80,21 @@ class Entry:
         """Named after its content, so that no sample in it can change unnoticed."""
         return self.run.with_name(kind) / f"{finished_at[:10]}-{digest[:16]}.json"
 
+    def earlier_run(self, digest: str) -> Path | None:
+        return next((path for path in self.records("earlier") if path.stem.endswith(f"-{digest[:16]}")), None)
+
     def attestation(self, run_digest: str, signature_digest: str) -> Path:
         return self.run.with_name("attestations") / f"{run_digest[:16]}-{signature_digest[:8]}.json"
+
+
+def board_file(root: Path, board: str, run: Run) -> Path:
+    """The record of the board that the run was judged under."""
+    stem = run.board_digest[:16] if run.board_digest else f"format-2-{run.protocol.name}"
+    return root / "results" / board / STORED_BOARDS / f"{stem}.json"
+
+
+def index_file(root: Path, board: str) -> Path:
+    return root / "results" / board / INDEX
 
 
 def answer_to(rerun: Path) -> Path:
@@ -87,7 +102,7 @@ def answer_to(rerun: Path) -> Path:
 
 
 def disputed_by(rerun: Path) -> Path:
-    """Has the digest of the run that the rerun disputed when that was replaced."""
+    """Has a line with the digest of each run that the rerun disputed when that was replaced."""
     return rerun.with_suffix(".disputes.txt")
 
 
@@ -100,7 +115,7 @@ def entries(root: Path) -> list[Entry]:
     found = set()
     for folder in (path for top in COVERED_FOLDERS for path in (root / top).glob("*") if path.is_dir()):
         places = [f"{path.parent.name}/{path.name}" for path in folder.glob(f"{ENTRIES}/*/*") if path.is_dir()]
-        has_own = not places or {path.name for path in folder.iterdir()} - {ENTRIES, "README.md"}
+        has_own = not places or any((folder / name).exists() for name in OWN_FILES)
         found |= {(folder.name, place) for place in places + [""] * bool(has_own)}
     return [Entry(root, board, place or None) for board, place in sorted(found)]
 
@@ -118,6 +133,21 @@ def require_inside(root: Path, path: Path) -> Path:
     if path.exists() and not (path.is_file() or path.is_dir()):
         raise InputError(f"{path}: not a plain file")
     return path
+
+
+def covered_files(root: Path) -> Iterator[Path]:
+    """Every file under the folders that the checksums cover. Only a link or a special file can lead outside."""
+    pending = [require_inside(root, root / folder) for folder in COVERED_FOLDERS if (root / folder).is_dir()]
+    while pending:
+        with os.scandir(folder := pending.pop()) as children:
+            for child in children:
+                path = folder / child.name
+                if child.is_dir(follow_symlinks=False):
+                    pending.append(path)
+                elif child.is_file(follow_symlinks=False) or require_inside(root, path).is_file():
+                    yield path
+                elif path.is_dir():
+                    raise InputError(f"{path}: is a link to a folder, which would hide its files from the checksums")
 
 
 def is_archive(folder: Path) -> bool:

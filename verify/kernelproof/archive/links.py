@@ -1,10 +1,14 @@
 """One link in a chain of evidence."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from kernelproof.archive.layout import entry_label
+
+
+def first_of(findings: Sequence[str]) -> str:
+    return findings[0] + (f" (and {len(findings) - 1} more)" if findings[1:] else "")
 
 
 @dataclass(frozen=True)
@@ -20,7 +24,7 @@ class Link:
         found = list(faults)
         if not found:
             return cls(board, link, "holds", claim)
-        return cls(board, link, "broken", found[0] + (f" (and {len(found) - 1} more)" if found[1:] else ""))
+        return cls(board, link, "broken", first_of(found))
 
     @property
     def label(self) -> str:

@@ -68,3 +68,9 @@ def require_writable_run(out: Path) -> None:
     if not (can_write_file(out) if out.suffix == ".json" else can_write_in(out)):
         raise InputError(f"{out}: cannot write a run there")
     require_space(_nearest_existing(out.parent if out.suffix == ".json" else out), RUN_BYTES, "--out can name another")
+
+
+def require_folder_for_runs(out: Path) -> None:
+    if out.suffix == ".json":
+        raise InputError(f"{out}: give --out a folder")
+    require_writable_run(out)

@@ -3,7 +3,7 @@
 Publishing writes them and an audit checks them, but what they say is `report`'s business. The command hands it in.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -17,8 +17,8 @@ class Page:
     path: Path
     link: Literal["readme", "docs"]
     entry: Entry | None
-    is_current: Callable[[], bool]
-    renewed: Callable[[], bytes]
+    faults: Callable[[], Iterable[str]]  # the figures in it that are not the records'
+    renewed: Callable[[], bytes | None]  # None where it is as it would be written
 
 
 @dataclass(frozen=True)

@@ -2,46 +2,92 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from kernelproof.archive import ledger
 from kernelproof.archive.attestations import statement
-from kernelproof.archive.evidence import Evidence, read_run
+from kernelproof.archive.boards import BoardComparison, BoardShelf, identity_faults
+from kernelproof.archive.disputes import all_disputes, replaced_digests
+from kernelproof.archive.evidence import Evidence, read_evidence, read_run
 from kernelproof.archive.layout import Entry, answer_to, disputed_by, signature_of
 from kernelproof.archive.pages import Archive
 from kernelproof.archive.signatures import sign
 from kernelproof.archive.teams import chosen_team, entry_for
 from kernelproof.archive.update import Changes, changing, result_bytes
 from kernelproof.errors import InputError, Refusal
-from kernelproof.plugin.board import Board
-from kernelproof.plugin.registry import find_board
+from kernelproof.plugin.registry import board_names, find_board
+from kernelproof.records.board import BoardRecord
 from kernelproof.records.files import content_digest, read_bytes, read_record, sha256, to_json
 from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
 from kernelproof.records.serving import Serving
+from kernelproof.records.stored import Stored
 from kernelproof.rules.contest import Contest
+from kernelproof.rules.disputes import gave_wrong_output
 from kernelproof.rules.disturbances import inconclusive
 from kernelproof.rules.reruns import Reproduction, compare_with_record, shares_samples
 from kernelproof.rules.result import derive_result
 from kernelproof.rules.search import search_of
 from kernelproof.rules.serving import SERVED_BOARD
 from kernelproof.rules.validity import baseline_fault, case_faults, rerun_faults, score_faults
-from kernelproof.solution.equivalence import program_digest
+from kernelproof.solution.core import core_digest
+from kernelproof.solution.equivalence import equivalence_faults, program_digest
 from kernelproof.solution.packed import extract, pack
 from kernelproof.solution.sources import Solution
 
+BOARD_NAME = re.compile(r"\w[\w-]*")
+SURROGATE = re.compile("[\ud800-\udfff]")  # which Python makes of an argument's bytes that are not UTF-8
 
-def _read_run(path: Path, is_rerun: bool) -> tuple[Board, Run, dict[str, Any]]:
-    """The run, and its document as the archive stores it."""
-    stored = read_run(path)
-    run, board = stored.record, find_board(stored.record.problem)
-    as_result = itertools.chain(case_faults(board, run), score_faults(board, run), filter(None, [inconclusive(run)]))
-    if fault := next(rerun_faults(board, run) if is_rerun else as_result, None):
+
+@dataclasses.dataclass(frozen=True)
+class _Arrival:
+    """A run that is to be stored, and its board."""
+
+    run: Run
+    document: dict[str, Any]  # as the archive stores it
+    board: Stored[BoardRecord]
+
+    @property
+    def digest(self) -> str:
+        return content_digest(self.document)
+
+    @property
+    def board_change(self) -> Changes:
+        """The board of a run from before format 3 is stored by the migration."""
+        return {self.board.path: to_json(self.board.document)} if self.run.board_digest else {}
+
+
+def _stored_form(run: Stored[Run]) -> dict[str, Any]:
+    return {key: value for key, value in run.document.items() if key not in ("judged", "board")}
+
+
+def _other_board_faults(board: BoardRecord, run: Run, is_rerun: bool) -> Iterator[str]:
+    """Against the board of that name that is installed, if one is. A rerun may be of its earlier cases."""
+    if run.format_version >= 3 and run.problem in board_names():
+        against = BoardComparison.of(board, find_board(run.problem), run)
+        yield from (f"it was judged under a looser board than this {run.problem}: {own}" for own in against.leniencies)
+        for difference in () if is_rerun else against.differences:
+            yield f"its board is not this {run.problem}, for it {difference}; judge it again"
+
+
+def _arrival(path: Path, root: Path, is_rerun: bool) -> _Arrival:
+    run = (stored := read_run(path)).record
+    if not BOARD_NAME.fullmatch(run.problem):  # it becomes a part of paths
+        raise InputError(f"{path}: problem is no board's name")
+    record = (board := BoardShelf(root, run.problem).brought_by(stored)).record
+    as_result = itertools.chain(case_faults(record, run), score_faults(record, run), filter(None, [inconclusive(run)]))
+    faults = itertools.chain(
+        identity_faults(board, run),
+        rerun_faults(record, run) if is_rerun else as_result,
+        _other_board_faults(record, run, is_rerun),
+    )
+    if fault := next(faults, None):
         raise Refusal(f"{path}: cannot be published: {fault}")
-    return board, run, {key: value for key, value in stored.document.items() if key != "judged"}
+    return _Arrival(run, _stored_form(stored), board)
 
 
 def _judged_solution(run: Run, path: Path) -> Solution:
@@ -55,77 +101,117 @@ def _judged_solution(run: Run, path: Path) -> Solution:
     return judged
 
 
-def _retired(old: Evidence, judged: Solution, run_digest: str) -> Changes:
-    """Takes the old solution away, and keeps its run, its bytes and what was disputed about it."""
+def _retired(old: Evidence, judged: Solution, new: _Arrival) -> Changes:
+    """Takes the old bytes and their run to `earlier/`, with what was disputed about it."""
     entry, form = old.entry, old.judged.form
-    changes: Changes = dict.fromkeys([*map(old.solution.where, old.solution.files), entry.judged(form)])
+    changes: Changes = {entry.judged(form): None}
     if old.judged.sha256 != judged.sha256:
         changes[entry.earlier(old.judged.sha256, form)] = read_bytes(entry.judged(form))
-    if old.published.digest != run_digest:
+    if old.published.digest != new.digest:
         changes[entry.record("earlier", old.run.finished_at, old.published.digest)] = to_json(old.published.document)
-        changes |= {disputed_by(own.rerun.path): f"{own.disputed.digest}\n".encode() for own in old.disputes}
-    return changes | dict.fromkeys(own.path for own in old.earlier_runs if own.digest == run_digest)
+        for dispute in all_disputes(old):
+            digests = dict.fromkeys([*replaced_digests(dispute.rerun), dispute.disputed.digest])
+            changes[disputed_by(dispute.rerun.path)] = "".join(f"{digest}\n" for digest in digests).encode()
+    if (returning := entry.record("earlier", new.run.finished_at, new.digest)).exists():
+        changes[returning] = None
+    return changes
+
+
+def _shown(entry: Entry, judged: Solution, old: Evidence | None) -> Changes:
+    """The solution that readers see. Comments that were edited by hand stay, or else are kept in `earlier/`."""
+    changes: Changes = {}
+    if old:
+        is_edited = old.solution.files != old.judged.files
+        if is_edited and old.publishes(judged) and not any(equivalence_faults(entry.board, old.solution, judged)):
+            return {}
+        changes = dict.fromkeys(map(old.solution.where, old.solution.files))
+        if is_edited:
+            changes[entry.earlier(old.solution.sha256, old.solution.form)] = pack(old.solution)
+    shown = dataclasses.replace(judged, path=entry.solution(judged.form))
+    return changes | {shown.where(name): content for name, content in judged.files.items()}
+
+
+def _baseline_note(given: str | None, run: Run, old: Evidence | None) -> str | None:
+    """An entry keeps its note while it keeps its baseline. An empty one removes it."""
+    if given is None and old and old.result.baseline == run.baseline:
+        return old.result.baseline_note
+    return given or None
 
 
 def publish(path: Path, archive: Archive, team: str | None, baseline_note: str | None) -> tuple[Entry, Result]:
-    board, run, document = _read_run(path, is_rerun=False)
+    for flag, text in (("--team", team), ("--baseline-note", baseline_note)):
+        if text and SURROGATE.search(text):
+            raise InputError(f"{flag} is not valid UTF-8")
+    new = _arrival(path, archive.root, is_rerun=False)
+    run, board = new.run, new.board.record
     if run.track is None:
         raise Refusal(f"{path}: cannot be published: it names no machine, so it has no track")
-    judged, digest = _judged_solution(run, path), content_digest(document)
-    program = program_digest(judged)
+    program = program_digest(judged := _judged_solution(run, path))
     search = search_of(run, program, ledger.attempts_at(board.name, program))
     with changing(archive) as (evidence, changes):
         team = chosen_team(team, judged, board, evidence)
-        result = derive_result(board, run, digest, program, team, baseline_note, search)
-        if not baseline_note and (fault := baseline_fault(Contest.of(board, run), result.measured_baseline_us)):
-            raise Refusal(f"{path}: cannot be published: {fault}; find out why and say so with --baseline-note")
         entry = entry_for(archive.root, board, run.track, team, evidence)
-        for old in (e for e in evidence if e.entry == entry):
-            changes |= _retired(old, judged, digest)
-        shown = dataclasses.replace(judged, path=entry.solution(judged.form))
-        changes |= {shown.where(name): content for name, content in judged.files.items()}
+        old = next((e for e in evidence if e.entry == entry), None)
+        note = _baseline_note(baseline_note, run, old)
+        result = derive_result(new.board, run, new.digest, program, team, note, search)
+        if not note and (fault := baseline_fault(Contest.of(board, run), result.measured_baseline_us)):
+            raise Refusal(f"{path}: cannot be published: {fault}; find out why and say so with --baseline-note")
+        changes |= (_retired(old, judged, new) if old else {}) | _shown(entry, judged, old) | new.board_change
         changes |= {
             entry.judged(judged.form): pack(judged),
-            entry.run: to_json(document),
+            entry.run: to_json(new.document),
             entry.result: result_bytes(result),
         }
     return entry, result
 
 
-def _answer(evidence: Evidence, rerun: Path, text: str) -> Changes:
-    if not (dispute := next((own for own in evidence.disputes if own.rerun.path == rerun), None)):
-        return {}
-    if not text.strip():
-        raise InputError("an answer must say why the rerun's result does not stand")
-    if not dispute.has_later_support:
-        raise Refusal(f"{rerun}: an answer needs a later rerun that reproduces the result; store one first")
-    return {answer_to(rerun): f"{text.strip()}\n".encode()}
+def publish_answer(path: Path, archive: Archive, text: str) -> Reproduction:
+    """Answers a stored rerun, for every entry that it disputes."""
+    if not text.strip() or SURROGATE.search(text):
+        raise InputError("an answer must say, in valid UTF-8, why the rerun's result does not stand")
+    digest = content_digest(_stored_form(read_run(path)))
+    with changing(archive) as (evidence, changes):
+        disputes = [(e, own) for e in evidence for own in all_disputes(e) if own.rerun.digest == digest]
+        if not disputes:
+            raise Refusal(f"{path}: is no stored rerun that disputes the result, so it needs no answer")
+        changes |= {
+            answer_to(own.rerun.path): f"{text.strip()}\n".encode() for _, own in disputes if own.has_later_support
+        }
+        if not changes:
+            rerun = disputes[0][1].rerun.path
+            raise Refusal(f"{rerun}: an answer needs a later rerun that reproduces the result; store one first")
+    return _reproduction(disputes[0][0], disputes[0][1].rerun.record)
+
+
+def _reproduction(e: Evidence, rerun: Run) -> Reproduction:
+    return dataclasses.replace(compare_with_record(e.result, e.run, rerun), entry=e.entry.place)
 
 
 def _entries_rerun_by(run: Run, evidence: Sequence[Evidence]) -> list[Evidence]:
-    """All that publish its program: those on its track, or else the others, for which it is not comparable."""
-    same = [e for e in evidence if e.board.name == run.problem and e.programs.get(run.submission_sha256)]
+    """All that hold its bytes and publish their core: those on its track, or else the others.
+
+    A wrong output counts against whatever an entry has published since, so then it is enough to hold the bytes.
+    """
+    held = [(e, e.solution_of(run.submission_sha256)) for e in evidence if e.entry.board == run.problem]
+    same = [e for e, own in held if own and (gave_wrong_output(run) or core_digest(own) == core_digest(e.judged))]
     return [e for e in same if e.track == run.track] or same
 
 
-def publish_rerun(path: Path, archive: Archive, answer: str | None = None) -> Reproduction:
-    """Stores a rerun of a published program, whatever it shows, or else an answer to one that is stored."""
-    board, run, document = _read_run(path, is_rerun=True)
-    digest = content_digest(document)
+def publish_rerun(path: Path, archive: Archive) -> Reproduction:
+    """Stores a rerun of a published program, whatever it shows."""
+    new = _arrival(path, archive.root, is_rerun=True)
+    run = new.run
     with changing(archive) as (evidence, changes):
         if not (targets := _entries_rerun_by(run, evidence)):
-            raise Refusal(f"{path}: is not a run of the code that is published for {board.name}")
+            raise Refusal(f"{path}: is not a run of the code that is published for {run.problem}")
         for e in targets:
-            if digest == e.result.run_digest:
+            if new.digest == e.result.run_digest:
                 raise Refusal(f"{path}: is the published run itself, not a rerun")
             if shares_samples(e.run, run):
                 raise Refusal(f"{path}: has the published run's samples, so it is no rerun")
-            target = e.entry.record("reruns", run.finished_at, digest)
-            changes |= {target: to_json(document)} if answer is None else _answer(e, target, answer)
-        if not changes:
-            raise Refusal(f"{path}: is no stored rerun that disputes the result, so it needs no answer")
-    first = targets[0]
-    return dataclasses.replace(compare_with_record(first.result, first.run, run), entry=first.entry.place)
+            changes[e.entry.record("reruns", run.finished_at, new.digest)] = to_json(new.document)
+        changes |= new.board_change
+    return _reproduction(targets[0], run)
 
 
 def publish_integration(record: Integration, archive: Archive, entry: Entry) -> Path:
@@ -147,8 +233,9 @@ def publish_serving(record: Serving, archive: Archive) -> Path:
 
 def attest(path: Path, archive: Archive, key: Path) -> Path:
     """Signs a run wherever the archive holds it, and stores the statement and its signature beside it."""
-    digest = content_digest(_read_run(path, is_rerun=True)[2])
-    with changing(archive) as (evidence, changes):
+    digest = content_digest(_stored_form(run := read_run(path)))
+    with changing(archive) as (_, changes):
+        evidence = read_evidence(archive.root, with_history=True, board=run.record.problem)
         holders = [(e, own) for e in evidence for own in e.runs if own.digest == digest]
         for e, stored in holders:
             message = to_json(statement(e.entry, stored))

@@ -7,27 +7,26 @@ from pathlib import Path
 from kernelproof.archive.evidence import Evidence
 from kernelproof.archive.layout import Entry, place_of
 from kernelproof.errors import InputError
-from kernelproof.plugin.board import Board
+from kernelproof.records.board import BoardRecord
 from kernelproof.records.tracks import Track
-from kernelproof.solution.equivalence import is_same_program
 from kernelproof.solution.sources import MANIFEST, Solution
 
 DEFAULT_TEAM = "kernelproof"
 
 
-def chosen_team(given: str | None, solution: Solution, board: Board, evidence: Sequence[Evidence]) -> str:
+def chosen_team(given: str | None, solution: Solution, board: BoardRecord, evidence: Sequence[Evidence]) -> str:
     if given and solution.team not in (None, given):
         raise InputError(f"--team is {given}, but the solution's {MANIFEST} names {solution.team}")
     on_board, teams = [e for e in evidence if e.board.name == board.name], {e.result.team for e in evidence}
     usual = itertools.chain(
-        (e for e in on_board if is_same_program(e.judged, solution)),
+        (e for e in on_board if e.publishes(solution)),
         (e for e in (*on_board, *evidence) if not e.entry.place),
         evidence if len(teams) == 1 else (),
     )
     return given or solution.team or next((e.result.team for e in usual), DEFAULT_TEAM)
 
 
-def entry_for(root: Path, board: Board, track: Track, team: str, evidence: Sequence[Evidence]) -> Entry:
+def entry_for(root: Path, board: BoardRecord, track: Track, team: str, evidence: Sequence[Evidence]) -> Entry:
     """The team's own if it has one. The short paths are for the teams that have some already, or else the first."""
     on_board = [e for e in evidence if e.board.name == board.name]
     for e in on_board:

@@ -1,57 +1,101 @@
 """Every change to an archive: it must be whole before, and is in the present format and whole afterwards."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kernelproof.archive import checksums, transaction
-from kernelproof.archive.audit import audit
+from kernelproof.archive.audit import Audit, audit
 from kernelproof.archive.evidence import Evidence, read_evidence
-from kernelproof.archive.layout import CHECKSUMS, entries
+from kernelproof.archive.history import index_of
+from kernelproof.archive.layout import CHECKSUMS, board_file, entries, index_file
+from kernelproof.archive.links import Link
 from kernelproof.archive.pages import Archive
 from kernelproof.errors import InputError, Refusal
 from kernelproof.records.base import FORMAT_VERSION
 from kernelproof.records.files import read_record, to_json
 from kernelproof.records.result import Result
+from kernelproof.records.run import Run
 
 Changes = dict[Path, bytes | None]
+RENEWED_LINKS = ("readme", "docs")  # a write mends these, since it draws their figures from the records
 
 
 def result_bytes(result: Result) -> bytes:
     return to_json(result.model_dump(mode="json") | {"format_version": FORMAT_VERSION})
 
 
-def renew(archive: Archive) -> None:
-    """Writes all that follows from the records, and commits. Runs are signed, so they stay in the format they have."""
+def _migration(neighbours: list[Evidence]) -> Changes:
+    """Of one board. Runs are signed, so they stay in the format that they have, and their board is stored for them."""
+    shelf = neighbours[0].shelf
+    runs: dict[Path, list[Run]] = {}
+    for run in (stored.record for e in neighbours for stored in e.runs):
+        runs.setdefault(board_file(shelf.root, shelf.name, run), []).append(run)
+    boards = {path: shelf.of(*alike) for path, alike in runs.items()}
+    changes: Changes = {path: to_json(board.document) for path, board in boards.items() if not path.exists()}
+    for e in (e for e in neighbours if e.result.format_version < FORMAT_VERSION or not e.stored_board.path.exists()):
+        digest = boards[e.stored_board.path].digest
+        changes[e.entry.result] = result_bytes(e.result.model_copy(update={"board_digest": digest}))
+    return changes
+
+
+def write_what_follows(archive: Archive, changed_boards: Iterable[str]) -> None:
+    """Writes all that follows from the records, and commits."""
     root = archive.root
-    results = {entry.result: read_record(Result, entry.result) for entry in entries(root)}
-    if old := {path: result_bytes(own) for path, own in results.items() if own.format_version < FORMAT_VERSION}:
-        transaction.write_changes(root, old)
+    old = (entry.board for entry in entries(root) if read_record(Result, entry.result).format_version < FORMAT_VERSION)
+    for board in sorted({*changed_boards, *old}):
+        neighbours = read_evidence(root, with_history=True, board=board)
+        transaction.write_changes(root, _migration(neighbours))
+        index = to_json(index_of(neighbours).model_dump(mode="json"))
+        transaction.write_changes(root, {index_file(root, board): index})
     pages = archive.pages(root, read_evidence(root))
-    if stale := {page.path: page.renewed() for page in pages if not (page.path.exists() and page.is_current())}:
-        transaction.write_changes(root, stale)
+    transaction.write_changes(root, {page.path: content for page in pages if (content := page.renewed())})
     transaction.write_changes(root, {root / CHECKSUMS: checksums.render(checksums.on_disk(root))})
     transaction.commit(root)
 
 
-def _require_whole(archive: Archive) -> list[Evidence]:
+def _refuse_broken(archive: Archive, links: Iterable[Link], when: str) -> None:
     """Writing renews the checksums, which would bless whatever was wrong before."""
-    if not ((archive.root / CHECKSUMS).exists() or any(entry.result.exists() for entry in entries(archive.root))):
-        return []
-    found = audit(archive)
-    for link in found.links:
-        if link.status == "broken":
-            raise Refusal(f"{archive.root}: is already broken, at {link.label}: {link.link}: {link.detail}")
-    return found.evidence
+    for link in links:
+        if link.status == "broken" and link.link not in RENEWED_LINKS:
+            raise Refusal(f"{archive.root}: {when}, at {link.label}: {link.link}: {link.detail}")
+
+
+@contextlib.contextmanager
+def _held(archive: Archive) -> Iterator[None]:
+    if not archive.root.is_dir():
+        raise InputError(f"{archive.root}: no such folder")
+    with transaction.exclusive(archive.root):
+        yield
 
 
 @contextlib.contextmanager
 def changing(archive: Archive) -> Iterator[tuple[list[Evidence], Changes]]:
     """Gives the archive's entries, and takes the files to write or, with None, to delete."""
-    if not archive.root.is_dir():
-        raise InputError(f"{archive.root}: no such folder")
-    with transaction.exclusive(archive.root):
+    with _held(archive):
+        root = archive.root
+        is_new = not ((root / CHECKSUMS).exists() or any(entry.result.exists() for entry in entries(root)))
+        found = Audit([], [], []) if is_new else audit(archive)
+        _refuse_broken(archive, found.links, "is already broken")
         changes: Changes = {}
-        yield _require_whole(archive), changes
-        transaction.write_changes(archive.root, changes)
-        renew(archive)
+        yield found.evidence, changes
+        transaction.write_changes(root, changes)
+        write_what_follows(archive, {path.relative_to(root).parts[1] for path in changes})
+
+
+def renew(archive: Archive) -> list[str]:
+    """Renews the figures and the checksums, and gives the files that have changed since those were last written.
+
+    Such a file must be beside a result and not the result itself. If it is the shown solution, the chain of evidence
+    has found it to be the judged program still.
+    """
+    with _held(archive):
+        found = audit(archive, with_history=True)
+        if not found.evidence:
+            raise InputError(f"{archive.root}: has no runs, so it has no figures to renew")
+        for name, fault in found.unblessed.items():
+            if not name.startswith("boards/") or name.endswith("/RESULT.json"):
+                raise Refusal(f"{archive.root}: its evidence has changed, which only `publish` may do: {fault}")
+        _refuse_broken(archive, (link for link in found.links if link.link != "checksums"), "is broken")
+        write_what_follows(archive, {e.entry.board for e in found.evidence})
+    return list(found.unblessed)

@@ -1,5 +1,6 @@
 """The `kernelproof` command."""
 
+import gc
 import io
 import pkgutil
 import signal
@@ -21,6 +22,7 @@ COMMANDS = (
     "score",
     "bundle",
     "publish",
+    "renew",
     "attest",
     "report",
     "compare",
@@ -52,6 +54,7 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # syntax trees are many objects with no cycles, which the collector would walk in vain
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a worker never outlives its parent
     if isinstance(sys.stdout, io.TextIOWrapper):  # records may hold text that the terminal's encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")

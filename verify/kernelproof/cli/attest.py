@@ -8,7 +8,7 @@ import typer
 from kernelproof.archive import publication
 from kernelproof.archive.layout import signature_of
 from kernelproof.cli.options import ArchiveOption, JsonFlag, archive_at
-from kernelproof.cli.output import print_json
+from kernelproof.cli.output import print_json, print_lines
 
 
 def attest(
@@ -22,4 +22,4 @@ def attest(
     if as_json:
         print_json({"statement": str(statement), "signature": str(signature_of(statement))})
     else:
-        print(f"Signed: {statement}")
+        print_lines(f"Signed: {statement}")

@@ -8,7 +8,7 @@ import typer
 from kernelproof.archive.bundles import check_bundles, write_bundles
 from kernelproof.archive.layout import find_archive
 from kernelproof.cli.options import JsonFlag
-from kernelproof.cli.output import finish, print_json
+from kernelproof.cli.output import finish, print_json, print_lines
 
 
 def bundle(
@@ -23,5 +23,5 @@ def bundle(
     if as_json:
         print_json({"boards": [{"name": name, "status" if check else "file": to} for name, to in outcomes.items()]})
     else:
-        print("\n".join(f"{name}: {outcome}" for name, outcome in outcomes.items()))
+        print_lines(*(f"{name}: {outcome}" for name, outcome in outcomes.items()))
     finish(not check or set(outcomes.values()) == {"current"})

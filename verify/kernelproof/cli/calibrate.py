@@ -3,7 +3,7 @@
 from typing import Any
 
 from kernelproof.cli.options import BoardArgument, JsonFlag, SeedOption
-from kernelproof.cli.output import finish, print_json, print_table
+from kernelproof.cli.output import finish, print_json, print_lines, print_table
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.errors import Refusal
 from kernelproof.judge.audits.calibration import host as calibrating
@@ -65,9 +65,10 @@ def calibrate(board: BoardArgument = None, seed: SeedOption = None, as_json: Jso
             "Read (TB/s)",
         ]
         print_table(Table(header, list(map(_calibration_row, found))))
-        print(
-            f"\nUNRELIABLE: {'; '.join(faults)}"
+        print_lines(
+            "",
+            f"UNRELIABLE: {'; '.join(faults)}"
             if faults
-            else "\nCALIBRATED: A/A is within 1%, and the slowdown is detected"
+            else "CALIBRATED: A/A is within 1%, and the slowdown is detected",
         )
     finish(not faults)

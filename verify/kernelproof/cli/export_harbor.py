@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from kernelproof.cli.options import JsonFlag
-from kernelproof.cli.output import print_json
+from kernelproof.cli.output import print_json, print_lines
 from kernelproof.formats.folders import write_folder
 from kernelproof.plugin.registry import find_board
 
@@ -24,4 +24,4 @@ def export_harbor(
     if as_json:
         print_json({"name": board, "folder": str(folder)})
     else:
-        print(f"The task is in {folder}")
+        print_lines(f"The task is in {folder}")

@@ -32,7 +32,7 @@ def _show_serving(record: Serving, kept: Kept, as_json: bool) -> None:
     else:
         for table in (cost_table(record), answer_table(record)):
             print_table(table)
-            print()
+            print_lines("")
         print_lines(describe_serving(record), _where(kept))
     finish(record.summary.passed)
 

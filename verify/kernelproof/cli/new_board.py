@@ -1,12 +1,13 @@
 """The `new-board` command."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kernelproof.cli.options import JsonFlag
-from kernelproof.cli.output import print_json
+from kernelproof.cli.output import print_json, print_lines
 from kernelproof.formats.folders import write_folder
 
 
@@ -23,5 +24,6 @@ def new_board(
     if as_json:
         print_json({"name": name, "folder": str(folder), "starter": str(starter)})
     else:
-        print(f"The board is in {folder}. Next:\n\npip install --editable {folder.absolute()}")
-        print(f"kernelproof judge {starter} --device cpu")
+        install = shlex.join(["pip", "install", "--editable", str(folder.absolute())])
+        judge = shlex.join(["kernelproof", "judge", str(starter), "--device", "cpu"])
+        print_lines(f"The board is in {folder}. Next:", "", install, judge)

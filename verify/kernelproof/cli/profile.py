@@ -8,7 +8,7 @@ import typer
 
 from kernelproof.archive.outputs import require_writable_file, write_file
 from kernelproof.cli.options import BoardOption, CaseOption, JsonFlag, NoSandboxFlag, SeedOption
-from kernelproof.cli.output import finish, print_json, print_table
+from kernelproof.cli.output import finish, print_json, print_lines, print_table
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.judge.audits.profile import host as profiling
 from kernelproof.judge.host.submission import read_submission
@@ -40,8 +40,8 @@ def profile(
     else:
         for trace in found.traces:
             print_table(timeline_table(trace))
-            print()
+            print_lines("")
         if found.failure:
-            print(f"{file}: {found.failure.verdict}: {found.failure}")
+            print_lines(f"{file}: {found.failure.verdict}: {found.failure}")
     stop_if_interrupted(found.failure)
     finish(not found.failure)

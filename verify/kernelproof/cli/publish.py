@@ -26,7 +26,10 @@ def publish(
     if answer is not None and not rerun:
         raise InputError("--answer answers a rerun, so it needs --rerun")
     if rerun:
-        reproduction = publication.publish_rerun(run, archive_at(archive), answer)
+        if answer is None:
+            reproduction = publication.publish_rerun(run, archive_at(archive))
+        else:
+            reproduction = publication.publish_answer(run, archive_at(archive), answer)
         document = asdict(reproduction)
         stored = "answer" if answer else "rerun"
         label = entry_label(reproduction.board, reproduction.entry)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from kernelproof.cli.options import BoardArgument, Device, JsonFlag, NoSandboxFlag
-from kernelproof.cli.output import finish, print_json, print_note, print_table
+from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
 from kernelproof.judge.audits.redteam import red_team
 from kernelproof.plugin.registry import chosen_boards
 from kernelproof.report.tables import Table
@@ -38,5 +38,5 @@ def redteam(
         )
         tally = f"{refused} invalid submissions refused, {passed} honest ones passed"
         tally += f", {skipped} skipped for want of a GPU or a sandbox"
-        print(f"\nBROKEN: {', '.join(astray)}" if astray else f"\nHOLDS: {tally}")
+        print_lines("", f"BROKEN: {', '.join(astray)}" if astray else f"HOLDS: {tally}")
     finish(not astray)

@@ -9,7 +9,7 @@ from kernelproof.archive.audit import audit
 from kernelproof.archive.layout import find_archive
 from kernelproof.archive.outputs import require_writable_file, write_file
 from kernelproof.cli.options import ArchiveArgument, JsonFlag, JudgedOption, SignersOption, archive_at
-from kernelproof.cli.output import finish, print_json
+from kernelproof.cli.output import finish, print_json, print_lines
 from kernelproof.report.overview import chart, page
 
 
@@ -33,5 +33,5 @@ def report(
         print_json({"holds": found.stands, "verified": found.verified, "page": str(out), "chart": svg and str(svg)})
     else:
         verdict = "DISPUTED" if found.holds else "BROKEN"
-        print(f"The page is in {out}" + ("" if found.stands else f", and shows that the archive is {verdict}"))
+        print_lines(f"The page is in {out}" + ("" if found.stands else f", and shows that the archive is {verdict}"))
     finish(found.stands)

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelproof.archive.audit import Audit, Claim, audit
+from kernelproof.archive.audit import Audit, Claim, audit, chosen_claims
 from kernelproof.archive.layout import entry_label, find_archive
+from kernelproof.archive.outputs import require_folder_for_runs
 from kernelproof.cli.options import (
     DEFAULT_OUT,
     ArchiveArgument,
@@ -18,12 +19,10 @@ from kernelproof.cli.options import (
     archive_at,
 )
 from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
-from kernelproof.cli.runs import run_and_show
 from kernelproof.errors import InputError
-from kernelproof.judge.host.reruns import chosen_claims, rerun_claims
-from kernelproof.judge.host.run_files import require_folder_for_runs
 from kernelproof.plugin.registry import boards_of_suite, find_board
 from kernelproof.report.tables import Table
+from kernelproof.rules.reruns import Reproduction
 
 
 def _print_audit(found: Audit) -> None:
@@ -37,9 +36,7 @@ def _print_audit(found: Audit) -> None:
         print_lines("", *(f"DISPUTED: {entry.label}: {own.rerun.path}: {own.detail}" for entry, own in found.disputes))
     elif not found.verified:
         lacking = sum(link.status == "no evidence" for link in found.links)
-        print(
-            f"\nINCOMPLETE: nothing is broken, but {lacking} of {len(found.links)} links have no evidence", flush=True
-        )
+        print_lines("", f"INCOMPLETE: nothing is broken, but {lacking} of {len(found.links)} links have no evidence")
     else:
         scores = ", ".join(f"{claim.label} {claim.result.speedup:.3f}x" for claim in found.claims)
         print_lines("", f"VERIFIED: {scores} (self-judged)")
@@ -48,6 +45,14 @@ def _print_audit(found: Audit) -> None:
 def _standing_json(claim: Claim) -> dict[str, Any]:
     where = {"entry": claim.place, "track": claim.track.name, "team": claim.result.team}
     return {"name": claim.board, "status": claim.standing.status, "earned": claim.standing.earned, **where}
+
+
+def _rerun(root: Path, claims: list[Claim], out: Path, sandbox: bool, quiet: bool) -> list[Reproduction]:
+    # Imported here, so that an audit does not wait for the judge.
+    from kernelproof.cli.runs import run_and_show
+    from kernelproof.judge.host.reruns import rerun_claims
+
+    return rerun_claims(root, claims, sandbox, lambda own, how: run_and_show(own, how, out, quiet)[0], print_note)
 
 
 def verify(
@@ -62,6 +67,7 @@ def verify(
     track: Annotated[str | None, typer.Option(help="Rerun only this track's entries, such as h200 or cpu.")] = None,
     team: Annotated[str | None, typer.Option(help="Rerun only this team's entries.")] = None,
     no_sandbox: NoSandboxFlag = False,
+    history: Annotated[bool, typer.Option("--history", help="Also read what can no longer change a status.")] = False,
     suite: Annotated[str | None, typer.Option(help="Rerun only this suite's boards, such as challenge.")] = None,
 ) -> None:
     """Audit an archive's chain of evidence. Without --rerun, none of its code is run."""
@@ -69,17 +75,13 @@ def verify(
     for flag, value in (("--board", board), ("--suite", suite), ("--track", track), ("--team", team)):
         if value and not rerun:
             raise InputError(f"{flag} chooses what to rerun, so it needs --rerun")
-    found = audit(archive_at(root := find_archive(archive)), judged, signers)
+    found = audit(archive_at(root := find_archive(archive)), judged, signers, history)
     chosen = chosen_claims(root, found.claims, boards, track, team)
     if rerun:
         require_folder_for_runs(out)
     if not as_json:
         _print_audit(found)
-    reruns = []
-    if rerun and found.holds:
-        reruns = rerun_claims(
-            root, chosen, not no_sandbox, lambda own, options: run_and_show(own, options, out, as_json)[0], print_note
-        )
+    reruns = _rerun(root, chosen, out, not no_sandbox, as_json) if rerun and found.holds else []
     holds = (found.verified if strict else found.stands) and all(own.outcome != "not reproduced" for own in reruns)
     if as_json:
         print_json(

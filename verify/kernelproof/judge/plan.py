@@ -1,18 +1,22 @@
 """Which cases a run has."""
 
 import dataclasses
+import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
 from kernelproof.errors import InputError
 from kernelproof.judge.messages import derive_seed
-from kernelproof.plugin.board import HIDDEN_CASES, Board, Case, numbered
+from kernelproof.plugin.board import Board, Case, numbered
+from kernelproof.plugin.description import Params, bounds_of, describe
+from kernelproof.records.board import HIDDEN_CASES, HiddenCases
 from kernelproof.records.run import Mode
 from kernelproof.rules.protocols.table import present_protocol
 
 QUICK_REPETITIONS = 10
 SMALL_HIDDEN_CASES = 1
+MOST_HIDDEN_DRAWS = 1000
 REUSED_BUFFERS = "reused buffers"  # the judge's own probe, for every board
 
 
@@ -53,6 +57,22 @@ def _is_named(case: Case, pattern: str) -> bool:
     return f" {pattern} " in f" {case.name} "
 
 
+def _hidden_cases(board: Board, on_cpu: bool, random: Random, count: int) -> tuple[Case, ...]:
+    """An audit holds them to the bounds in the board's record, so the rare draw that is outside those is skipped."""
+    record = describe(board)
+    allowed: HiddenCases = (record.cpu if on_cpu else record.gpu).hidden
+
+    def is_allowed(params: Params) -> bool:
+        bounds = bounds_of(board, params)
+        is_within = all(bound <= allowed.bounds.get(name, -1) for name, bound in bounds.items())
+        return is_within and bounds.keys() >= set(allowed.checks)
+
+    draws = (board.draw_hidden(random, on_cpu) for _ in range(MOST_HIDDEN_DRAWS))
+    if len(chosen := list(itertools.islice(filter(is_allowed, draws), count))) < count:
+        raise InputError(f"{board.name}: the names of a hidden case's checks must not change with every draw")
+    return numbered("hidden", *chosen)
+
+
 def _everything(board: Board, on_cpu: bool, seed: int) -> Plan:
     (tests, probes, scored), protocol = board.cases(on_cpu), present_protocol(board)
     if not (on_cpu or scored):
@@ -63,8 +83,13 @@ def _everything(board: Board, on_cpu: bool, seed: int) -> Plan:
         raise InputError(f"{board.name} must name one function to time in `entry_points`, and may name `prepare` too")
     if not tests:
         raise InputError(f"{board.name} has no `{'small' if on_cpu else 'tests'}` cases")
+    if not board.bounds:
+        raise InputError(
+            f"{board.name} has no `bounds`; give it each check's loosest one,"
+            ' such as bounds=lambda params: error_bounds("output", 0.01)'
+        )
     random, count = Random(derive_seed(seed, "hidden cases")), HIDDEN_CASES if scored else SMALL_HIDDEN_CASES
-    hidden = numbered("hidden", *(board.draw_hidden(random, on_cpu) for _ in range(count)))
+    hidden = _hidden_cases(board, on_cpu, random, count)
     reuse = Case(f"probe {REUSED_BUFFERS}", (probes or tests)[0].params, probe=REUSED_BUFFERS)
     timed = [dataclasses.replace(case, repetitions=protocol.repetitions or case.repetitions) for case in scored]
     if case := next((case for case in timed if case.repetitions < 2), None):

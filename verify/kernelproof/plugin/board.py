@@ -9,7 +9,6 @@ from typing import Any, Literal, NamedTuple, get_args
 from kernelproof.records.tracks import CPU, H200, Track
 
 ROW_ALLOWANCE = 5
-HIDDEN_CASES = 6  # of a full run
 Variation = Literal["shifted", "scaled up", "scaled down", "positive", "negative"]
 VARIATIONS: tuple[Variation, ...] = get_args(Variation)
 
@@ -109,6 +108,7 @@ class Board:
     least_work: Callable[[Case], Work]  # whatever inputs are drawn
     most_work: Callable[[Case], Work] | None = None  # likewise
     # From a case's parameters: the checks that it must have, each with the loosest bound that it can get.
+    # The judge refuses a board without them. It still loads, so that its archives from before format 3 open.
     bounds: Callable[[dict[str, Any]], dict[str, float]] | None = None
     probe_bounds: dict[str, float] = field(default_factory=dict, hash=False)  # of the probes' further checks
     probes: tuple[Case, ...] = ()

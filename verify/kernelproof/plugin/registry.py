@@ -1,5 +1,6 @@
 """Finds a board by its name, among those that ship with kernelproof and those of installed plug-ins."""
 
+import functools
 from importlib.metadata import EntryPoint, entry_points
 
 from kernelproof import PACKAGE
@@ -7,22 +8,28 @@ from kernelproof.errors import InputError
 from kernelproof.plugin.board import CHALLENGE, Board
 
 PLUGIN_GROUP = "kernelproof.boards"
+SHIPPED_PACKAGE = "kernelproof.shipped"
 
 
+@functools.cache
 def _shipped_entries() -> dict[str, EntryPoint]:
     """They are made from the folders, so that a copy of the package has its boards without being installed."""
     names = sorted(path.parent.name for path in PACKAGE.glob("shipped/*/cases.py"))
-    return {name: EntryPoint(name, f"kernelproof.shipped.{name}.cases:BOARD", PLUGIN_GROUP) for name in names}
+    return {name: EntryPoint(name, f"{SHIPPED_PACKAGE}.{name}.cases:BOARD", PLUGIN_GROUP) for name in names}
 
 
 def board_names() -> list[str]:
     return list(dict.fromkeys([*_shipped_entries(), *sorted(entry_points(group=PLUGIN_GROUP).names)]))
 
 
+def plugin_entries(name: str) -> dict[str, EntryPoint]:
+    """By what they point to."""
+    return {entry.value: entry for entry in entry_points(group=PLUGIN_GROUP, name=name)}
+
+
 def entry_of(name: str) -> EntryPoint:
     """The one entry point that gives that board."""
-    plugins = {entry.value: entry for entry in entry_points(group=PLUGIN_GROUP, name=name)}
-    shipped = _shipped_entries().get(name)
+    plugins, shipped = plugin_entries(name), _shipped_entries().get(name)
     if shipped and plugins:
         raise InputError(f'the plug-in {min(plugins)} claims "{name}", a board of kernelproof; rename or uninstall it')
     if len(plugins) > 1:

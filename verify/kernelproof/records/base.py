@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validat
 from kernelproof.records import format_1
 from kernelproof.records.tracks import Track, track_of
 
-FORMAT_VERSION = 2
-READABLE_VERSIONS = (1, 2)
+FORMAT_VERSION = 3
+READABLE_VERSIONS = (1, 2, 3)
 LONGEST_SAMPLE_NS = 86_400 * 10**9
 
 SHA256_PATTERN, TIMESTAMP_PATTERN = r"^[0-9a-f]{64}$", r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$"
@@ -44,7 +44,7 @@ class Record(BaseModel):
 class Document(Record):
     """A record that is a file of its own. It keeps the version that it was written in."""
 
-    format_version: Annotated[int, WithJsonSchema({"const": FORMAT_VERSION})]
+    format_version: Annotated[int, WithJsonSchema({"enum": [2, FORMAT_VERSION]})]
 
     @model_validator(mode="before")
     @classmethod

@@ -42,6 +42,7 @@ class Result(Document, ChallengeResult):
     judged_by: str
     ast_digest: Sha256
     run_digest: Sha256
+    board_digest: Sha256 | None = None  # None before format 3
     baseline: Baseline
     measured_baseline_us: float
     baseline_note: str | None = None

@@ -71,6 +71,7 @@ class Benchmark(Record):
     redraws: int = 0  # as in a test
     measurements: int = 1  # a noisy case is measured again, and these samples are the last
     off_clock_ns: float | None = None  # by how much a call took longer than was measured, by the worker's own clock
+    is_charged: bool = False  # that was beyond the margin, and has been added to each sample
     noise: str | None = None  # what still disturbed the last
 
     def samples(self) -> Samples:
@@ -113,6 +114,7 @@ class Run(Document):
     mode: Mode
     submission_sha256: Sha256
     judge_digest: Sha256 | None = None
+    board_digest: Sha256 | None = None  # None before format 3
     submitted_at: Timestamp
     finished_at: Timestamp
     seed: int
@@ -135,6 +137,17 @@ class Run(Document):
     notice: str | None = None  # why there is no speedup
     judged_form: Form = "file"
     judged: str | None = None  # the packed solution in base64, which publishing moves to a file of its own
+    board: dict[str, Any] | None = None  # the board's record, which publishing moves likewise
+
+    @model_validator(mode="after")
+    def _names_its_board(self) -> Self:
+        if (self.board_digest is None) == (self.format_version >= 3):
+            raise ValueError("a run has a board_digest from format 3 on, and none before")
+        return self
+
+    @property
+    def checked(self) -> list[Test | Benchmark]:
+        return [*self.tests, *self.hidden, *self.probes, *self.benchmarks]
 
     @property
     def track(self) -> Track | None:

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 from kernelproof.records.base import Record
+from kernelproof.records.board import BoardRecord
+from kernelproof.records.index import Index
 from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
@@ -12,6 +14,8 @@ from kernelproof.records.serving import Serving
 MODELS: dict[str, type[Record]] = {
     "RESULT.schema.json": Result,
     "run.schema.json": Run,
+    "board.schema.json": BoardRecord,
+    "index.schema.json": Index,
     "integration.schema.json": Integration,
     "serving.schema.json": Serving,
 }

@@ -1,17 +1,14 @@
-"""The figures that a README or a page of the docs can ask for by name, as in `<!-- figure: NAME -->`.
+"""The figures that a README or a page of the docs can ask for by name, as in `<!-- figure: NAME -->`."""
 
-Audits compare this text too, so its wording is part of the record format.
-"""
-
-import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelproof.archive.evidence import Evidence
 from kernelproof.errors import InputError
 from kernelproof.records.serving import Serving
-from kernelproof.report.markdown import FIGURE, FIGURE_BEGIN, FIGURE_END, as_markdown, markdown_table
+from kernelproof.report.figure_checks import Subject, passage_faults
+from kernelproof.report.markdown import FIGURE, FIGURE_BEGIN, FIGURE_END, as_markdown, markdown_table, text_table
 from kernelproof.report.serving import answer_table, cost_table
 from kernelproof.report.tables import Table
 from kernelproof.rules.serving import describe_serving
@@ -35,9 +32,9 @@ def _serving_tables(evidence: Sequence[Evidence], _: str) -> str:
     parts = []
     for record in _latest_servings(evidence).values():
         parts += [
-            markdown_table(cost_table(record)),
-            markdown_table(answer_table(record)),
-            f"The audit {describe_serving(record)}.",
+            text_table(cost_table(record)),
+            text_table(answer_table(record)),
+            f"The audit {as_markdown(describe_serving(record))}.",
         ]
     return "\n\n{}\n\n".format("\n\n".join(parts) or MISSING)
 
@@ -45,13 +42,13 @@ def _serving_tables(evidence: Sequence[Evidence], _: str) -> str:
 def _loop_table(evidence: Sequence[Evidence], _: str) -> str:
     header = ["Board", "Verdict", "Step (us)", "SGLang's step (us)", "Speedup", "Drift", "SGLang's drift"]
     rows = []
-    for e in (e for e in evidence if e.board.decode_loop and not e.entry.place):
+    for e in (e for e in evidence if e.board.has_decode_loop and not e.entry.place):
         own = max(e.loops, key=lambda record: record.finished_at).summary if e.loops else None
         cells = ["-"] * 5
         if own and own.speedup and own.step_ns and own.baseline_step_ns:
             cells = [f"{own.step_ns / 1000:.1f}", f"{own.baseline_step_ns / 1000:.1f}", f"{own.speedup:.3f}x"]
             cells += [f"{own.drift or 0:.2%}", f"{own.baseline_drift or 0:.2%}"]
-        rows.append([f"`{e.board.name}`", ("passed" if own.passed else "failed") if own else "not run", *cells])
+        rows.append([as_markdown(e.entry.board), ("passed" if own.passed else "failed") if own else "not run", *cells])
     return f"\n\n{markdown_table(Table(header, rows), text_columns=2)}\n\n"
 
 
@@ -69,13 +66,28 @@ FIGURES = {
 }
 
 
-def with_named_figures(text: str, path: Path, evidence: Sequence[Evidence]) -> str:
-    def filled(found: re.Match[str]) -> str:
-        name, _, argument = found[2].partition(" ")
-        if name not in FIGURES:
-            raise InputError(f'{path}: there is no figure "{name}"; the figures are {", ".join(FIGURES)}')
-        return found[1] + as_markdown(FIGURES[name](evidence, argument)) + found[4]
+def _figure(request: str, path: Path, evidence: Sequence[Evidence]) -> str:
+    name, _, argument = request.partition(" ")
+    if name not in FIGURES:
+        raise InputError(f'{path}: there is no figure "{name}"; the figures are {", ".join(FIGURES)}')
+    return FIGURES[name](evidence, argument)
 
+
+def _require_paired_marks(text: str, path: Path) -> None:
     if not text.count(FIGURE_BEGIN) == text.count(FIGURE_END) == len(FIGURE.findall(text)):
         raise InputError(f"{path}: each `{FIGURE_BEGIN}NAME -->` needs one `{FIGURE_END}` after it")
-    return FIGURE.sub(filled, text)
+
+
+def with_named_figures(text: str, path: Path, evidence: Sequence[Evidence]) -> str:
+    _require_paired_marks(text, path)
+    return FIGURE.sub(lambda found: found[1] + _figure(found[2], path, evidence) + found[4], text)
+
+
+def _faults(passage: str, today: str) -> Iterator[str]:
+    return passage_faults(passage, today, lambda _: [Subject(texts=[today])])
+
+
+def named_figure_faults(text: str, path: Path, evidence: Sequence[Evidence]) -> Iterator[str]:
+    _require_paired_marks(text, path)
+    for _, request, passage, _ in FIGURE.findall(text):
+        yield from _faults(passage, _figure(request, path, evidence))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelproof.archive.audit import Audit, Claim
+from kernelproof.archive.disputes import disputes_of
 from kernelproof.records.run import Benchmark
 from kernelproof.records.tracks import H200, Track
 from kernelproof.report.render import render
@@ -75,7 +76,6 @@ class Ranking:
     board: str
     track: Track
     rows: list[tuple[str, Claim]]  # each entry after its rank, the quickest first
-    cautious: bool
 
     @property
     def name(self) -> str:
@@ -87,15 +87,15 @@ class Ranking:
 
     def share(self, claim: Claim) -> float:
         """Of its speedup, that the entry's bar shows."""
-        return cautious_share(claim.result) if self.cautious and self.rivals else 1
+        return cautious_share(claim.result) if self.rivals else 1
 
 
-def _ranking(claims: list[Claim], cautious: bool) -> Ranking:
+def _ranking(claims: list[Claim]) -> Ranking:
     """An entry that is disputed or broken has no rank."""
     claims = sorted(claims, key=lambda claim: -claim.result.speedup)
     ranks = ranks_of({i: own.result.speedup_ci95 for i, own in enumerate(claims) if "candidate" in own.standing.earned})
     labels = [rank_label(ranks.get(i), ranks.values()) if claims[1:] else "" for i in range(len(claims))]
-    return Ranking(claims[0].result.problem, claims[0].track, list(zip(labels, claims, strict=True)), cautious)
+    return Ranking(claims[0].result.problem, claims[0].track, list(zip(labels, claims, strict=True)))
 
 
 def _widest(rankings: Sequence[Ranking]) -> float:
@@ -103,13 +103,13 @@ def _widest(rankings: Sequence[Ranking]) -> float:
     return max([1.0, *ours, *(score for own in rankings for _, score in own.rivals)])
 
 
-def _render(template: str, found: Audit, cautious: bool, one_scale: bool) -> bytes:
-    """Unless there is `one_scale`, the challenge's boards keep theirs beside boards with far larger speedups."""
+def _render(template: str, found: Audit) -> bytes:
+    """The challenge's boards keep their scale beside boards with far larger speedups."""
     groups: dict[tuple[bool, str, str], list[Claim]] = {}
     for claim in found.claims:
         groups.setdefault((claim.track != H200, claim.track.name, claim.result.problem), []).append(claim)
-    rankings = [_ranking(groups[key], cautious) for key in sorted(groups)]
-    widest, challenge_widest = _widest(rankings), _widest([own for own in rankings if own.rivals or one_scale])
+    rankings = [_ranking(groups[key]) for key in sorted(groups)]
+    widest, challenge_widest = _widest(rankings), _widest([own for own in rankings if own.rivals])
     return render(
         template,
         audit=found,
@@ -118,13 +118,14 @@ def _render(template: str, found: Audit, cautious: bool, one_scale: bool) -> byt
         is_cautious=any(own.share(claim) < 1 for own in rankings for _, claim in own.rows),
         scale_of=lambda ranking: challenge_widest if ranking.rivals else widest,
         has_two_scales=challenge_widest < widest and any(own.rivals for own in rankings),
+        disputes_of=disputes_of,
         case_view=CaseView.of,
     )
 
 
 def page(found: Audit) -> bytes:
-    return _render("page.html", found, cautious=True, one_scale=False)
+    return _render("page.html", found)
 
 
-def chart(found: Audit, cautious: bool = True, one_scale: bool = False) -> bytes:
-    return _render("chart.svg", found, cautious, one_scale)
+def chart(found: Audit) -> bytes:
+    return _render("chart.svg", found)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from kernelproof.records.run import Benchmark, Run
 from kernelproof.records.timings import Samples
-from kernelproof.rules.protocols.protocol import Protocol
 from kernelproof.rules.protocols.table import protocol_of
 
 
@@ -38,24 +37,31 @@ def _peer_samples(benchmark: Benchmark) -> Samples | None:
     return Samples(benchmark.case.load, benchmark.case.weight, benchmark.baseline_runs_ns, runs, overhead)
 
 
-def _peer_cell(benchmark: Benchmark, protocol: Protocol) -> str:
-    if not benchmark.peer or not (samples := _peer_samples(benchmark)):
-        return "-"
-    correct = all(check.holds for check in benchmark.peer.checks)
-    return microseconds(protocol.score_case(samples).median_ns) + ("" if correct else " (failed a check)")
+def peer_time_ns(run: Run, benchmark: Benchmark) -> float | None:
+    samples = _peer_samples(benchmark)
+    return protocol_of(run.protocol).score_case(samples).median_ns if samples else None
+
+
+def _peer_cell(run: Run, benchmark: Benchmark) -> str:
+    is_wrong = benchmark.peer and not all(check.holds for check in benchmark.peer.checks)
+    return microseconds(peer_time_ns(run, benchmark)) + (" (failed a check)" if is_wrong else "")
 
 
 def _peer_name(run: Run) -> str | None:
     return next((benchmark.peer.name for benchmark in run.benchmarks if benchmark.peer), None)
 
 
-def peer_summary(run: Run) -> str | None:
+def peer_speedup(run: Run) -> float | None:
     """The peer's score, where it serves every case."""
     served = [samples for benchmark in run.benchmarks if (samples := _peer_samples(benchmark))]
     if not served or len(served) != len(run.benchmarks) or run.summary.speedup is None:
         return None
-    speedup = protocol_of(run.protocol).score(served, run.bootstrap_seed).speedup
-    return f"{_peer_name(run)} scores {speedup:.3f}x on the same inputs."
+    return protocol_of(run.protocol).score(served, run.bootstrap_seed).speedup
+
+
+def peer_summary(run: Run) -> str | None:
+    speedup = peer_speedup(run)
+    return f"The peer {_peer_name(run)} scores {speedup:.3f}x on the same inputs." if speedup else None
 
 
 def borrowing_summary(run: Run) -> str | None:
@@ -82,5 +88,5 @@ def case_table(run: Run) -> Table:
     if peer := _peer_name(run):
         header.append(f"{peer} (us)")
         for row, benchmark in zip(rows, run.benchmarks, strict=True):
-            row.append(_peer_cell(benchmark, protocol_of(run.protocol)))
+            row.append(_peer_cell(run, benchmark))
     return Table(header, rows)

@@ -3,26 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernelproof.plugin.board import Board, Cases
+from kernelproof.records.board import BoardRecord, CaseSet
 from kernelproof.records.run import Benchmark, Run, Summary
-from kernelproof.records.tracks import CPU, Track
+from kernelproof.records.tracks import Track
 from kernelproof.rules.protocols.protocol import Protocol
 from kernelproof.rules.protocols.table import protocol_of
 
 
 @dataclass(frozen=True)
 class Contest:
-    board: Board
+    board: BoardRecord
     protocol: Protocol
     track: Track
 
     @classmethod
-    def of(cls, board: Board, run: Run) -> "Contest":
+    def of(cls, board: BoardRecord, run: Run) -> "Contest":
         return cls(board, protocol_of(run.protocol), run.track or board.first_track)
 
     @property
-    def cases(self) -> Cases:
-        return self.board.cases(on_cpu=self.track == CPU)
+    def cases(self) -> CaseSet:
+        return self.board.cases_on(self.track)
 
     @property
     def official_us(self) -> float | None:

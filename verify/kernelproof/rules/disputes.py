@@ -1,19 +1,18 @@
-"""Stored reruns that contradict a published result, and the answers that end them."""
+"""Stored reruns that contradict a published result, and what ends such a dispute."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
 from kernelproof.records.stored import Stored
-from kernelproof.rules.reruns import bears_out, compare_with_record, contradicts, shares_samples
+from kernelproof.rules.reruns import bears_out, compare_with_record, shares_samples
 
 
 @dataclass(frozen=True)
 class Dispute:
     rerun: Stored[Run]
-    disputed: Stored[Run]  # the published run, or an earlier one of the same program
+    disputed: Stored[Run]  # the published run, or one that was published before it
     detail: str
     answer: str | None
     has_later_support: bool  # a rerun that was made after it bears the result out
@@ -23,23 +22,21 @@ class Dispute:
         return not (self.answer and self.has_later_support)
 
 
-def disputes_of(
-    result: Result,
-    published: Stored[Run],
-    reruns: list[Stored[Run]],
-    answers: Mapping[Path, str],
-    disputed_before: Mapping[Path, Stored[Run]],
-) -> Iterator[Dispute]:
-    """`reruns` are those of the published program. The mappings are by a rerun's file."""
+def gave_wrong_output(run: Run) -> bool:
+    return run.failure is not None and run.failure.kind == "wrong"
 
-    def is_support_after(other: Stored[Run], moment: str) -> bool:
-        is_copy = any(own is not other and shares_samples(own.record, other.record) for own in reruns)
-        return other.record.submitted_at >= moment and not is_copy and bears_out(result, published.record, other.record)
 
-    for rerun in reruns:
-        claims = published, disputed_before.get(rerun.path, published)
-        if disputed := next((own for own in claims if contradicts(own.record, rerun.record)), None):
-            claim = result.model_copy(update={"speedup": disputed.record.summary.speedup or result.speedup})
-            detail = compare_with_record(claim, disputed.record, rerun.record).detail
-            has_support = any(is_support_after(other, rerun.record.finished_at) for other in reruns)
-            yield Dispute(rerun, disputed, detail, answers.get(rerun.path), has_support)
+def passed_with_the_seed_of(run: Run, rerun: Run) -> bool:
+    return run.summary.passed and run.mode == "full" and (run.seed, run.track) == (rerun.seed, rerun.track)
+
+
+def is_supported_after(moment: str, result: Result, published: Run, reruns: Sequence[Run]) -> bool:
+    def is_copy(rerun: Run) -> bool:
+        return any(other is not rerun and shares_samples(other, rerun) for other in reruns)
+
+    return any(own.submitted_at >= moment and not is_copy(own) and bears_out(result, published, own) for own in reruns)
+
+
+def describe_dispute(result: Result, disputed: Run, rerun: Run) -> str:
+    claim = result.model_copy(update={"speedup": disputed.summary.speedup or result.speedup})
+    return compare_with_record(claim, disputed, rerun).detail

@@ -36,7 +36,8 @@ def disturbances(run: Run) -> Iterator[str]:
     yield from gpu_disturbances(run.conditions)
     if noisy := next((benchmark for benchmark in run.benchmarks if benchmark.noise), None):
         yield f'in "{noisy.name}", {noisy.noise}'
-    if run.confinement and (cause := inconclusive(run)):  # an earlier judge published such runs, which still verify
+    # An earlier judge published inconclusive runs, which still verify.
+    if (run.format_version >= 3 or run.confinement) and (cause := inconclusive(run)):
         yield cause
     ratios = [
         b.baseline_beside_ns / b.baseline_alone_ns

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kernelproof.records.base import Failure
+from kernelproof.records.files import content_digest
 from kernelproof.records.result import ChallengeResult
 from kernelproof.records.run import Run
 from kernelproof.records.tracks import CPU, H200, Track
 from kernelproof.rules.disturbances import disturbances
 from kernelproof.rules.protocols.table import protocol_of
-from kernelproof.rules.validity import track_fault
+from kernelproof.rules.validity import identity_of, track_fault
 
 DISPUTING_SHORTFALL = 0.05  # beyond a rerun's interval, on every track
 SAME_PACE = 1.1  # the most by which two hosts' totals for the baseline may differ
+CRASHES = ("crash", "error")  # a timeout or a lack of memory may be the machine's doing
 NOISE_RULE = "baseline alone"  # by which an earlier judge called a run invalid when only the host had slowed down
 
 
@@ -80,6 +82,11 @@ def _other_setting(published: Run | None, rerun: Run) -> Iterator[str]:
     yield from (f"it used {name} {now[name]}, not {old}" for name, old in before.items() if now.get(name, old) != old)
 
 
+def scored_cases(run: Run) -> str:
+    """A digest of them. Scores compare only where it is the same."""
+    return content_digest({benchmark.name: identity_of(benchmark) for benchmark in run.benchmarks})
+
+
 def _is_inexcusable(failure: Failure) -> bool:
     return failure.kind == "wrong" or (failure.verdict == "INVALID" and failure.rule != NOISE_RULE)
 
@@ -93,6 +100,8 @@ def _why_not_comparable(published: Run | None, rerun: Run) -> str | None:
         return f"{'; '.join(reasons)}, and did not finish: {failure}" if is_excused else None
     reasons += [] if rerun.baseline else [(rerun.notice or "it had no baseline").rstrip(".")]
     reasons += ["it had no hidden cases or probes"] if published and published.hidden and not rerun.hidden else []
+    if published and rerun.benchmarks and scored_cases(rerun) != scored_cases(published):
+        reasons.append("its board had other scored cases")
     reasons += disturbances(rerun)
     at = f" at {rerun.summary.speedup:.3f}x" if rerun.summary.speedup else ""
     return f"every check passed{at}, but {'; '.join(reasons)}" if reasons else None
@@ -131,10 +140,9 @@ def bears_out(result: ChallengeResult, published: Run, rerun: Run) -> bool:
 
 
 def contradicts(published: Run, rerun: Run) -> bool:
-    """On the same track and against the same baseline, it was wrong or broke a rule, or was clearly slower."""
-    baselines = {(run.baseline.name, run.baseline.version) for run in (published, rerun) if run.baseline}
-    if track_fault(rerun.machine, _track(published)) or len(baselines) > 1:
+    """On the same track, it was wrong or broke a rule. Or, on a like machine, it crashed or was clearly slower."""
+    if track_fault(rerun.machine, _track(published)):
         return False
     if failure := rerun.failure:
-        return _is_inexcusable(failure)
+        return _is_inexcusable(failure) or (failure.kind in CRASHES and not _why_not_comparable(published, rerun))
     return _is_slower(published, rerun) and not (_why_not_comparable(published, rerun) or _other_host(published, rerun))

@@ -3,10 +3,11 @@
 import statistics
 from collections.abc import Sequence
 
-from kernelproof.plugin.board import Board
 from kernelproof.records.base import FORMAT_VERSION
+from kernelproof.records.board import BoardRecord
 from kernelproof.records.result import ChallengeResult, Result, Search
 from kernelproof.records.run import Benchmark, Run
+from kernelproof.records.stored import Stored
 from kernelproof.rules.contest import Contest
 
 JUDGED_BY = "self-judged by kernelproof under the challenge's protocol"
@@ -38,15 +39,21 @@ def cautious_share(result: ChallengeResult) -> float:
 
 
 def derive_result(
-    board: Board, run: Run, run_digest: str, program: str, team: str, baseline_note: str | None, search: Search | None
+    board: Stored[BoardRecord],
+    run: Run,
+    run_digest: str,
+    program: str,
+    team: str,
+    baseline_note: str | None,
+    search: Search | None,
 ) -> Result:
     """`program` is the judged solution's `program_digest`."""
-    contest = Contest.of(board, run)
+    contest = Contest.of(board.record, run)
     summary = run.summary
     if not (run.baseline and summary.speedup and summary.speedup_ci and summary.score_us):
         raise ValueError("only a scored run has a result")
     return Result(
-        problem=board.name,
+        problem=board.record.name,
         team=team,
         gpu=contest.track.label,
         track=contest.track.name,
@@ -64,6 +71,7 @@ def derive_result(
         judged_by=JUDGED_BY if contest.official_us else UNOFFICIAL,
         ast_digest=program,
         run_digest=run_digest,
+        board_digest=board.digest,
         baseline=run.baseline,
         measured_baseline_us=round(summary.measured_baseline_us or 0, 1),
         baseline_note=baseline_note,

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
-from kernelproof.plugin.board import HIDDEN_CASES, Board, Case, Work
 from kernelproof.records.base import Machine
+from kernelproof.records.board import HIDDEN_CASES, BoardRecord, ScoredCase
 from kernelproof.records.run import Benchmark, Run, Test
-from kernelproof.records.tracks import CPU, Track
+from kernelproof.records.tracks import Track
 from kernelproof.rules.contest import Contest
 from kernelproof.rules.disturbances import disturbances
 
 BASELINE_TOLERANCE = 0.10
+HIDDEN_CASES_SINCE = "2027"  # by then every judge drew them, whatever format a run says that it is in
 
 
 def _close(a: float | None, b: float | None) -> bool:
@@ -18,58 +20,68 @@ def _close(a: float | None, b: float | None) -> bool:
     return a == b if a is None or b is None else math.isclose(a, b, rel_tol=1e-9, abs_tol=1e-12)
 
 
-def work_faults(board: Board, case: Case, benchmark: Benchmark) -> Iterator[str]:
-    least, work = board.least_work(case), Work(benchmark.bytes, benchmark.flops)
-    most = board.most_work(case) if board.most_work else work
+def identity_of(record: Test | Benchmark) -> dict[str, Any]:
+    case = record.case if isinstance(record, Test) else record.case.model_dump()
+    return {key: value for key, value in case.items() if key != "seed"}
+
+
+def work_faults(case: ScoredCase, benchmark: Benchmark) -> Iterator[str]:
     for unit in ("bytes", "flops"):
-        low, found, high = (getattr(own, unit) for own in (least, work, most))
+        low, found, high = (getattr(work, unit) for work in (case.least_work, benchmark, case.most_work or benchmark))
         if not low <= found <= high:
             limit = f"`least_work` gives {low:g}" if found < low else f"`most_work` gives {high:g}"
             yield f"has a floor that does not follow from the work that it needs: {found:g} {unit}, where {limit}"
 
 
-def _benchmark_faults(contest: Contest, case: Case, benchmark: Benchmark) -> Iterator[str]:
-    board, repetitions = contest.board, contest.protocol.repetitions or case.repetitions
-    recorded = benchmark.case.model_dump(exclude={"seed"})
-    if recorded != case.identity:
-        yield f"was run with {recorded}, not {case.identity}"
+def _benchmark_faults(contest: Contest, case: ScoredCase, benchmark: Benchmark) -> Iterator[str]:
+    repetitions = contest.protocol.repetitions or case.repetitions
+    if (recorded := identity_of(benchmark)) != case.case:
+        yield f"was run with {recorded}, not {case.case}"
     if {len(benchmark.runs_ns), len(benchmark.baseline_runs_ns)} != {repetitions}:
         yield f"needs {repetitions} samples of each side"
     if not contest.protocol.has_fixed_cost and benchmark.replay_overhead.overhead_ns:
         yield "has a fixed cost taken off, which its protocol does not allow"
-    yield from work_faults(board, case, benchmark)
+    yield from work_faults(case, benchmark)
     if not _close(contest.track.floor_ns(benchmark.bytes, benchmark.flops), benchmark.speed_of_light_ns):
         yield "has a floor that does not follow from the work that it needs"
     if fault := contest.floor_fault(benchmark):
         yield fault
 
 
-def bound_faults(board: Board, record: Test | Benchmark, is_probe: bool) -> Iterator[str]:
+def bound_faults(contest: Contest, record: Test | Benchmark, is_probe: bool) -> Iterator[str]:
     """A record states its own bounds, so they are held against the board's."""
-    if not board.bounds:
+    if not contest.board.has_bounds:
         return
-    try:
-        usual = board.bounds(record.case if isinstance(record, Test) else record.case.model_dump())
-    except (KeyError, TypeError):
-        yield "does not have the board's parameters"
-        return
-    loosest = usual | board.probe_bounds if is_probe else usual
+    cases, identity = contest.cases, identity_of(record)
+    listed = next((case for case in cases.listed if (case.name, case.case) == (record.name, identity)), None)
+    usual, required = (listed.bounds, list(listed.bounds)) if listed else (cases.hidden.bounds, cases.hidden.checks)
+    loosest = usual | contest.board.probe_bounds if is_probe else usual
     for check in (*record.checks, *record.baseline_checks):
         if check.holds and check.bound > loosest.get(check.name, -math.inf) * (1 + 1e-9):
             yield f'has a bound of {check.bound:.3g} for "{check.name}", which the board does not allow'
     if not is_probe and all(check.holds for check in record.checks):
         names = {check.name for check in record.checks}
-        yield from (f'has no check of "{name}"' for name in usual if name not in names)
+        yield from (f'has no check of "{name}"' for name in required if name not in names)
+
+
+def all_bound_faults(contest: Contest, run: Run) -> Iterator[str]:
+    for records in (run.tests, run.hidden, run.probes, run.benchmarks):
+        for record in records:
+            yield from (f'case "{record.name}" {f}' for f in bound_faults(contest, record, records is run.probes))
+
+
+def predates_hidden_cases(run: Run) -> bool:
+    """The first judge had no hidden cases or probes, and recorded no digest of itself."""
+    return run.format_version == 1 and not run.judge_digest and run.finished_at < HIDDEN_CASES_SINCE
 
 
 def _unlisted_case_faults(contest: Contest, run: Run) -> Iterator[str]:
-    """In format 1, only a judge that recorded its digest ran hidden cases and probes."""
-    needs_them = run.judge_digest or run.format_version > 1
+    needs_them, cases = not predates_hidden_cases(run), contest.cases
     if needs_them and len(run.hidden) < HIDDEN_CASES:
         yield f"the run has {len(run.hidden)} hidden cases where the judge draws {HIDDEN_CASES}"
     names = {record.name for record in run.probes}
-    varied = contest.board.varied_cases(contest.track == CPU) if run.confinement else []  # an earlier judge had none
-    if needs_them and not (names and names >= {case.name for case in (*contest.cases.probes, *varied)}):
+    varied = cases.varied if run.format_version >= 3 or run.confinement else []  # an earlier judge had none
+    if needs_them and not (names and names >= {case.name for case in (*cases.probes, *varied)}):
         yield "the run lacks some of the probes"
     for record in (*run.hidden, *run.probes):
         if not record.checks:
@@ -85,14 +97,14 @@ def missing_code(run: Run) -> Iterator[str]:
         )
 
 
-def case_faults(board: Board, run: Run) -> Iterator[str]:
+def case_faults(board: BoardRecord, run: Run) -> Iterator[str]:
     """Why this is not a complete, passed and undisturbed run of the board, with all its code."""
     yield from record_faults(board, run)
     yield from missing_code(run)
     yield from (f"the run was disturbed: {cause}" for cause in disturbances(run))
 
 
-def record_faults(board: Board, run: Run) -> Iterator[str]:
+def record_faults(board: BoardRecord, run: Run) -> Iterator[str]:
     """Where the run and the board disagree."""
     contest = Contest.of(board, run)
     cases = contest.cases
@@ -102,6 +114,8 @@ def record_faults(board: Board, run: Run) -> Iterator[str]:
         yield f"this is a {run.mode} run, not a full one"
     if run.protocol.name != board.protocol:
         yield f"it followed the {run.protocol.name} protocol, and the board names {board.protocol}"
+    if run.format_version >= 3 and not board.has_bounds:
+        yield "its board states no bounds"
     if not cases.scored:
         yield f"the board is not timed on {contest.track.title}"
     if run.baseline is None:
@@ -117,20 +131,18 @@ def record_faults(board: Board, run: Run) -> Iterator[str]:
                     yield f'case "{record.name}": {side}output was not checked'
                 yield from (f'case "{record.name}": {side}{check}' for check in checks if not check.holds)
     yield from _unlisted_case_faults(contest, run)
-    for records in (run.tests, run.hidden, run.probes, run.benchmarks):
-        for record in records:
-            yield from (f'case "{record.name}" {f}' for f in bound_faults(board, record, records is run.probes))
+    yield from all_bound_faults(contest, run)
     tests = {test.name: test for test in run.tests}
-    for case in cases.tests:
-        if case.name in tests and {k: v for k, v in tests[case.name].case.items() if k != "seed"} != case.identity:
-            yield f'case "{case.name}" was not run with {case.identity}'
+    for test in cases.tests:
+        if test.name in tests and identity_of(tests[test.name]) != test.case:
+            yield f'case "{test.name}" was not run with {test.case}'
     benchmarks = {benchmark.name: benchmark for benchmark in run.benchmarks}
     for case in cases.scored:
         if case.name in benchmarks:
             yield from (f'case "{case.name}" {f}' for f in _benchmark_faults(contest, case, benchmarks[case.name]))
 
 
-def score_faults(board: Board, run: Run) -> Iterator[str]:
+def score_faults(board: BoardRecord, run: Run) -> Iterator[str]:
     """Where the run's figures do not follow from its samples."""
     if not run.benchmarks or not all(benchmark.baseline_runs_ns for benchmark in run.benchmarks):
         yield "there are no paired samples to score"
@@ -160,7 +172,7 @@ def baseline_fault(contest: Contest, measured_us: float) -> str | None:
     return f"the baseline took {measured_us:.1f} us, over {BASELINE_TOLERANCE:.0%} from the official {official}"
 
 
-def rerun_faults(board: Board, run: Run) -> Iterator[str]:
+def rerun_faults(board: BoardRecord, run: Run) -> Iterator[str]:
     """Why this cannot be stored as a rerun. One that the submission failed can: it is the strongest evidence."""
     if run.failure is None:
         yield from case_faults(board, run)

@@ -27,4 +27,5 @@ BOARD = Board(
     varied=varying(["scores"], {"tokens": 333}, only=["scaled up", "negative"]),
     small_varied=varying(["scores"], {"tokens": 19}, only=["scaled up", "negative"]),
     least_work=lambda case: work(**case.params),
+    bounds=lambda params: {"experts wrong elements": 0},
 )

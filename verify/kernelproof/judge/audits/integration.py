@@ -38,7 +38,7 @@ def _published(archive: Archive, out: Path, board: str | None, team: str | None)
     if not found.holds:
         raise Refusal(f"{archive.root}: the archive is broken; `kernelproof verify` says where")
     of_team = (e for e in found.evidence if (e.result.team == team and e.track != CPU if team else not e.entry.place))
-    if not (chosen := [e for e in of_team if (e.board.name == name if name else e.board.decode_loop)]):
+    if not (chosen := [e for e in of_team if (e.board.name == name if name else e.board.has_decode_loop)]):
         raise InputError(f"{archive.root}: has no result for {name or 'a board with a decode loop'}")
     for folder in (archive.root, out):
         if not can_write_in(folder):
@@ -51,7 +51,9 @@ def integrate_in_loops(
 ) -> Iterator[tuple[Integration, Kept]]:
     options = Options(seed=seed, archive=archive.root, sandbox=sandbox)
     for e in _published(archive, out, board, team):
-        record = integrate(Submission(dataclasses.replace(e.judged, path=e.solution.path), e.board), options)
+        record = integrate(
+            Submission(dataclasses.replace(e.judged, path=e.solution.path), find_board(e.board.name)), options
+        )
         if reason := next(reasons_not_to_store(record, e.track), None):
             write_file(path := new_file(out, f"{record.problem}-integration"), to_json(record.model_dump(mode="json")))
         else:

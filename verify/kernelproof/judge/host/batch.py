@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from check_equivalence import SourceError
-from kernelproof.archive.outputs import write_file
+from kernelproof.archive.outputs import require_folder_for_runs, write_file
 from kernelproof.errors import InputError
 from kernelproof.judge.host.digest import judge_digest
 from kernelproof.judge.host.pools import judge_here, judge_on_ray
-from kernelproof.judge.host.run_files import require_folder_for_runs, require_room, save_run, verdict_line
+from kernelproof.judge.host.run_files import require_room, save_run, verdict_line
 from kernelproof.judge.host.submission import Submission, read_submission
 from kernelproof.judge.plan import Options, plan
 from kernelproof.records.files import content_digest, file_digest, read_json, read_record, to_json

@@ -9,8 +9,8 @@ import check_equivalence
 from kernelproof.judge.guards.witness import is_within
 from kernelproof.judge.messages import JUDGING, timer_module
 from kernelproof.plugin.board import Board
-from kernelproof.plugin.registry import entry_of
-from kernelproof.records.files import content_digest, read_bytes
+from kernelproof.plugin.registry import SHIPPED_PACKAGE, entry_of
+from kernelproof.records.files import content_digest, read_bytes, sha256
 from kernelproof.solution.equivalence import ast_digest
 
 ROOTS = ("kernelproof.judge.host.judgement", "kernelproof.judge.worker.main", JUDGING)
@@ -63,3 +63,12 @@ def deciding_code(board: Board, *more: str) -> dict[str, bytes]:
 def judge_digest(board: Board, *more: str) -> str:
     """Comments and layout do not count. `more` names the further code of an audit."""
     return content_digest({module: ast_digest(source) for module, source in deciding_code(board, *more).items()})
+
+
+def source_digests(board: Board) -> dict[str, str]:
+    """Of the board's own modules. They are of the bytes, so that an audit can compare them without parsing."""
+    package = SHIPPED_PACKAGE if board.package == "kernelproof" else board.package
+    sources = sorted(deciding_code(board).items())
+    return {
+        module: sha256(source.replace(b"\r\n", b"\n")) for module, source in sources if is_within(module, [package])
+    }

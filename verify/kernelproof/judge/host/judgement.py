@@ -9,14 +9,15 @@ from kernelproof.archive import ledger
 from kernelproof.errors import InputError
 from kernelproof.judge.failed import Failed
 from kernelproof.judge.host.conditions import monitoring
-from kernelproof.judge.host.digest import judge_digest
+from kernelproof.judge.host.digest import judge_digest, source_digests
 from kernelproof.judge.host.job import prepared_job
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.host.supervision import Progress, Supervision
 from kernelproof.judge.messages import derive_seed, fresh_seed
 from kernelproof.judge.plan import Options, Plan, plan
-from kernelproof.plugin.board import Board
 from kernelproof.records.base import FORMAT_VERSION, Failure
+from kernelproof.records.board import BoardRecord
+from kernelproof.records.files import content_digest
 from kernelproof.records.run import Run, Summary
 from kernelproof.rules.disturbances import disturbances
 from kernelproof.rules.search import attempt_of
@@ -49,7 +50,7 @@ def _module_name(file: Path) -> str:
     return file.parent.name if file.name == "__init__.py" else file.name.partition(".")[0]
 
 
-def _require_agreeing_board(run: Run, board: Board) -> None:
+def _require_agreeing_board(run: Run, board: BoardRecord) -> None:
     """Whatever else `publish` would hold against a full run that passed, it is the board's doing."""
     if run.mode == "full" and run.summary.speedup:
         for fault in record_faults(board, Run.model_validate_json(run.model_dump_json())):
@@ -78,6 +79,7 @@ def judge(
     board, submitted_at, seed = submission.board, now(), fresh_seed(options.seed)
     supervision = Supervision(submission, options, cases or plan(board, options, seed), progress)
     verdict, digest = supervision.verdict, judge_digest(board)
+    board_document = verdict.board_record.model_dump(mode="json") | {"sources": source_digests(board)}
     failure: Failure | None = None
     notices: list[str] = []
     if verdict.plan.mode == "full":
@@ -102,6 +104,7 @@ def judge(
         mode=verdict.plan.mode,
         submission_sha256=submission.solution.sha256,
         judge_digest=digest,
+        board_digest=content_digest(board_document),
         submitted_at=submitted_at,
         finished_at=now(),
         seed=seed,
@@ -123,8 +126,9 @@ def judge(
         conditions=monitor.conditions,
         judged_form=submission.solution.form,
         judged=embed(submission.solution),
+        board=board_document,
     )
-    _require_agreeing_board(run, board)
+    _require_agreeing_board(run, verdict.board_record)
     notices = [run.notice, *notices] if run.notice else notices
     notices += [f"The run was disturbed: {cause}." for cause in disturbances(run)]
     notices += [f"The run cannot be published: {cause}." for cause in missing_code(run)]

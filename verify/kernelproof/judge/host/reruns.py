@@ -17,24 +17,6 @@ from kernelproof.records.tracks import CPU, track_of
 from kernelproof.rules.reruns import Reproduction, compare_with_record
 
 
-def chosen_claims(
-    root: Path, claims: Sequence[Claim], boards: Sequence[str], track: str | None, team: str | None
-) -> list[Claim]:
-    if missing := set(boards) - {claim.result.problem for claim in claims}:
-        raise InputError(f"{root}: has no result for {', '.join(sorted(missing))}")
-    chosen = [
-        claim
-        for claim in claims
-        if (not boards or claim.result.problem in boards)
-        and (track is None or track.lower() == claim.track.name)
-        and team in (None, claim.result.team)
-    ]
-    if not chosen:
-        there = ", ".join(dict.fromkeys(f"{claim.result.team} on {claim.track.name}" for claim in claims))
-        raise InputError(f"{root}: has no such entry; it has {there}")
-    return chosen
-
-
 def _runnable_here(claims: list[Claim]) -> list[Claim]:
     """Those of this machine's tracks. If that leaves a GPU or the whole command with nothing to do, the others too."""
     gpu_tracks = set(map(track_of, gpu_names()))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from kernelproof.archive.outputs import new_file, require_writable_run, write_file
+from kernelproof.archive.outputs import new_file, write_file
 from kernelproof.errors import InputError
 from kernelproof.judge.host.judgement import Judgement
 from kernelproof.judge.host.submission import Submission
@@ -34,12 +34,6 @@ def require_room(out: Path, submissions: Sequence[Submission]) -> None:
             raise InputError(f"{out}: a run there would become a part of the solution; save it in {RUNS}/ or elsewhere")
 
 
-def require_folder_for_runs(out: Path) -> None:
-    if out.suffix == ".json":
-        raise InputError(f"{out}: give --out a folder")
-    require_writable_run(out)
-
-
 def verdict_line(run: Run) -> str:
     summary = run.summary
     if run.failure:
@@ -52,5 +46,5 @@ def verdict_line(run: Run) -> str:
         if inconclusive(run):
             return f"PASSED, but its time is inconclusive: {figures}"
         return f"PASSED{', but disturbed' if any(disturbances(run)) else ''}: {figures}, {score}"
-    count = len(run.tests + run.hidden + run.probes) + len(run.benchmarks)
+    count = len(run.checked)
     return f"PASSED: {count} cases; a {run.mode} run with no score"

@@ -1,5 +1,6 @@
 """Turns a worker's measurements into a verdict."""
 
+import functools
 import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,9 @@ from kernelproof.judge.failed import Failed
 from kernelproof.judge.messages import Ready, Timed, Used
 from kernelproof.judge.plan import Plan
 from kernelproof.plugin.board import Board
+from kernelproof.plugin.description import describe
 from kernelproof.records.base import Check, FailureKind
+from kernelproof.records.board import BoardRecord
 from kernelproof.records.run import Benchmark, Mode, Peer, Summary, Test
 from kernelproof.records.timings import Samples
 from kernelproof.rules.contest import Contest
@@ -27,6 +30,7 @@ RECORDED_AS_MEASURED = {
     "measurements",
     "noise",
     "off_clock_ns",
+    "is_charged",
 }
 
 
@@ -60,10 +64,14 @@ class Verdict:
     def finished(self) -> list[Test | Benchmark]:
         return [*self.tests, *self.hidden, *self.probes, *self.benchmarks]
 
+    @functools.cached_property
+    def board_record(self) -> BoardRecord:
+        return describe(self.board)
+
     @property
     def contest(self) -> Contest:
         track = self.ready.machine.track if self.ready else self.board.first_track
-        return Contest(self.board, present_protocol(self.board), track)
+        return Contest(self.board_record, present_protocol(self.board), track)
 
     def add_usage(self, used: Used) -> None:
         self.shared_modules = used.shared_modules
@@ -86,7 +94,7 @@ class Verdict:
             if any(case.name == test.name for case in planned):
                 finished.append(test)
         require_right(test.name, test.checks, test.baseline_checks)
-        self._require_agreeing_board(test.name, bound_faults(self.board, test, is_probe=test in self.probes))
+        self._require_agreeing_board(test.name, bound_faults(self.contest, test, is_probe=test in self.probes))
 
     def add_timing(self, timed: Timed) -> None:
         require_right(timed.name, timed.checks, timed.rival_checks)
@@ -117,8 +125,9 @@ class Verdict:
                 "speed_of_light_ns": self.contest.track.floor_ns(timed.bytes, timed.flops),
             }
         )
-        self._require_agreeing_board(case.name, work_faults(self.board, case, benchmark))
-        self._require_agreeing_board(case.name, bound_faults(self.board, benchmark, is_probe=False))
+        stated = next(stated for stated in self.contest.cases.scored if stated.name == case.name)
+        self._require_agreeing_board(case.name, work_faults(stated, benchmark))
+        self._require_agreeing_board(case.name, bound_faults(self.contest, benchmark, is_probe=False))
         self.benchmarks.append(benchmark)
         if fault := self.contest.floor_fault(benchmark):
             raise Failed("below floor", timed.name, fault)

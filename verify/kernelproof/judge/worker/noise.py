@@ -9,11 +9,10 @@ from kernelproof.judge.messages import Timed, derive_seed
 from kernelproof.judge.worker.machine import usable_cores
 from kernelproof.records.timings import Samples
 from kernelproof.records.tracks import CPU, Track
-from kernelproof.rules.disturbances import most_baseline_drift
+from kernelproof.rules.disturbances import WIDEST_INTERVAL, most_baseline_drift
 from kernelproof.rules.protocols.protocol import Protocol
 
 MOST_MEASUREMENTS = 3
-WIDEST_QUIET_INTERVAL = 1.25  # a case's upper end over its lower one
 ONE_CASES_DRIFT = 0.06  # by which one case's baseline may stray further than the mean of all
 BUSY_SHARE = 0.25  # of a CPU's cores, which share caches and memory with those that are timed
 CORES_OF_A_GPU_RUN = 2  # one makes the calls, and one holds the clock
@@ -58,7 +57,7 @@ def _is_scattered(timed: Timed, protocol: Protocol) -> bool:
         return False
     samples = Samples("", 1, timed.rival_runs_ns, timed.runs_ns, timed.overhead.overhead_ns)
     low, high = protocol.score([samples], 0).sampled_interval
-    return high > WIDEST_QUIET_INTERVAL * low
+    return high > WIDEST_INTERVAL * low
 
 
 class Remeasuring:

@@ -13,7 +13,7 @@ from kernelproof.rules.protocols.protocol import (
     CaseScore,
     Protocol,
     Score,
-    interval_of,
+    medians,
 )
 
 ROUNDS, CALLS = 3, 10
@@ -23,11 +23,11 @@ CaseTime = Callable[[Floats], Floats]  # from [..., round, call]
 
 
 def _median_of_calls(times: Floats) -> Floats:
-    return np.median(times, axis=(-2, -1))
+    return medians(times.reshape(*times.shape[:-2], -1))
 
 
 def _median_of_means(times: Floats) -> Floats:
-    return np.median(times.mean(axis=-1), axis=-1)
+    return medians(times.mean(axis=-1))
 
 
 def _rounds(samples: Samples) -> Floats:
@@ -48,15 +48,19 @@ def _resampled_times(case_time: CaseTime, samples: Samples, random: np.random.Ra
     _, rounds, calls = times.shape
     which_rounds = random.randint(rounds, size=(RESAMPLES, rounds, 1), dtype=np.int64)
     which_calls = random.randint(calls, size=(RESAMPLES, rounds, calls), dtype=np.int64)
-    return case_time(times[:, which_rounds, which_calls])
+    return case_time(times.reshape(2, -1).take(which_rounds * calls + which_calls, axis=1))
 
 
 def _score(case_time: CaseTime, least_half_width: float, cases: Sequence[Samples], bootstrap_seed: int) -> Score:
     scores, weights = [_case_score(case_time, case) for case in cases], np.array([case.weight for case in cases])
     baseline_ns, own_ns = (weights @ [[own.baseline_ns, own.median_ns] for own in scores]).tolist()
-    random = np.random.RandomState(bootstrap_seed)
-    baselines, owns = np.stack([_resampled_times(case_time, case, random) for case in cases], axis=-1) @ weights
-    return Score(baseline_ns / own_ns, interval_of(baselines / owns), baseline_ns / 1000, scores, least_half_width)
+
+    def bootstrap() -> Floats:
+        random = np.random.RandomState(bootstrap_seed)
+        baselines, owns = np.stack([_resampled_times(case_time, case, random) for case in cases], axis=-1) @ weights
+        return baselines / owns
+
+    return Score(baseline_ns / own_ns, bootstrap, baseline_ns / 1000, scores, least_half_width)
 
 
 EAGER = Protocol(

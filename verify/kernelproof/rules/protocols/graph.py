@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kernelproof.records.timings import Floats, Samples
-from kernelproof.rules.protocols.protocol import RESAMPLES, CaseScore, Protocol, Score, interval_of
+from kernelproof.rules.protocols.protocol import RESAMPLES, CaseScore, Protocol, Score, medians
 
 
 def _pairs(samples: Samples) -> Floats:
@@ -15,8 +15,8 @@ def _pairs(samples: Samples) -> Floats:
 
 
 def score_case(samples: Samples) -> CaseScore:
-    speedup = float(np.median(_pairs(samples)))
-    baseline_ns = float(np.median(samples.net(samples.baseline_ns)))
+    speedup = float(medians(_pairs(samples)))
+    baseline_ns = float(medians(samples.net(samples.baseline_ns)))
     return CaseScore(speedup, baseline_ns, baseline_ns / speedup)
 
 
@@ -28,9 +28,7 @@ def _total(cases: Sequence[Samples], times: Floats) -> Floats:
 
 
 def _resampled_speedups(pairs: Floats, random: np.random.RandomState) -> Floats:
-    """The medians. Sorting gives them several times sooner than `np.median`, which took most of an audit."""
-    drawn = np.sort(pairs[random.randint(len(pairs), size=(RESAMPLES, len(pairs)), dtype=np.int64)])
-    return (drawn[:, (len(pairs) - 1) // 2] + drawn[:, len(pairs) // 2]) / 2
+    return medians(pairs[random.randint(len(pairs), size=(RESAMPLES, len(pairs)), dtype=np.int64)])
 
 
 def score(cases: Sequence[Samples], bootstrap_seed: int) -> Score:
@@ -39,10 +37,12 @@ def score(cases: Sequence[Samples], bootstrap_seed: int) -> Score:
     baseline_total = _total(cases, baseline)
     speedup = float(baseline_total / _total(cases, np.array([case.median_ns for case in scores])))
 
-    random = np.random.RandomState(bootstrap_seed)  # unlike Generator's, its stream is frozen across versions
-    resampled = np.stack([_resampled_speedups(_pairs(case), random) for case in cases], axis=1)
-    interval = interval_of(baseline_total / _total(cases, baseline / resampled))
-    return Score(speedup, interval, float(baseline_total) / 1000, scores)
+    def bootstrap() -> Floats:
+        random = np.random.RandomState(bootstrap_seed)  # unlike Generator's, its stream is frozen across versions
+        resampled = np.stack([_resampled_speedups(_pairs(case), random) for case in cases], axis=1)
+        return baseline_total / _total(cases, baseline / resampled)
+
+    return Score(speedup, bootstrap, float(baseline_total) / 1000, scores)
 
 
 GRAPH = Protocol(

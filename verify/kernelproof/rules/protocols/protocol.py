@@ -1,5 +1,6 @@
 """What a protocol is, and what every protocol makes of samples."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -23,10 +24,16 @@ class CaseScore:
 @dataclass(frozen=True)
 class Score:
     speedup: float
-    sampled_interval: tuple[float, float]  # the bootstrap's own
+    bootstrap: Callable[[], Floats]  # gives the resampled speedups, which take most of the time to score
     baseline_total_us: float
     cases: list[CaseScore]
     least_half_width: float = LEAST_HALF_WIDTH
+
+    @functools.cached_property
+    def sampled_interval(self) -> tuple[float, float]:
+        """The bootstrap's own."""
+        low, high = np.percentile(self.bootstrap(), [2.5, 97.5])
+        return float(low), float(high)
 
     @property
     def interval(self) -> tuple[float, float]:
@@ -37,9 +44,10 @@ class Score:
         )
 
 
-def interval_of(resampled: Floats) -> tuple[float, float]:
-    low, high = np.percentile(resampled, [2.5, 97.5])
-    return float(low), float(high)
+def medians(values: Floats) -> Floats:
+    """Along the last axis. Sorting gives the same bits as `np.median`, several times sooner for short rows."""
+    ordered, count = np.sort(values), values.shape[-1]
+    return (ordered[..., (count - 1) // 2] + ordered[..., count // 2]) / 2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,34 @@
 """The inputs."""
 
-from kernelproof.plugin.board import Work
-from kernelproof.plugin.problem import Data, Draws
-from kernelproof.shipped.pipelines.board import Params
+import torch
+
+from kernelproof.plugin.board import Case, Work
+from kernelproof.plugin.problem import Data, Draws, Trial, compare
+from kernelproof.shipped.pipelines.board import TOLERANCE, Params
 from kernelproof.shipped.pipelines.problem import Pipeline, between
 from kernelproof.shipped.rmsnorm_fp8_linear import cases, starter
+
+NUDGE = 2**-21  # a few FP32 roundings, by which two honest ways to compute a quotient differ
+MOST_LEFT_TO_TIES = 0.7  # of the tolerance
+MOST_DRAWS = 20
+
+
+def _rounded_and_doubt(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Its quantised values, and the step between two of E4M3 wherever it lies midway between them."""
+    codes, scale = starter.quantised(x, dim)
+    up, down = ((x / scale * (1 + nudge)).to(torch.float8_e4m3fn).float() for nudge in (NUDGE, -NUDGE))
+    return codes * scale, (up - down) * scale
+
+
+def hangs_on_ties(data: Data) -> bool:
+    """BF16 inputs often give exact ties. With few outputs, one of them can decide whether an honest solution passes."""
+    x = data["x"].float()
+    normed = torch.nn.functional.rms_norm(x, x.shape[1:], data["gamma"].float(), eps=1e-6)
+    rows, row_doubts = _rounded_and_doubt(normed, 1)
+    columns, column_doubts = _rounded_and_doubt(data["weight"].float(), 0)
+    output = rows @ columns + data["bias"]
+    doubt = (row_doubts.square() @ columns.square() + rows.square() @ column_doubts.square()).sqrt()
+    return not all(check.holds for check in compare("output", output + doubt, output, MOST_LEFT_TO_TIES * TOLERANCE))
 
 
 class Fp8Linear(Pipeline):
@@ -22,6 +46,14 @@ class Fp8Linear(Pipeline):
             x[draws.integers(0, m, 1)] = weight[:, draws.integers(0, n, 1)] = 0
         data = {"x": x, "gamma": between(draws, 0.5, 1.5, k), "weight": weight, "bias": 0.1 * draws.normal(n)}
         return {name: tensor.bfloat16() for name, tensor in data.items()}
+
+    def draw(self, case: Case, seed: int) -> Trial:
+        """A case that is only checked is drawn again while it hangs on ties. The timed ones are too large to."""
+        for attempt in range(MOST_DRAWS):
+            trial = super().draw(case, seed + attempt)
+            if case.load or not hangs_on_ties(trial.data):
+                break
+        return trial
 
     def work(self, data: Data, params: Params) -> Work:
         return cases.work(params)
