@@ -59,7 +59,7 @@ def test_score_reproduces_every_official_run(outside_data, tmp_path):
         ([9], [8], "at least one pair"),
         ([9, 9], [8, 2], "fixed cost"),
         ([9, 9], [8, 0], "fixed cost"),
-        ([9, 9], [8, 10**400], "more than a day"),
+        ([9, 9], [8, 10**40], "more than a day"),
         ([9, 9], [8, float("nan")], "NaN is not a number"),
     ],
 )

@@ -1,13 +1,15 @@
 """Two runs of one board, case by case."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelproof.archive.scores import rescore
+from kernelproof.archive.scores import require_short_names, rescore
 from kernelproof.errors import InputError
 from kernelproof.records.files import read_json, validate
 from kernelproof.records.run import Benchmark, Run
+from kernelproof.records.timings import require_scorable
 from kernelproof.rules.protocols.protocol import CaseScore
 
 
@@ -43,6 +45,11 @@ def _compare_cases(a: RunOutline, b: RunOutline) -> list[CaseComparison]:
 def _outline(path: Path) -> RunOutline:
     if "format_version" in (document := read_json(path)):  # ours, which may have no baseline to be scored against
         run = validate(Run, document, path)
+        try:
+            require_scorable([len(benchmark.runs_ns) for benchmark in run.benchmarks])
+        except ValueError as error:
+            raise InputError(f"{path}: {error}") from None
+        require_short_names((benchmark.name for benchmark in run.benchmarks), path)
         return RunOutline(run.problem, run.summary.speedup, {benchmark.name: benchmark for benchmark in run.benchmarks})
     found = rescore(path)
     return RunOutline(found.problem, found.scored.speedup, dict(zip(found.names, found.scored.cases, strict=True)))
@@ -52,4 +59,7 @@ def compare_runs(a: Path, b: Path) -> tuple[RunOutline, RunOutline, list[CaseCom
     left, right = _outline(a), _outline(b)
     if left.problem and right.problem and left.problem != right.problem:
         raise InputError(f"{a} is a run of {left.problem} and {b} of {right.problem}")
-    return left, right, _compare_cases(left, right)
+    cases = _compare_cases(left, right)
+    if any(case.b_over_a == math.inf for case in cases):
+        raise InputError(f"{a} and {b}: a time or a speedup is too close to zero for them to be compared")
+    return left, right, cases

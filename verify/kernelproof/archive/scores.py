@@ -1,17 +1,23 @@
 """Reads any run with raw samples, ours or the challenge's, and holds what it claims against them."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from kernelproof.errors import InputError
 from kernelproof.plugin.registry import shipped_board
 from kernelproof.records.files import read_json, validate
 from kernelproof.records.timings import Timings
 from kernelproof.records.tracks import H200, track_of
 from kernelproof.rules.protocols.protocol import Score
 from kernelproof.rules.protocols.table import protocol_of
+
+LONGEST_NAME = 1000  # every row of a table is as wide as its widest
 
 
 @dataclass(frozen=True)
@@ -23,14 +29,22 @@ class Rescored:
     score_us: float | None  # of a whole run of one of the challenge's boards
 
 
-def _case_names(timings: Timings) -> list[str]:
+def require_short_names(names: Iterable[str], path: Path) -> None:
+    if any(len(name) > LONGEST_NAME for name in names):
+        raise InputError(f"{path}: a case's name is longer than the limit of {LONGEST_NAME:,} characters")
+
+
+def _case_names(timings: Timings) -> Iterator[str]:
     """The challenge's cases have none, so they get ours: the load, and the layer if there is one."""
-    names = [own.name or f"{own.case.load} {getattr(own.case, 'layer', '')}".strip() for own in timings.benchmarks]
-    return [f"{name} ({names[:i].count(name) + 1})" if name in names[:i] else name for i, name in enumerate(names)]
+    counts: Counter[str] = Counter()
+    for timing in timings.benchmarks:
+        name = timing.name or f"{timing.case.load} {getattr(timing.case, 'layer', '')}".strip()
+        counts[name] += 1
+        yield f"{name} ({counts[name]})" if counts[name] > 1 else name
 
 
 def _differs(claimed: Any, found: float) -> bool:
-    is_number = type(claimed) in (int, float) and abs(claimed) < 1e100
+    is_number = type(claimed) in (int, float)
     return claimed is not None and not (is_number and math.isclose(claimed, found, rel_tol=1e-6))
 
 
@@ -57,11 +71,22 @@ def _score_us(document: dict[str, Any], scored: Score) -> float | None:
     return (scored.baseline_total_us if is_elsewhere else board.baseline_us) / scored.speedup
 
 
+def _score(timings: Timings, path: Path) -> Score:
+    protocol = protocol_of(timings.protocol, path)
+    try:
+        with np.errstate(all="raise"):
+            scored = protocol.score([timing.samples() for timing in timings.benchmarks], timings.bootstrap_seed)
+        if all(math.isfinite(speedup) for speedup in (scored.speedup, *(case.speedup for case in scored.cases))):
+            return scored
+    except ArithmeticError:
+        pass
+    raise InputError(f"{path}: a sample or a weight is too close to zero for a score to be computed")
+
+
 def rescore(path: Path) -> Rescored:
     timings = validate(Timings, document := read_json(path), path)
-    scored = protocol_of(timings.protocol, path).score(
-        [own.samples() for own in timings.benchmarks], timings.bootstrap_seed
-    )
-    names, problem = _case_names(timings), document.get("problem")
+    names, problem = list(_case_names(timings)), document.get("problem")
+    require_short_names(names, path)
+    scored = _score(timings, path)
     faults = list(_faults(document, names, scored))
     return Rescored(problem if isinstance(problem, str) else None, names, scored, faults, _score_us(document, scored))

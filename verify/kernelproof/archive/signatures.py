@@ -1,5 +1,6 @@
 """SSH signatures, made and checked by OpenSSH's `ssh-keygen` as git does for commits."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -37,7 +38,8 @@ class Signers:
 
     @classmethod
     def read(cls, path: Path, archive: Path) -> "Signers":
-        if path.resolve().is_relative_to(archive.resolve()):
+        # `Path.resolve` raises RuntimeError for a link that loops, where reading it names the cause.
+        if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(archive)):
             raise InputError(f"{path}: is inside the archive, where it proves nothing; keep your own list elsewhere")
         lines = [line.strip() for line in read_text(path).splitlines()]
         for number, line in enumerate(lines, 1):

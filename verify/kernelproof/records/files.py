@@ -1,7 +1,7 @@
 """Reading and writing records, with one clear line for whatever is wrong with a file."""
 
-import codecs
 import hashlib
+import io
 import json
 import re
 from pathlib import Path
@@ -14,6 +14,10 @@ from kernelproof.records.base import FORMAT_VERSION, PATTERN_NAMES, READABLE_VER
 
 MAX_FILE_BYTES = 16_000_000
 MAX_NESTING = 32
+# pydantic describes every fault of a document, and an empty object can have a dozen.
+MAX_VALUES, MAX_CONTAINERS = 500_000, 50_000
+LARGEST_NUMBER = 1e100  # so that sums and products of a few stay finite
+SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -24,6 +28,8 @@ def sha256(content: bytes) -> str:
 
 def read_bytes(path: Path) -> bytes:
     try:
+        if not path.is_file() and path.exists() and not path.is_dir():  # opening a pipe would wait for a writer
+            raise InputError(f"{path}: is a pipe, a socket or a device; give a plain file")
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
@@ -38,25 +44,42 @@ def read_text(path: Path) -> str:
 
 
 def decoded(content: bytes, path: Path) -> str:
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text, nor UTF-16 with a byte-order mark") from None
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeError:
+        raise InputError(f"{path}: not UTF-8 or UTF-16 text") from None
 
 
 def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a number that JSON has")
 
 
-def _is_too_deep(document: object) -> bool:
-    level = [document]
+def nested_too_deeply(path: Path) -> InputError:
+    return InputError(f"{path}: nested more than the limit of {MAX_NESTING} levels")
+
+
+def require_within_limits(document: object, path: Path) -> None:
+    """Of what a JSON or TOML parser returns."""
+    level, values, containers = [document], 0, 0
     for _ in range(MAX_NESTING):
-        containers = (
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        )
-        level = [child for children in containers for child in children]
-    return bool(level)
+        below: list[object] = []
+        for item in level:
+            if isinstance(item, (int, float)):
+                if abs(item) > LARGEST_NUMBER:
+                    raise InputError(f"{path}: has a number beyond the limit of {LARGEST_NUMBER:g}")
+            elif isinstance(item, str):
+                if not item.isascii() and SURROGATE.search(item):
+                    raise InputError(f"{path}: has a string with half of a surrogate pair, which is not text")
+            elif isinstance(item, (dict, list)):
+                below += [*item, *item.values()] if isinstance(item, dict) else item
+                values, containers = values + len(item), containers + 1
+        if values > MAX_VALUES:
+            raise InputError(f"{path}: has more than the limit of {MAX_VALUES:,} values")
+        if containers > MAX_CONTAINERS:
+            raise InputError(f"{path}: has more than the limit of {MAX_CONTAINERS:,} lists and objects")
+        level = below
+    if level:
+        raise nested_too_deeply(path)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -69,15 +92,13 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    too_deep = InputError(f"{path}: nested more than the limit of {MAX_NESTING} levels")
     try:
         document = json.loads(read_bytes(path), object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from None
     except RecursionError:
-        raise too_deep from None
-    if _is_too_deep(document):
-        raise too_deep
+        raise nested_too_deeply(path) from None
+    require_within_limits(document, path)
     if not isinstance(document, dict):
         raise InputError(f"{path}: expected a JSON object, found a {type(document).__name__}")
     return document
@@ -90,7 +111,7 @@ def validate(model: type[Model], document: dict[str, Any], path: Path) -> Model:
     try:
         return model.model_validate(document)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False, include_input=False)[0]
         if first["type"] == "value_error":
             raise InputError(f"{path}: {first['ctx']['error']}") from None
         cause = PATTERN_NAMES.get(first.get("ctx", {}).get("pattern", ""), first["msg"])

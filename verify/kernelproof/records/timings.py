@@ -1,8 +1,8 @@
 """Raw samples, in the challenge's names: all that scoring reads of any run."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,24 @@ from kernelproof.records import format_1
 from kernelproof.records.base import Overhead, ProtocolId, Record, require_times
 
 Floats = NDArray[np.float64]
+
+# The bootstrap draws every sample a thousand times, and holds one case's draws at once.
+MOST_CASES = 1000
+MOST_SAMPLES_OF_A_CASE, MOST_SAMPLES = 10_000, 100_000  # of each side
+
+
+def require_scorable(sample_counts: Sequence[int]) -> None:
+    """Takes the number of samples in each case of a run."""
+    if len(sample_counts) > MOST_CASES:
+        raise ValueError(f"has {len(sample_counts):,} cases; the limit is {MOST_CASES:,}")
+    if sum(sample_counts) > MOST_SAMPLES:
+        raise ValueError(f"has {sum(sample_counts):,} samples of each side; the limit is {MOST_SAMPLES:,}")
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, dict):
+        return frozenset((key, _hashable(item)) for key, item in value.items())
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value
 
 
 @dataclass(frozen=True)
@@ -53,14 +71,14 @@ class Timing(Record):
             raise ValueError(f"{label} has {len(self.runs_ns)} samples, the baseline {len(self.baseline_runs_ns)}")
         if len(self.runs_ns) < 2:
             raise ValueError(f"{label} needs at least one pair of samples")
+        if len(self.runs_ns) > MOST_SAMPLES_OF_A_CASE:
+            raise ValueError(f"{label} has {len(self.runs_ns):,} samples; the limit is {MOST_SAMPLES_OF_A_CASE:,}")
         require_times(label, self.runs_ns + self.baseline_runs_ns, self.replay_overhead)
         return self
 
-    def is_same_case(self, other: "Timing") -> bool:
+    def identity(self) -> Hashable:
         """Records of the challenge have no names, and may leave a case's parameters out."""
-        if self.name or self.case.model_extra:
-            return self.name == other.name and (bool(self.name) or self.case == other.case)
-        return self == other
+        return self.name or _hashable((self.case if self.case.model_extra else self).model_dump())
 
     def samples(self) -> Samples:
         overhead = self.replay_overhead.overhead_ns
@@ -75,8 +93,11 @@ class Timings(Record):
     protocol: ProtocolId = ProtocolId.model_validate(format_1.PROTOCOL)
 
     @model_validator(mode="after")
-    def _no_case_counts_twice(self) -> Self:
-        for index, timing in enumerate(self.benchmarks):
-            if any(timing.is_same_case(other) for other in self.benchmarks[:index]):
+    def _cases_can_be_scored(self) -> Self:
+        require_scorable([len(timing.runs_ns) for timing in self.benchmarks])
+        seen: set[Hashable] = set()
+        for timing in self.benchmarks:
+            if (identity := timing.identity()) in seen:
                 raise ValueError(f'case "{timing.name or timing.case.load}" appears twice')
+            seen.add(identity)
         return self

@@ -1,26 +1,28 @@
 """A solution: one Python file, or a folder with a `solution.toml`, an entry file and its neighbours."""
 
 import ast
-import itertools
 import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from pydantic import ConfigDict
 
 import check_equivalence
 from kernelproof.errors import InputError
 from kernelproof.records.base import Record
-from kernelproof.records.files import decoded, read_bytes, sha256, validate
+from kernelproof.records.files import decoded, nested_too_deeply, read_bytes, require_within_limits, sha256, validate
 from kernelproof.records.run import Form
 
 HEADER = re.compile(rb"(?:\xef\xbb\xbf)?# okc: problem=([\w-]+)[ \t]*(?:\r|\n|$)")
 MANIFEST, LONE_FILE = "solution.toml", "submission.py"
 MOST_BYTES = {"file": 1_000_000, "folder": 4_000_000}
 MOST_FILES = 256
+MOST_LEVELS, LONGEST_PATH = 16, 255  # of a file's path within a solution, the latter in bytes
+MOST_MANIFEST_BYTES = 10_000  # tomllib's time and memory grow with the square of a dotted key's length
 RUNS = "runs"  # where the judge saves runs unless it is told otherwise
 PORTABLE_NAME = re.compile(r"\w[\w.+ -]*")
 
@@ -95,13 +97,23 @@ def solution_of_file(path: Path, source: bytes) -> Solution:
     return Solution(path, {LONE_FILE: source})
 
 
+def _toml(path: Path, content: bytes) -> dict[str, Any]:
+    if len(content) > MOST_MANIFEST_BYTES:
+        raise InputError(f"{path}: larger than the limit of {MOST_MANIFEST_BYTES:,} bytes")
+    try:
+        document = tomllib.loads(decoded(content, path))
+    except ValueError as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise nested_too_deeply(path) from None
+    require_within_limits(document, path)
+    return document
+
+
 def _manifest(path: Path, files: Mapping[str, bytes]) -> Manifest:
     if MANIFEST not in files:
         raise InputError(f"{path}: No such file or directory")
-    try:
-        manifest = validate(Manifest, tomllib.loads(decoded(files[MANIFEST], path)), path)
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: not valid TOML: {error}") from None
+    manifest = validate(Manifest, _toml(path, files[MANIFEST]), path)
     entry = PurePosixPath(manifest.entry.replace("\\", "/"))
     if entry.is_absolute() or ".." in entry.parts:
         raise InputError(f"{path}: the entry {manifest.entry} leaves the folder")
@@ -112,12 +124,22 @@ def _manifest(path: Path, files: Mapping[str, bytes]) -> Manifest:
     return manifest.model_copy(update={"entry": str(entry)})
 
 
+def _require_short_path(folder: Path, name: str) -> None:
+    if name.count("/") >= MOST_LEVELS:
+        raise InputError(f"{folder}: its folders are nested more than the limit of {MOST_LEVELS} levels")
+    if len(name.encode(errors="replace")) > LONGEST_PATH:
+        raise InputError(f"{folder}: the path {name[:40]}... is longer than the limit of {LONGEST_PATH} bytes")
+
+
 def solution_of_folder(folder: Path, files: Mapping[str, bytes]) -> Solution:
     _require_size(folder, sum(map(len, files.values())), "folder")
     if len(files) > MOST_FILES:
         raise InputError(f"{folder}: a solution may have {MOST_FILES} files")
     spellings: dict[str, str] = {}
     for name, content in files.items():
+        _require_short_path(folder, name)
+        if clash := next((parent for parent in PurePosixPath(name).parents if str(parent) in files), None):
+            raise InputError(f"{folder}: {clash} is both a file and a folder")
         if not all(PORTABLE_NAME.fullmatch(part) for part in name.split("/")):
             raise InputError(f'{folder}: "{name}" is no name that every system can store; use letters, digits, _ and -')
         if (other := spellings.setdefault(name.casefold(), name)) != name:
@@ -137,6 +159,7 @@ def _source_files(folder: Path, top: Path) -> Iterator[tuple[str, bytes]]:
     for path in sorted(folder.iterdir()):
         if not is_source(name := PurePosixPath(path.relative_to(top).as_posix())):
             continue
+        _require_short_path(top, str(name))
         if path.is_symlink() or not (path.is_dir() or path.is_file()):
             raise InputError(f"{path}: is a link or a special file; a solution has plain files only")
         yield from _source_files(path, top) if path.is_dir() else [(str(name), read_bytes(path))]
@@ -146,10 +169,20 @@ def is_solution_folder(path: Path) -> bool:
     return os.path.lexists(path / MANIFEST)
 
 
+def _read_folder(folder: Path) -> dict[str, bytes]:
+    """Stops at the file that passes a limit."""
+    files: dict[str, bytes] = {}
+    for name, content in _source_files(folder, folder):
+        files[name] = content
+        if len(files) > MOST_FILES or sum(map(len, files.values())) > MOST_BYTES["folder"]:
+            break
+    return files
+
+
 def read_solution(path: Path) -> Solution:
     path = path.parent if path.name == MANIFEST else path
     if path.is_dir():
-        return solution_of_folder(path, dict(itertools.islice(_source_files(path, path), MOST_FILES + 1)))
+        return solution_of_folder(path, _read_folder(path))
     return solution_of_file(path, read_bytes(path))
 
 
