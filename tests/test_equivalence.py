@@ -9,6 +9,8 @@ import libcst as cst
 import pytest
 
 import check_equivalence
+from kernelproof.solution.equivalence import is_same_program
+from kernelproof.solution.sources import solution_of_folder
 from support.archives import REPOSITORY, kernelproof
 
 
@@ -68,6 +70,59 @@ def differ_by_a_comment(line):
         "x = f.fn.__code__.co_consts",
         "x = f.src",
         "import linecache",
+        "x = open('kernels/submission.py').read()",
+        # A kernel's text, under whatever name the kernel has.
+        "x = f.fn.src",
+        "k = f\nx = k.raw_src",
+        "k = triton.jit(g)\nx = k.src",
+        "from triton import jit as j\nx = j(g).src",
+        "x = [k.src for k in (f,)]",
+        "x = getattr(f, 'src')",
+        "x = operator.attrgetter('fn.src')(f)",
+        "x = '{0.src}'.format(f)",
+        "x = f[grid](y).src.fn.src",
+        "x = f.parse()",
+        "x = hash(f)",
+        "x = vars(f)",
+        "@register\n@triton.jit\ndef g(): pass\nx = registered[0].src",
+        "match f:\n    case object(src=x): pass",
+        # Tracebacks and frames.
+        "x = traceback.format_exception(error)",
+        "from traceback import *",
+        "import traceback as t",
+        "x = inspect.stack()",
+        "from inspect import stack",
+        "x = error.__traceback__",
+        "x = repr(sys._getframe())",
+        "x = repr(f.fn.__code__)",
+        "x = caught[0].lineno",
+        # Computed text.
+        "x = eval('f.__d' + 'oc__')",
+        "run = exec",
+        "x = compile(text, '', 'eval')",
+        "x = builtins.eval(text)",
+        "x = getattr(f, '__d' + 'oc__')",
+        "x = getattr(f, f'__{part}__')",
+        "x = getattr(f, '__cod__'[::-1])",
+        "x = getattr(f, b'__doc__'.decode())",
+        "name = a + b\nx = getattr(f, name)",
+        "name = '__d'\nname += 'oc__'\nx = getattr(f, name)",
+        "names = []\nnames.append(a + b)\nx = [getattr(f, name) for name in names]",
+        "def get(o, name): return getattr(o, name)\nx = get(f, a + b)",
+        "def get(o, name): return getattr(o, name)\nx = get(f, name=a + b)",
+        "def get(o, *names): return getattr(o, names[0])\nx = get(f, a + b)",
+        "def get(name): return getattr(f, name)\nx = map(get, [a + b])",
+        "class C:\n    def __init__(self, name): self.x = getattr(f, name)\nC(a + b)",
+        "x = [getattr(f, name) for name in dir(f)]",
+        "get = getattr",
+        "x = f.__getattribute__(a + b)",
+        "x = operator.attrgetter(a + b)(f)",
+        "x = (a + b).format(f)",
+        "x = str.format(a + b, f)",
+        "x = globals()[a + b]",
+        "x = C.__dict__[a + b]",
+        "x = importlib.import_module(a + b)",
+        "x = sys.modules[__name__]",
     ],
 )
 def test_a_program_that_can_reach_its_text_is_compared_as_text(line):
@@ -75,10 +130,106 @@ def test_a_program_that_can_reach_its_text_is_compared_as_text(line):
 
 
 @pytest.mark.parametrize(
-    "line", ['x = "{} {a.b}".format(1, a=a)', "f[grid](copy.src)", 'print("no help in the source")']
+    "line",
+    [
+        'x = "{} {a.b}".format(1, a=a)',
+        "f[grid](copy.src)",
+        "from triton import jit\nf[grid](batch.src, src)",
+        'print("no help in the source")',
+        "model.eval()\nmode = 'eval'",
+        "x = torch.compile(model), re.compile('a'), torch.stack(xs), model.modules()",
+        "from torch import compile\nx = compile(model)",
+        "x = getattr(y, name)",
+        "x = [getattr(y, name) for name in ('q', 'k', 'v')]",
+        "x = [getattr(y, name) for name in y._fields]",
+        "x = getattr(self, f'weight_{index}')",
+        "@torch.no_grad()\ndef pick(y, name): return getattr(y, name)\nx = pick(torch.ones(1), 'T')",
+        "class C:\n    def __init__(self, name='relu'): self.act = getattr(F, name)\nC('gelu')",
+        "import inspect\nx = inspect.signature(g)",
+        "x = f.warmup(y).src.signature",
+        "x = f.warmup(y), '{ .reg .b32 src; mov.b32 src, $1; }'",
+        "x = 1  # type: int",
+        "x = torch.jit.script(g)  # type: ignore[misc]",
+    ],
 )
 def test_an_ordinary_program_is_not(line):
     assert differ_by_a_comment(line) is None
+
+
+def test_no_published_solution_is_compared_as_text():
+    lone = [[path] for path in REPOSITORY.glob("boards/*/submission.py")]
+    folders = [list(folder.rglob("*.py")) for folder in REPOSITORY.glob("boards/**/solution")]
+    reasons = [check_equivalence.text_reader(*map(check_equivalence.parse_file, paths)) for paths in lone + folders]
+    assert set(reasons) == {None}
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        ("# type: (int) -> int", "# type: (float) -> float"),
+        ("# nothing", "# type: (float) -> float"),
+        ("# type: (float) -> float", "# nothing"),
+        ("# nothing", "#type: (float) -> float"),
+        ("'Doc.'", "'''\n    # type: (float) -> float\n    '''"),
+    ],
+)
+def test_a_type_comment_counts_under_torchscript(a, b):
+    sources = (f"@torch.jit.script\ndef f(x):\n    {line}\n    return x\n".encode() for line in (a, b))
+    assert check_equivalence.first_difference(*(check_equivalence.parse(source, "test") for source in sources))
+
+
+@pytest.mark.parametrize(
+    ("main", "neighbour", "is_same"),
+    [
+        ("from part import k\nk[grid](x)", "@triton.jit\ndef k(): pass", True),
+        ("from part import k\nx = k.src", "@triton.jit\ndef k(): pass", False),
+        ("import part\nx = part.k.src", "@triton.jit\ndef k(): pass", False),
+        ("from part import g, name\nx = getattr(g, name)", "name = a + b", False),
+        ("from part import g\nx = torch.jit.script(g)", "def g(x): pass  # type: (int) -> None", False),
+    ],
+)
+def test_a_comment_counts_if_another_module_can_reach_it(main, neighbour, is_same):
+    def solution(comment):
+        files = {"solution.toml": "board = 'b'\nentry = 'main.py'", "main.py": main, "part.py": neighbour + comment}
+        return solution_of_folder(Path("s"), {name: text.encode() for name, text in files.items()})
+
+    assert is_same_program(solution(" # one"), solution(" # two")) == is_same
+
+
+@pytest.fixture
+def pair(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def compare(a, b, *options):
+        Path("a").write_bytes(a)
+        Path("b").write_bytes(b)
+        return kernelproof("equivalent", "a", "b", *options)
+
+    return compare
+
+
+def test_a_difference_in_the_text_alone_comes_with_its_reason(pair):
+    found = pair(b"# one\nx = __file__", b"# two\nx = __file__")
+    assert found.out == "DIFFERENT\nfirst at a:1 and b:1\ncomments and layout count, because line 2 names `__file__`\n"
+
+
+def test_the_diff_shows_comments_and_leaves_the_verdict_alone(pair):
+    found = pair(b"# one\nx = 1\n", b"x = 1\r\n# two\r\n", "--diff")
+    assert (found.status, found.out) == (0, "EQUIVALENT\n--- a\n+++ b\n@@ -1,2 +1,2 @@\n-# one\n x = 1\n+# two\n")
+
+
+def test_the_diff_sends_no_escapes_to_the_terminal(pair):
+    assert pair(b"", "# \x1b[2J\u202e".encode(), "--diff").out.endswith("+# \\x1b[2J\\u202e\n")
+
+
+def test_the_diff_in_json_has_the_lines_as_they_are(pair):
+    assert pair(b"", b"# \x1b", "--diff", "--json").json()["diff"] == ["--- a", "+++ b", "@@ -0,0 +1,1 @@", "+# \x1b"]
+
+
+def test_a_diff_that_runs_out_of_steps_still_has_every_change(pair, monkeypatch):
+    monkeypatch.setattr("kernelproof.solution.diff.MOST_STEPS", 0)
+    lines = pair(b"a\nb\nc\nd\ne\n", b"a\nB\nc\nD\ne\n", "--diff", "--json").json()["diff"][3:]
+    assert lines == [" a", "-b", "-c", "-d", "-e", "+B", "+c", "+D", "+e"]
 
 
 def test_the_script_works_when_copied_out_alone(tmp_path):

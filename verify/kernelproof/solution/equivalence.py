@@ -2,7 +2,7 @@
 
 import ast
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import check_equivalence
 from kernelproof.records.files import content_digest, sha256
@@ -30,9 +30,10 @@ def program_digest(solution: Solution) -> str:
     return content_digest({"entry": solution.entry, "files": files})
 
 
-def _reads_text(tree: ast.Module) -> bool:
-    reads_docstrings = not check_equivalence.DOCSTRING_READERS.isdisjoint(check_equivalence.tokens(tree).texts)
-    return reads_docstrings or check_equivalence.reads_its_text(tree)
+def _may_read_one_another(trees: Collection[ast.Module]) -> bool:
+    """They are taken together, as one module may define a kernel or compute a name, and another use it."""
+    texts = (text for tree in trees for text in check_equivalence.tokens(tree).texts)
+    return not check_equivalence.DOCSTRING_READERS.isdisjoint(texts) or bool(check_equivalence.text_reader(*trees))
 
 
 def differences(solution: Solution, judged: Solution) -> Iterator[str]:
@@ -43,7 +44,7 @@ def differences(solution: Solution, judged: Solution) -> Iterator[str]:
         yield f"{solution.path}: does not have the judged solution's files and entry"
         return
     trees, judged_trees = solution.trees(), judged.trees()
-    is_textual = len(trees) > 1 and any(map(_reads_text, trees.values()))  # one module may read another's text
+    is_textual = len(trees) > 1 and any(_may_read_one_another(side.values()) for side in (trees, judged_trees))
     for name in files:
         if name in trees and (found := check_equivalence.first_difference(trees[name], judged_trees[name])):
             yield f"{solution.where(name)}:{found.line_a} differs from line {found.line_b} of the judged file"
