@@ -16,6 +16,7 @@ from kernelproof.errors import InputError, Refusal
 COMMANDS = (
     "verify",
     "equivalent",
+    "redact",
     "judge",
     "profile",
     "score",
