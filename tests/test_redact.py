@@ -36,6 +36,7 @@ def redact(tmp_path, monkeypatch):
         (b'def f():\n  "secret"\n  "next"\n', b'def f():\n  """"""\n  "next"\n'),
         (b'def f():\n  "open"\n', b'def f():\n  "open"\n'),
         (b"\xef\xbb\xbfx = 1  # secret\r\ny = 2\n# secret\r\nz = 3", b"\xef\xbb\xbfx = 1\r\ny = 2\nz = 3"),
+        (b"x = 1  # open\\\n", b"x = 1  # open\\\n"),
         (b"# secret\rx = 1\r", b"x = 1\r"),
         (b"# coding: latin-1\nx = '\xe9'  # secret\n", b"# coding: latin-1\nx = '\xe9'\n"),
     ],
@@ -88,9 +89,11 @@ def test_the_original_is_not_replaced_under_any_name(redact, make):
         (b"x = 1", ["--out", "run.json"], "ends in .py"),
         (b"x = (", [], "not valid Python"),
         (b"x = 1" + b" + 1" * 900, [], "nested too deeply"),
+        (b"x = a" + b" and a" * 20_000, [], "nested too deeply"),
+        (b"import a" + b".a" * 1000, [], "limit is 200 levels"),
         (b"#" * 1_000_001, [], "limit of 1,000,000 bytes"),
     ],
-    ids=["pattern", "out", "syntax", "depth", "size"],
+    ids=["pattern", "out", "syntax", "sums", "conditions", "dots", "size"],
 )
 def test_bad_input_gets_one_line(redact, source, options, words):
     redact(source, *options).assert_one_line(2, words)

@@ -29,12 +29,12 @@ def redact(file: Path, pattern: PatternOption = None, out: OutOption = None, as_
     """Write an equivalent copy of a Python file without the comments and docstrings that match a pattern."""
     from kernelproof.solution.redaction import redacted  # libcst is slow to import, and `--help` loads every command
 
-    copy = redacted(file, [_compiled(text) for text in pattern or [""]])
-    out = out or file.with_suffix(".redacted.py")
+    out = out or file.parent / f"{file.stem}.redacted.py"
     # What is there may be the original under another name, or another file's original.
     if os.path.lexists(out) or os.path.lexists(os.path.realpath(out)):
         raise InputError(f"{out}: exists, and redact replaces no file; delete it, or give --out a new name")
     require_writable_file(out, ".py")
+    copy = redacted(file, [_compiled(text) for text in pattern or [""]])
     write_file(out, copy.content)
     if as_json:
         print_json({"out": str(out), "equivalent": True, "comments": copy.comments, "docstrings": copy.docstrings})

@@ -12,6 +12,7 @@ from kernelproof.records import format_1
 from kernelproof.records.base import Overhead, ProtocolId, Record, require_times
 
 Floats = NDArray[np.float64]
+Times = Annotated[list[int | float], Field(fail_fast=True)]  # describing each of many faults takes gigabytes
 
 # The bootstrap draws every sample a thousand times, and holds one case's draws at once.
 MOST_CASES = 1000
@@ -60,8 +61,8 @@ class Timing(Record):
 
     name: str = ""
     case: CaseId
-    baseline_runs_ns: list[int | float]
-    runs_ns: list[int | float]
+    baseline_runs_ns: Times
+    runs_ns: Times
     replay_overhead: Overhead
 
     @model_validator(mode="after")
@@ -88,7 +89,7 @@ class Timing(Record):
 class Timings(Record):
     """Any run, ours or the challenge's, as far as scoring reads it."""
 
-    benchmarks: Annotated[list[Timing], Field(min_length=1)]
+    benchmarks: Annotated[list[Timing], Field(min_length=1, fail_fast=True)]
     bootstrap_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     protocol: ProtocolId = ProtocolId.model_validate(format_1.PROTOCOL)
 

@@ -1,5 +1,6 @@
 """A copy of a file without some of its comments and docstrings, which is still the same program."""
 
+import ast
 import re
 import warnings
 from collections.abc import Sequence
@@ -14,10 +15,10 @@ from kernelproof.errors import InputError, Refusal
 from kernelproof.solution.sources import MOST_BYTES, declared_board
 
 CODING_LINE = re.compile(r"#.*?coding[:=][ \t]*[-\w.]+")  # PEP 263
+MOST_LEVELS = 200  # libcst recurses, and its parser crashes where it runs out of stack
 EMPTY_DOCSTRING = cst.Expr(cst.SimpleString('""""""'))
 
 Definition = TypeVar("Definition", cst.FunctionDef, cst.ClassDef)
-Block = TypeVar("Block", cst.Module, cst.IndentedBlock)
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class _Remover(cst.CSTTransformer):
             return [EMPTY_DOCSTRING, *line[1:]]
         return list(line[1:])
 
-    def _without_docstring(self, block: Block) -> Block:
+    def _without_docstring(self, block: cst.Module | cst.IndentedBlock) -> cst.Module | cst.IndentedBlock:
         if not (block.body and self._matches(_text_of(block.body[0]))):
             return block
         line, later = cst.ensure_type(block.body[0], cst.SimpleStatementLine), block.body[1:]
@@ -111,7 +112,24 @@ class _Remover(cst.CSTTransformer):
         return self._definition(node)
 
     def leave_Module(self, original: cst.Module, node: cst.Module) -> cst.Module:
-        return self._without_docstring(node)
+        return cst.ensure_type(self._without_docstring(node), cst.Module)
+
+
+def _levels(tree: ast.Module) -> int:
+    """As libcst nests them, where each `and`, `or` and `for` of an expression and each dot of an import is one more."""
+    deepest = 0
+    pending: list[tuple[ast.AST, int]] = [(tree, 0)]
+    while pending:
+        node, level = pending.pop()
+        match node:
+            case ast.BoolOp(values=parts):
+                level += len(parts)
+            case ast.alias(name=path) | ast.ImportFrom(module=str(path)):
+                level += path.count(".")
+        level += len(getattr(node, "generators", ()))
+        deepest = max(deepest, level)
+        pending += ((child, level + 1) for child in ast.iter_child_nodes(node))
+    return deepest
 
 
 def _removed(source: bytes, path: Path, patterns: Sequence[re.Pattern[str]]) -> Redacted:
@@ -119,12 +137,12 @@ def _removed(source: bytes, path: Path, patterns: Sequence[re.Pattern[str]]) -> 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of odd escapes in a docstring
             module = cst.parse_module(source)
-            if source.endswith(b"\r"):  # libcst does not see this line end, and would drop it
+            if source.endswith((b"\n", b"\r")):  # libcst would drop a lone CR, or a line end after a backslash
                 module = module.with_changes(has_trailing_newline=True)
             remover = _Remover(patterns, _directives(module))
             return Redacted(module.visit(remover).bytes, remover.comments, remover.docstrings)
     except RecursionError:
-        raise InputError(f"{path}: an expression is nested too deeply to be redacted") from None
+        raise InputError(f"{path}: nested too deeply to be redacted") from None
     except (cst.ParserSyntaxError, cst.CSTValidationError, SyntaxError, UnicodeError) as error:
         raise InputError(f"{path}: libcst cannot read it: {str(error).splitlines()[0]}") from None
 
@@ -135,6 +153,8 @@ def redacted(path: Path, patterns: Sequence[re.Pattern[str]]) -> Redacted:
     if len(source) > MOST_BYTES["file"]:
         raise InputError(f"{path}: larger than the limit of {MOST_BYTES['file']:,} bytes")
     tree = check_equivalence.parse(source, str(path))
+    if _levels(tree) > MOST_LEVELS:
+        raise InputError(f"{path}: nested too deeply to be redacted; the limit is {MOST_LEVELS} levels")
     copy = _removed(source, path, patterns)
 
     refusal = f"{path}: the copy would not be equivalent, so none was written"
