@@ -9,6 +9,7 @@ import pytest
 
 from kernelproof.plugin.registry import load_board, plugin_entries
 from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof, last_rerun, snapshot
+from support.boards import install
 from support.made_up import made_up_run
 from support.signing import needs_ssh
 

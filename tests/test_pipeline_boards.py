@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.guards.memory import tensors_in
 from kernelproof.plugin.checks import compare
+from kernelproof.plugin.problem import Setting
 from kernelproof.plugin.registry import find_board
 from kernelproof.shipped.pipelines.problem import Pipeline
 from kernelproof.shipped.rmsnorm_fp8_linear.problem import Fp8Linear

@@ -20,7 +20,7 @@ from kernelproof.archive.update import Changes, changing, result_bytes
 from kernelproof.errors import InputError, Refusal
 from kernelproof.plugin.registry import board_names, find_board
 from kernelproof.records.board import BoardRecord
-from kernelproof.records.files import content_digest, read_bytes, read_record, sha256, to_json
+from kernelproof.records.files import SURROGATE, content_digest, read_bytes, read_record, sha256, to_json
 from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
@@ -40,7 +40,6 @@ from kernelproof.solution.packed import extract, pack
 from kernelproof.solution.sources import Solution
 
 BOARD_NAME = re.compile(r"\w[\w-]*")
-SURROGATE = re.compile("[\ud800-\udfff]")  # which Python makes of an argument's bytes that are not UTF-8
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kernelproof.archive.comparison import compare_runs
 from kernelproof.cli.options import JsonFlag
-from kernelproof.cli.output import print_json, print_table
+from kernelproof.cli.output import print_json, print_lines, print_table
 from kernelproof.report.tables import Table, microseconds, times
 
 
@@ -18,4 +18,4 @@ def compare(a: Path, b: Path, as_json: JsonFlag = False) -> None:
         return
     rows = [[case.case, microseconds(case.a_ns), microseconds(case.b_ns), times(case.b_over_a)] for case in cases]
     print_table(Table(["Case", "A (us)", "B (us)", "B over A"], rows))
-    print(f"\nspeedup: A {times(left.speedup)}, B {times(right.speedup)}")
+    print_lines("", f"speedup: A {times(left.speedup)}, B {times(right.speedup)}")

@@ -8,7 +8,7 @@ import typer
 
 from kernelproof.archive.scores import rescore
 from kernelproof.cli.options import JsonFlag
-from kernelproof.cli.output import print_json, print_table
+from kernelproof.cli.output import print_json, print_lines, print_table
 from kernelproof.errors import Refusal
 from kernelproof.report.tables import Table, microseconds, times
 
@@ -27,7 +27,7 @@ def score(run: Annotated[Path, typer.Argument(metavar="RUN.json")], as_json: Jso
         rows = [[name, microseconds(c.baseline_ns), microseconds(c.median_ns), times(c.speedup)] for name, c in cases]
         print_table(Table(["Case", "Baseline (us)", "Time (us)", "Speedup"], rows))
         low, high = scored.interval
-        print(f"\nspeedup {scored.speedup:.6f}x, 95% interval {low:.4f} to {high:.4f}", end="")
-        print(f", score {score_us:.1f} us" if score_us else "")
+        in_us = f", score {score_us:.1f} us" if score_us else ""
+        print_lines("", f"speedup {scored.speedup:.6f}x, 95% interval {low:.4f} to {high:.4f}{in_us}")
     if found.faults:
         raise Refusal(f"{run}: {found.faults[0]}")
