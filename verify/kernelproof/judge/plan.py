@@ -12,6 +12,7 @@ from kernelproof.plugin.board import Board, Case, numbered
 from kernelproof.plugin.description import Params, bounds_of, describe
 from kernelproof.records.board import HIDDEN_CASES, HiddenCases
 from kernelproof.records.run import Mode
+from kernelproof.records.timings import require_scorable
 from kernelproof.rules.protocols.table import present_protocol
 
 QUICK_REPETITIONS = 10
@@ -94,6 +95,10 @@ def _everything(board: Board, on_cpu: bool, seed: int) -> Plan:
     timed = [dataclasses.replace(case, repetitions=protocol.repetitions or case.repetitions) for case in scored]
     if case := next((case for case in timed if case.repetitions < 2), None):
         raise InputError(f'{board.name} must give its case "{case.name}" two repetitions or more')
+    try:
+        require_scorable([case.repetitions for case in timed])
+    except ValueError as error:
+        raise InputError(f"{board.name} {error}") from None
     return Plan(
         "full" if scored else "cpu",
         list(tests),

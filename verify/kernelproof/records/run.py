@@ -22,7 +22,7 @@ from kernelproof.records.base import (
     Timestamp,
     require_times,
 )
-from kernelproof.records.timings import CaseId, Samples, Timing
+from kernelproof.records.timings import CaseId, Samples, Timing, require_scorable
 from kernelproof.records.tracks import Track
 
 Form = Literal["file", "folder"]  # of a solution
@@ -143,6 +143,11 @@ class Run(Document):
     def _names_its_board(self) -> Self:
         if (self.board_digest is None) == (self.format_version >= 3):
             raise ValueError("a run has a board_digest from format 3 on, and none before")
+        return self
+
+    @model_validator(mode="after")
+    def _is_within_the_limits(self) -> Self:
+        require_scorable([len(benchmark.runs_ns) for benchmark in self.benchmarks])
         return self
 
     @property

@@ -23,6 +23,8 @@ def require_scorable(sample_counts: Sequence[int]) -> None:
     """Takes the number of samples in each case of a run."""
     if len(sample_counts) > MOST_CASES:
         raise ValueError(f"has {len(sample_counts):,} cases; the limit is {MOST_CASES:,}")
+    if max(sample_counts, default=0) > MOST_SAMPLES_OF_A_CASE:
+        raise ValueError(f"has a case of {max(sample_counts):,} samples; the limit is {MOST_SAMPLES_OF_A_CASE:,}")
     if sum(sample_counts) > MOST_SAMPLES:
         raise ValueError(f"has {sum(sample_counts):,} samples of each side; the limit is {MOST_SAMPLES:,}")
 
