@@ -70,7 +70,7 @@ def test_each_shortfall_fails_a_record_that_passes_without_it(shortfall):
 
 
 def serving_link(archive):
-    return next(link for link in kernelproof("verify", archive, "--json").json()["links"] if link["link"] == "serving")
+    return links_of(archive, "--history")["serving"]
 
 
 def test_a_changed_sample_breaks_the_link(archive):
@@ -105,7 +105,7 @@ def test_the_link_says_which_records_are_of_the_published_kernels_and_publishing
     for digest in (published, "0" * 64):
         publish_serving(record_with().model_copy(update={"ast_digest": digest}), archive_at(layer_archive))
     assert kernelproof("publish", judge_output(tmp_path, SERVED_BOARD), "--archive", layer_archive).status == 0
-    detail = links_of(layer_archive, "--history")["serving"]["detail"]
+    detail = serving_link(layer_archive)["detail"]
     assert (detail.count("passed: "), detail.count("with other kernels")) == (2, 1)
 
 

@@ -11,6 +11,7 @@ from kernelproof.shipped.rmsnorm_fp8_linear import cases, starter
 NUDGE = 2**-21  # a few FP32 roundings, by which two honest ways to compute a quotient differ
 MOST_LEFT_TO_TIES = 0.7  # of the tolerance
 MOST_DRAWS = 20
+MANY_ROWS = 16
 
 
 def _rounded_and_doubt(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -48,10 +49,10 @@ class Fp8Linear(Pipeline):
         return {name: tensor.bfloat16() for name, tensor in data.items()}
 
     def draw(self, case: Case, seed: int) -> Trial:
-        """A case that is only checked is drawn again while it hangs on ties. The timed ones are too large to."""
+        """Draws again while the inputs hang on ties. A workload is checked as a whole, so in many rows they even out."""
         for attempt in range(MOST_DRAWS):
             trial = super().draw(case, seed + attempt)
-            if case.load or not hangs_on_ties(trial.data):
+            if (case.load and case.params["m"] >= MANY_ROWS) or not hangs_on_ties(trial.data):
                 break
         return trial
 
