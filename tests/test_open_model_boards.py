@@ -14,7 +14,7 @@ from kernelproof.shipped.challenge import nvfp4
 from kernelproof.shipped.fp4_experts.cases import MODELS
 from kernelproof.shipped.fp4_experts.inputs import make_inputs
 from support.interpreted import run_on_the_cpu, run_python
-from support.pipelines import problem_of
+from support.solutions import problem_of
 from support.suites import OPEN_MODELS
 
 CPU = torch.device("cpu")

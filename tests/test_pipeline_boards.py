@@ -11,7 +11,7 @@ from kernelproof.judge.guards.memory import tensors_in
 from kernelproof.plugin.checks import compare
 from kernelproof.plugin.registry import find_board
 from support.odd_shapes import assert_holds
-from support.pipelines import problem_of
+from support.solutions import problem_of
 from support.suites import PIPELINES
 
 CODES = "packed << 4 >> 4, packed >> 4"

@@ -1,9 +1,5 @@
 """The library's solutions to the seven pipelines, and the published one to `small_ops`."""
 
-import importlib
-import sys
-from unittest import mock
-
 import pytest
 import torch
 
@@ -15,8 +11,8 @@ from support import pipelines
 from support.archives import REPOSITORY, kernelproof
 from support.interpreted import run_interpreted
 from support.odd_shapes import assert_holds
-from support.pipelines import solution_of
 from support.sm90 import compiling
+from support.solutions import problem_of, solution_of
 from support.suites import PIPELINES
 
 CHECKS = ["any_shape_and_stride", "paths_of_large_batches", "autograd", "wrong_arguments"]
@@ -36,14 +32,12 @@ def test_the_triton_solution_solves_small_ops(tmp_path):
     assert outcome.status == 0, outcome
 
 
-def test_the_solution_of_small_ops_compiles_for_hopper(monkeypatch):
+def test_the_solution_of_small_ops_compiles_for_hopper():
     """The interpreter takes annotations that the compiler refuses."""
-    monkeypatch.syspath_prepend(SMALL_OPS)
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the folder is part of the archive
-    problem = pipelines.problem_of("small_ops")
-    with mock.patch.dict(sys.modules), compiling((launches := []).append):
+    problem = problem_of("small_ops")
+    with compiling((launches := []).append):
         for case in find_board("small_ops").small:
-            importlib.import_module("main").kernel_fn(problem.draw(case, seed=0).data)
+            solution_of("small_ops")(problem.draw(case, seed=0).data)
     assert [launch.compiled.name for launch in launches] == [f"_{op}_kernel" for op in OPERATIONS]
 
 
@@ -61,7 +55,7 @@ def test_on_the_gpu(check):
 @pytest.mark.gpu
 @pytest.mark.parametrize("board", PIPELINES)
 def test_every_workload_is_right_on_the_gpu_and_a_planned_launch_gives_the_same(board):
-    problem = pipelines.problem_of(board, "cuda")
+    problem = problem_of(board, "cuda")
     for case in find_board(board).scored:
         trial = problem.draw(case, seed=0)
         assert_holds(trial.check(trial.data, first := solution_of(board)(trial.data)))
@@ -71,7 +65,7 @@ def test_every_workload_is_right_on_the_gpu_and_a_planned_launch_gives_the_same(
 @pytest.mark.gpu
 def test_a_tokens_ties_between_two_fp8_codes_mostly_go_the_references_way():
     """With the norm cancelled instead of rounded step by step, a simulation has some 180 rows that far off."""
-    problem = pipelines.problem_of("rmsnorm_fp8_linear", "cuda")
+    problem = problem_of("rmsnorm_fp8_linear", "cuda")
     far = 0
     for seed in range(40):
         data = problem.draw(Case("ties", {"m": 1000, "k": 1024, "n": 256}), seed).data
@@ -85,7 +79,7 @@ def test_a_tokens_ties_between_two_fp8_codes_mostly_go_the_references_way():
 )
 def test_each_kernel_compiles_for_hopper_without_spills(board, workload):
     with compiling((launches := []).append):
-        solution_of(board)(pipelines.problem_of(board).draw(find_board(board).scored[workload - 1], seed=0).data)
+        solution_of(board)(problem_of(board).draw(find_board(board).scored[workload - 1], seed=0).data)
     assert launches
     for launch in launches:
         assert launch.registers_and_spills()[1] == 0 and not launch.garbles_e4m3(), launch.compiled.name

@@ -13,8 +13,8 @@ from cuda.bindings.driver import CUlaunchConfig
 from kernelproof.judge.guards.memory import tensors_in
 from kernelproof.plugin.registry import find_board
 from muse_kernels.pipelines import driver
-from support.pipelines import problem_of, solution_of
 from support.sm90 import compiling
+from support.solutions import problem_of, solution_of
 from support.suites import PIPELINES
 
 C_TYPES = {"u64": ctypes.c_uint64, "u32": ctypes.c_int32, "f32": ctypes.c_float}

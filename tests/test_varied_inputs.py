@@ -11,7 +11,7 @@ from kernelproof.plugin.board import VARIATIONS, Case, Work, varying
 from kernelproof.plugin.problem import Setting, Trial
 from kernelproof.plugin.registry import find_board
 from support.boards import install_scaffold
-from support.pipelines import problem_of
+from support.solutions import problem_of
 from support.submissions import judge
 from support.suites import SHIPPED
 

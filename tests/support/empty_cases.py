@@ -1,13 +1,19 @@
 """The boards' arguments at full size but with nothing in them, which is enough to compile kernels."""
 
+import functools
 import math
 
 import torch
 
+from kernelproof.shipped.fp4_experts import cases as expert_cases
+from kernelproof.shipped.fp4_experts import inputs as expert_inputs
 from kernelproof.shipped.muse_attention_decode.cases import HEADS
 from kernelproof.shipped.muse_bf16_proj.cases import SHAPES, output_width
+from kernelproof.shipped.paged_gqa import cases as gqa_cases
+from kernelproof.shipped.paged_gqa import inputs as gqa_inputs
+from muse_kernels.boards import fp4_experts
 
-BF16 = torch.bfloat16
+BF16, CPU = torch.bfloat16, torch.device("cpu")
 
 
 def attention_data(batch, ctx, layer, heads="tp8", q_len=1, spread="fixed", page=64, **_):
@@ -60,3 +66,32 @@ def arguments(board, kernels, params):
         routing=kernels.Routing(torch.empty(256), torch.empty(4096)),
     )
     return attention_data(**params), state
+
+
+@functools.cache
+def _repeated_expert(model):
+    """One expert is really drawn and packed, because its scales choose the kernel. It stands for all of a GPU's."""
+    sizes = expert_cases.MODELS[model]
+    weights = expert_inputs.make_weights(CPU, {model: sizes._replace(experts=expert_cases.GPUS)})
+    experts = fp4_experts.prepare(weights)[model]
+
+    def repeated(matrices):
+        return matrices._make(None if x is None else x.expand(sizes.local_experts, *x.shape[1:]) for x in matrices)
+
+    return experts._replace(gate_up=repeated(experts.gate_up), down=repeated(experts.down))
+
+
+def _fp4_experts_arguments(model, tokens):
+    data = expert_inputs.make_inputs(CPU, expert_cases.MODELS[model], 0, model, tokens)
+    return data, {model: _repeated_expert(model)}
+
+
+def _paged_gqa_arguments(layer, requests, context):
+    """The launch follows from the page table's size and not the cache's, so the cache is that of a short context."""
+    data = gqa_inputs.make_inputs(CPU, 0, layer, requests, context=2)
+    _, longest = gqa_cases.length_range(requests, context)
+    return (data | {"page_table": torch.empty(requests, longest + 1, dtype=torch.int32)},)
+
+
+# From a scored case's parameters to the library's arguments. The real ones take gigabytes.
+OPEN_MODELS = {"fp4_experts": _fp4_experts_arguments, "paged_gqa": _paged_gqa_arguments}

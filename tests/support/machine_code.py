@@ -1,49 +1,103 @@
-"""Prints a digest of the machine code of every kernel that the boards and a server's prefill launch.
+"""Prints a digest of every launch in the shipped boards' scored cases and in a server's prefill. It needs no GPU.
 
-Run `python -m support.machine_code` in `tests/` before and after a change that should alter no instruction.
+Run `python -m support.machine_code [NAME ...]` in `tests/` before and after a change that should alter no
+instruction, and compare the two outputs with `diff`.
 """
 
+import argparse
+import functools
 import hashlib
-import importlib
 import re
+from unittest import mock
 
 import torch
 import triton
 
 from kernelproof.judge.runner.compile_pool import compiling_in_parallel
-from support.empty_cases import arguments
+from kernelproof.plugin.board import CHALLENGE
+from kernelproof.plugin.registry import find_board
+from support import empty_cases
 from support.served_kernels import LIBRARY, prefill
 from support.sm90 import compiling
-from support.suites import BOARDS
+from support.solutions import problem_of, solution_of
+from support.suites import SHIPPED
+
+PREFILL = "prefill"
+NAMES = [*SHIPPED, PREFILL]
+_ENCODINGS = {}  # by a compiled kernel's hash, because many cases share a kernel and disassembling is slow
+
+
+def _encodings(launch):
+    if launch.compiled.hash not in _ENCODINGS:
+        _ENCODINGS[launch.compiled.hash] = re.findall(r"/\* (0x\w{16}) \*/", launch.sass())
+    assert _ENCODINGS[launch.compiled.hash], "cuobjdump printed no instructions"
+    return _ENCODINGS[launch.compiled.hash]
+
+
+def _numbers(value, kind):
+    """The numbers in an argument that reach the kernel at run time. Constants are in the instructions already."""
+    if isinstance(kind, tuple):
+        return [number for field in zip(value, kind, strict=True) for number in _numbers(*field)]
+    return [value] if kind != "constexpr" and isinstance(value, int | float) else []
 
 
 def digest(launch):
-    """Of the encoded instructions and the launch's shape. Names and line numbers are left out."""
-    encodings = re.findall(r"/\* (0x\w{16}) \*/", launch.sass())
-    assert encodings
-    metadata = launch.compiled.metadata
-    return hashlib.sha256(repr((encodings, launch.grid, metadata.num_warps, metadata.shared)).encode()).hexdigest()[:12]
+    """Hashes the encoded instructions, the launch's shape and its scalar arguments, but no name or line number."""
+    metadata, signature = launch.compiled.metadata, launch.compiled.src.signature
+    grid = (*launch.grid, 1, 1)[:3]
+    shape = grid, metadata.num_warps, metadata.num_ctas, metadata.shared, metadata.launch_pdl
+    numbers = _numbers([launch.arguments.get(name) for name in signature], tuple(signature.values()))
+    return hashlib.sha256(repr((_encodings(launch), shape, numbers)).encode()).hexdigest()[:12]
 
 
-def calls():
-    for name, board in BOARDS.items():
-        kernel_fn = importlib.import_module(f"muse_kernels.boards.{name}").kernel_fn
-        for case in board.scored:
-            yield f"{name}, {case.name}", kernel_fn, arguments(name, LIBRARY, case.params)
-    yield "prefill", prefill, ()
+def _arguments(board, case):
+    if board.suite == CHALLENGE:
+        return empty_cases.arguments(board.name, LIBRARY, case.params)
+    if build := empty_cases.OPEN_MODELS.get(board.name):
+        return build(**case.params)
+    problem = problem_of(board.name)
+    assert problem.weights is None, f"a CPU scales the weights of {board.name} down; add it to support.empty_cases"
+    return (problem.draw(case, seed=0).data,)
+
+
+def calls(name):
+    """Yields a label and a function of no arguments for each call."""
+    if name == PREFILL:
+        yield PREFILL, prefill
+        return
+    board = find_board(name)
+    for case in board.scored:
+        yield f"{name}, {case.name}", functools.partial(solution_of(name), *_arguments(board, case))
+
+
+def without_cublas():
+    """Its kernels are not ours, and a CPU would take minutes over their products."""
+    return mock.patch.object(torch, "mm", lambda *_, out: out)
+
+
+def lines(name):
+    """One line for each call, with the digests of its launches in their order."""
+    labelled = dict(calls(name))
+    with without_cublas(), compiling(lambda _: None), compiling_in_parallel():
+        for call in labelled.values():
+            call()
+    for label, call in labelled.items():
+        with without_cublas(), compiling((launches := []).append):
+            call()
+        yield f"{label}: {' '.join(map(digest, launches)) or 'no kernel of ours'}"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m support.machine_code", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; all by default")
+    names = parser.parse_args().names or NAMES
+    if unknown := [name for name in names if name not in NAMES]:
+        parser.error(f'unknown name "{unknown[0]}"; the names are {", ".join(NAMES)}')
+    print("Triton", triton.__version__)
+    for name in names:
+        for line in lines(name):
+            print(line, flush=True)
 
 
 if __name__ == "__main__":
-    print("Triton", triton.__version__)
-    torch.mm = lambda *_, out: out
-    with compiling(lambda _: None), compiling_in_parallel():
-        for _, function, own in calls():
-            function(*own)
-    digests = {}
-    for label, function, own in calls():
-        with compiling((launches := []).append):
-            function(*own)
-        for launch in launches:
-            if (key := (launch.compiled.hash, launch.grid)) not in digests:
-                digests[key] = digest(launch)
-        print(f"{label}:", *(digests[launch.compiled.hash, launch.grid] for launch in launches))
+    main()

@@ -1,7 +1,5 @@
 """The pipelines' kernels and public functions, on whichever device the caller has."""
 
-import importlib
-import pkgutil
 from random import Random
 from unittest import mock
 
@@ -13,11 +11,12 @@ import muse_kernels
 from kernelproof.judge.guards.memory import tensors_in
 from kernelproof.plugin.board import Case
 from kernelproof.plugin.checks import compare
-from kernelproof.plugin.problem import Draws, Setting
+from kernelproof.plugin.problem import Draws
 from kernelproof.plugin.registry import find_board
 from muse_kernels.pipelines import tiles
 from muse_kernels.pipelines.int4_experts import launches as int4_launches
 from support.odd_shapes import assert_holds
+from support.solutions import problem_of
 from support.suites import PIPELINES
 
 # Past one step of each loop and one tile of each axis, and the smallest that there is.
@@ -34,14 +33,6 @@ ODD_SHAPES = {
     "int4_swiglu_experts": [{"tokens": 1, "width": 32, "inner": 160, "experts": 7, "top_k": 1}],
     "variable_route_experts": [{"tokens": 35, "edges": 2100, "width": 3, "outputs": 9, "experts": 2}],
 }
-
-
-def problem_of(name, device="cpu"):
-    return pkgutil.resolve_name(find_board(name).problem)(Setting(torch.device(device), seed=0))
-
-
-def solution_of(board):
-    return importlib.import_module(f"muse_kernels.boards.{board}").kernel_fn
 
 
 def call(name, data):

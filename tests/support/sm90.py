@@ -64,7 +64,7 @@ def compiling(on_launch):
     def run(self, *args, grid, warmup, **options):
         compiled = real_run(self, *args, grid=grid, warmup=True, **options)
         if compiled and not warmup:
-            on_launch(Launch(compiled, tuple(grid), dict(zip(self.arg_names, args, strict=False))))
+            on_launch(Launch(compiled, tuple(grid), dict(zip(self.arg_names, args, strict=False), **options)))
         return compiled
 
     triton.runtime.driver.set_active(CompileOnlyDriver())
