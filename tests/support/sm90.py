@@ -34,7 +34,10 @@ class Launch:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(self.compiled.asm["cubin"])
             cubin.flush()
-            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, cubin.name], text=True)
+            command = [triton.knobs.nvidia.cuobjdump.path, flag, cubin.name]
+            finished = subprocess.run(command, capture_output=True, text=True)  # it warns of every file's format
+        assert finished.returncode == 0, finished.stderr
+        return finished.stdout
 
     def sass(self):
         return self._cuobjdump("-sass")
