@@ -26,7 +26,7 @@ from kernelproof.judge.audits.serving.client import Client, ask_server
 from kernelproof.judge.host.process import kill_group
 from kernelproof.plugin.problem import Draws
 from kernelproof.rules.serving import DISTANCE_FACTOR, logprob_distance
-from muse_kernels.sglang_adapter import SWITCH
+from muse_kernels.servers.sglang import SWITCH
 
 WIDTH, BATCHES, CONTEXT, STEPS = 2880, (1, 16, 32), 4000, 100
 LAYERS = {"answers": 4, "times": 36}  # random layers magnify any rounding, so answers are compared after a few
@@ -89,7 +89,7 @@ def run_scheduler(*arguments: Any, **options: Any) -> None:
 
     loader.initialize_dummy_weights = fill_weights
     if os.environ[ROLE] == "broken":
-        mock.patch("muse_kernels.sglang_adapter.marlin.local_ids", lambda ids, _: ids.int() ^ 1).start()
+        mock.patch("muse_kernels.api.serving.experts.local_ids", lambda ids, _: ids.int() ^ 1).start()
     folder, task = Path(sys.argv[1]), sys.argv[2]
     (folder / "ready").touch()
     while task == "times" and not (folder / "turn").exists():

@@ -13,13 +13,13 @@ from packaging.requirements import Requirement
 
 from kernelproof.judge.audits.serving.audit import parts_in
 from kernelproof.plugin.checks import compare
-from muse_kernels import sglang_adapter
+from muse_kernels.servers import sglang as adapter
 from support.archives import REPOSITORY
 from support.interpreted import run_on_the_cpu, run_python
 from support.odd_shapes import assert_holds
 
 
-@pytest.fixture(params=sglang_adapter.SGLANG_VERSIONS)
+@pytest.fixture(params=adapter.SGLANG_VERSIONS)
 def sources(request):
     """What to put on the path for that release."""
     if (folder := Path(sys.prefix, f"sglang-{request.param}")).is_dir():
@@ -64,7 +64,7 @@ def test_two_ranks_give_what_one_does_and_what_sglangs_own_steps_do(sources, tmp
 @pytest.mark.parametrize(
     ("argument", "reason", "parts"),
     [
-        ("enable_deterministic_inference=True", "deterministic mode is on", sglang_adapter.PARTS),
+        ("enable_deterministic_inference=True", "deterministic mode is on", adapter.PARTS),
         ("enable_memory_saver=True", "replace its weights", ("linear", "experts", "layer")),
     ],
 )
@@ -96,24 +96,24 @@ def test_the_kernels_extra_admits_whatever_sglang_pins(sources):
 
 def test_sglang_can_find_the_plugin_and_loading_it_imports_no_torch():
     (entry,) = importlib.metadata.entry_points(group="sglang.srt.plugins", name="muse_kernels")
-    assert entry.load() is sglang_adapter.register
-    run_python("-c", "import sys, muse_kernels.sglang_adapter as a; a.register(); assert 'torch' not in sys.modules")
+    assert entry.load() is adapter.register
+    run_python("-c", "import sys, muse_kernels.servers.sglang as a; a.register(); assert 'torch' not in sys.modules")
 
 
 @pytest.mark.parametrize(
     ("switch", "parts"),
-    [("", []), ("all", sglang_adapter.PARTS), ("Experts, linear", ["linear", "experts"]), ("marlin", ["marlin"])],
+    [("", []), ("all", adapter.PARTS), ("Experts, linear", ["linear", "experts"]), ("marlin", ["marlin"])],
 )
 def test_the_switch_chooses_the_parts(monkeypatch, switch, parts):
     monkeypatch.setenv("MUSE_KERNELS_SGLANG", switch)
-    assert sglang_adapter.chosen_parts() == list(parts)
+    assert adapter.chosen_parts() == list(parts)
 
 
 def test_a_mistyped_switch_and_another_sglang_are_named(monkeypatch):
     monkeypatch.setenv("MUSE_KERNELS_SGLANG", "moe")
     with pytest.raises(ValueError, match='has "moe"'):
-        sglang_adapter.register()
+        adapter.register()
     monkeypatch.setenv("MUSE_KERNELS_SGLANG", "all")
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "1.0.2")
     with pytest.raises(RuntimeError, match=r"not 1\.0\.2"):
-        sglang_adapter.register()
+        adapter.register()

@@ -60,7 +60,7 @@ def replayed(call):
 def linear():
     from sglang.srt.layers.quantization import unquant
 
-    from muse_kernels.sglang_adapter.linear import adopt
+    from muse_kernels.servers.sglang.linear import adopt
 
     draws, method = Draws(0, DEVICE), unquant.UnquantizedLinearMethod()
     original = (draws.normal(2304, 8192) / 90).bfloat16()
@@ -70,7 +70,7 @@ def linear():
         assert (adopt(layer) is None) == is_packed, "another model's matrices are left alone unless asked"
     for tokens, bias in ((1, None), (32, None), (600, None), (4, original[:, 0]))[0 if ON_GPU else -1 :]:
         x = draws.normal(tokens, 8192).bfloat16()
-        with spy("muse_kernels.sglang_adapter.linear", "packed_linear") as ours:
+        with spy("muse_kernels.api.serving.linear", "packed_linear") as ours:
             dispatched = replayed(functools.partial(unquant._bf16_gemm_dispatch_impl, x, layer.weight, bias))
             outputs = dispatched, method.apply(layer, x, bias)
         assert ours.call_count == 3 * (bias is None)
@@ -161,7 +161,7 @@ def _attention_module(data):
 def attention():
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
-    from muse_kernels.sglang_adapter.attention import adopt, forward
+    from muse_kernels.servers.sglang.attention import adopt, forward
 
     shapes = [("sliding", 1, 1, 1.0), ("full", 8, 64, 2**-6), ("full", 1, 1, 1.0), ("sliding", 8, 64, 1.0)]
     for kind, q_len, page, kv_scale in shapes if ON_GPU else shapes[:2]:
@@ -171,7 +171,10 @@ def attention():
         assert adopt(module) is None
         backend, arguments, after, reserved = server_state(data, padded_rows=1)
         before = [page.view(torch.uint8).clone() for page in reserved]
-        with forward_context(ForwardContext(backend)), spy(forward.__module__, "gated_attention") as kernel:
+        with (
+            forward_context(ForwardContext(backend)),
+            spy("muse_kernels.api.serving.attention", "gated_attention") as kernel,
+        ):
             output = replayed(functools.partial(module, *arguments))
         assert kernel.called
         assert all(torch.equal(page.view(torch.uint8), old) for page, old in zip(reserved, before, strict=True))

@@ -18,7 +18,7 @@ def check(layer_name, q_len, is_stored_already=False):
     from sglang.srt.layers.radix_attention import RadixAttention
     from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
-    from muse_kernels.sglang_adapter.gqa import adopt, forward
+    from muse_kernels.servers.sglang.gqa import adopt, forward
 
     data = inputs.make_inputs(DEVICE, 0, layer_name, requests=2, context=150, q_len=q_len, page=4, needles=True)
     config, tokens = data["config"], len(data["cache_loc"])
@@ -38,7 +38,7 @@ def check(layer_name, q_len, is_stored_already=False):
     options = {} if data["sinks"] is None else {"sinks": data["sinks"]}
 
     assert adopt(layer) is None
-    with forward_context(ForwardContext(backend)), spy(forward.__module__, "gqa_attention") as kernel:
+    with forward_context(ForwardContext(backend)), spy("muse_kernels.api.serving.attention", "gqa_attention") as kernel:
         out = layer(
             q, *(x * torch.nan if is_stored_already else x for x in (k, v)), batch, not is_stored_already, **options
         )

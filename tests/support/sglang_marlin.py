@@ -67,7 +67,7 @@ def modelopt(**options):
 def check(layer, weights, factor):
     from sglang.srt.layers.moe.topk import StandardTopKOutput
 
-    from muse_kernels.sglang_adapter import marlin
+    from muse_kernels.servers.sglang import marlin
 
     assert marlin.adopt(layer) is None and not any(own.numel() for own in (layer.w13_weight, layer.w2_weight_scale))
     x, ids, route_weights = draw_routes("cpu", 3, HIDDEN, EXPERTS, TOP_K)

@@ -80,7 +80,7 @@ def load_share(model, rank, ranks):
 
 def start_up(model):
     """As SGLang's loader and model runner do. No matrix this small is tuned, so they are packed by hand."""
-    from muse_kernels.sglang_adapter import linear, startup
+    from muse_kernels.servers.sglang import linear, startup
 
     for layer in model:
         with mock.patch.object(type(layer.mlp.experts.quant_method), "_process_weights_for_marlin"):

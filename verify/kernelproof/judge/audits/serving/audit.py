@@ -25,7 +25,7 @@ from kernelproof.records.serving import Serving, ServingSamples
 from kernelproof.rules.serving import SERVED_BOARD, summarise_serving
 from kernelproof.solution.bundle import bundle, library_folder
 from kernelproof.solution.equivalence import ast_digest
-from muse_kernels.sglang_adapter import SGLANG_VERSIONS, SWITCH
+from muse_kernels.servers.sglang import SGLANG_VERSIONS, SWITCH
 
 PART_LINE = re.compile(rf"{SWITCH}: (\w+) is (ours|SGLang's, because .*)")
 

@@ -7,12 +7,10 @@ import torch
 
 from muse_kernels.api.attention import HEAD_DIMS
 from muse_kernels.api.checks import BF16, E4M3
-from muse_kernels.api.streams import launching_on
-from muse_kernels.attention.gqa.kernel import gqa_attention
-from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
-from muse_kernels.sglang_adapter.fa3_backend import SCATTERED_CACHE, Step, backend_obstacle, batch_obstacle, cache_of
-from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in
-from muse_kernels.sglang_adapter.served import report
+from muse_kernels.api.serving.attention import ordinary_attention
+from muse_kernels.servers.sglang.fa3_backend import SCATTERED_CACHE, Step, backend_obstacle, batch_obstacle, cache_of
+from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
+from muse_kernels.servers.sglang.served import report
 
 PLAIN_POOLS = ("MHATokenToKVPool", "SWAKVPool")  # the others do more than write a row when they store
 
@@ -51,20 +49,25 @@ def forward(
     **options: Any,
 ) -> Any:
     step, mode, cache = ours_in(layer), forward_batch.forward_mode, None
-    new = [k, v] if save_kv_cache and k is not None and v is not None else []  # a model's RoPE may have stored them
+    # A model's RoPE may have stored them already.
+    new = (k, v) if save_kv_cache and k is not None and v is not None else None
     if step and len(q) and (mode.is_decode() or mode.is_target_verify()):
-        obstacle = backend_obstacle(backend, (E4M3, BF16)) or _call_obstacle(backend, [q, *new], options)
+        obstacle = backend_obstacle(backend, (E4M3, BF16)) or _call_obstacle(backend, [q, *(new or ())], options)
         if not (obstacle := obstacle or batch_obstacle(backend, forward_batch, len(q))):
             cache = cache_of(backend, layer, forward_batch, step, unit_scale=None)
         report("gqa", None if cache else obstacle or SCATTERED_CACHE)
     if not cache:
         return original(backend, q, k, v, layer, forward_batch, save_kv_cache=save_kv_cache, **options)
 
-    shape = len(cache.lengths), len(q) // len(cache.lengths), -1, layer.head_dim
-    inputs = GqaInputs(*(own.reshape(shape) for own in (q, *new)))
-    rule = GqaRule(layer.scaling, window=layer.sliding_window_size + 1, soft_cap=layer.logit_cap or 0.0)
-    with launching_on(q.device):
-        out = gqa_attention(inputs, cache, GqaWeights(sinks=options.get("sinks")), rule)[0].view(len(q), -1)
+    out = ordinary_attention(
+        q,
+        new,
+        cache,
+        scale=layer.scaling,
+        window=layer.sliding_window_size + 1,
+        soft_cap=layer.logit_cap or 0.0,
+        sinks=options.get("sinks"),
+    )
     destination = getattr(forward_batch, "_attn_output", None)
     return out if destination is None else destination.view_as(out).copy_(out)
 

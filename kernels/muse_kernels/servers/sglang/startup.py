@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from muse_kernels.sglang_adapter import SWITCH, attention, chosen_parts, experts, gqa, layer, linear, marlin
-from muse_kernels.sglang_adapter.features import WEIGHT_HOLDERS, feature_obstacle
-from muse_kernels.sglang_adapter.served import report
+from muse_kernels.servers.sglang import SWITCH, attention, chosen_parts, experts, gqa, layer, linear, marlin
+from muse_kernels.servers.sglang.features import WEIGHT_HOLDERS, feature_obstacle
+from muse_kernels.servers.sglang.served import report
 
 # Each returns what keeps it from serving the model, or None. The layer builds on the first two.
 ADOPTERS = {"linear": linear.adopt, "experts": experts.adopt, "attention": attention.adopt, "layer": layer.adopt}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from muse_kernels.api.checks import can_run_on
-from muse_kernels.sglang_adapter import EVERY_PART
+from muse_kernels.servers.sglang import EVERY_PART
 
 WEIGHT_HOLDERS = ("linear", "experts", "layer", "marlin")
 MATRIX_HOLDERS = ("linear", "layer")

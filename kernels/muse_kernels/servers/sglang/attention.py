@@ -5,20 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from muse_kernels.api.attention import HEAD_DIMS, settle_rope
 from muse_kernels.api.checks import BF16
-from muse_kernels.api.streams import launching_on
-from muse_kernels.attention.attention import gated_attention
-from muse_kernels.attention.problem import HEAD_NORM_EPSILON, AttentionRule
-from muse_kernels.projections.packed import has_rows
-from muse_kernels.sglang_adapter.fa3_backend import SCATTERED_CACHE, Step, backend_obstacle, batch_obstacle, cache_of
-from muse_kernels.sglang_adapter.linear import packed_of
-from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in
-from muse_kernels.sglang_adapter.served import report
+from muse_kernels.api.serving.attention import GatedAttention, serves_gated_attention
+from muse_kernels.servers.sglang.fa3_backend import SCATTERED_CACHE, Step, backend_obstacle, batch_obstacle, cache_of
+from muse_kernels.servers.sglang.linear import packed_of
+from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
+from muse_kernels.servers.sglang.served import report
 
 
 class _Adopted(NamedTuple):
-    rule: AttentionRule
+    attention: GatedAttention
     step: Step
     unit_scale: torch.Tensor
 
@@ -28,14 +24,18 @@ def adopt(model: torch.nn.Module) -> str | None:
     if not modules:
         return "the model is not Muse Spark"
     first, weight = modules[0], modules[0].qkv_proj.weight
-    if weight.dtype != BF16 or first.head_dim not in HEAD_DIMS or first.norm_eps != HEAD_NORM_EPSILON.value:
+    if weight.dtype != BF16 or not serves_gated_attention(first.head_dim, first.norm_eps):
         return "its dtype, heads or norms are not configured as Muse Spark's"
     unit_scale = weight.new_ones((), dtype=torch.float32)
     for module in modules:
-        theta = float(module.rotary_emb.base) if module.rotary_emb else 0.0
-        settle_rope(theta, module.head_dim, weight.device)
-        rule = AttentionRule(module.attn.sliding_window_size + 1, theta, module.attn.scaling)
-        keep_in(module, _Adopted(rule, step, unit_scale))
+        attention = GatedAttention(
+            head_dim=module.head_dim,
+            window=module.attn.sliding_window_size + 1,
+            rope_theta=float(module.rotary_emb.base) if module.rotary_emb else 0.0,
+            score_scale=module.attn.scaling,
+            device=weight.device,
+        )
+        keep_in(module, _Adopted(attention, step, unit_scale))
     return None
 
 
@@ -58,12 +58,9 @@ def forward(
     if not cache:
         return original(module, positions, hidden_states, forward_batch, *rest)
 
-    qkv = module.qkv_proj(hidden_states)[0].unflatten(0, (len(cache.lengths), -1))
-    # Our own product waits for the kernels before it, so the keys can be fetched while it runs.
-    is_cache_ready = bool((packed := packed_of(module.qkv_proj.weight)) and not has_rows(packed))
-    with launching_on(qkv.device):
-        attended = gated_attention(qkv, cache, ours.rule, is_cache_ready)
-    return module.o_proj(attended.flatten(0, 1))[0]
+    qkv = module.qkv_proj(hidden_states)[0]
+    attended = ours.attention(qkv, cache, produced_by=packed_of(module.qkv_proj.weight))
+    return module.o_proj(attended)[0]
 
 
 HOOKS = {"models.muse_spark.MuseSpark1xAttention.forward": forward}

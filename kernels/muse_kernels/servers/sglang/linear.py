@@ -6,21 +6,18 @@ from typing import Any
 
 import torch
 
-from muse_kernels.api.checks import BF16, VECTOR_BYTES
-from muse_kernels.api.streams import launching_on
-from muse_kernels.projections.linear import LinearWeight, prepare_linear
-from muse_kernels.projections.packed import packed_linear, without_rows
-from muse_kernels.projections.tilings import SKINNY_TILINGS, skinny_tiling
-from muse_kernels.sglang_adapter import COPIES, switch_words
-from muse_kernels.sglang_adapter.modules import modules_named
+from muse_kernels.api.checks import BF16
+from muse_kernels.api.serving.linear import ServedMatrix, is_tuned_for_all_decoding, is_tuned_for_small_batches
+from muse_kernels.servers.sglang import COPIES, switch_words
+from muse_kernels.servers.sglang.modules import modules_named
 
 # By the address of the parameter's data, because SGLang's custom operator may hand over another tensor object.
-_PACKED: dict[int, LinearWeight] = {}
+_PACKED: dict[int, ServedMatrix] = {}
 
 
-def packed_of(weight: torch.Tensor) -> LinearWeight | None:
+def packed_of(weight: torch.Tensor) -> ServedMatrix | None:
     found = _PACKED.get(weight.data_ptr())
-    return found if found and found.rows.shape[::2] == weight.shape else None
+    return found if found and found.shape == weight.shape else None
 
 
 def is_shared_out(moe: Any) -> bool:
@@ -36,7 +33,7 @@ def _muse_spark_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
     for moe in modules_named(model, "MuseSpark1xMoE"):
         if moe.pre_expert_proj is not None and not is_shared_out(moe):
             layers += moe.pre_expert_proj, moe.post_expert_proj
-    return [layer.weight for layer in layers if (*layer.weight.shape, 1) in SKINNY_TILINGS]
+    return [layer.weight for layer in layers if is_tuned_for_all_decoding(*layer.weight.shape)]
 
 
 def _plain_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
@@ -44,14 +41,13 @@ def _plain_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
 
     layers = (own for own in model.modules() if type(getattr(own, "quant_method", None)) is UnquantizedLinearMethod)
     weights: list[Any] = [layer.weight for layer in layers]
-    return [weight for weight in weights if weight.dim() == 2 and skinny_tiling(1, weight.shape[0], weight.shape[1], 1)]
+    return [weight for weight in weights if weight.dim() == 2 and is_tuned_for_small_batches(*weight.shape)]
 
 
 def _pack(parameter: torch.Tensor, keeps_rows: bool) -> None:
-    weight = prepare_linear(parameter.data)
-    weight = weight if keeps_rows else without_rows(weight)
-    parameter.data = weight.rows[:, 0]  # without rows it is not contiguous, which SGLang's sliced products decline
-    _PACKED[parameter.data_ptr()] = weight
+    matrix = ServedMatrix(parameter.data, keep_rows=keeps_rows)
+    parameter.data = matrix.stand_in  # without rows it is not contiguous, which SGLang's sliced products decline
+    _PACKED[parameter.data_ptr()] = matrix
     weakref.finalize(parameter, _PACKED.pop, parameter.data_ptr(), None)
 
 
@@ -69,14 +65,7 @@ def adopt(model: torch.nn.Module) -> str | None:
     )
 
 
-def _product(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
-    rows = x.reshape(-1, x.shape[-1]).contiguous()
-    with launching_on(x.device):
-        out = packed_linear(rows.clone() if rows.data_ptr() % VECTOR_BYTES else rows, weight)
-    return out.view(*x.shape[:-1], -1)
-
-
-def _packed_for(x: Any, weight: torch.Tensor, has_terms: bool) -> LinearWeight | None:
+def _packed_for(x: Any, weight: torch.Tensor, has_terms: bool) -> ServedMatrix | None:
     """Muse Spark's own calls always fit. With `copies`, the rest of another model's go to its own rows."""
     fits = not (has_terms or torch.compiler.is_compiling()) and isinstance(x, torch.Tensor) and x.dtype == BF16
     return packed_of(weight) if fits and x.numel() else None
@@ -90,7 +79,7 @@ def dispatch(
     addend: torch.Tensor | None = None,
 ) -> torch.Tensor:
     packed = _packed_for(x, weight, bias is not None or addend is not None)
-    return _product(x, packed) if packed else original(x, weight, bias, addend)
+    return packed(x) if packed else original(x, weight, bias, addend)
 
 
 def apply(
@@ -98,7 +87,7 @@ def apply(
 ) -> torch.Tensor:
     """On an H200 a linear layer goes straight to `F.linear`, and not through the dispatch above."""
     packed = _packed_for(x, layer.weight, bias is not None)
-    return _product(x, packed) if packed else original(method, layer, x, bias)
+    return packed(x) if packed else original(method, layer, x, bias)
 
 
 HOOKS = {

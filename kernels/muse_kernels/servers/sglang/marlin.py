@@ -7,16 +7,10 @@ from typing import Any
 import torch
 
 from muse_kernels.api.checks import BF16
-from muse_kernels.api.experts import local_ids
-from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Mxfp4Weight, Nvfp4Weight, check_weights, kernel_matrices
-from muse_kernels.api.streams import launching_on
-from muse_kernels.hopper.launch import INTERPRETED
-from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
-from muse_kernels.moe.problem import Routes, Swiglu
-from muse_kernels.moe.stream.kernel import is_stream_shape, stream_widths
-from muse_kernels.moe.stream.layout import scale_bytes_for
-from muse_kernels.sglang_adapter.features import feature_obstacle
-from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in
+from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Mxfp4Weight, Nvfp4Weight, Swiglu, check_weights
+from muse_kernels.api.serving.experts import UNSERVED_SCALES, ServedExperts, serves_scales, shape_obstacle
+from muse_kernels.servers.sglang.features import feature_obstacle
+from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
 
 MATRICES = ("w13", "w2")
 MOST_PADDING = 1.15  # times the weights, in memory and in every read of them
@@ -57,23 +51,16 @@ def _obstacle(layer: Any) -> str | None:
         return "they are no SwiGLU experts with BF16 activations"
     if config.no_combine or config.apply_router_weight_on_input:
         return "the model does not take a weighted sum of their outputs"
-    inner = 2 * half_inner
-    padded = stream_widths(hidden, inner)
-    is_tight = padded.inputs * padded.inner <= MOST_PADDING * hidden * inner
-    if not (INTERPRETED or (is_tight and is_stream_shape(experts, hidden, inner, config.top_k))):
-        return f"{experts} experts of {hidden} x {inner}, top {config.top_k}, are no tuned shape"
-    return None
+    return shape_obstacle(experts, hidden, 2 * half_inner, config.top_k, MOST_PADDING)
 
 
-def _repacked(layer: Any, weights: ExpertWeights) -> PreparedExperts | str:
+def _repacked(layer: Any, weights: ExpertWeights) -> ServedExperts | str:
+    config = layer.moe_runner_config
     try:
-        check_weights(weights := weights._replace(swiglu=_swiglu(layer.moe_runner_config)))
-        matrices = kernel_matrices(weights)
+        check_weights(weights := weights._replace(swiglu=_swiglu(config)))
+        return ServedExperts(weights, top_k=config.top_k) if serves_scales(weights) else UNSERVED_SCALES
     except (TypeError, ValueError) as error:
         return str(error)
-    if not scale_bytes_for(*(own.scales for own in matrices)):
-        return "a block scale is negative or NaN"
-    return prepare_experts(*matrices, None, layer.moe_runner_config.top_k, weights.swiglu)
 
 
 def _free_originals(layer: Any) -> None:
@@ -121,9 +108,7 @@ def fused_marlin_moe(original: Callable[..., torch.Tensor], *arguments: Any, **g
         return torch.empty_like(x)
     if given["w1_global_scale"] is not None and factor not in (None, 1):  # MXFP4's route weights include it
         route_weights = route_weights * factor
-    routes = Routes(local_ids(given["topk_ids"], 0).contiguous(), route_weights.contiguous())
-    with launching_on(x.device):
-        out = routed_experts(x.contiguous(), routes, experts)
+    out = experts(x, given["topk_ids"], route_weights)
     return out if (destination := zero_copy_context.get_moe_output(x)) is None else destination.copy_(out)
 
 

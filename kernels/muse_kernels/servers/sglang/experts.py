@@ -6,40 +6,43 @@ from typing import Any
 import torch
 
 from muse_kernels.api.checks import BF16
-from muse_kernels.api.experts import local_ids
-from muse_kernels.api.fp4_weights import ExpertWeights, Nvfp4Weight, kernel_matrices
-from muse_kernels.api.streams import launching_on
-from muse_kernels.hopper.launch import INTERPRETED
-from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
-from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Routes
-from muse_kernels.moe.stream.kernel import is_stream_shape
-from muse_kernels.moe.stream.layout import scale_bytes_for
-from muse_kernels.sglang_adapter.features import feature_obstacle, holds_on_every_rank
-from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in
+from muse_kernels.api.fp4_weights import ExpertWeights, Nvfp4Weight
+from muse_kernels.api.serving.experts import (
+    UNSERVED_SCALES,
+    ServedExperts,
+    serves_nvfp4_group,
+    serves_post_norm,
+    serves_scales,
+    shape_obstacle,
+)
+from muse_kernels.servers.sglang.features import feature_obstacle, holds_on_every_rank
+from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
 
 MATRICES, TENSORS = ("gate_up_proj", "down_proj"), ("", "_weight_scale", "_weight_scale_2")
+
+
+def _weights(layer: Any) -> ExpertWeights:
+    gate_up, down = (Nvfp4Weight(*(getattr(layer, name + part).data for part in TENSORS)) for name in MATRICES)
+    return ExpertWeights(gate_up, down)
 
 
 def _obstacle(layer: Any) -> str | None:
     """Of experts that still have the checkpoint's tensors."""
     widths, norm = (layer.hidden_size, layer.intermediate_size_per_partition), layer.post_expert_norm
-    is_tuned = is_stream_shape(layer.num_local_experts, *widths, layer.top_k)
     if not (layer.use_marlin and layer.params_dtype == BF16 and getattr(layer, "expert_tp_size", 1) == 1):
         return "they are not whole experts with BF16 activations on the Marlin backend"
-    if not (INTERPRETED or is_tuned):
-        return f"{layer.num_local_experts} experts of {widths[0]} x {widths[1]}, top {layer.top_k}, are no tuned shape"
-    if type(norm).__name__ != "MuseSpark1xRMSNormWithInputScale" or norm.eps != POST_NORM_EPSILON.value:
+    if obstacle := shape_obstacle(layer.num_local_experts, *widths, layer.top_k):
+        return obstacle
+    if type(norm).__name__ != "MuseSpark1xRMSNormWithInputScale" or not serves_post_norm(norm.eps):
         return "the norm after them is not Muse Spark's"
-    if layer.quant_config.group_size != SCALE_BLOCK.value:
+    if not serves_nvfp4_group(layer.quant_config.group_size):
         return f"{layer.quant_config.group_size} weights share a scale"
-    scales = [getattr(layer, f"{name}_weight_scale").data for name in MATRICES]
-    return None if holds_on_every_rank(bool(scale_bytes_for(*scales))) else "a block scale is negative or NaN"
+    return None if holds_on_every_rank(serves_scales(_weights(layer))) else UNSERVED_SCALES
 
 
-def _repacked(layer: Any) -> PreparedExperts:
-    gate_up, down = (Nvfp4Weight(*(getattr(layer, name + part).data for part in TENSORS)) for name in MATRICES)
-    post_norm = layer.post_expert_norm._get_effective_weight().detach().float() - 1
-    return prepare_experts(*kernel_matrices(ExpertWeights(gate_up, down)), post_norm, layer.top_k)
+def _repacked(layer: Any) -> ServedExperts:
+    gain = layer.post_expert_norm._get_effective_weight().detach()
+    return ServedExperts(_weights(layer), top_k=layer.top_k, post_norm_gain=gain)
 
 
 def process_weights(original: Callable[..., None], method: Any, layer: Any) -> None:
@@ -54,7 +57,7 @@ def process_weights(original: Callable[..., None], method: Any, layer: Any) -> N
         original(method, layer)
 
 
-def prepared_in(layer: Any) -> PreparedExperts | None:
+def prepared_in(layer: Any) -> ServedExperts | None:
     return None if isinstance(held := ours_in(layer), str) else held
 
 
@@ -80,9 +83,7 @@ def forward(
     if not len(hidden_states):
         return torch.empty_like(hidden_states)
     x = hidden_states if pre_expert_norm is None else pre_expert_norm(hidden_states)
-    routes = Routes(local_ids(topk_ids, layer.local_expert_offset).contiguous(), topk_scores.float().contiguous())
-    with launching_on(x.device):
-        return routed_experts(x.contiguous(), routes, experts)
+    return experts(x, topk_ids, topk_scores, first_expert=layer.local_expert_offset)
 
 
 METHOD = "layers.muse_spark.muse_spark_nvfp4_moe.MuseSparkNvFp4FusedMoEMethod"

@@ -3,7 +3,7 @@
 import functools
 import logging
 
-from muse_kernels.sglang_adapter import SWITCH
+from muse_kernels.servers.sglang import SWITCH
 
 LOG = logging.getLogger("muse_kernels")
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from muse_kernels.api.attention import checked_cache
+from muse_kernels.api.attention import KVCache
 from muse_kernels.api.checks import BF16, E4M3
-from muse_kernels.attention.problem import PagedCache
+from muse_kernels.api.serving.attention import StepCache
 
 SCATTERED_CACHE = "the cache's rows are not contiguous"
 
@@ -49,7 +49,7 @@ def _lengths_and_slots(metadata: Any, slots: torch.Tensor) -> tuple[torch.Tensor
     return lengths, torch.where(slots > 0, slots, -1).long()
 
 
-def cache_of(backend: Any, layer: Any, batch: Any, step: Step, unit_scale: torch.Tensor | None) -> PagedCache | None:
+def cache_of(backend: Any, layer: Any, batch: Any, step: Step, unit_scale: torch.Tensor | None) -> StepCache | None:
     """Sliding layers may have a pool of their own."""
     metadata, (k, v) = backend.forward_metadata, backend.get_paged_mha_kv_cache(layer)
     table, slots = metadata.page_table, batch.out_cache_loc
@@ -66,7 +66,12 @@ def cache_of(backend: Any, layer: Any, batch: Any, step: Step, unit_scale: torch
         unit_scale if scale is None or k.dtype == BF16 else scale.detach().float().reshape(())
         for scale in (layer.k_scale, layer.v_scale)
     )
-    cache = PagedCache(k, v, key_scale, value_scale, table[:requests], *step.tables[is_own_pool])
-    return checked_cache(
-        cache, layer.tp_k_head_num, layer.head_dim, requests, len(cache.new_rows), k.device, takes_bf16=True
+    lengths, slots = step.tables[is_own_pool]
+    return StepCache(
+        KVCache(k, v, key_scale, value_scale),
+        page_table=table[:requests],
+        lengths=lengths,
+        slots=slots,
+        kv_heads=layer.tp_k_head_num,
+        head_dim=layer.head_dim,
     )

@@ -1,50 +1,41 @@
 """All of a Muse Spark layer that follows its attention, fused between SGLang's collectives."""
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from muse_kernels.api.checks import BF16
-from muse_kernels.api.streams import launching_on
-from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
-from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, ROUTER_MULTIPLIER, Routing
-from muse_kernels.layer.split import SplitWeights, after_experts_sum, serves, up_to_experts_sum
-from muse_kernels.projections.linear import prepare_linear
-from muse_kernels.projections.packed import without_rows
-from muse_kernels.sglang_adapter.experts import prepared_in
-from muse_kernels.sglang_adapter.linear import is_shared_out, packed_of
-from muse_kernels.sglang_adapter.modules import keep_in, modules_named, ours_in
+from muse_kernels.api.serving.layer import ResidualStep, ServedLayer, serves_constants
+from muse_kernels.servers.sglang.experts import prepared_in
+from muse_kernels.servers.sglang.linear import is_shared_out, packed_of
+from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
 
 
 def _gain(norm: Any) -> torch.Tensor:
     return norm._get_effective_weight().detach().float()
 
 
-def _gain_less_one(norm: Any) -> torch.Tensor:
-    """In BF16, as an epilogue needs it, wherever that loses nothing."""
-    offset = _gain(norm) - 1
-    return offset.bfloat16() if torch.equal(offset.bfloat16().float(), offset) else offset
-
-
-def _boundary(post_norm: Any, gate: Any, pre_norm: Any) -> Boundary:
-    after = _gain_less_one(pre_norm)
-    before = _gain_less_one(post_norm) if post_norm.has_weight else torch.zeros_like(after)
-    return Boundary(before, gate._alpha.flatten(), gate._beta.flatten(), after)
+def _residual_step(post_norm: Any, gate: Any, pre_norm: Any) -> ResidualStep:
+    return ResidualStep(
+        branch_gain=_gain(post_norm) if post_norm.has_weight else None,
+        stream_share=gate._alpha.flatten(),
+        branch_share=gate._beta.flatten(),
+        next_gain=_gain(pre_norm),
+    )
 
 
 def _obstacle(layer: Any) -> str | None:
     moe = layer.mlp
-    constants = (
-        (layer.post_attn_norm.eps, BRANCH_EPSILON.value),
-        (layer.pre_feedforward_layernorm.eps, STREAM_EPSILON.value),
-        (moe.pre_expert_norm.eps, EXPERT_INPUT_EPSILON.value),
-        (moe.router_multiplier, ROUTER_MULTIPLIER.value),
-        (moe.route_scale, 1.0),
+    has_our_constants = serves_constants(
+        branch_epsilon=layer.post_attn_norm.eps,
+        stream_epsilon=layer.pre_feedforward_layernorm.eps,
+        expert_input_epsilon=moe.pre_expert_norm.eps,
+        router_multiplier=moe.router_multiplier,
+        route_scale=moe.route_scale,
     )
-    if moe.pre_expert_proj is None or not all(itertools.starmap(math.isclose, constants)):
+    if moe.pre_expert_proj is None or not has_our_constants:
         return "its norms or its router are not configured as Muse Spark's"
     if is_shared_out(moe):
         return f"it shares the pooler and the unpooler out among {moe.tp_size} ranks, and so reads less than we would"
@@ -55,23 +46,23 @@ def _obstacle(layer: Any) -> str | None:
     return None
 
 
-def _split_weights(layer: Any, following: Any) -> SplitWeights:
+def _served_layer(layer: Any, following: Any) -> ServedLayer:
     moe, experts = layer.mlp, prepared_in(layer.mlp.experts)
     pooler, unpooler = packed_of(moe.pre_expert_proj.weight), packed_of(moe.post_expert_proj.weight)
     assert experts and pooler and unpooler
-    return SplitWeights(
-        after_attention=_boundary(
+    return ServedLayer(
+        after_attention=_residual_step(
             layer.post_attn_norm, layer.post_attention_residual_gate, layer.pre_feedforward_layernorm
         ),
-        router=without_rows(prepare_linear(moe.gate.weight.data)),
-        pooler=pooler,
-        routing=Routing(moe.gate.e_score_correction_bias, _gain(moe.pre_expert_norm)),
+        router=moe.gate.weight.data,
+        router_bias=moe.gate.e_score_correction_bias,
         top_k=moe.top_k,
-        first_expert=pooler.rows.new_tensor([moe.experts.local_expert_offset], dtype=torch.int32),
-        local_experts=moe.experts.num_local_experts,
+        pooler=pooler,
+        expert_input_gain=_gain(moe.pre_expert_norm),
         experts=experts,
+        first_expert=moe.experts.local_expert_offset,
         unpooler=unpooler,
-        after_experts=_boundary(
+        after_experts=_residual_step(
             layer.post_feedforward_layernorm, layer.post_feedforward_residual_gate, following.input_layernorm
         ),
     )
@@ -86,7 +77,7 @@ def adopt(model: torch.nn.Module) -> str | None:
     if obstacle := next(filter(None, (_obstacle(layer) for layer, _ in pairs)), None):
         return obstacle
     for layer, following in pairs:
-        keep_in(layer, _split_weights(layer, following))
+        keep_in(layer, _served_layer(layer, following))
     return None
 
 
@@ -101,15 +92,12 @@ def forward(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     from sglang.srt.models.muse_spark import tensor_model_parallel_all_reduce
 
-    weights = ours_in(layer)
-    if not (weights and serves(len(stream), weights) and attn_input.dtype == BF16):
+    ours = ours_in(layer)
+    if not (ours and ours.serves(len(stream)) and attn_input.dtype == BF16):
         return original(layer, positions, stream, attn_input, forward_batch, *rest)
     attended = layer.self_attn(positions, attn_input, forward_batch)  # which ends with the first collective
-    with launching_on(stream.device):
-        mixed, stream = up_to_experts_sum(stream.contiguous(), attended.contiguous(), weights)
-        if layer.mlp.tp_size > 1:
-            mixed = tensor_model_parallel_all_reduce(mixed)
-        next_input, stream = after_experts_sum(stream, mixed, weights)
+    all_reduce = tensor_model_parallel_all_reduce if layer.mlp.tp_size > 1 else None
+    next_input, stream = ours(stream, attended, all_reduce)
     return stream, next_input
 
 

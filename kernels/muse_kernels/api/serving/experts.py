@@ -1,0 +1,64 @@
+"""A server's 4-bit experts."""
+
+import math
+
+import torch
+
+from muse_kernels.api.experts import local_ids
+from muse_kernels.api.fp4_weights import ExpertWeights, Nvfp4Weight, kernel_matrices
+from muse_kernels.api.streams import launching_on
+from muse_kernels.hopper.launch import INTERPRETED
+from muse_kernels.moe.experts import prepare_experts, routed_experts
+from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Routes
+from muse_kernels.moe.stream.kernel import is_stream_shape, stream_widths
+from muse_kernels.moe.stream.layout import scale_bytes_for
+
+UNSERVED_SCALES = "a block scale is negative or NaN"  # why `serves_scales` says no
+
+
+def shape_obstacle(experts: int, hidden: int, inner: int, top_k: int, most_padding: float = math.inf) -> str | None:
+    """Why one GPU's experts have no tuned kernel, or None. Padding may grow them by the factor `most_padding`."""
+    padded = stream_widths(hidden, inner)
+    is_tight = padded.inputs * padded.inner <= most_padding * hidden * inner
+    if INTERPRETED or (is_tight and is_stream_shape(experts, hidden, inner, top_k)):
+        return None
+    return f"{experts} experts of {hidden} x {inner}, top {top_k}, are no tuned shape"
+
+
+def serves_nvfp4_group(size: int) -> bool:
+    """Whether that many NVFP4 weights may share a block scale."""
+    return size == SCALE_BLOCK.value
+
+
+def serves_post_norm(epsilon: float) -> bool:
+    """Whether the kernels' norm of each expert's output has this epsilon."""
+    return epsilon == POST_NORM_EPSILON.value
+
+
+def serves_scales(weights: ExpertWeights) -> bool:
+    """Whether the tuned kernels take these block scales. MXFP4's have no sign, and packing them refuses a NaN."""
+    scales = [matrix.scales for matrix in (weights.gate_up, weights.down) if isinstance(matrix, Nvfp4Weight)]
+    return scale_bytes_for(*scales) is not None
+
+
+class ServedExperts:
+    """One GPU's experts, repacked without loss. Raises a `ValueError` for MXFP4 scales that cannot be kept exactly.
+
+    With `post_norm_gain [hidden]`, each expert's output is multiplied by it and RMS-normalised before the sum.
+    """
+
+    def __init__(self, weights: ExpertWeights, *, top_k: int, post_norm_gain: torch.Tensor | None = None) -> None:
+        post_norm = None if post_norm_gain is None else post_norm_gain.float() - 1
+        self.count = len(weights.down.codes)
+        self.prepared = prepare_experts(*kernel_matrices(weights), post_norm, top_k, weights.swiglu)
+
+    def __call__(
+        self, x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor, first_expert: int = 0
+    ) -> torch.Tensor:
+        """BF16 `x [tokens, hidden]` -> the weighted sum over those routes `[tokens, top k]` that are local.
+
+        This GPU's ids start at `first_expert`.
+        """
+        routes = Routes(local_ids(expert_ids, first_expert).contiguous(), route_weights.float().contiguous())
+        with launching_on(x.device):
+            return routed_experts(x.contiguous(), routes, self.prepared)

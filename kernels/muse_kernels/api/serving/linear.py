@@ -1,0 +1,45 @@
+"""A server's BF16 matrices."""
+
+import torch
+
+from muse_kernels.api.checks import VECTOR_BYTES
+from muse_kernels.api.streams import launching_on
+from muse_kernels.projections.linear import prepare_linear
+from muse_kernels.projections.packed import has_rows, packed_linear, without_rows
+from muse_kernels.projections.tilings import SKINNY_TILINGS, skinny_tiling
+
+
+def is_tuned_for_small_batches(n: int, k: int) -> bool:
+    """Whether a BF16 `[n, k]` matrix has a tuned kernel for a few tokens. Larger batches may want `keep_rows`."""
+    return skinny_tiling(1, n, k, 1) is not None
+
+
+def is_tuned_for_all_decoding(n: int, k: int) -> bool:
+    """Whether a BF16 `[n, k]` matrix has a tuned kernel for every batch that decodes."""
+    return (n, k, 1) in SKINNY_TILINGS
+
+
+class ServedMatrix:
+    """A contiguous BF16 `weight [n, k]`, packed without loss. `keep_rows` holds the original too, for large batches."""
+
+    def __init__(self, weight: torch.Tensor, *, keep_rows: bool = False) -> None:
+        self.shape = weight.shape
+        prepared = prepare_linear(weight)
+        self.prepared = prepared if keep_rows else without_rows(prepared)
+
+    @property
+    def stand_in(self) -> torch.Tensor:
+        """`[n, k]`, to put in the original's place. Unless the rows are kept, it is one NaN with strides of zero."""
+        return self.prepared.rows[:, 0]
+
+    @property
+    def awaits_earlier_kernels(self) -> bool:
+        """Whether a product lets the next kernel start only once all the kernels before it have finished."""
+        return not has_rows(self.prepared)
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        """BF16 `x [..., k]`, with any strides -> `x @ weight.T`."""
+        rows = x.reshape(-1, x.shape[-1]).contiguous()
+        with launching_on(x.device):
+            out = packed_linear(rows.clone() if rows.data_ptr() % VECTOR_BYTES else rows, self.prepared)
+        return out.view(*x.shape[:-1], -1)

@@ -1,0 +1,1 @@
+"""Plug-ins for inference servers. They call `muse_kernels.api` and nothing below it."""
