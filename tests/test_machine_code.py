@@ -35,11 +35,17 @@ def digest_of(kernel, grid=(1,), factor=2.0):
     return machine_code.digest(*launches)
 
 
-def test_other_names_and_line_numbers_leave_the_digest_as_it_is():
+@pytest.fixture(params=[False, True], ids=["SASS", "IR"])
+def each_form(request, monkeypatch):
+    """A kernel is known by its SASS, or by its IR where the SASS would vary between runs."""
+    monkeypatch.setattr(machine_code, "_has_unstable_sass", lambda _: request.param)
+
+
+def test_other_names_and_line_numbers_leave_the_digest_as_it_is(each_form):
     assert digest_of(_renamed_scale) == digest_of(_scale)
 
 
-def test_another_instruction_changes_the_digest():
+def test_another_instruction_changes_the_digest(each_form):
     assert digest_of(_shift) != digest_of(_scale)
 
 

@@ -7,11 +7,12 @@ instruction, and compare the two outputs with `diff`.
 import argparse
 import functools
 import hashlib
-import re
+import struct
 from unittest import mock
 
 import torch
 import triton
+from triton._C.libtriton import ir
 
 from kernelproof.judge.runner.compile_pool import compiling_in_parallel
 from kernelproof.plugin.board import CHALLENGE
@@ -24,14 +25,35 @@ from support.suites import SHIPPED
 
 PREFILL = "prefill"
 NAMES = [*SHIPPED, PREFILL]
-_ENCODINGS = {}  # by a compiled kernel's hash, because many cases share a kernel and disassembling is slow
 
 
-def _encodings(launch):
-    if launch.compiled.hash not in _ENCODINGS:
-        _ENCODINGS[launch.compiled.hash] = re.findall(r"/\* (0x\w{16}) \*/", launch.sass())
-    assert _ENCODINGS[launch.compiled.hash], "cuobjdump printed no instructions"
-    return _ENCODINGS[launch.compiled.hash]
+def _has_unstable_sass(kernel):
+    """Triton moves sums out of a loop in an order that varies between runs. It marks the reshape of each."""
+    return kernel.asm["ttgir"].count("efficient_layout") > 1
+
+
+def _nameless_ir(kernel):
+    """Triton's IR from before that pass, with the options that decide the rest of the compilation."""
+    context = ir.context()
+    ir.load_dialects(context)
+    module = ir.parse_mlir_module(kernel.metadata_group[f"{kernel.name}.ttir"], context)
+    options = kernel.metadata.num_stages, kernel.metadata.maxnreg, kernel.metadata.enable_fp_fusion
+    return module.str_nodebug().replace(f"@{kernel.name}", "@"), options
+
+
+def _instructions(kernel):
+    """The code and the constants in the cubin, a 64-bit ELF file. `cuobjdump` would take minutes over all kernels."""
+    cubin = kernel.asm["cubin"]
+    table, header_bytes, count, names_index = struct.unpack_from("<40xQ10xHHH", cubin)
+    sections = [struct.unpack_from("<I20xQQ", cubin, table + index * header_bytes) for index in range(count)]
+    _, names, _ = sections[names_index]
+    contents = [
+        cubin[start : start + size]
+        for name, start, size in sections
+        if cubin.startswith((b".text.", b".nv.constant"), names + name)
+    ]
+    assert contents, "the cubin has no code"
+    return contents
 
 
 def _numbers(value, kind):
@@ -43,11 +65,13 @@ def _numbers(value, kind):
 
 def digest(launch):
     """Hashes the encoded instructions, the launch's shape and its scalar arguments, but no name or line number."""
-    metadata, signature = launch.compiled.metadata, launch.compiled.src.signature
+    kernel = launch.compiled
+    metadata, signature = kernel.metadata, kernel.src.signature
+    code = _nameless_ir(kernel) if _has_unstable_sass(kernel) else _instructions(kernel)
     grid = (*launch.grid, 1, 1)[:3]
     shape = grid, metadata.num_warps, metadata.num_ctas, metadata.shared, metadata.launch_pdl
     numbers = _numbers([launch.arguments.get(name) for name in signature], tuple(signature.values()))
-    return hashlib.sha256(repr((_encodings(launch), shape, numbers)).encode()).hexdigest()[:12]
+    return hashlib.sha256(repr((code, shape, numbers)).encode()).hexdigest()[:12]
 
 
 def _arguments(board, case):

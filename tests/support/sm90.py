@@ -34,10 +34,7 @@ class Launch:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(self.compiled.asm["cubin"])
             cubin.flush()
-            command = [triton.knobs.nvidia.cuobjdump.path, flag, cubin.name]
-            finished = subprocess.run(command, capture_output=True, text=True)  # it warns of every file's format
-        assert finished.returncode == 0, finished.stderr
-        return finished.stdout
+            return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, cubin.name], text=True)
 
     def sass(self):
         return self._cuobjdump("-sass")
