@@ -14,7 +14,7 @@ from kernelproof.plugin.registry import find_board
 from kernelproof.shipped.pipelines.problem import Pipeline
 from kernelproof.shipped.rmsnorm_fp8_linear.problem import Fp8Linear
 from support.odd_shapes import assert_holds
-from support.pipelines import problem_of
+from support.solutions import problem_of
 from support.suites import PIPELINES
 
 CODES = "packed << 4 >> 4, packed >> 4"
