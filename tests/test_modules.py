@@ -7,11 +7,12 @@ from muse_kernels import Nvfp4Experts, PagedAttention
 from support import modules
 from support.archives import REPOSITORY
 from support.interpreted import run_interpreted, run_python
+from support.manual import commands_of, named_example
 
 GPU = torch.device("cuda", 0)
 CHECKS = ["linears", "biases", "attentions", "experts", "layers", "boards_layer", "operators", "compiled", "saved"]
 CHECKS += ["padded_rows", "freed_pages", "wide_ids", "autocast"]
-EXAMPLES = ["compiled_mlp.py", "decode_with_a_graph.py", "experts_from_checkpoint.py"]
+EXAMPLES = [script.removeprefix("examples/") for _, script in commands_of(named_example("examples"))]
 
 
 @pytest.mark.parametrize("check", CHECKS)

@@ -11,8 +11,10 @@ import pytest
 
 from kernelproof.plugin.registry import find_board
 from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof
+from support.boards import install
 from support.interpreted import run_python
 from support.made_up import made_up_run
+from support.manual import commands_of, named_example, run_command
 from support.suites import BOARDS, SHIPPED
 
 HARBOR = Path(sys.prefix, "harbor", "bin", "python")
@@ -37,14 +39,21 @@ def installed(site, monkeypatch):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_installed_board_is_listed_and_its_starter_passes(installed, name, tmp_path):
+def test_an_installed_board_is_listed(installed, name):
     assert name in [board["name"] for board in kernelproof("boards", "--json").json()["boards"]]
-    assert kernelproof("judge", find_board(name).starter, "--device", "cpu", "--out", tmp_path).status == 0
 
 
-def test_the_red_team_holds_on_a_scaffolded_board(installed):
-    outcome = kernelproof("redteam", "my_rows", "--device", "cpu")
-    assert outcome.status == 0 and "HOLDS" in outcome.out, outcome.out
+def test_the_example_boards_starter_passes(installed, tmp_path):
+    assert kernelproof("judge", find_board("top_k").starter, "--device", "cpu", "--out", tmp_path).status == 0
+
+
+def test_a_new_board_is_attacked_judged_published_and_rerun_as_the_docs_say(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for words in commands_of(named_example("new board")):
+        if words[0] == "pip":  # the fixture `site` has the real pip install such a package
+            install(tmp_path / "my_board" / "src", "my_board", monkeypatch)
+        else:
+            run_command(words)
 
 
 @pytest.mark.parametrize(
