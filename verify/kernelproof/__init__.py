@@ -6,4 +6,5 @@ modules are internal.
 
 from pathlib import Path
 
+__version__ = "0.1.0"
 PACKAGE = Path(__file__).resolve().parent

@@ -1,7 +1,7 @@
 """Audits an archive, ours or another team's, and says where each of its results stands."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,6 +25,8 @@ from kernelproof.archive.pages import Archive, Page
 from kernelproof.archive.signatures import Signers
 from kernelproof.archive.transaction import require_settled
 from kernelproof.errors import InputError
+from kernelproof.plugin.board import OTHER_SUITE
+from kernelproof.plugin.registry import shipped_board
 from kernelproof.records.files import read_json
 from kernelproof.records.result import ChallengeResult
 from kernelproof.records.run import Run
@@ -47,10 +49,17 @@ class Claim:
     run: Run | None = None
     track: Track = H200
     place: str | None = None
+    evidence: Evidence | None = None  # only in our own layout
+    signers: Mapping[Path, list[list[str]]] = field(default_factory=dict)  # the trusted signatures of each run
 
     @property
     def label(self) -> str:
         return entry_label(self.board, self.place)
+
+    @property
+    def suite(self) -> str:
+        board = self.evidence.board if self.evidence else shipped_board(self.board)
+        return board.suite if board else OTHER_SUITE
 
 
 @dataclass(frozen=True)
@@ -79,9 +88,18 @@ class Audit:
         return [(e.entry, dispute) for e in self.evidence for dispute in disputes_of(e) if dispute.is_open]
 
 
-def claim_of(e: Evidence, earned: Standing) -> Claim:
+def _earned(e: Evidence, signers: dict[Path, list[list[str]]]) -> Standing:
+    if is_disputed(e):
+        return Standing(["disputed"])
+    if e.against_shipped and e.against_shipped.leniencies:
+        return Standing()
+    return standing(e.result, e.published, e.reruns, e.loops, signers)
+
+
+def claim_of(e: Evidence, signers: dict[Path, list[list[str]]] | None = None, is_whole: bool = True) -> Claim:
+    earned = _earned(e, signers or {}) if is_whole else Standing(["local"] if run_status(e.run) == "local" else [])
     judged = dataclasses.replace(e.judged, path=e.solution.path)
-    return Claim(e.entry.board, e.result, e.solution.path, judged, earned, e.run, e.track, e.entry.place)
+    return Claim(e.entry.board, e.result, judged.path, judged, earned, e.run, e.track, e.entry.place, e, signers or {})
 
 
 def _audit_foreign(root: Path, folders: list[Path], originals: Path | None, signers: Signers | None) -> Audit:
@@ -92,21 +110,14 @@ def _audit_foreign(root: Path, folders: list[Path], originals: Path | None, sign
     return Audit(links, [Claim(own.board, own.result, own.path, own.judged or own.submission) for own in found], [])
 
 
-def _audit_entry(
-    e: Evidence, pages: list[Page], signers: Signers | None, is_intact: bool
-) -> tuple[list[Link], Standing]:
+def _audit_entry(e: Evidence, pages: list[Page], signers: Signers | None, is_intact: bool) -> tuple[list[Link], Claim]:
     vouching = check_attestations(e, signers) if signers else None
     links = [
         dataclasses.replace(link, entry=e.entry.place)
         for link in (*entry_chain(e, pages), *([vouching.link] if vouching else []))
     ]
-    if not is_intact or any(link.status == "broken" for link in links):
-        return links, Standing(["local"] if run_status(e.run) == "local" else [])
-    if is_disputed(e):
-        return links, Standing(["disputed"])
-    if e.against_shipped and e.against_shipped.leniencies:
-        return links, Standing()
-    return links, standing(e.result, e.published, e.reruns, e.loops, vouching.principals if vouching else {})
+    is_whole = is_intact and all(link.status != "broken" for link in links)
+    return links, claim_of(e, vouching.principals if vouching else None, is_whole)
 
 
 def _shared_pages(pages: list[Page]) -> Iterator[Link]:
@@ -131,9 +142,9 @@ def _audit_ours(archive: Archive, signers: Signers | None, with_history: bool) -
     listed = Link.from_faults(None, "checksums", unblessed.values(), "every file is listed and matches")
     pages, links, claims = archive.pages(root, evidence), [listed], []
     for e in evidence:
-        own, earned = _audit_entry(e, pages, signers, listed.status == "holds")
+        own, claim = _audit_entry(e, pages, signers, listed.status == "holds")
         links += own
-        claims.append(claim_of(e, earned))
+        claims.append(claim)
     links += _index_links(evidence) if with_history else ()
     return Audit([*links, *_shared_pages(pages)], claims, evidence, unblessed)
 
@@ -160,18 +171,23 @@ def audit(
 
 
 def chosen_claims(
-    root: Path, claims: Sequence[Claim], boards: Sequence[str], track: str | None, team: str | None
+    root: Path, claims: Sequence[Claim], boards: Sequence[str], suite: str | None, track: str | None, team: str | None
 ) -> list[Claim]:
-    if missing := set(boards) - {claim.result.problem for claim in claims}:
-        raise InputError(f"{root}: has no result for {', '.join(sorted(missing))}")
+    """Those of any of the boards or of the suite, on that track and of that team."""
+    for kind, wanted, there in (
+        ("result for", boards, {claim.result.problem for claim in claims}),
+        ("suite", [suite] if suite else [], {claim.suite for claim in claims}),
+    ):
+        if missing := sorted(set(wanted) - there):
+            raise InputError(f"{root}: has no {kind} {', '.join(missing)}; it has {', '.join(sorted(there))}")
     chosen = [
         claim
         for claim in claims
-        if (not boards or claim.result.problem in boards)
+        if (not (boards or suite) or claim.result.problem in boards or claim.suite == suite)
         and (track is None or track.lower() == claim.track.name)
         and team in (None, claim.result.team)
     ]
     if not chosen:
-        there = ", ".join(dict.fromkeys(f"{claim.result.team} on {claim.track.name}" for claim in claims))
-        raise InputError(f"{root}: has no such entry; it has {there}")
+        entries_there = ", ".join(dict.fromkeys(f"{claim.result.team} on {claim.track.name}" for claim in claims))
+        raise InputError(f"{root}: has no such entry; it has {entries_there}")
     return chosen

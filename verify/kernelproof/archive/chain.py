@@ -66,8 +66,8 @@ def _board(e: Evidence) -> Link:
         return Link(e.entry.board, "board", "no evidence", detail)
     if not e.board.has_bounds:
         return Link(e.entry.board, "board", "no evidence", "it states no bounds, so nothing limits the run's own")
-    if against and against.differences:
-        claim += f", and differs from the shipped board of that name: it {first_of(against.differences)}"
+    if e.other_board:
+        claim += f", and {e.other_board}"
     elif against and (changed := changed_sources(e.board)):
         claim += f", and has the shipped board's cases and bounds, but other source: {first_of(changed)}"
     return _link(e, "board", [], claim)
@@ -146,23 +146,24 @@ def _under_its_board(
 def _reruns(e: Evidence) -> Link:
     faults = _stored_faults(e, "reruns", e.all_reruns, _under_its_board(e, rerun_faults))
     outcomes = (_rerun_outcome(e, own) + e.bytes_note(own.record.submission_sha256) for own in e.all_reruns)
-    return _link(e, "reruns", faults, "; ".join(outcomes))
+    return Link.of_records(e.entry.board, "reruns", faults, outcomes)
 
 
 def _earlier(e: Evidence) -> Link:
     faults = _stored_faults(e, "earlier", e.earlier_runs, _under_its_board(e, score_faults))
     runs = sorted((own.record for own in e.earlier_runs), key=lambda run: run.finished_at)
     scores = (
-        f"{run.summary.speedup or 0:.3f}x on {run.finished_at[:10]}{e.bytes_note(run.submission_sha256)}"
+        f"published before: {run.summary.speedup or 0:.3f}x on {run.finished_at[:10]}"
+        + e.bytes_note(run.submission_sha256)
         for run in runs
     )
-    return _link(e, "earlier", faults, f"published before: {'; '.join(scores)}")
+    return Link.of_records(e.entry.board, "earlier", faults, scores)
 
 
 def _integration(e: Evidence) -> Link:
     faults = _stored_faults(e, "integration", e.integrations, lambda record: integration_faults(record, e.track))
     claims = (describe_loop(own.record) + e.bytes_note(own.record.submission_sha256) for own in e.integrations)
-    return _link(e, "integration", faults, "; ".join(claims))
+    return Link.of_records(e.entry.board, "integration", faults, claims)
 
 
 def _serving(e: Evidence) -> Link:
@@ -171,7 +172,7 @@ def _serving(e: Evidence) -> Link:
         describe_serving(own.record) + ("" if own.record.ast_digest == e.result.ast_digest else " (with other kernels)")
         for own in e.servings
     )
-    return _link(e, "serving", _stored_faults(e, "serving", e.servings, serving_faults), "; ".join(claims))
+    return Link.of_records(e.entry.board, "serving", _stored_faults(e, "serving", e.servings, serving_faults), claims)
 
 
 def figure_faults(pages: Iterable[Page]) -> Iterator[str]:

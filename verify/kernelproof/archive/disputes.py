@@ -36,13 +36,10 @@ def _core(e: Evidence, run: Run) -> str | None:
     return core_digest(solution) if solution else None
 
 
-def _is_mended(e: Evidence, holder: Evidence, rerun: Run) -> bool:
-    """Another program has passed on the inputs that gave the wrong output."""
-    passes = [
-        (own, run.record) for own in e.neighbours for run in own.runs if passed_with_the_seed_of(run.record, rerun)
-    ]
-    heirs = (_core(own, run) for own, run in passes if own is e or _core(own, run) == _core(e, e.run))
-    return any(core not in (None, _core(holder, rerun)) for core in heirs)
+def _is_mended(e: Evidence, rerun: Run) -> bool:
+    """The program that is published now has passed on the inputs that gave an earlier one's wrong output."""
+    runs = ((other, stored.record) for other in e.neighbours for stored in other.runs)
+    return any(passed_with_the_seed_of(run, rerun) and _core(other, run) == _core(e, e.run) for other, run in runs)
 
 
 def _dispute(e: Evidence, holder: Evidence, stored: Stored[Run]) -> Dispute | None:
@@ -53,14 +50,15 @@ def _dispute(e: Evidence, holder: Evidence, stored: Stored[Run]) -> Dispute | No
         return None
     answer = read_text(answer_to(stored.path)).strip() if answer_to(stored.path).exists() else None
     detail = describe_dispute(e.result, disputed.record, rerun)
+    detail += "" if rerun.failure or disputed is e.published else ", in a run that has been replaced since"
 
     was_a_dispute = replaced_digests(stored) or (holder is not e and contradicts(holder.run, rerun))
     if core_digest(judged) != (core := core_digest(e.judged)):
         is_inherited = holder is e or replaced or core_digest(holder.judged) == core
-        if not (gave_wrong_output(rerun) and is_inherited) or answer or _is_mended(e, holder, rerun):
+        if not (gave_wrong_output(rerun) and is_inherited) or answer or _is_mended(e, rerun):
             return None
         disputed = replaced[0] if replaced else disputed
-        detail += f" (in an earlier program; this one has not passed with --seed {rerun.seed})"
+        detail += "; that was an earlier program, and this one has not passed with that seed"
     elif not (rerun.failure or e.publishes(judged) or was_a_dispute):
         return None  # a file beside the core may have made the program quicker
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kernelproof.archive.boards import BoardComparison, BoardShelf
 from kernelproof.archive.layout import Entry, Kind, entries, index_file
+from kernelproof.archive.links import first_of
 from kernelproof.errors import InputError
 from kernelproof.plugin.registry import shipped_board
 from kernelproof.records.board import BoardRecord
@@ -19,6 +20,7 @@ from kernelproof.records.run import Run
 from kernelproof.records.serving import Serving
 from kernelproof.records.stored import Stored, read_stored
 from kernelproof.records.tracks import Track, track_named
+from kernelproof.rules.board_differences import differences
 from kernelproof.rules.protocols.table import protocol_of
 from kernelproof.solution.equivalence import is_same_program, program_digest
 from kernelproof.solution.packed import SUFFIXES, unpack
@@ -113,6 +115,16 @@ class Evidence:
         shipped = shipped_board(self.entry.board)
         return BoardComparison.of(self.board, shipped, self.run) if shipped else None
 
+    @functools.cached_property
+    def other_board(self) -> str | None:
+        """How its board differs from the shipped one, or else from that of the track's first entry."""
+        if against := self.against_shipped:
+            found, other = against.differences, "the shipped board of that name"
+        else:
+            first = min((e for e in self.neighbours if e.track == self.track), key=lambda e: e.run.finished_at)
+            found, other = list(differences(self.board, first.board, self.run)), f"that of {first.entry.label}"
+        return f"differs from {other}: it {first_of(found)}" if found else None
+
     def solution_of(self, digest: str) -> Solution | None:
         """The judged bytes with that SHA-256, if the entry holds them."""
         if digest == self.run.submission_sha256:
@@ -141,7 +153,7 @@ class Evidence:
         """What to say after a piece of evidence about those bytes."""
         if digest == self.run.submission_sha256 or digest not in self.programs:
             return ""
-        return f" (of earlier bytes of {'this' if self.programs[digest] else 'another'} program, {digest[:12]})"
+        return f" (of {'earlier bytes of this' if self.programs[digest] else 'the earlier'} program, {digest[:12]})"
 
     @property
     def reruns(self) -> list[Stored[Run]]:

@@ -154,9 +154,14 @@ def is_archive(folder: Path) -> bool:
     return (folder / "boards").is_dir() or (folder / CHECKSUMS).is_file() or bool(result_folders(folder))
 
 
+def installed_archives() -> list[Path]:
+    """Where a wheel has ours, and where a checkout does."""
+    return [PACKAGE / "published", PACKAGE.parents[1]]
+
+
 def find_archive(given: Path | None) -> Path:
     """`given`, else the current folder if it is an archive, else the one installed with kernelproof."""
-    candidates = [given] if given else [Path(), PACKAGE / "published", PACKAGE.parents[1]]
+    candidates = [given] if given else [Path(), *installed_archives()]
     for folder in candidates:
         if is_archive(folder):
             return folder

@@ -26,6 +26,7 @@ from kernelproof.records.result import Result
 from kernelproof.records.run import Run
 from kernelproof.records.serving import Serving
 from kernelproof.records.stored import Stored
+from kernelproof.rules.board_differences import leniencies
 from kernelproof.rules.contest import Contest
 from kernelproof.rules.disputes import gave_wrong_output
 from kernelproof.rules.disturbances import inconclusive
@@ -141,6 +142,8 @@ def publish(path: Path, archive: Archive, team: str | None, baseline_note: str |
     for flag, text in (("--team", team), ("--baseline-note", baseline_note)):
         if text and SURROGATE.search(text):
             raise InputError(f"{flag} is not valid UTF-8")
+    if team and not team.strip():
+        raise InputError("--team is blank")
     new = _arrival(path, archive.root, is_rerun=False)
     run, board = new.run, new.board.record
     if run.track is None:
@@ -173,9 +176,9 @@ def publish_answer(path: Path, archive: Archive, text: str) -> Reproduction:
         disputes = [(e, own) for e in evidence for own in all_disputes(e) if own.rerun.digest == digest]
         if not disputes:
             raise Refusal(f"{path}: is no stored rerun that disputes the result, so it needs no answer")
-        changes |= {
-            answer_to(own.rerun.path): f"{text.strip()}\n".encode() for _, own in disputes if own.has_later_support
-        }
+        for own in (own for _, own in disputes if own.has_later_support):
+            answers = dict.fromkeys(filter(None, [own.answer, text.strip()]))  # a further one adds to the first
+            changes[answer_to(own.rerun.path)] = "\n\n".join(answers).encode() + b"\n"
         if not changes:
             rerun = disputes[0][1].rerun.path
             raise Refusal(f"{rerun}: an answer needs a later rerun that reproduces the result; store one first")
@@ -208,6 +211,8 @@ def publish_rerun(path: Path, archive: Archive) -> Reproduction:
                 raise Refusal(f"{path}: is the published run itself, not a rerun")
             if shares_samples(e.run, run):
                 raise Refusal(f"{path}: has the published run's samples, so it is no rerun")
+            if run.board_digest and not run.failure and (leniency := next(leniencies(e.board, run), None)):
+                raise Refusal(f"{path}: was judged under a looser board than {e.entry.label}: {leniency}")
             changes[e.entry.record("reruns", run.finished_at, new.digest)] = to_json(new.document)
         changes |= new.board_change
     return _reproduction(targets[0], run)

@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelproof.archive import checksums, transaction
 from kernelproof.archive.audit import Audit, audit
 from kernelproof.archive.evidence import Evidence, read_evidence
 from kernelproof.archive.history import index_of
 from kernelproof.archive.layout import CHECKSUMS, board_file, entries, index_file
-from kernelproof.archive.links import Link
+from kernelproof.archive.links import Link, first_of
 from kernelproof.archive.pages import Archive
 from kernelproof.errors import InputError, Refusal
 from kernelproof.records.base import FORMAT_VERSION
@@ -54,6 +55,10 @@ def write_what_follows(archive: Archive, changed_boards: Iterable[str]) -> None:
     transaction.commit(root)
 
 
+def _is_beside_a_result(name: str) -> bool:
+    return name.startswith("boards/") and not name.endswith("/RESULT.json")
+
+
 def _refuse_broken(archive: Archive, links: Iterable[Link], when: str) -> None:
     """Writing renews the checksums, which would bless whatever was wrong before."""
     for link in links:
@@ -76,6 +81,10 @@ def changing(archive: Archive) -> Iterator[tuple[list[Evidence], Changes]]:
         root = archive.root
         is_new = not ((root / CHECKSUMS).exists() or any(entry.result.exists() for entry in entries(root)))
         found = Audit([], [], []) if is_new else audit(archive)
+        if found.unblessed and all(map(_is_beside_a_result, found.unblessed)):
+            raise Refusal(
+                f"{root}: is already broken: {first_of(list(found.unblessed.values()))}; try `kernelproof renew`"
+            )
         _refuse_broken(archive, found.links, "is already broken")
         changes: Changes = {}
         yield found.evidence, changes
@@ -83,19 +92,25 @@ def changing(archive: Archive) -> Iterator[tuple[list[Evidence], Changes]]:
         write_what_follows(archive, {path.relative_to(root).parts[1] for path in changes})
 
 
-def renew(archive: Archive) -> list[str]:
-    """Renews the figures and the checksums, and gives the files that have changed since those were last written.
+class Renewal(NamedTuple):
+    accepted: list[str]  # the files that had changed since the checksums were last written
+    migrated_from: int | None
 
-    Such a file must be beside a result and not the result itself. If it is the shown solution, the chain of evidence
-    has found it to be the judged program still.
+
+def renew(archive: Archive) -> Renewal:
+    """Renews the figures and the checksums.
+
+    A file that has changed must be beside a result and not the result itself. If it is the shown solution, the chain
+    of evidence has found it to be the judged program still.
     """
     with _held(archive):
         found = audit(archive, with_history=True)
         if not found.evidence:
             raise InputError(f"{archive.root}: has no runs, so it has no figures to renew")
         for name, fault in found.unblessed.items():
-            if not name.startswith("boards/") or name.endswith("/RESULT.json"):
+            if not _is_beside_a_result(name):
                 raise Refusal(f"{archive.root}: its evidence has changed, which only `publish` may do: {fault}")
         _refuse_broken(archive, (link for link in found.links if link.link != "checksums"), "is broken")
         write_what_follows(archive, {e.entry.board for e in found.evidence})
-    return list(found.unblessed)
+    oldest = min(e.result.format_version for e in found.evidence)
+    return Renewal(list(found.unblessed), oldest if oldest < FORMAT_VERSION else None)

@@ -6,47 +6,65 @@ import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from check_equivalence import SourceError
-from kernelproof.cli.output import print_note
+from kernelproof import __version__
+from kernelproof.cli.output import print_lines, print_note
 from kernelproof.errors import InputError, Refusal
+from kernelproof.records.base import FORMAT_VERSION
 
-# Each is the function of that name, in the module of that name.
-COMMANDS = (
-    "verify",
-    "equivalent",
-    "redact",
-    "judge",
-    "profile",
-    "score",
-    "bundle",
-    "publish",
-    "renew",
-    "attest",
-    "report",
-    "compare",
-    "boards",
-    "starter",
-    "redteam",
-    "calibrate",
-    "integrate",
-    "new_board",
-    "export_harbor",
-)
+# By who uses them. Each is the function of that name, in the module of that name.
+GROUPS = {
+    "Reading an archive": ("verify", "report", "score", "compare", "equivalent"),
+    "Writing a kernel": ("boards", "starter", "judge", "profile", "bundle"),
+    "Publishing and vouching": ("publish", "integrate", "attest", "redact", "renew"),
+    "Writing a board, and testing the judge": ("new_board", "export_harbor", "redteam", "calibrate"),
+}
+COMMANDS = [name for names in GROUPS.values() for name in names]
 
 
-def _kernelproof() -> None:
-    """Audit, judge and publish kernels for the Open Kernel Challenge.
+class _GroupedCommands(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """With each one's whole first sentence, which click would cut short."""
+        width = max(map(len, COMMANDS))
+        for heading, names in GROUPS.items():
+            commands = [self.commands[name.replace("_", "-")] for name in names]
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(f"{own.name:<{width}}", (own.help or "").split(". ")[0].rstrip(".") + ".") for own in commands]
+                )
 
-    Exit status: 0 holds, 1 does not hold, 2 wrong call or unreadable input.
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print_lines(f"kernelproof {__version__} (archive format {FORMAT_VERSION})")
+        raise typer.Exit()
+
+
+def _kernelproof(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Judge GPU kernels, publish their results, and audit what others have published.
+
+    Exit status: 0 if the claim holds, 1 if it does not, and 2 for a wrong call or unreadable input.
     """
 
 
 def _app(arguments: Sequence[str]) -> typer.Typer:
     """Has only the command that is asked for, so that an audit does not wait for the judge to be imported."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(
+        cls=_GroupedCommands,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
     app.callback()(_kernelproof)
     asked = [name for name in COMMANDS if name.replace("_", "-") in arguments[:1]]
     for name in asked or COMMANDS:

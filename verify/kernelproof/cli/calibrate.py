@@ -4,6 +4,7 @@ from typing import Any
 
 from kernelproof.cli.options import BoardArgument, JsonFlag, SeedOption
 from kernelproof.cli.output import finish, print_json, print_lines, print_table
+from kernelproof.cli.progress import working
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.errors import Refusal
 from kernelproof.judge.audits.calibration import host as calibrating
@@ -46,8 +47,11 @@ def _calibration_row(found: dict[str, Any]) -> list[str]:
 
 def calibrate(board: BoardArgument = None, seed: SeedOption = None, as_json: JsonFlag = False) -> None:
     """Measure this machine's timing: the baseline against itself, and against a copy that is 3% slower."""
+    found, boards = [], chosen_boards(board)
     try:
-        found = [_calibration_json(calibrating.calibrate(chosen, seed)) for chosen in chosen_boards(board)]
+        for number, chosen in enumerate(boards, 1):
+            with working(f"Calibrating {chosen.name} ({number} of {len(boards)})"):
+                found.append(_calibration_json(calibrating.calibrate(chosen, seed)))
     except Failed as failed:
         stop_if_interrupted(failed.failure)
         raise Refusal(str(failed.failure)) from None

@@ -8,6 +8,7 @@ import typer
 
 from kernelproof.cli.options import DEFAULT_OUT, ArchiveOption, JsonFlag, NoSandboxFlag, SeedOption, archive_at
 from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
+from kernelproof.cli.progress import working
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.errors import InputError
 from kernelproof.judge.audits.integration import Kept, integrate_in_loops, integrate_in_server
@@ -49,18 +50,21 @@ def integrate(
     team: Annotated[str | None, typer.Option(help="Whose entries. Default: the archive's own.")] = None,
     no_sandbox: NoSandboxFlag = False,
 ) -> None:
-    """Run the kernels in a decode loop beside SGLang's, or in a real server, and store the records in the archive."""
+    """Run the kernels in a decode loop or a real server, and store the records."""
     if engine and team:
         raise InputError("a server runs the installed library, so --engine takes no --team")
     if engine:
-        return _show_serving(*integrate_in_server(archive_at(archive), board, out, seed, print_note), as_json)
+        with working("Auditing the server"):
+            served = integrate_in_server(archive_at(archive), board, out, seed, print_note)
+        return _show_serving(*served, as_json)
     reports: list[dict[str, Any]] = []
-    for record, kept in integrate_in_loops(archive_at(archive), board, team, out, seed, not no_sandbox):
-        stop_if_interrupted(record.failure)
-        shown = record.model_dump(mode="json", include={"problem", "summary", "failure"})
-        reports.append(shown | {"record": str(kept.path), "not_stored": kept.not_stored})
-        if not as_json:
-            print_lines(f"{record.problem}: {describe_loop(record)}", _where(kept), "")
+    with working("Running the decode loops"):
+        for record, kept in integrate_in_loops(archive_at(archive), board, team, out, seed, not no_sandbox):
+            stop_if_interrupted(record.failure)
+            shown = record.model_dump(mode="json", include={"problem", "summary", "failure"})
+            reports.append(shown | {"record": str(kept.path), "not_stored": kept.not_stored})
+            if not as_json:
+                print_lines(f"{record.problem}: {describe_loop(record)}", _where(kept), "")
     passed = all(report["summary"]["passed"] for report in reports)
     if as_json:
         print_json({"passed": passed, "boards": reports})

@@ -1,11 +1,13 @@
 """The arguments and options that commands share."""
 
 import enum
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kernelproof.archive.layout import installed_archives, is_archive
 from kernelproof.archive.pages import Archive
 from kernelproof.report.generated import pages
 from kernelproof.solution.sources import RUNS
@@ -32,3 +34,10 @@ class Device(enum.StrEnum):
 
 def archive_at(root: Path) -> Archive:
     return Archive(root, pages)
+
+
+def archive_name(root: Path) -> str:
+    """A reader in somebody else's repository must not take our archive for theirs."""
+    if root in installed_archives() and root != Path.cwd():
+        return f"kernelproof's own, in {root}" + ("" if is_archive(Path()) else ", and not the current folder")
+    return f"{root}{os.sep}" if root == Path() else str(root)

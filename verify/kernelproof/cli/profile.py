@@ -9,6 +9,7 @@ import typer
 from kernelproof.archive.outputs import require_writable_file, write_file
 from kernelproof.cli.options import BoardOption, CaseOption, JsonFlag, NoSandboxFlag, SeedOption
 from kernelproof.cli.output import finish, print_json, print_lines, print_table
+from kernelproof.cli.progress import working
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.judge.audits.profile import host as profiling
 from kernelproof.judge.host.submission import read_submission
@@ -28,7 +29,8 @@ def profile(
     submission = read_submission(file, board)
     if svg:
         require_writable_file(svg, ".svg")
-    found = profiling.profile(submission, tuple(case or ()), seed, not no_sandbox)
+    with working(f"Profiling {file}"):
+        found = profiling.profile(submission, tuple(case or ()), seed, not no_sandbox)
     if svg and found.traces and not found.failure:
         write_file(svg, timeline_picture(found.traces, found.gpu or "unknown GPU"))
     if as_json:

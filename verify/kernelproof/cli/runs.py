@@ -1,7 +1,6 @@
 """Showing a run as it goes on, and when it has ended."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import typer
 
 from kernelproof.cli.output import print_lines, print_note, print_table
+from kernelproof.cli.progress import working
 from kernelproof.judge.host.judgement import judge
 from kernelproof.judge.host.run_files import save_run, verdict_line
 from kernelproof.judge.host.submission import Submission
@@ -20,7 +20,6 @@ from kernelproof.rules.disturbances import disturbances
 from kernelproof.rules.status import run_status
 
 INTERRUPTED_STATUS = 130
-LOG_EVERY_S = 15  # where there is no terminal for a bar
 BASELINE_BUILD_NOTE = " (SGLang compiles for about ten minutes the first time)"
 
 
@@ -50,17 +49,15 @@ def progress_bar(submission: Submission, options: Options) -> Iterator[Callable[
     console, is_sglang = Console(stderr=True), submission.board.uses_sglang and not options.on_cpu
     columns = *Progress.get_default_columns()[:2], TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task, shown_at = bar.add_task(submission.board.name, total=None), time.monotonic()
+        task, state = bar.add_task(submission.board.name, total=None), [submission.board.name]
 
         def show(stage: str, done: int, total: int) -> None:
-            nonlocal shown_at
             note = BASELINE_BUILD_NOTE if stage == "building the baseline" and is_sglang else ""
             bar.update(task, description=f"{submission.board.name}: {stage}{note}", completed=done, total=total)
-            if not console.is_terminal and (note or time.monotonic() > shown_at + LOG_EVERY_S):
-                print_note(f"{submission.board.name}: {stage}{note}, with {done} of {total} cases done")
-                shown_at = time.monotonic()
+            state[0] = f"{submission.board.name}: {stage}{note}, with {done} of {total} cases done"
 
-        yield show
+        with contextlib.nullcontext() if console.is_terminal else working(lambda: state[0]):
+            yield show
 
 
 def run_and_show(submission: Submission, options: Options, out: Path, quiet: bool) -> tuple[Run, Path]:

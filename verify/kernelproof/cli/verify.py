@@ -8,6 +8,7 @@ import typer
 
 from kernelproof.archive.audit import Audit, Claim, audit, chosen_claims
 from kernelproof.archive.layout import entry_label, find_archive
+from kernelproof.archive.links import Link
 from kernelproof.archive.outputs import require_folder_for_runs
 from kernelproof.cli.options import (
     DEFAULT_OUT,
@@ -17,29 +18,34 @@ from kernelproof.cli.options import (
     NoSandboxFlag,
     SignersOption,
     archive_at,
+    archive_name,
 )
 from kernelproof.cli.output import finish, print_json, print_lines, print_note, print_table
-from kernelproof.errors import InputError
-from kernelproof.plugin.registry import boards_of_suite, find_board
-from kernelproof.report.tables import Table
+from kernelproof.cli.progress import working
+from kernelproof.report.findings import FATAL, findings_of, verdict_of
+from kernelproof.report.terminal import CAUTIOUS_NOTE, archive_line, chain_lines, entry_table
+from kernelproof.report.view import views_of
 from kernelproof.rules.reruns import Reproduction
 
 
-def _print_audit(found: Audit) -> None:
-    rows = [[link.label, link.link, link.status, link.detail] for link in found.links]
-    print_table(Table(["Board", "Link", "Status", "Detail"], rows), text_columns=4)
-    if earned := [f"{claim.label}: {claim.standing.status}" for claim in found.claims if claim.standing.status]:
-        print_lines("", f"Status: {'; '.join(earned)}")
-    if broken := [f"{link.label}: {link.link}" for link in found.links if link.status == "broken"]:
-        print_lines("", f"BROKEN: {'; '.join(broken)}")
-    elif found.disputes:
-        print_lines("", *(f"DISPUTED: {entry.label}: {own.rerun.path}: {own.detail}" for entry, own in found.disputes))
-    elif not found.verified:
-        lacking = sum(link.status == "no evidence" for link in found.links)
-        print_lines("", f"INCOMPLETE: nothing is broken, but {lacking} of {len(found.links)} links have no evidence")
-    else:
-        scores = ", ".join(f"{claim.label} {claim.result.speedup:.3f}x" for claim in found.claims)
-        print_lines("", f"VERIFIED: {scores} (self-judged)")
+def _print_audit(root: Path, found: Audit, chosen: list[Claim], verbose: bool) -> None:
+    """What decides the verdict is shown, whichever entries were chosen."""
+    labels = {"archive", *(claim.label for claim in chosen)}
+    views = [view for view in views_of(found.claims) if view.label in labels]
+    findings = [own for own in findings_of(found) if own.kind in FATAL or labels.intersection(own.labels)]
+    print_lines(archive_line(archive_name(root), found), "")
+    print_table(table := entry_table(views), text_columns=len(table.header))
+    if any(view.is_cautious for view in views):
+        print_lines(CAUTIOUS_NOTE)
+    if verbose:
+        print_lines("", *chain_lines([link for link in found.links if link.label in labels or not link.board]))
+    if findings:
+        print_lines("", *map(str, findings))
+    print_lines("", ": ".join(verdict_of(found)))
+
+
+def _link_json(link: Link) -> dict[str, Any]:
+    return {field: value for field, value in asdict(link).items() if field != "parts"}
 
 
 def _standing_json(claim: Claim) -> dict[str, Any]:
@@ -58,38 +64,38 @@ def _rerun(root: Path, claims: list[Claim], out: Path, sandbox: bool, quiet: boo
 def verify(
     archive: ArchiveArgument = None,
     rerun: Annotated[bool, typer.Option("--rerun", help="Then run the published code on this machine.")] = False,
-    board: Annotated[list[str] | None, typer.Option(help="Rerun only this board.")] = None,
-    out: Annotated[Path, typer.Option(help="The folder for the reruns' records.")] = DEFAULT_OUT,
+    board: Annotated[list[str] | None, typer.Option(help="Show and rerun only this board. Repeat it for more.")] = None,
+    suite: Annotated[str | None, typer.Option(help="Likewise for a suite's boards, such as challenge.")] = None,
+    track: Annotated[str | None, typer.Option(help="Likewise for a track's entries, such as h200 or cpu.")] = None,
+    team: Annotated[str | None, typer.Option(help="Likewise for a team's entries.")] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show the chain of evidence and the history.")] = False,
+    history: Annotated[bool, typer.Option("--history", help="Audit the history too, without showing it.")] = False,
+    signers: SignersOption = None,
     judged: JudgedOption = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail where a link has no evidence.")] = False,
-    as_json: JsonFlag = False,
-    signers: SignersOption = None,
-    track: Annotated[str | None, typer.Option(help="Rerun only this track's entries, such as h200 or cpu.")] = None,
-    team: Annotated[str | None, typer.Option(help="Rerun only this team's entries.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the reruns' records.")] = DEFAULT_OUT,
     no_sandbox: NoSandboxFlag = False,
-    history: Annotated[bool, typer.Option("--history", help="Also read what can no longer change a status.")] = False,
-    suite: Annotated[str | None, typer.Option(help="Rerun only this suite's boards, such as challenge.")] = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Audit an archive's chain of evidence. Without --rerun, none of its code is run."""
-    boards = [find_board(name).name for name in board or []] + (boards_of_suite(suite) if suite else [])
-    for flag, value in (("--board", board), ("--suite", suite), ("--track", track), ("--team", team)):
-        if value and not rerun:
-            raise InputError(f"{flag} chooses what to rerun, so it needs --rerun")
-    found = audit(archive_at(root := find_archive(archive)), judged, signers, history)
-    chosen = chosen_claims(root, found.claims, boards, track, team)
+    """Audit an archive's evidence, and with --rerun run its code again."""
+    root = find_archive(archive)
+    with working(f"Auditing {root}"):
+        found = audit(archive_at(root), judged, signers, history or verbose)
+    chosen = chosen_claims(root, found.claims, board or [], suite, track, team)
     if rerun:
         require_folder_for_runs(out)
     if not as_json:
-        _print_audit(found)
+        _print_audit(root, found, chosen, verbose)
     reruns = _rerun(root, chosen, out, not no_sandbox, as_json) if rerun and found.holds else []
     holds = (found.verified if strict else found.stands) and all(own.outcome != "not reproduced" for own in reruns)
     if as_json:
         print_json(
             {
+                "archive": str(root),
                 "holds": holds,
                 "verified": holds and found.verified,
-                "links": list(map(asdict, found.links)),
-                "boards": list(map(_standing_json, found.claims)),
+                "links": list(map(_link_json, found.links)),
+                "boards": list(map(_standing_json, found.claims if rerun else chosen)),
                 "reruns": list(map(asdict, reruns)),
             }
         )

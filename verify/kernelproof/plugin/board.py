@@ -14,6 +14,7 @@ VARIATIONS: tuple[Variation, ...] = get_args(Variation)
 
 HOPPER = (9, 0)
 CHALLENGE = "challenge"  # the suite of the Open Kernel Challenge's own boards
+OTHER_SUITE = "other"
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Cases(NamedTuple):
 class Board:
     name: str
     title: str
-    suite: str = "other"  # the family of boards that it is shown with
+    suite: str = OTHER_SUITE  # the family of boards that it is shown with
     problem: str  # "module:class" of its Problem, imported only where there is torch
     starter: Path  # an honest, naive submission, whose docstring states the problem
     entry_points: tuple[str, ...]

@@ -35,7 +35,7 @@ def entry_of(name: str) -> EntryPoint:
     if len(plugins) > 1:
         raise InputError(f'two plug-ins claim the board "{name}": {" and ".join(plugins)}; uninstall one')
     if not (entry := shipped or next(iter(plugins.values()), None)):
-        raise InputError(f'unknown board "{name}"; the boards are {", ".join(board_names())}')
+        raise InputError(f'unknown board "{name}"; install its package, or choose from {", ".join(board_names())}')
     return entry
 
 
@@ -68,10 +68,3 @@ def shipped_boards(suite: str | None = None) -> list[Board]:
 def chosen_boards(name: str | None) -> list[Board]:
     """The board of that name, or else the challenge's."""
     return [find_board(name)] if name else shipped_boards(CHALLENGE)
-
-
-def boards_of_suite(suite: str) -> list[str]:
-    suites = {name: find_board(name).suite for name in board_names()}
-    if suite not in suites.values():
-        raise InputError(f'unknown suite "{suite}"; the suites are {", ".join(sorted(set(suites.values())))}')
-    return [name for name in suites if suites[name] == suite]

@@ -8,15 +8,23 @@ import html
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 from kernelproof.archive.evidence import Evidence
 from kernelproof.records.run import Benchmark, Run
-from kernelproof.report.tables import peer_speedup, peer_time_ns
+from kernelproof.report.rivals import rivals
+from kernelproof.report.tables import peer_lead, peer_speedup, peer_time_ns
 from kernelproof.rules.result import cautious_share
 
 VARIABLE = re.compile(r"\d+(?:\.\d+)?[x%]?|\b(?:passed|failed)\b")
 # A number with a decimal point or a unit, and no part of a version or a name.
 FIGURE = re.compile(r"(?<![\w.])(\d+\.\d+|\d+(?=[x%]))([x%]?)(?!\w|\.\d)")
+LINK_TARGET = re.compile(r"(?<=\])\([^)\s]*\)")
+OTHER_TIMES = re.compile(r"(?<=\d) ?(?:\u00d7|times\b)")
+
+
+def _plain(line: str) -> str:
+    return OTHER_TIMES.sub("x", LINK_TARGET.sub("", line)).replace("95% interval", "")
 
 
 @dataclass
@@ -33,7 +41,7 @@ class Subject:
         decimals = len(digits.partition(".")[2])
         values = {"x": self.ratios if decimals else [], "%": self.shares, "": self.numbers}[unit]
         written = (f"{abs(value) * (100 if unit == '%' else 1):.{decimals}f}" for value in values if value is not None)
-        quoted = (found[0] for text in filter(None, self.texts) for found in FIGURE.finditer(text))
+        quoted = (found[0] for text in filter(None, self.texts) for found in FIGURE.finditer(_plain(text)))
         return digits in written or figure[0] in quoted
 
 
@@ -42,12 +50,21 @@ def entry_subject(e: Evidence) -> Subject:
     interval = [share * end for share in (1, kept) for end in result.speedup_ci95]
     search = [result.search.least, result.search.median, result.search.most] if result.search else []
     peers = [benchmark.peer.name for benchmark in run.benchmarks if benchmark.peer]
+    lead = peer_lead(run)
     drift = result.measured_baseline_us / result.baseline_us - 1 if result.baseline_us else None
     return Subject(
-        ratios=[result.speedup, kept * result.speedup, peer_speedup(run), *search],
+        ratios=[result.speedup, kept * result.speedup, peer_speedup(run), lead and lead.ratio, *search],
         shares=[result.share_of_floor, run.summary.time_saved, drift],
         numbers=[*interval, result.score_us, result.baseline_us, result.measured_baseline_us],
-        texts=[result.team, result.gpu, result.baseline_note, result.baseline.name, result.baseline.version, *peers],
+        texts=[
+            e.board.title,
+            result.team,
+            result.gpu,
+            result.baseline_note,
+            result.baseline.name,
+            result.baseline.version,
+            *peers,
+        ],
     )
 
 
@@ -59,6 +76,30 @@ def case_subject(run: Run, case: Benchmark) -> Subject:
         numbers=[case.bytes / case.median_ns / 1000, *(ns and ns / 1000 for ns in times_ns)],
         texts=[case.name],
     )
+
+
+def _entries_named_in(evidence: Sequence[Evidence], line: str) -> list[Evidence]:
+    """Those whose README it links to, or else those whose board it names."""
+    targets = {unquote(target[1:-1]).removeprefix("../") for target in LINK_TARGET.findall(line)}
+    linked = [e for e in evidence if e.entry.readme.relative_to(e.entry.root).as_posix() in targets]
+    return linked or [e for e in evidence if e.entry.board in re.findall(r"[\w-]+", line)]
+
+
+def subjects_in_chart(evidence: Sequence[Evidence], line: str) -> list[Subject]:
+    return list(map(entry_subject, _entries_named_in(evidence, line)))
+
+
+def subjects_in_tables(evidence: Sequence[Evidence], line: str) -> list[Subject]:
+    """A row may have its board's rivals too. A caption names baselines, whose versions can look like figures."""
+    if not (named := _entries_named_in(evidence, line)):
+        return [Subject(texts=entry_subject(e).texts) for e in evidence]
+    scores = [rival.speedups.get(e.entry.board) for rival in rivals() for e in named]
+    return [*map(entry_subject, named), Subject(ratios=scores)]
+
+
+def subjects_in_entry(e: Evidence, line: str) -> list[Subject]:
+    cases = [case for case in e.run.benchmarks if line.lstrip("| ").startswith(f"{case.name} ") and "|" in line]
+    return [case_subject(e.run, case) for case in cases] or [entry_subject(e)]
 
 
 SubjectsOf = Callable[[str], Sequence[Subject]]  # what a line is about; none if it goes on from the line before
@@ -74,7 +115,7 @@ def unfounded_figures(text: str, subjects_of: SubjectsOf) -> Iterator[str]:
     subjects: Sequence[Subject] = ()
     for line in html.unescape(text).splitlines():
         subjects = subjects_of(line) or subjects
-        for figure in FIGURE.finditer(line.replace("95% interval", "")):
+        for figure in FIGURE.finditer(_plain(line)):
             if not any(subject.has(figure) for subject in subjects):
                 yield f"it shows {figure[0]}, which the records do not give"
 

@@ -1,64 +1,81 @@
 """The figures that a README or a page of the docs can ask for by name, as in `<!-- figure: NAME -->`."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.archive.evidence import Evidence
 from kernelproof.errors import InputError
 from kernelproof.records.serving import Serving
-from kernelproof.report.figure_checks import Subject, passage_faults
+from kernelproof.report.figure_checks import Subject, passage_faults, subjects_in_tables
 from kernelproof.report.markdown import FIGURE, FIGURE_BEGIN, FIGURE_END, as_markdown, markdown_table, text_table
-from kernelproof.report.serving import answer_table, cost_table
+from kernelproof.report.readme import challenge_table, other_results
+from kernelproof.report.rivals import rivals
+from kernelproof.report.serving import answer_table, cost_table, latest_servings, shown_servings
 from kernelproof.report.tables import Table
+from kernelproof.report.view import EntryView
 from kernelproof.rules.serving import describe_serving
 
 MISSING = "(no record)"
 
 
-def _latest_servings(evidence: Sequence[Evidence]) -> dict[str, Serving]:
-    """By the server's version, the newest first."""
-    records = sorted((own.record for e in evidence for own in e.servings), key=lambda record: record.finished_at)
-    return dict(sorted({record.engine.version: record for record in records}.items(), reverse=True))
+@dataclass(frozen=True)
+class Context:
+    """What a page's figures are drawn from."""
+
+    path: Path
+    evidence: Sequence[Evidence]
+    views: Callable[[], list[EntryView]]
 
 
-def _serving_speedup(evidence: Sequence[Evidence], version: str) -> str:
-    if not (record := _latest_servings(evidence).get(version)):
+def _serving_speedup(context: Context, version: str) -> str:
+    if not (record := latest_servings(context.evidence).get(version)):
         return MISSING
     return f"**{record.summary.speedup:.2f}x**" + ("" if record.summary.passed else " (in an audit that failed)")
 
 
-def _serving_tables(evidence: Sequence[Evidence], _: str) -> str:
+def _serving_passage(records: Iterable[Serving]) -> str:
     parts = []
-    for record in _latest_servings(evidence).values():
-        parts += [
-            text_table(cost_table(record)),
-            text_table(answer_table(record)),
-            f"The audit {as_markdown(describe_serving(record))}.",
-        ]
-    return "\n\n{}\n\n".format("\n\n".join(parts) or MISSING)
+    for record in records:
+        parts += [text_table(cost_table(record)), text_table(answer_table(record))]
+        parts.append(f"The audit {as_markdown(describe_serving(record))}.")
+    return "\n\n".join(parts)
 
 
-def _loop_table(evidence: Sequence[Evidence], _: str) -> str:
+def _block(passage: str) -> str:
+    return f"\n\n{passage or MISSING}\n\n"
+
+
+def _serving_tables(context: Context, _: str) -> str:
+    return _block(_serving_passage(shown_servings(context.evidence)))
+
+
+def _loop_table(context: Context, _: str) -> str:
     header = ["Board", "Verdict", "Step (us)", "SGLang's step (us)", "Speedup", "Drift", "SGLang's drift"]
     rows = []
-    for e in (e for e in evidence if e.board.has_decode_loop and not e.entry.place):
+    for e in (e for e in context.evidence if e.board.has_decode_loop and not e.entry.place):
         own = max(e.loops, key=lambda record: record.finished_at).summary if e.loops else None
         cells = ["-"] * 5
         if own and own.speedup and own.step_ns and own.baseline_step_ns:
             cells = [f"{own.step_ns / 1000:.1f}", f"{own.baseline_step_ns / 1000:.1f}", f"{own.speedup:.3f}x"]
             cells += [f"{own.drift or 0:.2%}", f"{own.baseline_drift or 0:.2%}"]
         rows.append([as_markdown(e.entry.board), ("passed" if own.passed else "failed") if own else "not run", *cells])
-    return f"\n\n{markdown_table(Table(header, rows), text_columns=2)}\n\n"
+    return _block(markdown_table(Table(header, rows), text_columns=2))
 
 
-def _node_cost(evidence: Sequence[Evidence], _: str) -> str:
-    costs = ([b.replay_overhead.node_ns for b in e.run.benchmarks] for e in evidence if not e.entry.place)
+def _node_cost(context: Context, _: str) -> str:
+    costs = ([b.replay_overhead.node_ns for b in e.run.benchmarks] for e in context.evidence if not e.entry.place)
     medians = [statistics.median(known) / 1000 for own in costs if (known := list(filter(None, own)))]
     return f"{min(medians):.1f} to {max(medians):.1f} us" if medians else MISSING
 
 
-FIGURES = {
+ENTRY_TABLES: dict[str, Callable[[Context, str], str]] = {
+    "challenge-table": lambda context, _: _block(challenge_table(context.views(), context.path)),
+    "other-results": lambda context, _: _block(other_results(context.views(), context.path)),
+}
+FIGURES = ENTRY_TABLES | {
+    "rivals": lambda _context, _: " ".join(as_markdown(rival.credit) for rival in rivals()),
     "serving-speedup": _serving_speedup,
     "serving-tables": _serving_tables,
     "loop-table": _loop_table,
@@ -66,11 +83,11 @@ FIGURES = {
 }
 
 
-def _figure(request: str, path: Path, evidence: Sequence[Evidence]) -> str:
+def _figure(request: str, context: Context) -> str:
     name, _, argument = request.partition(" ")
     if name not in FIGURES:
-        raise InputError(f'{path}: there is no figure "{name}"; the figures are {", ".join(FIGURES)}')
-    return FIGURES[name](evidence, argument)
+        raise InputError(f'{context.path}: there is no figure "{name}"; the figures are {", ".join(FIGURES)}')
+    return FIGURES[name](context, argument)
 
 
 def _require_paired_marks(text: str, path: Path) -> None:
@@ -78,16 +95,29 @@ def _require_paired_marks(text: str, path: Path) -> None:
         raise InputError(f"{path}: each `{FIGURE_BEGIN}NAME -->` needs one `{FIGURE_END}` after it")
 
 
-def with_named_figures(text: str, path: Path, evidence: Sequence[Evidence]) -> str:
-    _require_paired_marks(text, path)
-    return FIGURE.sub(lambda found: found[1] + _figure(found[2], path, evidence) + found[4], text)
+def asks_for_entries(text: str) -> bool:
+    return any(request in ENTRY_TABLES for _, request, _, _ in FIGURE.findall(text))
 
 
-def _faults(passage: str, today: str) -> Iterator[str]:
-    return passage_faults(passage, today, lambda _: [Subject(texts=[today])])
+def with_named_figures(text: str, context: Context) -> str:
+    _require_paired_marks(text, context.path)
+    return FIGURE.sub(lambda found: found[1] + _figure(found[2], context) + found[4], text)
 
 
-def named_figure_faults(text: str, path: Path, evidence: Sequence[Evidence]) -> Iterator[str]:
-    _require_paired_marks(text, path)
+def _faults(request: str, passage: str, context: Context) -> Iterator[str]:
+    today = _figure(request, context)
+
+    def subjects_of(line: str) -> list[Subject]:
+        if request in ENTRY_TABLES:
+            return subjects_in_tables(context.evidence, line)
+        # A passage may still have the latest audit of a server for which the published kernels have none.
+        servings = latest_servings(context.evidence).values() if request == "serving-tables" else ()
+        return [Subject(texts=[today, _serving_passage(servings)])]
+
+    return passage_faults(passage, today, subjects_of)
+
+
+def named_figure_faults(text: str, context: Context) -> Iterator[str]:
+    _require_paired_marks(text, context.path)
     for _, request, passage, _ in FIGURE.findall(text):
-        yield from _faults(passage, _figure(request, path, evidence))
+        yield from _faults(request, passage, context)

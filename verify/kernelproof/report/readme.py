@@ -1,125 +1,123 @@
-"""The generated figures in an archive's READMEs."""
+"""The generated tables of an archive's READMEs and of its page of results."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from urllib.parse import quote
 
-from kernelproof.archive.disputes import is_disputed
 from kernelproof.archive.evidence import Evidence
-from kernelproof.records.result import Result
-from kernelproof.records.tracks import H200, Track
+from kernelproof.plugin.board import CHALLENGE
 from kernelproof.report.markdown import as_markdown, markdown_table, text_table
-from kernelproof.report.tables import Table, borrowing_summary, case_table, peer_summary, percent
+from kernelproof.report.rivals import rivals
+from kernelproof.report.tables import Table, borrowing_summary, case_table, percent
+from kernelproof.report.view import NO_PEER, EntryView, Lead, by_suite_and_track
 from kernelproof.rules.protocols.table import protocol_of
-from kernelproof.rules.ranking import rank_label, ranks_within
-from kernelproof.rules.reruns import scored_cases
-from kernelproof.rules.result import UNOFFICIAL, cautious_share
+from kernelproof.rules.result import UNOFFICIAL
+
+CAUTIOUS_NOTE = "The cautious score is less than was measured, because the baseline ran slower here than officially."
 
 
-def _mark(e: Evidence) -> str:
-    return " (disputed)" if is_disputed(e) else ""
+def _link(view: EntryView, text: str, page: Path) -> str:
+    """To the entry's README, from a page at the archive's top or in its `docs/`."""
+    if not (e := view.claim.evidence):
+        return as_markdown(text)
+    up = "../" * (len(page.relative_to(e.entry.root).parts) - 1)
+    return f"[{as_markdown(text)}]({up}{quote(e.entry.readme.relative_to(e.entry.root).as_posix())})"
 
 
-def _interval(result: Result) -> str:
-    return "{:.3f} to {:.3f}".format(*result.speedup_ci95)
+def _bold(lead: Lead) -> str:
+    return f"**{lead.ratio:.2f}x** {as_markdown(lead.over)}"
 
 
-def _official(result: Result) -> str | None:
-    return None if result.judged_by == UNOFFICIAL else f"{result.baseline_us:.1f}"
+def _interval(view: EntryView) -> str:
+    return "{:.2f} to {:.2f}".format(*view.interval)
 
 
-def _judged_on(track: Track, protocol: str) -> str:
-    return f"Self-judged on {as_markdown(track.title)} under {protocol}"
+def _status(view: EntryView) -> str:
+    return "**disputed**" if view.status == "disputed" else view.status
 
 
-def _board_link(e: Evidence) -> str:
-    return f"[{as_markdown(e.entry.board)}](boards/{quote(e.entry.board)}/README.md)"
+def is_headline(view: EntryView) -> bool:
+    """The archive's own entry on one of the challenge's boards."""
+    return view.claim.suite == CHALLENGE and not view.claim.place
 
 
-def _nominal_table(evidence: Sequence[Evidence]) -> str:
-    header = ["Board", "Speedup over the baseline", "95% interval", "Share of the floor", "Baseline (us)"]
+def challenge_table(views: Sequence[EntryView], page: Path) -> str:
+    if not (own := list(filter(is_headline, views))):
+        return ""
     rows = [
         [
-            _board_link(e),
-            f"**{e.result.speedup:.3f}x**{_mark(e)}",
-            _interval(e.result),
-            percent(e.result.share_of_floor),
-            f"{e.result.measured_baseline_us:.1f}",
+            _link(view, view.title, page),
+            f"**{view.lead.ratio:.2f}x**",
+            *(f"{speedup:.2f}x" for _, speedup in view.rivals),
+            as_markdown(str(view.peer or NO_PEER)),
+            f"{_status(view)}; reruns: {as_markdown(view.reruns)}",
         ]
-        for e in evidence
+        for view in own
     ]
-    return markdown_table(Table(header, rows))
+    header = ["Board", "Ours", *(rival.name for rival in rivals()), "Ours over a newer peer", "Status"]
+    over = as_markdown(" or ".join(dict.fromkeys(view.lead.over for view in own)))
+    caption = f"Speedups over {over} on an H200. Ours are self-judged, and leave out any gain from a slow baseline."
+    return f"{markdown_table(Table(header, rows), text_columns=len(header))}\n\n{caption}"
 
 
-def _cautious_table(evidence: Sequence[Evidence]) -> str:
-    header = ["Board", "Cautious speedup", "Nominal (95% interval)", "Share of the floor"]
+def _results_table(views: Sequence[EntryView], page: Path) -> str:
+    has_teams = len({view.claim.result.team for view in views}) > 1
+    header = ["Board", *["Rank", "Team"] * has_teams, "Over the strongest peer", "Over the baseline (95% interval)"]
     rows = [
         [
-            _board_link(e),
-            f"**{e.result.speedup * cautious_share(e.result):.2f}x**{_mark(e)}",
-            f"{e.result.speedup:.3f}x ({_interval(e.result)})",
-            percent(e.result.share_of_floor),
-            f"{e.result.measured_baseline_us:.1f} / {_official(e.result)}",
+            _link(view, view.claim.board, page),
+            *[view.rank or "1", as_markdown(view.claim.result.team)] * has_teams,
+            _bold(view.strongest),
+            f"{as_markdown(str(view.lead))} ({_interval(view)})",
+            as_markdown(view.reruns),
+            _status(view),
         ]
-        for e in evidence
+        for view in views
     ]
-    return markdown_table(Table([*header, "Baseline, ours / official (us)"], rows))
+    return markdown_table(Table([*header, "Reruns", "Status"], rows), text_columns=len(header) + 2)
 
 
-def _leaderboard(track: Track, evidence: Sequence[Evidence]) -> str:
-    on_track = {e.entry: e for e in evidence if e.track == track}
-    groups = {entry: (entry.board, scored_cases(e.run)) for entry, e in on_track.items() if not is_disputed(e)}
-    ranks = ranks_within({entry: (group, on_track[entry].result.speedup_ci95) for entry, group in groups.items()})
-    rows = [
-        [
-            as_markdown(entry.board),
-            rank_label(ranks.get(entry), (rank for other, rank in ranks.items() if groups[other] == groups.get(entry))),
-            f"[{as_markdown(e.result.team)}]({quote(entry.readme.relative_to(entry.root).as_posix())})",
-            f"**{e.result.speedup:.3f}x**{_mark(e)}",
-            _interval(e.result),
-        ]
-        for entry, e in sorted(
-            on_track.items(), key=lambda item: (item[0].board, item[0] not in ranks, -item[1].result.speedup)
-        )
-    ]
-    table = markdown_table(Table(["Board", "Rank", "Team", "Speedup", "95% interval"], rows), text_columns=3)
-    return f"The leaderboard on {as_markdown(track.title)}, self-judged. Overlapping intervals tie.\n\n{table}"
+def other_results(views: Sequence[EntryView], page: Path) -> str:
+    """Every table of entries but one that would only repeat the challenge's."""
+    groups = {
+        heading: group for heading, group in by_suite_and_track(views).items() if not all(map(is_headline, group))
+    }
+    parts = [f"### {as_markdown(heading)}\n\n{_results_table(group, page)}" for heading, group in groups.items()]
+    if any(view.rank for view in views):
+        parts.append("Entries whose intervals overlap tie. Only those of one version of a board are ranked together.")
+    return "\n\n".join(parts)
 
 
-def archive_figures(evidence: Sequence[Evidence]) -> str:
-    """The archive's own entries, those with an official baseline first, and a leaderboard for each track with more."""
-    own: dict[tuple[bool, Track, str], list[Evidence]] = {}
-    for e in sorted((e for e in evidence if not e.entry.place), key=lambda e: not _official(e.result)):
-        own.setdefault((bool(_official(e.result)), e.track, protocol_of(e.result.protocol).title), []).append(e)
-    tables = [
-        f"{(_cautious_table if is_official else _nominal_table)(group)}\n\n{_judged_on(track, protocol)}."
-        for (is_official, track, protocol), group in own.items()
-    ]
-    tracks = sorted({e.track for e in evidence if e.entry.place}, key=lambda track: (track != H200, track.name))
-    return "\n\n".join([*tables, *(_leaderboard(track, evidence) for track in tracks)])
+def archive_figures(views: Sequence[EntryView], page: Path) -> str:
+    return "\n\n".join(filter(None, [challenge_table(views, page), other_results(views, page)]))
 
 
-def _search(result: Result) -> str | None:
-    if not (search := result.search):
-        return None
-    if search.runs == 1:
-        return "This was the code's first full run."
-    spread = f"from {search.least:.3f}x to {search.most:.3f}x, with a median of {search.median:.3f}x"
-    return f"The code had had {search.runs} full runs. {search.scored} got a score, {spread}."
+def _entry_sentences(view: EntryView, e: Evidence) -> Iterator[str | None]:
+    result, run, search = e.result, e.run, e.result.search
+    yield f"{_bold(view.lead)} (95% interval {_interval(view)})" + (f", and {_bold(view.peer)}." if view.peer else ".")
+    yield f"Status: {_status(view)}. Reruns that reproduce it: {as_markdown(view.reruns)}."
+    yield ""
+    protocol = protocol_of(result.protocol).title
+    yield f"Self-judged on {as_markdown(e.track.title)} under {protocol}, on {result.finished_at[:10]}."
+    if view.is_cautious:
+        yield f"{CAUTIOUS_NOTE} The measured speedup is {result.speedup:.3f}x."
+    official = "the board has no official one"
+    if result.judged_by != UNOFFICIAL:
+        official = f"the official one is {result.baseline_us:.1f} us"
+    yield f"The baseline's total was {result.measured_baseline_us:.1f} us, and {official}."
+    yield result.baseline_note and f"A note on the baseline: {as_markdown(result.baseline_note)}"
+    if result.share_of_floor:
+        yield f"The score is {result.score_us:.1f} us, at {percent(result.share_of_floor)} of the hardware's limit."
+    if run.summary.time_saved is not None:
+        yield f"It saves {run.summary.time_saved:.1%} of the baseline's time."
+    if search and search.runs == 1:
+        yield "This was the code's first full run."
+    elif search:
+        spread = f"from {search.least:.3f}x to {search.most:.3f}x, with a median of {search.median:.3f}x"
+        yield f"The code had had {search.runs} full runs. {search.scored} got a score, {spread}."
+    yield as_markdown(borrowing_summary(run) or "") or None
 
 
-def board_figures(e: Evidence) -> str:
-    result, run = e.result, e.run
-    drift, official = result.measured_baseline_us / result.baseline_us - 1, _official(result)
-    floor = f" and {percent(result.share_of_floor)} of the floor" if result.share_of_floor is not None else ""
-    lines = [
-        f"**{result.speedup:.3f}x**{_mark(e)} {as_markdown(f'{result.baseline.name} {result.baseline.version}')}"
-        f" (95% interval {_interval(result)}), a score of {result.score_us:.1f} us{floor}.",
-        None if run.summary.time_saved is None else f"That saves {run.summary.time_saved:.1%} of the baseline's time.",
-        f"{_judged_on(e.track, protocol_of(result.protocol).title)}, {result.finished_at[:10]}.",
-        f"The baseline's total was {result.measured_baseline_us:.1f} us;"
-        f" {f'the official one is {official} us ({drift:+.1%})' if official else 'the board has no official one'}.",
-        result.baseline_note and f"A note on the baseline: {as_markdown(result.baseline_note)}",
-        _search(result),
-        *map(as_markdown, filter(None, [peer_summary(run), borrowing_summary(run)])),
-    ]
-    return "\n".join(filter(None, lines)) + "\n\n" + text_table(case_table(run))
+def board_figures(view: EntryView, e: Evidence) -> str:
+    sentences = (sentence for sentence in _entry_sentences(view, e) if sentence is not None)
+    return "\n".join([*sentences, "", text_table(case_table(e.run))])

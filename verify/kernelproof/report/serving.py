@@ -1,8 +1,28 @@
 """A serving audit's figures as tables."""
 
+from collections.abc import Sequence
+
+from kernelproof.archive.evidence import Evidence
 from kernelproof.records.serving import Serving
 from kernelproof.report.tables import Table
 from kernelproof.rules.serving import distances, memory, prefill_times, step_times
+
+
+def latest_servings(evidence: Sequence[Evidence], of_published_kernels: bool = False) -> dict[str, Serving]:
+    """By the server's version, the newest first."""
+    records = [
+        own.record
+        for e in evidence
+        for own in e.servings
+        if not of_published_kernels or own.record.ast_digest == e.result.ast_digest
+    ]
+    latest = {record.engine.version: record for record in sorted(records, key=lambda record: record.finished_at)}
+    return dict(sorted(latest.items(), reverse=True))
+
+
+def shown_servings(evidence: Sequence[Evidence]) -> list[Serving]:
+    """Those of the published kernels. While the kernels are ahead of every audit, the latest stand in."""
+    return list((latest_servings(evidence, of_published_kernels=True) or latest_servings(evidence)).values())
 
 
 def cost_table(record: Serving) -> Table:

@@ -1,6 +1,8 @@
 """Per-case tables, as plain cells that the terminal and the READMEs both show."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kernelproof.records.run import Benchmark, Run
 from kernelproof.records.timings import Samples
@@ -22,7 +24,14 @@ def times(ratio: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.0%}"
+    """With two digits, so that a small share is not shown as none."""
+    if share is None:
+        return "-"
+    return f"{share:.{min(4, max(0, -1 - math.floor(math.log10(share)))) if share > 0 else 0}%}"
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
 def _peer_samples(benchmark: Benchmark) -> Samples | None:
@@ -57,6 +66,22 @@ def peer_speedup(run: Run) -> float | None:
     if not served or len(served) != len(run.benchmarks) or run.summary.speedup is None:
         return None
     return protocol_of(run.protocol).score(served, run.bootstrap_seed).speedup
+
+
+class PeerLead(NamedTuple):
+    name: str
+    ratio: float  # the peer's time over the submission's
+    cases: int  # that the peer serves with right answers
+
+
+def peer_lead(run: Run) -> PeerLead | None:
+    """Both are scored against the baseline's samples on those cases, and the two scores divided."""
+    right = [b for b in run.benchmarks if b.peer and all(check.holds for check in b.peer.checks)]
+    pairs = [(b.samples(), samples) for b in right if (samples := _peer_samples(b))]
+    if not pairs:
+        return None
+    ours, theirs = (protocol_of(run.protocol).score(side, 0).speedup for side in zip(*pairs, strict=True))
+    return PeerLead(_peer_name(run) or "", ours / theirs, len(pairs))
 
 
 def peer_summary(run: Run) -> str | None:

@@ -39,4 +39,4 @@ def is_supported_after(moment: str, result: Result, published: Run, reruns: Sequ
 
 def describe_dispute(result: Result, disputed: Run, rerun: Run) -> str:
     claim = result.model_copy(update={"speedup": disputed.summary.speedup or result.speedup})
-    return compare_with_record(claim, disputed, rerun).detail
+    return compare_with_record(claim, disputed, rerun).detail + (f" (--seed {rerun.seed})" if rerun.failure else "")

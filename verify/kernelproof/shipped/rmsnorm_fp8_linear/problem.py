@@ -49,7 +49,7 @@ class Fp8Linear(Pipeline):
         return {name: tensor.bfloat16() for name, tensor in data.items()}
 
     def draw(self, case: Case, seed: int) -> Trial:
-        """Draws again while the inputs hang on ties. A workload is checked as a whole, so in many rows they even out."""
+        """Draws again while the inputs hang on ties. A workload is checked as a whole, so many rows even out."""
         for attempt in range(MOST_DRAWS):
             trial = super().draw(case, seed + attempt)
             if (case.load and case.params["m"] >= MANY_ROWS) or not hangs_on_ties(trial.data):

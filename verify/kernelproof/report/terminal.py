@@ -1,0 +1,52 @@
+"""An audit as a terminal shows it: a row for each entry, the exceptions, and one verdict."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from kernelproof.archive.audit import Audit
+from kernelproof.archive.links import Link
+from kernelproof.report.tables import Table, counted
+from kernelproof.report.view import NO_PEER, EntryView
+
+WIDTH = 120
+CAUTIOUS_NOTE = "* Cautious: less than was measured, because the baseline ran slower here than its official total."
+
+
+def archive_line(where: str, found: Audit) -> str:
+    formats = sorted({e.result.format_version for e in found.evidence})
+    layout = f"format {' and '.join(map(str, formats))}" if formats else "as the challenge's teams published them"
+    return f"Archive: {where} ({counted(len(found.claims), 'entry', 'entries')}, {layout})"
+
+
+def entry_table(views: Sequence[EntryView]) -> Table:
+    rows = [
+        [
+            view.label,
+            f"{view.lead.ratio:5.2f}x{'*' * view.is_cautious}",
+            view.lead.over,
+            str(view.peer or NO_PEER),
+            view.reruns,
+            view.status,
+        ]
+        for view in views
+    ]
+    return Table(["Entry", "Speedup", "Over", "Strongest peer", "Reruns", "Status"], rows)
+
+
+def _wrapped(text: str, indent: str, first_indent: str | None = None) -> list[str]:
+    wrapper = textwrap.TextWrapper(
+        WIDTH, first_indent or indent, indent, break_long_words=False, break_on_hyphens=False
+    )
+    return wrapper.wrap(text)
+
+
+def chain_lines(links: Sequence[Link]) -> Iterator[str]:
+    """A link that is about stored records says that they are intact, and then what each of them shows."""
+    for label in dict.fromkeys(link.label for link in links):
+        yield label
+        for link in (link for link in links if link.label == label):
+            start = f"  {link.link:<13} {link.status:<11} "
+            about = f"{counted(len(link.parts), 'stored record')}, intact:" if link.parts else link.detail
+            yield from _wrapped(about, " " * len(start), start)
+            for part in link.parts:
+                yield from _wrapped(part, " " * 8, "      - ")
