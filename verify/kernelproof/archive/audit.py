@@ -23,11 +23,14 @@ from kernelproof.archive.layout import (
 from kernelproof.archive.links import Link
 from kernelproof.archive.pages import Archive, Page
 from kernelproof.archive.signatures import Signers
+from kernelproof.archive.surveys import latest_of, read_surveys, survey_links
 from kernelproof.archive.transaction import require_settled
 from kernelproof.errors import InputError
 from kernelproof.records.files import read_json
 from kernelproof.records.result import ChallengeResult
 from kernelproof.records.run import Run
+from kernelproof.records.stored import Stored
+from kernelproof.records.survey import Survey
 from kernelproof.records.tracks import H200, Track
 from kernelproof.rules.disputes import Dispute
 from kernelproof.rules.status import Standing, run_status, standing
@@ -59,6 +62,7 @@ class Audit:
     claims: list[Claim]
     evidence: list[Evidence]  # only archives in our own layout have any
     unblessed: dict[str, str] = field(default_factory=dict)  # by a file's name, why the checksums do not vouch for it
+    surveys: list[Stored[Survey]] = field(default_factory=list)  # the latest of each track
 
     @property
     def holds(self) -> bool:
@@ -135,7 +139,8 @@ def _audit_ours(archive: Archive, signers: Signers | None, with_history: bool) -
         links += own
         claims.append(claim_of(e, earned))
     links += _index_links(evidence) if with_history else ()
-    return Audit([*links, *_shared_pages(pages)], claims, evidence, unblessed)
+    links += survey_links(root, surveys := read_surveys(root, with_history))
+    return Audit([*links, *_shared_pages(pages)], claims, evidence, unblessed, latest_of(surveys))
 
 
 def audit(

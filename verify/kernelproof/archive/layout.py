@@ -11,6 +11,7 @@ from kernelproof import PACKAGE
 from kernelproof.errors import InputError
 from kernelproof.records.files import sha256
 from kernelproof.records.run import Form, Run
+from kernelproof.records.survey import SURVEY
 from kernelproof.solution.packed import SUFFIXES
 from kernelproof.solution.sources import LONE_FILE
 
@@ -34,6 +35,11 @@ def place_of(track: str, team: str) -> str:
 
 def entry_label(board: str, place: str | None) -> str:
     return f"{board} ({place})" if place else board
+
+
+def record_name(finished_at: str, digest: str) -> str:
+    """After its content, so that no sample in it can change unnoticed."""
+    return f"{finished_at[:10]}-{digest[:16]}.json"
 
 
 @dataclass(frozen=True)
@@ -77,8 +83,7 @@ class Entry:
         return sorted(self.run.with_name(kind).glob("*.json"))
 
     def record(self, kind: Kind, finished_at: str, digest: str) -> Path:
-        """Named after its content, so that no sample in it can change unnoticed."""
-        return self.run.with_name(kind) / f"{finished_at[:10]}-{digest[:16]}.json"
+        return self.run.with_name(kind) / record_name(finished_at, digest)
 
     def earlier_run(self, digest: str) -> Path | None:
         return next((path for path in self.records("earlier") if path.stem.endswith(f"-{digest[:16]}")), None)
@@ -95,6 +100,10 @@ def board_file(root: Path, board: str, run: Run) -> Path:
 
 def index_file(root: Path, board: str) -> Path:
     return root / "results" / board / INDEX
+
+
+def survey_folder(root: Path) -> Path:
+    return root / "results" / SURVEY
 
 
 def answer_to(rerun: Path) -> Path:
@@ -114,6 +123,8 @@ def entries(root: Path) -> list[Entry]:
     """By board, each with the archive's own entry first."""
     found = set()
     for folder in (path for top in COVERED_FOLDERS for path in (root / top).glob("*") if path.is_dir()):
+        if folder == survey_folder(root):
+            continue
         places = [f"{path.parent.name}/{path.name}" for path in folder.glob(f"{ENTRIES}/*/*") if path.is_dir()]
         has_own = not places or any((folder / name).exists() for name in OWN_FILES)
         found |= {(folder.name, place) for place in places + [""] * bool(has_own)}

@@ -12,7 +12,7 @@ from kernelproof.archive.attestations import statement
 from kernelproof.archive.boards import BoardComparison, BoardShelf, identity_faults
 from kernelproof.archive.disputes import all_disputes, replaced_digests
 from kernelproof.archive.evidence import Evidence, read_evidence, read_run
-from kernelproof.archive.layout import Entry, answer_to, disputed_by, signature_of
+from kernelproof.archive.layout import Entry, answer_to, disputed_by, record_name, signature_of, survey_folder
 from kernelproof.archive.pages import Archive
 from kernelproof.archive.signatures import sign
 from kernelproof.archive.teams import chosen_team, entry_for
@@ -26,6 +26,7 @@ from kernelproof.records.result import Result
 from kernelproof.records.run import Run
 from kernelproof.records.serving import Serving
 from kernelproof.records.stored import Stored
+from kernelproof.records.survey import SURVEY, Survey
 from kernelproof.rules.contest import Contest
 from kernelproof.rules.disputes import gave_wrong_output
 from kernelproof.rules.disturbances import inconclusive
@@ -33,6 +34,7 @@ from kernelproof.rules.reruns import Reproduction, compare_with_record, shares_s
 from kernelproof.rules.result import derive_result
 from kernelproof.rules.search import search_of
 from kernelproof.rules.serving import SERVED_BOARD
+from kernelproof.rules.survey import survey_faults
 from kernelproof.rules.validity import baseline_fault, case_faults, rerun_faults, score_faults
 from kernelproof.solution.core import core_digest
 from kernelproof.solution.equivalence import equivalence_faults, program_digest
@@ -75,7 +77,7 @@ def _other_board_faults(board: BoardRecord, run: Run, is_rerun: bool) -> Iterato
 
 def _arrival(path: Path, root: Path, is_rerun: bool) -> _Arrival:
     run = (stored := read_run(path)).record
-    if not BOARD_NAME.fullmatch(run.problem):  # it becomes a part of paths
+    if not BOARD_NAME.fullmatch(run.problem) or run.problem.lower() == SURVEY:  # it becomes a part of paths
         raise InputError(f"{path}: problem is no board's name")
     record = (board := BoardShelf(root, run.problem).brought_by(stored)).record
     as_result = itertools.chain(case_faults(record, run), score_faults(record, run), filter(None, [inconclusive(run)]))
@@ -227,6 +229,17 @@ def publish_serving(record: Serving, archive: Archive) -> Path:
     target = Entry(archive.root, SERVED_BOARD).record("serving", record.finished_at, content_digest(document))
     with changing(archive) as (_, changes):
         changes[target] = to_json(document)
+    return target
+
+
+def publish_survey(survey: Stored[Survey], archive: Archive) -> Path:
+    if fault := next(survey_faults(survey.record), None):
+        raise Refusal(f"{survey.path}: cannot be published: {fault}")
+    target = survey_folder(archive.root) / record_name(survey.record.finished_at, survey.digest)
+    with changing(archive) as (evidence, changes):
+        if not evidence:
+            raise InputError(f"{archive.root}: not an archive with runs; give --archive")
+        changes[target] = to_json(survey.document)
     return target
 
 

@@ -11,11 +11,13 @@ from kernelproof.archive.history import index_of
 from kernelproof.archive.layout import CHECKSUMS, board_file, entries, index_file
 from kernelproof.archive.links import Link
 from kernelproof.archive.pages import Archive
+from kernelproof.archive.surveys import index_change
 from kernelproof.errors import InputError, Refusal
 from kernelproof.records.base import FORMAT_VERSION
 from kernelproof.records.files import read_record, to_json
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
+from kernelproof.records.survey import SURVEY
 
 Changes = dict[Path, bytes | None]
 RENEWED_LINKS = ("readme", "docs")  # a write mends these, since it draws their figures from the records
@@ -48,6 +50,7 @@ def write_what_follows(archive: Archive, changed_boards: Iterable[str]) -> None:
         transaction.write_changes(root, _migration(neighbours))
         index = to_json(index_of(neighbours).model_dump(mode="json"))
         transaction.write_changes(root, {index_file(root, board): index})
+    transaction.write_changes(root, index_change(root))
     pages = archive.pages(root, read_evidence(root))
     transaction.write_changes(root, {page.path: content for page in pages if (content := page.renewed())})
     transaction.write_changes(root, {root / CHECKSUMS: checksums.render(checksums.on_disk(root))})
@@ -80,7 +83,7 @@ def changing(archive: Archive) -> Iterator[tuple[list[Evidence], Changes]]:
         changes: Changes = {}
         yield found.evidence, changes
         transaction.write_changes(root, changes)
-        write_what_follows(archive, {path.relative_to(root).parts[1] for path in changes})
+        write_what_follows(archive, {path.relative_to(root).parts[1] for path in changes} - {SURVEY})
 
 
 def renew(archive: Archive) -> list[str]:

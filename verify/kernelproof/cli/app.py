@@ -32,6 +32,7 @@ COMMANDS = (
     "redteam",
     "calibrate",
     "integrate",
+    "survey",
     "new_board",
     "export_harbor",
 )

@@ -21,10 +21,6 @@ class Engine(enum.StrEnum):
     SGLANG = "sglang"
 
 
-def _where(kept: Kept) -> str:
-    return f"The record is in {kept.path}" + (f", not in the archive: {kept.not_stored}" if kept.not_stored else "")
-
-
 def _show_serving(record: Serving, kept: Kept, as_json: bool) -> None:
     if as_json:
         shown = record.model_dump(mode="json", include={"engine", "summary"})
@@ -33,7 +29,7 @@ def _show_serving(record: Serving, kept: Kept, as_json: bool) -> None:
         for table in (cost_table(record), answer_table(record)):
             print_table(table)
             print_lines("")
-        print_lines(describe_serving(record), _where(kept))
+        print_lines(describe_serving(record), kept.whereabouts)
     finish(record.summary.passed)
 
 
@@ -60,7 +56,7 @@ def integrate(
         shown = record.model_dump(mode="json", include={"problem", "summary", "failure"})
         reports.append(shown | {"record": str(kept.path), "not_stored": kept.not_stored})
         if not as_json:
-            print_lines(f"{record.problem}: {describe_loop(record)}", _where(kept), "")
+            print_lines(f"{record.problem}: {describe_loop(record)}", kept.whereabouts, "")
     passed = all(report["summary"]["passed"] for report in reports)
     if as_json:
         print_json({"passed": passed, "boards": reports})

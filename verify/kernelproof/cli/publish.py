@@ -11,6 +11,9 @@ from kernelproof.archive.layout import entry_label
 from kernelproof.cli.options import ArchiveOption, JsonFlag, archive_at
 from kernelproof.cli.output import print_json, print_lines
 from kernelproof.errors import InputError
+from kernelproof.records.files import read_json
+from kernelproof.records.stored import read_stored
+from kernelproof.records.survey import Survey
 
 
 def publish(
@@ -22,10 +25,15 @@ def publish(
     as_json: JsonFlag = False,
     answer: Annotated[str | None, typer.Option(help="With --rerun: why this stored rerun does not stand.")] = None,
 ) -> None:
-    """Write a full, passed run into an archive: all of its files or none."""
+    """Write a full, passed run, or a full survey, into an archive: all of its files or none."""
     if answer is not None and not rerun:
         raise InputError("--answer answers a rerun, so it needs --rerun")
-    if rerun:
+    if {"coverage", "cases"} <= read_json(run).keys():
+        if rerun or team is not None or baseline_note is not None:
+            raise InputError(f"{run}: is a survey, which takes no --rerun, --team or --baseline-note")
+        path = publication.publish_survey(read_stored(Survey, run), archive_at(archive))
+        document, line = {"record": str(path)}, f"The survey is stored in {path}"
+    elif rerun:
         if answer is None:
             reproduction = publication.publish_rerun(run, archive_at(archive))
         else:

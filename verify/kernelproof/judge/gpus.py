@@ -25,6 +25,10 @@ def gpu_names() -> list[str]:
     return _of_each_gpu(pynvml.nvmlDeviceGetName)
 
 
+def gpu_memory_bytes() -> list[int]:
+    return _of_each_gpu(lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).total)
+
+
 def driver_version() -> str | None:
     return next(iter(_of_each_gpu(lambda _: pynvml.nvmlSystemGetDriverVersion())), None)
 

@@ -6,6 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 from kernelproof import PACKAGE
 from kernelproof.errors import InputError
 from kernelproof.plugin.board import CHALLENGE, Board
+from kernelproof.records.survey import SURVEY
 
 PLUGIN_GROUP = "kernelproof.boards"
 SHIPPED_PACKAGE = "kernelproof.shipped"
@@ -40,6 +41,8 @@ def entry_of(name: str) -> EntryPoint:
 
 
 def load_board(entry: EntryPoint) -> Board:
+    if entry.name.lower() == SURVEY:
+        raise InputError(f'no board may be named "{SURVEY}", where an archive keeps its surveys; rename {entry.value}')
     try:
         board = entry.load()
     except Exception as error:

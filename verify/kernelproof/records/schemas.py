@@ -10,6 +10,7 @@ from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
 from kernelproof.records.serving import Serving
+from kernelproof.records.survey import Survey
 
 MODELS: dict[str, type[Record]] = {
     "RESULT.schema.json": Result,
@@ -18,6 +19,7 @@ MODELS: dict[str, type[Record]] = {
     "index.schema.json": Index,
     "integration.schema.json": Integration,
     "serving.schema.json": Serving,
+    "survey.schema.json": Survey,
 }
 
 

@@ -29,6 +29,11 @@ class Kept(NamedTuple):
     path: Path
     not_stored: str | None  # why that is not in the archive
 
+    @property
+    def whereabouts(self) -> str:
+        reason = f", not in the archive: {self.not_stored}" if self.not_stored else ""
+        return f"The record is in {self.path}{reason}"
+
 
 def _published(archive: Archive, out: Path, board: str | None, team: str | None) -> list[Evidence]:
     """The archive's own entries, or else that team's."""

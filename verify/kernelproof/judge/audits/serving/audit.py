@@ -20,11 +20,12 @@ from kernelproof.judge.host.supervision import SETUP_LIMIT_S
 from kernelproof.judge.messages import fresh_seed
 from kernelproof.plugin.registry import find_board
 from kernelproof.records.base import FORMAT_VERSION, Baseline
-from kernelproof.records.files import content_digest, read_bytes, read_json
+from kernelproof.records.files import read_json
 from kernelproof.records.serving import Serving, ServingSamples
 from kernelproof.rules.serving import SERVED_BOARD, summarise_serving
-from kernelproof.solution.bundle import bundle, library_folder
+from kernelproof.solution.bundle import bundle
 from kernelproof.solution.equivalence import ast_digest
+from kernelproof.solution.library import library_digest
 from muse_kernels.sglang_adapter import SGLANG_VERSIONS, SWITCH
 
 PART_LINE = re.compile(rf"{SWITCH}: (\w+) is (ours|SGLang's, because .*)")
@@ -55,9 +56,7 @@ def installed_engine() -> Baseline:
 
 def _digests() -> tuple[str, str]:
     """Of the layer's bundle and of the whole library. Comments and layout do not count."""
-    folder, layer = library_folder(), bundle(SERVED_BOARD, find_board(SERVED_BOARD).entry_points)
-    files = {path.relative_to(folder).as_posix(): ast_digest(read_bytes(path)) for path in folder.rglob("*.py")}
-    return ast_digest(layer), content_digest(files)
+    return ast_digest(bundle(SERVED_BOARD, find_board(SERVED_BOARD).entry_points)), library_digest()
 
 
 def parts_in(log: str) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""Each public operator's inputs, reference and peers."""
