@@ -1,9 +1,9 @@
 import json
 import os
+import runpy
 import signal
 
 import pytest
-from hatch_build import history_names
 from jsonschema import Draft202012Validator
 
 import muse_kernels
@@ -88,7 +88,7 @@ def test_the_seed_changes_only_the_drawn_cases():
 
 def test_words_select_cases_with_no_gpu():
     listed = kernelproof("survey", "--list", "--json", "--seed", 1, "--case", "tokens=1 linear llama3.1-8b tp1")
-    assert listed.json["cases"] == [{"operator": "Linear", "name": "llama3.1-8b tp1 qkv 6144x4096 tokens=1"}]
+    assert listed.json()["cases"] == [{"operator": "Linear", "name": "llama3.1-8b tp1 qkv 6144x4096 tokens=1"}]
 
 
 @pytest.mark.parametrize(("option", "words"), [("--case", "no case"), ("--without", "names no peer")])
@@ -157,6 +157,7 @@ def test_the_latest_survey_of_each_track_counts_and_the_rest_are_history(experts
         (H100, "2026-01-01"),
         (H200, "2026-01-02"),
     ]
+    history_names = runpy.run_path(str(REPOSITORY / "hatch_build.py"))["history_names"]
     (superseded,) = history_names(experts_archive)  # which the wheel leaves out
     with edited(experts_archive / superseded) as document:
         document["seed"] = 2

@@ -50,7 +50,8 @@ def write_what_follows(archive: Archive, changed_boards: Iterable[str]) -> None:
         transaction.write_changes(root, _migration(neighbours))
         index = to_json(index_of(neighbours).model_dump(mode="json"))
         transaction.write_changes(root, {index_file(root, board): index})
-    transaction.write_changes(root, index_change(root))
+    if survey_index := index_change(root):
+        transaction.write_changes(root, survey_index)
     pages = archive.pages(root, read_evidence(root))
     transaction.write_changes(root, {page.path: content for page in pages if (content := page.renewed())})
     transaction.write_changes(root, {root / CHECKSUMS: checksums.render(checksums.on_disk(root))})
