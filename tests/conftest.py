@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from kernelproof.cli import progress
 from kernelproof.judge.host import process
 from kernelproof.rules.serving import SERVED_BOARD
 from support.archives import MOE, REPOSITORY, edited, regenerate_checksums, renew_pages
@@ -29,6 +30,12 @@ def ledger(tmp_path, monkeypatch):
     """No test reads or writes the user's."""
     monkeypatch.setenv("KERNELPROOF_LEDGER", str(path := tmp_path / "state" / "ledger.jsonl"))
     return path
+
+
+@pytest.fixture(autouse=True)
+def no_signs_of_life(monkeypatch):
+    """On a busy machine they would add a line to what a test expects on the standard error."""
+    monkeypatch.setattr(progress, "EVERY_S", 3600)
 
 
 @pytest.fixture(autouse=True)

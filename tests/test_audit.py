@@ -53,7 +53,7 @@ def test_plain_sha256sum_accepts_the_checksums():
 
 def test_outside_an_archive_the_installed_one_is_audited(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert "VERIFIED" in kernelproof("verify").out
+    assert "CONSISTENT" in kernelproof("verify").out
 
 
 def test_an_unlisted_or_changed_file_breaks_the_checksums(archive):

@@ -92,7 +92,7 @@ def test_the_page_and_the_terminal_show_both_runs(promoted, rerun, tmp_path):
     page = tmp_path / "page.html"
     assert kernelproof("report", promoted, "--out", page).status == 1
     for text in (page.read_text(), kernelproof("verify", promoted).out):
-        assert "DISPUTED" in text and f"{slow:.3f}x" in text and "2.839x" in text and "VERIFIED" not in text
+        assert "DISPUTED" in text and f"{slow:.3f}x" in text and "2.839x" in text and "CONSISTENT" not in text
 
 
 def test_only_another_program_ends_a_dispute_and_the_rerun_is_kept(promoted, rerun, tmp_path):
@@ -122,6 +122,8 @@ def test_an_answer_needs_a_later_rerun_that_reproduces_and_is_shown(promoted, re
     assert store(rerun, promoted, "--answer", "A fan had failed.").status == 0 and status_of(promoted) == "promoted"
     kernelproof("report", promoted, "--out", page := tmp_path / "page.html")
     assert "A fan had failed." in page.read_text() and "A fan had failed." in kernelproof("verify", promoted).out
+    store(rerun, promoted, "--answer", "It has been replaced.")
+    assert all(words in kernelproof("verify", promoted).out for words in ("A fan had failed.", "has been replaced."))
 
 
 def plant(document, archive):
@@ -262,8 +264,6 @@ def test_a_wrong_output_is_held_against_later_programs_until_one_passes_with_its
     store(changed_program(tmp_path, seed=7), cpu_archive)
     assert statuses(cpu_archive) == {"ours": "verified"}
     kernelproof("publish", changed_program(tmp_path, 9, b"NEWER = 1\n"), "--archive", cpu_archive)
-    assert statuses(cpu_archive) == {"ours": "candidate"}
-    kernelproof("publish", cpu_run(tmp_path, seed=10), "--archive", cpu_archive)
     assert statuses(cpu_archive) == {"ours": "disputed"}
 
 
@@ -277,6 +277,6 @@ def test_the_readme_marks_a_disputed_entry_and_ranks_another_program_above_it(cp
     store(failing(cpu_run(tmp_path, seed=7)), cpu_archive)
     slow_down(slower := changed_program(tmp_path, seed=8), "runs_ns", 1.4)
     kernelproof("publish", slower, "--archive", cpu_archive, "--team", "theirs")
-    first, second = (line for line in (cpu_archive / "README.md").read_text().splitlines() if "| small_ops" in line)
+    first, second = (line for line in (cpu_archive / "README.md").read_text().splitlines() if "| [small_ops" in line)
     assert statuses(cpu_archive) == {"ours": "disputed", "theirs": "candidate"}
-    assert "| 1 | [theirs]" in first and "| - | [ours]" in second and "(disputed)" in second
+    assert "| 1 | theirs |" in first and "| - | ours |" in second and "**disputed**" in second

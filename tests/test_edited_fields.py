@@ -11,7 +11,7 @@ from kernelproof.archive.layout import Entry
 from kernelproof.cli.options import archive_at
 from kernelproof.errors import InputError
 from kernelproof.records.files import content_digest, to_json
-from kernelproof.report.overview import page
+from kernelproof.report.web_page import web_page
 from kernelproof.rules.serving import SERVED_BOARD
 from support.archives import MOE, REPOSITORY, edited, regenerate_checksums, renew_pages
 
@@ -63,7 +63,7 @@ def shown(root):
         found = audit(archive_at(root))
     except InputError:
         return None
-    return page(found) if found.verified else None
+    return web_page(found) if found.verified else None
 
 
 @pytest.fixture

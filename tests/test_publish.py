@@ -249,8 +249,8 @@ def test_the_same_program_with_another_comment_keeps_its_team_its_evidence_and_i
         old = document["submission_sha256"]
     source = with_ending(run, b"# a comment\n")
     assert kernelproof("publish", run, "--archive", promoted, "--json").json()["team"] == "visitors"
-    audit = kernelproof("verify", promoted, "--history").out
-    assert f"{MOE}: promoted" in audit and audit.count(f"of earlier bytes of this program, {old[:12]}") == 3
+    audit = kernelproof("verify", promoted, "--history", "--json").out
+    assert '"status": "promoted"' in audit and audit.count(f"of earlier bytes of this program, {old[:12]}") == 3
     (promoted / "results" / MOE / "earlier" / f"{old}.py.gz").write_bytes(gzip.compress(source))
     regenerate_checksums(promoted)
     assert broken_links(promoted) == {(MOE, "reruns"), (MOE, "integration")}
@@ -264,6 +264,6 @@ def test_text_from_a_record_stays_text_in_the_terminal_and_in_markdown(run, tmp_
         assert not any(active in readme.read_text() for active in ("\x1b", "<script", "](javascript"))
     assert not broken_links(root)
     with edited(root / "boards" / MOE / "RESULT.json") as result:
-        result["gpu"] = "\x1b[2J\nVERIFIED: all"
+        result["gpu"] = "\x1b[2J\nCONSISTENT: all"
     printed = kernelproof("verify", root).out
-    assert "gpu is \\x1b[2J\\nVERIFIED" in printed and "\x1b" not in printed and "\nVERIFIED" not in printed
+    assert "gpu is \\x1b[2J\\nCONSISTENT" in printed and "\x1b" not in printed and "\nCONSISTENT" not in printed

@@ -20,7 +20,7 @@ from kernelproof.records.base import FORMAT_VERSION
 # By who uses them. Each is the function of that name, in the module of that name.
 GROUPS = {
     "Reading an archive": ("verify", "report", "score", "compare", "equivalent"),
-    "Writing a kernel": ("boards", "starter", "judge", "profile", "bundle"),
+    "Writing a kernel": ("boards", "starter", "judge", "profile", "bundle", "survey"),
     "Publishing and vouching": ("publish", "integrate", "attest", "redact", "renew"),
     "Writing a board, and testing the judge": ("new_board", "export_harbor", "redteam", "calibrate"),
 }

@@ -33,7 +33,7 @@ def chart(views: Sequence[EntryView], is_broken: bool = False) -> bytes:
     boards: dict[str, list[EntryView]] = {}
     for view in shown:
         where = "" if view.rivals else f" on {view.claim.track.title}"
-        boards.setdefault(view.claim.board + where, []).append(view)
+        boards.setdefault(f"{view.title} ({view.claim.board}){where}", []).append(view)
     groups = {name: [*map(_bar, own), *(Bar(*rival) for rival in own[0].rivals)] for name, own in boards.items()}
     ends = [max(bar.speedup, *(bar.interval or (0,))) for bars in groups.values() for bar in bars]
     baselines = {view.lead.over for view in shown}
@@ -44,5 +44,6 @@ def chart(views: Sequence[EntryView], is_broken: bool = False) -> bytes:
         baseline=baselines.pop() if len(baselines) == 1 else "each board's baseline",
         is_cautious=any(view.is_cautious for view in shown),
         rivals=rivals() if any(view.rivals for view in shown) else [],
+        is_self_judged=all(view.claim.evidence for view in shown),
         is_broken=is_broken,
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.archive.evidence import Evidence
+from kernelproof.archive.surveys import latest_of, read_surveys
 from kernelproof.errors import InputError
 from kernelproof.records.serving import Serving
 from kernelproof.report.figure_checks import Subject, passage_faults, subjects_in_tables
@@ -13,6 +14,7 @@ from kernelproof.report.markdown import FIGURE, FIGURE_BEGIN, FIGURE_END, as_mar
 from kernelproof.report.readme import challenge_table, other_results
 from kernelproof.report.rivals import rivals
 from kernelproof.report.serving import answer_table, cost_table, latest_servings, shown_servings
+from kernelproof.report.survey import summary_table
 from kernelproof.report.tables import Table
 from kernelproof.report.view import EntryView
 from kernelproof.rules.serving import describe_serving
@@ -51,6 +53,14 @@ def _serving_tables(context: Context, _: str) -> str:
     return _block(_serving_passage(shown_servings(context.evidence)))
 
 
+def _survey_tables(context: Context, _: str) -> str:
+    parts = []
+    for survey in (own.record for own in latest_of(read_surveys(context.evidence[0].entry.root))):
+        parts += [f"On {as_markdown(survey.machine.track.title)}, on {survey.finished_at[:10]}:"]
+        parts += [text_table(summary_table(survey), text_columns=2)]
+    return _block("\n\n".join(parts))
+
+
 def _loop_table(context: Context, _: str) -> str:
     header = ["Board", "Verdict", "Step (us)", "SGLang's step (us)", "Speedup", "Drift", "SGLang's drift"]
     rows = []
@@ -75,9 +85,10 @@ ENTRY_TABLES: dict[str, Callable[[Context, str], str]] = {
     "other-results": lambda context, _: _block(other_results(context.views(), context.path)),
 }
 FIGURES = ENTRY_TABLES | {
-    "rivals": lambda _context, _: " ".join(as_markdown(rival.credit) for rival in rivals()),
+    "rivals": lambda _context, _: _block("\n".join(as_markdown(rival.credit) for rival in rivals())),
     "serving-speedup": _serving_speedup,
     "serving-tables": _serving_tables,
+    "survey-tables": _survey_tables,
     "loop-table": _loop_table,
     "node-cost": _node_cost,
 }

@@ -19,9 +19,10 @@ def archive_line(where: str, found: Audit) -> str:
 
 
 def entry_table(views: Sequence[EntryView]) -> Table:
+    has_teams = len({view.claim.result.team for view in views}) > 1
     rows = [
         [
-            view.label,
+            view.label if has_teams or not view.claim.place else f"{view.claim.board} ({view.claim.track.name})",
             f"{view.lead.ratio:5.2f}x{'*' * view.is_cautious}",
             view.lead.over,
             str(view.peer or NO_PEER),

@@ -15,6 +15,7 @@ from kernelproof.report.findings import findings_of, verdict_of
 from kernelproof.report.render import render
 from kernelproof.report.rivals import rivals
 from kernelproof.report.serving import answer_table, cost_table, shown_servings
+from kernelproof.report.survey import case_table, summary_table
 from kernelproof.report.tables import Table, peer_time_ns
 from kernelproof.report.view import NO_PEER, by_suite_and_track, views_of
 from kernelproof.rules.protocols.table import protocol_of
@@ -93,6 +94,7 @@ def web_page(found: Audit) -> bytes:
         chart=chart(views).decode(),
         rivals=rivals() if any(view.rivals for view in views) else [],
         servers=[(describe_serving(own), cost_table(own), answer_table(own)) for own in shown_servings(found.evidence)],
+        surveys=[(own.record, summary_table(own.record), case_table(own.record)) for own in found.surveys],
         no_peer=NO_PEER,
         case_view=CaseView.of,
         disputes_of=disputes_of,
