@@ -198,7 +198,7 @@ def test_an_unreadable_file_gets_one_line(archive, name, content, words):
 
 def test_wrong_calls_get_one_line(archive, tmp_path):
     kernelproof("verify", tmp_path / "nowhere").assert_one_line(2, "not an archive")
-    kernelproof("verify", archive, "--rerun", "--board", "gemm").assert_one_line(2, 'unknown board "gemm"')
+    kernelproof("verify", archive, "--rerun", "--board", "gemm").assert_one_line(2, "has no result for gemm", MOE)
     kernelproof("compare", archive / RUN, archive / "results/muse_bf16_proj/run.json").assert_one_line(2, MOE)
 
 

@@ -92,7 +92,8 @@ def test_no_edit_changes_what_is_shown_unnoticed_unless_the_threats_list_its_fie
         holder[leaf] = changed(holder[leaf])
         write(entry, kind, document)
         names = [key for key in (*parents, leaf) if isinstance(key, str)]
-        if shown(root) not in (None, before) and not {names[0], ".".join(names), f"{kind}.{names[0]}"} & LISTED:
+        prefixes = {".".join(names[: length + 1]) for length in range(len(names))} | {f"{kind}.{names[0]}"}
+        if shown(root) not in (None, before) and not prefixes & LISTED:
             unnoticed.add(".".join(names))
     assert before and len(paths) > 25
     assert not sorted(unnoticed)

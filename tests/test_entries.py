@@ -67,9 +67,10 @@ def test_other_teams_and_tracks_get_entries_of_their_own_and_are_ranked_within_a
         ("h100-80gb-hbm3/close", "close"): "candidate",
     }
     ranked = [("1=", "kernelproof"), ("1=", "close"), ("3", "far")]
-    assert re.findall(r"\| (\d=?) \| \[(\w+)", (promoted / "README.md").read_text()) == [*ranked, ("1", "close")]
+    assert re.findall(r"\| (\d=?) \| (\w+)", (promoted / "README.md").read_text()) == [*ranked, ("1", "close")]
     kernelproof("report", promoted, "--out", page := tmp_path / "page.html")
-    assert re.findall(r'"rank">(.*?)</b> <span class="team">(\w+)', page.read_text()) == [*ranked, ("", "close")]
+    shown = re.findall(r'"name">(?:<b class="rank">(.*?)</b> )?\w+ <small>(\w+)', page.read_text())
+    assert shown == [*ranked, ("", "close")]
     elsewhere = json.loads((promoted / "boards" / MOE / "entries/h100-80gb-hbm3/close/RESULT.json").read_text())
     assert elsewhere["share_of_floor"] is None and elsewhere["baseline_us"] != BOARDS[MOE].baseline_us
 
@@ -82,7 +83,7 @@ def test_a_team_replaces_only_its_own_entry_and_a_rerun_goes_to_the_program_that
     assert publish(run, promoted, "--rerun", "--json").json()["entry"] == "h200/visitors"
     assert standings(promoted) == {(None, "kernelproof"): "promoted", ("h200/visitors", "visitors"): "disputed"}
     kernelproof("report", promoted, "--out", page := tmp_path / "page.html")
-    assert '"rank">-</b> <span class="team">visitors' in page.read_text()
+    assert f'"rank">-</b> {MOE} <small>visitors' in page.read_text()
 
 
 @pytest.mark.parametrize("team", ["../../up", "a | b [c](d)", "Zo\u00eb", "NUL", "x" * 300])
@@ -91,7 +92,7 @@ def test_any_name_of_a_team_gets_a_safe_folder_and_one_cell(promoted, tmp_path, 
     (folder,) = (promoted / "boards" / MOE / "entries" / "h200").iterdir()
     assert standings(promoted)[f"h200/{folder.name}", team] == "candidate" and re.fullmatch(r"[\w-]{9,64}", folder.name)
     (row,) = (line for line in (promoted / "README.md").read_text().splitlines() if folder.name in line)
-    assert (row.count("|"), row.count("[")) == (6, 1)
+    assert (row.count("|"), row.count("[")) == (8, 1)
 
 
 def test_a_name_that_differs_only_in_case_is_refused(promoted, tmp_path):

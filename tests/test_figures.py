@@ -69,7 +69,9 @@ def test_no_figure_can_change_in_a_reworded_passage(experts_archive, name, board
     text = reworded(readme := experts_archive / name)
     start, end = text.index("<!-- figure"), text.index("Thanks for")
     figures = [
-        found for found in re.finditer(r"\d+\.\d+x?(?![.\d])|\d+%(?! interval)", text) if start < found.start() < end
+        found
+        for found in re.finditer(r"(?<![.\d])\d+\.\d+x?(?![.\d])|\d+%(?! interval)", text)
+        if start < found.start() < end
     ]
     assert len(figures) > 3
     for figure in figures[:: 1 + len(figures) // 12]:

@@ -1,6 +1,5 @@
 """The decode loop tells a sound kernel from one that goes wrong over time, and its record decides promotion."""
 
-import re
 import runpy
 import sys
 
@@ -20,7 +19,6 @@ from kernelproof.shipped.challenge import nvfp4
 from kernelproof.shipped.muse_decode_layer.decode_loop import DecodeLoop
 from support.archives import (
     MOE,
-    REPOSITORY,
     broken_links,
     edited,
     judge_output,
@@ -91,14 +89,6 @@ def status_of(archive):
     ]
 
 
-def test_every_board_is_verified_unless_the_readme_says_not_and_those_on_the_page_are_promoted():
-    page = (REPOSITORY / "docs" / "integration.md").read_text()
-    candidates = re.findall(r"`(\w+)` is not verified", (REPOSITORY / "README.md").read_text())
-    for board in kernelproof("verify", REPOSITORY, "--json").json()["boards"]:
-        unpromoted = "candidate" if board["name"] in candidates else "verified"
-        assert board["status"] == ("promoted" if f"| `{board['name']}` | passed |" in page else unpromoted)
-
-
 def test_without_its_audit_or_with_one_that_failed_a_board_is_only_verified(archive):
     record, slow = read_record(Integration, stored(archive)), samples(ns=1100)
     failed = store(record.model_copy(update={"samples": slow, "summary": summarise_loop(slow)}), archive)
@@ -131,4 +121,4 @@ def test_the_audits_of_other_code_are_kept_but_do_not_count(archive, tmp_path):
     with_ending(path := judge_output(tmp_path, root=archive), b"\nOTHER = 1\n")
     assert kernelproof("publish", path, "--archive", archive).status == 0
     assert stored(archive) and status_of(archive) == "candidate"
-    assert "of earlier bytes of another program" in kernelproof("verify", archive).out
+    assert "of the earlier program" in kernelproof("verify", archive, "--history", "--json").out

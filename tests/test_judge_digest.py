@@ -34,5 +34,5 @@ def test_a_plugins_bound_counts_and_its_comments_and_its_starter_do_not(tmp_path
     board.starter.write_text("changed = 1")
     problem.write_text(problem.read_text() + "# a comment\n")
     assert digest.judge_digest(board) == before
-    problem.write_text(problem.read_text().replace("1e-4", "1e-3"))
+    (cases := problem.with_name("cases.py")).write_text(cases.read_text().replace("1e-4", "1e-3"))
     assert digest.judge_digest(board) != before

@@ -29,7 +29,7 @@ def test_an_archive_of_format_1_is_verified_and_reported(first_format, tmp_path)
 
 @needs_ssh
 def test_its_signed_statement_still_matches_its_run(first_format, tmp_path):
-    (tmp_path / "nobody", "--json").touch()
+    (tmp_path / "nobody").touch()
     assert (
         "1 by keys that are not on the list"
         in kernelproof("verify", first_format, "--signers", tmp_path / "nobody", "--json").out
@@ -43,7 +43,7 @@ def test_an_archive_with_a_ledger_probes_and_an_integration_audit_is_still_promo
 
 @needs_ssh
 def test_publishing_migrates_it_and_keeps_every_record_and_signature(first_format, tmp_path):
-    (tmp_path / "nobody", "--json").touch()
+    (tmp_path / "nobody").touch()
     before = {content for path, content in snapshot(first_format).items() if path.parts[0] == "results"}
     assert kernelproof("publish", judge_output(tmp_path), "--archive", first_format).status == 0
     assert before <= set(snapshot(first_format).values())
@@ -74,9 +74,12 @@ def test_an_archive_of_format_2_holds_with_nominal_figures_until_a_publication_c
     root = tmp_path / "archive"
     shown = [root / "README.md", root / "docs" / "speedups.svg"]
     assert kernelproof("verify", root, "--strict").status == 0
-    assert not any("Cautious" in path.read_text() for path in shown)
+    before = [path.read_text() for path in shown]
     assert kernelproof("publish", judge_output(tmp_path, "muse_bf16_proj"), "--archive", root).status == 0
-    assert all("Cautious" in path.read_text() for path in shown) and kernelproof("verify", root).status == 0
+    assert all("Best public source" in path.read_text() for path in shown) and "Best public source" not in "".join(
+        before
+    )
+    assert kernelproof("verify", root).status == 0
 
 
 def test_a_plugins_archive_of_format_1_opens_and_needs_the_plugin_no_more_once_it_is_migrated(tmp_path, monkeypatch):

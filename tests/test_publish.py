@@ -209,7 +209,7 @@ def test_an_archive_that_was_already_broken_is_refused_and_stays_broken(run, arc
 
 @pytest.mark.parametrize("is_new", [False, True])
 def test_a_missing_marker_costs_no_prose(run, archive, is_new):
-    text = (archive / "README.md").read_text().replace("<!-- end of figures -->", "")
+    text = (archive / "README.md").read_text() + "<!-- figures: written by `kernelproof publish` -->\nProse.\n"
     (root := archive / "new" if is_new else archive).mkdir(exist_ok=True)
     (root / "README.md").write_text(text)
     for _ in range(2):

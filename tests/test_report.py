@@ -29,7 +29,8 @@ def browser():
 
 @pytest.fixture(scope="module")
 def ours(tmp_path_factory):
-    assert kernelproof("report", REPOSITORY, "--out", page := tmp_path_factory.mktemp("page") / "page.html").status == 0
+    page = tmp_path_factory.mktemp("page") / "page.html"
+    assert kernelproof("report", REPOSITORY, "--out", page).status == 0
     return page
 
 

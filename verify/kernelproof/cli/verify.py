@@ -24,17 +24,18 @@ from kernelproof.cli.output import finish, print_json, print_lines, print_note, 
 from kernelproof.cli.progress import working
 from kernelproof.report.findings import FATAL, findings_of, verdict_of
 from kernelproof.report.terminal import CAUTIOUS_NOTE, archive_line, chain_lines, entry_table
-from kernelproof.report.view import views_of
+from kernelproof.report.view import has_teams, views_of
 from kernelproof.rules.reruns import Reproduction
 
 
 def _print_audit(root: Path, found: Audit, chosen: list[Claim], verbose: bool) -> None:
     """What decides the verdict is shown, whichever entries were chosen."""
     labels = {"archive", *(claim.label for claim in chosen)}
-    views = [view for view in views_of(found.claims) if view.label in labels]
+    all_views = views_of(found.claims)
+    views = [view for view in all_views if view.label in labels]
     findings = [own for own in findings_of(found) if own.kind in FATAL or labels.intersection(own.labels)]
     print_lines(archive_line(archive_name(root), found), "")
-    print_table(table := entry_table(views), text_columns=len(table.header))
+    print_table(table := entry_table(views, has_teams(all_views)), text_columns=len(table.header))
     if any(view.is_cautious for view in views):
         print_lines(CAUTIOUS_NOTE)
     if verbose:

@@ -9,7 +9,7 @@ from kernelproof.plugin.board import CHALLENGE
 from kernelproof.report.markdown import as_markdown, markdown_table, text_table
 from kernelproof.report.rivals import rivals
 from kernelproof.report.tables import Table, borrowing_summary, case_table, percent
-from kernelproof.report.view import NO_PEER, EntryView, Lead, by_suite_and_track
+from kernelproof.report.view import NO_PEER, EntryView, Lead, by_suite_and_track, has_teams
 from kernelproof.rules.protocols.table import protocol_of
 from kernelproof.rules.result import UNOFFICIAL
 
@@ -60,13 +60,12 @@ def challenge_table(views: Sequence[EntryView], page: Path) -> str:
     return f"{markdown_table(Table(header, rows), text_columns=len(header))}\n\n{caption}"
 
 
-def _results_table(views: Sequence[EntryView], page: Path) -> str:
-    has_teams = len({view.claim.result.team for view in views}) > 1
-    header = ["Board", *["Rank", "Team"] * has_teams, "Over the strongest peer", "Over the baseline (95% interval)"]
+def _results_table(views: Sequence[EntryView], page: Path, with_teams: bool) -> str:
+    header = ["Board", *["Rank", "Team"] * with_teams, "Over the strongest peer", "Over the baseline (95% interval)"]
     rows = [
         [
             _link(view, view.claim.board, page),
-            *[view.rank or "1", as_markdown(view.claim.result.team)] * has_teams,
+            *[view.rank or "1", as_markdown(view.claim.result.team)] * with_teams,
             _bold(view.strongest),
             f"{as_markdown(str(view.lead))} ({_interval(view)})",
             as_markdown(view.reruns),
@@ -82,7 +81,10 @@ def other_results(views: Sequence[EntryView], page: Path) -> str:
     groups = {
         heading: group for heading, group in by_suite_and_track(views).items() if not all(map(is_headline, group))
     }
-    parts = [f"### {as_markdown(heading)}\n\n{_results_table(group, page)}" for heading, group in groups.items()]
+    parts = [
+        f"### {as_markdown(heading)}\n\n{_results_table(group, page, has_teams(views))}"
+        for heading, group in groups.items()
+    ]
     if any(view.rank for view in views):
         parts.append("Entries whose intervals overlap tie. Only those of one version of a board are ranked together.")
     return "\n\n".join(parts)

@@ -18,11 +18,10 @@ def archive_line(where: str, found: Audit) -> str:
     return f"Archive: {where} ({counted(len(found.claims), 'entry', 'entries')}, {layout})"
 
 
-def entry_table(views: Sequence[EntryView]) -> Table:
-    has_teams = len({view.claim.result.team for view in views}) > 1
+def entry_table(views: Sequence[EntryView], with_teams: bool) -> Table:
     rows = [
         [
-            view.label if has_teams or not view.claim.place else f"{view.claim.board} ({view.claim.track.name})",
+            view.label if with_teams or not view.claim.place else f"{view.claim.board} ({view.claim.track.name})",
             f"{view.lead.ratio:5.2f}x{'*' * view.is_cautious}",
             view.lead.over,
             str(view.peer or NO_PEER),

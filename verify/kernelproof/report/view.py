@@ -149,6 +149,11 @@ def views_of(claims: Sequence[Claim]) -> list[EntryView]:
     return [view for key in sorted(groups) for view in _ranked(groups[key])]
 
 
+def has_teams(views: Sequence[EntryView]) -> bool:
+    """Where all entries are one team's, no row needs to name it."""
+    return len({view.claim.result.team for view in views}) > 1
+
+
 def by_suite_and_track(views: Sequence[EntryView]) -> dict[str, list[EntryView]]:
     """Under a heading for each."""
     groups: dict[str, list[EntryView]] = {}

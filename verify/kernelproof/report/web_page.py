@@ -17,7 +17,7 @@ from kernelproof.report.rivals import rivals
 from kernelproof.report.serving import answer_table, cost_table, shown_servings
 from kernelproof.report.survey import case_table, summary_table
 from kernelproof.report.tables import Table, peer_time_ns
-from kernelproof.report.view import NO_PEER, by_suite_and_track, views_of
+from kernelproof.report.view import NO_PEER, by_suite_and_track, has_teams, views_of
 from kernelproof.rules.protocols.table import protocol_of
 from kernelproof.rules.serving import describe_serving
 
@@ -90,6 +90,7 @@ def web_page(found: Audit) -> bytes:
         verdict=verdict_of(found),
         findings=findings_of(found),
         groups=by_suite_and_track(views),
+        with_teams=has_teams(views),
         is_cautious=any(view.is_cautious for view in views),
         chart=chart(views).decode(),
         rivals=rivals() if any(view.rivals for view in views) else [],
