@@ -11,7 +11,7 @@ from kernelproof.archive.layout import Entry
 from kernelproof.cli.options import archive_at
 from kernelproof.errors import InputError
 from kernelproof.records.files import content_digest, to_json
-from kernelproof.report.overview import page
+from kernelproof.report.web_page import web_page
 from kernelproof.rules.serving import SERVED_BOARD
 from support.archives import MOE, REPOSITORY, edited, regenerate_checksums, renew_pages
 
@@ -63,7 +63,7 @@ def shown(root):
         found = audit(archive_at(root))
     except InputError:
         return None
-    return page(found) if found.verified else None
+    return web_page(found) if found.verified else None
 
 
 @pytest.fixture
@@ -92,7 +92,8 @@ def test_no_edit_changes_what_is_shown_unnoticed_unless_the_threats_list_its_fie
         holder[leaf] = changed(holder[leaf])
         write(entry, kind, document)
         names = [key for key in (*parents, leaf) if isinstance(key, str)]
-        if shown(root) not in (None, before) and not {names[0], ".".join(names), f"{kind}.{names[0]}"} & LISTED:
+        prefixes = {".".join(names[: length + 1]) for length in range(len(names))} | {f"{kind}.{names[0]}"}
+        if shown(root) not in (None, before) and not prefixes & LISTED:
             unnoticed.add(".".join(names))
     assert before and len(paths) > 25
     assert not sorted(unnoticed)

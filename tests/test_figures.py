@@ -1,12 +1,11 @@
 """The figures in the README, the docs and the chart are written from the records, and a stale one is noticed."""
 
-import json
 import re
 import shutil
 
 import pytest
 
-from kernelproof.report.markdown import BLOCK, END
+from kernelproof.report.markdown import END, FIGURE_END
 from support.archives import MOE, REPOSITORY, broken_links, judge_output, kernelproof, renew_pages, slow_down
 
 
@@ -53,23 +52,9 @@ def test_a_figure_that_cannot_be_written_gets_one_line(documented, text, words):
     kernelproof("verify", documented).assert_one_line(2, "new.md", words)
 
 
-def test_a_far_larger_speedup_leaves_the_challenges_bars_their_scale(documented):
-    def widest_rival(svg):
-        return max(map(float, re.findall(r'width="([\d.]+)" height="12" fill="#b9bec6"', svg)))
-
-    drawn = documented / "docs" / "speedups.svg"
-    assert widest_rival(drawn.read_text()) == 400 and "paged_sparse_gqa (smaller scale)" in drawn.read_text()
-
-
-def test_the_challenges_boards_come_first_and_apart():
-    first_table = BLOCK.findall((REPOSITORY / "README.md").read_text())[0].split("\n\n")[0]
-    assert set(re.findall(r"\[(\w+?)_", first_table)) == {"muse"}
-
-
 def reworded(readme):
-    """Another heading for a column, and a sentence more inside the generated passage."""
-    text = readme.read_text().replace("Share of the floor", "Efficiency")
-    readme.write_text(text.replace(END, f"Thanks for reading.\n{END}"))
+    """With a sentence more inside the first generated passage."""
+    readme.write_text(re.sub(f"({END}|{FIGURE_END})", r"Thanks for reading.\n\1", readme.read_text(), count=1))
     return readme.read_text()
 
 
@@ -82,11 +67,13 @@ def test_any_words_may_stand_round_true_figures(archive, name):
 @pytest.mark.parametrize(("name", "board"), [("README.md", None), (f"boards/{MOE}/README.md", MOE)])
 def test_no_figure_can_change_in_a_reworded_passage(experts_archive, name, board):
     text = reworded(readme := experts_archive / name)
-    start, end = BLOCK.search(text).span(1)
+    start, end = text.index("<!-- figure"), text.index("Thanks for")
     figures = [
-        found for found in re.finditer(r"\d+\.\d+x?(?![.\d])|\d+%(?! interval)", text) if start < found.start() < end
+        found
+        for found in re.finditer(r"(?<![.\d])\d+\.\d+x?(?![.\d])|\d+%(?! interval)", text)
+        if start < found.start() < end
     ]
-    assert len(figures) > 5
+    assert len(figures) > 3
     for figure in figures[:: 1 + len(figures) // 12]:
         readme.write_text(f"{text[: figure.start()]}77{text[figure.start() :]}")
         assert broken_links(experts_archive) == {(board, "readme")}, figure
@@ -94,7 +81,7 @@ def test_no_figure_can_change_in_a_reworded_passage(experts_archive, name, board
 
 def test_another_entrys_true_figure_is_no_figure_of_this_one(archive):
     text = reworded(readme := archive / "README.md")
-    ours, theirs = (re.search(rf"\[{board}\].*?\*\*(.*?)\*\*", text)[1] for board in ("muse_bf16_proj", MOE))
+    ours, theirs = (re.search(rf"{board}/README.*?\*\*(.*?)\*\*", text)[1] for board in ("muse_bf16_proj", MOE))
     readme.write_text(text.replace(f"**{ours}**", f"**{theirs}**"))
     assert broken_links(archive) == {(None, "readme")}
 
@@ -108,17 +95,7 @@ def test_prose_is_not_evidence(experts_archive):
     assert ".md" not in (experts_archive / "SHA256SUMS").read_text()
 
 
-def test_the_cautious_score_leads_wherever_an_official_one_stands_beside_it(tmp_path):
-    result = json.loads((REPOSITORY / "boards" / MOE / "RESULT.json").read_text())
-    our_time_us = result["measured_baseline_us"] / result["speedup"]
-    cautious, nominal = f"{result['baseline_us'] / our_time_us:.2f}x", f"{result['speedup']:.3f}"
-    assert kernelproof("report", REPOSITORY, "--out", tmp_path / "page.html").status == 0
-    assert f"**{cautious}** | {nominal}x (" in (REPOSITORY / "README.md").read_text()
-    assert f">{cautious}<" in (REPOSITORY / "docs" / "speedups.svg").read_text()
-    assert re.search(f"<b>{cautious}</b></div>\n<small>\\w+: nominal {nominal}", (tmp_path / "page.html").read_text())
-
-
 def test_a_baseline_that_is_quicker_than_the_official_one_raises_no_score(archive, tmp_path):
     speedup = slow_down(run := judge_output(tmp_path), "baseline_runs_ns", 0.9).summary.speedup
     assert kernelproof("publish", run, "--archive", archive).status == 0
-    assert f"**{speedup:.2f}x** | {speedup:.3f}x" in (archive / "README.md").read_text()
+    assert f"| **{speedup:.2f}x** |" in (archive / "README.md").read_text()

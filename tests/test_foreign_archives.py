@@ -41,7 +41,7 @@ def statuses(root, *options):
 
 def test_no_evidence_is_never_shown_as_verified(entry, tmp_path):
     outcome = kernelproof("verify", tmp_path / "theirs")
-    assert outcome.status == 0 and "INCOMPLETE" in outcome.out and "VERIFIED" not in outcome.out
+    assert outcome.status == 0 and "INCOMPLETE" in outcome.out and "CONSISTENT" not in outcome.out
     assert [link for link, status in statuses(tmp_path / "theirs").items() if status != "no evidence"] == ["arithmetic"]
     strict = kernelproof("verify", tmp_path / "theirs", "--strict", "--json")
     assert strict.status == 1 and not strict.json()["verified"]

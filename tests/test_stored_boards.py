@@ -8,8 +8,11 @@ import sys
 import pytest
 
 from kernelproof.plugin.board import Case
+from kernelproof.plugin.description import describe
 from kernelproof.plugin.registry import find_board
 from kernelproof.shipped.small_ops import cases as small_ops
+from kernelproof.solution.packed import embed
+from kernelproof.solution.sources import solution_of_file
 from support.archives import (
     MOE,
     board_document,
@@ -19,6 +22,7 @@ from support.archives import (
     kernelproof,
     links_of,
     regenerate_checksums,
+    slow_down,
     steadied,
 )
 from support.boards import install_board, install_scaffold
@@ -127,3 +131,30 @@ def test_only_a_run_from_before_hidden_cases_may_lack_them(tmp_path, empty, year
         document |= {"submitted_at": f"{year}-01-01T00:00:00Z", "finished_at": f"{year}-01-01T00:01:00Z"}
     outcome = kernelproof("publish", run, "--archive", empty)
     assert outcome.status == status and ("0 hidden cases" in outcome.err) == bool(status)
+
+
+def strangers_run(folder, factor, seed):
+    """Of a board that nobody has installed, with bounds of that many times those of `small_ops`."""
+    board = describe(dataclasses.replace(small_ops.BOARD, name="theirs", bounds=scaled_bounds(factor)))
+    path = cpu_run(folder, board.model_dump(mode="json"), problem="theirs", seed=seed)
+    solution = solution_of_file(path, b"def kernel_fn(data): ...\n")
+    with edited(path) as run:
+        run |= {"judged_form": "file", "judged": embed(solution), "submission_sha256": solution.sha256}
+        for check in (check for case in run["tests"] for check in case["checks"]):
+            check["bound"] *= factor
+    slow_down(path, "runs_ns", 1 + seed / 1000)
+    return path
+
+
+def test_a_team_under_a_loosened_copy_of_a_strangers_board_is_named_and_ranked_apart(tmp_path, empty):
+    for team, factor in (("alice", 1), ("carol", 100)):
+        assert (
+            kernelproof("publish", strangers_run(tmp_path, factor, 1), "--archive", empty, "--team", team).status == 0
+        )
+    assert "Other board: theirs (cpu/carol): its board differs from that of" in kernelproof("verify", empty).out
+    assert "| 1 in version B | carol |" in (empty / "README.md").read_text()
+
+
+def test_a_rerun_under_a_looser_board_than_its_entrys_is_refused(tmp_path, empty):
+    kernelproof("publish", strangers_run(tmp_path, 1, 1), "--archive", empty)
+    kernelproof("publish", "--rerun", strangers_run(tmp_path, 100, 2), "--archive", empty).assert_one_line(1, "looser")

@@ -3,19 +3,22 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelproof.archive import checksums, transaction
 from kernelproof.archive.audit import Audit, audit
 from kernelproof.archive.evidence import Evidence, read_evidence
 from kernelproof.archive.history import index_of
 from kernelproof.archive.layout import CHECKSUMS, board_file, entries, index_file
-from kernelproof.archive.links import Link
+from kernelproof.archive.links import Link, first_of
 from kernelproof.archive.pages import Archive
+from kernelproof.archive.surveys import index_change
 from kernelproof.errors import InputError, Refusal
 from kernelproof.records.base import FORMAT_VERSION
 from kernelproof.records.files import read_record, to_json
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
+from kernelproof.records.survey import SURVEY
 
 Changes = dict[Path, bytes | None]
 RENEWED_LINKS = ("readme", "docs")  # a write mends these, since it draws their figures from the records
@@ -48,10 +51,16 @@ def write_what_follows(archive: Archive, changed_boards: Iterable[str]) -> None:
         transaction.write_changes(root, _migration(neighbours))
         index = to_json(index_of(neighbours).model_dump(mode="json"))
         transaction.write_changes(root, {index_file(root, board): index})
+    if survey_index := index_change(root):
+        transaction.write_changes(root, survey_index)
     pages = archive.pages(root, read_evidence(root))
     transaction.write_changes(root, {page.path: content for page in pages if (content := page.renewed())})
     transaction.write_changes(root, {root / CHECKSUMS: checksums.render(checksums.on_disk(root))})
     transaction.commit(root)
+
+
+def _is_beside_a_result(name: str) -> bool:
+    return name.startswith("boards/") and not name.endswith("/RESULT.json")
 
 
 def _refuse_broken(archive: Archive, links: Iterable[Link], when: str) -> None:
@@ -76,26 +85,36 @@ def changing(archive: Archive) -> Iterator[tuple[list[Evidence], Changes]]:
         root = archive.root
         is_new = not ((root / CHECKSUMS).exists() or any(entry.result.exists() for entry in entries(root)))
         found = Audit([], [], []) if is_new else audit(archive)
+        if found.unblessed and all(map(_is_beside_a_result, found.unblessed)):
+            raise Refusal(
+                f"{root}: is already broken: {first_of(list(found.unblessed.values()))}; try `kernelproof renew`"
+            )
         _refuse_broken(archive, found.links, "is already broken")
         changes: Changes = {}
         yield found.evidence, changes
         transaction.write_changes(root, changes)
-        write_what_follows(archive, {path.relative_to(root).parts[1] for path in changes})
+        write_what_follows(archive, {path.relative_to(root).parts[1] for path in changes} - {SURVEY})
 
 
-def renew(archive: Archive) -> list[str]:
-    """Renews the figures and the checksums, and gives the files that have changed since those were last written.
+class Renewal(NamedTuple):
+    accepted: list[str]  # the files that had changed since the checksums were last written
+    migrated_from: int | None
 
-    Such a file must be beside a result and not the result itself. If it is the shown solution, the chain of evidence
-    has found it to be the judged program still.
+
+def renew(archive: Archive) -> Renewal:
+    """Renews the figures and the checksums.
+
+    A file that has changed must be beside a result and not the result itself. If it is the shown solution, the chain
+    of evidence has found it to be the judged program still.
     """
     with _held(archive):
         found = audit(archive, with_history=True)
         if not found.evidence:
             raise InputError(f"{archive.root}: has no runs, so it has no figures to renew")
         for name, fault in found.unblessed.items():
-            if not name.startswith("boards/") or name.endswith("/RESULT.json"):
+            if not _is_beside_a_result(name):
                 raise Refusal(f"{archive.root}: its evidence has changed, which only `publish` may do: {fault}")
         _refuse_broken(archive, (link for link in found.links if link.link != "checksums"), "is broken")
         write_what_follows(archive, {e.entry.board for e in found.evidence})
-    return list(found.unblessed)
+    oldest = min(e.result.format_version for e in found.evidence)
+    return Renewal(list(found.unblessed), oldest if oldest < FORMAT_VERSION else None)

@@ -2,15 +2,49 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from kernelproof.archive import publication
+from kernelproof.archive.disputes import disputes_of
+from kernelproof.archive.evidence import read_evidence
 from kernelproof.archive.layout import entry_label
 from kernelproof.cli.options import ArchiveOption, JsonFlag, archive_at
 from kernelproof.cli.output import print_json, print_lines
+from kernelproof.cli.progress import working
 from kernelproof.errors import InputError
+from kernelproof.records.files import read_json
+from kernelproof.records.stored import read_stored
+from kernelproof.records.survey import Survey
+from kernelproof.rules.result import cautious_share
+
+Outcome = tuple[dict[str, Any], list[str]]  # as JSON, and as text
+
+
+def _open_disputes(archive: Path, board: str) -> list[str]:
+    entries = read_evidence(archive, board=board)
+    return [f"DISPUTED: {e.entry.label}: {own.detail}" for e in entries for own in disputes_of(e) if own.is_open]
+
+
+def _store_rerun(run: Path, archive: Path, answer: str | None) -> Outcome:
+    if answer is None:
+        found = publication.publish_rerun(run, archive_at(archive))
+    else:
+        found = publication.publish_answer(run, archive_at(archive), answer)
+    stored = f"{entry_label(found.board, found.entry)}: {'answer' if answer else 'rerun'} stored"
+    return asdict(found), [f"{stored}, {found.outcome}: {found.detail}", *_open_disputes(archive, found.board)]
+
+
+def _store_result(run: Path, archive: Path, team: str | None, baseline_note: str | None) -> Outcome:
+    entry, result = publication.publish(run, archive_at(archive), team, baseline_note)
+    figure = f"{result.speedup:.3f}x"
+    if (share := cautious_share(result)) < 1:
+        figure = f"{share * result.speedup:.2f}x, by the cautious score, and {figure} as measured"
+    return result.model_dump(mode="json"), [
+        f"{entry.label}: published at {figure}",
+        *_open_disputes(archive, entry.board),
+    ]
 
 
 def publish(
@@ -22,22 +56,20 @@ def publish(
     as_json: JsonFlag = False,
     answer: Annotated[str | None, typer.Option(help="With --rerun: why this stored rerun does not stand.")] = None,
 ) -> None:
-    """Write a full, passed run into an archive: all of its files or none."""
+    """Write a full, passed run, or a full survey, into an archive: all of its files or none."""
     if answer is not None and not rerun:
         raise InputError("--answer answers a rerun, so it needs --rerun")
-    if rerun:
-        if answer is None:
-            reproduction = publication.publish_rerun(run, archive_at(archive))
+    with working(f"Publishing {run}"):
+        if {"coverage", "cases"} <= read_json(run).keys():
+            if rerun or team is not None or baseline_note is not None:
+                raise InputError(f"{run}: is a survey, which takes no --rerun, --team or --baseline-note")
+            path = publication.publish_survey(read_stored(Survey, run), archive_at(archive))
+            document, lines = {"record": str(path)}, [f"The survey is stored in {path}"]
+        elif rerun:
+            document, lines = _store_rerun(run, archive, answer)
         else:
-            reproduction = publication.publish_answer(run, archive_at(archive), answer)
-        document = asdict(reproduction)
-        stored = "answer" if answer else "rerun"
-        label = entry_label(reproduction.board, reproduction.entry)
-        line = f"{label}: {stored} stored, {reproduction.outcome}: {reproduction.detail}"
-    else:
-        entry, result = publication.publish(run, archive_at(archive), team, baseline_note)
-        document, line = result.model_dump(mode="json"), f"{entry.label}: published at {result.speedup:.3f}x"
+            document, lines = _store_result(run, archive, team, baseline_note)
     if as_json:
         print_json(document)
     else:
-        print_lines(line)
+        print_lines(*lines)

@@ -6,6 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 from kernelproof import PACKAGE
 from kernelproof.errors import InputError
 from kernelproof.plugin.board import CHALLENGE, Board
+from kernelproof.records.survey import SURVEY
 
 PLUGIN_GROUP = "kernelproof.boards"
 SHIPPED_PACKAGE = "kernelproof.shipped"
@@ -35,11 +36,13 @@ def entry_of(name: str) -> EntryPoint:
     if len(plugins) > 1:
         raise InputError(f'two plug-ins claim the board "{name}": {" and ".join(plugins)}; uninstall one')
     if not (entry := shipped or next(iter(plugins.values()), None)):
-        raise InputError(f'unknown board "{name}"; the boards are {", ".join(board_names())}')
+        raise InputError(f'unknown board "{name}"; install its package, or choose from {", ".join(board_names())}')
     return entry
 
 
 def load_board(entry: EntryPoint) -> Board:
+    if entry.name.lower() == SURVEY:
+        raise InputError(f'no board may be named "{SURVEY}", where an archive keeps its surveys; rename {entry.value}')
     try:
         board = entry.load()
     except Exception as error:
@@ -68,10 +71,3 @@ def shipped_boards(suite: str | None = None) -> list[Board]:
 def chosen_boards(name: str | None) -> list[Board]:
     """The board of that name, or else the challenge's."""
     return [find_board(name)] if name else shipped_boards(CHALLENGE)
-
-
-def boards_of_suite(suite: str) -> list[str]:
-    suites = {name: find_board(name).suite for name in board_names()}
-    if suite not in suites.values():
-        raise InputError(f'unknown suite "{suite}"; the suites are {", ".join(sorted(set(suites.values())))}')
-    return [name for name in suites if suites[name] == suite]
