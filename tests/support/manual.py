@@ -91,7 +91,10 @@ def named_example(name):
 
 def run_command(words):
     """Runs it in the current folder, and requires it to succeed."""
-    if words[0] in SETUP_PROGRAMS:
+    if words[0] in SETUP_PROGRAMS or "sglang.launch_server" in words:
+        return
+    if words[:2] == ["python", "-c"]:
+        run_python(*words[1:])
         return
     if words[0] == "mkdir":
         Path(words[1]).mkdir()
