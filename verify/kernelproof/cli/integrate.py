@@ -35,7 +35,7 @@ def _show_serving(record: Serving, kept: Kept, as_json: bool) -> None:
 
 
 def integrate(
-    board: Annotated[str | None, typer.Argument(help="Default: every board of the archive.")] = None,
+    board: Annotated[str | None, typer.Argument(help="Default: every board that has a decode loop.")] = None,
     archive: ArchiveOption = Path(),
     out: Annotated[
         Path, typer.Option(help="The folder for logs, and records that the archive cannot take.")
