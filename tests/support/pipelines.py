@@ -98,3 +98,75 @@ def wrong_arguments(device):
             for wrong, error in ((data[key].double(), TypeError), (data[key][None], ValueError)):
                 with pytest.raises(error, match=f"^{key} must"):
                     call(name, data | {key: wrong})
+
+
+def draw_vocabulary(device, words):
+    draws = Draws(0, device)
+    hidden, weight, bias = draws.normal(5, 32), draws.normal(words, 32) / 6, draws.normal(words)
+    return [tensor.bfloat16() for tensor in (hidden, weight, bias)]
+
+
+def assert_same_gradients(ours, theirs):
+    for found, due in zip(ours, theirs, strict=True):
+        assert_holds(compare("gradient", found.grad, due.grad.bfloat16(), 0.01))
+
+
+def masked_words(device):
+    """The first and the last tile of words are ruled out whole, and the one between them in part."""
+    targets = torch.tensor([150, 199, -100, 160, 170], device=device)
+    for mask, smoothing in ((-torch.inf, 0.0), (torch.finfo(torch.bfloat16).min, 0.0), (-torch.inf, 0.1)):
+        ours = draw_vocabulary(device, 300)
+        ours[2][:150] = ours[2][200:] = mask
+        theirs = [tensor.requires_grad_().detach().float().requires_grad_() for tensor in ours]
+        loss = muse_kernels.vocab_loss(*ours, targets, smoothing=smoothing)
+        expected = F.cross_entropy(F.linear(*theirs), targets, label_smoothing=smoothing)
+        torch.autograd.backward([loss, expected])
+        torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
+        assert_same_gradients(ours, theirs)
+
+
+def second_order(device):
+    """A penalty on all three gradients. `hidden` derives from `weight`, as it does with a tied embedding."""
+    targets, terms = torch.tensor([7, 3, 149, 0, 3], device=device), {"smoothing": 0.3, "logit_scale": 0.5}
+
+    def plain(hidden, weight, bias):
+        logits = 0.5 * F.linear(hidden, weight, bias)
+        z_loss = logits.logsumexp(1)[targets != 3].square().mean()
+        return F.cross_entropy(logits, targets, ignore_index=3, label_smoothing=0.3) + 0.05 * z_loss
+
+    def fused(*inputs):
+        return muse_kernels.vocab_loss(*inputs, targets, **terms, z_scale=0.05, ignore_index=3)
+
+    ours = [tensor.requires_grad_() for tensor in draw_vocabulary(device, 150)]
+    theirs = [tensor.detach().float().requires_grad_() for tensor in ours]
+    for loss_of, leaves in ((fused, ours), (plain, theirs)):
+        hidden, weight, bias = leaves
+        gradients = torch.autograd.grad(3 * loss_of(hidden + weight[:5], weight, bias), leaves, create_graph=True)
+        sum(gradient.float().square().sum() for gradient in gradients).backward()
+    assert_same_gradients(ours, theirs)
+
+
+def no_bias(device):
+    for name in PIPELINES:
+        trial = problem_of(name, device).draw(find_board(name).small[0], seed=0)
+        if "bias" in trial.data:
+            trial.data["bias"].zero_()
+            expected = problem_of(name, device).reference(trial.data)
+            found = call(name, trial.data | {"bias": None})
+            for output, due in zip(tensors_in(found), tensors_in(expected), strict=True):
+                assert_holds(compare("output", output.float(), due.float(), 0.01))
+
+    hidden, weight, _ = draw_vocabulary(device, 150)
+    targets, theirs = torch.arange(5, device=device), weight.float().requires_grad_()
+    muse_kernels.vocab_loss(hidden, weight.requires_grad_(), None, targets).backward()
+    F.cross_entropy(F.linear(hidden.float(), theirs), targets).backward()
+    assert_same_gradients([weight], [theirs])
+
+
+def no_gradient(device):
+    """A function that has no gradient says so, where the rest of a model would go on without its share."""
+    for name in ("int4_linear_silu", "vocab_loss_grad"):
+        data = problem_of(name, device).draw(find_board(name).small[0], seed=0).data
+        output, *_ = tensors_in(call(name, data | {"bias": data["bias"].requires_grad_()}))
+        with pytest.raises(NotImplementedError, match=f"^{name} has no gradient"):
+            (output.sum() + data["bias"].sum()).backward()

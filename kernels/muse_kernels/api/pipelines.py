@@ -19,10 +19,32 @@ INT4_GROUP = 32
 WIDEST_HEAD = 256
 
 
+class _WithoutGradient(torch.autograd.Function):
+    """A kernel's output would otherwise be a constant to autograd, and its share of a gradient would be lost unseen."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., Any], *arguments: Any) -> Any:
+        ctx.function_name = run.__name__.removeprefix("run_")
+        return run(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise NotImplementedError(f"{ctx.function_name} has no gradient; detach its inputs if it needs none")
+
+
 def on_device_of(name: str, run: Callable[..., Output], first: Tensor, *rest: Any) -> Output:
     require_hopper(name, first.device)
     with torch.cuda.device(first.get_device()):
+        if torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in (first, *rest)):
+            return _WithoutGradient.apply(run, first, *rest)
         return run(first, *rest)
+
+
+def bias_or_zeros(bias: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    if bias is None:
+        return torch.zeros(shape, dtype=dtype, device=device)
+    require_tensor("bias", bias, dtype, shape, device)
+    return bias
 
 
 def _table(name: str, value: Tensor, shape: tuple[int | str, ...], device: torch.device) -> Tensor:
@@ -35,34 +57,46 @@ def _require_multiple(name: str, value: int, of: int) -> None:
         raise ValueError(f"{name} must be a multiple of {of}, not {value}")
 
 
-def int4_linear_silu(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor, group: int) -> Tensor:
-    """`silu(x @ W.T + bias)`, where `W[n, k]` is the signed code in `packed` times `scales[n, k // group]`."""
+def int4_linear_silu(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, group: int) -> Tensor:
+    """`silu(x @ W.T + bias)`, where `W[n, k]` is the signed code in `packed` times `scales[n, k // group]`.
+
+    `x [tokens, k]` and `bias [n]` are BF16, and `bias` may be None. `packed [n, k / 2]` is uint8, and
+    `scales [n, k / group]` is FP32, both rounded up. `group` is a multiple of 32.
+    """
     require_weight("x", x, BF16, ("tokens", "k"))
     require_count("group", group)
     _require_multiple("group", group, INT4_GROUP)
     require_weight("packed", packed, torch.uint8, ("n", -(-x.shape[1] // 2)), x.device)
     require_tensor("scales", scales, FP32, (len(packed), -(-x.shape[1] // group)), x.device)
-    require_tensor("bias", bias, BF16, (len(packed),), x.device)
+    bias = bias_or_zeros(bias, BF16, (len(packed),), x.device)
     return on_device_of("x", run_int4_linear_silu, x, packed, scales, bias, group)
 
 
-def rmsnorm_fp8_linear(x: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """`rmsnorm(x) * gamma @ weight + bias`, with each row and each column quantised to E4M3 for the product."""
+def rmsnorm_fp8_linear(x: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`rmsnorm(x) * gamma @ weight + bias`, with each row and each column quantised to E4M3 for the product.
+
+    `x [tokens, k]`, `gamma [k]`, `weight [k, n]` and `bias [n]` are BF16, and `bias` may be None.
+    """
     require_weight("x", x, BF16, ("tokens", "k"))
     require_tensor("gamma", gamma, BF16, x.shape[1:], x.device)
     require_weight("weight", weight, BF16, (x.shape[1], "n"), x.device)
-    require_tensor("bias", bias, BF16, weight.shape[1:], x.device)
+    bias = bias_or_zeros(bias, BF16, weight.shape[1:], x.device)
     return on_device_of("x", run_rmsnorm_fp8_linear, x, gamma, weight, bias)
 
 
 def gated_causal_conv(
-    x: Tensor, taps: Tensor, bias: Tensor, gate: Tensor, projection: Tensor, residual: Tensor, lengths: Tensor
+    x: Tensor, taps: Tensor, bias: Tensor | None, gate: Tensor, projection: Tensor, residual: Tensor, lengths: Tensor
 ) -> Tensor:
-    """`(silu(conv(x) + bias) * gate) @ projection + residual`, and zero past each request's length."""
+    """`(silu(conv(x) + bias) * gate) @ projection + residual`, and zero past each request's length.
+
+    `x [batch, steps, width]`, `gate` of that shape, `taps [width, taps]`, `bias [width]`,
+    `projection [width, outputs]` and `residual [batch, steps, outputs]` are BF16, and `bias` may be None.
+    `lengths [batch]` is int32 or int64.
+    """
     require_weight("x", x, BF16, ("batch", "steps", "width"))
     (batch, steps, width), device = x.shape, x.device
     require_weight("taps", taps, BF16, (width, "taps"), device)
-    require_tensor("bias", bias, BF16, (width,), device)
+    bias = bias_or_zeros(bias, BF16, (width,), device)
     require_tensor("gate", gate, BF16, x.shape, device)
     require_weight("projection", projection, BF16, (width, "outputs"), device)
     require_tensor("residual", residual, BF16, (batch, steps, projection.shape[1]), device)
@@ -140,14 +174,18 @@ def int4_swiglu_experts(
 
 
 def variable_route_experts(
-    tokens: Tensor, token_ids: Tensor, expert_ids: Tensor, edge_weights: Tensor, weight: Tensor, bias: Tensor
+    tokens: Tensor, token_ids: Tensor, expert_ids: Tensor, edge_weights: Tensor, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """`counts`, `offsets`, `sorted_tokens`, `order`, `inverse`, `token_offsets`, and SiLU of each token's sum."""
+    """`counts`, `offsets`, `sorted_tokens`, `order`, `inverse`, `token_offsets`, and SiLU of each token's sum.
+
+    `tokens [tokens, width]` and `weight [experts, width, outputs]` are BF16. `token_ids` and `expert_ids` are integer
+    `[edges]`. `edge_weights [edges]` and `bias [experts, outputs]` are FP32, and `bias` may be None.
+    """
     require_weight("tokens", tokens, BF16, ("tokens", "width"))
     token_ids = _table("token_ids", token_ids, ("edges",), device := tokens.device)
     expert_ids = _table("expert_ids", expert_ids, token_ids.shape, device)
     require_tensor("edge_weights", edge_weights, FP32, token_ids.shape, device)
     require_weight("weight", weight, BF16, ("experts", tokens.shape[1], "outputs"), device)
-    require_tensor("bias", bias, FP32, weight.shape[::2], device)
+    bias = bias_or_zeros(bias, FP32, weight.shape[::2], device)
     edges = token_ids, expert_ids, edge_weights.contiguous()
     return on_device_of("tokens", run_variable_route_experts, tokens, *edges, weight, bias)

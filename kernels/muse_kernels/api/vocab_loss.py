@@ -3,27 +3,26 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
+import torch.nn.functional as F
 
 from muse_kernels.api.checks import BF16, require_tensor, require_weight
-from muse_kernels.api.pipelines import on_device_of
+from muse_kernels.api.pipelines import bias_or_zeros, on_device_of
 from muse_kernels.pipelines.vocab_loss.launches import run_vocab_loss_grad
 
 Tensor = torch.Tensor
 Terms = tuple[float, float, float, int]  # the smoothing, the logits' scale, the z loss's, and the ignored target
 
 
-def _require_inputs(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> None:
+def _require_inputs(hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
     require_weight("hidden", hidden, BF16, ("rows", "width"))
     require_weight("weight", weight, BF16, ("vocabulary", hidden.shape[1]), hidden.device)
-    require_tensor("bias", bias, BF16, weight.shape[:1], hidden.device)
     require_tensor("targets", targets, torch.int64, hidden.shape[:1], hidden.device)
 
 
 def vocab_loss_grad(
     hidden: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     targets: Tensor,
     *,
     smoothing: float = 0.0,
@@ -31,11 +30,40 @@ def vocab_loss_grad(
     z_scale: float = 0.0,
     ignore_index: int = -100,
 ) -> tuple[Tensor, Tensor]:
-    """The FP32 mean loss of the rows that are not ignored, and its gradient with respect to `hidden`."""
-    _require_inputs(hidden, weight, bias, targets)
+    """The FP32 mean loss of the rows that are not ignored, and its gradient with respect to `hidden`.
+
+    `hidden [rows, width]`, `weight [vocabulary, width]` and `bias [vocabulary]` are BF16, and `targets [rows]` is
+    int64. The logits are `logit_scale * (hidden @ weight.T + bias)`. `bias` may be None, and a bias of -inf rules a
+    word out. `smoothing` and `ignore_index` are as in `F.cross_entropy`, and each row's loss gains `z_scale` times the
+    square of its log-sum-exp.
+    """
+    _require_inputs(hidden, weight, targets)
+    bias = bias_or_zeros(bias, BF16, weight.shape[:1], hidden.device)
     terms = float(smoothing), float(logit_scale), float(z_scale), int(ignore_index)
     loss, gradient = on_device_of("hidden", run_vocab_loss_grad, hidden, weight, bias, targets.contiguous(), *terms)
     return loss, gradient
+
+
+def _plain_loss(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, terms: Terms) -> Tensor:
+    """The same loss from FP32 logits in PyTorch, which autograd can differentiate any number of times."""
+    smoothing, logit_scale, z_scale, ignore_index = terms
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = logit_scale * F.linear(hidden.float(), weight.float(), bias.float())
+    total = F.cross_entropy(logits, targets, ignore_index=ignore_index, reduction="sum", label_smoothing=smoothing)
+    is_kept = targets != ignore_index
+    total = total + z_scale * logits.logsumexp(1).where(is_kept, 0).square().sum()
+    return total / is_kept.sum().clamp_min(1)
+
+
+def _differentiable_gradients(
+    inputs: tuple[Tensor, ...], targets: Tensor, terms: Terms, upstream: Tensor
+) -> list[Tensor | None]:
+    # Views keep apart inputs that are one tensor or derive from one another, as `hidden` does from a tied embedding.
+    hidden, weight, bias = views = [tensor.view_as(tensor) for tensor in inputs]
+    wanted = [view for view in views if view.requires_grad]
+    loss = _plain_loss(hidden, weight, bias, targets, terms)
+    gradients = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=True))
+    return [next(gradients) if view.requires_grad else None for view in views]
 
 
 class _VocabLoss(torch.autograd.Function):
@@ -43,15 +71,17 @@ class _VocabLoss(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, terms: Terms) -> Tensor:
         keeps_slopes = any(ctx.needs_input_grad[1:3])
         loss, *kept = on_device_of("hidden", run_vocab_loss_grad, hidden, weight, bias, targets, *terms, keeps_slopes)
-        ctx.save_for_backward(hidden, targets, *kept)
-        _, ctx.logit_scale, _, ctx.ignore_index = terms
+        ctx.save_for_backward(hidden, weight, bias, targets, *kept)
+        ctx.terms = terms
         return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, targets, gradient, *slopes = ctx.saved_tensors
-        factor = upstream * ctx.logit_scale / (targets != ctx.ignore_index).sum().clamp_min(1)
+        hidden, weight, bias, targets, gradient, *slopes = ctx.saved_tensors
+        if torch.is_grad_enabled():  # under `create_graph=True`; to autograd, the kernels' gradients are constants
+            return *_differentiable_gradients((hidden, weight, bias), targets, ctx.terms, upstream), None, None
+        _, logit_scale, _, ignore_index = ctx.terms
+        factor = upstream * logit_scale / (targets != ignore_index).sum().clamp_min(1)
         of_weight = slopes[0].T @ hidden * factor if ctx.needs_input_grad[1] else None
         of_bias = slopes[0].sum(0, dtype=torch.float32) * factor if ctx.needs_input_grad[2] else None
         return gradient * upstream, of_weight, of_bias, None, None
@@ -60,7 +90,7 @@ class _VocabLoss(torch.autograd.Function):
 def vocab_loss(
     hidden: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     targets: Tensor,
     *,
     smoothing: float = 0.0,
@@ -68,7 +98,11 @@ def vocab_loss(
     z_scale: float = 0.0,
     ignore_index: int = -100,
 ) -> Tensor:
-    """`vocab_loss_grad`'s loss, for autograd. It has gradients for `hidden`, `weight` and `bias`."""
-    _require_inputs(hidden, weight, bias, targets)
+    """`vocab_loss_grad`'s loss from the same arguments, with gradients for `hidden`, `weight` and `bias`.
+
+    Under `create_graph=True` they come from PyTorch, with all the logits in FP32, and can be differentiated again.
+    """
+    _require_inputs(hidden, weight, targets)
+    bias = bias_or_zeros(bias, BF16, weight.shape[:1], hidden.device)
     terms = float(smoothing), float(logit_scale), float(z_scale), int(ignore_index)
     return _VocabLoss.apply(hidden, weight, bias, targets.contiguous(), terms)

@@ -15,6 +15,7 @@ from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.pipelines.tiles import load_tile, store_tile, tile_range
 
 STATISTICS = tl.constexpr(4)  # the highest logit, the sum of the exponentials, that of the logits, and the target's
+LOWEST_FP32 = tl.constexpr(-(2 - 2.0**-23) * 2.0**127)
 
 
 @triton.constexpr_function
@@ -63,7 +64,7 @@ def vocab_logits_kernel(
     tl.store(places + 2 * TILES, tl.sum(logits, 1), has_row)
     tl.store(places + 3 * TILES, tl.sum(tl.where(is_target, logits, 0), 1), has_row)
     logits = tl.where(has_word[None, :], logits, float("-inf"))
-    highest = tl.max(logits, 1)
+    highest = tl.maximum(tl.max(logits, 1), LOWEST_FP32)  # a bias of -inf may rule out the whole tile
     relative = tl.exp(logits - highest[:, None])
     tl.store(places, highest, has_row)
     tl.store(places + TILES, tl.sum(relative, 1), has_row)
@@ -119,6 +120,7 @@ def vocab_slopes_kernel(
     target = tl.load(targets + known_row)
     is_kept, target_word = target != IGNORE_INDEX, target.to(tl.int32)
     lse, logit_sum, target_logit = _row_statistics(places, TILES, TILES_AT_ONCE)
+    logit_sum = tl.where(smoothing == 0, 0, logit_sum)  # it may be -inf, which a factor of 0 would turn into NaN
     loss = lse - (1 - smoothing) * target_logit - smoothing * logit_sum / VOCABULARY + z_scale * lse * lse
     tl.store(places + STATISTICS * TILES, tl.where(is_kept, loss, 0), has_row & is_first & (split == 0))
 
