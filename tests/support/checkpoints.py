@@ -30,3 +30,16 @@ def answers(device):
             ids = torch.tensor([[1, 0], [2, 0], [0, 2], [2, 1]], device=device)
             expected = sum((ids == expert).any(1, keepdim=True) * y[expert] for expert in (1, 2))
             assert_holds(compare("output", experts(x, ids, torch.ones_like(ids).float()), expected.bfloat16(), 0.006))
+
+
+def slices(device):
+    """Of MXFP4 with biases and alternating rows, and of NVFP4 with a tensor for each expert."""
+    with tempfile.TemporaryDirectory() as root:
+        unpack(root)
+        for name, cut in (("mxfp4_gpt_oss", 32), ("compressed_nvfp4_qwen3", 80)):
+            prefix, x, y = torch.load(Path(root, name, "expected.pt"), device).values()
+            ids, total = torch.ones(len(x), 1, dtype=torch.int64, device=device), 0
+            for inner in (range(cut), range(cut, 96)):
+                rank = Nvfp4Experts.from_checkpoint(Path(root, name), prefix, inner=inner, device=device)
+                total += rank(x, ids, ids.float()).float()
+            assert_holds(compare("output", total.bfloat16(), y[1].bfloat16(), 0.006))

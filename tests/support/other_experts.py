@@ -50,7 +50,9 @@ def answers(device, width=None):
     mx = {"gate_up": draw_mxfp4(draws, count, 2 * inner, hidden), "down": draw_mxfp4(draws, count, hidden, inner)}
     nv = dict(zip(mx, draw_nvfp4(device, count, hidden, inner), strict=True))
     biases = {"gate_up_bias": draws.normal(count, 2 * inner).bfloat16(), "down_bias": draws.normal(count, hidden)}
-    mixed = nv | {"down": mx["down"], "down_bias": biases["down_bias"]}
+    far_apart = mx["down"]._replace(scales=mx["down"].scales.clone())
+    far_apart.scales[:, ::3, 0] -= 21  # further than E4M3 reaches
+    mixed = nv | {"down": far_apart, "down_bias": biases["down_bias"]}
     for weights in (mx | biases | {"swiglu": CLAMPED}, nv | {"swiglu": CLAMPED}, mixed):
         module = Nvfp4Experts(**weights)
         for tokens in (1, 5, 20, 200, 700) if is_gpu else (3,):

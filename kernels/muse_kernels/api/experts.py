@@ -8,7 +8,15 @@ import torch
 
 from muse_kernels.api.checkpoints.layouts import read_experts
 from muse_kernels.api.checks import BF16, FP32, require_count, require_hopper, require_input, require_weight
-from muse_kernels.api.fp4_weights import ExpertWeights, Fp4Weight, check_weights, checked_swiglu, kernel_matrices
+from muse_kernels.api.fp4_weights import (
+    ExpertWeights,
+    Fp4Weight,
+    check_weights,
+    checked_swiglu,
+    inner_slice,
+    kernel_matrices,
+    require_finite_scales,
+)
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_experts, take_experts
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
@@ -46,8 +54,14 @@ def _empty_output(x: torch.Tensor, *_: Any) -> torch.Tensor:
     return torch.empty_like(x)
 
 
+def _require_span(name: str, span: range | None, of: str) -> None:
+    if span is not None and (not isinstance(span, range) or span.step != 1 or not span or span.start < 0):
+        raise ValueError(f"{name} must be a range of consecutive {of}, not {span!r}")
+
+
 class Nvfp4Experts(PreparedModule):
-    """One GPU's experts, whose ids start at `first_expert`. The weights are repacked without loss.
+    """One GPU's experts, whose ids start at `first_expert`. The weights are repacked without loss, except
+    that an MXFP4 block whose scale is under 2^-17 of its row's largest is rounded.
 
     `gate_up` and its bias have the gate's rows and then the up projection's. With `post_norm [hidden]`, each expert's
     output is multiplied by `1 + post_norm` and RMS-normalised before the weighted sum. `top_k` is the most routes of a
@@ -70,6 +84,7 @@ class Nvfp4Experts(PreparedModule):
         top_k: int = 8,
     ) -> None:
         check_weights(weights := ExpertWeights(gate_up, down, gate_up_bias, down_bias, checked_swiglu(swiglu)))
+        require_finite_scales(weights)
         require_count("first_expert", first_expert, 0)
         require_count("top_k", top_k)
         count, hidden, _ = down.codes.shape
@@ -85,6 +100,7 @@ class Nvfp4Experts(PreparedModule):
         prefix: str,
         *,
         experts: range | None = None,
+        inner: range | None = None,
         swiglu: Swiglu | None = None,
         post_norm: torch.Tensor | None = None,
         top_k: int = 8,
@@ -92,13 +108,22 @@ class Nvfp4Experts(PreparedModule):
     ) -> Self:
         """From a safetensors file or a folder of them. `prefix` is like "model.layers.3.mlp.experts".
 
-        `swiglu` takes the place of the activation that the checkpoint's `config.json` names.
+        `experts` has the ids to load, and `inner` the channels of their inner width; both are all by default. `inner`
+        is one rank's slice under tensor parallelism, and starts and stops at multiples of 16, or 32 for MXFP4. The
+        caller sums the ranks' outputs, and the slice that starts at 0 adds the down projection's bias.
+
+        `swiglu` takes the place of the activation that the checkpoint's `config.json` names, and `post_norm [hidden]`
+        that of its `post_expert_norm.weight`. `top_k` is the most routes of a token.
         """
-        if experts is not None and (
-            not isinstance(experts, range) or experts.step != 1 or not experts or experts.start < 0
-        ):
-            raise ValueError(f"experts must be a range of consecutive ids, not {experts!r}")
-        weights = read_experts(Path(path), prefix, experts, swiglu, torch.device(device))
+        _require_span("experts", experts, "ids")
+        _require_span("inner", inner, "channels")
+        weights, post_norm = read_experts(Path(path), prefix, experts, swiglu, post_norm)
+        if inner is not None and inner != range(2 * weights.down.codes.shape[2]):
+            if post_norm is not None:
+                raise ValueError("inner must be the whole width, since a post-norm needs each expert's whole output")
+            weights = inner_slice(weights, inner)
+        weights = weights.to(torch.device(device))
+        post_norm = post_norm.to(device) if isinstance(post_norm, torch.Tensor) else post_norm
         return cls(**weights._asdict(), post_norm=post_norm, first_expert=experts[0] if experts else 0, top_k=top_k)
 
     def _put(self, saved: Saved) -> None:

@@ -10,6 +10,7 @@ from muse_kernels.moe.mxfp4 import MX_BLOCK, nvfp4_from_mxfp4
 from muse_kernels.moe.problem import PLAIN_SWIGLU, SCALE_BLOCK, Nvfp4Matrices, Swiglu, with_row_terms
 
 E8M0 = torch.float8_e8m0fnu
+E4M3_NAN = 0x7F  # with either sign
 
 
 class Nvfp4Weight(NamedTuple):
@@ -36,6 +37,11 @@ class ExpertWeights(NamedTuple):
     gate_up_bias: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
     swiglu: Swiglu = PLAIN_SWIGLU
+
+    def to(self, device: torch.device) -> "ExpertWeights":
+        gate_up, down = (type(weight)(*(part.to(device) for part in weight)) for weight in self[:2])
+        gate_up_bias, down_bias = (bias if bias is None else bias.to(device) for bias in self[2:4])
+        return ExpertWeights(gate_up, down, gate_up_bias, down_bias, self.swiglu)
 
 
 def _check_matrices(name: str, weight: Fp4Weight, shape: tuple[int, int, int], device: torch.device) -> None:
@@ -72,6 +78,42 @@ def check_weights(weights: ExpertWeights) -> None:
     for name, bias, n in (("gate_up_bias", weights.gate_up_bias, 2 * inner), ("down_bias", weights.down_bias, hidden)):
         if bias is not None:
             require_weight(name, bias, (BF16, FP16, FP32), (experts, n), device)
+
+
+def require_finite_scales(weights: ExpertWeights) -> None:
+    """The kernels widen a block scale by its bits, and would read a NaN as 480. MXFP4's conversion checks its own."""
+    for name, weight in (("gate_up", weights.gate_up), ("down", weights.down)):
+        if isinstance(weight, Nvfp4Weight):
+            if (weight.scales.view(torch.uint8) & E4M3_NAN).max() == E4M3_NAN:
+                raise ValueError(f"{name}.scales has a NaN")
+            if not weight.global_scales.isfinite().all():
+                raise ValueError(f"{name}.global_scales has a NaN or an infinity")
+
+
+def inner_slice(weights: ExpertWeights, inner: range) -> ExpertWeights:
+    """One rank's part under tensor parallelism. The ranks' outputs are summed, so only the first keeps `down_bias`."""
+    check_weights(weights)
+    gate_up, down, gate_up_bias, down_bias, swiglu = weights
+    width = 2 * down.codes.shape[2]
+    block = width // down.scales.shape[2]
+    if inner.stop > width:
+        raise ValueError(f"inner must lie within the experts' inner width of {width}, not be {inner}")
+    if inner.start % block or inner.stop % block:
+        raise ValueError(f"inner must start and stop at multiples of {block}, which share a scale, not be {inner}")
+
+    def rows(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.unflatten(1, (2, width))[:, :, inner.start : inner.stop].flatten(1, 2)
+
+    return ExpertWeights(
+        gate_up=gate_up._replace(codes=rows(gate_up.codes), scales=rows(gate_up.scales)),
+        down=down._replace(
+            codes=down.codes[..., inner.start // 2 : inner.stop // 2],
+            scales=down.scales[..., inner.start // block : inner.stop // block],
+        ),
+        gate_up_bias=None if gate_up_bias is None else rows(gate_up_bias),
+        down_bias=down_bias if inner.start == 0 else None,
+        swiglu=swiglu,
+    )
 
 
 def _as_nvfp4(name: str, weight: Fp4Weight) -> Nvfp4Matrices:

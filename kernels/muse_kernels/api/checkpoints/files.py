@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from muse_kernels.api.checkpoints.config import ModelConfig
 from muse_kernels.api.prepared import open_safetensors
 
 INDEX, CONFIG = "model.safetensors.index.json", "config.json"
@@ -52,10 +53,8 @@ class Checkpoint:
         return dict(shards)
 
     @functools.cached_property
-    def config(self) -> dict[str, Any]:
-        """The language model's, or an empty one."""
-        whole = _read_object(self.config_path) if self.config_path.exists() else {}
-        return whole["text_config"] if isinstance(whole.get("text_config"), dict) else whole
+    def config(self) -> ModelConfig:
+        return ModelConfig(self.config_path, _read_object(self.config_path) if self.config_path.exists() else {})
 
     def __contains__(self, name: str) -> bool:
         return name in self.shards

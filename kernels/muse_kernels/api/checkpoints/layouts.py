@@ -1,11 +1,13 @@
 """The ways in which ModelOpt, compressed-tensors and gpt-oss name and lay out experts.
 
-Either each expert has its own tensors, `<prefix>.<id>.gate_proj.weight` and so on, or all are stacked. A projection's
-tensor that is not read here is refused, since it could change the result.
+Either each expert has its own tensors, `<prefix>.<id>.gate_proj.weight` and so on, or all are stacked. Any other
+tensor under the prefix is refused, since it could change the result.
 """
 
 import contextlib
+import functools
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,12 +15,13 @@ import torch
 
 from muse_kernels.api.checkpoints.files import Checkpoint
 from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Fp4Weight, Mxfp4Weight, Nvfp4Weight
-from muse_kernels.moe.problem import PLAIN_SWIGLU, Swiglu
+from muse_kernels.moe.problem import Swiglu
 
 PROJECTION_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 ACTIVATION_SCALES = ("input_scale", "input_global_scale")  # of no use, since activations stay BF16
-GPT_OSS_SWIGLU = Swiglu(alpha=1.702, limit=7.0, up_offset=1.0)
-SILU_NAMES = ("silu", "swish", "swiglu")
+POST_NORM = "post_expert_norm.weight"
+ORIGINAL_NAMES = "mlp1", "mlp2"
+BEFORE_ORIGINAL_EXPERTS = "norm.scale", "gate.weight", "gate.bias"  # a norm and the router, under the same prefix
 
 
 class Suffixes(NamedTuple):
@@ -35,7 +38,7 @@ COMPRESSED_TENSORS = Suffixes(".weight_packed", ".weight_scale", ".weight_global
 STACKED_LAYOUTS = (
     (("gate_up_proj", "down_proj"), Suffixes("", "_weight_scale", "_weight_scale_2", "_bias")),  # ModelOpt
     (("gate_up_proj", "down_proj"), Suffixes("_blocks", "_scales", None, "_bias")),  # gpt-oss for Transformers
-    (("mlp1", "mlp2"), Suffixes("_weight.blocks", "_weight.scales", None, "_bias")),  # gpt-oss's originals
+    (ORIGINAL_NAMES, Suffixes("_weight.blocks", "_weight.scales", None, "_bias")),  # gpt-oss's originals
 )
 
 
@@ -45,11 +48,10 @@ class Projection(NamedTuple):
     global_scales: torch.Tensor | None
     bias: torch.Tensor | None
 
-    def weight(self, device: torch.device) -> Fp4Weight:
-        codes, scales = self.codes.to(device), self.scales.to(device)
+    def weight(self) -> Fp4Weight:
         if self.global_scales is None:
-            return Mxfp4Weight(codes, scales)
-        return Nvfp4Weight(codes, scales, self.global_scales.to(device))
+            return Mxfp4Weight(self.codes, self.scales)
+        return Nvfp4Weight(self.codes, self.scales, self.global_scales)
 
 
 def _is_mxfp4(scales: torch.Tensor) -> bool:
@@ -78,9 +80,7 @@ def _read_separate(checkpoint: Checkpoint, stems: list[list[str]], suffixes: Suf
     return Projection(codes.flatten(1, 2), scales.flatten(1, 2), global_scales, bias)
 
 
-def _separate_projections(
-    checkpoint: Checkpoint, prefix: str, experts: range | None
-) -> tuple[list[Projection], list[str]]:
+def _separate_projections(checkpoint: Checkpoint, prefix: str, experts: range | None) -> list[Projection]:
     layouts = list(itertools.product(PROJECTION_NAMES, (MODELOPT, COMPRESSED_TENSORS)))
     first = f"{prefix}.{experts[0] if experts else 0}"
     found = ((names, own) for names, own in layouts if f"{first}.{names[0]}{own.codes}" in checkpoint)
@@ -89,10 +89,7 @@ def _separate_projections(
         ids = (name.removeprefix(f"{prefix}.").partition(".")[0] for name in checkpoint.names_under(prefix))
         experts = range(max((int(number) for number in ids if number.isdecimal()), default=0) + 1)
     stems = [[f"{prefix}.{expert}.{name}" for name in names] for expert in experts]
-    projections = [
-        _read_separate(checkpoint, [own[part] for own in stems], suffixes) for part in (slice(2), slice(2, 3))
-    ]
-    return projections, [f"{stem}." for own in stems for stem in own]
+    return [_read_separate(checkpoint, [own[part] for own in stems], suffixes) for part in (slice(2), slice(2, 3))]
 
 
 def _read_stacked(checkpoint: Checkpoint, stem: str, suffixes: Suffixes, experts: range | None) -> Projection:
@@ -118,53 +115,71 @@ def _gate_rows_first(gate_up: Projection) -> Projection:
     return gate_up._replace(codes=sort(gate_up.codes), scales=sort(gate_up.scales), bias=bias)
 
 
-def _configured_swiglu(checkpoint: Checkpoint, is_gpt_oss: bool) -> Swiglu:
-    config = checkpoint.config
-    if is_gpt_oss:
-        alpha, limit, up_offset = GPT_OSS_SWIGLU
-        return Swiglu(config.get("swiglu_alpha", alpha), config.get("swiglu_limit", limit), up_offset)
-    for key, value in config.items():
-        if (key in ("hidden_act", "hidden_activation") and value not in SILU_NAMES) or ("swiglu" in key and value):
-            raise ValueError(f"{checkpoint.config_path}: has {key}={value!r}; if that is a SwiGLU, pass it as `swiglu`")
-    return PLAIN_SWIGLU
+def _read_post_norm(checkpoint: Checkpoint, prefix: str) -> torch.Tensor | None:
+    """Muse Spark's implementations keep it either among the experts' tensors or beside them."""
+    parent, dot, _ = prefix.rpartition(".")
+    names = f"{prefix}.{POST_NORM}", f"{parent}{dot}{POST_NORM}"
+    return next((checkpoint.header(name)[:] for name in names if name in checkpoint), None)
 
 
-def _refuse_unread(checkpoint: Checkpoint, prefix: str, stems: tuple[str, ...]) -> None:
+def _refuse_unread(checkpoint: Checkpoint, prefix: str, is_elsewhere: Callable[[str], bool]) -> None:
+    """`is_elsewhere` says of a name, less the prefix, whether it is known to be no part of these experts."""
     for name in checkpoint.names_under(prefix):
-        if name not in checkpoint.read_names and name.startswith(stems) and not name.endswith(ACTIVATION_SCALES):
+        is_harmless = name.endswith(ACTIVATION_SCALES) or is_elsewhere(name.removeprefix(f"{prefix}."))
+        if name not in checkpoint.read_names and not is_harmless:
             raise ValueError(f"{checkpoint.path}: has {name}, which these experts cannot apply")
+
+
+def _is_another_experts(experts: range | None, name: str) -> bool:
+    number = name.partition(".")[0]
+    return experts is not None and number.isdecimal() and int(number) not in experts
 
 
 def _stacked_projections(
     checkpoint: Checkpoint, stems: list[str], suffixes: Suffixes, experts: range | None, is_gpt_oss: bool
 ) -> list[Projection]:
     gate_up, down = (_read_stacked(checkpoint, stem, suffixes, experts) for stem in stems)
-    if gate_up.bias is not None and not (is_gpt_oss or checkpoint.config):
+    if gate_up.bias is not None and not is_gpt_oss:
         raise ValueError(
             f"{checkpoint.path}: has {stems[0]}{suffixes.bias} as gpt-oss does, whose gate and up rows alternate, "
-            f"but no {checkpoint.config_path.name} that names the model"
+            f"but no {checkpoint.config_path.name} that names the model as gpt_oss"
         )
     if gate_up.codes.shape[1:] == (2 * down.codes.shape[2], down.codes.shape[1]):
         raise ValueError(f"{checkpoint.path}: {stems[0]} has its blocks along its outputs, not along its inputs")
     return [_gate_rows_first(gate_up) if is_gpt_oss else gate_up, down]
 
 
+def _configured_swiglu(checkpoint: Checkpoint, is_gpt_oss: bool, has_bias: bool) -> Swiglu:
+    if has_bias and not (is_gpt_oss or checkpoint.config.sections):
+        raise ValueError(
+            f"{checkpoint.path}: has biases as gpt-oss does, but no {checkpoint.config_path.name} that names the "
+            "activation; pass it as `swiglu`"
+        )
+    return checkpoint.config.swiglu(is_gpt_oss)
+
+
 def read_experts(
-    path: Path, prefix: str, experts: range | None, swiglu: Swiglu | None, device: torch.device
-) -> ExpertWeights:
-    """All experts, unless a range is given."""
+    path: Path, prefix: str, experts: range | None, swiglu: Swiglu | None, post_norm: torch.Tensor | None
+) -> tuple[ExpertWeights, torch.Tensor | None]:
+    """The weights, on the CPU, and the post-norm's. Of the last three arguments, None takes the checkpoint's."""
     with contextlib.ExitStack() as opened:
         checkpoint, prefix = Checkpoint(path, opened), prefix.rstrip(".")
-        is_gpt_oss = checkpoint.config.get("model_type") == "gpt_oss"
+        is_gpt_oss = checkpoint.config.names_gpt_oss
+        is_elsewhere: Callable[[str], bool]
         for names, suffixes in STACKED_LAYOUTS:
             stems = [f"{prefix}.{name}" for name in names]
             if stems[0] + suffixes.codes in checkpoint:
                 is_gpt_oss |= suffixes.global_scales is None
                 gate_up, down = _stacked_projections(checkpoint, stems, suffixes, experts, is_gpt_oss)
+                is_elsewhere = (BEFORE_ORIGINAL_EXPERTS if names == ORIGINAL_NAMES else ()).__contains__
                 break
         else:
-            (gate_up, down), stems = _separate_projections(checkpoint, prefix, experts)
-        _refuse_unread(checkpoint, prefix, tuple(stems))
-        swiglu = swiglu or _configured_swiglu(checkpoint, is_gpt_oss)
-    gate_up_bias, down_bias = (None if own.bias is None else own.bias.to(device) for own in (gate_up, down))
-    return ExpertWeights(gate_up.weight(device), down.weight(device), gate_up_bias, down_bias, swiglu)
+            gate_up, down = _separate_projections(checkpoint, prefix, experts)
+            is_elsewhere = functools.partial(_is_another_experts, experts)
+        stored_norm = _read_post_norm(checkpoint, prefix)
+        _refuse_unread(checkpoint, prefix, is_elsewhere)
+        swiglu = swiglu or _configured_swiglu(checkpoint, is_gpt_oss, has_bias=gate_up.bias is not None)
+        if post_norm is None and stored_norm is not None:
+            checkpoint.config.require_usual_post_norm()
+            post_norm = stored_norm.float()
+    return ExpertWeights(gate_up.weight(), down.weight(), gate_up.bias, down.bias, swiglu), post_norm

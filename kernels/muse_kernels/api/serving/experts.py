@@ -42,7 +42,7 @@ def serves_scales(weights: ExpertWeights) -> bool:
 
 
 class ServedExperts:
-    """One GPU's experts, repacked without loss. Raises a `ValueError` for MXFP4 scales that cannot be kept exactly.
+    """One GPU's experts, repacked as `Nvfp4Experts` does it. Raises a `ValueError` for an MXFP4 scale that is NaN.
 
     With `post_norm_gain [hidden]`, each expert's output is multiplied by it and RMS-normalised before the sum.
     """
