@@ -133,3 +133,15 @@ def as_an_operator(device):
         2,
         32,
     )
+
+
+def negative_lengths(device):
+    """They count as 0. The row before the table of angles holds NaN, and so does every row that was never written."""
+    for q_len in (1, 3):
+        arguments, tables = draw_step(device, [0, 70, 0], q_len, 2, 1, 128)
+        before = torch.full((8, 128), torch.nan, device=device)
+        options = {"cos_sin": torch.cat([before, rope_table(device, 80, 128)])[8:]}
+        lengths = torch.tensor([-1, 70, -8], dtype=torch.int32, device=device)
+        outputs = paged_gqa(*arguments, **tables | {"lengths": lengths}, **options, return_lse=True)
+        for request in range(3):
+            check_request(request, arguments, tables, options, *outputs)

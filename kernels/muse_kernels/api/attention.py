@@ -150,5 +150,6 @@ class PagedAttention(torch.nn.Module):
 
         int32 `lengths [requests]` counts the tokens that are cached already, and int32 `page_table [requests, most
         pages]` gives their pages. The new keys and values go to the cache rows in int64 `slots [all new tokens]`.
+        A negative length counts as 0 and a slot of -1 stores nothing, so a padded request may have both.
         """
         return paged_attention_op(*self.arguments(qkv, cache, page_table=page_table, lengths=lengths, slots=slots))

@@ -16,6 +16,7 @@ from muse_kernels.attention.problem import (
     NO_SCORE,
     AttentionRule,
     PagedCache,
+    cached_tokens,
     group_size,
     rope_frequencies,
 )
@@ -96,7 +97,7 @@ def _attend_to_run(
     token_block, program = program % TOKEN_BLOCKS, program // TOKEN_BLOCKS
     split, request = program % tiling.splits, program // tiling.splits
 
-    length = tl.load(cache.lengths + request)
+    length = cached_tokens(tl.load(cache.lengths + request))
     scale = score_scale * tl.load(cache.key_scale)
     row = tl.arange(0, ROWS)
     draft, head = token_block * shape.token_block + row // HEADS, head_block * HEADS + row % HEADS
@@ -149,7 +150,7 @@ def _attend_to_new_tokens(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The unnormalised result, its maximum and its sum. Also stores this token's key and value."""
     own_draft, kv_head = token % shape.q_len, first_head // shape.group
-    length, cache_row = tl.load(cache.lengths + token // shape.q_len), tl.load(cache.new_rows + token)
+    length, cache_row = cached_tokens(tl.load(cache.lengths + token // shape.q_len)), tl.load(cache.new_rows + token)
     key_scale, value_scale = tl.load(cache.key_scale), tl.load(cache.value_scale)
     head = first_head + tl.arange(0, HEADS)
     positions = tl.zeros([HEADS], tl.int32) + length + own_draft

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
 from muse_kernels.hopper.numbers import LOG2_E
@@ -24,7 +25,7 @@ class PagedCache(NamedTuple):
     key_scale: torch.Tensor | None  # FP32 []; stored value * scale = real value
     value_scale: torch.Tensor | None
     page_table: torch.Tensor  # int32 [requests, most pages]
-    lengths: torch.Tensor  # int32 [requests]: tokens already cached
+    lengths: torch.Tensor  # int32 [requests]: tokens already cached; a negative number counts as 0
     new_rows: torch.Tensor  # int64 [tokens]: where each new token is stored; nowhere if negative
 
 
@@ -61,3 +62,9 @@ def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule
 def rope_frequencies(theta: float, head_dim: int, device: torch.device) -> torch.Tensor:
     """Computed as the model computes them: at position 2^20 their last bit is a sixteenth of a radian."""
     return 1 / (theta or 1.0) ** (torch.arange(0, head_dim, 2, device=device).float() / head_dim)
+
+
+@triton.jit
+def cached_tokens(length: tl.tensor) -> tl.tensor:
+    """From an entry of `lengths`, which for a padded request is 0 less the new tokens in some servers."""
+    return tl.maximum(length, 0)

@@ -9,7 +9,14 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.problem import HEAD_DIM, PART_WORDS, AttentionRule, PagedCache, rope_frequencies
+from muse_kernels.attention.problem import (
+    HEAD_DIM,
+    PART_WORDS,
+    AttentionRule,
+    PagedCache,
+    cached_tokens,
+    rope_frequencies,
+)
 from muse_kernels.hopper.memory import load_global
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import after_loads, lane_index, shuffle, warp_prefix_sum
@@ -114,7 +121,7 @@ def _even_split(length: gl.tensor, plan: SplitPlan) -> KVSplit:
 @gluon.jit
 def share_by_length(buffers: SplitBuffers, plan: SplitPlan) -> Shares:
     is_request = lane_index() < buffers.requests
-    length = load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0]
+    length = cached_tokens(load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0])
     tiles = gl.where(is_request, _tile_count(length, plan), 0)
     end = warp_prefix_sum(gl.where(is_request, tiles + plan.restart, 0))
     return Shares(length, end - tiles, end, (shuffle(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
@@ -142,7 +149,8 @@ def _shared_split(request: gl.tensor, shares: Shares) -> KVSplit:
 def split_of(request: gl.tensor, shares: Shares, buffers: SplitBuffers, plan: SplitPlan) -> KVSplit:
     """This CTA's. Loads that come before the call are on their way while it waits for the length."""
     if plan.splits:
-        split = _even_split(after_loads(load_global(buffers.cache.lengths + request, True, (0,))[0]), plan)
+        length = after_loads(load_global(buffers.cache.lengths + request, True, (0,))[0])
+        split = _even_split(cached_tokens(length), plan)
     else:
         split = _shared_split(request, shares)
     return split

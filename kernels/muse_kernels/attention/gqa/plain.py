@@ -30,7 +30,7 @@ def plain_gqa(
     inputs: GqaInputs, cache: PagedCache, weights: GqaWeights, rule: GqaRule
 ) -> tuple[torch.Tensor, torch.Tensor]:
     sides = (cache.k, cache.key_scale), (cache.v, cache.value_scale)
-    new = cache.lengths[:, None] + torch.arange(inputs.q.shape[1])
+    new = cache.lengths.clamp_min(0)[:, None] + torch.arange(inputs.q.shape[1])
     q = _plain_heads(inputs.q, weights.q_norm, weights.cos_sin, new, rule).unflatten(2, (cache.k.shape[2], -1))
     if inputs.k is not None and inputs.v is not None:
         _store_plain(_plain_heads(inputs.k, weights.k_norm, weights.cos_sin, new, rule), *sides[0], cache.new_rows)

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.gqa.plan import STEP_KEYS, GqaBuffers, GqaPlan, Segment
+from muse_kernels.attention.problem import cached_tokens
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global
 from muse_kernels.hopper.threads import asm_volatile, lane_index, shuffle, warp_prefix_sum
@@ -19,9 +20,9 @@ class Share(NamedTuple):
 
 @gluon.jit
 def whole_request(request: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Segment:
-    length = load_global(buffers.cache.lengths + request, request < buffers.requests, (0,))[0]
+    length = cached_tokens(load_global(buffers.cache.lengths + request, request < buffers.requests, (0,))[0])
     oldest = gl.maximum(length - plan.rule.window + 1, 0) if plan.rule.window else gl.to_tensor(0)
-    return Segment(request, length, oldest, gl.maximum(length + plan.q_len, 1))
+    return Segment(request, length, oldest, length + plan.q_len)
 
 
 @gluon.jit

@@ -16,6 +16,7 @@ from muse_kernels.attention.problem import (
     NO_SCORE,
     AttentionRule,
     PagedCache,
+    cached_tokens,
     rope_frequencies,
 )
 from muse_kernels.attention.window.parts import finish_head, load_gates, open_inboxes, send_part, window_shared_bytes
@@ -168,7 +169,7 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
         raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
         raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
     _join_cluster(plan)
-    length = after_loads(length)
+    length = cached_tokens(after_loads(length))
     position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
     first, oldest = position + 1 - newer_keys - WARP_KEYS, gl.maximum(position + 1 - plan.window, 0)
     pages = _load_pages(first, oldest, length, table, plan)
