@@ -10,6 +10,7 @@ import triton
 from muse_kernels import DecoderLayer, Linear, Mxfp4Weight, Nvfp4Experts, PagedAttention, Swiglu, api
 from muse_kernels.api import checks
 from support import modules
+from support.interpreted import run_on_the_cpu
 
 CPU = torch.device("cpu")
 SPOILERS = {
@@ -32,7 +33,7 @@ def test_a_wrong_input_is_named(fault, monkeypatch):
         for place, name in enumerate(names):
             spoiled = list(module.arguments(*arguments, **options))
             spoiled[place] = SPOILERS[fault](spoiled[place])
-            if fault != "stride" or spoiled[place].numel() > 1:
+            if fault != "stride" or (spoiled[place].numel() > 1 and not isinstance(module, Linear)):
                 with pytest.raises((TypeError, ValueError), match=f"^{re.escape(name)} must "):
                     module.op(*spoiled)
 
@@ -43,6 +44,10 @@ def test_inputs_that_are_not_on_a_hopper_gpu_are_named():
             module(*arguments, **options)
 
 
+def test_the_interpreter_as_triton_ships_it_is_refused():
+    assert "13 calls are refused" in run_on_the_cpu("support.stock_interpreter")
+
+
 @pytest.mark.gpu
 def test_an_input_on_another_device_or_out_of_alignment_is_named():
     for (module, arguments, options), names in zip(modules.small_calls(torch.device("cuda", 0)), NAMES, strict=True):
@@ -51,7 +56,7 @@ def test_an_input_on_another_device_or_out_of_alignment_is_named():
             with pytest.raises(ValueError, match=f"^{re.escape(name)} must be on "):
                 module.op(*right[:place], right[place].cpu(), *right[place + 1 :])
         shifted = right[0].new_empty(right[0].numel() + 1)[1:].view_as(right[0]).copy_(right[0])
-        if shifted.dtype == torch.float16:  # cuBLAS takes any address
+        if isinstance(module, Linear):  # which takes any address
             torch.testing.assert_close(module.op(shifted, *right[1:]), module.op(*right), atol=1e-2, rtol=1e-2)
         else:
             with pytest.raises(ValueError, match=f"^{names[0]} must start at a multiple of 16 bytes"):

@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from muse_kernels import Nvfp4Experts, PagedAttention
+from muse_kernels import Linear, Nvfp4Experts, PagedAttention
 from support import modules
 from support.archives import REPOSITORY
 from support.interpreted import run_interpreted, run_python
 
 GPU = torch.device("cuda", 0)
 CHECKS = ["linears", "biases", "attentions", "experts", "layers", "boards_layer", "operators", "compiled", "saved"]
-CHECKS += ["padded_rows", "freed_pages", "wide_ids", "autocast"]
+CHECKS += ["padded_rows", "freed_pages", "wide_ids", "autocast", "negative_lengths", "strided_inputs"]
 EXAMPLES = ["compiled_mlp.py", "decode_with_a_graph.py", "experts_from_checkpoint.py"]
 
 
@@ -23,6 +23,14 @@ def test_under_the_interpreter(check):
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_the_gpu(check):
     getattr(modules, check)(GPU)
+
+
+@pytest.mark.parametrize(("n", "k", "dtype"), [(512, 4096, torch.bfloat16), (5, 7, torch.float32)])
+def test_a_linear_has_the_sizes_of_torchs_whether_packed_or_loaded(n, k, dtype, tmp_path):
+    theirs = torch.nn.Linear(k, n, dtype=dtype)
+    (ours := Linear(theirs.weight, theirs.bias)).save(tmp_path / "linear")
+    for module in (ours, Linear.load(tmp_path / "linear", "cpu")):
+        assert (module.in_features, module.out_features) == (theirs.in_features, theirs.out_features)
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

@@ -210,6 +210,28 @@ def padded_rows(device):
             assert changed.tolist() == [len(cache.k) * cache.k.shape[1] + int(tables["slots"][0])]
 
 
+def negative_lengths(device):
+    """They count as 0. On a GPU, also in the window kernel, and in both kinds of split for decoding and verifying."""
+    tuned = [(3, 1, 2048), (3, 1, 0), (40, 1, 0), (3, 8, 0), (5, 8, 2048)] * (device.type == "cuda")
+    for requests, q_len, window, heads in [*((*shape, (16, 2, 64)) for shape in tuned), (3, 1, 0, (4, 1, 32))]:
+        qkv, cache, tables = draw_step(device, [0, 0] + [70] * (requests - 2), q_len, *heads)
+        options = {"window": window, "rope_theta": 1e4}
+        expected, new_keys = expected_attention(qkv, cache, tables, *heads, **options)
+        tables["lengths"][:2] = torch.tensor([-1, -100])
+        attention = PagedAttention(q_heads=heads[0], kv_heads=heads[1], head_dim=heads[2], **options)
+        assert_holds(compare("output", attention(qkv, cache, **tables), expected, 0.04))
+        assert_holds(compare("keys", cache.k.float().flatten(0, 1)[tables["slots"]] / 4, new_keys, 0.04))
+
+
+def strided_inputs(device):
+    weight, x = draw_linear(device, *((2304, 8192, 4) if device.type == "cuda" else (16, 32, 4)))
+    shifted = x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+    spaced, swapped = x.repeat_interleave(2, 1)[:, ::2], x.unflatten(0, (2, 2)).transpose(0, 1)
+    linear = Linear(weight)
+    for view in (x.T.contiguous().T, spaced, swapped, x[:1].expand(4, -1), shifted):
+        assert_holds(compare("output", linear(view), F.linear(view.double(), weight.double()).bfloat16(), 3e-3))
+
+
 def freed_pages(device):
     """Rows before the window hold NaN. On a GPU, once for each of the window, decode, verify and general kernels."""
     shapes = [([900] * batch, q_len, (16, 2, 64)) for batch, q_len in ((1, 1), (70, 1), (5, 8))]

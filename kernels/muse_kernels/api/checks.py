@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from muse_kernels.hopper.interpreter import is_interpreter_sound
 from muse_kernels.hopper.launch import INTERPRETED
 
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
@@ -50,11 +51,19 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
 
 
+def interpreter_obstacle() -> str | None:
+    if INTERPRETED and not is_interpreter_sound():
+        return "TRITON_INTERPRET is set, and Triton's interpreter gets BF16 wrong; unset it and use a Hopper GPU"
+    return None
+
+
 def can_run_on(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) == HOPPER if device.type == "cuda" else bool(INTERPRETED)
 
 
 def require_hopper(name: str, device: torch.device) -> None:
+    if obstacle := interpreter_obstacle():
+        raise RuntimeError(obstacle)
     if not can_run_on(device):
         found = f"the {torch.cuda.get_device_name(device)}" if device.type == "cuda" else device
         raise ValueError(f"{name} must be on a Hopper GPU (H100 or H200), not on {found}")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from muse_kernels.api.checks import BF16, FP16, FP32, require_hopper, require_input, require_weight
+from muse_kernels.api.checks import BF16, FP16, FP32, VECTOR_BYTES, require_hopper, require_tensor, require_weight
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_matrix, take_matrix
 from muse_kernels.api.streams import launching_on
@@ -30,10 +30,12 @@ def _with_shape(weight: LinearWeight) -> LinearWeight:
 def linear_op(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.Tensor:
     weight = _with_shape(unpacked(weights, layout)["weight"])
     (n, _, k), device = weight.rows.shape, weight.rows.device
-    require_input("x", x, weight.rows.dtype, (*x.shape[:-1], k), device, is_read_in_vectors=weight.blocks is not None)
+    require_tensor("x", x, weight.rows.dtype, (*x.shape[:-1], k), device)
     require_hopper("x", device)
     if not x.numel():
         return _empty_output(x, weights, layout)
+    if not x.is_contiguous() or x.data_ptr() % VECTOR_BYTES:
+        x = x.clone(memory_format=torch.contiguous_format)  # the kernels read whole rows in aligned vectors
     with launching_on(device):
         return (linear if weights[0].numel() else linear_of_blocks)(x.view(-1, k), weight).view(*x.shape[:-1], n)
 
@@ -46,6 +48,8 @@ class Linear(PreparedModule):
 
     A BF16 or FP16 weight is kept exactly, and FP32 keeps 16 bits. A tuned shape is packed, and that is the only copy
     unless `keep_rows` asks for the quicker large batches. Any rows that are held are the caller's, and must not change.
+
+    `bias [n]` has the weight's dtype, and `x` may have any strides. `in_features` is `k`, and `out_features` is `n`.
     """
 
     KIND = "Linear"
@@ -60,9 +64,11 @@ class Linear(PreparedModule):
 
     def _hold(self, **parts: Any) -> None:
         weight = parts["weight"]
+        n, _, k = weight.rows.shape
         if weight.blocks and not parts.get("keep_rows"):
             weight = weight._replace(rows=weight.rows.new_empty(*weight.rows.shape[:2], 0))
         super()._hold(weight=weight)
+        self.in_features, self.out_features = k, n
 
     def _put(self, saved: Saved) -> None:
         weight = self._parts()["weight"]

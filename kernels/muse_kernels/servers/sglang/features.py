@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from muse_kernels.api.checks import can_run_on
+from muse_kernels.api.checks import can_run_on, interpreter_obstacle
 from muse_kernels.servers.sglang import EVERY_PART
 
 WEIGHT_HOLDERS = ("linear", "experts", "layer", "marlin")
@@ -56,6 +56,8 @@ def _features() -> list[Feature]:
 
 
 def feature_obstacle(part: str, device: torch.device) -> str | None:
+    if obstacle := interpreter_obstacle():
+        return obstacle
     if not can_run_on(device):
         return f"{device} is no Hopper GPU"
     return next((feature.reason for feature in _features() if feature.is_on and part in feature.excludes), None)
