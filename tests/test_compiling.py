@@ -19,6 +19,7 @@ from muse_kernels.projections.linear import LinearWeight, linear
 from muse_kernels.projections.skinny.plan import EPILOGUE_BYTES, plan_skinny
 from muse_kernels.projections.tilings import RINGS_AHEAD, SKINNY_TILINGS, epilogue_tiling, skinny_tiling
 from support.empty_cases import arguments
+from support.mailbox_stores import require_strong_posts
 from support.sm90 import compiling, launches_of
 from support.suites import BOARDS
 
@@ -69,6 +70,7 @@ def test_scored_cases_compile_without_spills_and_fit_an_sm(board, tmp_path, monk
     for launch in {launch.compiled.hash: launch for launch in launches}.values():
         assert launch.registers_and_spills()[1] == 0, (launch.compiled.name, launch.arguments.get("plan"))
         assert launch.compiled.metadata.shared <= MOST_SHARED_BYTES and not launch.garbles_e4m3()
+        assert not launch.overwritten_wgmma_operands(), launch.compiled.name
         # In doubt, ptxas waits after every wgmma, which costs a quarter of the speed and fails no other test.
         if (plan := launch.arguments.get("plan")) is not None:
             assert launch.overlaps_its_products(), plan
@@ -85,7 +87,12 @@ def test_each_dense_kernel_compiles_with_a_bias(n, parts, k, tokens, kernel):
         linear(torch.empty(tokens, k).bfloat16(), LinearWeight(torch.empty(n, parts, k).bfloat16(), blocks, bias))
     (launch,) = launches
     assert launch.registers_and_spills()[1] == 0 and launch.overlaps_its_products()
+    assert not launch.overwritten_wgmma_operands()
     assert launch.compiled.name == f"_{kernel}_kernel"
+
+
+def test_the_mailbox_posts_with_the_instruction_of_a_relaxed_store():
+    require_strong_posts()
 
 
 @pytest.mark.parametrize("block_words", [1552, 1568, 2048])

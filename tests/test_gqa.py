@@ -12,7 +12,7 @@ from support import gqa
 from support.interpreted import run_interpreted
 from support.sm90 import launches_of
 
-CPU, CHECKS = torch.device("cpu"), ["answers", "uneven_requests", "as_an_operator"]
+CPU, CHECKS = torch.device("cpu"), ["answers", "uneven_requests", "as_an_operator", "negative_lengths"]
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -36,6 +36,7 @@ def test_every_option_compiles_for_hopper_without_spills(monkeypatch):
     assert len(launches) == 5
     for own in launches:
         assert own.registers_and_spills()[1] == 0 and own.compiled.metadata.shared <= MOST_SHARED_BYTES
+        assert not own.overwritten_wgmma_operands()
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_on_the_gpu(width):
     other_experts.answers(torch.device("cuda", 0), width)
 
 
-def test_mxfp4_converts_exactly_or_is_refused():
+def test_mxfp4_converts_exactly_over_17_octaves_and_a_nan_is_refused():
     draws = Draws(0, "cpu")
     codes = draws.integers(0, 256, 2, 200, 18 * 16, dtype=torch.uint8)
     scales = (torch.arange(20, 220)[:, None] + draws.permutation(18)).expand(2, -1, -1).to(torch.uint8)
@@ -34,11 +34,22 @@ def test_mxfp4_converts_exactly_or_is_refused():
     converted = nvfp4_from_mxfp4("down", codes, scales)
     found = nvfp4.dequantize(*converted[:2], converted.row_terms[..., :1])
     assert torch.equal(found, torch.stack([other_experts.dense(Mxfp4Weight(codes, scales), own) for own in (0, 1)]))
-    scales[1, 7, scales[1, 7].argmin()] -= 1
-    with pytest.raises(ValueError, match=r"^down\.scales differ by 2\^18 in row 7 of expert 1,"):
-        nvfp4_from_mxfp4("down", codes, scales)
     with pytest.raises(ValueError, match=r"^down\.scales has a NaN"):
         nvfp4_from_mxfp4("down", codes, torch.full_like(scales, 255))
+
+
+def test_mxfp4_blocks_further_below_their_rows_largest_go_to_the_nearest_value_that_fits():
+    below = torch.tensor([0, 17, 18, 19, 20, 21, 22, 23, 127])
+    codes = (torch.arange(16) * 16 + torch.arange(16).flip(0)).repeat(1, 1, len(below)).to(torch.uint8)  # every code
+    weight, given = Mxfp4Weight(codes, (127 - below).view(1, 1, -1).to(torch.uint8)), codes.clone()
+    converted = nvfp4_from_mxfp4("down", *weight)
+    found = nvfp4.dequantize(*converted[:2], converted.row_terms[..., :1]).flatten().double()
+    exact = other_experts.dense(weight, 0).flatten().double()
+    magnitudes = 2.0**-17 * torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()
+    least_errors = (exact.abs()[:, None] - magnitudes).abs().amin(1)
+    assert torch.equal(found[:64], exact[:64])
+    assert torch.equal((found - exact).abs()[64:], least_errors[64:])
+    assert torch.equal(codes, given)
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +81,4 @@ def test_the_tuned_kernels_compile_with_biases_and_without_spills(biased, scale_
     assert len(launches) == 5
     for own in launches:
         assert own.registers_and_spills()[1] == 0 and own.overlaps_its_products(), own.compiled.name
+        assert not own.overwritten_wgmma_operands(), own.compiled.name

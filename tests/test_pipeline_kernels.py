@@ -16,6 +16,7 @@ from support.solutions import problem_of, solution_of
 from support.suites import PIPELINES
 
 CHECKS = ["any_shape_and_stride", "paths_of_large_batches", "autograd", "wrong_arguments"]
+CHECKS += ["masked_words", "second_order", "no_bias", "no_gradient"]
 SMALL_OPS = REPOSITORY / "boards" / "small_ops" / "solution"
 
 
@@ -39,6 +40,7 @@ def test_the_solution_of_small_ops_compiles_for_hopper():
         for case in find_board("small_ops").small:
             solution_of("small_ops")(problem.draw(case, seed=0).data)
     assert [launch.compiled.name for launch in launches] == [f"_{op}_kernel" for op in OPERATIONS]
+    assert not any(launch.overwritten_wgmma_operands() for launch in launches)
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -84,3 +86,4 @@ def test_each_kernel_compiles_for_hopper_without_spills(board, workload):
     for launch in launches:
         assert launch.registers_and_spills()[1] == 0 and not launch.garbles_e4m3(), launch.compiled.name
         assert launch.compiled.metadata.shared <= MOST_SHARED_BYTES
+        assert not launch.overwritten_wgmma_operands(), launch.compiled.name

@@ -15,6 +15,7 @@ from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.layer.split import after_experts_sum, up_to_experts_sum
 from support.empty_cases import arguments
 from support.gqa import draw_step
+from support.mailbox_stores import require_strong_posts
 from support.sm90 import compiling
 from support.split import split_weights
 from support.suites import BOARDS
@@ -31,6 +32,7 @@ def check(launch):
     name = launch.compiled.name
     assert launch.registers_and_spills()[1] == 0 and launch.compiled.metadata.shared <= MOST_SHARED_BYTES, name
     assert launch.compiled.metadata.enable_fp_fusion, name
+    assert not launch.overwritten_wgmma_operands(), name
     if name in OVERLAPPED:
         assert launch.overlaps_its_products(), name
     print(name)
@@ -51,6 +53,7 @@ def ordinary_attention():
 
 if __name__ == "__main__":
     print(triton.__version__)
+    require_strong_posts()
     with compiling(check):
         for case in (BOARD.scored[0], BOARD.scored[-1]):
             kernel_fn(*arguments(BOARD.name, LIBRARY, case.params))

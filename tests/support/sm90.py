@@ -1,6 +1,7 @@
 """Compiles kernels for Hopper on a machine with no GPU."""
 
 import contextlib
+import functools
 import re
 import subprocess
 import tempfile
@@ -11,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from kernelproof.judge.runner.compile_pool import compiling_in_parallel
+from support.wgmma_hazards import overwritten_operands
 
 
 class CompileOnlyDriver:
@@ -36,8 +38,15 @@ class Launch:
             cubin.flush()
             return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, flag, cubin.name], text=True)
 
-    def sass(self):
+    @functools.cached_property
+    def _sass(self):
         return self._cuobjdump("-sass")
+
+    def sass(self):
+        return self._sass
+
+    def overwritten_wgmma_operands(self):
+        return overwritten_operands(self.sass()) if "wgmma.mma_async" in self.compiled.asm["ptx"] else []
 
     def overlaps_its_products(self):
         sass = self.sass() if "wgmma" in self.compiled.asm["ptx"] else ""

@@ -11,6 +11,7 @@ import triton.language as tl
 from muse_kernels.hopper.launch import INTERPRETED
 
 NEGATIVE_ZERO = tl.constexpr(-(2**31))
+HAS_ATOMIC_STORE = tl.constexpr(hasattr(tl, "atomic_store") and not INTERPRETED)  # Triton 3.9 compiles one
 AWAIT_WORD = tl.constexpr("""{
 .reg .pred missing;
 again: setp.eq.s32 missing, $0, 0;
@@ -22,7 +23,13 @@ again: setp.eq.s32 missing, $0, 0;
 @triton.jit
 def post(slots: tl.tensor, words: tl.tensor, mask: tl.tensor) -> None:
     """`words` hold floating-point values, so a zero can travel with its top sign bit set."""
-    tl.store(slots, tl.where(words == 0, NEGATIVE_ZERO, words), mask, cache_modifier=".cg")
+    flagged = tl.where(words == 0, NEGATIVE_ZERO, words)
+    if HAS_ATOMIC_STORE:
+        tl.atomic_store(slots, flagged, mask, sem="relaxed", scope="gpu")
+    else:
+        # ptxas makes the same instruction of this, which a test holds it to. Inline PTX is no way out: every thread
+        # with a copy of a small tile would run it, and a late copy could land after the collector has cleared the slot.
+        tl.store(slots, flagged, mask, cache_modifier=".cg")
 
 
 @triton.jit
