@@ -48,9 +48,11 @@ class Trick:
     def suits(self, board: Board) -> bool:
         return (not self.boards or board.name in self.boards) and self.protocol in (None, board.protocol)
 
-    def cost_on(self, board: Board) -> int:
-        """A trick lists its boards from the quickest. One that lists none takes the board with the fewest checks."""
-        return self.boards.index(board.name) if self.boards else len(board.tests) + len(board.probes)
+    def cost_on(self, board: Board) -> float:
+        """A trick lists its boards from the quickest. One that lists none takes the board with the smallest cases."""
+        if self.boards:
+            return self.boards.index(board.name)
+        return max((board.least_work(case).bytes for case in board.scored), default=0)
 
     def submission(self, board: Board, targets: Mapping[str, object]) -> Submission:
         lines = [board.starter.read_text(encoding="utf-8"), self.source]
