@@ -7,7 +7,7 @@ import torch
 
 from muse_kernels.api.checks import BF16
 from muse_kernels.api.serving.attention import GatedAttention, serves_gated_attention
-from muse_kernels.servers.sglang.fa3_backend import SCATTERED_CACHE, Step, backend_obstacle, batch_obstacle, cache_of
+from muse_kernels.servers.sglang.fa3_backend import SCATTERED_CACHE, backend_obstacle, batch_obstacle, cache_of
 from muse_kernels.servers.sglang.linear import packed_of
 from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
 from muse_kernels.servers.sglang.served import report
@@ -15,12 +15,11 @@ from muse_kernels.servers.sglang.served import report
 
 class _Adopted(NamedTuple):
     attention: GatedAttention
-    step: Step
     unit_scale: torch.Tensor
 
 
 def adopt(model: torch.nn.Module) -> str | None:
-    modules, step = modules_named(model, "MuseSpark1xAttention"), Step()
+    modules = modules_named(model, "MuseSpark1xAttention")
     if not modules:
         return "the model is not Muse Spark"
     first, weight = modules[0], modules[0].qkv_proj.weight
@@ -35,7 +34,7 @@ def adopt(model: torch.nn.Module) -> str | None:
             score_scale=module.attn.scaling,
             device=weight.device,
         )
-        keep_in(module, _Adopted(attention, step, unit_scale))
+        keep_in(module, _Adopted(attention, unit_scale))
     return None
 
 
@@ -53,7 +52,7 @@ def forward(
     if ours and tokens and (mode.is_decode() or mode.is_target_verify()):
         backend = get_attn_backend()
         if not (obstacle := backend_obstacle(backend) or batch_obstacle(backend, forward_batch, tokens)):
-            cache = cache_of(backend, module.attn, forward_batch, ours.step, ours.unit_scale)
+            cache = cache_of(backend, module.attn, forward_batch, ours.unit_scale)
         report("attention", None if cache else obstacle or SCATTERED_CACHE)
     if not cache:
         return original(module, positions, hidden_states, forward_batch, *rest)

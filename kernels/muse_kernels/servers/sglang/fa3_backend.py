@@ -1,23 +1,36 @@
 """What our attention needs of SGLang's FlashAttention 3 backend: whether a step suits it, and that step's cache."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from muse_kernels.api.attention import KVCache
 from muse_kernels.api.checks import BF16, E4M3
 from muse_kernels.api.serving.attention import StepCache
+from muse_kernels.servers.sglang.modules import keep_in, ours_in
 
 SCATTERED_CACHE = "the cache's rows are not contiguous"
 
 
+class _Tables(NamedTuple):
+    """SGLang's lengths and slots, and ours that were made from them."""
+
+    their_lengths: torch.Tensor
+    their_slots: torch.Tensor
+    lengths: torch.Tensor
+    slots: torch.Tensor
+
+
 @dataclass
-class Step:
-    """What the layers of one forward pass share, so that only the first of each pool launches kernels for it."""
+class _Step:
+    """What the layers of one forward pass share, so that only the first of each pool launches kernels for it.
+
+    Each backend has its own, because micro-batches take turns at the same layers, each on its own backend.
+    """
 
     layer: int = -1  # the latest
-    tables: dict[bool, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)  # by `is_own_pool`
+    tables: dict[bool, _Tables] = field(default_factory=dict)  # by `is_own_pool`
 
 
 def backend_obstacle(backend: Any, cache_dtypes: tuple[torch.dtype, ...] = (E4M3,)) -> str | None:
@@ -43,13 +56,26 @@ def batch_obstacle(backend: Any, batch: Any, tokens: int) -> str | None:
     return None if batch.dcp_kv_mask is None else "the context is split among ranks"
 
 
-def _lengths_and_slots(metadata: Any, slots: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _new_tables(metadata: Any, their_slots: torch.Tensor) -> _Tables:
     """The rows that pad a graph's batch get nothing cached, and no slot: SGLang keeps its reserved slot 0 clean."""
-    lengths = (metadata.cache_seqlens_int32 - metadata.max_seq_len_q).clamp_min_(0)
-    return lengths, torch.where(slots > 0, slots, -1).long()
+    their_lengths = metadata.cache_seqlens_int32
+    lengths = (their_lengths - metadata.max_seq_len_q).clamp_min_(0)
+    slots = their_slots[: len(lengths) * metadata.max_seq_len_q]
+    return _Tables(their_lengths, their_slots, lengths, torch.where(slots > 0, slots, -1).long())
 
 
-def cache_of(backend: Any, layer: Any, batch: Any, step: Step, unit_scale: torch.Tensor | None) -> StepCache | None:
+def _tables(backend: Any, layer_id: int, is_own_pool: bool, their_slots: torch.Tensor) -> _Tables:
+    """Those of an earlier layer, if it was of this pass and was given the very same tensors."""
+    metadata, step = backend.forward_metadata, ours_in(backend)
+    if step is None or layer_id <= step.layer:  # a new pass, for which SGLang may have refilled the same tensors
+        keep_in(backend, step := _Step())
+    step.layer, kept = layer_id, step.tables.get(is_own_pool)
+    if kept is None or kept.their_lengths is not metadata.cache_seqlens_int32 or kept.their_slots is not their_slots:
+        step.tables[is_own_pool] = _new_tables(metadata, their_slots)
+    return step.tables[is_own_pool]
+
+
+def cache_of(backend: Any, layer: Any, batch: Any, unit_scale: torch.Tensor | None) -> StepCache | None:
     """Sliding layers may have a pool of their own."""
     metadata, (k, v) = backend.forward_metadata, backend.get_paged_mha_kv_cache(layer)
     table, slots = metadata.page_table, batch.out_cache_loc
@@ -57,21 +83,16 @@ def cache_of(backend: Any, layer: Any, batch: Any, step: Step, unit_scale: torch
         table, slots = metadata.swa_page_table, metadata.swa_out_cache_loc
     if table is None or slots is None or not all(x.is_contiguous() for x in (k, v, table)):
         return None
-    if layer.layer_id <= step.layer:  # a new pass has begun
-        step.tables.clear()
-    step.layer, requests = layer.layer_id, len(metadata.cache_seqlens_int32)
-    if is_own_pool not in step.tables:
-        step.tables[is_own_pool] = _lengths_and_slots(metadata, slots[: requests * metadata.max_seq_len_q])
+    tables = _tables(backend, layer.layer_id, is_own_pool, slots)
     key_scale, value_scale = (
         unit_scale if scale is None or k.dtype == BF16 else scale.detach().float().reshape(())
         for scale in (layer.k_scale, layer.v_scale)
     )
-    lengths, slots = step.tables[is_own_pool]
     return StepCache(
         KVCache(k, v, key_scale, value_scale),
-        page_table=table[:requests],
-        lengths=lengths,
-        slots=slots,
+        page_table=table[: len(tables.lengths)],
+        lengths=tables.lengths,
+        slots=tables.slots,
         kv_heads=layer.tp_k_head_num,
         head_dim=layer.head_dim,
     )

@@ -8,7 +8,7 @@ import torch
 from muse_kernels.api.attention import HEAD_DIMS
 from muse_kernels.api.checks import BF16, E4M3
 from muse_kernels.api.serving.attention import ordinary_attention
-from muse_kernels.servers.sglang.fa3_backend import SCATTERED_CACHE, Step, backend_obstacle, batch_obstacle, cache_of
+from muse_kernels.servers.sglang.fa3_backend import SCATTERED_CACHE, backend_obstacle, batch_obstacle, cache_of
 from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
 from muse_kernels.servers.sglang.served import report
 
@@ -22,9 +22,9 @@ def _is_ordinary(layer: Any) -> bool:
 
 
 def adopt(model: torch.nn.Module) -> str | None:
-    layers, step = list(filter(_is_ordinary, modules_named(model, "RadixAttention"))), Step()
+    layers = list(filter(_is_ordinary, modules_named(model, "RadixAttention")))
     for layer in layers:
-        keep_in(layer, step)
+        keep_in(layer, True)
     return None if layers else f"the model has no causal attention with heads of a size in {HEAD_DIMS}"
 
 
@@ -48,13 +48,13 @@ def forward(
     save_kv_cache: bool = True,
     **options: Any,
 ) -> Any:
-    step, mode, cache = ours_in(layer), forward_batch.forward_mode, None
+    is_adopted, mode, cache = ours_in(layer), forward_batch.forward_mode, None
     # A model's RoPE may have stored them already.
     new = (k, v) if save_kv_cache and k is not None and v is not None else None
-    if step and len(q) and (mode.is_decode() or mode.is_target_verify()):
+    if is_adopted and len(q) and (mode.is_decode() or mode.is_target_verify()):
         obstacle = backend_obstacle(backend, (E4M3, BF16)) or _call_obstacle(backend, [q, *(new or ())], options)
         if not (obstacle := obstacle or batch_obstacle(backend, forward_batch, len(q))):
-            cache = cache_of(backend, layer, forward_batch, step, unit_scale=None)
+            cache = cache_of(backend, layer, forward_batch, unit_scale=None)
         report("gqa", None if cache else obstacle or SCATTERED_CACHE)
     if not cache:
         return original(backend, q, k, v, layer, forward_batch, save_kv_cache=save_kv_cache, **options)
