@@ -9,6 +9,9 @@ from muse_kernels.servers.sglang import EVERY_PART
 
 WEIGHT_HOLDERS = ("linear", "experts", "layer", "marlin")
 MATRIX_HOLDERS = ("linear", "layer")
+# Their CTAs fill the GPU and wait for one another, so they cannot finish while another stream's kernel holds an SM.
+# Those of `linear` wait only within a cluster, which always starts as a whole.
+NEED_EVERY_SM = ("experts", "attention", "layer", "marlin", "gqa")
 # The others restore tensors that are already in SGLang's layout, or rewrite them later.
 PLAIN_LOADS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "pt", "npcache", "dummy")
 
@@ -21,7 +24,7 @@ class Feature(NamedTuple):
 
 def _features() -> list[Feature]:
     from sglang.srt.layers.dp_attention import is_dp_attention_enabled
-    from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel
+    from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel, get_server_args
 
     run, model, parallel = get_exec(), get_model(), get_parallel()
     is_deterministic = run.deterministic.enable_deterministic_inference or run.deterministic.rl_on_policy_target
@@ -31,11 +34,18 @@ def _features() -> list[Feature]:
     is_offloaded = run.offload.cpu_offload_gb > 0 or run.offload.offload_group_size > 0
     are_experts_moved = run.moe.enable_eplb or run.moe.elastic_ep_backend or parallel.dwdp_size > 1
     are_experts_offloaded = run.moe.enable_paged_experts or run.moe.kt_weight_path
+    is_pipelined = max(parallel.pp_size, get_server_args().pp_size) > 1  # a draft model sees a pipeline of one stage
     return [
         Feature(
             bool(is_deterministic), EVERY_PART, "deterministic mode is on, and our sums' order depends on the batch"
         ),
         Feature(is_compiled, EVERY_PART, "the model runs under torch.compile"),
+        Feature(is_pipelined, NEED_EVERY_SM, "pipeline parallelism waits on an SM, and our kernels need every SM"),
+        Feature(
+            run.overlap.enable_two_batch_overlap,
+            NEED_EVERY_SM,
+            "two-batch overlap communicates on some SMs, and our kernels need every SM",
+        ),
         Feature(is_reloaded, WEIGHT_HOLDERS, "the server is set up to replace its weights while it runs"),
         Feature(is_shared, WEIGHT_HOLDERS, "the weights are shared with other processes"),
         Feature(model.load_format not in PLAIN_LOADS, WEIGHT_HOLDERS, f"the load format is {model.load_format}"),
