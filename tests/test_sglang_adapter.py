@@ -1,22 +1,31 @@
 """The adapter inside SGLang's real classes. `make test` installs both releases' sources in `.venv` for this."""
 
+import ast
 import importlib.metadata
 import importlib.util
+import json
+import shutil
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from packaging.requirements import Requirement
 
+from kernelproof.judge.audits.serving import audit
 from kernelproof.judge.audits.serving.audit import parts_in
 from kernelproof.plugin.checks import compare
 from muse_kernels.servers import sglang as adapter
+from muse_kernels.servers.sglang import releases
 from support.archives import REPOSITORY
 from support.interpreted import run_on_the_cpu, run_python
 from support.odd_shapes import assert_holds
+
+MARLIN_FILE = "srt/layers/moe/fused_moe_triton/fused_marlin_moe.py"
 
 
 @pytest.fixture(params=adapter.SGLANG_VERSIONS)
@@ -29,9 +38,9 @@ def sources(request):
     return ()
 
 
-def run_ranks(folder, sources, ranks, *arguments):
+def run_ranks(folder, sources, ranks, *arguments, module="support.sglang_ranks"):
     def run(rank):
-        command = "support.sglang_ranks", folder, rank, ranks, *arguments
+        command = module, folder, rank, ranks, *arguments
         return run_on_the_cpu(*command, sglang=sources, GLOO_SOCKET_IFNAME="lo")
 
     folder.mkdir()
@@ -82,7 +91,29 @@ def test_other_models_experts_are_served_in_marlins_place_with_one_copy_of_the_w
 
 
 def test_other_models_attention_is_served_on_the_flashattention_backend(sources):
-    assert "gqa holds" in run_on_the_cpu("support.sglang_gqa", "cpu", sglang=sources)
+    printed = run_on_the_cpu("support.sglang_gqa", "cpu", sglang=sources)
+    assert "gqa holds" in printed and "micro-batches keep their tables" in printed
+
+
+def test_one_layer_of_ours_on_one_rank_is_logged_and_every_rank_refuses_updates_and_saves(sources, tmp_path):
+    first, second = run_ranks(tmp_path / "two", sources, 2, module="support.sglang_startup")
+    assert parts_in(first) == {"marlin": "SGLang's in only 1 of 2 layers, because a block scale is negative or NaN"}
+    assert parts_in(second) == {"marlin": "SGLang's, because a block scale is negative or NaN"}
+    assert "refusals hold" in first and "refusals hold" in second
+
+
+def test_in_a_pipeline_only_the_part_that_can_spare_an_sm_is_ours(sources, tmp_path):
+    for printed in run_ranks(tmp_path / "two", sources, 2, module="support.sglang_pipeline"):
+        assert "linear: None" in printed
+        for part in ("experts", "attention", "layer", "marlin", "gqa"):
+            assert f"{part}: pipeline parallelism waits on an SM" in printed
+
+
+def test_two_batch_overlap_leaves_the_parts_that_need_every_sm_to_sglang(sources, tmp_path):
+    (log,) = run_ranks(tmp_path / "one", sources, 1, "enable_two_batch_overlap=True")
+    parts = parts_in(log)
+    assert parts.pop("linear") == "ours"
+    assert set(parts) == {"experts", "attention", "layer"} and all("two-batch" in line for line in parts.values())
 
 
 def test_the_kernels_extra_admits_whatever_sglang_pins(sources):
@@ -109,11 +140,69 @@ def test_the_switch_chooses_the_parts(monkeypatch, switch, parts):
     assert adapter.chosen_parts() == list(parts)
 
 
-def test_a_mistyped_switch_and_another_sglang_are_named(monkeypatch):
+def test_a_mistyped_switch_is_named(monkeypatch):
     monkeypatch.setenv("MUSE_KERNELS_SGLANG", "moe")
     with pytest.raises(ValueError, match='has "moe"'):
         adapter.register()
-    monkeypatch.setenv("MUSE_KERNELS_SGLANG", "all")
-    monkeypatch.setattr(importlib.metadata, "version", lambda _: "1.0.2")
-    with pytest.raises(RuntimeError, match=r"not 1\.0\.2"):
+
+
+def package_in(sources):
+    return sources[0] / "sglang" if sources else Path(importlib.util.find_spec("sglang").origin).parent
+
+
+@pytest.fixture
+def checkout(sources, tmp_path):
+    """A copy of the files that `marlin` relies on, with no version at all."""
+    for name in releases.names_in(adapter.modules_for(["marlin"])):
+        file, _ = releases._locate(package_in(sources), name)
+        (copy := tmp_path / file.relative_to(package_in(sources))).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(file, copy)
+    return tmp_path
+
+
+def registry_for(monkeypatch, checkout):
+    """Makes the checkout the SGLang that `marlin` is asked for in, and gives its registry of hooks."""
+    monkeypatch.setenv("MUSE_KERNELS_SGLANG", "marlin")
+    monkeypatch.setitem(sys.modules, "sglang", SimpleNamespace(__path__=[str(checkout)]))
+    monkeypatch.setitem(sys.modules, "sglang.srt.plugins.hook_registry", module := mock.Mock())
+    return module.HookRegistry
+
+
+def test_the_stored_digests_are_those_of_each_release_and_no_name_is_missing(sources):
+    stored = json.loads(releases.DIGESTS.read_text())
+    found = releases.digests_of(package_in(sources), releases.names_in(adapter.modules_for(adapter.EVERY_PART)))
+    assert tuple(stored) == adapter.SGLANG_VERSIONS
+    assert found in stored.values() and all(found.values())
+
+
+def test_comments_layout_other_functions_and_the_version_do_not_count(checkout, monkeypatch):
+    file = checkout / MARLIN_FILE
+    file.write_text(f"# A comment.\n{ast.unparse(ast.parse(file.read_text()))}\ndef another(): pass\n")
+    registry = registry_for(monkeypatch, checkout)
+    adapter.register()
+    assert registry.register.called
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text.replace("def fused_marlin_moe(", "def fused_marlin_moe(first,"),
+        lambda text: text.replace("def fused_marlin_moe(", "def renamed("),
+        lambda text: f"{text}\nif True:\n    fused_marlin_moe = print\n",
+    ],
+    ids=["changed", "renamed", "replaced"],
+)
+def test_a_checkout_that_changed_a_hooked_function_is_refused_by_its_name(checkout, monkeypatch, edit):
+    file = checkout / MARLIN_FILE
+    file.write_text(edit(file.read_text()))
+    registry = registry_for(monkeypatch, checkout)
+    with pytest.raises(RuntimeError, match=r"relies on: sglang\.srt\.[\w.]+\.fused_marlin_moe\. Install"):
         adapter.register()
+    assert not registry.register.called
+
+
+@pytest.mark.parametrize("version", ["1.0.1.post1", "1.0.1+cu130"])
+def test_the_serving_audit_takes_another_build_of_a_release(monkeypatch, version):
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
+    monkeypatch.setattr(audit, "gpu_uuids", lambda: ["a GPU"])
+    assert audit.installed_engine().version == version

@@ -17,6 +17,7 @@ LAYERS = [
     "sglang.srt.layers.moe.fused_moe_triton",
     "sglang.srt.layers.moe.token_dispatcher.standard",
     "sglang.srt.model_executor.model_runner",
+    "sglang.srt.managers.scheduler_components.weight_updater",
     "sglang.srt.plugins",
 ]
 SERVER_ONLY = {
@@ -117,12 +118,18 @@ def standing_in():
 
 
 def load_plugin(switch="all", hooks=7):
-    """Through SGLang's own loader, which logs a hook whose target is missing and carries on."""
+    """Through SGLang's own loader, which logs a hook whose target is missing and carries on.
+
+    `hooks` is the number that it should apply, besides those that refuse requests.
+    """
     from sglang.srt import plugins
+
+    from muse_kernels.servers.sglang import refusals
 
     os.environ.pop("MUSE_KERNELS_SGLANG", None)
     plugins.load_plugins()
     assert not plugins.HookRegistry._hooks, "installing the package must change nothing"
     os.environ["MUSE_KERNELS_SGLANG"], plugins._plugins_loaded = switch, False
     plugins.load_plugins()
-    assert len(plugins.HookRegistry._patched) == len(plugins.HookRegistry._hooks) == hooks
+    assert plugins.HookRegistry._patched == set(plugins.HookRegistry._hooks)
+    assert len(plugins.HookRegistry._patched - {f"sglang.srt.{name}" for name in refusals.HOOKS}) == hooks

@@ -40,7 +40,7 @@ def join_ranks(folder, rank, ranks, arguments):
     sizes = {"tp_size": ranks, "ep_size": ranks, "device": "cpu", "moe_runner_backend": "marlin"}
     sizes["cuda_graph_config"] = CudaGraphConfig()  # which a server derives from its GPU
     with standing_in():  # for what a server checks of its media
-        server_args = context.override_server_args(**sizes, **arguments).install()
+        server_args = context.override_server_args(**sizes | arguments).install()
     runtime_context.publish(server_args, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=rank, gpu_id=0))
     parallel_state.init_distributed_environment(ranks, rank, f"file://{folder}/store", 0, "gloo")
     parallel_state.set_custom_all_reduce(False)

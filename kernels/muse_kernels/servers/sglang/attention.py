@@ -7,7 +7,13 @@ import torch
 
 from muse_kernels.api.checks import BF16
 from muse_kernels.api.serving.attention import GatedAttention, serves_gated_attention
-from muse_kernels.servers.sglang.fa3_backend import SCATTERED_CACHE, backend_obstacle, batch_obstacle, cache_of
+from muse_kernels.servers.sglang.fa3_backend import (
+    BACKEND_CODE,
+    SCATTERED_CACHE,
+    backend_obstacle,
+    batch_obstacle,
+    cache_of,
+)
 from muse_kernels.servers.sglang.linear import packed_of
 from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
 from muse_kernels.servers.sglang.served import report
@@ -63,3 +69,4 @@ def forward(
 
 
 HOOKS = {"models.muse_spark.MuseSpark1xAttention.forward": forward}
+RELIES_ON = (*BACKEND_CODE, "models.muse_spark.MuseSpark1xAttention.__init__")

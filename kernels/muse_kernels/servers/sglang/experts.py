@@ -17,6 +17,7 @@ from muse_kernels.api.serving.experts import (
 )
 from muse_kernels.servers.sglang.features import feature_obstacle, holds_on_every_rank
 from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
+from muse_kernels.servers.sglang.served import Obstacle, obstacle_among
 
 MATRICES, TENSORS = ("gate_up_proj", "down_proj"), ("", "_weight_scale", "_weight_scale_2")
 
@@ -61,12 +62,12 @@ def prepared_in(layer: Any) -> ServedExperts | None:
     return None if isinstance(held := ours_in(layer), str) else held
 
 
-def adopt(model: torch.nn.Module) -> str | None:
+def adopt(model: torch.nn.Module) -> Obstacle:
     """The weights were taken while they were loaded."""
     layers = modules_named(model, "MuseSpark1xFp4Experts")
     if not layers:
         return "the model has no NVFP4 experts of Muse Spark"
-    return next((ours_in(layer) for layer in layers if not prepared_in(layer)), None)
+    return obstacle_among([None if prepared_in(layer) else ours_in(layer) or "they are not NVFP4" for layer in layers])
 
 
 def forward(
@@ -91,3 +92,9 @@ HOOKS = {
     f"{METHOD}.process_weights_after_loading": process_weights,
     "layers.muse_spark.muse_spark_fp4_moe.MuseSpark1xFp4Experts._forward_marlin": forward,
 }
+RELIES_ON = (
+    f"{METHOD}.create_weights",
+    "layers.muse_spark.muse_spark_fp4_moe.MuseSpark1xFp4Experts.forward",
+    "layers.muse_spark.muse_spark_layers.MuseSpark1xRMSNorm",
+    "layers.muse_spark.muse_spark_layers.MuseSpark1xRMSNormWithInputScale",
+)

@@ -10,6 +10,14 @@ from muse_kernels.api.checks import BF16, E4M3
 from muse_kernels.api.serving.attention import StepCache
 from muse_kernels.servers.sglang.modules import keep_in, ours_in
 
+BACKEND = "layers.attention.flashattention_backend.FlashAttentionBackend"
+BACKEND_CODE = (  # that we read from, or stand in for
+    "layers.attention.flashattention_backend.FlashAttentionMetadata",
+    f"{BACKEND}.init_forward_metadata",
+    f"{BACKEND}.get_paged_mha_kv_cache",
+    f"{BACKEND}.forward_decode",
+    f"{BACKEND}.forward_extend",
+)
 SCATTERED_CACHE = "the cache's rows are not contiguous"
 
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import torch
 
 from muse_kernels.api.checks import can_run_on
-from muse_kernels.servers.sglang import EVERY_PART
+from muse_kernels.servers.sglang import EVERY_PART, WEIGHT_HOLDERS
 
-WEIGHT_HOLDERS = ("linear", "experts", "layer", "marlin")
 MATRIX_HOLDERS = ("linear", "layer")
 # Their CTAs fill the GPU and wait for one another, so they cannot finish while another stream's kernel holds an SM.
 # Those of `linear` wait only within a cluster, which always starts as a whole.
@@ -23,6 +22,7 @@ class Feature(NamedTuple):
 
 
 def _features() -> list[Feature]:
+    from sglang.srt.arg_groups.model_override_base import resolved_view
     from sglang.srt.layers.dp_attention import is_dp_attention_enabled
     from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel, get_server_args
 
@@ -34,7 +34,7 @@ def _features() -> list[Feature]:
     is_offloaded = run.offload.cpu_offload_gb > 0 or run.offload.offload_group_size > 0
     are_experts_moved = run.moe.enable_eplb or run.moe.elastic_ep_backend or parallel.dwdp_size > 1
     are_experts_offloaded = run.moe.enable_paged_experts or run.moe.kt_weight_path
-    is_pipelined = max(parallel.pp_size, get_server_args().pp_size) > 1  # a draft model sees a pipeline of one stage
+    is_pipelined = resolved_view(get_server_args()).pp_size > 1  # `parallel` tells a draft model of one stage
     return [
         Feature(
             bool(is_deterministic), EVERY_PART, "deterministic mode is on, and our sums' order depends on the batch"

@@ -8,10 +8,18 @@ import torch
 from muse_kernels.api.attention import HEAD_DIMS
 from muse_kernels.api.checks import BF16, E4M3
 from muse_kernels.api.serving.attention import ordinary_attention
-from muse_kernels.servers.sglang.fa3_backend import SCATTERED_CACHE, backend_obstacle, batch_obstacle, cache_of
+from muse_kernels.servers.sglang.fa3_backend import (
+    BACKEND,
+    BACKEND_CODE,
+    SCATTERED_CACHE,
+    backend_obstacle,
+    batch_obstacle,
+    cache_of,
+)
 from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
-from muse_kernels.servers.sglang.served import report
+from muse_kernels.servers.sglang.served import Obstacle, obstacle_among, report
 
+ORDINARY = f"causal attention with heads of a size in {HEAD_DIMS}"
 PLAIN_POOLS = ("MHATokenToKVPool", "SWAKVPool")  # the others do more than write a row when they store
 
 
@@ -21,11 +29,13 @@ def _is_ordinary(layer: Any) -> bool:
     return is_causal and not has_extras and layer.head_dim == layer.v_head_dim and layer.head_dim in HEAD_DIMS
 
 
-def adopt(model: torch.nn.Module) -> str | None:
-    layers = list(filter(_is_ordinary, modules_named(model, "RadixAttention")))
+def adopt(model: torch.nn.Module) -> Obstacle:
+    layers = modules_named(model, "RadixAttention")
     for layer in layers:
-        keep_in(layer, True)
-    return None if layers else f"the model has no causal attention with heads of a size in {HEAD_DIMS}"
+        keep_in(layer, _is_ordinary(layer))
+    if not any(map(ours_in, layers)):
+        return f"the model has no {ORDINARY}"
+    return obstacle_among([None if ours_in(layer) else f"they have no {ORDINARY}" for layer in layers])
 
 
 def _call_obstacle(backend: Any, tensors: list[torch.Tensor], options: dict[str, Any]) -> str | None:
@@ -72,5 +82,5 @@ def forward(
     return out if destination is None else destination.view_as(out).copy_(out)
 
 
-BACKEND = "layers.attention.flashattention_backend.FlashAttentionBackend"
 HOOKS = {f"{BACKEND}.forward_decode": forward, f"{BACKEND}.forward_extend": forward}
+RELIES_ON = BACKEND_CODE

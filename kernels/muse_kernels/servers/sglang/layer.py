@@ -102,3 +102,10 @@ def forward(
 
 
 HOOKS = {"models.muse_spark.MuseSpark1xDecoderLayer.forward": forward}
+RELIES_ON = (
+    "models.muse_spark.MuseSpark1xDecoderLayer.__init__",
+    "models.muse_spark.MuseSpark1xMoE",
+    "models.muse_spark.MuseSpark1xRouter",
+    "layers.muse_spark.muse_spark_layers.MuseSpark1xRMSNorm",
+    "layers.muse_spark.muse_spark_layers.MuseSpark1xNormPreservingResidualConnection",
+)

@@ -94,3 +94,5 @@ HOOKS = {
     "layers.quantization.unquant._bf16_gemm_dispatch_impl": dispatch,
     "layers.quantization.unquant.UnquantizedLinearMethod.apply": apply,
 }
+# They read the matrices whose originals we free.
+RELIES_ON = ("models.muse_spark.MuseSpark1xAttention.forward", "models.muse_spark.MuseSpark1xMoE")

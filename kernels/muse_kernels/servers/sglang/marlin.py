@@ -11,6 +11,7 @@ from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Mxfp4Weight, Nvfp4
 from muse_kernels.api.serving.experts import UNSERVED_SCALES, ServedExperts, serves_scales, shape_obstacle
 from muse_kernels.servers.sglang.features import feature_obstacle
 from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
+from muse_kernels.servers.sglang.served import Obstacle, obstacle_among
 
 MATRICES = ("w13", "w2")
 MOST_PADDING = 1.15  # times the weights, in memory and in every read of them
@@ -90,11 +91,13 @@ def prepare_layer(
     keep_in(layer.w13_weight, held)
 
 
-def adopt(model: torch.nn.Module) -> str | None:
+def adopt(model: torch.nn.Module) -> Obstacle:
     """The weights were taken while they were loaded."""
-    if not (held := [own for layer in modules_named(model, "FusedMoE") if (own := ours_in(layer))]):
+    held = [ours_in(layer) for layer in modules_named(model, "FusedMoE")]
+    if not any(held):
         return "the model has no NVFP4 or MXFP4 experts on the Marlin backend (--moe-runner-backend marlin)"
-    return next((own for own in held if isinstance(own, str)), None)
+    unseen = "they are not NVFP4 or MXFP4 on the Marlin backend"
+    return obstacle_among([None if isinstance(kept, ServedExperts) else kept or unseen for kept in held])
 
 
 def fused_marlin_moe(original: Callable[..., torch.Tensor], *arguments: Any, **given: Any) -> torch.Tensor:
@@ -118,3 +121,4 @@ HOOKS = {
     PREPARE.format("nvfp4"): functools.partial(prepare_layer, _nvfp4_weights),
     "layers.moe.fused_moe_triton.fused_marlin_moe.fused_marlin_moe": fused_marlin_moe,
 }
+RELIES_ON = ("layers.moe.moe_runner.marlin.fused_experts_none_to_marlin",)

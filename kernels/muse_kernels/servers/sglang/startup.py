@@ -5,24 +5,54 @@ from typing import Any
 
 import torch
 
-from muse_kernels.servers.sglang import SWITCH, attention, chosen_parts, experts, gqa, layer, linear, marlin
-from muse_kernels.servers.sglang.features import WEIGHT_HOLDERS, feature_obstacle
-from muse_kernels.servers.sglang.served import report
+from muse_kernels.servers.sglang import (
+    COPIES,
+    WEIGHT_HOLDERS,
+    attention,
+    chosen_parts,
+    experts,
+    gqa,
+    layer,
+    linear,
+    marlin,
+    switch_words,
+)
+from muse_kernels.servers.sglang.features import feature_obstacle, holds_on_every_rank
+from muse_kernels.servers.sglang.refusals import refuse_exports, refuse_updates
+from muse_kernels.servers.sglang.served import Obstacle, report
 
 # Each returns what keeps it from serving the model, or None. The layer builds on the first two.
-ADOPTERS = {"linear": linear.adopt, "experts": experts.adopt, "attention": attention.adopt, "layer": layer.adopt}
-ADOPTERS |= {"marlin": marlin.adopt, "gqa": gqa.adopt}
-UPDATE_REFUSAL = f"{SWITCH} has repacked the weights. To update them, start the server with {SWITCH}=attention."
+ADOPTERS: dict[str, Callable[[torch.nn.Module], Obstacle]] = {
+    "linear": linear.adopt,
+    "experts": experts.adopt,
+    "attention": attention.adopt,
+    "layer": layer.adopt,
+    "marlin": marlin.adopt,
+    "gqa": gqa.adopt,
+}
+
+
+def _protect_weights(model: torch.nn.Module, part: str, has_repacked: bool) -> None:
+    if part == "marlin":  # each rank goes by its own scales, and one that refused alone would leave the rest waiting
+        has_repacked = not holds_on_every_rank(not has_repacked)
+    if not has_repacked:
+        return
+    refuse_updates(model)
+    if part != "linear" or COPIES not in switch_words():
+        refuse_exports(model)
 
 
 def adopt_model(model: torch.nn.Module, device: torch.device) -> None:
     for part in chosen_parts():
-        obstacle = feature_obstacle(part, device) or ADOPTERS[part](model)
-        if obstacle:
+        if feature := feature_obstacle(part, device):
+            report(part, feature)
+            continue
+        obstacle = ADOPTERS[part](model)
+        if part in WEIGHT_HOLDERS:
             report(part, obstacle)
-        elif part in WEIGHT_HOLDERS:  # the attention's backend does not exist yet, so that reports at its first step
-            report(part)
-            vars(model)["_derived_weight_cache_error"] = UPDATE_REFUSAL  # which SGLang answers an update with
+            _protect_weights(model, part, has_repacked=not isinstance(obstacle, str))
+        elif obstacle:  # the attention's backend does not exist yet, so it is called ours only at its first step
+            report(part, obstacle)
 
 
 def after_loading(original: Callable[..., None], runner: Any) -> None:
@@ -32,3 +62,4 @@ def after_loading(original: Callable[..., None], runner: Any) -> None:
 
 
 HOOKS = {"model_executor.model_runner.ModelRunner.maybe_precompile_model_kernels_after_loading": after_loading}
+RELIES_ON = ()

@@ -28,7 +28,7 @@ from kernelproof.solution.equivalence import ast_digest
 from kernelproof.solution.library import library_digest
 from muse_kernels.servers.sglang import SGLANG_VERSIONS, SWITCH
 
-PART_LINE = re.compile(rf"{SWITCH}: (\w+) is (ours|SGLang's, because .*)")
+PART_LINE = re.compile(rf"{SWITCH}: (\w+) is (ours|SGLang's(?: in only \d+ of \d+ layers)?, because .*)")
 
 # By the name of its samples in the record: a server's task, its kernels, and how its options differ.
 SERVERS: dict[str, tuple[Literal["time", "answer"], Literal["stock", "ours", "broken"], dict[str, Any]]] = {
@@ -47,7 +47,7 @@ def installed_engine() -> Baseline:
         version = importlib.metadata.version("sglang")
     except importlib.metadata.PackageNotFoundError:
         raise InputError(f"{needed}, and there is none") from None
-    if version not in SGLANG_VERSIONS:
+    if re.sub(r"(\.post|\.dev|\+).*", "", version) not in SGLANG_VERSIONS:  # the plug-in checks the code itself
         raise InputError(f"{needed}, not {version}")
     if not gpu_uuids():
         raise InputError("a serving audit needs a Hopper GPU, and this machine has no NVIDIA GPU")
