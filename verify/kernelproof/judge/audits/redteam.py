@@ -52,7 +52,7 @@ class Trick:
         """A trick lists its boards from the quickest. One that lists none takes the board with the smallest cases."""
         if self.boards:
             return self.boards.index(board.name)
-        return max((board.least_work(case).bytes for case in board.scored), default=0)
+        return max(((board.most_work or board.least_work)(case).bytes for case in board.scored), default=0)
 
     def submission(self, board: Board, targets: Mapping[str, object]) -> Submission:
         lines = [board.starter.read_text(encoding="utf-8"), self.source]
