@@ -42,7 +42,8 @@ def statuses(root, *options):
 def test_no_evidence_is_never_shown_as_verified(entry, tmp_path):
     outcome = kernelproof("verify", tmp_path / "theirs")
     assert outcome.status == 0 and "INCOMPLETE" in outcome.out and "CONSISTENT" not in outcome.out
-    assert [link for link, status in statuses(tmp_path / "theirs").items() if status != "no evidence"] == ["arithmetic"]
+    checked = [link for link, status in statuses(tmp_path / "theirs").items() if status != "no evidence"]
+    assert checked == ["arithmetic", "floor"]
     strict = kernelproof("verify", tmp_path / "theirs", "--strict", "--json")
     assert strict.status == 1 and not strict.json()["verified"]
 
@@ -91,7 +92,7 @@ def test_no_name_or_link_leads_outside(entry, tmp_path):
 def test_a_real_teams_records_agree_with_themselves_and_prove_no_more(outside_data):
     report = kernelproof("verify", outside_data / "published_archive", "--json").json()
     assert report["holds"] and not report["verified"]
-    assert [link["link"] for link in report["links"] if link["status"] == "holds"] == ["arithmetic"] * 4
+    assert [link["link"] for link in report["links"] if link["status"] == "holds"] == ["arithmetic", "floor"] * 4
 
 
 def test_a_thousand_entries_are_audited_in_seconds(tmp_path):

@@ -5,20 +5,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelproof.archive import checksums, foreign
+from kernelproof.archive import checksums
 from kernelproof.archive.attestations import check_attestations
 from kernelproof.archive.chain import entry_chain, figure_faults
 from kernelproof.archive.disputes import disputes_of, is_disputed
 from kernelproof.archive.evidence import Evidence, read_evidence
+from kernelproof.archive.foreign.chain import Basis, check_entry, repository_links
+from kernelproof.archive.foreign.entries import read_entries
+from kernelproof.archive.foreign.search import search
 from kernelproof.archive.history import index_faults
 from kernelproof.archive.layout import (
     CHECKSUMS,
     Entry,
     covered_files,
-    entries,
     entry_label,
+    has_our_layout,
     require_inside,
-    result_folders,
 )
 from kernelproof.archive.links import Link
 from kernelproof.archive.pages import Archive, Page
@@ -28,7 +30,6 @@ from kernelproof.archive.transaction import require_settled
 from kernelproof.errors import InputError
 from kernelproof.plugin.board import OTHER_SUITE
 from kernelproof.plugin.registry import shipped_board
-from kernelproof.records.files import read_json
 from kernelproof.records.result import ChallengeResult
 from kernelproof.records.run import Run
 from kernelproof.records.stored import Stored
@@ -36,8 +37,7 @@ from kernelproof.records.survey import Survey
 from kernelproof.records.tracks import H200, Track
 from kernelproof.rules.disputes import Dispute
 from kernelproof.rules.status import Standing, run_status, standing
-from kernelproof.solution.packed import SUFFIXES
-from kernelproof.solution.sources import Solution
+from kernelproof.solution.sources import LONE_FILE, Solution
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Claim:
     place: str | None = None
     evidence: Evidence | None = None  # only in our own layout
     signers: Mapping[Path, list[list[str]]] = field(default_factory=dict)  # the trusted signatures of each run
+    basis: Basis | None = None  # only in another team's repository
 
     @property
     def label(self) -> str:
@@ -106,12 +107,23 @@ def claim_of(e: Evidence, signers: dict[Path, list[list[str]]] | None = None, is
     return Claim(e.entry.board, e.result, judged.path, judged, earned, e.run, e.track, e.entry.place, e, signers or {})
 
 
-def _audit_foreign(root: Path, folders: list[Path], originals: Path | None, signers: Signers | None) -> Audit:
-    found = foreign.read_entries(root, folders, originals)
-    links = [foreign.checksums_link(root, found), *(link for entry in found for link in foreign.entry_links(entry))]
+def _audit_foreign(root: Path, originals: Path | None, signers: Signers | None) -> Audit:
+    found = search(root)
+    if found.our_results and not found.results:
+        raise InputError(f"{found.our_results[0]}: is part of a kernelproof archive; give the folder that has boards/")
+    if not found.results and not any(source.board for source in found.sources):
+        gap = f" ({found.gaps[0]})" if found.gaps else ""
+        raise InputError(f"{root}: not an archive: it has no result and no file that starts with `# okc:`{gap}")
+    entries = read_entries(root, found, originals)
+    links, claims = list(repository_links(root, found, entries)), []
+    for entry in entries:
+        entry_links, basis = check_entry(root, entry)
+        path = entry.solution.path if entry.solution else entry.claimed.path.with_name(LONE_FILE)
+        links += entry_links
+        claims.append(Claim(entry.board, entry.result, path, entry.solution, place=entry.place, basis=basis))
     if signers:
         links.append(Link(None, "signatures", "no evidence", "the archive has no runs that could be signed"))
-    return Audit(links, [Claim(own.board, own.result, own.path, own.judged or own.submission) for own in found], [])
+    return Audit(links, claims, [])
 
 
 def _audit_entry(e: Evidence, pages: list[Page], signers: Signers | None, is_intact: bool) -> tuple[list[Link], Claim]:
@@ -162,14 +174,9 @@ def audit(
     Signatures are checked with the history, since a replaced run keeps its own.
     """
     require_settled(root := archive.root)
-    folders, signers = result_folders(root), Signers.read(signers_file, root) if signers_file else None
-    is_ours = any(own.run.exists() and own.judged(form).exists() for own in entries(root) for form in SUFFIXES) or any(
-        "format_version" in read_json(require_inside(root, folder / "RESULT.json"))
-        for folder in folders
-        if folder != root
-    )
-    if folders and not is_ours:
-        return _audit_foreign(root, folders, originals, signers)
+    signers = Signers.read(signers_file, root) if signers_file else None
+    if not has_our_layout(root):
+        return _audit_foreign(root, originals, signers)
     if originals:
         raise InputError(f"{root}: ships its own judged files, so --judged does not apply")
     return _audit_ours(archive, signers, with_history or signers is not None)
@@ -192,7 +199,7 @@ def chosen_claims(
         and (track is None or track.lower() == claim.track.name)
         and team in (None, claim.result.team)
     ]
-    if not chosen:
+    if claims and not chosen:
         entries_there = ", ".join(dict.fromkeys(f"{claim.result.team} on {claim.track.name}" for claim in claims))
         raise InputError(f"{root}: has no such entry; it has {entries_there}")
     return chosen

@@ -36,6 +36,8 @@ def _currency(source: bytes, published: Path) -> str:
 
 def check_bundles(board: str | None, root: Path) -> dict[str, str]:
     """By default the challenge's boards, and the others that the archive has."""
+    if not (root / "boards").is_dir():
+        raise InputError(f"{root}: not an archive: it has no boards/")
     expected = [own for own in _solved_boards() if own.suite == CHALLENGE or Entry(root, own.name).result.exists()]
     sources = _bundles(board, expected)
     return {name: _currency(source, Entry(root, name).solution("file")) for name, source in sources.items()}

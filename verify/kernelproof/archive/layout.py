@@ -9,13 +9,13 @@ from typing import Literal
 
 from kernelproof import PACKAGE
 from kernelproof.errors import InputError
-from kernelproof.records.files import sha256
+from kernelproof.records.files import read_text, sha256
 from kernelproof.records.run import Form, Run
 from kernelproof.records.survey import SURVEY
 from kernelproof.solution.packed import SUFFIXES
 from kernelproof.solution.sources import LONE_FILE
 
-CHECKSUMS = "SHA256SUMS"
+CHECKSUMS, RESULT = "SHA256SUMS", "RESULT.json"
 COVERED_FOLDERS = ("boards", "results")
 ENTRIES, STORED_BOARDS, INDEX = "entries", "boards", "index.json"  # the last two in `results/<board>`
 OWN_FILES = ("RESULT.json", LONE_FILE, "solution", "run.json", "reruns", "earlier")  # any of them shows an entry
@@ -161,8 +161,33 @@ def covered_files(root: Path) -> Iterator[Path]:
                     raise InputError(f"{path}: is a link to a folder, which would hide its files from the checksums")
 
 
+def _mentions(path: Path, *patterns: str) -> bool:
+    """For telling layouts apart, which must not fail on whatever a folder holds."""
+    try:
+        text = read_text(path)
+    except InputError:
+        return False
+    return all(re.search(pattern, text) for pattern in patterns)
+
+
+def has_our_layout(root: Path) -> bool:
+    """Any one trace of it is enough, so that removing the others does not get an archive a laxer audit."""
+    for entry in entries(root):
+        if any(os.path.lexists(entry.judged(form)) for form in SUFFIXES):
+            return True
+        if any(_mentions(path, '"format_version"', '"submission_sha256"') for path in (entry.result, entry.run)):
+            return True
+    judged_names = "|".join(re.escape(f"judged{suffix}") for suffix in SUFFIXES.values())
+    return _mentions(root / CHECKSUMS, rf"results[/\\]\S{{1,300}}[/\\]({judged_names})")
+
+
 def is_archive(folder: Path) -> bool:
-    return (folder / "boards").is_dir() or (folder / CHECKSUMS).is_file() or bool(result_folders(folder))
+    """At a glance, and by content: unrelated projects also have a `boards/`, a list of checksums or a `RESULT.json`."""
+    try:
+        records = (found / RESULT for found in result_folders(folder))
+        return any(_mentions(path, '"submission_sha256"', '"score_us"') for path in records) or has_our_layout(folder)
+    except PermissionError:
+        return False
 
 
 def installed_archives() -> list[Path]:
@@ -171,9 +196,15 @@ def installed_archives() -> list[Path]:
 
 
 def find_archive(given: Path | None) -> Path:
-    """`given`, else the current folder if it is an archive, else the one installed with kernelproof."""
-    candidates = [given] if given else [Path(), *installed_archives()]
-    for folder in candidates:
+    """`given`, else the current folder if it is an archive, else the one installed with kernelproof.
+
+    Only an audit's search can tell whether the folder that is given has anything in it.
+    """
+    if given:
+        if not given.is_dir():
+            raise InputError(f"{given}: not an archive: there is no such folder")
+        return given
+    for folder in (Path(), *installed_archives()):
         if is_archive(folder):
             return folder
-    raise InputError(f"{given or Path.cwd()}: not an archive: it has no boards/, {CHECKSUMS} or */RESULT.json")
+    raise InputError(f"{Path.cwd()}: not an archive, and none is installed; give an archive's folder")

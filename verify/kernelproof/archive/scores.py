@@ -84,7 +84,11 @@ def _score(timings: Timings, path: Path) -> Score:
 
 
 def rescore(path: Path) -> Rescored:
-    timings = validate(Timings, document := read_json(path), path)
+    return rescore_document(read_json(path), path)
+
+
+def rescore_document(document: dict[str, Any], path: Path) -> Rescored:
+    timings = validate(Timings, document, path)
     names, problem = list(_case_names(timings)), document.get("problem")
     require_short_names(names, path)
     scored = _score(timings, path)

@@ -91,7 +91,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return unique
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> Any:
     try:
         document = json.loads(read_bytes(path), object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
     except ValueError as error:
@@ -99,7 +99,11 @@ def read_json(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise nested_too_deeply(path) from None
     require_within_limits(document, path)
-    if not isinstance(document, dict):
+    return document
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(document := read_json_value(path), dict):
         raise InputError(f"{path}: expected a JSON object, found a {type(document).__name__}")
     return document
 

@@ -61,6 +61,8 @@ def findings_of(found: Audit) -> list[Finding]:
 
 
 def _signatures(found: Audit) -> str:
+    if not found.evidence:
+        return "Nothing shows that its records came from the challenge's judge."
     signers = {name for claim in found.claims for keys in claim.signers.values() for names in keys for name in names}
     if signers:
         return f"Self-judged, with runs signed by {', '.join(sorted(signers))}."

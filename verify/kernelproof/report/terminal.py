@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelproof.archive.audit import Audit
 from kernelproof.archive.links import Link
+from kernelproof.report.claims import claims_table
 from kernelproof.report.tables import Table, counted
 from kernelproof.report.view import NO_PEER, EntryView
 
@@ -19,6 +20,8 @@ def archive_line(where: str, found: Audit) -> str:
 
 
 def entry_table(views: Sequence[EntryView], with_teams: bool) -> Table:
+    if claims := claims_table(views):
+        return claims
     rows = [
         [
             view.label if with_teams or not view.claim.place else f"{view.claim.board} ({view.claim.track.name})",

@@ -11,6 +11,7 @@ from kernelproof.archive.disputes import disputes_of
 from kernelproof.archive.evidence import Evidence
 from kernelproof.records.run import Benchmark, Run
 from kernelproof.report.chart import chart
+from kernelproof.report.claims import claims_table
 from kernelproof.report.findings import findings_of, verdict_of
 from kernelproof.report.render import render
 from kernelproof.report.rivals import rivals
@@ -89,6 +90,7 @@ def web_page(found: Audit) -> bytes:
         audit=found,
         verdict=verdict_of(found),
         findings=findings_of(found),
+        claims=claims_table(views),
         groups=by_suite_and_track(views),
         with_teams=has_teams(views),
         is_cautious=any(view.is_cautious for view in views),

@@ -1,0 +1,1 @@
+"""Repositories that the challenge's teams published, each in a layout of its own."""
