@@ -320,3 +320,17 @@ def test_the_challenges_own_runs_follow_from_their_samples(outside_data, reposit
     assert row(repository).startswith(f"{MOE} 1.50x SGLang 1.50x")
     assert row(repository, PREFILL).endswith("2.13x unknown board 9, from 2.05x to 2.13x")
     assert broken(repository) == []
+
+
+def test_a_printed_figure_too_large_to_compute_with_is_no_result(repository):
+    write(repository / "judge.txt", printed(2.0).replace("6724.25", "1e308"))
+    kernelproof("verify", repository).assert_one_line(2, "not an archive")
+
+
+@pytest.mark.parametrize("body", ["x = 2", "("])
+def test_later_work_that_lies_near_a_record_breaks_nothing(repository, body):
+    write(repository / "old" / "first.py", source())
+    write(repository / "submission.py", source(body=body))
+    write(repository / "profiles" / "run.json", profile() | {"sha256": digest(source())})
+    found = links(repository)
+    assert (found["judged bytes"]["status"], found["equivalence"]["status"]) == ("holds", "no evidence")

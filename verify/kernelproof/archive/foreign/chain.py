@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
+import check_equivalence
 from kernelproof.archive import checksums
 from kernelproof.archive.foreign.entries import ForeignEntry
 from kernelproof.archive.foreign.floors import case_faults, least_score_us
@@ -126,7 +127,12 @@ def _equivalence(entry: ForeignEntry) -> Link:
         return Link(entry.board, "equivalence", "no evidence", "the judged bytes are missing")
     if (published := entry.published or entry.nearest) is None:
         return Link(entry.board, "equivalence", "no evidence", "no published file belongs to its record")
-    faults = list(equivalence_faults(entry.board, published, entry.judged))
+    try:
+        faults = list(equivalence_faults(entry.board, published, entry.judged))
+    except check_equivalence.SourceError as error:
+        if entry.published:
+            raise
+        return Link(entry.board, "equivalence", "no evidence", str(error))
     if faults and not entry.published:
         return Link(entry.board, "equivalence", "no evidence", f"{published.path} is another program than was judged")
     return Link.from_faults(entry.board, "equivalence", faults, f"{published.path} is the judged program")

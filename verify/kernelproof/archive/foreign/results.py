@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, ValidationError
 
 from kernelproof.errors import InputError
 from kernelproof.records.base import Record, Sha256
-from kernelproof.records.files import validate
+from kernelproof.records.files import LARGEST_NUMBER, validate
 from kernelproof.records.result import ChallengeResult
 
 BOARD_NAME = r"[\w-]{1,100}"
@@ -19,6 +19,8 @@ FIGURES_UNDER = ("summary", "result", "official")  # where a job's figures lie, 
 CASES_UNDER = ("benchmarks", "records", "shapes")
 INHERITED = ("problem", "board", "team")  # a list of jobs may give these once
 PRINTED_JOB = re.compile(rf"^okc \w+ ([0-9a-f]{{8,64}}) on ({BOARD_NAME})[ \t]*\n((?:\w+ {{2,}}.*\n)+)", re.MULTILINE)
+
+Figure = Annotated[float, Field(ge=-LARGEST_NUMBER, le=LARGEST_NUMBER)]  # printed ones get the limit that JSON has
 
 
 class Job(Record):
@@ -28,10 +30,10 @@ class Job(Record):
     board: str | None = Field(None, validation_alias=AliasChoices("problem", "board"), pattern=f"^{BOARD_NAME}$")
     team: str | None = None
     passed: bool = True
-    speedup: float
-    interval: tuple[float, float] = Field(validation_alias=AliasChoices("speedup_ci95", "speedup_ci"))
-    score_us: float
-    baseline_us: float | None = None
+    speedup: Figure
+    interval: tuple[Figure, Figure] = Field(validation_alias=AliasChoices("speedup_ci95", "speedup_ci"))
+    score_us: Figure
+    baseline_us: Figure | None = None
     # The judge's `content_hash` is left out, because it is not the file's SHA-256.
     judged_sha256: Sha256 | None = Field(
         None, validation_alias=AliasChoices("submission_sha256", "measured_sha256", "source_sha256", "sha256")
