@@ -1,14 +1,15 @@
 """What every protocol shares, and the worker's check of a graph's reported times."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from kernelproof.judge.guards.clock import Counted, cost_of_the_marks, held_against_the_marks
 from kernelproof.judge.guards.violation import Violation
-from kernelproof.judge.link.marks import Reading
-from kernelproof.judge.protocols import graph
+from kernelproof.judge.link.marks import ENDED, STARTED, Reading
+from kernelproof.judge.protocols import graph, replay
 from kernelproof.judge.protocols.eager import EagerTimer
 from kernelproof.judge.protocols.timer import Side, time_case
 from kernelproof.plugin.board import Case, Work
@@ -139,3 +140,28 @@ def test_true_times_pass_although_the_host_lost_its_core_in_some_replays():
 
 def test_a_host_that_is_too_busy_to_see_accuses_nobody():
     assert "too busy" in counted(replays(4000, (0.5,), look_ns=50_000)).noise
+
+
+def test_a_replay_is_not_reported_before_a_gpu_that_lags_has_written_its_second_mark(monkeypatch):
+    """The stream stands for a GPU that is shared: it does what is queued only as far as somebody waits for it."""
+    queued, written = [], []
+
+    class Event:
+        def __init__(self, enable_timing=False):
+            pass
+
+        def record(self):
+            queued.append(self)
+
+        def synchronize(self):
+            written.extend(mark for mark in queued[: queued.index(self)] if isinstance(mark, int))
+
+        def elapsed_time(self, _):
+            return 1
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", mock.Mock())
+    monkeypatch.setattr(replay, "release_persisting_lines", mock.Mock())
+    monkeypatch.setattr(replay.driver, "call", lambda _name, _stream, _word, mark, _flags: queued.append(mark))
+    replay.ColdTimer._launch(mock.Mock(), mock.Mock(), STARTED, ENDED)()
+    assert written == [STARTED, ENDED]

@@ -142,6 +142,14 @@ def _attend_to_groups(
 
 
 @gluon.jit
+def _cached_tokens_after_loads(length: gl.tensor) -> gl.tensor:
+    """As `after_loads`, with the clamp before the shuffle. A compiler that knows the length not to be negative orders
+    the loads otherwise, which costs one request 7%."""
+    sync_warp()
+    return shuffle(cached_tokens(length), 0)
+
+
+@gluon.jit
 def _join_cluster(plan: WindowPlan) -> None:
     open_inboxes(plan)
     cluster_arrive()
@@ -169,7 +177,7 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
         raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
         raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
     _join_cluster(plan)
-    length = cached_tokens(after_loads(length))
+    length = _cached_tokens_after_loads(length)
     position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
     first, oldest = position + 1 - newer_keys - WARP_KEYS, gl.maximum(position + 1 - plan.window, 0)
     pages = _load_pages(first, oldest, length, table, plan)

@@ -71,9 +71,11 @@ class ColdTimer:
         captured.graph.replay()
         end.record()
         driver.call("cuStreamWriteValue32", stream, self.word, second_mark, 0)
+        # The GPU may turn to another process just after `end`, and write the mark only milliseconds later.
+        (marked := torch.cuda.Event()).record()
 
         def elapsed_ns() -> int:
-            end.synchronize()
+            marked.synchronize()
             return round(start.elapsed_time(end) * 1e6)
 
         return elapsed_ns
