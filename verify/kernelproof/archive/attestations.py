@@ -41,6 +41,12 @@ def statement(entry: Entry, stored: Stored[Run]) -> dict[str, Any]:
     }
 
 
+def attestation_files(entry: Entry, run_digest: str, message: bytes, signature: bytes) -> dict[Path, bytes]:
+    """The statement, and then its signature."""
+    target = entry.attestation(run_digest, sha256(signature))
+    return {target: message, signature_of(target): signature}
+
+
 @dataclass(frozen=True)
 class Vouching:
     link: Link

@@ -24,6 +24,7 @@ from kernelproof.archive.links import Link
 from kernelproof.archive.pages import Archive, Page
 from kernelproof.archive.signatures import Signers
 from kernelproof.archive.surveys import latest_of, read_surveys, survey_links
+from kernelproof.archive.teams import named_team
 from kernelproof.archive.transaction import require_settled
 from kernelproof.errors import InputError
 from kernelproof.plugin.board import OTHER_SUITE
@@ -57,7 +58,7 @@ class Claim:
 
     @property
     def label(self) -> str:
-        return entry_label(self.board, self.place)
+        return entry_label(self.board, self.place, self.result.team)
 
     @property
     def suite(self) -> str:
@@ -117,7 +118,7 @@ def _audit_foreign(root: Path, folders: list[Path], originals: Path | None, sign
 def _audit_entry(e: Evidence, pages: list[Page], signers: Signers | None, is_intact: bool) -> tuple[list[Link], Claim]:
     vouching = check_attestations(e, signers) if signers else None
     links = [
-        dataclasses.replace(link, entry=e.entry.place)
+        dataclasses.replace(link, entry=e.entry.place, team=e.result.team)
         for link in (*entry_chain(e, pages), *([vouching.link] if vouching else []))
     ]
     is_whole = is_intact and all(link.status != "broken" for link in links)
@@ -135,12 +136,13 @@ def _index_links(evidence: list[Evidence]) -> Iterator[Link]:
         yield Link.from_faults(board, "index", index_faults(neighbours), "it hides nothing that could change a status")
 
 
-def _audit_ours(archive: Archive, signers: Signers | None, with_history: bool) -> Audit:
+def audit_ours(archive: Archive, signers: Signers | None, with_history: bool) -> Audit:
     root = archive.root
     for name in (CHECKSUMS, "README.md"):
         require_inside(root, root / name)
     list(covered_files(root))  # which refuses a link that leads outside, before anything is read through it
-    if not (evidence := read_evidence(root, with_history)):
+    team = named_team(root)
+    if not (evidence := read_evidence(root, with_history)) and not team:
         raise InputError(f"{root}: the archive has no boards")
     unblessed = checksums.faults(root)
     listed = Link.from_faults(None, "checksums", unblessed.values(), "every file is listed and matches")
@@ -172,13 +174,15 @@ def audit(
         return _audit_foreign(root, folders, originals, signers)
     if originals:
         raise InputError(f"{root}: ships its own judged files, so --judged does not apply")
-    return _audit_ours(archive, signers, with_history or signers is not None)
+    return audit_ours(archive, signers, with_history or signers is not None)
 
 
 def chosen_claims(
     root: Path, claims: Sequence[Claim], boards: Sequence[str], suite: str | None, track: str | None, team: str | None
 ) -> list[Claim]:
     """Those of any of the boards or of the suite, on that track and of that team."""
+    if not claims and (boards or suite or track or team):
+        raise InputError(f"{root}: has no entries yet")
     for kind, wanted, there in (
         ("result for", boards, {claim.result.problem for claim in claims}),
         ("suite", [suite] if suite else [], {claim.suite for claim in claims}),
@@ -192,7 +196,7 @@ def chosen_claims(
         and (track is None or track.lower() == claim.track.name)
         and team in (None, claim.result.team)
     ]
-    if not chosen:
+    if claims and not chosen:
         entries_there = ", ".join(dict.fromkeys(f"{claim.result.team} on {claim.track.name}" for claim in claims))
         raise InputError(f"{root}: has no such entry; it has {entries_there}")
     return chosen

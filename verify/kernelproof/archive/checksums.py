@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, covered_files
+from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, SETTINGS, covered_files
 from kernelproof.errors import InputError
 from kernelproof.records.files import read_bytes, read_text, sha256
 
@@ -13,6 +13,8 @@ FINDERS_NOTES = ".DS_Store"
 PROSE = (".md", ".svg", ".png", ".jpg", ".jpeg", ".gif")
 GNU_LINE = re.compile(r"(?P<digest>[0-9a-fA-F]{64})(?: [ *]|[ \t])(?P<name>.+)")
 BSD_LINE = re.compile(r"SHA256 ?\((?P<name>.+)\) ?= (?P<digest>[0-9a-fA-F]{64})")
+CONFLICT_MARK = re.compile(r"<{7}|\|{7}|={7}|>{7}")
+AFTER_A_MERGE = "after a git merge, run `kernelproof renew`"
 
 
 def _is_not_evidence(name: str) -> bool:
@@ -24,7 +26,7 @@ def _is_not_evidence(name: str) -> bool:
 
 
 def is_covered(name: str) -> bool:
-    return name.partition("/")[0] in COVERED_FOLDERS and not _is_not_evidence(name)
+    return name.partition("/")[0] in (*COVERED_FOLDERS, SETTINGS) and not _is_not_evidence(name)
 
 
 def archive_owning(path: Path) -> Path | None:
@@ -32,7 +34,8 @@ def archive_owning(path: Path) -> Path | None:
     real = Path(os.path.realpath(path))
     for root in real.parents:
         name = real.relative_to(root).as_posix()
-        if name.partition("/")[0] in (*COVERED_FOLDERS, CHECKSUMS, "README.md") and (root / CHECKSUMS).is_file():
+        is_owned = name.partition("/")[0] in (*COVERED_FOLDERS, SETTINGS, CHECKSUMS, "README.md")
+        if is_owned and (root / CHECKSUMS).is_file():
             return root
     return None
 
@@ -42,16 +45,27 @@ def on_disk(root: Path) -> dict[str, str]:
     return {name: sha256(read_bytes(path)) for name, path in named.items() if is_covered(name)}
 
 
-def listed(root: Path) -> dict[str, str]:
-    digests: dict[str, str] = {}
+def lines(root: Path, past_conflicts: bool = False) -> Iterator[tuple[int, str, str]]:
+    """Each one's number, name and digest."""
     for number, line in enumerate(read_text(root / CHECKSUMS).splitlines(), 1):
         if not (line := line.strip()) or line.startswith("#"):
             continue
+        if CONFLICT_MARK.match(line):
+            if past_conflicts:
+                continue
+            raise InputError(f"{root / CHECKSUMS}: line {number} marks a conflict; {AFTER_A_MERGE}")
         if not (match := GNU_LINE.fullmatch(line) or BSD_LINE.fullmatch(line)):
             raise InputError(f"{root / CHECKSUMS}: line {number} is not a SHA-256 and a file name")
-        name, digest = match["name"].replace("\\", "/").removeprefix("./"), match["digest"].lower()
+        yield number, match["name"].replace("\\", "/").removeprefix("./"), match["digest"].lower()
+
+
+def listed(root: Path) -> dict[str, str]:
+    digests: dict[str, str] = {}
+    for number, name, digest in lines(root):
         if digests.setdefault(name, digest) != digest:
-            raise InputError(f"{root / CHECKSUMS}: line {number} lists {name} again with another checksum")
+            raise InputError(
+                f"{root / CHECKSUMS}: line {number} lists {name} again with another checksum; {AFTER_A_MERGE}"
+            )
     return digests
 
 

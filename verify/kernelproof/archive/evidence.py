@@ -5,14 +5,15 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from kernelproof.archive.boards import BoardComparison, BoardShelf
-from kernelproof.archive.layout import Entry, Kind, entries, index_file
+from kernelproof.archive.layout import Entry, Kind, entries, entry_label, index_file
 from kernelproof.archive.links import first_of
 from kernelproof.errors import InputError
 from kernelproof.plugin.registry import shipped_board
 from kernelproof.records.board import BoardRecord
-from kernelproof.records.files import read_bytes, read_record
+from kernelproof.records.files import read_bytes, read_json, read_record, validate
 from kernelproof.records.index import EMPTY_INDEX, Index
 from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
@@ -27,10 +28,14 @@ from kernelproof.solution.packed import SUFFIXES, unpack
 from kernelproof.solution.sources import Solution, read_solution
 
 
-def read_run(path: Path) -> Stored[Run]:
-    stored = read_stored(Run, path)
+def run_in(document: dict[str, Any], path: Path) -> Stored[Run]:
+    stored = Stored(path, document, validate(Run, document, path))
     protocol_of(stored.record.protocol, path)
     return stored
+
+
+def read_run(path: Path) -> Stored[Run]:
+    return run_in(read_json(path), path)
 
 
 def _read_index(root: Path, board: str) -> Index:
@@ -94,6 +99,10 @@ class Evidence:
         )
 
     @property
+    def label(self) -> str:
+        return entry_label(self.entry.board, self.entry.place, self.result.team)
+
+    @property
     def board(self) -> BoardRecord:
         return self.stored_board.record
 
@@ -122,7 +131,7 @@ class Evidence:
             found, other = against.differences, "the shipped board of that name"
         else:
             first = min((e for e in self.neighbours if e.track == self.track), key=lambda e: e.run.finished_at)
-            found, other = list(differences(self.board, first.board, self.run)), f"that of {first.entry.label}"
+            found, other = list(differences(self.board, first.board, self.run)), f"that of {first.label}"
         return f"differs from {other}: it {first_of(found)}" if found else None
 
     def solution_of(self, digest: str) -> Solution | None:

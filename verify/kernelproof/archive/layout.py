@@ -16,6 +16,7 @@ from kernelproof.solution.packed import SUFFIXES
 from kernelproof.solution.sources import LONE_FILE
 
 CHECKSUMS = "SHA256SUMS"
+SETTINGS = "kernelproof.json"
 COVERED_FOLDERS = ("boards", "results")
 ENTRIES, STORED_BOARDS, INDEX = "entries", "boards", "index.json"  # the last two in `results/<board>`
 OWN_FILES = ("RESULT.json", LONE_FILE, "solution", "run.json", "reruns", "earlier")  # any of them shows an entry
@@ -33,8 +34,9 @@ def place_of(track: str, team: str) -> str:
     return f"{track}/{'-'.join(['-'.join(words)[:40] or 'team', sha256(ascii(team).encode())[:8]])}"
 
 
-def entry_label(board: str, place: str | None) -> str:
-    return f"{board} ({place})" if place else board
+def entry_label(board: str, place: str | None, team: str | None) -> str:
+    """With the team's name, which its folder's need not be."""
+    return f"{board} ({place.partition('/')[0]}/{team})" if place else board
 
 
 def record_name(finished_at: str, digest: str) -> str:
@@ -52,10 +54,6 @@ class Entry:
 
     def _within(self, top: str) -> Path:
         return self.root.joinpath(top, self.board, *((ENTRIES, self.place) if self.place else ()))
-
-    @property
-    def label(self) -> str:
-        return entry_label(self.board, self.place)
 
     @property
     def result(self) -> Path:
@@ -147,7 +145,9 @@ def require_inside(root: Path, path: Path) -> Path:
 
 
 def covered_files(root: Path) -> Iterator[Path]:
-    """Every file under the folders that the checksums cover. Only a link or a special file can lead outside."""
+    """The settings and all under the folders that the checksums cover. Only a link or special file can lead outside."""
+    if require_inside(root, root / SETTINGS).is_file():
+        yield root / SETTINGS
     pending = [require_inside(root, root / folder) for folder in COVERED_FOLDERS if (root / folder).is_dir()]
     while pending:
         with os.scandir(folder := pending.pop()) as children:

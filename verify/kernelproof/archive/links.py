@@ -19,6 +19,7 @@ class Link:
     detail: str
     entry: str | None = None  # "<track>/<team>", unless it is the archive's own on the board's first track
     parts: tuple[str, ...] = ()  # what each of its stored records shows, where it is about several
+    team: str | None = None  # of its entry
 
     @classmethod
     def from_faults(cls, board: str | None, link: str, faults: Iterable[str], claim: str) -> "Link":
@@ -35,4 +36,4 @@ class Link:
 
     @property
     def label(self) -> str:
-        return entry_label(self.board or "archive", self.entry)
+        return entry_label(self.board or "archive", self.entry, self.team)

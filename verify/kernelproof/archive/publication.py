@@ -3,24 +3,24 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from kernelproof.archive import ledger
-from kernelproof.archive.attestations import statement
+from kernelproof.archive.attestations import attestation_files, statement
 from kernelproof.archive.boards import BoardComparison, BoardShelf, identity_faults
 from kernelproof.archive.disputes import all_disputes, replaced_digests
 from kernelproof.archive.evidence import Evidence, read_evidence, read_run
-from kernelproof.archive.layout import Entry, answer_to, disputed_by, record_name, signature_of, survey_folder
+from kernelproof.archive.layout import Entry, answer_to, disputed_by, record_name, survey_folder
 from kernelproof.archive.pages import Archive
 from kernelproof.archive.signatures import sign
-from kernelproof.archive.teams import chosen_team, entry_for
+from kernelproof.archive.teams import chosen_team, entry_for, require_team_name
 from kernelproof.archive.update import Changes, changing, result_bytes
 from kernelproof.errors import InputError, Refusal
 from kernelproof.plugin.registry import board_names, find_board
 from kernelproof.records.board import BoardRecord
-from kernelproof.records.files import SURROGATE, content_digest, read_bytes, read_record, sha256, to_json
+from kernelproof.records.files import SURROGATE, content_digest, read_bytes, read_record, to_json
 from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
@@ -46,7 +46,7 @@ BOARD_NAME = re.compile(r"\w[\w-]*")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Arrival:
+class Arrival:
     """A run that is to be stored, and its board."""
 
     run: Run
@@ -76,8 +76,8 @@ def _other_board_faults(board: BoardRecord, run: Run, is_rerun: bool) -> Iterato
             yield f"its board is not this {run.problem}, for it {difference}; judge it again"
 
 
-def _arrival(path: Path, root: Path, is_rerun: bool) -> _Arrival:
-    run = (stored := read_run(path)).record
+def arrival(stored: Stored[Run], root: Path, is_rerun: bool) -> Arrival:
+    run, path = stored.record, stored.path
     if not BOARD_NAME.fullmatch(run.problem) or run.problem.lower() == SURVEY:  # it becomes a part of paths
         raise InputError(f"{path}: problem is no board's name")
     record = (board := BoardShelf(root, run.problem).brought_by(stored)).record
@@ -89,7 +89,7 @@ def _arrival(path: Path, root: Path, is_rerun: bool) -> _Arrival:
     )
     if fault := next(faults, None):
         raise Refusal(f"{path}: cannot be published: {fault}")
-    return _Arrival(run, _stored_form(stored), board)
+    return Arrival(run, _stored_form(stored), board)
 
 
 def _judged_solution(run: Run, path: Path) -> Solution:
@@ -103,7 +103,7 @@ def _judged_solution(run: Run, path: Path) -> Solution:
     return judged
 
 
-def _retired(old: Evidence, judged: Solution, new: _Arrival) -> Changes:
+def _retired(old: Evidence, judged: Solution, new: Arrival) -> Changes:
     """Takes the old bytes and their run to `earlier/`, with what was disputed about it."""
     entry, form = old.entry, old.judged.form
     changes: Changes = {entry.judged(form): None}
@@ -141,19 +141,18 @@ def _baseline_note(given: str | None, run: Run, old: Evidence | None) -> str | N
 
 
 def publish(path: Path, archive: Archive, team: str | None, baseline_note: str | None) -> tuple[Entry, Result]:
-    for flag, text in (("--team", team), ("--baseline-note", baseline_note)):
-        if text and SURROGATE.search(text):
-            raise InputError(f"{flag} is not valid UTF-8")
-    if team and not team.strip():
-        raise InputError("--team is blank")
-    new = _arrival(path, archive.root, is_rerun=False)
+    if team:
+        require_team_name(team)
+    if baseline_note and SURROGATE.search(baseline_note):
+        raise InputError("--baseline-note is not valid UTF-8")
+    new = arrival(read_run(path), archive.root, is_rerun=False)
     run, board = new.run, new.board.record
     if run.track is None:
         raise Refusal(f"{path}: cannot be published: it names no machine, so it has no track")
     program = program_digest(judged := _judged_solution(run, path))
     search = search_of(run, program, ledger.attempts_at(board.name, program))
     with changing(archive) as (evidence, changes):
-        team = chosen_team(team, judged, board, evidence)
+        team = chosen_team(archive.root, team, judged, board, evidence)
         entry = entry_for(archive.root, board, run.track, team, evidence)
         old = next((e for e in evidence if e.entry == entry), None)
         note = _baseline_note(baseline_note, run, old)
@@ -169,7 +168,7 @@ def publish(path: Path, archive: Archive, team: str | None, baseline_note: str |
     return entry, result
 
 
-def publish_answer(path: Path, archive: Archive, text: str) -> Reproduction:
+def publish_answer(path: Path, archive: Archive, text: str) -> tuple[str, Reproduction]:
     """Answers a stored rerun, for every entry that it disputes."""
     if not text.strip() or SURROGATE.search(text):
         raise InputError("an answer must say, in valid UTF-8, why the rerun's result does not stand")
@@ -184,11 +183,12 @@ def publish_answer(path: Path, archive: Archive, text: str) -> Reproduction:
         if not changes:
             rerun = disputes[0][1].rerun.path
             raise Refusal(f"{rerun}: an answer needs a later rerun that reproduces the result; store one first")
-    return _reproduction(disputes[0][0], disputes[0][1].rerun.record)
+    return reproduction_of(disputes[0][0], disputes[0][1].rerun.record)
 
 
-def _reproduction(e: Evidence, rerun: Run) -> Reproduction:
-    return dataclasses.replace(compare_with_record(e.result, e.run, rerun), entry=e.entry.place)
+def reproduction_of(e: Evidence, rerun: Run) -> tuple[str, Reproduction]:
+    """After the entry's label."""
+    return e.label, dataclasses.replace(compare_with_record(e.result, e.run, rerun), entry=e.entry.place)
 
 
 def _entries_rerun_by(run: Run, evidence: Sequence[Evidence]) -> list[Evidence]:
@@ -201,23 +201,30 @@ def _entries_rerun_by(run: Run, evidence: Sequence[Evidence]) -> list[Evidence]:
     return [e for e in same if e.track == run.track] or same
 
 
-def publish_rerun(path: Path, archive: Archive) -> Reproduction:
+def rerun_places(new: Arrival, path: Path, evidence: Sequence[Evidence]) -> dict[Evidence, Stored[Run]]:
+    """The entries that it is a rerun of, and how each would store it."""
+    if not (targets := _entries_rerun_by(run := new.run, evidence)):
+        raise Refusal(f"{path}: is not a run of the code that is published for {run.problem}")
+    for e in targets:
+        if new.digest == e.result.run_digest:
+            raise Refusal(f"{path}: is the published run itself, not a rerun")
+        if shares_samples(e.run, run):
+            raise Refusal(f"{path}: has the published run's samples, so it is no rerun")
+        if run.board_digest and not run.failure and (leniency := next(leniencies(e.board, run), None)):
+            raise Refusal(f"{path}: was judged under a looser board than {e.label}: {leniency}")
+    return {e: Stored(e.entry.record("reruns", run.finished_at, new.digest), new.document, run) for e in targets}
+
+
+def rerun_files(new: Arrival, places: Mapping[Evidence, Stored[Run]]) -> Changes:
+    return new.board_change | {stored.path: to_json(stored.document) for stored in places.values()}
+
+
+def publish_rerun(path: Path, archive: Archive) -> tuple[str, Reproduction]:
     """Stores a rerun of a published program, whatever it shows."""
-    new = _arrival(path, archive.root, is_rerun=True)
-    run = new.run
+    new = arrival(read_run(path), archive.root, is_rerun=True)
     with changing(archive) as (evidence, changes):
-        if not (targets := _entries_rerun_by(run, evidence)):
-            raise Refusal(f"{path}: is not a run of the code that is published for {run.problem}")
-        for e in targets:
-            if new.digest == e.result.run_digest:
-                raise Refusal(f"{path}: is the published run itself, not a rerun")
-            if shares_samples(e.run, run):
-                raise Refusal(f"{path}: has the published run's samples, so it is no rerun")
-            if run.board_digest and not run.failure and (leniency := next(leniencies(e.board, run), None)):
-                raise Refusal(f"{path}: was judged under a looser board than {e.entry.label}: {leniency}")
-            changes[e.entry.record("reruns", run.finished_at, new.digest)] = to_json(new.document)
-        changes |= new.board_change
-    return _reproduction(targets[0], run)
+        changes |= rerun_files(new, places := rerun_places(new, path, evidence))
+    return reproduction_of(next(iter(places)), new.run)
 
 
 def publish_integration(record: Integration, archive: Archive, entry: Entry) -> Path:
@@ -256,8 +263,7 @@ def attest(path: Path, archive: Archive, key: Path) -> Path:
         holders = [(e, own) for e in evidence for own in e.runs if own.digest == digest]
         for e, stored in holders:
             message = to_json(statement(e.entry, stored))
-            target = e.entry.attestation(digest, sha256(signature := sign(message, key)))
-            changes |= {target: message, signature_of(target): signature}
+            changes |= attestation_files(e.entry, digest, message, sign(message, key))
         if not changes:
             raise Refusal(f"{path}: is not in the archive; store it first with `publish` or `publish --rerun`")
     return next(iter(changes))

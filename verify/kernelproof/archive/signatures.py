@@ -30,6 +30,18 @@ def sign(message: bytes, key: Path) -> bytes:
     return signed.stdout
 
 
+def _as_written(signature: str) -> bytes:
+    return "".join(f"{line.strip()}\n" for line in signature.strip().splitlines()).encode()
+
+
+def key_of(message: bytes, signature: str) -> str | None:
+    """The fingerprint of the key that made the signature, or None if it is not valid for these bytes."""
+    with tempfile.TemporaryDirectory(prefix="kernelproof-") as name:
+        (signed := Path(name) / "signature").write_bytes(_as_written(signature))
+        checked = _ssh_keygen("check-novalidate", "-s", signed, *NAMESPACE, message=message)
+    return None if checked.returncode else checked.stdout.decode(errors="replace").strip().rpartition(" ")[2]
+
+
 @dataclass(frozen=True)
 class Signers:
     """The reader's own `allowed_signers` list."""
@@ -49,12 +61,12 @@ class Signers:
 
     def who_signed(self, message: bytes, signature: str) -> list[str] | None:
         """The principals that the list gives for the signer's key, or None if the signature is not valid at all."""
+        if key_of(message, signature) is None:
+            return None
         with tempfile.TemporaryDirectory(prefix="kernelproof-") as name:
             allowed, signed = Path(name) / "allowed_signers", Path(name) / "signature"
             allowed.write_bytes(self.text.encode())
-            signed.write_bytes("".join(f"{line.strip()}\n" for line in signature.strip().splitlines()).encode())
-            if _ssh_keygen("check-novalidate", "-s", signed, *NAMESPACE, message=message).returncode:
-                return None
+            signed.write_bytes(_as_written(signature))
             files = "-f", allowed, "-s", signed
             candidates = _ssh_keygen("find-principals", *files).stdout.decode(errors="replace").splitlines()
             return [

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelproof.archive import checksums, transaction
-from kernelproof.archive.audit import Audit, audit
+from kernelproof.archive.audit import Audit, audit, audit_ours
 from kernelproof.archive.evidence import Evidence, read_evidence
 from kernelproof.archive.history import index_of
-from kernelproof.archive.layout import CHECKSUMS, board_file, entries, index_file
+from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, SETTINGS, board_file, entries, index_file
 from kernelproof.archive.links import Link, first_of
+from kernelproof.archive.merges import after_merge
 from kernelproof.archive.pages import Archive
 from kernelproof.archive.surveys import index_change
 from kernelproof.errors import InputError, Refusal
@@ -59,8 +60,8 @@ def write_what_follows(archive: Archive, changed_boards: Iterable[str]) -> None:
     transaction.commit(root)
 
 
-def _is_beside_a_result(name: str) -> bool:
-    return name.startswith("boards/") and not name.endswith("/RESULT.json")
+def _may_be_edited(name: str) -> bool:
+    return name == SETTINGS or (name.startswith("boards/") and not name.endswith("/RESULT.json"))
 
 
 def _refuse_broken(archive: Archive, links: Iterable[Link], when: str) -> None:
@@ -85,7 +86,7 @@ def changing(archive: Archive) -> Iterator[tuple[list[Evidence], Changes]]:
         root = archive.root
         is_new = not ((root / CHECKSUMS).exists() or any(entry.result.exists() for entry in entries(root)))
         found = Audit([], [], []) if is_new else audit(archive)
-        if found.unblessed and all(map(_is_beside_a_result, found.unblessed)):
+        if found.unblessed and all(map(_may_be_edited, found.unblessed)):
             raise Refusal(
                 f"{root}: is already broken: {first_of(list(found.unblessed.values()))}; try `kernelproof renew`"
             )
@@ -93,7 +94,8 @@ def changing(archive: Archive) -> Iterator[tuple[list[Evidence], Changes]]:
         changes: Changes = {}
         yield found.evidence, changes
         transaction.write_changes(root, changes)
-        write_what_follows(archive, {path.relative_to(root).parts[1] for path in changes} - {SURVEY})
+        names = (path.relative_to(root).parts for path in changes)
+        write_what_follows(archive, {parts[1] for parts in names if parts[0] in COVERED_FOLDERS} - {SURVEY})
 
 
 class Renewal(NamedTuple):
@@ -102,19 +104,23 @@ class Renewal(NamedTuple):
 
 
 def renew(archive: Archive) -> Renewal:
-    """Renews the figures and the checksums.
+    """Renews the figures, the indexes and the checksums, also after a git merge.
 
-    A file that has changed must be beside a result and not the result itself. If it is the shown solution, the chain
-    of evidence has found it to be the judged program still.
+    A file that has changed must be the settings, or beside a result and not the result itself. If it is the shown
+    solution, the chain of evidence has found it to be the judged program still.
     """
     with _held(archive):
-        found = audit(archive, with_history=True)
-        if not found.evidence:
+        if changes := after_merge(archive.root):
+            transaction.write_changes(archive.root, changes)
+            found = audit_ours(archive, None, with_history=True)  # `audit` would wait for this very write
+        else:
+            found = audit(archive, with_history=True)
+        if found.claims and not found.evidence:
             raise InputError(f"{archive.root}: has no runs, so it has no figures to renew")
         for name, fault in found.unblessed.items():
-            if not _is_beside_a_result(name):
+            if not _may_be_edited(name):
                 raise Refusal(f"{archive.root}: its evidence has changed, which only `publish` may do: {fault}")
         _refuse_broken(archive, (link for link in found.links if link.link != "checksums"), "is broken")
         write_what_follows(archive, {e.entry.board for e in found.evidence})
-    oldest = min(e.result.format_version for e in found.evidence)
+    oldest = min((e.result.format_version for e in found.evidence), default=FORMAT_VERSION)
     return Renewal(list(found.unblessed), oldest if oldest < FORMAT_VERSION else None)

@@ -21,7 +21,7 @@ from kernelproof.records.base import FORMAT_VERSION
 GROUPS = {
     "Reading an archive": ("verify", "report", "score", "compare", "equivalent"),
     "Writing a kernel": ("boards", "starter", "judge", "profile", "bundle", "survey"),
-    "Publishing and vouching": ("publish", "integrate", "attest", "redact", "renew"),
+    "Publishing and vouching": ("init", "publish", "integrate", "attest", "redact", "renew"),
     "Writing a board, and testing the judge": ("new_board", "export_harbor", "redteam", "calibrate"),
 }
 COMMANDS = [name for names in GROUPS.values() for name in names]

@@ -92,8 +92,12 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_bytes(path), path)
+
+
+def parse_json(content: bytes, path: Path) -> dict[str, Any]:
     try:
-        document = json.loads(read_bytes(path), object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
+        document = json.loads(content, object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from None
     except RecursionError:

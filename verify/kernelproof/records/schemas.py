@@ -5,11 +5,13 @@ from pathlib import Path
 
 from kernelproof.records.base import Record
 from kernelproof.records.board import BoardRecord
+from kernelproof.records.handback import Handback
 from kernelproof.records.index import Index
 from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
 from kernelproof.records.run import Run
 from kernelproof.records.serving import Serving
+from kernelproof.records.settings import Settings
 from kernelproof.records.survey import Survey
 
 MODELS: dict[str, type[Record]] = {
@@ -20,6 +22,8 @@ MODELS: dict[str, type[Record]] = {
     "integration.schema.json": Integration,
     "serving.schema.json": Serving,
     "survey.schema.json": Survey,
+    "handback.schema.json": Handback,
+    "kernelproof.schema.json": Settings,
 }
 
 

@@ -55,8 +55,8 @@ def _of_entry(e: Evidence) -> Iterator[tuple[str, str]]:
 def findings_of(found: Audit) -> list[Finding]:
     """The worst first. Records are interpreted only where no link is broken, since they may be made up."""
     broken = {link.label for link in found.links if link.status == "broken"}
-    sound = [e for e in found.evidence if e.entry.label not in broken]
-    of_entries = [Finding(kind, (e.entry.label,), text) for e in sound for kind, text in _of_entry(e)]
+    sound = [e for e in found.evidence if e.label not in broken]
+    of_entries = [Finding(kind, (e.label,), text) for e in sound for kind, text in _of_entry(e)]
     return sorted([*_of_links(found.links), *of_entries], key=lambda finding: finding.kind not in FATAL)
 
 
@@ -73,6 +73,8 @@ def verdict_of(found: Audit) -> tuple[str, str]:
     """A word and a sentence. An audit can know that an archive agrees with itself, and not that it is true."""
     if not found.holds:
         return "BROKEN", "the evidence does not support these figures."
+    if not found.claims:
+        return "EMPTY", "nothing is published here yet. `kernelproof publish RUN.json` adds the first entry."
     if found.disputes:
         return "CONTRADICTED", "nothing is broken, but a stored rerun disputes a result."
     if lacking := sum(link.status == "no evidence" for link in found.links):

@@ -11,6 +11,7 @@ from kernelproof.archive.audit import claim_of
 from kernelproof.archive.evidence import Evidence
 from kernelproof.archive.layout import Entry, require_inside
 from kernelproof.archive.pages import Page
+from kernelproof.archive.teams import named_team
 from kernelproof.errors import InputError
 from kernelproof.records.files import read_bytes, read_text
 from kernelproof.report.chart import chart
@@ -86,6 +87,9 @@ def _has(root: Path, path: Path, mark: str) -> bool:
 
 
 def pages(root: Path, evidence: Sequence[Evidence]) -> list[Page]:
+    if not evidence:
+        return []
+
     @functools.cache
     def views() -> list[EntryView]:
         return views_of(list(map(claim_of, evidence)))
@@ -97,9 +101,9 @@ def pages(root: Path, evidence: Sequence[Evidence]) -> list[Page]:
         def figures() -> str:
             return board_figures(next(view for view in views() if view.claim.evidence is e), e)
 
-        return _readme(at(e.entry.readme), e.entry, e.entry.label, figures, functools.partial(subjects_in_entry, e))
+        return _readme(at(e.entry.readme), e.entry, e.label, figures, functools.partial(subjects_in_entry, e))
 
-    top, team = root / "README.md", min(evidence, key=lambda e: bool(e.entry.place)).result.team
+    top, team = root / "README.md", named_team(root) or min(evidence, key=lambda e: bool(e.entry.place)).result.team
     subjects = functools.partial(subjects_in_tables, evidence)
     return [
         *map(entry_readme, evidence),

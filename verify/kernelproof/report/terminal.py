@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelproof.archive.audit import Audit
 from kernelproof.archive.links import Link
+from kernelproof.archive.teams import DEFAULT_TEAM
 from kernelproof.report.tables import Table, counted
 from kernelproof.report.view import NO_PEER, EntryView
 
@@ -13,9 +14,13 @@ CAUTIOUS_NOTE = "* Cautious: less than was measured, because the baseline ran sl
 
 
 def archive_line(where: str, found: Audit) -> str:
+    if not found.claims:
+        return f"Archive: {where} (no entries)"
+    teams = {e.result.team for e in found.evidence}
+    credit = f" by {min(teams)}" if len(teams) == 1 and DEFAULT_TEAM not in teams else ""  # several are in the rows
     formats = sorted({e.result.format_version for e in found.evidence})
     layout = f"format {' and '.join(map(str, formats))}" if formats else "as the challenge's teams published them"
-    return f"Archive: {where} ({counted(len(found.claims), 'entry', 'entries')}, {layout})"
+    return f"Archive: {where} ({counted(len(found.claims), 'entry', 'entries')}{credit}, {layout})"
 
 
 def entry_table(views: Sequence[EntryView], with_teams: bool) -> Table:
