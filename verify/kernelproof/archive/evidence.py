@@ -5,7 +5,6 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from kernelproof.archive.boards import BoardComparison, BoardShelf
 from kernelproof.archive.layout import Entry, Kind, entries, entry_label, index_file
@@ -13,7 +12,7 @@ from kernelproof.archive.links import first_of
 from kernelproof.errors import InputError
 from kernelproof.plugin.registry import shipped_board
 from kernelproof.records.board import BoardRecord
-from kernelproof.records.files import read_bytes, read_json, read_record, validate
+from kernelproof.records.files import read_bytes, read_record
 from kernelproof.records.index import EMPTY_INDEX, Index
 from kernelproof.records.integration import Integration
 from kernelproof.records.result import Result
@@ -28,14 +27,13 @@ from kernelproof.solution.packed import SUFFIXES, unpack
 from kernelproof.solution.sources import Solution, read_solution
 
 
-def run_in(document: dict[str, Any], path: Path) -> Stored[Run]:
-    stored = Stored(path, document, validate(Run, document, path))
-    protocol_of(stored.record.protocol, path)
+def of_known_protocol(stored: Stored[Run]) -> Stored[Run]:
+    protocol_of(stored.record.protocol, stored.path)
     return stored
 
 
 def read_run(path: Path) -> Stored[Run]:
-    return run_in(read_json(path), path)
+    return of_known_protocol(read_stored(Run, path))
 
 
 def _read_index(root: Path, board: str) -> Index:

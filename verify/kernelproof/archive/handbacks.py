@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelproof.archive.attestations import attestation_files, statement
-from kernelproof.archive.evidence import Evidence, read_run, run_in
+from kernelproof.archive.evidence import Evidence, of_known_protocol, read_run
 from kernelproof.archive.links import first_of
 from kernelproof.archive.outputs import write_file
 from kernelproof.archive.pages import Archive
@@ -24,6 +24,8 @@ from kernelproof.records.files import (
     validate,
 )
 from kernelproof.records.handback import Attestation, Handback, SignedRerun
+from kernelproof.records.run import Run
+from kernelproof.records.stored import Stored
 from kernelproof.rules.reruns import Reproduction
 
 
@@ -72,7 +74,8 @@ class Receipt:
 def _files_of(
     rerun: SignedRerun, where: Path, root: Path, evidence: Sequence[Evidence], key: str
 ) -> tuple[Changes, list[tuple[str, Reproduction]]]:
-    new = arrival(run_in(rerun.run, where), root, is_rerun=True)
+    run = of_known_protocol(Stored(where, rerun.run, validate(Run, rerun.run, where)))
+    new = arrival(run, root, is_rerun=True)
     places = rerun_places(new, where, evidence)
     signatures = {own.statement.encode(): own.signature for own in rerun.attestations}
     attested: Changes = {}
