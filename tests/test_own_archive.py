@@ -130,6 +130,18 @@ def test_init_leaves_a_folder_with_results_of_another_kind_alone(empty):
     assert [path.name for path in empty.iterdir()] == ["results"]
 
 
+def test_init_leaves_somebody_elses_checksums_alone(empty):
+    (empty / "SHA256SUMS").write_text(listed := f"{'0' * 64}  weights.bin\n")
+    kernelproof("init", empty, "--team", TEAM).assert_one_line(2, "SHA256SUMS")
+    assert (empty / "SHA256SUMS").read_text() == listed
+
+
+def test_in_a_new_archive_verify_does_not_turn_to_the_installed_one(empty, monkeypatch):
+    monkeypatch.chdir(empty)
+    succeeds("init", ".", "--team", TEAM)
+    assert succeeds("verify").out.startswith("Archive: ./ (no entries)")
+
+
 def test_a_teams_name_stays_text_in_its_readme(empty):
     succeeds("init", empty, "--team", "[a](b)\n<i>")
     assert (empty / "README.md").read_text().startswith("# &#91;a&#93;(b) &#60;i&#62;\n")

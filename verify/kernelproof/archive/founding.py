@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelproof.archive.layout import SETTINGS, entries, require_inside, result_folders
+from kernelproof.archive.layout import CHECKSUMS, SETTINGS, entries, has_our_layout, require_inside, result_folders
 from kernelproof.archive.pages import Archive
 from kernelproof.archive.teams import named_team, require_distinct
 from kernelproof.archive.update import changing
@@ -33,11 +33,12 @@ def found_archive(archive: Archive, team: str, files: Mapping[str, StartingFile]
     """Returns the names of the files that it wrote or added to."""
     if (root := archive.root).exists() and not root.is_dir():
         raise InputError(f"{root}: is not a folder")
+    others = [*result_folders(root), *(entry.run.parent for entry in entries(root)), *root.glob(CHECKSUMS)]
+    if others and not has_our_layout(root):
+        raise InputError(f"{others[0]}: was not written by kernelproof; give a folder without it")
     root.mkdir(parents=True, exist_ok=True)
     settings = to_json(Settings(format_version=FORMAT_VERSION, team=team).model_dump(mode="json"))
     with changing(archive) as (evidence, changes):
-        if not evidence and (taken := [*result_folders(root), *(entry.run.parent for entry in entries(root))]):
-            raise InputError(f"{taken[0]}: was not published by kernelproof; give a folder without it")
         if (named := named_team(root)) not in (None, team):
             raise InputError(f'{root}: is the archive of "{named}"; to rename it, edit {SETTINGS} and run `renew`')
         require_distinct(team, (e.result.team for e in evidence))

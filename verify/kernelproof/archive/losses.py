@@ -55,7 +55,7 @@ def _losses(commit: Commit, names: Sequence[str], evidence: Sequence[Evidence]) 
 
 def with_losses_since(found: Audit, root: Path, ref: str) -> Audit:
     """The audit with one more link."""
-    if found.claims and not found.evidence:
+    if not (found.evidence or found.is_empty):
         raise InputError(f"{root}: has no runs, so --since does not apply")
     commit = Commit.read(root, ref)
     names = [name for name in commit.files if _is_evidence(root, name)]

@@ -115,7 +115,7 @@ def renew(archive: Archive) -> Renewal:
             found = audit_ours(archive, None, with_history=True)  # `audit` would wait for this very write
         else:
             found = audit(archive, with_history=True)
-        if found.claims and not found.evidence:
+        if not (found.evidence or found.is_empty):
             raise InputError(f"{archive.root}: has no runs, so it has no figures to renew")
         for name, fault in found.unblessed.items():
             if not _may_be_edited(name):

@@ -91,11 +91,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return unique
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(read_bytes(path), path)
-
-
-def parse_json(content: bytes, path: Path) -> dict[str, Any]:
+def _json_value(content: bytes, path: Path) -> Any:
     try:
         document = json.loads(content, object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
     except ValueError as error:
@@ -103,7 +99,19 @@ def parse_json(content: bytes, path: Path) -> dict[str, Any]:
     except RecursionError:
         raise nested_too_deeply(path) from None
     require_within_limits(document, path)
-    if not isinstance(document, dict):
+    return document
+
+
+def read_json_value(path: Path) -> Any:
+    return _json_value(read_bytes(path), path)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_bytes(path), path)
+
+
+def parse_json(content: bytes, path: Path) -> dict[str, Any]:
+    if not isinstance(document := _json_value(content, path), dict):
         raise InputError(f"{path}: expected a JSON object, found a {type(document).__name__}")
     return document
 

@@ -61,6 +61,8 @@ def findings_of(found: Audit) -> list[Finding]:
 
 
 def _signatures(found: Audit) -> str:
+    if not found.evidence:
+        return "Nothing shows that its records came from the challenge's judge."
     signers = {name for claim in found.claims for keys in claim.signers.values() for names in keys for name in names}
     if signers:
         return f"Self-judged, with runs signed by {', '.join(sorted(signers))}."
@@ -73,7 +75,7 @@ def verdict_of(found: Audit) -> tuple[str, str]:
     """A word and a sentence. An audit can know that an archive agrees with itself, and not that it is true."""
     if not found.holds:
         return "BROKEN", "the evidence does not support these figures."
-    if not found.claims:
+    if found.is_empty:
         return "EMPTY", "nothing is published here yet. `kernelproof publish RUN.json` adds the first entry."
     if found.disputes:
         return "CONTRADICTED", "nothing is broken, but a stored rerun disputes a result."

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from kernelproof.archive.audit import Audit
 from kernelproof.archive.links import Link
 from kernelproof.archive.teams import DEFAULT_TEAM
+from kernelproof.report.claims import claims_table
 from kernelproof.report.tables import Table, counted
 from kernelproof.report.view import NO_PEER, EntryView
 
@@ -14,7 +15,7 @@ CAUTIOUS_NOTE = "* Cautious: less than was measured, because the baseline ran sl
 
 
 def archive_line(where: str, found: Audit) -> str:
-    if not found.claims:
+    if found.is_empty:
         return f"Archive: {where} (no entries)"
     teams = {e.result.team for e in found.evidence}
     credit = f" by {min(teams)}" if len(teams) == 1 and DEFAULT_TEAM not in teams else ""  # several are in the rows
@@ -24,6 +25,8 @@ def archive_line(where: str, found: Audit) -> str:
 
 
 def entry_table(views: Sequence[EntryView], with_teams: bool) -> Table:
+    if claims := claims_table(views):
+        return claims
     rows = [
         [
             view.label if with_teams or not view.claim.place else f"{view.claim.board} ({view.claim.track.name})",

@@ -8,10 +8,18 @@ import torch
 from muse_kernels.api.attention import HEAD_DIMS
 from muse_kernels.api.checks import BF16, E4M3
 from muse_kernels.api.serving.attention import ordinary_attention
-from muse_kernels.servers.sglang.fa3_backend import SCATTERED_CACHE, Step, backend_obstacle, batch_obstacle, cache_of
+from muse_kernels.servers.sglang.fa3_backend import (
+    BACKEND,
+    BACKEND_CODE,
+    SCATTERED_CACHE,
+    backend_obstacle,
+    batch_obstacle,
+    cache_of,
+)
 from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
-from muse_kernels.servers.sglang.served import report
+from muse_kernels.servers.sglang.served import Obstacle, obstacle_among, report
 
+ORDINARY = f"causal attention with heads of a size in {HEAD_DIMS}"
 PLAIN_POOLS = ("MHATokenToKVPool", "SWAKVPool")  # the others do more than write a row when they store
 
 
@@ -21,11 +29,13 @@ def _is_ordinary(layer: Any) -> bool:
     return is_causal and not has_extras and layer.head_dim == layer.v_head_dim and layer.head_dim in HEAD_DIMS
 
 
-def adopt(model: torch.nn.Module) -> str | None:
-    layers, step = list(filter(_is_ordinary, modules_named(model, "RadixAttention"))), Step()
+def adopt(model: torch.nn.Module) -> Obstacle:
+    layers = modules_named(model, "RadixAttention")
     for layer in layers:
-        keep_in(layer, step)
-    return None if layers else f"the model has no causal attention with heads of a size in {HEAD_DIMS}"
+        keep_in(layer, _is_ordinary(layer))
+    if not any(map(ours_in, layers)):
+        return f"the model has no {ORDINARY}"
+    return obstacle_among([None if ours_in(layer) else f"they have no {ORDINARY}" for layer in layers])
 
 
 def _call_obstacle(backend: Any, tensors: list[torch.Tensor], options: dict[str, Any]) -> str | None:
@@ -48,13 +58,13 @@ def forward(
     save_kv_cache: bool = True,
     **options: Any,
 ) -> Any:
-    step, mode, cache = ours_in(layer), forward_batch.forward_mode, None
+    is_adopted, mode, cache = ours_in(layer), forward_batch.forward_mode, None
     # A model's RoPE may have stored them already.
     new = (k, v) if save_kv_cache and k is not None and v is not None else None
-    if step and len(q) and (mode.is_decode() or mode.is_target_verify()):
+    if is_adopted and len(q) and (mode.is_decode() or mode.is_target_verify()):
         obstacle = backend_obstacle(backend, (E4M3, BF16)) or _call_obstacle(backend, [q, *(new or ())], options)
         if not (obstacle := obstacle or batch_obstacle(backend, forward_batch, len(q))):
-            cache = cache_of(backend, layer, forward_batch, step, unit_scale=None)
+            cache = cache_of(backend, layer, forward_batch, unit_scale=None)
         report("gqa", None if cache else obstacle or SCATTERED_CACHE)
     if not cache:
         return original(backend, q, k, v, layer, forward_batch, save_kv_cache=save_kv_cache, **options)
@@ -72,5 +82,5 @@ def forward(
     return out if destination is None else destination.view_as(out).copy_(out)
 
 
-BACKEND = "layers.attention.flashattention_backend.FlashAttentionBackend"
 HOOKS = {f"{BACKEND}.forward_decode": forward, f"{BACKEND}.forward_extend": forward}
+RELIES_ON = BACKEND_CODE
