@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelproof.archive.boards import BoardComparison, BoardShelf
-from kernelproof.archive.layout import Entry, Kind, entries, index_file
+from kernelproof.archive.layout import Entry, Kind, entries, entry_label, index_file
 from kernelproof.archive.links import first_of
 from kernelproof.errors import InputError
 from kernelproof.plugin.registry import shipped_board
@@ -27,10 +27,13 @@ from kernelproof.solution.packed import SUFFIXES, unpack
 from kernelproof.solution.sources import Solution, read_solution
 
 
-def read_run(path: Path) -> Stored[Run]:
-    stored = read_stored(Run, path)
-    protocol_of(stored.record.protocol, path)
+def of_known_protocol(stored: Stored[Run]) -> Stored[Run]:
+    protocol_of(stored.record.protocol, stored.path)
     return stored
+
+
+def read_run(path: Path) -> Stored[Run]:
+    return of_known_protocol(read_stored(Run, path))
 
 
 def _read_index(root: Path, board: str) -> Index:
@@ -94,6 +97,10 @@ class Evidence:
         )
 
     @property
+    def label(self) -> str:
+        return entry_label(self.entry.board, self.entry.place, self.result.team)
+
+    @property
     def board(self) -> BoardRecord:
         return self.stored_board.record
 
@@ -122,7 +129,7 @@ class Evidence:
             found, other = against.differences, "the shipped board of that name"
         else:
             first = min((e for e in self.neighbours if e.track == self.track), key=lambda e: e.run.finished_at)
-            found, other = list(differences(self.board, first.board, self.run)), f"that of {first.entry.label}"
+            found, other = list(differences(self.board, first.board, self.run)), f"that of {first.label}"
         return f"differs from {other}: it {first_of(found)}" if found else None
 
     def solution_of(self, digest: str) -> Solution | None:

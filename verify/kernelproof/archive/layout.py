@@ -15,7 +15,7 @@ from kernelproof.records.survey import SURVEY
 from kernelproof.solution.packed import SUFFIXES
 from kernelproof.solution.sources import LONE_FILE
 
-CHECKSUMS, RESULT = "SHA256SUMS", "RESULT.json"
+CHECKSUMS, RESULT, SETTINGS = "SHA256SUMS", "RESULT.json", "kernelproof.json"
 COVERED_FOLDERS = ("boards", "results")
 ENTRIES, STORED_BOARDS, INDEX = "entries", "boards", "index.json"  # the last two in `results/<board>`
 OWN_FILES = ("RESULT.json", LONE_FILE, "solution", "run.json", "reruns", "earlier")  # any of them shows an entry
@@ -33,8 +33,9 @@ def place_of(track: str, team: str) -> str:
     return f"{track}/{'-'.join(['-'.join(words)[:40] or 'team', sha256(ascii(team).encode())[:8]])}"
 
 
-def entry_label(board: str, place: str | None) -> str:
-    return f"{board} ({place})" if place else board
+def entry_label(board: str, place: str | None, team: str | None) -> str:
+    """With the team's name, which its folder's need not be."""
+    return f"{board} ({place.partition('/')[0]}/{team})" if place else board
 
 
 def record_name(finished_at: str, digest: str) -> str:
@@ -52,10 +53,6 @@ class Entry:
 
     def _within(self, top: str) -> Path:
         return self.root.joinpath(top, self.board, *((ENTRIES, self.place) if self.place else ()))
-
-    @property
-    def label(self) -> str:
-        return entry_label(self.board, self.place)
 
     @property
     def result(self) -> Path:
@@ -147,7 +144,9 @@ def require_inside(root: Path, path: Path) -> Path:
 
 
 def covered_files(root: Path) -> Iterator[Path]:
-    """Every file under the folders that the checksums cover. Only a link or a special file can lead outside."""
+    """The settings and all under the folders that the checksums cover. Only a link or special file can lead outside."""
+    if require_inside(root, root / SETTINGS).is_file():
+        yield root / SETTINGS
     pending = [require_inside(root, root / folder) for folder in COVERED_FOLDERS if (root / folder).is_dir()]
     while pending:
         with os.scandir(folder := pending.pop()) as children:
@@ -172,6 +171,8 @@ def _mentions(path: Path, *patterns: str) -> bool:
 
 def has_our_layout(root: Path) -> bool:
     """Any one trace of it is enough, so that removing the others does not get an archive a laxer audit."""
+    if _mentions(root / SETTINGS, '"format_version"', '"team"'):
+        return True
     for entry in entries(root):
         if any(os.path.lexists(entry.judged(form)) for form in SUFFIXES):
             return True

@@ -91,9 +91,9 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return unique
 
 
-def read_json_value(path: Path) -> Any:
+def _json_value(content: bytes, path: Path) -> Any:
     try:
-        document = json.loads(read_bytes(path), object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
+        document = json.loads(content, object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from None
     except RecursionError:
@@ -102,8 +102,16 @@ def read_json_value(path: Path) -> Any:
     return document
 
 
+def read_json_value(path: Path) -> Any:
+    return _json_value(read_bytes(path), path)
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    if not isinstance(document := read_json_value(path), dict):
+    return parse_json(read_bytes(path), path)
+
+
+def parse_json(content: bytes, path: Path) -> dict[str, Any]:
+    if not isinstance(document := _json_value(content, path), dict):
         raise InputError(f"{path}: expected a JSON object, found a {type(document).__name__}")
     return document
 

@@ -185,7 +185,9 @@ def check_entry(root: Path, entry: ForeignEntry) -> tuple[list[Link], Basis]:
         is_board_known=shipped_board(entry.board) is not None,
         unproven_source=stand_in.path.relative_to(root).as_posix() if stand_in else None,
     )
-    return [dataclasses.replace(link, entry=entry.place) for link in _entry_links(entry, rescoring)], basis
+    return [
+        dataclasses.replace(link, entry=entry.place, team=entry.team) for link in _entry_links(entry, rescoring)
+    ], basis
 
 
 def _file_name(root: Path, result: OfficialResult) -> str:
