@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -84,7 +85,7 @@ def test_a_plugins_run_is_published_beside_the_others_and_audited_without_torch(
     assert result["speedup"] == 1.5 and result["score_us"] == {"my_rows": 400, "top_k": 200}[name]
     assert "the board has no official one" in (archive / "boards" / name / "README.md").read_text()
     audit = "import sys; sys.modules['torch'] = None; from kernelproof.cli.app import main; main()"
-    assert f"{name} 1.500x" in run_python("-c", audit, "verify", archive, "--strict")
+    assert re.search(f"{name} +1.50x", run_python("-c", audit, "verify", archive, "--strict"))
     assert kernelproof("report", archive, "--out", tmp_path / "page.html").status == 0
 
 

@@ -58,6 +58,11 @@ def nested_too_deeply(path: Path) -> InputError:
     return InputError(f"{path}: nested more than the limit of {MAX_NESTING} levels")
 
 
+def _telling_items(items: list[Any]) -> list[Any]:
+    """Most of a record is lists of samples, of which only the extremes can pass a limit."""
+    return [min(items), max(items)] if set(map(type, items)) == {int} else items
+
+
 def require_within_limits(document: object, path: Path) -> None:
     """Of what a JSON or TOML parser returns."""
     level, values, containers = [document], 0, 0
@@ -71,7 +76,7 @@ def require_within_limits(document: object, path: Path) -> None:
                 if not item.isascii() and SURROGATE.search(item):
                     raise InputError(f"{path}: has a string with half of a surrogate pair, which is not text")
             elif isinstance(item, (dict, list)):
-                below += [*item, *item.values()] if isinstance(item, dict) else item
+                below += [*item, *item.values()] if isinstance(item, dict) else _telling_items(item)
                 values, containers = values + len(item), containers + 1
         if values > MAX_VALUES:
             raise InputError(f"{path}: has more than the limit of {MAX_VALUES:,} values")

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from kernelproof.records.base import Failure
-from kernelproof.records.files import content_digest
 from kernelproof.records.result import ChallengeResult
 from kernelproof.records.run import Run
 from kernelproof.records.tracks import CPU, H200, Track
@@ -82,9 +81,8 @@ def _other_setting(published: Run | None, rerun: Run) -> Iterator[str]:
     yield from (f"it used {name} {now[name]}, not {old}" for name, old in before.items() if now.get(name, old) != old)
 
 
-def scored_cases(run: Run) -> str:
-    """A digest of them. Scores compare only where it is the same."""
-    return content_digest({benchmark.name: identity_of(benchmark) for benchmark in run.benchmarks})
+def _scored_cases(run: Run) -> dict[str, dict[str, Any]]:
+    return {benchmark.name: identity_of(benchmark) for benchmark in run.benchmarks}
 
 
 def _is_inexcusable(failure: Failure) -> bool:
@@ -100,7 +98,7 @@ def _why_not_comparable(published: Run | None, rerun: Run) -> str | None:
         return f"{'; '.join(reasons)}, and did not finish: {failure}" if is_excused else None
     reasons += [] if rerun.baseline else [(rerun.notice or "it had no baseline").rstrip(".")]
     reasons += ["it had no hidden cases or probes"] if published and published.hidden and not rerun.hidden else []
-    if published and rerun.benchmarks and scored_cases(rerun) != scored_cases(published):
+    if published and rerun.benchmarks and _scored_cases(rerun) != _scored_cases(published):
         reasons.append("its board had other scored cases")
     reasons += disturbances(rerun)
     at = f" at {rerun.summary.speedup:.3f}x" if rerun.summary.speedup else ""
