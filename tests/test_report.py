@@ -8,6 +8,7 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 
+from kernelproof.report.web_page import statement_html
 from support.archives import MOE, REPOSITORY, edited, judge_output, kernelproof
 
 PHONE, LAPTOP = (390, 740), (1280, 720)
@@ -136,3 +137,8 @@ def test_another_teams_archive_is_shown_as_incomplete(browser, outside_data, tmp
 def test_the_page_overwrites_no_record_and_breaks_no_checksum(archive):
     kernelproof("report", archive, "--out", archive / "SHA256SUMS").assert_one_line(2, "ends in .html")
     kernelproof("report", archive, "--out", archive / "boards" / "page.html").assert_one_line(2, "checksums")
+
+
+def test_a_strangers_statement_has_code_but_no_html_or_links():
+    shown = statement_html("Take `x`. <img src=x> [a](http://localhost) ![b](c)")
+    assert shown == "<p>Take <code>x</code>. &lt;img src=x&gt; [a](http://localhost) ![b](c)</p>\n"

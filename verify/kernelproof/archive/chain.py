@@ -185,7 +185,7 @@ def entry_chain(e: Evidence, pages: Sequence[Page]) -> Iterator[Link]:
     yield _board(e)
     hidden = ", from before there were hidden ones" if predates_hidden_cases(e.run) else ""
     yield _link(e, "cases", _cases(e), f"all present, all passed, none below its floor{hidden}")
-    yield _link(e, "score", _score(e), "it follows from the raw samples")
+    yield _link(e, "score", _score(e), f"{e.result.speedup:.3f}x, as measured, follows from the raw samples")
     yield _link(
         e, "readme", figure_faults(page for page in pages if page.entry == e.entry), "its figures are the record's"
     )

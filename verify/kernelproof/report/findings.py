@@ -9,6 +9,7 @@ from kernelproof.archive.evidence import Evidence
 from kernelproof.archive.links import Link
 from kernelproof.report.tables import counted
 from kernelproof.rules.integration import describe_loop
+from kernelproof.rules.protocols.table import PROTOCOLS
 from kernelproof.rules.reruns import compare_with_record
 from kernelproof.rules.serving import describe_serving
 
@@ -22,17 +23,14 @@ class Finding:
     text: str
 
     def __str__(self) -> str:
-        about = self.labels[0] if len(self.labels) == 1 else counted(len(self.labels), "entry", "entries")
+        is_named = len(self.labels) == 1 or self.kind in FATAL
+        about = ", ".join(self.labels) if is_named else counted(len(self.labels), "entry", "entries")
         return f"{self.kind}: {about}: {self.text}"
 
 
-def _of_links(links: Sequence[Link]) -> Iterator[Finding]:
-    """Links that say the same of several entries are one finding."""
-    for status, kind in (("broken", "BROKEN"), ("no evidence", "No evidence")):
-        labels: dict[str, list[str]] = {}
-        for link in (link for link in links if link.status == status):
-            labels.setdefault(f"{link.link}: {link.detail}", []).append(link.label)
-        yield from (Finding(kind, tuple(about), text) for text, about in labels.items())
+def _of_links(links: Sequence[Link]) -> Iterator[tuple[str, str, str]]:
+    kinds = {"broken": "BROKEN", "no evidence": "No evidence"}
+    return ((kinds[link.status], f"{link.link}: {link.detail}", link.label) for link in links if link.status in kinds)
 
 
 def _of_entry(e: Evidence) -> Iterator[tuple[str, str]]:
@@ -48,6 +46,8 @@ def _of_entry(e: Evidence) -> Iterator[tuple[str, str]]:
     for serving in (own.record for own in e.servings):
         if serving.ast_digest == e.result.ast_digest and not serving.summary.passed:
             yield "Failed audit", f"its server {describe_serving(serving)}"
+    if (protocol := e.run.protocol).version < max(own.version for own in PROTOCOLS if own.name == protocol.name):
+        yield "Old protocol", f"timed by {protocol.name} version {protocol.version}, so a new rerun checks only outputs"
     if e.other_board:
         yield "Other board", f"its board {e.other_board}"
 
@@ -56,8 +56,12 @@ def findings_of(found: Audit) -> list[Finding]:
     """The worst first. Records are interpreted only where no link is broken, since they may be made up."""
     broken = {link.label for link in found.links if link.status == "broken"}
     sound = [e for e in found.evidence if e.label not in broken]
-    of_entries = [Finding(kind, (e.label,), text) for e in sound for kind, text in _of_entry(e)]
-    return sorted([*_of_links(found.links), *of_entries], key=lambda finding: finding.kind not in FATAL)
+    of_entries = ((kind, text, e.label) for e in sound for kind, text in _of_entry(e))
+    labels: dict[tuple[str, str], list[str]] = {}  # what is said alike of several entries is one finding
+    for kind, text, label in (*_of_links(found.links), *of_entries):
+        labels.setdefault((kind, text), []).append(label)
+    findings = (Finding(kind, tuple(dict.fromkeys(about)), text) for (kind, text), about in labels.items())
+    return sorted(findings, key=lambda finding: finding.kind not in FATAL)
 
 
 def _signatures(found: Audit) -> str:

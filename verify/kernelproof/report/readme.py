@@ -50,18 +50,31 @@ def challenge_table(views: Sequence[EntryView], page: Path) -> str:
             f"**{view.lead.ratio:.2f}x**",
             *(f"{speedup:.2f}x" for _, speedup in view.rivals),
             as_markdown(str(view.peer or NO_PEER)),
-            f"{_status(view)}; reruns: {as_markdown(view.reruns)}",
+            as_markdown(view.reruns),
+            _status(view),
         ]
         for view in own
     ]
-    header = ["Board", "Ours", *(rival.name for rival in rivals()), "Ours over a newer peer", "Status"]
+    header = [
+        "Board",
+        "Ours",
+        *(rival.name for rival in rivals()),
+        "Ours over a further rival",
+        "Reruns that agree",
+        "Status",
+    ]
     over = as_markdown(" or ".join(dict.fromkeys(view.lead.over for view in own)))
-    caption = f"Speedups over {over} on an H200. Ours are self-judged, and leave out any gain from a slow baseline."
+    caption = f"Speedups over {over} on an H200. Ours are self-judged. The next two are other teams' official scores."
     return f"{markdown_table(Table(header, rows), text_columns=len(header))}\n\n{caption}"
 
 
 def _results_table(views: Sequence[EntryView], page: Path, with_teams: bool) -> str:
-    header = ["Board", *["Rank", "Team"] * with_teams, "Over the strongest peer", "Over the baseline (95% interval)"]
+    header = [
+        "Board",
+        *["Rank", "Team"] * with_teams,
+        "Over the strongest peer, or else the baseline",
+        "Over the baseline (95% interval)",
+    ]
     rows = [
         [
             _link(view, view.claim.board, page),
@@ -110,7 +123,7 @@ def _entry_sentences(view: EntryView, e: Evidence) -> Iterator[str | None]:
     yield result.baseline_note and f"A note on the baseline: {as_markdown(result.baseline_note)}"
     if result.share_of_floor:
         yield f"The score is {result.score_us:.1f} us, at {percent(result.share_of_floor)} of the hardware's limit."
-    if run.summary.time_saved is not None:
+    if run.summary.time_saved:
         yield f"It saves {run.summary.time_saved:.1%} of the baseline's time."
     if search and search.runs == 1:
         yield "This was the code's first full run."

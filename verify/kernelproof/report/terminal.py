@@ -11,7 +11,9 @@ from kernelproof.report.tables import Table, counted
 from kernelproof.report.view import NO_PEER, EntryView
 
 WIDTH = 120
-CAUTIOUS_NOTE = "* Cautious: less than was measured, because the baseline ran slower here than its official total."
+CAUTIOUS_NOTE = (
+    "* Cautious: less than was measured, as the baseline ran slower here than officially. Reruns compare as measured."
+)
 
 
 def archive_line(where: str, found: Audit) -> str:
@@ -38,7 +40,7 @@ def entry_table(views: Sequence[EntryView], with_teams: bool) -> Table:
         ]
         for view in views
     ]
-    return Table(["Entry", "Speedup", "Over", "Strongest peer", "Reruns", "Status"], rows)
+    return Table(["Entry", "Speedup", "Over", "Over the strongest peer", "Reruns", "Status"], rows)
 
 
 def _wrapped(text: str, indent: str, first_indent: str | None = None) -> list[str]:

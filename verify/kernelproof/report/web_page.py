@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from markdown_it import MarkdownIt
 
 from kernelproof.archive.audit import Audit
 from kernelproof.archive.disputes import disputes_of
@@ -70,7 +71,12 @@ def tolerance_table(e: Evidence) -> Table:
         bounds = dict.fromkeys(f"{pick(check.bound for check in named):.3g}" for pick in (min, max))
         closest = max(named, key=lambda check: (check.error or 0) / (check.bound or 1))
         rows.append([name, " to ".join(bounds), "-" if closest.error is None else f"{closest.error:.3g}"])
-    return Table(["Check", "Bound", "Closest error"], rows)
+    return Table(["Check", "Bound", "Worst error"], rows)
+
+
+def statement_html(statement: str) -> str:
+    """Paragraphs, lists and code. Any other markup stays text, since a board may be a stranger's."""
+    return MarkdownIt("zero").enable(["backticks", "code", "fence", "list"]).render(statement)
 
 
 def machine_facts(run: Run) -> Iterator[tuple[str, object]]:
@@ -101,6 +107,7 @@ def web_page(found: Audit) -> bytes:
         no_peer=NO_PEER,
         case_view=CaseView.of,
         disputes_of=disputes_of,
+        statement_html=statement_html,
         machine_facts=machine_facts,
         tolerance_table=tolerance_table,
     )

@@ -41,10 +41,12 @@ def verdict_line(run: Run) -> str:
     if summary.speedup and summary.speedup_ci:
         low, high = summary.speedup_ci
         saved = "" if summary.time_saved is None else f", {summary.time_saved:.1%} of the time saved"
+        saved = f", {1 / summary.speedup - 1:.0%} slower than the baseline" if summary.speedup < 1 else saved
         score = f"score {summary.score_us:.1f} us{saved}"
         figures = f"{summary.speedup:.3f}x (95% interval {low:.3f} to {high:.3f})"
         if inconclusive(run):
             return f"PASSED, but its time is inconclusive: {figures}"
         return f"PASSED{', but disturbed' if any(disturbances(run)) else ''}: {figures}, {score}"
     count = len(run.checked)
-    return f"PASSED: {count} cases; a {run.mode} run with no score"
+    others = ", which leaves the other cases unchecked" if run.mode in ("quick", "partial") else ""
+    return f"PASSED: {count} cases; a {run.mode} run with no score{others}"
