@@ -9,7 +9,7 @@ from kernelproof.archive.evidence import Evidence
 from kernelproof.archive.links import Link
 from kernelproof.report.tables import counted
 from kernelproof.rules.integration import describe_loop
-from kernelproof.rules.protocols.table import PROTOCOLS
+from kernelproof.rules.protocols.table import is_superseded
 from kernelproof.rules.reruns import compare_with_record
 from kernelproof.rules.serving import describe_serving
 
@@ -46,8 +46,8 @@ def _of_entry(e: Evidence) -> Iterator[tuple[str, str]]:
     for serving in (own.record for own in e.servings):
         if serving.ast_digest == e.result.ast_digest and not serving.summary.passed:
             yield "Failed audit", f"its server {describe_serving(serving)}"
-    if (protocol := e.run.protocol).version < max(own.version for own in PROTOCOLS if own.name == protocol.name):
-        yield "Old protocol", f"timed by {protocol.name} version {protocol.version}, so a new rerun checks only outputs"
+    if is_superseded(e.run.protocol):
+        yield "Old protocol (^)", "a new rerun checks the outputs, but its time is not comparable"
     if e.other_board:
         yield "Other board", f"its board {e.other_board}"
 

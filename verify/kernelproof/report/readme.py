@@ -59,12 +59,15 @@ def challenge_table(views: Sequence[EntryView], page: Path) -> str:
         "Board",
         "Ours",
         *(rival.name for rival in rivals()),
-        "Ours over a further rival",
+        "Ours over a newer rival, where it runs",
         "Reruns that agree",
         "Status",
     ]
     over = as_markdown(" or ".join(dict.fromkeys(view.lead.over for view in own)))
-    caption = f"Speedups over {over} on an H200. Ours are self-judged. The next two are other teams' official scores."
+    caption = (
+        f"Speedups over {over} on an H200. First place and the best team with public source were judged officially."
+        " Ours are self-judged, scaled down where our baseline ran slower, and only roughly comparable."
+    )
     return f"{markdown_table(Table(header, rows), text_columns=len(header))}\n\n{caption}"
 
 

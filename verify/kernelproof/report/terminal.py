@@ -32,7 +32,7 @@ def entry_table(views: Sequence[EntryView], with_teams: bool) -> Table:
     rows = [
         [
             view.label if with_teams or not view.claim.place else f"{view.claim.board} ({view.claim.track.name})",
-            f"{view.lead.ratio:5.2f}x{'*' * view.is_cautious}",
+            f"{view.lead.ratio:5.2f}x{view.marks}",
             view.lead.over,
             str(view.peer or NO_PEER),
             view.reruns,

@@ -16,6 +16,7 @@ from kernelproof.records.stored import Stored
 from kernelproof.records.tracks import H200
 from kernelproof.report.rivals import rivals
 from kernelproof.report.tables import counted, peer_lead
+from kernelproof.rules.protocols.table import is_superseded
 from kernelproof.rules.ranking import rank_label, ranks_of
 from kernelproof.rules.reruns import bears_out
 from kernelproof.rules.result import cautious_share
@@ -55,6 +56,11 @@ class EntryView:
     def is_cautious(self) -> bool:
         """The baseline was slower here than officially, and the figure that leads leaves that gain out."""
         return cautious_share(self.claim.result) < 1
+
+    @property
+    def marks(self) -> str:
+        """That follow its figure, and that a footnote or a finding explains."""
+        return "*" * self.is_cautious + "^" * bool(self.claim.run and is_superseded(self.claim.run.protocol))
 
     @property
     def lead(self) -> Lead:

@@ -22,6 +22,10 @@ def protocol_of(recorded: ProtocolId, path: Path | None = None) -> Protocol:
     )
 
 
+def is_superseded(recorded: ProtocolId) -> bool:
+    return any(own.name == recorded.name and own.version > recorded.version for own in PROTOCOLS)
+
+
 def present_protocol(board: Board) -> Protocol:
     latest = {protocol.name: protocol for protocol in PROTOCOLS}
     if board.protocol not in latest:
