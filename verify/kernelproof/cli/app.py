@@ -1,7 +1,9 @@
 """The `kernelproof` command."""
 
 import gc
+import importlib
 import io
+import os
 import pkgutil
 import signal
 import sys
@@ -72,7 +74,16 @@ def _app(arguments: Sequence[str]) -> typer.Typer:
     return app
 
 
+def _import_numpy() -> None:
+    """With one thread, since scoring has no large product and idle ones spin. Workers must not inherit that limit."""
+    if (limit := "OPENBLAS_NUM_THREADS") not in os.environ:
+        os.environ[limit] = "1"
+        importlib.import_module("numpy")
+        del os.environ[limit]
+
+
 def main() -> None:
+    _import_numpy()
     gc.set_threshold(100_000)  # syntax trees are many objects with no cycles, which the collector would walk in vain
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a worker never outlives its parent
     if isinstance(sys.stdout, io.TextIOWrapper):  # records may hold text that the terminal's encoding lacks

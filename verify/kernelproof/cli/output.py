@@ -2,11 +2,12 @@
 
 import json
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
-from kernelproof.report.tables import Table
+if TYPE_CHECKING:  # it imports NumPy, which `main` wants to do itself
+    from kernelproof.report.tables import Table
 
 
 def print_json(document: dict[str, Any]) -> None:
@@ -26,7 +27,7 @@ def print_note(line: str) -> None:
     print(as_text(line), file=sys.stderr)
 
 
-def print_table(table: Table, text_columns: int = 1) -> None:
+def print_table(table: "Table", text_columns: int = 1) -> None:
     """Never wraps or cuts a cell, so that output can be searched. Columns after the text ones align right."""
     rows = [list(map(as_text, row)) for row in (table.header, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

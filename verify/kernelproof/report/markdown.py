@@ -16,7 +16,9 @@ ACTIVE = re.compile(r"[\\`*\[\]<>|&#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=ww
 
 def as_markdown(text: str) -> str:
     """Text from a record, on one line, that shows as it is. It must not start a line."""
-    printable = "".join(character if character.isprintable() else "\ufffd" for character in " ".join(text.split()))
+    printable = " ".join(text.split())
+    if not printable.isprintable():
+        printable = "".join(character if character.isprintable() else "\ufffd" for character in printable)
     return ACTIVE.sub(lambda found: f"&#{ord(found[0])};", printable)
 
 
