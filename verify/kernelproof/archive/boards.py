@@ -12,7 +12,7 @@ from kernelproof.plugin.description import describe
 from kernelproof.plugin.registry import SHIPPED_PACKAGE, find_board, load_board, plugin_entries
 from kernelproof.records import format_2
 from kernelproof.records.board import BoardRecord
-from kernelproof.records.files import sha256, validate
+from kernelproof.records.files import text_digest, validate
 from kernelproof.records.run import Run
 from kernelproof.records.stored import Stored, read_stored
 from kernelproof.rules.board_differences import differences, leniencies
@@ -83,7 +83,7 @@ def changed_sources(board: BoardRecord) -> list[str]:
     def digest(module: str) -> str | None:
         stem = PACKAGE.parent.joinpath(*module.split("."))
         file = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
-        return sha256(file.read_bytes().replace(b"\r\n", b"\n")) if file.is_file() else None
+        return text_digest(file.read_bytes()) if file.is_file() else None
 
     def is_shipped(module: str) -> bool:
         return f"{module}.".startswith(f"{SHIPPED_PACKAGE}.") and all(map(str.isidentifier, module.split(".")))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelproof.archive.layout import CHECKSUMS, COVERED_FOLDERS, SETTINGS, covered_files
 from kernelproof.errors import InputError
-from kernelproof.records.files import read_bytes, read_text, sha256
+from kernelproof.records.files import read_bytes, read_text, sha256, text_digest
 
 FINDERS_NOTES = ".DS_Store"
 PROSE = (".md", ".svg", ".png", ".jpg", ".jpeg", ".gif")
@@ -70,7 +70,7 @@ def listed(root: Path) -> dict[str, str]:
 
 
 def mismatch(name: str, content: bytes, digest: str) -> str:
-    if sha256(content.replace(b"\r\n", b"\n")) == digest:
+    if text_digest(content) == digest:
         return f"{name} has had its line ends converted to CRLF, probably by git; clone with core.autocrlf=false"
     return f"{name} does not match its checksum"
 

@@ -27,8 +27,8 @@ from kernelproof.cli.progress import working
 from kernelproof.errors import InputError, Refusal
 from kernelproof.records.run import Run
 from kernelproof.report.findings import FATAL, findings_of, verdict_of
-from kernelproof.report.terminal import CAUTIOUS_NOTE, archive_line, chain_lines, entry_table
-from kernelproof.report.view import has_teams, views_of
+from kernelproof.report.terminal import archive_line, chain_lines, entry_table
+from kernelproof.report.view import CAUTIOUS_NOTE, has_teams, views_of
 from kernelproof.rules.reruns import Reproduction
 
 

@@ -26,6 +26,11 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def text_digest(content: bytes) -> str:
+    """A SHA-256 that does not change when git converts the line ends."""
+    return sha256(content.replace(b"\r\n", b"\n"))
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         if not path.is_file() and path.exists() and not path.is_dir():  # opening a pipe would wait for a writer

@@ -11,9 +11,6 @@ from kernelproof.report.tables import Table, counted
 from kernelproof.report.view import NO_PEER, EntryView
 
 WIDTH = 120
-CAUTIOUS_NOTE = (
-    "* Cautious: less than was measured, as the baseline ran slower here than officially. Reruns compare as measured."
-)
 
 
 def archive_line(where: str, found: Audit) -> str:

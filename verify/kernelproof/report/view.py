@@ -22,6 +22,9 @@ from kernelproof.rules.reruns import bears_out
 from kernelproof.rules.result import cautious_share
 
 NO_PEER = "none timed"
+CAUTIOUS_NOTE = (
+    "* Cautious: less than was measured, as the baseline ran slower here than officially. Reruns compare as measured."
+)
 
 
 def _without_build(name: str) -> str:
@@ -59,7 +62,7 @@ class EntryView:
 
     @property
     def marks(self) -> str:
-        """That follow its figure, and that a footnote or a finding explains."""
+        """The marks after its figure: a star if that is cautious, and a caret if its protocol has a later version."""
         return "*" * self.is_cautious + "^" * bool(self.claim.run and is_superseded(self.claim.run.protocol))
 
     @property

@@ -19,7 +19,7 @@ from kernelproof.report.rivals import rivals
 from kernelproof.report.serving import answer_table, cost_table, shown_servings
 from kernelproof.report.survey import case_table, summary_table
 from kernelproof.report.tables import Table, peer_time_ns
-from kernelproof.report.view import NO_PEER, by_suite_and_track, has_teams, views_of
+from kernelproof.report.view import CAUTIOUS_NOTE, NO_PEER, by_suite_and_track, has_teams, views_of
 from kernelproof.rules.protocols.table import protocol_of
 from kernelproof.rules.serving import describe_serving
 
@@ -104,6 +104,7 @@ def web_page(found: Audit) -> bytes:
         rivals=rivals() if any(view.rivals for view in views) else [],
         servers=[(describe_serving(own), cost_table(own), answer_table(own)) for own in shown_servings(found.evidence)],
         surveys=[(own.record, summary_table(own.record), case_table(own.record)) for own in found.surveys],
+        cautious_note=CAUTIOUS_NOTE,
         no_peer=NO_PEER,
         case_view=CaseView.of,
         disputes_of=disputes_of,

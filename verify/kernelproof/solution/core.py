@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 
 import check_equivalence
-from kernelproof.records.files import content_digest, sha256
+from kernelproof.records.files import content_digest, text_digest
 from kernelproof.solution.equivalence import ast_digest
 from kernelproof.solution.sources import MANIFEST, Solution
 
@@ -38,7 +38,7 @@ def _reached_files(solution: Solution) -> set[str]:
 def core_digest(solution: Solution) -> str:
     """Neither the files' names count, nor whether one file lies alone or in a folder."""
     digests = (
-        (ast_digest if name in solution.modules else sha256)(solution.files[name].replace(b"\r\n", b"\n"))
+        (ast_digest if name in solution.modules else text_digest)(solution.files[name])
         for name in _reached_files(solution)
     )
     return content_digest({"files": sorted(digests)})

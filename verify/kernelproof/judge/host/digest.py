@@ -10,7 +10,7 @@ from kernelproof.judge.guards.witness import is_within
 from kernelproof.judge.messages import JUDGING, timer_module
 from kernelproof.plugin.board import Board
 from kernelproof.plugin.registry import SHIPPED_PACKAGE, entry_of
-from kernelproof.records.files import content_digest, read_bytes, sha256
+from kernelproof.records.files import content_digest, read_bytes, text_digest
 from kernelproof.solution.equivalence import ast_digest
 
 ROOTS = ("kernelproof.judge.host.judgement", "kernelproof.judge.worker.main", JUDGING)
@@ -69,6 +69,4 @@ def source_digests(board: Board) -> dict[str, str]:
     """Of the board's own modules. They are of the bytes, so that an audit can compare them without parsing."""
     package = SHIPPED_PACKAGE if board.package == "kernelproof" else board.package
     sources = sorted(deciding_code(board).items())
-    return {
-        module: sha256(source.replace(b"\r\n", b"\n")) for module, source in sources if is_within(module, [package])
-    }
+    return {module: text_digest(source) for module, source in sources if is_within(module, [package])}

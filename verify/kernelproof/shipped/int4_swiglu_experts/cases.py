@@ -3,8 +3,8 @@
 from random import Random
 from typing import Any
 
-from kernelproof.plugin.board import Work
-from kernelproof.shipped.pipelines.board import Params, log_uniform, pipeline_board
+from kernelproof.plugin.board import Work, log_uniform
+from kernelproof.shipped.pipelines.board import Params, pipeline_board
 
 GROUP = 32  # input channels to a scale
 SIZES = (

@@ -3,8 +3,8 @@
 from random import Random
 from typing import Any
 
-from kernelproof.plugin.board import Work
-from kernelproof.shipped.pipelines.board import Params, log_uniform, pipeline_board
+from kernelproof.plugin.board import Work, log_uniform
+from kernelproof.shipped.pipelines.board import Params, pipeline_board
 
 
 def _shape(queries: int, entries: int, dim: int, q_heads: int, kv_heads: int, block: int, **kind: Any) -> Params:

@@ -12,10 +12,6 @@ TOLERANCE = 0.01
 ROW_TOLERANCE = 5 * TOLERANCE  # as `compare` has it
 
 
-def log_uniform(random: Random, least: int, most: int) -> int:
-    return round(least * (most / least) ** random.random())
-
-
 def _bounds(floats: Sequence[str], integers: Sequence[str], params: Params) -> dict[str, float]:
     """A workload, which is the case that has a load, is checked as a whole only."""
     rows = {} if "load" in params else {f"{name} worst row error": ROW_TOLERANCE for name in floats}

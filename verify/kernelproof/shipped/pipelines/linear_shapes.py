@@ -2,7 +2,8 @@
 
 from random import Random
 
-from kernelproof.shipped.pipelines.board import Params, log_uniform
+from kernelproof.plugin.board import log_uniform
+from kernelproof.shipped.pipelines.board import Params
 
 
 def shape(m: int, k: int, n: int, group: int, **kind: bool) -> Params:
