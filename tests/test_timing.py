@@ -12,6 +12,7 @@ from kernelproof.judge.link.marks import ENDED, STARTED, Reading
 from kernelproof.judge.protocols import graph, replay
 from kernelproof.judge.protocols.eager import EagerTimer
 from kernelproof.judge.protocols.timer import Side, time_case
+from kernelproof.judge.runner import state
 from kernelproof.plugin.board import Case, Work
 from kernelproof.plugin.problem import Trial
 from kernelproof.records.base import Check, Overhead
@@ -165,3 +166,13 @@ def test_a_replay_is_not_reported_before_a_gpu_that_lags_has_written_its_second_
     monkeypatch.setattr(replay.driver, "call", lambda _name, _stream, _word, mark, _flags: queued.append(mark))
     replay.ColdTimer._launch(mock.Mock(), mock.Mock(), STARTED, ENDED)()
     assert written == [STARTED, ENDED]
+
+
+def test_a_runner_asks_for_room_only_when_the_gpu_has_written_its_marks(monkeypatch):
+    happened = mock.Mock()
+    monkeypatch.setattr(torch._C, "_cuda_synchronize", happened.synchronize, raising=False)
+    runner = state.Runner(mock.Mock(send_bytes=happened.ask, recv_bytes=lambda: b"64"))
+    runner.device = torch.device("cuda")
+    monkeypatch.setattr(state, "map_block", lambda _, name, *__: runner.blocks.update({name: torch.empty(64)}))
+    runner._outbox("cuda", 64)
+    assert [call[0] for call in happened.mock_calls] == ["synchronize", "ask"]

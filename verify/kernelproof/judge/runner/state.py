@@ -55,6 +55,8 @@ class Runner:
         """The address of a block of at least that size."""
         name = block_name(OUTPUTS, device_type)
         if name not in self.blocks or self.blocks[name].numel() < size:
+            if self.device.type == "cuda":
+                torch._C._cuda_synchronize()  # the worker stops watching for a replay's marks at the first message
             self.reply(NeedsRoom(device_type=device_type, size=max(size, 1)))  # type: ignore[arg-type]
             map_block(self, name, device_type, int(self.connection.recv_bytes()))
         return self.blocks[name].data_ptr()
