@@ -8,6 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from muse_kernels.api.ahead import path_of, precompile
     from muse_kernels.api.attention import KVCache, PagedAttention
     from muse_kernels.api.experts import Nvfp4Experts
     from muse_kernels.api.fp4_weights import Mxfp4Weight, Nvfp4Weight
@@ -39,6 +40,8 @@ __all__ = [
     "int4_swiglu_experts",
     "paged_gqa",
     "paged_sparse_gqa",
+    "path_of",
+    "precompile",
     "rmsnorm_fp8_linear",
     "variable_route_experts",
     "vocab_loss",
@@ -54,6 +57,8 @@ _MODULES = dict.fromkeys(__all__, "pipelines") | {
     "PagedAttention": "attention",
     "Swiglu": "fp4_weights",
     "paged_gqa": "gqa",
+    "path_of": "ahead",
+    "precompile": "ahead",
     "vocab_loss": "vocab_loss",
     "vocab_loss_grad": "vocab_loss",
 }

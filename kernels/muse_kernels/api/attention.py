@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from muse_kernels.api.checks import BF16, E4M3, FP32, require_count, require_hopper, require_input
+from muse_kernels.api.eager import replayed
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
 from muse_kernels.attention.attention import gated_attention
 from muse_kernels.attention.problem import AttentionRule, PagedCache, rope_frequencies
@@ -58,8 +59,7 @@ def settle_rope(theta: float, head_dim: int, device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-@torch.library.custom_op("muse_kernels::paged_attention", mutates_args=("k", "v"), tags=OPERATOR_TAGS)
-def paged_attention_op(
+def _attention(
     qkv: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -84,6 +84,12 @@ def paged_attention_op(
     with launching_on(qkv.device):
         settle_rope(rope_theta, head_dim, qkv.device)
         return gated_attention(qkv, cache, AttentionRule(window, rope_theta, score_scale))
+
+
+paged_attention_op = torch.library.custom_op(
+    "muse_kernels::paged_attention", _attention, mutates_args=("k", "v"), tags=OPERATOR_TAGS
+)
+_call_attention = replayed(_attention, paged_attention_op)
 
 
 @paged_attention_op.register_fake
@@ -152,4 +158,4 @@ class PagedAttention(torch.nn.Module):
         pages]` gives their pages. The new keys and values go to the cache rows in int64 `slots [all new tokens]`.
         A negative length counts as 0 and a slot of -1 stores nothing, so a padded request may have both.
         """
-        return paged_attention_op(*self.arguments(qkv, cache, page_table=page_table, lengths=lengths, slots=slots))
+        return _call_attention(*self.arguments(qkv, cache, page_table=page_table, lengths=lengths, slots=slots))

@@ -8,6 +8,7 @@ import torch
 
 from muse_kernels.api.checkpoints.layouts import read_experts
 from muse_kernels.api.checks import BF16, FP32, require_count, require_hopper, require_input, require_weight
+from muse_kernels.api.eager import replayed
 from muse_kernels.api.fp4_weights import (
     ExpertWeights,
     Fp4Weight,
@@ -32,8 +33,7 @@ def local_ids(expert_ids: torch.Tensor, first_expert: int) -> torch.Tensor:
     return ids - first_expert if first_expert else ids
 
 
-@torch.library.custom_op("muse_kernels::nvfp4_experts", mutates_args=(), tags=OPERATOR_TAGS)
-def nvfp4_experts_op(
+def _experts(
     x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor, weights: list[torch.Tensor], layout: str
 ) -> torch.Tensor:
     parts, device = unpacked(weights, layout), weights[0].device
@@ -47,6 +47,10 @@ def nvfp4_experts_op(
         return torch.zeros_like(x)
     with launching_on(device):
         return routed_experts(x, Routes(local_ids(expert_ids, parts["first_expert"]), route_weights), parts["experts"])
+
+
+nvfp4_experts_op = torch.library.custom_op("muse_kernels::nvfp4_experts", _experts, mutates_args=(), tags=OPERATOR_TAGS)
+_call_experts = replayed(_experts, nvfp4_experts_op)
 
 
 @nvfp4_experts_op.register_fake
@@ -140,4 +144,4 @@ class Nvfp4Experts(PreparedModule):
 
     def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor) -> torch.Tensor:
         """BF16 `x [tokens, hidden]` -> the weighted sum over those routes `[tokens, top k]` that are local."""
-        return nvfp4_experts_op(*self.arguments(x, expert_ids, route_weights))
+        return _call_experts(*self.arguments(x, expert_ids, route_weights))

@@ -16,6 +16,7 @@ from muse_kernels.api.checks import (
     require_input,
     require_tensor,
 )
+from muse_kernels.api.eager import replayed
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
 from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
@@ -50,8 +51,7 @@ def _check_weights(weights: GqaWeights, q: torch.Tensor) -> None:
         raise ValueError(f"cos_sin must have an even number of columns from 2 to {head_dim}, not {rotated}")
 
 
-@torch.library.custom_op("muse_kernels::paged_gqa", mutates_args=("k_cache", "v_cache"), tags=OPERATOR_TAGS)
-def paged_gqa_op(
+def _gqa(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -84,6 +84,12 @@ def paged_gqa_op(
     rule = GqaRule(scale or head_dim**-0.5, window, soft_cap, norm_epsilon, rotates_pairs)
     with launching_on(q.device):
         return gqa_attention(GqaInputs(q, k, v, gate), cache, weights, rule)
+
+
+paged_gqa_op = torch.library.custom_op(
+    "muse_kernels::paged_gqa", _gqa, mutates_args=("k_cache", "v_cache"), tags=OPERATOR_TAGS
+)
+_call_gqa = replayed(_gqa, paged_gqa_op)
 
 
 def _empty_outputs(q: torch.Tensor, *_: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -127,7 +133,7 @@ def paged_gqa(
             raise ValueError(f"{name} must be a positive number or 0, not {number!r}")
     if rope_style not in ROPE_STYLES:
         raise ValueError(f"rope_style must be one of {ROPE_STYLES}, not {rope_style!r}")
-    out, lse = paged_gqa_op(
+    out, lse = _call_gqa(
         *(q, k, v, gate, *cache, page_table, lengths, slots, q_norm, k_norm, cos_sin, sinks),
         *(scale, window, float(soft_cap), float(norm_epsilon), rope_style == "pairs"),
     )

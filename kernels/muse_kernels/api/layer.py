@@ -6,6 +6,7 @@ import torch
 
 from muse_kernels.api.attention import KVCache, PagedAttention, cache_arguments, checked_cache, settle_rope
 from muse_kernels.api.checks import BF16, FP32, require_hopper, require_input, require_weight
+from muse_kernels.api.eager import replayed
 from muse_kernels.api.experts import Nvfp4Experts
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_layer, take_layer
@@ -21,8 +22,7 @@ def _empty_outputs(stream: torch.Tensor, top_k: int) -> tuple[torch.Tensor, torc
     return torch.empty_like(stream, dtype=BF16), torch.empty_like(stream), ids
 
 
-@torch.library.custom_op("muse_kernels::decoder_layer", mutates_args=("k", "v"), tags=OPERATOR_TAGS)
-def decoder_layer_op(
+def _layer(
     x: torch.Tensor,
     stream: torch.Tensor,
     k: torch.Tensor,
@@ -50,6 +50,12 @@ def decoder_layer_op(
         rule, rows = AttentionRule(window, rope_theta, score_scale), (x.flatten(0, 1), stream.flatten(0, 1))
         next_x, next_stream, ids = decoder_layer(*rows, cache, rule, parts["first_expert"], parts["layer"])
     return next_x.view(x.shape), next_stream.view(x.shape), ids.view(requests, q_len, top_k)
+
+
+decoder_layer_op = torch.library.custom_op(
+    "muse_kernels::decoder_layer", _layer, mutates_args=("k", "v"), tags=OPERATOR_TAGS
+)
+_call_layer = replayed(_layer, decoder_layer_op)
 
 
 @decoder_layer_op.register_fake
@@ -164,4 +170,4 @@ class DecoderLayer(PreparedModule):
 
         The other arguments are `PagedAttention`'s.
         """
-        return decoder_layer_op(*self.arguments(x, stream, cache, page_table=page_table, lengths=lengths, slots=slots))
+        return _call_layer(*self.arguments(x, stream, cache, page_table=page_table, lengths=lengths, slots=slots))

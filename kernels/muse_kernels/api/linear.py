@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from muse_kernels.api.checks import BF16, FP16, FP32, VECTOR_BYTES, require_hopper, require_tensor, require_weight
+from muse_kernels.api.eager import replayed
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_matrix, take_matrix
 from muse_kernels.api.streams import launching_on
@@ -26,8 +27,7 @@ def _with_shape(weight: LinearWeight) -> LinearWeight:
     return weight._replace(rows=weight.rows.new_empty(()).expand(shape))
 
 
-@torch.library.custom_op("muse_kernels::linear", mutates_args=())
-def linear_op(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.Tensor:
+def _linear(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.Tensor:
     weight = _with_shape(unpacked(weights, layout)["weight"])
     (n, _, k), device = weight.rows.shape, weight.rows.device
     require_tensor("x", x, weight.rows.dtype, (*x.shape[:-1], k), device)
@@ -38,6 +38,10 @@ def linear_op(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torc
         x = x.clone(memory_format=torch.contiguous_format)  # the kernels read whole rows in aligned vectors
     with launching_on(device):
         return (linear if weights[0].numel() else linear_of_blocks)(x.view(-1, k), weight).view(*x.shape[:-1], n)
+
+
+linear_op = torch.library.custom_op("muse_kernels::linear", _linear, mutates_args=())
+_call_linear = replayed(_linear, linear_op)
 
 
 linear_op.register_fake(_empty_output)
@@ -87,4 +91,4 @@ class Linear(PreparedModule):
         return x, self._weights(), self.layout
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return linear_op(*self.arguments(x))
+        return _call_linear(*self.arguments(x))

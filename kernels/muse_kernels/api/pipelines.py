@@ -1,11 +1,13 @@
 """The pipelines as functions of ordinary tensors. Floating and packed inputs may have any strides."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
 from muse_kernels.api.checks import BF16, E4M3, FP32, require_count, require_hopper, require_tensor, require_weight
+from muse_kernels.api.eager import replayed
 from muse_kernels.pipelines.fp8_linear.launches import run_rmsnorm_fp8_linear
 from muse_kernels.pipelines.gated_conv.launches import run_gated_causal_conv
 from muse_kernels.pipelines.int4_experts.launches import run_int4_swiglu_experts
@@ -40,9 +42,17 @@ def on_device_of(name: str, run: Callable[..., Output], first: Tensor, *rest: An
         return run(first, *rest)
 
 
+@functools.lru_cache(maxsize=64)
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Kept, since a call in which torch fills a tensor has no replay. The copy is over before any stream can look."""
+    with torch.inference_mode(False):
+        return torch.zeros(shape, dtype=dtype, device="cpu").to(device)
+
+
 def bias_or_zeros(bias: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> Tensor:
     if bias is None:
-        return torch.zeros(shape, dtype=dtype, device=device)
+        is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return torch.zeros(shape, dtype=dtype, device=device) if is_capturing else _zeros(shape, dtype, device)
     require_tensor("bias", bias, dtype, shape, device)
     return bias
 
@@ -57,6 +67,7 @@ def _require_multiple(name: str, value: int, of: int) -> None:
         raise ValueError(f"{name} must be a multiple of {of}, not {value}")
 
 
+@replayed
 def int4_linear_silu(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | None, group: int) -> Tensor:
     """`silu(x @ W.T + bias)`, where `W[n, k]` is the signed code in `packed` times `scales[n, k // group]`.
 
@@ -72,6 +83,7 @@ def int4_linear_silu(x: Tensor, packed: Tensor, scales: Tensor, bias: Tensor | N
     return on_device_of("x", run_int4_linear_silu, x, packed, scales, bias, group)
 
 
+@replayed
 def rmsnorm_fp8_linear(x: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`rmsnorm(x) * gamma @ weight + bias`, with each row and each column quantised to E4M3 for the product.
 
@@ -84,6 +96,7 @@ def rmsnorm_fp8_linear(x: Tensor, gamma: Tensor, weight: Tensor, bias: Tensor | 
     return on_device_of("x", run_rmsnorm_fp8_linear, x, gamma, weight, bias)
 
 
+@replayed
 def gated_causal_conv(
     x: Tensor, taps: Tensor, bias: Tensor | None, gate: Tensor, projection: Tensor, residual: Tensor, lengths: Tensor
 ) -> Tensor:
@@ -104,6 +117,7 @@ def gated_causal_conv(
     return on_device_of("x", run_gated_causal_conv, x, taps, bias, gate, projection, residual, lengths)
 
 
+@replayed
 def paged_sparse_gqa(
     q: Tensor,
     k: Tensor,
@@ -142,6 +156,7 @@ def paged_sparse_gqa(
     return out, counts
 
 
+@replayed
 def int4_swiglu_experts(
     tokens: Tensor,
     expert_ids: Tensor,
@@ -173,6 +188,7 @@ def int4_swiglu_experts(
     return out, offsets, order
 
 
+@replayed
 def variable_route_experts(
     tokens: Tensor, token_ids: Tensor, expert_ids: Tensor, edge_weights: Tensor, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, ...]:

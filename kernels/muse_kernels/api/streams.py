@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import SM_LIMIT
 from muse_kernels.hopper.scratch import SCRATCH_SOURCE
 
@@ -20,12 +21,12 @@ OPERATOR_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 @dataclass
-class _Buffers:
+class _Scratch:
     capture: int
-    by_size: dict[int, torch.Tensor] = field(default_factory=dict)
+    largest: torch.Tensor = field(default_factory=lambda: torch.empty(0))
 
 
-_BUFFERS: dict[tuple[torch.cuda.Stream, bool], _Buffers] = {}  # a stream's own, and those of its latest capture
+_SCRATCH: dict[tuple[torch.cuda.Stream, bool], _Scratch] = {}  # a stream's own, and those of its latest capture
 
 
 def _ask_driver(function: str, *arguments: Any) -> list[Any]:
@@ -55,11 +56,13 @@ def _stream_sms() -> int:
 def _stream_zeros(words: int, device: torch.device) -> torch.Tensor:
     stream, is_capturing = torch.cuda.current_stream(device), torch.cuda.is_current_stream_capturing()
     key, capture = (stream, is_capturing), _capture_id(stream) if is_capturing else 0
-    if key not in _BUFFERS or _BUFFERS[key].capture != capture:
-        _BUFFERS[key] = _Buffers(capture)
-    if words not in (by_size := _BUFFERS[key].by_size):
-        by_size[words] = torch.zeros(words, dtype=torch.int32, device=device)
-    return by_size[words]
+    if key not in _SCRATCH or _SCRATCH[key].capture != capture:
+        _SCRATCH[key] = _Scratch(capture)
+    if len(_SCRATCH[key].largest) < words:
+        # A graph pays for every word in every replay. Outside one, each replay keeps its buffer, so few should be made.
+        size = words if is_capturing else padded(words)
+        _SCRATCH[key].largest = torch.zeros(size, dtype=torch.int32, device=device)
+    return _SCRATCH[key].largest
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from muse_kernels.attention.problem import (
 from muse_kernels.attention.rope import sine_and_cosine
 from muse_kernels.attention.steps import rounded_to_e4m3, softmax_step
 from muse_kernels.hopper.compile_time import compile_time, padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.mailbox import collect, post
 from muse_kernels.hopper.scratch import zeroed_scratch
 
@@ -253,13 +253,14 @@ def general_attention(
     part_words = heads * tiling.splits * head_dim // 2
     mailbox = zeroed_scratch(part_words + heads * tiling.splits, qkv.device)
     out = qkv.new_empty(requests, q_len, kv_heads * group * head_dim)
-    _attention_kernel[(split_programs + heads // tiling.merged_heads,)](
+    launch_kernel(
+        _attention_kernel,
+        (split_programs + heads // tiling.merged_heads,),
         *(qkv, cache, rope_frequencies(rule.rope_theta, head_dim, qkv.device), mailbox, mailbox[part_words:], out),
         *(cache.page_table.shape[1], split_programs, rule.scale_in_bits),
         compile_time(Geometry(q_len, kv_heads, group, head_dim, page, rule.window, rule.rope_theta != 0, token_block)),
         compile_time(tiling),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **LAUNCH_OPTIONS,
     )
     return out

@@ -1,7 +1,5 @@
 """Clusters: a few CTAs that run at the same time and can write to one another's shared memory."""
 
-from typing import Any
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -28,17 +26,6 @@ mapa.shared::cluster.u32 target, $1, $3;
 mapa.shared::cluster.u32 barrier, $2, $3;
 @$4 st.async.shared::cluster.mbarrier::complete_tx::bytes.v{words}.b32 [target], {operand_list(5, words)}, [barrier];
 }}"""
-
-
-def launch_clusters(kernel: Any, grid: tuple[int, ...], ctas: int, *arguments: Any, **options: Any) -> None:
-    """`grid[0]` counts clusters, and `program_id(0)` their CTAs. The constant arguments must determine `ctas`.
-
-    Gluon's own `num_ctas` has to be a power of two. A kernel that has no block tensors is the same
-    code for any number, so it is compiled for one CTA and only its launcher is told otherwise.
-    """
-    if compiled := kernel.warmup(*arguments, grid=grid, **options):  # None where a hook skips compiling
-        compiled.packed_metadata = compiled.metadata.num_warps, ctas, compiled.metadata.shared
-        kernel[grid](*arguments, **options)
 
 
 @gluon.jit

@@ -1,10 +1,13 @@
 """Asynchronous copies from global to shared memory."""
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from muse_kernels.hopper.threads import asm_volatile
 
+BOX_COLUMNS = 64
 BULK_COPY = gl.constexpr("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
 BULK_COPY_EVICT_FIRST = gl.constexpr(f"""{{
 .reg .b64 policy;
@@ -62,6 +65,11 @@ def cp_async_wait(PENDING_GROUPS: gl.constexpr) -> None:
 def cp_async_mbarrier_arrive(barrier: gl.tensor) -> None:
     """One arrival for each lane, once its vectors have landed."""
     asm_volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
+
+
+def swizzled_boxes(matrix: torch.Tensor, rows: int) -> TensorDescriptor:
+    """For `tma_load` from a BF16 matrix. A box has that many rows of 128 bytes, swizzled as wgmma reads them."""
+    return TensorDescriptor.from_tensor(matrix, [rows, BOX_COLUMNS], gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.constexpr_function

@@ -1,11 +1,12 @@
-"""Programmatic dependent launch: a kernel starts while the one before it is still running.
+"""How every kernel is launched: it starts while the one before it is still running (programmatic dependent launch).
 
 Every kernel here calls `grid_dependency_sync` before it touches anything that the previous one may write.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,6 +17,47 @@ H200_SMS = 132
 # The kernels are tuned and checked with multiplies and adds fused, which not every Triton does unless it is told to.
 LAUNCH_OPTIONS: dict[str, Any] = {"launch_pdl": True, "enable_fp_fusion": True}
 SM_LIMIT: ContextVar[Callable[[], int] | None] = ContextVar("SM limit", default=None)  # such as a green context's
+
+
+class KernelLaunch(NamedTuple):
+    kernel: Any  # the `triton.jit` or `gluon.jit` function
+    grid: tuple[int, ...]
+    cluster: int  # CTAs of each
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    compiled: Any = None  # Triton's `CompiledKernel`, once it has been launched
+
+
+class LaunchLog(NamedTuple):
+    launches: list[KernelLaunch]
+    is_dry: bool = False  # nothing is compiled or launched
+
+
+LAUNCH_LOG: ContextVar[LaunchLog | None] = ContextVar("launch log", default=None)
+
+
+def launch_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any, cluster: int = 1, **options: Any) -> None:
+    """`grid[0]` counts clusters, and `program_id(0)` their CTAs. The constant arguments must determine `cluster`.
+
+    Gluon's own `num_ctas` has to be a power of two. A kernel that has no block tensors is the same
+    code for any number, so it is compiled for one CTA and only its launcher is told otherwise.
+    """
+    log, options, compiled = LAUNCH_LOG.get(), options | LAUNCH_OPTIONS, None
+    if not (log and log.is_dry):
+        if cluster > 1 and (compiled := kernel.warmup(*arguments, grid=grid, **options)):  # None if a hook skips it
+            compiled.packed_metadata = compiled.metadata.num_warps, cluster, compiled.metadata.shared
+        compiled = kernel[grid](*arguments, **options)
+    if log:
+        log.launches.append(KernelLaunch(kernel, grid, cluster, arguments, options, compiled))
+
+
+@contextlib.contextmanager
+def logging_launches(is_dry: bool = False) -> Iterator[list[KernelLaunch]]:
+    token = LAUNCH_LOG.set(log := LaunchLog([], is_dry))
+    try:
+        yield log.launches
+    finally:
+        LAUNCH_LOG.reset(token)
 
 
 def sm_count(device: torch.device) -> int:

@@ -6,7 +6,10 @@ from contextvars import ContextVar
 
 import torch
 
-ScratchSource = Callable[[int, torch.device], torch.Tensor]  # that many int32 zeros
+from muse_kernels.hopper.compile_time import padded
+
+LEAST_SCRATCH_WORDS = 1024
+ScratchSource = Callable[[int, torch.device], torch.Tensor]  # at least that many int32 zeros
 SCRATCH_SOURCE: ContextVar[ScratchSource | None] = ContextVar("scratch source", default=None)
 
 
@@ -17,4 +20,5 @@ def _device_zeros(words: int, device: torch.device) -> torch.Tensor:
 
 def zeroed_scratch(words: int, device: torch.device) -> torch.Tensor:
     """Unless another source is set, launches on one device share these buffers and must run one after another."""
-    return (SCRATCH_SOURCE.get() or _device_zeros)(1 << max(10, (words - 1).bit_length()), device)
+    source = SCRATCH_SOURCE.get()
+    return source(words, device) if source else _device_zeros(padded(max(words, LEAST_SCRATCH_WORDS)), device)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 
 BRANCH_EPSILON = tl.constexpr(1e-8)
 STREAM_EPSILON = tl.constexpr(1e-5)
@@ -58,7 +58,9 @@ def _boundary_kernel(
 def residual_norm(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary) -> tuple[torch.Tensor, torch.Tensor]:
     """The next block's BF16 input and the new FP32 stream. A narrow `branch` counts as padded with zeros."""
     next_input, next_stream = branch.new_empty(stream.shape), torch.empty_like(stream)
-    _boundary_kernel[(len(stream),)](
+    launch_kernel(
+        _boundary_kernel,
+        (len(stream),),
         stream,
         branch,
         weights,
@@ -67,6 +69,5 @@ def residual_norm(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary)
         stream.shape[1],
         branch.shape[1],
         num_warps=16,
-        **LAUNCH_OPTIONS,
     )
     return next_input, next_stream

@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
@@ -61,7 +61,7 @@ def prefill_residual_norm(
     """`residual_norm` for many tokens of a width that is a power of two."""
     next_input, next_stream = torch.empty_like(branch), torch.empty_like(stream)
     (tokens, hidden), arguments = stream.shape, (stream, branch, weights, next_input, next_stream)
-    _prefill_boundary_kernel[(tokens,)](*arguments, hidden, num_warps=16, **LAUNCH_OPTIONS)
+    launch_kernel(_prefill_boundary_kernel, (tokens,), *arguments, hidden, num_warps=16)
     return next_input, next_stream
 
 
@@ -131,7 +131,7 @@ def route_then_pool(
     routes = Routes(torch.empty_like(ids), logits.new_empty(tokens, top_k))
     selected, count, x = torch.empty_like(h), zeroed_scratch(1, h.device), h.new_empty(tokens, width)
     tensors = logits, routing.bias, local_start, ids, routes, h, selected, rows, count
-    _select_kernel[(tokens,)](*tensors, experts, local_experts, top_k, hidden, num_warps=1, **LAUNCH_OPTIONS)
+    launch_kernel(_select_kernel, (tokens,), *tensors, experts, local_experts, top_k, hidden, num_warps=1)
     pooled = packed_gemm(selected, pooler.blocks, used_rows=count)
-    _spread_kernel[(tokens,)](pooled, rows, routing.input_gain, count, x, width, num_warps=8, **LAUNCH_OPTIONS)
+    launch_kernel(_spread_kernel, (tokens,), pooled, rows, routing.input_gain, count, x, width, num_warps=8)
     return x, routes

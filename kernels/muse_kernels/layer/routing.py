@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 from muse_kernels.moe.problem import Routes
 
 ROUTER_MULTIPLIER = tl.constexpr(0.1767766952966369)
@@ -87,7 +87,19 @@ def route_tokens(
     tokens, experts = logits.shape
     ids, x = local_start.new_empty(tokens, top_k), torch.empty_like(pooled)
     routes = Routes(torch.empty_like(ids), logits.new_empty(tokens, top_k))
-    _routing_kernel[tokens, 1 + triton.cdiv(x.shape[1], NORM_PIECE.value)](
-        logits, pooled, weights, local_start, ids, routes, x, experts, top_k, x.shape[1], num_warps=1, **LAUNCH_OPTIONS
+    launch_kernel(
+        _routing_kernel,
+        (tokens, 1 + triton.cdiv(x.shape[1], NORM_PIECE.value)),
+        logits,
+        pooled,
+        weights,
+        local_start,
+        ids,
+        routes,
+        x,
+        experts,
+        top_k,
+        x.shape[1],
+        num_warps=1,
     )
     return ids, routes, x

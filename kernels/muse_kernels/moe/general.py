@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import compile_time, padded
-from muse_kernels.hopper.launch import INTERPRETED, LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.launch import INTERPRETED, grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.moe.general_layout import (
     CHUNK,
@@ -200,19 +200,30 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
         torch.empty_like(x),
     )
 
-    _list_routes_kernel[(experts + tokens,)](
-        x, routes.ids, planar_x, lists, counts, count, experts, hidden, **LAUNCH_OPTIONS
+    launch_kernel(
+        _list_routes_kernel, (experts + tokens,), x, routes.ids, planar_x, lists, counts, count, experts, hidden
     )
     most_tiles = min(count, experts + count // tiling.routes)
     for source, matrices, target in ((planar_x, weights.gate_up, h), (h, weights.down, y)):
         n, is_gate_up = matrices.words.shape[3], target is h
-        _expert_gemm_kernel[n // tiling.rows, most_tiles](
+        launch_kernel(
+            _expert_gemm_kernel,
+            (n // tiling.rows, most_tiles),
             *(source, matrices, target, lists, counts, count, compile_time(weights.swiglu)),
             *(experts, n, source.shape[1], top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
             num_stages=tiling.stages,
-            **LAUNCH_OPTIONS,
         )
-    _combine_kernel[(tokens,)](
-        y, routes, weights.norm.gain, out, experts, top_k, hidden, weights.norm.width, num_warps=16, **LAUNCH_OPTIONS
+    launch_kernel(
+        _combine_kernel,
+        (tokens,),
+        y,
+        routes,
+        weights.norm.gain,
+        out,
+        experts,
+        top_k,
+        hidden,
+        weights.norm.width,
+        num_warps=16,
     )
     return out

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 
 
 class LinearTiling(NamedTuple):
@@ -85,11 +85,12 @@ def general_linear(
     tokens, (n, parts, k) = len(x), weight.shape
     out = x.new_empty(tokens, n, dtype=x.dtype if parts == 1 else torch.float32)
     grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows)
-    _linear_kernel[grid](
+    launch_kernel(
+        _linear_kernel,
+        grid,
         *(x, weight, bias, out, tokens, n, k, parts),
         *(tiling.rows, tiling.tokens, tiling.depth),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
-        **LAUNCH_OPTIONS,
     )
     return out

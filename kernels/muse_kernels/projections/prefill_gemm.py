@@ -11,7 +11,6 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from muse_kernels.hopper.barriers import (
     BARRIER_BYTES,
@@ -28,12 +27,11 @@ from muse_kernels.hopper.barriers import (
 from muse_kernels.hopper.clusters import (
     cluster_arrive,
     cluster_wait,
-    launch_clusters,
     release_in_cluster,
     tma_load_multicast,
 )
-from muse_kernels.hopper.copies import cp_async_bulk, tensor_map
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
+from muse_kernels.hopper.copies import cp_async_bulk, swizzled_boxes, tensor_map
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel, sm_count
 from muse_kernels.hopper.memory import (
     MOST_SHARED_BYTES,
     keep_shared,
@@ -234,9 +232,9 @@ def packed_gemm(x: torch.Tensor, weights: Blocks, used_rows: torch.Tensor | None
     n_tiles, k_blocks, words = weights.words.shape
     m, n, clusters = len(x), n_tiles * BLOCK_N.value, sm_count(x.device) // GEMM_CTAS.value
     assert n % GEMM_TILE_N.value == 0 and k_blocks % 2 == 0
-    boxes = TensorDescriptor.from_tensor(x, [BOX_TOKENS.value, BLOCK_K.value], gl.NVMMASharedLayout(128, 16))
+    boxes = swizzled_boxes(x, BOX_TOKENS.value)
     out = x.new_empty(m, n)
     arguments = boxes, weights, out, used_rows, m, n, k_blocks, 4 * words
-    options = {"num_warps": 4 * GEMM_N_TILES.value, "maxnreg": 168, **LAUNCH_OPTIONS}
-    launch_clusters(_packed_gemm_kernel, (clusters,), GEMM_CTAS.value, *arguments, **options)
+    options = {"num_warps": 4 * GEMM_N_TILES.value, "maxnreg": 168}
+    launch_kernel(_packed_gemm_kernel, (clusters,), *arguments, cluster=GEMM_CTAS.value, **options)
     return out

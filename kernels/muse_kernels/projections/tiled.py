@@ -10,7 +10,6 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from muse_kernels.hopper.barriers import (
     PipelineState,
@@ -24,8 +23,8 @@ from muse_kernels.hopper.barriers import (
     wait_full,
 )
 from muse_kernels.hopper.compile_time import compile_time, indices, padded
-from muse_kernels.hopper.copies import tensor_map, tma_load
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.copies import swizzled_boxes, tensor_map, tma_load
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.memory import (
     MOST_SHARED_BYTES,
     keep_shared,
@@ -178,10 +177,10 @@ def tiled_linear(x: torch.Tensor, rows: torch.Tensor, tile: OutputTile, bias: to
         stage_bytes=stage_bytes,
     )
     boxes = [
-        TensorDescriptor.from_tensor(matrix, [height, BLOCK_K.value], gl.NVMMASharedLayout(128, 16))
+        swizzled_boxes(matrix, height)
         for matrix, height in ((x, tile.tokens), (rows, box_rows), (rows, tile.rows - box_rows or box_rows))
     ]
     out, grid = x.new_empty(len(x), n), (TILED_TOKENS.value // tile.tokens * n // tile.rows,)
     warps = padded(tile.tokens // 16 + 1)
-    _tiled_kernel[grid](*boxes, out, bias, len(x), compile_time(plan), num_warps=warps, **LAUNCH_OPTIONS)
+    launch_kernel(_tiled_kernel, grid, *boxes, out, bias, len(x), compile_time(plan), num_warps=warps)
     return out

@@ -41,7 +41,7 @@ from muse_kernels.attention.splits import (
 )
 from muse_kernels.hopper.compile_time import compile_time, indices
 from muse_kernels.hopper.copies import cp_async_wait
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel, sm_count
 from muse_kernels.hopper.memory import keep_shared, load_global, prefetch_l2, reserve_shared, shared_base
 from muse_kernels.hopper.threads import (
     Registers,
@@ -167,5 +167,5 @@ def decode_attention(
         is_cache_ready=is_cache_ready,
     )
     buffers = split_buffers(qkv, cache, rule, ctas)
-    _decode_kernel[(ctas,)](buffers, compile_time(plan), num_warps=tiling.warps, maxnreg=128, **LAUNCH_OPTIONS)
+    launch_kernel(_decode_kernel, (ctas,), buffers, compile_time(plan), num_warps=tiling.warps, maxnreg=128)
     return buffers.out

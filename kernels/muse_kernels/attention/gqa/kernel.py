@@ -34,7 +34,7 @@ from muse_kernels.attention.prefetch import prefetch_table
 from muse_kernels.attention.problem import PagedCache
 from muse_kernels.hopper.compile_time import compile_time, indices
 from muse_kernels.hopper.copies import cp_async_wait
-from muse_kernels.hopper.launch import INTERPRETED, LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.launch import INTERPRETED, grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.memory import keep_shared, reserve_shared, shared_base
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import Registers, bar_sync, no_unroll, sync_warp, thread_index, warp_index
@@ -157,5 +157,5 @@ def gqa_attention(
         most_pages=cache.page_table.shape[1],
     )
     registers = 128 if plan.rows * plan.head_dim <= LIGHT_BLOCK_SUMS else 255
-    _gqa_kernel[(ctas,)](buffers, compile_time(plan), num_warps=plan.warps, maxnreg=registers, **LAUNCH_OPTIONS)
+    launch_kernel(_gqa_kernel, (ctas,), buffers, compile_time(plan), num_warps=plan.warps, maxnreg=registers)
     return buffers.out, buffers.lse

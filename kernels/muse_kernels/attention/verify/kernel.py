@@ -45,7 +45,7 @@ from muse_kernels.attention.verify.producer import load_split
 from muse_kernels.attention.verify.tokens import load_new_token
 from muse_kernels.hopper.barriers import init_pipeline
 from muse_kernels.hopper.compile_time import compile_time
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel, sm_count
 from muse_kernels.hopper.memory import keep_shared, prefetch_l2, reserve_shared, shared_base
 from muse_kernels.hopper.threads import ballot, bfind, no_unroll, thread_index, warp_index
 
@@ -152,5 +152,5 @@ def verify_attention(
         is_cache_ready=is_cache_ready,
     )
     buffers = split_buffers(qkv, cache, rule, sms)
-    _verify_kernel[(ctas,)](buffers, compile_time(plan), num_warps=warps, **LAUNCH_OPTIONS)
+    launch_kernel(_verify_kernel, (ctas,), buffers, compile_time(plan), num_warps=warps)
     return buffers.out

@@ -30,9 +30,9 @@ from muse_kernels.attention.window.plan import (
     own_task,
 )
 from muse_kernels.attention.window.tokens import load_drafts, load_queries, query_operands, store_drafts
-from muse_kernels.hopper.clusters import cluster_arrive, launch_clusters
+from muse_kernels.hopper.clusters import cluster_arrive
 from muse_kernels.hopper.compile_time import compile_time, indices
-from muse_kernels.hopper.launch import H200_SMS, LAUNCH_OPTIONS, grid_dependency_sync, launch_dependents_early, sm_count
+from muse_kernels.hopper.launch import H200_SMS, grid_dependency_sync, launch_dependents_early, launch_kernel, sm_count
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared
 from muse_kernels.hopper.mma import mma
 from muse_kernels.hopper.numbers import e4m3_to_fp16, fast_exp2, pack_fp16, prmt
@@ -234,5 +234,5 @@ def window_attention(
     grid, arguments = (1, kv_heads, requests * q_len), (buffers, cache.page_table.shape[1], compile_time(plan))
     # It then holds keys and queries at once, and the assembler would rather spill than take the registers for that.
     options = {"num_warps": tiling.warps, "maxnreg": (128, 168)[tiling.pieces - 1] if is_cache_ready else None}
-    launch_clusters(_window_kernel, grid, tiling.ctas, *arguments, **options, **LAUNCH_OPTIONS)
+    launch_kernel(_window_kernel, grid, *arguments, cluster=tiling.ctas, **options)
     return out

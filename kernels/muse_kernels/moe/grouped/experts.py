@@ -4,7 +4,7 @@ import torch
 import triton
 
 from muse_kernels.hopper.compile_time import compile_time, padded
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, sm_count
+from muse_kernels.hopper.launch import launch_kernel, sm_count
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.moe.grouped.gemm import grouped_gemm_kernel
 from muse_kernels.moe.grouped.permute import RANKED_ROUTES, gather_kernel, rank_kernel, unpermute_kernel
@@ -29,15 +29,18 @@ def _launch_grouped(x: torch.Tensor, routes: Routes, weights: StreamExperts, out
     sizes = top_k, hidden, plan.padded_hidden, plan.banks
 
     programs = triton.cdiv(tokens * top_k, RANKED_ROUTES.value)
-    rank_kernel[(programs,)](routes.ids, ranks, counters, tokens * top_k, experts, **LAUNCH_OPTIONS)
-    gather_kernel[(tokens,)](x, routes.ids, ranks, counters, rows, gathered, *sizes, **LAUNCH_OPTIONS)
-    grouped_gemm_kernel[(sm_count(x.device),)](
-        buffers, compile_time(plan), num_warps=GROUPED_WARPS.value, maxnreg=168, **LAUNCH_OPTIONS
+    launch_kernel(rank_kernel, (programs,), routes.ids, ranks, counters, tokens * top_k, experts)
+    launch_kernel(gather_kernel, (tokens,), x, routes.ids, ranks, counters, rows, gathered, *sizes)
+    launch_kernel(
+        grouped_gemm_kernel,
+        (sm_count(x.device),),
+        buffers,
+        compile_time(plan),
+        num_warps=GROUPED_WARPS.value,
+        maxnreg=168,
     )
     gain, norm_width = weights.norm
-    unpermute_kernel[(tokens,)](
-        gathered, rows, routes.weights, gain, counters, out, *sizes, norm_width, **LAUNCH_OPTIONS
-    )
+    launch_kernel(unpermute_kernel, (tokens,), gathered, rows, routes.weights, gain, counters, out, *sizes, norm_width)
 
 
 def grouped_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:

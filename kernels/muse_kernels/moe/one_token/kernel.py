@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import compile_time, indices
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel, sm_count
 from muse_kernels.hopper.memory import (
     keep_shared,
     load_global,
@@ -228,5 +228,5 @@ def one_token_experts(
         out=out,
     )
     grid = (MULTIPLYING_CTAS.value + 1,)
-    _one_token_kernel[grid](buffers, compile_time(plan), num_warps=ONE_TOKEN_WARPS.value, maxnreg=128, **LAUNCH_OPTIONS)
+    launch_kernel(_one_token_kernel, grid, buffers, compile_time(plan), num_warps=ONE_TOKEN_WARPS.value, maxnreg=128)
     return out

@@ -20,7 +20,7 @@ from muse_kernels.hopper.barriers import (
     warp_arrive,
 )
 from muse_kernels.hopper.compile_time import compile_time, rounded_up
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync, sm_count
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel, sm_count
 from muse_kernels.hopper.memory import (
     keep_shared,
     load_global,
@@ -261,7 +261,7 @@ def _launch_stream(
         tiling=tiling,
         are_routes_ready=are_routes_ready,
     )
-    _stream_kernel[(sm_count(x.device),)](buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value, **LAUNCH_OPTIONS)
+    launch_kernel(_stream_kernel, (sm_count(x.device),), buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value)
     return out
 
 

@@ -10,9 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
-from muse_kernels.hopper.clusters import cluster_arrive, cluster_wait, launch_clusters, st_async
+from muse_kernels.hopper.clusters import cluster_arrive, cluster_wait, st_async
 from muse_kernels.hopper.compile_time import compile_time, indices
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, grid_dependency_sync
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.memory import (
     keep_shared,
     load_shared,
@@ -143,6 +143,6 @@ def direct_linear(
     words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
     buffers, plan = DirectBuffers(weights=weights, x=x, out=words, bias=bias), plan_direct(n, parts, weights, tiling)
     grid = (n * parts // (STRIP_ROWS.value * tiling.strips),)
-    options = {"num_warps": tiling.warps, "maxnreg": tiling.registers, **LAUNCH_OPTIONS}
-    launch_clusters(_direct_kernel, grid, tiling.splits, buffers, len(x), compile_time(plan), **options)
+    options = {"num_warps": tiling.warps, "maxnreg": tiling.registers}
+    launch_kernel(_direct_kernel, grid, buffers, len(x), compile_time(plan), cluster=tiling.splits, **options)
     return words.view(torch.bfloat16 if parts == 1 else torch.float32)

@@ -15,7 +15,6 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from muse_kernels.hopper.barriers import (
     PipelineState,
@@ -26,10 +25,10 @@ from muse_kernels.hopper.barriers import (
     release,
     wait_full,
 )
-from muse_kernels.hopper.clusters import cluster_arrive, launch_clusters
+from muse_kernels.hopper.clusters import cluster_arrive
 from muse_kernels.hopper.compile_time import compile_time, padded
-from muse_kernels.hopper.copies import tensor_map
-from muse_kernels.hopper.launch import LAUNCH_OPTIONS, launch_dependents
+from muse_kernels.hopper.copies import swizzled_boxes, tensor_map
+from muse_kernels.hopper.launch import launch_dependents, launch_kernel
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES, keep_shared, reserve_shared, shared_base
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import (
@@ -44,7 +43,7 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.hopper.wgmma import wgmma_async, wgmma_wait
-from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, PLAIN_BLOCK_BYTES, Blocks, load_strip
+from muse_kernels.projections.blocks import BLOCK_N, PLAIN_BLOCK_BYTES, Blocks, load_strip
 from muse_kernels.projections.skinny.plan import (
     BLOCK_ROW_BYTES,
     EPILOGUE_BYTES,
@@ -222,12 +221,12 @@ def _skinny_kernel(
 
 
 def _launch_skinny(x: torch.Tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, epilogue: Epilogue) -> None:
-    boxes = TensorDescriptor.from_tensor(x, [plan.tokens, BLOCK_K.value], gl.NVMMASharedLayout(128, 16))
+    boxes = swizzled_boxes(x, plan.tokens)
     grid = plan.n * plan.parts // (BLOCK_N.value * plan.n_tiles), triton.cdiv(len(x), plan.tokens)
     steps = epilogue.begin, epilogue.load, epilogue.finish
     arguments = boxes, len(x), buffers, compile_time(plan), *steps, epilogue.arguments
     warps = padded(4 * plan.n_tiles * plan.k_slices + 1)
-    launch_clusters(_skinny_kernel, grid, plan.splits, *arguments, num_warps=warps, **LAUNCH_OPTIONS)
+    launch_kernel(_skinny_kernel, grid, *arguments, num_warps=warps, cluster=plan.splits)
 
 
 def skinny_linear(

@@ -1,0 +1,154 @@
+"""The quick way of an eager call: arguments like an earlier call's need no checks and no planning, only a replay.
+
+A call is recorded when its kind of arguments comes for the second time, by when everything is compiled and allocated.
+It is replayed only if torch did nothing in it but allocate and make views.
+"""
+
+import ctypes
+import functools
+import math
+import operator
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from muse_kernels.hopper.driver import cuda_driver
+from muse_kernels.hopper.launch import LAUNCH_LOG, logging_launches
+from muse_kernels.hopper.replay import DATA_PTR, Recording, Replay, storage_id, with_own_storage
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Tensor = torch.Tensor
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
+MOST_REPLAYS = 4096  # of one thread
+FORM = operator.attrgetter("shape", "dtype", "requires_grad")
+NBYTES = operator.attrgetter("nbytes")
+STRIDE, GET_DEVICE = Tensor.stride, Tensor.get_device
+
+
+class TorchWatcher(TorchDispatchMode):
+    """Notes what torch allocates, and the name of everything else that it does apart from making views."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.allocated: list[Tensor] = []
+        self.operations: list[str] = []
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
+        if name in ALLOCATIONS:
+            self.allocated.append(result)
+        elif not function.is_view:
+            self.operations.append(name)
+        return result
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.replays: dict[Hashable, Callable[[list[int]], Any] | None] = {}  # None for a call that has no replay
+        self.seen: set[Hashable] = set()
+        self.context, self.stream_id = ctypes.c_void_p(), ctypes.c_uint64()
+
+    def identify(self, stream: int) -> tuple[int | None, int]:
+        """A stream's handle is not enough: the default stream has the same in every context, and handles are reused."""
+        cuda_driver().cuCtxGetCurrent(ctypes.byref(self.context))
+        cuda_driver().cuStreamGetId(ctypes.c_void_p(stream), ctypes.byref(self.stream_id))
+        return self.context.value, self.stream_id.value
+
+
+_STATE = _ThreadState()
+
+
+def _is_plain_eager_call(tensors: Sequence[Tensor]) -> bool:
+    """Whether it is on the current GPU, and nothing is tracing or capturing it."""
+    return (
+        all([type(tensor) in PLAIN_TYPES for tensor in tensors])
+        and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+        and not torch._C._is_tracing()
+        and (device := tensors[0].get_device()) >= 0
+        and device == torch._C._cuda_getDevice()
+        and not torch._C._cuda_isCurrentStreamCapturing()
+    )
+
+
+def _replay_of(call: Recording, result: Any, stream: int) -> Callable[[list[int]], Any]:
+    replay = Replay(call, stream)
+    return (lambda addresses: replay(addresses)[0]) if isinstance(result, Tensor) else replay
+
+
+def _record(function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable, stream: int) -> Any:
+    inputs: list[Tensor] = []
+    weights: list[Tensor] = []
+
+    def separated(value: Any, kept: list[Tensor] = inputs) -> Any:
+        if isinstance(value, Tensor):
+            kept.append(value := with_own_storage(value))
+        return [separated(weight, weights) for weight in value] if type(value) is list else value
+
+    args, kwargs = list(map(separated, args)), {name: separated(value) for name, value in kwargs.items()}
+    with logging_launches() as launches, TorchWatcher() as watcher:
+        result = function(*args, **kwargs)
+    outputs = (result,) if isinstance(result, Tensor) else tuple(result)
+    scratch = {storage_id(tensor): tensor for tensor in watcher.allocated}
+    are_whole = all(
+        scratch.pop(storage_id(output), None) is not None and output.nbytes == output.untyped_storage().nbytes()
+        for output in outputs
+    )
+    call = Recording(launches, [*inputs, *weights], outputs, list(scratch.values()))
+    has_replay = are_whole and not watcher.operations and call.is_replayable()
+    _STATE.replays[key] = _replay_of(call, result, stream) if has_replay else None
+    return result
+
+
+def _call(function: Callable[..., Any], operation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    tensors, weights, settings = [], [], [function, *kwargs]
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            value = Tensor
+        elif type(value) is list:
+            weights += value
+            value = len(value)
+        settings.append(value)
+    try:
+        is_plain = bool(tensors) and _is_plain_eager_call(tensors)
+        if is_plain:
+            stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
+            addresses = [*map(DATA_PTR, tensors), *map(DATA_PTR, weights)]
+            alignment = math.gcd(16, *addresses) == 16 or tuple(address % 16 == 0 for address in addresses)
+            forms = *map(FORM, tensors), *map(STRIDE, tensors), *map(GET_DEVICE, tensors + weights[:1])
+            key = *settings, *forms, *map(NBYTES, weights), alignment, torch.is_grad_enabled(), _STATE.identify(stream)
+            replay = _STATE.replays.get(key)
+    except (TypeError, RuntimeError):  # an argument of the wrong kind, which the checks will name
+        is_plain = False
+    if is_plain and replay:
+        return replay(addresses)
+    if not is_plain or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        return operation(*args, **kwargs)
+    if key in _STATE.seen and key not in _STATE.replays:
+        return _record(function, args, kwargs, key, stream)
+    if len(_STATE.seen) >= MOST_REPLAYS:
+        _STATE.seen.clear()
+        _STATE.replays.clear()
+    _STATE.seen.add(key)
+    return function(*args, **kwargs)
+
+
+def replayed(function: Function, operation: Callable[..., Any] | None = None) -> Function:
+    """`function` gives a new tensor or a tuple of them, and its launches depend on no tensor's values.
+
+    A list among its arguments has a module's weights, whose shapes its other arguments fix. `operation` is the
+    same function as a custom operator, which takes over under autograd, a tracer or a graph's capture.
+    """
+    operation = operation or function
+
+    @functools.wraps(function)
+    def eagerly(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return operation(*args, **kwargs)
+        return function(*args, **kwargs) if LAUNCH_LOG.get() else _call(function, operation, args, kwargs)
+
+    return cast(Function, eagerly)
