@@ -15,9 +15,9 @@ from kernelproof.solution.bundle import bundle
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.projections.blocks import Blocks
+from muse_kernels.projections.heuristics import RINGS_AHEAD, SKINNY_TILINGS, epilogue_tiling, skinny_tiling
 from muse_kernels.projections.linear import LinearWeight, linear
 from muse_kernels.projections.skinny.plan import EPILOGUE_BYTES, plan_skinny
-from muse_kernels.projections.tilings import RINGS_AHEAD, SKINNY_TILINGS, epilogue_tiling, skinny_tiling
 from support.empty_cases import arguments
 from support.mailbox_stores import require_strong_posts
 from support.sm90 import compiling, launches_of

@@ -13,6 +13,7 @@ from support.interpreted import run_interpreted
 from support.sm90 import launches_of
 
 CPU, CHECKS = torch.device("cpu"), ["answers", "uneven_requests", "as_an_operator", "negative_lengths"]
+CHECKS += ["drafts", "servers_tensors", "ragged_tokens"]
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -51,6 +52,16 @@ def test_every_option_compiles_for_hopper_without_spills(monkeypatch):
         ("cache", tuple, "be a KVCache"),
         ("cache.k", lambda cache: cache._replace(k=cache.k.half()), "be torch.float8_e4m3fn or"),
         ("cache.v", lambda cache: cache._replace(v=cache.v.to(gqa.E4M3)), "be torch.bfloat16"),
+        (
+            "cache.v",
+            lambda cache: cache._replace(v=torch.nn.functional.pad(cache.v, (0, 4))[..., :64]),
+            "have each head at a",
+        ),
+        ("cache.k_scale", lambda cache: cache._replace(k_scale=torch.ones(3)), "have the shape [2]"),
+        ("page_table", lambda table: table.repeat_interleave(2, 1)[:, ::2], "have contiguous rows"),
+        ("slots", lambda _: None, "be a tensor"),
+        ("out", lambda _: torch.empty(1, 1, 4, 64), "be torch.bfloat16"),
+        ("most_new", lambda _: 0, "be a whole number"),
         ("lengths", lambda lengths: lengths.long(), "be torch.int32"),
         ("sinks", lambda _: torch.ones(2), "have the shape [4]"),
         ("k_norm", lambda _: torch.ones(128), "have the shape [64]"),
@@ -66,6 +77,16 @@ def test_a_wrong_argument_is_named(name, spoil, words):
     given, key = dict(zip(("q", "k", "v", "cache"), arguments, strict=True)) | tables, name.partition(".")[0]
     with pytest.raises((TypeError, ValueError), match=f"^{re.escape(f'{name} must {words}')}"):
         paged_gqa(**given | {key: spoil(given.get(key))})
+
+
+def test_a_page_tables_width_compiles_nothing_new(monkeypatch):
+    def launch():
+        for width in (1, 2, 16, 300_000):
+            paged_gqa(*arguments, **tables | {"page_table": torch.zeros(3, width, dtype=torch.int32)})
+
+    monkeypatch.setattr(checks, "can_run_on", lambda _: True)
+    arguments, tables = gqa.draw_step(CPU, [0, 1, 0], 2, 2, 2, 32)
+    assert len({own.compiled.hash for own in launches_of(launch)}) == 1
 
 
 def test_muse_sparks_attention_still_needs_the_scales():

@@ -1,7 +1,10 @@
 """The public modules give right answers, as operators, compiled, in graphs and on several streams."""
 
+from unittest import mock
+
 import pytest
 import torch
+import triton
 
 from muse_kernels import Linear, Nvfp4Experts, PagedAttention
 from support import modules
@@ -51,6 +54,39 @@ def test_the_compilers_own_graphs_leave_the_scratch_memory_alone():
         compiled = torch.compile(module, fullgraph=True, mode="reduce-overhead")
         for _ in range(4):
             torch.testing.assert_close(compiled(*arguments, **options), module(*arguments, **options), atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+def test_a_replay_gives_what_the_operator_gives_for_other_tensors_and_skips_triton():
+    for module, arguments, options in modules.small_calls(GPU):
+        first, *rest = arguments
+        for _ in range(2):
+            module(*arguments, **options)
+        other = first.flip(-1)
+        expected = module.op(*module.arguments(other, *rest, **options))
+        with mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=triton.JITFunction.run) as run:
+            torch.testing.assert_close(module(other, *rest, **options), expected, atol=0, rtol=0)
+        if first.shape[-1] >= 1024 or isinstance(module, PagedAttention):  # torch pads the smallest experts' inputs
+            assert not run.called
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [3, 30, 100, 700])
+def test_replays_of_each_dense_kernel_follow_their_input_and_their_module(tokens):
+    weight, x = modules.draw_linear(GPU, 2304, 4096, tokens)
+    for sign in (1, 1, 1, -1, 1):
+        x, module = x.roll(1, 1), Linear(sign * weight)
+        assert torch.equal(module(x), module.op(*module.arguments(x)))
+
+
+@pytest.mark.gpu
+def test_packing_takes_at_most_a_gigabyte_beside_the_weights_and_their_packed_copy():
+    gate_up, down = modules.draw_nvfp4(GPU, 8, 4096, 14336)
+    weight = torch.randn(151_936, 4096, dtype=torch.bfloat16, device=GPU)
+    for build in (lambda: Nvfp4Experts(gate_up=gate_up, down=down), lambda: Linear(weight)):
+        torch.cuda.reset_peak_memory_stats()
+        module = build()
+        assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 1e9, module
 
 
 def whole_gpu_calls():

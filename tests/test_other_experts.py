@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from kernelproof.plugin.checks import compare
 from kernelproof.plugin.problem import Draws
 from kernelproof.shipped.challenge import nvfp4
 from muse_kernels import Mxfp4Weight, Nvfp4Experts
@@ -11,18 +12,62 @@ from muse_kernels.moe.mxfp4 import nvfp4_from_mxfp4
 from muse_kernels.moe.problem import Routes
 from support import other_experts
 from support.interpreted import run_interpreted
-from support.modules import assert_same, draw_nvfp4
+from support.modules import assert_same, draw_nvfp4, draw_routes
+from support.odd_shapes import assert_holds
 from support.sm90 import launches_of
 
 
-def test_under_the_interpreter():
-    run_interpreted("support.other_experts:answers")
+@pytest.mark.parametrize("check", ["answers", "activations"])
+def test_under_the_interpreter(check):
+    run_interpreted(f"support.other_experts:{check}")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [None, 4096], ids=["padded", "whole units"])
 def test_on_the_gpu(width):
     other_experts.answers(torch.device("cuda", 0), width)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("count", "hidden", "inner", "top_k", "activation", "has_biases", "batches"),
+    [
+        (128, 2048, 192, 8, "swiglu", False, (1, 16, 64, 700)),
+        (6, 2880, 320, 4, "swiglu", True, (1, 5, 300, 900)),
+        (384, 1024, 256, 8, "swiglu", False, (1, 256, 2000)),
+        (1024, 576, 64, 16, "swiglu", False, (1, 30, 300)),
+        (3, 512, 14336, 2, "swiglu", False, (1, 20, 600)),
+        (3, 1024, 10240, 2, "swiglu", False, (5,)),
+        (3, 32768, 128, 2, "swiglu", False, (1, 5, 600)),
+        (5, 2048, 1536, 3, "geglu", False, (1, 5)),
+        (5, 512, 704, 3, "geglu_tanh", True, (1, 600)),
+        (5, 2688, 1856, 3, "relu2", False, (1, 5, 200, 600)),
+        (5, 512, 448, 3, "relu2", True, (1, 30, 600)),
+    ],
+)
+def test_small_experts_of_other_shapes_and_activations(count, hidden, inner, top_k, activation, has_biases, batches):
+    weights = other_experts.draw_weights(torch.device("cuda", 0), count, hidden, inner, activation, has_biases)
+    other_experts.assert_batches_are_right(weights, batches, top_k)
+
+
+@pytest.mark.gpu
+def test_small_single_token_with_no_post_norm_and_any_number_of_local_routes():
+    module = Nvfp4Experts(**(weights := other_experts.draw_weights(torch.device("cuda", 0), 9, 7168, 256)))
+    x, ids, route_weights = draw_routes("cuda", 1, 7168, 9, 8)
+    assert not module(x, ids.fill_(-1), route_weights).any()
+    for slot, expert in (*enumerate((4, 0, 8, 2, 7, 1, 3, 6)), (5, 8)):
+        ids[0, slot] = expert
+        expected = other_experts.expected_of(x, ids, route_weights, **weights)
+        assert_holds(compare("output", module(x, ids, route_weights), expected, 0.008))
+
+
+@pytest.mark.parametrize("inner", [192, 256])
+def test_narrow_experts_are_held_with_under_5_percent_of_padding_and_are_saved(inner, tmp_path):
+    weights = other_experts.draw_weights("cpu", 2, 2048, inner, "geglu")
+    (module := Nvfp4Experts(**weights)).save(tmp_path / "experts")
+    experts, given = module._parts()["experts"], [*weights["gate_up"], *weights["down"]]
+    assert experts.gate_up.packed.nbytes + experts.down.packed.nbytes < 1.05 * sum(part.nbytes for part in given)
+    assert_same(Nvfp4Experts.load(tmp_path / "experts", "cpu"), module)
 
 
 def test_mxfp4_converts_exactly_over_17_octaves_and_a_nan_is_refused():

@@ -8,11 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelproof.plugin.problem import Draws
+from muse_kernels.moe.experts import prepare_experts
+from muse_kernels.moe.mxfp4 import nvfp4_from_mxfp4
 from muse_kernels.moe.problem import unpack_nibbles
-from muse_kernels.moe.stream.kernel import prepare_stream_experts, stream_widths
 from muse_kernels.moe.stream.layout import pack_n_tiles, scale_bytes_for
+from muse_kernels.moe.stream.weights import StreamExperts, prepare_stream_experts, stream_widths
 from muse_kernels.projections.blocks import packed_blocks, plain_blocks, rows_of
 from support.odd_shapes import draw_experts
+from support.other_experts import draw_mxfp4
 from support.unpacking import unpack_blocks, unpack_n_tiles
 
 
@@ -106,11 +109,33 @@ def test_scales_take_fewer_bytes_only_if_every_matrixs_are_normal_and_close_or_o
 
 @pytest.mark.parametrize(
     ("hidden", "inner", "padded"),
-    [(2880, 2880, (2944, 2944, 2880)), (512, 768, (512, 768, 512)), (96, 16, (256, 128, 256))],
+    [(2880, 2880, (2944, 2944, 2880, 0)), (512, 768, (512, 768, 512, 0)), (96, 16, (256, 128, 256, 64))],
 )
 def test_only_the_side_that_is_summed_over_is_padded_to_whole_units(hidden, inner, padded):
     assert stream_widths(hidden, inner) == padded
 
 
-def test_more_than_256_experts_are_left_to_the_general_path():
-    assert prepare_stream_experts(*draw_experts("cpu", 257, 256, 128)[0]) is None
+@pytest.mark.parametrize(("experts", "top_k", "is_tuned"), [(1024, 16, True), (1025, 1, False), (1, 17, False)])
+def test_the_tuned_path_takes_up_to_1024_experts_and_top_16(experts, top_k, is_tuned, monkeypatch):
+    monkeypatch.setattr("muse_kernels.moe.experts.prepare_planar_experts", lambda *_: None)
+    gate_up, down, _ = draw_experts("cpu", experts, 16, 16)[0]
+    assert isinstance(prepare_experts(gate_up, down, None, top_k), StreamExperts) == is_tuned
+
+
+def test_rows_of_zeros_and_of_other_sizes_and_a_ragged_last_tile_are_packed_exactly():
+    weights = torch.cat([normal_weights(scale=2**-4), normal_weights(scale=2**-18)[:38]])
+    weights[[3, 70]] *= 0  # of both signs
+    blocks = packed_blocks(weights)
+    assert blocks.words.shape[2] < 1600 and same_bits(rows_of(blocks)[:102], weights)
+
+
+def test_packing_in_chunks_gives_the_same_bytes(monkeypatch):
+    def packed():
+        experts = prepare_stream_experts(*draw_experts("cpu", 3, 256, 192)[0])
+        converted = nvfp4_from_mxfp4("down", *draw_mxfp4(Draws(0, "cpu"), 2, 40, 256))
+        blocks = packed_blocks(torch.cat([normal_weights(seed) for seed in range(3)])[:150])
+        return experts.gate_up, experts.down, converted.scales.view(torch.uint8), converted.row_terms, blocks
+
+    at_once = packed()
+    monkeypatch.setattr("muse_kernels.hopper.chunks.CHUNK_BYTES", 5000)
+    torch.testing.assert_close(packed(), at_once, atol=0, rtol=0)

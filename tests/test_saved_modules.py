@@ -21,10 +21,10 @@ from support.saved_modules import saved_modules
 def fresh():
     """With the padding and the choice of path of the releases that wrote the files."""
 
-    def widths(hidden, inner):
+    def widths(hidden, inner, _activation):
         return Widths(*(rounded_up(width, 1024) for width in (hidden, inner, hidden)))
 
-    with mock.patch.multiple("muse_kernels.moe.experts", stream_widths=widths, MOST_STREAM_TOP_K=8):
+    with mock.patch.multiple("muse_kernels.moe.stream.weights", stream_widths=widths, MOST_STREAM_TOP_K=8):
         return saved_modules()
 
 

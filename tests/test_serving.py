@@ -19,7 +19,7 @@ from kernelproof.records.serving import Serving
 from kernelproof.rules.serving import SERVED_BOARD, shortfalls, summarise_serving
 from muse_kernels.moe import experts
 from muse_kernels.moe.problem import PostNorm, Routes
-from muse_kernels.moe.stream.kernel import StreamExperts
+from muse_kernels.moe.stream.weights import StreamExperts
 from support.archives import (
     REPOSITORY,
     broken_links,

@@ -12,16 +12,17 @@ from kernelproof.shipped.challenge import nvfp4
 from kernelproof.shipped.muse_attention_decode import reference as attention_reference
 from kernelproof.shipped.muse_attention_decode.inputs import make_inputs
 from kernelproof.shipped.muse_bf16_proj.cases import SHAPES, output_width
+from muse_kernels import Linear
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.threads import lane_index, sync_warp
 from muse_kernels.moe.experts import prepare_experts, routed_experts
 from muse_kernels.moe.grouped.experts import MOST_GROUPED_TOKENS
-from muse_kernels.moe.one_token.kernel import serves_one_token
+from muse_kernels.moe.heuristics import suits_one_token
 from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices, Routes
 from muse_kernels.moe.stream import layout
-from muse_kernels.moe.stream.kernel import StreamExperts, prepare_stream_experts
 from muse_kernels.moe.stream.layout import HEADER_BYTES, decode_word, load_bases, load_codes, load_scales
+from muse_kernels.moe.stream.weights import StreamExperts, prepare_stream_experts
 from muse_kernels.projections.linear import linear, prepare_linear
 from muse_kernels.projections.packed import packed_linear, without_rows
 from support.modules import draw_linear
@@ -148,7 +149,7 @@ def test_small_batches_with_empty_banks_and_an_expert_named_twice(tokens):
 @pytest.mark.parametrize("as_large_experts", [False, True])
 def test_small_experts_at_the_edges_of_every_tile_height(counts, as_large_experts, monkeypatch):
     if as_large_experts:
-        monkeypatch.setattr("muse_kernels.moe.stream.kernel.MOST_SMALL_EXPERT_WEIGHTS", 0)
+        monkeypatch.setattr("muse_kernels.moe.heuristics.MOST_SMALL_EXPERT_WEIGHTS", 0)
     weights, reference = draw_experts(GPU, len(counts), 1024, 2048)
     x, routes = draw_routes(GPU, max(counts), 1024, 0, among=8)
     for token in range(len(x)):
@@ -172,7 +173,7 @@ def test_small_experts_at_the_edges_of_every_tile_height(counts, as_large_expert
 def test_small_single_token_with_any_number_of_local_experts_and_one_named_twice(experts, hidden, inner, scales):
     (gate_up, down, norm), reference = draw_experts(GPU, experts, hidden, inner, scales)
     prepared, (x, routes) = prepare_experts(gate_up, down, norm.gain - 1), draw_routes(GPU, 1, hidden, 0, among=8)
-    assert serves_one_token(x, routes, prepared)
+    assert suits_one_token(1, 8, prepared, 132)
     routes.ids.fill_(-1)
     assert not routed_experts(x, routes, prepared).any()
     for slot, expert in (*enumerate((4, 0, 8, 2, 7, 1, 3, 6)), (5, 8)):
@@ -348,3 +349,15 @@ def test_a_strip_with_every_escape_slot_in_use(tokens, slots):
     prepared = prepare_linear(weight)
     assert prepared.blocks.words.shape[2] == 1536 + 4 * slots and prepared.blocks.words[0, 0, 1536:][:slots].all()
     assert torch.equal(linear(torch.eye(tokens, 1024, device=GPU).bfloat16(), prepared), weight[:, :tokens].T)
+
+
+@pytest.mark.parametrize(("n", "k"), [(1000, 2880), (2306, 1024), (37984, 512)])
+def test_small_projections_with_a_ragged_last_tile_a_bias_and_rows_of_any_size_read_back_exactly(n, k):
+    draws = Draws(0, GPU)
+    weight = (draws.normal(n, k) * draws.integers(-14, 0, n, 1).float().exp2()).bfloat16()
+    weight[5:70:3] = 0
+    bias, identity = draws.normal(n).bfloat16(), torch.eye(k, device=GPU).bfloat16()
+    module = Linear(weight, bias)
+    assert sum(buffer.nbytes for buffer in module.buffers()) < 0.8 * weight.nbytes
+    for tokens in (1, 13, 32, 50, 128, 200, 300, k):
+        assert torch.equal(module(identity[-tokens:]), (weight.T[-tokens:].float() + bias).bfloat16()), tokens

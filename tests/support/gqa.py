@@ -15,7 +15,7 @@ from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
 from muse_kernels.attention.problem import PagedCache
 from support.odd_shapes import assert_holds
 
-BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+BF16, FP16, E4M3 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
 
 def draw_step(device, lengths, q_len, q_heads, kv_heads, head_dim, dtype=BF16, page=4):
@@ -50,15 +50,16 @@ def normed_and_rotated(x, norm, positions, cos_sin=None, rope_style="halves", **
 
 def check_request(request, arguments, tables, options, out, lse):
     (q, k, v), cache = (own[request] for own in arguments[:3]), arguments[3]
-    new = int(tables["lengths"][request]) + torch.arange(len(q), device=q.device)
+    dtype, new = q.dtype, int(tables["lengths"][request]) + torch.arange(len(q), device=q.device)
     first = max(int(new[0]) - options.get("window", 10**9) + 1, 0)
     keys, values = (
-        own.float()[tables["page_table"][request]].flatten(0, 1)[first : new[-1] + 1] * (1 if scale is None else scale)
+        own.float()[tables["page_table"][request]].flatten(0, 1)[first : new[-1] + 1]
+        * (1 if scale is None else scale.view(-1, 1))
         for own, scale in (cache[::2], cache[1::2])
     )
     q, k = (normed_and_rotated(x, options.get(name), new, **options) for x, name in ((q, "q_norm"), (k, "k_norm")))
     for found, expected in ((keys, k), (values, v.float())):
-        assert_holds(compare("stored", found[-len(q) :], expected, 0.003 if cache.k.dtype == BF16 else 0.04))
+        assert_holds(compare("stored", found[-len(q) :], expected, 0.04 if cache.k.dtype == E4M3 else 0.003))
 
     keys, values = (own.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for own in (keys, values))
     scores = torch.einsum("lhd,whd->lhw", q, keys) * options.get("scale", q.shape[2] ** -0.5)
@@ -69,7 +70,7 @@ def check_request(request, arguments, tables, options, out, lse):
     scores = torch.cat([scores, sinks.float().expand(len(q), -1)[..., None]], dim=2)
     expected = torch.einsum("lhw,whd->lhd", scores.softmax(2)[..., :-1], values)
     expected *= options["gate"][request].float().sigmoid() if "gate" in options else 1
-    assert_holds(compare("output", out[request], expected.bfloat16(), 0.008))
+    assert_holds(compare("output", out[request], expected.to(dtype), 0.008))
     assert_holds(compare_elementwise("lse", lse[request], scores.logsumexp(2), atol=0.02, rtol=0.002))
 
 
@@ -102,19 +103,77 @@ def answers(device):
 
 
 def uneven_requests(device):
-    """On few SMs a share spans requests and a request shares, and many requests are not shared at all."""
-    lengths = [0, 2100, 1, 63, 64, 65, 0, 130] * 5
-    for sms, requests in ((132, 8), (3, 8), (11, 40), (2, 8)):
+    """On few SMs a share spans requests, and a request shares."""
+    lengths, is_gpu = [0, 2100, 1, 63, 64, 65, 0, 130] * 5, device.type == "cuda"
+    for sms, requests, q_len in ((132, 8, 1), (11, 40, 1), (3, 8, 1), (132, 8, 16), (5, 40, 16))[: 5 if is_gpu else 1]:
         with mock.patch.object(plan, "sm_count", lambda _, sms=sms: sms):
-            arguments, tables = draw_step(device, lengths[:requests], 1, 2, 1, 128)
+            arguments, tables = draw_step(device, lengths[:requests], q_len, 2, 1, 128)
             inputs, cache = GqaInputs(*arguments[:3]), PagedCache(*arguments[3], *tables.values())
-            shares = plan.plan_gqa(inputs, cache, GqaWeights(), rule := GqaRule(128**-0.5)).shares
-            assert shares == (0 if sms == 2 else sms)
             # The second call finds the mailbox as the first left it, and the new tokens in the cache.
             for given in (inputs, GqaInputs(inputs.q)):
-                outputs = gqa_attention(given, cache, GqaWeights(), rule)
+                outputs = gqa_attention(given, cache, GqaWeights(), GqaRule(128**-0.5))
                 for request in range(requests):
                     check_request(request, arguments, tables, {}, *outputs)
+
+
+def drafts(device):
+    """With each size of head, each type of cache, one and two blocks of queries, and a short and a long window."""
+    shapes = [(8, 16, 2, 128, BF16, 0), (8, 16, 1, 128, E4M3, 1000), (5, 7, 1, 64, BF16, 128), (8, 8, 1, 64, E4M3, 0)]
+    shapes += [(8, 4, 1, 256, BF16, 0), (8, 4, 1, 256, E4M3, 100)]
+    for q_len, q_heads, kv_heads, head_dim, dtype, window in shapes[: None if device.type == "cuda" else 1]:
+        lengths = [0, 5000 if device.type == "cuda" else 70, 57, 64]
+        arguments, tables = draw_step(device, lengths, q_len, q_heads, kv_heads, head_dim, dtype, page=16)
+        options = {"sinks": 3 + Draws(0, device).normal(q_heads)} | ({"window": window} if window else {})
+        outputs = paged_gqa(*arguments, **tables, **options, return_lse=True)
+        for request in range(len(lengths)):
+            check_request(request, arguments, tables, options, *outputs)
+
+
+def side_by_side(k, v):
+    """As vLLM keeps them: `[pages, KV heads, page size, key | value]`."""
+    return torch.cat([k, v], dim=3).transpose(1, 2).contiguous().transpose(1, 2).chunk(2, dim=3)
+
+
+def heads_first(k, v):
+    """The values only, as Transformers keeps both."""
+    return k, v.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def servers_tensors(device):
+    """Strided caches and tables, FP16, a scale for each head, and `out`."""
+    longest = 700 if device.type == "cuda" else 40
+    for layout, dtype, q_len, page in (
+        (side_by_side, E4M3, 1, 16),
+        (heads_first, FP16, 9, 300),
+        (side_by_side, FP16, 2, 5),
+    ):
+        (q, k, v, cache), tables = draw_step(device, [3, longest], q_len, 4, 2, 128, dtype, page)
+        scales = torch.tensor([[0.5, 2], [0.25, 1]], device=device) if dtype == E4M3 else ()
+        as_bytes = layout(*(own.view(torch.uint8) for own in cache[:2]))
+        arguments = q.half(), k.half(), v.half(), KVCache(*(own.view(dtype) for own in as_bytes), *scales)
+        tables["page_table"] = F.pad(tables["page_table"], (0, 7), value=-(2**31))[:, :-7]
+        out = torch.zeros(2, q_len, 4, 2, 128, dtype=FP16, device=device)
+        given, lse = paged_gqa(*arguments, **tables, out=(half := out[..., 1, :]), return_lse=True)
+        assert given is half and not out[..., 0, :].any()
+        for request in range(2):
+            check_request(request, arguments, tables, {}, half, lse)
+
+
+def ragged_tokens(device):
+    """Each request has only the first few of its drafts, or none."""
+    lengths = [9, 0, 3000 if device.type == "cuda" else 50, 64, 30]
+    for counts, q_heads, window in (([1, 16, 3, 0, 9], 16, 0), ([2, 1, 1, 2, 0], 4, 0), ([0, 4, 1, 7, 1], 6, 20)):
+        (*padded, cache), tables = draw_step(device, lengths, max(counts), q_heads, 2, 64)
+        is_new = torch.arange(max(counts), device=device) < torch.tensor(counts, device=device)[:, None]
+        starts = F.pad(is_new.sum(1).cumsum(0), (1, 0)).int()
+        options = {"sinks": 3 + Draws(0, device).normal(q_heads)} | ({"window": window} if window else {})
+        flat = {"slots": tables["slots"][is_new.flatten()], "starts": starts, "most_new": max(counts)}
+        out, lse = paged_gqa(*(x[is_new] for x in padded), cache, **tables | flat, **options, return_lse=True)
+        arguments = *([x[request, :count] for request, count in enumerate(counts)] for x in padded), cache
+        for request in (request for request, count in enumerate(counts) if count):
+            check_request(request, arguments, tables, options, out.split(counts), lse.split(counts))
+        stored = paged_gqa(padded[0][is_new], None, None, cache, **tables | flat | {"slots": None}, **options)
+        assert torch.equal(stored, out)
 
 
 def as_an_operator(device):
@@ -126,7 +185,11 @@ def as_an_operator(device):
     expected = paged_gqa(q, k, v, cache, **tables)
     compiled = torch.compile(paged_gqa, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(q, k, v, KVCache(*before), **tables), expected) and all(map(torch.equal, before, cache))
-    torch.library.opcheck(paged_gqa_op, (q, k, v, None, *cache, *tables.values(), *[None] * 5, 0, 0.0, 1e-6, False))
+    compiled(q, k, v, cache, **tables, out=(out := torch.empty_like(expected)))
+    assert torch.equal(out, expected)
+    for given in (None, out):
+        settings = *[None] * 5, 1, None, 0, 0.0, 1e-6, False
+        torch.library.opcheck(paged_gqa_op, (q, given, k, v, None, *cache, *tables.values(), *settings))
     assert paged_gqa(q[:0], k[:0], v[:0], cache, **{name: own[:0] for name, own in tables.items()}).shape == (
         0,
         1,

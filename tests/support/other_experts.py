@@ -4,11 +4,12 @@ import tempfile
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 
 from kernelproof.plugin.checks import compare
 from kernelproof.plugin.problem import Draws
 from kernelproof.shipped.challenge import nvfp4
-from muse_kernels import Mxfp4Weight, Nvfp4Experts, Swiglu
+from muse_kernels import Mxfp4Weight, Nvfp4Experts, Nvfp4Weight, Swiglu
 from support.modules import assert_same, draw_nvfp4, draw_routes
 from support.odd_shapes import assert_holds
 
@@ -30,13 +31,20 @@ def dense(weight, expert):
     return nvfp4.dequantize(weight.codes[expert], weight.scales[expert], rows[:, None])
 
 
-def expected_of(x, ids, route_weights, gate_up, down, gate_up_bias=None, down_bias=None, swiglu=None):
+def expected_of(
+    x, ids, route_weights, gate_up, down, gate_up_bias=None, down_bias=None, swiglu=None, activation="swiglu"
+):
     out, (alpha, limit, up_offset) = torch.zeros_like(x, dtype=torch.float32), swiglu or (1, torch.inf, 0)
     for expert in range(len(down.codes)):
         products = x.float() @ dense(gate_up, expert).T + (0 if gate_up_bias is None else gate_up_bias[expert])
-        gate, up = products.chunk(2, dim=1)
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        y = (gate * (alpha * gate).sigmoid() * (up + up_offset)) @ dense(down, expert).T
+        if activation == "relu2":
+            h = products.relu().square()
+        else:
+            gate, up = products.chunk(2, dim=1)
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+            gelu = F.gelu(gate, approximate="tanh" if activation == "geglu_tanh" else "none")
+            h = (gate * (alpha * gate).sigmoid() if activation == "swiglu" else gelu) * (up + up_offset)
+        y = h @ dense(down, expert).T
         y += 0 if down_bias is None else down_bias[expert]
         out += ((ids == expert) * route_weights).sum(dim=1, keepdim=True) * y
     return out.bfloat16()
@@ -61,3 +69,27 @@ def answers(device, width=None):
         with tempfile.TemporaryDirectory() as folder:
             module.save(Path(folder, "experts"))
             assert_same(Nvfp4Experts.load(Path(folder, "experts"), device), module)
+
+
+def draw_weights(device, count, hidden, inner, activation="swiglu", has_biases=False):
+    gate_up, down = draw_nvfp4(device, count, hidden, inner)
+    if activation == "relu2":
+        gate_up = Nvfp4Weight(gate_up.codes[:, :inner], gate_up.scales[:, :inner], gate_up.global_scales[:, 0])
+    weights, draws = {"gate_up": gate_up, "down": down, "activation": activation}, Draws(0, device)
+    if has_biases:
+        weights |= {"gate_up_bias": draws.normal(*gate_up.codes.shape[:2]), "down_bias": draws.normal(count, hidden)}
+    return weights
+
+
+def assert_batches_are_right(weights, batches, top_k, others=1):
+    """`others` experts are another GPU's. The later calls are replays, and find the scratch memory as it was left."""
+    module, (count, hidden, _) = Nvfp4Experts(**weights, top_k=top_k), weights["down"].codes.shape
+    for tokens in batches:
+        routes = draw_routes(weights["down"].codes.device, tokens, hidden, count + others, top_k)
+        assert_holds(compare("output", out := module(*routes), expected_of(*routes, **weights), 0.008))
+        assert all(torch.equal(module(*routes), out) for _ in range(3 * out.is_cuda))
+
+
+def activations(device):
+    for activation in ("geglu", "geglu_tanh", "relu2"):
+        assert_batches_are_right(draw_weights(device, 2, 96, 48, activation), [3], top_k=2)

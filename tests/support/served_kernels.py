@@ -21,7 +21,7 @@ from support.split import split_weights
 from support.suites import BOARDS
 
 BOARD, PREFILL_TOKENS = BOARDS["muse_decode_layer"], 1000
-MODULES = ("layer.decoder", "projections.linear", "moe.stream.kernel")
+MODULES = ("layer.decoder", "projections.linear", "moe.stream.weights")
 LIBRARY = SimpleNamespace(
     **{k: v for m in MODULES for k, v in vars(importlib.import_module(f"muse_kernels.{m}")).items()}
 )

@@ -37,7 +37,8 @@ def unpack_blocks(blocks):
     channel = register // 2 * 8 + lane % 4 * 2 + element
     tiles = torch.zeros(*bits.shape[:3], 16, 64, dtype=torch.int16)
     tiles[..., row, channel] = bits.short()
-    return tiles.permute(0, 2, 3, 1, 4).flatten(3).flatten(0, 2).view(torch.bfloat16) * blocks.factor
+    factors = blocks.factor if blocks.row_factors is None else blocks.row_factors.bfloat16()[:, None]
+    return tiles.permute(0, 2, 3, 1, 4).flatten(3).flatten(0, 2).view(torch.bfloat16) * factors
 
 
 def band_from_operands(operands):

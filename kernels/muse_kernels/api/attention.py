@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from muse_kernels.api.checks import BF16, E4M3, FP32, require_count, require_hopper, require_input
+from muse_kernels.api.checks import BF16, E4M3, FP32, require_count, require_hopper, require_input, require_tensor
 from muse_kernels.api.eager import replayed
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
 from muse_kernels.attention.attention import gated_attention
@@ -16,7 +16,7 @@ HEAD_DIMS = (32, 64, 128, 256)
 
 
 class KVCache(NamedTuple):
-    """Only `paged_gqa` takes a BF16 cache, or one without scales."""
+    """Only `paged_gqa` takes a 16-bit cache, any strides, and no scales or one for each KV head."""
 
     k: torch.Tensor  # E4M3, or its bytes, [pages, page size, KV heads, head_dim]
     v: torch.Tensor
@@ -24,29 +24,26 @@ class KVCache(NamedTuple):
     v_scale: torch.Tensor | None = None
 
 
+def require_tables(cache: PagedCache, requests: int, tokens: int, device: torch.device) -> None:
+    require_tensor("page_table", cache.page_table, torch.int32, (requests, "most pages"), device)
+    require_input("lengths", cache.lengths, torch.int32, (requests,), device)
+    for name, tensor in (("cache.k", cache.k), ("page_table", cache.page_table)):
+        if tokens and not tensor.numel():
+            raise ValueError(f"{name} is empty: its shape is {list(tensor.shape)}")
+
+
 def checked_cache(
-    cache: PagedCache,
-    kv_heads: int,
-    head_dim: int,
-    requests: int,
-    tokens: int,
-    device: torch.device,
-    takes_bf16: bool = False,
+    cache: PagedCache, kv_heads: int, head_dim: int, requests: int, tokens: int, device: torch.device
 ) -> PagedCache:
-    is_bf16 = takes_bf16 and cache.k.dtype == BF16
-    dtypes = (E4M3, torch.uint8, BF16) if takes_bf16 else (E4M3, torch.uint8)
-    require_input("cache.k", cache.k, dtypes, ("pages", "page size", kv_heads, head_dim), device, True)
-    require_input("cache.v", cache.v, BF16 if is_bf16 else (E4M3, torch.uint8), cache.k.shape, device, True)
+    require_input("cache.k", cache.k, (E4M3, torch.uint8), ("pages", "page size", kv_heads, head_dim), device, True)
+    require_input("cache.v", cache.v, (E4M3, torch.uint8), cache.k.shape, device, True)
     for name, scale in (("cache.k_scale", cache.key_scale), ("cache.v_scale", cache.value_scale)):
         if scale is not None:
             require_input(name, scale, FP32, (), device)
     require_input("page_table", cache.page_table, torch.int32, (requests, "most pages"), device)
-    require_input("lengths", cache.lengths, torch.int32, (requests,), device)
     require_input("slots", cache.new_rows, torch.int64, (tokens,), device)
-    for name, tensor in (("cache.k", cache.k), ("page_table", cache.page_table)):
-        if tokens and not tensor.numel():
-            raise ValueError(f"{name} is empty: its shape is {list(tensor.shape)}")
-    return cache if is_bf16 else cache._replace(k=cache.k.view(E4M3), v=cache.v.view(E4M3))
+    require_tables(cache, requests, tokens, device)
+    return cache._replace(k=cache.k.view(E4M3), v=cache.v.view(E4M3))
 
 
 @functools.cache

@@ -37,7 +37,7 @@ def require_weight(name: str, value: Any, dtypes: Dtypes, shape: Shape, device: 
 
 
 def require_input(
-    name: str, value: torch.Tensor, dtypes: Dtypes, shape: Shape, device: torch.device, is_read_in_vectors: bool = False
+    name: str, value: Any, dtypes: Dtypes, shape: Shape, device: torch.device, is_read_in_vectors: bool = False
 ) -> None:
     require_tensor(name, value, dtypes, shape, device)
     if not value.is_contiguous():

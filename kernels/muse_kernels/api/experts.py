@@ -1,4 +1,4 @@
-"""Routed SwiGLU experts with 4-bit weights and BF16 activations."""
+"""Routed experts with 4-bit weights and BF16 activations."""
 
 import os
 from pathlib import Path
@@ -22,15 +22,10 @@ from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_experts, take_experts
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
 from muse_kernels.moe.experts import prepare_experts, routed_experts
-from muse_kernels.moe.problem import PLAIN_SWIGLU, Routes, Swiglu
+from muse_kernels.moe.local_ids import local_ids
+from muse_kernels.moe.problem import PLAIN_SWIGLU, ActivationKind, Routes, Swiglu
 
 EXPERT_SETTINGS = "count", "hidden", "first_expert", "top_k"
-
-
-def local_ids(expert_ids: torch.Tensor, first_expert: int) -> torch.Tensor:
-    """As int32, counted from this GPU's first expert. A wider id must not wrap round to a local one."""
-    ids = expert_ids if expert_ids.dtype == torch.int32 else expert_ids.clamp(-1, 2**31 - 1).int()
-    return ids - first_expert if first_expert else ids
 
 
 def _experts(
@@ -67,9 +62,10 @@ class Nvfp4Experts(PreparedModule):
     """One GPU's experts, whose ids start at `first_expert`. The weights are repacked without loss, except
     that an MXFP4 block whose scale is under 2^-17 of its row's largest is rounded.
 
-    `gate_up` and its bias have the gate's rows and then the up projection's. With `post_norm [hidden]`, each expert's
-    output is multiplied by `1 + post_norm` and RMS-normalised before the weighted sum. `top_k` is the most routes of a
-    token.
+    `gate_up` and its bias have the gate's rows and then the up projection's. `activation` is "swiglu", whose
+    numbers are in `swiglu`, "geglu", "geglu_tanh", or "relu2", for which `gate_up` has only the up projection's rows.
+    With `post_norm [hidden]`, each expert's output is multiplied by `1 + post_norm` and RMS-normalised before the
+    weighted sum. `top_k` is the most routes of a token.
     """
 
     KIND = "Nvfp4Experts"
@@ -82,19 +78,21 @@ class Nvfp4Experts(PreparedModule):
         down: Fp4Weight,
         gate_up_bias: torch.Tensor | None = None,
         down_bias: torch.Tensor | None = None,
+        activation: ActivationKind = "swiglu",
         swiglu: Swiglu = PLAIN_SWIGLU,
         post_norm: torch.Tensor | None = None,
         first_expert: int = 0,
         top_k: int = 8,
     ) -> None:
-        check_weights(weights := ExpertWeights(gate_up, down, gate_up_bias, down_bias, checked_swiglu(swiglu)))
+        weights = ExpertWeights(gate_up, down, gate_up_bias, down_bias, checked_swiglu(swiglu), activation)
+        check_weights(weights)
         require_finite_scales(weights)
         require_count("first_expert", first_expert, 0)
         require_count("top_k", top_k)
         count, hidden, _ = down.codes.shape
         if post_norm is not None:
             require_weight("post_norm", post_norm, (BF16, FP32), (hidden,), down.codes.device)
-        experts = prepare_experts(*kernel_matrices(weights), post_norm, top_k, weights.swiglu)
+        experts = prepare_experts(*kernel_matrices(weights), post_norm, top_k, weights.kernel_activation())
         self._hold(experts=experts, count=count, hidden=hidden, first_expert=first_expert, top_k=top_k)
 
     @classmethod
@@ -105,6 +103,7 @@ class Nvfp4Experts(PreparedModule):
         *,
         experts: range | None = None,
         inner: range | None = None,
+        activation: ActivationKind | None = None,
         swiglu: Swiglu | None = None,
         post_norm: torch.Tensor | None = None,
         top_k: int = 8,
@@ -116,12 +115,12 @@ class Nvfp4Experts(PreparedModule):
         is one rank's slice under tensor parallelism, and starts and stops at multiples of 16, or 32 for MXFP4. The
         caller sums the ranks' outputs, and the slice that starts at 0 adds the down projection's bias.
 
-        `swiglu` takes the place of the activation that the checkpoint's `config.json` names, and `post_norm [hidden]`
+        `activation` and `swiglu` take the place of what the checkpoint's `config.json` names, and `post_norm [hidden]`
         that of its `post_expert_norm.weight`. `top_k` is the most routes of a token.
         """
         _require_span("experts", experts, "ids")
         _require_span("inner", inner, "channels")
-        weights, post_norm = read_experts(Path(path), prefix, experts, swiglu, post_norm)
+        weights, post_norm = read_experts(Path(path), prefix, experts, activation, swiglu, post_norm)
         if inner is not None and inner != range(2 * weights.down.codes.shape[2]):
             if post_norm is not None:
                 raise ValueError("inner must be the whole width, since a post-norm needs each expert's whole output")

@@ -1,13 +1,22 @@
 """The experts' weights as a caller gives them: their checks, and their way into the kernels' one format."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 
 from muse_kernels.api.checks import BF16, E4M3, FP16, FP32, require_weight
 from muse_kernels.moe.mxfp4 import MX_BLOCK, nvfp4_from_mxfp4
-from muse_kernels.moe.problem import PLAIN_SWIGLU, SCALE_BLOCK, Nvfp4Matrices, Swiglu, with_row_terms
+from muse_kernels.moe.problem import (
+    PLAIN_SWIGLU,
+    SCALE_BLOCK,
+    Activation,
+    ActivationKind,
+    Nvfp4Matrices,
+    Swiglu,
+    rows_per_channel,
+    with_row_terms,
+)
 
 E8M0 = torch.float8_e8m0fnu
 E4M3_NAN = 0x7F  # with either sign
@@ -37,14 +46,20 @@ class ExpertWeights(NamedTuple):
     gate_up_bias: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
     swiglu: Swiglu = PLAIN_SWIGLU
+    activation: ActivationKind = "swiglu"
+
+    def kernel_activation(self) -> Activation:
+        return Activation(*self.swiglu, kind=self.activation)
 
     def to(self, device: torch.device) -> "ExpertWeights":
         gate_up, down = (type(weight)(*(part.to(device) for part in weight)) for weight in self[:2])
         gate_up_bias, down_bias = (bias if bias is None else bias.to(device) for bias in self[2:4])
-        return ExpertWeights(gate_up, down, gate_up_bias, down_bias, self.swiglu)
+        return ExpertWeights(gate_up, down, gate_up_bias, down_bias, self.swiglu, self.activation)
 
 
-def _check_matrices(name: str, weight: Fp4Weight, shape: tuple[int, int, int], device: torch.device) -> None:
+def _check_matrices(
+    name: str, weight: Fp4Weight, shape: tuple[int, int, int], device: torch.device, halves: int = 1
+) -> None:
     experts, n, k = shape
     block, dtypes = (MX_BLOCK, (E8M0, torch.uint8)) if isinstance(weight, Mxfp4Weight) else (SCALE_BLOCK.value, E4M3)
     require_weight(f"{name}.codes", weight.codes, torch.uint8, (experts, n, k // 2), device)
@@ -52,7 +67,7 @@ def _check_matrices(name: str, weight: Fp4Weight, shape: tuple[int, int, int], d
         raise ValueError(f"{name}.codes has {k} codes in a row, which is no multiple of {block}")
     require_weight(f"{name}.scales", weight.scales, dtypes, (experts, n, k // block), device)
     if isinstance(weight, Nvfp4Weight):
-        has_two = name == "gate_up" and getattr(weight.global_scales, "ndim", 1) == 2
+        has_two = halves == 2 and getattr(weight.global_scales, "ndim", 1) == 2
         require_weight(f"{name}.global_scales", weight.global_scales, FP32, (experts, 2)[: 1 + has_two], device)
 
 
@@ -65,7 +80,11 @@ def checked_swiglu(swiglu: Swiglu) -> Swiglu:
 
 
 def check_weights(weights: ExpertWeights) -> None:
-    gate_up, down = weights[:2]
+    if weights.activation not in get_args(ActivationKind):
+        raise ValueError(f"activation must be one of {get_args(ActivationKind)}, not {weights.activation!r}")
+    if weights.activation != "swiglu" and weights.swiglu != PLAIN_SWIGLU:
+        raise ValueError(f"swiglu cannot be set where the activation is {weights.activation!r}")
+    (gate_up, down), halves = weights[:2], rows_per_channel(weights.activation)
     for name, weight in (("gate_up", gate_up), ("down", down)):
         if not isinstance(weight, Fp4Weight):
             raise TypeError(f"{name} must be an Nvfp4Weight or an Mxfp4Weight, not a {type(weight).__name__}")
@@ -74,8 +93,11 @@ def check_weights(weights: ExpertWeights) -> None:
     if hidden % 16 or inner % 16:
         raise ValueError(f"down.codes is of a [{hidden}, {inner}] matrix, but both sizes must be multiples of 16")
     _check_matrices("down", down, (experts, hidden, inner), device)
-    _check_matrices("gate_up", gate_up, (experts, 2 * inner, hidden), device)
-    for name, bias, n in (("gate_up_bias", weights.gate_up_bias, 2 * inner), ("down_bias", weights.down_bias, hidden)):
+    _check_matrices("gate_up", gate_up, (experts, halves * inner, hidden), device, halves)
+    for name, bias, n in (
+        ("gate_up_bias", weights.gate_up_bias, halves * inner),
+        ("down_bias", weights.down_bias, hidden),
+    ):
         if bias is not None:
             require_weight(name, bias, (BF16, FP16, FP32), (experts, n), device)
 
@@ -84,7 +106,7 @@ def require_finite_scales(weights: ExpertWeights) -> None:
     """The kernels widen a block scale by its bits, and would read a NaN as 480. MXFP4's conversion checks its own."""
     for name, weight in (("gate_up", weights.gate_up), ("down", weights.down)):
         if isinstance(weight, Nvfp4Weight):
-            if (weight.scales.view(torch.uint8) & E4M3_NAN).max() == E4M3_NAN:
+            if any((scales & E4M3_NAN).max() == E4M3_NAN for scales in weight.scales.view(torch.uint8).chunk(16)):
                 raise ValueError(f"{name}.scales has a NaN")
             if not weight.global_scales.isfinite().all():
                 raise ValueError(f"{name}.global_scales has a NaN or an infinity")
@@ -93,7 +115,7 @@ def require_finite_scales(weights: ExpertWeights) -> None:
 def inner_slice(weights: ExpertWeights, inner: range) -> ExpertWeights:
     """One rank's part under tensor parallelism. The ranks' outputs are summed, so only the first keeps `down_bias`."""
     check_weights(weights)
-    gate_up, down, gate_up_bias, down_bias, swiglu = weights
+    gate_up, down, gate_up_bias, down_bias = weights[:4]
     width = 2 * down.codes.shape[2]
     block = width // down.scales.shape[2]
     if inner.stop > width:
@@ -102,9 +124,9 @@ def inner_slice(weights: ExpertWeights, inner: range) -> ExpertWeights:
         raise ValueError(f"inner must start and stop at multiples of {block}, which share a scale, not be {inner}")
 
     def rows(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.unflatten(1, (2, width))[:, :, inner.start : inner.stop].flatten(1, 2)
+        return tensor.unflatten(1, (-1, width))[:, :, inner.start : inner.stop].flatten(1, 2)
 
-    return ExpertWeights(
+    return weights._replace(
         gate_up=gate_up._replace(codes=rows(gate_up.codes), scales=rows(gate_up.scales)),
         down=down._replace(
             codes=down.codes[..., inner.start // 2 : inner.stop // 2],
@@ -112,7 +134,6 @@ def inner_slice(weights: ExpertWeights, inner: range) -> ExpertWeights:
         ),
         gate_up_bias=None if gate_up_bias is None else rows(gate_up_bias),
         down_bias=down_bias if inner.start == 0 else None,
-        swiglu=swiglu,
     )
 
 

@@ -77,7 +77,9 @@ class Linear(PreparedModule):
     def _put(self, saved: Saved) -> None:
         weight = self._parts()["weight"]
         if not weight.rows.numel():
-            weight = weight._replace(rows=rows_of(weight.blocks).unflatten(0, weight.rows.shape[:2]))
+            weight = weight._replace(
+                rows=rows_of(weight.blocks).unflatten(0, (-1, weight.rows.shape[1]))[: len(weight.rows)]
+            )
         elif weight.blocks:
             saved.settings["keep_rows"] = True
         put_matrix(saved, "weight", weight)

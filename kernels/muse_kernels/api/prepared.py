@@ -17,9 +17,9 @@ from muse_kernels.layer.decoder import LayerWeights
 from muse_kernels.layer.routing import Routing
 from muse_kernels.moe.general import PlanarExperts
 from muse_kernels.moe.general_layout import PlanarMatrices
-from muse_kernels.moe.problem import PostNorm, Swiglu
-from muse_kernels.moe.stream.kernel import StreamExperts
+from muse_kernels.moe.problem import Activation, PostNorm
 from muse_kernels.moe.stream.layout import StreamMatrices
+from muse_kernels.moe.stream.weights import StreamExperts
 from muse_kernels.projections.blocks import Blocks
 from muse_kernels.projections.linear import LinearWeight, linear_from_rows
 
@@ -27,7 +27,7 @@ FILE_FORMATS = ("1", "2")  # the last is written
 # Files of format 1 hold that string, so these classes keep their names, and a field's old name must be listed.
 RECORDS = (
     *(Blocks, LinearWeight, PostNorm, PlanarMatrices, PlanarExperts, StreamMatrices, StreamExperts),
-    *(Swiglu, Boundary, Routing, LayerWeights),
+    *(Activation, Boundary, Routing, LayerWeights),
 )
 RENAMED_FIELDS = {"bands": "packed"}
 _BY_NAME: dict[str, Callable[..., Any]] = {record.__name__: record for record in RECORDS} | {"dict": dict}

@@ -14,9 +14,9 @@ from muse_kernels.layer.routing import Routing
 from muse_kernels.moe.experts import PreparedExperts
 from muse_kernels.moe.general import PlanarExperts
 from muse_kernels.moe.general_layout import PlanarMatrices
-from muse_kernels.moe.problem import PostNorm, Swiglu
-from muse_kernels.moe.stream.kernel import StreamExperts
+from muse_kernels.moe.problem import Activation, PostNorm
 from muse_kernels.moe.stream.layout import FULL_SCALE_BYTES, NARROW_SCALE_BYTES, OCTAVE_SCALE_BYTES, StreamMatrices
+from muse_kernels.moe.stream.weights import StreamExperts
 from muse_kernels.projections.linear import LinearWeight, linear_from_rows
 
 # A field of ours -> its name in a file, where it must stay whatever the field is called.
@@ -27,7 +27,15 @@ BOUNDARY_NAMES = {"post_norm": "post_norm", "alpha": "stream_share", "beta": "br
 ROUTING_NAMES = {"bias": "bias", "input_gain": "input_gain"}
 MATRIX_NAMES = {"qkv_gate": "qkv_gate", "o": "o", "router": "router", "pooler": "pooler", "unpooler": "unpooler"}
 BLOCK_NAMES = {"after_attention": "attention", "after_experts": "ffn"}
-PLANAR_PACKING, STREAM_PACKINGS = 1, {NARROW_SCALE_BYTES: 2, FULL_SCALE_BYTES: 3, OCTAVE_SCALE_BYTES: 4}
+PLANAR_PACKING = 1
+STREAM_PACKINGS = {  # by the bytes of a lane's scales, and the channels of the lead
+    (NARROW_SCALE_BYTES, 0): 2,
+    (FULL_SCALE_BYTES, 0): 3,
+    (OCTAVE_SCALE_BYTES, 0): 4,
+    (NARROW_SCALE_BYTES, 64): 5,
+    (FULL_SCALE_BYTES, 64): 6,
+    (OCTAVE_SCALE_BYTES, 64): 7,
+}
 
 
 class Saved(NamedTuple):
@@ -57,26 +65,26 @@ def take_matrix(saved: Saved, name: str) -> LinearWeight:
 def put_experts(saved: Saved, experts: PreparedExperts) -> None:
     names, packing = PLANAR_NAMES, PLANAR_PACKING
     if isinstance(experts, StreamExperts):
-        names, packing = STREAM_NAMES, STREAM_PACKINGS[experts.scale_bytes]
+        names, packing = STREAM_NAMES, STREAM_PACKINGS[experts.scale_bytes, experts.lead]
         saved.settings["padded_inner"] = experts.inner
     if experts.down.row_terms is not None:
         names = names | ROW_TERM_NAMES
     saved.put("gate_up", experts.gate_up, names)
     saved.put("down", experts.down, names)
     saved.tensors["post_norm.gain"] = experts.norm.gain
-    saved.settings.update(packing=packing, post_norm_width=experts.norm.width, swiglu=experts.swiglu._asdict())
+    saved.settings.update(packing=packing, post_norm_width=experts.norm.width, swiglu=experts.activation._asdict())
 
 
 def take_experts(saved: Saved) -> PreparedExperts:
     norm = PostNorm(saved.tensors["post_norm.gain"], saved.settings["post_norm_width"])
-    swiglu = Swiglu(**saved.settings.get("swiglu", {}))
+    activation = Activation(**saved.settings.get("swiglu", {}))
     terms = ROW_TERM_NAMES if "down.row_terms" in saved.tensors else {}
     if (packing := saved.settings["packing"]) == PLANAR_PACKING:
         gate_up, down = (PlanarMatrices(**saved.fields(name, PLANAR_NAMES | terms)) for name in ("gate_up", "down"))
-        return PlanarExperts(gate_up, down, norm, swiglu)
-    (scale_bytes,) = (size for size, number in STREAM_PACKINGS.items() if number == packing)
+        return PlanarExperts(gate_up, down, norm, activation)
+    ((scale_bytes, lead),) = (sizes for sizes, number in STREAM_PACKINGS.items() if number == packing)
     first, second = (StreamMatrices(**saved.fields(name, STREAM_NAMES | terms)) for name in ("gate_up", "down"))
-    return StreamExperts(first, second, norm, saved.settings["padded_inner"], scale_bytes, swiglu)
+    return StreamExperts(first, second, norm, saved.settings["padded_inner"], scale_bytes, activation, lead)
 
 
 def put_layer(saved: Saved, layer: LayerWeights) -> None:

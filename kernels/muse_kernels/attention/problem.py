@@ -18,7 +18,7 @@ PART_WORDS = tl.constexpr(32)  # one head's partial result, in FP16 pairs
 
 
 class PagedCache(NamedTuple):
-    """Only ordinary attention takes a BF16 cache, or one without scales."""
+    """Only ordinary attention takes a 16-bit cache, any strides, and no scales or one for each KV head."""
 
     k: torch.Tensor  # E4M3 [pages, page size, KV heads, head_dim]
     v: torch.Tensor

@@ -6,7 +6,7 @@ import torch
 
 from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
 from muse_kernels.moe.mxfp4 import nvfp4_from_mxfp4
-from muse_kernels.moe.problem import Nvfp4Matrices, Routes, Swiglu, expert_matrices, with_row_terms
+from muse_kernels.moe.problem import Activation, Nvfp4Matrices, Routes, expert_matrices, with_row_terms
 
 
 def _matrices(weights: dict[str, torch.Tensor], name: str) -> Nvfp4Matrices:
@@ -25,5 +25,7 @@ def prepare(weights: dict[str, torch.Tensor]) -> dict[str, PreparedExperts]:
 
 def kernel_fn(data: dict[str, Any], state: dict[str, PreparedExperts]) -> torch.Tensor:
     config = data["config"]
-    experts = state[config["model"]]._replace(swiglu=Swiglu(config["alpha"], config["limit"], config["up_offset"]))
+    experts = state[config["model"]]._replace(
+        activation=Activation(config["alpha"], config["limit"], config["up_offset"])
+    )
     return routed_experts(data["hidden_states"], Routes(data["topk_ids"], data["topk_weights"]), experts)

@@ -46,6 +46,12 @@ def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def pack_pair(low: gl.tensor, high: gl.tensor, ELEMENT: gl.constexpr) -> gl.tensor:
+    """As "f16" or as "bf16"."""
+    return pack_fp16(low, high) if ELEMENT == "f16" else pack_bf16(low, high)
+
+
+@gluon.jit
 def unpack_fp16(words: Registers) -> Registers:
     pairs = [gl.inline_asm_elementwise(UNPACK_FP16, "=f,=f,r", [word], (gl.float32,) * 2, True, 1) for word in words]
     return [pairs[i // 2][i % 2] for i in indices(2 * len(words))]

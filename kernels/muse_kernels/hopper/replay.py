@@ -71,6 +71,10 @@ class Replay:
     """
 
     def __init__(self, call: Recording, stream: int) -> None:
+        parameters = [_kernel_parameters(launch) for launch in call.launches]
+        tensors = [getattr(value, "base", value) for values in parameters for value in values]
+        used = {storage_id(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)}
+        call = call._replace(scratch=[buffer for buffer in call.scratch if storage_id(buffer) in used])
         self.outputs = [(tuple(output.shape), output.stride(), output.dtype) for output in call.outputs]
         sizes = [rounded_up(buffer.untyped_storage().nbytes(), SCRATCH_ALIGNMENT) for buffer in call.scratch]
         *starts, self.scratch_bytes = itertools.accumulate(sizes, initial=0)
@@ -79,8 +83,6 @@ class Replay:
         origins = {storage_id(tensor): (number, tensor.data_ptr()) for number, tensor in enumerate(bases)}
         origins |= {storage_id(b): (len(bases), b.data_ptr() - at) for b, at in zip(call.scratch, starts, strict=True)}
 
-        parameters = [_kernel_parameters(launch) for launch in call.launches]
-        tensors = [getattr(value, "base", value) for values in parameters for value in values]
         places = {}  # of the tensors that move: a base's number, and an offset from it
         for tensor in tensors:
             if isinstance(tensor, torch.Tensor) and (origin := origins.get(storage_id(tensor))):

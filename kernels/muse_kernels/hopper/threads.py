@@ -148,6 +148,12 @@ def bar_sync(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
 
 
 @gluon.jit
+def sync_warpgroup(FIRST_BARRIER: gl.constexpr, warp: gl.tensor) -> None:
+    """Each warpgroup has a barrier of its own, from that one on."""
+    asm_volatile("bar.sync $1, 128;", ",r", (FIRST_BARRIER + (warp >> 2),))
+
+
+@gluon.jit
 def bar_arrive(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Counts toward the others' `bar_sync`, without waiting."""
     asm_volatile("bar.arrive $1, $2;", ",n,n", (BARRIER, THREADS))

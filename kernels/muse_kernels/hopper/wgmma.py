@@ -42,13 +42,13 @@ def _wgmma_ptx(types: str, acc_words: int, steps: int, step_bytes: int, accumula
 
 
 @gluon.constexpr_function
-def _shared_wgmma_ptx(acc_words: int) -> str:
+def _shared_wgmma_ptx(acc_words: int, element: str) -> str:
     lines = [".reg .b32 first_a, first_b, low; .reg .b64 a, b;"]
     lines += [f"bfe.u32 first_{name}, ${acc_words + i}, 4, 14;" for i, name in enumerate("ab")]
     lines.append("wgmma.fence.sync.aligned;")
     for step in range(4):
         lines += [_descriptor_ptx(name, f"first_{name}", 32 * step) for name in "ab"]
-        shape = f"m64n{2 * acc_words}k16.f32.bf16.bf16"
+        shape = f"m64n{2 * acc_words}k16.f32.{element}.{element}"
         lines.append(f"wgmma.mma_async.sync.aligned.{shape} {operand_list(0, acc_words)}, a, b, 1, 1, 1, 0, 0;")
     return "{" + "\n".join(lines) + "\nwgmma.commit_group.sync.aligned; }"
 
@@ -72,9 +72,10 @@ def wgmma_e4m3(a: Registers, b: gl.tensor) -> Registers:
 
 
 @gluon.jit
-def wgmma_f16(acc: Registers, a: Registers, b: gl.tensor) -> Registers:
-    """Adds `A @ B`, where B is 64 x 64."""
-    return _accumulate(_wgmma_ptx("k16.f32.f16.f16", 32, 4, 2048, True, ", 1") + _wait_ptx(0), acc, a, b)
+def wgmma_square(acc: Registers, a: Registers, b: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
+    """Adds `A @ B`, where B is 64 x 64 of "f16" or "bf16"."""
+    TYPES: gl.constexpr = "k16.f32." + ELEMENT + "." + ELEMENT
+    return _accumulate(_wgmma_ptx(TYPES, 32, 4, 2048, True, ", 1") + _wait_ptx(0), acc, a, b)
 
 
 @gluon.jit
@@ -86,10 +87,10 @@ def wgmma_async(acc: Registers, a: Registers, b: gl.tensor) -> Registers:
 
 
 @gluon.jit
-def wgmma_shared_async(acc: Registers, a: gl.tensor, b: gl.tensor) -> Registers:
+def wgmma_shared_async(acc: Registers, a: gl.tensor, b: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
     """The same for 64 of K, with A in shared memory as B is."""
     CONSTRAINTS: gl.constexpr = "=f," * len(acc) + "r,r" + tied_operands(len(acc))
-    PTX: gl.constexpr = _shared_wgmma_ptx(len(acc))
+    PTX: gl.constexpr = _shared_wgmma_ptx(len(acc), ELEMENT)
     return gl.inline_asm_elementwise(PTX, CONSTRAINTS, (a, b) + acc, (gl.float32,) * len(acc), False, 1)
 
 

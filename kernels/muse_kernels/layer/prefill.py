@@ -17,11 +17,11 @@ from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
 from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, Routing, _choose_experts
 from muse_kernels.moe.problem import Routes
+from muse_kernels.projections.heuristics import PREFETCH_BYTES
 from muse_kernels.projections.linear import LinearWeight
-from muse_kernels.projections.prefill_gemm import packed_gemm
+from muse_kernels.projections.packed_gemm import GemmTiling, packed_gemm
 from muse_kernels.projections.skinny.kernel import skinny_linear
 from muse_kernels.projections.skinny.plan import SkinnyTiling
-from muse_kernels.projections.tilings import PREFETCH_BYTES
 
 # A router has too few rows to fill the GPU with whole tiles, so K stays split until there are enough tokens.
 ROUTER_TILINGS = {
@@ -29,6 +29,7 @@ ROUTER_TILINGS = {
     for most, splits in ((512, 4), (1024, 3), (2048, 2))
 }
 LARGE_ROUTER_TILING = SkinnyTiling(128, 1, n_tiles=2, k_slices=1, overlaps=True)
+POOLER_TILING = GemmTiling(heights=(256, 224, 192, 176, 152, 128, 96))  # only the GPU knows how many tokens it has
 COPIED_CHANNELS = tl.constexpr(4096)  # by a warp at a time
 
 
@@ -132,6 +133,6 @@ def route_then_pool(
     selected, count, x = torch.empty_like(h), zeroed_scratch(1, h.device), h.new_empty(tokens, width)
     tensors = logits, routing.bias, local_start, ids, routes, h, selected, rows, count
     launch_kernel(_select_kernel, (tokens,), *tensors, experts, local_experts, top_k, hidden, num_warps=1)
-    pooled = packed_gemm(selected, pooler.blocks, used_rows=count)
+    pooled = packed_gemm(selected, pooler.blocks, width, POOLER_TILING, used_rows=count)
     launch_kernel(_spread_kernel, (tokens,), pooled, rows, routing.input_gain, count, x, width, num_warps=8)
     return x, routes

@@ -1,6 +1,6 @@
 """The routed experts for any shape and any scales, in plain Triton.
 
-Four overlapping launches: list each expert's routes, gate and up with the SwiGLU, down, and the
+Four overlapping launches: list each expert's routes, gate and up with the activation, down, and the
 post-norm with the weighted sum. A GEMM program takes an N tile of one expert's rows and a tile of
 that expert's routes, and finds which from the route counts, so the host never sees them.
 """
@@ -8,12 +8,14 @@ that expert's routes, and finds which from the route counts, so the host never s
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from muse_kernels.hopper.compile_time import compile_time, padded
+from muse_kernels.hopper.compile_time import compile_time, padded, rounded_up
 from muse_kernels.hopper.launch import INTERPRETED, grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.tables import tiling_for
+from muse_kernels.moe.activation import gated, squared_relu
 from muse_kernels.moe.general_layout import (
     CHUNK,
     PLANE,
@@ -23,23 +25,25 @@ from muse_kernels.moe.general_layout import (
     pack_planar,
     planar_order,
 )
+from muse_kernels.moe.padding import padded_experts
 from muse_kernels.moe.problem import (
-    PLAIN_SWIGLU,
+    PLAIN_ACTIVATION,
     POST_NORM_EPSILON,
     SCALE_BLOCK,
+    Activation,
     Nvfp4Matrices,
     PostNorm,
     Routes,
-    Swiglu,
+    Widths,
+    rows_per_channel,
 )
-from muse_kernels.moe.swiglu import swiglu_factors
 
 
 class PlanarExperts(NamedTuple):
     gate_up: PlanarMatrices
     down: PlanarMatrices
     norm: PostNorm
-    swiglu: Swiglu = PLAIN_SWIGLU
+    activation: Activation = PLAIN_ACTIVATION
 
 
 class ExpertTiling(NamedTuple):
@@ -57,15 +61,19 @@ LARGE_EXPERT_TILING = ExpertTiling(routes=32, rows=128, stages=2)
 INTERPRETED_ROWS = 256  # the interpreter's time goes by the number of programs
 
 
-def prepare_planar_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> PlanarExperts:
-    hidden, inner = down.codes.shape[1], gate_up.codes.shape[1] // 2
-    if hidden % (2 * CHUNK.value) or inner % (2 * CHUNK.value):
-        raise ValueError(f"the experts' widths must be multiples of {2 * CHUNK.value}, not {hidden} and {inner}")
+def prepare_planar_experts(
+    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm, activation: Activation = PLAIN_ACTIVATION
+) -> PlanarExperts:
+    hidden, inner = (rounded_up(width, 2 * CHUNK.value) for width in (down.codes.shape[1], 2 * down.codes.shape[2]))
+    gate_up, down = padded_experts(gate_up, down, Widths(hidden, inner, hidden))
     # Each gate row lies beside its up row, in the order in which the down projection reads them.
-    channels = planar_order(inner, down.codes.device)
-    paired_rows = torch.stack([channels, channels + inner], dim=1).flatten()
+    channels, halves = planar_order(inner, down.codes.device), range(rows_per_channel(activation.kind))
+    paired_rows = torch.stack([channels + half * inner for half in halves], dim=1).flatten()
     return PlanarExperts(
-        pack_planar(gate_up, paired_rows), pack_planar(down, torch.arange(hidden, device=down.codes.device)), norm
+        gate_up=pack_planar(gate_up, paired_rows),
+        down=pack_planar(down, torch.arange(hidden, device=down.codes.device)),
+        norm=norm._replace(gain=F.pad(norm.gain, (0, hidden - len(norm.gain)))),
+        activation=activation,
     )
 
 
@@ -120,7 +128,7 @@ def _expert_gemm_kernel(
     lists: tl.tensor,
     counts: tl.tensor,
     routes: tl.tensor,
-    swiglu: Swiglu,
+    activation: Activation,
     EXPERTS: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -153,10 +161,11 @@ def _expert_gemm_kernel(
     if matrices.row_terms is not None:
         terms = matrices.row_terms + 2 * (expert * N + tl.program_id(0) * ROWS + tl.arange(0, ROWS))
         result = result * tl.load(terms) + tl.load(terms + 1)
-    if IS_GATE_UP:
+    if IS_GATE_UP and rows_per_channel(activation.kind) == 1:
+        result = squared_relu(result)
+    elif IS_GATE_UP:
         gate, up = result.reshape(ROUTES, ROWS // 2, 2).split()
-        gate, logit, up = swiglu_factors(gate, up, swiglu)
-        result = gate * tl.sigmoid(logit) * up
+        result = gated(gate, up, activation, tl.sigmoid)
     WIDTH: tl.constexpr = result.shape[1]
     column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     tl.store(out + route[:, None] * (N * WIDTH // ROWS) + column, result, is_route[:, None])
@@ -191,7 +200,7 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
     (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
     tiling = tiling_for(tokens, EXPERT_TILINGS, LARGE_EXPERT_TILING)
     tiling = tiling._replace(rows=INTERPRETED_ROWS) if INTERPRETED else tiling
-    experts, inner, count = len(weights.down.words), weights.gate_up.words.shape[3] // 2, tokens * top_k
+    experts, inner, count = len(weights.down.words), weights.down.words.shape[1] * CHUNK.value, tokens * top_k
     lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
     planar_x, h, y, out = (
         torch.empty_like(x),
@@ -209,7 +218,7 @@ def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> 
         launch_kernel(
             _expert_gemm_kernel,
             (n // tiling.rows, most_tiles),
-            *(source, matrices, target, lists, counts, count, compile_time(weights.swiglu)),
+            *(source, matrices, target, lists, counts, count, compile_time(weights.activation)),
             *(experts, n, source.shape[1], top_k if is_gate_up else 1, is_gate_up, tiling.rows, tiling.routes),
             num_stages=tiling.stages,
         )

@@ -6,6 +6,7 @@ rounded, each by at most 2^-18 of the row's largest weight. BF16 itself would ro
 
 import torch
 
+from muse_kernels.hopper.chunks import chunks
 from muse_kernels.moe.problem import SCALE_BLOCK, Nvfp4Matrices, unpack_nibbles
 
 MX_BLOCK = 32
@@ -26,21 +27,31 @@ def _scaled_down(blocks: torch.Tensor, octaves: torch.Tensor) -> torch.Tensor:
     return rounded[:, 0::2] | rounded[:, 1::2] << 4
 
 
+def _octaves_below_largest(codes: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each block of these rows, and each row's largest exponent."""
+    # Quantizers give a block of zeros the least scale there is, where any will do.
+    is_used = (codes & 0x77).unflatten(1, (-1, MX_BLOCK // 2)).amax(2) != 0
+    largest = exponents.short().where(is_used, 0).amax(1, keepdim=True)
+    return (largest - exponents).where(is_used, 0), largest
+
+
 def nvfp4_from_mxfp4(name: str, codes: torch.Tensor, scales: torch.Tensor) -> Nvfp4Matrices:
     """Each row's largest scale moves into its factor, and the others are counted down from that."""
-    exponents = scales.view(torch.uint8).short()
-    if (exponents == E8M0_NAN).any():
+    given = rows = codes.flatten(0, 1)
+    exponents = scales.view(torch.uint8).flatten(0, 1)
+    if exponents.max() == E8M0_NAN:
         raise ValueError(f"{name}.scales has a NaN")
-    # Quantizers give a block of zeros the least scale there is, where any will do.
-    is_used = (codes & 0x77).unflatten(2, (-1, MX_BLOCK // 2)).amax(3) != 0
-    largest = exponents.where(is_used, 0).amax(2, keepdim=True)
-    octaves = (largest - exponents).where(is_used, 0)
-    if (is_too_small := octaves > E4M3_OCTAVES).any():
-        blocks = codes.unflatten(2, (-1, MX_BLOCK // 2)).clone()
-        blocks[is_too_small] = _scaled_down(blocks[is_too_small], octaves[is_too_small] - E4M3_OCTAVES)
-        codes, octaves = blocks.flatten(2), octaves.clamp_max(E4M3_OCTAVES)
-    block_scales = (LARGEST_E4M3_EXPONENT - octaves).float().exp2().to(torch.float8_e4m3fn).view(torch.uint8)
-    block_scales = block_scales.repeat_interleave(MX_BLOCK // SCALE_BLOCK.value, 2).view(torch.float8_e4m3fn)
-    factors = (largest - E8M0_BIAS - LARGEST_E4M3_EXPONENT).float().exp2()
-    row_terms = torch.cat([factors, torch.zeros_like(factors)], dim=2)
-    return Nvfp4Matrices(codes, block_scales, factors.new_ones(len(codes)), row_terms)
+    block_scales = exponents.new_empty(*exponents.shape, MX_BLOCK // SCALE_BLOCK.value)
+    row_terms = torch.zeros(len(rows), 2, dtype=torch.float32, device=codes.device)
+    for some in chunks(*rows.shape):
+        octaves, largest = _octaves_below_largest(rows[some], exponents[some])
+        if (is_too_small := octaves > E4M3_OCTAVES).any():
+            rows = given.clone() if rows is given else rows
+            blocks = rows[some].unflatten(1, (-1, MX_BLOCK // 2))
+            blocks[is_too_small] = _scaled_down(blocks[is_too_small], octaves[is_too_small] - E4M3_OCTAVES)
+        powers = (LARGEST_E4M3_EXPONENT - octaves.clamp_max(E4M3_OCTAVES)).float().exp2()
+        block_scales[some] = powers.to(torch.float8_e4m3fn).view(torch.uint8)[..., None]
+        row_terms[some, :1] = (largest - E8M0_BIAS - LARGEST_E4M3_EXPONENT).float().exp2()
+    block_scales = block_scales.view(*codes.shape[:2], -1).view(torch.float8_e4m3fn)
+    ones = row_terms.new_ones(len(codes))
+    return Nvfp4Matrices(rows.view(codes.shape), block_scales, ones, row_terms.view(*codes.shape[:2], 2))

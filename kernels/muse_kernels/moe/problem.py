@@ -1,8 +1,9 @@
 """The experts' arguments."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
 TOP_K = tl.constexpr(8)  # Muse Spark's
@@ -31,6 +32,7 @@ class Widths(NamedTuple):
     inputs: int
     inner: int
     outputs: int
+    lead: int = 0  # channels of the inner padding that come before the real ones
 
 
 class Swiglu(NamedTuple):
@@ -42,6 +44,25 @@ class Swiglu(NamedTuple):
 
 
 PLAIN_SWIGLU = Swiglu()
+ActivationKind = Literal["swiglu", "geglu", "geglu_tanh", "relu2"]
+
+
+class Activation(NamedTuple):
+    """The numbers are those of a `Swiglu`. "relu2" is `relu(up) ** 2`, and its experts have no gate."""
+
+    alpha: float = 1.0
+    limit: float = 0.0
+    up_offset: float = 0.0
+    kind: ActivationKind = "swiglu"
+
+
+PLAIN_ACTIVATION = Activation()
+
+
+@triton.constexpr_function
+def rows_per_channel(kind: str) -> int:
+    """Of the first matrix, for each channel of the inner width."""
+    return 1 if kind == "relu2" else 2
 
 
 class PostNorm(NamedTuple):
@@ -69,6 +90,10 @@ def with_row_terms(matrices: Nvfp4Matrices, bias: torch.Tensor | None = None) ->
     factors = factors if matrices.row_terms is None else factors * matrices.row_terms[..., 0]
     row_terms = torch.stack([factors, torch.zeros_like(factors) if bias is None else bias.float()], dim=2)
     return matrices._replace(global_scales=factors.new_ones(experts), row_terms=row_terms)
+
+
+def some_experts(matrices: Nvfp4Matrices, experts: slice) -> Nvfp4Matrices:
+    return Nvfp4Matrices._make(None if part is None else part[experts] for part in matrices)
 
 
 def unpack_nibbles(codes: torch.Tensor) -> torch.Tensor:

@@ -8,14 +8,21 @@ A packed strip is three: the weights' low bytes, and then four bits of each high
 sign and the exponent's bits 3 to 1. The rest of the exponent is implied, because the matrix is
 scaled by a power of two that brings nearly all weights into [2^-15, 2). The few others are
 escapes, listed for each strip at the end of the block and patched into the registers. Decoding is exact.
+
+Where rows differ too much for one scale, each has its own, and a row of zeros is stored as ones with a factor of zero.
+The last N tile is filled up with rows whose products are never stored.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from muse_kernels.hopper.chunks import chunks
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared
 from muse_kernels.hopper.numbers import prmt
@@ -36,6 +43,7 @@ IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its l
 class Blocks(NamedTuple):
     words: torch.Tensor  # int32 [N tiles, K / 64, words of a block]
     factor: float  # undoes the scaling
+    row_factors: torch.Tensor | None = None  # FP32 [64 * N tiles], in that one's place
 
 
 def _in_lane_order(rows: torch.Tensor) -> torch.Tensor:
@@ -50,37 +58,102 @@ def _as_vectors(lane_bytes: torch.Tensor) -> torch.Tensor:
     return lane_bytes.contiguous().view(torch.int32).unflatten(4, (-1, 4)).transpose(3, 4).flatten(2)
 
 
+def _n_tile_chunks(rows: torch.Tensor) -> Iterator[tuple[slice, slice]]:
+    """A few N tiles at a time, and their rows."""
+    for n_tiles in chunks(triton.cdiv(len(rows), BLOCK_N.value), BLOCK_N.value * rows[0].nbytes):
+        yield n_tiles, slice(BLOCK_N.value * n_tiles.start, BLOCK_N.value * n_tiles.stop)
+
+
+def _whole_n_tiles(rows: torch.Tensor) -> torch.Tensor:
+    return F.pad(rows, (0, 0, 0, -len(rows) % BLOCK_N.value), value=1.0)
+
+
+def _empty_words(rows: torch.Tensor, block_bytes: int) -> torch.Tensor:
+    shape = triton.cdiv(len(rows), BLOCK_N.value), rows.shape[1] // BLOCK_K.value, block_bytes // 4
+    return rows.new_empty(shape, dtype=torch.int32)
+
+
 def plain_blocks(rows: torch.Tensor) -> Blocks:
-    return Blocks(_as_vectors(_in_lane_order(rows)), 1.0)
+    words = _empty_words(rows, PLAIN_BLOCK_BYTES.value)
+    for n_tiles, some in _n_tile_chunks(rows):
+        words[n_tiles] = _as_vectors(_in_lane_order(_whole_n_tiles(rows[some])))
+    return Blocks(words, 1.0)
 
 
-def _best_shift(rows: torch.Tensor) -> int:
-    """What to add to the exponents so that the most fall inside the window."""
-    counts = torch.bincount((rows.view(torch.int16).int() >> 7 & 0xFF).flatten(), minlength=256)
-    return FIRST_EXPONENT - int(counts.unfold(0, WINDOW_EXPONENTS, 1).sum(dim=1).argmax())
+def _exponent_counts(rows: torch.Tensor, each_row: bool) -> torch.Tensor:
+    """`[rows or 1, 256]`. Zeros do not count, since no scale brings them into the window."""
+    exponents, groups = (rows.view(torch.int16) >> 7 & 0xFF).int(), len(rows) if each_row else 1
+    if each_row:
+        exponents += 256 * torch.arange(groups, dtype=torch.int32, device=rows.device)[:, None]
+    return F.pad(torch.bincount(exponents.flatten(), minlength=256 * groups).view(groups, 256)[:, 1:], (1, 0))
 
 
-def packed_blocks(rows: torch.Tensor) -> Blocks | None:
-    """None if a strip has too many escapes, or if the weights do not survive scaling."""
-    shift = max(-LARGEST_SHIFT, min(_best_shift(rows), LARGEST_SHIFT))
-    scaled = rows * 2.0**shift
-    if not torch.equal((scaled * 2.0**-shift).view(torch.int16), rows.view(torch.int16)):
-        return None
-    if scaled.nan_to_num(0, 0, 0).abs().max() > LARGEST_SCALED_WEIGHT:
-        return None
-    bits = _in_lane_order(scaled).view(torch.int16).int() & 0xFFFF
-    is_escape = (bits >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(3)
-    most = int(is_escape.sum(dim=3).max())
-    if most > ESCAPE_SLOTS[-1]:
-        return None
-    is_used, place = is_escape.to(torch.uint8).topk(min(slots for slots in ESCAPE_SLOTS if slots >= most))
+def _best_scales(counts: torch.Tensor) -> torch.Tensor:
+    """The powers of two that bring the most of those exponents into the window."""
+    shifts = FIRST_EXPONENT - counts.unfold(1, WINDOW_EXPONENTS, 1).sum(dim=2).argmax(dim=1)
+    return (shifts.clamp(-LARGEST_SHIFT, LARGEST_SHIFT) + 127 << 23).int().view(torch.float32)
+
+
+def _row_factors(rows: torch.Tensor) -> torch.Tensor:
+    scales = _best_scales(_exponent_counts(rows, each_row=True))
+    return torch.where((rows != 0).any(dim=1), 1 / scales, 0)
+
+
+def _scaled(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor | None:
+    """The whole N tiles that are stored, or None if the weights do not survive scaling."""
+    factors = factors.bfloat16()[:, None]
+    scaled = torch.where(factors == 0, torch.ones_like(factors).copysign(rows), rows / factors)
+    is_exact = torch.equal((scaled * factors).view(torch.int16), rows.view(torch.int16))
+    return (
+        _whole_n_tiles(scaled) if is_exact and scaled.nan_to_num(0, 0, 0).abs().max() <= LARGEST_SCALED_WEIGHT else None
+    )
+
+
+def _is_escape(lanes: torch.Tensor) -> torch.Tensor:
+    """`[N tiles, blocks, 4 strips, weights]`, from weights in the lanes' order."""
+    return (lanes.view(torch.int16) >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(3)
+
+
+def _packed_words(lanes: torch.Tensor, slots: int) -> torch.Tensor:
+    bits = lanes.view(torch.int16).int() & 0xFFFF
+    is_used, place = _is_escape(lanes).to(torch.uint8).topk(slots)
     escapes = (bits.flatten(3).gather(3, place) << 16 | IS_ESCAPE | place.int()) * is_used
 
     # Of every eight weights, the first four's bits stay in place and the others' are rotated by half a byte.
     first, second = (bits >> 8 & 0x87).unflatten(4, (4, 2, 4)).unbind(5)
     nibbles = (first | second >> 4 | second.roll(-1, dims=5) << 4 & 0xFF).flatten(4)
     vectors = _as_vectors(torch.cat([bits & 0xFF, nibbles], dim=4).to(torch.uint8))
-    return Blocks(torch.cat([vectors, escapes.flatten(2)], dim=2), 2.0**-shift)
+    return torch.cat([vectors, escapes.flatten(2)], dim=2)
+
+
+def _packed_with(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor | None:
+    """The blocks' words for these factors of the rows. None if a strip has too many escapes."""
+    most = 0
+    for _, some in _n_tile_chunks(rows):
+        if (scaled := _scaled(rows[some], factors[some])) is None:
+            return None
+        most = max(most, int(_is_escape(_in_lane_order(scaled)).sum(dim=3, dtype=torch.int16).max()))
+        if most > ESCAPE_SLOTS[-1]:
+            return None
+    slots = min(slots for slots in ESCAPE_SLOTS if slots >= most)
+    words = _empty_words(rows, ESCAPES_AT.value + 16 * slots)
+    for n_tiles, some in _n_tile_chunks(rows):
+        scaled = _scaled(rows[some], factors[some])
+        assert scaled is not None
+        words[n_tiles] = _packed_words(_in_lane_order(scaled), slots)
+    return words
+
+
+def packed_blocks(rows: torch.Tensor) -> Blocks | None:
+    """None if a strip has too many escapes, or if the weights do not survive scaling."""
+    parts = [rows[some] for _, some in _n_tile_chunks(rows)]
+    factor = 1 / _best_scales(torch.stack([_exponent_counts(part, each_row=False) for part in parts]).sum(dim=0))
+    if (words := _packed_with(rows, factor.expand(len(rows)))) is not None:
+        return Blocks(words, float(factor))
+    factors = torch.cat([_row_factors(part) for part in parts])
+    if (words := _packed_with(rows, factors)) is not None:
+        return Blocks(words, 1.0, F.pad(factors, (0, -len(rows) % BLOCK_N.value)))
+    return None
 
 
 def _lane_bytes(words: torch.Tensor) -> torch.Tensor:
@@ -100,14 +173,17 @@ def _unpacked_bits(words: torch.Tensor) -> torch.Tensor:
 
 
 def rows_of(blocks: Blocks) -> torch.Tensor:
-    """The BF16 `[n, k]` that the blocks were made of."""
+    """The BF16 `[n, k]` that the blocks were made of, with the rows that fill up the last N tile."""
     n_tiles, k_blocks, words = blocks.words.shape
     is_plain = 4 * words == PLAIN_BLOCK_BYTES.value
-    lanes = (_lane_bytes if is_plain else _unpacked_bits)(blocks.words).view(torch.bfloat16)
-    rows = (
-        lanes.view(n_tiles, k_blocks, 4, 8, 4, 4, 2, 2, 2).permute(0, 2, 3, 7, 1, 5, 6, 4, 8).flatten(4).flatten(0, 3)
-    )
-    return rows if is_plain else rows * blocks.factor
+    rows = blocks.words.new_empty(BLOCK_N.value * n_tiles, BLOCK_K.value * k_blocks, dtype=torch.bfloat16)
+    for own_n_tiles, some in _n_tile_chunks(rows):
+        lanes = (_lane_bytes if is_plain else _unpacked_bits)(blocks.words[own_n_tiles]).view(torch.bfloat16)
+        ordered = lanes.view(-1, k_blocks, 4, 8, 4, 4, 2, 2, 2).permute(0, 2, 3, 7, 1, 5, 6, 4, 8)
+        rows[some] = ordered.flatten(4).flatten(0, 3)
+    if blocks.row_factors is not None:
+        return rows.mul_(blocks.row_factors.bfloat16()[:, None])
+    return rows if is_plain else rows.mul_(blocks.factor)
 
 
 @gluon.constexpr_function

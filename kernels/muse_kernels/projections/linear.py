@@ -8,9 +8,15 @@ from muse_kernels.hopper.launch import H200_SMS, INTERPRETED, sm_count
 from muse_kernels.projections.blocks import Blocks, packed_blocks, plain_blocks
 from muse_kernels.projections.direct.kernel import direct_linear
 from muse_kernels.projections.general import general_linear
+from muse_kernels.projections.heuristics import (
+    direct_tiling,
+    epilogue_tiling,
+    general_tiling,
+    output_tile,
+    skinny_tiling,
+)
 from muse_kernels.projections.skinny.kernel import Epilogue, skinny_linear, skinny_linear_into
 from muse_kernels.projections.tiled import tiled_linear
-from muse_kernels.projections.tilings import direct_tiling, epilogue_tiling, general_tiling, output_tile, skinny_tiling
 
 MOST_PACKED_TOKENS = 128  # above which plain BF16 rows are the quicker
 

@@ -2,11 +2,10 @@
 
 import torch
 
-from muse_kernels.projections.blocks import BLOCK_K
+from muse_kernels.projections.heuristics import any_batch_tiling, chained_tiling, gemm_tiling
 from muse_kernels.projections.linear import MOST_PACKED_TOKENS, LinearWeight, linear, tuned_linear
-from muse_kernels.projections.prefill_gemm import GEMM_TILE_N, packed_gemm
+from muse_kernels.projections.packed_gemm import packed_gemm
 from muse_kernels.projections.skinny.kernel import skinny_linear
-from muse_kernels.projections.tilings import any_batch_tiling, chained_tiling
 
 
 def without_rows(weight: LinearWeight) -> LinearWeight:
@@ -21,9 +20,8 @@ def has_rows(weight: LinearWeight) -> bool:
 def _prefill_linear(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
     n, parts, k = weight.rows.shape
     assert weight.blocks
-    is_whole = n % GEMM_TILE_N.value == 0 and k % (2 * BLOCK_K.value) == 0
-    if len(x) > MOST_PACKED_TOKENS and is_whole and parts == 1 and weight.bias is None:
-        return packed_gemm(x, weight.blocks)
+    if len(x) > MOST_PACKED_TOKENS and parts == 1:
+        return packed_gemm(x, weight.blocks, n, gemm_tiling(len(x), n), weight.bias)
     return skinny_linear(x, weight.blocks, n, parts, any_batch_tiling(len(x), n, k, parts), bias=weight.bias)
 
 

@@ -48,8 +48,8 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.hopper.wgmma import wgmma_shared_async, wgmma_wait
-from muse_kernels.projections.bias import load_bias
 from muse_kernels.projections.blocks import BLOCK_K
+from muse_kernels.projections.outputs import load_bias
 from muse_kernels.projections.skinny.plan import BLOCK_ROW_BYTES, MAINLOOP_BARRIER, START_BARRIER
 
 TILED_TOKENS = gl.constexpr(256)  # that the grid covers
@@ -103,7 +103,7 @@ def _tiled_mainloop(pipe: PipelineState, warp: gl.tensor, plan: TiledPlan) -> Re
         stage = shared_base() + pipe.stage * plan.stage_bytes
         wait_full(pipe)
         acc = wgmma_shared_async(
-            acc, stage + (warp >> 2) * (64 * BLOCK_ROW_BYTES), stage + plan.tokens * BLOCK_ROW_BYTES
+            acc, stage + (warp >> 2) * (64 * BLOCK_ROW_BYTES), stage + plan.tokens * BLOCK_ROW_BYTES, "bf16"
         )
         acc, pipe = wgmma_wait(acc, 1), advance(pipe)
         if block > 0:

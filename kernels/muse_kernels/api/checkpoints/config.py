@@ -5,14 +5,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from muse_kernels.moe.problem import PLAIN_SWIGLU, POST_NORM_EPSILON, Swiglu
+from muse_kernels.moe.problem import PLAIN_SWIGLU, POST_NORM_EPSILON, ActivationKind, Swiglu
 
 Section = dict[str, Any]
 
 LANGUAGE_KEYS = ("text_config", "llm_config", "language_config")
 OTHER_PARTS = re.compile("vision|visual|image|video|audio|speech|projector|quantization|compression")
 ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "mlp_hidden_act", "activation_function", "non_linearity")
-SILU_NAMES = ("silu", "swish", "swiglu")
+ACTIVATION_NAMES: dict[ActivationKind, tuple[str, ...]] = {
+    "swiglu": ("silu", "swish", "swiglu"),
+    "geglu": ("gelu",),
+    "geglu_tanh": ("gelu_pytorch_tanh", "gelu_new"),
+    "relu2": ("relu2",),
+}
 GPT_OSS_SWIGLU = Swiglu(alpha=1.702, limit=7.0, up_offset=1.0)
 # The kernels have one form of that norm, `rms_norm(y * (1 + weight))`. Muse Spark's configurations can ask for others.
 POST_NORM_SETTINGS = {
@@ -52,13 +57,25 @@ class ModelConfig:
     def _settings(self) -> list[tuple[str, Any]]:
         return [setting for section in self.sections for setting in section.items()]
 
+    def activation(self) -> ActivationKind:
+        """SwiGLU unless the file names another."""
+        named = {}
+        for key, value in self._settings():
+            if key in ACTIVATION_KEYS:
+                if not (kinds := [kind for kind, names in ACTIVATION_NAMES.items() if value in names]):
+                    raise ValueError(f"{self.path}: has {key}={value!r}; if that is a SwiGLU, pass it as `swiglu`")
+                named[kinds[0]] = f"{key}={value!r}"
+        if len(named) > 1:
+            raise ValueError(f"{self.path}: has {' and '.join(named.values())}; pass the experts' as `activation`")
+        return next(iter(named), "swiglu")
+
     def swiglu(self, is_gpt_oss: bool) -> Swiglu:
         if is_gpt_oss:
             alpha, limit, up_offset = GPT_OSS_SWIGLU
             settings = dict(self._settings())
             return Swiglu(settings.get("swiglu_alpha", alpha), settings.get("swiglu_limit", limit), up_offset)
         for key, value in self._settings():
-            if (key in ACTIVATION_KEYS and value not in SILU_NAMES) or ("swiglu" in key and value):
+            if "swiglu" in key and value:
                 raise ValueError(f"{self.path}: has {key}={value!r}; if that is a SwiGLU, pass it as `swiglu`")
         return PLAIN_SWIGLU
 

@@ -15,7 +15,7 @@ import torch
 
 from muse_kernels.api.checkpoints.files import Checkpoint
 from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Fp4Weight, Mxfp4Weight, Nvfp4Weight
-from muse_kernels.moe.problem import Swiglu
+from muse_kernels.moe.problem import PLAIN_SWIGLU, ActivationKind, Swiglu, rows_per_channel
 
 PROJECTION_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 ACTIVATION_SCALES = ("input_scale", "input_global_scale")  # of no use, since activations stay BF16
@@ -80,8 +80,11 @@ def _read_separate(checkpoint: Checkpoint, stems: list[list[str]], suffixes: Suf
     return Projection(codes.flatten(1, 2), scales.flatten(1, 2), global_scales, bias)
 
 
-def _separate_projections(checkpoint: Checkpoint, prefix: str, experts: range | None) -> list[Projection]:
-    layouts = list(itertools.product(PROJECTION_NAMES, (MODELOPT, COMPRESSED_TENSORS)))
+def _separate_projections(
+    checkpoint: Checkpoint, prefix: str, experts: range | None, is_gated: bool
+) -> list[Projection]:
+    all_names = PROJECTION_NAMES if is_gated else [names[1:] for names in PROJECTION_NAMES]
+    layouts = list(itertools.product(all_names, (MODELOPT, COMPRESSED_TENSORS)))
     first = f"{prefix}.{experts[0] if experts else 0}"
     found = ((names, own) for names, own in layouts if f"{first}.{names[0]}{own.codes}" in checkpoint)
     names, suffixes = next(found, layouts[0])
@@ -89,7 +92,7 @@ def _separate_projections(checkpoint: Checkpoint, prefix: str, experts: range | 
         ids = (name.removeprefix(f"{prefix}.").partition(".")[0] for name in checkpoint.names_under(prefix))
         experts = range(max((int(number) for number in ids if number.isdecimal()), default=0) + 1)
     stems = [[f"{prefix}.{expert}.{name}" for name in names] for expert in experts]
-    return [_read_separate(checkpoint, [own[part] for own in stems], suffixes) for part in (slice(2), slice(2, 3))]
+    return [_read_separate(checkpoint, [own[part] for own in stems], suffixes) for part in (slice(-1), slice(-1, None))]
 
 
 def _read_stacked(checkpoint: Checkpoint, stem: str, suffixes: Suffixes, experts: range | None) -> Projection:
@@ -159,13 +162,19 @@ def _configured_swiglu(checkpoint: Checkpoint, is_gpt_oss: bool, has_bias: bool)
 
 
 def read_experts(
-    path: Path, prefix: str, experts: range | None, swiglu: Swiglu | None, post_norm: torch.Tensor | None
+    path: Path,
+    prefix: str,
+    experts: range | None,
+    activation: ActivationKind | None,
+    swiglu: Swiglu | None,
+    post_norm: torch.Tensor | None,
 ) -> tuple[ExpertWeights, torch.Tensor | None]:
-    """The weights, on the CPU, and the post-norm's. Of the last three arguments, None takes the checkpoint's."""
+    """The weights, on the CPU, and the post-norm's. Of the last four arguments, None takes the checkpoint's."""
     with contextlib.ExitStack() as opened:
         checkpoint, prefix = Checkpoint(path, opened), prefix.rstrip(".")
         is_gpt_oss = checkpoint.config.names_gpt_oss
         is_elsewhere: Callable[[str], bool]
+        activation = activation or ("swiglu" if swiglu or is_gpt_oss else checkpoint.config.activation())
         for names, suffixes in STACKED_LAYOUTS:
             stems = [f"{prefix}.{name}" for name in names]
             if stems[0] + suffixes.codes in checkpoint:
@@ -174,12 +183,15 @@ def read_experts(
                 is_elsewhere = (BEFORE_ORIGINAL_EXPERTS if names == ORIGINAL_NAMES else ()).__contains__
                 break
         else:
-            gate_up, down = _separate_projections(checkpoint, prefix, experts)
+            gate_up, down = _separate_projections(checkpoint, prefix, experts, rows_per_channel(activation) == 2)
             is_elsewhere = functools.partial(_is_another_experts, experts)
         stored_norm = _read_post_norm(checkpoint, prefix)
         _refuse_unread(checkpoint, prefix, is_elsewhere)
-        swiglu = swiglu or _configured_swiglu(checkpoint, is_gpt_oss, has_bias=gate_up.bias is not None)
+        if activation == "swiglu":
+            swiglu = swiglu or _configured_swiglu(checkpoint, is_gpt_oss, has_bias=gate_up.bias is not None)
         if post_norm is None and stored_norm is not None:
             checkpoint.config.require_usual_post_norm()
             post_norm = stored_norm.float()
-    return ExpertWeights(gate_up.weight(), down.weight(), gate_up.bias, down.bias, swiglu), post_norm
+    return ExpertWeights(
+        gate_up.weight(), down.weight(), gate_up.bias, down.bias, swiglu or PLAIN_SWIGLU, activation
+    ), post_norm

@@ -3,6 +3,8 @@
 import torch
 
 from muse_kernels.api.attention import HEAD_DIMS, KVCache, checked_cache, settle_rope
+from muse_kernels.api.checks import BF16, require_input, require_tensor
+from muse_kernels.api.gqa import checked_gqa_cache
 from muse_kernels.api.serving.linear import ServedMatrix
 from muse_kernels.api.streams import launching_on
 from muse_kernels.attention.attention import gated_attention
@@ -30,7 +32,12 @@ class StepCache:
         self.requests, self.head_dim = len(lengths), head_dim
         paged = PagedCache(*cache, page_table, lengths, slots)
         device = cache.k.device
-        self.paged = checked_cache(paged, kv_heads, head_dim, self.requests, len(slots), device, takes_bf16=True)
+        if cache.k.dtype == BF16:
+            require_tensor("cache.k", cache.k, BF16, ("pages", "page size", kv_heads, head_dim))
+            require_input("slots", slots, torch.int64, ("new tokens",), device)
+            self.paged = checked_gqa_cache(paged, self.requests, len(slots))
+        else:
+            self.paged = checked_cache(paged, kv_heads, head_dim, self.requests, len(slots), device)
 
 
 def serves_gated_attention(head_dim: int, norm_epsilon: float) -> bool:

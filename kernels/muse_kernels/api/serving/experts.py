@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from muse_kernels.api.experts import local_ids
 from muse_kernels.api.fp4_weights import ExpertWeights, Nvfp4Weight, kernel_matrices
 from muse_kernels.api.streams import launching_on
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.experts import prepare_experts, routed_experts
+from muse_kernels.moe.local_ids import local_ids
 from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Routes
-from muse_kernels.moe.stream.kernel import is_stream_shape, stream_widths
 from muse_kernels.moe.stream.layout import scale_bytes_for
+from muse_kernels.moe.stream.weights import is_stream_shape, stream_widths
 
 UNSERVED_SCALES = "a block scale is negative or NaN"  # why `serves_scales` says no
 
@@ -19,7 +19,7 @@ UNSERVED_SCALES = "a block scale is negative or NaN"  # why `serves_scales` says
 def shape_obstacle(experts: int, hidden: int, inner: int, top_k: int, most_padding: float = math.inf) -> str | None:
     """Why one GPU's experts have no tuned kernel, or None. Padding may grow them by the factor `most_padding`."""
     padded = stream_widths(hidden, inner)
-    is_tight = padded.inputs * padded.inner <= most_padding * hidden * inner
+    is_tight = padded.inputs * (padded.inner - padded.lead) <= most_padding * hidden * inner
     if INTERPRETED or (is_tight and is_stream_shape(experts, hidden, inner, top_k)):
         return None
     return f"{experts} experts of {hidden} x {inner}, top {top_k}, are no tuned shape"
@@ -50,7 +50,7 @@ class ServedExperts:
     def __init__(self, weights: ExpertWeights, *, top_k: int, post_norm_gain: torch.Tensor | None = None) -> None:
         post_norm = None if post_norm_gain is None else post_norm_gain.float() - 1
         self.count = len(weights.down.codes)
-        self.prepared = prepare_experts(*kernel_matrices(weights), post_norm, top_k, weights.swiglu)
+        self.prepared = prepare_experts(*kernel_matrices(weights), post_norm, top_k, weights.kernel_activation())
 
     def __call__(
         self, x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor, first_expert: int = 0
@@ -59,6 +59,6 @@ class ServedExperts:
 
         This GPU's ids start at `first_expert`.
         """
-        routes = Routes(local_ids(expert_ids, first_expert).contiguous(), route_weights.float().contiguous())
         with launching_on(x.device):
+            routes = Routes(local_ids(expert_ids.contiguous(), first_expert), route_weights.float().contiguous())
             return routed_experts(x.contiguous(), routes, self.prepared)

@@ -4,9 +4,9 @@ import torch
 
 from muse_kernels.api.checks import VECTOR_BYTES
 from muse_kernels.api.streams import launching_on
+from muse_kernels.projections.heuristics import SKINNY_TILINGS, skinny_tiling
 from muse_kernels.projections.linear import prepare_linear
 from muse_kernels.projections.packed import has_rows, packed_linear, without_rows
-from muse_kernels.projections.tilings import SKINNY_TILINGS, skinny_tiling
 
 
 def is_tuned_for_small_batches(n: int, k: int) -> bool:

@@ -1,77 +1,81 @@
 """Ordinary attention in one launch.
 
-A CTA has one block of queries. Where requests are short or very many it takes a whole one. Otherwise there is a CTA
-for each SM, and they take equal shares of all the keys, whatever the lengths. Neighbours read the same cache rows.
+A CTA has one block of queries. In a short window it takes a whole request. Otherwise the CTAs fill the GPU once, and
+take equal shares of all the keys, whatever the lengths. Neighbours read the same cache rows.
 
-Decoding is little arithmetic, so the loop has no producers and no barriers. The warps take steps in turn, and each
-copies its keys and values to stages of its own. Their sums are merged within the CTA, and then across a request's CTAs.
+There are no producers. A CTA's teams of warps take steps in turn, and each copies its keys and values to stages of its
+own. Their sums are merged within the CTA, and then across a request's CTAs.
 """
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.gqa.loads import load_entry, next_entry, request_step
+from muse_kernels.attention.gqa.heuristics import gqa_tiling
+from muse_kernels.attention.gqa.loads import load_entry, request_step, stage_of, team_of
+from muse_kernels.attention.gqa.narrow import narrow_step, start_narrow, store_narrow
 from muse_kernels.attention.gqa.new_tokens import is_query, prepare_new_tokens
 from muse_kernels.attention.gqa.parts import merge_parts, open_slots, post_part
 from muse_kernels.attention.gqa.plain import plain_gqa
 from muse_kernels.attention.gqa.plan import (
     GQA_BARRIER,
-    LIGHT_BLOCK_SUMS,
-    MMA_ROWS,
-    STEP_KEYS,
     Block,
     GqaBuffers,
     GqaPlan,
+    Request,
     Segment,
+    cache_rows_of,
     plan_gqa,
 )
-from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
+from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights, Ragged
 from muse_kernels.attention.gqa.shares import count_steps, find_share, part_of, whole_request
-from muse_kernels.attention.gqa.step import attend_to_stage, nothing_attended
-from muse_kernels.attention.gqa.sums import cta_sums, row_and_channel, store_output, store_warp_sums
-from muse_kernels.attention.prefetch import prefetch_table
+from muse_kernels.attention.gqa.sums import cta_sums, row_and_channel, store_output
+from muse_kernels.attention.gqa.wide import start_wide, store_wide, wide_step
+from muse_kernels.attention.prefetch import SMALL_TABLE_BYTES, prefetch_table
 from muse_kernels.attention.problem import PagedCache
+from muse_kernels.hopper.barriers import fence_proxy_async
 from muse_kernels.hopper.compile_time import compile_time, indices
 from muse_kernels.hopper.copies import cp_async_wait
 from muse_kernels.hopper.launch import INTERPRETED, grid_dependency_sync, launch_kernel
-from muse_kernels.hopper.memory import keep_shared, reserve_shared, shared_base
+from muse_kernels.hopper.memory import keep_shared, reserve_shared
 from muse_kernels.hopper.scratch import zeroed_scratch
-from muse_kernels.hopper.threads import Registers, bar_sync, no_unroll, sync_warp, thread_index, warp_index
+from muse_kernels.hopper.threads import Registers, bar_sync, no_unroll, thread_index, warp_index
 
 
 @gluon.jit
-def _attend_to_segment(
+def _sum_segment(
     segment: Segment, scales: Registers, block: Block, warp: gl.tensor, buffers: GqaBuffers, plan: GqaPlan
 ) -> None:
-    """Leaves every warp's sums in shared memory."""
-    STRIDE: gl.constexpr = plan.warps * STEP_KEYS
-    position, ring = segment.first + warp * STEP_KEYS, shared_base() + plan.rings + warp * plan.ring_bytes
-    entries = [load_entry(position + i * STRIDE, segment, buffers, plan) for i in indices(plan.stages)]
+    """Leaves every team's sums in shared memory."""
+    STRIDE: gl.constexpr = plan.teams * plan.step_keys
+    position = segment.first + team_of(warp, plan) * plan.step_keys
+    entries = [load_entry(position + i * STRIDE, warp, segment, buffers, plan) for i in indices(plan.stages)]
     prepare_new_tokens(segment, scales, block, warp, buffers, plan)
+    if plan.is_wide:
+        fence_proxy_async()
     bar_sync(GQA_BARRIER, 32 * plan.warps)
     for i in gl.static_range(plan.stages):
-        request_step(ring + i * plan.stage_bytes, entries[i], position + i * STRIDE, segment, block, buffers, plan)
+        request_step(stage_of(i, warp, plan), entries[i], position + i * STRIDE, warp, segment, block, buffers, plan)
 
-    states = [nothing_attended(plan) for _ in indices(plan.rows // MMA_ROWS)]
-    stage, scale = ring, scales[0] * plan.rule.scale
+    STEP: gl.constexpr = wide_step if plan.is_wide else narrow_step
+    sums, index, scale = start_wide(plan) if plan.is_wide else start_narrow(plan), 0, scales[0] * plan.rule.scale
     while position < segment.end:
         no_unroll()
+        stage = stage_of(index, warp, plan)
         cp_async_wait(plan.stages - 1)
-        sync_warp()
-        states = attend_to_stage(states, stage, segment.length - position, scale, block, plan)
-        entry = next_entry(stage, plan)
-        sync_warp()
-        request_step(stage, entry, position + plan.stages * STRIDE, segment, block, buffers, plan)
-        position += STRIDE
-        stage = gl.where(stage == ring + (plan.stages - 1) * plan.stage_bytes, ring, stage + plan.stage_bytes)
-    store_warp_sums(states, warp, plan)
+        sums, entry = STEP(sums, stage, position, scale, warp, segment.request, block, plan)
+        request_step(stage, entry, position + plan.stages * STRIDE, warp, segment, block, buffers, plan)
+        position, index = position + STRIDE, gl.where(index == plan.stages - 1, 0, index + 1)
+    if plan.is_wide:
+        store_wide(sums, warp, plan)
+    else:
+        store_narrow(sums, warp, plan)
     bar_sync(GQA_BARRIER, 32 * plan.warps)
 
 
 @gluon.jit
 def _finish_segment(
-    request: gl.tensor,
+    request: Request,
     begins: gl.tensor,
     ends: gl.tensor,
     value_scale: gl.tensor,
@@ -82,7 +86,7 @@ def _finish_segment(
     """`begins` and `ends` say whether the segment has the request's first step and its last."""
     for quad in range(thread_index(), plan.rows * plan.head_dim // 4, 32 * plan.warps):
         no_unroll()
-        if is_query(row_and_channel(quad, plan)[0], block, plan):
+        if is_query(row_and_channel(quad, plan)[0], request, block, plan):
             sums = cta_sums(quad, plan)
             if plan.shares > 0 and not (begins & ends):
                 post_part(sums, quad, begins, buffers, plan)
@@ -100,62 +104,86 @@ def _attend_to_share(
     while (request < buffers.requests) & (first_step + share.steps > 0):
         no_unroll()
         whole, end_step = whole_request(request, buffers, plan), first_step + share.steps
-        _attend_to_segment(part_of(whole, first_step, end_step, plan), scales, block, warp, buffers, plan)
         steps = count_steps(whole, plan)
-        _finish_segment(request, first_step <= 0, end_step >= steps, scales[1], block, buffers, plan)
+        if buffers.starts is None or is_query(0, whole.request, block, plan):
+            _sum_segment(part_of(whole, first_step, end_step, plan), scales, block, warp, buffers, plan)
+            _finish_segment(whole.request, first_step <= 0, end_step >= steps, scales[1], block, buffers, plan)
         request, first_step = request + 1, first_step - steps
 
     if (share.request < buffers.requests) & (share.start < number * share.steps):
-        end = share.start + count_steps(whole_request(share.request, buffers, plan), plan)
-        first_share = share.start // share.steps
-        parts = gl.cdiv(end, share.steps) - first_share
-        merge_parts(share.request, number - first_share, parts, scales[1], block, warp, buffers, plan)
+        whole, first_share = whole_request(share.request, buffers, plan), share.start // share.steps
+        parts = gl.cdiv(share.start + count_steps(whole, plan), share.steps) - first_share
+        merge_parts(whole.request, number - first_share, parts, scales[1], block, warp, buffers, plan)
 
 
 @gluon.jit
-def _scale_of(scale: gl.tensor) -> gl.tensor:
-    return gl.to_tensor(1.0) if scale is None else gl.load(scale)
+def _scale_of(scale: gl.tensor, IS_FOR_EACH_HEAD: gl.constexpr, block: Block) -> gl.tensor:
+    return gl.to_tensor(1.0) if scale is None else gl.load(scale + (block.kv_head if IS_FOR_EACH_HEAD else 0))
 
 
 @gluon.jit
-def _gqa_kernel(buffers: GqaBuffers, plan: GqaPlan) -> None:
-    shared, warp = reserve_shared(plan.rings + plan.warps * plan.ring_bytes), warp_index()
-    number = gl.program_id(0) // (plan.kv_heads * plan.blocks)  # of a request or a share
+def _attend(buffers: GqaBuffers, table_entries: gl.tensor, plan: GqaPlan) -> None:
+    warp, number = warp_index(), gl.program_id(0) // (plan.kv_heads * plan.blocks)  # of a request or a share
     block = Block(gl.program_id(0) // plan.blocks % plan.kv_heads, gl.program_id(0) % plan.blocks * plan.rows)
-    if plan.prefetches_table:
-        prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
+    prefetch_table(buffers.cache.page_table, table_entries)
     grid_dependency_sync()
-    scales = _scale_of(buffers.cache.key_scale), _scale_of(buffers.cache.value_scale)
+    key_scale = _scale_of(buffers.cache.key_scale, plan.has_key_scales, block)
+    scales = key_scale, _scale_of(buffers.cache.value_scale, plan.has_value_scales, block)
     if plan.shares:
         _attend_to_share(number, scales, block, warp, buffers, plan)
     else:
-        _attend_to_segment(whole_request(number, buffers, plan), scales, block, warp, buffers, plan)
-        _finish_segment(number, True, True, scales[1], block, buffers, plan)
+        whole = whole_request(number, buffers, plan)
+        if buffers.starts is None or is_query(0, whole.request, block, plan):
+            _sum_segment(whole, scales, block, warp, buffers, plan)
+            _finish_segment(whole.request, True, True, scales[1], block, buffers, plan)
+
+
+@gluon.jit(do_not_specialize=["requests", "table_pitch", "prefetched_entries"])
+def _gqa_kernel(
+    others: gl.tuple, requests: gl.tensor, table_pitch: gl.tensor, prefetched_entries: gl.tensor, plan: GqaPlan
+) -> None:
+    """Within a tuple, Triton would compile again for a size of one or a multiple of 16."""
+    shared = reserve_shared(plan.shared_bytes)
+    _attend(GqaBuffers(*others, requests, table_pitch), prefetched_entries, plan)  # type: ignore[call-arg]
     keep_shared(shared)
 
 
 def gqa_attention(
-    inputs: GqaInputs, cache: PagedCache, weights: GqaWeights, rule: GqaRule
+    inputs: GqaInputs,
+    cache: PagedCache,
+    weights: GqaWeights,
+    rule: GqaRule,
+    ragged: Ragged | None = None,
+    out: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The output, in the shape of the queries, and each head's log-sum-exp."""
+    q, requests = inputs.q, len(cache.lengths)
+    out, lse = q.new_empty(q.shape) if out is None else out, q.new_empty(q.shape[:3], dtype=torch.float32)
     if INTERPRETED:
-        return plain_gqa(inputs, cache, weights, rule)
-    q, plan = inputs.q, plan_gqa(inputs, cache, weights, rule)
-    ctas = (plan.shares or len(q)) * plan.kv_heads * plan.blocks
-    quads = 2 * ctas * plan.rows * plan.head_dim // 4
+        plain_gqa(inputs, ragged, cache, weights, rule, out, lse)
+        return out, lse
+    q_len, group, head_dim = ragged.most if ragged else q.shape[1], q.shape[2] // cache.k.shape[2], q.shape[3]
+    tiling = gqa_tiling(requests, q_len, group, head_dim, head_dim * cache.k.itemsize, rule.window)
+    plan = plan_gqa(inputs, ragged, cache, weights, rule, tiling)
+    ctas = (plan.shares or requests) * plan.kv_heads * plan.blocks
+    quads = 2 * ctas * plan.rows * head_dim // 4
     mailbox = zeroed_scratch(5 * quads, q.device) if plan.shares else None
     buffers = GqaBuffers(
         inputs=inputs,
-        strides=tuple((own if own is not None else q).stride()[:3] for own in inputs),
-        cache=cache._replace(new_rows=cache.new_rows.view(torch.int32)),
+        strides=tuple((q if tensor is None else tensor).stride()[:3] for tensor in (*inputs, out)),
+        starts=ragged.starts if ragged else None,
+        cache=cache._replace(new_rows=cache.new_rows.view(torch.int32) if plan.has_new_keys else cache.lengths),
+        cache_rows=(cache_rows_of(cache.k), cache_rows_of(cache.v)),
+        page=cache.k.shape[1],
         weights=weights,
-        out=q.new_empty(q.shape),
-        lse=q.new_empty(q.shape[:3], dtype=torch.float32),
+        out=out,
+        lse=lse,
         parts=mailbox,
         part_lse=None if mailbox is None else mailbox[4 * quads :],
-        requests=len(q),
-        most_pages=cache.page_table.shape[1],
+        requests=requests,
+        table_pitch=cache.page_table.stride(0),
     )
-    registers = 128 if plan.rows * plan.head_dim <= LIGHT_BLOCK_SUMS else 255
-    launch_kernel(_gqa_kernel, (ctas,), buffers, compile_time(plan), num_warps=plan.warps, maxnreg=registers)
-    return buffers.out, buffers.lse
+    entries = requests * buffers.table_pitch
+    arguments = buffers[:-2], *buffers[-2:], entries if 4 * entries <= SMALL_TABLE_BYTES else 0, compile_time(plan)
+    launch_kernel(_gqa_kernel, (ctas,), *arguments, num_warps=plan.warps, maxnreg=tiling.registers)
+    return out, lse

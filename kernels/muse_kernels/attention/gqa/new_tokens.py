@@ -8,7 +8,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.gqa.plan import PITCH_PADDING, Block, GqaBuffers, GqaPlan, Segment
+from muse_kernels.attention.gqa.loads import cache_row, cached_head, page_and_offset, place_for_wgmma
+from muse_kernels.attention.gqa.plan import PITCH_PADDING, Block, GqaBuffers, GqaPlan, Request, Segment
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import (
     shared_base,
@@ -17,35 +18,45 @@ from muse_kernels.hopper.memory import (
     store_shared,
     store_shared_half,
 )
-from muse_kernels.hopper.numbers import LOG2_E, pack_bf16, pack_e4m3, pack_fp16, sum_of_squares
+from muse_kernels.hopper.numbers import LOG2_E, pack_e4m3, pack_pair, sum_of_squares
 from muse_kernels.hopper.threads import Registers, as_word, lane_index, no_unroll, pinned, warp_reduce_sum
+
+QUERIES_AT_ONCE = gl.constexpr(8)  # whose loads a warp has on their way together
 
 
 class NewToken(NamedTuple):
-    cache_row: gl.tensor
+    slot: gl.tensor
     key: Registers
     value: Registers
 
 
 @gluon.jit
-def head_offset(request: gl.tensor, draft: gl.tensor, head: gl.tensor, strides: gl.tuple) -> gl.tensor:
-    return request.to(gl.int64) * strides[0] + draft.to(gl.int64) * strides[1] + head.to(gl.int64) * strides[2]
+def head_offset(
+    request: Request, draft: gl.tensor, head: gl.tensor, WHICH: gl.constexpr, buffers: GqaBuffers
+) -> gl.tensor:
+    """In one of the inputs, or after those in the output."""
+    if buffers.starts is None:
+        token = request.number.to(gl.int64) * buffers.strides[WHICH][0] + draft.to(gl.int64) * buffers.strides[WHICH][1]
+    else:
+        token = (request.first_token + draft).to(gl.int64) * buffers.strides[WHICH][1]
+    return token + head.to(gl.int64) * buffers.strides[WHICH][2]
 
 
 @gluon.jit
-def is_query(row: gl.tensor, block: Block, plan: GqaPlan) -> gl.tensor:
-    return block.first_row + row < plan.q_len * plan.group
+def is_query(row: gl.tensor, request: Request, block: Block, plan: GqaPlan) -> gl.tensor:
+    return block.first_row + row < request.new_tokens * plan.group
 
 
 @gluon.jit
-def draft_and_head(row: gl.tensor, block: Block, plan: GqaPlan) -> tuple[gl.tensor, gl.tensor]:
-    query = gl.minimum(block.first_row + row, plan.q_len * plan.group - 1)
+def draft_and_head(row: gl.tensor, request: Request, block: Block, plan: GqaPlan) -> tuple[gl.tensor, gl.tensor]:
+    query = gl.minimum(block.first_row + row, request.new_tokens * plan.group - 1)
     draft = gl.to_tensor(0) if plan.q_len == 1 else query // plan.group
     return draft, block.kv_head * plan.group + query - draft * plan.group
 
 
 @gluon.jit
 def query_address(row: gl.tensor, plan: GqaPlan) -> gl.tensor:
+    """In a narrow block."""
     return shared_base() + row * (2 * plan.head_dim + PITCH_PADDING)
 
 
@@ -103,40 +114,52 @@ def _normed_and_rotated(
 
 
 @gluon.jit
-def _load_query(row: gl.tensor, segment: Segment, block: Block, buffers: GqaBuffers, plan: GqaPlan) -> Registers:
+def _load_query(row: gl.tensor, request: Request, block: Block, buffers: GqaBuffers, plan: GqaPlan) -> Registers:
     """This lane's channels, and then the head's sink if there are any."""
-    draft, head = draft_and_head(row, block, plan)
-    source = buffers.inputs.q + head_offset(segment.request, draft, head, buffers.strides[0])
-    query = _normed_and_rotated(source, buffers.weights.q_norm, buffers.weights.cos_sin, segment.length + draft, plan)
+    draft, head = draft_and_head(row, request, block, plan)
+    source = buffers.inputs.q + head_offset(request, draft, head, 0, buffers)
+    query = _normed_and_rotated(source, buffers.weights.q_norm, buffers.weights.cos_sin, request.length + draft, plan)
     if buffers.weights.sinks is not None:
-        query += _load_channels(buffers.weights.sinks, (head,))
+        # By the row alone, since other warps may still be reading the sinks for the previous request.
+        query += _load_channels(
+            buffers.weights.sinks, (block.kv_head * plan.group + (block.first_row + row) % plan.group,)
+        )
     return query
 
 
 @gluon.jit
-def _store_query(query: Registers, row: gl.tensor, plan: GqaPlan) -> None:
-    """As FP16 for E4M3 keys, which widen to that in one instruction.
+def _query_place(row: gl.tensor, PART: gl.constexpr, plan: GqaPlan) -> gl.tensor:
+    """Of this lane's channel in that part of 32.
 
-    A word of such keys has four adjacent channels, of which the MMA takes the last two to be eight further on.
+    A word of E4M3 keys has four adjacent channels, of which `mma.sync` takes the last two to be eight further on.
     """
-    CHANNELS: gl.constexpr = plan.head_dim // 32
     lane = lane_index()
-    place = lane & 17 | (lane & 12) >> 1 | (lane & 2) << 2 if plan.is_fp8 else lane
+    if plan.is_wide:
+        place = shared_base() + place_for_wgmma(row, 4 * PART + (lane >> 3)) + 2 * (lane & 7)
+    else:
+        channel = lane & 17 | (lane & 12) >> 1 | (lane & 2) << 2 if plan.is_fp8 else lane
+        place = query_address(row, plan) + 2 * (channel + 32 * PART)
+    return place
+
+
+@gluon.jit
+def _store_query(query: Registers, row: gl.tensor, plan: GqaPlan) -> None:
+    """As FP16 for E4M3 keys, which widen to that in one instruction."""
+    CHANNELS: gl.constexpr = plan.head_dim // 32
     for i in gl.static_range(CHANNELS):
-        word = pack_fp16(query[i], 0.0) if plan.is_fp8 else pack_bf16(query[i], 0.0)
-        store_shared_half(query_address(row, plan) + 2 * (place + 32 * i), word)
+        store_shared_half(_query_place(row, i, plan), pack_pair(query[i], 0.0, plan.mma_element))
     if len(query) > CHANNELS:
         store_shared(shared_base() + plan.sinks + 4 * row, (as_word(query[CHANNELS] * LOG2_E),), True)
 
 
 @gluon.jit
-def _load_new_token(draft: gl.tensor, segment: Segment, block: Block, buffers: GqaBuffers, plan: GqaPlan) -> NewToken:
-    cache_row = gl.load(buffers.cache.new_rows + 2 * (segment.request * plan.q_len + draft))
-    value = buffers.inputs.v + head_offset(segment.request, draft, block.kv_head, buffers.strides[2])
+def _load_new_token(draft: gl.tensor, request: Request, block: Block, buffers: GqaBuffers, plan: GqaPlan) -> NewToken:
+    slot = gl.load(buffers.cache.new_rows + 2 * (request.first_token + draft))
+    value = buffers.inputs.v + head_offset(request, draft, block.kv_head, 2, buffers)
     value = _load_channels(value, _own_channels(plan))
-    key = buffers.inputs.k + head_offset(segment.request, draft, block.kv_head, buffers.strides[1])
-    key = _normed_and_rotated(key, buffers.weights.k_norm, buffers.weights.cos_sin, segment.length + draft, plan)
-    return NewToken(cache_row, key, value)
+    key = buffers.inputs.k + head_offset(request, draft, block.kv_head, 1, buffers)
+    key = _normed_and_rotated(key, buffers.weights.k_norm, buffers.weights.cos_sin, request.length + draft, plan)
+    return NewToken(slot, key, value)
 
 
 @gluon.jit
@@ -146,15 +169,22 @@ def _store_cached(head: gl.tensor, x: Registers, scale: gl.tensor, plan: GqaPlan
         if plan.is_fp8:
             store_global_byte(head + channels[i], pack_e4m3((x[i] / scale, 0.0, 0.0, 0.0))[0])
         else:
-            store_global_half(head + channels[i], pack_bf16(x[i] / scale, 0.0))
+            store_global_half(head + channels[i], pack_pair(x[i] / scale, 0.0, plan.element))
 
 
 @gluon.jit
 def _store_new_token(token: NewToken, scales: Registers, block: Block, buffers: GqaBuffers, plan: GqaPlan) -> None:
-    if token.cache_row >= 0:
-        head = (token.cache_row.to(gl.int64) * plan.kv_heads + block.kv_head) * plan.head_dim
-        _store_cached(buffers.cache.k + head, token.key, scales[0], plan)
-        _store_cached(buffers.cache.v + head, token.value, scales[1], plan)
+    if token.slot >= 0:
+        page, offset = page_and_offset(token.slot, buffers, plan)
+        for is_value in gl.static_range(2):
+            head = cached_head(cache_row(page, offset, is_value, buffers), is_value, block, buffers)
+            _store_cached(head, token.value if is_value else token.key, scales[is_value], plan)
+
+
+@gluon.jit
+def _own_rows_from(first: gl.tensor, plan: GqaPlan) -> Registers:
+    COUNT: gl.constexpr = min((plan.rows - 1) // plan.warps + 1, QUERIES_AT_ONCE)
+    return [gl.minimum(first + i * plan.warps, plan.rows - 1) for i in indices(COUNT)]
 
 
 @gluon.jit
@@ -162,17 +192,20 @@ def prepare_new_tokens(
     segment: Segment, scales: Registers, block: Block, warp: gl.tensor, buffers: GqaBuffers, plan: GqaPlan
 ) -> None:
     """Every CTA that will read a new key stores them all, with the same bits, so that none waits for another."""
-    rows = [gl.minimum(warp + i * plan.warps, plan.rows - 1) for i in indices((plan.rows - 1) // plan.warps + 1)]
-    queries = [_load_query(row, segment, block, buffers, plan) for row in rows]
+    request = segment.request
     if plan.has_new_keys:
-        first = _load_new_token(gl.minimum(warp, plan.q_len - 1), segment, block, buffers, plan)
-    for i in gl.static_range(len(rows)):
-        _store_query(queries[i], rows[i], plan)
+        first = _load_new_token(gl.minimum(warp, request.new_tokens - 1), request, block, buffers, plan)
+    for first_row in range(0, plan.rows, QUERIES_AT_ONCE * plan.warps):
+        no_unroll()
+        rows = _own_rows_from(first_row + warp, plan)
+        queries = [_load_query(row, request, block, buffers, plan) for row in rows]
+        for i in gl.static_range(len(rows)):
+            _store_query(queries[i], rows[i], plan)
     if plan.has_new_keys:  # noqa: SIM102 (the first is known at compile time)
-        if (segment.end > segment.length) & (warp < plan.q_len):
+        if (segment.end > request.length) & (warp < request.new_tokens):
             _store_new_token(first, scales, block, buffers, plan)
             if plan.q_len > plan.warps:
-                for draft in range(warp + plan.warps, plan.q_len, plan.warps):
+                for draft in range(warp + plan.warps, request.new_tokens, plan.warps):
                     no_unroll()
-                    token = _load_new_token(draft, segment, block, buffers, plan)
+                    token = _load_new_token(draft, request, block, buffers, plan)
                     _store_new_token(token, scales, block, buffers, plan)

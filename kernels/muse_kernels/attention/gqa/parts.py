@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.gqa.new_tokens import is_query
-from muse_kernels.attention.gqa.plan import Block, GqaBuffers, GqaPlan
+from muse_kernels.attention.gqa.plan import Block, GqaBuffers, GqaPlan, Request
 from muse_kernels.attention.gqa.sums import Sums, merged, normalised, row_and_channel, store_output
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
@@ -69,7 +69,7 @@ def _of_other_lane(sums: Sums, LANE_BIT: gl.constexpr) -> Sums:
 
 @gluon.jit
 def merge_parts(
-    request: gl.tensor,
+    request: Request,
     own_part: gl.tensor,
     parts: gl.tensor,
     value_scale: gl.tensor,
@@ -84,7 +84,7 @@ def merge_parts(
     for task in range(own_part - 1 + warp * (parts - 1), warp_tasks, plan.warps * (parts - 1)):
         no_unroll()
         quad, lane_part = (task << quad_bits) + (lane_index() & (1 << quad_bits) - 1), lane_index() >> quad_bits
-        exists = is_query(row_and_channel(quad, plan)[0], block, plan)
+        exists = is_query(row_and_channel(quad, plan)[0], request, block, plan)
         sums = Sums(gl.to_tensor(NO_SCORE), gl.to_tensor(0.0), zero_registers(4))
         for first in range(0, parts, LANE_PARTS << part_bits):
             no_unroll()

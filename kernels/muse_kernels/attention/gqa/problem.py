@@ -6,12 +6,22 @@ import torch
 
 
 class GqaInputs(NamedTuple):
-    """BF16 `[requests, new tokens, heads, head_dim]`, with any strides but the last."""
+    """BF16 or FP16 `[requests, new tokens, heads, head_dim]`, with any strides but the last.
+
+    With `Ragged` they are `[1, all new tokens, heads, head_dim]`.
+    """
 
     q: torch.Tensor
     k: torch.Tensor | None = None  # without these two, the new tokens must be in the cache already
     v: torch.Tensor | None = None
     gate: torch.Tensor | None = None
+
+
+class Ragged(NamedTuple):
+    """For requests whose numbers of new tokens differ."""
+
+    starts: torch.Tensor  # int32 [requests + 1]: each request's first new token, and then the end of the last one's
+    most: int  # new tokens of a request
 
 
 class GqaWeights(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.gqa.plan import STEP_KEYS, GqaBuffers, GqaPlan, Segment
+from muse_kernels.attention.gqa.plan import GqaBuffers, GqaPlan, Request, Segment
 from muse_kernels.attention.problem import cached_tokens
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global
@@ -19,30 +19,44 @@ class Share(NamedTuple):
 
 
 @gluon.jit
-def whole_request(request: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Segment:
-    length = cached_tokens(load_global(buffers.cache.lengths + request, request < buffers.requests, (0,))[0])
-    oldest = gl.maximum(length - plan.rule.window + 1, 0) if plan.rule.window else gl.to_tensor(0)
-    return Segment(request, length, oldest, length + plan.q_len)
+def load_request(number: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Request:
+    exists = number < buffers.requests
+    length = load_global(buffers.cache.lengths + number, exists, (0,))[0]
+    if buffers.starts is None:
+        first_token, new_tokens = number * plan.q_len, gl.to_tensor(plan.q_len)
+    else:
+        first_token, end = [load_global(buffers.starts + number + i, exists, (0,))[0] for i in indices(2)]
+        new_tokens = gl.minimum(end - first_token, plan.q_len)
+        length = gl.where(new_tokens > 0, length, 0)  # nothing reads its keys
+    return Request(number, cached_tokens(length), first_token, new_tokens)
+
+
+@gluon.jit
+def whole_request(number: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Segment:
+    """Never empty, so that every request has a step."""
+    request = load_request(number, buffers, plan)
+    oldest = gl.maximum(request.length - plan.rule.window + 1, 0) if plan.rule.window else gl.to_tensor(0)
+    return Segment(request, oldest, request.length + gl.maximum(request.new_tokens, 1))
 
 
 @gluon.jit
 def count_steps(whole: Segment, plan: GqaPlan) -> gl.tensor:
-    return plan.restart + (whole.end - whole.first + STEP_KEYS - 1) // STEP_KEYS
+    return plan.restart + (whole.end - whole.first + plan.step_keys - 1) // plan.step_keys
 
 
 @gluon.jit
 def part_of(whole: Segment, first_step: gl.tensor, end_step: gl.tensor, plan: GqaPlan) -> Segment:
     """The steps are counted from the request's first, and may reach past either end."""
-    first = whole.first + gl.maximum(first_step - plan.restart, 0) * STEP_KEYS
-    end = gl.minimum(whole.first + (end_step - plan.restart) * STEP_KEYS, whole.end)
-    return Segment(whole.request, whole.length, first, end)
+    first = whole.first + gl.maximum(first_step - plan.restart, 0) * plan.step_keys
+    end = gl.minimum(whole.first + (end_step - plan.restart) * plan.step_keys, whole.end)
+    return Segment(whole.request, first, end)
 
 
 @gluon.jit
 def find_share(number: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Share:
     requests = [lane_index() * plan.lane_requests + i for i in indices(plan.lane_requests)]
     wholes = [whole_request(request, buffers, plan) for request in requests]
-    steps = [gl.where(whole.request < buffers.requests, count_steps(whole, plan), 0) for whole in wholes]
+    steps = [gl.where(whole.request.number < buffers.requests, count_steps(whole, plan), 0) for whole in wholes]
     lane_steps = 0
     for i in gl.static_range(len(steps)):
         lane_steps += steps[i]

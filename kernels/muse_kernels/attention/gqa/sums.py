@@ -1,17 +1,17 @@
-"""From the warps' sums to the output. A thread takes a quad: four adjacent channels of one query."""
+"""From the teams' sums to the output. A thread takes a quad: four adjacent channels of one query."""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from muse_kernels.attention.gqa.loads import team_memory
 from muse_kernels.attention.gqa.new_tokens import draft_and_head, head_offset
-from muse_kernels.attention.gqa.plan import PITCH_PADDING, Block, GqaBuffers, GqaPlan
-from muse_kernels.attention.gqa.step import own_channel, own_query
+from muse_kernels.attention.gqa.plan import PITCH_PADDING, Block, GqaBuffers, GqaPlan, Request
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_shared, shared_base, store_global, store_shared
-from muse_kernels.hopper.numbers import LOG2_E, fast_exp2, fast_log2, fast_reciprocal, fast_sigmoid, pack_bf16
-from muse_kernels.hopper.threads import Registers, as_float, as_word, lane_index, zero_registers
+from muse_kernels.hopper.memory import load_shared, shared_base, store_global
+from muse_kernels.hopper.numbers import LOG2_E, fast_exp2, fast_log2, fast_reciprocal, fast_sigmoid, pack_pair
+from muse_kernels.hopper.threads import Registers, as_float, as_word, zero_registers
 
 LEAST_WEIGHT = gl.constexpr(1e-30)  # of a part with no keys
 
@@ -51,25 +51,13 @@ def row_and_channel(quad: gl.tensor, plan: GqaPlan) -> tuple[gl.tensor, gl.tenso
 
 
 @gluon.jit
-def _stored_row(warp: gl.tensor, row: gl.tensor, plan: GqaPlan) -> gl.tensor:
-    """Its channels, and in the padding after them its maximum and its weight."""
-    return shared_base() + plan.rings + warp * plan.ring_bytes + row * (4 * plan.head_dim + PITCH_PADDING)
+def stored_row(team: gl.tensor, row: gl.tensor, plan: GqaPlan) -> gl.tensor:
+    """A team's sums for one query: its channels, and in the padding after them its maximum and its weight."""
+    return team_memory(team, plan) + row * (4 * plan.head_dim + PITCH_PADDING)
 
 
 @gluon.jit
-def store_warp_sums(states: Registers, warp: gl.tensor, plan: GqaPlan) -> None:
-    for eight in gl.static_range(len(states)):
-        for odd in gl.static_range(2):
-            row, acc = _stored_row(warp, own_query(eight, odd), plan), states[eight].acc
-            for i in gl.static_range(plan.head_dim // 8):
-                value = acc[i // 2][i % 2 * 2 + odd]
-                store_shared(row + 4 * own_channel(i // 2, i % 2, plan), (as_word(value),), True)
-            ends = as_word(states[eight].row_max[odd]), as_word(acc[plan.head_dim // 16][odd])
-            store_shared(row + 4 * plan.head_dim, ends, lane_index() < 4)
-
-
-@gluon.jit
-def _warp_sums(row: gl.tensor, channel: gl.tensor, plan: GqaPlan) -> Sums:
+def _team_sums(row: gl.tensor, channel: gl.tensor, plan: GqaPlan) -> Sums:
     best, weight = load_shared(row + 4 * plan.head_dim, 2)
     return Sums(as_float(best), as_float(weight), [as_float(word) for word in load_shared(row + 4 * channel, 4)])
 
@@ -77,30 +65,30 @@ def _warp_sums(row: gl.tensor, channel: gl.tensor, plan: GqaPlan) -> Sums:
 @gluon.jit
 def cta_sums(quad: gl.tensor, plan: GqaPlan) -> Sums:
     row, channel = row_and_channel(quad, plan)
-    return merged([_warp_sums(_stored_row(warp, row, plan), channel, plan) for warp in indices(plan.warps)])
+    return merged([_team_sums(stored_row(team, row, plan), channel, plan) for team in indices(plan.teams)])
 
 
 @gluon.jit
 def store_output(
     sums: Sums,
     quad: gl.tensor,
-    request: gl.tensor,
+    request: Request,
     value_scale: gl.tensor,
     block: Block,
     buffers: GqaBuffers,
     plan: GqaPlan,
 ) -> None:
     row, channel = row_and_channel(quad, plan)
-    draft, head = draft_and_head(row, block, plan)
+    draft, head = draft_and_head(row, request, block, plan)
     if buffers.weights.sinks is not None:  # a key with no value
         sink = as_float(load_shared(shared_base() + plan.sinks + 4 * row, 1)[0])
         sums = merged((sums, Sums(sink, gl.to_tensor(1.0), zero_registers(4))))
     sums = normalised(sums)
     out = [own * value_scale for own in sums.channels]
     if buffers.inputs.gate is not None:
-        gates = buffers.inputs.gate + head_offset(request, draft, head, buffers.strides[3]) + channel
+        gates = buffers.inputs.gate + head_offset(request, draft, head, 3, buffers) + channel
         out = [out[c] * fast_sigmoid(gl.load(gates + c).to(gl.float32)) for c in indices(4)]
-    query = (request.to(gl.int64) * plan.q_len + draft) * (plan.kv_heads * plan.group) + head
-    words = [pack_bf16(out[2 * pair], out[2 * pair + 1]) for pair in indices(2)]
-    store_global(buffers.out + (query * plan.head_dim + channel), words, True)
+    words = [pack_pair(out[2 * pair], out[2 * pair + 1], plan.element) for pair in indices(2)]
+    store_global(buffers.out + head_offset(request, draft, head, 4, buffers) + channel, words, True)
+    query = (request.first_token + draft).to(gl.int64) * (plan.kv_heads * plan.group) + head
     store_global(buffers.lse + query, (as_word(sums.best * (1 / LOG2_E)),), channel == 0)

@@ -50,7 +50,7 @@ from muse_kernels.hopper.threads import (
     thread_index,
     warp_reduce_sum,
 )
-from muse_kernels.hopper.wgmma import wgmma_e4m3, wgmma_f16
+from muse_kernels.hopper.wgmma import wgmma_e4m3, wgmma_square
 
 
 class RowPart(NamedTuple):
@@ -73,7 +73,7 @@ def _verify_mainloop(
         scores = wgmma_e4m3(a, cached_keys(number) + kv_head * HEAD_DIM)
         scores = masked_scores(scores, tile_position(tile, split), split, plan)
         weights, state = softmax_weights(scores, slope, state, tile < 2)
-        acc = wgmma_f16(state.acc, weights, wide_values(number) + kv_head * TILE_BYTES)
+        acc = wgmma_square(state.acc, weights, wide_values(number) + kv_head * TILE_BYTES, "f16")
         state = SoftmaxState(state.offset, state.row_sum, acc)
         release(tile_pipeline(number))
     return state

@@ -1,9 +1,9 @@
-"""Both matrices of every expert times that expert's tiles of routes, with SwiGLU between them.
+"""Both matrices of every expert times that expert's tiles of routes, with the activation between them.
 
 Persistent CTAs draw items from a queue, because routes are spread unevenly. A producer warp copies an
 item's tile and weights into a ring, 128 of K to a stage. The consumers decode their N tiles in registers,
-as wgmma's A operand, and the tile is B. Each bank of 32 experts has a queue. All its items of the gate and up
-projections come first, and one of the down projection waits only for its own expert's.
+as wgmma's A operand, and the tile is B. All the items of the gate and up projections come first, and one of
+the down projection waits only for its own expert's.
 """
 
 from triton.experimental import gluon
@@ -20,6 +20,7 @@ from muse_kernels.hopper.barriers import (
     wait_full,
     warp_arrive,
 )
+from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.hopper.memory import keep_shared, reserve_shared, store_global, store_shared
 from muse_kernels.hopper.numbers import pack_bf16
@@ -51,31 +52,36 @@ from muse_kernels.moe.grouped.plan import (
 from muse_kernels.moe.grouped.producer import produce_items, signal_items
 from muse_kernels.moe.grouped.tiles import TILE_HEIGHTS
 from muse_kernels.moe.stream.consumers import acc_by_group, issue_half_unit
-from muse_kernels.moe.stream.epilogue import load_row_terms, quad_and_column, quad_of, swiglu_word
+from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, quad_and_column, quad_of
 from muse_kernels.moe.stream.gathered import place_in_tile
-from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, load_bases, load_scales
+from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, load_bases, load_scales, n_tile_factor
 
 
 @gluon.jit
 def _store_tile(acc: Registers, item: GroupedItem, warp: gl.tensor, buffers: GroupedBuffers, plan: GroupedPlan) -> None:
-    """The rows that pad the tile are stored too. They hold garbage, which no other row ever meets."""
+    """The rows that pad a tile hold garbage, which no other row ever meets."""
     ROWS: gl.constexpr = 4 * len(acc)
     quad, row = quad_and_column(item.first_n_tile + warp)
-    factor = as_float(item.factor)
-    terms = load_row_terms(item.expert, item.is_down != 0, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
+    factor = n_tile_factor(as_float(item.factor), item.is_down != 0, item.first_n_tile + warp, plan)
+    terms = load_row_terms(
+        item.expert, item.is_down != 0, quad, buffers.gate_up, buffers.down, plan.hidden, plan.up_rows
+    )
     if item.is_down != 0:
-        y = buffers.x + ((item.first_row + row) * plan.padded_hidden + 4 * quad)
+        y, routes_left = buffers.y + ((item.first_row + row) * plan.hidden + 4 * quad), item.routes - row
         for i in gl.static_range(ROWS // 4):
-            values = quad_of(acc, i // 2, i % 2, factor, terms)
-            words = [pack_bf16(values[j], values[j + 1]) for j in (0, 2)]
-            store_global(y + (i // 2 * 8 + i % 2) * plan.padded_hidden, words, True)
+            values, later = quad_of(acc, i // 2, i % 2, factor, terms), i // 2 * 8 + i % 2
+            store_global(
+                y + later * plan.hidden, [pack_bf16(values[j], values[j + 1]) for j in (0, 2)], later < routes_left
+            )
     else:
+        WORDS: gl.constexpr = 2 * plan.inner // plan.up_rows  # of a quad
         for odd in gl.static_range(2):
-            h = buffers.h + (item.first_row * plan.inner + place_in_tile(row + odd, ROWS, quad))
+            places = [place_in_tile(row + odd, ROWS, WORDS * quad + i) for i in indices(WORDS)]
+            h = [buffers.h + (item.first_row * plan.inner + place) for place in places]
             for group in gl.static_range(ROWS // 8):
-                store_global(
-                    h + group * 8 * 64, (swiglu_word(quad_of(acc, group, odd, factor, terms), plan.swiglu),), True
-                )
+                words = activated_words(quad_of(acc, group, odd, factor, terms), plan.activation)
+                for i in gl.static_range(WORDS):
+                    store_global(h[i] + group * 8 * 64, (words[i],), True)
 
 
 @gluon.jit
@@ -93,6 +99,7 @@ def _multiply_tile(
         no_unroll()
         unit, tile = grouped_stage(pipe, plan) + warp * plan.unit_bytes, tile_buffer(pipe, ROWS)
         wait_full(pipe)
+        fence_proxy_async()  # the producer gathers x with ordinary copies, and wgmma reads it
         scales = load_scales(unit, bases, plan.scale_bytes)
         for half in gl.static_range(2):
             upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half)
@@ -126,15 +133,16 @@ def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 
 @gluon.jit
 def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
-    gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden >= ITEM_N and 2 * plan.inner % ITEM_N == 0)
+    gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden >= ITEM_N and plan.up_rows % ITEM_N == 0)
     shared = reserve_shared(plan.shared_bytes)
-    init_pipeline(grouped_pipeline(plan).barriers, GROUPED_STAGES, 1, GROUPED_WARPS, thread_index() == 0)
+    FULL_ARRIVALS: gl.constexpr = 1 + 32  # for the bulk copies, and for each lane's own
+    init_pipeline(grouped_pipeline(plan).barriers, GROUPED_STAGES, FULL_ARRIVALS, GROUPED_WARPS, thread_index() == 0)
     init_pipeline(signal_pipeline(plan).barriers, SIGNAL_STAGES, GROUPED_WARPS, 1, thread_index() == 0)
     fence_proxy_async()
     grid_dependency_sync()
     gl.warp_specialize(
         [(_consume_items, (buffers, plan)), (produce_items, (buffers, plan)), (signal_items, (buffers.counters, plan))],
         [1, 1],
-        [40, 40],
+        [56, 56],
     )
     keep_shared(shared)

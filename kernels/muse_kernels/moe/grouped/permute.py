@@ -1,4 +1,4 @@
-"""Before the GEMMs, sorts the routes by expert and copies their tokens into tiles. After them, undoes that."""
+"""Before the GEMM, ranks each token's routes and reorders its channels. After it, sums each token's rows."""
 
 import triton
 import triton.language as tl
@@ -8,103 +8,87 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.compile_time import indices, padded
 from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.hopper.memory import load_global, store_global
-from muse_kernels.hopper.threads import ballot, bfind, lane_index, no_unroll, shuffle, thread_index
-from muse_kernels.moe.grouped.tiles import BANK_COUNTERS, counter_of, end_row, read_groups, tile_of_route
-from muse_kernels.moe.problem import BANK_EXPERTS, POST_NORM_EPSILON
-from muse_kernels.moe.stream.gathered import place_in_tile
+from muse_kernels.hopper.threads import asm_volatile, ballot, lane_index, no_unroll, thread_index
+from muse_kernels.moe.grouped.tiles import ROUTE_COUNTS, counter_words
+from muse_kernels.moe.problem import POST_NORM_EPSILON
 
-RANKED_ROUTES = tl.constexpr(512)  # by one program
-GATHERED_CHANNELS = gl.constexpr(1024)  # by four warps at a time, a vector to a thread
-
-
-@triton.jit(do_not_specialize=["routes"])
-def rank_kernel(
-    ids: tl.tensor, ranks: tl.tensor, counters: tl.tensor, routes: tl.tensor, EXPERTS: tl.constexpr
-) -> None:
-    """A route's place among its expert's, or -1. The order varies from run to run, but no result depends on it."""
-    route = tl.program_id(0) * RANKED_ROUTES + tl.arange(0, RANKED_ROUTES)
-    grid_dependency_sync()
-    expert = tl.load(ids + route, route < routes, -1)
-    is_local = (expert >= 0) & (expert < EXPERTS)
-    rank = tl.atomic_add(counters + counter_of(expert), 1, is_local, sem="relaxed")
-    tl.store(ranks + route, tl.where(is_local, rank, -1), route < routes)
+PASS_WORDS = gl.constexpr(512)  # that four warps copy at a time, a vector to a thread
+PASSES_AT_ONCE = gl.constexpr(4)
+SUMMED_CHANNELS = 1024  # by one program, where no post-norm needs the whole row
 
 
 @gluon.jit
-def gather_kernel(
+def _next_rank(counter: gl.tensor, guard: gl.tensor) -> gl.tensor:
+    """Adds one to this lane's counter. The result is the count before, or -1 where `guard` is false."""
+    return asm_volatile("mov.b32 $0, -1; @$2 atom.relaxed.gpu.global.add.u32 $0, [$1], 1;", ",l,b", (counter, guard))
+
+
+@gluon.jit
+def stage_token_kernel(
     x: gl.tensor,
     ids: gl.tensor,
-    ranks: gl.tensor,
     counters: gl.tensor,
-    rows: gl.tensor,
-    gathered: gl.tensor,
+    ranks: gl.tensor,
+    staged: gl.tensor,
+    EXPERTS: gl.constexpr,
     TOP_K: gl.constexpr,
     HIDDEN: gl.constexpr,
     PITCH: gl.constexpr,
-    BANKS: gl.constexpr,
 ) -> None:
-    """One token, with a lane for each of its routes. `rows` gets each route's sorted row, or -1."""
-    gl.static_assert(4 * 32 * gl.num_warps() * 2 == GATHERED_CHANNELS)
-    token, is_slot = gl.program_id(0), lane_index() < TOP_K
-    route, own_word = token * TOP_K + lane_index(), (thread_index() >> 3) * 32 + (thread_index() & 7)
-    # Past the row's end, threads copy its first channels once more. In the padding they meet weights of zero.
-    PARTS: gl.constexpr = (HIDDEN + GATHERED_CHANNELS - 1) // GATHERED_CHANNELS
-    words = [own_word + part * (GATHERED_CHANNELS // 2) for part in indices(PARTS)]
-    sources = words
-    if HIDDEN % GATHERED_CHANNELS:
-        words = [word % (PITCH // 2) for word in words]
-        sources = [word % (HIDDEN // 2) for word in words]
+    """A rank is a route's place among its expert's. The order varies from run to run, but no result depends on it."""
+    gl.static_assert(4 * 32 * gl.num_warps() == PASS_WORDS)
+    token, is_ranker = gl.program_id(0), thread_index() < TOP_K
+    route = token * TOP_K + lane_index()
+    source_word, target_word = (thread_index() >> 3) * 32 + (thread_index() & 7), 4 * thread_index()
     grid_dependency_sync()
-    expert, rank = load_global(ids + route, is_slot, (0,))[0], load_global(ranks + route, is_slot, (-1,))[0]
-    groups, pending = read_groups(counters, 0, 0), ballot(rank >= 0)
-    vectors = [
-        [load_global(x + (token * HIDDEN + 2 * word + 16 * t), pending != 0, (0,))[0] for t in indices(4)]
-        for word in sources
-    ]
-    tile, row = tile_of_route(groups, expert & 31, gl.maximum(rank, 0))
-    for bank in range(1, BANKS):
-        no_unroll()
-        groups = read_groups(counters, bank, end_row(groups))
-        own_tile, own_row = tile_of_route(groups, expert & 31, gl.maximum(rank, 0))
-        if expert // BANK_EXPERTS == bank:
-            tile, row = own_tile, own_row
-    store_global(rows + route, (gl.where(rank >= 0, tile.first_row + row, -1),), thread_index() < TOP_K)
-    while pending != 0:
-        no_unroll()
-        lane = bfind(pending)
-        start = gathered + shuffle(tile.first_row, lane) * PITCH
-        within_tile, height = shuffle(row, lane), shuffle(tile.rows, lane)
-        for part in gl.static_range(len(words)):
-            store_global(start + place_in_tile(within_tile, height, words[part]), vectors[part], True)
-        pending ^= 1 << lane
+    expert = load_global(ids + route, lane_index() < TOP_K, (-1,))[0]
+    is_local = (expert >= 0) & (expert < EXPERTS)
+    rank = _next_rank(counters + ROUTE_COUNTS + expert, is_local & is_ranker)
+    if ballot(is_local) != 0:
+        for first in range(0, PITCH // 2, PASSES_AT_ONCE * PASS_WORDS):
+            no_unroll()
+            starts = [first + i * PASS_WORDS for i in indices(PASSES_AT_ONCE)]
+            channels = [2 * (start + source_word) for start in starts]
+            vectors = [
+                [load_global(x + (token * HIDDEN + channel + 16 * t), channel < HIDDEN, (0,))[0] for t in indices(4)]
+                for channel in channels
+            ]
+            for i in gl.static_range(PASSES_AT_ONCE):
+                store_global(staged + (token * PITCH + 2 * (starts[i] + target_word)), vectors[i], channels[i] < PITCH)
+    store_global(ranks + route, (rank,), is_ranker)
 
 
 @triton.jit
-def unpermute_kernel(
+def sum_routes_kernel(
     y: tl.tensor,
     rows: tl.tensor,
     route_weights: tl.tensor,
     gain: tl.tensor,
     counters: tl.tensor,
     out: tl.tensor,
-    top_k: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
     HIDDEN: tl.constexpr,
-    PITCH: tl.constexpr,
-    BANKS: tl.constexpr,
+    CHANNELS: tl.constexpr,
     NORM_WIDTH: tl.constexpr,
 ) -> None:
-    """One token's post-norms and weighted sum. Also leaves the counters zero for the next call."""
-    token, channel = tl.program_id(0), tl.arange(0, padded(HIDDEN))
+    """Some channels of one token's post-norms and weighted sum. Also leaves the counters zero for the next call."""
+    token, channel = tl.program_id(0), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     grid_dependency_sync()
-    tl.store(counters + tl.arange(0, padded(BANKS) * BANK_COUNTERS), 0, token == 0)
-    total = tl.zeros([padded(HIDDEN)], tl.float32)
-    for route in range(token * top_k, (token + 1) * top_k):
-        row = tl.load(rows + route)
-        if row >= 0:
-            z = tl.load(y + row * PITCH + channel, channel < HIDDEN, 0.0).to(tl.float32)
-            factor = tl.load(route_weights + route)
-            if NORM_WIDTH:
+    if token + tl.program_id(1) == 0:
+        word = tl.arange(0, padded(counter_words(EXPERTS)))
+        tl.store(counters + word, 0, word < counter_words(EXPERTS))
+    total = tl.zeros([CHANNELS], tl.float32)
+    if NORM_WIDTH:
+        for route in range(token * TOP_K, (token + 1) * TOP_K):
+            row = tl.load(rows + route)
+            if row >= 0:
+                z = tl.load(y + row * HIDDEN + channel, channel < HIDDEN, 0.0).to(tl.float32)
                 z *= tl.load(gain + channel, channel < HIDDEN, 0.0)
-                factor *= tl.rsqrt(tl.sum(z * z) / NORM_WIDTH + POST_NORM_EPSILON)
-            total += factor * z
+                total += tl.load(route_weights + route) * tl.rsqrt(tl.sum(z * z) / NORM_WIDTH + POST_NORM_EPSILON) * z
+    else:
+        for slot in tl.static_range(TOP_K):  # with no branch, so that all the rows are on their way at once
+            row, factor = tl.load(rows + token * TOP_K + slot), tl.load(route_weights + token * TOP_K + slot)
+            z = tl.load(y + row * HIDDEN + channel, (row >= 0) & (channel < HIDDEN), 0.0, eviction_policy="evict_first")
+            total += tl.where(row >= 0, factor, 0.0) * z.to(tl.float32)
     tl.store(out + token * HIDDEN + channel, total, channel < HIDDEN)

@@ -13,12 +13,14 @@ from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
 from muse_kernels.hopper.threads import opaque, shuffle
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.moe.grouped.tiles import MOST_TILE_ROWS
-from muse_kernels.moe.problem import BANK_EXPERTS, Swiglu
+from muse_kernels.moe.problem import Activation
 from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
+from muse_kernels.moe.stream.weights import StreamExperts
 
 GROUPED_WARPS = gl.constexpr(8)  # consumers, with an N tile of the weights each
 ITEM_N = gl.constexpr(GROUPED_WARPS * TILE_N)
-ITEM_BYTES = 24
+ITEM_BYTES = 32
+LEAST_DRAWN_STEPS = 8  # of a work index. Drawing the next takes about two microseconds, which the ring must cover.
 # Short tiles stream their weights quickly and need every stage. Taller ones share a buffer between two stages.
 GROUPED_STAGES, TILE_BUFFERS = gl.constexpr(6), gl.constexpr(3)
 TILE_BUFFER_BYTES = gl.constexpr(MOST_TILE_ROWS * 2 * UNIT_K)
@@ -31,11 +33,14 @@ class GroupedPlan(NamedTuple):
     hidden: gl.constexpr
     padded_hidden: gl.constexpr  # to whole units. The rows of x are that long.
     inner: gl.constexpr
-    banks: gl.constexpr
+    lead: gl.constexpr
+    up_rows: gl.constexpr
+    experts: gl.constexpr
+    down_passes: gl.constexpr  # neighbouring down items that share a work index
     scale_bytes: gl.constexpr
     unit_bytes: gl.constexpr
     evict_first: gl.constexpr  # the weights are the first to leave L2
-    swiglu: Swiglu
+    activation: Activation
     # Offsets in a stage, which starts with the units. They are filled only in an item's first stage.
     headers: gl.constexpr
     item: gl.constexpr
@@ -47,8 +52,11 @@ class GroupedPlan(NamedTuple):
 class GroupedBuffers(NamedTuple):
     gate_up: StreamMatrices
     down: StreamMatrices
-    x: torch.Tensor  # tiles. The down projection's plain rows replace them.
-    h: torch.Tensor  # tiles, after SwiGLU
+    x: torch.Tensor  # a row for each token, with its words in the order of a tile's row
+    row_tokens: torch.Tensor  # the token of each sorted row
+    tile_table: torch.Tensor
+    h: torch.Tensor  # tiles, after the activation
+    y: torch.Tensor  # the sorted rows of the output
     counters: torch.Tensor
 
 
@@ -61,11 +69,11 @@ class GroupedItem(NamedTuple):
     factor: gl.tensor  # the bits of an FP32
     expert: gl.tensor
     is_down: gl.tensor  # 0 or 1
+    routes: gl.tensor  # the rows that are no padding
 
 
-def plan_grouped(
-    hidden: int, inner: int, experts: int, scale_bytes: int, swiglu: Swiglu, evict_first: bool
-) -> GroupedPlan:
+def plan_grouped(weights: StreamExperts, evict_first: bool) -> GroupedPlan:
+    hidden, inner, scale_bytes = len(weights.norm.gain), weights.inner, weights.scale_bytes
     headers = GROUPED_WARPS.value * unit_bytes(scale_bytes)
     item = headers + GROUPED_WARPS.value * HEADER_BYTES.value
     stage_bytes = rounded_up(item + ITEM_BYTES, 128)
@@ -74,11 +82,14 @@ def plan_grouped(
         hidden=hidden,
         padded_hidden=rounded_up(hidden, UNIT_K.value),
         inner=inner,
-        banks=triton.cdiv(experts, BANK_EXPERTS.value),
+        lead=weights.lead,
+        up_rows=weights.up_rows,
+        experts=len(weights.down.packed),
+        down_passes=triton.cdiv(LEAST_DRAWN_STEPS * UNIT_K.value, inner),
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
         evict_first=evict_first,
-        swiglu=swiglu,
+        activation=weights.activation,
         headers=headers,
         item=item,
         stage_bytes=stage_bytes,
@@ -125,13 +136,13 @@ def item_k(item: GroupedItem, plan: GroupedPlan) -> gl.tensor:
 def post_item(item: GroupedItem, pipe: PipelineState, plan: GroupedPlan) -> None:
     address = grouped_stage(pipe, plan) + plan.item
     store_shared(address, (item.rows, item.first_row, item.first_n_tile, item.factor), True)
-    store_shared(address + 16, (item.expert, item.is_down), True)
+    store_shared(address + 16, (item.expert, item.is_down, item.routes, 0), True)
 
 
 @gluon.jit
 def wait_item(pipe: PipelineState, plan: GroupedPlan) -> GroupedItem:
     wait_full(pipe)
     rows, first_row, first_n_tile, factor = load_shared(grouped_stage(pipe, plan) + plan.item, 4)
-    expert, is_down = load_shared(grouped_stage(pipe, plan) + plan.item + 16, 2)
+    expert, is_down, routes, _ = load_shared(grouped_stage(pipe, plan) + plan.item + 16, 4)
     # A shuffle shows the assembler that all lanes agree.
-    return GroupedItem(shuffle(rows, 0), first_row, first_n_tile, factor, expert, shuffle(is_down, 0))
+    return GroupedItem(shuffle(rows, 0), first_row, first_n_tile, factor, expert, shuffle(is_down, 0), routes)

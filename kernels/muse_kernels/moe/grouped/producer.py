@@ -14,17 +14,22 @@ from muse_kernels.hopper.barriers import (
     wait_full,
     warp_arrive,
 )
-from muse_kernels.hopper.copies import cp_async_bulk
+from muse_kernels.hopper.compile_time import indices
+from muse_kernels.hopper.copies import cp_async_16, cp_async_bulk, cp_async_mbarrier_arrive
 from muse_kernels.hopper.memory import load_global, load_shared
 from muse_kernels.hopper.threads import (
+    Registers,
     atomic_inc,
     elect_one,
     lane_index,
     no_unroll,
+    opaque,
+    pinned,
     red_release_add,
     shuffle,
     sync_warp,
 )
+from muse_kernels.hopper.wgmma import swizzle_128b
 from muse_kernels.moe.grouped.plan import (
     GROUPED_WARPS,
     ITEM_N,
@@ -41,115 +46,169 @@ from muse_kernels.moe.grouped.plan import (
     signal_word,
     tile_buffer,
 )
-from muse_kernels.moe.grouped.tiles import (
-    BANK_COUNTERS,
-    GROUPED_WORK_INDEX,
-    STORED_ITEMS,
-    Groups,
-    counter_of,
-    end_row,
-    numbered_tile,
-    read_groups,
-    tallest_first,
+from muse_kernels.moe.grouped.tiles import ALL_TILES_AT, GROUPED_WORK_INDEX, MOST_TILE_ROWS, ROUTE_COUNTS, TILE_WORDS
+from muse_kernels.moe.stream.layout import (
+    HEADER_BYTES,
+    LEAD_BYTES,
+    TILE_N,
+    UNIT_K,
+    first_unit,
+    lead_n_tiles,
+    stored_header,
 )
-from muse_kernels.moe.problem import BANK_EXPERTS
-from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K
 
 
 @gluon.jit
 def _copy_n_tiles(
     target: gl.tensor,
     source: gl.tensor,
-    n_tile_bytes: gl.tensor,
+    pitch: gl.tensor,
+    skipped: gl.tensor,
     full: gl.tensor,
     BYTES: gl.constexpr,
     EVICT_FIRST: gl.constexpr,
 ) -> None:
-    for n_tile in gl.static_range(GROUPED_WARPS):
-        cp_async_bulk(target + n_tile * BYTES, source + n_tile * n_tile_bytes, BYTES, full, True, EVICT_FIRST)
+    """The first `skipped` are of the lead, and have the same source as the one after them."""
+    for n_tile in range(opaque(GROUPED_WARPS)):
+        no_unroll()  # or all the addresses would be kept in registers
+        cp_async_bulk(target + n_tile * BYTES, source, BYTES, full, True, EVICT_FIRST)
+        source += gl.where(n_tile < skipped, 0, pitch)
+
+
+@gluon.jit
+def _row_offsets(item: GroupedItem, buffers: GroupedBuffers, plan: GroupedPlan) -> Registers:
+    """In x. A lane has those of the tile's rows lane, lane + 32 and so on."""
+    rows = [32 * i + lane_index() for i in indices(MOST_TILE_ROWS // 32)]
+    first, routes = buffers.row_tokens + item.first_row, gl.where(item.is_down != 0, 0, item.routes)
+    return [load_global(first + row, row < routes, (0,))[0] * plan.padded_hidden for row in rows]
+
+
+@gluon.jit
+def _gather_rows(tile: gl.tensor, x: gl.tensor, offsets: Registers, item: GroupedItem) -> None:
+    """One step of the tile's routes, which is two blocks of 64 channels. Eight lanes share a route."""
+    lane = pinned(lane_index())  # or all that depends on it would be kept in registers
+    own_row, x = lane >> 3, x + (lane & 7) * 8
+    for i in gl.static_range(len(offsets)):
+        for first in range(32 * i, gl.minimum(32 * i + 32, item.routes), 16):
+            no_unroll()
+            rows = [first + 4 * j + own_row for j in indices(4)]
+            sources = [x + shuffle(offsets[i], row) for row in rows]
+            for j in gl.static_range(4):
+                target = tile + swizzle_128b(rows[j], lane)
+                for half in gl.static_range(2):
+                    cp_async_16(target + half * item.rows * 128, sources[j] + 64 * half, rows[j] < item.routes)
 
 
 @gluon.jit
 def _request_item(
-    item: GroupedItem, rows_before: gl.tensor, pipe: PipelineState, buffers: GroupedBuffers, plan: GroupedPlan
+    item: GroupedItem, tall_steps: gl.tensor, pipe: PipelineState, buffers: GroupedBuffers, plan: GroupedPlan
 ) -> PipelineState:
-    is_down, k = item.is_down != 0, item_k(item, plan)
-    n_tiles = gl.where(is_down, plan.hidden, 2 * plan.inner) // TILE_N
-    n_tile_bytes = HEADER_BYTES + k // UNIT_K * plan.unit_bytes
+    is_down, k, offsets = item.is_down != 0, item_k(item, plan), _row_offsets(item, buffers, plan)
+    n_tiles, pitch = (
+        gl.where(is_down, plan.hidden, plan.up_rows) // TILE_N,
+        HEADER_BYTES + k // UNIT_K * plan.unit_bytes,
+    )
     headers = gl.where(is_down, buffers.down.packed, buffers.gate_up.packed)
-    headers += (item.expert * n_tiles + item.first_n_tile).to(gl.int64) * n_tile_bytes
-    tile, step_values = gl.where(is_down, buffers.h, buffers.x) + item.first_row * k, item.rows * UNIT_K
+    headers += (item.expert * n_tiles + item.first_n_tile).to(gl.int64) * pitch
+    headers, skipped = stored_header(headers, is_down, item.expert, item.first_n_tile, plan), gl.to_tensor(0)
+    if plan.lead:
+        pitch -= gl.where(is_down, LEAD_BYTES, 0)
+        skipped = gl.where(is_down | (item.first_n_tile > 0), 0, lead_n_tiles(plan.up_rows, plan.inner))
+    h, h_values = buffers.h + item.first_row * plan.inner, gl.where(is_down, item.rows * UNIT_K, 0)  # of a step
     for step in range(k // UNIT_K):
         no_unroll()
         stage, full = grouped_stage(pipe, plan), full_barrier(pipe)
         wait_empty(pipe, SLEEPS=True)
-        if (item.rows > SHORT_TILE_ROWS) | ((rows_before > SHORT_TILE_ROWS) & (step < TILE_BUFFERS)):
+        if (item.rows > SHORT_TILE_ROWS) | (step < tall_steps):
             wait_empty(advance(advance(advance(pipe))), SLEEPS=True)  # the other stage of this buffer
         if elect_one():
             if step == 0:
                 post_item(item, pipe, plan)
             weights_bytes = GROUPED_WARPS * (plan.unit_bytes + gl.where(step == 0, HEADER_BYTES, 0))
-            arrive_expect_tx(full, weights_bytes + 2 * step_values, True)
-            units = headers + (HEADER_BYTES + step * plan.unit_bytes)
-            _copy_n_tiles(stage, units, n_tile_bytes, full, plan.unit_bytes, plan.evict_first)
+            arrive_expect_tx(full, weights_bytes + 2 * h_values, True)
+            units = first_unit(headers, is_down, plan) + step * plan.unit_bytes
+            _copy_n_tiles(stage, units, pitch, skipped, full, plan.unit_bytes, plan.evict_first)
             if step == 0:
-                _copy_n_tiles(stage + plan.headers, headers, n_tile_bytes, full, HEADER_BYTES, False)
-            cp_async_bulk(tile_buffer(pipe, item.rows), tile + step * step_values, 2 * step_values, full, True, False)
+                _copy_n_tiles(stage + plan.headers, headers, pitch, skipped, full, HEADER_BYTES, False)
+            cp_async_bulk(tile_buffer(pipe, item.rows), h + step * h_values, 2 * h_values, full, is_down, False)
         sync_warp()
+        if not is_down:
+            _gather_rows(tile_buffer(pipe, item.rows), buffers.x + step * UNIT_K, offsets, item)
+        cp_async_mbarrier_arrive(full)
         pipe = advance(pipe)
     return pipe
 
 
 @gluon.jit
-def _wait_swiglu(expert: gl.tensor, groups: Groups, counters: gl.tensor, plan: GroupedPlan) -> None:
-    due, stored = shuffle(groups.tiles, expert % BANK_EXPERTS) * (2 * plan.inner // ITEM_N), 0
-    counter = counters + STORED_ITEMS + counter_of(expert)
-    while stored != due:
+def _stored_items(expert: gl.tensor, counters: gl.tensor, plan: GroupedPlan) -> gl.tensor:
+    """The counter of its gate-and-up items that are in memory."""
+    return counters + (ROUTE_COUNTS + plan.experts) + expert
+
+
+@gluon.jit
+def _wait_activations(expert: gl.tensor, tiles: gl.tensor, counters: gl.tensor, plan: GroupedPlan) -> None:
+    stored, counter = 0, _stored_items(expert, counters, plan)
+    while stored != tiles * (plan.up_rows // ITEM_N):
         stored = shuffle(load_global(counter, True, (0,), "ld.acquire.gpu.global")[0], 0)
     fence_proxy_async_global()
 
 
 @gluon.constexpr_function
-def _down_items(hidden: int) -> int:
-    """Of a tile. The last may overlap the one before, and stores the same values there."""
-    return (hidden + ITEM_N.value - 1) // ITEM_N.value
+def _down_draws(hidden: int, passes: int) -> int:
+    """The work indices of a tile's down items."""
+    return (hidden + passes * ITEM_N.value - 1) // (passes * ITEM_N.value)
 
 
 @gluon.jit
-def _grouped_item(
-    work_index: gl.tensor, bank: gl.tensor, groups: Groups, buffers: GroupedBuffers, plan: GroupedPlan
-) -> GroupedItem:
-    """Neighbouring work indices share a tile, and an expert's tiles follow one another, so both are reread from L2."""
-    UP_ITEMS: gl.constexpr = 2 * plan.inner // ITEM_N  # of a tile
-    DOWN_ITEMS: gl.constexpr = _down_items(plan.hidden)
-    down_index = work_index - groups.all_tiles * UP_ITEMS
+def _request_drawn(
+    work_index: gl.tensor,
+    all_tiles: gl.tensor,
+    tall_steps: gl.tensor,
+    pipe: PipelineState,
+    buffers: GroupedBuffers,
+    plan: GroupedPlan,
+) -> tuple[PipelineState, gl.tensor]:
+    """Neighbouring work indices share a tile, and an expert's tiles follow one another, so both are reread from L2.
+
+    `tall_steps` counts down the steps whose buffers a tall tile may still be using.
+    """
+    UP_DRAWS: gl.constexpr = plan.up_rows // ITEM_N  # of a tile
+    DOWN_DRAWS: gl.constexpr = _down_draws(plan.hidden, plan.down_passes)
+    down_index = work_index - all_tiles * UP_DRAWS
     is_down = down_index >= 0
-    tile = numbered_tile(groups, gl.where(is_down, down_index // DOWN_ITEMS, work_index // UP_ITEMS))
-    down_n_tile = gl.minimum(down_index % DOWN_ITEMS * GROUPED_WARPS, plan.hidden // TILE_N - GROUPED_WARPS)
-    first_n_tile = gl.where(is_down, down_n_tile, work_index % UP_ITEMS * GROUPED_WARPS)
-    expert = bank * BANK_EXPERTS + tile.expert
+    entry = buffers.tile_table + TILE_WORDS * gl.where(is_down, down_index // DOWN_DRAWS, work_index // UP_DRAWS)
+    expert, first_row, sizes, tiles = [shuffle(word, 0) for word in load_global(entry, True, (0, 0, 0, 0))]
     factor = load_global(gl.where(is_down, buffers.down.factors, buffers.gate_up.factors) + expert, True, (0,))[0]
-    return GroupedItem(tile.rows, tile.first_row, first_n_tile, factor, expert, is_down.to(gl.int32))
+    if is_down:
+        _wait_activations(expert, tiles, buffers.counters, plan)
+
+    first = GROUPED_WARPS * gl.where(is_down, down_index % DOWN_DRAWS * plan.down_passes, work_index % UP_DRAWS)
+    n_tiles = gl.where(is_down, plan.hidden, plan.up_rows) // TILE_N
+    for n_tile in range(
+        first, gl.minimum(first + GROUPED_WARPS * gl.where(is_down, plan.down_passes, 1), n_tiles), GROUPED_WARPS
+    ):
+        no_unroll()
+        # A tile's last down item may overlap the one before, and stores the same values there.
+        first_n_tile = gl.minimum(n_tile, n_tiles - GROUPED_WARPS)
+        item = GroupedItem(sizes & 0xFF, first_row, first_n_tile, factor, expert, is_down.to(gl.int32), sizes >> 8)
+        pipe = _request_item(item, tall_steps, pipe, buffers, plan)
+        tall_steps = gl.where(item.rows > SHORT_TILE_ROWS, TILE_BUFFERS, tall_steps - item_k(item, plan) // UNIT_K)
+    return pipe, tall_steps
 
 
 @gluon.jit
 def produce_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     """Even the first work index is drawn, so no CTA ever waits for one that has yet to start."""
-    pipe, first_row, rows_before = grouped_pipeline(plan), 0, 0
-    for bank in range(plan.banks):
-        no_unroll()
-        groups = tallest_first(read_groups(buffers.counters, bank, first_row))
-        queue, first_row = buffers.counters + bank * BANK_COUNTERS + GROUPED_WORK_INDEX, end_row(groups)
+    pipe, queue, tall_steps = grouped_pipeline(plan), buffers.counters + GROUPED_WORK_INDEX, gl.to_tensor(0)
+    all_tiles = load_global(buffers.counters + ALL_TILES_AT, True, (0,))[0]
+    work_index, all_tiles = atomic_inc(queue, "relaxed"), shuffle(all_tiles, 0)
+    while work_index < all_tiles * (plan.up_rows // ITEM_N + _down_draws(plan.hidden, plan.down_passes)):
+        pipe, tall_steps = _request_drawn(work_index, all_tiles, tall_steps, pipe, buffers, plan)
         work_index = atomic_inc(queue, "relaxed")
-        while work_index < groups.all_tiles * (2 * plan.inner // ITEM_N + _down_items(plan.hidden)):
-            item = _grouped_item(work_index, bank, groups, buffers, plan)
-            if item.is_down != 0:
-                _wait_swiglu(item.expert, groups, buffers.counters, plan)
-            pipe, rows_before = _request_item(item, rows_before, pipe, buffers, plan), item.rows
-            work_index = atomic_inc(queue, "relaxed")
     wait_empty(pipe, SLEEPS=True)
-    post_item(GroupedItem(0, 0, 0, 0, 0, 0), pipe, plan)
+    post_item(GroupedItem(0, 0, 0, 0, 0, 0, 0), pipe, plan)
     warp_arrive(full_barrier(pipe))
+    cp_async_mbarrier_arrive(full_barrier(pipe))
 
 
 @gluon.jit
@@ -159,5 +218,5 @@ def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
     while expert >= 0:
         wait_full(signals, SLEEPS=True)
         expert = shuffle(load_shared(signal_word(signals, plan), 1)[0], 0)
-        red_release_add(counters + STORED_ITEMS + counter_of(expert), 1, (lane_index() == 0) & (expert >= 0))
+        red_release_add(_stored_items(expert, counters, plan), 1, (lane_index() == 0) & (expert >= 0))
         signals = release(signals)

@@ -4,107 +4,88 @@ An expert's rows are cut into as few tiles as hold them, all of nearly the same 
 would cost a whole pass over the weights for little work. A tile is stored as in `stream.gathered`.
 """
 
-from typing import NamedTuple
-
 import triton
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
+import triton.language as tl
 
-from muse_kernels.hopper.memory import load_global
-from muse_kernels.hopper.threads import (
-    ballot,
-    bfind,
-    lane_index,
-    no_unroll,
-    opaque,
-    shuffle,
-    warp_prefix_sum,
-)
-from muse_kernels.moe.problem import BANK_EXPERTS
+from muse_kernels.hopper.compile_time import padded
+from muse_kernels.hopper.launch import grid_dependency_sync
 
 # Each height of a tile has its own code. Given more than eight, ptxas 12.8 waits after every wgmma.
-TILE_HEIGHTS = gl.constexpr((8, 16, 24, 32, 48, 64, 96, 128))
-MOST_TILE_ROWS = gl.constexpr(128)  # that share one pass over the weights; a thread has as many sums
+TILE_HEIGHTS = tl.constexpr((8, 16, 24, 32, 48, 64, 96, 128))
+MOST_TILE_ROWS = tl.constexpr(128)  # that share one pass over the weights; a thread has as many sums
 MOST_PADDING_ROWS = 31  # of an expert
-# Words of a bank's counters, on lines of their own: its experts' routes, their stored items of SwiGLU, and its queue.
-STORED_ITEMS, GROUPED_WORK_INDEX, BANK_COUNTERS = gl.constexpr(32), gl.constexpr(64), gl.constexpr(128)
+PLACED_ROUTES = tl.constexpr(512)  # by one program
+# Words of the counters. After these lines come each expert's routes, and then each one's stored items of activations.
+GROUPED_WORK_INDEX, ALL_TILES_AT, ROUTE_COUNTS = tl.constexpr(0), tl.constexpr(32), tl.constexpr(64)
+# A tile's entry in the table: its expert, its first row, its height and routes in a byte each, and its expert's tiles.
+TILE_WORDS = tl.constexpr(4)
 
 
-class Groups(NamedTuple):
-    """Of this lane's expert in a bank. The banks' rows follow one another."""
-
-    rows: gl.tensor  # with the padding
-    first_row: gl.tensor
-    tile_height: gl.tensor  # the last tile's may be less
-    first_tile: gl.tensor
-    tiles: gl.tensor
-    all_tiles: gl.tensor  # the same in every lane
-
-
-class Tile(NamedTuple):
-    expert: gl.tensor  # within its bank
-    first_row: gl.tensor
-    rows: gl.tensor
+@triton.constexpr_function
+def counter_words(experts: int) -> int:
+    return ROUTE_COUNTS.value + 2 * experts
 
 
 @triton.jit
-def counter_of(expert: gl.tensor) -> gl.tensor:
-    """The word that counts its routes."""
-    return expert // BANK_EXPERTS * BANK_COUNTERS + expert % BANK_EXPERTS
-
-
-@gluon.jit
-def _height_for(routes: gl.tensor) -> gl.tensor:
+def _height_for(routes: tl.tensor) -> tl.tensor:
     """The least of the heights that holds them."""
-    height = gl.where(routes > 0, TILE_HEIGHTS[0], 0)
-    for i in gl.static_range(1, len(TILE_HEIGHTS)):
-        height = gl.where(routes > TILE_HEIGHTS[i - 1], TILE_HEIGHTS[i], height)
+    height = tl.where(routes > 0, TILE_HEIGHTS[0], 0)
+    for i in tl.static_range(1, len(TILE_HEIGHTS)):
+        height = tl.where(routes > TILE_HEIGHTS[i - 1], TILE_HEIGHTS[i], height)
     return height
 
 
-@gluon.jit
-def read_groups(counters: gl.tensor, bank: gl.tensor, first_row: gl.tensor) -> Groups:
-    routes = load_global(counters + bank * BANK_COUNTERS + lane_index(), True, (0,))[0]
-    tiles = gl.cdiv(routes, MOST_TILE_ROWS)
-    height = _height_for(gl.maximum(gl.cdiv(routes, gl.maximum(tiles, 1)), 1))
-    before_last = gl.maximum(tiles - 1, 0) * height
-    rows = before_last + _height_for(routes - before_last)
-    tiles_so_far = warp_prefix_sum(tiles)
-    first_row += warp_prefix_sum(rows) - rows
-    return Groups(rows, first_row, height, tiles_so_far - tiles, tiles, shuffle(tiles_so_far, 31))
+@triton.jit
+def _cut_into_tiles(routes: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """An expert's tiles, the height of all but the last, and its rows with their padding."""
+    tiles = tl.cdiv(routes, MOST_TILE_ROWS)
+    height = _height_for(tl.maximum(tl.cdiv(routes, tl.maximum(tiles, 1)), 1))
+    before_last = tl.maximum(tiles - 1, 0) * height
+    return tiles, height, before_last + _height_for(routes - before_last)
 
 
-@gluon.jit
-def end_row(groups: Groups) -> gl.tensor:
-    return shuffle(groups.first_row + groups.rows, 31)
+@triton.jit
+def _tiles_before(tiles: tl.tensor, height: tl.tensor) -> tl.tensor:
+    """The tallest come first, so that the queue ends with the shortest items."""
+    shorter = tl.zeros_like(height)  # how many heights are
+    for i in tl.static_range(len(TILE_HEIGHTS)):
+        shorter += (height > TILE_HEIGHTS[i]).to(tl.int32)
+    is_height = shorter[None, :] == tl.arange(0, len(TILE_HEIGHTS))[:, None]
+    by_height = tl.where(is_height, tiles[None, :], 0)
+    totals = tl.sum(by_height, 1)
+    taller = tl.sum(totals) - tl.cumsum(totals)
+    return tl.sum(tl.where(is_height, tl.cumsum(by_height, 1) + taller[:, None], 0), 0) - tiles
 
 
-@gluon.jit
-def tallest_first(groups: Groups) -> Groups:
-    """Numbers the tiles so that the queue ends with the shortest items."""
-    key, first_tile = groups.tile_height * 32 + lane_index(), 0
-    for other in range(opaque(32)):
-        no_unroll()
-        first_tile += gl.where(shuffle(key, other) > key, shuffle(groups.tiles, other), 0)
-    return Groups(groups.rows, groups.first_row, groups.tile_height, first_tile, groups.tiles, groups.all_tiles)
+@triton.jit(do_not_specialize=["routes"])
+def place_routes_kernel(
+    ids: tl.tensor,
+    rows: tl.tensor,
+    counters: tl.tensor,
+    row_tokens: tl.tensor,
+    tile_table: tl.tensor,
+    routes: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+) -> None:
+    """Turns each local route's rank in `rows` into its sorted row. A tile's first route writes the tile's entry."""
+    route, experts = tl.program_id(0) * PLACED_ROUTES + tl.arange(0, PLACED_ROUTES), tl.arange(0, padded(EXPERTS))
+    grid_dependency_sync()
+    rank, expert = tl.load(rows + route, route < routes, -1), tl.load(ids + route, route < routes, 0)
+    counts = tl.load(counters + ROUTE_COUNTS + experts, experts < EXPERTS, 0)
+    all_tiles, all_heights, all_rows = _cut_into_tiles(counts)
+    tl.store(counters + ALL_TILES_AT, tl.sum(all_tiles), tl.program_id(0) == 0)
 
+    is_local = rank >= 0
+    expert = tl.where(is_local, expert, 0)
+    count, row = tl.gather(counts, expert, 0), tl.gather(tl.cumsum(all_rows) - all_rows, expert, 0) + rank
+    tl.store(rows + route, row, is_local)
+    tl.store(row_tokens + row, route // TOP_K, is_local)
 
-@gluon.jit
-def _expert_tile(groups: Groups, expert: gl.tensor, index: gl.tensor) -> Tile:
-    height = shuffle(groups.tile_height, expert)
-    rows = gl.minimum(height, shuffle(groups.rows, expert) - index * height)
-    return Tile(expert, shuffle(groups.first_row, expert) + index * height, rows)
-
-
-@gluon.jit
-def numbered_tile(groups: Groups, number: gl.tensor) -> Tile:
-    """All lanes ask for the same one."""
-    expert = bfind(ballot((groups.first_tile <= number) & (number < groups.first_tile + groups.tiles)))
-    return _expert_tile(groups, expert, number - shuffle(groups.first_tile, expert))
-
-
-@gluon.jit
-def tile_of_route(groups: Groups, expert: gl.tensor, rank: gl.tensor) -> tuple[Tile, gl.tensor]:
-    """And the route's row in it. Each lane may ask for another route."""
-    height = shuffle(groups.tile_height, expert)
-    return _expert_tile(groups, expert, rank // height), rank % height
+    tiles, height, _ = _cut_into_tiles(count)
+    entry = tile_table + TILE_WORDS * (tl.gather(_tiles_before(all_tiles, all_heights), expert, 0) + rank // height)
+    is_first, tile_routes = is_local & (rank % height == 0), tl.minimum(count - rank, height)
+    tl.store(entry, expert, is_first)
+    tl.store(entry + 1, row, is_first)
+    tl.store(entry + 2, _height_for(tile_routes) | tile_routes << 8, is_first)
+    tl.store(entry + 3, tiles, is_first)

@@ -11,11 +11,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import compile_time, indices
-from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel, sm_count
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.memory import (
     keep_shared,
     load_global,
-    load_shared,
     post_words,
     prefetch_l2,
     reserve_shared,
@@ -29,15 +28,11 @@ from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
-    as_word,
-    asm_volatile,
     bar_sync,
     lane_index,
     no_unroll,
     popc,
     shuffle,
-    shuffle_xor,
-    sync_warp,
     thread_index,
     warp_index,
     zero_registers,
@@ -46,7 +41,6 @@ from muse_kernels.moe.one_token.activations import are_activations_posted, load_
 from muse_kernels.moe.one_token.plan import (
     MULTIPLYING_CTAS,
     ONE_TOKEN_WARPS,
-    WARP_SUMS_BYTES,
     CtaNTiles,
     OneTokenBuffers,
     OneTokenPlan,
@@ -54,7 +48,6 @@ from muse_kernels.moe.one_token.plan import (
     first_expert,
     has_unit,
     local_routes,
-    most_n_tiles,
     plan_one_token,
 )
 from muse_kernels.moe.one_token.ring import (
@@ -66,52 +59,34 @@ from muse_kernels.moe.one_token.ring import (
     units_due,
     wait_unit,
 )
+from muse_kernels.moe.one_token.sums import is_last_to_store, n_tile_sums
 from muse_kernels.moe.problem import Routes
-from muse_kernels.moe.stream.epilogue import load_row_terms, scaled_rows, swiglu_word
-from muse_kernels.moe.stream.kernel import StreamExperts
+from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, scaled_rows
 from muse_kernels.moe.stream.layout import TILE_N, load_bases
 from muse_kernels.moe.stream.routes import load_slots, route_weight
 from muse_kernels.moe.stream.single_route import ACTIVATION_RAISE, add_unit, raised
 from muse_kernels.moe.stream.tokens import add_routes, collect_rows, load_gains, own_vectors, store_token
+from muse_kernels.moe.stream.weights import StreamExperts
 
 TOKEN_BARRIER = gl.constexpr(8)
-LEAST_ONE_TOKEN_WIDTH = 1536  # below which too many warps have no unit
-
-
-@gluon.jit
-def _is_last_to_store(row_sum: gl.tensor, n_tile: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
-    """Shared memory serves each warp's accesses in order. A fence would also wait for its loads of activations."""
-    own = shared_base() + plan.sums + (n_tile * ONE_TOKEN_WARPS + warp) * WARP_SUMS_BYTES + 4 * lane_index()
-    store_shared(own, (as_word(row_sum),), True)
-    sync_warp()
-    arrivals = shared_base() + plan.arrivals + 4 * n_tile
-    before = asm_volatile("@$2 atom.relaxed.cta.shared.inc.u32 $0, [$1], -1;", ",r,b", (arrivals, lane_index() == 0))
-    return shuffle(before, 0) == ONE_TOKEN_WARPS - 1
 
 
 @gluon.jit
 def _post_n_tile(
     n_tile: gl.tensor, factors: gl.tensor, n_tiles: CtaNTiles, buffers: OneTokenBuffers, plan: OneTokenPlan
 ) -> None:
-    """Adds the warps' sums in a fixed order, and posts the N tile's activations or outputs."""
+    """Posts the N tile's activations or outputs."""
     is_down, expert, row = n_tile >= n_tiles.ups, shuffle(n_tiles.expert, n_tile), shuffle(n_tiles.row, n_tile)
     quad = shuffle(n_tiles.in_matrix, n_tile) * (TILE_N // 4) + (lane_index() >> 2)
-    terms = load_row_terms(expert, is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
-    first = shared_base() + plan.sums + n_tile * ONE_TOKEN_WARPS * WARP_SUMS_BYTES
-    own = first + (lane_index() & 3) * WARP_SUMS_BYTES + (lane_index() >> 2) * 16
-    parts = [load_shared(own + 4 * i * WARP_SUMS_BYTES, 4) for i in indices(ONE_TOKEN_WARPS // 4)]
-    sums = zero_registers(4)
-    for i in gl.static_range(len(parts)):
-        sums = [sums[j] + as_float(parts[i][j]) for j in indices(4)]
-    for bit in gl.static_range(2):
-        sums = [value + shuffle_xor(value, 1 << bit) for value in sums]
+    terms = load_row_terms(expert, is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.up_rows)
+    sums = n_tile_sums(n_tile, plan)
     rows = scaled_rows(sums, as_float(shuffle(factors, n_tile)) * (1 / ACTIVATION_RAISE), terms)
     if is_down:
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
         post_words(buffers.y + (row * (plan.hidden // 2) + 2 * quad), words, lane_index() & 3 == 0)
     else:
-        activations = raised((swiglu_word(rows, plan.swiglu),))
-        post_words(buffers.h + (row * (plan.inner // 2) + quad), activations, lane_index() & 3 == 0)
+        activations = raised(activated_words(rows, plan.activation))
+        post_words(buffers.h + (row * (plan.inner // 2) + len(activations) * quad), activations, lane_index() & 3 == 0)
 
 
 @gluon.jit
@@ -160,7 +135,7 @@ def _multiply_n_tiles(ids: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers,
                 b = load_activations(next_h, unit, is_next_down & has_unit(unit, True, plan), b)
             next_operands += (b,)
         operands = next_operands
-        if _is_last_to_store(reduce_scatter(sums), n_tile, warp, plan):
+        if is_last_to_store(reduce_scatter(sums), n_tile, warp, plan):
             _post_n_tile(n_tile, factors, n_tiles, buffers, plan)
 
 
@@ -170,8 +145,8 @@ def _finish_one_token(ids: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPl
     grid_dependency_sync()
     weights, mask = load_slots(buffers.routes.weights, plan.top_k), local_routes(ids, plan)
     outputs, activations = own_vectors(32 * ONE_TOKEN_WARPS, plan.hidden), own_vectors(32 * ONE_TOKEN_WARPS, plan.inner)
-    gains = load_gains(buffers.gain, outputs)
-    total = zero_registers(len(gains))
+    gains = load_gains(buffers.gain, outputs, plan.norm_width)
+    total = zero_registers(8 * len(outputs.channels))
     for row in range(popc(mask)):
         no_unroll()
         factor = route_weight(first_expert(mask, ids, plan), ids, weights, plan.top_k)
@@ -203,13 +178,6 @@ def _one_token_kernel(buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
     else:
         _finish_one_token(ids, buffers, plan)
     keep_shared(shared)
-
-
-def serves_one_token(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> bool:
-    (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
-    is_tuned = tokens == 1 and min(hidden, weights.inner) >= LEAST_ONE_TOKEN_WIDTH
-    fits_lanes = most_n_tiles(hidden, weights.inner, top_k) <= 32
-    return is_tuned and fits_lanes and sm_count(x.device) > MULTIPLYING_CTAS.value
 
 
 def one_token_experts(

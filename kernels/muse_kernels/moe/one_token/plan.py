@@ -9,10 +9,10 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import BARRIER_BYTES
 from muse_kernels.hopper.threads import asm_volatile, ballot, bfind, lane_index, popc
-from muse_kernels.moe.problem import BANK_EXPERTS, Routes, Swiglu
-from muse_kernels.moe.stream.kernel import StreamExperts
+from muse_kernels.moe.problem import BANK_EXPERTS, Activation, Routes
 from muse_kernels.moe.stream.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, n_tile_bytes, unit_bytes
 from muse_kernels.moe.stream.routes import expert_of_lane, is_local_route
+from muse_kernels.moe.stream.weights import StreamExperts
 
 ONE_TOKEN_WARPS = gl.constexpr(16)
 MULTIPLYING_CTAS = gl.constexpr(128)  # one more finishes the token
@@ -30,6 +30,7 @@ class MatrixPlan(NamedTuple):
 class OneTokenPlan(NamedTuple):
     hidden: gl.constexpr
     inner: gl.constexpr
+    up_rows: gl.constexpr
     experts: gl.constexpr
     banks: gl.constexpr
     top_k: gl.constexpr
@@ -40,7 +41,7 @@ class OneTokenPlan(NamedTuple):
     down: MatrixPlan
     has_empty_turns: gl.constexpr
     most_n_tiles: gl.constexpr  # of a CTA
-    swiglu: Swiglu
+    activation: Activation
     are_routes_ready: gl.constexpr  # before the previous kernel has finished
     turn_ns: gl.constexpr  # in which memory delivers a turn's units to every CTA
     slots: gl.constexpr  # of each warp's ring
@@ -81,14 +82,17 @@ def _matrix_plan(n: int, k: int, scale_bytes: int) -> MatrixPlan:
     return MatrixPlan(n // TILE_N.value, size, units, triton.cdiv(units, ONE_TOKEN_WARPS.value))
 
 
-def most_n_tiles(hidden: int, inner: int, top_k: int) -> int:
-    return triton.cdiv(top_k * (2 * inner + hidden) // TILE_N.value, MULTIPLYING_CTAS.value)
+def most_n_tiles(weights: StreamExperts, top_k: int) -> int:
+    return triton.cdiv(top_k * (weights.up_rows + len(weights.norm.gain)) // TILE_N.value, MULTIPLYING_CTAS.value)
 
 
 def plan_one_token(weights: StreamExperts, top_k: int, are_routes_ready: bool) -> OneTokenPlan:
     hidden, inner, experts = len(weights.norm.gain), weights.inner, len(weights.down.packed)
-    warps, size, n_tiles = ONE_TOKEN_WARPS.value, unit_bytes(weights.scale_bytes), most_n_tiles(hidden, inner, top_k)
-    up, down = _matrix_plan(2 * inner, hidden, weights.scale_bytes), _matrix_plan(hidden, inner, weights.scale_bytes)
+    warps, size, n_tiles = ONE_TOKEN_WARPS.value, unit_bytes(weights.scale_bytes), most_n_tiles(weights, top_k)
+    up, down = (
+        _matrix_plan(weights.up_rows, hidden, weights.scale_bytes),
+        _matrix_plan(hidden, inner, weights.scale_bytes),
+    )
     units = up.n_tiles * up.units + down.n_tiles * down.units
     turns = up.n_tiles * up.turns + down.n_tiles * down.turns
     slots = 4 if are_routes_ready else 2  # two more hold what arrives while x is awaited
@@ -99,6 +103,7 @@ def plan_one_token(weights: StreamExperts, top_k: int, are_routes_ready: bool) -
     return OneTokenPlan(
         hidden=hidden,
         inner=inner,
+        up_rows=weights.up_rows,
         experts=experts,
         banks=triton.cdiv(experts, BANK_EXPERTS.value),
         top_k=top_k,
@@ -109,7 +114,7 @@ def plan_one_token(weights: StreamExperts, top_k: int, are_routes_ready: bool) -
         down=down,
         has_empty_turns=units < warps * turns,
         most_n_tiles=n_tiles,
-        swiglu=weights.swiglu,
+        activation=weights.activation,
         are_routes_ready=are_routes_ready,
         turn_ns=MULTIPLYING_CTAS.value * size * units // turns // H200_BYTES_PER_NS,
         slots=slots,

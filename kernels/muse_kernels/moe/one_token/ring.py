@@ -32,7 +32,7 @@ LEAD_NS = gl.constexpr(1300)  # by which requests are ahead of the memory's pace
 
 
 @gluon.jit
-def _slot(count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> tuple[gl.tensor, gl.tensor]:
+def ring_slot(count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> tuple[gl.tensor, gl.tensor]:
     """The address and the barrier of the warp's unit that has `count` before it."""
     slot = warp * plan.slots + (count.to(gl.uint32) % plan.slots).to(gl.int32)
     return shared_base() + slot * plan.slot_bytes, shared_base() + plan.barriers + slot * BARRIER_BYTES
@@ -42,7 +42,7 @@ def _slot(count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> tuple[gl.ten
 def open_ring(warp: gl.tensor, plan: OneTokenPlan) -> None:
     if elect_one():
         for slot in gl.static_range(plan.slots):
-            mbarrier_init(_slot(gl.to_tensor(slot), warp, plan)[1], 1, True)
+            mbarrier_init(ring_slot(gl.to_tensor(slot), warp, plan)[1], 1, True)
     fence_proxy_async()
 
 
@@ -57,7 +57,7 @@ def _request_unit(
 ) -> None:
     """By one lane. An empty turn takes a slot too, so that all warps count alike."""
     unit = turn * ONE_TOKEN_WARPS + warp
-    slot, full = _slot(count, warp, plan)
+    slot, full = ring_slot(count, warp, plan)
     exists = has_unit(unit, is_down, plan)
     arrive_expect_tx(full, gl.where(exists, plan.slot_bytes, 0), True)
     if exists:
@@ -126,6 +126,6 @@ def units_due(consumed: gl.tensor, started: gl.tensor, plan: OneTokenPlan) -> gl
 @gluon.jit
 def wait_unit(count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
     """Returns its address."""
-    slot, full = _slot(count, warp, plan)
+    slot, full = ring_slot(count, warp, plan)
     mbarrier_wait(full, (count.to(gl.uint32) // plan.slots).to(gl.int32) & 1, SLEEPS=True)
     return slot

@@ -1,6 +1,6 @@
 """The warp that adds a tile's activations to each stage, once other CTAs have made them.
 
-A plain tile's are its routes' rows, of x or of the SwiGLU results. A gathered tile's take one bulk copy.
+A plain tile's are its routes' rows, of x or of the activation's results. A gathered tile's take one bulk copy.
 """
 
 from triton.experimental import gluon
@@ -53,9 +53,9 @@ def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers,
     counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
     if plan.is_ragged:
         channels = gl.minimum(plan.piece_channels, plan.inner - lane_index() * plan.piece_channels)
-        due = gl.where(is_piece, channels, schedule.tiles * plan.inner) // (TILE_N // 2)
+        due = gl.where(is_piece, channels, schedule.tiles * plan.inner) // (TILE_N * plan.inner // plan.up_rows)
     else:
-        PIECE_N_TILES: gl.constexpr = 2 * plan.piece_channels // TILE_N
+        PIECE_N_TILES: gl.constexpr = plan.up_rows // plan.inner * plan.piece_channels // TILE_N
         due = PIECE_N_TILES * gl.where(is_piece, 1, schedule.tiles * (plan.inner // plan.piece_channels))
     finished = ballot(load_global(buffers.counters + counter, True, (0,), "ld.acquire.gpu.global")[0] == due)
     sync_warp()

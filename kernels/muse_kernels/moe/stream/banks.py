@@ -11,10 +11,19 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
-from muse_kernels.hopper.threads import Registers, ballot, bar_sync, bfind, lane_index, shuffle, warp_prefix_sum
+from muse_kernels.hopper.threads import (
+    Registers,
+    ballot,
+    bar_sync,
+    bfind,
+    lane_index,
+    no_unroll,
+    shuffle,
+    warp_prefix_sum,
+)
 from muse_kernels.moe.problem import BANK_EXPERTS
 from muse_kernels.moe.stream.masks import count_routes
-from muse_kernels.moe.stream.plan import CONSUMER_BARRIER, CONSUMER_THREADS, ROUTING_BARRIER, StreamPlan
+from muse_kernels.moe.stream.plan import CONSUMER_BARRIER, CONSUMER_THREADS, CONSUMER_WARPS, ROUTING_BARRIER, StreamPlan
 from muse_kernels.moe.stream.schedule import (
     ItemOrder,
     Schedule,
@@ -42,17 +51,23 @@ def _order_bank(schedule: Schedule, bank: gl.tensor, plan: StreamPlan) -> ItemOr
 
 
 @gluon.jit
+def _describe_bank(bank: gl.tensor, plan: StreamPlan) -> None:
+    expert = bank * BANK_EXPERTS + lane_index()
+    schedule = schedule_experts(count_routes(expert, plan), plan)
+    order = _order_bank(schedule, bank, plan)
+    store_shared(shared_base() + plan.expert_places + 8 * expert, (schedule.routes, schedule.first_route), True)
+    sizes = sizes_of(schedule.routes, plan) + (schedule.first_route | schedule.first_tile << 16)
+    totals = sizes, order.up_items, order.items - order.up_items, 0
+    store_shared(shared_base() + plan.bank_totals + 16 * bank, totals, lane_index() == 31)
+
+
+@gluon.jit
 def describe_banks(warp: gl.tensor, plan: StreamPlan) -> None:
-    """The consumers call this after `mark_routes`. A warp takes a bank."""
+    """The consumers call this after `mark_routes`. A warp takes a bank at a time."""
     bar_sync(CONSUMER_BARRIER, CONSUMER_THREADS)
-    if warp < plan.banks:
-        expert = warp * BANK_EXPERTS + lane_index()
-        schedule = schedule_experts(count_routes(expert, plan), plan)
-        order = _order_bank(schedule, warp, plan)
-        store_shared(shared_base() + plan.expert_places + 8 * expert, (schedule.routes, schedule.first_route), True)
-        sizes = sizes_of(schedule.routes, plan) + (schedule.first_route | schedule.first_tile << 16)
-        totals = sizes, order.up_items, order.items - order.up_items, 0
-        store_shared(shared_base() + plan.bank_totals + 16 * warp, totals, lane_index() == 31)
+    for bank in range(warp, plan.banks, CONSUMER_WARPS):
+        no_unroll()
+        _describe_bank(bank, plan)
 
 
 @gluon.jit
@@ -89,7 +104,9 @@ def order_banks(plan: StreamPlan) -> BankOrder:
 
 
 @gluon.jit
-def banked_work_item(work_index: gl.tensor, banks: Schedule, order: BankOrder, plan: StreamPlan) -> WorkItem:
+def banked_work_item(
+    work_index: gl.tensor, banks: Schedule, order: BankOrder, plan: StreamPlan
+) -> tuple[WorkItem, gl.tensor]:
     """An index past the end falls to the last bank, and is as far past the end of that."""
     is_down = work_index >= order.up_items
     first = gl.where(is_down, order.first_down, order.first_up)

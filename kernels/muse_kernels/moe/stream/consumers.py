@@ -32,7 +32,7 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
-from muse_kernels.moe.stream.epilogue import load_row_terms, quad_and_column, quad_of, swiglu_word
+from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, quad_and_column, quad_of
 from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.layout import (
     HEADER_BYTES,
@@ -41,6 +41,7 @@ from muse_kernels.moe.stream.layout import (
     load_bases,
     load_codes,
     load_scales,
+    n_tile_factor,
 )
 from muse_kernels.moe.stream.plan import (
     CONSUMER_BARRIER,
@@ -160,12 +161,14 @@ def _store_route(
         words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
         post_words(buffers.y + (route * (plan.hidden // 2) + 2 * quad), words, column < item.routes)
     else:
-        word = swiglu_word(rows, plan.swiglu)
-        if IS_GATHERED:
-            at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), quad)
-        else:
-            at = route * plan.inner + 2 * quad
-        store_global(buffers.h + at, (word,), column < item.routes)
+        pairs = activated_words(rows, plan.activation)
+        for i in gl.static_range(len(pairs)):
+            word = len(pairs) * quad + i
+            if IS_GATHERED:
+                at = item.first_route * plan.inner + place_in_tile(column, tile_rows(item.routes), word)
+            else:
+                at = route * plan.inner + 2 * word
+            store_global(buffers.h + at, (pairs[i],), column < item.routes)
 
 
 @gluon.jit
@@ -228,11 +231,12 @@ def _consume_item_of(
         stage, exists = shared_base() + pipe.stage * plan.stage_bytes, n_tile < existing_n_tiles(item, plan)
         stores, own_n_tile = stores & exists, gl.where(exists, n_tile, 0)
     quad, column = quad_and_column(item.first_n_tile + own_n_tile)
-    terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
+    terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.up_rows)
     acc = _reduce_k_slices(acc, stage, n_tile, k_slice, item, work_pipe, plan)
     pipe = release(pipe)
 
     if stores:
+        factor = n_tile_factor(factor, item.is_down, item.first_n_tile + n_tile, plan)
         for i in gl.static_range(2 * GROUPS):
             products = quad_of(acc, i // 2, i % 2, factor, terms)
             _store_route(products, column + i // 2 * 8 + i % 2, quad, item, buffers, plan, IS_GATHERED)

@@ -1,6 +1,6 @@
 """From a lane's sums to its results, in the streaming kernel and in the grouped GEMM.
 
-A lane has four rows of an N tile, a quad: two adjacent channels' gate and up, or four adjacent channels of the output.
+A lane has four rows of an N tile, a quad: two adjacent channels' gate and up, or else four adjacent channels.
 """
 
 from triton.experimental import gluon
@@ -10,9 +10,9 @@ from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global
 from muse_kernels.hopper.numbers import fast_sigmoid, pack_bf16
 from muse_kernels.hopper.threads import Registers, as_float, lane_index, pinned
-from muse_kernels.moe.problem import Swiglu
+from muse_kernels.moe.activation import gated, squared_relu
+from muse_kernels.moe.problem import Activation, rows_per_channel
 from muse_kernels.moe.stream.layout import TILE_N, StreamMatrices
-from muse_kernels.moe.swiglu import swiglu_factors
 
 
 @gluon.jit
@@ -33,12 +33,12 @@ def load_row_terms(
     gate_up: StreamMatrices,
     down: StreamMatrices,
     HIDDEN: gl.constexpr,
-    INNER: gl.constexpr,
+    UP_ROWS: gl.constexpr,
 ) -> Registers:
     """Each row's factor and bias, or nothing if the experts have none."""
     terms: Registers = ()
     if down.row_terms is not None:
-        row = expert * gl.where(is_down, HIDDEN, 2 * INNER) + 4 * quad
+        row = expert * gl.where(is_down, HIDDEN, UP_ROWS) + 4 * quad
         first = gl.where(is_down, down.row_terms, gate_up.row_terms) + 2 * row
         terms = load_global(first, True, (0,) * 4) + load_global(first + 4, True, (0,) * 4)
     return terms
@@ -59,11 +59,17 @@ def quad_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.t
 
 
 @gluon.jit
-def swiglu_of(gate: gl.tensor, up: gl.tensor, swiglu: Swiglu) -> gl.tensor:
-    gate, logit, up = swiglu_factors(gate, up, swiglu)
-    return gate * fast_sigmoid(logit) * up
+def activated(rows: Registers, activation: Activation) -> Registers:
+    """The channels that those rows of the first matrix make."""
+    if rows_per_channel(activation.kind) == 1:
+        channels = [squared_relu(row) for row in rows]
+    else:
+        channels = [gated(rows[2 * i], rows[2 * i + 1], activation, fast_sigmoid) for i in indices(len(rows) // 2)]
+    return channels
 
 
 @gluon.jit
-def swiglu_word(rows: Registers, swiglu: Swiglu) -> gl.tensor:
-    return pack_bf16(swiglu_of(rows[0], rows[1], swiglu), swiglu_of(rows[2], rows[3], swiglu))
+def activated_words(rows: Registers, activation: Activation) -> Registers:
+    """A quad's one or two BF16 pairs."""
+    channels = activated(rows, activation)
+    return [pack_bf16(channels[2 * i], channels[2 * i + 1]) for i in indices(len(channels) // 2)]

@@ -7,8 +7,6 @@ gate-and-up items in the same queue, so their weights arrive while their inputs 
 made. CTAs that find the queue empty finish the tokens.
 """
 
-from typing import NamedTuple
-
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -30,7 +28,6 @@ from muse_kernels.hopper.memory import (
     store_shared,
 )
 from muse_kernels.hopper.scratch import zeroed_scratch
-from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
@@ -40,12 +37,12 @@ from muse_kernels.hopper.threads import (
     thread_index,
     warp_index,
 )
-from muse_kernels.moe.problem import PLAIN_SWIGLU, Nvfp4Matrices, PostNorm, Routes, Swiglu, Widths
+from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.activations import produce_activations
 from muse_kernels.moe.stream.banks import describe_banks, read_schedule
 from muse_kernels.moe.stream.consumers import consume_item
 from muse_kernels.moe.stream.gathered import gather_tokens
-from muse_kernels.moe.stream.layout import UNIT_K, StreamMatrices, pack_n_tiles, scale_bytes_for
+from muse_kernels.moe.stream.layout import UNIT_K
 from muse_kernels.moe.stream.masks import clear_masks, load_route_ids, mark_routes
 from muse_kernels.moe.stream.plan import (
     CONSUMER_THREADS,
@@ -67,88 +64,8 @@ from muse_kernels.moe.stream.producers import (
 )
 from muse_kernels.moe.stream.schedule import WorkItem
 from muse_kernels.moe.stream.tokens import finish_token
+from muse_kernels.moe.stream.weights import StreamExperts
 from muse_kernels.moe.stream.work_ring import make_pipelines, stored_barrier, wait_work_item
-
-HIDDEN_STEP, LEAST_STREAM_HIDDEN, MOST_STREAM_WIDTH = 64, 256, 8192
-MOST_STREAM_TOP_K = 10
-MOST_STREAM_EXPERTS = 256
-MOST_STREAM_TOKENS = 512
-
-# the most tokens that a tiling serves -> the tiling
-STREAM_TILINGS = {
-    1: StreamTiling(tile=1, up_n_tiles=2, down_n_tiles=2, finish_routes=3, evict_first=False),
-    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2, stages=4, guessed_bytes=24 * 1024),
-    16: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2, guessed_bytes=24 * 1024),
-    32: StreamTiling(
-        tile=32,
-        up_n_tiles=4,
-        down_n_tiles=4,
-        stages=4,
-        gathers=True,
-        lead_experts=3,
-        fine_experts=3,
-        guessed_bytes=24 * 1024,
-    ),
-}
-LARGE_STREAM_TILING = StreamTiling(
-    tile=96,
-    up_n_tiles=8,
-    down_n_tiles=4,
-    stages=4,
-    gathers=True,
-    lead_experts=4,
-    fine_experts=4,
-    finish_tokens=2,
-    finish_routes=3,
-)
-# Measured on gpt-oss's and Qwen3's experts, where gathering and tall tiles pay only at larger batches.
-MOST_SMALL_EXPERT_WEIGHTS = 32 << 20
-SMALL_EXPERT_TILINGS = {
-    1: STREAM_TILINGS[1],
-    8: STREAM_TILINGS[8],
-    32: STREAM_TILINGS[16],
-    128: LARGE_STREAM_TILING._replace(tile=40, lead_experts=2, fine_experts=2),
-}
-
-
-class StreamExperts(NamedTuple):
-    gate_up: StreamMatrices
-    down: StreamMatrices
-    norm: PostNorm
-    inner: int
-    scale_bytes: int
-    swiglu: Swiglu = PLAIN_SWIGLU
-
-
-def stream_widths(hidden: int, inner: int) -> Widths:
-    """What the matrices must be padded to."""
-    hidden = max(rounded_up(hidden, HIDDEN_STEP), LEAST_STREAM_HIDDEN)
-    return Widths(rounded_up(hidden, UNIT_K.value), rounded_up(inner, UNIT_K.value), hidden)
-
-
-def is_stream_shape(experts: int, hidden: int, inner: int, top_k: int = 1) -> bool:
-    return max(hidden, inner) <= MOST_STREAM_WIDTH and experts <= MOST_STREAM_EXPERTS and top_k <= MOST_STREAM_TOP_K
-
-
-def prepare_stream_experts(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm) -> StreamExperts | None:
-    """They must have `stream_widths`. None for weights that this kernel does not serve."""
-    (experts, hidden, _), inner = down.codes.shape, gate_up.codes.shape[1] // 2
-    assert stream_widths(hidden, inner) == (2 * gate_up.codes.shape[2], inner, hidden)
-    scale_bytes = scale_bytes_for(gate_up.scales, down.scales)
-    if not (is_stream_shape(experts, hidden, inner) and scale_bytes):
-        return None
-    # A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up
-    # rows, or four adjacent output channels, so that it can store whole words.
-    channels = torch.arange(inner, device=down.codes.device).view(-1, 8, 2).transpose(1, 2)
-    up_rows = torch.stack([channels, channels + inner], dim=2).flatten()
-    down_rows = torch.arange(hidden, device=down.codes.device).view(-1, 8, 4).transpose(1, 2).flatten()
-    return StreamExperts(
-        pack_n_tiles(gate_up, up_rows, scale_bytes),
-        pack_n_tiles(down, down_rows, scale_bytes),
-        norm,
-        inner,
-        scale_bytes,
-    )
 
 
 @gluon.jit
@@ -204,7 +121,7 @@ def _init_shared(plan: StreamPlan) -> None:
 
 @gluon.jit
 def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    gl.static_assert(gl.num_warps() == CONSUMER_WARPS and plan.banks <= CONSUMER_WARPS, "a warp describes a bank")
+    gl.static_assert(gl.num_warps() == CONSUMER_WARPS and plan.banks <= 32, "a schedule has a lane for each bank")
     shared = reserve_shared(plan.shared_bytes)
     _init_shared(plan)
     if not plan.are_routes_ready:
@@ -225,11 +142,13 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
     keep_shared(shared)
 
 
-def _launch_stream(
-    x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling, are_routes_ready: bool
+def stream_experts(
+    x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling, are_routes_ready: bool = False
 ) -> torch.Tensor:
     (tokens, hidden), experts, top_k = x.shape, len(weights.down.packed), routes.ids.shape[1]
-    most_routes = tokens * top_k + (7 * experts if tiling.gathers else 0)  # with the padding of its tiles
+    most_routes = tokens * top_k + (
+        7 * min(experts, tokens * top_k) if tiling.gathers else 0
+    )  # with the padding of its tiles
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
@@ -249,25 +168,6 @@ def _launch_stream(
         out=out,
         tokens=tokens,
     )
-    plan = plan_stream(
-        tokens=tokens,
-        hidden=hidden,
-        inner=weights.inner,
-        experts=experts,
-        top_k=top_k,
-        norm_width=weights.norm.width,
-        scale_bytes=weights.scale_bytes,
-        swiglu=weights.swiglu,
-        tiling=tiling,
-        are_routes_ready=are_routes_ready,
-    )
+    plan = plan_stream(tokens, top_k, weights, tiling, are_routes_ready)
     launch_kernel(_stream_kernel, (sm_count(x.device),), buffers, compile_time(plan), num_warps=CONSUMER_WARPS.value)
     return out
-
-
-def stream_experts(
-    x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool = False
-) -> torch.Tensor:
-    is_small = 3 * x.shape[1] * weights.inner <= MOST_SMALL_EXPERT_WEIGHTS
-    tiling = tiling_for(len(x), SMALL_EXPERT_TILINGS if is_small else STREAM_TILINGS, LARGE_STREAM_TILING)
-    return _launch_stream(x, routes, weights, tiling, are_routes_ready)

@@ -8,14 +8,20 @@ not care in which order K is summed, so a lane simply reads those 16 channels of
 A unit is the codes, as [4 quarters, 32 lanes, 4 words], and then each lane's eight scales. These
 take 8 bytes. Normal ones take 5 if every row's lie within 32 consecutive E4M3 values, and 4 if
 they are whole octaves apart, as MXFP4's are. The header then has each row's smallest.
+
+A narrow expert may be padded by a lead of 64 channels, which come first and take no memory. In the place of their N
+tiles of the gate and up, a kernel reads the first real one and gives it a factor of zero. A down N tile lacks the first
+two quarters of its first unit. There a kernel reads whatever lies before them, and multiplies that by those zeros.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from muse_kernels.hopper.chunks import chunks
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared, load_shared_byte
 from muse_kernels.hopper.threads import Registers, asm_pure, lane_index
@@ -27,6 +33,7 @@ HEADER_BYTES = gl.constexpr(128)  # half of it padding, which keeps the copies a
 BASES_BYTES = gl.constexpr(HEADER_BYTES // 2)  # a header without its padding
 QUARTER_BYTES = gl.constexpr(512)
 CODE_BYTES = gl.constexpr(4 * QUARTER_BYTES)
+LEAD_CHANNELS, LEAD_BYTES = gl.constexpr(UNIT_K // 2), gl.constexpr(2 * QUARTER_BYTES)
 OCTAVE_SCALE_BYTES, NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 4, 5, 8
 SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
 RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
@@ -59,7 +66,7 @@ mov.b32 up, 0x7B007B00;  mul.bf16x2 $0, t, up;
 
 
 class StreamMatrices(NamedTuple):
-    packed: torch.Tensor  # uint8 [experts, N tiles, header and units]
+    packed: torch.Tensor  # uint8 [experts, N tiles, header and units]; with a lead, the down one's last two are joined
     factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
     row_terms: torch.Tensor | None = None  # each lane's four rows together
 
@@ -74,17 +81,22 @@ def n_tile_bytes(k: int, scale_bytes: int) -> int:
     return HEADER_BYTES.value + k // UNIT_K.value * unit_bytes(scale_bytes)
 
 
+def _fitting_scale_bytes(scales: torch.Tensor) -> set[int]:
+    """All the sizes that would do for these rows of scales."""
+    least, steps = scales.min(), scales - scales.amin(dim=-1, keepdim=True)
+    fits = {
+        OCTAVE_SCALE_BYTES: least >= SMALLEST_NORMAL_SCALE and not (steps % 8).any(),
+        NARROW_SCALE_BYTES: least >= SMALLEST_NORMAL_SCALE and steps.max() < 32,
+        FULL_SCALE_BYTES: True,
+    }
+    return {size for size, does in fits.items() if does} if scales.max() <= LARGEST_SCALE else set()
+
+
 def scale_bytes_for(*of_matrices: torch.Tensor) -> int | None:
     """How many bytes a thread's scales need, or None if some are negative or not numbers."""
-    scales = [own.view(torch.uint8) for own in of_matrices]
-    if any(own.max() > LARGEST_SCALE for own in scales):
-        return None
-    if any(own.min() < SMALLEST_NORMAL_SCALE for own in scales):
-        return FULL_SCALE_BYTES
-    steps = [own - own.amin(dim=-1, keepdim=True) for own in scales]
-    if not any((own % 8).any() for own in steps):
-        return OCTAVE_SCALE_BYTES
-    return NARROW_SCALE_BYTES if all(own.max() < 32 for own in steps) else FULL_SCALE_BYTES
+    matrices = [scales.view(torch.uint8).reshape(-1, scales.shape[-1]) for scales in of_matrices]
+    sizes = [_fitting_scale_bytes(rows[some]) for rows in matrices for some in chunks(*rows.shape)]
+    return min(set.intersection(*sizes), default=None)
 
 
 def decoded_codes(word: int) -> int:
@@ -95,6 +107,7 @@ def decoded_codes(word: int) -> int:
     return sum((half >> 12 & 8 | half >> 6 & 7) << 4 * i for i, half in enumerate(halves))
 
 
+@functools.cache
 def _stored_words(device: torch.device) -> torch.Tensor:
     """`[4, 256]`: the word that decodes to one byte of codes in one place. By Gauss-Jordan elimination."""
     rows = [(decoded_codes(1 << bit), 1 << bit) for bit in range(32)]
@@ -139,14 +152,57 @@ def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, 
 
 
 def pack_n_tiles(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
-    stored_words, experts = _stored_words(row_order.device), []
-    for codes, scales in zip(matrices.codes, matrices.scales.view(torch.uint8), strict=True):
-        headers, unit_scales = _pack_scales(scales[row_order], scale_bytes)
-        units = torch.cat([_pack_codes(codes[row_order], stored_words), unit_scales], dim=2)
-        experts.append(torch.cat([headers, units.flatten(1)], dim=1))
+    experts, rows, half_k = matrices.codes.shape
+    packed = matrices.codes.new_empty(experts, rows // TILE_N.value, n_tile_bytes(2 * half_k, scale_bytes))
+    for some in chunks(rows, experts * half_k, TILE_N.value):
+        codes, scales = (part.view(torch.uint8)[:, row_order[some]].flatten(0, 1) for part in matrices[:2])
+        headers, unit_scales = _pack_scales(scales, scale_bytes)
+        units = torch.cat([_pack_codes(codes, _stored_words(codes.device)), unit_scales], dim=2)
+        n_tiles = torch.cat([headers, units.flatten(1)], dim=1).unflatten(0, (experts, -1))
+        packed[:, some.start // TILE_N.value : some.stop // TILE_N.value] = n_tiles
     by_lane = row_order.view(-1, 4, 8).mT.flatten()
     row_terms = None if matrices.row_terms is None else matrices.row_terms[:, by_lane].contiguous()
-    return StreamMatrices(torch.stack(experts), matrices.global_scales * PRODUCT_CORRECTION, row_terms)
+    return StreamMatrices(packed, matrices.global_scales * PRODUCT_CORRECTION, row_terms)
+
+
+def without_lead(gate_up: StreamMatrices, down: StreamMatrices, halves: int) -> list[StreamMatrices]:
+    """Each expert's down N tiles get `LEAD_BYTES` before them, so that the first too has something to read there."""
+    headers, _, rest = down.packed.tensor_split([HEADER_BYTES.value, HEADER_BYTES.value + LEAD_BYTES.value], dim=2)
+    n_tiles = torch.nn.functional.pad(torch.cat([headers, rest], dim=2).flatten(1), (LEAD_BYTES.value, 0))
+    real = gate_up.packed[:, halves * LEAD_CHANNELS.value // TILE_N.value :]
+    return [gate_up._replace(packed=real), down._replace(packed=n_tiles)]
+
+
+@gluon.constexpr_function
+def lead_n_tiles(up_rows: int, inner: int) -> int:
+    return up_rows // inner * LEAD_CHANNELS.value // TILE_N.value
+
+
+@gluon.jit
+def stored_header(
+    header: gl.tensor, is_down: gl.tensor, expert: gl.tensor, n_tile: gl.tensor, plan: gl.tuple
+) -> gl.tensor:
+    """From where an N tile would start if the lead were stored. `plan` is any of the kernels'."""
+    if plan.lead:
+        UP_N_TILES: gl.constexpr = lead_n_tiles(plan.up_rows, plan.inner)
+        UP_BYTES: gl.constexpr = n_tile_bytes(plan.padded_hidden, plan.scale_bytes)
+        missing_ups = expert * UP_N_TILES + gl.minimum(n_tile, UP_N_TILES)
+        missing_halves = expert * (plan.hidden // TILE_N - 1) + n_tile - 1
+        header -= gl.where(is_down, missing_halves, missing_ups).to(gl.int64) * gl.where(is_down, LEAD_BYTES, UP_BYTES)
+    return header
+
+
+@gluon.jit
+def first_unit(header: gl.tensor, is_down: gl.tensor, plan: gl.tuple) -> gl.tensor:
+    return header + (gl.where(is_down, HEADER_BYTES - LEAD_BYTES, HEADER_BYTES) if plan.lead else HEADER_BYTES)
+
+
+@gluon.jit
+def n_tile_factor(factor: gl.tensor, is_down: gl.tensor, n_tile: gl.tensor, plan: gl.tuple) -> gl.tensor:
+    """The matrix's, but zero for an N tile of the lead."""
+    if plan.lead:
+        factor = gl.where(is_down | (n_tile >= lead_n_tiles(plan.up_rows, plan.inner)), factor, 0.0)
+    return factor
 
 
 @gluon.jit

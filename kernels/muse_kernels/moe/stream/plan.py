@@ -11,8 +11,9 @@ from muse_kernels.hopper.compile_time import padded, rounded_up
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.hopper.reductions import REDUCTION_BYTES
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
-from muse_kernels.moe.problem import BANK_EXPERTS, Routes, Swiglu
+from muse_kernels.moe.problem import BANK_EXPERTS, Activation, Routes
 from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, StreamMatrices, unit_bytes
+from muse_kernels.moe.stream.weights import StreamExperts
 
 CONSUMER_WARPS = gl.constexpr(16)
 CONSUMER_THREADS = gl.constexpr(512)
@@ -47,12 +48,17 @@ class StreamTiling(NamedTuple):
     lead_experts: int = 0  # light ones, whose items come first and fill the time that gathering takes
     finish_tokens: int = 1  # that a CTA finishes side by side, so that those that fall idle last have none
     guessed_bytes: int = 0  # of some expert's weights, that a CTA fetches before it has the routes
+    down_passes: int = (
+        1  # neighbouring down items that share a work index, where one is too short to pay for drawing it
+    )
 
 
 class StreamPlan(NamedTuple):
     hidden: gl.constexpr
     padded_hidden: gl.constexpr  # to whole units, as the K of the gate and up projections
     inner: gl.constexpr
+    lead: gl.constexpr
+    up_rows: gl.constexpr
     is_ragged: gl.constexpr  # an item's last step, or a tile's last down item, may reach past the end of the matrix
     experts: gl.constexpr
     banks: gl.constexpr
@@ -75,9 +81,10 @@ class StreamPlan(NamedTuple):
     lead_experts: gl.constexpr
     finish_tokens: gl.constexpr
     guessed_bytes: gl.constexpr
+    down_passes: gl.constexpr
     are_routes_ready: gl.constexpr  # before the previous kernel has finished
     stage_bytes: gl.constexpr
-    swiglu: Swiglu
+    activation: Activation
     # Offsets in a stage, which starts with the N tiles' headers.
     units: gl.constexpr  # one for each consumer warp, or in a tall tile for each two
     activations: gl.constexpr
@@ -119,31 +126,26 @@ def tile_rows(routes: gl.tensor) -> gl.tensor:
     return (routes + 7) & -8
 
 
-def _busy_n_tiles(n_tiles: int, k: int) -> int:
+def busy_n_tiles(n_tiles: int, k: int) -> int:
     """As many N tiles, or more where K is too short to keep most warps busy."""
     return min(max(n_tiles, CONSUMER_WARPS.value // padded(k // UNIT_K.value)), GATHERED_N_TILES.value)
 
 
 def plan_stream(
-    tokens: int,
-    hidden: int,
-    inner: int,
-    experts: int,
-    top_k: int,
-    norm_width: int,
-    scale_bytes: int,
-    swiglu: Swiglu,
-    tiling: StreamTiling,
-    are_routes_ready: bool,
+    tokens: int, top_k: int, weights: StreamExperts, tiling: StreamTiling, are_routes_ready: bool
 ) -> StreamPlan:
+    hidden, inner, scale_bytes, experts = (
+        len(weights.norm.gain),
+        weights.inner,
+        weights.scale_bytes,
+        len(weights.down.packed),
+    )
     padded_hidden, banks = rounded_up(hidden, UNIT_K.value), triton.cdiv(experts, BANK_EXPERTS.value)
     tiling = tiling._replace(
-        up_n_tiles=_busy_n_tiles(tiling.up_n_tiles, padded_hidden),
-        down_n_tiles=_busy_n_tiles(tiling.down_n_tiles, inner),
+        up_n_tiles=busy_n_tiles(tiling.up_n_tiles, padded_hidden),
+        down_n_tiles=busy_n_tiles(tiling.down_n_tiles, inner),
     )
-    if hidden > 8 * CONSUMER_THREADS.value:  # a thread has no registers for more of a row
-        tiling = tiling._replace(finish_tokens=1)
-    fine_n_tiles = _busy_n_tiles(FINE_N_TILES, inner)
+    fine_n_tiles = busy_n_tiles(FINE_N_TILES, inner)
     mask_words, plain_routes = padded(triton.cdiv(tokens, 32)), LIGHT_ROUTES.value if tiling.gathers else tiling.tile
     alignment, warps = SWIZZLE_PERIOD.value if tiling.gathers else 128, CONSUMER_WARPS.value
     units = GATHERED_N_TILES.value * HEADER_BYTES.value
@@ -173,25 +175,30 @@ def plan_stream(
     offsets, end = {}, stages * stage_bytes
     for name, size in sizes.items():
         offsets[name], end = end, end + size
+    piece_channels = 256 * triton.cdiv(inner, 256 * PIECES.value)
     return StreamPlan(
         hidden=hidden,
         padded_hidden=padded_hidden,
         inner=inner,
-        is_ragged=bool(hidden % LONGEST_STEP or inner % LONGEST_STEP),
+        lead=weights.lead,
+        up_rows=weights.up_rows,
+        is_ragged=bool(
+            hidden % LONGEST_STEP or inner % LONGEST_STEP or inner % piece_channels or tiling.down_passes > 1
+        ),
         experts=experts,
         banks=banks,
         top_k=top_k,
-        norm_width=norm_width,
+        norm_width=weights.norm.width,
         scale_bytes=scale_bytes,
         unit_bytes=unit_bytes(scale_bytes),
         mask_words=mask_words,
-        piece_channels=256 * triton.cdiv(inner, 256 * PIECES.value),
+        piece_channels=piece_channels,
         fine_n_tiles=fine_n_tiles,
         plain_routes=plain_routes,
         **tiling._replace(stages=stages)._asdict(),
         are_routes_ready=are_routes_ready,
         stage_bytes=stage_bytes,
-        swiglu=swiglu,
+        activation=weights.activation,
         units=units,
         activations=activations,
         tall_activations=tall_activations,

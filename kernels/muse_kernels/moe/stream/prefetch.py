@@ -26,8 +26,11 @@ def prefetch_inputs(buffers: StreamBuffers, plan: StreamPlan) -> None:
 def prefetch_guessed_expert(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """A little of every expert, before the ids have arrived. It pays where many experts have a route."""
     if plan.guessed_bytes and plan.banks == 1 and not plan.are_routes_ready:
-        SIZE: gl.constexpr = 2 * plan.inner // TILE_N * n_tile_bytes(plan.padded_hidden, plan.scale_bytes)
+        STORED_ROWS: gl.constexpr = plan.up_rows // plan.inner * (plan.inner - plan.lead)
+        SIZE: gl.constexpr = STORED_ROWS // TILE_N * n_tile_bytes(plan.padded_hidden, plan.scale_bytes)
         PITCH: gl.constexpr = SIZE // 128 // (CTAS // plan.experts + 1) * 128  # so that several SMs gain by it
         expert, start = gl.program_id(0) % plan.experts, gl.program_id(0) // plan.experts * PITCH
         is_own = (thread_index() == CONSUMER_THREADS - 32) & (start + plan.guessed_bytes <= SIZE)
+        if plan.experts * SIZE >= 2**31:
+            expert = expert.to(gl.int64)
         prefetch_l2_bulk(buffers.gate_up.packed + (expert * SIZE + start), plan.guessed_bytes, is_own)

@@ -28,7 +28,7 @@ from muse_kernels.hopper.threads import (
     red_release_add,
 )
 from muse_kernels.moe.stream.banks import banked_work_item, order_banks, read_schedule
-from muse_kernels.moe.stream.layout import BASES_BYTES, HEADER_BYTES, TILE_N
+from muse_kernels.moe.stream.layout import BASES_BYTES, HEADER_BYTES, TILE_N, first_unit, stored_header
 from muse_kernels.moe.stream.plan import (
     CONSUMER_THREADS,
     DEPARTED,
@@ -47,6 +47,7 @@ from muse_kernels.moe.stream.schedule import (
     existing_k_slices,
     existing_n_tiles,
     item_units,
+    next_pass,
     order_items,
     work_item,
 )
@@ -66,9 +67,10 @@ def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers
     n_tile, n_tiles, pitch = lane_index(), existing_n_tiles(item, plan), item.k_slices * plan.unit_bytes
     fetches = n_tile < n_tiles
     matrix = gl.where(item.is_down, buffers.down.packed, buffers.gate_up.packed)
-    first_n_tile = item.expert * gl.where(item.is_down, plan.hidden, 2 * plan.inner) // TILE_N + item.first_n_tile
+    first_n_tile = item.expert * gl.where(item.is_down, plan.hidden, plan.up_rows) // TILE_N + item.first_n_tile
     units_bytes = item_units(item.is_down, plan) * plan.unit_bytes if plan.is_ragged else item.steps * pitch
     header = matrix + (first_n_tile + n_tile).to(gl.int64) * (HEADER_BYTES + units_bytes)
+    header = stored_header(header, item.is_down, item.expert, item.first_n_tile + n_tile, plan)
     for step in range(item.steps):
         no_unroll()
         stage, full = shared_base() + pipe.stage * plan.stage_bytes, full_barrier(pipe)
@@ -79,7 +81,7 @@ def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers
         arrive_expect_tx(full, n_tiles * (size + gl.where(step == 0, BASES_BYTES, 0)), n_tile == 0)
         if step == 0:
             cp_async_bulk(stage + n_tile * HEADER_BYTES, header, BASES_BYTES, full, fetches, plan.evict_first)
-        units = header + HEADER_BYTES + step * pitch
+        units = first_unit(header, item.is_down, plan) + step * pitch
         cp_async_bulk(stage + plan.units + n_tile * pitch, units, size, full, fetches, plan.evict_first)
         pipe = advance(pipe)
     return pipe
@@ -93,12 +95,18 @@ def produce_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
     order = order_items(schedule, plan.fine_experts, plan) if plan.banks == 1 else order_banks(plan)
     while has_item:
         if plan.banks == 1:
-            item = work_item(work_index, schedule, order, 0, plan)
+            item, passes = work_item(work_index, schedule, order, 0, plan)
         else:
-            item = banked_work_item(work_index, schedule, order, plan)
+            item, passes = banked_work_item(work_index, schedule, order, plan)
         work_pipe, has_item = announce_item(item, work_pipe, plan), item.past_the_end < 0
         if has_item:
             pipe = _request_weights(item, pipe, buffers, plan)
+            if plan.down_passes > 1:
+                while (passes > 1) & (item.first_n_tile + item.n_tiles < plan.hidden // TILE_N):
+                    no_unroll()
+                    item, passes = next_pass(item), passes - 1
+                    work_pipe = announce_item(item, work_pipe, plan)
+                    pipe = _request_weights(item, pipe, buffers, plan)
             wait_inputs(plan)
             work_index = gl.num_programs(0) + atomic_inc(buffers.counters + NEXT_WORK_INDEX, "relaxed")
 
@@ -126,7 +134,11 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
         red_release_add(buffers.counters + GATHERED, 1, lane_index() == 0)
     item = wait_work_item(work_pipe, plan, SLEEPS=True)
     while not item.is_down:  # which the one past the end is too
-        piece = FINISHED + item.tile * PIECES + item.first_n_tile * TILE_N // (2 * plan.piece_channels)
+        piece = (
+            FINISHED
+            + item.tile * PIECES
+            + item.first_n_tile * TILE_N // (plan.up_rows // plan.inner * plan.piece_channels)
+        )
         counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
         mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
         red_release_add(counter, item.n_tiles, lane_index() < 2)

@@ -9,11 +9,11 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import PipelineState, release, wait_full
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import post_words, shared_base, store_global_half
+from muse_kernels.hopper.memory import post_words, shared_base, store_global, store_global_half
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import Registers, no_unroll, zero_registers
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
-from muse_kernels.moe.stream.epilogue import load_row_terms, quad_and_column, scaled_rows, swiglu_of
+from muse_kernels.moe.stream.epilogue import activated, load_row_terms, quad_and_column, scaled_rows
 from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.layout import (
     HEADER_BYTES,
@@ -22,6 +22,7 @@ from muse_kernels.moe.stream.layout import (
     load_bases,
     load_codes,
     load_scales,
+    n_tile_factor,
 )
 from muse_kernels.moe.stream.plan import GATHERED_N_TILES, StreamBuffers, StreamPlan, tile_rows
 from muse_kernels.moe.stream.schedule import WorkItem, existing_n_tiles
@@ -52,9 +53,10 @@ def _store_strip(
     buffers: StreamBuffers,
     plan: StreamPlan,
 ) -> None:
-    """A lane has half of its quad: one channel's gate and up, or two channels of the output."""
+    """A lane has half of its quad: one channel's gate and up, or else two channels."""
     quad, column = quad_and_column(n_tile)
-    terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.inner)
+    factor = n_tile_factor(factor, item.is_down, n_tile, plan)
+    terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.up_rows)
     terms = [gl.where(strip == 0, terms[i], terms[4 + i]) for i in indices(len(terms) // 2)]
     if item.is_down:
         y = buffers.y + ((item.first_route + column) * (plan.hidden // 2) + 2 * quad + strip)
@@ -63,13 +65,17 @@ def _store_strip(
             later = i // 2 * 8 + i % 2
             post_words(y + later * (plan.hidden // 2), (pack_bf16(low, high),), column + later < item.routes)
     else:
+        IS_GATED: gl.constexpr = plan.up_rows > plan.inner
         for odd in gl.static_range(2):
-            h = buffers.h + (item.first_route * plan.inner + strip)
-            h += place_in_tile(column + odd, tile_rows(item.routes), quad)
+            h = buffers.h + (item.first_route * plan.inner + (strip if IS_GATED else 0))
+            h += place_in_tile(column + odd, tile_rows(item.routes), quad if IS_GATED else 2 * quad + strip)
             for group in gl.static_range(len(acc) // 4):
-                gate, up = scaled_rows((acc[4 * group + odd], acc[4 * group + odd + 2]), factor, terms)
-                word = pack_bf16(swiglu_of(gate, up, plan.swiglu), 0.0)
-                if 8 * group < item.routes:
+                rows = scaled_rows((acc[4 * group + odd], acc[4 * group + odd + 2]), factor, terms)
+                channels = activated(rows, plan.activation)
+                word = pack_bf16(channels[0], 0.0 if IS_GATED else channels[len(channels) - 1])
+                if not IS_GATED:
+                    store_global(h + group * 8 * 64, (word,), 8 * group < item.routes)
+                elif 8 * group < item.routes:
                     store_global_half(h + group * 8 * 64, word)
 
 

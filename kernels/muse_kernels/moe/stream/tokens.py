@@ -60,10 +60,12 @@ def own_vectors(THREADS: gl.constexpr, HIDDEN: gl.constexpr) -> Vectors:
 
 
 @gluon.jit
-def load_gains(gain: gl.tensor, vectors: Vectors) -> Registers:
+def load_gains(gain: gl.tensor, vectors: Vectors, NORM_WIDTH: gl.constexpr) -> Registers:
+    """None for experts with no post-norm."""
     channels, exists = vectors
-    gains = [load_floats(gain + gl.where(exists[v], channels[v], 0), 8) for v in indices(len(channels))]
-    return [gains[c // 8][c % 8] for c in indices(8 * len(channels))]
+    VECTORS: gl.constexpr = len(channels) if NORM_WIDTH else 0
+    gains = [load_floats(gain + gl.where(exists[v], channels[v], 0), 8) for v in indices(VECTORS)]
+    return [gains[c // 8][c % 8] for c in indices(8 * VECTORS)]
 
 
 @gluon.jit
@@ -90,9 +92,9 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
     vectors = own_vectors(CONSUMER_THREADS // plan.finish_tokens, plan.hidden)
     ids = load_slots(buffers.routes.ids + token * plan.top_k, plan.top_k)
     weights = load_slots(buffers.routes.weights + token * plan.top_k, plan.top_k)
-    gains = load_gains(buffers.gain, vectors)
+    gains = load_gains(buffers.gain, vectors, plan.norm_width)
     own = token_routes(token, schedule, buffers, plan)
-    waiting, total = ballot(own.rank >= 0), zero_registers(len(gains))
+    waiting, total = ballot(own.rank >= 0), zero_registers(8 * len(vectors.channels))
     while waiting != 0:
         lanes: Registers = ()
         for _ in gl.static_range(plan.finish_routes):

@@ -6,6 +6,7 @@ K. Their sums are added in a fixed order.
 """
 
 import torch
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -33,7 +34,6 @@ from muse_kernels.hopper.threads import (
     thread_index,
     zero_registers,
 )
-from muse_kernels.projections.bias import load_bias
 from muse_kernels.projections.blocks import Blocks
 from muse_kernels.projections.direct.plan import (
     GROUP_TOKENS,
@@ -47,6 +47,7 @@ from muse_kernels.projections.direct.plan import (
     split_rank,
 )
 from muse_kernels.projections.direct.rounds import add_round, load_round
+from muse_kernels.projections.outputs import load_bias, load_factors, nearest_word
 
 SUMS_BARRIER = gl.constexpr(8)
 TILE_INBOXES = gl.constexpr(128)  # after their barrier
@@ -79,17 +80,19 @@ def _sum_of_vectors(address: gl.tensor, COUNT: gl.constexpr, PITCH: gl.constexpr
 def _store_sums(sums: Registers, tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
     """For each of two tokens a lane has two adjacent columns, or the halves of one in FP32."""
     column = (first_strip(plan) + tile // plan.groups) * (STRIP_ROWS // 2) + (lane_index() >> 2)
+    column, exists = nearest_word(column, plan.n * plan.parts // 2, plan.strips * STRIP_ROWS // 2)
+    factors = load_factors(buffers.weights, column)
     if buffers.bias is not None:
         bias = load_bias(buffers.bias, column, plan.parts)
     for i in gl.static_range(2):
-        own = [sums[2 * half + i] * buffers.weights.factor for half in indices(2)]
+        own = [sums[2 * half + i] * factors[half] for half in indices(2)]
         if plan.parts == 2:
             own = [own[0] + own[1]]
         if buffers.bias is not None:
             own = [own[j] + bias[j] for j in indices(len(own))]
         word = pack_bf16(own[0], own[1]) if plan.parts == 1 else as_word(own[0])
         token = tile % plan.groups * GROUP_TOKENS + (lane_index() & 3) * 2 + i
-        store_global(buffers.out + (token * (plan.n * plan.parts // 2) + column), (word,), token < tokens)
+        store_global(buffers.out + (token * (plan.n * plan.parts // 2) + column), (word,), (token < tokens) & exists)
 
 
 @gluon.jit
@@ -142,7 +145,7 @@ def direct_linear(
 ) -> torch.Tensor:
     words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
     buffers, plan = DirectBuffers(weights=weights, x=x, out=words, bias=bias), plan_direct(n, parts, weights, tiling)
-    grid = (n * parts // (STRIP_ROWS.value * tiling.strips),)
+    grid = (triton.cdiv(n * parts, STRIP_ROWS.value * tiling.strips),)
     options = {"num_warps": tiling.warps, "maxnreg": tiling.registers}
     launch_kernel(_direct_kernel, grid, buffers, len(x), compile_time(plan), cluster=tiling.splits, **options)
     return words.view(torch.bfloat16 if parts == 1 else torch.float32)

@@ -1,7 +1,7 @@
 """out = x @ W.T for up to a few hundred tokens, in one launch.
 
 The weights are read once, so they are wgmma's wide operand and are decoded in its registers. A CTA
-owns an N tile or two of them. Where that would leave SMs idle or read too much of x, the CTAs of a
+owns up to three N tiles of them. Where that would leave SMs idle or read too much of x, the CTAs of a
 cluster split K, and add their sums through one another's shared memory.
 
 An epilogue takes the place of the kernel that would read the output next. The output then goes to
@@ -222,7 +222,7 @@ def _skinny_kernel(
 
 def _launch_skinny(x: torch.Tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, epilogue: Epilogue) -> None:
     boxes = swizzled_boxes(x, plan.tokens)
-    grid = plan.n * plan.parts // (BLOCK_N.value * plan.n_tiles), triton.cdiv(len(x), plan.tokens)
+    grid = triton.cdiv(plan.n * plan.parts, BLOCK_N.value * plan.n_tiles), triton.cdiv(len(x), plan.tokens)
     steps = epilogue.begin, epilogue.load, epilogue.finish
     arguments = boxes, len(x), buffers, compile_time(plan), *steps, epilogue.arguments
     warps = padded(4 * plan.n_tiles * plan.k_slices + 1)

@@ -87,7 +87,11 @@ def plan_skinny(
     tokens: int, n: int, parts: int, weights: Blocks, router_n_tiles: int, tiling: SkinnyTiling, prefetch: int
 ) -> SkinnyPlan:
     """About `prefetch` bytes of the weights are fetched before the previous kernel has finished."""
-    blocks, block_bytes, n_tiles = weights.words.shape[1], 4 * weights.words.shape[2], n * parts // BLOCK_N.value
+    blocks, block_bytes, n_tiles = (
+        weights.words.shape[1],
+        4 * weights.words.shape[2],
+        triton.cdiv(n * parts, BLOCK_N.value),
+    )
     steps = blocks // (tiling.k_slices * tiling.splits)
     router_steps, owned_pairs = steps * router_n_tiles // n_tiles, _owned_pairs_for(tiling)
     fetched_steps = min(router_steps + steps, triton.cdiv(prefetch * steps, n_tiles * blocks * block_bytes))

@@ -13,7 +13,7 @@ from muse_kernels.hopper.copies import cp_async_bulk, tma_load
 from muse_kernels.hopper.launch import grid_dependency_sync, grid_dependency_wait
 from muse_kernels.hopper.memory import prefetch_l2_bulk
 from muse_kernels.hopper.threads import no_unroll, opaque
-from muse_kernels.projections.blocks import BLOCK_K, PLAIN_BLOCK_BYTES
+from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, PLAIN_BLOCK_BYTES
 from muse_kernels.projections.skinny.plan import (
     BLOCK_ROW_BYTES,
     SkinnyBuffers,
@@ -49,6 +49,10 @@ def _locate(step: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> StepSo
 
 @gluon.jit
 def _n_tile_weights(source: StepSource, n_tile: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
+    """Those past the end of the matrix are its last again."""
+    N_TILES: gl.constexpr = (plan.n * plan.parts + BLOCK_N - 1) // BLOCK_N
+    if N_TILES % plan.n_tiles:
+        n_tile = gl.minimum(n_tile, N_TILES - 1 - cta_share(plan).first_n_tile)
     return source.weights + n_tile * (plan.k // BLOCK_K) * (source.block_bytes >> 2)
 
 

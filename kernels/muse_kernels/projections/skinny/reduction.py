@@ -14,7 +14,7 @@ from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import Registers, as_float, as_word, bar_sync, lane_index, no_unroll
-from muse_kernels.projections.bias import load_bias
+from muse_kernels.projections.outputs import load_bias, load_factors, nearest_word
 from muse_kernels.projections.skinny.plan import (
     MAINLOOP_BARRIER,
     PAIR_BYTES,
@@ -123,11 +123,14 @@ def _summed_parts(pair: gl.tensor, n_tile: gl.tensor, plan: SkinnyPlan) -> Regis
 def store_outputs(
     warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, POSTS: gl.constexpr
 ) -> None:
-    """Every warp takes part. A lane has a word of each token: two BF16 columns, or one in FP32."""
-    gl.static_assert(gl.num_warps() % plan.n_tiles == 0, "a warp keeps to one N tile")
+    """A warp keeps to one N tile. A lane has a word of each token: two BF16 columns, or one in FP32."""
     STRIDE: gl.constexpr = gl.num_warps() // plan.n_tiles
     share, n_tile = cta_share(plan), warp % plan.n_tiles
     column = (share.first_n_tile + n_tile) * 32 + lane_index()
+    column, has_column = nearest_word(column, plan.n * plan.parts // 2, 32 * plan.n_tiles)
+    if gl.num_warps() % plan.n_tiles:
+        has_column &= warp < STRIDE * plan.n_tiles
+    factors = load_factors(buffers.weights, column)
     bar_sync(PARTIALS_BARRIER, 32 * gl.num_warps())
     if buffers.bias is not None:
         bias = load_bias(buffers.bias, column, plan.parts)
@@ -140,14 +143,14 @@ def store_outputs(
         pairs = [first + i * STRIDE for i in indices(AT_ONCE)]
         totals = [_summed_parts(gl.minimum(pair, plan.owned_pairs - 1), n_tile, plan) for pair in pairs]
         for p in gl.static_range(AT_ONCE):
-            sums = [value * buffers.weights.factor for value in totals[p]]
+            sums = [totals[p][i] * factors[i // 2] for i in indices(len(totals[p]))]
             if buffers.bias is not None:
                 sums = [sums[i] + bias[i // 2] for i in indices(len(sums))]
             for i in gl.static_range(2):
                 token = share.first_token + 2 * (share.rank * plan.owned_pairs + pairs[p]) + i
                 word = pack_bf16(sums[i], sums[2 + i]) if plan.parts == 1 else as_word(sums[i])
                 target = buffers.out + (token.to(gl.int64) * (plan.n * plan.parts // 2) + column)
-                exists = (token < tokens) & (pairs[p] < _owned_pairs(plan))
+                exists = (token < tokens) & (pairs[p] < _owned_pairs(plan)) & has_column
                 if POSTS:
                     post_words(target, (word,), exists)
                 else:

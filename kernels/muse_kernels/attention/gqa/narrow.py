@@ -1,4 +1,4 @@
-"""A warp attends to the sixteen keys of a stage.
+"""A block of few queries: each warp attends to sixteen keys at a step, with no barrier.
 
 Keys and channels are the rows of the products, and each eight of the block's queries their columns. So lane 4g + t
 keeps the softmax of queries 2t and 2t + 1 of every eight. Scores are powers of two.
@@ -9,15 +9,17 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.gqa.loads import place_in_stage
+from muse_kernels.attention.gqa.loads import Stage, next_entry, place_in_stage
 from muse_kernels.attention.gqa.new_tokens import draft_and_head, query_address
-from muse_kernels.attention.gqa.plan import MMA_ROWS, STEP_KEYS, Block, GqaPlan
+from muse_kernels.attention.gqa.plan import MMA_ROWS, Block, GqaPlan, Request
+from muse_kernels.attention.gqa.scores import masked_score
+from muse_kernels.attention.gqa.sums import stored_row
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import ldmatrix
+from muse_kernels.hopper.memory import ldmatrix, store_shared
 from muse_kernels.hopper.mma import mma, movmatrix
-from muse_kernels.hopper.numbers import LOG2_E, e4m3_to_fp16, fast_exp2, fast_sigmoid, pack_bf16, pack_fp16, prmt
-from muse_kernels.hopper.threads import Registers, lane_index, shuffle_xor, zero_registers
+from muse_kernels.hopper.numbers import e4m3_to_fp16, fast_exp2, pack_pair, prmt
+from muse_kernels.hopper.threads import Registers, as_word, lane_index, shuffle_xor, sync_warp, zero_registers
 
 FP16_ONES, BF16_ONES = gl.constexpr(0x3C003C00), gl.constexpr(0x3F803F80)
 
@@ -30,20 +32,22 @@ class Attended(NamedTuple):
 
 
 @gluon.jit
-def nothing_attended(plan: GqaPlan) -> Attended:
+def start_narrow(plan: GqaPlan) -> Registers:
     acc = [zero_registers(4) for _ in indices(plan.head_dim // 16 + 1)]
-    return Attended([gl.to_tensor(NO_SCORE) for _ in indices(2)], acc)
+    return [Attended([gl.to_tensor(NO_SCORE) for _ in indices(2)], acc) for _ in indices(plan.rows // MMA_ROWS)]
 
 
 @gluon.jit
-def own_query(EIGHT: gl.constexpr, ODD: gl.constexpr) -> gl.tensor:
-    return EIGHT * MMA_ROWS + 2 * (lane_index() & 3) + ODD
+def _acc_query(N_TILE: gl.constexpr, COLUMN: gl.constexpr) -> gl.tensor:
+    """The block's row in one of this lane's two columns of an m16n8 accumulator."""
+    return N_TILE * MMA_ROWS + 2 * (lane_index() & 3) + COLUMN
 
 
 @gluon.jit
-def own_channel(SIXTEEN: gl.constexpr, HALF: gl.constexpr, plan: GqaPlan) -> gl.tensor:
-    """Of the first or the second half of an accumulator."""
-    return 16 * SIXTEEN + (2 * (lane_index() >> 2) + HALF if plan.is_fp8 else (lane_index() >> 2) + 8 * HALF)
+def _acc_channel(M_TILE: gl.constexpr, ROW_HALF: gl.constexpr, plan: GqaPlan) -> gl.tensor:
+    """The head's channel in one of this lane's two rows of it."""
+    row = 2 * (lane_index() >> 2) + ROW_HALF if plan.is_fp8 else (lane_index() >> 2) + 8 * ROW_HALF
+    return 16 * M_TILE + row
 
 
 @gluon.jit
@@ -57,12 +61,12 @@ def _query_operands(EIGHT: gl.constexpr, THIRTY_TWO: gl.constexpr, plan: GqaPlan
 
 @gluon.jit
 def _mma_of(acc: Registers, a: Registers, b: Registers, plan: GqaPlan) -> Registers:
-    return mma(acc, a, b[0], b[1], "f16") if plan.is_fp8 else mma(acc, a, b[0], b[1], "bf16")
+    return mma(acc, a, b[0], b[1], plan.mma_element)
 
 
 @gluon.jit
 def _operands(tile: gl.tensor, PAIR: gl.constexpr, ARE_VALUES: gl.constexpr, plan: GqaPlan) -> Registers:
-    """The A operands in a pair of each head's vectors: one of BF16, or two of E4M3."""
+    """The A operands in a pair of each head's vectors: one of 16-bit values, or two of E4M3."""
     words = ldmatrix(tile + place_in_stage(lane_index() & 15, 2 * PAIR + (lane_index() >> 4), plan), ARE_VALUES)
     if not plan.is_fp8:
         operands: Registers = ((words[0], words[2], words[1], words[3]),) if ARE_VALUES else (words,)
@@ -90,32 +94,24 @@ def _products(keys: gl.tensor, EIGHTS: gl.constexpr, plan: GqaPlan) -> Registers
 
 
 @gluon.jit
-def _score(product: gl.tensor, scale: gl.tensor, age: gl.tensor, plan: GqaPlan) -> gl.tensor:
-    """`age` is how far the key lies before the query's token."""
-    if plan.rule.soft_cap > 0:
-        tanh = 2 * fast_sigmoid(product * (scale * (2 / plan.rule.soft_cap))) - 1
-        score = tanh * (plan.rule.soft_cap * LOG2_E)
-    else:
-        score = product * (scale * LOG2_E)
-    return gl.where(age.to(gl.uint32) < plan.rule.window if plan.rule.window else age >= 0, score, -float("inf"))
-
-
-@gluon.jit
 def _scores(
-    products: Registers, EIGHT: gl.constexpr, first_age: gl.tensor, scale: gl.tensor, block: Block, plan: GqaPlan
+    products: Registers,
+    EIGHT: gl.constexpr,
+    first: gl.tensor,
+    scale: gl.tensor,
+    request: Request,
+    block: Block,
+    plan: GqaPlan,
 ) -> Registers:
-    ages = [first_age - (lane_index() >> 2) + draft_and_head(own_query(EIGHT, i), block, plan)[0] for i in indices(2)]
-    return [_score(products[i], scale, ages[i % 2] - i // 2 * 8, plan) for i in indices(4)]
+    age = request.length - first - (lane_index() >> 2)
+    ages = [age + draft_and_head(_acc_query(EIGHT, i), request, block, plan)[0] for i in indices(2)]
+    return [masked_score(products[i], scale, ages[i % 2] - i // 2 * 8, plan) for i in indices(4)]
 
 
 @gluon.jit
 def _weight_operands(scores: Registers, row_max: Registers, plan: GqaPlan) -> Registers:
     weights = [fast_exp2(scores[i] - row_max[i % 2]) for i in indices(4)]
-    if plan.is_fp8:
-        words = [pack_fp16(weights[2 * half], weights[2 * half + 1]) for half in indices(2)]
-    else:
-        words = [pack_bf16(weights[2 * half], weights[2 * half + 1]) for half in indices(2)]
-    return [movmatrix(word) for word in words]
+    return [movmatrix(pack_pair(weights[2 * half], weights[2 * half + 1], plan.mma_element)) for half in indices(2)]
 
 
 @gluon.jit
@@ -127,18 +123,21 @@ def _accumulated(
 
 
 @gluon.jit
-def attend_to_stage(
+def narrow_step(
     states: Registers,
-    stage: gl.tensor,
-    first_age: gl.tensor,
+    stage: Stage,
+    first: gl.tensor,
     scale: gl.tensor,
+    warp: gl.tensor,
+    request: Request,
     block: Block,
     plan: GqaPlan,
-) -> Registers:
-    """`first_age` is how far the stage's first key lies before the request's first new token."""
+) -> tuple[Registers, gl.tensor]:
+    """Attends to the keys from position `first` on, and frees their stage. Also gives its next step's entry."""
+    sync_warp()
     EIGHTS: gl.constexpr = len(states)
-    products = _products(stage, EIGHTS, plan)
-    scores = [_scores(products[e], e, first_age, scale, block, plan) for e in indices(EIGHTS)]
+    products = _products(stage.keys, EIGHTS, plan)
+    scores = [_scores(products[e], e, first, scale, request, block, plan) for e in indices(EIGHTS)]
     best = [gl.maximum(scores[i // 2][i % 2], scores[i // 2][2 + i % 2]) for i in indices(2 * EIGHTS)]
     for bit in gl.static_range(2, 5):  # all together, as shuffles are slow
         best = [gl.maximum(own, shuffle_xor(own, 1 << bit)) for own in best]
@@ -148,8 +147,22 @@ def attend_to_stage(
 
     sums: Registers = ()
     for pair in gl.static_range(plan.head_bytes // 32):
-        a = _operands(stage + STEP_KEYS * plan.head_bytes, pair, True, plan)
+        a = _operands(stage.keys + plan.stage_bytes // 2, pair, True, plan)
         sums += [_accumulated(states, decays, a[i], weights, pair * len(a) + i, plan) for i in indices(len(a))]
-    ones = [gl.to_tensor(FP16_ONES if plan.is_fp8 else BF16_ONES) for _ in indices(4)]
+    ones = [gl.to_tensor(FP16_ONES if plan.mma_element == "f16" else BF16_ONES) for _ in indices(4)]
     sums += (_accumulated(states, decays, ones, weights, plan.head_dim // 16, plan),)
-    return [Attended(row_max[e], [sums[j][e] for j in indices(len(sums))]) for e in indices(EIGHTS)]
+    entry = next_entry(stage)
+    sync_warp()
+    return [Attended(row_max[e], [sums[j][e] for j in indices(len(sums))]) for e in indices(EIGHTS)], entry
+
+
+@gluon.jit
+def store_narrow(states: Registers, warp: gl.tensor, plan: GqaPlan) -> None:
+    for eight in gl.static_range(len(states)):
+        for odd in gl.static_range(2):
+            row, acc = stored_row(warp, _acc_query(eight, odd), plan), states[eight].acc
+            for i in gl.static_range(plan.head_dim // 8):
+                value = acc[i // 2][i % 2 * 2 + odd]
+                store_shared(row + 4 * _acc_channel(i // 2, i % 2, plan), (as_word(value),), True)
+            ends = as_word(states[eight].row_max[odd]), as_word(acc[plan.head_dim // 16][odd])
+            store_shared(row + 4 * plan.head_dim, ends, lane_index() < 4)

@@ -10,6 +10,7 @@ from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N
 from muse_kernels.projections.direct.plan import DirectTiling
 from muse_kernels.projections.general import LinearTiling
+from muse_kernels.projections.packed_gemm import GemmTiling
 from muse_kernels.projections.skinny.plan import SkinnyTiling
 from muse_kernels.projections.tiled import TILED_TOKENS, OutputTile
 
@@ -94,8 +95,8 @@ OUTPUT_TILES = sorted(
 
 
 def _is_fitted(n: int, k: int, parts: int) -> bool:
-    """Whether it is a large BF16 matrix of whole blocks, which is tuned by rule."""
-    is_whole = parts == 1 and n % BLOCK_N.value == 0 and k % BLOCK_K.value == 0
+    """Whether it is a large BF16 matrix of whole blocks along K, which is tuned by rule."""
+    is_whole = parts == 1 and n % 2 == 0 and k % BLOCK_K.value == 0
     return is_whole and n * k >= LEAST_FITTED_WEIGHTS and k >= LEAST_FITTED_BLOCKS * BLOCK_K.value
 
 
@@ -109,7 +110,7 @@ def direct_tiling(tokens: int, n: int, k: int, parts: int) -> DirectTiling | Non
 
 def _fitted_tilings(n: int, k: int) -> dict[int, SkinnyTiling | None]:
     """K is split as far as there are SMs for it."""
-    n_tiles, blocks = n // BLOCK_N.value, k // BLOCK_K.value
+    n_tiles, blocks = triton.cdiv(n, BLOCK_N.value), k // BLOCK_K.value
     k_slices = 1 if blocks % 2 else 2
     suited = (splits for splits, most in MOST_N_TILES[k_slices].items() if n_tiles <= most)
     splits = next((splits for splits in suited if blocks >= LEAST_FITTED_BLOCKS * splits), 1)
@@ -148,6 +149,13 @@ def any_batch_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling:
     if tokens <= tiling.tokens:
         return tiling
     return tiling._replace(splits=1, n_tiles=2 - n_tiles % 2, k_slices=1, overlaps=blocks % 2 == 0)
+
+
+def gemm_tiling(tokens: int, n: int) -> GemmTiling:
+    def cost(height: int) -> int:
+        return triton.cdiv(triton.cdiv(tokens, height) * triton.cdiv(n, 256), H200_SMS // 2) * (height + 32)
+
+    return GemmTiling((min((256, 224, 192, 160, 128, 96), key=cost),))
 
 
 def output_tile(tokens: int, n: int, k: int, parts: int) -> OutputTile | None:

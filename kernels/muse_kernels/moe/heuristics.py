@@ -1,0 +1,97 @@
+"""From the experts' shape and the batch to the kernel and its tiling, as measured on an H200."""
+
+import triton
+
+from muse_kernels.hopper.compile_time import padded
+from muse_kernels.hopper.launch import H200_SMS
+from muse_kernels.hopper.tables import tiling_for
+from muse_kernels.moe.one_token.joined_plan import MOST_TURNS, JoinedPlan, plan_joined
+from muse_kernels.moe.one_token.plan import MULTIPLYING_CTAS, most_n_tiles
+from muse_kernels.moe.stream.layout import TILE_N, UNIT_K
+from muse_kernels.moe.stream.plan import CONSUMER_THREADS, CONSUMER_WARPS, StreamTiling, busy_n_tiles
+from muse_kernels.moe.stream.weights import StreamExperts
+
+MOST_STREAM_TOKENS = 512
+MOST_MASK_BITS = 512 * 512  # one for each expert and token, in the shared memory that the stages leave
+# Below these widths too many of its warps have no unit, and above them a warp has no registers for its activations.
+ONE_TOKEN_WIDTHS = range(1536, 8192 + 1)
+JOINED_SLOTS = 3
+
+# the most tokens that a tiling serves -> the tiling
+STREAM_TILINGS = {
+    1: StreamTiling(tile=1, up_n_tiles=2, down_n_tiles=2, finish_routes=3, evict_first=False),
+    8: StreamTiling(tile=8, up_n_tiles=4, down_n_tiles=2, stages=4, guessed_bytes=24 * 1024),
+    16: StreamTiling(tile=16, up_n_tiles=4, down_n_tiles=4, stages=4, fine_experts=2, guessed_bytes=24 * 1024),
+    32: StreamTiling(
+        tile=32,
+        up_n_tiles=4,
+        down_n_tiles=4,
+        stages=4,
+        gathers=True,
+        lead_experts=3,
+        fine_experts=3,
+        guessed_bytes=24 * 1024,
+    ),
+}
+LARGE_STREAM_TILING = StreamTiling(
+    tile=96,
+    up_n_tiles=8,
+    down_n_tiles=4,
+    stages=4,
+    gathers=True,
+    lead_experts=4,
+    fine_experts=4,
+    finish_tokens=2,
+    finish_routes=3,
+)
+# Measured on gpt-oss's and Qwen3's experts, where gathering and tall tiles pay only at larger batches.
+MOST_SMALL_EXPERT_WEIGHTS = 32 << 20
+SMALL_EXPERT_TILINGS = {
+    1: STREAM_TILINGS[1],
+    8: STREAM_TILINGS[8],
+    32: STREAM_TILINGS[16],
+    128: LARGE_STREAM_TILING._replace(tile=40, lead_experts=2, fine_experts=2),
+}
+PAID_STEPS = 4  # of the ring, in which the next work index can be drawn and worked out
+LEAST_DOWN_DRAWS = 4  # of each SM, so that they end together
+FINISHED_VECTORS = 8  # that a thread has registers for, over all the routes that it waits for at once
+
+
+def suits_one_token(tokens: int, top_k: int, weights: StreamExperts, sms: int) -> bool:
+    is_tuned = tokens == 1 and len(weights.norm.gain) in ONE_TOKEN_WIDTHS and weights.inner in ONE_TOKEN_WIDTHS
+    return is_tuned and most_n_tiles(weights, top_k) <= 32 and sms > MULTIPLYING_CTAS.value  # a lane for each
+
+
+def joined_plan(tokens: int, top_k: int, weights: StreamExperts, sms: int) -> JoinedPlan | None:
+    if tokens != 1 or weights.norm.width:
+        return None
+    plan = plan_joined(weights, top_k, sms, JOINED_SLOTS)
+    return plan if plan.most_turns <= MOST_TURNS else None
+
+
+def _down_passes(tokens: int, top_k: int, weights: StreamExperts, tiling: StreamTiling) -> int:
+    n_tiles = busy_n_tiles(tiling.down_n_tiles, weights.inner)
+    steps = triton.cdiv(n_tiles * weights.inner, CONSUMER_WARPS.value * UNIT_K.value)
+    experts = min(len(weights.down.packed), padded(tokens) * top_k // 2)  # that are likely to have a route
+    items = experts * triton.cdiv(len(weights.norm.gain), n_tiles * TILE_N.value)
+    return max(min(PAID_STEPS // steps, padded(items // (LEAST_DOWN_DRAWS * H200_SMS) + 1) // 2), 1)
+
+
+def _with_finish(tiling: StreamTiling, top_k: int, weights: StreamExperts) -> StreamTiling:
+    """As many tokens and routes at once as a thread has registers for."""
+    hidden, row_channels = len(weights.norm.gain), 8 * CONSUMER_THREADS.value
+    tokens = tiling.finish_tokens if hidden <= row_channels else 1
+    routes = max(min(FINISHED_VECTORS // triton.cdiv(tokens * hidden, row_channels), top_k), 1)
+    takes_all = not weights.norm.width and len(weights.down.packed) > 64  # so many are seldom shared among ranks
+    return tiling._replace(
+        finish_tokens=tokens, finish_routes=routes if takes_all else min(tiling.finish_routes, routes)
+    )
+
+
+def stream_tiling(tokens: int, top_k: int, weights: StreamExperts) -> StreamTiling | None:
+    """None for a batch that the grouped GEMM should take."""
+    if tokens > MOST_STREAM_TOKENS or padded(tokens) * len(weights.down.packed) > MOST_MASK_BITS:
+        return None
+    is_small = 3 * len(weights.norm.gain) * weights.inner <= MOST_SMALL_EXPERT_WEIGHTS
+    tiling = tiling_for(tokens, SMALL_EXPERT_TILINGS if is_small else STREAM_TILINGS, LARGE_STREAM_TILING)
+    return _with_finish(tiling, top_k, weights)._replace(down_passes=_down_passes(tokens, top_k, weights, tiling))

@@ -1,0 +1,95 @@
+"""Which experts the tuned kernels serve, and their weights as those kernels hold them."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from muse_kernels.hopper.chunks import chunks
+from muse_kernels.hopper.compile_time import rounded_up
+from muse_kernels.moe.padding import padded_experts
+from muse_kernels.moe.problem import (
+    PLAIN_ACTIVATION,
+    Activation,
+    Nvfp4Matrices,
+    PostNorm,
+    Widths,
+    rows_per_channel,
+    some_experts,
+)
+from muse_kernels.moe.stream.layout import (
+    LEAD_CHANNELS,
+    UNIT_K,
+    StreamMatrices,
+    pack_n_tiles,
+    scale_bytes_for,
+    without_lead,
+)
+
+HIDDEN_STEP, LEAST_STREAM_HIDDEN, MOST_STREAM_WIDTH = 64, 256, 32768
+MOST_STREAM_TOP_K, MOST_STREAM_EXPERTS = 16, 1024
+UP_ROWS_STEP = 256  # the rows of the widest item
+MOST_INNER_WITH_LEAD = 1280  # above which 64 channels of padding are under 5%
+
+
+class StreamExperts(NamedTuple):
+    gate_up: StreamMatrices
+    down: StreamMatrices
+    norm: PostNorm
+    inner: int  # with its padding
+    scale_bytes: int
+    activation: Activation = PLAIN_ACTIVATION
+    lead: int = 0  # the first channels of that width, which are padding and are not stored
+
+    @property
+    def up_rows(self) -> int:
+        return rows_per_channel(self.activation.kind) * self.inner
+
+
+def stream_widths(hidden: int, inner: int, activation: Activation = PLAIN_ACTIVATION) -> Widths:
+    """What the matrices must be padded to."""
+    hidden = max(rounded_up(hidden, HIDDEN_STEP), LEAST_STREAM_HIDDEN)
+    padded_inner = rounded_up(inner, UP_ROWS_STEP // rows_per_channel(activation.kind))
+    has_lead = inner + LEAD_CHANNELS.value <= padded_inner <= MOST_INNER_WITH_LEAD
+    return Widths(rounded_up(hidden, UNIT_K.value), padded_inner, hidden, LEAD_CHANNELS.value * has_lead)
+
+
+def is_stream_shape(experts: int, hidden: int, inner: int, top_k: int) -> bool:
+    return max(hidden, inner) <= MOST_STREAM_WIDTH and experts <= MOST_STREAM_EXPERTS and top_k <= MOST_STREAM_TOP_K
+
+
+def _quad_order(rows: int, halves: int, device: torch.device) -> torch.Tensor:
+    """A lane owns rows g and g + 8 of both strips. So that it can store whole words, they are made two adjacent
+    channels' gate and up rows, or four adjacent channels where there is no second half.
+    """
+    channels = torch.arange(rows // halves, device=device).view(-1, 8, 4 // halves).transpose(1, 2)
+    return torch.stack([channels + half * rows // halves for half in range(halves)], dim=2).flatten()
+
+
+def _pack_some(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, widths: Widths, scale_bytes: int) -> list[StreamMatrices]:
+    gate_up, down = padded_experts(gate_up, down, widths)
+    halves, device = gate_up.codes.shape[1] // widths.inner, down.codes.device
+    first = pack_n_tiles(gate_up, _quad_order(halves * widths.inner, halves, device), scale_bytes)
+    second = pack_n_tiles(down, _quad_order(widths.outputs, 1, device), scale_bytes)
+    return without_lead(first, second, halves) if widths.lead else [first, second]
+
+
+def prepare_stream_experts(
+    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm, activation: Activation = PLAIN_ACTIVATION
+) -> StreamExperts | None:
+    """None for scales that these kernels do not serve."""
+    experts, hidden, half_inner = down.codes.shape
+    if not (scale_bytes := scale_bytes_for(gate_up.scales, down.scales)):
+        return None
+    widths, whole = stream_widths(hidden, 2 * half_inner, activation), list[StreamMatrices]()
+    for some in chunks(experts, gate_up.codes[0].nbytes):
+        packed = _pack_some(some_experts(gate_up, some), some_experts(down, some), widths, scale_bytes)
+        whole = whole or [
+            StreamMatrices._make(None if part is None else part.new_empty(experts, *part.shape[1:]) for part in matrix)
+            for matrix in packed
+        ]
+        for target, source in zip((*whole[0], *whole[1]), (*packed[0], *packed[1]), strict=True):
+            if target is not None and source is not None:
+                target[some] = source
+    norm = norm._replace(gain=F.pad(norm.gain, (0, widths.outputs - hidden)))
+    return StreamExperts(whole[0], whole[1], norm, widths.inner, scale_bytes, activation, widths.lead)
