@@ -1,8 +1,8 @@
-"""Weights are repacked a few at a time, since that takes about ten times their size in temporary tensors."""
+"""Weights are repacked a few at a time, since that takes tens of times their size in temporary tensors."""
 
 from collections.abc import Iterator
 
-CHUNK_BYTES = 32 << 20
+CHUNK_BYTES = 16 << 20
 
 
 def chunks(count: int, item_bytes: int, multiple: int = 1) -> Iterator[slice]:

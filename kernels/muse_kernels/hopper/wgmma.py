@@ -72,10 +72,12 @@ def wgmma_e4m3(a: Registers, b: gl.tensor) -> Registers:
 
 
 @gluon.jit
-def wgmma_square(acc: Registers, a: Registers, b: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
-    """Adds `A @ B`, where B is 64 x 64 of "f16" or "bf16"."""
+def wgmma_square(
+    acc: Registers, a: Registers, b: gl.tensor, ELEMENT: gl.constexpr, WAITS: gl.constexpr = True
+) -> Registers:
+    """Adds `A @ B`, where B is 64 x 64 of "f16" or "bf16", or only starts to."""
     TYPES: gl.constexpr = "k16.f32." + ELEMENT + "." + ELEMENT
-    return _accumulate(_wgmma_ptx(TYPES, 32, 4, 2048, True, ", 1") + _wait_ptx(0), acc, a, b)
+    return _accumulate(_wgmma_ptx(TYPES, 32, 4, 2048, True, ", 1") + (_wait_ptx(0) if WAITS else ""), acc, a, b)
 
 
 @gluon.jit

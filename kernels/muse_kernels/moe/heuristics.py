@@ -12,10 +12,10 @@ from muse_kernels.moe.stream.plan import CONSUMER_THREADS, CONSUMER_WARPS, Strea
 from muse_kernels.moe.stream.weights import StreamExperts
 
 MOST_STREAM_TOKENS = 512
-MOST_MASK_BITS = 512 * 512  # one for each expert and token, in the shared memory that the stages leave
+MOST_MASK_BITS = 1 << 16  # one for each expert and token, which every CTA of the streaming kernel has to count
 # Below these widths too many of its warps have no unit, and above them a warp has no registers for its activations.
 ONE_TOKEN_WIDTHS = range(1536, 8192 + 1)
-JOINED_SLOTS = 3
+JOINED_SLOTS = 2
 
 # the most tokens that a tiling serves -> the tiling
 STREAM_TILINGS = {
@@ -54,6 +54,7 @@ SMALL_EXPERT_TILINGS = {
 }
 PAID_STEPS = 4  # of the ring, in which the next work index can be drawn and worked out
 LEAST_DOWN_DRAWS = 4  # of each SM, so that they end together
+MOST_SHARED_EXPERTS = 64  # A rank with more seldom has only some of a layer's, so all of a token's routes are local.
 FINISHED_VECTORS = 8  # that a thread has registers for, over all the routes that it waits for at once
 
 
@@ -82,7 +83,7 @@ def _with_finish(tiling: StreamTiling, top_k: int, weights: StreamExperts) -> St
     hidden, row_channels = len(weights.norm.gain), 8 * CONSUMER_THREADS.value
     tokens = tiling.finish_tokens if hidden <= row_channels else 1
     routes = max(min(FINISHED_VECTORS // triton.cdiv(tokens * hidden, row_channels), top_k), 1)
-    takes_all = not weights.norm.width and len(weights.down.packed) > 64  # so many are seldom shared among ranks
+    takes_all = not weights.norm.width and len(weights.down.packed) > MOST_SHARED_EXPERTS
     return tiling._replace(
         finish_tokens=tokens, finish_routes=routes if takes_all else min(tiling.finish_routes, routes)
     )
@@ -94,4 +95,6 @@ def stream_tiling(tokens: int, top_k: int, weights: StreamExperts) -> StreamTili
         return None
     is_small = 3 * len(weights.norm.gain) * weights.inner <= MOST_SMALL_EXPERT_WEIGHTS
     tiling = tiling_for(tokens, SMALL_EXPERT_TILINGS if is_small else STREAM_TILINGS, LARGE_STREAM_TILING)
+    if 32 < tokens <= 64 and len(weights.down.packed) > MOST_SHARED_EXPERTS:  # most of which then have light tiles
+        tiling = STREAM_TILINGS[16]._replace(finish_tokens=2)
     return _with_finish(tiling, top_k, weights)._replace(down_passes=_down_passes(tokens, top_k, weights, tiling))

@@ -223,14 +223,29 @@ def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor, SLOT
     return operands
 
 
+class LoadedStrip(NamedTuple):
+    """As it is stored."""
+
+    words: Registers  # this lane's
+    slots: gl.tensor  # the address of its escapes
+    escape: gl.tensor  # the first of them
+
+
 @gluon.jit
-def load_strip(block: gl.tensor, strip: gl.tensor, BLOCK_BYTES: gl.constexpr) -> Registers:
-    """This lane's four A operands, from a block in shared memory."""
+def load_strip(block: gl.tensor, strip: gl.tensor, BLOCK_BYTES: gl.constexpr) -> LoadedStrip:
+    """From a block in shared memory."""
     VECTORS: gl.constexpr = strip_vectors(BLOCK_BYTES)
     own = block + strip * VECTORS * WARP_LOAD_BYTES + 16 * lane_index()
     vectors = [load_shared(own + i * WARP_LOAD_BYTES, 4) for i in indices(VECTORS)]
-    operands = [vectors[i // 4][i % 4] for i in indices(4 * VECTORS)]
+    slots = block + ESCAPES_AT + 4 * escape_slots(BLOCK_BYTES) * strip
+    escape = load_shared(slots, 1)[0] if escape_slots(BLOCK_BYTES) else gl.to_tensor(0)
+    return LoadedStrip([vectors[i // 4][i % 4] for i in indices(4 * VECTORS)], slots, escape)
+
+
+@gluon.jit
+def strip_operands(strip: LoadedStrip, BLOCK_BYTES: gl.constexpr) -> Registers:
+    """This lane's four A operands."""
+    operands = strip.words
     if escape_slots(BLOCK_BYTES):
-        slots = block + ESCAPES_AT + 4 * escape_slots(BLOCK_BYTES) * strip
-        operands = _with_escapes(decode_strip(operands), slots, load_shared(slots, 1)[0], escape_slots(BLOCK_BYTES))
+        operands = _with_escapes(decode_strip(operands), strip.slots, strip.escape, escape_slots(BLOCK_BYTES))
     return operands

@@ -27,10 +27,10 @@ def load_factors(weights: Blocks, word: gl.tensor) -> Registers:
 
 
 @gluon.jit
-def nearest_word(word: gl.tensor, WORDS: gl.constexpr, STEP: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """In a row of `WORDS`, which CTAs cover in steps of `STEP`: the nearest that exists, and whether that is it."""
-    if WORDS % STEP:
-        nearest, exists = gl.minimum(word, WORDS - 1), word < WORDS
+def nearest_word(word: gl.tensor, words: gl.tensor, IS_RAGGED: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """In a row of `words`, past whose end the CTAs may reach: the nearest that exists, and whether that is it."""
+    if IS_RAGGED:
+        nearest, exists = gl.minimum(word, words - 1), word < words
     else:
         nearest, exists = word, gl.to_tensor(True)
     return nearest, exists

@@ -21,14 +21,11 @@ from muse_kernels.hopper.barriers import (
     full_barrier,
     init_pipeline,
     make_pipeline_state,
-    release,
     wait_empty,
-    wait_full,
 )
 from muse_kernels.hopper.clusters import (
     cluster_arrive,
     cluster_wait,
-    release_in_cluster,
     tma_load_multicast,
 )
 from muse_kernels.hopper.compile_time import compile_time, indices
@@ -38,13 +35,17 @@ from muse_kernels.hopper.memory import (
     MOST_SHARED_BYTES,
     keep_shared,
     load_global,
+    load_shared,
     reserve_shared,
     shared_base,
     store_global,
+    store_shared,
 )
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import (
     Registers,
+    bar_arrive,
+    bar_sync,
     elect_one,
     lane_index,
     no_unroll,
@@ -55,8 +56,9 @@ from muse_kernels.hopper.threads import (
     warp_index,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
-from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, Blocks, load_strip
+from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
+from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, Blocks
+from muse_kernels.projections.mainloop import RingPlaces, overlapped_mainloop
 from muse_kernels.projections.outputs import load_bias, load_factors
 from muse_kernels.projections.skinny.plan import BLOCK_ROW_BYTES
 
@@ -67,17 +69,23 @@ TILE_OVERHEAD_TOKENS = gl.constexpr(32)  # what a tile costs beyond its tokens
 BAND_TILES = gl.constexpr(8)  # along the tokens, that follow one another and so read their weights from L2
 MOST_GEMM_STAGES = gl.constexpr(8)
 GEMM_BARRIERS_AT = gl.constexpr(MOST_SHARED_BYTES - 1024)  # after the stages
+STAGED_ROW_BYTES = gl.constexpr(2 * GEMM_CTA_N + 16)  # of a token, padded so that a warp's stores meet in no bank
+STORING_WARPS = gl.constexpr(3)  # beside the producer
+STAGING_THREADS = gl.constexpr(32 * (4 * GEMM_N_TILES + STORING_WARPS))
+STAGED_BARRIER, STORED_BARRIER = gl.constexpr(8), gl.constexpr(9)
 
 
 class GemmTiling(NamedTuple):
     heights: tuple[int, ...]  # of a tile, each with its own code. Of several, the kernel picks one by the tokens.
     ctas: int = 2  # of a cluster: 1 or 2
+    is_staged: bool = False  # spare warps store a tile from shared memory, while the next one is multiplied
 
 
 class GemmPlan(NamedTuple):
     heights: gl.constexpr
     ctas: gl.constexpr
     block_bytes: gl.constexpr
+    staged_bytes: gl.constexpr  # before the barriers
 
 
 class GemmProblem(NamedTuple):
@@ -102,8 +110,9 @@ def _gemm_stage_bytes(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
-def _gemm_pipeline(tile_m: gl.tensor, BLOCK_BYTES: gl.constexpr) -> PipelineState:
-    stages = gl.minimum(GEMM_BARRIERS_AT // _gemm_stage_bytes(tile_m, BLOCK_BYTES), MOST_GEMM_STAGES)
+def _gemm_pipeline(tile_m: gl.tensor, plan: GemmPlan) -> PipelineState:
+    ring_bytes = GEMM_BARRIERS_AT - plan.staged_bytes
+    stages = gl.minimum(ring_bytes // _gemm_stage_bytes(tile_m, plan.block_bytes), MOST_GEMM_STAGES)
     return make_pipeline_state(shared_base() + GEMM_BARRIERS_AT, stages)
 
 
@@ -168,8 +177,26 @@ def _cluster_sync(plan: GemmPlan) -> None:
 
 
 @gluon.jit
-def _release_block(pipe: PipelineState, plan: GemmPlan) -> PipelineState:
-    return release_in_cluster(pipe, plan.ctas) if plan.ctas > 1 else release(pipe)
+def _staged_word(token: gl.tensor, word: gl.tensor, plan: GemmPlan) -> gl.tensor:
+    return shared_base() + (GEMM_BARRIERS_AT - plan.staged_bytes) + token * STAGED_ROW_BYTES + 4 * word
+
+
+@gluon.jit
+def _store_staged_tiles(problem: GemmProblem, plan: GemmPlan) -> None:
+    """Each of these warps stores two whole rows of a tile at a time."""
+    first, end, stride = _own_tiles(problem, plan)
+    own_token, word = 2 * (warp_index() & 3) - 2 + (lane_index() >> 4), 4 * (lane_index() & 15)
+    for tile in range(first, end, stride):
+        first_token, first_n_tile = _tile_origin(tile, problem, plan)
+        column = first_n_tile * BLOCK_N + 2 * word
+        tokens = gl.where(column < problem.n, gl.minimum(problem.m - first_token, problem.tile_m), 0)
+        target = problem.out + ((first_token + own_token).to(gl.int64) * problem.n + column)
+        bar_arrive(STORED_BARRIER, STAGING_THREADS)
+        bar_sync(STAGED_BARRIER, STAGING_THREADS)
+        for token in range(own_token, tokens, 2 * STORING_WARPS):
+            store_global(target, load_shared(_staged_word(token, word, plan), 4), True)
+            target += 2 * STORING_WARPS * problem.n
+        sync_warp()
 
 
 @gluon.jit
@@ -178,11 +205,13 @@ def _produce_tiles(problem: GemmProblem, plan: GemmPlan) -> None:
     _cluster_sync(plan)
     if (warp_index() & 3 == 0) & elect_one():
         grid_dependency_sync()
-        pipe = _gemm_pipeline(problem.tile_m, plan.block_bytes)
+        pipe = _gemm_pipeline(problem.tile_m, plan)
         first, end, stride = _own_tiles(problem, plan)
         for tile in range(first, end, stride):
             pipe = _request_tile(tile, pipe, x_map, problem, plan)
     sync_warp()
+    if plan.staged_bytes > 0 and warp_index() & 3 > 0:
+        _store_staged_tiles(problem, plan)
     _cluster_sync(plan)  # no CTA may leave while the other still signals its barriers
 
 
@@ -197,32 +226,34 @@ def _store_output(acc: Registers, tile: gl.tensor, problem: GemmProblem, plan: G
         bias = load_bias(problem.bias, word, 1)
     pitch = opaque(problem.n)  # or every offset would be kept in a register
     tokens_left = gl.where(column < problem.n, problem.m - token, 0)
+    staged = _staged_word((lane_index() & 3) * 2, thread_index() >> 2, plan)
+    if plan.staged_bytes > 0:
+        bar_sync(STORED_BARRIER, STAGING_THREADS)
     for group in gl.static_range(len(acc) // 4):
         for odd in gl.static_range(2):
             pair = [acc[4 * group + 2 * half + odd] * factors[half] for half in indices(2)]
             if problem.bias is not None:
                 pair = [pair[half] + bias[half] for half in indices(2)]
-            store_global(own + (8 * group + odd) * pitch, (pack_bf16(pair[0], pair[1]),), 8 * group + odd < tokens_left)
+            words = (pack_bf16(pair[0], pair[1]),)
+            if plan.staged_bytes > 0:
+                store_shared(staged + (8 * group + odd) * STAGED_ROW_BYTES, words, True)
+            else:
+                store_global(own + (8 * group + odd) * pitch, words, 8 * group + odd < tokens_left)
+    if plan.staged_bytes > 0:
+        bar_arrive(STAGED_BARRIER, STAGING_THREADS)
 
 
 @gluon.jit
 def _consume_tiles_of(problem: GemmProblem, plan: GemmPlan, TILE_M: gl.constexpr) -> None:
-    pipe, warp = _gemm_pipeline(TILE_M, plan.block_bytes), warp_index()
+    pipe, warp = _gemm_pipeline(TILE_M, plan), warp_index()
     first, end, stride = _own_tiles(problem, plan)
-    gl.assume(problem.k_blocks > 0)  # a way round the loop would make the assembler wait for every product
+    block, stage_bytes = _x_bytes(TILE_M) + (warp >> 2) * plan.block_bytes, _gemm_stage_bytes(TILE_M, plan.block_bytes)
+    places = RingPlaces(shared_base(), shared_base() + block, warp & 3, stage_bytes)
     for tile in range(first, end, stride):
-        acc, oldest = zero_registers(TILE_M // 2), pipe
-        for block in range(0, problem.k_blocks, 2):
-            no_unroll()
-            for half in gl.static_range(2):  # because an operand in flight must keep its registers
-                stage = shared_base() + pipe.stage * _gemm_stage_bytes(TILE_M, plan.block_bytes)
-                wait_full(pipe)
-                a = load_strip(stage + _x_bytes(TILE_M) + (warp >> 2) * plan.block_bytes, warp & 3, plan.block_bytes)
-                acc, pipe = wgmma_wait(wgmma_async(acc, a, stage), 1), advance(pipe)
-                if block + half > 0:
-                    oldest = _release_block(oldest, plan)
-        acc = wgmma_wait(acc, 0)
-        _release_block(oldest, plan)
+        zeros = zero_registers(TILE_M // 2)
+        acc, pipe = overlapped_mainloop(
+            zeros, problem.k_blocks + (problem.k_blocks & 1), pipe, places, None, plan.block_bytes, plan.ctas
+        )
         _store_output(acc, tile, problem, plan)
 
 
@@ -282,7 +313,9 @@ def packed_gemm(
 ) -> torch.Tensor:
     """`used_rows` is an int32 that an earlier kernel counts. The output's rows from there on are left unwritten."""
     (m, _), (_, k_blocks, words) = x.shape, weights.words.shape
-    out, plan = x.new_empty(m, n), GemmPlan(heights=tiling.heights, ctas=tiling.ctas, block_bytes=4 * words)
+    staged_bytes = max(tiling.heights) * STAGED_ROW_BYTES.value if tiling.is_staged and n % 8 == 0 else 0
+    plan = GemmPlan(heights=tiling.heights, ctas=tiling.ctas, block_bytes=4 * words, staged_bytes=staged_bytes)
+    out = x.new_empty(m, n)
     arguments = swizzled_boxes(x, BOX_TOKENS.value), weights, bias, out, used_rows, m, n, k_blocks, compile_time(plan)
     options = {"num_warps": 4 * GEMM_N_TILES.value, "maxnreg": 168}
     launch_kernel(_packed_gemm_kernel, (sm_count(x.device) // tiling.ctas,), *arguments, cluster=tiling.ctas, **options)

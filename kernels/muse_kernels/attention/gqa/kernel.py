@@ -29,7 +29,7 @@ from muse_kernels.attention.gqa.plan import (
 )
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights, Ragged
 from muse_kernels.attention.gqa.shares import count_steps, find_share, part_of, whole_request
-from muse_kernels.attention.gqa.sums import cta_sums, row_and_channel, store_output
+from muse_kernels.attention.gqa.sums import cta_sums, row_and_channels, store_output
 from muse_kernels.attention.gqa.wide import start_wide, store_wide, wide_step
 from muse_kernels.attention.prefetch import SMALL_TABLE_BYTES, prefetch_table
 from muse_kernels.attention.problem import PagedCache
@@ -84,14 +84,14 @@ def _finish_segment(
     plan: GqaPlan,
 ) -> None:
     """`begins` and `ends` say whether the segment has the request's first step and its last."""
-    for quad in range(thread_index(), plan.rows * plan.head_dim // 4, 32 * plan.warps):
+    for piece in range(thread_index(), plan.pieces, 32 * plan.warps):
         no_unroll()
-        if is_query(row_and_channel(quad, plan)[0], request, block, plan):
-            sums = cta_sums(quad, plan)
+        if is_query(row_and_channels(piece, plan)[0], request, block, plan):
+            sums = cta_sums(piece, plan)
             if plan.shares > 0 and not (begins & ends):
-                post_part(sums, quad, begins, buffers, plan)
+                post_part(sums, piece, begins, buffers, plan)
             else:
-                store_output(sums, quad, request, value_scale, block, buffers, plan)
+                store_output(sums, piece, request, value_scale, block, buffers, plan)
 
 
 @gluon.jit
@@ -163,11 +163,11 @@ def gqa_attention(
         plain_gqa(inputs, ragged, cache, weights, rule, out, lse)
         return out, lse
     q_len, group, head_dim = ragged.most if ragged else q.shape[1], q.shape[2] // cache.k.shape[2], q.shape[3]
-    tiling = gqa_tiling(requests, q_len, group, head_dim, head_dim * cache.k.itemsize, rule.window)
+    tiling = gqa_tiling(requests, cache.k.shape[2], q_len, group, head_dim, head_dim * cache.k.itemsize, rule.window)
     plan = plan_gqa(inputs, ragged, cache, weights, rule, tiling)
     ctas = (plan.shares or requests) * plan.kv_heads * plan.blocks
-    quads = 2 * ctas * plan.rows * head_dim // 4
-    mailbox = zeroed_scratch(5 * quads, q.device) if plan.shares else None
+    part_words = 2 * ctas * plan.rows * head_dim
+    mailbox = zeroed_scratch(part_words + 2 * ctas * plan.pieces, q.device) if plan.shares else None
     buffers = GqaBuffers(
         inputs=inputs,
         strides=tuple((q if tensor is None else tensor).stride()[:3] for tensor in (*inputs, out)),
@@ -179,7 +179,7 @@ def gqa_attention(
         out=out,
         lse=lse,
         parts=mailbox,
-        part_lse=None if mailbox is None else mailbox[4 * quads :],
+        part_lse=None if mailbox is None else mailbox[part_words:],
         requests=requests,
         table_pitch=cache.page_table.stride(0),
     )

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.attention.gqa.loads import Stage, next_entry, place_in_stage
 from muse_kernels.attention.gqa.new_tokens import draft_and_head, query_address
 from muse_kernels.attention.gqa.plan import MMA_ROWS, Block, GqaPlan, Request
-from muse_kernels.attention.gqa.scores import masked_score
+from muse_kernels.attention.gqa.scores import masked, score_of
 from muse_kernels.attention.gqa.sums import stored_row
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
@@ -105,7 +105,7 @@ def _scores(
 ) -> Registers:
     age = request.length - first - (lane_index() >> 2)
     ages = [age + draft_and_head(_acc_query(EIGHT, i), request, block, plan)[0] for i in indices(2)]
-    return [masked_score(products[i], scale, ages[i % 2] - i // 2 * 8, plan) for i in indices(4)]
+    return [masked(score_of(products[i], scale, plan), ages[i % 2] - i // 2 * 8, plan) for i in indices(4)]
 
 
 @gluon.jit

@@ -31,6 +31,7 @@ class GqaTiling(NamedTuple):
     stages: int
     ctas_per_sm: int  # that take shares; with 0, each request has its own CTAs
     registers: int
+    vectors: int = 1  # of four channels, in the piece of one query that a thread finishes at a time
     lane_requests: int = 0  # whose lengths a lane reads
     least_share: int = 0  # in steps. Fewer would only make more parts to merge.
     restart: int = 0  # steps with no keys at the start of each request, which stand for the cost of starting
@@ -55,6 +56,8 @@ class GqaPlan(NamedTuple):
     rows: gl.constexpr
     blocks: gl.constexpr  # that cover a request's queries of one KV head
     is_wide: gl.constexpr  # the teams are warpgroups, and otherwise single warps
+    vectors: gl.constexpr
+    pieces: gl.constexpr  # of a block
     warps: gl.constexpr
     teams: gl.constexpr  # of warps, which take steps in turn
     step_keys: gl.constexpr
@@ -92,8 +95,8 @@ class GqaBuffers(NamedTuple):
     weights: GqaWeights
     out: torch.Tensor
     lse: torch.Tensor
-    parts: torch.Tensor | None  # mailboxes of FP32 words: `[CTAs, 2, a block's quads, 4]`
-    part_lse: torch.Tensor | None  # and one for each of those quads
+    parts: torch.Tensor | None  # mailboxes of FP32 words: `[CTAs, 2, vectors, pieces, 4]`
+    part_lse: torch.Tensor | None  # and `[CTAs, 2, pieces]`
     requests: int
     table_pitch: int
 
@@ -164,6 +167,8 @@ def plan_gqa(
         rows=tiling.rows,
         blocks=blocks,
         is_wide=is_wide,
+        vectors=tiling.vectors,
+        pieces=tiling.rows * head_dim // (4 * tiling.vectors),
         warps=tiling.warps,
         teams=tiling.warps // team_warps,
         step_keys=step_keys,

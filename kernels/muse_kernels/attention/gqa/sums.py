@@ -1,4 +1,4 @@
-"""From the teams' sums to the output. A thread takes a quad: four adjacent channels of one query."""
+"""From the teams' sums to the output. A thread takes a piece of one query: a few vectors of four channels."""
 
 from typing import NamedTuple
 
@@ -29,11 +29,11 @@ def merged(parts: Registers) -> Sums:
     best = parts[0].best
     for i in gl.static_range(1, len(parts)):
         best = gl.maximum(best, parts[i].best)
-    weight, channels = 0.0, zero_registers(4)
+    weight, channels = 0.0, zero_registers(len(parts[0].channels))
     for i in gl.static_range(len(parts)):
         decay = fast_exp2(parts[i].best - best)
         weight += decay * parts[i].weight
-        channels = [channels[c] + decay * parts[i].channels[c] for c in indices(4)]
+        channels = [channels[c] + decay * parts[i].channels[c] for c in indices(len(channels))]
     return Sums(best, weight, channels)
 
 
@@ -46,8 +46,16 @@ def normalised(sums: Sums) -> Sums:
 
 
 @gluon.jit
-def row_and_channel(quad: gl.tensor, plan: GqaPlan) -> tuple[gl.tensor, gl.tensor]:
-    return (quad.to(gl.uint32) // (plan.head_dim // 4)).to(gl.int32), 4 * quad & plan.head_dim - 1
+def row_and_channels(piece: gl.tensor, plan: GqaPlan) -> tuple[gl.tensor, Registers]:
+    """Each vector's first channel. They lie far apart, so that neighbouring threads have neighbouring vectors."""
+    SPAN: gl.constexpr = plan.head_dim // plan.vectors
+    row, channel = (piece.to(gl.uint32) // (SPAN // 4)).to(gl.int32), 4 * piece & SPAN - 1
+    return row, [channel + vector * SPAN for vector in indices(plan.vectors)]
+
+
+@gluon.jit
+def as_channels(vectors: Registers) -> Registers:
+    return [as_float(vectors[i // 4][i % 4]) for i in indices(4 * len(vectors))]
 
 
 @gluon.jit
@@ -57,38 +65,42 @@ def stored_row(team: gl.tensor, row: gl.tensor, plan: GqaPlan) -> gl.tensor:
 
 
 @gluon.jit
-def _team_sums(row: gl.tensor, channel: gl.tensor, plan: GqaPlan) -> Sums:
+def _team_sums(row: gl.tensor, channels: Registers, plan: GqaPlan) -> Sums:
     best, weight = load_shared(row + 4 * plan.head_dim, 2)
-    return Sums(as_float(best), as_float(weight), [as_float(word) for word in load_shared(row + 4 * channel, 4)])
+    return Sums(as_float(best), as_float(weight), as_channels([load_shared(row + 4 * first, 4) for first in channels]))
 
 
 @gluon.jit
-def cta_sums(quad: gl.tensor, plan: GqaPlan) -> Sums:
-    row, channel = row_and_channel(quad, plan)
-    return merged([_team_sums(stored_row(team, row, plan), channel, plan) for team in indices(plan.teams)])
+def cta_sums(piece: gl.tensor, plan: GqaPlan) -> Sums:
+    row, channels = row_and_channels(piece, plan)
+    return merged([_team_sums(stored_row(team, row, plan), channels, plan) for team in indices(plan.teams)])
 
 
 @gluon.jit
 def store_output(
     sums: Sums,
-    quad: gl.tensor,
+    piece: gl.tensor,
     request: Request,
     value_scale: gl.tensor,
     block: Block,
     buffers: GqaBuffers,
     plan: GqaPlan,
 ) -> None:
-    row, channel = row_and_channel(quad, plan)
+    row, channels = row_and_channels(piece, plan)
     draft, head = draft_and_head(row, request, block, plan)
     if buffers.weights.sinks is not None:  # a key with no value
         sink = as_float(load_shared(shared_base() + plan.sinks + 4 * row, 1)[0])
-        sums = merged((sums, Sums(sink, gl.to_tensor(1.0), zero_registers(4))))
+        sums = merged((sums, Sums(sink, gl.to_tensor(1.0), zero_registers(4 * plan.vectors))))
     sums = normalised(sums)
     out = [own * value_scale for own in sums.channels]
     if buffers.inputs.gate is not None:
-        gates = buffers.inputs.gate + head_offset(request, draft, head, 3, buffers) + channel
-        out = [out[c] * fast_sigmoid(gl.load(gates + c).to(gl.float32)) for c in indices(4)]
-    words = [pack_pair(out[2 * pair], out[2 * pair + 1], plan.element) for pair in indices(2)]
-    store_global(buffers.out + head_offset(request, draft, head, 4, buffers) + channel, words, True)
+        gates = buffers.inputs.gate + head_offset(request, draft, head, 3, buffers)
+        out = [
+            out[c] * fast_sigmoid(gl.load(gates + channels[c // 4] + c % 4).to(gl.float32)) for c in indices(len(out))
+        ]
+    target = buffers.out + head_offset(request, draft, head, 4, buffers)
+    for v in gl.static_range(plan.vectors):
+        words = [pack_pair(out[4 * v + 2 * pair], out[4 * v + 2 * pair + 1], plan.element) for pair in indices(2)]
+        store_global(target + channels[v], words, True)
     query = (request.first_token + draft).to(gl.int64) * (plan.kv_heads * plan.group) + head
-    store_global(buffers.lse + query, (as_word(sums.best * (1 / LOG2_E)),), channel == 0)
+    store_global(buffers.lse + query, (as_word(sums.best * (1 / LOG2_E)),), channels[0] == 0)

@@ -20,8 +20,16 @@ from muse_kernels.attention.gqa.loads import (
     team_of,
 )
 from muse_kernels.attention.gqa.new_tokens import draft_and_head
-from muse_kernels.attention.gqa.plan import TEAM_BARRIERS, WARP_KEYS, WIDE_BLOCK_BYTES, Block, GqaPlan, Request
-from muse_kernels.attention.gqa.scores import masked_score
+from muse_kernels.attention.gqa.plan import (
+    TEAM_BARRIERS,
+    WARP_KEYS,
+    WIDE_BLOCK_BYTES,
+    WIDE_ROWS,
+    Block,
+    GqaPlan,
+    Request,
+)
+from muse_kernels.attention.gqa.scores import is_seen, masked, score_of
 from muse_kernels.attention.gqa.sums import stored_row
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.barriers import fence_proxy_async
@@ -83,11 +91,12 @@ def _wide_scores(
     products = zero_registers(LANE_VALUES)
     for offset in gl.static_range(0, plan.head_dim // 64 * WIDE_BLOCK_BYTES, WIDE_BLOCK_BYTES):
         products = wgmma_shared_async(products, shared_base() + offset, keys + offset, plan.mma_element)
-    products, age = wgmma_wait(products, 0), request.length - first - 2 * (lane_index() & 3)
-    ages = [age + draft_and_head(_wide_row(warp, half), request, block, plan)[0] for half in indices(2)]
-    return [
-        masked_score(products[i], scale, ages[i // 2 % 2] - (i // 4 * 8 + i % 2), plan) for i in indices(LANE_VALUES)
-    ]
+    scores, age = [score_of(product, scale, plan) for product in wgmma_wait(products, 0)], request.length - first
+    if not (is_seen(age - (WIDE_ROWS - 1), plan) & is_seen(age + (plan.q_len - 1), plan)):
+        age -= 2 * (lane_index() & 3)
+        ages = [age + draft_and_head(_wide_row(warp, half), request, block, plan)[0] for half in indices(2)]
+        scores = [masked(scores[i], ages[i // 2 % 2] - (i // 4 * 8 + i % 2), plan) for i in indices(LANE_VALUES)]
+    return scores
 
 
 @gluon.jit
@@ -115,8 +124,11 @@ def _with_values(sums: WideSums, scores: Registers, values: gl.tensor, plan: Gqa
     weight = [_row_weight(weights, half, sums.weight[half] * decays[half]) for half in indices(2)]
     a = [pack_pair(weights[2 * i], weights[2 * i + 1], plan.mma_element) for i in indices(LANE_VALUES // 2)]
     decayed = [[acc[i] * decays[i // 2 % 2] for i in indices(LANE_VALUES)] for acc in sums.acc]
-    acc = [wgmma_square(decayed[j], a, values + j * WIDE_BLOCK_BYTES, plan.mma_element) for j in indices(len(decayed))]
-    return WideSums(row_max, weight, acc)
+    acc = [
+        wgmma_square(decayed[j], a, values + j * WIDE_BLOCK_BYTES, plan.mma_element, False)
+        for j in indices(len(decayed))
+    ]
+    return WideSums(row_max, weight, [wgmma_wait(own, 0) for own in acc])
 
 
 @gluon.jit

@@ -5,6 +5,8 @@ makes whole N tiles of the output, and all its warps have work however narrow th
 of the gate and up are dealt out in turn, and their activations pass between the CTAs through a mailbox.
 """
 
+from typing import NamedTuple
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -32,7 +34,6 @@ from muse_kernels.hopper.threads import (
     as_float,
     as_word,
     atomic_inc,
-    ballot,
     bar_sync,
     lane_index,
     no_unroll,
@@ -49,7 +50,15 @@ from muse_kernels.moe.one_token.ring import open_ring, ring_slot, wait_unit
 from muse_kernels.moe.one_token.sums import is_last_to_store, n_tile_sums
 from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms
-from muse_kernels.moe.stream.layout import BASES_BYTES, TILE_N, first_unit, load_bases, n_tile_bytes, stored_header
+from muse_kernels.moe.stream.layout import (
+    BASES_BYTES,
+    TILE_N,
+    UNIT_K,
+    first_unit,
+    load_bases,
+    n_tile_bytes,
+    stored_header,
+)
 from muse_kernels.moe.stream.routes import load_slots
 from muse_kernels.moe.stream.single_route import ACTIVATION_RAISE, add_unit, has_activations, raised
 from muse_kernels.moe.stream.weights import StreamExperts
@@ -58,9 +67,8 @@ JOINED_BARRIER = gl.constexpr(8)
 
 
 @gluon.jit
-def _of_turn(condition: gl.tensor, turn: gl.tensor) -> gl.tensor:
-    """False past the last lane."""
-    return ballot(condition & (lane_index() == turn)) != 0
+def _has_turn(mask: gl.tensor, turn: gl.tensor) -> gl.tensor:
+    return (mask >> turn) & 1 != 0
 
 
 @gluon.jit
@@ -76,37 +84,55 @@ def _headers(experts: gl.tensor, turns: Turns, buffers: JoinedBuffers, plan: Joi
 
 @gluon.jit
 def _request_turn(turn: gl.tensor, headers: gl.tensor, turns: Turns, warp: gl.tensor, plan: JoinedPlan) -> None:
-    """By the turn's own lane."""
-    if (lane_index() == turn) & turns.exists:
-        slot, full = ring_slot(turn, warp, plan)
+    """By the turn's own lane. An empty turn takes a slot too."""
+    sync_warp()
+    if lane_index() == turn:
+        (slot, full), exists = ring_slot(turn, warp, plan), _has_turn(turns.existing, turn)
         unit = first_unit(headers, turn >= turns.ups, plan) + turns.unit * plan.unit_bytes
-        arrive_expect_tx(full, plan.slot_bytes, True)
-        cp_async_bulk(slot, unit, plan.unit_bytes, full, True, False)
-        cp_async_bulk(slot + plan.unit_bytes, headers, BASES_BYTES, full, True, False)
-    arrive_expect_tx(ring_slot(turn, warp, plan)[1], 0, (lane_index() == turn) & ~turns.exists)
+        arrive_expect_tx(full, gl.where(exists, plan.slot_bytes, 0), True)
+        cp_async_bulk(slot, unit, plan.unit_bytes, full, exists, False)
+        cp_async_bulk(slot + plan.unit_bytes, headers, BASES_BYTES, full, exists, False)
     sync_warp()
 
 
-@gluon.jit
-def _is_wanted(turn: gl.tensor, turns: Turns, plan: JoinedPlan) -> gl.tensor:
-    """Whether this lane has activations in that turn. Those of the padding stay zero."""
-    channel = own_channel(shuffle(turns.unit, turn))
-    is_real = gl.where(turn >= turns.ups, channel >= plan.lead, channel < plan.hidden)
-    return _of_turn(turns.exists, turn) & is_real & has_activations()
+class Operand(NamedTuple):
+    """A turn's activations."""
+
+    unit: gl.tensor  # counted through all the rows, where they are in the mailbox
+    is_wanted: gl.tensor  # by this lane. The others keep zeros, and so do those of the padding.
+    words: Registers
 
 
 @gluon.jit
-def _load_turn(turn: gl.tensor, turns: Turns, buffers: JoinedBuffers, plan: JoinedPlan) -> Registers:
-    row = gl.where(turn >= turns.ups, buffers.h + shuffle(turns.row, turn) * (plan.inner // 2), buffers.x)
+def _load_operand(turn: gl.tensor, unit: gl.tensor, turns: Turns, buffers: JoinedBuffers, plan: JoinedPlan) -> Operand:
+    is_down, is_wanted = turn >= turns.ups, _has_turn(turns.existing, turn) & has_activations()
+    if plan.lead:
+        is_wanted &= ~is_down | (own_channel(unit % (plan.inner // UNIT_K)) >= plan.lead)
+    if plan.hidden < plan.padded_hidden:
+        is_wanted &= is_down | (own_channel(unit) < plan.hidden)
     zeros = [gl.to_tensor(0) for _ in indices(8)]
-    return load_activations(row, shuffle(turns.unit, turn), _is_wanted(turn, turns, plan), zeros)
+    return Operand(unit, is_wanted, load_activations(gl.where(is_down, buffers.h, buffers.x), unit, is_wanted, zeros))
 
 
 @gluon.jit
-def _with_terms(sums: Registers, terms: Registers, share: gl.tensor, unit: gl.tensor) -> Registers:
+def _load_terms(
+    turn: gl.tensor, experts: gl.tensor, turns: Turns, buffers: JoinedBuffers, plan: JoinedPlan
+) -> Registers:
+    terms: Registers = ()
+    if buffers.down.row_terms is not None:
+        expert, quad = shuffle(experts, turn), shuffle(turns.n_tile, turn) * (TILE_N // 4) + (lane_index() >> 2)
+        terms = load_row_terms(
+            expert, turn >= turns.ups, quad, buffers.gate_up, buffers.down, plan.hidden, plan.up_rows
+        )
+    return terms
+
+
+@gluon.jit
+def _with_terms(sums: Registers, terms: Registers, turn: gl.tensor, shares: gl.tensor, turns: Turns) -> Registers:
     """Of all the lanes and warps whose sums will be added, one adds the bias."""
     if len(terms) > 0:
-        share = gl.where((unit == 0) & (lane_index() & 3 == 0), share, 0.0)
+        share = as_float(shuffle(as_word(gl.where(turns.unit == 0, shares, 0.0)), turn))
+        share = gl.where(lane_index() & 3 == 0, share, 0.0)
         sums = [sums[i] * as_float(terms[2 * i]) + share * as_float(terms[2 * i + 1]) for i in indices(4)]
     return sums
 
@@ -141,33 +167,30 @@ def _take_turns(ids: gl.tensor, weights: gl.tensor, warp: gl.tensor, buffers: Jo
     for turn in range(gl.minimum(turns.count, plan.slots)):
         no_unroll()
         _request_turn(turn, headers, turns, warp, plan)
-    following = _load_turn(gl.to_tensor(0), turns, buffers, plan)
-    factors = load_global(
-        gl.where(are_down, buffers.down.factors, buffers.gate_up.factors) + experts, turns.exists, (0,)
-    )[0]
-    shares = gl.where(are_down, shuffle(weights, turns.slot), as_word(gl.to_tensor(1.0)))
+    units = turns.unit + gl.where(are_down, turns.row * (plan.inner // UNIT_K), 0)
+    following = _load_operand(gl.to_tensor(0), shuffle(units, 0), turns, buffers, plan)
+    factors = gl.where(are_down, buffers.down.factors, buffers.gate_up.factors) + experts
+    factors = as_float(load_global(factors, _has_turn(turns.existing, lane_index()), (0,))[0])
+    shares = gl.where(are_down, as_float(shuffle(weights, turns.slot)), 1.0)
+    factors = as_word(factors * shares * (1 / ACTIVATION_RAISE))
 
     total, finished = zero_registers(4), 0
     for turn in range(turns.count):
         no_unroll()
-        b, exists, is_down = following, _of_turn(turns.exists, turn), turn >= turns.ups
-        while is_down & ~are_posted(b, _is_wanted(turn, turns, plan)):
-            b = _load_turn(turn, turns, buffers, plan)
-        following = _load_turn(turn + 1, turns, buffers, plan)
-        if exists:
-            expert, quad = shuffle(experts, turn), shuffle(turns.n_tile, turn) * (TILE_N // 4) + (lane_index() >> 2)
-            terms = load_row_terms(expert, is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.up_rows)
-            slot = wait_unit(turn, warp, plan)
-            sums = add_unit(zero_registers(4), slot, raised(b), load_bases(slot + plan.unit_bytes), plan.scale_bytes)
-            share = as_float(shuffle(shares, turn))
-            factor = as_float(shuffle(factors, turn)) * share
-            sums = _with_terms(
-                [value * (1 / ACTIVATION_RAISE) * factor for value in sums], terms, share, shuffle(turns.unit, turn)
-            )
+        operand = following
+        while (turn >= turns.ups) & ~are_posted(operand.words, operand.is_wanted):
+            operand = _load_operand(turn, operand.unit, turns, buffers, plan)
+        if turn + 1 < turns.count:
+            following = _load_operand(turn + 1, shuffle(units, turn + 1), turns, buffers, plan)
+        if _has_turn(turns.existing, turn):
+            terms, slot = _load_terms(turn, experts, turns, buffers, plan), wait_unit(turn, warp, plan)
+            bases, factor = load_bases(slot + plan.unit_bytes), as_float(shuffle(factors, turn))
+            sums = add_unit(zero_registers(4), slot, raised(operand.words), bases, plan.scale_bytes)
+            sums = _with_terms([value * factor for value in sums], terms, turn, shares, turns)
             total = [total[i] + sums[i] for i in indices(4)]
-        sync_warp()
-        _request_turn(turn + plan.slots, headers, turns, warp, plan)
-        if _of_turn(turns.is_last, turn):
+        if turn + plan.slots < turns.count:
+            _request_turn(turn + plan.slots, headers, turns, warp, plan)
+        if _has_turn(turns.last, turn):
             if is_last_to_store(reduce_scatter(total), finished, warp, plan):
                 _finish_n_tile(n_tile_sums(finished, plan), turn, turns, buffers, plan)
             total, finished = zero_registers(4), finished + 1

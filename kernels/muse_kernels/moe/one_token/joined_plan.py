@@ -57,8 +57,8 @@ class Turns(NamedTuple):
 
     count: gl.tensor
     ups: gl.tensor  # how many of them are of the gate and up, which come first
-    exists: gl.tensor
-    is_last: gl.tensor  # of its N tile
+    existing: gl.tensor  # a bit for each in which this warp has a unit
+    last: gl.tensor  # and for each that ends an N tile
     row: gl.tensor  # the route's place among the local ones
     slot: gl.tensor  # and among all the token's
     n_tile: gl.tensor
@@ -127,8 +127,8 @@ def warp_turns(ids: gl.tensor, warp: gl.tensor, plan: JoinedPlan) -> Turns:
     return Turns(
         count=count,
         ups=ups,
-        exists=(lane_index() < count) & gl.where(is_down, row < routes, unit < UP_UNITS),
-        is_last=turn == n_tile_turns - 1,
+        existing=ballot((lane_index() < count) & gl.where(is_down, row < routes, unit < UP_UNITS)),
+        last=ballot(turn == n_tile_turns - 1),
         row=row,
         slot=bfind(local & -local),
         n_tile=gl.where(is_down, number, number - row * plan.up_n_tiles + (plan.up_rows // TILE_N - plan.up_n_tiles)),

@@ -18,12 +18,9 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from muse_kernels.hopper.barriers import (
     PipelineState,
-    advance,
     init_pipeline,
     mbarrier_init,
-    mbarrier_wait,
     release,
-    wait_full,
 )
 from muse_kernels.hopper.clusters import cluster_arrive
 from muse_kernels.hopper.compile_time import compile_time, padded
@@ -43,7 +40,8 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.hopper.wgmma import wgmma_async, wgmma_wait
-from muse_kernels.projections.blocks import BLOCK_N, PLAIN_BLOCK_BYTES, Blocks, load_strip
+from muse_kernels.projections.blocks import BLOCK_N, PLAIN_BLOCK_BYTES, Blocks, strip_operands
+from muse_kernels.projections.mainloop import RingPlaces, overlapped_mainloop, wait_strip, wait_x
 from muse_kernels.projections.skinny.plan import (
     BLOCK_ROW_BYTES,
     EPILOGUE_BYTES,
@@ -55,7 +53,6 @@ from muse_kernels.projections.skinny.plan import (
     plan_skinny,
     router_parts,
     skinny_pipeline,
-    stage_address,
     x_barrier,
 )
 from muse_kernels.projections.skinny.producer import produce_stages, produce_weights_ahead, produce_x
@@ -85,39 +82,25 @@ class Epilogue(NamedTuple):
 
 
 @gluon.jit
-def _issue_step(
-    acc: Registers, pipe: PipelineState, warp: gl.tensor, plan: SkinnyPlan, BLOCK_BYTES: gl.constexpr
-) -> Registers:
-    n_tile, k_slice = (warp >> 2) % plan.n_tiles, (warp >> 2) // plan.n_tiles
-    wait_full(pipe)
-    block = stage_address(pipe, plan) + plan.weights_at + (n_tile * plan.k_slices + k_slice) * BLOCK_BYTES
-    x = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
-    strip = load_strip(block, warp & 3, BLOCK_BYTES)
-    if plan.in_flight:
-        mbarrier_wait(x_barrier(pipe.stage, plan), pipe.phase)
-    return wgmma_async(acc, strip, x)
-
-
-@gluon.jit
 def _mainloop(
     steps: gl.tensor, pipe: PipelineState, warp: gl.tensor, plan: SkinnyPlan, BLOCK_BYTES: gl.constexpr
 ) -> tuple[Registers, PipelineState]:
-    acc, oldest = zero_registers(plan.tokens // 2), pipe
-    steps = opaque(steps)
-    gl.assume(steps > 0)  # a way round the loop would make the assembler wait for every product
-    for step in range(0, steps, 2 if plan.overlaps else 1):
-        no_unroll()
-        if plan.overlaps:  # two steps in each round, because an operand in flight must keep its registers
-            for half in gl.static_range(2):
-                acc, pipe = wgmma_wait(_issue_step(acc, pipe, warp, plan, BLOCK_BYTES), 1), advance(pipe)
-                if step + half > 0:
-                    oldest = release(oldest)
-        else:
-            acc = wgmma_wait(_issue_step(acc, pipe, warp, plan, BLOCK_BYTES), 0)
-            pipe = release(pipe)
+    n_tile, k_slice = (warp >> 2) % plan.n_tiles, (warp >> 2) // plan.n_tiles
+    block = shared_base() + plan.weights_at + (n_tile * plan.k_slices + k_slice) * BLOCK_BYTES
+    places = RingPlaces(
+        shared_base() + k_slice * plan.tokens * BLOCK_ROW_BYTES, block, warp & 3, gl.to_tensor(plan.stage_bytes)
+    )
+    acc, steps = zero_registers(plan.tokens // 2), opaque(steps)
+    x_barriers = x_barrier(0, plan) if plan.in_flight else None
     if plan.overlaps:
-        acc = wgmma_wait(acc, 0)
-        release(oldest)
+        acc, pipe = overlapped_mainloop(acc, steps, pipe, places, x_barriers, BLOCK_BYTES, 1)
+    else:
+        gl.assume(steps > 0)
+        for _ in range(steps):
+            no_unroll()
+            a = strip_operands(wait_strip(pipe, places, BLOCK_BYTES), BLOCK_BYTES)
+            acc = wgmma_wait(wgmma_async(acc, a, wait_x(pipe, places, x_barriers)), 0)
+            pipe = release(pipe)
     return acc, pipe
 
 
@@ -221,10 +204,11 @@ def _skinny_kernel(
 
 
 def _launch_skinny(x: torch.Tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, epilogue: Epilogue) -> None:
-    boxes = swizzled_boxes(x, plan.tokens)
+    boxes = swizzled_boxes(x, plan.box_tokens)
     grid = triton.cdiv(plan.n * plan.parts, BLOCK_N.value * plan.n_tiles), triton.cdiv(len(x), plan.tokens)
     steps = epilogue.begin, epilogue.load, epilogue.finish
-    arguments = boxes, len(x), buffers, compile_time(plan), *steps, epilogue.arguments
+    constants = compile_time(plan)._replace(n=plan.n, k=plan.k) if plan.any_shape else compile_time(plan)
+    arguments = boxes, len(x), buffers, constants, *steps, epilogue.arguments
     warps = padded(4 * plan.n_tiles * plan.k_slices + 1)
     launch_kernel(_skinny_kernel, grid, *arguments, num_warps=warps, cluster=plan.splits)
 

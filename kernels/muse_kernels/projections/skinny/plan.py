@@ -23,21 +23,31 @@ TAIL_BYTES = BARRIERS_BYTES + EPILOGUE_BYTES
 
 
 class SkinnyTiling(NamedTuple):
-    tokens: int  # of a CTA: a power of two from 8 to 128
+    tokens: int  # of a CTA: a multiple of 8, up to 128
     splits: int  # CTAs along K, which form a cluster
     n_tiles: int = 1  # of a CTA
     k_slices: int = 2  # consumer warpgroups for each N tile, which take a stage's blocks of K in turn
     stages: int = 8  # at most
     overlaps: bool = False  # a step is decoded while the one before it is multiplied
     in_flight: int = 0  # if set, the weights run ahead of x, and this many stages of them are on their way at once
+    any_shape: bool = False  # n and k are arguments and not constants, so that one kernel serves many matrices
+
+    @property
+    def round_steps(self) -> int:
+        """A CTA's steps are a multiple of this."""
+        return 2 if self.overlaps else 1
 
 
 class SkinnyPlan(NamedTuple):
-    n: gl.constexpr
+    n: gl.constexpr  # or an int, as is k
     k: gl.constexpr
+    any_shape: gl.constexpr
+    has_ragged_n: gl.constexpr  # the last CTAs may reach past it
+    has_ragged_k: gl.constexpr  # the last steps reach past it, where x is zero and the weights are the last again
     parts: gl.constexpr
     block_bytes: gl.constexpr
     tokens: gl.constexpr
+    box_tokens: gl.constexpr  # of one copy of x: a power of two
     splits: gl.constexpr
     n_tiles: gl.constexpr
     k_slices: gl.constexpr
@@ -92,7 +102,8 @@ def plan_skinny(
         4 * weights.words.shape[2],
         triton.cdiv(n * parts, BLOCK_N.value),
     )
-    steps = blocks // (tiling.k_slices * tiling.splits)
+    steps = tiling.round_steps * (triton.cdiv(blocks, tiling.round_steps * tiling.k_slices) // tiling.splits)  # or more
+    assert steps, "the mainloop assumes that every CTA has a step"
     router_steps, owned_pairs = steps * router_n_tiles // n_tiles, _owned_pairs_for(tiling)
     fetched_steps = min(router_steps + steps, triton.cdiv(prefetch * steps, n_tiles * blocks * block_bytes))
 
@@ -101,15 +112,19 @@ def plan_skinny(
     stage_bytes = rounded_up(x_bytes + weights_bytes, SWIZZLE_PERIOD.value)
     inbox_bytes = tiling.splits * tiling.k_slices * owned_pairs * tiling.n_tiles * PAIR_BYTES.value // parts
     separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
-    stages = min(tiling.stages, steps, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
+    stages = min(tiling.stages, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
+    stages = stages if tiling.any_shape else min(stages, steps)
     inbox = stages * stage_bytes if separate_bytes else 0
     tail = max(stages * stage_bytes, inbox + inbox_bytes)
     return SkinnyPlan(
         n=n,
         k=blocks * BLOCK_K.value,
+        has_ragged_n=tiling.any_shape or n * parts % (tiling.n_tiles * BLOCK_N.value) != 0,
+        has_ragged_k=blocks % (tiling.round_steps * tiling.k_slices) != 0,
         parts=parts,
         block_bytes=block_bytes,
         **tiling._replace(stages=stages, in_flight=min(tiling.in_flight, stages))._asdict(),
+        box_tokens=tiling.tokens & -tiling.tokens,
         prefetches=prefetch > 0,
         loads_early=tiling.tokens <= MOST_EARLY_LOAD_TOKENS,
         evict_first=tokens <= tiling.tokens,
@@ -131,11 +146,10 @@ def plan_skinny(
 @gluon.jit
 def cta_share(plan: SkinnyPlan) -> CtaShare:
     ROUND_STEPS: gl.constexpr = 2 if plan.overlaps else 1  # a split has whole rounds
-    ROUNDS: gl.constexpr = plan.k // (BLOCK_K * plan.k_slices * ROUND_STEPS)
-    gl.static_assert(ROUNDS * ROUND_STEPS * plan.k_slices * BLOCK_K == plan.k, "K is a whole number of rounds")
-    gl.static_assert(plan.splits <= ROUNDS, "the mainloop assumes that every CTA has a step")
+    ROUND_K: gl.constexpr = BLOCK_K * plan.k_slices * ROUND_STEPS
+    rounds = (plan.k + ROUND_K - 1) // ROUND_K
     cluster, rank = gl.program_id(0) // plan.splits, gl.program_id(0) % plan.splits
-    first, end = [ROUNDS * edge // plan.splits * ROUND_STEPS for edge in (rank, rank + 1)]
+    first, end = [rounds * edge // plan.splits * ROUND_STEPS for edge in (rank, rank + 1)]
     return CtaShare(cluster * plan.n_tiles, gl.program_id(1) * plan.tokens, rank, first * plan.k_slices, end - first)
 
 

@@ -50,9 +50,8 @@ def _locate(step: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> StepSo
 @gluon.jit
 def _n_tile_weights(source: StepSource, n_tile: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
     """Those past the end of the matrix are its last again."""
-    N_TILES: gl.constexpr = (plan.n * plan.parts + BLOCK_N - 1) // BLOCK_N
-    if N_TILES % plan.n_tiles:
-        n_tile = gl.minimum(n_tile, N_TILES - 1 - cta_share(plan).first_n_tile)
+    if plan.has_ragged_n and plan.n_tiles > 1:
+        n_tile = gl.minimum(n_tile, (plan.n * plan.parts - 1) // BLOCK_N - cta_share(plan).first_n_tile)
     return source.weights + n_tile * (plan.k // BLOCK_K) * (source.block_bytes >> 2)
 
 
@@ -63,7 +62,16 @@ def _request_weight_blocks(source: StepSource, pipe: PipelineState, plan: Skinny
     arrive_expect_tx(full_barrier(pipe), (0 if plan.in_flight else plan.weights_at) + plan.n_tiles * size, True)
     for n_tile in gl.static_range(plan.n_tiles):
         target = stage_address(pipe, plan) + plan.weights_at + n_tile * size
-        cp_async_bulk(target, _n_tile_weights(source, n_tile, plan), size, full_barrier(pipe), True, plan.evict_first)
+        weights, full = _n_tile_weights(source, n_tile, plan), full_barrier(pipe)
+        if plan.has_ragged_k:
+            for k_slice in gl.static_range(plan.k_slices):
+                later = gl.minimum(k_slice, plan.k // BLOCK_K - 1 - source.first_block)
+                block = weights + later * (plan.block_bytes // 4)
+                cp_async_bulk(
+                    target + k_slice * plan.block_bytes, block, plan.block_bytes, full, True, plan.evict_first
+                )
+        else:
+            cp_async_bulk(target, weights, size, full, True, plan.evict_first)
 
 
 @gluon.jit
@@ -71,8 +79,10 @@ def _request_x_boxes(
     x_map: gl.tensor, source: StepSource, pipe: PipelineState, barrier: gl.tensor, plan: SkinnyPlan
 ) -> None:
     for k_slice in gl.static_range(plan.k_slices):
-        target = stage_address(pipe, plan) + k_slice * plan.tokens * BLOCK_ROW_BYTES
-        tma_load(target, x_map, cta_share(plan).first_token, (source.first_block + k_slice) * BLOCK_K, barrier)
+        for token in gl.static_range(0, plan.tokens, plan.box_tokens):
+            target = stage_address(pipe, plan) + (k_slice * plan.tokens + token) * BLOCK_ROW_BYTES
+            first_token = cta_share(plan).first_token + token
+            tma_load(target, x_map, first_token, (source.first_block + k_slice) * BLOCK_K, barrier)
 
 
 @gluon.jit

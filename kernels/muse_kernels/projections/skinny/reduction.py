@@ -127,7 +127,7 @@ def store_outputs(
     STRIDE: gl.constexpr = gl.num_warps() // plan.n_tiles
     share, n_tile = cta_share(plan), warp % plan.n_tiles
     column = (share.first_n_tile + n_tile) * 32 + lane_index()
-    column, has_column = nearest_word(column, plan.n * plan.parts // 2, 32 * plan.n_tiles)
+    column, has_column = nearest_word(column, plan.n * plan.parts // 2, plan.has_ragged_n)
     if gl.num_warps() % plan.n_tiles:
         has_column &= warp < STRIDE * plan.n_tiles
     factors = load_factors(buffers.weights, column)
