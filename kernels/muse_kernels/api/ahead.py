@@ -12,7 +12,7 @@ from muse_kernels.api.eager import TorchWatcher
 from muse_kernels.hopper.launch import logging_launches
 
 Batch = TypeVar("Batch")
-TORCH_PRODUCTS = ("mm", "addmm", "_scaled_mm", "_grouped_mm")
+TORCH_PRODUCTS = ("linear", "mm", "addmm", "bmm", "_scaled_mm", "_grouped_mm")
 
 
 def path_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[str]:

@@ -10,7 +10,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -50,25 +50,51 @@ class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.replays: dict[Hashable, Callable[[list[int]], Any] | None] = {}  # None for a call that has no replay
         self.seen: set[Hashable] = set()
-        self.context, self.stream_id = ctypes.c_void_p(), ctypes.c_uint64()
+        self.identity = (ctypes.c_uint64 * 2)()  # of the context, and of the stream
+        self.pointers = ctypes.byref(self.identity), ctypes.byref(self.identity, 8)
 
-    def identify(self, stream: int) -> tuple[int | None, int]:
+    def identify(self, stream: int) -> bytes:
         """A stream's handle is not enough: the default stream has the same in every context, and handles are reused."""
-        cuda_driver().cuCtxGetCurrent(ctypes.byref(self.context))
-        cuda_driver().cuStreamGetId(ctypes.c_void_p(stream), ctypes.byref(self.stream_id))
-        return self.context.value, self.stream_id.value
+        driver, (context, stream_id) = cuda_driver(), self.pointers
+        driver.cuCtxGetCurrent(context)
+        driver.cuStreamGetId(ctypes.c_void_p(stream), stream_id)
+        return bytes(self.identity)
 
 
 _STATE = _ThreadState()
 
 
-def _is_plain_eager_call(tensors: Sequence[Tensor]) -> bool:
+class _Places(NamedTuple):
+    """Functions that pick some of a call's arguments."""
+
+    tensors: Callable[[Sequence[Any]], tuple[Tensor, ...]]
+    lists: Callable[[Sequence[Any]], tuple[list[Tensor], ...]]
+    settings: Callable[[Sequence[Any]], tuple[Any, ...]]
+
+
+def _picker(places: list[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+
+
+@functools.cache
+def _places_among(types: tuple[type, ...]) -> _Places | None:
+    """None if there is no tensor, or one of a subclass, which may want to see each operation."""
+    tensors = [place for place, kind in enumerate(types) if issubclass(kind, Tensor)]
+    if not tensors or any(types[place] not in PLAIN_TYPES for place in tensors):
+        return None
+    lists = [place for place, kind in enumerate(types) if kind is list]
+    settings = [place for place in range(len(types)) if place not in tensors + lists]
+    return _Places(_picker(tensors), _picker(lists), _picker(settings))
+
+
+def _is_plain_eager_call(device: int) -> bool:
     """Whether it is on the current GPU, and nothing is tracing or capturing it."""
     return (
-        all([type(tensor) in PLAIN_TYPES for tensor in tensors])
-        and not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+        not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
         and not torch._C._is_tracing()
-        and (device := tensors[0].get_device()) >= 0
+        and device >= 0
         and device == torch._C._cuda_getDevice()
         and not torch._C._cuda_isCurrentStreamCapturing()
     )
@@ -104,23 +130,19 @@ def _record(function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable,
 
 
 def _call(function: Callable[..., Any], operation: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    tensors, weights, settings = [], [], [function, *kwargs]
-    for value in (*args, *kwargs.values()) if kwargs else args:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-            value = Tensor
-        elif type(value) is list:
-            weights += value
-            value = len(value)
-        settings.append(value)
+    values = (*args, *kwargs.values()) if kwargs else args
+    if not (places := _places_among(types := tuple(map(type, values)))):
+        return operation(*args, **kwargs)
+    tensors = places.tensors(values)
+    weights: list[Tensor] = functools.reduce(operator.add, places.lists(values), [])
     try:
-        is_plain = bool(tensors) and _is_plain_eager_call(tensors)
-        if is_plain:
-            stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
+        if is_plain := _is_plain_eager_call(device := tensors[0].get_device()):
+            stream = torch._C._cuda_getCurrentRawStream(device)
             addresses = [*map(DATA_PTR, tensors), *map(DATA_PTR, weights)]
             alignment = math.gcd(16, *addresses) == 16 or tuple(address % 16 == 0 for address in addresses)
-            forms = *map(FORM, tensors), *map(STRIDE, tensors), *map(GET_DEVICE, tensors + weights[:1])
-            key = *settings, *forms, *map(NBYTES, weights), alignment, torch.is_grad_enabled(), _STATE.identify(stream)
+            forms = *map(FORM, tensors), *map(STRIDE, tensors), *map(GET_DEVICE, (*tensors, *weights[:1]))
+            settings = function, types, *kwargs, *places.settings(values), *map(NBYTES, weights)
+            key = settings, forms, alignment, torch.is_grad_enabled(), _STATE.identify(stream)
             replay = _STATE.replays.get(key)
     except (TypeError, RuntimeError):  # an argument of the wrong kind, which the checks will name
         is_plain = False

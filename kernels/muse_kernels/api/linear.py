@@ -1,8 +1,10 @@
 """A linear layer."""
 
+import contextlib
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from muse_kernels.api.checks import BF16, FP16, FP32, VECTOR_BYTES, require_hopper, require_tensor, require_weight
 from muse_kernels.api.eager import replayed
@@ -47,6 +49,12 @@ _call_linear = replayed(_linear, linear_op)
 linear_op.register_fake(_empty_output)
 
 
+def _is_plain_inference(x: Any) -> bool:
+    """Whether `F.linear` would do just what the operator does, whose checks cost more than a small product."""
+    is_eager = not torch.compiler.is_compiling() and type(x) is torch.Tensor and x.is_cuda
+    return is_eager and not (x.requires_grad or torch.is_autocast_enabled())
+
+
 class Linear(PreparedModule):
     """`x @ weight.T + bias`, in the dtype of `weight [n, k]`. `x [..., k]` has that dtype too, or BF16 beside FP32.
 
@@ -58,6 +66,7 @@ class Linear(PreparedModule):
 
     KIND = "Linear"
     op = linear_op
+    _is_left_to_cublas = False
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, keep_rows: bool = False) -> None:
         require_weight("weight", weight, (BF16, FP16, FP32), ("n", "k"))
@@ -73,6 +82,7 @@ class Linear(PreparedModule):
             weight = weight._replace(rows=weight.rows.new_empty(*weight.rows.shape[:2], 0))
         super()._hold(weight=weight)
         self.in_features, self.out_features = k, n
+        self._is_left_to_cublas = weight.blocks is None and weight.rows.shape[1] == 1
 
     def _put(self, saved: Saved) -> None:
         weight = self._parts()["weight"]
@@ -93,4 +103,8 @@ class Linear(PreparedModule):
         return x, self._weights(), self.layout
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self._is_left_to_cublas and _is_plain_inference(x):
+            rows, *bias = self._buffers.values()
+            with contextlib.suppress(RuntimeError):  # for a wrong `x`, which the operator's checks describe better
+                return F.linear(x, rows.squeeze(1), *bias)  # type: ignore[union-attr]
         return _call_linear(*self.arguments(x))

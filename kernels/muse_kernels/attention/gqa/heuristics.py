@@ -58,7 +58,7 @@ def _wide_tiling(requests: int, head_dim: int, head_bytes: int, most_keys: int) 
         stages=min(WIDE_RING_BYTES // (teams * step_bytes) - widened_stages, MOST_STAGES),
         ctas_per_sm=1,
         registers=255,
-        vectors=4,
+        vectors=4 if head_dim <= 128 else 2,
         lane_requests=_lane_requests(requests),
         least_share=LEAST_SHARE_KEYS // WIDE_ROWS.value,
         restart=triton.cdiv(WIDE_RESTART_BYTES, step_bytes) if requests > 1 else 0,

@@ -35,9 +35,8 @@ def _mailboxes(
     """Of a piece's vectors and then its log-sum-exp, in a slot of the CTA with the same block, that many shares on."""
     slot = 2 * (gl.program_id(0) + later_shares * (plan.kv_heads * plan.blocks)) + begins.to(gl.int32)
     first = buffers.parts + 4 * (slot * plan.vectors * plan.pieces + piece)
-    return [first + 4 * v * plan.pieces for v in indices(plan.vectors)] + (
-        buffers.part_lse + (slot * plan.pieces + piece),
-    )
+    lse = buffers.part_lse + (slot * plan.pieces + piece)
+    return [first + 4 * v * plan.pieces if v < plan.vectors else lse for v in indices(plan.vectors + 1)]
 
 
 @gluon.jit

@@ -1,8 +1,7 @@
 """A block of 64 queries, as drafts make: each warpgroup attends to 64 keys at a step, with wgmma.
 
 The queries are the rows of both products. So lane 4g + t of warp w keeps the softmax of rows 16w + g and 16w + g + 8,
-and has columns 2t and 2t + 1 of every eight keys or channels. The memory is the limit, so nothing here overlaps but
-the copies and the other warpgroup.
+and has columns 2t and 2t + 1 of every eight keys or channels.
 """
 
 from typing import NamedTuple

@@ -80,7 +80,9 @@ def _sum_of_vectors(address: gl.tensor, COUNT: gl.constexpr, PITCH: gl.constexpr
 def _store_sums(sums: Registers, tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
     """For each of two tokens a lane has two adjacent columns, or the halves of one in FP32."""
     column = (first_strip(plan) + tile // plan.groups) * (STRIP_ROWS // 2) + (lane_index() >> 2)
-    column, exists = nearest_word(column, plan.n * plan.parts // 2, plan.n * plan.parts % (plan.strips * STRIP_ROWS) != 0)
+    column, exists = nearest_word(
+        column, plan.n * plan.parts // 2, plan.n * plan.parts % (plan.strips * STRIP_ROWS) != 0
+    )
     factors = load_factors(buffers.weights, column)
     if buffers.bias is not None:
         bias = load_bias(buffers.bias, column, plan.parts)
