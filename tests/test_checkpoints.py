@@ -98,8 +98,17 @@ def test_a_missing_expert_is_not_taken_for_the_end(written):
     assert_refused(folder, f"has no tensor {PREFIX}.1.gate_proj.weight")
 
 
+@pytest.mark.parametrize(("name", "activation"), [("gelu", "geglu"), ("gelu_pytorch_tanh", "geglu_tanh")])
+def test_the_configuration_names_the_activation(written, name, activation):
+    folder = written / "modelopt_nvfp4_qwen3"
+    plain, expected = load(folder), load(folder, activation=activation)
+    edit(folder / "config.json", lambda config: config | {"hidden_act": name})
+    modules.assert_same(load(folder), expected)
+    assert expected.layout != plain.layout
+
+
 @pytest.mark.parametrize("key", ["text_config", "backbone"])
-@pytest.mark.parametrize("setting", [{"hidden_act": "gelu"}, {"swiglu_limit": 10.0}])
+@pytest.mark.parametrize("setting", [{"hidden_act": "mish"}, {"swiglu_limit": 10.0}])
 def test_an_activation_that_is_not_known_must_be_given(written, setting, key):
     folder = written / "modelopt_nvfp4_qwen3"
     expected = load(folder, swiglu=Swiglu(limit=10))

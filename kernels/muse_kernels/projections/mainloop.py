@@ -46,7 +46,7 @@ def _release_stage(pipe: PipelineState, CTAS: gl.constexpr) -> PipelineState:
 
 
 @gluon.jit
-def _either(condition: gl.tensor, pipe: PipelineState, other: PipelineState) -> PipelineState:
+def _chosen_state(condition: gl.tensor, pipe: PipelineState, other: PipelineState) -> PipelineState:
     stage, phase = gl.where(condition, pipe.stage, other.stage), gl.where(condition, pipe.phase, other.phase)
     return PipelineState(pipe.barriers, pipe.stages, stage, phase)
 
@@ -71,7 +71,7 @@ def overlapped_mainloop(
             acc = wgmma_wait(wgmma_async(acc, [a[i] for i in indices(8)], x), 1)
             if step + odd > 0:
                 oldest = _release_stage(oldest, CTAS)
-            following = _either(step + 2 < steps, advance(pipe), pipe) if odd else advance(pipe)  # the last again
+            following = _chosen_state(step + 2 < steps, advance(pipe), pipe) if odd else advance(pipe)  # the last again
             loaded = wait_strip(following, places, BLOCK_BYTES)
             acc = wgmma_async(acc, [a[8 + i] for i in indices(8)], x + BLOCK_K)
             a, pipe = strip_operands(loaded, BLOCK_BYTES), advance(pipe)
