@@ -3,7 +3,7 @@ HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: verify test lint baseline peer harbor triton-kernels checksums schemas
+.PHONY: verify test lint baseline peer harbor checksums schemas
 
 # Audits the archive, with no torch. On a Hopper GPU it then reruns the challenge's four boards.
 # VERIFY_FLAGS=--no-sandbox is for a machine with no Landlock.
@@ -37,11 +37,6 @@ peer: baseline
 harbor: .venv/base
 	$(HARBOR_PYTHON) -m venv .venv/harbor
 	.venv/harbor/bin/python -m pip install --quiet --disable-pip-version-check harbor==0.26.*
-
-# For the tests of the peer of fp4_experts. It comes only inside sglang-kernel, whose other 380 MB are not kept.
-triton-kernels: .venv/base
-	$(INSTALL) --no-deps --upgrade --target .venv/sglang-kernel sglang-kernel==0.4.5
-	rm -rf .venv/sglang-kernel/sgl_kernel
 
 # After an edit to a shown solution's comments, or a new figure in the docs.
 checksums: .venv/base

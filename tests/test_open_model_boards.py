@@ -9,11 +9,14 @@ import torch
 
 from kernelproof.judge.guards.memory import cloned
 from kernelproof.plugin.board import Case
+from kernelproof.plugin.problem import Setting
 from kernelproof.plugin.registry import find_board
 from kernelproof.shipped.challenge import nvfp4
 from kernelproof.shipped.fp4_experts.cases import MODELS
 from kernelproof.shipped.fp4_experts.inputs import make_inputs
-from support.interpreted import run_on_the_cpu, run_python
+from kernelproof.shipped.fp4_experts.problem import Fp4Experts
+from support.interpreted import run_interpreted, run_on_the_cpu
+from support.odd_shapes import assert_holds
 from support.solutions import problem_of
 from support.suites import OPEN_MODELS
 
@@ -91,16 +94,16 @@ def test_the_experts_baseline_launches_what_sglangs_own_function_does():
     assert "9 calls agree" in run_on_the_cpu("support.marlin_launches", sglang=(sources,))
 
 
-@pytest.mark.parametrize(
-    ("arguments", "interprets"),
-    [
-        (["support.interpreted", "support.triton_kernels_peer:answers_from_decoded_weights"], "1"),
-        (["support.triton_kernels_peer"], "0"),
-    ],
-    ids=["answers", "compiles"],
-)
-def test_the_peer_of_the_experts(arguments, interprets):
-    folders = [Path(sys.prefix, name) for name in ("sglang-kernel", "triton-3.6")]
-    if not all(folder.is_dir() for folder in folders):
-        pytest.skip("needs `make triton-kernels`, and Triton 3.6 from `make test`")
-    run_python("-m", *arguments, path=folders, CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET=interprets)
+def test_the_routes_of_the_experts_peer_are_sorted_into_blocks():
+    run_interpreted("support.peer_routes:sorted_into_blocks")
+
+
+@pytest.mark.gpu
+def test_the_peer_of_the_experts_is_right_on_the_gpu():
+    pytest.importorskip("humming")
+    board = find_board("fp4_experts")
+    problem = Fp4Experts(Setting(torch.device("cuda", 0), seed=0))
+    peer = problem.peer()
+    for case in board.scored[::4]:
+        trial = problem.draw(case, seed=1)
+        assert_holds(trial.check(trial.data, peer.call(trial.data)))

@@ -1,92 +1,95 @@
-"""gpt-oss's experts by Triton's own `triton_kernels`, in the release that `sglang-kernel` ships.
+"""Humming as whole experts: SGLang's kernels activate between its two products, and sum after them."""
 
-A server sorts the routes as part of its router, in several launches. Here one launch does, so as not to slow it.
-"""
-
+import importlib.metadata
+import importlib.util
+import json
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-import triton
-import triton.language as tl
 
-from kernelproof.plugin.problem import Baseline, Data, Weights
+from kernelproof.plugin.problem import Baseline, NotInstalled, Weights
+from kernelproof.shipped.challenge import sglang_kernels
 from kernelproof.shipped.fp4_experts.cases import Model
-from kernelproof.shipped.fp4_experts.inputs import E8M0_BIAS
+from kernelproof.shipped.fp4_experts.inputs import GPT_OSS_SWIGLU
 
-PEER = Baseline(name="triton_kernels", version="3.6")
-WARPS = 8  # as SGLang lays the scales out
-STEP_SCALES = 4  # of a row, which the kernel loads unmasked
-
-
-class PeerMatrix(NamedTuple):
-    codes: Any
-    precision: Any  # with the scales
-    bias: torch.Tensor
+Order = tuple[torch.Tensor, ...]  # the routes in blocks, each block's expert, and the number of rows in all the blocks
+HUMMING_PADDING = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}
+HUMMING_PARTS = {"": "weight", "_sf": "weight_scale", "_gs": "weight_scale_2", "_bias": "bias"}
+INDEXED = json.dumps({"gemm_type": "indexed"})
 
 
-def _swizzled(codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor) -> PeerMatrix:
-    from triton_kernels.matmul_ogs import PrecisionConfig
-    from triton_kernels.tensor import FP4, convert_layout, wrap_torch_tensor
-    from triton_kernels.tensor_details.layout import HopperMXScaleLayout, HopperMXValueLayout
-
-    scales = F.pad(scales, (0, -scales.shape[2] % STEP_SCALES), value=E8M0_BIAS)
-    laid_codes = convert_layout(wrap_torch_tensor(codes.mT, dtype=FP4), HopperMXValueLayout, mx_axis=1)
-    laid_scales = convert_layout(wrap_torch_tensor(scales.mT), HopperMXScaleLayout, mx_axis=1, num_warps=WARPS)
-    return PeerMatrix(laid_codes, PrecisionConfig(weight_scale=laid_scales), bias.float())
+class Routed(NamedTuple):
+    x: torch.Tensor
+    ids: torch.Tensor  # -1 for another rank's expert
+    weights: torch.Tensor
+    all_experts: int
 
 
-def peer_matrices(weights: Weights, name: str) -> tuple[PeerMatrix, PeerMatrix]:
-    """Its SwiGLU takes each channel's gate and up projection from adjacent rows."""
-    gate_up, down = ([weights[f"{name}.{matrix}{part}"] for part in ("", "_sf", "_bias")] for matrix in ("w13", "w2"))
-    return _swizzled(*(torch.stack(part.chunk(2, dim=1), dim=2).flatten(1, 2) for part in gate_up)), _swizzled(*down)
+def activation_of(model: Model, routed: Routed) -> Callable[[torch.Tensor], torch.Tensor]:
+    from sglang.kernels.ops.activation.activation import silu_and_mul
+    from sglang.kernels.ops.activation.minimax_m3_swiglu import swiglu_oai_split
+
+    if model.is_gpt_oss:
+        alpha, up_offset, limit = (GPT_OSS_SWIGLU[name] for name in ("alpha", "up_offset", "limit"))
+        return partial(swiglu_oai_split, alpha=alpha, beta=up_offset, limit=limit)
+    return partial(silu_and_mul, expert_ids=routed.ids.view(-1), expert_step=1)
 
 
-@triton.jit
-def _sort_routes_kernel(
-    ids: tl.tensor,
-    route_weights: tl.tensor,
-    by_expert: tl.tensor,
-    places: tl.tensor,
-    sorted_weights: tl.tensor,
-    counts: tl.tensor,
-    ROUTES: tl.constexpr,
-    EXPERTS: tl.constexpr,
-) -> None:
-    """Another GPU's routes come last, and have -1 in both `by_expert` and `places`."""
-    SIZE: tl.constexpr = triton.next_power_of_2(ROUTES)
-    place = tl.arange(0, SIZE)
-    expert = tl.load(ids + place, place < ROUTES, -1)
-    keys = tl.sort(tl.where(expert >= 0, expert, EXPERTS) * SIZE + place)
-    route, is_local = keys % SIZE, keys < EXPERTS * SIZE
-    tl.store(by_expert + place, tl.where(is_local, route, -1), place < ROUTES)
-    tl.store(places + route, tl.where(is_local, place, -1), place < ROUTES)
-    tl.store(sorted_weights + place, tl.load(route_weights + route, is_local, 0.0), place < ROUTES)
-    tl.store(counts + tl.arange(0, EXPERTS), tl.sum((tl.arange(0, EXPERTS)[:, None] == expert).to(tl.int32), 1))
+def weighted_sum_of(routed: Routed) -> Callable[[torch.Tensor], torch.Tensor]:
+    """It skips the routes to other ranks, whose rows no product writes."""
+    from sglang.kernels.ops.moe.moe_fused_mul_sum import moe_fused_mul_sum
+
+    return lambda rows: moe_fused_mul_sum(rows.view(*routed.ids.shape, -1), routed.weights, topk_ids=routed.ids)
 
 
-def peer_experts(gate_up: PeerMatrix, down: PeerMatrix, model: Model, data: Data) -> torch.Tensor:
-    from triton_kernels import matmul_ogs as ogs
-    from triton_kernels.swiglu import swiglu_fn
-    from triton_kernels.tensor import make_ragged_tensor_metadata
+def _humming_layer(weights: Weights, matrix: str, model: Model) -> Any:
+    from humming.layer import HummingLayer
 
-    ids, config, experts = data["topk_ids"], data["config"], model.local_experts
-    by_expert, places, counts = (ids.new_empty(size) for size in (ids.numel(), ids.numel(), experts))
-    route_weights = ids.new_empty(ids.numel(), dtype=torch.float32)
-    _sort_routes_kernel[(1,)](ids, data["topk_weights"], by_expert, places, route_weights, counts, ids.numel(), experts)
-    tiles, usual = make_ragged_tensor_metadata(counts, ids.numel()), max(1, ids.numel() // model.experts)
-    routing = ogs.RoutingData(route_weights, counts, experts, model.top_k, tiles, expected_tokens_per_expt=usual)
+    experts, n, half_k = (codes := weights[matrix]).shape
+    config = {"quant_method": "mxfp4"} if model.is_gpt_oss else {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+    settings = {"num_experts": experts, "has_bias": model.is_gpt_oss, "torch_dtype": torch.bfloat16}
+    with codes.device:
+        layer = HummingLayer(n, 2 * half_k, config, **settings, **HUMMING_PADDING)
+    given = {theirs: weights[matrix + ours] for ours, theirs in HUMMING_PARTS.items() if matrix + ours in weights}
+    layer.load_from_tensors({name: tensor.view(getattr(layer, name).shape) for name, tensor in given.items()})
+    layer.transform()
+    return layer
 
-    swiglu = ogs.FnSpecs("swiglu", swiglu_fn, ("alpha", "limit"), reduction_n=2)
-    activations = ogs.matmul_ogs(
-        *(data["hidden_states"], gate_up.codes, gate_up.bias, routing),
-        gather_indx=ogs.GatherIndx(src_indx=by_expert, dst_indx=places),
-        precision_config=gate_up.precision,
-        fused_activation=ogs.FusedActivation(swiglu, (config["alpha"], config["limit"])),
-    )
-    return ogs.matmul_ogs(
-        *(activations, down.codes, down.bias, routing),
-        scatter_indx=ogs.ScatterIndx(src_indx=places, dst_indx=by_expert),
-        precision_config=down.precision,
-        gammas=route_weights,
-    )
+
+class Humming:
+    """Its indexed products, which gather their own rows."""
+
+    def __init__(self, weights: Weights, name: str, model: Model) -> None:
+        if not importlib.util.find_spec("humming"):
+            raise NotInstalled("Humming is not installed; `make baseline` installs it")
+        sglang_kernels.require(weights[f"{name}.w13"].device)
+        self.about = Baseline(name="Humming", version=importlib.metadata.version("humming-kernels"))
+        self.model = model
+        self.layers = [_humming_layer(weights, f"{name}.{matrix}", model) for matrix in ("w13", "w2")]
+
+    def call(self, routed: Routed, sort: Callable[[int], Order]) -> Callable[[], torch.Tensor]:
+        """`sort` takes the rows of a block. Humming takes no block of another rank's routes."""
+        from humming.tune import get_heuristics_config
+
+        local, top_k = self.model.local_experts, self.model.top_k
+        activate, add_up = activation_of(self.model, routed), weighted_sum_of(routed)
+        rows = -(-routed.ids.numel() * local // routed.all_experts)  # as a server expects them, before it has routed
+        tunings = [get_heuristics_config(own.humming_config, shape_m=rows, gemm_type="indexed") for own in self.layers]
+        first_block, second_block = (tuning["block_shape"][0] for tuning in tunings)
+        first, second = (
+            partial(layer, valid_shape_m=rows, compute_config=INDEXED, tuning_config=json.dumps(tuning))
+            for layer, tuning in zip(self.layers, tunings, strict=True)
+        )
+
+        def experts() -> torch.Tensor:
+            order, owners, count = sort(first_block)
+            hidden = activate(
+                first(routed.x, sorted_ids=order, expert_ids=owners, num_tokens_padded=count, top_k=top_k)
+            )
+            if second_block != first_block:
+                order, owners, count = sort(second_block)
+            return add_up(second(hidden, sorted_ids=order, expert_ids=owners, num_tokens_padded=count, top_k=1))
+
+        return experts

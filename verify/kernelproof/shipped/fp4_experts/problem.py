@@ -12,6 +12,7 @@ from kernelproof.shipped.challenge.probes import row_order, single_weights
 from kernelproof.shipped.fp4_experts.baseline import marlin_experts, marlin_layer
 from kernelproof.shipped.fp4_experts.cases import MODELS, TOLERANCE
 from kernelproof.shipped.fp4_experts.inputs import WEIGHT_SEED, make_inputs, make_weights
+from kernelproof.shipped.fp4_experts.peer import Humming, Routed
 from kernelproof.shipped.fp4_experts.reference import Reference
 
 TOKEN_INPUTS = ("hidden_states", "topk_ids", "topk_weights")
@@ -47,14 +48,13 @@ class Fp4Experts:
         return Rival(about, call)
 
     def peer(self) -> Rival:
-        """For MXFP4 alone."""
-        from kernelproof.shipped.fp4_experts.peer import PEER, peer_experts, peer_matrices
+        from kernelproof.shipped.fp4_experts.peer_routes import sorted_routes  # which needs Triton
 
-        sglang_kernels.require(self.device)
-        matrices = {name: peer_matrices(self.weights, name) for name, model in self.models.items() if model.is_gpt_oss}
+        peers = {name: Humming(self.weights, name, model) for name, model in self.models.items()}
 
-        def call(data: Data) -> torch.Tensor | None:
-            name = data["config"]["model"]
-            return peer_experts(*matrices[name], self.models[name], data) if name in matrices else None
+        def call(data: Data) -> torch.Tensor:
+            peer = peers[data["config"]["model"]]
+            routed = Routed(data["hidden_states"], data["topk_ids"], data["topk_weights"], peer.model.experts)
+            return peer.call(routed, functools.partial(sorted_routes, routed.ids, peer.model.local_experts))()
 
-        return Rival(PEER, call)
+        return Rival(next(iter(peers.values())).about, call)

@@ -6,11 +6,12 @@ import torch
 
 import muse_kernels
 from kernelproof.judge.audits.survey.operators.comparison import Comparison, compare_rows, sampled_rows
-from kernelproof.judge.audits.survey.operators.expert_peers import Humming, Marlin, Routed
+from kernelproof.judge.audits.survey.operators.expert_peers import Marlin, humming_call
 from kernelproof.judge.audits.survey.subjects import Load, Subject
 from kernelproof.plugin.problem import Draws, Weights
 from kernelproof.shipped.fp4_experts.cases import GPUS, TOLERANCE, Model
 from kernelproof.shipped.fp4_experts.inputs import GPT_OSS_SWIGLU, PLAIN_SWIGLU, make_weights
+from kernelproof.shipped.fp4_experts.peer import Humming, Routed
 from kernelproof.shipped.fp4_experts.reference import Reference
 from kernelproof.shipped.muse_moe_w4a16.inputs import draw_tokens
 
@@ -47,13 +48,13 @@ class Experts:
         self.humming = cache(partial(Humming, weights, NAME, self.model))
         self.marlin = cache(partial(Marlin, weights, NAME, self.model))
 
-    def _routed(self, load: Load, seed: int) -> Routed:
-        """This rank is the one that gets the most routes."""
+    def _routed(self, load: Load, seed: int) -> tuple[Routed, torch.Tensor]:
+        """Also every route's expert, on whichever rank. This rank is the one that gets the most routes."""
         model, local, dist = self.model, self.model.local_experts, "skewed" if load.is_uneven else "normal"
         draws = Draws(seed, self.device)
         x, ids, route_weights = draw_tokens(draws, load.tokens, model.hidden, self.all_experts, model.top_k, dist)
         ids = ((ids - local * (ids // local).flatten().bincount().argmax()) % self.all_experts).int()
-        return Routed(x, ids.where(ids < local, -1), route_weights, ids, self.all_experts)
+        return Routed(x, ids.where(ids < local, -1), route_weights, self.all_experts), ids
 
     def _expected(self, routed: Routed) -> torch.Tensor:
         rows = sampled_rows(len(routed.x), self.device)
@@ -61,11 +62,14 @@ class Experts:
         return self.reference(data | {"config": {"model": NAME, **self.swiglu}})
 
     def draw(self, load: Load, seed: int) -> Comparison:
-        routed = self._routed(load, seed)
+        routed, all_ids = self._routed(load, seed)
         routes, expected = routed.ids[routed.ids >= 0], cache(partial(self._expected, routed))
         return Comparison(
             work=self.model.work(load.tokens, len(routes.unique()), len(routes)),
             ours=lambda: partial(self.module(), routed.x, routed.ids, routed.weights),
-            peers={"Humming": lambda: self.humming().call(routed), "Marlin": lambda: self.marlin().call(routed)},
+            peers={
+                "Humming": lambda: humming_call(self.humming(), routed, all_ids),
+                "Marlin": lambda: self.marlin().call(routed),
+            },
             check=lambda output: compare_rows(output, load.tokens, expected(), TOLERANCE),
         )
