@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from kernelproof.plugin.problem import Draws
 from muse_kernels.moe.experts import prepare_experts
+from muse_kernels.moe.layout import pack_n_tiles, scale_bytes_for
 from muse_kernels.moe.mxfp4 import nvfp4_from_mxfp4
 from muse_kernels.moe.problem import unpack_nibbles
-from muse_kernels.moe.stream.layout import pack_n_tiles, scale_bytes_for
 from muse_kernels.moe.stream.weights import StreamExperts, prepare_stream_experts, stream_widths
 from muse_kernels.projections.blocks import packed_blocks, plain_blocks, rows_of
 from support.odd_shapes import draw_experts

@@ -9,9 +9,10 @@ from kernelproof.shipped.muse_attention_decode import inputs as attention_inputs
 from kernelproof.shipped.muse_attention_decode import reference as attention_reference
 from kernelproof.shipped.muse_moe_w4a16.reference import Experts
 from muse_kernels.attention.general import general_attention
+from muse_kernels.attention.heuristics import attention_tiling
 from muse_kernels.attention.problem import attention_arguments
-from muse_kernels.attention.tilings import attention_tiling
 from muse_kernels.moe.general import general_experts, prepare_planar_experts
+from muse_kernels.moe.heuristics import expert_tiling
 from muse_kernels.moe.problem import PostNorm, Routes, expert_matrices
 from muse_kernels.projections.general import LinearTiling, general_linear
 from muse_kernels.projections.linear import prepare_linear
@@ -74,5 +75,5 @@ def attention(device):
 def experts(device):
     weights, reference = draw_experts(device, 3, 512, 1024, scales="any")
     x, routes = draw_routes(device, 21, 512, 3, among=9)
-    out = general_experts(x, routes, prepare_planar_experts(*weights))
+    out = general_experts(x, routes, prepare_planar_experts(*weights), expert_tiling(len(x)))
     assert_holds(compare("output", out, reference(x, *routes).bfloat16(), 0.008))

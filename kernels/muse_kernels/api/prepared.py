@@ -17,8 +17,8 @@ from muse_kernels.layer.decoder import LayerWeights
 from muse_kernels.layer.routing import Routing
 from muse_kernels.moe.general import PlanarExperts
 from muse_kernels.moe.general_layout import PlanarMatrices
+from muse_kernels.moe.layout import StreamMatrices
 from muse_kernels.moe.problem import Activation, PostNorm
-from muse_kernels.moe.stream.layout import StreamMatrices
 from muse_kernels.moe.stream.weights import StreamExperts
 from muse_kernels.projections.blocks import Blocks
 from muse_kernels.projections.linear import LinearWeight, linear_from_rows

@@ -14,8 +14,8 @@ from muse_kernels.layer.routing import Routing
 from muse_kernels.moe.experts import PreparedExperts
 from muse_kernels.moe.general import PlanarExperts
 from muse_kernels.moe.general_layout import PlanarMatrices
+from muse_kernels.moe.layout import FULL_SCALE_BYTES, NARROW_SCALE_BYTES, OCTAVE_SCALE_BYTES, StreamMatrices
 from muse_kernels.moe.problem import Activation, PostNorm
-from muse_kernels.moe.stream.layout import FULL_SCALE_BYTES, NARROW_SCALE_BYTES, OCTAVE_SCALE_BYTES, StreamMatrices
 from muse_kernels.moe.stream.weights import StreamExperts
 from muse_kernels.projections.linear import LinearWeight, linear_from_rows
 

@@ -3,12 +3,12 @@
 import torch
 import torch.nn.functional as F
 
-from muse_kernels.attention.decode.kernel import decode_attention, decode_tiling
+from muse_kernels.attention.decode.kernel import decode_attention
 from muse_kernels.attention.general import general_attention
+from muse_kernels.attention.heuristics import attention_tiling, decode_tiling, verify_splits, window_tiling
 from muse_kernels.attention.problem import GROUP, HEAD_DIM, AttentionRule, PagedCache, group_size
-from muse_kernels.attention.tilings import attention_tiling
-from muse_kernels.attention.verify.kernel import verify_attention, verify_splits
-from muse_kernels.attention.window.kernel import window_attention, window_tiling
+from muse_kernels.attention.verify.kernel import verify_attention
+from muse_kernels.attention.window.kernel import window_attention
 from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import INTERPRETED
 

@@ -20,7 +20,8 @@ from muse_kernels.attention.parts import (
 from muse_kernels.attention.problem import HEAD_DIM, HEAD_NORM_EPSILON, PART_WORDS
 from muse_kernels.attention.splits import KV_HEADS, Q_HEADS, QKV_WIDTH, Shares, SplitBuffers, SplitPlan, slots_of
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import collect_words, load_global, store_global
+from muse_kernels.hopper.mailbox import collect_words
+from muse_kernels.hopper.memory import load_global, store_global
 from muse_kernels.hopper.numbers import fast_sigmoid, pack_bf16, unpack_bf16
 from muse_kernels.hopper.threads import (
     Registers,

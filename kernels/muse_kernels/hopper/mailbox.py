@@ -7,8 +7,13 @@ launch. Collectors come last in their grid, so everything they wait for has alre
 
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
+from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.launch import INTERPRETED
+from muse_kernels.hopper.memory import load_global, store_global
+from muse_kernels.hopper.threads import Registers, ballot
 
 NEGATIVE_ZERO = tl.constexpr(-(2**31))
 HAS_ATOMIC_STORE = tl.constexpr(hasattr(tl, "atomic_store") and not INTERPRETED)  # Triton 3.9 compiles one
@@ -45,3 +50,39 @@ def collect(slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
     tl.debug_barrier()
     tl.store(slots, 0, mask)
     return words
+
+
+@gluon.jit
+def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
+    """Does for one thread of a Gluon kernel what `post` does for a tile."""
+    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
+
+
+@gluon.jit
+def _has_zero(words: Registers) -> gl.tensor:
+    least = words[0].to(gl.uint32)
+    for i in gl.static_range(1, len(words)):
+        least = gl.minimum(least, words[i].to(gl.uint32))
+    return least == 0
+
+
+@gluon.jit
+def are_posted(words: Registers, wanted: gl.tensor) -> gl.tensor:
+    """Whether every lane that wants its words of a mailbox has them all."""
+    return ballot(_has_zero(words) & wanted) == 0
+
+
+@gluon.jit
+def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
+    """A warp waits for `widths[i]` words at each of `slots[i]`, and clears them. Unwanted ones read as zero."""
+    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
+    missing, is_waiting = [gl.to_tensor(own) for own in wanted], True
+    while is_waiting:  # only what is missing is read again, or the polls would hold up the posts
+        rows = [load_global(slots[i], missing[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
+        missing, is_missing = [wanted[i] & _has_zero(rows[i]) for i in indices(len(slots))], False
+        for i in gl.static_range(len(slots)):
+            is_missing |= missing[i]
+        is_waiting = ballot(is_missing) != 0
+    for i in gl.static_range(len(slots)):
+        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
+    return rows

@@ -4,8 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.mailbox import NEGATIVE_ZERO
-from muse_kernels.hopper.threads import Registers, as_float, asm_pure, asm_volatile, ballot, opaque
+from muse_kernels.hopper.threads import Registers, as_float, asm_pure, asm_volatile, opaque
 
 MOST_SHARED_BYTES = 227 * 1024
 PLAIN_LOAD, PLAIN_STORE = gl.constexpr("ld.global"), gl.constexpr("st.global")
@@ -149,39 +148,3 @@ def ldmatrix(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
         "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
     )
     return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,r", [row], (gl.int32,) * 4, False, 1)
-
-
-@gluon.jit
-def post_words(slots: gl.tensor, words: Registers, guard: gl.tensor) -> None:
-    """`mailbox.post` for one thread."""
-    store_global(slots, [gl.where(word == 0, NEGATIVE_ZERO, word) for word in words], guard, "st.relaxed.gpu.global")
-
-
-@gluon.jit
-def _has_zero(words: Registers) -> gl.tensor:
-    least = words[0].to(gl.uint32)
-    for i in gl.static_range(1, len(words)):
-        least = gl.minimum(least, words[i].to(gl.uint32))
-    return least == 0
-
-
-@gluon.jit
-def are_posted(words: Registers, wanted: gl.tensor) -> gl.tensor:
-    """Whether every lane that wants its words of a mailbox has them all."""
-    return ballot(_has_zero(words) & wanted) == 0
-
-
-@gluon.jit
-def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
-    """`mailbox.collect` for one warp: waits for `widths[i]` words at each of `slots[i]`. Unwanted ones are zero."""
-    rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
-    missing, is_waiting = [gl.to_tensor(own) for own in wanted], True
-    while is_waiting:  # only what is missing is read again, or the polls would hold up the posts
-        rows = [load_global(slots[i], missing[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
-        missing, is_missing = [wanted[i] & _has_zero(rows[i]) for i in indices(len(slots))], False
-        for i in gl.static_range(len(slots)):
-            is_missing |= missing[i]
-        is_waiting = ballot(is_missing) != 0
-    for i in gl.static_range(len(slots)):
-        store_global(slots[i], [gl.to_tensor(0) for _ in rows[i]], wanted[i])
-    return rows

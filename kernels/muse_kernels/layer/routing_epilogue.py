@@ -12,8 +12,8 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.launch import grid_dependency_wait
+from muse_kernels.hopper.mailbox import collect_words
 from muse_kernels.hopper.memory import (
-    collect_words,
     load_floats,
     load_global,
     load_shared,

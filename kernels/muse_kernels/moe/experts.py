@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from muse_kernels.hopper.launch import INTERPRETED, sm_count
 from muse_kernels.moe.general import PlanarExperts, general_experts, prepare_planar_experts
 from muse_kernels.moe.grouped.experts import grouped_experts
-from muse_kernels.moe.heuristics import joined_plan, stream_tiling, suits_one_token
+from muse_kernels.moe.heuristics import expert_tiling, joined_plan, stream_tiling, suits_one_token
 from muse_kernels.moe.one_token.joined import joined_experts
 from muse_kernels.moe.one_token.kernel import one_token_experts
 from muse_kernels.moe.problem import PLAIN_ACTIVATION, TOP_K, Activation, Nvfp4Matrices, PostNorm, Routes
@@ -44,7 +44,7 @@ def routed_experts(
     if padding := len(weights.norm.gain) - x.shape[1]:
         return routed_experts(F.pad(x, (0, padding)), routes, weights)[:, :-padding].contiguous()
     if not isinstance(weights, StreamExperts):
-        return general_experts(x, routes, weights)
+        return general_experts(x, routes, weights, expert_tiling(len(x)))
     tokens, top_k = routes.ids.shape
     if suits_one_token(tokens, top_k, weights, sm_count(x.device)):
         return one_token_experts(x, routes, weights, are_routes_ready)

@@ -13,8 +13,7 @@ import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import compile_time, padded, rounded_up
-from muse_kernels.hopper.launch import INTERPRETED, grid_dependency_sync, launch_kernel
-from muse_kernels.hopper.tables import tiling_for
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 from muse_kernels.moe.activation import gated, squared_relu
 from muse_kernels.moe.general_layout import (
     CHUNK,
@@ -50,15 +49,6 @@ class ExpertTiling(NamedTuple):
     routes: int
     rows: int
     stages: int
-
-
-# the most tokens that a tiling serves -> the tiling
-EXPERT_TILINGS = {
-    2: ExpertTiling(routes=16, rows=64, stages=3),
-    256: ExpertTiling(routes=16, rows=128, stages=2),
-}
-LARGE_EXPERT_TILING = ExpertTiling(routes=32, rows=128, stages=2)
-INTERPRETED_ROWS = 256  # the interpreter's time goes by the number of programs
 
 
 def prepare_planar_experts(
@@ -196,10 +186,8 @@ def _combine_kernel(
     tl.store(out + token * HIDDEN + channel, tl.sum(z * factor[:, None], 0), channel < HIDDEN)
 
 
-def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts) -> torch.Tensor:
+def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts, tiling: ExpertTiling) -> torch.Tensor:
     (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
-    tiling = tiling_for(tokens, EXPERT_TILINGS, LARGE_EXPERT_TILING)
-    tiling = tiling._replace(rows=INTERPRETED_ROWS) if INTERPRETED else tiling
     experts, inner, count = len(weights.down.words), weights.down.words.shape[1] * CHUNK.value, tokens * top_k
     lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
     planar_x, h, y, out = (

@@ -3,12 +3,12 @@
 import triton
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import H200_SMS
+from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.hopper.tables import tiling_for
+from muse_kernels.moe.general import ExpertTiling
 from muse_kernels.moe.one_token.joined_plan import MOST_TURNS, JoinedPlan, plan_joined
 from muse_kernels.moe.one_token.plan import MULTIPLYING_CTAS, most_n_tiles
-from muse_kernels.moe.stream.layout import TILE_N, UNIT_K
-from muse_kernels.moe.stream.plan import CONSUMER_THREADS, CONSUMER_WARPS, StreamTiling, busy_n_tiles
+from muse_kernels.moe.stream.plan import CONSUMER_THREADS, StreamTiling
 from muse_kernels.moe.stream.weights import StreamExperts
 
 MOST_STREAM_TOKENS = 512
@@ -52,10 +52,16 @@ SMALL_EXPERT_TILINGS = {
     32: STREAM_TILINGS[16],
     128: LARGE_STREAM_TILING._replace(tile=40, lead_experts=2, fine_experts=2),
 }
-PAID_STEPS = 4  # of the ring, in which the next work index can be drawn and worked out
-LEAST_DOWN_DRAWS = 4  # of each SM, so that they end together
 MOST_SHARED_EXPERTS = 64  # A rank with more seldom has only some of a layer's, so all of a token's routes are local.
 FINISHED_VECTORS = 8  # that a thread has registers for, over all the routes that it waits for at once
+
+# For the kernels in plain Triton: the most tokens that a tiling serves -> the tiling.
+EXPERT_TILINGS = {
+    2: ExpertTiling(routes=16, rows=64, stages=3),
+    256: ExpertTiling(routes=16, rows=128, stages=2),
+}
+LARGE_EXPERT_TILING = ExpertTiling(routes=32, rows=128, stages=2)
+INTERPRETED_ROWS = 256  # the interpreter's time goes by the number of programs
 
 
 def suits_one_token(tokens: int, top_k: int, weights: StreamExperts, sms: int) -> bool:
@@ -68,14 +74,6 @@ def joined_plan(tokens: int, top_k: int, weights: StreamExperts, sms: int) -> Jo
         return None
     plan = plan_joined(weights, top_k, sms, JOINED_SLOTS)
     return plan if plan.most_turns <= MOST_TURNS else None
-
-
-def _down_passes(tokens: int, top_k: int, weights: StreamExperts, tiling: StreamTiling) -> int:
-    n_tiles = busy_n_tiles(tiling.down_n_tiles, weights.inner)
-    steps = triton.cdiv(n_tiles * weights.inner, CONSUMER_WARPS.value * UNIT_K.value)
-    experts = min(len(weights.down.packed), padded(tokens) * top_k // 2)  # that are likely to have a route
-    items = experts * triton.cdiv(len(weights.norm.gain), n_tiles * TILE_N.value)
-    return max(min(PAID_STEPS // steps, padded(items // (LEAST_DOWN_DRAWS * H200_SMS) + 1) // 2), 1)
 
 
 def _with_finish(tiling: StreamTiling, top_k: int, weights: StreamExperts) -> StreamTiling:
@@ -97,4 +95,9 @@ def stream_tiling(tokens: int, top_k: int, weights: StreamExperts) -> StreamTili
     tiling = tiling_for(tokens, SMALL_EXPERT_TILINGS if is_small else STREAM_TILINGS, LARGE_STREAM_TILING)
     if 32 < tokens <= 64 and len(weights.down.packed) > MOST_SHARED_EXPERTS:  # most of which then have light tiles
         tiling = STREAM_TILINGS[16]._replace(finish_tokens=2)
-    return _with_finish(tiling, top_k, weights)._replace(down_passes=_down_passes(tokens, top_k, weights, tiling))
+    return _with_finish(tiling, top_k, weights)
+
+
+def expert_tiling(tokens: int) -> ExpertTiling:
+    tiling = tiling_for(tokens, EXPERT_TILINGS, LARGE_EXPERT_TILING)
+    return tiling._replace(rows=INTERPRETED_ROWS) if INTERPRETED else tiling

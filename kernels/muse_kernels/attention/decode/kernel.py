@@ -6,7 +6,6 @@ them with `mma.sync`. The warps' parts are merged within the CTA, and then acros
 """
 
 import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -28,12 +27,10 @@ from muse_kernels.attention.prefetch import is_small_table, prefetch_beside_qkv,
 from muse_kernels.attention.problem import AttentionRule, PagedCache
 from muse_kernels.attention.splits import (
     KV_HEADS,
-    MOST_BALANCED_REQUESTS,
     Shares,
     SplitBuffers,
     SplitPlan,
     has_share,
-    most_cached_keys,
     own_request,
     share_by_length,
     split_buffers,
@@ -56,7 +53,6 @@ from muse_kernels.hopper.threads import (
 )
 
 RESTART_STEPS = 48
-MOST_SPLITS = 128  # whose parts a CTA collects with two loads of each lane
 
 
 @gluon.jit
@@ -138,17 +134,6 @@ def _decode_kernel(buffers: SplitBuffers, plan: DecodePlan) -> None:
         grid_dependency_sync()
     combine_splits(shares, warp, shared_base() + DECODE_COMBINE_AT, buffers, plan.split, plan.combining)
     keep_shared(shared)
-
-
-def decode_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> DecodeTiling | None:
-    """As measured on an H200. None for a shape that this kernel does not serve."""
-    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
-    if cache.k.shape[2] != KV_HEADS.value or q_len != 1 or requests > sms:
-        return None
-    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
-        return DecodeTiling(splits=0, warps=16)
-    steps, warps = triton.cdiv(most_cached_keys(cache, rule) + 1, STEP_KEYS.value), 8 if rule.window else 16
-    return DecodeTiling(splits=min(sms // requests, triton.cdiv(steps, 16), MOST_SPLITS), warps=warps)
 
 
 def decode_attention(

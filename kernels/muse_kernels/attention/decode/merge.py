@@ -8,7 +8,8 @@ from muse_kernels.attention.parts import LEAST_TOTAL, LSE_AT, merge_stored_parts
 from muse_kernels.attention.problem import GROUP, PART_WORDS
 from muse_kernels.attention.splits import KV_HEADS, Q_HEADS, SplitBuffers
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import post_words, shared_base, store_shared
+from muse_kernels.hopper.mailbox import post_words
+from muse_kernels.hopper.memory import shared_base, store_shared
 from muse_kernels.hopper.numbers import fast_log2, fast_reciprocal, pack_fp16
 from muse_kernels.hopper.threads import Registers, as_word, bar_sync, lane_index
 

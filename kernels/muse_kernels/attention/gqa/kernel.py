@@ -11,7 +11,6 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.gqa.heuristics import gqa_tiling
 from muse_kernels.attention.gqa.loads import load_entry, request_step, stage_of, team_of
 from muse_kernels.attention.gqa.narrow import narrow_step, start_narrow, store_narrow
 from muse_kernels.attention.gqa.new_tokens import is_query, prepare_new_tokens
@@ -31,6 +30,7 @@ from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights, R
 from muse_kernels.attention.gqa.shares import count_steps, find_share, part_of, whole_request
 from muse_kernels.attention.gqa.sums import cta_sums, row_and_channels, store_output
 from muse_kernels.attention.gqa.wide import start_wide, store_wide, wide_step
+from muse_kernels.attention.heuristics import gqa_tiling
 from muse_kernels.attention.prefetch import SMALL_TABLE_BYTES, prefetch_table
 from muse_kernels.attention.problem import PagedCache
 from muse_kernels.hopper.barriers import fence_proxy_async

@@ -12,7 +12,8 @@ from muse_kernels.attention.gqa.plan import Block, GqaBuffers, GqaPlan, Request
 from muse_kernels.attention.gqa.sums import Sums, as_channels, merged, normalised, row_and_channels, store_output
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import collect_words, post_words, store_global
+from muse_kernels.hopper.mailbox import collect_words, post_words
+from muse_kernels.hopper.memory import store_global
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,

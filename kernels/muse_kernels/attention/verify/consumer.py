@@ -36,7 +36,8 @@ from muse_kernels.attention.verify.softmax import (
 from muse_kernels.attention.verify.tokens import RawToken, prepare_new_token, query_rows
 from muse_kernels.hopper.barriers import release, wait_full
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import ldmatrix, load_shared, post_words, shared_base, store_shared
+from muse_kernels.hopper.mailbox import post_words
+from muse_kernels.hopper.memory import ldmatrix, load_shared, shared_base, store_shared
 from muse_kernels.hopper.numbers import fast_exp2, fast_log2, fast_reciprocal, fma_fp16_pairs, pack_fp16
 from muse_kernels.hopper.threads import (
     Registers,

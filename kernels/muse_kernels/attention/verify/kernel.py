@@ -7,7 +7,6 @@ its part to a mailbox and then combines a share of the heads.
 """
 
 import torch
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -15,14 +14,11 @@ from muse_kernels.attention.combine import combine_splits, plan_combining
 from muse_kernels.attention.prefetch import is_small_table, prefetch_beside_qkv, prefetch_table
 from muse_kernels.attention.problem import AttentionRule, PagedCache
 from muse_kernels.attention.splits import (
-    KV_HEADS,
-    MOST_BALANCED_REQUESTS,
     Q_HEADS,
     Shares,
     SplitBuffers,
     SplitPlan,
     has_share,
-    most_cached_keys,
     own_request,
     share_by_length,
     split_buffers,
@@ -120,18 +116,6 @@ def _verify_kernel(buffers: SplitBuffers, plan: VerifyPlan) -> None:
         [(_consume_splits, (buffers, plan)), (_produce_splits, (buffers, plan))], [LOAD_THREADS // 32], [64]
     )
     keep_shared(shared)
-
-
-def verify_splits(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> int | None:
-    """As in SplitPlan, and as measured on an H200. None for a shape that this kernel does not serve."""
-    (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
-    if cache.k.shape[2] != KV_HEADS.value or q_len != DRAFTS.value or requests > sms:
-        return None
-    if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
-        return 0
-    # A CTA takes a single tile where that leaves half the GPU free to combine, and otherwise one for each pair.
-    tiles = 1 + triton.cdiv(most_cached_keys(cache, rule), TILE_KEYS.value)
-    return tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
 
 
 def verify_attention(

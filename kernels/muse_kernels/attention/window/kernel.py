@@ -32,11 +32,10 @@ from muse_kernels.attention.window.plan import (
 from muse_kernels.attention.window.tokens import load_drafts, load_queries, query_operands, store_drafts
 from muse_kernels.hopper.clusters import cluster_arrive
 from muse_kernels.hopper.compile_time import compile_time, indices
-from muse_kernels.hopper.launch import H200_SMS, grid_dependency_sync, launch_dependents_early, launch_kernel, sm_count
+from muse_kernels.hopper.launch import grid_dependency_sync, launch_dependents_early, launch_kernel
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared
 from muse_kernels.hopper.mma import mma
 from muse_kernels.hopper.numbers import e4m3_to_fp16, fast_exp2, pack_fp16, prmt
-from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.hopper.threads import (
     Registers,
     after_loads,
@@ -48,13 +47,6 @@ from muse_kernels.hopper.threads import (
     warp_reduce_sum,
     zero_registers,
 )
-
-LONGEST_WINDOW = 2048
-# the most clusters that a tiling serves -> the tiling
-WINDOW_TILINGS: dict[int, WindowTiling | None] = {
-    16: WindowTiling(ctas=16, warps=4, pieces=1),
-    32: WindowTiling(ctas=8, warps=4, pieces=2),
-}
 
 
 @gluon.jit
@@ -202,16 +194,6 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     if head < GROUP:
         finish_head(head, gates, raw_drafts.value_scale, task, buffers, plan)
     keep_shared(shared)
-
-
-def window_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> WindowTiling | None:
-    """As measured on an H200. None for a shape that this kernel does not serve, or where it is the slower."""
-    (requests, q_len, _), kv_heads = qkv.shape, cache.k.shape[2]
-    if not 0 < rule.window <= LONGEST_WINDOW or q_len > MOST_DRAFTS.value:
-        return None
-    if sm_count(qkv.device) < H200_SMS:  # a part of a GPU may have no room for a cluster of 16
-        return None
-    return tiling_for(requests * q_len * kv_heads, WINDOW_TILINGS, None)
 
 
 def window_attention(

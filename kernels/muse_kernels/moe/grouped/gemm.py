@@ -51,10 +51,10 @@ from muse_kernels.moe.grouped.plan import (
 )
 from muse_kernels.moe.grouped.producer import produce_items, signal_items
 from muse_kernels.moe.grouped.tiles import TILE_HEIGHTS
+from muse_kernels.moe.layout import HEADER_BYTES, UNIT_K, load_bases, load_scales, n_tile_factor
 from muse_kernels.moe.stream.consumers import acc_by_group, issue_half_unit
 from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, quad_and_column, quad_of
 from muse_kernels.moe.stream.gathered import place_in_tile
-from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, load_bases, load_scales, n_tile_factor
 
 
 @gluon.jit

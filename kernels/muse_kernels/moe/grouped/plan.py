@@ -13,8 +13,8 @@ from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
 from muse_kernels.hopper.threads import opaque, shuffle
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.moe.grouped.tiles import MOST_TILE_ROWS
+from muse_kernels.moe.layout import HEADER_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
 from muse_kernels.moe.problem import Activation
-from muse_kernels.moe.stream.layout import HEADER_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
 from muse_kernels.moe.stream.weights import StreamExperts
 
 GROUPED_WARPS = gl.constexpr(8)  # consumers, with an N tile of the weights each

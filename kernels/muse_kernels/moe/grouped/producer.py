@@ -47,7 +47,7 @@ from muse_kernels.moe.grouped.plan import (
     tile_buffer,
 )
 from muse_kernels.moe.grouped.tiles import ALL_TILES_AT, GROUPED_WORK_INDEX, MOST_TILE_ROWS, ROUTE_COUNTS, TILE_WORDS
-from muse_kernels.moe.stream.layout import (
+from muse_kernels.moe.layout import (
     HEADER_BYTES,
     LEAD_BYTES,
     TILE_N,

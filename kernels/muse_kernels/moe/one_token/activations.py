@@ -4,9 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import are_posted, load_global
+from muse_kernels.hopper.mailbox import are_posted
+from muse_kernels.hopper.memory import load_global
 from muse_kernels.hopper.threads import Registers, lane_index
-from muse_kernels.moe.stream.layout import UNIT_K
+from muse_kernels.moe.layout import UNIT_K
 from muse_kernels.moe.stream.single_route import has_activations
 
 

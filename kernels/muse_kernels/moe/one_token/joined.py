@@ -15,11 +15,10 @@ from muse_kernels.hopper.barriers import arrive_expect_tx
 from muse_kernels.hopper.compile_time import compile_time, indices
 from muse_kernels.hopper.copies import cp_async_bulk
 from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
+from muse_kernels.hopper.mailbox import are_posted, post_words
 from muse_kernels.hopper.memory import (
-    are_posted,
     keep_shared,
     load_global,
-    post_words,
     prefetch_l2,
     reserve_shared,
     shared_base,
@@ -43,14 +42,7 @@ from muse_kernels.hopper.threads import (
     warp_index,
     zero_registers,
 )
-from muse_kernels.moe.one_token.activations import load_activations, own_channel
-from muse_kernels.moe.one_token.joined_plan import JoinedBuffers, JoinedPlan, Turns, warp_turns
-from muse_kernels.moe.one_token.plan import ONE_TOKEN_WARPS
-from muse_kernels.moe.one_token.ring import open_ring, ring_slot, wait_unit
-from muse_kernels.moe.one_token.sums import is_last_to_store, n_tile_sums
-from muse_kernels.moe.problem import Routes
-from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms
-from muse_kernels.moe.stream.layout import (
+from muse_kernels.moe.layout import (
     BASES_BYTES,
     TILE_N,
     UNIT_K,
@@ -59,6 +51,13 @@ from muse_kernels.moe.stream.layout import (
     n_tile_bytes,
     stored_header,
 )
+from muse_kernels.moe.one_token.activations import load_activations, own_channel
+from muse_kernels.moe.one_token.joined_plan import JoinedBuffers, JoinedPlan, Turns, warp_turns
+from muse_kernels.moe.one_token.plan import ONE_TOKEN_WARPS
+from muse_kernels.moe.one_token.ring import open_ring, ring_slot, wait_unit
+from muse_kernels.moe.one_token.sums import is_last_to_store, n_tile_sums
+from muse_kernels.moe.problem import Routes
+from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms
 from muse_kernels.moe.stream.routes import load_slots
 from muse_kernels.moe.stream.single_route import ACTIVATION_RAISE, add_unit, has_activations, raised
 from muse_kernels.moe.stream.weights import StreamExperts

@@ -10,9 +10,9 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.barriers import BARRIER_BYTES
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.threads import ballot, bfind, lane_index, popc
+from muse_kernels.moe.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
 from muse_kernels.moe.one_token.plan import ONE_TOKEN_WARPS, WARP_SUMS_BYTES
 from muse_kernels.moe.problem import Activation, Routes
-from muse_kernels.moe.stream.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
 from muse_kernels.moe.stream.weights import StreamExperts
 
 MOST_TURNS = 32  # one to a lane

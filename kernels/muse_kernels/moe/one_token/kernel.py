@@ -12,10 +12,10 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import compile_time, indices
 from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
+from muse_kernels.hopper.mailbox import post_words
 from muse_kernels.hopper.memory import (
     keep_shared,
     load_global,
-    post_words,
     prefetch_l2,
     reserve_shared,
     shared_base,
@@ -37,6 +37,7 @@ from muse_kernels.hopper.threads import (
     warp_index,
     zero_registers,
 )
+from muse_kernels.moe.layout import TILE_N, load_bases
 from muse_kernels.moe.one_token.activations import are_activations_posted, load_activations, own_channel
 from muse_kernels.moe.one_token.plan import (
     MULTIPLYING_CTAS,
@@ -62,7 +63,6 @@ from muse_kernels.moe.one_token.ring import (
 from muse_kernels.moe.one_token.sums import is_last_to_store, n_tile_sums
 from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, scaled_rows
-from muse_kernels.moe.stream.layout import TILE_N, load_bases
 from muse_kernels.moe.stream.routes import load_slots, route_weight
 from muse_kernels.moe.stream.single_route import ACTIVATION_RAISE, add_unit, raised
 from muse_kernels.moe.stream.tokens import add_routes, collect_rows, load_gains, own_vectors, store_token

@@ -9,8 +9,8 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import BARRIER_BYTES
 from muse_kernels.hopper.threads import asm_volatile, ballot, bfind, lane_index, popc
+from muse_kernels.moe.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, n_tile_bytes, unit_bytes
 from muse_kernels.moe.problem import BANK_EXPERTS, Activation, Routes
-from muse_kernels.moe.stream.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, n_tile_bytes, unit_bytes
 from muse_kernels.moe.stream.routes import expert_of_lane, is_local_route
 from muse_kernels.moe.stream.weights import StreamExperts
 

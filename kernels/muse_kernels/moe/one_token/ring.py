@@ -17,6 +17,7 @@ from muse_kernels.hopper.barriers import (
 from muse_kernels.hopper.copies import cp_async_bulk
 from muse_kernels.hopper.memory import shared_base
 from muse_kernels.hopper.threads import asm_volatile, elect_one, lane_index, no_unroll, shuffle, sync_warp
+from muse_kernels.moe.layout import BASES_BYTES, HEADER_BYTES
 from muse_kernels.moe.one_token.plan import (
     MULTIPLYING_CTAS,
     ONE_TOKEN_WARPS,
@@ -25,7 +26,6 @@ from muse_kernels.moe.one_token.plan import (
     OneTokenPlan,
     has_unit,
 )
-from muse_kernels.moe.stream.layout import BASES_BYTES, HEADER_BYTES
 
 FIRST_UNITS = gl.constexpr(2)  # that a warp requests at once
 LEAD_NS = gl.constexpr(1300)  # by which requests are ahead of the memory's pace

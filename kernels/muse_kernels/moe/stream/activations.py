@@ -25,8 +25,8 @@ from muse_kernels.hopper.threads import (
     shuffle,
     sync_warp,
 )
+from muse_kernels.moe.layout import TILE_N, UNIT_K
 from muse_kernels.moe.stream.banks import read_schedule
-from muse_kernels.moe.stream.layout import TILE_N, UNIT_K
 from muse_kernels.moe.stream.masks import tile_tokens
 from muse_kernels.moe.stream.plan import (
     FINISHED,

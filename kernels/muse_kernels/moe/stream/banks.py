@@ -104,9 +104,7 @@ def order_banks(plan: StreamPlan) -> BankOrder:
 
 
 @gluon.jit
-def banked_work_item(
-    work_index: gl.tensor, banks: Schedule, order: BankOrder, plan: StreamPlan
-) -> tuple[WorkItem, gl.tensor]:
+def banked_work_item(work_index: gl.tensor, banks: Schedule, order: BankOrder, plan: StreamPlan) -> WorkItem:
     """An index past the end falls to the last bank, and is as far past the end of that."""
     is_down = work_index >= order.up_items
     first = gl.where(is_down, order.first_down, order.first_up)

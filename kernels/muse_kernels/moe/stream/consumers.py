@@ -17,7 +17,8 @@ from muse_kernels.hopper.barriers import (
     warp_arrive,
 )
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
+from muse_kernels.hopper.mailbox import post_words
+from muse_kernels.hopper.memory import load_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.mma import mma
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import (
@@ -32,9 +33,7 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
-from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, quad_and_column, quad_of
-from muse_kernels.moe.stream.gathered import place_in_tile
-from muse_kernels.moe.stream.layout import (
+from muse_kernels.moe.layout import (
     HEADER_BYTES,
     UNIT_K,
     decode_word,
@@ -43,6 +42,8 @@ from muse_kernels.moe.stream.layout import (
     load_scales,
     n_tile_factor,
 )
+from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, quad_and_column, quad_of
+from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.plan import (
     CONSUMER_BARRIER,
     CONSUMER_THREADS,

@@ -11,8 +11,8 @@ from muse_kernels.hopper.memory import load_global
 from muse_kernels.hopper.numbers import fast_sigmoid, pack_bf16
 from muse_kernels.hopper.threads import Registers, as_float, lane_index, pinned
 from muse_kernels.moe.activation import gated, squared_relu
+from muse_kernels.moe.layout import TILE_N, StreamMatrices
 from muse_kernels.moe.problem import Activation, rows_per_channel
-from muse_kernels.moe.stream.layout import TILE_N, StreamMatrices
 
 
 @gluon.jit

@@ -37,12 +37,12 @@ from muse_kernels.hopper.threads import (
     thread_index,
     warp_index,
 )
+from muse_kernels.moe.layout import UNIT_K
 from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.activations import produce_activations
 from muse_kernels.moe.stream.banks import describe_banks, read_schedule
 from muse_kernels.moe.stream.consumers import consume_item
 from muse_kernels.moe.stream.gathered import gather_tokens
-from muse_kernels.moe.stream.layout import UNIT_K
 from muse_kernels.moe.stream.masks import clear_masks, load_route_ids, mark_routes
 from muse_kernels.moe.stream.plan import (
     CONSUMER_THREADS,

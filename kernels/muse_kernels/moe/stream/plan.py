@@ -11,8 +11,8 @@ from muse_kernels.hopper.compile_time import padded, rounded_up
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.hopper.reductions import REDUCTION_BYTES
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
+from muse_kernels.moe.layout import HEADER_BYTES, UNIT_K, StreamMatrices, unit_bytes
 from muse_kernels.moe.problem import BANK_EXPERTS, Activation, Routes
-from muse_kernels.moe.stream.layout import HEADER_BYTES, UNIT_K, StreamMatrices, unit_bytes
 from muse_kernels.moe.stream.weights import StreamExperts
 
 CONSUMER_WARPS = gl.constexpr(16)
@@ -48,9 +48,6 @@ class StreamTiling(NamedTuple):
     lead_experts: int = 0  # light ones, whose items come first and fill the time that gathering takes
     finish_tokens: int = 1  # that a CTA finishes side by side, so that those that fall idle last have none
     guessed_bytes: int = 0  # of some expert's weights, that a CTA fetches before it has the routes
-    down_passes: int = (
-        1  # neighbouring down items that share a work index, where one is too short to pay for drawing it
-    )
 
 
 class StreamPlan(NamedTuple):
@@ -81,7 +78,6 @@ class StreamPlan(NamedTuple):
     lead_experts: gl.constexpr
     finish_tokens: gl.constexpr
     guessed_bytes: gl.constexpr
-    down_passes: gl.constexpr
     are_routes_ready: gl.constexpr  # before the previous kernel has finished
     stage_bytes: gl.constexpr
     activation: Activation
@@ -182,9 +178,7 @@ def plan_stream(
         inner=inner,
         lead=weights.lead,
         up_rows=weights.up_rows,
-        is_ragged=bool(
-            hidden % LONGEST_STEP or inner % LONGEST_STEP or inner % piece_channels or tiling.down_passes > 1
-        ),
+        is_ragged=bool(hidden % LONGEST_STEP or inner % LONGEST_STEP or inner % piece_channels),
         experts=experts,
         banks=banks,
         top_k=top_k,

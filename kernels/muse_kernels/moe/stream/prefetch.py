@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import prefetch_l2, prefetch_l2_bulk
 from muse_kernels.hopper.threads import thread_index
-from muse_kernels.moe.stream.layout import TILE_N, n_tile_bytes
+from muse_kernels.moe.layout import TILE_N, n_tile_bytes
 from muse_kernels.moe.stream.plan import CONSUMER_THREADS, FINISHED, PIECES, StreamBuffers, StreamPlan
 
 CTAS = gl.constexpr(H200_SMS)  # a constant, since dividing takes time. Further ones fetch nothing.

@@ -27,8 +27,8 @@ from muse_kernels.hopper.threads import (
     no_unroll,
     red_release_add,
 )
+from muse_kernels.moe.layout import BASES_BYTES, HEADER_BYTES, TILE_N, first_unit, stored_header
 from muse_kernels.moe.stream.banks import banked_work_item, order_banks, read_schedule
-from muse_kernels.moe.stream.layout import BASES_BYTES, HEADER_BYTES, TILE_N, first_unit, stored_header
 from muse_kernels.moe.stream.plan import (
     CONSUMER_THREADS,
     DEPARTED,
@@ -47,7 +47,6 @@ from muse_kernels.moe.stream.schedule import (
     existing_k_slices,
     existing_n_tiles,
     item_units,
-    next_pass,
     order_items,
     work_item,
 )
@@ -95,18 +94,12 @@ def produce_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
     order = order_items(schedule, plan.fine_experts, plan) if plan.banks == 1 else order_banks(plan)
     while has_item:
         if plan.banks == 1:
-            item, passes = work_item(work_index, schedule, order, 0, plan)
+            item = work_item(work_index, schedule, order, 0, plan)
         else:
-            item, passes = banked_work_item(work_index, schedule, order, plan)
+            item = banked_work_item(work_index, schedule, order, plan)
         work_pipe, has_item = announce_item(item, work_pipe, plan), item.past_the_end < 0
         if has_item:
             pipe = _request_weights(item, pipe, buffers, plan)
-            if plan.down_passes > 1:
-                while (passes > 1) & (item.first_n_tile + item.n_tiles < plan.hidden // TILE_N):
-                    no_unroll()
-                    item, passes = next_pass(item), passes - 1
-                    work_pipe = announce_item(item, work_pipe, plan)
-                    pipe = _request_weights(item, pipe, buffers, plan)
             wait_inputs(plan)
             work_index = gl.num_programs(0) + atomic_inc(buffers.counters + NEXT_WORK_INDEX, "relaxed")
 

@@ -24,7 +24,7 @@ from muse_kernels.hopper.threads import (
     shuffle,
     warp_prefix_sum,
 )
-from muse_kernels.moe.stream.layout import TILE_N, UNIT_K
+from muse_kernels.moe.layout import TILE_N, UNIT_K
 from muse_kernels.moe.stream.plan import (
     CONSUMER_WARPS,
     GATHERED_N_TILES,
@@ -41,7 +41,6 @@ class ItemOrder(NamedTuple):
     first_up: gl.tensor  # the first gate-and-up item of this lane's expert
     first_down: gl.tensor  # counted from the first of all down items
     down_n_tiles: gl.tensor  # of each of its items
-    down_passes: gl.tensor  # the items that each of its work indices stands for
     lead_items: gl.tensor  # of all experts, as are the rest
     up_items: gl.tensor  # with the lead items
     coarse_items: gl.tensor  # the down items that are not fine
@@ -88,9 +87,9 @@ def order_items(schedule: Schedule, fine_experts: gl.tensor, plan: StreamPlan) -
     UP_N_TILES: gl.constexpr = plan.up_rows // TILE_N  # of a matrix
     DOWN_N_TILES: gl.constexpr = plan.hidden // TILE_N
     UP_ITEMS: gl.constexpr = UP_N_TILES // plan.up_n_tiles  # of a plain tile
-    DOWN_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, plan.down_n_tiles * plan.down_passes)
+    DOWN_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, plan.down_n_tiles)
     FINE_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, plan.fine_n_tiles)
-    GATHERED_DOWN_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, GATHERED_N_TILES * plan.down_passes)
+    GATHERED_DOWN_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, GATHERED_N_TILES)
     routes, first_tile, tiles = schedule.routes, schedule.first_tile, schedule.tiles
     is_light = (routes > 0) & (routes <= LIGHT_ROUTES)
     if plan.fine_experts > 0:
@@ -120,17 +119,14 @@ def order_items(schedule: Schedule, fine_experts: gl.tensor, plan: StreamPlan) -
             first_down -= lanes_below(fine) * DOWN_ITEMS
             coarse_items -= popc(fine) * DOWN_ITEMS
 
-    fine_items, down_passes = 0, plan.down_passes
+    fine_items = 0
     if plan.fine_experts > 0:
-        if plan.down_passes > 1:
-            down_passes = gl.where(is_fine, 1, down_passes)
         first_down = gl.where(is_fine, coarse_items + lanes_below(fine) * FINE_ITEMS, first_down)
         down_n_tiles, fine_items = gl.where(is_fine, plan.fine_n_tiles, down_n_tiles), popc(fine) * FINE_ITEMS
     return ItemOrder(
         first_up=first_up,
         first_down=first_down,
         down_n_tiles=down_n_tiles,
-        down_passes=down_passes,
         lead_items=leads * UP_ITEMS,
         up_items=up_items,
         coarse_items=coarse_items,
@@ -183,7 +179,7 @@ def existing_n_tiles(item: WorkItem, plan: StreamPlan) -> gl.tensor:
 
 @gluon.jit
 def existing_k_slices(item: WorkItem, step: gl.tensor, plan: StreamPlan) -> gl.tensor:
-    """Likewise, those of one of its steps."""
+    """The K slices of one of the item's steps that do not lie past the end of its matrix."""
     k_slices = item.k_slices
     if plan.is_ragged:
         k_slices = gl.minimum(k_slices, item_units(item.is_down, plan) - step * k_slices)
@@ -193,12 +189,9 @@ def existing_k_slices(item: WorkItem, step: gl.tensor, plan: StreamPlan) -> gl.t
 @gluon.jit
 def work_item(
     work_index: gl.tensor, schedule: Schedule, order: ItemOrder, first_expert: gl.tensor, plan: StreamPlan
-) -> tuple[WorkItem, gl.tensor]:
-    """The first item that the work index stands for, and their number, of which the last may lie past the matrix."""
+) -> WorkItem:
     UP_N_TILES: gl.constexpr = plan.up_rows // TILE_N
-    WIDEST: gl.constexpr = (
-        GATHERED_N_TILES if plan.gathers else plan.down_n_tiles
-    ) * plan.down_passes  # of any down index
+    WIDEST: gl.constexpr = GATHERED_N_TILES if plan.gathers else plan.down_n_tiles  # of any down item
     DOWN_N_TILES: gl.constexpr = _items_for(plan.hidden // TILE_N, WIDEST) * WIDEST  # or fewer
     is_down, up_n_tiles = work_index >= order.up_items, plan.up_n_tiles
     index = gl.where(is_down, work_index - order.up_items, work_index)
@@ -208,8 +201,6 @@ def work_item(
         up_n_tiles = gl.where(schedule.routes > LIGHT_ROUTES, GATHERED_N_TILES, up_n_tiles)
     n_tiles = gl.where(is_down, order.down_n_tiles, up_n_tiles)
     n_tile = (index - gl.where(is_down, order.first_down, order.first_up)) * n_tiles
-    passes = gl.where(is_down, order.down_passes, 1) if plan.down_passes > 1 else gl.to_tensor(1)
-    n_tile *= passes
     unsigned = n_tile.to(gl.uint32)  # counted over all the expert's tiles
     earlier_tiles = gl.where(is_down, unsigned // DOWN_N_TILES, unsigned // UP_N_TILES).to(gl.int32)
     earlier = earlier_tiles * plan.tile
@@ -225,13 +216,11 @@ def work_item(
     routes = shuffle(gl.minimum(schedule.routes - earlier, plan.tile), expert)
     if plan.fine_experts > 0:
         n_tiles = shuffle(n_tiles, expert)
-        if plan.down_passes > 1:
-            passes = shuffle(passes, expert)
     k_slices = CONSUMER_WARPS >> bfind(n_tiles)
     if plan.tile > SHORT_ROUTES:
         k_slices = gl.where(routes > SHORT_ROUTES, 1, k_slices)
     steps = opaque(item_units(is_down, plan) + (k_slices - 1 if plan.is_ragged else 0) >> bfind(k_slices))
-    item = WorkItem(
+    return WorkItem(
         is_down=is_down,
         expert=first_expert + expert,
         tile=tile,
@@ -243,23 +232,4 @@ def work_item(
         k_slices=k_slices,
         steps=steps,
         past_the_end=work_index - order.items,
-    )
-    return item, passes
-
-
-@gluon.jit
-def next_pass(item: WorkItem) -> WorkItem:
-    """The same tile and the next N tiles."""
-    return WorkItem(
-        is_down=item.is_down,
-        expert=item.expert,
-        tile=item.tile,
-        first_rank=item.first_rank,
-        first_route=item.first_route,
-        routes=item.routes,
-        first_n_tile=item.first_n_tile + item.n_tiles,
-        n_tiles=item.n_tiles,
-        k_slices=item.k_slices,
-        steps=item.steps,
-        past_the_end=item.past_the_end,
     )

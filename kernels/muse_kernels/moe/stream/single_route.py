@@ -13,7 +13,7 @@ from muse_kernels.hopper.memory import load_shared
 from muse_kernels.hopper.mma import mma
 from muse_kernels.hopper.numbers import unpack_bf16
 from muse_kernels.hopper.threads import Registers, asm_pure, lane_index, warp_reduce_sum, zero_registers
-from muse_kernels.moe.stream.layout import load_codes, load_scales, spread_word
+from muse_kernels.moe.layout import load_codes, load_scales, spread_word
 
 # Codes without their scales are 2^126 too small. Raising the activations keeps the products normal in FP32, for all
 # activations from 2^-47 to 2^80.

@@ -9,13 +9,12 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import PipelineState, release, wait_full
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import post_words, shared_base, store_global, store_global_half
+from muse_kernels.hopper.mailbox import post_words
+from muse_kernels.hopper.memory import shared_base, store_global, store_global_half
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import Registers, no_unroll, zero_registers
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
-from muse_kernels.moe.stream.epilogue import activated, load_row_terms, quad_and_column, scaled_rows
-from muse_kernels.moe.stream.gathered import place_in_tile
-from muse_kernels.moe.stream.layout import (
+from muse_kernels.moe.layout import (
     HEADER_BYTES,
     QUARTER_BYTES,
     decode_word,
@@ -24,6 +23,8 @@ from muse_kernels.moe.stream.layout import (
     load_scales,
     n_tile_factor,
 )
+from muse_kernels.moe.stream.epilogue import activated, load_row_terms, quad_and_column, scaled_rows
+from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.plan import GATHERED_N_TILES, StreamBuffers, StreamPlan, tile_rows
 from muse_kernels.moe.stream.schedule import WorkItem, existing_n_tiles
 

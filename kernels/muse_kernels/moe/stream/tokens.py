@@ -6,7 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import collect_words, load_floats, shared_base, store_global
+from muse_kernels.hopper.mailbox import collect_words
+from muse_kernels.hopper.memory import load_floats, shared_base, store_global
 from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
 from muse_kernels.hopper.reductions import cta_reduce_sum
 from muse_kernels.hopper.threads import (

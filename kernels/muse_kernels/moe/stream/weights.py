@@ -7,6 +7,14 @@ import torch.nn.functional as F
 
 from muse_kernels.hopper.chunks import chunks
 from muse_kernels.hopper.compile_time import rounded_up
+from muse_kernels.moe.layout import (
+    LEAD_CHANNELS,
+    UNIT_K,
+    StreamMatrices,
+    pack_n_tiles,
+    scale_bytes_for,
+    without_lead,
+)
 from muse_kernels.moe.padding import padded_experts
 from muse_kernels.moe.problem import (
     PLAIN_ACTIVATION,
@@ -16,14 +24,6 @@ from muse_kernels.moe.problem import (
     Widths,
     rows_per_channel,
     some_experts,
-)
-from muse_kernels.moe.stream.layout import (
-    LEAD_CHANNELS,
-    UNIT_K,
-    StreamMatrices,
-    pack_n_tiles,
-    scale_bytes_for,
-    without_lead,
 )
 
 HIDDEN_STEP, LEAST_STREAM_HIDDEN, MOST_STREAM_WIDTH = 64, 256, 32768

@@ -11,7 +11,8 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
 from muse_kernels.hopper.clusters import cluster_arrive, cluster_wait, st_async
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.memory import load_shared, post_words, shared_base, store_global, store_shared
+from muse_kernels.hopper.mailbox import post_words
+from muse_kernels.hopper.memory import load_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.numbers import pack_bf16
 from muse_kernels.hopper.threads import Registers, as_float, as_word, bar_sync, lane_index, no_unroll
 from muse_kernels.projections.outputs import load_bias, load_factors, nearest_word

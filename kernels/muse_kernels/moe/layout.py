@@ -1,4 +1,4 @@
-"""How the streaming kernel stores NVFP4 weights, and how a thread decodes them.
+"""How the tuned kernels store NVFP4 weights, and how a thread decodes them.
 
 An N tile is two strips of 16 rows. It is stored as a header and then one unit for every 128 of K,
 in the order in which a warp reads it. A unit is four quarters: each strip's first 64 of K, then
