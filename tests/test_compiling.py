@@ -2,7 +2,10 @@
 
 import contextlib
 import importlib.util
+import itertools
 import sys
+from random import Random
+from unittest import mock
 
 import pytest
 import torch
@@ -11,13 +14,22 @@ import triton.language as tl
 from triton.runtime.jit import JITCallable
 
 from kernelproof.judge.runner.compile_pool import compiling_in_parallel
+from kernelproof.plugin.board import log_uniform
 from kernelproof.solution.bundle import bundle
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.projections.blocks import Blocks
-from muse_kernels.projections.heuristics import RINGS_AHEAD, SKINNY_TILINGS, epilogue_tiling, skinny_tiling
+from muse_kernels.projections.estimates import FILLED_SMS, HEAVY_CTAS, LIGHT_CTAS
+from muse_kernels.projections.gemm.kernel import split_tiles_of
+from muse_kernels.projections.gemm.plan import GemmTiling
+from muse_kernels.projections.heuristics import (
+    RINGS_AHEAD,
+    SKINNY_TILINGS,
+    blocks_tiling,
+    epilogue_tiling,
+)
 from muse_kernels.projections.linear import LinearWeight, linear
-from muse_kernels.projections.skinny.plan import EPILOGUE_BYTES, plan_skinny
+from muse_kernels.projections.skinny.plan import EPILOGUE_BYTES, SkinnyTiling, plan_skinny
 from support.empty_cases import arguments
 from support.mailbox_stores import require_strong_posts
 from support.sm90 import compiling, launches_of
@@ -117,9 +129,27 @@ def test_a_ring_that_runs_ahead_has_room_for_its_stages_in_flight_whether_packed
             assert 0 < tiling.in_flight < plan.stages and plan.shared_bytes + EPILOGUE_BYTES <= MOST_SHARED_BYTES
 
 
-def test_the_ctas_of_a_fitted_tiling_of_one_k_slice_fit_at_once():
-    """Three share an SM, with under 1 KiB each to spare. A second wave would take a quarter longer."""
-    blocks = Blocks(torch.empty(5120 // 64, 2880 // 64, 1568, device="meta"), 1.0)
-    plan = plan_skinny(32, 5120, 1, blocks, 0, skinny_tiling(32, 5120, 2880, 1), prefetch=0)
-    ctas_of_an_sm = (MOST_SHARED_BYTES + 1024) // (plan.shared_bytes + 1024)  # the driver takes 1 KiB for each
-    assert len(blocks.words) * plan.splits <= ctas_of_an_sm * H200_SMS
+@pytest.mark.parametrize("tokens", [16, 32, 64, 96, 128])
+def test_an_sm_has_room_for_as_many_ctas_as_their_estimates_count_on(tokens):
+    blocks = Blocks(torch.empty(80, 64, 1568, device="meta"), 1.0)
+    for cta, splits in itertools.product(LIGHT_CTAS if tokens <= 32 else HEAVY_CTAS, FILLED_SMS):
+        if tokens <= cta.most_tokens:
+            plan = plan_skinny(tokens, 5120, 1, blocks, 0, SkinnyTiling(tokens, splits, *cta[:4]), prefetch=0)
+            # The driver takes 1 KiB for each CTA.
+            assert cta.of_an_sm * (plan.shared_bytes + 1024) <= MOST_SHARED_BYTES + 1024, (cta, splits)
+
+
+@pytest.mark.parametrize("sms", [132, 114, 8])
+def test_every_batch_of_any_packed_matrix_has_a_tiling_whose_ctas_all_have_work(sms):
+    random = Random(sms)
+    for _ in range(300):
+        tokens, n, k = (
+            step * log_uniform(random, *span) for step, span in ((1, (1, 20_000)), (2, (8, 80_000)), (64, (8, 500)))
+        )
+        tiling, x = blocks_tiling(tokens, n, k, 1, sms), torch.empty(tokens, k, device="meta")
+        if isinstance(tiling, GemmTiling):
+            with mock.patch("muse_kernels.projections.gemm.kernel.sm_count", return_value=sms):
+                assert split_tiles_of(x, n, tiling).slots <= sms
+        else:
+            blocks = Blocks(torch.empty(-(-n // 64), k // 64, 2048, device="meta"), 1.0)
+            assert plan_skinny(tokens, n, 1, blocks, 0, tiling, prefetch=0).shared_bytes <= MOST_SHARED_BYTES

@@ -23,6 +23,9 @@ from muse_kernels.moe.layout import HEADER_BYTES, decode_word, load_bases, load_
 from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices, Routes
 from muse_kernels.moe.stream import layout
 from muse_kernels.moe.stream.weights import StreamExperts, prepare_stream_experts
+from muse_kernels.projections.blocks import plain_blocks
+from muse_kernels.projections.gemm.kernel import packed_gemm
+from muse_kernels.projections.gemm.plan import GemmTiling
 from muse_kernels.projections.linear import linear, prepare_linear
 from muse_kernels.projections.packed import packed_linear, without_rows
 from support.modules import draw_linear
@@ -320,7 +323,7 @@ def test_prefill_from_the_packed_copy_gives_every_weight_back_exactly(layer):
     n, k = SHAPES[layer]
     weight = (Draws(0, GPU).normal(n, k) / k**0.5).bfloat16()
     packed, identity = without_rows(prepare_linear(weight)), torch.eye(k, device=GPU).bfloat16()
-    for tokens in (257, 400, 600, 700, 753, 850, 1000, k):  # between them, every height of a tile
+    for tokens in (257, 400, 600, 700, 753, 850, 1000, k):
         assert torch.equal(packed_linear(identity[-tokens:], packed), weight.T[-tokens:])
 
 
@@ -328,6 +331,27 @@ def test_small_prefill_from_the_packed_copy():
     weight, x = draw_linear(GPU, 8192, 1024, 300)
     out = packed_linear(x, without_rows(prepare_linear(weight)))
     assert_holds(compare("output", out, (x.double() @ weight.double().T).bfloat16(), 3e-3))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "tiling"),
+    [
+        (100, 1000, GemmTiling((64,), leading_parts=3, part_rounds=4)),
+        (250, 10_750, GemmTiling((256,), leading_parts=1, part_rounds=8)),
+        (300, 3200, GemmTiling((160,), leading_parts=2, part_rounds=4)),
+        (700, 4800, GemmTiling((160,), leading_parts=2, part_rounds=4)),
+    ],
+    ids=["equal parts", "tails", "parts and tails", "after a whole wave"],
+)
+def test_small_tiles_that_are_split_along_k_add_up_in_every_replay(tokens, n, tiling):
+    draws, k = Draws(0, GPU), 21 * 64
+    weight = draws.integers(1, 5, n, k).bfloat16()
+    blocks, x = prepare_linear(weight).blocks or plain_blocks(weight), torch.zeros(tokens, k, device=GPU).bfloat16()
+    captured = Captured(lambda: packed_gemm(x, blocks, n, tiling))
+    for _ in range(3):
+        x.copy_(draws.integers(-3, 4, tokens, k))
+        captured.graph.replay()
+        assert torch.equal(captured.output, (x.double() @ weight.double().T).bfloat16())
 
 
 @pytest.mark.parametrize("n", [2304, 4096])

@@ -12,8 +12,7 @@ from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_matrix, take_matrix
 from muse_kernels.api.streams import launching_on
 from muse_kernels.projections.blocks import BLOCK_K, rows_of
-from muse_kernels.projections.linear import LinearWeight, linear, prepare_linear
-from muse_kernels.projections.packed import linear_of_blocks
+from muse_kernels.projections.linear import LinearWeight, linear, linear_of_blocks, prepare_linear
 
 
 def _empty_output(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.Tensor:

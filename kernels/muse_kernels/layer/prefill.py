@@ -17,9 +17,10 @@ from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
 from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, Routing, _choose_experts
 from muse_kernels.moe.problem import Routes
+from muse_kernels.projections.gemm.kernel import packed_gemm
+from muse_kernels.projections.gemm.plan import GemmTiling
 from muse_kernels.projections.heuristics import PREFETCH_BYTES
 from muse_kernels.projections.linear import LinearWeight
-from muse_kernels.projections.packed_gemm import GemmTiling, packed_gemm
 from muse_kernels.projections.skinny.kernel import skinny_linear
 from muse_kernels.projections.skinny.plan import SkinnyTiling
 

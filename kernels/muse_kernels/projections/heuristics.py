@@ -1,16 +1,21 @@
-"""From a projection's shape to the way it is computed, as measured on an H200."""
+"""From a projection's shape to the way it is computed, as measured on an H200.
 
+Muse Spark's matrices have tables. Any other large BF16 matrix gets the tiling with the least estimated time.
+"""
+
+import functools
 from typing import NamedTuple
 
 import triton
 
-from muse_kernels.hopper.compile_time import padded
+from muse_kernels.hopper.compile_time import padded, rounded_up
 from muse_kernels.hopper.launch import H200_SMS, INTERPRETED
 from muse_kernels.hopper.tables import tiling_for
-from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N
+from muse_kernels.projections.blocks import BLOCK_K
 from muse_kernels.projections.direct.plan import DirectTiling
+from muse_kernels.projections.estimates import MOST_LIGHT_TOKENS, Product, gemm_estimates, skinny_estimates
+from muse_kernels.projections.gemm.plan import GemmTiling
 from muse_kernels.projections.general import LinearTiling
-from muse_kernels.projections.packed_gemm import GemmTiling
 from muse_kernels.projections.skinny.plan import SkinnyTiling
 from muse_kernels.projections.tiled import TILED_TOKENS, OutputTile
 
@@ -79,12 +84,10 @@ RINGS_AHEAD: dict[tuple[int, int], dict[int, RingAhead | None]] = {
     (8192, 4096): {32: RingAhead(stages=10, in_flight=5, overlaps=True)},
 }
 MOST_EPILOGUE_SPLITS = 6  # a CTA with an epilogue takes a whole SM, and sixteen clusters of eight do not fit
-# A CTA's K slices -> a split of K -> the most N tiles that it suits. CTAs of one slice can share an SM.
-MOST_N_TILES = {2: {8: 16, 4: 28, 3: 40, 2: 66}, 1: {8: 16, 4: 100, 2: 132}}
-UNEVEN_N_TILES = range(133, 200)  # some SMs get two and the rest one, which above 16 tokens loses to cuBLAS
-LEAST_FITTED_BLOCKS = 8  # along K, for each CTA
+LEAST_FITTED_BLOCKS = 8  # along K
 LEAST_FITTED_WEIGHTS = 1 << 21
 MOST_CLUSTER_CTAS = 8
+MOST_PACKED_TOKENS = 128  # above which plain rows are the quicker for Muse Spark's BF16 matrices
 TILED_BATCHES = range(193, TILED_TOKENS.value + 1)
 TILED_CTAS = range(120, H200_SMS + 1)
 # The quickest first. Of two with one area, the one with fewer tokens reads less of shared memory.
@@ -108,54 +111,48 @@ def direct_tiling(tokens: int, n: int, k: int, parts: int) -> DirectTiling | Non
     return tiling_for(tokens, tilings, None)
 
 
-def _fitted_tilings(n: int, k: int) -> dict[int, SkinnyTiling | None]:
-    """K is split as far as there are SMs for it."""
-    n_tiles, blocks = triton.cdiv(n, BLOCK_N.value), k // BLOCK_K.value
-    k_slices = 1 if blocks % 2 else 2
-    suited = (splits for splits, most in MOST_N_TILES[k_slices].items() if n_tiles <= most)
-    splits = next((splits for splits in suited if blocks >= LEAST_FITTED_BLOCKS * splits), 1)
-    sizes = (8, 16) if n_tiles in UNEVEN_N_TILES else (8, 16, 32)
-    return {tokens: SkinnyTiling(tokens, splits, k_slices=k_slices, stages=6) for tokens in sizes}
+def is_packed_shape(n: int, k: int, parts: int) -> bool:
+    return (n, k, parts) in SKINNY_TILINGS or _is_fitted(n, k, parts)
 
 
 def skinny_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | None:
-    tilings = SKINNY_TILINGS.get((n, k, parts)) or (_fitted_tilings(n, k) if _is_fitted(n, k, parts) else {})
-    return tiling_for(tokens, tilings, None)
+    """For one of Muse Spark's matrices."""
+    return tiling_for(tokens, SKINNY_TILINGS.get((n, k, parts), {}), None)
 
 
-def chained_tiling(tokens: int, n: int, k: int, parts: int) -> tuple[SkinnyTiling, int] | None:
-    """For a kernel that starts on its weights early, and how many bytes of them."""
-    if not (tiling := skinny_tiling(tokens, n, k, parts)):
-        return None
-    return tiling, tiling_for(tokens, TUNED_PREFETCH_BYTES.get((n, k), {}), PREFETCH_BYTES)
+@functools.lru_cache(maxsize=4096)
+def _best_estimated(product: Product, parts: int, sms: int) -> SkinnyTiling | GemmTiling:
+    estimates: list[tuple[float, SkinnyTiling | GemmTiling]] = [*skinny_estimates(product, sms)]
+    if parts == 1 and product.tokens > MOST_LIGHT_TOKENS:
+        estimates += gemm_estimates(product, sms)
+    return min(estimates, key=lambda estimate: estimate[0])[1]
+
+
+def blocks_tiling(tokens: int, n: int, k: int, parts: int, sms: int) -> SkinnyTiling | GemmTiling:
+    """For any batch of any matrix that has blocks."""
+    product = Product(rounded_up(tokens, 16), n * parts, k)
+    return skinny_tiling(tokens, n, k, parts) or _best_estimated(product, parts, sms)
+
+
+def prefers_blocks(tokens: int, n: int, k: int, parts: int) -> bool:
+    """Whether the blocks are quicker than the plain rows, for a matrix that has both."""
+    if (n, k, parts) in SKINNY_TILINGS:
+        return (tokens <= MOST_PACKED_TOKENS or parts > 1) and skinny_tiling(tokens, n, k, parts) is not None
+    return tokens <= MOST_LIGHT_TOKENS and _is_fitted(n, k, parts)
+
+
+def prefetch_bytes(tokens: int, n: int, k: int) -> int:
+    """Of the weights, for a kernel that starts on them early."""
+    return tiling_for(tokens, TUNED_PREFETCH_BYTES.get((n, k), {}), PREFETCH_BYTES)
 
 
 def epilogue_tiling(tokens: int, n: int, k: int) -> tuple[SkinnyTiling, int]:
-    """`chained_tiling` for a product that has an epilogue."""
-    chained = chained_tiling(tokens, n, k, parts=1)
-    assert chained
-    tiling, prefetch = chained
+    """For a product of Muse Spark's that has an epilogue, with its `prefetch_bytes`."""
+    tiling = skinny_tiling(tokens, n, k, parts=1)
+    assert tiling
     if ring := tiling_for(tokens, RINGS_AHEAD.get((n, k), {}), None):
         tiling = tiling._replace(**ring._asdict())
-    return tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS)), prefetch
-
-
-def any_batch_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling:
-    """For blocks that must serve a batch which no kernel is tuned for."""
-    fitted = skinny_tiling(1, n, k, parts)
-    assert fitted
-    blocks, n_tiles = k // BLOCK_K.value, n * parts // BLOCK_N.value
-    tiling = fitted._replace(tokens=64 if tokens <= 64 else 128, stages=8, overlaps=blocks % (2 * fitted.k_slices) == 0)
-    if tokens <= tiling.tokens:
-        return tiling
-    return tiling._replace(splits=1, n_tiles=2 - n_tiles % 2, k_slices=1, overlaps=blocks % 2 == 0)
-
-
-def gemm_tiling(tokens: int, n: int) -> GemmTiling:
-    def cost(height: int) -> int:
-        return triton.cdiv(triton.cdiv(tokens, height) * triton.cdiv(n, 256), H200_SMS // 2) * (height + 32)
-
-    return GemmTiling((min((256, 224, 192, 160, 128, 96), key=cost),))
+    return tiling._replace(splits=min(tiling.splits, MOST_EPILOGUE_SPLITS)), prefetch_bytes(tokens, n, k)
 
 
 def output_tile(tokens: int, n: int, k: int, parts: int) -> OutputTile | None:

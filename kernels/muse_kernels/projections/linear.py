@@ -7,18 +7,21 @@ import torch
 from muse_kernels.hopper.launch import H200_SMS, INTERPRETED, sm_count
 from muse_kernels.projections.blocks import Blocks, packed_blocks, plain_blocks
 from muse_kernels.projections.direct.kernel import direct_linear
+from muse_kernels.projections.gemm.kernel import packed_gemm
+from muse_kernels.projections.gemm.plan import GemmTiling
 from muse_kernels.projections.general import general_linear
 from muse_kernels.projections.heuristics import (
+    blocks_tiling,
     direct_tiling,
     epilogue_tiling,
     general_tiling,
+    is_packed_shape,
     output_tile,
+    prefers_blocks,
     skinny_tiling,
 )
 from muse_kernels.projections.skinny.kernel import Epilogue, skinny_linear, skinny_linear_into
 from muse_kernels.projections.tiled import tiled_linear
-
-MOST_PACKED_TOKENS = 128  # above which plain BF16 rows are the quicker
 
 
 class LinearWeight(NamedTuple):
@@ -29,7 +32,7 @@ class LinearWeight(NamedTuple):
 
 def linear_from_rows(rows: torch.Tensor) -> LinearWeight:
     n, parts, k = rows.shape
-    if INTERPRETED or rows.dtype != torch.bfloat16 or skinny_tiling(1, n, k, parts) is None:
+    if INTERPRETED or rows.dtype != torch.bfloat16 or not is_packed_shape(n, k, parts):
         return LinearWeight(rows, None)
     # The low halves of FP32 weights have so many escapes that packing them costs more time than it saves.
     return LinearWeight(rows, (packed_blocks(rows[:, 0]) if parts == 1 else None) or plain_blocks(rows.flatten(0, 1)))
@@ -49,22 +52,24 @@ def cublas_linear(x: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor | None
     return torch.mm(x, rows.T, out=out) if bias is None else torch.addmm(bias, x, rows.T, out=out)
 
 
-def tuned_linear(x: torch.Tensor, weight: LinearWeight, n: int, bias: torch.Tensor | None) -> torch.Tensor | None:
-    """From the blocks, if a kernel is tuned for this batch."""
-    _, parts, k = weight.rows.shape
-    if weight.blocks and (few := direct_tiling(len(x), n, k, parts)):
-        return direct_linear(x, weight.blocks, n, parts, few, bias)
-    if weight.blocks and (tiling := skinny_tiling(len(x), n, k, parts)):
-        return skinny_linear(x, weight.blocks, n, parts, tiling, bias=bias)
-    return None
+def linear_of_blocks(x: torch.Tensor, weight: LinearWeight, prefetch: int = 0) -> torch.Tensor:
+    """Reads only the shape of the weight's rows. With `prefetch`, it may read that many bytes of the blocks early."""
+    (n, parts, k), blocks = weight.rows.shape, weight.blocks
+    assert blocks
+    if not prefetch and (few := direct_tiling(len(x), n, k, parts)):
+        return direct_linear(x, blocks, n, parts, few, weight.bias)
+    tiling = blocks_tiling(len(x), n, k, parts, sm_count(x.device))
+    if isinstance(tiling, GemmTiling):
+        return packed_gemm(x, blocks, n, tiling, weight.bias)
+    return skinny_linear(x, blocks, n, parts, tiling, prefetch, weight.bias)
 
 
 def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch.Tensor:
     """`x [tokens, k]` times the first `n` rows of the weight, in that weight's original dtype."""
     rows, bias = weight.rows[:n], None if weight.bias is None else weight.bias[:n]
     n, parts, k = rows.shape
-    if (len(x) <= MOST_PACKED_TOKENS or parts > 1) and (out := tuned_linear(x, weight, n, bias)) is not None:
-        return out
+    if weight.blocks and prefers_blocks(len(x), n, k, parts):
+        return linear_of_blocks(x, LinearWeight(rows, weight.blocks, bias))
     if weight.blocks and rows.data_ptr() % 16 == 0 and (tile := output_tile(len(x), n, k, parts)):  # as TMA needs
         return tiled_linear(x, rows[:, 0], tile, bias)
     if parts == 1 and not INTERPRETED:

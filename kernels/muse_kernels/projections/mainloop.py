@@ -10,7 +10,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import BARRIER_BYTES, PipelineState, advance, mbarrier_wait, release, wait_full
-from muse_kernels.hopper.clusters import release_in_cluster
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.threads import Registers, no_unroll
 from muse_kernels.hopper.wgmma import wgmma_async, wgmma_wait
@@ -41,11 +40,6 @@ def wait_x(pipe: PipelineState, places: RingPlaces, x_barriers: gl.tensor) -> gl
 
 
 @gluon.jit
-def _release_stage(pipe: PipelineState, CTAS: gl.constexpr) -> PipelineState:
-    return release_in_cluster(pipe, CTAS) if CTAS > 1 else release(pipe)
-
-
-@gluon.jit
 def _chosen_state(condition: gl.tensor, pipe: PipelineState, other: PipelineState) -> PipelineState:
     stage, phase = gl.where(condition, pipe.stage, other.stage), gl.where(condition, pipe.phase, other.phase)
     return PipelineState(pipe.barriers, pipe.stages, stage, phase)
@@ -59,9 +53,8 @@ def overlapped_mainloop(
     places: RingPlaces,
     x_barriers: gl.tensor,
     BLOCK_BYTES: gl.constexpr,
-    CTAS: gl.constexpr,
 ) -> tuple[Registers, PipelineState]:
-    """Over an even number of stages, each of which is released to the `CTAS` that fill it."""
+    """Over an even number of stages."""
     gl.assume(steps > 0)  # a way round the loop would make the assembler wait for every product
     a, oldest = strip_operands(wait_strip(pipe, places, BLOCK_BYTES), BLOCK_BYTES), pipe
     for step in range(0, steps, 2):
@@ -70,11 +63,11 @@ def overlapped_mainloop(
             x = wait_x(pipe, places, x_barriers)
             acc = wgmma_wait(wgmma_async(acc, [a[i] for i in indices(8)], x), 1)
             if step + odd > 0:
-                oldest = _release_stage(oldest, CTAS)
+                oldest = release(oldest)
             following = _chosen_state(step + 2 < steps, advance(pipe), pipe) if odd else advance(pipe)  # the last again
             loaded = wait_strip(following, places, BLOCK_BYTES)
             acc = wgmma_async(acc, [a[8 + i] for i in indices(8)], x + BLOCK_K)
             a, pipe = strip_operands(loaded, BLOCK_BYTES), advance(pipe)
     acc = wgmma_wait(acc, 0)
-    _release_stage(oldest, CTAS)
+    release(oldest)
     return acc, pipe

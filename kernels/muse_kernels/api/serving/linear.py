@@ -4,14 +4,14 @@ import torch
 
 from muse_kernels.api.checks import VECTOR_BYTES
 from muse_kernels.api.streams import launching_on
-from muse_kernels.projections.heuristics import SKINNY_TILINGS, skinny_tiling
+from muse_kernels.projections.heuristics import SKINNY_TILINGS, is_packed_shape
 from muse_kernels.projections.linear import prepare_linear
 from muse_kernels.projections.packed import has_rows, packed_linear, without_rows
 
 
 def is_tuned_for_small_batches(n: int, k: int) -> bool:
     """Whether a BF16 `[n, k]` matrix has a tuned kernel for a few tokens. Larger batches may want `keep_rows`."""
-    return skinny_tiling(1, n, k, 1) is not None
+    return is_packed_shape(n, k, 1)
 
 
 def is_tuned_for_all_decoding(n: int, k: int) -> bool:

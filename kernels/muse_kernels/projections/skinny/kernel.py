@@ -93,7 +93,7 @@ def _mainloop(
     acc, steps = zero_registers(plan.tokens // 2), opaque(steps)
     x_barriers = x_barrier(0, plan) if plan.in_flight else None
     if plan.overlaps:
-        acc, pipe = overlapped_mainloop(acc, steps, pipe, places, x_barriers, BLOCK_BYTES, 1)
+        acc, pipe = overlapped_mainloop(acc, steps, pipe, places, x_barriers, BLOCK_BYTES)
     else:
         gl.assume(steps > 0)
         for _ in range(steps):

@@ -105,7 +105,9 @@ def plan_skinny(
     steps = tiling.round_steps * (triton.cdiv(blocks, tiling.round_steps * tiling.k_slices) // tiling.splits)  # or more
     assert steps, "the mainloop assumes that every CTA has a step"
     router_steps, owned_pairs = steps * router_n_tiles // n_tiles, _owned_pairs_for(tiling)
-    fetched_steps = min(router_steps + steps, triton.cdiv(prefetch * steps, n_tiles * blocks * block_bytes))
+    has_ragged_k = blocks % (tiling.round_steps * tiling.k_slices) != 0
+    whole_steps = steps - tiling.round_steps * has_ragged_k  # which lie within the matrix for every CTA
+    fetched_steps = min(router_steps + whole_steps, triton.cdiv(prefetch * steps, n_tiles * blocks * block_bytes))
 
     x_bytes = tiling.k_slices * tiling.tokens * BLOCK_ROW_BYTES.value
     weights_bytes = tiling.n_tiles * tiling.k_slices * (PLAIN_BLOCK_BYTES.value if router_n_tiles else block_bytes)
@@ -120,7 +122,7 @@ def plan_skinny(
         n=n,
         k=blocks * BLOCK_K.value,
         has_ragged_n=tiling.any_shape or n * parts % (tiling.n_tiles * BLOCK_N.value) != 0,
-        has_ragged_k=blocks % (tiling.round_steps * tiling.k_slices) != 0,
+        has_ragged_k=has_ragged_k,
         parts=parts,
         block_bytes=block_bytes,
         **tiling._replace(stages=stages, in_flight=min(tiling.in_flight, stages))._asdict(),
