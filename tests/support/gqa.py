@@ -102,18 +102,25 @@ def answers(device):
             check_request(request, arguments, tables, options, *outputs)
 
 
-def uneven_requests(device):
+def _shared_out(device, lengths):
     """On few SMs a share spans requests, and a request shares."""
-    lengths, is_gpu = [0, 2100, 1, 63, 64, 65, 0, 130] * 5, device.type == "cuda"
-    for sms, requests, q_len in ((132, 8, 1), (11, 40, 1), (3, 8, 1), (132, 8, 16), (5, 40, 16))[: 5 if is_gpu else 1]:
+    loads = (132, 8, 1), (10, 40, 1), (3, 8, 1), (132, 8, 16), (5, 40, 16)
+    for sms, requests, q_len in loads[: 5 if device.type == "cuda" else 1]:
         with mock.patch.object(plan, "sm_count", lambda _, sms=sms: sms):
-            arguments, tables = draw_step(device, lengths[:requests], q_len, 2, 1, 128)
+            arguments, tables = draw_step(device, lengths[:requests], q_len, 4, 1, 128)
             inputs, cache = GqaInputs(*arguments[:3]), PagedCache(*arguments[3], *tables.values())
             # The second call finds the mailbox as the first left it, and the new tokens in the cache.
             for given in (inputs, GqaInputs(inputs.q)):
                 outputs = gqa_attention(given, cache, GqaWeights(), GqaRule(128**-0.5))
                 for request in range(requests):
                     check_request(request, arguments, tables, {}, *outputs)
+
+
+def uneven_requests(device):
+    _shared_out(device, [0, 2100, 1, 63, 64, 65, 0, 130] * 5)
+    if device.type == "cuda":  # These count as equally long, which leaves the short one's last shares no keys.
+        _shared_out(device, [2100, 2099, 2090, 2100, 2097, 2080, 2100, 2100] * 4 + [2100] * 8)
+        _shared_out(device, [2100, 2099, 2090, 700, 2097, 2080, 2100, 2100] * 5)
 
 
 def drafts(device):

@@ -20,7 +20,7 @@ from muse_kernels.hopper.tables import tiling_for
 
 MOST_BLOCK_SUMS = 4096  # of a narrow block, for which a warp has registers
 LIGHT_BLOCK_SUMS = 1024  # for which 128 registers are enough
-MOST_NARROW_QUERIES = 16  # of a KV head. With more, `mma.sync` cannot keep up with the memory.
+MOST_NARROW_QUERIES = 16  # of a KV head, and twice that for heads of 256 bytes. With more, `mma.sync` is the limit.
 MOST_UNSHARED_KEYS = 256  # in a window, for which cutting requests into shares costs more than it evens out
 RING_BYTES = 128 << 10  # of an SM, in narrow stages
 WIDE_RING_BYTES = 192 << 10
@@ -106,7 +106,8 @@ def gqa_tiling(
     requests: int, kv_heads: int, q_len: int, group: int, head_dim: int, head_bytes: int, window: int
 ) -> GqaTiling:
     most_keys = window + q_len - 1 if window else 0  # 0 for any number
-    if q_len * group > MOST_NARROW_QUERIES and head_dim >= 64:
+    most_narrow = MOST_NARROW_QUERIES * (2 if (head_dim, head_bytes) == (128, 256) else 1)
+    if q_len * group > most_narrow and head_dim >= 64:
         return _wide_tiling(requests, head_dim, head_bytes, most_keys)
     return _narrow_tiling(requests, kv_heads, q_len * group, head_dim, head_bytes, most_keys)
 

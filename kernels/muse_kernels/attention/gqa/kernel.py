@@ -27,7 +27,7 @@ from muse_kernels.attention.gqa.plan import (
     plan_gqa,
 )
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights, Ragged
-from muse_kernels.attention.gqa.shares import count_steps, find_share, part_of, whole_request
+from muse_kernels.attention.gqa.shares import counted_steps, find_share, part_of, whole_request
 from muse_kernels.attention.gqa.sums import cta_sums, row_and_channels, store_output
 from muse_kernels.attention.gqa.wide import start_wide, store_wide, wide_step
 from muse_kernels.attention.heuristics import gqa_tiling
@@ -39,7 +39,7 @@ from muse_kernels.hopper.copies import cp_async_wait
 from muse_kernels.hopper.launch import INTERPRETED, grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.memory import keep_shared, reserve_shared
 from muse_kernels.hopper.scratch import zeroed_scratch
-from muse_kernels.hopper.threads import Registers, bar_sync, no_unroll, thread_index, warp_index
+from muse_kernels.hopper.threads import Registers, bar_sync, no_unroll, opaque, thread_index, warp_index
 
 
 @gluon.jit
@@ -104,15 +104,16 @@ def _attend_to_share(
     while (request < buffers.requests) & (first_step + share.steps > 0):
         no_unroll()
         whole, end_step = whole_request(request, buffers, plan), first_step + share.steps
-        steps = count_steps(whole, plan)
+        steps = counted_steps(whole, share, plan)
         if buffers.starts is None or is_query(0, whole.request, block, plan):
             _sum_segment(part_of(whole, first_step, end_step, plan), scales, block, warp, buffers, plan)
             _finish_segment(whole.request, first_step <= 0, end_step >= steps, scales[1], block, buffers, plan)
-        request, first_step = request + 1, first_step - steps
+        # Otherwise the compiler would step every address that depends on the request, each in registers of its own.
+        request, first_step = opaque(request + 1), first_step - steps
 
     if (share.request < buffers.requests) & (share.start < number * share.steps):
         whole, first_share = whole_request(share.request, buffers, plan), share.start // share.steps
-        parts = gl.cdiv(share.start + count_steps(whole, plan), share.steps) - first_share
+        parts = gl.cdiv(share.start + counted_steps(whole, share, plan), share.steps) - first_share
         merge_parts(whole.request, number - first_share, parts, scales[1], block, warp, buffers, plan)
 
 

@@ -21,7 +21,11 @@ from muse_kernels.hopper.memory import (
 from muse_kernels.hopper.numbers import LOG2_E, pack_e4m3, pack_pair, sum_of_squares
 from muse_kernels.hopper.threads import Registers, as_word, lane_index, no_unroll, pinned, warp_reduce_sum
 
-QUERIES_AT_ONCE = gl.constexpr(8)  # whose loads a warp has on their way together
+
+@gluon.constexpr_function
+def _queries_at_once(rotated_channels: int) -> int:
+    """Whose loads a warp has on their way together. A rotation loads six values for each channel."""
+    return 8 if rotated_channels < 64 else 4
 
 
 class NewToken(NamedTuple):
@@ -183,7 +187,7 @@ def _store_new_token(token: NewToken, scales: Registers, block: Block, buffers: 
 
 @gluon.jit
 def _own_rows_from(first: gl.tensor, plan: GqaPlan) -> Registers:
-    COUNT: gl.constexpr = min((plan.rows - 1) // plan.warps + 1, QUERIES_AT_ONCE)
+    COUNT: gl.constexpr = min((plan.rows - 1) // plan.warps + 1, _queries_at_once(plan.rotated))
     return [gl.minimum(first + i * plan.warps, plan.rows - 1) for i in indices(COUNT)]
 
 
@@ -195,7 +199,7 @@ def prepare_new_tokens(
     request = segment.request
     if plan.has_new_keys:
         first = _load_new_token(gl.minimum(warp, request.new_tokens - 1), request, block, buffers, plan)
-    for first_row in range(0, plan.rows, QUERIES_AT_ONCE * plan.warps):
+    for first_row in range(0, plan.rows, _queries_at_once(plan.rotated) * plan.warps):
         no_unroll()
         rows = _own_rows_from(first_row + warp, plan)
         queries = [_load_query(row, request, block, buffers, plan) for row in rows]

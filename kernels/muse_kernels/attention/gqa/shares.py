@@ -1,4 +1,8 @@
-"""Equal shares of all requests' steps, which are laid end to end. Every warp works them out for itself."""
+"""Equal shares of all requests' steps, which are laid end to end. Every warp works them out for itself.
+
+Where the requests are nearly equal, as under a window, each counts as long as the longest. Shares then end where
+requests do, which spares every CTA a second start and a merge.
+"""
 
 from typing import NamedTuple
 
@@ -9,13 +13,15 @@ from muse_kernels.attention.gqa.plan import GqaBuffers, GqaPlan, Request, Segmen
 from muse_kernels.attention.problem import cached_tokens
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global
-from muse_kernels.hopper.threads import asm_volatile, lane_index, shuffle, warp_prefix_sum
+from muse_kernels.hopper.reductions import redux
+from muse_kernels.hopper.threads import lane_index, shuffle, warp_prefix_sum
 
 
 class Share(NamedTuple):
     steps: gl.tensor  # of every share
     request: gl.tensor  # that has its first step, or the number of requests if it is empty
     start: gl.tensor  # that request's first step
+    least_steps: gl.tensor  # that any request counts as
 
 
 @gluon.jit
@@ -40,7 +46,7 @@ def whole_request(number: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Segm
 
 
 @gluon.jit
-def count_steps(whole: Segment, plan: GqaPlan) -> gl.tensor:
+def _count_steps(whole: Segment, plan: GqaPlan) -> gl.tensor:
     return plan.restart + (whole.end - whole.first + plan.step_keys - 1) // plan.step_keys
 
 
@@ -53,13 +59,27 @@ def part_of(whole: Segment, first_step: gl.tensor, end_step: gl.tensor, plan: Gq
 
 
 @gluon.jit
+def counted_steps(whole: Segment, share: Share, plan: GqaPlan) -> gl.tensor:
+    return gl.maximum(_count_steps(whole, plan), share.least_steps)
+
+
+@gluon.jit
+def _aligned_share(number: gl.tensor, longest: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Share:
+    """A share is an equal part of one request, or a few whole ones."""
+    parts = gl.maximum(plan.shares // buffers.requests, 1)
+    requests, part_steps = gl.cdiv(buffers.requests, plan.shares), gl.cdiv(longest, parts)
+    request = gl.minimum(number // parts * requests, buffers.requests)
+    return Share(requests * part_steps, request, request * parts * part_steps, parts * part_steps)
+
+
+@gluon.jit
 def find_share(number: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Share:
     requests = [lane_index() * plan.lane_requests + i for i in indices(plan.lane_requests)]
     wholes = [whole_request(request, buffers, plan) for request in requests]
-    steps = [gl.where(whole.request.number < buffers.requests, count_steps(whole, plan), 0) for whole in wholes]
-    lane_steps = 0
+    steps = [gl.where(whole.request.number < buffers.requests, _count_steps(whole, plan), 0) for whole in wholes]
+    lane_steps, longest = 0, 0
     for i in gl.static_range(len(steps)):
-        lane_steps += steps[i]
+        lane_steps, longest = lane_steps + steps[i], gl.maximum(longest, steps[i])
     lane_end = warp_prefix_sum(lane_steps)
     share = gl.maximum(gl.cdiv(shuffle(lane_end, 31), plan.shares), plan.least_share)
 
@@ -68,5 +88,9 @@ def find_share(number: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Share:
         end += steps[i]
         is_earlier = (steps[i] > 0) & (end <= number * share)
         earlier, start = earlier + is_earlier.to(gl.int32), gl.where(is_earlier, end, start)
-    request = asm_volatile("redux.sync.add.s32 $0, $1, -1;", ",r", (earlier,))
-    return Share(share, request, asm_volatile("redux.sync.max.s32 $0, $1, -1;", ",r", (start,)))
+    found = Share(share, redux(earlier, "add"), redux(start, "max"), gl.to_tensor(0))
+    if plan.restart > 0:
+        aligned = _aligned_share(number, redux(longest, "max"), buffers, plan)
+        is_better = (aligned.steps >= plan.least_share) & (aligned.steps <= share + plan.restart)
+        found = Share(*[gl.where(is_better, aligned[i], found[i]) for i in indices(len(found))])
+    return found
