@@ -16,12 +16,12 @@ from muse_kernels import Linear
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.threads import lane_index, sync_warp
+from muse_kernels.moe import layout
 from muse_kernels.moe.experts import prepare_experts, routed_experts
 from muse_kernels.moe.grouped.experts import MOST_GROUPED_TOKENS
 from muse_kernels.moe.heuristics import suits_one_token
 from muse_kernels.moe.layout import HEADER_BYTES, decode_word, load_bases, load_codes, load_scales
 from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices, Routes
-from muse_kernels.moe.stream import layout
 from muse_kernels.moe.stream.weights import StreamExperts, prepare_stream_experts
 from muse_kernels.projections.blocks import plain_blocks
 from muse_kernels.projections.gemm.kernel import packed_gemm

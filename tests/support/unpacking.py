@@ -2,7 +2,7 @@
 
 import torch
 
-from muse_kernels.moe.stream import layout
+from muse_kernels.moe import layout
 
 
 def unsigned(words):
