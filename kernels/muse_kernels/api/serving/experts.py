@@ -38,7 +38,7 @@ def serves_post_norm(epsilon: float) -> bool:
 def serves_scales(weights: ExpertWeights) -> bool:
     """Whether the tuned kernels take these block scales. MXFP4's have no sign, and packing them refuses a NaN."""
     scales = [matrix.scales for matrix in (weights.gate_up, weights.down) if isinstance(matrix, Nvfp4Weight)]
-    return scale_bytes_for(*scales) is not None
+    return not scales or scale_bytes_for(*scales) is not None
 
 
 class ServedExperts:
