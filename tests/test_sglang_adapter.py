@@ -20,7 +20,8 @@ from kernelproof.judge.audits.serving import audit
 from kernelproof.judge.audits.serving.audit import parts_in
 from kernelproof.plugin.checks import compare
 from muse_kernels.servers import sglang as adapter
-from muse_kernels.servers.sglang import releases
+from muse_kernels.servers.releases import names_in
+from muse_kernels.servers.sglang.releases import RELEASES
 from support.archives import REPOSITORY
 from support.interpreted import run_on_the_cpu, run_python
 from support.odd_shapes import assert_holds
@@ -137,7 +138,7 @@ def test_sglang_can_find_the_plugin_and_loading_it_imports_no_torch():
 )
 def test_the_switch_chooses_the_parts(monkeypatch, switch, parts):
     monkeypatch.setenv("MUSE_KERNELS_SGLANG", switch)
-    assert adapter.chosen_parts() == list(parts)
+    assert adapter.SGLANG.chosen_parts() == list(parts)
 
 
 def test_a_mistyped_switch_is_named(monkeypatch):
@@ -153,8 +154,8 @@ def package_in(sources):
 @pytest.fixture
 def checkout(sources, tmp_path):
     """A copy of the files that `marlin` relies on, with no version at all."""
-    for name in releases.names_in(adapter.modules_for(["marlin"])):
-        file, _ = releases._locate(package_in(sources), name)
+    for name in names_in(adapter.modules_for(["marlin"])):
+        file, _ = RELEASES.locate(package_in(sources), name)
         (copy := tmp_path / file.relative_to(package_in(sources))).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, copy)
     return tmp_path
@@ -169,8 +170,8 @@ def registry_for(monkeypatch, checkout):
 
 
 def test_the_stored_digests_are_those_of_each_release_and_no_name_is_missing(sources):
-    stored = json.loads(releases.DIGESTS.read_text())
-    found = releases.digests_of(package_in(sources), releases.names_in(adapter.modules_for(adapter.EVERY_PART)))
+    stored = json.loads(RELEASES.digests.read_text())
+    found = RELEASES.digests_of(package_in(sources), names_in(adapter.modules_for(adapter.EVERY_PART)))
     assert tuple(stored) == adapter.SGLANG_VERSIONS
     assert found in stored.values() and all(found.values())
 

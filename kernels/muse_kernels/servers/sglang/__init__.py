@@ -1,29 +1,18 @@
 """An SGLang plug-in that puts these kernels in the place of its own. It does nothing until it is asked to."""
 
 import importlib
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from types import ModuleType
+
+from muse_kernels.servers.switch import Switch
 
 SWITCH = "MUSE_KERNELS_SGLANG"
 PARTS = ("linear", "experts", "attention", "layer")  # that "all" stands for
-EVERY_PART = (*PARTS, "marlin", "gqa")  # these two are for other models, and must be named
+OTHER_MODELS_PARTS = ("marlin", "gqa")  # which must be named
+EVERY_PART = (*PARTS, *OTHER_MODELS_PARTS)
 WEIGHT_HOLDERS = ("linear", "experts", "layer", "marlin")
-COPIES = "copies"  # a further word for the switch: SGLang's own matrices stay beside the packed ones
 SGLANG_VERSIONS = ("0.5.23", "1.0.1")  # that `releases.json` describes
-
-
-def switch_words() -> list[str]:
-    words = os.environ.get(SWITCH, "").replace(",", " ").lower().split()
-    if unknown := [word for word in words if word not in (*EVERY_PART, "all", COPIES)]:
-        raise ValueError(f'{SWITCH} has "{unknown[0]}"; give "all", or any of {", ".join((*EVERY_PART, COPIES))}')
-    return words
-
-
-def chosen_parts() -> list[str]:
-    words = switch_words()
-    return [part for part in EVERY_PART if part in words or ("all" in words and part in PARTS)]
+SGLANG = Switch(SWITCH, "SGLang", "muse_kernels", PARTS, OTHER_MODELS_PARTS)
 
 
 def modules_for(parts: Sequence[str]) -> list[ModuleType]:
@@ -36,14 +25,16 @@ def modules_for(parts: Sequence[str]) -> list[ModuleType]:
 
 def register() -> None:
     """SGLang calls this in each of its processes, by way of the entry point."""
-    if not (parts := chosen_parts()):
+    if not (parts := SGLANG.chosen_parts()):
         return
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    from muse_kernels.servers.sglang.releases import accepted_release, names_in
+    from muse_kernels.servers.releases import names_in
+    from muse_kernels.servers.sglang.releases import RELEASES
 
     modules = modules_for(parts)
-    accepted_release(Path(next(iter(importlib.import_module("sglang").__path__))), names_in(modules))
+    if refusal := RELEASES.refusal(names_in(modules)):
+        raise RuntimeError(refusal)  # which SGLang logs
     for module in modules:
         for target, hook in module.HOOKS.items():
             HookRegistry.register(f"sglang.srt.{target}", hook, HookType.AROUND)

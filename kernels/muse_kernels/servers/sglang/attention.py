@@ -7,6 +7,8 @@ import torch
 
 from muse_kernels.api.checks import BF16
 from muse_kernels.api.serving.attention import GatedAttention, serves_gated_attention
+from muse_kernels.servers.modules import keep_in, modules_named, ours_in
+from muse_kernels.servers.sglang import SGLANG
 from muse_kernels.servers.sglang.fa3_backend import (
     BACKEND_CODE,
     SCATTERED_CACHE,
@@ -15,8 +17,6 @@ from muse_kernels.servers.sglang.fa3_backend import (
     cache_of,
 )
 from muse_kernels.servers.sglang.linear import packed_of
-from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
-from muse_kernels.servers.sglang.served import report
 
 
 class _Adopted(NamedTuple):
@@ -59,7 +59,7 @@ def forward(
         backend = get_attn_backend()
         if not (obstacle := backend_obstacle(backend) or batch_obstacle(backend, forward_batch, tokens)):
             cache = cache_of(backend, module.attn, forward_batch, ours.unit_scale)
-        report("attention", None if cache else obstacle or SCATTERED_CACHE)
+        SGLANG.report("attention", None if cache else obstacle or SCATTERED_CACHE)
     if not cache:
         return original(module, positions, hidden_states, forward_batch, *rest)
 

@@ -15,9 +15,9 @@ from muse_kernels.api.serving.experts import (
     serves_scales,
     shape_obstacle,
 )
+from muse_kernels.servers.modules import keep_in, modules_named, ours_in
+from muse_kernels.servers.obstacles import Obstacle, obstacle_among
 from muse_kernels.servers.sglang.features import feature_obstacle, holds_on_every_rank
-from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
-from muse_kernels.servers.sglang.served import Obstacle, obstacle_among
 
 MATRICES, TENSORS = ("gate_up_proj", "down_proj"), ("", "_weight_scale", "_weight_scale_2")
 

@@ -8,7 +8,7 @@ import torch
 from muse_kernels.api.attention import KVCache
 from muse_kernels.api.checks import BF16, E4M3
 from muse_kernels.api.serving.attention import StepCache
-from muse_kernels.servers.sglang.modules import keep_in, ours_in
+from muse_kernels.servers.modules import keep_in, ours_in
 
 BACKEND = "layers.attention.flashattention_backend.FlashAttentionBackend"
 BACKEND_CODE = (  # that we read from, or stand in for

@@ -1,10 +1,8 @@
 """Features of a server that a part cannot be used with. All are known at start-up, and alike on every rank."""
 
-from typing import NamedTuple
-
 import torch
 
-from muse_kernels.api.checks import can_run_on, interpreter_obstacle
+from muse_kernels.servers.features import Feature, first_obstacle
 from muse_kernels.servers.sglang import EVERY_PART, WEIGHT_HOLDERS
 
 MATRIX_HOLDERS = ("linear", "layer")
@@ -13,12 +11,6 @@ MATRIX_HOLDERS = ("linear", "layer")
 NEED_EVERY_SM = ("experts", "attention", "layer", "marlin", "gqa")
 # The others restore tensors that are already in SGLang's layout, or rewrite them later.
 PLAIN_LOADS = ("auto", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "pt", "npcache", "dummy")
-
-
-class Feature(NamedTuple):
-    is_on: bool
-    excludes: tuple[str, ...]
-    reason: str
 
 
 def _features() -> list[Feature]:
@@ -66,11 +58,7 @@ def _features() -> list[Feature]:
 
 
 def feature_obstacle(part: str, device: torch.device) -> str | None:
-    if obstacle := interpreter_obstacle():
-        return obstacle
-    if not can_run_on(device):
-        return f"{device} is no Hopper GPU"
-    return next((feature.reason for feature in _features() if feature.is_on and part in feature.excludes), None)
+    return first_obstacle(part, device, _features)
 
 
 def holds_on_every_rank(condition: bool) -> bool:

@@ -8,6 +8,9 @@ import torch
 from muse_kernels.api.attention import HEAD_DIMS
 from muse_kernels.api.checks import BF16, E4M3
 from muse_kernels.api.serving.attention import ordinary_attention
+from muse_kernels.servers.modules import keep_in, modules_named, ours_in
+from muse_kernels.servers.obstacles import Obstacle, obstacle_among
+from muse_kernels.servers.sglang import SGLANG
 from muse_kernels.servers.sglang.fa3_backend import (
     BACKEND,
     BACKEND_CODE,
@@ -16,8 +19,6 @@ from muse_kernels.servers.sglang.fa3_backend import (
     batch_obstacle,
     cache_of,
 )
-from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
-from muse_kernels.servers.sglang.served import Obstacle, obstacle_among, report
 
 ORDINARY = f"causal attention with heads of a size in {HEAD_DIMS}"
 PLAIN_POOLS = ("MHATokenToKVPool", "SWAKVPool")  # the others do more than write a row when they store
@@ -65,7 +66,7 @@ def forward(
         obstacle = backend_obstacle(backend, (E4M3, BF16)) or _call_obstacle(backend, [q, *(new or ())], options)
         if not (obstacle := obstacle or batch_obstacle(backend, forward_batch, len(q))):
             cache = cache_of(backend, layer, forward_batch, unit_scale=None)
-        report("gqa", None if cache else obstacle or SCATTERED_CACHE)
+        SGLANG.report("gqa", None if cache else obstacle or SCATTERED_CACHE)
     if not cache:
         return original(backend, q, k, v, layer, forward_batch, save_kv_cache=save_kv_cache, **options)
 

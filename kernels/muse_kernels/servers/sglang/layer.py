@@ -8,9 +8,9 @@ import torch
 
 from muse_kernels.api.checks import BF16
 from muse_kernels.api.serving.layer import ResidualStep, ServedLayer, serves_constants
+from muse_kernels.servers.modules import keep_in, modules_named, ours_in
 from muse_kernels.servers.sglang.experts import prepared_in
 from muse_kernels.servers.sglang.linear import is_shared_out, packed_of
-from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
 
 
 def _gain(norm: Any) -> torch.Tensor:

@@ -8,8 +8,9 @@ import torch
 
 from muse_kernels.api.checks import BF16
 from muse_kernels.api.serving.linear import ServedMatrix, is_tuned_for_all_decoding, is_tuned_for_small_batches
-from muse_kernels.servers.sglang import COPIES, switch_words
-from muse_kernels.servers.sglang.modules import modules_named
+from muse_kernels.servers.modules import modules_named
+from muse_kernels.servers.sglang import SGLANG
+from muse_kernels.servers.switch import COPIES
 
 # By the address of the parameter's data, because SGLang's custom operator may hand over another tensor object.
 _PACKED: dict[int, ServedMatrix] = {}
@@ -52,7 +53,7 @@ def _pack(parameter: torch.Tensor, keeps_rows: bool) -> None:
 
 
 def adopt(model: torch.nn.Module) -> str | None:
-    keeps_rows = COPIES in switch_words()
+    keeps_rows = COPIES in SGLANG.words()
     matrices = _muse_spark_matrices(model) + (_plain_matrices(model) if keeps_rows else [])
     matrices = [weight for weight in matrices if weight.dtype == BF16 and weight.is_contiguous()]
     for parameter in matrices:

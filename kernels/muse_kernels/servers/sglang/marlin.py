@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from muse_kernels.api.checks import BF16
-from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Mxfp4Weight, Nvfp4Weight, Swiglu, check_weights
-from muse_kernels.api.serving.experts import UNSERVED_SCALES, ServedExperts, serves_scales, shape_obstacle
+from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Mxfp4Weight, Nvfp4Weight, Swiglu
+from muse_kernels.api.serving.experts import ServedExperts, shape_obstacle
+from muse_kernels.servers.modules import keep_in, modules_named, ours_in
+from muse_kernels.servers.obstacles import Obstacle, obstacle_among
+from muse_kernels.servers.repacking import MOST_PADDING, repacked
 from muse_kernels.servers.sglang.features import feature_obstacle
-from muse_kernels.servers.sglang.modules import keep_in, modules_named, ours_in
-from muse_kernels.servers.sglang.served import Obstacle, obstacle_among
 
 MATRICES = ("w13", "w2")
-MOST_PADDING = 1.15  # times the weights, in memory and in every read of them
 MARLIN_TILE = 16  # of K, by which Marlin divides a matrix's second axis
 
 
@@ -50,18 +50,11 @@ def _obstacle(layer: Any) -> str | None:
     config, (experts, hidden, half_inner) = layer.moe_runner_config, layer.w2_weight.shape
     if not (config.is_gated and config.activation == "silu" and config.params_dtype == BF16):
         return "they are no SwiGLU experts with BF16 activations"
+    if config.gemm1_alpha is not None and config.gemm1_clamp_limit is None:
+        return "their SwiGLU has an alpha but no limit"
     if config.no_combine or config.apply_router_weight_on_input:
         return "the model does not take a weighted sum of their outputs"
     return shape_obstacle(experts, hidden, 2 * half_inner, config.top_k, MOST_PADDING)
-
-
-def _repacked(layer: Any, weights: ExpertWeights) -> ServedExperts | str:
-    config = layer.moe_runner_config
-    try:
-        check_weights(weights := weights._replace(swiglu=_swiglu(config)))
-        return ServedExperts(weights, top_k=config.top_k) if serves_scales(weights) else UNSERVED_SCALES
-    except (TypeError, ValueError) as error:
-        return str(error)
 
 
 def _free_originals(layer: Any) -> None:
@@ -84,7 +77,8 @@ def prepare_layer(
         return original(layer, *rest, **options)
     obstacle = feature_obstacle("marlin", layer.w2_weight.device) or _obstacle(layer)
     torch.cuda.empty_cache()  # the last layer's originals; carved up for small tensors, they could never be freed
-    keep_in(layer, held := obstacle or _repacked(layer, read(layer)))
+    config = layer.moe_runner_config
+    keep_in(layer, held := obstacle or repacked(read(layer)._replace(swiglu=_swiglu(config)), config.top_k))
     if isinstance(held, str):
         return original(layer, *rest, **options)
     _free_originals(layer)

@@ -5,21 +5,20 @@ from typing import Any
 
 import torch
 
+from muse_kernels.servers.obstacles import Obstacle
 from muse_kernels.servers.sglang import (
-    COPIES,
+    SGLANG,
     WEIGHT_HOLDERS,
     attention,
-    chosen_parts,
     experts,
     gqa,
     layer,
     linear,
     marlin,
-    switch_words,
 )
 from muse_kernels.servers.sglang.features import feature_obstacle, holds_on_every_rank
 from muse_kernels.servers.sglang.refusals import refuse_exports, refuse_updates
-from muse_kernels.servers.sglang.served import Obstacle, report
+from muse_kernels.servers.switch import COPIES
 
 # Each returns what keeps it from serving the model, or None. The layer builds on the first two.
 ADOPTERS: dict[str, Callable[[torch.nn.Module], Obstacle]] = {
@@ -38,21 +37,21 @@ def _protect_weights(model: torch.nn.Module, part: str, has_repacked: bool) -> N
     if not has_repacked:
         return
     refuse_updates(model)
-    if part != "linear" or COPIES not in switch_words():
+    if part != "linear" or COPIES not in SGLANG.words():
         refuse_exports(model)
 
 
 def adopt_model(model: torch.nn.Module, device: torch.device) -> None:
-    for part in chosen_parts():
+    for part in SGLANG.chosen_parts():
         if feature := feature_obstacle(part, device):
-            report(part, feature)
+            SGLANG.report(part, feature)
             continue
         obstacle = ADOPTERS[part](model)
         if part in WEIGHT_HOLDERS:
-            report(part, obstacle)
+            SGLANG.report(part, obstacle)
             _protect_weights(model, part, has_repacked=not isinstance(obstacle, str))
         elif obstacle:  # the attention's backend does not exist yet, so it is called ours only at its first step
-            report(part, obstacle)
+            SGLANG.report(part, obstacle)
 
 
 def after_loading(original: Callable[..., None], runner: Any) -> None:

@@ -1,10 +1,10 @@
-"""Finds SGLang's modules, and keeps what is ours beside them."""
+"""Finds a server's modules, and keeps what is ours beside them."""
 
 from typing import Any
 
 import torch
 
-# In a module's own dictionary, so that SGLang does not take our tensors for its buffers.
+# In a module's own dictionary, so that the server does not take our tensors for its buffers.
 ATTRIBUTE = "_muse_kernels"
 
 
