@@ -70,7 +70,7 @@ def check_what_stays_allowed():
     from muse_kernels.servers.sglang import startup
 
     untouched = torch.nn.ModuleList([experts(is_ours=False)])
-    with mock.patch.object(startup, "report"):
+    with mock.patch.object(type(startup.SGLANG), "report"):
         startup.adopt_model(untouched, CPU)
     assert not hasattr(untouched, "_derived_weight_cache_error") and not hasattr(untouched, "_weight_export_error")
     runner = SimpleNamespace(model=untouched, _weight_checker=SimpleNamespace(handle=lambda action, **_: action))
@@ -78,7 +78,7 @@ def check_what_stays_allowed():
     with (
         mock.patch.dict(os.environ, MUSE_KERNELS_SGLANG="linear copies"),
         mock.patch.dict(startup.ADOPTERS, linear=lambda _: None),
-        mock.patch.object(startup, "report"),
+        mock.patch.object(type(startup.SGLANG), "report"),
     ):
         startup.adopt_model(untouched, CPU)
     assert hasattr(untouched, "_derived_weight_cache_error") and not hasattr(untouched, "_weight_export_error")

@@ -112,6 +112,11 @@ def require_finite_scales(weights: ExpertWeights) -> None:
                 raise ValueError(f"{name}.global_scales has a NaN or an infinity")
 
 
+def gate_rows_first(rows: torch.Tensor) -> torch.Tensor:
+    """`[experts, n, ...]`, from gpt-oss's order, in which the gate's rows and the up projection's alternate."""
+    return rows.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
 def inner_slice(weights: ExpertWeights, inner: range) -> ExpertWeights:
     """One rank's part under tensor parallelism. The ranks' outputs are summed, so only the first keeps `down_bias`."""
     check_weights(weights)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from muse_kernels.api.checkpoints.files import Checkpoint
-from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Fp4Weight, Mxfp4Weight, Nvfp4Weight
+from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Fp4Weight, Mxfp4Weight, Nvfp4Weight, gate_rows_first
 from muse_kernels.moe.problem import PLAIN_SWIGLU, ActivationKind, Swiglu, rows_per_channel
 
 PROJECTION_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
@@ -108,14 +108,9 @@ def _read_stacked(checkpoint: Checkpoint, stem: str, suffixes: Suffixes, experts
     return Projection(codes, scales, global_scales, bias)
 
 
-def _gate_rows_first(gate_up: Projection) -> Projection:
-    """From gpt-oss's order, in which the gate's and the up projection's alternate."""
-
-    def sort(rows: torch.Tensor) -> torch.Tensor:
-        return rows.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)
-
-    bias = None if gate_up.bias is None else sort(gate_up.bias)
-    return gate_up._replace(codes=sort(gate_up.codes), scales=sort(gate_up.scales), bias=bias)
+def _with_gate_rows_first(gate_up: Projection) -> Projection:
+    bias = None if gate_up.bias is None else gate_rows_first(gate_up.bias)
+    return gate_up._replace(codes=gate_rows_first(gate_up.codes), scales=gate_rows_first(gate_up.scales), bias=bias)
 
 
 def _read_post_norm(checkpoint: Checkpoint, prefix: str) -> torch.Tensor | None:
@@ -149,7 +144,7 @@ def _stacked_projections(
         )
     if gate_up.codes.shape[1:] == (2 * down.codes.shape[2], down.codes.shape[1]):
         raise ValueError(f"{checkpoint.path}: {stems[0]} has its blocks along its outputs, not along its inputs")
-    return [_gate_rows_first(gate_up) if is_gpt_oss else gate_up, down]
+    return [_with_gate_rows_first(gate_up) if is_gpt_oss else gate_up, down]
 
 
 def _configured_swiglu(checkpoint: Checkpoint, is_gpt_oss: bool, has_bias: bool) -> Swiglu:
