@@ -15,7 +15,7 @@ verify: .venv/base
 		status=$$?; echo "To rerun the other entries too: . $(BIN)/activate && kernelproof verify --rerun"; exit $$status; \
 	else echo "No Hopper GPU here, so the boards were audited but not rerun."; fi
 
-test: .venv/dev .venv/sglang-0.5.23 .venv/sglang-1.0.1 .venv/triton-3.6 .venv/triton-3.9
+test: .venv/dev .venv/sglang-0.5.23 .venv/sglang-1.0.1 .venv/vllm-0.36.0 .venv/transformers-5.27.1 .venv/triton-3.6 .venv/triton-3.9
 	$(BIN)/python -m compileall -q kernels verify tests/support  # once, even where Python is told to keep no bytecode
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
@@ -59,6 +59,14 @@ schemas: .venv/base
 # For the adapter's tests, apart from the rest so that the judge does not take it for a working baseline.
 .venv/sglang-%: | .venv/dev
 	$(INSTALL) --no-deps --target $@ sglang==$* || echo "SGLang has no build for this machine, so its tests will skip."
+
+# For the tests of those two plug-ins, each with only the packages that it imports there.
+.venv/vllm-%: | .venv/dev
+	$(INSTALL) --no-deps --target $@ vllm==$* --requirement tests/support/vllm_packages.txt \
+		|| echo "vLLM has no build for this machine, so its tests will skip."
+
+.venv/transformers-%: | .venv/dev
+	$(INSTALL) --no-deps --target $@ transformers==$* "tokenizers==0.23.*" "accelerate==1.*" regex
 
 # The oldest and the newest that the kernels admit. The tests compile them under both.
 .venv/triton-%: | .venv/dev

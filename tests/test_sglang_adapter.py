@@ -6,7 +6,6 @@ import importlib.util
 import json
 import shutil
 import sys
-import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +13,6 @@ from unittest import mock
 
 import pytest
 import torch
-from packaging.requirements import Requirement
 
 from kernelproof.judge.audits.serving import audit
 from kernelproof.judge.audits.serving.audit import parts_in
@@ -22,9 +20,9 @@ from kernelproof.plugin.checks import compare
 from muse_kernels.servers import sglang as adapter
 from muse_kernels.servers.releases import names_in
 from muse_kernels.servers.sglang.releases import RELEASES
-from support.archives import REPOSITORY
 from support.interpreted import run_on_the_cpu, run_python
 from support.odd_shapes import assert_holds
+from support.pins import assert_admits_pins
 
 MARLIN_FILE = "srt/layers/moe/fused_moe_triton/fused_marlin_moe.py"
 
@@ -119,11 +117,7 @@ def test_two_batch_overlap_leaves_the_parts_that_need_every_sm_to_sglang(sources
 
 def test_the_kernels_extra_admits_whatever_sglang_pins(sources):
     sglang = next(importlib.metadata.distributions(name="sglang", path=[*map(str, sources), *sys.path]))
-    theirs = {own.name: own.specifier for own in map(Requirement, sglang.requires) if not own.marker}
-    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
-    ours = list(map(Requirement, project["dependencies"] + project["optional-dependencies"]["kernels"]))
-    pins = [(own, pin.version) for own in ours for pin in theirs.get(own.name, ()) if pin.operator == "=="]
-    assert "torch" in {own.name for own, _ in pins} and all(version in own.specifier for own, version in pins)
+    assert_admits_pins(sglang)
 
 
 def test_sglang_can_find_the_plugin_and_loading_it_imports_no_torch():

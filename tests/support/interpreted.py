@@ -28,9 +28,9 @@ def run_python(*arguments, path=(), **environment):
     return finished.stdout
 
 
-def run_on_the_cpu(module, *arguments, sglang=None, **environment):
+def run_on_the_cpu(module, *arguments, sglang=None, path=(), **environment):
     """As `python -m` with Triton's interpreter on, but sooner. Gives all that it printed."""
-    environment = _environment(sglang or (), environment | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"})
+    environment = _environment(sglang or path, environment | {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"})
     fork = Fork(["-m", module, *arguments], environment, sglang=sglang)
     with fork.stdin, fork.stdout:
         printed = fork.stdout.read().decode()

@@ -24,6 +24,7 @@ FAMILIES = {
         MODELOPT | {"ignore": [*MODELOPT["ignore"], "model.layers.0.mlp.*"]},
     ),
     "mixtral": ({"num_local_experts": EXPERTS}, MODELOPT),  # whose checkpoint has other names than its modules
+    "qwen3": ({}, None),  # which has no experts
     "gpt_oss": ({"num_local_experts": EXPERTS, "sliding_window": 4}, {"quant_method": "mxfp4"}),
 }
 
@@ -52,8 +53,22 @@ def _gpt_oss_tensors(experts, prefix, seed):
     return tensors
 
 
+def _quantize_attention(attention, prefix, tensors):
+    """One matrix as ModelOpt stores NVFP4, one as compressed-tensors does, and one in MXFP4."""
+    first, second = (draw_nvfp4("cpu", 1, HIDDEN, HIDDEN, seed)[1] for seed in range(2))
+    third = draw_mxfp4(Draws(0, "cpu"), 1, HIDDEN, 2 * HIDDEN)
+    for name, weight in (("k_proj", first), ("v_proj", second), ("o_proj", third)):
+        getattr(attention, name).weight.copy_(dense(weight, 0))
+        del tensors[f"{prefix}.{name}.weight"]
+    names = "k_proj.weight", "k_proj.weight_scale", "k_proj.weight_scale_2", "k_proj.k_scale"
+    names += "v_proj.weight_packed", "v_proj.weight_scale", "v_proj.weight_global_scale"
+    names += "o_proj.weight", "o_proj.weight_scale"
+    parts = *first, torch.ones(1), second.codes, second.scales, 1 / second.global_scales, *third
+    tensors.update({f"{prefix}.{name}": part[0] for name, part in zip(names, parts, strict=True)})
+
+
 @torch.no_grad()
-def write_model(folder, family):
+def write_model(folder, family, quantizes_attention=False):
     """Writes the checkpoint, and gives Transformers' own model with its weights."""
     torch.manual_seed(0)
     sizes, quantization = FAMILIES[family]
@@ -68,7 +83,13 @@ def write_model(folder, family):
             del tensors[f"{prefix}.gate_up_proj"], tensors[f"{prefix}.down_proj"]
             names = ("w1", "w3", "w2") if family == "mixtral" else ("gate_proj", "up_proj", "down_proj")
             is_gpt_oss = family == "gpt_oss"
-            tensors |= _gpt_oss_tensors(experts, prefix, seed) if is_gpt_oss else _modelopt_tensors(experts, prefix, names, seed)
+            tensors |= (
+                _gpt_oss_tensors(experts, prefix, seed)
+                if is_gpt_oss
+                else _modelopt_tensors(experts, prefix, names, seed)
+            )
+    if quantizes_attention:
+        _quantize_attention(model.model.layers[0].self_attn, "model.layers.0.self_attn", tensors)
     if family == "mixtral":
         tensors = {name.replace(".mlp.", ".block_sparse_moe."): tensor for name, tensor in tensors.items()}
     folder.mkdir(parents=True)

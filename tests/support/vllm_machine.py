@@ -4,10 +4,14 @@ Its scheduler, worker, loaders, models and FlashAttention backend are the real o
 and the few compiled kernels that it reaches get the plain stand-ins below.
 """
 
+import multiprocessing
 import os
+import time
 from unittest import mock
 
 import torch
+
+from kernelproof.judge.worker import interpreter
 
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -18,8 +22,11 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "CUDA_VISIBLE_DEVICES": "",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
 }
-os.environ.update(ENVIRONMENT)
+OPTIONS = {"skip_tokenizer_init": True, "enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
+OPTIONS |= {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 16, "use_tqdm_on_load": False}
+OPTIONS |= {"kv_cache_memory_bytes": 2**22, "gpu_memory_utilization": 0.01}
 
 
 def _topk_softmax(weights, ids, _, logits, renormalize, is_padding=None):
@@ -56,14 +63,22 @@ def flash_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, window_s
         out[tokens] = torch.einsum("lhgw,whd->lhgd", shares, values).flatten(1, 2)
 
 
-def stand_in():
-    """Gives the stand-in for FlashAttention, which counts its calls."""
+def stand_in(folder):
+    """Imports vLLM, which keeps its files in that folder. Gives the stand-in for FlashAttention, which counts calls."""
+    os.environ.update(ENVIRONMENT, VLLM_CACHE_ROOT=str(folder), VLLM_CONFIG_ROOT=str(folder))
+    interpreter.enable()
     from vllm import _custom_ops
-    from vllm.model_executor.layers import linear, utils, vocab_parallel_embedding
+    from vllm.distributed.device_communicators import shm_broadcast
+    from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+    from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends import flash_attn
+    from vllm.v1.executor import multiproc_executor
 
+    registry._run_in_subprocess = lambda function: function()  # which would import all of vLLM again
+    multiproc_executor.get_mp_context = lambda: multiprocessing.get_context("fork")  # the ranks keep the stand-ins
+    shm_broadcast.sched_yield = lambda: time.sleep(0.002)  # or waiting ranks would spin
     torch.ops._C.init_cpu_memory_env = lambda _: None
     _custom_ops.topk_softmax = _topk_softmax
     MarlinExperts._supports_current_device = staticmethod(lambda: True)  # so that vLLM has a kernel to choose

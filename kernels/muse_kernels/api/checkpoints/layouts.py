@@ -19,6 +19,7 @@ from muse_kernels.moe.problem import PLAIN_SWIGLU, ActivationKind, Swiglu, rows_
 
 PROJECTION_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 ACTIVATION_SCALES = ("input_scale", "input_global_scale")  # of no use, since activations stay BF16
+CACHE_SCALES = ("k_scale", "v_scale")  # which ModelOpt keeps with the projections of the keys and values
 POST_NORM = "post_expert_norm.weight"
 ORIGINAL_NAMES = "mlp1", "mlp2"
 BEFORE_ORIGINAL_EXPERTS = "norm.scale", "gate.weight", "gate.bias"  # a norm and the router, under the same prefix
@@ -126,6 +127,14 @@ def _refuse_unread(checkpoint: Checkpoint, prefix: str, is_elsewhere: Callable[[
         is_harmless = name.endswith(ACTIVATION_SCALES) or is_elsewhere(name.removeprefix(f"{prefix}."))
         if name not in checkpoint.read_names and not is_harmless:
             raise ValueError(f"{checkpoint.path}: has {name}, which these experts cannot apply")
+
+
+def read_projection(checkpoint: Checkpoint, stem: str) -> Projection:
+    """One dense matrix, as that of a single expert."""
+    suffixes = COMPRESSED_TENSORS if stem + COMPRESSED_TENSORS.codes in checkpoint else MODELOPT
+    projection = _read_separate(checkpoint, [[stem]], suffixes)
+    _refuse_unread(checkpoint, stem, CACHE_SCALES.__contains__)
+    return projection
 
 
 def _is_another_experts(experts: range | None, name: str) -> bool:
