@@ -29,7 +29,7 @@ def start(folder, family, switch="all", **options):
 
 
 def check_answers(engine, reference, tokens=2, tolerance=0.06):
-    """A wrong scale, bias, expert or length moves some log-probability by 0.3 or more."""
+    """Rounding moves a log-probability by up to 0.03. A wrong order of rows, or a length that is one off, by 0.4."""
     from vllm import SamplingParams
 
     sampling = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False, logprobs=10)

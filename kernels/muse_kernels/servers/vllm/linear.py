@@ -47,7 +47,7 @@ def adopt(model: torch.nn.Module, _config: Any) -> Obstacle:
     if not (blocks := [module for module in model.modules() if class_name(module) in BLOCKS]):
         return "we do not know which of this model's matrices can be freed"
     layers = [getattr(block, name) for block in blocks for name in MATRICES if hasattr(block, name)]
-    if not (layers := list(filter(_suits, layers))):
+    if not (layers := list(filter(_suits, dict.fromkeys(layers)))):
         return "no BF16 matrix has a tuned shape"
     protect(model)
     for layer in layers:
