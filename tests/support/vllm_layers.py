@@ -40,57 +40,51 @@ def experts_in(model):
     return next(module for module in model.modules() if type(module).__name__.endswith("RoutedExperts"))
 
 
-def checkpoints(folder, _):
-    """Those that LLM Compressor wrote, whose answers Transformers gave before they were quantized."""
+def check_checkpoint(path):
     from vllm import envs
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.worker.cpu_worker import CPUWorker
 
-    worker = started_worker(unpack(folder) / COMPRESSED, "experts")
     from muse_kernels.servers.vllm import experts
 
+    with set_current_vllm_config(config := configuration(path)):
+        (worker := CPUWorker(config, 0, 0, "")).device = CPU  # in the ranks' groups that exist already
+        worker.model_runner = worker._make_model_runner()
+    originals, key, read = [], envs.compile_factors(), experts.weights_of
+
+    def weights_of(layer):
+        originals.extend(StorageWeakRef(weight.untyped_storage()) for weight in layer.parameters() if weight.dim() == 3)
+        return read(layer)
+
+    with mock.patch.object(experts, "weights_of", weights_of):
+        worker.load_model()
+    assert [original.expired() for original in originals] == [True] * 4, "one copy is held"
+    assert envs.compile_factors() != key, "a graph that was compiled without us is not found"
+
+    _, x, y = torch.load(path / "expected.pt").values()
+    ids = torch.tensor([[1], [2], [-1], [1]], dtype=torch.int32)  # the third row pads a graph's batch
+    found = experts_in(worker.get_model()).forward_modular(x, torch.ones(4, 1), ids)
+    assert_holds(compare("output", found, torch.stack([y[1, 0], y[2, 1], 0 * y[0, 2], y[1, 3]]).bfloat16(), 0.006))
+
+
+def checkpoints(folder, _):
+    """Those that LLM Compressor wrote, whose answers Transformers gave before they were quantized."""
+    started_worker(unpack(folder) / COMPRESSED, "experts")
     for name in (COMPRESSED, "compressed_mxfp4_qwen3"):
-        worker = type(worker)(configuration(folder / name), 0, 0, "")
-        worker.device = CPU
-        with mock.patch("vllm.config.vllm._current_vllm_config", worker.vllm_config):
-            worker.model_runner = worker._make_model_runner()
-        originals, key = [], envs.compile_factors()
-
-        def weights_of(layer, read=experts.weights_of, originals=originals):
-            originals += (
-                StorageWeakRef(weight.untyped_storage()) for weight in layer.parameters() if weight.dim() == 3
-            )
-            return read(layer)
-
-        with mock.patch.object(experts, "weights_of", weights_of):
-            worker.load_model()
-        assert len(originals) == 4 and all(original.expired() for original in originals), "one copy is held"
-        assert envs.compile_factors() != key, "a graph that was compiled without us is not found"
-        _, x, y = torch.load(folder / name / "expected.pt").values()
-        ids = torch.tensor([[1], [2], [-1], [1]], dtype=torch.int32)  # the third row pads a graph's batch
-        expected = torch.stack([y[1, 0], y[2, 1], 0 * y[0, 2], y[1, 3]])
-        assert_holds(
-            compare(
-                "output",
-                experts_in(worker.get_model()).forward_modular(x, torch.ones(4, 1), ids),
-                expected.bfloat16(),
-                0.006,
-            )
-        )
+        check_checkpoint(folder / name)
 
 
-def build_experts(prefix, **options):
+def build_experts(name, **options):
     """vLLM's layer, with random NVFP4 weights."""
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
     from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
 
-    quantization = ModelOptNvFp4Config(is_checkpoint_nvfp4_serialized=True)
-    options = {"params_dtype": BF16, "quant_config": quantization, "prefix": f"layers.0.{prefix}"} | options
-    runner = FusedMoEFactory(EXPERTS, 1, HIDDEN, INNER, **options)
+    options |= {"quant_config": ModelOptNvFp4Config(is_checkpoint_nvfp4_serialized=True), "prefix": f"layers.0.{name}"}
+    runner = FusedMoEFactory(EXPERTS, 1, HIDDEN, INNER, params_dtype=BF16, **options)
     for matrix, weight in zip(("w13", "w2"), draw_nvfp4(CPU, EXPERTS, HIDDEN, INNER), strict=True):
         for suffix, part in zip(("weight", "weight_scale", "weight_scale_2"), weight, strict=True):
-            if (parameter := getattr(runner.routed_experts, f"{matrix}_{suffix}", None)) is not None and options[
-                "quant_config"
-            ]:
-                parameter.data.copy_(part if part.dim() == 1 else part[:, : parameter.shape[1]])
+            parameter = getattr(runner.routed_experts, f"{matrix}_{suffix}")
+            parameter.data.copy_(part if part.dim() == 1 else part[:, : parameter.shape[1]])  # less without a gate
     return runner
 
 
@@ -121,12 +115,16 @@ def activations(folder, _):
             assert_holds(compare("output", out, expected.bfloat16(), 0.012))
 
         (negative := build_experts("negative")).routed_experts.w2_weight_scale.data.fill_(-1)
+        (exchanging := build_experts("exchanging")).moe_config.moe_parallel_config.dp_size = 2
+        (scattered := build_experts("scattered")).routed_experts._expert_map = torch.tensor([0, -1, 1, -1])
         left = {
+            "the ranks exchange tokens, as under data parallelism": exchanging,
+            "a rank's experts do not have consecutive ids": scattered,
             "a block scale is negative or NaN": negative,
             "we lack their form of the activation swiglustep": build_experts("step", activation="swiglustep"),
             "vLLM does not load their biases in this format": build_experts("biases", has_bias=True),
         }
-        assert adopt(torch.nn.ModuleList([build_experts("ours"), *left.values()]), config) == (3, 4, "; ".join(left))
+        assert adopt(torch.nn.ModuleList([build_experts("ours"), *left.values()]), config) == (5, 6, "; ".join(left))
         assert all(runner.routed_experts.w13_weight.numel() for runner in left.values())
 
 
@@ -217,7 +215,7 @@ def features(folder, _):
     )
 
     from muse_kernels.servers.vllm import PARTS
-    from muse_kernels.servers.vllm.features import feature_obstacle
+    from muse_kernels.servers.vllm.features import feature_obstacle, model_obstacle
 
     worker = started_worker(unpack(folder) / COMPRESSED, "all")
 
@@ -225,6 +223,7 @@ def features(folder, _):
         return {part: reason for part in PARTS if (reason := feature_obstacle(part, worker.vllm_config, CPU))}
 
     assert not obstacles()
+    assert "kernels of its own" in model_obstacle(type("Model", (torch.nn.Module,), {"__module__": "vllm.models.a"})())
     for setting, (parts, word) in SETTINGS.items():
         *owners, name = setting.split(".")
         owner = functools.reduce(getattr, owners, worker.vllm_config)

@@ -121,19 +121,21 @@ def _read_post_norm(checkpoint: Checkpoint, prefix: str) -> torch.Tensor | None:
     return next((checkpoint.header(name)[:] for name in names if name in checkpoint), None)
 
 
-def _refuse_unread(checkpoint: Checkpoint, prefix: str, is_elsewhere: Callable[[str], bool]) -> None:
+def _refuse_unread(
+    checkpoint: Checkpoint, prefix: str, is_elsewhere: Callable[[str], bool], reader: str = "these experts"
+) -> None:
     """`is_elsewhere` says of a name, less the prefix, whether it is known to be no part of these experts."""
     for name in checkpoint.names_under(prefix):
         is_harmless = name.endswith(ACTIVATION_SCALES) or is_elsewhere(name.removeprefix(f"{prefix}."))
         if name not in checkpoint.read_names and not is_harmless:
-            raise ValueError(f"{checkpoint.path}: has {name}, which these experts cannot apply")
+            raise ValueError(f"{checkpoint.path}: has {name}, which {reader} cannot apply")
 
 
 def read_projection(checkpoint: Checkpoint, stem: str) -> Projection:
     """One dense matrix, as that of a single expert."""
     suffixes = COMPRESSED_TENSORS if stem + COMPRESSED_TENSORS.codes in checkpoint else MODELOPT
     projection = _read_separate(checkpoint, [[stem]], suffixes)
-    _refuse_unread(checkpoint, stem, CACHE_SCALES.__contains__)
+    _refuse_unread(checkpoint, stem, CACHE_SCALES.__contains__, "a plain linear layer")
     return projection
 
 
