@@ -106,6 +106,6 @@ def test_quoted_code_is_still_in_its_file():
 
 def test_the_walk_through_a_kernel_leaves_out_no_line_of_it():
     path = "kernels/muse_kernels/moe/grouped/permute.py"
-    body = (REPOSITORY / path).read_text().partition("def gather_kernel")[2].partition("\n\n\n")[0].split('"""')[2]
+    body = (REPOSITORY / path).read_text().partition("def stage_token_kernel")[2].partition("\n\n\n")[0].split('"""')[2]
     quoted = "".join(block.text for block in marked(REPOSITORY / "docs" / "gluon.md", f"source: {path}"))
     assert quoted.split() == re.sub("#.*", "", body).split()

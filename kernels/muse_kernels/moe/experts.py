@@ -47,9 +47,9 @@ def routed_experts(
         return general_experts(x, routes, weights, expert_tiling(len(x)))
     tokens, top_k = routes.ids.shape
     if suits_one_token(tokens, top_k, weights, sm_count(x.device)):
-        return one_token_experts(x, routes, weights, are_routes_ready)
+        return one_token_experts(x, routes, weights, are_routes_ready=are_routes_ready)
     if plan := joined_plan(tokens, top_k, weights, sm_count(x.device)):
         return joined_experts(x, routes, weights, plan)
     if tiling := stream_tiling(tokens, top_k, weights):
-        return stream_experts(x, routes, weights, tiling, are_routes_ready)
+        return stream_experts(x, routes, weights, tiling, are_routes_ready=are_routes_ready)
     return grouped_experts(x, routes, weights)

@@ -13,7 +13,7 @@ from kernelproof.judge.audits.serving.model import fill_weights
 
 def _with_neighbouring_experts(kernel: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """The new ids are never ready early, so that argument is dropped."""
-    return lambda x, routes, weights, **_: kernel(x, routes._replace(ids=routes.ids ^ 1), weights)
+    return lambda x, routes, *rest, are_routes_ready=False: kernel(x, routes._replace(ids=routes.ids ^ 1), *rest)
 
 
 def _break_the_experts() -> None:
