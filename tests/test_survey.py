@@ -188,6 +188,7 @@ def tiny(tmp_path_factory):
 
     def interrupt_at_the_end(stage, done, total):
         if (stage, done) == ("timing", total - 1):
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # which a shell's background job starts without
             os.kill(os.getpid(), signal.SIGINT)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
@@ -12,6 +13,7 @@ import torch
 
 from support.vllm_machine import OPTIONS, stand_in
 
+PATIENCE_S = 120
 PROMPTS = [3, 4, 5, 6, 7], [9, 8]  # the first is longer than gpt-oss's window
 
 
@@ -89,6 +91,7 @@ def run(scenario, *arguments):
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
+    torch.set_num_threads(1)  # a rank that is forked from a process with OpenMP threads would wait for them for ever
     root = Path(sys.argv[1])
     kernel = stand_in(root)
     import vllm.entrypoints.llm
@@ -102,5 +105,8 @@ if __name__ == "__main__":
 
     for name in sys.argv[2:]:  # each in a fork, since a process has only one engine
         (process := multiprocessing.get_context("fork").Process(target=run, args=(name, root / name, kernel))).start()
-        process.join()
+        process.join(PATIENCE_S)
+        if process.is_alive():
+            print(name, "hangs", flush=True)
+            os.killpg(0, signal.SIGKILL)  # with its ranks, which hold the output open
         assert process.exitcode == 0, name

@@ -98,7 +98,7 @@ def _produce_pieces(problem: GemmProblem, plan: GemmPlan) -> None:
 
 
 @gluon.jit
-def _store_tile(acc: Registers, piece: GemmPiece, problem: GemmProblem) -> None:
+def _store_piece(acc: Registers, piece: GemmPiece, problem: GemmProblem) -> None:
     """For each of its tokens a lane has two adjacent columns, and eight lanes fill a sector."""
     token = piece.first_token + (lane_index() & 3) * 2
     column = piece.first_n_tile * BLOCK_N + (thread_index() >> 2) * 2
@@ -120,13 +120,13 @@ def _store_tile(acc: Registers, piece: GemmPiece, problem: GemmProblem) -> None:
 @gluon.jit
 def _finish_piece(acc: Registers, piece: GemmPiece, problem: GemmProblem) -> None:
     if problem.split.partials is None:
-        _store_tile(acc, piece, problem)
+        _store_piece(acc, piece, problem)
     elif piece.first_round > 0:
         post_partials(acc, piece.part, problem.split)
     else:
         if piece.end_round < all_rounds(problem):
             acc = with_partials(acc, piece.part, problem.split)
-        _store_tile(acc, piece, problem)
+        _store_piece(acc, piece, problem)
 
 
 @gluon.jit
