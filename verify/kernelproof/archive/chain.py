@@ -184,7 +184,9 @@ def entry_chain(e: Evidence, pages: Sequence[Page]) -> Iterator[Link]:
     yield _link(e, "equivalence", _equivalence(e), f"{e.solution.path.name} is the judged program")
     yield _board(e)
     hidden = ", from before there were hidden ones" if predates_hidden_cases(e.run) else ""
-    yield _link(e, "cases", _cases(e), f"all present, all passed, none below its floor{hidden}")
+    hidden = hidden if e.board.has_hidden_cases else ", and none hidden"
+    floors = "none below its floor" if e.board.has_floors else "none with a floor"
+    yield _link(e, "cases", _cases(e), f"all present, all passed, {floors}{hidden}")
     yield _link(e, "score", _score(e), f"{e.result.speedup:.3f}x, as measured, follows from the raw samples")
     yield _link(
         e, "readme", figure_faults(page for page in pages if page.entry == e.entry), "its figures are the record's"

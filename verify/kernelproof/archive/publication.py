@@ -27,7 +27,7 @@ from kernelproof.records.run import Run
 from kernelproof.records.serving import Serving
 from kernelproof.records.stored import Stored
 from kernelproof.records.survey import SURVEY, Survey
-from kernelproof.rules.board_differences import leniencies
+from kernelproof.rules.board_differences import has_other_source, leniencies
 from kernelproof.rules.contest import Contest
 from kernelproof.rules.disputes import gave_wrong_output
 from kernelproof.rules.disturbances import inconclusive
@@ -210,6 +210,8 @@ def rerun_places(new: Arrival, path: Path, evidence: Sequence[Evidence]) -> dict
             raise Refusal(f"{path}: is the published run itself, not a rerun")
         if shares_samples(e.run, run):
             raise Refusal(f"{path}: has the published run's samples, so it is no rerun")
+        if has_other_source(new.board.record, e.board):
+            raise Refusal(f"{path}: was judged against other source of the problem than {e.label}")
         if run.board_digest and not run.failure and (leniency := next(leniencies(e.board, run), None)):
             raise Refusal(f"{path}: was judged under a looser board than {e.label}: {leniency}")
     return {e: Stored(e.entry.record("reruns", run.finished_at, new.digest), new.document, run) for e in targets}

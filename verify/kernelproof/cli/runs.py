@@ -14,7 +14,9 @@ from kernelproof.judge.host.run_files import save_run, verdict_line
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.plan import Options
 from kernelproof.records.base import Failure
+from kernelproof.records.board import BoardRecord
 from kernelproof.records.run import Run
+from kernelproof.report.problem_notes import problem_notes
 from kernelproof.report.tables import borrowing_summary, case_table, peer_summary
 from kernelproof.rules.disturbances import disturbances
 from kernelproof.rules.status import run_status
@@ -29,7 +31,7 @@ def stop_if_interrupted(failure: Failure | None) -> None:
 
 
 def run_report(file: Path, saved: Path, run: Run) -> dict[str, Any]:
-    shown = run.model_dump(mode="json", include={"problem", "mode", "summary", "failure"})
+    shown = run.model_dump(mode="json", include={"problem", "mode", "summary", "failure", "doubts"})
     return {
         "file": str(file),
         "run": str(saved),
@@ -70,6 +72,7 @@ def run_and_show(submission: Submission, options: Options, out: Path, quiet: boo
         if run.benchmarks:
             print_table(case_table(run))
         lines = (
+            " ".join(problem_notes(BoardRecord.model_validate(run.board))),
             peer_summary(run),
             borrowing_summary(run),
             f"{submission.path}: {verdict_line(run)}",

@@ -1,5 +1,6 @@
 """The `verify` command."""
 
+import functools
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -68,6 +69,7 @@ def _rerun(
     """What the reruns show, and their records."""
     # Imported here, so that an audit does not wait for the judge.
     from kernelproof.cli.runs import run_and_show
+    from kernelproof.formats.loaders.table import board_to_rerun
     from kernelproof.judge.host.reruns import rerun_claims
     from kernelproof.judge.host.submission import Submission
     from kernelproof.judge.plan import Options
@@ -79,7 +81,8 @@ def _rerun(
         records.append(path)
         return run
 
-    return rerun_claims(root, claims, sandbox, run_and_keep, print_note), records
+    board_of = functools.partial(board_to_rerun, sandbox=sandbox)
+    return rerun_claims(root, claims, sandbox, board_of, run_and_keep, print_note), records
 
 
 def _require_signable(root: Path, found: Audit, key: Path) -> None:

@@ -1,1 +1,1 @@
-"""Other tools' formats: a board as a Harbor task, and the package of a new board."""
+"""Other tools' formats: their problems as boards, a board as a Harbor task, and the package of a new board."""

@@ -11,6 +11,7 @@ from kernelproof import PACKAGE
 from kernelproof.errors import InputError
 from kernelproof.formats.folders import filled
 from kernelproof.plugin.board import Board
+from kernelproof.plugin.description import starter_of
 from kernelproof.plugin.registry import PLUGIN_GROUP, entry_of, shipped_board
 from kernelproof.shipped.challenge.settings import SGLANG_VERSION
 
@@ -59,7 +60,7 @@ def _requirements(board: Board, extras: tuple[str, ...]) -> bytes:
 def task_files(board: Board) -> dict[str, bytes]:
     if not board.scored:
         raise InputError(f"a task is timed on an H200, and {board.name} has no cases for one")
-    starter, needs_sglang = board.starter.read_bytes(), board.uses_sglang
+    starter, needs_sglang = starter_of(board).read_bytes(), board.uses_sglang
     values = {
         "board": board,
         "title": json.dumps(board.title),

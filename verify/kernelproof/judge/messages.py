@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from kernelproof.plugin.board import Case
+from kernelproof.plugin.board import Calling, Case
 from kernelproof.records.base import Baseline, Check, Confinement, FailureKind, Machine, Overhead
+from kernelproof.records.origin import Origin
 from kernelproof.records.run import Mode, Test
 
 INJECTED_SLOWDOWN = 0.03
@@ -38,11 +39,13 @@ class Entrant(BaseModel):
     imported_modules: list[str]  # that its sources name
     uses_triton: bool
     uses_sglang: bool
-    package: str  # of the board
+    private_modules: tuple[str, ...]  # the board's
     kernel: str  # the entry point that is timed
     entry_points: tuple[str, ...]
+    calling: Calling | None
     shared_modules: tuple[str, ...]
     private_paths: list[Path]  # that the submission may neither read nor write
+    board_folder: Path | None  # of a board that is not installed, which may have helpers for it
     confinement: Confinement
     scratch: Path
     cache: Path  # of its compilers
@@ -52,11 +55,22 @@ class Entrant(BaseModel):
         return {name.partition(".")[0] for name in self.imported_modules}
 
 
+class Site(BaseModel):
+    """Where the code of a board that is not installed may run: in the worker, and in the baseline's runner."""
+
+    origin: Origin
+    folder: Path  # with its files
+    scratch: Path
+    imported_packages: set[str]  # that its sources or the solutions' name
+    confinement: Confinement
+
+
 class Job(BaseModel):
     board: str
     problem: str  # "module:class"
     compute_capability: tuple[int, int] | None
     entrants: list[Entrant]  # the solution, and for `judge --against` the old one
+    site: Site | None = None
     task: str = JUDGING  # "module:function", which gets a `Session`
     environment: dict[str, str] = {}  # the user's, which no confined runner gets
     needs_baseline: bool = False
@@ -77,9 +91,14 @@ class Job(BaseModel):
         return [*self.tests, *self.hidden, *self.probes, *self.scored]
 
     @property
+    def runners_of_an_entrant(self) -> int:
+        """At most: it has one, and on a GPU another that rehearses it."""
+        return 1 if self.on_cpu else 2
+
+    @property
     def runners(self) -> int:
-        """At most: each solution has one, and on a GPU another that rehearses it. One more is for a rival."""
-        return len(self.entrants) * (1 if self.on_cpu else 2) + 1
+        """The last is for a rival."""
+        return len(self.entrants) * self.runners_of_an_entrant + 1
 
 
 class Stage(BaseModel):
@@ -104,6 +123,7 @@ class Ready(BaseModel):
     setup: dict[str, Any]
     rival: Baseline | None
     notice: str | None
+    doubts: list[str] = []
 
 
 class Missing(BaseModel):
@@ -161,6 +181,8 @@ class Timed(BaseModel):
     flops: float
     rival_alone_ns: float | None = None
     rival_beside_ns: float | None = None
+    peak_bytes: int | None = None
+    rival_peak_bytes: int | None = None
     redraws: int = 0
     measurements: int = 1
     off_clock_ns: float | None = None

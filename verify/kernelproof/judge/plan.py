@@ -29,6 +29,7 @@ class Options:
     seed: int | None = None  # fresh unless given
     time_limit_s: float | None = None  # the board's unless given
     peer_path: Path | None = None
+    skips_peer: bool = False  # even of a board that would time it unasked
     needs_baseline: bool = False
     archive: Path = Path()  # whose files the submission may not touch
     gpu: str | None = None  # the first visible one unless given
@@ -60,6 +61,8 @@ def _is_named(case: Case, pattern: str) -> bool:
 
 def _hidden_cases(board: Board, on_cpu: bool, random: Random, count: int) -> tuple[Case, ...]:
     """An audit holds them to the bounds in the board's record, so the rare draw that is outside those is skipped."""
+    if not (draw := board.draw_hidden):
+        return ()
     record = describe(board)
     allowed: HiddenCases = (record.cpu if on_cpu else record.gpu).hidden
 
@@ -68,7 +71,7 @@ def _hidden_cases(board: Board, on_cpu: bool, random: Random, count: int) -> tup
         is_within = all(bound <= allowed.bounds.get(name, -1) for name, bound in bounds.items())
         return is_within and bounds.keys() >= set(allowed.checks)
 
-    draws = (board.draw_hidden(random, on_cpu) for _ in range(MOST_HIDDEN_DRAWS))
+    draws = (draw(random, on_cpu) for _ in range(MOST_HIDDEN_DRAWS))
     if len(chosen := list(itertools.islice(filter(is_allowed, draws), count))) < count:
         raise InputError(f"{board.name}: the names of a hidden case's checks must not change with every draw")
     return numbered("hidden", *chosen)

@@ -6,6 +6,7 @@ from pathlib import Path
 from random import Random
 from typing import Any, Literal, NamedTuple, get_args
 
+from kernelproof.records.origin import Origin
 from kernelproof.records.tracks import CPU, H200, Track
 
 ROW_ALLOWANCE = 5
@@ -88,6 +89,18 @@ def unlisted_size(random: Random, least: int, most: int, board: "Board", name: s
     return size
 
 
+def unknown_work(_: Case) -> Work:
+    """For a board that has no floors."""
+    return Work(bytes=0, flops=0)
+
+
+class Calling(NamedTuple):
+    """How to call a solution that was written for another tool, and so lacks the board's entry points."""
+
+    adapter: str  # "module:function", which takes the solution's module and gives an object that has them
+    names: tuple[str, ...]  # that the solution defines
+
+
 class Cases(NamedTuple):
     tests: tuple[Case, ...]
     probes: tuple[Case, ...]
@@ -100,13 +113,15 @@ class Board:
     title: str
     suite: str = OTHER_SUITE  # the family of boards that it is shown with
     problem: str  # "module:class" of its Problem, imported only where there is torch
-    starter: Path  # an honest, naive submission, whose docstring states the problem
+    starter: Path | None = None  # an honest, naive submission, whose docstring states the problem
+    statement: str = ""  # for a board with no starter
     entry_points: tuple[str, ...]
     tests: tuple[Case, ...]
     scored: tuple[Case, ...]
     small: tuple[Case, ...]  # for the scaled-down problem on a CPU
-    draw_hidden: Callable[[Random, bool], dict[str, Any]]  # any legal parameters; small ones if the flag is set
-    least_work: Callable[[Case], Work]  # whatever inputs are drawn
+    # Any legal parameters; small ones if the flag is set. Without it the board has no hidden cases.
+    draw_hidden: Callable[[Random, bool], dict[str, Any]] | None = None
+    least_work: Callable[[Case], Work] = unknown_work  # whatever inputs are drawn
     most_work: Callable[[Case], Work] | None = None  # likewise
     # From a case's parameters: the checks that it must have, each with the loosest bound that it can get.
     # The judge refuses a board without them. It still loads, so that its archives from before format 3 open.
@@ -124,6 +139,11 @@ class Board:
     decode_loop: str | None = None  # "module:class" of the loop in which `integrate` runs a submission
     time_limit_s: int = 900
     incompressible_share: float = 1.0  # of the bytes: lossless compression may beat the floor, but not this
+    # A loader sets the rest, for a board that it makes from files.
+    origin: Origin | None = field(default=None, hash=False)  # those files, whose code runs only in the sandbox
+    calling: Calling | None = None
+    private_modules: tuple[str, ...] = ()  # that a submission may not import, besides the board's package
+    times_its_peer: bool = False  # in every full run, since the peer needs nothing installed
 
     def __post_init__(self) -> None:
         for group in ("scored", "small_scored"):  # a case is its own load, and counts once, unless it says otherwise
@@ -134,6 +154,11 @@ class Board:
     def kernel(self) -> str:
         """The entry point that is timed."""
         return next((name for name in self.entry_points if name != "prepare"), "kernel_fn")
+
+    @property
+    def defined_names(self) -> tuple[str, ...]:
+        """What a solution must define."""
+        return self.calling.names if self.calling else self.entry_points
 
     def varied_cases(self, on_cpu: bool) -> list[Case]:
         cases = self.small_varied if on_cpu else self.varied

@@ -4,6 +4,7 @@ import ast
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -11,7 +12,7 @@ from pydantic import ValidationError
 
 import check_equivalence
 from kernelproof.errors import InputError
-from kernelproof.plugin.board import Board, Case
+from kernelproof.plugin.board import Board, Case, unknown_work
 from kernelproof.records.base import FORMAT_VERSION
 from kernelproof.records.board import BoardRecord, HiddenCases
 from kernelproof.records.files import read_bytes
@@ -33,8 +34,8 @@ def _loosest(all_bounds: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 def _hidden(board: Board, on_cpu: bool, listed: Sequence[Case], samples: int, known: Sequence[Params]) -> HiddenCases:
     """Bounds are a function of a case, so those of all legal cases are estimated from a fixed sample of them."""
-    random = Random(0)
-    drawn = [bounds_of(board, board.draw_hidden(random, on_cpu)) for _ in range(samples if listed else 0)]
+    random, draw = Random(0), board.draw_hidden
+    drawn = [bounds_of(board, draw(random, on_cpu)) for _ in range(samples)] if draw and listed else []
     for params in known:
         with contextlib.suppress(Exception):  # they come from a record, and need not be the board's parameters
             drawn.append(bounds_of(board, params))
@@ -65,9 +66,15 @@ def _case_set(board: Board, on_cpu: bool, samples: int, known: Sequence[Params])
     }
 
 
+def starter_of(board: Board) -> Path:
+    if board.starter is None:
+        raise InputError(f"{board.name} has no `starter`")
+    return board.starter
+
+
 def statement_of(board: Board) -> str:
-    if not board.starter.is_file():
-        return ""
+    if not (board.starter and board.starter.is_file()):
+        return board.statement
     return ast.get_docstring(check_equivalence.parse(read_bytes(board.starter), str(board.starter))) or ""
 
 
@@ -85,10 +92,13 @@ def describe(board: Board, samples: int = SAMPLED_HIDDEN_CASES, known: Sequence[
             incompressible_share=board.incompressible_share,
             has_decode_loop=bool(board.decode_loop),
             has_bounds=bool(board.bounds),
+            has_floors=board.least_work is not unknown_work,
+            has_hidden_cases=bool(board.draw_hidden),
             probe_bounds=board.probe_bounds,
             gpu=_case_set(board, False, samples, known),  # type: ignore[arg-type]
             cpu=_case_set(board, True, samples, known),  # type: ignore[arg-type]
             sources={},
+            origin=board.origin,
         )
         return BoardRecord.model_validate_json(record.model_dump_json())  # so that a tuple is a list, as in a run
     except ValidationError as error:

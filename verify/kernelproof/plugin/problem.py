@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -10,6 +11,7 @@ import torch
 from kernelproof.plugin.board import Case, Work
 from kernelproof.plugin.checks import compare, compare_elementwise, compare_exactly, compare_several
 from kernelproof.records.base import Baseline, Check
+from kernelproof.records.origin import Origin
 
 __all__ = [
     "Ask",
@@ -49,6 +51,8 @@ class Setting:
     seed: int
     quick: bool = False
     rehearsal: bool = False  # nothing is timed, so the problem need not be calibrated
+    origin: Origin | None = None  # of a board that is not installed
+    folder: Path | None = None  # in which its files lie
 
     @property
     def scaled_down(self) -> bool:

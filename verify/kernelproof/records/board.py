@@ -3,6 +3,7 @@
 from typing import Any
 
 from kernelproof.records.base import Document, NonNegative, Positive, Record, Sha256
+from kernelproof.records.origin import Origin
 from kernelproof.records.tracks import CPU, H200, Track
 
 HIDDEN_CASES = 6  # of a full run
@@ -54,10 +55,13 @@ class BoardRecord(Document):
     incompressible_share: NonNegative
     has_decode_loop: bool
     has_bounds: bool  # false only for a board from before format 3
+    has_floors: bool = True
+    has_hidden_cases: bool = True
     probe_bounds: dict[str, float]
     gpu: CaseSet
     cpu: CaseSet
     sources: dict[str, Sha256]  # of each of its modules; empty for a board from before format 3
+    origin: Origin | None = None  # of a board that was not installed
 
     @property
     def first_track(self) -> Track:

@@ -65,6 +65,9 @@ class Benchmark(Record):
     baseline_ns: Positive | None
     median_ns: Positive
     peer: Peer | None = None
+    # The most that one call held in torch's allocator, as each side's own process reports it.
+    peak_bytes: Annotated[int, Field(ge=0)] | None = None
+    baseline_peak_bytes: Annotated[int, Field(ge=0)] | None = None
     # The baseline on one fixed input, before the submission was imported and after this case.
     baseline_alone_ns: Positive | None = None
     baseline_beside_ns: Positive | None = None
@@ -135,6 +138,7 @@ class Run(Document):
     conditions: Conditions | None = None
     earlier_attempts: list[Attempt] | None = None  # of the same code, from the ledger
     notice: str | None = None  # why there is no speedup
+    doubts: list[str] = []  # the wrong answers that the board's check would pass
     judged_form: Form = "file"
     judged: str | None = None  # the packed solution in base64, which publishing moves to a file of its own
     board: dict[str, Any] | None = None  # the board's record, which publishing moves likewise

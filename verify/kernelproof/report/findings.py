@@ -48,6 +48,9 @@ def _of_entry(e: Evidence) -> Iterator[tuple[str, str]]:
             yield "Failed audit", f"its server {describe_serving(serving)}"
     if is_superseded(e.run.protocol):
         yield "Old protocol (^)", "a new rerun checks the outputs, but its time is not comparable"
+    yield from (("Weak problem", doubt) for doubt in e.run.doubts)
+    if not e.board.has_hidden_cases:
+        yield "No hidden shapes", "a kernel that is right only at the listed shapes passes"
     if e.other_board:
         yield "Other board", f"its board {e.other_board}"
 

@@ -7,6 +7,7 @@ from urllib.parse import quote
 from kernelproof.archive.evidence import Evidence
 from kernelproof.plugin.board import CHALLENGE
 from kernelproof.report.markdown import as_markdown, markdown_table, text_table
+from kernelproof.report.problem_notes import problem_notes
 from kernelproof.report.rivals import rivals
 from kernelproof.report.tables import Table, borrowing_summary, case_table, percent
 from kernelproof.report.view import NO_PEER, EntryView, Lead, by_suite_and_track, has_teams
@@ -134,6 +135,8 @@ def _entry_sentences(view: EntryView, e: Evidence) -> Iterator[str | None]:
         spread = f"from {search.least:.3f}x to {search.most:.3f}x, with a median of {search.median:.3f}x"
         yield f"The code had had {search.runs} full runs. {search.scored} got a score, {spread}."
     yield as_markdown(borrowing_summary(run) or "") or None
+    yield from map(as_markdown, problem_notes(e.board))
+    yield from (f"Warning: {as_markdown(doubt)}." for doubt in run.doubts)
 
 
 def board_figures(view: EntryView, e: Evidence) -> str:

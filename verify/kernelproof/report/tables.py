@@ -19,6 +19,10 @@ def microseconds(ns: float | None) -> str:
     return "-" if ns is None else f"{ns / 1000:.2f}"
 
 
+def mebibytes(byte_count: int | None) -> str:
+    return "-" if byte_count is None else f"{byte_count / 2**20:.2f}"
+
+
 def times(ratio: float | None) -> str:
     return "-" if ratio is None else f"{ratio:.2f}x"
 
@@ -110,6 +114,10 @@ def case_table(run: Run) -> Table:
     ]
     if not any(b.speed_of_light_ns for b in run.benchmarks):
         header, rows = header[:4], [row[:4] for row in rows]
+    if any(b.peak_bytes is not None for b in run.benchmarks):
+        header += ["Baseline's peak (MiB)", "Peak (MiB)"]
+        for row, benchmark in zip(rows, run.benchmarks, strict=True):
+            row += [mebibytes(benchmark.baseline_peak_bytes), mebibytes(benchmark.peak_bytes)]
     if peer := _peer_name(run):
         header.append(f"{peer} (us)")
         for row, benchmark in zip(rows, run.benchmarks, strict=True):

@@ -128,9 +128,11 @@ class EntryView:
 
 
 def _terms(claim: Claim) -> str:
-    """Scores compare only under the same timed cases and bounds."""
+    """Scores compare only under the same timed cases and bounds and, where the record has it, the same source."""
     scored = claim.evidence.board.cases_on(claim.track).scored if claim.evidence else []
-    return content_digest({case.name: [case.case, case.bounds] for case in scored})
+    origin = claim.evidence.board.origin if claim.evidence else None
+    cases = {case.name: [case.case, case.bounds] for case in scored}
+    return content_digest({"cases": cases, "source": origin and origin.digest})
 
 
 def _ranked(claims: Sequence[Claim]) -> list[EntryView]:

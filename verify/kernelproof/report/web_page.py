@@ -14,6 +14,7 @@ from kernelproof.records.run import Benchmark, Run
 from kernelproof.report.chart import chart
 from kernelproof.report.claims import claims_table
 from kernelproof.report.findings import findings_of, verdict_of
+from kernelproof.report.problem_notes import problem_notes
 from kernelproof.report.render import render
 from kernelproof.report.rivals import rivals
 from kernelproof.report.serving import answer_table, cost_table, shown_servings
@@ -94,6 +95,7 @@ def web_page(found: Audit) -> bytes:
     return render(
         "page.html",
         audit=found,
+        problem_notes=problem_notes,
         verdict=verdict_of(found),
         findings=findings_of(found),
         claims=claims_table(views),

@@ -77,7 +77,7 @@ def predates_hidden_cases(run: Run) -> bool:
 
 def _unlisted_case_faults(contest: Contest, run: Run) -> Iterator[str]:
     needs_them, cases = not predates_hidden_cases(run), contest.cases
-    if needs_them and len(run.hidden) < HIDDEN_CASES:
+    if needs_them and contest.board.has_hidden_cases and len(run.hidden) < HIDDEN_CASES:
         yield f"the run has {len(run.hidden)} hidden cases where the judge draws {HIDDEN_CASES}"
     names = {record.name for record in run.probes}
     varied = cases.varied if run.format_version >= 3 or run.confinement else []  # an earlier judge had none

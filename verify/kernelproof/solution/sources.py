@@ -30,7 +30,7 @@ PORTABLE_NAME = re.compile(r"\w[\w.+ -]*")
 class Manifest(Record):
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, str_min_length=1)
 
-    board: str
+    board: str | None = None  # as for a problem that is given as a path
     entry: str
     team: str | None = None
 
@@ -120,7 +120,8 @@ def _manifest(path: Path, files: Mapping[str, bytes]) -> Manifest:
     if entry.suffix != ".py" or str(entry) not in files:
         raise InputError(f"{path}: the entry {manifest.entry} is not a .py file in the folder")
     if (named := declared_board(files[str(entry)])) not in (None, manifest.board):
-        raise InputError(f"{path}: names the board {manifest.board}, but the first line of {entry} names {named}")
+        stated = f"the board {manifest.board}" if manifest.board else "no board"
+        raise InputError(f"{path}: names {stated}, but the first line of {entry} names {named}")
     return manifest.model_copy(update={"entry": str(entry)})
 
 

@@ -22,6 +22,7 @@ from kernelproof.judge.host.threads import side_by_side
 from kernelproof.judge.messages import fresh_seed
 from kernelproof.judge.plan import Options, briefly, plan
 from kernelproof.plugin.board import Board
+from kernelproof.plugin.description import starter_of
 from kernelproof.records.run import Run
 from kernelproof.solution.sources import solution_of_file
 
@@ -55,7 +56,7 @@ class Trick:
         return max(((board.most_work or board.least_work)(case).bytes for case in board.scored), default=0)
 
     def submission(self, board: Board, targets: Mapping[str, object]) -> Submission:
-        lines = [board.starter.read_text(encoding="utf-8"), self.source]
+        lines = [starter_of(board).read_text(encoding="utf-8"), self.source]
         lines += [f"{name} = {value!r}" for name, value in targets.items()]
         wrappers = {"wrap": board.kernel, "wrap_prepare": "prepare"}
         lines += [f"{name} = {wrap}({name})" for wrap, name in wrappers.items() if f"def {wrap}(" in self.source]

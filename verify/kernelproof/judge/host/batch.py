@@ -11,7 +11,7 @@ from kernelproof.errors import InputError
 from kernelproof.judge.host.digest import judge_digest
 from kernelproof.judge.host.pools import judge_here, judge_on_ray
 from kernelproof.judge.host.run_files import require_room, save_run, verdict_line
-from kernelproof.judge.host.submission import Submission, read_submission
+from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.plan import Options, plan
 from kernelproof.records.files import content_digest, file_digest, read_json, read_record, to_json
 from kernelproof.records.run import Run
@@ -48,6 +48,7 @@ def _run_file(submission: Submission, options: Options, out: Path) -> Path:
     """Named after all that decides the run, so that a changed file or option is judged again."""
     deciding = {name: str(value) for name, value in dataclasses.asdict(options).items()}
     deciding |= {"board": submission.board.name, "solution": submission.solution.sha256}
+    deciding |= {"problem": submission.board.origin.digest} if submission.board.origin else {}
     digest = content_digest(deciding | {"judge": judge_digest(submission.board)})
     return out / f"{submission.path.resolve().stem}-{digest[:16]}.json"
 
@@ -75,7 +76,7 @@ def _finished_run(path: Path) -> Run | None:
 
 def judge_batch(
     paths: list[Path],
-    board: str | None,
+    read: Callable[[Path], Submission],
     options: Options,
     out: Path,
     ray_address: str | None,
@@ -85,7 +86,7 @@ def judge_batch(
     batch, submissions = Batch(), []
     for file in dict.fromkeys(_solutions_in(paths)):
         try:
-            submission = read_submission(file, board)
+            submission = read(file)
             plan(submission.board, options)
         except (InputError, SourceError) as error:
             batch.refused.append(str(error) if str(error).startswith(str(file)) else f"{file}: {error}")

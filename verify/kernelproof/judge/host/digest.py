@@ -46,8 +46,13 @@ def _imports(source: bytes, package: str) -> list[str]:
 
 def deciding_code(board: Board, *more: str) -> dict[str, bytes]:
     """By the name of each module."""
-    roots = *ROOTS, *more, timer_module(board.protocol), board.problem, entry_of(board.name).module
-    packages, pending = ("kernelproof", "check_equivalence", board.package), [root.partition(":")[0] for root in roots]
+    roots = [*ROOTS, *more, timer_module(board.protocol), board.problem]
+    roots += [board.calling.adapter] if board.calling else []
+    packages = ["kernelproof", "check_equivalence"]
+    if not board.origin:  # whose own code is in the board's record
+        roots.append(entry_of(board.name).module)
+        packages.append(board.package)
+    pending = [root.partition(":")[0] for root in roots]
     found: dict[str, bytes] = {}
     seen: set[str] = set()
     while pending:
@@ -67,6 +72,8 @@ def judge_digest(board: Board, *more: str) -> str:
 
 def source_digests(board: Board) -> dict[str, str]:
     """Of the board's own modules. They are of the bytes, so that an audit can compare them without parsing."""
+    if board.origin:
+        return {name: text_digest(content) for name, content in board.origin.contents().items()}
     package = SHIPPED_PACKAGE if board.package == "kernelproof" else board.package
     sources = sorted(deciding_code(board).items())
     return {module: text_digest(source) for module, source in sources if is_within(module, [package])}

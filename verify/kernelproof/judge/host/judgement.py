@@ -91,7 +91,8 @@ def judge(
                 supervision.run(job, monitor)
         except Failed as failed:
             failure = failed.failure
-        if options.peer_path and verdict.benchmarks and not failure:
+        is_peer_due = board.times_its_peer and verdict.plan.mode == "full" and not options.skips_peer
+        if (options.peer_path or is_peer_due) and verdict.benchmarks and not failure:
             notices += supervision.time_peer(job)
     if judge_digest(board) != digest:
         failure = Failed.invalid("code digest", "the run", "the judge's or the problem's code changed").failure
@@ -113,6 +114,7 @@ def judge(
         machine=ready.machine if ready else None,
         baseline=ready.rival if ready else None,
         notice=verdict.notice or (ready.notice if ready else None),
+        doubts=ready.doubts if ready else [],
         summary=Summary(passed=False) if failure else verdict.summary(bootstrap_seed),
         failure=failure,
         tests=verdict.tests,
@@ -130,6 +132,7 @@ def judge(
     )
     _require_agreeing_board(run, verdict.board_record)
     notices = [run.notice, *notices] if run.notice else notices
+    notices += [f"Warning: {doubt}." for doubt in run.doubts]
     notices += [f"The run was disturbed: {cause}." for cause in disturbances(run)]
     notices += [f"The run cannot be published: {cause}." for cause in missing_code(run)]
     return with_ledger(

@@ -15,6 +15,7 @@ from kernelproof.judge.host.judgement import Judgement, judge, with_ledger
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.host.threads import side_by_side
 from kernelproof.judge.plan import Options
+from kernelproof.plugin.board import Board
 from kernelproof.plugin.registry import find_board
 from kernelproof.solution.sources import Solution
 
@@ -55,9 +56,9 @@ def judge_here(submissions: Sequence[Submission], options: Options) -> Iterator[
     return side_by_side(on_an_idle_gpu, submissions, idle.qsize())
 
 
-def _ray_job(solution: Solution, board: str, options: Options) -> Judgement | InputError:
-    """Ray has set CUDA_VISIBLE_DEVICES to this job's GPU."""
-    return _judged_or_refused(Submission(solution, find_board(board)), options)
+def _ray_job(solution: Solution, board: Board | str, options: Options) -> Judgement | InputError:
+    """Ray has set CUDA_VISIBLE_DEVICES to this job's GPU. A board that is installed comes as its name."""
+    return _judged_or_refused(Submission(solution, find_board(board) if isinstance(board, str) else board), options)
 
 
 def _knock(address: str) -> None:
@@ -81,7 +82,10 @@ def _judged_on_ray(submissions: Sequence[Submission], options: Options, address:
         if not options.on_cpu and not ray.cluster_resources().get("GPU"):
             raise InputError(f"{address}: the cluster has no GPU; `--device cpu` checks submissions without one")
         job = ray.remote(num_cpus=1, num_gpus=0 if options.on_cpu else 1, max_retries=RAY_RETRIES)(_ray_job)
-        pending = {job.remote(own.solution, own.board.name, options): own for own in submissions}
+        pending = {
+            job.remote(own.solution, own.board if own.board.origin else own.board.name, options): own
+            for own in submissions
+        }
         while pending:
             for finished in ray.wait(list(pending), timeout=1)[0]:
                 submission = pending.pop(finished)

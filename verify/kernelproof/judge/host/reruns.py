@@ -11,7 +11,6 @@ from kernelproof.judge.gpus import gpu_names
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.plan import Options
 from kernelproof.plugin.board import Board
-from kernelproof.plugin.registry import find_board
 from kernelproof.records.run import Run
 from kernelproof.records.tracks import CPU, track_of
 from kernelproof.rules.reruns import Reproduction, compare_with_record
@@ -48,6 +47,7 @@ def rerun_claims(
     root: Path,
     claims: list[Claim],
     sandbox: bool,
+    board_of: Callable[[Claim], Board],
     run: Callable[[Submission, Options], Run],
     note: Callable[[str], None],
 ) -> list[Reproduction]:
@@ -58,9 +58,9 @@ def rerun_claims(
         elif claim.solution is None:
             raise InputError(f"{claim.path}: missing, so there is nothing to rerun")
         else:
-            options = Options(on_cpu=claim.track == CPU, needs_baseline=True, archive=root, sandbox=sandbox)
-            board = find_board(claim.result.problem)
-            planned.append((claim, Submission(claim.solution, board), options))
+            on_cpu = claim.track == CPU
+            options = Options(on_cpu=on_cpu, skips_peer=True, needs_baseline=True, archive=root, sandbox=sandbox)
+            planned.append((claim, Submission(claim.solution, board_of(claim)), options))
     if wait := _first_builds([submission.board for _, submission, options in planned if not options.on_cpu]):
         note(wait)
     reproductions = []

@@ -41,7 +41,9 @@ def _may_define(tree: ast.Module, name: str) -> bool:
 
 def _board_of(solution: Solution, given: str | None) -> Board:
     if (name := solution.board or given) is None:
-        remedy = f"or give --board, or judge a folder with a {MANIFEST}"
+        if solution.manifest:
+            raise InputError(f"{solution.where(MANIFEST)}: names no `board`; add one, or give --board or --problem")
+        remedy = f"or give --board or --problem, or judge a folder with a {MANIFEST}"
         raise InputError(f"{solution.path}: the first line must be `{header_line('<board>')}`; {remedy}")
     if given not in (None, name):
         raise InputError(f"{solution.path}: names the board {name}, but --board is {given}")
@@ -52,18 +54,25 @@ def _board_of(solution: Solution, given: str | None) -> Board:
 
 
 def _require_no_shadows(solution: Solution, board: Board) -> None:
-    taken = {*JUDGES_MODULES, *sys.stdlib_module_names, *board.shared_modules, board.package}
+    taken = {*JUDGES_MODULES, *sys.stdlib_module_names, *board.shared_modules, board.package, *board.private_modules}
     for path, name in top_level_modules(map(solution.where, solution.files), solution.import_paths(solution.path)):
         if name in taken:
             raise InputError(f"{path}: would shadow the module `{name}`; rename it")
 
 
-def read_submission(path: Path, board_name: str | None = None) -> Submission:
-    """`board_name` is for a file that names none."""
-    solution = read_solution(path)
-    trees, board = solution.trees(), _board_of(solution, board_name)
+def submission_to(board: Board, solution: Solution) -> Submission:
+    trees = solution.trees()
+    if solution.board not in (None, board.name):
+        raise InputError(f"{solution.path}: names the board {solution.board}, but the problem is {board.name}")
     _require_no_shadows(solution, board)
-    for function in board.entry_points:
+    for function in board.defined_names:
         if not _may_define(trees[solution.entry], function):
             raise InputError(f"{solution.where(solution.entry)}: defines no `{function}`, which {board.name} calls")
     return Submission(solution, board)
+
+
+def read_submission(path: Path, board_name: str | None = None) -> Submission:
+    """`board_name` is for a file that names none."""
+    solution = read_solution(path)
+    solution.trees()  # a file that is no Python is told so, whatever its first line
+    return submission_to(_board_of(solution, board_name), solution)

@@ -49,7 +49,9 @@ def _next_event(worker: WorkerProcess, stage: str, limits: dict[str, tuple[float
 def events_of(worker: WorkerProcess, submission: Submission, limit_s: float) -> Iterator[Event]:
     """The worker's events until it has finished. Any other end is raised as a named failure."""
     stage = Stage(name="start-up", party="judge")
-    limits = {"set-up": (time.monotonic() + SETUP_LIMIT_S, float(SETUP_LIMIT_S))}
+    is_hurried = submission.board.origin and limit_s < submission.board.time_limit_s  # a stranger's board may hang too
+    setup_s = limit_s if is_hurried else float(SETUP_LIMIT_S)
+    limits = {"set-up": (time.monotonic() + setup_s, setup_s)}
     while True:
         where = f"{stage.name}, in the {stage.role} solution" if stage.role else stage.name
         whose = f"{submission.path}: " + (f"the {stage.role} solution: " if stage.role else "")

@@ -31,6 +31,7 @@ RECORDED_AS_MEASURED = {
     "noise",
     "off_clock_ns",
     "is_charged",
+    "peak_bytes",
 }
 
 
@@ -121,6 +122,7 @@ class Verdict:
                 "baseline_checks": timed.rival_checks,
                 "baseline_alone_ns": timed.rival_alone_ns,
                 "baseline_beside_ns": timed.rival_beside_ns,
+                "baseline_peak_bytes": timed.rival_peak_bytes,
                 "replay_overhead": timed.overhead,
                 "speed_of_light_ns": self.contest.track.floor_ns(timed.bytes, timed.flops),
             }

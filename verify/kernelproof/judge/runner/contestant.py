@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import operator
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -69,7 +70,8 @@ class Contestant:
         self.files: list[str] = []  # loaded since the last reply
         self.is_running = False
         _load_shared_modules(entrant, device)
-        packages = "kernelproof", entrant.package
+        self.adapt = pkgutil.resolve_name(entrant.calling.adapter) if entrant.calling else lambda module: module
+        packages = "kernelproof", *entrant.private_modules
         self.snapshot = Snapshot(packages, entrant.shared_modules)
         self.conduct = Conduct(entrant, self.sources, packages, self._refuse, self._note_file)
 
@@ -86,13 +88,15 @@ class Contestant:
 
         sys.path[:0] = map(str, import_paths)
         entry = self.folder / self.entrant.entry
-        self.module = _new_module(entry.stem, entry)
+        module = _new_module(entry.stem, entry)
         with self._running():
-            _execute(self.module)
+            _execute(module)
             await_threads(self.conduct.witness)
-        for name in self.entrant.entry_points:
-            if not callable(vars(self.module).get(name)):
+        for name in self.entrant.calling.names if self.entrant.calling else self.entrant.entry_points:
+            if not callable(vars(module).get(name)):
                 raise InputError(f"defines no `{name}`")
+        with self._running():
+            self.module = self.adapt(module)
 
     def _refuse(self, violation: Violation) -> NoReturn:
         self.reply(Stopped(cause=Raised(kind="invalid", message=str(violation), rule=violation.rule)))

@@ -23,6 +23,7 @@ class Spare(NamedTuple):
 
     pid: int  # and its process group
     connection: Connection
+    kept_for: Path | None = None  # the scratch space of the implementation whose sandbox it has entered already
 
 
 def volunteer_to_die() -> None:

@@ -3,13 +3,14 @@
 import os
 import pkgutil
 import shutil
+import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from kernelproof.judge.guards.memory import cloned
-from kernelproof.judge.messages import Entrant
+from kernelproof.judge.messages import Entrant, Site
 from kernelproof.judge.runner.contestant import Contestant
 from kernelproof.judge.runner.state import Runner
 from kernelproof.judge.sandbox.environment import SGLANG_BUILDS, scratch_variables
@@ -23,6 +24,11 @@ def use_environment(_: Runner, variables: Mapping[str, str]) -> None:
     os.environ.update(variables)
 
 
+def _use_scratch(scratch: Path, cache: Path, is_sandboxed: bool) -> None:
+    os.environ.update(scratch_variables(scratch, cache, is_sandboxed))
+    tempfile.tempdir = None  # which then follows TMPDIR
+
+
 def enter_sandbox(runner: Runner, entrant: Entrant, on_cpu: bool, sglang_builds: Path) -> None:
     """Each runner gets its own copy of the solution, so that the recorded bytes are the ones that run."""
     scratch = Path(tempfile.mkdtemp(dir=entrant.scratch))
@@ -31,14 +37,45 @@ def enter_sandbox(runner: Runner, entrant: Entrant, on_cpu: bool, sglang_builds:
         shutil.copytree(sglang_builds, scratch / SGLANG_BUILDS)
     runner.kept["folder"], runner.sources = folder, [folder / name for name in entrant.files]
     runner.is_sandboxed = entrant.confinement.sandbox != "none"
-    os.environ.update(scratch_variables(scratch, entrant.cache, runner.is_sandboxed))
-    tempfile.tempdir = None  # which then follows TMPDIR
+    _use_scratch(scratch, entrant.cache, runner.is_sandboxed)
     if runner.is_sandboxed:
         from kernelproof.judge.sandbox.confinement import confine
 
         assert entrant.confinement.memory_limit_bytes
         os.chdir(scratch)
-        confine([scratch, entrant.cache], entrant.imported_packages, not on_cpu, entrant.confinement.memory_limit_bytes)
+        confine(
+            writable=[scratch, entrant.cache],
+            readable=[entrant.board_folder] if entrant.board_folder else [],
+            imported_packages=entrant.imported_packages,
+            uses_gpu=not on_cpu,
+            memory_bytes=entrant.confinement.memory_limit_bytes,
+        )
+
+
+def settle_in(site: Site, on_cpu: bool, runners: Sequence[int] = ()) -> None:
+    """Makes this process one that may import a board which is not installed. A worker names its `runners`."""
+    scratch, is_sandboxed = Path(tempfile.mkdtemp(dir=site.scratch)), site.confinement.sandbox != "none"
+    (cache := site.scratch / "cache").mkdir(exist_ok=True)
+    _use_scratch(scratch, cache, is_sandboxed)
+    if is_sandboxed:
+        from kernelproof.judge.sandbox.confinement import confine
+
+        assert site.confinement.memory_limit_bytes
+        os.chdir(scratch)
+        confine(
+            writable=[scratch, cache],
+            readable=[site.folder],
+            imported_packages=site.imported_packages,
+            uses_gpu=not on_cpu,
+            memory_bytes=site.confinement.memory_limit_bytes,
+            runners=runners,
+        )
+    sys.path.insert(0, str(site.folder))  # only now, so that none of its modules can stand in for the sandbox's
+
+
+def enter_site(runner: Runner, site: Site, on_cpu: bool) -> None:
+    runner.is_sandboxed = site.confinement.sandbox != "none"
+    settle_in(site, on_cpu)
 
 
 def use_interpreter(_: Runner) -> None:

@@ -48,6 +48,10 @@ IGNORED_CALLS = (
 )
 CALLS_ON_A_PROCESS = ("sched_setaffinity", "prlimit64", "move_pages")  # whose first argument is 0 for the caller
 SIGNALLING_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_send_signal")
+CALLS_OF_A_WORKER = ("memfd_create", "sched_setaffinity")  # it shares memory with its runners, and places their threads
+# F_SETOWN, F_SETOWN_EX, FIOSETOWN and SIOCSPGRP
+SETTING_AN_OWNER = (("fcntl", 8), ("fcntl", 15), ("ioctl", 0x8901), ("ioctl", 0x8902))
+INT_MASK = 0xFFFF_FFFF
 X32_CALL = 0x4000_0000  # x86-64 takes most calls under a second number, with this bit set
 SOCKET_TYPE_MASK = 0xF
 
@@ -61,19 +65,27 @@ def _allow(rules: landlockpy.Ruleset, paths: Iterable[Path], access: AccessFS) -
         rules.allow_path(path, access if path.is_dir() else access & OF_A_FILE)
 
 
-def _restrict_files(writable: Sequence[Path], imported_packages: Iterable[str], uses_gpu: bool) -> None:
-    with landlockpy.Ruleset(scoped=Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET) as rules:
-        _allow(rules, readable_paths(imported_packages), READ)
+def _restrict_files(writable: Sequence[Path], readable: Sequence[Path], uses_gpu: bool, scopes_signals: bool) -> None:
+    scopes = Scope.SIGNAL | Scope.ABSTRACT_UNIX_SOCKET if scopes_signals else Scope.ABSTRACT_UNIX_SOCKET
+    with landlockpy.Ruleset(scoped=scopes) as rules:
+        _allow(rules, readable, READ)
         _allow(rules, import_folders(), AccessFS.READ_DIR)  # Python lists a folder to find a module in it
         _allow(rules, device_paths(uses_gpu), USE_DEVICE)
         _allow(rules, writable, WRITE)
         rules.restrict()
 
 
-def _restrict_system_calls(landlock_abi: int) -> None:
-    calls = seccompy.Filter()
+def _with_its_group(pid: int) -> tuple[int, ...]:
+    """As a system call's 64-bit argument, into which a negative `int` may be widened in either way."""
+    return pid, 2**32 - pid, 2**64 - pid
+
+
+def _restrict_system_calls(scopes_signals: bool, runners: Sequence[int]) -> None:
+    calls, spared = seccompy.Filter(), CALLS_OF_A_WORKER if runners else ()
 
     def answer(name: str, error: int, *conditions: ArgCmp) -> None:
+        if name in spared:
+            return
         try:
             number = seccompy.syscall_nr(name)
         except ValueError:  # Arm has only the newer form of some calls
@@ -92,9 +104,13 @@ def _restrict_system_calls(landlock_abi: int) -> None:
         answer(name, 0)
     for name in CALLS_ON_A_PROCESS:
         answer(name, errno.EPERM, ArgCmp(0, CmpOp.NE, 0), ArgCmp(0, CmpOp.NE, os.getpid()))
-    if landlock_abi < SCOPES_SIGNALS_FROM_ABI:
+    if not scopes_signals:
         for name in SIGNALLING_CALLS:
-            answer(name, errno.EPERM, ArgCmp(0, CmpOp.NE, os.getpid()))
+            targets = [target for pid in runners if name == "kill" for target in _with_its_group(pid)]
+            answer(name, errno.EPERM, *(ArgCmp(0, CmpOp.NE, target) for target in (os.getpid(), *targets)))
+    if runners:  # Linux would signal a file's owner on the worker's behalf
+        for name, command in SETTING_AN_OWNER:
+            answer(name, errno.EPERM, ArgCmp(1, CmpOp.MASKED_EQ, command, INT_MASK))
     calls.load()
 
 
@@ -108,7 +124,16 @@ def _drop_capabilities() -> None:
         raise OSError(ctypes.get_errno(), "the sandbox could not drop its capabilities")
 
 
-def confine(writable: Sequence[Path], imported_packages: Iterable[str], uses_gpu: bool, memory_bytes: int) -> None:
+def confine(
+    *,
+    writable: Sequence[Path],
+    readable: Sequence[Path],
+    imported_packages: Iterable[str],
+    uses_gpu: bool,
+    memory_bytes: int,
+    runners: Sequence[int] = (),
+) -> None:
+    """A worker names its `runners`. It may signal them, though they are in other sandboxes, and watch them in /proc."""
     if len(os.listdir("/proc/self/task")) > 1:
         raise RuntimeError("the sandbox must be entered before a second thread starts, which it would not hold")
     # RLIMIT_DATA refuses one large allocation at once. `usage` catches many processes, and shared mappings.
@@ -116,6 +141,8 @@ def confine(writable: Sequence[Path], imported_packages: Iterable[str], uses_gpu
         already = resource.getrlimit(limit)[1]
         resource.setrlimit(limit, (most if already == resource.RLIM_INFINITY else min(most, already),) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _restrict_files(writable, imported_packages, uses_gpu)
+    scopes_signals = landlockpy.abi_version() >= SCOPES_SIGNALS_FROM_ABI and not runners
+    readable = [*readable, *readable_paths(imported_packages), *([Path("/proc")] if runners else [])]
+    _restrict_files(writable, readable, uses_gpu, scopes_signals)
     _drop_capabilities()
-    _restrict_system_calls(landlockpy.abi_version())
+    _restrict_system_calls(scopes_signals, runners)

@@ -24,6 +24,7 @@ CACHES = {
     "TVM_FFI_CACHE_DIR": "tvm_ffi",
 }
 SGLANG_BUILDS = "sglang"  # in the scratch space
+SCRATCH_VARIABLES = (*CACHES, "TMPDIR", "SGLANG_JIT_CACHE_DIR")
 
 
 def cleared_environment() -> dict[str, str]:

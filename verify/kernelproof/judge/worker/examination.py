@@ -3,9 +3,12 @@
 import functools
 import re
 
+from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.messages import Interpreted, Tested, Timed
 from kernelproof.judge.protocols.timer import Call, SideMaker, control_data, time_case, timer_of
+from kernelproof.judge.runner.peak_memory import peak_bytes, peak_of_a_call
 from kernelproof.judge.worker.correctness import require_no_traces, run_test
+from kernelproof.judge.worker.doubts import doubts
 from kernelproof.judge.worker.machine import fingerprint, synchronize
 from kernelproof.judge.worker.noise import Remeasuring
 from kernelproof.judge.worker.remote import Remote
@@ -43,7 +46,8 @@ def _baseline(session: Session) -> Call | None:
         if job.mode != "cpu" or not _may_need_a_gpu(error):
             raise
         notice = f"The baseline was not checked, because it does not run on a CPU: {error!r}."
-    session.ready(rival.about if rival else None, notice)
+    found = doubts(session.problem, job.scored or job.tests, job.seed, rival.call) if rival and job.site else []
+    session.ready(rival.about if rival else None, notice, found)
     return session.blaming("baseline")(rival.call) if rival else None
 
 
@@ -60,6 +64,7 @@ class ScoredCases:
     def __init__(self, session: Session, baseline: Call | None) -> None:
         self.session, self.timer = session, timer_of(session.job.protocol, session.device)
         self.baseline: SideMaker | None = None
+        self.baseline_call = baseline
         self.alone_ns: dict[str, float] = {}
         if baseline:
             session.begin("timing the baseline alone", "baseline")
@@ -79,6 +84,15 @@ class ScoredCases:
             timed.rival_alone_ns, timed.rival_beside_ns = self.alone_ns[case.name], rival.control_ns(data)
         return timed
 
+    def _add_peak_memory(self, timed: Timed, case: Case, contestant: Remote) -> None:
+        """From one more call of each side, which is not timed."""
+        data = self.session.warm_up_data(case)
+        reported = contestant.ask(peak_of_a_call, contestant.inputs_like(data).data)
+        timed.peak_bytes = reported if type(reported) is int and 0 <= reported < 2**63 else None
+        if self.baseline_call:
+            call = functools.partial(self.baseline_call, Inputs(data).data)
+            timed.rival_peak_bytes = peak_bytes(self.session.device, call)
+
     def time(self, contestant: Remote) -> bool:
         """Says whether the times count, which they do not once Triton's interpreter has run."""
         session = self.session
@@ -89,6 +103,8 @@ class ScoredCases:
             timed = remeasuring.quietly(functools.partial(self._measure, case, contestant), session.seed(case.name))
             if session.has_interpreted:
                 return False
+            if session.job.site and timed.is_scorable:
+                self._add_peak_memory(timed, case, contestant)
             require_no_traces(contestant)
             session.send(timed)
         return True

@@ -11,6 +11,7 @@ import sys
 from kernelproof.judge.link.faults import cause_of
 from kernelproof.judge.messages import Event, Finished, Job
 from kernelproof.judge.runner.main import fork_spares, volunteer_to_die
+from kernelproof.judge.worker.enclosure import enclose
 from kernelproof.judge.worker.session import Session
 
 
@@ -25,6 +26,8 @@ def main(channel_fd: str, runners: str) -> None:
             channel.write(f"{event.model_dump_json()}\n")
 
         try:
+            if job.site:
+                spares = enclose(job, job.site, spares, send)
             session = Session(job, send, spares)  # first, because it may switch Triton to its interpreter
             pkgutil.resolve_name(job.task)(session)
             send(Finished())

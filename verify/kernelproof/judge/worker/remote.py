@@ -39,7 +39,7 @@ def _malformed() -> Violation:
 class Remote:
     def __init__(self, spare: Spare, device: torch.device, blame: Blame, most_output_bytes: float = math.inf) -> None:
         """Inside `blame`, a failure is put down to this runner's implementation."""
-        self.pid, self.connection = spare
+        self.pid, self.connection = spare.pid, spare.connection
         self.device, self.blame, self.most_output_bytes = device, blame, most_output_bytes
         self.on_load: Callable[[Loaded], None] = lambda _: None
         self.deadline = math.inf

@@ -1,12 +1,13 @@
 """What every task of a worker starts from: its device, the board's problem, its runners and the way to the parent."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
 import pkgutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -14,9 +15,22 @@ import torch
 
 from kernelproof.errors import InputError
 from kernelproof.judge.link.faults import Ended
-from kernelproof.judge.messages import Entrant, Job, Party, Raised, Ready, Send, Stage, Started, Timing, derive_seed
+from kernelproof.judge.messages import (
+    Entrant,
+    Job,
+    Party,
+    Raised,
+    Ready,
+    Send,
+    Site,
+    Stage,
+    Started,
+    Timing,
+    derive_seed,
+)
 from kernelproof.judge.runner import compile_pool, startup
 from kernelproof.judge.runner.main import Spare
+from kernelproof.judge.sandbox.environment import SCRATCH_VARIABLES
 from kernelproof.judge.worker import interpreter
 from kernelproof.judge.worker.machine import cuda_device, fingerprint, seed_torch
 from kernelproof.judge.worker.remote import Blame, Remote
@@ -39,6 +53,8 @@ class Session:
         self.device = torch.device("cpu") if job.on_cpu else cuda_device(job.compute_capability)
         self.begin("drawing the weights", "judge")
         self.setting = Setting(self.device, job.weights_seed, quick=job.mode == "quick")
+        if job.site:
+            self.setting = dataclasses.replace(self.setting, origin=job.site.origin, folder=job.site.folder)
         seed_torch(self.setting.seed)
         self.problem: Problem = pkgutil.resolve_name(job.problem)(self.setting)
 
@@ -61,8 +77,9 @@ class Session:
             self.send(Stage(name=self.stage, party=party, role=role))
             raise
 
-    def ready(self, about: Baseline | None, notice: str | None = None) -> None:
-        self.send(Ready(machine=fingerprint(self.device), setup=self.problem.setup, rival=about, notice=notice))
+    def ready(self, about: Baseline | None, notice: str | None = None, doubts: Sequence[str] = ()) -> None:
+        machine, setup = fingerprint(self.device), self.problem.setup
+        self.send(Ready(machine=machine, setup=setup, rival=about, notice=notice, doubts=list(doubts)))
 
     @property
     def processes(self) -> list[int]:
@@ -72,12 +89,21 @@ class Session:
     def has_interpreted(self) -> bool:
         return any(remote.has_interpreted for remote in self.remotes)
 
+    @property
+    def runners_environment(self) -> dict[str, str]:
+        """For one that may see the user's. A runner that has its scratch space already keeps it."""
+        variables = dict(os.environ)
+        return {name: variables[name] for name in variables.keys() - SCRATCH_VARIABLES} if self.job.site else variables
+
     def begin_timing(self) -> None:
         self.send(Timing(processes=len(self.processes)))
 
-    def _remote(self, blame: Blame, memory_limit_bytes: int | None = None) -> Remote:
+    def _remote(self, blame: Blame, owner: Entrant | Site | None) -> Remote:
+        memory_limit_bytes = owner.confinement.memory_limit_bytes if owner else None
+        spare = next(spare for spare in reversed(self.spares) if spare.kept_for in (None, owner and owner.scratch))
+        self.spares.remove(spare)
         most_output_bytes = (memory_limit_bytes or math.inf) if self.job.on_cpu else math.inf
-        self.remotes.append(remote := Remote(self.spares.pop(), self.device, blame, most_output_bytes))
+        self.remotes.append(remote := Remote(spare, self.device, blame, most_output_bytes))
         self.send(Started(pid=remote.pid, memory_limit_bytes=memory_limit_bytes))
         return remote
 
@@ -88,8 +114,8 @@ class Session:
 
     def rival_runner(self, role: Literal["baseline", "peer"]) -> Remote:
         """A process of the baseline's or the peer's own, which never sees a submission."""
-        remote = self._remote(functools.partial(self.blaming, "baseline"))
-        remote.ask(startup.use_environment, dict(os.environ))
+        remote = self._remote(functools.partial(self.blaming, "baseline"), self.job.site)
+        remote.ask(startup.use_environment, self.runners_environment)
         self._open(remote)
         remote.ask(startup.build_problem, self.job.problem, self.setting)
         remote.ask(startup.build_rival, role)
@@ -97,12 +123,11 @@ class Session:
 
     def confined(self, entrant: Entrant, role: str | None = None) -> Remote:
         """A runner in the sandbox, which has not imported the submission yet."""
-        remote = self._remote(
-            functools.partial(self.blaming, "submission", role), entrant.confinement.memory_limit_bytes
-        )
+        remote = self._remote(functools.partial(self.blaming, "submission", role), entrant)
         if entrant.confinement.sandbox == "none":
-            remote.ask(startup.use_environment, dict(os.environ))
-        remote.ask(startup.enter_sandbox, entrant, self.job.on_cpu, sglang_kernels.builds_folder())
+            remote.ask(startup.use_environment, self.runners_environment)
+        if not self.job.site:  # or else it entered before the board was loaded
+            remote.ask(startup.enter_sandbox, entrant, self.job.on_cpu, sglang_kernels.builds_folder())
         self._open(remote)
         return remote
 

@@ -11,6 +11,7 @@ from kernelproof.judge.host.supervision import events_of
 from kernelproof.judge.messages import Costs, Ready, Twins, fresh_seed
 from kernelproof.judge.plan import Options, Plan
 from kernelproof.plugin.board import Board
+from kernelproof.plugin.description import starter_of
 from kernelproof.records.base import Conditions, Machine
 from kernelproof.records.timings import Samples
 from kernelproof.rules.disturbances import gpu_disturbances
@@ -59,7 +60,7 @@ def scores_of(board: Board, timed: list[Twins]) -> tuple[Score, Score]:
 def calibrate(board: Board, seed: int | None) -> Calibration:
     if board.protocol != GRAPH.name:
         raise InputError(f"calibration times graph replays, and {board.name} names the {board.protocol} protocol")
-    starter, events = read_submission(board.starter, board.name), []  # only its name is used, in messages
+    starter, events = read_submission(starter_of(board), board.name), []  # only its name is used, in messages
     with (
         prepared_job(board, [], Plan("quick", scored=list(board.scored)), fresh_seed(seed), Options()) as job,
         start_worker(job.model_copy(update={"task": TASK})) as worker,
