@@ -29,7 +29,11 @@ class OnTheCpu(ast.NodeTransformer):
     """Many problems name their device. This turns `"cuda"` into `"cpu"`, and `.cuda()` into `.cpu()`."""
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
-        return node  # `x.device.type == "cuda"` must stay false
+        """`x.device.type == "cuda"` must stay false, so the literals that are compared are left alone."""
+        for operand in (node.left, *node.comparators):
+            if not isinstance(operand, ast.Constant | ast.Tuple | ast.List | ast.Set):
+                self.visit(operand)
+        return node
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         if isinstance(node.value, str) and re.fullmatch(r"cuda(:\d+)?", node.value):

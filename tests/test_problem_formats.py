@@ -1,0 +1,283 @@
+"""`judge --problem`: each format is read as its own tool reads it, and held to that tool's tolerance."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from kernelproof.errors import InputError
+from kernelproof.formats.loaders import definition
+from kernelproof.formats.loaders.python_file import KERNELBENCH_TOLERANCE
+from kernelproof.formats.loaders.table import board_from, read_problem
+from kernelproof.formats.problems import comparison
+from kernelproof.formats.problems.definition import DefinitionProblem
+from kernelproof.formats.problems.random_inputs import random_tensor, tensor_by_role
+from kernelproof.plugin.problem import Setting
+from kernelproof.records.files import validate
+from kernelproof.records.origin import Origin
+from support.archives import kernelproof
+from support.problems import (
+    PLAIN,
+    PLAIN_SOLUTION,
+    TASK,
+    WORKLOAD,
+    WRITING,
+    definition_folder,
+    example,
+    judged,
+    judged_plain,
+    solution_json,
+    written,
+)
+
+FORMATS = ("plain", "KernelBench", "SOL-ExecBench", "FlashInfer-Bench", "GPU MODE")
+CPU, UNTIMED = torch.device("cpu"), ("--case", "test", "--case", "probe", "--case", "varied")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_honest_solution_passes_and_is_timed(format, tmp_path):
+    outcome, run = judged(example(format, tmp_path), *UNTIMED, "--case", "timed", "--quick")
+    assert outcome.status == 0, outcome
+    assert (run["setup"]["format"], run["doubts"], len(run["probes"])) == (format, [], 6)
+    assert [len(benchmark["baseline_runs_ns"]) for benchmark in run["benchmarks"]] == [10]
+    assert "It has no floors and no hidden shapes." in outcome.out
+
+
+@pytest.mark.parametrize(("format", "factor"), list(zip(FORMATS, (1.01, 1.001, 1.03, 1.03, 1.003), strict=True)))
+def test_a_solution_a_little_outside_the_formats_tolerance_fails(format, factor, tmp_path):
+    outcome, run = judged(example(format, tmp_path, factor), "--case", "test")
+    assert (outcome.status, run["failure"]["kind"]) == (1, "wrong"), outcome
+
+
+def test_a_size_that_is_set_reaches_what_follows_from_it_and_is_recorded(tmp_path):
+    given = example("KernelBench", tmp_path)
+    given.solution.write_text(given.solution.read_text().replace("return", "assert x.shape == (6, 16)\n        return"))
+    outcome, run = judged(given, "--set", "batch_size=6", "--case", "test")
+    assert outcome.status == 0 and run["board"]["origin"]["sizes"] == {"batch_size": "6"}, outcome
+    assert run["problem"] != read_problem(given.problem, [], sandbox=True).name
+
+
+def test_each_sides_peak_memory_is_what_it_holds_at_once(tmp_path):
+    problem = "import torch\nget_inputs = lambda: [torch.randn(1000)]\nreference = torch.neg"
+    solution = "def kernel_fn(x):\n    return x.repeat(9)[:1000].neg()"
+    _, run = judged_plain(tmp_path, problem, solution, "--quick")
+    assert [run["benchmarks"][0][side] for side in ("baseline_peak_bytes", "peak_bytes")] == [4000, 40_000]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "answer", "doubt"),
+    [
+        ("torch.rand(50_000)", "x.softmax(0)", "an output of zeros passes"),
+        ("torch.rand(9)", "2 + 1e-6 * x", "the answer to other inputs passes"),
+        ("torch.rand(9, generator=torch.Generator().manual_seed(0))", "x + 1", "every draw has the same inputs"),
+        ("torch.rand(9, generator=torch.manual_seed(0))", "x + 1", None),
+    ],
+)
+def test_a_problem_that_cannot_tell_right_from_wrong_gets_a_warning(inputs, answer, doubt, tmp_path):
+    source = f"import torch\nget_inputs = lambda: [{inputs}]\nkernel_fn = reference = lambda x: {answer}"
+    outcome, run = judged_plain(tmp_path, source, source, "--case", "test")
+    assert outcome.status == 0 and len(run["doubts"]) == bool(doubt), outcome
+    assert not doubt or (doubt in run["doubts"][0] and doubt in outcome.err)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "answer", "solution", "failing_case"),
+    [
+        ("torch.rand(64)", "x.relu()", "x.clone()", "varied 5 negative"),
+        ("torch.randn(8, 512)", "x.softmax(1)", "x.exp() / x.exp().sum(1, True)", "varied 2 scaled up"),
+        ("torch.randn(64, 256)", "x @ x.flip(1).T", "x.flip(1) @ x.T", None),  # another order of summing
+        ("torch.rand(9, 9).tril()", "x + x", "2 * x.tril()", None),
+        ("torch.rand(64) + 1", "x.log()", "x.abs().log()", None),  # which differs only where the reference is NaN
+    ],
+)
+def test_varied_inputs_catch_a_shortcut_and_no_honest_solution(inputs, answer, solution, failing_case, tmp_path):
+    problem = f"import torch\nget_inputs = lambda: [{inputs}]\nreference = lambda x: {answer}"
+    outcome, run = judged_plain(tmp_path, problem, f"kernel_fn = lambda x: {solution}", *UNTIMED)
+    assert (run["failure"] or {}).get("stage") == failing_case, outcome
+
+
+@pytest.mark.parametrize(
+    ("answer", "solution", "verdict"),
+    [
+        ("None if x.mul_(2) is x else 0", "None if x.add_(x) is x else 0", "PASSED"),
+        ("None if x.mul_(2) is x else 0", "None", "FAILED: wrong"),
+        ("2 * x", "x.mul_(2)", "INVALID: inputs unchanged"),
+    ],
+)
+def test_a_solution_writes_into_an_input_exactly_if_the_reference_does(answer, solution, verdict, tmp_path):
+    problem = f"import torch\nget_inputs = lambda: [torch.rand(9)]\nreference = lambda x: {answer}"
+    assert verdict in judged_plain(tmp_path, problem, f"kernel_fn = lambda x: {solution}", "--case", "test")[0].out
+
+
+def test_a_solution_may_not_import_a_tasks_reference(tmp_path):
+    given = example("GPU MODE", tmp_path)
+    given.solution.write_text("from reference import ref_kernel as custom_kernel")
+    assert judged(given, "--case", "test")[1]["failure"]["rule"] == "imports"
+
+
+def test_a_fault_in_the_problem_names_its_line_and_leaves_no_run(tmp_path):
+    outcome, run = judged_plain(tmp_path, PLAIN.replace("softmax(-1)", "softmax(7)"), PLAIN_SOLUTION.format(1))
+    outcome.assert_one_line(2, "the problem failed in its reference", "IndexError", "(line 11)")
+    assert run is None
+
+
+def tolerance_in(folder, workload, **fields):
+    origin = read_problem(definition_folder(folder, [workload], **fields), [], sandbox=True).origin
+    return definition.tolerance_of(origin.format, definition.definition_of(origin), definition.workloads_of(origin)[0])
+
+
+def holds(found, expected, tolerance):
+    found, expected = (comparison.leaves_of(torch.as_tensor(values)) for values in (found, expected))
+    return all(check.holds for check in comparison.compare(found, expected, lambda _: tolerance))
+
+
+def test_kernelbenchs_tolerance_is_allclose_in_every_piece(monkeypatch):
+    monkeypatch.setattr(comparison, "PIECE", 4)
+    generator = torch.Generator().manual_seed(0)
+    pairs = torch.randn(200, 2, 10, generator=generator)
+    pairs[:, 0] = pairs[:, 1] + 1e-4 * pairs[:, 0]
+    expected = [torch.allclose(*pair, atol=1e-4, rtol=1e-4) for pair in pairs]
+    assert [holds(*pair, KERNELBENCH_TOLERANCE) for pair in pairs] == expected and 20 < sum(expected) < 180
+
+
+ONES = [1.0] * 100
+
+
+@pytest.mark.parametrize(
+    ("workload", "fields", "found", "expected", "passes"),
+    [
+        (WORKLOAD, {}, [1.019] * 100, ONES, True),
+        (WORKLOAD, {}, [9.0, *ONES[1:]], ONES, True),
+        (WORKLOAD, {}, [1.03, 1.03, *ONES[2:]], ONES, False),
+        (WORKLOAD, {}, [math.inf, *ONES[1:]], ONES, False),
+        (WORKLOAD, {}, [0.0], [0.001], False),
+        (WORKLOAD | {"tolerance": {"max_error_cap": 5}}, {}, [9.0, *ONES[1:]], ONES, False),
+        (WORKLOAD | {"tolerance": {"max_atol": 0, "max_rtol": 1e-3}}, {}, [1.002], [1.0], False),
+        (WORKLOAD | {"tolerance": {"allow_negative_inf": True}}, {}, [-math.inf, 1], [-math.inf, 1], True),
+        (WORKLOAD | {"tolerance": {"allow_negative_inf": True}}, {}, [-1e30, 1], [-math.inf, 1], False),
+        ({"workload": WORKLOAD}, {}, [1.009, 100.9], [1.0, 100.0], True),
+        ({"workload": WORKLOAD}, {}, [1.019, *ONES[1:]], ONES, False),
+        ({"workload": WORKLOAD}, {"op_type": "moe"}, [9.0] * 5 + ONES[5:], ONES, True),
+        ({"workload": WORKLOAD}, {"op_type": "moe"}, [9.0] * 6 + ONES[6:], ONES, False),
+    ],
+)
+def test_a_definition_has_its_own_tools_tolerance(workload, fields, found, expected, passes, tmp_path):
+    assert holds(found, expected, tolerance_in(tmp_path, workload, **fields)) == passes
+
+
+def test_a_reference_whose_nan_the_format_refuses_is_the_problems_fault():
+    with pytest.raises(InputError, match="the reference's output has nan"):
+        holds([math.nan], [math.nan], KERNELBENCH_TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("name", "description", "is_of_the_role"),
+    [
+        ("input_layernorm_weight", "", lambda x: (x == 1).all()),
+        ("gate_proj", "", lambda x: 0.11 < x.std() < 0.14),
+        ("mask", "A causal attention mask", lambda x: torch.equal(x < -1e38, torch.ones(64, 64).triu(1).bool())),
+        ("pad_mask", "Binary", lambda x: x.unique().tolist() == [0, 1]),
+        ("rstd", "", lambda x: x.min() >= 0.1),
+        ("routing_weights", "", lambda x: torch.allclose(x.sum(-1), torch.ones(64))),
+        ("hidden_states", "", lambda x: 0.9 < x.std() < 1.1),
+    ],
+)
+def test_sol_execbench_draws_an_input_to_suit_its_name(name, description, is_of_the_role):
+    assert is_of_the_role(tensor_by_role(name, description, (64, 64), torch.float32, CPU))
+
+
+def test_fp4_inputs_are_packed_two_to_a_byte():
+    assert random_tensor((3, 8), torch.float4_e2m1fn_x2, CPU).shape == (3, 4)
+
+
+def test_stored_and_custom_inputs_are_drawn_from_the_record_alone(tmp_path):
+    stored = {"type": "safetensors", "path": "./blob/x.safetensors", "tensor_key": "rows"}
+    (tmp_path / "blob").mkdir()
+    save_file({"rows": (rows := torch.randn(4, 64))}, tmp_path / "blob" / "x.safetensors")
+    reference = (
+        "def run(x, scale):\n    return x, x[:, 0]\ndef make(axes, device):\n    return {'scale': axes['width']}"
+    )
+    workload = WORKLOAD | {"inputs": {"x": stored, "scale": {"type": "custom"}}}
+    folder = definition_folder(tmp_path, [workload], reference=reference, custom_inputs_entrypoint="make")
+    board = read_problem(folder, [], sandbox=True)
+    board.origin.unpack(elsewhere := tmp_path / "elsewhere")
+    x, scale = DefinitionProblem(Setting(CPU, 0, origin=board.origin, folder=elsewhere)).inputs(board.tests[0], 0)
+    assert torch.equal(x, rows) and scale == 64
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them_give_the_same_board(format, encoding, tmp_path):
+    problem = example(format, tmp_path).problem
+    clean = read_problem(problem, [], sandbox=True)
+    for path in filter(Path.is_file, tmp_path.rglob("*")):
+        path.write_text(path.read_text() + "\n\n", encoding=encoding, newline="\r\n")
+    assert read_problem(problem, [], sandbox=True).origin == clean.origin
+
+
+def test_a_plain_file_is_stored_with_the_neighbours_that_it_imports_and_no_others(tmp_path):
+    files = {"p.py": f"import near\n{PLAIN}", "near.py": "from far import x", "far/__init__.py": "", "secret.py": ""}
+    stored = read_problem(written(tmp_path, files), [], sandbox=True).origin.files
+    assert stored.keys() == {"__problem__.py", "near.py", "far/__init__.py"}
+
+
+def task_with(old, new):
+    return TASK | {"doubling/task.yml": TASK["doubling/task.yml"].replace(old, new)}
+
+
+@pytest.mark.parametrize(
+    ("format", "files", "options", "words"),
+    [
+        ("plain", {"problem.py": "def reference(x): ..."}, [], "problem.py: defines no `get_inputs`"),
+        ("plain", {"problem.py": "def ("}, [], "problem.py"),
+        ("plain", {"problem.py": f"{PLAIN}ATOL = 2 * 1e-3"}, [], "ATOL must be a literal"),
+        ("plain", {"problem.py": f"{PLAIN}VARIATIONS = ['big']"}, [], "VARIATIONS must list some of shifted"),
+        ("plain", {"mine.py": "def kernel(x): ..."}, [], "mine.py: defines no `kernel_fn`"),
+        ("plain", {"mine.py": "# okc: problem=small_ops\nkernel_fn = 1"}, [], "names the board small_ops, but"),
+        ("plain", {}, ["--set", "row=2"], "has no size `row` to set; it has rows, width"),
+        ("plain", {}, ["--set", "rows"], "--set takes NAME=VALUE"),
+        ("plain", {}, ["--set", "rows=open('x')"], "is no number"),
+        ("plain", {}, ["--board", "small_ops"], "give one of them"),
+        ("KernelBench", {"mine.py": "class Model: ..."}, [], "defines no `ModelNew`"),
+        ("SOL-ExecBench", {"rows/workload.jsonl": "\n{"}, [], "workload.jsonl:2: not valid JSON"),
+        ("SOL-ExecBench", {"rows/workload.jsonl": ""}, [], "has no workload"),
+        ("SOL-ExecBench", {"rows/workload.jsonl": json.dumps(WORKLOAD | {"axes": {}})}, [], "no value for the axis"),
+        ("SOL-ExecBench", {}, ["--set", "width=2"], "it has rows, half"),
+        ("SOL-ExecBench", {}, ["--set", "rows=0.5"], "an axis is a whole number"),
+        ("SOL-ExecBench", {"mine.json": solution_json("", "main.cu::run")}, [], "its entry point is in main.cu"),
+        ("SOL-ExecBench", {"mine.json": solution_json(WRITING, "../up.py::run")}, [], "is no module and function"),
+        ("GPU MODE", task_with("lang:", "- ["), [], "task.yml: not valid YAML"),
+        ("GPU MODE", task_with('lang: "py"', "multi_gpu: true"), [], "needs several GPUs"),
+        ("GPU MODE", task_with("../utils.py", "../notes.txt"), [], "must be a Python file"),
+        ("GPU MODE", task_with('"name": "utils.py"', '"name": "../utils.py"'), [], 'has a file "../utils.py"'),
+    ],
+)
+def test_bad_input_gets_one_line(format, files, options, words, tmp_path):
+    given = example(format, tmp_path)
+    if files:
+        written(tmp_path, files)
+    judged(given, *options)[0].assert_one_line(2, words)
+
+
+def test_set_without_a_problem_and_a_folder_that_is_none_get_one_line(tmp_path):
+    kernelproof("judge", "mine.py", "--set", "rows=2").assert_one_line(2, "needs --problem")
+    kernelproof("judge", "mine.py", "--problem", tmp_path).assert_one_line(2, "is no problem's folder")
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"files": {"../p.py": ""}}, 'has a file "../p.py"'),
+        ({"blobs": {"x": "?"}}, "not base64"),
+        ({"format": "later"}, "does not know the problem's format"),
+        ({"entry": "gone.py"}, "lacks gone.py"),
+        ({"sizes": {"rows": "print(1)"}}, "is no number"),
+    ],
+)
+def test_a_damaged_stored_problem_is_refused_before_it_is_unpacked(fields, words):
+    stored = {"format": "plain", "label": "p", "entry": "p.py", "files": {"p.py": PLAIN}} | fields
+    with pytest.raises(InputError, match=words):
+        board_from(validate(Origin, stored, Path("board.json")), Path("board.json"), sandbox=True)
