@@ -57,7 +57,8 @@ def test_the_docs_go_from_two_files_to_a_signed_rerun_in_five_commands(tmp_path,
 
 
 def test_a_boards_folder_is_published_and_rerun_without_being_installed_or_imported(tmp_path, empty):
-    assert kernelproof("new-board", "unlisted", "--out", project := tmp_path / "project").status == 0
+    project = tmp_path / "project"
+    assert kernelproof("new-board", "unlisted", "--out", project).status == 0
     cases = project / "src" / "unlisted" / "cases.py"
     cases.write_text(cases.read_text().replace("for rows in (16, 128)", "for rows in (4,)"))
     solution = shutil.copy(cases.with_name("starter.py"), tmp_path)

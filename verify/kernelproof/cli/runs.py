@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from kernelproof.cli.output import print_lines, print_note, print_table
+from kernelproof.cli.output import as_text, print_lines, print_note, print_table
 from kernelproof.cli.progress import working
 from kernelproof.judge.host.judgement import judge
 from kernelproof.judge.host.run_files import save_run, verdict_line
@@ -46,6 +46,7 @@ def run_report(file: Path, saved: Path, run: Run) -> dict[str, Any]:
 @contextlib.contextmanager
 def progress_bar(submission: Submission, options: Options) -> Iterator[Callable[[str, int, int], None]]:
     from rich.console import Console  # here, so that an audit does not pay for the import
+    from rich.markup import escape
     from rich.progress import Progress, TimeElapsedColumn
 
     console, is_sglang = Console(stderr=True), submission.board.uses_sglang and not options.on_cpu
@@ -55,7 +56,8 @@ def progress_bar(submission: Submission, options: Options) -> Iterator[Callable[
 
         def show(stage: str, done: int, total: int) -> None:
             note = BASELINE_BUILD_NOTE if stage == "building the baseline" and is_sglang else ""
-            bar.update(task, description=f"{submission.board.name}: {stage}{note}", completed=done, total=total)
+            description = escape(as_text(f"{submission.board.name}: {stage}{note}"))  # a board names its own cases
+            bar.update(task, description=description, completed=done, total=total)
             state[0] = f"{submission.board.name}: {stage}{note}, with {done} of {total} cases done"
 
         with contextlib.nullcontext() if console.is_terminal else working(lambda: state[0]):

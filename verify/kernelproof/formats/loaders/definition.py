@@ -59,7 +59,7 @@ def _stored_file(stored: StoredInput, folder: Path, place: Path) -> Path:
 
 
 def read(folder: Path, sizes: dict[str, str]) -> Origin:
-    paths = {name: plain_file(folder / name) for name in (DEFINITION, WORKLOADS)}
+    paths = {name: folder / name for name in (DEFINITION, WORKLOADS)}
     label, text = _definition(text_of(paths[DEFINITION]), paths[DEFINITION]).name, text_of(paths[WORKLOADS])
     has_traces = any("workload" in document for _, document in _lines(text, paths[WORKLOADS]))
     for place, workload in _workloads(text, paths[WORKLOADS]):

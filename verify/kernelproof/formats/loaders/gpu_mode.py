@@ -64,7 +64,7 @@ def _source_of(file: TaskFile, folder: Path) -> Path:
 
 
 def read(folder: Path, sizes: dict[str, str]) -> Origin:
-    task = _task(text_of(plain_file(folder / TASK)), folder / TASK)
+    task = _task(text_of(folder / TASK), folder / TASK)
     files = [file for file in task.files if file.source != SUBMISSION and file.name != task.config.main]
     paths = {file.name: _source_of(file, folder) for file in files} | {TASK: folder / TASK}
     return gathered(folder, paths, format=GPU_MODE, label=folder.resolve().name, entry=REFERENCE, sizes=sizes)

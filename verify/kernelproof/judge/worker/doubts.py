@@ -18,7 +18,10 @@ MOST_NAMED_CASES = 3
 
 def _passes(trial: Trial, output: Any) -> bool:
     """With the inputs as they were drawn, so an answer that is to be written in place is missing."""
-    return all(check.holds for check in trial.check(Inputs(trial.data).data, output))
+    try:
+        return all(check.holds for check in trial.check(Inputs(trial.data).data, output))
+    except Exception:  # a check need not expect such an answer, and any other fault of its own will come again
+        return False
 
 
 def _are_the_same(data: Any, other: Any) -> bool:

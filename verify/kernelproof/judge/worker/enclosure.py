@@ -16,6 +16,8 @@ from kernelproof.judge.runner.main import Spare
 from kernelproof.judge.worker.remote import Remote
 from kernelproof.shipped.challenge import sglang_kernels
 
+LAST_GPU_FILE = "/dev/nvidia-uvm"
+
 
 def _after(spare: Spare, request: Callable[..., Any], *arguments: Any) -> Spare:
     remote = Remote(spare, torch.device("cpu"), contextlib.nullcontext)  # the GPU's threads must not start yet
@@ -24,8 +26,20 @@ def _after(spare: Spare, request: Callable[..., Any], *arguments: Any) -> Spare:
     return spare
 
 
+def _make_the_gpus_files() -> None:
+    """After a boot, the first use of CUDA makes them, with rights that a confined process has given up."""
+    if not (child := os.fork()):
+        try:
+            torch.cuda.is_available()
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+
+
 def enclose(job: Job, site: Site, spares: list[Spare], send: Send) -> list[Spare]:
     """Gives the spares back, each kept for the one implementation whose sandbox it is in."""
+    if not (job.on_cpu or os.path.exists(LAST_GPU_FILE)):
+        _make_the_gpus_files()
     unused, enclosed = iter(spares), []
     builds = sglang_kernels.builds_folder()
     for entrant in job.entrants:

@@ -92,8 +92,8 @@ class Session:
     @property
     def runners_environment(self) -> dict[str, str]:
         """For one that may see the user's. A runner that has its scratch space already keeps it."""
-        variables = dict(os.environ)
-        return {name: variables[name] for name in variables.keys() - SCRATCH_VARIABLES} if self.job.site else variables
+        names = self.job.environment.keys() - SCRATCH_VARIABLES if self.job.site else os.environ.keys()
+        return {name: os.environ[name] for name in names if name in os.environ}
 
     def begin_timing(self) -> None:
         self.send(Timing(processes=len(self.processes)))
