@@ -87,9 +87,10 @@ def workloads_of(origin: Origin, where: Path = Path()) -> list[Workload]:
     for place, workload in _workloads(origin.files.get(WORKLOADS, ""), where / WORKLOADS):
         if missing := [name for name in variables if name not in workload.axes]:
             raise InputError(f"{place}: gives no value for the axis `{missing[0]}`")
-        if any(given.type == "custom" for given in workload.inputs.values()) > bool(
-            definition.custom_inputs_entrypoint
-        ):
+        if unknown := [name for name in workload.inputs if name not in definition.inputs]:
+            raise InputError(f"{place}: gives the input `{unknown[0]}`, which {DEFINITION} lacks")
+        has_custom_inputs = any(given.type == "custom" for given in workload.inputs.values())
+        if has_custom_inputs and not definition.custom_inputs_entrypoint:
             raise InputError(f"{place}: has custom inputs, but {DEFINITION} has no `custom_inputs_entrypoint`")
         workload.axes = constants | {name: workload.axes[name] for name in variables} | sizes
         if workload not in workloads:

@@ -40,22 +40,34 @@ def package_files(package: Path) -> dict[str, Path]:
     return {name: path for name, path in sources.items() if path.is_file()}
 
 
+def _files_of(module: str, top: Path) -> dict[str, Path]:
+    """Those in `top` that importing it needs. Of a folder with no `__init__.py`, that is only the module named."""
+    place = top
+    for name in module.split("."):
+        place /= name
+        if (place / "__init__.py").is_file():
+            paths = list(package_files(plain_file(place)).values())
+        elif place.with_suffix(".py").is_file():
+            paths = [plain_file(place.with_suffix(".py"))]
+        elif plain_file(place).is_dir():
+            continue
+        else:
+            break
+        return {path.relative_to(top).as_posix(): path for path in paths}
+    return {}
+
+
 def neighbours_of(script: Path) -> dict[str, Path]:
     """The modules and packages beside a script that it imports, and that those import in turn."""
     found: dict[str, Path] = {}
-    seen, pending = {*sys.stdlib_module_names, *JUDGES_MODULES, script.stem}, [script]
+    others, pending = {*sys.stdlib_module_names, *JUDGES_MODULES, script.stem}, [script]
     while pending:
         path = pending.pop()
-        names = {module.partition(".")[0] for module in imported_modules(parsed(text_of(path), path))}
-        for name in sorted(names - seen):
-            seen.add(name)
-            if (script.parent / name / "__init__.py").is_file():
-                files = package_files(plain_file(script.parent / name))
-            else:
-                module = script.with_name(f"{name}.py")
-                files = {module.name: plain_file(module)} if module.is_file() else {}
-            found |= files
-            pending += [file for file in files.values() if file.suffix == ".py"]
+        for module in sorted(set(imported_modules(parsed(text_of(path), path)))):
+            if module.partition(".")[0] not in others:
+                files = _files_of(module, script.parent)
+                pending += [file for name, file in files.items() if name not in found and file.suffix == ".py"]
+                found |= files
     return found
 
 

@@ -42,6 +42,8 @@ class Task(Record):
 def _task(text: str, where: Path) -> Task:
     try:
         document = yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        raise InputError(f"{where}: not valid YAML: line {error.problem_mark.line + 1}: {error.problem}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{where}: not valid YAML: {' '.join(str(error).split())}") from None
     except RecursionError:

@@ -24,7 +24,7 @@ KERNELBENCH_TOLERANCE = Tolerance(atol=1e-4, rtol=1e-4, non_finite=("inf", "-inf
 PLAIN_TOLERANCES = {1: 1e-2, 2: 1e-2, 4: 1e-4, 8: 1e-7}
 
 
-def assigned_names(statement: ast.stmt) -> list[str]:
+def assigned_names(statement: ast.AST) -> list[str]:
     if not isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
         return []
     targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
@@ -32,21 +32,25 @@ def assigned_names(statement: ast.stmt) -> list[str]:
     return [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
 
 
-def _defined_names(tree: ast.Module) -> Iterator[str]:
-    for statement in tree.body:
-        yield from assigned_names(statement)
-        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-            yield statement.name
-        elif isinstance(statement, ast.ImportFrom):
-            yield from (alias.asname or alias.name for alias in statement.names)
+def _defined_names(block: ast.AST) -> Iterator[str]:
+    """At the top level, and in its `if`, `try` and `with` blocks."""
+    for node in ast.iter_child_nodes(block):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.ImportFrom):
+            yield from (alias.asname or alias.name for alias in node.names)
+        else:
+            yield from assigned_names(node)
+            yield from _defined_names(node)
 
 
 def _format_of(tree: ast.Module, path: Path) -> str:
     names = set(_defined_names(tree))
     format = KERNELBENCH if "Model" in names and "reference" not in names else PLAIN
     if missing := [name for name in NEEDED[format] if name not in names]:
+        by_name = ", and `import *` does not count" if "*" in names else ""
         raise InputError(
-            f"{path}: defines no `{missing[0]}`; a problem's file has `get_inputs` and `reference`,"
+            f"{path}: defines no `{missing[0]}`{by_name}; a problem's file has `get_inputs` and `reference`,"
             " or KernelBench's `Model`, `get_inputs` and `get_init_inputs`"
         )
     return format

@@ -20,8 +20,9 @@ def value_of(name: str, literal: str) -> Any:
         value = ast.literal_eval(literal.strip())
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         value = None
-    if not _is_a_size(value):
-        raise InputError(f'--set {name}: "{literal}" is no number, and no tuple of numbers such as (8, 16)')
+    is_grouped = isinstance(value, tuple) and not literal.strip().startswith("(")  # 4,128 may well mean 4128
+    if is_grouped or not _is_a_size(value):
+        raise InputError(f'--set {name}: "{literal}" is no number such as 4096, and no tuple such as (8, 16)')
     return value
 
 

@@ -65,6 +65,9 @@ def _special_fault(name: str, found: torch.Tensor, expected: torch.Tensor, toler
 
 def _errors(name: str, found: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> dict[str, float] | str:
     """Of one output, by the names of the checks, or else why it cannot be measured."""
+    is_exact = not (tolerance.atol or tolerance.rtol or expected.is_floating_point() or expected.is_complex())
+    if is_exact and tolerance.matched_share == 1 and not torch.equal(found, expected):  # FP64 would round large ones
+        return f"{name} must be exact, and {int((found != expected).sum()):,} of its {found.numel():,} elements differ"
     worst = largest = 0.0
     wrong = counted = 0
     for found_piece, due in zip(pieces(found), pieces(expected), strict=True):

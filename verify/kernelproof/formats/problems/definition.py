@@ -90,7 +90,17 @@ class DefinitionProblem(ReferenceProblem):
     def tolerance(self, case: Case, dtype: torch.dtype) -> Tolerance:
         return tolerance_of(self.origin.format, self.definition, self._workload(case))
 
+    def require_fit_output(self, output: Any) -> None:
+        """An output that the reference left out would never be checked."""
+        super().require_fit_output(output)
+        names = self.definition.outputs.keys()
+        if self._by_name(output).keys() != names:
+            raise InputError(f"the problem's reference must give the outputs that it defines: {', '.join(names)}")
+
     def answer(self, case: Case, after: Data, output: Any) -> Leaves:
+        return self._by_name(output)
+
+    def _by_name(self, output: Any) -> Leaves:
         """The outputs may come alone, in order or by name, and one that is a number stands for a tensor."""
         forms = self.definition.outputs
         if isinstance(output, dict):

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import linecache
 import random
 import re
 import sys
@@ -79,6 +80,8 @@ def blaming_the_problem(setting: Setting, what: str) -> Iterator[None]:
             remedy = "; --set NAME=VALUE shrinks a size"
         elif isinstance(error, PermissionError):
             remedy = "; --no-sandbox allows what the sandbox forbids"
+        elif isinstance(error, FileNotFoundError):
+            remedy = "; only the modules that a problem imports are stored with it"
         cause = f"{type(error).__name__}: {text}{_place(error, setting)}{remedy}"
         raise InputError(f"the problem failed in {what}: {cause}") from None
 
@@ -90,6 +93,8 @@ def load_module(setting: Setting, file_name: str, source: str, sizes: dict[str, 
         tree = OnTheCpu().visit(tree)
     module = sys.modules[Path(file_name).stem] = ModuleType(Path(file_name).stem)
     module.__file__ = file
+    # Triton and TorchScript read a function's source, and a definition's reference is in no file.
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     with blaming_the_problem(setting, "its import"):
         exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
     return module
@@ -106,6 +111,12 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
+def arguments_from(function: str, returned: Any) -> list[Any]:
+    if not isinstance(returned, list | tuple):
+        raise InputError(f"the problem's `{function}` must return a list or a tuple, not a {type(returned).__name__}")
+    return list(returned)
+
+
 def drawn_on(device: torch.device, get_inputs: Callable[[], Any]) -> list[Any]:
     """Drawing gigabytes on the host and copying them, for every call, would take far longer than the run."""
     try:
@@ -115,6 +126,4 @@ def drawn_on(device: torch.device, get_inputs: Callable[[], Any]) -> list[Any]:
         if device.type == "cpu" or isinstance(error, torch.OutOfMemoryError):
             raise
         inputs = get_inputs()
-    if not isinstance(inputs, list | tuple):
-        raise InputError(f"the problem's `get_inputs` must return a list or a tuple, not a {type(inputs).__name__}")
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device), list(inputs))
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device), arguments_from("get_inputs", inputs))

@@ -9,7 +9,7 @@ from kernelproof.formats.loaders.python_file import KERNELBENCH_TOLERANCE
 from kernelproof.formats.loaders.sizes import values_of
 from kernelproof.formats.loaders.tolerance import Tolerance
 from kernelproof.formats.problems import adapters
-from kernelproof.formats.problems.execution import blaming_the_problem, drawn_on, load_module, seeded
+from kernelproof.formats.problems.execution import arguments_from, blaming_the_problem, drawn_on, load_module, seeded
 from kernelproof.formats.problems.reference_problem import ReferenceProblem
 from kernelproof.judge.messages import derive_seed
 from kernelproof.plugin.board import Case
@@ -34,7 +34,7 @@ class KernelBenchProblem(ReferenceProblem):
         public = {name: value for name, value in vars(self.module).items() if not name.startswith("_")}
         with blaming_the_problem(setting, "building its model"):
             with seeded(seed):
-                arguments = _in_fp32(list(self.module.get_init_inputs()))
+                arguments = _in_fp32(arguments_from("get_init_inputs", self.module.get_init_inputs()))
             self.weights = {
                 "arguments": tree_map_only(torch.Tensor, lambda x: x.to(self.device), arguments),
                 "seed": seed,

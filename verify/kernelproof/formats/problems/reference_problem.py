@@ -16,10 +16,12 @@ from kernelproof.formats.loaders.tolerance import NOT_VARIED, SENSITIVITY, Toler
 from kernelproof.formats.problems import adapters
 from kernelproof.formats.problems.comparison import Leaves, compare, is_finite, leaves_of
 from kernelproof.formats.problems.execution import blaming_the_problem, seeded
+from kernelproof.formats.problems.values import require_plain
 from kernelproof.formats.problems.variations import can_vary, error_over_sensitivity, nudged, varied
 from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.guards.memory import span, tensors_in
 from kernelproof.judge.messages import derive_seed
+from kernelproof.judge.protocols.timer import MOST_REDRAWS
 from kernelproof.plugin.board import VARIATIONS, Case, Variation, unknown_work
 from kernelproof.plugin.problem import Ask, Baseline, Check, Data, Draws, Probe, Rival, Setting, Trial
 from kernelproof.records.timings import MOST_CASES
@@ -49,6 +51,7 @@ def _differs(before: Any, after: Any) -> bool:
 
 class ReferenceProblem(abc.ABC):
     weights: dict[str, Any] | None = None
+    module: ModuleType  # the problem's main file
     reference: adapters.Function
 
     def __init__(self, setting: Setting) -> None:
@@ -81,10 +84,18 @@ class ReferenceProblem(abc.ABC):
         """What is compared, of all that a call has left."""
         return leaves_of(output)
 
-    def expected(self, case: Case, data: Data) -> Leaves:
+    def require_fit_output(self, output: Any) -> None:
+        """Of the reference."""
+        require_plain(output, "output", self.module.__name__)
+
+    def _reference_on(self, data: Data) -> tuple[Data, Any]:
+        """A copy of the data as the reference has left it, and the reference's output."""
         copy = Inputs(data).data
         with blaming_the_problem(self.setting, "its reference"):
-            return self.answer(case, copy, self.call(self.reference, copy))
+            return copy, self.call(self.reference, copy)
+
+    def expected(self, case: Case, data: Data) -> Leaves:
+        return self.answer(case, *self._reference_on(data))
 
     def trial(self, case: Case, data: Data, writable: dict[str, Any]) -> CaseTrial:
         expected = functools.cache(lambda: self.expected(case, data))
@@ -94,26 +105,44 @@ class ReferenceProblem(abc.ABC):
 
         return CaseTrial(data, unknown_work(case), check, writable, case=case)
 
-    def _observed_habits(self, inputs: list[Any]) -> Habits:
-        copy, state = Inputs({"inputs": inputs, "seed": None}).data, _random_state(self.device)
-        given = list(copy["inputs"])
-        with blaming_the_problem(self.setting, "its reference"):
-            self.call(self.reference, copy)
+    def _drawn(self, case: Case, seed: int) -> tuple[list[Any], dict[str, Any]]:
+        """The inputs and the buffers."""
+        with blaming_the_problem(self.setting, "drawing its inputs"), seeded(seed):
+            return self.inputs(case, seed), self.buffers(case)
+
+    def _observed_habits(self, case: Case, seed: int) -> Habits:
+        inputs, _ = self._drawn(case, seed)
+        require_plain(inputs, "inputs", self.module.__name__, self.helpers)
+        state = _random_state(self.device)
+        after, output = self._reference_on({"inputs": inputs, "seed": None})
+        self.require_fit_output(output)
         is_random = not all(map(torch.equal, state, _random_state(self.device)))
-        writes = any(map(_differs, tensors_in(inputs), tensors_in(given)))
+        writes = any(map(_differs, tensors_in(inputs), tensors_in(after["inputs"])))
         if is_random:
             self.setup["seeds_each_call"] = True
-        return Habits(tree_map(_differs, inputs, given) if writes else None, writes, is_random)
+        return Habits(tree_map(_differs, inputs, after["inputs"]) if writes else None, writes, is_random)
+
+    def _require_passable(self, case: Case, seed: int) -> None:
+        """Otherwise every solution would get the blame. A near-tie may spoil one draw, as it may for any baseline."""
+        for redraws in range(MOST_REDRAWS + 1):
+            trial = self.draw(case, derive_seed(seed, redraws))
+            missed = [check for check in trial.check(*self._reference_on(trial.data)) if not check.holds]
+            if not missed:
+                return
+        raise InputError(
+            f'the problem fails its own reference in "{case.name}", so its check is broken'
+            f" or the reference's answer changes from call to call: {missed[0]}"
+        )
 
     def habits(self, case: Case) -> Habits:
-        """They are observed on the first draw of the case."""
+        """They are observed before the first draw of the case."""
         return self._habits[json.dumps(case.params)]
 
     def draw(self, case: Case, seed: int) -> Trial:
-        with blaming_the_problem(self.setting, "drawing its inputs"), seeded(seed):
-            inputs, buffers = self.inputs(case, seed), self.buffers(case)
         if (key := json.dumps(case.params)) not in self._habits:
-            self._habits[key] = self._observed_habits(inputs)
+            self._habits[key] = self._observed_habits(case, seed)
+            self._require_passable(case, seed)
+        inputs, buffers = self._drawn(case, seed)
         habits, writable = self.habits(case), dict[str, Any].fromkeys(buffers, True)
         if (written := self.writable_inputs(habits)) is not None:
             writable["inputs"] = written

@@ -27,6 +27,7 @@ from kernelproof.judge.messages import (
     Used,
 )
 from kernelproof.judge.plan import Options, Plan
+from kernelproof.solution.sources import MANIFEST
 
 SETUP_LIMIT_S = 1800  # on a fresh machine Marlin alone compiles for seven minutes
 PREPARE_LIMIT_S = 300
@@ -46,6 +47,12 @@ def _next_event(worker: WorkerProcess, stage: str, limits: dict[str, tuple[float
         raise Failed("interrupted", stage, "stopped by the user") from None
 
 
+def _missing_import(package: str, submission: Submission) -> str:
+    if not submission.solution.manifest and (submission.path.parent / f"{package}.py").is_file():
+        return f"it imports {package}.py, but a file is judged alone; put both in a folder with a {MANIFEST}"
+    return f"it imports `{package}`, which is not installed"
+
+
 def events_of(worker: WorkerProcess, submission: Submission, limit_s: float) -> Iterator[Event]:
     """The worker's events until it has finished. Any other end is raised as a named failure."""
     stage = Stage(name="start-up", party="judge")
@@ -61,7 +68,7 @@ def events_of(worker: WorkerProcess, submission: Submission, limit_s: float) -> 
             case Unusable(message=message):
                 raise InputError(whose + message if stage.party == "submission" else message)
             case Missing(package=package):
-                raise CannotCheck(f"{whose}cannot be checked here: it imports `{package}`, which is not installed")
+                raise CannotCheck(f"{whose}cannot be checked here: {_missing_import(package, submission)}")
             case Raised(kind=kind, message=message, rule=rule):
                 raise Failed("baseline" if stage.party == "baseline" else kind, where, message, rule)
             case Stage(party="submission"):
