@@ -175,7 +175,13 @@ class ReferenceProblem(abc.ABC):
         return Rival(Baseline(name="PyTorch", version=torch.__version__), functools.partial(self.call, self.reference))
 
     def peer(self) -> Rival:
-        compiled, limits = torch.compile(self.reference, dynamic=False), torch._dynamo.config
-        # Past these it would quietly run the later cases uncompiled.
-        limits.recompile_limit = limits.accumulated_recompile_limit = MOST_CASES
-        return Rival(Baseline(name="torch.compile", version=torch.__version__), functools.partial(self.call, compiled))
+        # Past these limits it would quietly run the later cases uncompiled.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = MOST_CASES
+        compiled = torch.compile(self.reference, dynamic=False)
+        # Inductor's own generator would give other random numbers than the reference draws.
+        with_torchs_generator = torch.compile(self.reference, dynamic=False, options={"fallback_random": True})
+
+        def call(data: Data) -> Any:
+            return self.call(compiled if data["seed"] is None else with_torchs_generator, data)
+
+        return Rival(Baseline(name="torch.compile", version=torch.__version__), call)
