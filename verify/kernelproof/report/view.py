@@ -170,5 +170,6 @@ def by_suite_and_track(views: Sequence[EntryView]) -> dict[str, list[EntryView]]
     groups: dict[str, list[EntryView]] = {}
     for view in views:
         suite = {CHALLENGE: "The Open Kernel Challenge", OTHER_SUITE: "Other boards"}.get(view.claim.suite)
-        groups.setdefault(f"{suite or view.claim.suite.capitalize()}, on {view.claim.track.title}", []).append(view)
+        title = suite or view.claim.suite[:1].upper() + view.claim.suite[1:]  # which keeps "GPU MODE" as it is
+        groups.setdefault(f"{title}, on {view.claim.track.title}", []).append(view)
     return groups

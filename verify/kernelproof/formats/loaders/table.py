@@ -22,10 +22,14 @@ LOADERS: dict[str, Callable[[Origin, Path], Board]] = {
     gpu_mode.GPU_MODE: gpu_mode.board_of,
 }
 MARKERS = (definition.DEFINITION, definition.WORKLOADS, gpu_mode.TASK, board_folder.PROJECT)
+DATA_SUFFIXES = (".json", ".jsonl", ".yml", ".yaml")
 
 
 def _origin_at(path: Path, sizes: dict[str, str]) -> Origin:
     if not path.is_dir():
+        if path.suffix in DATA_SUFFIXES and path.exists():
+            names = f"{definition.DEFINITION} and {definition.WORKLOADS}, or {gpu_mode.TASK}"
+            raise InputError(f"{path}: a problem that is no Python file is a folder, with files named {names}")
         return python_file.read(path, sizes)
     if (path / definition.DEFINITION).exists():
         return definition.read(path, sizes)
