@@ -12,7 +12,7 @@ from kernelproof.records.files import content_digest
 from support.archives import board_document, cpu_run, edited, kernelproof, steadied
 from support.interpreted import run_python
 from support.manual import commands_of, named_example, run_command
-from support.problems import Example, judged, judged_plain
+from support.problems import Example, example, judged, judged_plain
 from support.signing import allowed_signers, needs_ssh, new_key
 
 WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from kernelproof.cli.app import main; main()"
@@ -90,6 +90,13 @@ def test_a_reader_is_told_the_sizes_and_the_weaknesses_and_the_problems_text_sta
     assert all(words in readme for words in ("n=5", "no floors and no hidden shapes", "an output of zeros passes"))
     assert kernelproof("report", empty, "--out", page := tmp_path / "page.html").status == 0
     assert "1e-9 * x" in page.read_text() and page.read_text().count("&lt;script&gt;") == 2
+
+
+def test_the_archives_readme_spells_a_format_as_its_tool_does(tmp_path, empty):
+    judged(example("GPU MODE", tmp_path))
+    kernelproof("init", empty, "--team", "Acme")
+    assert kernelproof("publish", tmp_path / "run.json", "--archive", empty).status == 0
+    assert "### GPU MODE, on a CPU" in (empty / "README.md").read_text()
 
 
 def test_a_run_of_a_shipped_board_cannot_say_that_its_board_has_no_hidden_cases(tmp_path, empty):

@@ -2,6 +2,9 @@
 
 import json
 import math
+import pkgutil
+import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,14 +15,16 @@ from kernelproof.errors import InputError
 from kernelproof.formats.loaders import definition
 from kernelproof.formats.loaders.python_file import KERNELBENCH_TOLERANCE
 from kernelproof.formats.loaders.table import board_from, read_problem
+from kernelproof.formats.loaders.tolerance import Tolerance
 from kernelproof.formats.problems import comparison
-from kernelproof.formats.problems.definition import DefinitionProblem
 from kernelproof.formats.problems.random_inputs import random_tensor, tensor_by_role
 from kernelproof.plugin.problem import Setting
 from kernelproof.records.files import validate
 from kernelproof.records.origin import Origin
 from support.archives import kernelproof
 from support.problems import (
+    DEFINITION,
+    KERNELBENCH,
     PLAIN,
     PLAIN_SOLUTION,
     TASK,
@@ -124,6 +129,61 @@ def test_a_fault_in_the_problem_names_its_line_and_leaves_no_run(tmp_path):
     assert run is None
 
 
+@pytest.fixture
+def first_draw(tmp_path, monkeypatch):
+    """Of the problem at a path, as a worker makes it, but in this process."""
+
+    def draw(path):
+        board = read_problem(path, [], sandbox=True)
+        board.origin.unpack(folder := tmp_path / "unpacked")
+        monkeypatch.syspath_prepend(folder)
+        problem = pkgutil.resolve_name(board.problem)(Setting(CPU, 0, origin=board.origin, folder=folder))
+        return problem.draw(board.tests[0], 0)
+
+    yield draw
+    for name in ("__problem__", "__reference__", "reference", "task", "utils"):
+        sys.modules.pop(name, None)
+
+
+def plain(inputs, answer="x", more=""):
+    return {"problem.py": f"import torch\n{more}\nget_inputs = lambda: [{inputs}]\nreference = lambda x: {answer}"}
+
+
+def with_reference(source):
+    return {"rows/definition.json": json.dumps(DEFINITION | {"reference": source})}
+
+
+PAIR = "import collections\nPair = collections.namedtuple('Pair', 'a b')"
+
+
+@pytest.mark.parametrize(
+    ("format", "files", "words"),
+    [
+        ("plain", plain("torch.rand(3).numpy()"), "`inputs[0]` is of the type ndarray"),
+        ("plain", plain("{'layer': torch.nn.ReLU()}"), "`inputs[0]['layer']` is of the type ReLU"),
+        ("plain", plain("Pair(1, 2)", more=PAIR), "is of the type Pair"),
+        ("plain", plain("torch.eye(3).to_sparse()"), "is a tensor of the layout torch.sparse_coo"),
+        ("plain", plain("torch.rand(3)", "x.numpy()"), "`output` is of the type ndarray"),
+        ("plain", plain("torch.rand(3)", "total.add_(x) + 0", "total = torch.zeros(3)"), "fails its own reference"),
+        ("plain", plain("open('no such file')"), "only the modules that a problem imports are stored"),
+        ("KernelBench", {"1_Linear_.py": KERNELBENCH.replace("[features]", "None")}, "`get_init_inputs` must return"),
+        ("SOL-ExecBench", with_reference("def run(x, scale): return x"), "the outputs that it defines: y, sums"),
+        ("SOL-ExecBench", with_reference("def run(x, scale): return dict(y=x)"), "the outputs that it defines"),
+        ("GPU MODE", {"doubling/reference.py": TASK["doubling/reference.py"].replace("allclose", "typo")}, "'typo'"),
+    ],
+)
+def test_what_no_solution_could_pass_is_the_problems_fault(format, files, words, first_draw, tmp_path):
+    problem = example(format, tmp_path).problem
+    written(tmp_path, files)
+    with pytest.raises(InputError, match=re.escape(words)):
+        first_draw(problem)
+
+
+def test_a_definitions_reference_can_read_its_own_source_as_triton_does(first_draw, tmp_path):
+    source = f"import inspect\n{DEFINITION['reference']}assert 'x.sum' in inspect.getsource(run)"
+    assert first_draw(definition_folder(tmp_path, reference=source))
+
+
 def tolerance_in(folder, workload, **fields):
     origin = read_problem(definition_folder(folder, [workload], **fields), [], sandbox=True).origin
     return definition.tolerance_of(origin.format, definition.definition_of(origin), definition.workloads_of(origin)[0])
@@ -168,6 +228,10 @@ def test_a_definition_has_its_own_tools_tolerance(workload, fields, found, expec
     assert holds(found, expected, tolerance_in(tmp_path, workload, **fields)) == passes
 
 
+def test_integers_are_exact_beyond_what_fp64_holds():
+    assert [holds([2**60 + off], [2**60], Tolerance(atol=0, rtol=0)) for off in (0, 1)] == [True, False]
+
+
 def test_a_reference_whose_nan_the_format_refuses_is_the_problems_fault():
     with pytest.raises(InputError, match="the reference's output has nan"):
         holds([math.nan], [math.nan], KERNELBENCH_TOLERANCE)
@@ -193,7 +257,7 @@ def test_fp4_inputs_are_packed_two_to_a_byte():
     assert random_tensor((3, 8), torch.float4_e2m1fn_x2, CPU).shape == (3, 4)
 
 
-def test_stored_and_custom_inputs_are_drawn_from_the_record_alone(tmp_path):
+def test_stored_and_custom_inputs_are_drawn_from_the_record_alone(first_draw, tmp_path):
     stored = {"type": "safetensors", "path": "./blob/x.safetensors", "tensor_key": "rows"}
     (tmp_path / "blob").mkdir()
     save_file({"rows": (rows := torch.randn(4, 64))}, tmp_path / "blob" / "x.safetensors")
@@ -202,9 +266,7 @@ def test_stored_and_custom_inputs_are_drawn_from_the_record_alone(tmp_path):
     )
     workload = WORKLOAD | {"inputs": {"x": stored, "scale": {"type": "custom"}}}
     folder = definition_folder(tmp_path, [workload], reference=reference, custom_inputs_entrypoint="make")
-    board = read_problem(folder, [], sandbox=True)
-    board.origin.unpack(elsewhere := tmp_path / "elsewhere")
-    x, scale = DefinitionProblem(Setting(CPU, 0, origin=board.origin, folder=elsewhere)).inputs(board.tests[0], 0)
+    x, scale = first_draw(folder).data["inputs"]
     assert torch.equal(x, rows) and scale == 64
 
 
@@ -224,6 +286,17 @@ def test_a_plain_file_is_stored_with_the_neighbours_that_it_imports_and_no_other
     assert stored.keys() == {"__problem__.py", "near.py", "far/__init__.py"}
 
 
+def test_of_a_folder_that_is_no_package_only_the_imported_modules_are_stored(tmp_path):
+    files = {"p.py": f"from lib import near\n{PLAIN}", "lib/near.py": "import lib.a.far", "lib/a/far.py": ""}
+    stored = read_problem(written(tmp_path, files | {"lib/secret.py": ""}), [], sandbox=True).origin.files
+    assert stored.keys() == {"__problem__.py", "lib/near.py", "lib/a/far.py"}
+
+
+def test_a_problem_may_define_its_functions_under_a_condition(tmp_path):
+    source = "try:\n    from fast import reference\nexcept ImportError:\n    pass\nif True:\n    get_inputs = list"
+    assert read_problem(written(tmp_path, {"p.py": source}), [], sandbox=True).origin.format == "plain"
+
+
 def task_with(old, new):
     return TASK | {"doubling/task.yml": TASK["doubling/task.yml"].replace(old, new)}
 
@@ -240,16 +313,19 @@ def task_with(old, new):
         ("plain", {}, ["--set", "row=2"], "has no size `row` to set; it has rows, width"),
         ("plain", {}, ["--set", "rows"], "--set takes NAME=VALUE"),
         ("plain", {}, ["--set", "rows=open('x')"], "is no number"),
+        ("plain", {}, ["--set", "rows=4,128"], "is no number such as 4096"),
+        ("plain", {"mine.py": "from near import kernel_fn", "near.py": ""}, UNTIMED, "put both in a folder"),
         ("plain", {}, ["--board", "small_ops"], "give one of them"),
         ("KernelBench", {"mine.py": "class Model: ..."}, [], "defines no `ModelNew`"),
         ("SOL-ExecBench", {"rows/workload.jsonl": "\n{"}, [], "workload.jsonl:2: not valid JSON"),
         ("SOL-ExecBench", {"rows/workload.jsonl": ""}, [], "has no workload"),
         ("SOL-ExecBench", {"rows/workload.jsonl": json.dumps(WORKLOAD | {"axes": {}})}, [], "no value for the axis"),
+        ("SOL-ExecBench", {"rows/workload.jsonl": json.dumps(WORKLOAD).replace("scale", "s")}, [], "the input `s`"),
         ("SOL-ExecBench", {}, ["--set", "width=2"], "it has rows, half"),
         ("SOL-ExecBench", {}, ["--set", "rows=0.5"], "an axis is a whole number"),
         ("SOL-ExecBench", {"mine.json": solution_json("", "main.cu::run")}, [], "its entry point is in main.cu"),
         ("SOL-ExecBench", {"mine.json": solution_json(WRITING, "../up.py::run")}, [], "is no module and function"),
-        ("GPU MODE", task_with("lang:", "- ["), [], "task.yml: not valid YAML"),
+        ("GPU MODE", task_with("lang:", "- ["), [], "task.yml: not valid YAML: line 7"),
         ("GPU MODE", task_with('lang: "py"', "multi_gpu: true"), [], "needs several GPUs"),
         ("GPU MODE", task_with("../utils.py", "../notes.txt"), [], "must be a Python file"),
         ("GPU MODE", task_with('"name": "utils.py"', '"name": "../utils.py"'), [], 'has a file "../utils.py"'),
@@ -265,6 +341,8 @@ def test_bad_input_gets_one_line(format, files, options, words, tmp_path):
 def test_set_without_a_problem_and_a_folder_that_is_none_get_one_line(tmp_path):
     kernelproof("judge", "mine.py", "--set", "rows=2").assert_one_line(2, "needs --problem")
     kernelproof("judge", "mine.py", "--problem", tmp_path).assert_one_line(2, "is no problem's folder")
+    lone_definition = written(tmp_path, {"rmsnorm.json": "{}"})
+    kernelproof("judge", "mine.py", "--problem", lone_definition).assert_one_line(2, "files named definition.json")
 
 
 @pytest.mark.parametrize(
