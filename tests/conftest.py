@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import shutil
@@ -62,28 +63,40 @@ def present_archive(tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="session")
+def archive_of(present_archive, tmp_path_factory):
+    """Gives the present archive with only the boards named, each of which adds to the time of every audit."""
+
+    @functools.cache
+    def cut(*boards):
+        root = shutil.copytree(present_archive, tmp_path_factory.mktemp("cut") / "archive")
+        for folder in [*root.glob("boards/*"), *root.glob("results/*")]:
+            if folder.name not in boards:
+                shutil.rmtree(folder)
+        renew_pages(root)
+        return root
+
+    return cut
+
+
 @pytest.fixture
-def archive(present_archive, tmp_path):
+def whole_archive(present_archive, tmp_path):
     return shutil.copytree(present_archive, tmp_path / "archive")
 
 
-def _alone(archive, board):
-    """For tests that look at one board, whose audits then take a fifth of the time."""
-    for folder in [*archive.glob("boards/*"), *archive.glob("results/*")]:
-        if folder.name != board:
-            shutil.rmtree(folder)
-    renew_pages(archive)
-    return archive
+@pytest.fixture
+def archive(archive_of, tmp_path):
+    return shutil.copytree(archive_of(MOE, "muse_bf16_proj"), tmp_path / "archive")
 
 
 @pytest.fixture
-def experts_archive(archive):
-    return _alone(archive, MOE)
+def experts_archive(archive_of, tmp_path):
+    return shutil.copytree(archive_of(MOE), tmp_path / "archive")
 
 
 @pytest.fixture
-def layer_archive(archive):
-    return _alone(archive, SERVED_BOARD)
+def layer_archive(archive_of, tmp_path):
+    return shutil.copytree(archive_of(SERVED_BOARD), tmp_path / "archive")
 
 
 @pytest.fixture

@@ -146,13 +146,15 @@ EXPECTED = {"b_right": "PASSED", "d_stalls": "PASSED", "a_crash": "FAILED", "c_c
 
 
 def test_a_job_whose_ray_worker_is_killed_in_mid_run_is_run_again(folder, cluster):
+    for name in ("a_crash.py", "c_cheat.py"):  # each job imports torch, and the next test has every verdict
+        (folder / name).unlink()
     stalled = stalling_once(folder)
     with start_judging(folder, cluster, *ON_CPU, "--no-sandbox") as judging:
         worker = stalled().parent()
         assert "ray" in " ".join(worker.parent().cmdline())
         worker.parent().kill()
         out, err = judging.communicate(timeout=240)
-    assert judging.returncode == 1 and verdicts(json.loads(out)) == EXPECTED, err
+    assert judging.returncode == 0 and verdicts(json.loads(out)) == {"b_right": "PASSED", "d_stalls": "PASSED"}, err
     assert is_gone(worker.pid)
 
 
@@ -167,7 +169,8 @@ def test_an_interrupted_batch_resumes_where_it_stopped(folder, cluster):
     wait_for(lambda: is_gone(worker.pid))
     with start_judging(folder, cluster, *ON_CPU, "--no-sandbox") as judging:
         out, err = judging.communicate(timeout=240)
-    assert "3 of 4 have their runs" in err and verdicts(json.loads(out)) == EXPECTED
+    assert "3 of 4 have their runs" in err and judging.returncode == 1
+    assert verdicts(json.loads(out)) == EXPECTED
 
 
 def test_an_address_where_nothing_listens_gets_one_line_at_once(folder):

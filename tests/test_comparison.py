@@ -46,14 +46,14 @@ def against(new, old, *more):
 
 
 def test_each_case_has_the_old_time_over_the_new_with_an_interval():
-    found = against(solution("new", 0.002), solution("old", 0.03), "--json").json()
+    found = against(solution("new", 0.002), solution("old", 0.02), "--json").json()
     assert found["passed"] and found["cases"] and not Path("runs").exists()
     for figures in (*found["cases"], found["total"]):
         assert 1 < figures["ratio_ci95"][0] <= figures["ratio"] <= figures["ratio_ci95"][1]
     for case in found["cases"]:
-        assert 2e6 < min(case["new_runs_ns"]) < 3e7 < min(case["old_runs_ns"])
+        assert 2e6 < min(case["new_runs_ns"]) < 2e7 < min(case["old_runs_ns"])
         assert case["ratio"] == pytest.approx(median(case["old_runs_ns"]) / median(case["new_runs_ns"]))
-    outcome = against("old", "new")
+    outcome = against("old", "new", "--case", "16 rows")
     assert outcome.status == 0 and outcome.out.splitlines()[-1].split()[::5] == ["total", "slower"]
 
 

@@ -81,8 +81,8 @@ def test_a_wrong_command_line_is_found(line):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples_of(page)], ids=name_of)
-def test_the_examples_run(page, archive, monkeypatch):
-    monkeypatch.chdir(archive)
+def test_the_examples_run(page, whole_archive, monkeypatch):
+    monkeypatch.chdir(whole_archive)
     run_blocks(examples_of(page))
 
 

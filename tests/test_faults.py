@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -49,8 +50,15 @@ def test_a_fault_is_named_and_the_finished_cases_are_kept(tmp_path, fault, kind,
     assert all(log.stat().st_size <= process.KEPT_OUTPUT_BYTES for log in tmp_path.glob("*.log"))
 
 
-def test_an_endless_loop_ends_at_the_time_limit_and_leaves_no_process(tmp_path):
-    _, run = judge(tmp_path, PROJECTIONS.format("while not print(os.getpid()): time.sleep(999)"), "--time-limit", 15)
+def test_an_endless_loop_ends_at_the_time_limit_and_leaves_no_process(tmp_path, monkeypatch):
+    """The judge's clock jumps past the limit once the loop has begun."""
+    monkeypatch.setenv("KERNELPROOF_COMPILE_CACHE", str(tmp_path / "cache"))
+    begun = tmp_path / "cache" / "begun"
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 60 * begun.exists(), sleep=time.sleep)
+    monkeypatch.setattr(process, "time", clock)
+    loop = f"print(os.getpid()); open('{begun}', 'w'); time.sleep(999)"
+    _, run = judge(tmp_path, PROJECTIONS.format(loop), "--time-limit", 60)
+    assert run["failure"]["message"] == "the run took more than 60 s"
     assert (run["failure"]["kind"], run["failure"]["stage"], len(run["tests"])) == ("timeout", "small 3", 2)
     assert is_gone(int((tmp_path / "run.log").read_text()))
 

@@ -10,9 +10,9 @@ from support.archives import MOE, REPOSITORY, broken_links, judge_output, kernel
 
 
 @pytest.fixture
-def documented(archive):
-    shutil.copytree(REPOSITORY / "docs", archive / "docs")
-    return archive
+def documented(whole_archive):
+    shutil.copytree(REPOSITORY / "docs", whole_archive / "docs")
+    return whole_archive
 
 
 @pytest.mark.parametrize(

@@ -73,11 +73,11 @@ def serving_link(archive):
     return links_of(archive, "--history")["serving"]
 
 
-def test_a_changed_sample_breaks_the_link(archive):
-    with edited(max(archive.glob("results/*/serving/*"))) as document:
+def test_a_changed_sample_breaks_the_link(layer_archive):
+    with edited(max(layer_archive.glob("results/*/serving/*"))) as document:
         document["samples"]["ours"]["prefills"][0]["runs_ns"][0] += 1
-    regenerate_checksums(archive)
-    assert broken_links(archive) == {(SERVED_BOARD, "serving")}
+    regenerate_checksums(layer_archive)
+    assert broken_links(layer_archive) == {(SERVED_BOARD, "serving")}
 
 
 def test_a_made_up_summary_and_a_missing_load_break_the_link(layer_archive):
@@ -91,10 +91,10 @@ def test_a_made_up_summary_and_a_missing_load_break_the_link(layer_archive):
         renew_pages(layer_archive)
 
 
-def test_samples_that_cannot_be_compared_are_refused_in_one_line(archive):
-    with edited(path := max(archive.glob("results/*/serving/*"))) as document:
+def test_samples_that_cannot_be_compared_are_refused_in_one_line(layer_archive):
+    with edited(path := max(layer_archive.glob("results/*/serving/*"))) as document:
         document["samples"]["our_answers"]["logprobs"]["prefill"].pop()
-    kernelproof("verify", archive).assert_one_line(2, path, "not of the same positions")
+    kernelproof("verify", layer_archive).assert_one_line(2, path, "not of the same positions")
 
 
 def test_the_link_says_which_records_are_of_the_published_kernels_and_publishing_keeps_them(layer_archive, tmp_path):
@@ -125,9 +125,9 @@ def test_the_command_stores_a_record_of_an_h200_and_keeps_any_other(
     assert read_record(Serving, tmp_path / outcome.json()["record"]) == record
 
 
-def test_another_release_or_board_is_refused_in_one_line(archive, monkeypatch):
+def test_another_release_or_board_is_refused_in_one_line(layer_archive, monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "0.4.0")
-    kernelproof("integrate", "--engine", "sglang", "--archive", archive).assert_one_line(2, "not 0.4.0")
+    kernelproof("integrate", "--engine", "sglang", "--archive", layer_archive).assert_one_line(2, "not 0.4.0")
     kernelproof("integrate", "muse_bf16_proj", "--engine", "sglang").assert_one_line(2, "takes no board")
 
 

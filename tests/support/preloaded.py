@@ -10,7 +10,10 @@ for name in (
     "torch._dynamo",
     "triton.runtime.interpreter",
     "kernelproof.judge.worker.examination",
+    "kernelproof.judge.worker.enclosure",
     "kernelproof.judge.protocols.eager",
 ):
     importlib.import_module(name)
+# Other tests keep the cores busy, so no measurement would be quieter than the first. test_noise.py tests the repeats.
+importlib.import_module("kernelproof.judge.worker.noise").MOST_MEASUREMENTS = 1
 gc.freeze()  # or each fork's collector would walk, and so copy, all of it

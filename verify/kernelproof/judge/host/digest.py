@@ -3,6 +3,7 @@
 import ast
 import functools
 import importlib.util
+import os
 from pathlib import Path
 
 import check_equivalence
@@ -25,10 +26,12 @@ def _file_of(module: str) -> Path | None:
         return None
     if spec.submodule_search_locations is None:
         return Path(spec.origin) if spec.origin and not rest else None
-    stems = (Path(folder, *rest) for folder in spec.submodule_search_locations)
-    return next(
-        (path for stem in stems for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.is_file()), None
-    )
+    for folder in spec.submodule_search_locations:
+        stem = os.path.join(folder, *rest)  # a `Path` for each of a thousand names would take most of the digest's time
+        for file in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
+            if os.path.isfile(file):
+                return Path(file)
+    return None
 
 
 @functools.lru_cache(maxsize=512)
