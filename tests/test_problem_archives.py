@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from kernelproof.cli import runs
-from kernelproof.judge.sandbox import environment
 from kernelproof.records.files import content_digest
 from support.archives import board_document, cpu_run, edited, kernelproof, steadied
 from support.interpreted import run_python
@@ -35,9 +34,6 @@ def quiet_machine(monkeypatch):
 @needs_ssh
 def test_the_docs_go_from_two_files_to_a_signed_rerun_in_five_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # Inductor would spend seconds on trying the processor's instructions, as the red team's test lets it.
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
-    monkeypatch.setattr(environment, "KEPT_VARIABLES", (*environment.KEPT_VARIABLES, "TORCHINDUCTOR_VEC_ISA_OK"))
     (keys := tmp_path / ".ssh").mkdir()
     new_key(keys, "id_ed25519")
     files = [named_example("a plain problem"), named_example("a plain solution")]

@@ -5,6 +5,7 @@ import importlib
 import os
 
 os.environ["TRITON_INTERPRET"] = "1"
+os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"  # which pays only where many kernels are compiled
 for name in (
     "torch",
     "torch._dynamo",

@@ -102,7 +102,7 @@ def _outline(origin: Origin, where: Path, sandbox: bool) -> Outline:
 
 
 def _functions(outline: Outline) -> dict[str, Any]:
-    """Those of the board's that it has, answered from their tables."""
+    """Rebuilds each function that the board has as a look-up in its table."""
     hidden, bounds, least_work, most_work = outline.hidden, outline.bounds, outline.least_work, outline.most_work
     functions = {
         "draw_hidden": hidden and (lambda random, is_small: random.choice(hidden[is_small])),

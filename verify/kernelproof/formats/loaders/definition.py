@@ -74,7 +74,7 @@ def definition_of(origin: Origin, where: Path = Path()) -> Definition:
 
 
 def workloads_of(origin: Origin, where: Path = Path()) -> list[Workload]:
-    """Each with all its axes but the derived ones. Those that `--set` has made alike count once."""
+    """Gives each workload all its axes but the derived ones. Those that `--set` has made alike count once."""
     definition, sizes = definition_of(origin, where), values_of(origin.sizes)
     free = {name: axis for name, axis in definition.axes.items() if not isinstance(axis, DerivedAxis)}
     require_known(sizes, free, where)

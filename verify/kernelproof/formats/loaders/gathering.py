@@ -18,7 +18,7 @@ MOST_FILES = 1000
 
 
 def text_of(path: Path) -> str:
-    """The same for a file however an editor has saved it, since the board's name follows from it."""
+    """Gives the same text however an editor has saved the file, since the board's name follows from it."""
     return read_text(path).rstrip() + "\n"
 
 
@@ -34,14 +34,14 @@ def plain_file(path: Path) -> Path:
 
 
 def package_files(package: Path) -> dict[str, Path]:
-    """By their paths from the package's parent."""
+    """Gives its files, by their paths from the package's parent."""
     paths = {PurePosixPath(package.name, *path.relative_to(package).parts): path for path in package.rglob("*")}
     sources = {str(name): plain_file(path) for name, path in sorted(paths.items()) if is_source(name)}
     return {name: path for name, path in sources.items() if path.is_file()}
 
 
 def _files_of(module: str, top: Path) -> dict[str, Path]:
-    """Those in `top` that importing it needs. Of a folder with no `__init__.py`, that is only the module named."""
+    """Gives the files in `top` that importing it needs. A folder with no `__init__.py` gives only the module named."""
     place = top
     for name in module.split("."):
         place /= name

@@ -33,7 +33,7 @@ def assigned_names(statement: ast.AST) -> list[str]:
 
 
 def _defined_names(block: ast.AST) -> Iterator[str]:
-    """At the top level, and in its `if`, `try` and `with` blocks."""
+    """Looks at the top level, and in its `if`, `try` and `with` blocks."""
     for node in ast.iter_child_nodes(block):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name

@@ -27,7 +27,7 @@ def value_of(name: str, literal: str) -> Any:
 
 
 def parse_sizes(assignments: Sequence[str]) -> dict[str, str]:
-    """Each value in one spelling, and the names in order, so that the same sizes give the same board."""
+    """Spells each value in one way and sorts the names, so that the same sizes give the same board."""
     sizes: dict[str, str] = {}
     for assignment in assignments:
         name, sign, literal = (part.strip() for part in assignment.partition("="))

@@ -28,7 +28,7 @@ def leaves_of(value: Any, name: str = "output") -> Leaves:
 
 
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Flat, real, and in a type that holds every value."""
+    """Splits it into flat, real pieces in FP32 or FP64."""
     tensor = tensor.detach()
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
     is_narrow = flat.is_floating_point() and flat.itemsize <= 4
@@ -64,7 +64,7 @@ def _special_fault(name: str, found: torch.Tensor, expected: torch.Tensor, toler
 
 
 def _errors(name: str, found: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> dict[str, float] | str:
-    """Of one output, by the names of the checks, or else why it cannot be measured."""
+    """Gives one output's error for each check, or else the reason why it fails outright."""
     is_exact = not (tolerance.atol or tolerance.rtol or expected.is_floating_point() or expected.is_complex())
     if is_exact and tolerance.matched_share == 1 and not torch.equal(found, expected):  # FP64 would round large ones
         return f"{name} must be exact, and {int((found != expected).sum()):,} of its {found.numel():,} elements differ"
@@ -95,18 +95,21 @@ def compare(found: Leaves, expected: Leaves, tolerance_of: Callable[[torch.dtype
     """Each check has the largest error of any output."""
     if faults := form_faults(found, expected):
         return faults
-    checks: dict[str, Check] = {}
+    largest: dict[str, float] = {}
+    bounds: dict[str, float] = {}
     for name, due in expected.items():
         if not isinstance(due, torch.Tensor):
             continue
-        if isinstance(errors := _errors(name, found[name], due, tolerance := tolerance_of(due.dtype)), str):
+        tolerance = tolerance_of(due.dtype)
+        errors = _errors(name, found[name], due, tolerance)
+        if isinstance(errors, str):
             return [failed(errors)]
-        for check, bound in tolerance.bounds.items():
-            error = max(min(errors[check], LARGEST_RECORDED), checks[check].error or 0 if check in checks else 0)
-            checks[check] = Check(name=check, error=error, bound=bound)
-    if not checks:
+        bounds |= tolerance.bounds
+        for check in tolerance.bounds:
+            largest[check] = max(largest.get(check, 0), min(errors[check], LARGEST_RECORDED))
+    if not bounds:
         raise InputError("the reference returns no tensor or number, and writes into none of its inputs")
-    return list(checks.values())
+    return [Check(name=check, error=largest[check], bound=bound) for check, bound in bounds.items()]
 
 
 def distance(first: torch.Tensor, second: torch.Tensor) -> float:

@@ -48,7 +48,7 @@ class OnTheCpu(ast.NodeTransformer):
 
 
 def _with_sizes(tree: ast.Module, sizes: dict[str, Any]) -> ast.Module:
-    """Each is assigned again wherever the file assigns it, so that what is worked out from it follows."""
+    """Assigns each size again wherever the file assigns it, so that what is worked out from it follows."""
     body = []
     for statement in tree.body:
         body.append(statement)
@@ -59,11 +59,13 @@ def _with_sizes(tree: ast.Module, sizes: dict[str, Any]) -> ast.Module:
 
 def _place(error: BaseException, setting: Setting) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if setting.folder and Path(frame.filename).is_relative_to(setting.folder)]
-    if not own:
+    problems_frames = [
+        frame for frame in frames if setting.folder and Path(frame.filename).is_relative_to(setting.folder)
+    ]
+    if not problems_frames:
         return ""
-    file = Path(own[-1].filename).name
-    return f" ({'' if file == ENTRY else f'{file}, '}line {own[-1].lineno})"
+    file, line = Path(problems_frames[-1].filename).name, problems_frames[-1].lineno
+    return f" (line {line})" if file == ENTRY else f" ({file}, line {line})"
 
 
 @contextlib.contextmanager

@@ -32,7 +32,7 @@ def _fp4_pairs(values: torch.Tensor) -> torch.Tensor:
 
 
 def random_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """For an input of no particular role."""
+    """Draws an input that has no particular role."""
     if dtype == torch.bool:
         return torch.randint(2, shape, dtype=dtype, device=device)
     if not dtype.is_floating_point:
@@ -51,10 +51,13 @@ class Role:
     draw: Draw
     descriptions: str | None = None  # or else a pattern for the name, a line end, and the description in lower case
     least_axes: int = 0
+    is_square: bool = False  # in its last two axes
 
     def suits(self, name: str, description: str, shape: tuple[int, ...]) -> bool:
+        if len(shape) < self.least_axes or (self.is_square and shape[-1] != shape[-2]):
+            return False
         is_described = self.descriptions and re.match(self.descriptions, f"{name}\n{description}", re.DOTALL)
-        return len(shape) >= self.least_axes and bool(re.fullmatch(self.names, name) or is_described)
+        return bool(re.fullmatch(self.names, name) or is_described)
 
 
 NORM = r"(norm|.*(_norm|layernorm)|.*norm\d*)"
@@ -63,6 +66,7 @@ CAUSAL_MASK = Role(
     lambda shape, device: torch.full(shape[-2:], -math.inf, device=device).triu(1).expand(shape),
     descriptions=r"\w*\n(?=.*attention mask)(?=.*causal)",
     least_axes=2,
+    is_square=True,
 )
 ROLES = (  # the first that suits an input counts
     Role(rf"{NORM}_weight", lambda shape, device: torch.ones(shape, device=device)),
@@ -96,9 +100,7 @@ ROLES = (  # the first that suits an input counts
 def tensor_by_role(
     name: str, description: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> torch.Tensor:
-    is_square = len(shape) >= 2 and shape[-1] == shape[-2]
-    roles = (role for role in ROLES if role.suits(name, description.lower(), shape))
-    role = next((role for role in roles if role is not CAUSAL_MASK or is_square), None)
+    role = next((role for role in ROLES if role.suits(name, description.lower(), shape)), None)
     if role is None or not dtype.is_floating_point or dtype.itemsize == 1:
         return random_tensor(shape, dtype, device)
     return role.draw(shape, device).to(dtype).clamp_min(torch.finfo(dtype).min).contiguous()

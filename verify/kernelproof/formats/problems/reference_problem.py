@@ -70,7 +70,7 @@ class ReferenceProblem(abc.ABC):
         raise NotImplementedError
 
     def call(self, function: adapters.Function, data: Data) -> Any:
-        """As a solution is called."""
+        """Calls it in the way that a solution is called."""
         return adapters.call(function, data)
 
     def buffers(self, case: Case) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class ReferenceProblem(abc.ABC):
         return leaves_of(output)
 
     def require_fit_output(self, output: Any) -> None:
-        """Of the reference."""
+        """Refuses a reference whose output could not be compared."""
         require_plain(output, "output", self.module.__name__)
 
     def _reference_on(self, data: Data) -> tuple[Data, Any]:
@@ -106,7 +106,7 @@ class ReferenceProblem(abc.ABC):
         return CaseTrial(data, unknown_work(case), check, writable, case=case)
 
     def _drawn(self, case: Case, seed: int) -> tuple[list[Any], dict[str, Any]]:
-        """The inputs and the buffers."""
+        """Draws one call's inputs and buffers."""
         with blaming_the_problem(self.setting, "drawing its inputs"), seeded(seed):
             return self.inputs(case, seed), self.buffers(case)
 

@@ -85,9 +85,10 @@ def prepared_job(
         Path(tempfile.gettempdir()), SCRATCH_BYTES["cpu" if cases.on_cpu else "cuda"], "TMPDIR can name another"
     )
     with tempfile.TemporaryDirectory(prefix="kernelproof-", ignore_cleanup_errors=True) as scratch:
-        root, is_confined = Path(scratch).resolve(), board.origin and options.sandbox
+        root = Path(scratch).resolve()
         folder = root / "board" if board.origin else None
-        entrants = [_entrant(own, options, root / str(n), folder) for n, own in enumerate(submissions)]
+        entrants = [_entrant(submission, options, root / str(n), folder) for n, submission in enumerate(submissions)]
+        is_worker_confined = board.origin is not None and options.sandbox
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         yield Job(
             **vars(cases),
@@ -97,7 +98,7 @@ def prepared_job(
             compute_capability=board.compute_capability,
             entrants=entrants,
             site=_site(board.origin, folder, entrants, options) if board.origin and folder else None,
-            environment={} if is_confined else environment,
+            environment={} if is_worker_confined else environment,
             needs_baseline=options.needs_baseline,
             gpu=options.gpu,
             seed=seed,

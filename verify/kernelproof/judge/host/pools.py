@@ -56,8 +56,13 @@ def judge_here(submissions: Sequence[Submission], options: Options) -> Iterator[
     return side_by_side(on_an_idle_gpu, submissions, idle.qsize())
 
 
+def _sent_form(board: Board) -> Board | str:
+    """A board that is installed goes to Ray as its name."""
+    return board if board.origin else board.name
+
+
 def _ray_job(solution: Solution, board: Board | str, options: Options) -> Judgement | InputError:
-    """Ray has set CUDA_VISIBLE_DEVICES to this job's GPU. A board that is installed comes as its name."""
+    """Ray has set CUDA_VISIBLE_DEVICES to this job's GPU."""
     return _judged_or_refused(Submission(solution, find_board(board) if isinstance(board, str) else board), options)
 
 
@@ -83,8 +88,8 @@ def _judged_on_ray(submissions: Sequence[Submission], options: Options, address:
             raise InputError(f"{address}: the cluster has no GPU; `--device cpu` checks submissions without one")
         job = ray.remote(num_cpus=1, num_gpus=0 if options.on_cpu else 1, max_retries=RAY_RETRIES)(_ray_job)
         pending = {
-            job.remote(own.solution, own.board if own.board.origin else own.board.name, options): own
-            for own in submissions
+            job.remote(submission.solution, _sent_form(submission.board), options): submission
+            for submission in submissions
         }
         while pending:
             for finished in ray.wait(list(pending), timeout=1)[0]:
