@@ -86,7 +86,8 @@ def _request_turn(turn: gl.tensor, headers: gl.tensor, turns: Turns, warp: gl.te
     """By the turn's own lane. An empty turn takes a slot too."""
     sync_warp()
     if lane_index() == turn:
-        (slot, full), exists = ring_slot(turn, warp, plan), _has_turn(turns.existing, turn)
+        slot, full = ring_slot(turn, warp, plan)
+        exists = _has_turn(turns.existing, turn)
         unit = first_unit(headers, turn >= turns.ups, plan) + turns.unit * plan.unit_bytes
         arrive_expect_tx(full, gl.where(exists, plan.slot_bytes, 0), True)
         cp_async_bulk(slot, unit, plan.unit_bytes, full, exists, False)
