@@ -1,11 +1,13 @@
 """Compiles what a server launches to decode, to verify drafts and to prefill, and prints the kernels' names."""
 
 import importlib
+import pkgutil
 from types import SimpleNamespace
 
 import torch
 import triton
 
+import muse_kernels
 from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
 from muse_kernels.attention.problem import PagedCache
@@ -51,8 +53,17 @@ def ordinary_attention():
         gqa_attention(GqaInputs(q, k, v), PagedCache(*cache, *tables.values()), GqaWeights(), GqaRule(0.1, window))
 
 
+def hash_every_device_function():
+    """Triton 3.6 cannot hash some syntax that later releases take, such as a nested tuple left of an assignment."""
+    for module in pkgutil.walk_packages(muse_kernels.__path__, "muse_kernels."):
+        if ".servers" not in module.name:
+            functions = vars(importlib.import_module(module.name)).values()
+            assert all(function.cache_key for function in functions if isinstance(function, triton.JITFunction))
+
+
 if __name__ == "__main__":
     print(triton.__version__)
+    hash_every_device_function()
     require_strong_posts()
     with compiling(check):
         for case in (BOARD.scored[0], BOARD.scored[-1]):

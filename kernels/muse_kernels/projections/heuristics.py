@@ -87,7 +87,8 @@ MOST_EPILOGUE_SPLITS = 6  # a CTA with an epilogue takes a whole SM, and sixteen
 LEAST_FITTED_BLOCKS = 8  # along K
 LEAST_FITTED_WEIGHTS = 1 << 21
 MOST_CLUSTER_CTAS = 8
-MOST_PACKED_TOKENS = 128  # above which plain rows are the quicker for Muse Spark's BF16 matrices
+# Above these, plain rows are quicker than blocks: for Muse Spark's BF16 matrices, and for any other.
+MOST_PACKED_TOKENS, MOST_FITTED_TOKENS = 128, 96
 TILED_BATCHES = range(193, TILED_TOKENS.value + 1)
 TILED_CTAS = range(120, H200_SMS + 1)
 # The quickest first. Of two with one area, the one with fewer tokens reads less of shared memory.
@@ -138,7 +139,7 @@ def prefers_blocks(tokens: int, n: int, k: int, parts: int) -> bool:
     """Whether the blocks are quicker than the plain rows, for a matrix that has both."""
     if (n, k, parts) in SKINNY_TILINGS:
         return (tokens <= MOST_PACKED_TOKENS or parts > 1) and skinny_tiling(tokens, n, k, parts) is not None
-    return tokens <= MOST_LIGHT_TOKENS and _is_fitted(n, k, parts)
+    return tokens <= MOST_FITTED_TOKENS and _is_fitted(n, k, parts)
 
 
 def prefetch_bytes(tokens: int, n: int, k: int) -> int:
