@@ -19,7 +19,7 @@ SLEEP_FOR_PHASE = gl.constexpr(WAIT_FOR_PHASE.value.replace("$2;", "$2, 1000000;
 
 @gluon.jit
 def mbarrier_init(barrier: gl.tensor, ARRIVALS: gl.constexpr, guard: gl.tensor) -> None:
-    """For one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
+    """Call this in one thread. Given a barrier in each lane, the assembler sets them up in a slow loop."""
     asm_volatile("@$3 mbarrier.init.shared::cta.b64 [$1], $2;", ",r,n,b", (barrier, ARRIVALS, guard))
 
 
@@ -31,7 +31,7 @@ def fence_proxy_async() -> None:
 
 @gluon.jit
 def fence_proxy_async_global() -> None:
-    """The same for all the writes to global memory that this thread has acquired."""
+    """Orders the writes to global memory that this thread has acquired before its later bulk copies."""
     asm_volatile("fence.proxy.async.global;", "", ())
 
 
@@ -49,7 +49,7 @@ def warp_arrive(barrier: gl.tensor) -> None:
 
 @gluon.jit
 def arrive_expect_tx(barrier: gl.tensor, size: gl.tensor, guard: gl.tensor) -> None:
-    """The phase then also waits for `size` bytes of copies."""
+    """Arrives at the barrier, and makes its phase also wait for `size` bytes of copies."""
     asm_volatile("@$3 mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2;", ",r,r,b", (barrier, size, guard))
 
 
@@ -109,6 +109,6 @@ def advance(pipe: PipelineState) -> PipelineState:
 
 @gluon.jit
 def release(pipe: PipelineState) -> PipelineState:
-    """This warp is done with the stage."""
+    """Tells the producer that this warp is done with the stage, and moves on to the next."""
     warp_arrive(full_barrier(pipe) + BARRIER_BYTES)
     return advance(pipe)

@@ -19,7 +19,7 @@ mapa.shared::cluster.u32 barrier, $2, $3;
 
 @gluon.jit
 def cluster_arrive() -> None:
-    """Every thread calls this once, when its CTA may be sent to as far as it is concerned. It does not wait."""
+    """Every thread calls this once, when it is ready for other CTAs to send to this one. It does not wait."""
     asm_volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;", "", ())
 
 
@@ -30,7 +30,7 @@ def cluster_wait() -> None:
 
 @gluon.jit
 def st_async(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
-    """Two or four words into the shared memory of that CTA, whose `barrier` counts their bytes."""
+    """Stores two or four words in the shared memory of CTA `rank`, whose `barrier` counts their bytes."""
     gl.static_assert(len(words) == 2 or len(words) == 4, "st.async takes a vector of 8 or 16 bytes")
     operands = (address, barrier, rank, guard) + words
     asm_volatile(_st_async_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)

@@ -28,20 +28,26 @@ def cp_async_bulk(
     guard: gl.tensor,
     EVICT_FIRST: gl.constexpr,
 ) -> None:
-    """Addresses and size are multiples of 16 bytes. What is read only `EVICT_FIRST` is the first to leave L2."""
+    """Starts a copy whose bytes `barrier` counts. The addresses and the size are multiples of 16 bytes.
+
+    `EVICT_FIRST` is for data that is read only once, and makes it the first to leave L2.
+    """
     PTX: gl.constexpr = BULK_COPY_EVICT_FIRST if EVICT_FIRST else "@$5 " + BULK_COPY + " [$1], [$2], $3, [$4];"
     asm_volatile(PTX, ",r,l,r,r,b", (target, source, size, barrier, guard))
 
 
 @gluon.jit
 def cp_async_16(target: gl.tensor, source: gl.tensor, guard: gl.tensor) -> None:
-    """Each lane's own 16 bytes. For scattered rows this is several times quicker to issue than bulk copies."""
+    """Copies 16 bytes for each lane. For scattered rows this is several times quicker to issue than bulk copies."""
     asm_volatile("@$3 cp.async.cg.shared.global [$1], [$2], 16;", ",r,l,b", (target, source, guard))
 
 
 @gluon.jit
 def cp_async_16_zfill(target: gl.tensor, source: gl.tensor, exists: gl.tensor) -> None:
-    """With no eviction policy, which gains nothing here and for which ptxas 12.8 can emit an illegal instruction."""
+    """Copies 16 bytes for each lane, or writes zeros where `exists` is false.
+
+    It has no eviction policy, which gains nothing here and for which ptxas 12.8 can emit an illegal instruction.
+    """
     asm_volatile("cp.async.cg.shared.global [$1], [$2], 16, $3;", ",r,l,r", (target, source, gl.where(exists, 16, 0)))
 
 
@@ -63,12 +69,12 @@ def cp_async_wait(PENDING_GROUPS: gl.constexpr) -> None:
 
 @gluon.jit
 def cp_async_mbarrier_arrive(barrier: gl.tensor) -> None:
-    """One arrival for each lane, once its vectors have landed."""
+    """Each lane arrives at `barrier` once its earlier copies have landed."""
     asm_volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$1];", ",r", (barrier,))
 
 
 def swizzled_boxes(matrix: torch.Tensor, rows: int) -> TensorDescriptor:
-    """For `tma_load` from a BF16 matrix. A box has that many rows of 128 bytes, swizzled as wgmma reads them."""
+    """Describes a BF16 matrix for `tma_load`. A box has `rows` rows of 128 bytes, swizzled as wgmma reads them."""
     return TensorDescriptor.from_tensor(matrix, [rows, BOX_COLUMNS], gl.NVMMASharedLayout(128, 16))
 
 
@@ -80,11 +86,11 @@ def _tensor_map_ptx(kernel: str, index: int) -> str:
 
 @gluon.jit
 def tensor_map(KERNEL: gl.constexpr, INDEX: gl.constexpr = 0) -> gl.tensor:
-    """The address of one of the tensor descriptors that are this kernel's first arguments. Also starts to fetch it."""
+    """Starts to fetch a tensor descriptor and returns its address. Descriptors must be the kernel's first arguments."""
     return gl.inline_asm_elementwise(_tensor_map_ptx(KERNEL, INDEX), "=l", [], gl.int64, False, 1)
 
 
 @gluon.jit
 def tma_load(target: gl.tensor, descriptor: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor) -> None:
-    """One box of a matrix, by TMA. What lies outside the matrix arrives as zeros."""
+    """Copies one box of a matrix by TMA. What lies outside the matrix arrives as zeros."""
     asm_volatile(TMA_LOAD, ",r,l,r,r,r", (target, descriptor, column, row, barrier))

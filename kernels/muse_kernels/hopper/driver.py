@@ -19,7 +19,7 @@ def driver_error(function: str, error: int) -> RuntimeError:
 
 
 def launch_config(launch: KernelLaunch, stream: int) -> Any:
-    """A `CUlaunchConfig` as Triton's launcher would fill it in."""
+    """Fills in a `CUlaunchConfig` as Triton's launcher would."""
     from cuda.bindings.driver import (
         CUclusterSchedulingPolicy,
         CUlaunchAttribute,
@@ -27,20 +27,27 @@ def launch_config(launch: KernelLaunch, stream: int) -> Any:
         CUlaunchConfig,
     )
 
-    metadata, (overlap, cluster, policy) = launch.compiled.metadata, (CUlaunchAttribute() for _ in range(3))
+    metadata = launch.compiled.metadata
+    overlap, cluster, policy = (CUlaunchAttribute() for _ in range(3))
     overlap.id = CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = metadata.launch_pdl
     cluster.id = CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
+    cluster.value.clusterDim.x = launch.cluster
+    cluster.value.clusterDim.y = 1
+    cluster.value.clusterDim.z = 1
     policy.id = CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE
     policy.value.clusterSchedulingPolicyPreference = CUclusterSchedulingPolicy.CU_CLUSTER_SCHEDULING_POLICY_SPREAD
     attributes = [overlap, cluster, policy] if launch.cluster > 1 else [overlap]
 
     config = CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = (launch.grid[0] * launch.cluster, *launch.grid[1:], 1, 1)[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ = 32 * metadata.num_warps, 1, 1
-    config.sharedMemBytes, config.hStream = metadata.shared, stream
-    config.attrs, config.numAttrs = attributes, len(attributes)
+    config.blockDimX = 32 * metadata.num_warps
+    config.blockDimY = 1
+    config.blockDimZ = 1
+    config.sharedMemBytes = metadata.shared
+    config.hStream = stream
+    config.attrs = attributes
+    config.numAttrs = len(attributes)
     return config
 
 

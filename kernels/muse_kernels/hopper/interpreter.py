@@ -21,7 +21,7 @@ def _product_kernel(matrix: tl.tensor, out: tl.tensor, SIDE: tl.constexpr) -> No
 
 @functools.cache
 def is_interpreter_sound() -> bool:
-    """Whether it multiplies, rounds and adds BF16 as a GPU does. Ask only while it is on."""
+    """Checks that the interpreter multiplies, rounds and adds BF16 as a GPU does. Call it only while that is on."""
     integers = torch.arange(PROBE_SIDE**2, device="cpu").view(PROBE_SIDE, -1) % 23  # whose sums are exact in FP32
     matrix = integers.bfloat16()
     out = torch.empty_like(matrix)

@@ -22,7 +22,7 @@ SM_LIMIT: ContextVar[Callable[[], int] | None] = ContextVar("SM limit", default=
 class KernelLaunch(NamedTuple):
     kernel: Any  # the `triton.jit` or `gluon.jit` function
     grid: tuple[int, ...]
-    cluster: int  # CTAs of each
+    cluster: int  # the number of CTAs in each cluster
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     compiled: Any = None  # Triton's `CompiledKernel`, once it has been launched
@@ -42,7 +42,9 @@ def launch_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any, cluster: 
     Gluon's own `num_ctas` has to be a power of two. A kernel that has no block tensors is the same
     code for any number, so it is compiled for one CTA and only its launcher is told otherwise.
     """
-    log, options, compiled = LAUNCH_LOG.get(), options | LAUNCH_OPTIONS, None
+    log = LAUNCH_LOG.get()
+    options = options | LAUNCH_OPTIONS
+    compiled = None
     if not (log and log.is_dry):
         if cluster > 1 and (compiled := kernel.warmup(*arguments, grid=grid, **options)):  # None if a hook skips it
             compiled.packed_metadata = compiled.metadata.num_warps, cluster, compiled.metadata.shared
@@ -61,9 +63,9 @@ def logging_launches(is_dry: bool = False) -> Iterator[list[KernelLaunch]]:
 
 
 def sm_count(device: torch.device) -> int:
-    """The SMs that a launch can use. CTAs that wait for one another would hang if there were more of them.
+    """Counts the SMs that a launch can use. CTAs that wait for one another would hang if there were more of them.
 
-    An H200's for a CPU tensor, with which kernels are only compiled.
+    With CPU tensors, kernels are only compiled, and the count is an H200's.
     """
     count = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else H200_SMS
     return min(count, limit()) if (limit := SM_LIMIT.get()) else count
@@ -80,18 +82,18 @@ def grid_dependency_sync() -> None:
 
 @triton.jit
 def grid_dependency_wait() -> None:
-    """The first half of `grid_dependency_sync`."""
+    """Returns once the previous kernel has finished, but does not let the next one start."""
     tl.inline_asm_elementwise("griddepcontrol.wait;", "=r,~{memory}", [], tl.int32, False, 1)
 
 
 @triton.jit
 def launch_dependents() -> None:
-    """The second half. The next kernel finds this warp's stores in memory, even before it waits."""
+    """Lets the next kernel start. It finds this warp's stores in memory, even before it waits."""
     PTX: tl.constexpr = "fence.acq_rel.gpu; bar.warp.sync -1; griddepcontrol.launch_dependents;"
     tl.inline_asm_elementwise(PTX, "=r,~{memory}", [], tl.int32, False, 1)
 
 
 @triton.jit
 def launch_dependents_early() -> None:
-    """Before this kernel has waited, so the next one's preamble may run beside the previous one as well."""
+    """Lets the next kernel start before this one has waited, so its preamble may run beside the previous kernel too."""
     tl.inline_asm_elementwise("griddepcontrol.launch_dependents;", "=r", [], tl.int32, False, 1)

@@ -27,7 +27,7 @@ again: setp.eq.s32 missing, $0, 0;
 
 @triton.jit
 def post(slots: tl.tensor, words: tl.tensor, mask: tl.tensor) -> None:
-    """`words` hold floating-point values, so a zero can travel with its top sign bit set."""
+    """Stores `words` in the mailbox. They hold floating-point values, so a zero travels with its top sign bit set."""
     flagged = tl.where(words == 0, NEGATIVE_ZERO, words)
     if HAS_ATOMIC_STORE:
         tl.atomic_store(slots, flagged, mask, sem="relaxed", scope="gpu")
@@ -39,7 +39,7 @@ def post(slots: tl.tensor, words: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def collect(slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """The posted words, and negative zero outside `mask`."""
+    """Waits for the posted words, clears their slots and returns them. Outside `mask` the result is negative zero."""
     words = tl.load(slots, mask, NEGATIVE_ZERO, volatile=True)
     while tl.max((words == 0).to(tl.int32)) != 0:
         words = tl.load(slots, mask, NEGATIVE_ZERO, volatile=True)
@@ -68,7 +68,7 @@ def _has_zero(words: Registers) -> gl.tensor:
 
 @gluon.jit
 def are_posted(words: Registers, wanted: gl.tensor) -> gl.tensor:
-    """Whether every lane that wants its words of a mailbox has them all."""
+    """Returns whether every lane that wants its words of a mailbox has them all."""
     return ballot(_has_zero(words) & wanted) == 0
 
 
@@ -76,10 +76,12 @@ def are_posted(words: Registers, wanted: gl.tensor) -> gl.tensor:
 def collect_words(slots: Registers, wanted: Registers, widths: Registers) -> Registers:
     """A warp waits for `widths[i]` words at each of `slots[i]`, and clears them. Unwanted ones read as zero."""
     rows = [[gl.to_tensor(0) for _ in indices(width)] for width in widths]
-    missing, is_waiting = [gl.to_tensor(own) for own in wanted], True
+    missing = [gl.to_tensor(is_wanted) for is_wanted in wanted]
+    is_waiting = True
     while is_waiting:  # only what is missing is read again, or the polls would hold up the posts
         rows = [load_global(slots[i], missing[i], rows[i], "ld.relaxed.gpu.global") for i in indices(len(slots))]
-        missing, is_missing = [wanted[i] & _has_zero(rows[i]) for i in indices(len(slots))], False
+        missing = [wanted[i] & _has_zero(rows[i]) for i in indices(len(slots))]
+        is_missing = False
         for i in gl.static_range(len(slots)):
             is_missing |= missing[i]
         is_waiting = ballot(is_missing) != 0

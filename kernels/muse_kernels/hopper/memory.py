@@ -33,13 +33,13 @@ def _store_ptx(opcode: str, words: int) -> str:
 
 @gluon.constexpr_function
 def tied_operands(count: int) -> str:
-    """Constraints for inputs that share their registers with the first outputs."""
+    """Writes the constraints for inputs that share their registers with the first outputs."""
     return "".join(f",{i}" for i in range(count))
 
 
 @gluon.jit
 def reserve_shared(BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
-    """The kernel's one allocation. Pass it to `keep_shared` at the kernel's end."""
+    """Makes the kernel's one allocation of shared memory. Pass it to `keep_shared` at the kernel's end."""
     return gl.allocate_shared_memory(gl.int32, [(BYTES + 127) // 128, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -52,7 +52,7 @@ def keep_shared(shared: gl.shared_memory_descriptor) -> None:
 
 @gluon.jit
 def shared_base() -> gl.tensor:
-    """The address of that allocation, which is aligned to 1024 bytes."""
+    """Returns the address of the kernel's shared memory, which is aligned to 1024 bytes."""
     return asm_pure("mov.u32 $0, global_smem;", "", ())
 
 
@@ -87,7 +87,7 @@ def store_shared_half(address: gl.tensor, word: gl.tensor) -> None:
 def load_global(
     pointer: gl.tensor, guard: gl.tensor, otherwise: Registers, OPCODE: gl.constexpr = PLAIN_LOAD
 ) -> Registers:
-    """As many words as `otherwise` has, which is the result where `guard` is false."""
+    """Loads as many words as `otherwise` has. Where `guard` is false, the result is `otherwise`."""
     WORDS: gl.constexpr = len(otherwise)
     CONSTRAINTS: gl.constexpr = "=r," * WORDS + "l,b" + tied_operands(WORDS)
     operands = (pointer, guard) + otherwise
@@ -98,14 +98,14 @@ def load_global(
 
 @gluon.jit
 def stream_vector(pointer: gl.tensor) -> Registers:
-    """Four words that are read only once, and so get no place in L1."""
+    """Loads four words that are read only once, and so get no place in L1."""
     PTX: gl.constexpr = _load_ptx("ld.global.L1::no_allocate", 4, False)
     return gl.inline_asm_elementwise(PTX, "=r,=r,=r,=r,l", [pointer], (gl.int32,) * 4, False, 1)
 
 
 @gluon.jit
 def load_global_half(pointer: gl.tensor, guard: gl.tensor) -> gl.tensor:
-    """Two bytes, as the low half of a word. It is undefined where `guard` is false."""
+    """Loads two bytes into the low half of a word. The result is undefined where `guard` is false."""
     return asm_volatile("@$2 ld.global.u16 $0, [$1];", ",l,b", (pointer, guard))
 
 
@@ -143,7 +143,10 @@ def prefetch_l2_bulk(pointer: gl.tensor, size: gl.tensor, guard: gl.tensor) -> N
 
 @gluon.jit
 def ldmatrix(row: gl.tensor, TRANSPOSED: gl.constexpr = False) -> Registers:
-    """Four tiles of 8 x 16 bytes. Each eight lanes give one tile's rows, and lane 4g + t gets word t of every row g."""
+    """Loads four tiles of 8 x 16 bytes.
+
+    Each eight lanes give the addresses of one tile's rows, and lane 4g + t gets word t of every tile's row g.
+    """
     PTX: gl.constexpr = (
         "ldmatrix.sync.aligned.m8n8.x4" + (".trans" if TRANSPOSED else "") + ".shared.b16 {$0, $1, $2, $3}, [$4];"
     )

@@ -27,5 +27,5 @@ def mma(acc: Registers, a: Registers, b0: gl.tensor, b1: gl.tensor, ELEMENT: gl.
 
 @gluon.jit
 def movmatrix(word: gl.tensor) -> gl.tensor:
-    """Transposes 8 x 8 halves of words, of which lane 4g + t has row g at columns 2t and 2t + 1."""
+    """Transposes an 8 x 8 matrix of 16-bit values, of which lane 4g + t has row g at columns 2t and 2t + 1."""
     return asm_volatile("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", ",r", (word,))

@@ -47,7 +47,7 @@ def pack_fp16(low: gl.tensor, high: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def pack_pair(low: gl.tensor, high: gl.tensor, ELEMENT: gl.constexpr) -> gl.tensor:
-    """As "f16" or as "bf16"."""
+    """`ELEMENT` is "f16" or "bf16"."""
     return pack_fp16(low, high) if ELEMENT == "f16" else pack_bf16(low, high)
 
 

@@ -30,7 +30,7 @@ def redux(word: gl.tensor, OPERATION: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def in_integer_order(word: gl.tensor) -> gl.tensor:
-    """A float's bits <-> an integer that compares as the float does."""
+    """Turns a float's bits into an integer that compares as the float does. It is its own inverse."""
     return word ^ (word >> 31 & 0x7FFFFFFF)
 
 
@@ -41,7 +41,7 @@ def warp_reduce_max(value: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def reduce_scatter(values: Registers) -> gl.tensor:
-    """Of one, two or four values: lane i gets the sum of value i over that many neighbouring lanes."""
+    """Sums n values over each n neighbouring lanes, where n is 1, 2 or 4. Lane i gets the sum of value i % n."""
     gl.static_assert(len(values) == padded(len(values)) and len(values) <= 4)
     for bit in gl.static_range(len(values) // 2):
         is_odd = lane_index() >> bit & 1 == 1
@@ -52,33 +52,57 @@ def reduce_scatter(values: Registers) -> gl.tensor:
 
 
 @gluon.jit
-def _sync_part(PARTS: gl.constexpr) -> None:
-    THREADS: gl.constexpr = 32 * REDUCED_WARPS // PARTS
-    if PARTS == 1:
+def _sync_team(TEAMS: gl.constexpr) -> None:
+    THREADS: gl.constexpr = 32 * REDUCED_WARPS // TEAMS
+    if TEAMS == 1:
         bar_sync(REDUCTION_BARRIER, THREADS)
     else:
         asm_volatile("bar.sync $1, $2;", ",r,n", (REDUCTION_BARRIER - thread_index() // THREADS, THREADS))
 
 
 @gluon.jit
-def cta_reduce_sum(values: Registers, scratch: gl.tensor, PARTS: gl.constexpr = 1) -> Registers:
-    """Of up to four values, over the first sixteen warps, in a fixed order. It needs REDUCTION_BYTES at `scratch`.
+def _warp_sums(values: Registers) -> gl.tensor:
+    """Sums n values over the warp, where n is 1, 2 or 4. Lane i gets the sum of value i % n.
 
-    With `PARTS`, each half or quarter of them sums for itself. An SM shuffles for one warp at a time, so the values
-    take a lane each and share their shuffles.
+    An SM shuffles for one warp at a time, so the values take a lane each and share their shuffles.
     """
-    COUNT: gl.constexpr = padded(len(values))
-    own = reduce_scatter([values[min(i, len(values) - 1)] for i in indices(COUNT)])
-    for bit in gl.static_range(COUNT // 2, 5):
-        own += shuffle_xor(own, 1 << bit)
-    _sync_part(PARTS)  # the previous sums have been read
-    place = lane_index() * REDUCED_WARPS + (thread_index() >> 5)
-    store_shared(scratch + 4 * place, (as_word(own),), lane_index() < COUNT)
-    _sync_part(PARTS)
-    quarter = [as_float(word) for word in load_shared(scratch + (lane_index() & 4 * COUNT - 1) * 16, 4)]
-    total = warp_reduce_sum((quarter[0] + quarter[1]) + (quarter[2] + quarter[3]), 2 - PARTS // 2)
-    if COUNT * PARTS == 1:
-        return (total,)
+    lane_sum = reduce_scatter(values)
+    for bit in gl.static_range(len(values) // 2, 5):
+        lane_sum += shuffle_xor(lane_sum, 1 << bit)
+    return lane_sum
+
+
+@gluon.jit
+def _team_sums(table: gl.tensor, VALUES: gl.constexpr, TEAMS: gl.constexpr) -> gl.tensor:
+    """Adds up the warps' sums, which `table` holds as FP32 `[VALUES, 16 warps]`.
+
+    Lane 4i + w reads warpgroup w's four sums of value i. It ends with the sum over the team that has that warpgroup.
+    """
+    LOG2_TEAM_WARPGROUPS: gl.constexpr = 2 - TEAMS // 2
+    vector = lane_index() & 4 * VALUES - 1
+    sums = [as_float(word) for word in load_shared(table + vector * 16, 4)]
+    warpgroup_sum = (sums[0] + sums[1]) + (sums[2] + sums[3])
+    return warp_reduce_sum(warpgroup_sum, LOG2_TEAM_WARPGROUPS)
+
+
+@gluon.jit
+def cta_reduce_sum(values: Registers, scratch: gl.tensor, TEAMS: gl.constexpr = 1) -> Registers:
+    """Sums each of up to four values over the first sixteen warps, in a fixed order. Every thread gets all the sums.
+
+    With two or four `TEAMS`, each half or quarter of those warps sums for itself. `scratch` is the address of
+    REDUCTION_BYTES of shared memory.
+    """
+    VALUES: gl.constexpr = padded(len(values))  # with three, the last is summed twice
+    warp_sum = _warp_sums([values[min(i, len(values) - 1)] for i in indices(VALUES)])
+
+    _sync_team(TEAMS)  # the previous call's sums have been read
+    entry = lane_index() * REDUCED_WARPS + (thread_index() >> 5)
+    store_shared(scratch + 4 * entry, (as_word(warp_sum),), lane_index() < VALUES)
+    _sync_team(TEAMS)
+
+    team_sum = _team_sums(scratch, VALUES, TEAMS)
+    if VALUES * TEAMS == 1:  # every lane has the one sum already
+        return (team_sum,)
     else:
-        own_quarter = 0 if PARTS == 1 else thread_index() >> 7
-        return [as_float(shuffle(as_word(total), 4 * i + own_quarter)) for i in indices(len(values))]
+        warpgroup = 0 if TEAMS == 1 else thread_index() >> 7
+        return [as_float(shuffle(as_word(team_sum), 4 * i + warpgroup)) for i in indices(len(values))]

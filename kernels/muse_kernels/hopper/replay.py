@@ -29,10 +29,10 @@ class Recording(NamedTuple):
     inputs: Sequence[torch.Tensor]
     outputs: Sequence[torch.Tensor]  # each has all of its storage
     scratch: Sequence[torch.Tensor]
-    scalars: Sequence[float] = ()  # that each replay gives anew. They are recognised by their identity.
+    scalars: Sequence[float] = ()  # Each replay gives these anew. They are recognised by identity.
 
     def is_replayable(self) -> bool:
-        """Not if a launch was skipped, or needs memory from Triton, as when a profiler has added to the kernel."""
+        """Returns false if a launch was skipped, or needs memory from Triton, as it may under a profiler."""
         compiled = [launch.compiled for launch in self.launches]
         return all(k and not (k.metadata.global_scratch_size or k.metadata.profile_scratch_size) for k in compiled)
 
@@ -42,13 +42,13 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory. A caller's tensors may be views of one another in one call and not in the next."""
+    """Wraps the same memory in a new storage. A caller's tensors may share a storage in one call and not the next."""
     storage = tensor.untyped_storage()[:]
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _run_time_arguments(kinds: Any, values: Any) -> Iterator[Any]:
-    """The kernel's parameters, as Triton flattens its arguments."""
+    """Yields the kernel's parameters, flattened as Triton flattens its arguments."""
     if isinstance(kinds, tuple):
         for kind, value in zip(kinds, values, strict=True):
             yield from _run_time_arguments(kind, value)
@@ -64,7 +64,7 @@ def _kernel_parameters(launch: KernelLaunch) -> list[Any]:
 
 
 class Replay:
-    """For one stream and one thread.
+    """Launches a recorded call again. It serves one stream and one thread.
 
     Its values are the addresses of the inputs, the outputs and the scratch memory, then addresses that lie at an offset
     from those, then the scalars, and last the constants.
@@ -83,7 +83,7 @@ class Replay:
         origins = {storage_id(tensor): (number, tensor.data_ptr()) for number, tensor in enumerate(bases)}
         origins |= {storage_id(b): (len(bases), b.data_ptr() - at) for b, at in zip(call.scratch, starts, strict=True)}
 
-        places = {}  # of the tensors that move: a base's number, and an offset from it
+        places = {}  # for each tensor that moves, its base's number and its offset from that base
         for tensor in tensors:
             if isinstance(tensor, torch.Tensor) and (origin := origins.get(storage_id(tensor))):
                 places[id(tensor)] = origin[0], tensor.data_ptr() - origin[1]
@@ -97,7 +97,8 @@ class Replay:
         slots |= {id(scalar): len(moving) + number for number, scalar in enumerate(call.scalars)}
         free_slots = itertools.count(len(moving) + len(call.scalars))
 
-        self.calls, self.launch = [], cuda_driver().cuLaunchKernelEx
+        self.calls = []
+        self.launch = cuda_driver().cuLaunchKernelEx
         for launch, values in zip(call.launches, parameters, strict=True):
             pointers = [self._pointer_to(value, slots, free_slots) for value in values]
             self.held.append(config := launch_config(launch, stream))
@@ -124,7 +125,7 @@ class Replay:
         return tensor_map.pointer.value
 
     def __call__(self, addresses: list[int], scalars: Sequence[float] = ()) -> tuple[torch.Tensor, ...]:
-        """Takes the inputs' addresses, and adds to that list. Gives the outputs."""
+        """Launches on the inputs at `addresses`, and returns the outputs. It appends to that list."""
         allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
         outputs = tuple(itertools.starmap(allocate, self.outputs))
         addresses += map(DATA_PTR, outputs)

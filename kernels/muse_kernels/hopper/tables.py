@@ -6,5 +6,5 @@ Tiling = TypeVar("Tiling")
 
 
 def tiling_for(size: int, tilings: dict[int, Tiling], otherwise: Tiling) -> Tiling:
-    """`tilings` maps the largest size that each serves to it, in rising order."""
+    """Looks `size` up in `tilings`, whose keys are the largest size that each tiling serves, in rising order."""
     return next((tiling for most, tiling in tilings.items() if size <= most), otherwise)

@@ -18,25 +18,28 @@ Registers: TypeAlias = gl.tuple  # of scalars
 
 @gluon.jit
 def asm_pure(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
-    """An instruction whose result `$0` depends on its operands alone."""
+    """Runs PTX whose result `$0` depends on its operands alone, so the compiler may move or drop it."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, True, 1)
 
 
 @gluon.jit
 def asm_volatile(PTX: gl.constexpr, OPERANDS: gl.constexpr, values: Registers) -> gl.tensor:
-    """An instruction that stays in order with every other effect. `$0` is its result, if it has one."""
+    """Runs PTX that stays in order with every other effect. `$0` is its result, if it has one."""
     return gl.inline_asm_elementwise(PTX, "=r" + OPERANDS, values, gl.int32, False, 1)
 
 
 @gluon.jit
 def opaque(word: gl.tensor) -> gl.tensor:
-    """For trip counts. Code is fetched cold, so an unrolled loop costs more than it saves."""
+    """Hides a value from the compiler, so that a loop with this trip count is not unrolled.
+
+    Code is fetched cold, so an unrolled loop costs more than it saves.
+    """
     return asm_pure("mov.b32 $0, $1;", ",r", (word,))
 
 
 @gluon.jit
 def no_unroll() -> None:
-    """Tells the assembler the same of the loop that this is in."""
+    """Tells the assembler not to unroll the loop that this is in."""
     asm_volatile('.pragma "nounroll";', "", ())
 
 
@@ -72,19 +75,19 @@ def shuffle(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def pinned(word: gl.tensor) -> gl.tensor:
-    """The same value, but one that the assembler must keep in a register instead of working it out again in a loop."""
+    """Returns `word` in a form that the assembler must keep in a register, and cannot work out again in a loop."""
     return shuffle(word, lane_index())
 
 
 @gluon.jit
 def warp_index() -> gl.tensor:
-    """Through a shuffle, from which the assembler learns that all lanes agree."""
+    """The index goes through a shuffle, from which the assembler learns that all lanes agree."""
     return shuffle(thread_index() >> 5, 0)
 
 
 @gluon.jit
 def shuffle_xor(value: gl.tensor, LANE_BITS: gl.constexpr) -> gl.tensor:
-    """The FP32 `value` of the lane whose index differs in these bits."""
+    """Returns the FP32 `value` of the lane whose index differs from this one's in `LANE_BITS`."""
     return as_float(asm_volatile("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", ",r,n", (as_word(value), LANE_BITS)))
 
 
@@ -97,7 +100,7 @@ def warp_reduce_sum(value: gl.tensor, LOG2_LANES: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def warp_prefix_sum(word: gl.tensor) -> gl.tensor:
-    """The sum over this lane and those below it."""
+    """Sums `word` over this lane and those below it."""
     for bit in gl.static_range(5):
         word = asm_volatile(
             "{ .reg .b32 t; .reg .pred p; shfl.sync.up.b32 t|p, $1, $2, 0, -1; @p add.s32 t, t, $1; mov.b32 $0, t; }",
@@ -119,13 +122,13 @@ def popc(word: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def lanes_below(lanes: gl.tensor) -> gl.tensor:
-    """How many lanes of this mask come before this thread's."""
+    """Counts the lanes in the mask `lanes` that come before this thread's."""
     return popc(lanes & (1 << lane_index()) - 1)
 
 
 @gluon.jit
 def bfind(word: gl.tensor) -> gl.tensor:
-    """Its index, or -1 in a zero word."""
+    """Returns the index of the highest set bit, or -1 if `word` is zero."""
     return asm_pure("bfind.u32 $0, $1;", ",r", (word,))
 
 
@@ -136,7 +139,7 @@ def sync_warp() -> None:
 
 @gluon.jit
 def after_loads(word: gl.tensor) -> gl.tensor:
-    """The same value, in all lanes. The assembler cannot wait for it before it has issued every earlier load."""
+    """Gives every lane the first lane's `word`, which the assembler may wait for only after all earlier loads issue."""
     sync_warp()
     return shuffle(word, 0)
 
@@ -149,7 +152,7 @@ def bar_sync(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
 
 @gluon.jit
 def sync_warpgroup(FIRST_BARRIER: gl.constexpr, warp: gl.tensor) -> None:
-    """Each warpgroup has a barrier of its own, from that one on."""
+    """Synchronises the four warps of this warp's warpgroup. Warpgroup i uses barrier `FIRST_BARRIER + i`."""
     asm_volatile("bar.sync $1, 128;", ",r", (FIRST_BARRIER + (warp >> 2),))
 
 
@@ -161,7 +164,7 @@ def bar_arrive(BARRIER: gl.constexpr, THREADS: gl.constexpr) -> None:
 
 @gluon.jit
 def elect_one() -> gl.tensor:
-    """True in one lane. In a branch on this, the assembler issues bulk copies without a loop over the lanes."""
+    """Returns true in one lane. In a branch on it, the assembler issues bulk copies with no loop over the lanes."""
     return asm_volatile("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", "", ()) != 0
 
 

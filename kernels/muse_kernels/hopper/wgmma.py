@@ -21,7 +21,7 @@ def swizzle_128b(row: gl.tensor, vector: gl.tensor) -> gl.tensor:
 
 @gluon.constexpr_function
 def _descriptor_ptx(name: str, first: str, offset: int) -> str:
-    """The address, 1024 bytes from one group of eight rows to the next, and the 128-byte swizzle."""
+    """Builds a matrix descriptor: the address, 1024 bytes between groups of eight rows, and the 128-byte swizzle."""
     return f"add.s32 low, {first}, {(64 << 16) + offset // 16}; mov.b64 {name}, {{low, 0x40000040}};"
 
 
@@ -66,7 +66,7 @@ def _accumulate(PTX: gl.constexpr, acc: Registers, a: Registers, b: gl.tensor) -
 
 @gluon.jit
 def wgmma_e4m3(a: Registers, b: gl.tensor) -> Registers:
-    """`A @ B.T` for the 64 E4M3 values from address `b` on in each of 64 rows, summed in FP16 pairs."""
+    """Returns `A @ B.T`, summed in FP16 pairs. B is the 64 E4M3 values from address `b` on, in each of 64 rows."""
     PTX: gl.constexpr = _wgmma_ptx("k32.f16.e4m3.e4m3", 16, 2, 32, False, "") + _wait_ptx(0)
     return gl.inline_asm_elementwise(PTX, "=r," * 16 + "r," * 8 + "r", a + (b,), (gl.int32,) * 16, False, 1)
 
@@ -75,7 +75,7 @@ def wgmma_e4m3(a: Registers, b: gl.tensor) -> Registers:
 def wgmma_square(
     acc: Registers, a: Registers, b: gl.tensor, ELEMENT: gl.constexpr, WAITS: gl.constexpr = True
 ) -> Registers:
-    """Adds `A @ B`, where B is 64 x 64 of "f16" or "bf16", or only starts to."""
+    """Adds `A @ B`, where B is 64 x 64 of "f16" or "bf16". Without `WAITS`, it only starts the product."""
     TYPES: gl.constexpr = "k16.f32." + ELEMENT + "." + ELEMENT
     return _accumulate(_wgmma_ptx(TYPES, 32, 4, 2048, True, ", 1") + (_wait_ptx(0) if WAITS else ""), acc, a, b)
 
@@ -90,7 +90,7 @@ def wgmma_async(acc: Registers, a: Registers, b: gl.tensor) -> Registers:
 
 @gluon.jit
 def wgmma_shared_async(acc: Registers, a: gl.tensor, b: gl.tensor, ELEMENT: gl.constexpr) -> Registers:
-    """The same for 64 of K, with A in shared memory as B is."""
+    """Starts to add `A @ B.T` for 64 of K, as `wgmma_async` does, but with A in shared memory and laid out as B is."""
     CONSTRAINTS: gl.constexpr = "=f," * len(acc) + "r,r" + tied_operands(len(acc))
     PTX: gl.constexpr = _shared_wgmma_ptx(len(acc), ELEMENT)
     return gl.inline_asm_elementwise(PTX, CONSTRAINTS, (a, b) + acc, (gl.float32,) * len(acc), False, 1)
@@ -98,6 +98,6 @@ def wgmma_shared_async(acc: Registers, a: gl.tensor, b: gl.tensor, ELEMENT: gl.c
 
 @gluon.jit
 def wgmma_wait(acc: Registers, PENDING: gl.constexpr) -> Registers:
-    """Waits for all that was started but the last `PENDING` calls."""
+    """Waits for every product that was started, except those of the last `PENDING` calls."""
     CONSTRAINTS: gl.constexpr = "=f" + ",=f" * (len(acc) - 1) + tied_operands(len(acc))
     return gl.inline_asm_elementwise(_wait_ptx(PENDING), CONSTRAINTS, acc, (gl.float32,) * len(acc), False, 1)
