@@ -37,7 +37,7 @@ def prepare_experts(
 def routed_experts(
     x: torch.Tensor, routes: Routes, weights: PreparedExperts, are_routes_ready: bool = False
 ) -> torch.Tensor:
-    """BF16 `x [tokens, hidden]` -> the weighted sum over each token's local routes.
+    """Returns the weighted sum over each token's local routes, for BF16 `x [tokens, hidden]`.
 
     `are_routes_ready` promises that the ids are in memory before the previous kernel lets this one start.
     """

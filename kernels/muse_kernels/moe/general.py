@@ -57,7 +57,8 @@ def prepare_planar_experts(
     hidden, inner = (rounded_up(width, 2 * CHUNK.value) for width in (down.codes.shape[1], 2 * down.codes.shape[2]))
     gate_up, down = padded_experts(gate_up, down, Widths(hidden, inner, hidden))
     # Each gate row lies beside its up row, in the order in which the down projection reads them.
-    channels, halves = planar_order(inner, down.codes.device), range(rows_per_channel(activation.kind))
+    channels = planar_order(inner, down.codes.device)
+    halves = range(rows_per_channel(activation.kind))
     paired_rows = torch.stack([channels + half * inner for half in halves], dim=1).flatten()
     return PlanarExperts(
         gate_up=pack_planar(gate_up, paired_rows),
@@ -100,7 +101,7 @@ def _list_routes_kernel(
 def _find_tile(
     counts: tl.tensor, EXPERTS: tl.constexpr, ROUTES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's expert, and its range in that expert's list, which is empty for a spare program."""
+    """Returns this program's expert, and its range in that expert's list, which is empty for a spare program."""
     experts = tl.arange(0, padded(EXPERTS))
     count = tl.load(counts + experts, experts < EXPERTS, 0)
     tiles = tl.cdiv(count, ROUTES)
@@ -142,7 +143,8 @@ def _expert_gemm_kernel(
     for step in range(K // (2 * CHUNK)):
         scale_words = tl.load(scales + step * N * PLANE)
         for word in tl.static_range(8):
-            packed, raised = tl.load(words + (8 * step + word) * N * PLANE), decode_scales(scale_words, word // 4)
+            packed = tl.load(words + (8 * step + word) * N * PLANE)
+            raised = decode_scales(scale_words, word // 4)
             for code in tl.static_range(4):
                 plane = tl.load(inputs + (32 * step + 4 * word + code) * PLANE, is_route[None, :], 0.0)
                 total = tl.dot(decode_plane(packed, raised, code), plane, total)
@@ -172,7 +174,8 @@ def _combine_kernel(
     HIDDEN: tl.constexpr,
     NORM_WIDTH: tl.constexpr,
 ) -> None:
-    channel, slot = tl.arange(0, padded(HIDDEN)), tl.arange(0, padded(TOP_K))
+    channel = tl.arange(0, padded(HIDDEN))
+    slot = tl.arange(0, padded(TOP_K))
     gains = tl.load(gain + channel, channel < HIDDEN, 0.0)
     grid_dependency_sync()
     token = tl.program_id(0).to(tl.int64)
@@ -187,22 +190,25 @@ def _combine_kernel(
 
 
 def general_experts(x: torch.Tensor, routes: Routes, weights: PlanarExperts, tiling: ExpertTiling) -> torch.Tensor:
-    (tokens, hidden), top_k = x.shape, routes.ids.shape[1]
-    experts, inner, count = len(weights.down.words), weights.down.words.shape[1] * CHUNK.value, tokens * top_k
-    lists, counts = routes.ids.new_empty(experts, count), routes.ids.new_empty(experts)
-    planar_x, h, y, out = (
-        torch.empty_like(x),
-        x.new_empty(count, inner),
-        x.new_empty(count, hidden),
-        torch.empty_like(x),
-    )
+    tokens, hidden = x.shape
+    top_k = routes.ids.shape[1]
+    experts = len(weights.down.words)
+    inner = weights.down.words.shape[1] * CHUNK.value
+    count = tokens * top_k
+    lists = routes.ids.new_empty(experts, count)
+    counts = routes.ids.new_empty(experts)
+    planar_x = torch.empty_like(x)
+    h = x.new_empty(count, inner)
+    y = x.new_empty(count, hidden)
+    out = torch.empty_like(x)
 
     launch_kernel(
         _list_routes_kernel, (experts + tokens,), x, routes.ids, planar_x, lists, counts, count, experts, hidden
     )
     most_tiles = min(count, experts + count // tiling.routes)
     for source, matrices, target in ((planar_x, weights.gate_up, h), (h, weights.down, y)):
-        n, is_gate_up = matrices.words.shape[3], target is h
+        n = matrices.words.shape[3]
+        is_gate_up = target is h
         launch_kernel(
             _expert_gemm_kernel,
             (n // tiling.rows, most_tiles),

@@ -30,7 +30,7 @@ class PlanarMatrices(NamedTuple):
 
 
 def planar_order(width: int, device: torch.device) -> torch.Tensor:
-    """For each position along a transposed K, the channel that it holds."""
+    """Returns the channel that each position along a transposed K holds."""
     return torch.arange(width, device=device).view(-1, PLANE.value, SCALE_BLOCK.value).transpose(1, 2).flatten()
 
 
@@ -52,7 +52,7 @@ def pack_planar(matrices: Nvfp4Matrices, row_order: torch.Tensor) -> PlanarMatri
 
 @triton.jit
 def decode_scales(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    """One byte of each word: a chunk's scales, raised, as BF16. Exact for zero and subnormal scales too."""
+    """Decodes one byte of each word into a chunk's raised BF16 scales. It is exact for zero and subnormals too."""
     byte = words.to(tl.int32) >> 8 * HALF
     lowered = ((byte & 0x80) << 8 | (byte & 0x7F) << 4).to(tl.int16).to(tl.bfloat16, bitcast=True)  # by 2^120
     return (lowered.to(tl.float32) * 2.0**120 * SCALE_RAISE).to(tl.bfloat16)
@@ -60,7 +60,7 @@ def decode_scales(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 
 @triton.constexpr_function
 def _plane_ptx(code: int) -> str:
-    """Two words at a time: `$1` holds them, and `$2` their scales."""
+    """The PTX decodes two words at a time. `$1` holds them, and `$2` their scales."""
     aligned = f"shl.b32 a, $1, {3 * code};"
     if code == 3:
         aligned = """shl.b32 a, $1, 1; shr.b32 b, $1, 5; lop3.b32 a, a, b, 0x80008000, 0xE4;
@@ -70,7 +70,7 @@ def _plane_ptx(code: int) -> str:
 
 @triton.jit
 def decode_plane(words: tl.tensor, raised_scales: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
-    """One code of each word, times its scale, as BF16."""
+    """Decodes one code of each word to BF16, and multiplies it by its scale."""
     if INTERPRETED:
         bits = words.to(tl.int32)
         if CODE == 3:

@@ -53,7 +53,7 @@ SMALL_EXPERT_TILINGS = {
     128: LARGE_STREAM_TILING._replace(tile=40, lead_experts=2, fine_experts=2),
 }
 MOST_SHARED_EXPERTS = 64  # A rank with more seldom has only some of a layer's, so all of a token's routes are local.
-FINISHED_VECTORS = 8  # that a thread has registers for, over all the routes that it waits for at once
+FINISHED_VECTORS = 8  # A thread has registers for this many, over all the routes that it waits for at once.
 
 # For the kernels in plain Triton: the most tokens that a tiling serves -> the tiling.
 EXPERT_TILINGS = {
@@ -66,7 +66,7 @@ INTERPRETED_ROWS = 256  # the interpreter's time goes by the number of programs
 
 def suits_one_token(tokens: int, top_k: int, weights: StreamExperts, sms: int) -> bool:
     is_tuned = tokens == 1 and len(weights.norm.gain) in ONE_TOKEN_WIDTHS and weights.inner in ONE_TOKEN_WIDTHS
-    return is_tuned and most_n_tiles(weights, top_k) <= 32 and sms > MULTIPLYING_CTAS.value  # a lane for each
+    return is_tuned and most_n_tiles(weights, top_k) <= 32 and sms > MULTIPLYING_CTAS.value  # a lane to an N tile
 
 
 def joined_plan(tokens: int, top_k: int, weights: StreamExperts, sms: int) -> JoinedPlan | None:
@@ -77,8 +77,9 @@ def joined_plan(tokens: int, top_k: int, weights: StreamExperts, sms: int) -> Jo
 
 
 def _with_finish(tiling: StreamTiling, top_k: int, weights: StreamExperts) -> StreamTiling:
-    """As many tokens and routes at once as a thread has registers for."""
-    hidden, row_channels = len(weights.norm.gain), 8 * CONSUMER_THREADS.value
+    """Lets the last step take as many tokens and routes at once as a thread has registers for."""
+    hidden = len(weights.norm.gain)
+    row_channels = 8 * CONSUMER_THREADS.value
     tokens = tiling.finish_tokens if hidden <= row_channels else 1
     routes = max(min(FINISHED_VECTORS // triton.cdiv(tokens * hidden, row_channels), top_k), 1)
     takes_all = not weights.norm.width and len(weights.down.packed) > MOST_SHARED_EXPERTS
@@ -88,7 +89,7 @@ def _with_finish(tiling: StreamTiling, top_k: int, weights: StreamExperts) -> St
 
 
 def stream_tiling(tokens: int, top_k: int, weights: StreamExperts) -> StreamTiling | None:
-    """None for a batch that the grouped GEMM should take."""
+    """Returns None for a batch that the grouped GEMM should take."""
     if tokens > MOST_STREAM_TOKENS or padded(tokens) * len(weights.down.packed) > MOST_MASK_BITS:
         return None
     is_small = 3 * len(weights.norm.gain) * weights.inner <= MOST_SMALL_EXPERT_WEIGHTS

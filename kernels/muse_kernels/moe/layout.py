@@ -36,6 +36,8 @@ CODE_BYTES = gl.constexpr(4 * QUARTER_BYTES)
 LEAD_CHANNELS, LEAD_BYTES = gl.constexpr(UNIT_K // 2), gl.constexpr(2 * QUARTER_BYTES)
 OCTAVE_SCALE_BYTES, NARROW_SCALE_BYTES, FULL_SCALE_BYTES = 4, 5, 8
 SMALLEST_NORMAL_SCALE, LARGEST_SCALE = 0x08, 0x7E
+OCTAVE_STEPS = 8  # E4M3 values from one power of two to the next
+NARROW_SCALE_STEPS = 32  # E4M3 values that five bits can count
 RAISED_SCALE_BIAS = 0x7780  # added to a normal E4M3 scale on bits 4 to 10, it gives that scale raised, as BF16
 
 # Eight integer operations spread a word over four pairs of BF16, each code on bits 15, 8, 7 and 6.
@@ -68,7 +70,7 @@ mov.b32 up, 0x7B007B00;  mul.bf16x2 $0, t, up;
 class StreamMatrices(NamedTuple):
     packed: torch.Tensor  # uint8 [experts, N tiles, header and units]; with a lead, the down one's last two are joined
     factors: torch.Tensor  # FP32 [experts]: multiplies a sum of decoded weights
-    row_terms: torch.Tensor | None = None  # each lane's four rows together
+    row_terms: torch.Tensor | None = None  # ordered so that each lane's four rows lie together
 
 
 @gluon.constexpr_function
@@ -82,25 +84,34 @@ def n_tile_bytes(k: int, scale_bytes: int) -> int:
 
 
 def _fitting_scale_bytes(scales: torch.Tensor) -> set[int]:
-    """All the sizes that would do for these rows of scales."""
-    least, steps = scales.min(), scales - scales.amin(dim=-1, keepdim=True)
-    fits = {
-        OCTAVE_SCALE_BYTES: least >= SMALLEST_NORMAL_SCALE and not (steps % 8).any(),
-        NARROW_SCALE_BYTES: least >= SMALLEST_NORMAL_SCALE and steps.max() < 32,
-        FULL_SCALE_BYTES: True,
-    }
-    return {size for size, does in fits.items() if does} if scales.max() <= LARGEST_SCALE else set()
+    """Returns every size that can hold these rows of E4M3 scales, which are given as bytes."""
+    if scales.max() > LARGEST_SCALE:  # one is negative or a NaN
+        return set()
+    sizes = {FULL_SCALE_BYTES}
+    if scales.min() >= SMALLEST_NORMAL_SCALE:
+        steps = scales - scales.amin(dim=-1, keepdim=True)  # up from each row's smallest
+        if steps.max() < NARROW_SCALE_STEPS:
+            sizes.add(NARROW_SCALE_BYTES)
+        if not (steps % OCTAVE_STEPS).any():
+            sizes.add(OCTAVE_SCALE_BYTES)
+    return sizes
 
 
-def scale_bytes_for(*of_matrices: torch.Tensor) -> int | None:
-    """How many bytes a thread's scales need, or None if some are negative or not numbers."""
-    matrices = [scales.view(torch.uint8).reshape(-1, scales.shape[-1]) for scales in of_matrices]
-    sizes = [_fitting_scale_bytes(rows[some]) for rows in matrices for some in chunks(*rows.shape)]
-    return min(set.intersection(*sizes), default=None)
+def scale_bytes_for(*matrices_scales: torch.Tensor) -> int | None:
+    """Returns the fewest bytes that hold a lane's eight scales, in every one of the matrices.
+
+    The result is None if a scale is negative or not a number.
+    """
+    sizes = {OCTAVE_SCALE_BYTES, NARROW_SCALE_BYTES, FULL_SCALE_BYTES}
+    for scales in matrices_scales:
+        rows = scales.view(torch.uint8).reshape(-1, scales.shape[-1])
+        for chunk in chunks(*rows.shape):
+            sizes &= _fitting_scale_bytes(rows[chunk])
+    return min(sizes, default=None)
 
 
 def decoded_codes(word: int) -> int:
-    """What DECODE_WORD takes from a stored word, as eight nibbles in order."""
+    """Returns the codes that DECODE_WORD takes from a stored word, as eight nibbles in order."""
     rotated = (word >> 6 | word << 26) & 0xFFFFFFFF
     pairs = (word, word ^ rotated << 2, rotated ^ word << 4, rotated ^ word << 6)
     halves = [pair >> shift for pair in pairs for shift in (0, 16)]
@@ -109,7 +120,10 @@ def decoded_codes(word: int) -> int:
 
 @functools.cache
 def _stored_words(device: torch.device) -> torch.Tensor:
-    """`[4, 256]`: the word that decodes to one byte of codes in one place. By Gauss-Jordan elimination."""
+    """Inverts `decoded_codes` by Gauss-Jordan elimination.
+
+    Entry `[place, byte]` of the `[4, 256]` result is the word that decodes to that byte of codes in that place.
+    """
     rows = [(decoded_codes(1 << bit), 1 << bit) for bit in range(32)]
     for bit in range(32):
         pivot = rows.pop(next(i for i in range(bit, 32) if rows[i][0] >> bit & 1))
@@ -122,7 +136,7 @@ def _stored_words(device: torch.device) -> torch.Tensor:
 
 
 def _as_bytes(words: torch.Tensor) -> torch.Tensor:
-    """`[N tiles, units, ...]` words -> `[N tiles, units, bytes]`."""
+    """Views `[N tiles, units, ...]` words as `[N tiles, units, bytes]`."""
     return words.int().flatten(2).contiguous().view(torch.uint8)
 
 
@@ -134,7 +148,10 @@ def _pack_codes(codes: torch.Tensor, stored_words: torch.Tensor) -> torch.Tensor
 
 
 def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The N tiles' headers and the units' scales. A word's low half is row g's, and its high one row g + 8's."""
+    """Returns the N tiles' headers and the units' scales.
+
+    A word's low half is row g's, and its high half row g + 8's.
+    """
     scales = scales.long().view(-1, 2, 2, 8, scales.shape[1] // 8, 2, 4)  # N tile, strip, row half, g, unit, K half, t
     least = scales.amin(dim=(4, 5, 6), keepdim=True) * (scale_bytes != FULL_SCALE_BYTES)
     bases = (least << 4) + RAISED_SCALE_BIAS
@@ -154,19 +171,22 @@ def _pack_scales(scales: torch.Tensor, scale_bytes: int) -> tuple[torch.Tensor, 
 def pack_n_tiles(matrices: Nvfp4Matrices, row_order: torch.Tensor, scale_bytes: int) -> StreamMatrices:
     experts, rows, half_k = matrices.codes.shape
     packed = matrices.codes.new_empty(experts, rows // TILE_N.value, n_tile_bytes(2 * half_k, scale_bytes))
-    for some in chunks(rows, experts * half_k, TILE_N.value):
-        codes, scales = (part.view(torch.uint8)[:, row_order[some]].flatten(0, 1) for part in matrices[:2])
+    for chunk in chunks(rows, experts * half_k, TILE_N.value):
+        codes, scales = (part.view(torch.uint8)[:, row_order[chunk]].flatten(0, 1) for part in matrices[:2])
         headers, unit_scales = _pack_scales(scales, scale_bytes)
         units = torch.cat([_pack_codes(codes, _stored_words(codes.device)), unit_scales], dim=2)
         n_tiles = torch.cat([headers, units.flatten(1)], dim=1).unflatten(0, (experts, -1))
-        packed[:, some.start // TILE_N.value : some.stop // TILE_N.value] = n_tiles
+        packed[:, chunk.start // TILE_N.value : chunk.stop // TILE_N.value] = n_tiles
     by_lane = row_order.view(-1, 4, 8).mT.flatten()
     row_terms = None if matrices.row_terms is None else matrices.row_terms[:, by_lane].contiguous()
     return StreamMatrices(packed, matrices.global_scales * PRODUCT_CORRECTION, row_terms)
 
 
 def without_lead(gate_up: StreamMatrices, down: StreamMatrices, halves: int) -> list[StreamMatrices]:
-    """Each expert's down N tiles get `LEAD_BYTES` before them, so that the first too has something to read there."""
+    """Drops the lead from both matrices.
+
+    Each expert's down N tiles get `LEAD_BYTES` before them, so that the first one too has something to read there.
+    """
     headers, _, rest = down.packed.tensor_split([HEADER_BYTES.value, HEADER_BYTES.value + LEAD_BYTES.value], dim=2)
     n_tiles = torch.nn.functional.pad(torch.cat([headers, rest], dim=2).flatten(1), (LEAD_BYTES.value, 0))
     real = gate_up.packed[:, halves * LEAD_CHANNELS.value // TILE_N.value :]
@@ -182,7 +202,7 @@ def lead_n_tiles(up_rows: int, inner: int) -> int:
 def stored_header(
     header: gl.tensor, is_down: gl.tensor, expert: gl.tensor, n_tile: gl.tensor, plan: gl.tuple
 ) -> gl.tensor:
-    """From where an N tile would start if the lead were stored. `plan` is any of the kernels'."""
+    """Finds an N tile's header. `header` is where it would be if the lead were stored, and `plan` is any kernel's."""
     if plan.lead:
         UP_N_TILES: gl.constexpr = lead_n_tiles(plan.up_rows, plan.inner)
         UP_BYTES: gl.constexpr = n_tile_bytes(plan.padded_hidden, plan.scale_bytes)
@@ -199,7 +219,7 @@ def first_unit(header: gl.tensor, is_down: gl.tensor, plan: gl.tuple) -> gl.tens
 
 @gluon.jit
 def n_tile_factor(factor: gl.tensor, is_down: gl.tensor, n_tile: gl.tensor, plan: gl.tuple) -> gl.tensor:
-    """The matrix's, but zero for an N tile of the lead."""
+    """Returns the matrix's `factor`, or zero for an N tile of the lead."""
     if plan.lead:
         factor = gl.where(is_down | (n_tile >= lead_n_tiles(plan.up_rows, plan.inner)), factor, 0.0)
     return factor
@@ -207,13 +227,13 @@ def n_tile_factor(factor: gl.tensor, is_down: gl.tensor, n_tile: gl.tensor, plan
 
 @gluon.jit
 def load_bases(header: gl.tensor) -> Registers:
-    """For each strip, what the short scales of this lane's two rows are counted from."""
+    """Loads a word for each strip, with the values that the short scales of this lane's two rows are counted from."""
     return load_shared(header + (lane_index() >> 2) * 8, 2)
 
 
 @gluon.jit
 def load_scales(unit: gl.tensor, bases: Registers, SCALE_BYTES: gl.constexpr) -> Registers:
-    """For each quarter of a unit, the raised BF16 scales of this lane's two rows."""
+    """Loads a word for each quarter of a unit, with the raised BF16 scales of this lane's two rows."""
     if SCALE_BYTES == 8:
         first, second = load_shared(unit + CODE_BYTES + 8 * lane_index(), 2)
         scales = [asm_pure(RAISE_SCALES, ",r", (pair,)) for pair in (first << 4, first >> 4, second << 4, second >> 4)]
@@ -237,11 +257,11 @@ def load_codes(unit: gl.tensor, QUARTER: gl.constexpr) -> Registers:
 
 @gluon.jit
 def spread_word(word: gl.tensor) -> Registers:
-    """Eight codes -> this thread's A operand for 16 of K, without their scales and exactly 2^126 too small."""
+    """Turns eight codes into this thread's A operand for 16 of K, without their scales and exactly 2^126 too small."""
     return gl.inline_asm_elementwise(SPREAD_WORD, "=r,=r,=r,=r,r", [word], (gl.int32,) * 4, True, 1)
 
 
 @gluon.jit
 def decode_word(word: gl.tensor, scales: gl.tensor) -> Registers:
-    """Eight codes -> this thread's A operand for 16 of K, exactly 2^7 too small."""
+    """Turns eight codes and their scales into this thread's A operand for 16 of K, exactly 2^7 too small."""
     return gl.inline_asm_elementwise(DECODE_WORD, "=r,=r,=r,=r,r,r", [word, scales], (gl.int32,) * 4, True, 1)

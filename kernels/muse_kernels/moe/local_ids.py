@@ -18,7 +18,7 @@ def _local_ids_kernel(ids: tl.tensor, out: tl.tensor, count: tl.tensor, first_ex
 
 
 def local_ids(ids: torch.Tensor, first_expert: int) -> torch.Tensor:
-    """Contiguous ids as int32, counted from this GPU's first expert. A wider id must not wrap round to a local one."""
+    """Converts contiguous ids to int32, counted from this GPU's first expert. No wide id wraps round to a local one."""
     if ids.dtype == torch.int32 and not first_expert:
         return ids
     out = torch.empty_like(ids, dtype=torch.int32)

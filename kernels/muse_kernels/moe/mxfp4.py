@@ -17,10 +17,10 @@ VANISHING_OCTAVES = 5  # 6 / 2^5 is nearest to 0
 
 
 def _scaled_down(blocks: torch.Tensor, octaves: torch.Tensor) -> torch.Tensor:
-    """The codes nearest to those of `blocks [count, 16]` divided by `2^octaves [count]`."""
+    """Divides the codes `blocks [count, 16]` by `2^octaves [count]`, and rounds each to the nearest code."""
     magnitudes = torch.tensor(E2M1_MAGNITUDES, device=blocks.device)
     divided = magnitudes / 2 ** torch.arange(VANISHING_OCTAVES + 1, device=blocks.device)[:, None]
-    nearest = (divided[..., None] - magnitudes).abs().argmin(2).to(torch.uint8)  # by the octaves and the magnitude
+    nearest = (divided[..., None] - magnitudes).abs().argmin(2).to(torch.uint8)  # [octaves, magnitude]
     codes = unpack_nibbles(blocks)
     rounded = nearest[octaves.clamp_max(VANISHING_OCTAVES).int()[:, None], (codes % E2M1_SIGN).int()]
     rounded |= codes & E2M1_SIGN
@@ -28,7 +28,7 @@ def _scaled_down(blocks: torch.Tensor, octaves: torch.Tensor) -> torch.Tensor:
 
 
 def _octaves_below_largest(codes: torch.Tensor, exponents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each block of these rows, and each row's largest exponent."""
+    """Returns how far each block's exponent is below its row's largest, and each row's largest exponent."""
     # Quantizers give a block of zeros the least scale there is, where any will do.
     is_used = (codes & 0x77).unflatten(1, (-1, MX_BLOCK // 2)).amax(2) != 0
     largest = exponents.short().where(is_used, 0).amax(1, keepdim=True)
@@ -43,15 +43,15 @@ def nvfp4_from_mxfp4(name: str, codes: torch.Tensor, scales: torch.Tensor) -> Nv
         raise ValueError(f"{name}.scales has a NaN")
     block_scales = exponents.new_empty(*exponents.shape, MX_BLOCK // SCALE_BLOCK.value)
     row_terms = torch.zeros(len(rows), 2, dtype=torch.float32, device=codes.device)
-    for some in chunks(*rows.shape):
-        octaves, largest = _octaves_below_largest(rows[some], exponents[some])
+    for chunk in chunks(*rows.shape):
+        octaves, largest = _octaves_below_largest(rows[chunk], exponents[chunk])
         if (is_too_small := octaves > E4M3_OCTAVES).any():
             rows = given.clone() if rows is given else rows
-            blocks = rows[some].unflatten(1, (-1, MX_BLOCK // 2))
+            blocks = rows[chunk].unflatten(1, (-1, MX_BLOCK // 2))
             blocks[is_too_small] = _scaled_down(blocks[is_too_small], octaves[is_too_small] - E4M3_OCTAVES)
         powers = (LARGEST_E4M3_EXPONENT - octaves.clamp_max(E4M3_OCTAVES)).float().exp2()
-        block_scales[some] = powers.to(torch.float8_e4m3fn).view(torch.uint8)[..., None]
-        row_terms[some, :1] = (largest - E8M0_BIAS - LARGEST_E4M3_EXPONENT).float().exp2()
+        block_scales[chunk] = powers.to(torch.float8_e4m3fn).view(torch.uint8)[..., None]
+        row_terms[chunk, :1] = (largest - E8M0_BIAS - LARGEST_E4M3_EXPONENT).float().exp2()
     block_scales = block_scales.view(*codes.shape[:2], -1).view(torch.float8_e4m3fn)
     ones = row_terms.new_ones(len(codes))
     return Nvfp4Matrices(rows.view(codes.shape), block_scales, ones, row_terms.view(*codes.shape[:2], 2))

@@ -7,12 +7,12 @@ from muse_kernels.moe.problem import SCALE_BLOCK, Nvfp4Matrices, Widths
 
 
 def _nearest(size: int, before: int, real: int, device: torch.device) -> torch.Tensor:
-    """For each of `size` places, the nearest of the `real` ones, which have `before` before them."""
+    """Maps each of `size` places to the nearest of the `real` ones, which start at place `before`."""
     return (torch.arange(size, device=device) - before).clamp(0, real - 1)
 
 
 def _padded_matrices(matrices: Nvfp4Matrices, halves: int, n: int, k: int, lead_n: int, lead_k: int) -> Nvfp4Matrices:
-    """To `halves` times `[n, k]`. The new codes are zero, and the new scales repeat the nearest, to pack as well."""
+    """Pads each of the `halves` to `[n, k]`. New codes are zero, and new scales repeat the nearest, to pack as well."""
     codes, scales = (part.view(torch.uint8).unflatten(1, (halves, -1)) for part in matrices[:2])
     rows, blocks = scales.shape[2:]
     if (rows, blocks * SCALE_BLOCK.value) == (n, k):

@@ -9,7 +9,7 @@ import triton.language as tl
 TOP_K = tl.constexpr(8)  # Muse Spark's
 POST_NORM_EPSILON = tl.constexpr(1e-8)
 SCALE_BLOCK = tl.constexpr(16)  # codes that share a scale
-BANK_EXPERTS = tl.constexpr(32)  # that a warp keeps track of at once, one to a lane
+BANK_EXPERTS = tl.constexpr(32)  # A warp keeps track of this many at once, one to a lane.
 
 # A code dropped on bits 15, 8, 7 and 6 of a BF16 is its value times 2^-126, the subnormal 0.5 included.
 # Scales are raised by 2^119, the most that 448 allows, so every product is exact and 2^7 too small.
@@ -27,7 +27,7 @@ class Nvfp4Matrices(NamedTuple):
 
 
 class Widths(NamedTuple):
-    """Of an expert, with the padding that a kernel needs."""
+    """An expert's widths, with the padding that a kernel needs."""
 
     inputs: int
     inner: int
@@ -61,12 +61,12 @@ PLAIN_ACTIVATION = Activation()
 
 @triton.constexpr_function
 def rows_per_channel(kind: str) -> int:
-    """Of the first matrix, for each channel of the inner width."""
+    """Counts the first matrix's rows for each channel of the inner width."""
     return 1 if kind == "relu2" else 2
 
 
 class PostNorm(NamedTuple):
-    """Of each expert's output, before the weighted sum."""
+    """The norm of each expert's output, which comes before the weighted sum."""
 
     gain: torch.Tensor  # FP32 [hidden], applied before the norm
     width: int  # the channels that are no padding; 0 for a model that has no such norm
@@ -78,12 +78,15 @@ class Routes(NamedTuple):
 
 
 def expert_matrices(weights: dict[str, torch.Tensor], name: str, experts: int) -> Nvfp4Matrices:
-    """From the `weights` of the MoE and layer boards."""
+    """Takes the first `experts` matrices of that name from the `weights` of the MoE and layer boards."""
     return Nvfp4Matrices(*(weights[name + part][:experts] for part in ("", "_sf", "_gs")))
 
 
 def with_row_terms(matrices: Nvfp4Matrices, bias: torch.Tensor | None = None) -> Nvfp4Matrices:
-    """A gate and an up projection's own global scales, `[experts, 2]`, move into them too."""
+    """Moves the global scales and the bias into the row terms.
+
+    The global scales may be `[experts, 2]`, where the gate and the up projection each have their own.
+    """
     experts, n, _ = matrices.codes.shape
     halves = matrices.global_scales.view(experts, -1)
     factors = halves.repeat_interleave(n // halves.shape[1], dim=1)

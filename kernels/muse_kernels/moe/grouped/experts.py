@@ -20,30 +20,37 @@ from muse_kernels.moe.grouped.tiles import (
 from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.weights import StreamExperts
 
-# In one pass. The buffers must hold the worst case, in which every route is local, and their offsets are 32-bit.
+# These limit one pass. Its buffers must hold the worst case, in which every route is local, with 32-bit offsets.
 MOST_GROUPED_TOKENS, MOST_BUFFER_VALUES = 16384, 2**31 - 1
 MOST_TOKENS_READ_ONCE = 1024  # up to here few experts have a second tile, so their weights need not stay in L2
-NORMED_WARP_CHANNELS = 1024  # of a row, for which a warp has registers
+NORMED_WARP_CHANNELS = 1024  # A warp has registers for this much of a row.
 
 
 def _launch_grouped(x: torch.Tensor, routes: Routes, weights: StreamExperts, out: torch.Tensor) -> None:
-    (tokens, hidden), top_k, experts = x.shape, routes.ids.shape[1], len(weights.down.packed)
-    count, plan = tokens * top_k, plan_grouped(weights, evict_first=tokens <= MOST_TOKENS_READ_ONCE)
-    most_rows, rows = count + experts * MOST_PADDING_ROWS, torch.empty_like(routes.ids)
+    tokens, hidden = x.shape
+    top_k = routes.ids.shape[1]
+    experts = len(weights.down.packed)
+    count = tokens * top_k
+    plan = plan_grouped(weights, evict_first=tokens <= MOST_TOKENS_READ_ONCE)
+    most_rows = count + experts * MOST_PADDING_ROWS
+    rows = torch.empty_like(routes.ids)
+    staged = x.new_empty(tokens, plan.padded_hidden)
+    counters = zeroed_scratch(counter_words(experts), x.device)
     buffers = GroupedBuffers(
         gate_up=weights.gate_up,
         down=weights.down,
-        x=(staged := x.new_empty(tokens, plan.padded_hidden)),
+        x=staged,
         row_tokens=rows.new_empty(most_rows),
         tile_table=rows.new_empty(experts + count // MOST_TILE_ROWS.value, TILE_WORDS.value),
         h=x.new_empty(most_rows, weights.inner),
         y=x.new_empty(most_rows, hidden),
-        counters=(counters := zeroed_scratch(counter_words(experts), x.device)),
+        counters=counters,
     )
     sizes = experts, top_k, hidden
     launch_kernel(stage_token_kernel, (tokens,), x, routes.ids, counters, rows, staged, *sizes, plan.padded_hidden)
 
-    tables, programs = (buffers.row_tokens, buffers.tile_table), triton.cdiv(count, PLACED_ROUTES.value)
+    tables = buffers.row_tokens, buffers.tile_table
+    programs = triton.cdiv(count, PLACED_ROUTES.value)
     launch_kernel(place_routes_kernel, (programs,), routes.ids, rows, counters, *tables, count, experts, top_k)
 
     options = {"num_warps": GROUPED_WARPS.value, "maxnreg": 168}
@@ -51,15 +58,17 @@ def _launch_grouped(x: torch.Tensor, routes: Routes, weights: StreamExperts, out
 
     gain, norm_width = weights.norm
     channels = padded(hidden) if norm_width else SUMMED_CHANNELS
-    grid, warps = (tokens, triton.cdiv(hidden, channels)), max(channels // NORMED_WARP_CHANNELS, 4)
+    grid = (tokens, triton.cdiv(hidden, channels))
+    warps = max(channels // NORMED_WARP_CHANNELS, 4)
     summed = buffers.y, rows, routes.weights, gain, counters, out
     launch_kernel(sum_routes_kernel, grid, *summed, *sizes, channels, norm_width, num_warps=warps)
 
 
 def grouped_experts(x: torch.Tensor, routes: Routes, weights: StreamExperts) -> torch.Tensor:
-    rows = MOST_BUFFER_VALUES // max(x.shape[1], weights.inner) - len(weights.down.packed) * MOST_PADDING_ROWS
-    out, most = torch.empty_like(x), min(MOST_GROUPED_TOKENS, padded(rows // routes.ids.shape[1] + 1) // 2)
-    for first in range(0, len(x), most):
-        part = slice(first, first + most)
+    most_routes = MOST_BUFFER_VALUES // max(x.shape[1], weights.inner) - len(weights.down.packed) * MOST_PADDING_ROWS
+    out = torch.empty_like(x)
+    pass_tokens = min(MOST_GROUPED_TOKENS, padded(most_routes // routes.ids.shape[1] + 1) // 2)
+    for first in range(0, len(x), pass_tokens):
+        part = slice(first, first + pass_tokens)
         _launch_grouped(x[part], Routes(routes.ids[part], routes.weights[part]), weights, out[part])
     return out

@@ -67,9 +67,11 @@ def _store_tile(acc: Registers, item: GroupedItem, warp: gl.tensor, buffers: Gro
         item.expert, item.is_down != 0, quad, buffers.gate_up, buffers.down, plan.hidden, plan.up_rows
     )
     if item.is_down != 0:
-        y, routes_left = buffers.y + ((item.first_row + row) * plan.hidden + 4 * quad), item.routes - row
+        y = buffers.y + ((item.first_row + row) * plan.hidden + 4 * quad)
+        routes_left = item.routes - row
         for i in gl.static_range(ROWS // 4):
-            values, later = quad_of(acc, i // 2, i % 2, factor, terms), i // 2 * 8 + i % 2
+            values = quad_of(acc, i // 2, i % 2, factor, terms)
+            later = i // 2 * 8 + i % 2
             store_global(
                 y + later * plan.hidden, [pack_bf16(values[j], values[j + 1]) for j in (0, 2)], later < routes_left
             )
@@ -97,7 +99,8 @@ def _multiply_tile(
     upper, lower = zero_registers(ROWS // 2), zero_registers(ROWS // 2)
     for _ in range(item_k(item, plan) // UNIT_K):
         no_unroll()
-        unit, tile = grouped_stage(pipe, plan) + warp * plan.unit_bytes, tile_buffer(pipe, ROWS)
+        unit = grouped_stage(pipe, plan) + warp * plan.unit_bytes
+        tile = tile_buffer(pipe, ROWS)
         wait_full(pipe)
         fence_proxy_async()  # the producer gathers x with ordinary copies, and wgmma reads it
         scales = load_scales(unit, bases, plan.scale_bytes)
@@ -119,7 +122,9 @@ def _report_stored(expert: gl.tensor, signals: PipelineState, plan: GroupedPlan)
 
 @gluon.jit
 def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
-    pipe, signals, warp = grouped_pipeline(plan), signal_pipeline(plan), warp_index()
+    pipe = grouped_pipeline(plan)
+    signals = signal_pipeline(plan)
+    warp = warp_index()
     item = wait_item(pipe, plan)
     while item.rows > 0:
         for i in gl.static_range(len(TILE_HEIGHTS)):
@@ -135,7 +140,7 @@ def _consume_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 def grouped_gemm_kernel(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     gl.static_assert(gl.num_warps() == GROUPED_WARPS and plan.hidden >= ITEM_N and plan.up_rows % ITEM_N == 0)
     shared = reserve_shared(plan.shared_bytes)
-    FULL_ARRIVALS: gl.constexpr = 1 + 32  # for the bulk copies, and for each lane's own
+    FULL_ARRIVALS: gl.constexpr = 1 + 32  # one for the bulk copies, and one for each lane's copies
     init_pipeline(grouped_pipeline(plan).barriers, GROUPED_STAGES, FULL_ARRIVALS, GROUPED_WARPS, thread_index() == 0)
     init_pipeline(signal_pipeline(plan).barriers, SIGNAL_STAGES, GROUPED_WARPS, 1, thread_index() == 0)
     fence_proxy_async()

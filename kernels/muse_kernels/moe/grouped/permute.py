@@ -12,7 +12,7 @@ from muse_kernels.hopper.threads import asm_volatile, ballot, lane_index, no_unr
 from muse_kernels.moe.grouped.tiles import ROUTE_COUNTS, counter_words
 from muse_kernels.moe.problem import POST_NORM_EPSILON
 
-PASS_WORDS = gl.constexpr(512)  # that four warps copy at a time, a vector to a thread
+PASS_WORDS = gl.constexpr(512)  # Four warps copy this many at a time, a vector to a thread.
 PASSES_AT_ONCE = gl.constexpr(4)
 SUMMED_CHANNELS = 1024  # by one program, where no post-norm needs the whole row
 
@@ -37,9 +37,11 @@ def stage_token_kernel(
 ) -> None:
     """A rank is a route's place among its expert's. The order varies from run to run, but no result depends on it."""
     gl.static_assert(4 * 32 * gl.num_warps() == PASS_WORDS)
-    token, is_ranker = gl.program_id(0), thread_index() < TOP_K
+    token = gl.program_id(0)
+    is_ranker = thread_index() < TOP_K
     route = token * TOP_K + lane_index()
-    source_word, target_word = (thread_index() >> 3) * 32 + (thread_index() & 7), 4 * thread_index()
+    source_word = (thread_index() >> 3) * 32 + (thread_index() & 7)
+    target_word = 4 * thread_index()
     grid_dependency_sync()
     expert = load_global(ids + route, lane_index() < TOP_K, (-1,))[0]
     is_local = (expert >= 0) & (expert < EXPERTS)
@@ -72,8 +74,12 @@ def sum_routes_kernel(
     CHANNELS: tl.constexpr,
     NORM_WIDTH: tl.constexpr,
 ) -> None:
-    """Some channels of one token's post-norms and weighted sum. Also leaves the counters zero for the next call."""
-    token, channel = tl.program_id(0), tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    """Works out some channels of one token's post-norms and weighted sum.
+
+    Also zeroes the counters for the next call.
+    """
+    token = tl.program_id(0)
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     grid_dependency_sync()
     if token + tl.program_id(1) == 0:
         word = tl.arange(0, padded(counter_words(EXPERTS)))
@@ -88,7 +94,8 @@ def sum_routes_kernel(
                 total += tl.load(route_weights + route) * tl.rsqrt(tl.sum(z * z) / NORM_WIDTH + POST_NORM_EPSILON) * z
     else:
         for slot in tl.static_range(TOP_K):  # with no branch, so that all the rows are on their way at once
-            row, factor = tl.load(rows + token * TOP_K + slot), tl.load(route_weights + token * TOP_K + slot)
+            row = tl.load(rows + token * TOP_K + slot)
+            factor = tl.load(route_weights + token * TOP_K + slot)
             z = tl.load(y + row * HIDDEN + channel, (row >= 0) & (channel < HIDDEN), 0.0, eviction_policy="evict_first")
             total += tl.where(row >= 0, factor, 0.0) * z.to(tl.float32)
     tl.store(out + token * HIDDEN + channel, total, channel < HIDDEN)

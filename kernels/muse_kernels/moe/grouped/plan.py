@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.barriers import PipelineState, make_pipeline_state, wait_full
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
+from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.threads import opaque, shuffle
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.moe.grouped.tiles import MOST_TILE_ROWS
@@ -20,18 +21,21 @@ from muse_kernels.moe.stream.weights import StreamExperts
 GROUPED_WARPS = gl.constexpr(8)  # consumers, with an N tile of the weights each
 ITEM_N = gl.constexpr(GROUPED_WARPS * TILE_N)
 ITEM_BYTES = 32
-LEAST_DRAWN_STEPS = 8  # of a work index. Drawing the next takes about two microseconds, which the ring must cover.
+LEAST_DRAWN_STEPS = 8  # for each work index. Drawing the next takes about 2 microseconds, which the ring must cover.
 # Short tiles stream their weights quickly and need every stage. Taller ones share a buffer between two stages.
 GROUPED_STAGES, TILE_BUFFERS = gl.constexpr(6), gl.constexpr(3)
 TILE_BUFFER_BYTES = gl.constexpr(MOST_TILE_ROWS * 2 * UNIT_K)
 SHORT_TILE_ROWS = gl.constexpr(MOST_TILE_ROWS // 2)
 SIGNAL_STAGES = gl.constexpr(2)
-SIGNAL_BARRIERS_AT, SIGNAL_WORDS_AT, GROUPED_TAIL_BYTES = gl.constexpr(128), gl.constexpr(192), 256  # after the stages
+# The end of shared memory, from `GroupedPlan.barriers` on.
+GROUPED_TAIL = SharedLayout(stage_barriers=128, signal_barriers=64, signal_words=64)
+SIGNAL_BARRIERS_AT = gl.constexpr(GROUPED_TAIL["signal_barriers"])
+SIGNAL_WORDS_AT = gl.constexpr(GROUPED_TAIL["signal_words"])
 
 
 class GroupedPlan(NamedTuple):
     hidden: gl.constexpr
-    padded_hidden: gl.constexpr  # to whole units. The rows of x are that long.
+    padded_hidden: gl.constexpr  # rounded up to whole units. The rows of x are that long.
     inner: gl.constexpr
     lead: gl.constexpr
     up_rows: gl.constexpr
@@ -41,7 +45,7 @@ class GroupedPlan(NamedTuple):
     unit_bytes: gl.constexpr
     evict_first: gl.constexpr  # the weights are the first to leave L2
     activation: Activation
-    # Offsets in a stage, which starts with the units. They are filled only in an item's first stage.
+    # Offsets in a stage, which starts with the units. These two parts are filled only in an item's first stage.
     headers: gl.constexpr
     item: gl.constexpr
     stage_bytes: gl.constexpr
@@ -61,7 +65,7 @@ class GroupedBuffers(NamedTuple):
 
 
 class GroupedItem(NamedTuple):
-    """One tile times an N tile for each consumer. One of no rows ends them."""
+    """One tile times an N tile for each consumer. An item with no rows tells the consumers to stop."""
 
     rows: gl.tensor
     first_row: gl.tensor
@@ -73,11 +77,16 @@ class GroupedItem(NamedTuple):
 
 
 def plan_grouped(weights: StreamExperts, evict_first: bool) -> GroupedPlan:
-    hidden, inner, scale_bytes = len(weights.norm.gain), weights.inner, weights.scale_bytes
-    headers = GROUPED_WARPS.value * unit_bytes(scale_bytes)
-    item = headers + GROUPED_WARPS.value * HEADER_BYTES.value
-    stage_bytes = rounded_up(item + ITEM_BYTES, 128)
-    barriers = TILE_BUFFERS.value * TILE_BUFFER_BYTES.value + GROUPED_STAGES.value * stage_bytes
+    hidden = len(weights.norm.gain)
+    inner = weights.inner
+    scale_bytes = weights.scale_bytes
+    stage = SharedLayout(
+        units=GROUPED_WARPS * unit_bytes(scale_bytes), headers=GROUPED_WARPS * HEADER_BYTES, item=ITEM_BYTES
+    )
+    stage_bytes = rounded_up(stage.size, 128)
+    smem = SharedLayout(
+        tiles=TILE_BUFFERS * TILE_BUFFER_BYTES, stages=GROUPED_STAGES * stage_bytes, tail=GROUPED_TAIL.size
+    )
     return GroupedPlan(
         hidden=hidden,
         padded_hidden=rounded_up(hidden, UNIT_K.value),
@@ -90,11 +99,11 @@ def plan_grouped(weights: StreamExperts, evict_first: bool) -> GroupedPlan:
         unit_bytes=unit_bytes(scale_bytes),
         evict_first=evict_first,
         activation=weights.activation,
-        headers=headers,
-        item=item,
+        headers=stage["headers"],
+        item=stage["item"],
         stage_bytes=stage_bytes,
-        barriers=barriers,
-        shared_bytes=barriers + GROUPED_TAIL_BYTES,
+        barriers=smem["tail"],
+        shared_bytes=smem.size,
     )
 
 
@@ -118,7 +127,10 @@ def tile_buffer(pipe: PipelineState, rows: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def signal_pipeline(plan: GroupedPlan) -> PipelineState:
-    """From the consumers to the warp that signals. A stage has the expert whose item is stored, or -1 at the end."""
+    """Returns the ring from the consumers to the warp that signals.
+
+    A stage has the expert whose item has been stored, or -1 at the end.
+    """
     return make_pipeline_state(grouped_pipeline(plan).barriers + SIGNAL_BARRIERS_AT, SIGNAL_STAGES)
 
 

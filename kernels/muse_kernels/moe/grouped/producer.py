@@ -68,7 +68,7 @@ def _copy_n_tiles(
     BYTES: gl.constexpr,
     EVICT_FIRST: gl.constexpr,
 ) -> None:
-    """The first `skipped` are of the lead, and have the same source as the one after them."""
+    """Copies `BYTES` of each consumer's N tile. The first `skipped` are of the lead, and get the first real one's."""
     for n_tile in range(opaque(GROUPED_WARPS)):
         no_unroll()  # or all the addresses would be kept in registers
         cp_async_bulk(target + n_tile * BYTES, source, BYTES, full, True, EVICT_FIRST)
@@ -77,21 +77,23 @@ def _copy_n_tiles(
 
 @gluon.jit
 def _row_offsets(item: GroupedItem, buffers: GroupedBuffers, plan: GroupedPlan) -> Registers:
-    """In x. A lane has those of the tile's rows lane, lane + 32 and so on."""
+    """Finds the tile's rows in x. A lane has the offsets of rows lane, lane + 32 and so on."""
     rows = [32 * i + lane_index() for i in indices(MOST_TILE_ROWS // 32)]
-    first, routes = buffers.row_tokens + item.first_row, gl.where(item.is_down != 0, 0, item.routes)
+    first = buffers.row_tokens + item.first_row
+    routes = gl.where(item.is_down != 0, 0, item.routes)
     return [load_global(first + row, row < routes, (0,))[0] * plan.padded_hidden for row in rows]
 
 
 @gluon.jit
 def _gather_rows(tile: gl.tensor, x: gl.tensor, offsets: Registers, item: GroupedItem) -> None:
-    """One step of the tile's routes, which is two blocks of 64 channels. Eight lanes share a route."""
+    """Copies one step of the tile's routes, which is two blocks of 64 channels. Eight lanes share a route."""
     lane = pinned(lane_index())  # or all that depends on it would be kept in registers
-    own_row, x = lane >> 3, x + (lane & 7) * 8
+    lane_row = lane >> 3
+    x += (lane & 7) * 8
     for i in gl.static_range(len(offsets)):
         for first in range(32 * i, gl.minimum(32 * i + 32, item.routes), 16):
             no_unroll()
-            rows = [first + 4 * j + own_row for j in indices(4)]
+            rows = [first + 4 * j + lane_row for j in indices(4)]
             sources = [x + shuffle(offsets[i], row) for row in rows]
             for j in gl.static_range(4):
                 target = tile + swizzle_128b(rows[j], lane)
@@ -103,21 +105,24 @@ def _gather_rows(tile: gl.tensor, x: gl.tensor, offsets: Registers, item: Groupe
 def _request_item(
     item: GroupedItem, tall_steps: gl.tensor, pipe: PipelineState, buffers: GroupedBuffers, plan: GroupedPlan
 ) -> PipelineState:
-    is_down, k, offsets = item.is_down != 0, item_k(item, plan), _row_offsets(item, buffers, plan)
-    n_tiles, pitch = (
-        gl.where(is_down, plan.hidden, plan.up_rows) // TILE_N,
-        HEADER_BYTES + k // UNIT_K * plan.unit_bytes,
-    )
+    is_down = item.is_down != 0
+    k = item_k(item, plan)
+    offsets = _row_offsets(item, buffers, plan)
+    n_tiles = gl.where(is_down, plan.hidden, plan.up_rows) // TILE_N
+    pitch = HEADER_BYTES + k // UNIT_K * plan.unit_bytes
     headers = gl.where(is_down, buffers.down.packed, buffers.gate_up.packed)
     headers += (item.expert * n_tiles + item.first_n_tile).to(gl.int64) * pitch
-    headers, skipped = stored_header(headers, is_down, item.expert, item.first_n_tile, plan), gl.to_tensor(0)
+    headers = stored_header(headers, is_down, item.expert, item.first_n_tile, plan)
+    skipped = gl.to_tensor(0)
     if plan.lead:
         pitch -= gl.where(is_down, LEAD_BYTES, 0)
         skipped = gl.where(is_down | (item.first_n_tile > 0), 0, lead_n_tiles(plan.up_rows, plan.inner))
-    h, h_values = buffers.h + item.first_row * plan.inner, gl.where(is_down, item.rows * UNIT_K, 0)  # of a step
+    h = buffers.h + item.first_row * plan.inner
+    h_values = gl.where(is_down, item.rows * UNIT_K, 0)  # in each step
     for step in range(k // UNIT_K):
         no_unroll()
-        stage, full = grouped_stage(pipe, plan), full_barrier(pipe)
+        stage = grouped_stage(pipe, plan)
+        full = full_barrier(pipe)
         wait_empty(pipe, SLEEPS=True)
         if (item.rows > SHORT_TILE_ROWS) | (step < tall_steps):
             wait_empty(advance(advance(advance(pipe))), SLEEPS=True)  # the other stage of this buffer
@@ -141,13 +146,14 @@ def _request_item(
 
 @gluon.jit
 def _stored_items(expert: gl.tensor, counters: gl.tensor, plan: GroupedPlan) -> gl.tensor:
-    """The counter of its gate-and-up items that are in memory."""
+    """Returns the address that counts the expert's gate-and-up items that are in memory."""
     return counters + (ROUTE_COUNTS + plan.experts) + expert
 
 
 @gluon.jit
 def _wait_activations(expert: gl.tensor, tiles: gl.tensor, counters: gl.tensor, plan: GroupedPlan) -> None:
-    stored, counter = 0, _stored_items(expert, counters, plan)
+    stored = 0
+    counter = _stored_items(expert, counters, plan)
     while stored != tiles * (plan.up_rows // ITEM_N):
         stored = shuffle(load_global(counter, True, (0,), "ld.acquire.gpu.global")[0], 0)
     fence_proxy_async_global()
@@ -155,7 +161,7 @@ def _wait_activations(expert: gl.tensor, tiles: gl.tensor, counters: gl.tensor, 
 
 @gluon.constexpr_function
 def _down_draws(hidden: int, passes: int) -> int:
-    """The work indices of a tile's down items."""
+    """Counts the work indices that a tile's down items take."""
     return (hidden + passes * ITEM_N.value - 1) // (passes * ITEM_N.value)
 
 
@@ -168,8 +174,9 @@ def _request_drawn(
     buffers: GroupedBuffers,
     plan: GroupedPlan,
 ) -> tuple[PipelineState, gl.tensor]:
-    """Neighbouring work indices share a tile, and an expert's tiles follow one another, so both are reread from L2.
+    """Requests the items of one work index.
 
+    Neighbouring work indices share a tile, and an expert's tiles follow one another, so both are reread from L2.
     `tall_steps` counts down the steps whose buffers a tall tile may still be using.
     """
     UP_DRAWS: gl.constexpr = plan.up_rows // ITEM_N  # of a tile
@@ -184,9 +191,8 @@ def _request_drawn(
 
     first = GROUPED_WARPS * gl.where(is_down, down_index % DOWN_DRAWS * plan.down_passes, work_index % UP_DRAWS)
     n_tiles = gl.where(is_down, plan.hidden, plan.up_rows) // TILE_N
-    for n_tile in range(
-        first, gl.minimum(first + GROUPED_WARPS * gl.where(is_down, plan.down_passes, 1), n_tiles), GROUPED_WARPS
-    ):
+    end = gl.minimum(first + GROUPED_WARPS * gl.where(is_down, plan.down_passes, 1), n_tiles)
+    for n_tile in range(first, end, GROUPED_WARPS):
         no_unroll()
         # A tile's last down item may overlap the one before, and stores the same values there.
         first_n_tile = gl.minimum(n_tile, n_tiles - GROUPED_WARPS)
@@ -199,9 +205,12 @@ def _request_drawn(
 @gluon.jit
 def produce_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
     """Even the first work index is drawn, so no CTA ever waits for one that has yet to start."""
-    pipe, queue, tall_steps = grouped_pipeline(plan), buffers.counters + GROUPED_WORK_INDEX, gl.to_tensor(0)
+    pipe = grouped_pipeline(plan)
+    queue = buffers.counters + GROUPED_WORK_INDEX
+    tall_steps = gl.to_tensor(0)
     all_tiles = load_global(buffers.counters + ALL_TILES_AT, True, (0,))[0]
-    work_index, all_tiles = atomic_inc(queue, "relaxed"), shuffle(all_tiles, 0)
+    work_index = atomic_inc(queue, "relaxed")
+    all_tiles = shuffle(all_tiles, 0)
     while work_index < all_tiles * (plan.up_rows // ITEM_N + _down_draws(plan.hidden, plan.down_passes)):
         pipe, tall_steps = _request_drawn(work_index, all_tiles, tall_steps, pipe, buffers, plan)
         work_index = atomic_inc(queue, "relaxed")
@@ -213,8 +222,9 @@ def produce_items(buffers: GroupedBuffers, plan: GroupedPlan) -> None:
 
 @gluon.jit
 def signal_items(counters: gl.tensor, plan: GroupedPlan) -> None:
-    """A release waits for all earlier stores, which would stall the consumers after every item."""
-    signals, expert = signal_pipeline(plan), 0
+    """Counts the stored items for other CTAs. That takes a release, which would stall the consumers after each item."""
+    signals = signal_pipeline(plan)
+    expert = 0
     while expert >= 0:
         wait_full(signals, SLEEPS=True)
         expert = shuffle(load_shared(signal_word(signals, plan), 1)[0], 0)

@@ -13,16 +13,17 @@ from muse_kernels.moe.stream.single_route import has_activations
 
 @gluon.jit
 def own_channel(unit: gl.tensor) -> gl.tensor:
-    """The first of this lane's scale block."""
+    """Returns the first channel of this lane's scale block in that unit."""
     return unit * UNIT_K + (lane_index() & 7) * 16
 
 
 @gluon.jit
 def load_activations(row: gl.tensor, unit: gl.tensor, guard: gl.tensor, b: Registers) -> Registers:
-    """This lane's B operands for a unit: a scale block's eight words of the row. Most lanes keep the zeros in `b`."""
-    own, guard = row + (own_channel(unit) >> 1), guard & has_activations()
+    """Loads this lane's B operands for a unit: one scale block's eight words of `row`. Most lanes keep `b`'s zeros."""
+    block = row + (own_channel(unit) >> 1)
+    guard = guard & has_activations()
     halves = [[b[4 * half + i] for i in indices(4)] for half in indices(2)]
-    first, second = [load_global(own + 4 * half, guard, halves[half], "ld.relaxed.gpu.global") for half in indices(2)]
+    first, second = [load_global(block + 4 * half, guard, halves[half], "ld.relaxed.gpu.global") for half in indices(2)]
     return first + second
 
 

@@ -6,6 +6,8 @@ another: each fetches its own units, and the last to finish an N tile adds their
 through a mailbox, and so do the experts' outputs, to one more CTA that finishes the token.
 """
 
+from typing import NamedTuple
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -65,10 +67,17 @@ from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, scaled_rows
 from muse_kernels.moe.stream.routes import load_slots, route_weight
 from muse_kernels.moe.stream.single_route import ACTIVATION_RAISE, add_unit, raised
-from muse_kernels.moe.stream.tokens import add_routes, collect_rows, load_gains, own_vectors, store_token
+from muse_kernels.moe.stream.tokens import add_routes, collect_rows, load_gains, store_token, thread_vectors
 from muse_kernels.moe.stream.weights import StreamExperts
 
 TOKEN_BARRIER = gl.constexpr(8)
+
+
+class RingProgress(NamedTuple):
+    """How many units a warp has asked for, and how many it has taken out of its ring."""
+
+    requested: gl.tensor
+    consumed: gl.tensor
 
 
 @gluon.jit
@@ -76,7 +85,9 @@ def _post_n_tile(
     n_tile: gl.tensor, factors: gl.tensor, n_tiles: CtaNTiles, buffers: OneTokenBuffers, plan: OneTokenPlan
 ) -> None:
     """Posts the N tile's activations or outputs."""
-    is_down, expert, row = n_tile >= n_tiles.ups, shuffle(n_tiles.expert, n_tile), shuffle(n_tiles.row, n_tile)
+    is_down = n_tile >= n_tiles.ups
+    expert = shuffle(n_tiles.expert, n_tile)
+    row = shuffle(n_tiles.row, n_tile)
     quad = shuffle(n_tiles.in_matrix, n_tile) * (TILE_N // 4) + (lane_index() >> 2)
     terms = load_row_terms(expert, is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.up_rows)
     sums = n_tile_sums(n_tile, plan)
@@ -91,60 +102,123 @@ def _post_n_tile(
 
 @gluon.jit
 def _load_x(warp: gl.tensor, n_tiles: CtaNTiles, buffers: OneTokenBuffers, plan: OneTokenPlan) -> Registers:
-    """Zeros past its end, and in a CTA that starts on a down N tile, where they stand for nothing posted."""
+    """Loads the warp's units of x, one for each turn.
+
+    They are zero past the end of x. They are also zero in a CTA that starts on a down N tile, where zero means that no
+    activation has been posted yet.
+    """
     units = [turn * ONE_TOKEN_WARPS + warp for turn in indices(max(plan.up.turns, plan.down.turns))]
-    zeros, channels = [gl.to_tensor(0) for _ in indices(8)], gl.where(n_tiles.ups > 0, plan.hidden, 0)
+    zeros = [gl.to_tensor(0) for _ in indices(8)]
+    channels = gl.where(n_tiles.ups > 0, plan.hidden, 0)
     return [load_activations(buffers.x, unit, own_channel(unit) < channels, zeros) for unit in units]
 
 
 @gluon.jit
-def _multiply_n_tiles(ids: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
-    mask, started = local_routes(ids, plan), now_ns()
+def _start_weights(
+    mask: gl.tensor, ids: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan
+) -> tuple[CtaNTiles, gl.tensor]:
+    """Requests the warp's first units, and lists the CTA's N tiles. Returns the list and the number of units."""
     requested = request_first_units(first_expert(mask, ids, plan), warp, buffers, plan)
     n_tiles = cta_n_tiles(shuffle(mask, 0), ids, plan)
-    if plan.up.n_tiles < MULTIPLYING_CTAS or plan.up.turns < FIRST_UNITS:
+    if plan.up.n_tiles < MULTIPLYING_CTAS or plan.up.turns < FIRST_UNITS:  # the first expert has too few for all
         requested = request_units(requested, FIRST_UNITS, warp, n_tiles, buffers, plan)
+    return n_tiles, requested
+
+
+@gluon.jit
+def _load_matrix_factors(n_tiles: CtaNTiles, buffers: OneTokenBuffers) -> gl.tensor:
+    """Lane i loads the factor of the matrix that the CTA's N tile i belongs to."""
+    factors = gl.where(lane_index() >= n_tiles.ups, buffers.down.factors, buffers.gate_up.factors)
+    return load_global(factors + n_tiles.expert, n_tiles.expert >= 0, (0,))[0]
+
+
+@gluon.jit
+def _multiply_unit(
+    sums: Registers,
+    b: Registers,
+    unit: gl.tensor,
+    is_down: gl.tensor,
+    h: gl.tensor,
+    consumed: gl.tensor,
+    warp: gl.tensor,
+    plan: OneTokenPlan,
+) -> tuple[Registers, Registers]:
+    """Waits for a unit's activations and weights, and adds their product to `sums`. Also returns the activations."""
+    if is_down & has_unit(unit, True, plan):
+        while not are_activations_posted(b):
+            b = load_activations(h, unit, True, b)
+    slot = wait_unit(consumed, warp, plan)
+    if has_unit(unit, is_down, plan):
+        sums = add_unit(sums, slot, b, load_bases(slot + plan.unit_bytes), plan.scale_bytes)
+    return sums, b
+
+
+@gluon.jit
+def _sum_n_tile(
+    n_tile: gl.tensor,
+    operands: Registers,
+    ring: RingProgress,
+    started: gl.tensor,
+    warp: gl.tensor,
+    n_tiles: CtaNTiles,
+    buffers: OneTokenBuffers,
+    plan: OneTokenPlan,
+) -> tuple[Registers, Registers, RingProgress]:
+    """Takes the warp's turns at one N tile. `operands` has its activations for each turn.
+
+    Returns the warp's sums, its operands for the next N tile, and the ring's new progress.
+    """
+    requested, consumed = ring
+    is_down = n_tile >= n_tiles.ups
+    is_next_down = (n_tile + 1 >= n_tiles.ups) & (n_tile + 1 < n_tiles.total)
+    h, next_h = [buffers.h + shuffle(n_tiles.row, n_tile + i) * (plan.inner // 2) for i in indices(2)]
+    sums = zero_registers(4)
+    next_operands: Registers = ()
+    for turn in gl.static_range(len(operands)):
+        b = operands[turn]
+        unit = turn * ONE_TOKEN_WARPS + warp
+        if turn < min(plan.up.turns, plan.down.turns) or is_down == (turn < plan.down.turns):  # its matrix has the turn
+            sums, b = _multiply_unit(sums, b, unit, is_down, h, consumed, warp, plan)
+            consumed += 1
+            requested = request_units(requested, units_due(consumed, started, plan), warp, n_tiles, buffers, plan)
+        if turn < plan.down.turns:  # the next N tile's activations have most likely been posted by now
+            b = load_activations(next_h, unit, is_next_down & has_unit(unit, True, plan), b)
+        next_operands += (b,)
+    return sums, next_operands, RingProgress(requested, consumed)
+
+
+@gluon.jit
+def _multiply_n_tiles(ids: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
+    """Works through the CTA's N tiles. The warp that is the last to finish one posts its results."""
+    mask = local_routes(ids, plan)
+    started = now_ns()
+    n_tiles, requested = _start_weights(mask, ids, warp, buffers, plan)
     if not plan.are_routes_ready:
         x = _load_x(warp, n_tiles, buffers, plan)
-    factors = gl.where(lane_index() >= n_tiles.ups, buffers.down.factors, buffers.gate_up.factors)
-    factors = load_global(factors + n_tiles.expert, n_tiles.expert >= 0, (0,))[0]
+    factors = _load_matrix_factors(n_tiles, buffers)
     if plan.are_routes_ready:
         grid_dependency_sync()
         x = _load_x(warp, n_tiles, buffers, plan)
-        started = now_ns() - FIRST_UNITS * plan.turn_ns  # those have arrived by now
+        started = now_ns() - FIRST_UNITS * plan.turn_ns  # the first units have arrived by now
         requested = request_units(requested, FIRST_UNITS + 1, warp, n_tiles, buffers, plan)
-    operands, count = [raised(words) for words in x], gl.to_tensor(0)
+
+    operands = [raised(words) for words in x]
+    ring = RingProgress(requested, gl.to_tensor(0))
     for n_tile in range(n_tiles.total):
         no_unroll()
-        is_down, is_next_down = n_tile >= n_tiles.ups, (n_tile + 1 >= n_tiles.ups) & (n_tile + 1 < n_tiles.total)
-        h, next_h = [buffers.h + shuffle(n_tiles.row, n_tile + i) * (plan.inner // 2) for i in indices(2)]
-        sums = zero_registers(4)
-        next_operands: Registers = ()
-        for turn in gl.static_range(len(operands)):
-            b, unit = operands[turn], turn * ONE_TOKEN_WARPS + warp
-            if turn < min(plan.up.turns, plan.down.turns) or is_down == (turn < plan.down.turns):
-                if is_down & has_unit(unit, True, plan):
-                    while not are_activations_posted(b):
-                        b = load_activations(h, unit, True, b)
-                slot = wait_unit(count, warp, plan)
-                if has_unit(unit, is_down, plan):
-                    sums = add_unit(sums, slot, b, load_bases(slot + plan.unit_bytes), plan.scale_bytes)
-                count += 1
-                requested = request_units(requested, units_due(count, started, plan), warp, n_tiles, buffers, plan)
-            if turn < plan.down.turns:  # the next N tile's activations have most likely been posted by now
-                b = load_activations(next_h, unit, is_next_down & has_unit(unit, True, plan), b)
-            next_operands += (b,)
-        operands = next_operands
+        sums, operands, ring = _sum_n_tile(n_tile, operands, ring, started, warp, n_tiles, buffers, plan)
         if is_last_to_store(reduce_scatter(sums), n_tile, warp, plan):
             _post_n_tile(n_tile, factors, n_tiles, buffers, plan)
 
 
 @gluon.jit
 def _finish_one_token(ids: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
-    """The post-norm and the weighted sum, expert by expert as they come."""
+    """Applies the post-norm to each expert's output as it comes, and adds it to the token's weighted sum."""
     grid_dependency_sync()
-    weights, mask = load_slots(buffers.routes.weights, plan.top_k), local_routes(ids, plan)
-    outputs, activations = own_vectors(32 * ONE_TOKEN_WARPS, plan.hidden), own_vectors(32 * ONE_TOKEN_WARPS, plan.inner)
+    weights = load_slots(buffers.routes.weights, plan.top_k)
+    mask = local_routes(ids, plan)
+    outputs = thread_vectors(32 * ONE_TOKEN_WARPS, plan.hidden)
+    activations = thread_vectors(32 * ONE_TOKEN_WARPS, plan.inner)
     gains = load_gains(buffers.gain, outputs, plan.norm_width)
     total = zero_registers(8 * len(outputs.channels))
     for row in range(popc(mask)):
@@ -165,7 +239,8 @@ def _finish_one_token(ids: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPl
 @gluon.jit
 def _one_token_kernel(buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
     gl.static_assert(gl.num_warps() == ONE_TOKEN_WARPS)
-    shared, warp = reserve_shared(plan.shared_bytes), warp_index()
+    shared = reserve_shared(plan.shared_bytes)
+    warp = warp_index()
     if not plan.are_routes_ready:
         grid_dependency_sync()
     ids = load_slots(buffers.routes.ids, plan.top_k, "ld.relaxed.gpu.global")
@@ -183,7 +258,8 @@ def _one_token_kernel(buffers: OneTokenBuffers, plan: OneTokenPlan) -> None:
 def one_token_experts(
     x: torch.Tensor, routes: Routes, weights: StreamExperts, are_routes_ready: bool = False
 ) -> torch.Tensor:
-    plan, out = plan_one_token(weights, routes.ids.shape[1], are_routes_ready), torch.empty_like(x)
+    plan = plan_one_token(weights, routes.ids.shape[1], are_routes_ready)
+    out = torch.empty_like(x)
     mailboxes = zeroed_scratch(plan.top_k * (plan.inner + plan.hidden) // 2, x.device)
     buffers = OneTokenBuffers(
         x=x.view(torch.int32),

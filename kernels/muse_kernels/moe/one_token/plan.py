@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import BARRIER_BYTES
+from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.threads import asm_volatile, ballot, bfind, lane_index, popc
 from muse_kernels.moe.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, n_tile_bytes, unit_bytes
 from muse_kernels.moe.problem import BANK_EXPERTS, Activation, Routes
@@ -17,14 +18,14 @@ from muse_kernels.moe.stream.weights import StreamExperts
 ONE_TOKEN_WARPS = gl.constexpr(16)
 MULTIPLYING_CTAS = gl.constexpr(128)  # one more finishes the token
 WARP_SUMS_BYTES = gl.constexpr(4 * TILE_N)
-H200_BYTES_PER_NS = 4600  # that its memory sustains
+H200_BYTES_PER_NS = 4600  # the rate that its memory sustains
 
 
 class MatrixPlan(NamedTuple):
     n_tiles: gl.constexpr
     n_tile_bytes: gl.constexpr
-    units: gl.constexpr  # of an N tile
-    turns: gl.constexpr  # in which the warps take one of those each. In the last, some may have none.
+    units: gl.constexpr  # in each N tile
+    turns: gl.constexpr  # In a turn each warp takes one unit. In an N tile's last turn, some may have none.
 
 
 class OneTokenPlan(NamedTuple):
@@ -40,11 +41,11 @@ class OneTokenPlan(NamedTuple):
     up: MatrixPlan
     down: MatrixPlan
     has_empty_turns: gl.constexpr
-    most_n_tiles: gl.constexpr  # of a CTA
+    most_n_tiles: gl.constexpr  # the most that one CTA can be dealt
     activation: Activation
-    are_routes_ready: gl.constexpr  # before the previous kernel has finished
-    turn_ns: gl.constexpr  # in which memory delivers a turn's units to every CTA
-    slots: gl.constexpr  # of each warp's ring
+    are_routes_ready: gl.constexpr  # the routes can be read before the previous kernel has finished
+    turn_ns: gl.constexpr  # the time in which memory delivers a turn's units to every CTA
+    slots: gl.constexpr  # in each warp's ring
     slot_bytes: gl.constexpr  # a unit and its N tile's bases
     # Offsets in shared memory, which starts with the rings.
     sums: gl.constexpr  # [N tiles, warps, rows]
@@ -69,11 +70,11 @@ class OneTokenBuffers(NamedTuple):
 class CtaNTiles(NamedTuple):
     """The CTAs take in turn all the experts' gate-and-up N tiles, and then their down ones. Lane i has the i-th."""
 
-    ups: gl.tensor  # how many are of the gate and up
+    ups: gl.tensor  # how many of the CTA's N tiles are of the gate and up
     total: gl.tensor
-    row: gl.tensor  # of the mailboxes
+    row: gl.tensor  # the expert's row in the mailboxes
     expert: gl.tensor
-    in_matrix: gl.tensor  # the N tile's number there
+    in_matrix: gl.tensor  # the N tile's number in the expert's matrix
 
 
 def _matrix_plan(n: int, k: int, scale_bytes: int) -> MatrixPlan:
@@ -87,19 +88,24 @@ def most_n_tiles(weights: StreamExperts, top_k: int) -> int:
 
 
 def plan_one_token(weights: StreamExperts, top_k: int, are_routes_ready: bool) -> OneTokenPlan:
-    hidden, inner, experts = len(weights.norm.gain), weights.inner, len(weights.down.packed)
-    warps, size, n_tiles = ONE_TOKEN_WARPS.value, unit_bytes(weights.scale_bytes), most_n_tiles(weights, top_k)
-    up, down = (
-        _matrix_plan(weights.up_rows, hidden, weights.scale_bytes),
-        _matrix_plan(hidden, inner, weights.scale_bytes),
-    )
+    hidden = len(weights.norm.gain)
+    inner = weights.inner
+    experts = len(weights.down.packed)
+    warps = ONE_TOKEN_WARPS.value
+    bytes_of_unit = unit_bytes(weights.scale_bytes)
+    n_tiles = most_n_tiles(weights, top_k)
+    up = _matrix_plan(weights.up_rows, hidden, weights.scale_bytes)
+    down = _matrix_plan(hidden, inner, weights.scale_bytes)
     units = up.n_tiles * up.units + down.n_tiles * down.units
     turns = up.n_tiles * up.turns + down.n_tiles * down.turns
     slots = 4 if are_routes_ready else 2  # two more hold what arrives while x is awaited
-    slot_bytes = size + BASES_BYTES.value
-    sums = warps * slots * slot_bytes
-    barriers = sums + n_tiles * warps * WARP_SUMS_BYTES.value
-    arrivals = barriers + warps * slots * BARRIER_BYTES.value
+    slot_bytes = bytes_of_unit + BASES_BYTES.value
+    smem = SharedLayout(
+        rings=warps * slots * slot_bytes,
+        sums=n_tiles * warps * WARP_SUMS_BYTES,
+        barriers=warps * slots * BARRIER_BYTES,
+        arrivals=4 * n_tiles,
+    )
     return OneTokenPlan(
         hidden=hidden,
         inner=inner,
@@ -109,26 +115,26 @@ def plan_one_token(weights: StreamExperts, top_k: int, are_routes_ready: bool) -
         top_k=top_k,
         norm_width=weights.norm.width,
         scale_bytes=weights.scale_bytes,
-        unit_bytes=size,
+        unit_bytes=bytes_of_unit,
         up=up,
         down=down,
         has_empty_turns=units < warps * turns,
         most_n_tiles=n_tiles,
         activation=weights.activation,
         are_routes_ready=are_routes_ready,
-        turn_ns=MULTIPLYING_CTAS.value * size * units // turns // H200_BYTES_PER_NS,
+        turn_ns=MULTIPLYING_CTAS.value * bytes_of_unit * units // turns // H200_BYTES_PER_NS,
         slots=slots,
         slot_bytes=slot_bytes,
-        sums=sums,
-        barriers=barriers,
-        arrivals=arrivals,
-        shared_bytes=arrivals + 4 * n_tiles,
+        sums=smem["sums"],
+        barriers=smem["barriers"],
+        arrivals=smem["arrivals"],
+        shared_bytes=smem.size,
     )
 
 
 @gluon.jit
 def local_routes(ids: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
-    """A bit for each, from the token's slots. It stands for an expert or a slot, as a lane of `TokenRoutes` does."""
+    """Returns a mask of the token's local routes. A bit is an expert or a slot, as a lane of `TokenRoutes` is."""
     if plan.banks == 1:
         bit = gl.where(ids.to(gl.uint32) < plan.experts, 1 << (ids & 31), 0)
         mask = asm_volatile("redux.sync.or.b32 $0, $1, -1;", ",r", (bit,))
@@ -143,20 +149,22 @@ def first_expert(mask: gl.tensor, ids: gl.tensor, plan: OneTokenPlan) -> gl.tens
 
 
 @gluon.jit
-def _dealt(n_tiles: gl.tensor) -> gl.tensor:
-    """To this CTA, of the first so many."""
+def _n_tiles_dealt(n_tiles: gl.tensor) -> gl.tensor:
+    """Counts how many of the first `n_tiles` N tiles go to this CTA."""
     return ((n_tiles + (MULTIPLYING_CTAS - 1) - gl.program_id(0)).to(gl.uint32) // MULTIPLYING_CTAS).to(gl.int32)
 
 
 @gluon.jit
 def cta_n_tiles(mask: gl.tensor, ids: gl.tensor, plan: OneTokenPlan) -> CtaNTiles:
-    all_ups, number = popc(mask) * plan.up.n_tiles, gl.program_id(0) + lane_index() * MULTIPLYING_CTAS
-    ups, total = _dealt(all_ups), _dealt(all_ups + popc(mask) * plan.down.n_tiles)
-    is_down = number >= all_ups
-    number = gl.where(is_down, number - all_ups, number).to(gl.uint32)
+    all_up_n_tiles = popc(mask) * plan.up.n_tiles
+    number = gl.program_id(0) + lane_index() * MULTIPLYING_CTAS
+    ups = _n_tiles_dealt(all_up_n_tiles)
+    total = _n_tiles_dealt(all_up_n_tiles + popc(mask) * plan.down.n_tiles)
+    is_down = number >= all_up_n_tiles
+    number = gl.where(is_down, number - all_up_n_tiles, number).to(gl.uint32)
     row = gl.where(is_down, number // plan.down.n_tiles, number // plan.up.n_tiles).to(gl.int32)
     in_matrix = number.to(gl.int32) - row * gl.where(is_down, plan.down.n_tiles, plan.up.n_tiles)
-    for dropped in gl.static_range(plan.top_k - 1):
+    for dropped in gl.static_range(plan.top_k - 1):  # leaves the route of this lane's row as the mask's lowest bit
         mask &= mask - (dropped < row).to(gl.int32)
     return CtaNTiles(ups, total, row, first_expert(mask, ids, plan), in_matrix)
 

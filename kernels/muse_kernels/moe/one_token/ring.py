@@ -27,13 +27,13 @@ from muse_kernels.moe.one_token.plan import (
     has_unit,
 )
 
-FIRST_UNITS = gl.constexpr(2)  # that a warp requests at once
-LEAD_NS = gl.constexpr(1300)  # by which requests are ahead of the memory's pace
+FIRST_UNITS = gl.constexpr(2)  # how many a warp requests at the start
+LEAD_NS = gl.constexpr(1300)  # how far the requests run ahead of the memory's pace
 
 
 @gluon.jit
 def ring_slot(count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> tuple[gl.tensor, gl.tensor]:
-    """The address and the barrier of the warp's unit that has `count` before it."""
+    """Returns the address and the barrier of the slot for the warp's unit number `count`."""
     slot = warp * plan.slots + (count.to(gl.uint32) % plan.slots).to(gl.int32)
     return shared_base() + slot * plan.slot_bytes, shared_base() + plan.barriers + slot * BARRIER_BYTES
 
@@ -55,7 +55,7 @@ def now_ns() -> gl.tensor:
 def _request_unit(
     header: gl.tensor, is_down: gl.tensor, turn: gl.tensor, count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan
 ) -> None:
-    """By one lane. An empty turn takes a slot too, so that all warps count alike."""
+    """One lane calls this to copy a unit and its bases. An empty turn takes a slot too, so all warps count alike."""
     unit = turn * ONE_TOKEN_WARPS + warp
     slot, full = ring_slot(count, warp, plan)
     exists = has_unit(unit, is_down, plan)
@@ -67,7 +67,8 @@ def _request_unit(
 
 @gluon.jit
 def _n_tile_and_turn(count: gl.tensor, n_tiles: CtaNTiles, plan: OneTokenPlan) -> tuple[gl.tensor, gl.tensor]:
-    n_tile, turn = count.to(gl.uint32) // plan.up.turns, count.to(gl.uint32) % plan.up.turns
+    n_tile = count.to(gl.uint32) // plan.up.turns
+    turn = count.to(gl.uint32) % plan.up.turns
     if plan.down.turns != plan.up.turns:
         later = count - n_tiles.ups * plan.up.turns
         n_tile = gl.where(later >= 0, n_tiles.ups + later.to(gl.uint32) // plan.down.turns, n_tile)
@@ -84,9 +85,9 @@ def request_units(
     buffers: OneTokenBuffers,
     plan: OneTokenPlan,
 ) -> gl.tensor:
-    """Until `wanted` of the warp's units have been requested, or all. Returns how many have."""
-    of_expert = gl.where(lane_index() >= n_tiles.ups, plan.down.n_tiles, plan.up.n_tiles)
-    numbers = n_tiles.expert * of_expert + n_tiles.in_matrix
+    """Requests the warp's units until there are `wanted` in all, or none is left. Returns the new `requested`."""
+    matrix_n_tiles = gl.where(lane_index() >= n_tiles.ups, plan.down.n_tiles, plan.up.n_tiles)
+    numbers = n_tiles.expert * matrix_n_tiles + n_tiles.in_matrix
     turns = n_tiles.total * plan.down.turns + n_tiles.ups * (plan.up.turns - plan.down.turns)
     while requested < gl.minimum(wanted, turns):
         no_unroll()
@@ -104,7 +105,7 @@ def request_units(
 
 @gluon.jit
 def request_first_units(expert: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPlan) -> gl.tensor:
-    """Straight from the token's first expert, since memory is idle until this is done. Returns how many."""
+    """Requests units of the token's first expert at once, since memory is idle until then. Returns how many."""
     UNITS: gl.constexpr = min(FIRST_UNITS, plan.up.turns)
     is_first = gl.program_id(0) < plan.up.n_tiles if plan.up.n_tiles < MULTIPLYING_CTAS else gl.to_tensor(True)
     header = buffers.gate_up.packed + (expert * plan.up.n_tiles + gl.program_id(0)).to(gl.int64) * plan.up.n_tile_bytes
@@ -118,14 +119,14 @@ def request_first_units(expert: gl.tensor, warp: gl.tensor, buffers: OneTokenBuf
 
 @gluon.jit
 def units_due(consumed: gl.tensor, started: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
-    """How many a warp should have requested by now. Whatever the clock says, it gets the next one that it needs."""
+    """Counts the units that a warp should have requested by now. Whatever the clock says, that includes its next."""
     due = shuffle(((now_ns() - started + LEAD_NS).to(gl.uint32) // plan.turn_ns).to(gl.int32), 0)
     return gl.minimum(gl.maximum(due, consumed + 1), consumed + plan.slots)
 
 
 @gluon.jit
 def wait_unit(count: gl.tensor, warp: gl.tensor, plan: OneTokenPlan) -> gl.tensor:
-    """Returns its address."""
+    """Waits for the warp's unit number `count`, and returns its address."""
     slot, full = ring_slot(count, warp, plan)
     mbarrier_wait(full, (count.to(gl.uint32) // plan.slots).to(gl.int32) & 1, SLEEPS=True)
     return slot

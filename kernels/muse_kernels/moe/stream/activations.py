@@ -48,7 +48,7 @@ ALL_TILES = gl.constexpr(-1)
 
 @gluon.jit
 def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> gl.tensor:
-    """A bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
+    """Returns a bit for each piece of the tile's activations that is in memory, or ALL_TILES once every tile's are."""
     is_piece = lane_index() < PIECES
     counter = gl.where(is_piece, FINISHED + item.tile * PIECES + lane_index(), FINISHED_IN_ALL)
     if plan.is_ragged:
@@ -68,7 +68,7 @@ def _finished_pieces(item: WorkItem, schedule: Schedule, buffers: StreamBuffers,
 def _request_rows(
     rows: gl.tensor, source: gl.tensor, offsets: Registers, step: gl.tensor, item: WorkItem, plan: StreamPlan
 ) -> None:
-    """One step of each route's activations. Eight lanes share a route, and `offsets` are those of its row.
+    """Copies one step of each route's activations. Eight lanes share a route, and `offsets` locate its row.
 
     Past a row's end its last line is copied again, and meets weights of zero or none.
     """
@@ -96,7 +96,7 @@ def _gathered_ctas(buffers: StreamBuffers) -> gl.tensor:
 def _wait_pieces(
     step: gl.tensor, finished: gl.tensor, item: WorkItem, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
 ) -> gl.tensor:
-    """Until a down item's activations are in memory as far as this step reads them."""
+    """Waits until a down item's activations are in memory as far as this step reads them."""
     channels = (step + 1) * item.k_slices * UNIT_K
     if plan.is_ragged:
         channels = gl.minimum(channels, plan.inner)
@@ -118,10 +118,12 @@ def _request_plain_tile(
 ) -> tuple[gl.tensor, PipelineState]:
     columns = [4 * i + (lane_index() >> 3) for i in indices((plan.plain_routes + 3) // 4)]
     if item.is_down:
-        source, offsets = buffers.h, [(item.first_route + column) * plan.inner for column in columns]
+        source = buffers.h
+        offsets = [(item.first_route + column) * plan.inner for column in columns]
     else:
         tokens = tile_tokens(item.expert, item.first_rank, item.routes, columns, plan)
-        source, offsets = buffers.x, [token * plan.hidden for token in tokens]
+        source = buffers.x
+        offsets = [token * plan.hidden for token in tokens]
     for step in range(item.steps):
         no_unroll()
         finished = _wait_pieces(step, finished, item, schedule, buffers, plan)
@@ -129,7 +131,8 @@ def _request_plain_tile(
         rows = shared_base() + pipe.stage * plan.stage_bytes + plan.activations
         _request_rows(rows, source, offsets, step, item, plan)
         cp_async_mbarrier_arrive(full_barrier(pipe))
-        source, pipe = source + item.k_slices * UNIT_K, advance(pipe)
+        source += item.k_slices * UNIT_K
+        pipe = advance(pipe)
     return finished, pipe
 
 
@@ -144,7 +147,8 @@ def _request_gathered_tile(
 ) -> tuple[gl.tensor, PipelineState]:
     source = gl.where(item.is_down, buffers.h, buffers.gathered)
     source += item.first_route * gl.where(item.is_down, plan.inner, plan.padded_hidden)
-    values, is_first = item.k_slices * UNIT_K * tile_rows(item.routes), lane_index() == 0
+    values = item.k_slices * UNIT_K * tile_rows(item.routes)
+    is_first = lane_index() == 0
     target = shared_base() + gl.where(item.routes > SHORT_ROUTES, plan.tall_activations, plan.activations)
     for step in range(item.steps):
         no_unroll()
@@ -153,17 +157,20 @@ def _request_gathered_tile(
         size = 2 * (existing_k_slices(item, step, plan) * UNIT_K * tile_rows(item.routes))
         arrive_expect_tx(full_barrier(pipe), gl.where(is_first, size, 0), True)
         cp_async_bulk(target + pipe.stage * plan.stage_bytes, source, size, full_barrier(pipe), is_first, False)
-        source, pipe = source + values, advance(pipe)
+        source += values
+        pipe = advance(pipe)
     return finished, pipe
 
 
 @gluon.jit
 def produce_activations(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Every lane arrives at each stage's barrier."""
+    """Copies the activations of each item that is announced. Every lane arrives at each stage's barrier."""
     pipe, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
     wait_inputs(plan)
-    item, finished, gathered = wait_work_item(work_pipe, plan), 0, 0
+    item = wait_work_item(work_pipe, plan)
+    finished = 0
+    gathered = 0
     while item.past_the_end < 0:
         finished = gl.where(finished == ALL_TILES, ALL_TILES, 0)
         if plan.gathers and item.routes > plan.plain_routes:

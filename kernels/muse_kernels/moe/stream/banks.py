@@ -1,4 +1,4 @@
-"""More experts than a warp has lanes. They are cut into banks of 32, and each bank's items are ordered as ever.
+"""The schedule for more experts than a warp has lanes. They are cut into banks of 32, each ordered by `order_items`.
 
 The queue has every bank's gate-and-up items, and then every bank's down items. A warp's schedule has a bank to a lane,
 and each expert's place within its bank is in shared memory.
@@ -30,8 +30,8 @@ from muse_kernels.moe.stream.schedule import (
     WorkItem,
     lay_end_to_end,
     order_items,
+    packed_sizes,
     schedule_experts,
-    sizes_of,
     work_item,
 )
 
@@ -56,7 +56,7 @@ def _describe_bank(bank: gl.tensor, plan: StreamPlan) -> None:
     schedule = schedule_experts(count_routes(expert, plan), plan)
     order = _order_bank(schedule, bank, plan)
     store_shared(shared_base() + plan.expert_places + 8 * expert, (schedule.routes, schedule.first_route), True)
-    sizes = sizes_of(schedule.routes, plan) + (schedule.first_route | schedule.first_tile << 16)
+    sizes = packed_sizes(schedule.routes, plan) + (schedule.first_route | schedule.first_tile << 16)
     totals = sizes, order.up_items, order.items - order.up_items, 0
     store_shared(shared_base() + plan.bank_totals + 16 * bank, totals, lane_index() == 31)
 
@@ -72,20 +72,23 @@ def describe_banks(warp: gl.tensor, plan: StreamPlan) -> None:
 
 @gluon.jit
 def _bank_totals(plan: StreamPlan) -> Registers:
-    """The sizes, gate-and-up items and down items of this lane's bank."""
+    """Loads the packed sizes of this lane's bank, and its numbers of gate-and-up items and of down items."""
     totals = load_shared(shared_base() + plan.bank_totals + 16 * gl.minimum(lane_index(), plan.banks - 1), 4)
     return [gl.where(lane_index() < plan.banks, totals[i], 0) for i in indices(3)]
 
 
 @gluon.jit
 def expert_place(expert: gl.tensor, plan: StreamPlan) -> Registers:
-    """The number of its routes, and the first of them within its bank."""
+    """Loads the number of the expert's routes, and the place of the first of them within its bank."""
     return load_shared(shared_base() + plan.expert_places + 8 * expert, 2)
 
 
 @gluon.jit
 def read_schedule(plan: StreamPlan) -> Schedule:
-    """Of the experts if they are one bank, and else of the banks. Every warp of the CTA calls this."""
+    """Returns the experts' schedule if they are one bank, and otherwise the banks'.
+
+    Every warp of the CTA calls this.
+    """
     bar_sync(ROUTING_BARRIER, CONSUMER_THREADS + PRODUCER_THREADS)
     if plan.banks == 1:
         schedule = schedule_experts(count_routes(lane_index(), plan), plan)
@@ -109,9 +112,12 @@ def banked_work_item(work_index: gl.tensor, banks: Schedule, order: BankOrder, p
     is_down = work_index >= order.up_items
     first = gl.where(is_down, order.first_down, order.first_up)
     bank = gl.minimum(bfind(ballot(first <= work_index)), plan.banks - 1)
-    own = schedule_experts(expert_place(bank * BANK_EXPERTS + lane_index(), plan)[0], plan)
-    own_order = _order_bank(own, bank, plan)
-    own_index = work_index - shuffle(first, bank) + gl.where(is_down, own_order.up_items, 0)
-    first_route, first_tile = shuffle(banks.first_route, bank), shuffle(banks.first_tile, bank)
-    among_all = Schedule(own.routes, first_route + own.first_route, first_tile + own.first_tile, banks.tiles)
-    return work_item(own_index, among_all, own_order, bank * BANK_EXPERTS, plan)
+    in_bank = schedule_experts(expert_place(bank * BANK_EXPERTS + lane_index(), plan)[0], plan)
+    order_in_bank = _order_bank(in_bank, bank, plan)
+    index_in_bank = work_index - shuffle(first, bank) + gl.where(is_down, order_in_bank.up_items, 0)
+    first_route = shuffle(banks.first_route, bank)
+    first_tile = shuffle(banks.first_tile, bank)
+    among_all = Schedule(
+        in_bank.routes, first_route + in_bank.first_route, first_tile + in_bank.first_tile, banks.tiles
+    )
+    return work_item(index_in_bank, among_all, order_in_bank, bank * BANK_EXPERTS, plan)

@@ -63,7 +63,7 @@ from muse_kernels.moe.stream.work_ring import summed_barrier
 
 @gluon.jit
 def _mma_unit(acc: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
-    """`rows` are this lane's activations in each group."""
+    """Adds a unit's product by `mma.sync`. `rows` has the address of this lane's activations in each group."""
     scales = load_scales(unit, bases, plan.scale_bytes)
     for half in gl.static_range(2):
         codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
@@ -99,13 +99,16 @@ def issue_half_unit(
 
 @gluon.jit
 def acc_by_group(upper: Registers, lower: Registers) -> Registers:
-    """From wgmma's order to mma's."""
+    """Reorders the two strips' wgmma accumulators into one MMA accumulator for each group and strip."""
     return [[(lower if i % 2 else upper)[i // 2 * 4 + j] for j in indices(4)] for i in indices(len(upper) // 2)]
 
 
 @gluon.jit
 def _wgmma_unit(acc: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registers, plan: StreamPlan) -> Registers:
-    """The four warps have four N tiles and the same K. It pays from two groups on, as it runs beside the decode."""
+    """Adds a unit's product by wgmma. The four warps have four N tiles and the same K.
+
+    This pays from two groups on, because the product runs beside the decoding.
+    """
     scales = load_scales(unit, bases, plan.scale_bytes)
     upper, lower = [[acc[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(acc))] for strip in indices(2)]
     for half in gl.static_range(2):
@@ -123,11 +126,13 @@ def _reduce_k_slices(
     work_pipe: PipelineState,
     plan: StreamPlan,
 ) -> Registers:
-    """The whole sums, in each N tile's first warp. The others' pass through the item's last stage."""
+    """Gives each N tile's first warp the whole sums. The other warps hand theirs over in the item's last stage."""
     if len(acc) * 512 <= plan.unit_bytes:  # each warp overwrites only the unit that it has just read
-        pitch, first = plan.unit_bytes, n_tile * item.k_slices + 1
+        pitch = plan.unit_bytes
+        first = n_tile * item.k_slices + 1
     else:
-        pitch, first = len(acc) * 512, n_tile * (item.k_slices - 1)
+        pitch = len(acc) * 512
+        first = n_tile * (item.k_slices - 1)
         bar_sync(CONSUMER_BARRIER, CONSUMER_THREADS)
     parts = stage + plan.units + first * pitch + lane_index() * 16
     summed = summed_barrier(work_pipe, plan)
@@ -174,7 +179,7 @@ def _store_route(
 
 @gluon.jit
 def _next_stage(step: gl.tensor, item: WorkItem, pipe: PipelineState) -> PipelineState:
-    """The item's last is kept, for the partial sums."""
+    """Moves on to the item's next stage. Its last stage is not released, because the partial sums need it."""
     if step < item.steps - 1:
         pipe = release(pipe)
         wait_full(pipe)
@@ -192,7 +197,9 @@ def _consume_item_of(
     plan: StreamPlan,
     GROUPS: gl.constexpr,
 ) -> PipelineState:
-    n_tile, k_slice = warp & item.n_tiles - 1, warp >> bfind(item.n_tiles)
+    """Multiplies and stores an item whose routes fill `GROUPS` groups of eight."""
+    n_tile = warp & item.n_tiles - 1
+    k_slice = warp >> bfind(item.n_tiles)
     unit = plan.units + (n_tile * item.k_slices + k_slice) * plan.unit_bytes
     IS_GATHERED: gl.constexpr = plan.gathers and plan.plain_routes < 8 * GROUPS
     if IS_GATHERED:
@@ -207,11 +214,13 @@ def _consume_item_of(
     wait_full(pipe)
     stage = shared_base() + pipe.stage * plan.stage_bytes
     bases = load_bases(stage + n_tile * HEADER_BYTES)
-    acc, steps = [zero_registers(4) for _ in indices(2 * GROUPS)], item.steps
+    acc = [zero_registers(4) for _ in indices(2 * GROUPS)]
+    steps = item.steps
     if plan.is_ragged:
         steps -= (k_slice >= existing_k_slices(item, steps - 1, plan)).to(gl.int32)
     if GROUPS == 1 and (plan.tile == 1 or item.routes == 1):
-        sums, route = zero_registers(4), plan.activations + k_slice * 2 * UNIT_K
+        sums = zero_registers(4)
+        route = plan.activations + k_slice * 2 * UNIT_K
         for step in range(steps):
             no_unroll()
             stage = shared_base() + pipe.stage * plan.stage_bytes
@@ -227,11 +236,14 @@ def _consume_item_of(
             else:
                 acc = _mma_unit(acc, stage + unit, [stage + row for row in rows], bases, plan)
             pipe = _next_stage(step, item, pipe)
-    stores, own_n_tile = k_slice == 0, n_tile
+    stores = k_slice == 0
+    nearest_n_tile = n_tile
     if plan.is_ragged:
-        stage, exists = shared_base() + pipe.stage * plan.stage_bytes, n_tile < existing_n_tiles(item, plan)
-        stores, own_n_tile = stores & exists, gl.where(exists, n_tile, 0)
-    quad, column = quad_and_column(item.first_n_tile + own_n_tile)
+        stage = shared_base() + pipe.stage * plan.stage_bytes
+        exists = n_tile < existing_n_tiles(item, plan)
+        stores &= exists
+        nearest_n_tile = gl.where(exists, n_tile, 0)
+    quad, column = quad_and_column(item.first_n_tile + nearest_n_tile)
     terms = load_row_terms(item.expert, item.is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.up_rows)
     acc = _reduce_k_slices(acc, stage, n_tile, k_slice, item, work_pipe, plan)
     pipe = release(pipe)
@@ -254,12 +266,12 @@ def consume_item(
     buffers: StreamBuffers,
     plan: StreamPlan,
 ) -> PipelineState:
-    """With as few MMAs as hold the tile."""
+    """Runs the version of the code that has the fewest MMAs that hold the item's tile."""
     for groups in gl.static_range(1, (min(plan.tile, SHORT_ROUTES) + 7) // 8 + 1):
         if plan.tile <= 8 or (item.routes + 7) >> 3 == groups:
             pipe = _consume_item_of(item, factor, warp, pipe, work_pipe, buffers, plan, groups)
     for rows in gl.static_range(SHORT_ROUTES + 8, plan.tile + 1, 16):
         if (item.routes > SHORT_ROUTES) & ((item.routes + 15) >> 4 == rows // 16):
             pipe = consume_tall_item(item, factor, warp, pipe, buffers, plan, rows)
-            warp_arrive(summed_barrier(work_pipe, plan))  # which has a phase for every item
+            warp_arrive(summed_barrier(work_pipe, plan))  # this barrier has a phase for every item
     return pipe

@@ -17,7 +17,7 @@ from muse_kernels.moe.problem import Activation, rows_per_channel
 
 @gluon.jit
 def quad_and_column(n_tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """This lane's quad in the matrix, and the first of its two routes in a group.
+    """Returns this lane's quad in the matrix, and the first of its two routes in a group.
 
     The lane is pinned, or the assembler would work out every height's offsets at the kernel's start, and spill them.
     """
@@ -35,7 +35,7 @@ def load_row_terms(
     HIDDEN: gl.constexpr,
     UP_ROWS: gl.constexpr,
 ) -> Registers:
-    """Each row's factor and bias, or nothing if the experts have none."""
+    """Loads the factor and the bias of each of the quad's rows. The result is empty if the experts have none."""
     terms: Registers = ()
     if down.row_terms is not None:
         row = expert * gl.where(is_down, HIDDEN, UP_ROWS) + 4 * quad
@@ -54,13 +54,13 @@ def scaled_rows(sums: Registers, factor: gl.tensor, terms: Registers) -> Registe
 
 @gluon.jit
 def quad_of(acc: Registers, GROUP: gl.constexpr, ODD: gl.constexpr, factor: gl.tensor, terms: Registers) -> Registers:
-    """For one of this lane's two routes in that group."""
+    """Returns the quad's four scaled rows, for the even or the odd one of this lane's two routes in that group."""
     return scaled_rows([acc[2 * GROUP + row // 2][row % 2 * 2 + ODD] for row in indices(4)], factor, terms)
 
 
 @gluon.jit
 def activated(rows: Registers, activation: Activation) -> Registers:
-    """The channels that those rows of the first matrix make."""
+    """Applies the activation to rows of the first matrix, and returns the channels that they make."""
     if rows_per_channel(activation.kind) == 1:
         channels = [squared_relu(row) for row in rows]
     else:
@@ -70,6 +70,6 @@ def activated(rows: Registers, activation: Activation) -> Registers:
 
 @gluon.jit
 def activated_words(rows: Registers, activation: Activation) -> Registers:
-    """A quad's one or two BF16 pairs."""
+    """Applies the activation to a quad, and packs the result in one or two BF16 pairs."""
     channels = activated(rows, activation)
     return [pack_bf16(channels[2 * i], channels[2 * i + 1]) for i in indices(len(channels) // 2)]

@@ -20,7 +20,7 @@ from muse_kernels.moe.stream.schedule import Schedule
 
 @gluon.jit
 def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor:
-    """Where a route's pair of channels lies, counted in BF16 values from the tile's start."""
+    """Returns where a route's pair of channels lies, counted in BF16 values from the tile's start."""
     return (word >> 5) * rows * 64 + (swizzle_128b(row, word) >> 1) + (word >> 3 & 3) * 2
 
 
@@ -28,11 +28,11 @@ def place_in_tile(row: gl.tensor, rows: gl.tensor, word: gl.tensor) -> gl.tensor
 def _copy_to_tiles(
     token: gl.tensor, word: gl.tensor, words: Registers, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan
 ) -> None:
-    own = token_routes(token, schedule, buffers, plan)
-    row = own.rank % plan.tile
-    routes = gl.minimum(own.routes - own.rank + row, plan.tile)
-    first_route = own.first_route + own.rank - row
-    pending = ballot((own.rank >= 0) & (routes > plan.plain_routes))
+    lane_route = token_routes(token, schedule, buffers, plan)
+    row = lane_route.rank % plan.tile
+    routes = gl.minimum(lane_route.routes - lane_route.rank + row, plan.tile)
+    first_route = lane_route.first_route + lane_route.rank - row
+    pending = ballot((lane_route.rank >= 0) & (routes > plan.plain_routes))
     while pending != 0:
         no_unroll()
         lane = bfind(pending)

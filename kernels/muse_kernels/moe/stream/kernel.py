@@ -80,8 +80,11 @@ def _factor_of(item: WorkItem, buffers: StreamBuffers, plan: StreamPlan) -> gl.t
 
 @gluon.jit
 def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
-    warp, is_expert = warp_index(), lane_index() < plan.experts
-    factors = [load_global(own.factors + lane_index(), is_expert, (0,))[0] for own in (buffers.gate_up, buffers.down)]
+    warp = warp_index()
+    is_expert = lane_index() < plan.experts
+    factors = [
+        load_global(matrices.factors + lane_index(), is_expert, (0,))[0] for matrices in (buffers.gate_up, buffers.down)
+    ]
     mark_routes(ids, plan)
     if plan.banks > 1:
         describe_banks(warp, plan)
@@ -91,7 +94,7 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
         gather_tokens(schedule, buffers, plan)
         bar_arrive(GATHERING_BARRIER, CONSUMER_THREADS + 32)
 
-    # Tall tiles leave no registers for these. Every warp stores the same, so that none waits for another.
+    # Tall tiles leave no registers for the factors. Every warp stores the same, so that none waits for another.
     store_shared(shared_base() + plan.factors + 8 * lane_index(), factors, True)
     sync_warp()
     pipe, work_pipe = make_pipelines(plan)
@@ -103,8 +106,8 @@ def _consume(ids: Registers, buffers: StreamBuffers, plan: StreamPlan) -> None:
         item = wait_work_item(work_pipe, plan)
 
     # Each CTA draws exactly one work index past the end, so these number the CTAs in the order that they fall idle.
-    first = item.past_the_end * plan.finish_tokens + warp // (CONSUMER_WARPS // plan.finish_tokens)
-    for token in range(first, buffers.tokens, gl.num_programs(0) * plan.finish_tokens):
+    first_token = item.past_the_end * plan.finish_tokens + warp // (CONSUMER_WARPS // plan.finish_tokens)
+    for token in range(first_token, buffers.tokens, gl.num_programs(0) * plan.finish_tokens):
         finish_token(token, schedule, buffers, plan)
 
 
@@ -145,14 +148,17 @@ def _stream_kernel(buffers: StreamBuffers, plan: StreamPlan) -> None:
 def stream_experts(
     x: torch.Tensor, routes: Routes, weights: StreamExperts, tiling: StreamTiling, are_routes_ready: bool = False
 ) -> torch.Tensor:
-    (tokens, hidden), experts, top_k = x.shape, len(weights.down.packed), routes.ids.shape[1]
-    most_routes = tokens * top_k + (
-        7 * min(experts, tokens * top_k) if tiling.gathers else 0
-    )  # with the padding of its tiles
+    tokens, hidden = x.shape
+    experts = len(weights.down.packed)
+    top_k = routes.ids.shape[1]
+    most_routes = tokens * top_k
+    if tiling.gathers:  # each expert's rows are padded to a multiple of eight
+        most_routes += 7 * min(experts, most_routes)
     mailbox_words = most_routes * hidden // 2
     counter_words = FINISHED.value + (experts + most_routes // tiling.tile) * PIECES.value
     scratch = zeroed_scratch(mailbox_words + counter_words, x.device)
-    h, counters = x.new_empty(most_routes, weights.inner), scratch[mailbox_words:]
+    h = x.new_empty(most_routes, weights.inner)
+    counters = scratch[mailbox_words:]
     gathered = x.new_empty(most_routes, rounded_up(hidden, UNIT_K.value)) if tiling.gathers else x
     out = torch.empty_like(x)
     buffers = StreamBuffers(

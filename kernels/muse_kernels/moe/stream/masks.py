@@ -69,21 +69,22 @@ def count_routes(expert: gl.tensor, plan: StreamPlan) -> gl.tensor:
 def tile_tokens(
     expert: gl.tensor, first_rank: gl.tensor, routes: gl.tensor, columns: Registers, plan: StreamPlan
 ) -> Registers:
-    """The tokens of these columns of the expert's tile, which has `routes` from `first_rank` on."""
-    tokens, column = shared_base() + plan.tile_tokens, -first_rank
+    """Finds the tokens in these columns of a tile, which has `routes` of the expert's routes from `first_rank` on."""
+    tokens = shared_base() + plan.tile_tokens
+    first_column = -first_rank
     for word in gl.static_range(plan.mask_words):
         mask = _token_mask(expert, word, plan)
-        own = column + lanes_below(mask)
-        is_in_tile = (mask >> lane_index() & 1 == 1) & (own >= 0) & (own < routes)
-        store_shared(tokens + 4 * own, (32 * word + lane_index(),), is_in_tile)
-        column += popc(mask)
+        lane_column = first_column + lanes_below(mask)
+        is_in_tile = (mask >> lane_index() & 1 == 1) & (lane_column >= 0) & (lane_column < routes)
+        store_shared(tokens + 4 * lane_column, (32 * word + lane_index(),), is_in_tile)
+        first_column += popc(mask)
     sync_warp()
     return [load_shared(tokens + 4 * wanted, 1)[0] for wanted in columns]
 
 
 @gluon.jit
 def rank_in_expert(token: gl.tensor, expert: gl.tensor, plan: StreamPlan) -> gl.tensor:
-    """The token's place among the expert's routes, or -1 if it has none."""
+    """Returns the token's place among the expert's routes, or -1 if it has no route to that expert."""
     mask = _token_mask(expert, token >> 5, plan)
     rank = popc(mask & (1 << (token & 31)) - 1)
     for word in gl.static_range(plan.mask_words - 1):

@@ -62,8 +62,10 @@ def wait_inputs(plan: StreamPlan) -> None:
 
 @gluon.jit
 def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers, plan: StreamPlan) -> PipelineState:
-    """A lane for each N tile."""
-    n_tile, n_tiles, pitch = lane_index(), existing_n_tiles(item, plan), item.k_slices * plan.unit_bytes
+    """Copies an item's weights into the ring, step by step. Each lane copies one N tile."""
+    n_tile = lane_index()
+    n_tiles = existing_n_tiles(item, plan)
+    pitch = item.k_slices * plan.unit_bytes
     fetches = n_tile < n_tiles
     matrix = gl.where(item.is_down, buffers.down.packed, buffers.gate_up.packed)
     first_n_tile = item.expert * gl.where(item.is_down, plan.hidden, plan.up_rows) // TILE_N + item.first_n_tile
@@ -72,7 +74,8 @@ def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers
     header = stored_header(header, item.is_down, item.expert, item.first_n_tile + n_tile, plan)
     for step in range(item.steps):
         no_unroll()
-        stage, full = shared_base() + pipe.stage * plan.stage_bytes, full_barrier(pipe)
+        stage = shared_base() + pipe.stage * plan.stage_bytes
+        full = full_barrier(pipe)
         if step == 1:  # more stages would only delay the previous kernel's last loads
             wait_inputs(plan)
         wait_empty(pipe, SLEEPS=True)
@@ -90,14 +93,17 @@ def _request_weights(item: WorkItem, pipe: PipelineState, buffers: StreamBuffers
 def produce_weights(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Takes work indices until they run out. The first past the end is announced too, and ends the other warps."""
     pipe, work_pipe = make_pipelines(plan)
-    schedule, work_index, has_item = read_schedule(plan), gl.program_id(0), True
+    schedule = read_schedule(plan)
+    work_index = gl.program_id(0)
+    has_item = True
     order = order_items(schedule, plan.fine_experts, plan) if plan.banks == 1 else order_banks(plan)
     while has_item:
         if plan.banks == 1:
             item = work_item(work_index, schedule, order, 0, plan)
         else:
             item = banked_work_item(work_index, schedule, order, plan)
-        work_pipe, has_item = announce_item(item, work_pipe, plan), item.past_the_end < 0
+        work_pipe = announce_item(item, work_pipe, plan)
+        has_item = item.past_the_end < 0
         if has_item:
             pipe = _request_weights(item, pipe, buffers, plan)
             wait_inputs(plan)
@@ -118,7 +124,8 @@ def depart(schedule: Schedule, buffers: StreamBuffers) -> None:
 
 @gluon.jit
 def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """Also frees each item's place in the ring once it is stored."""
+    """Tells other CTAs which activations are in memory, and frees each item's place in the ring once it is stored."""
+    PIECE_ROWS: gl.constexpr = plan.up_rows // plan.inner * plan.piece_channels
     _, work_pipe = make_pipelines(plan)
     schedule = read_schedule(plan)
     wait_inputs(plan)
@@ -126,13 +133,9 @@ def signal_progress(buffers: StreamBuffers, plan: StreamPlan) -> None:
         bar_sync(GATHERING_BARRIER, CONSUMER_THREADS + 32)
         red_release_add(buffers.counters + GATHERED, 1, lane_index() == 0)
     item = wait_work_item(work_pipe, plan, SLEEPS=True)
-    while not item.is_down:  # which the one past the end is too
-        piece = (
-            FINISHED
-            + item.tile * PIECES
-            + item.first_n_tile * TILE_N // (plan.up_rows // plan.inner * plan.piece_channels)
-        )
-        counter = buffers.counters + gl.where(lane_index() == 0, piece, FINISHED_IN_ALL)
+    while not item.is_down:  # the item past the end counts as a down item
+        piece_counter = FINISHED + item.tile * PIECES + item.first_n_tile * TILE_N // PIECE_ROWS
+        counter = buffers.counters + gl.where(lane_index() == 0, piece_counter, FINISHED_IN_ALL)
         mbarrier_wait(stored_barrier(work_pipe, plan), work_pipe.phase, SLEEPS=True)
         red_release_add(counter, item.n_tiles, lane_index() < 2)
         work_pipe = release(work_pipe)

@@ -25,7 +25,7 @@ class TokenRoutes(NamedTuple):
 
 @gluon.jit
 def load_slots(slots: gl.tensor, SLOTS: gl.constexpr, OPCODE: gl.constexpr = PLAIN_LOAD) -> gl.tensor:
-    """A token's ids or weights, in every `padded(SLOTS)` lanes. The spare lanes get -1, which is no expert."""
+    """Loads a token's ids or weights, repeated every `padded(SLOTS)` lanes. Spare lanes get -1, which is no expert."""
     slot = lane_index() & padded(SLOTS) - 1
     return load_global(slots + slot, slot < SLOTS, (-1,), OPCODE)[0]
 
@@ -43,7 +43,7 @@ def route_weight(expert: gl.tensor, ids: gl.tensor, weights: gl.tensor, SLOTS: g
 
 @gluon.jit
 def is_local_route(ids: gl.tensor, EXPERTS: gl.constexpr) -> gl.tensor:
-    """In only the first of the lanes that have an expert."""
+    """Returns whether this lane's id is a local expert. Of several lanes with the same id, only the first counts."""
     is_first = lanes_below(asm_volatile("match.any.sync.b32 $0, $1, -1;", ",r", (ids,))) == 0
     return is_first & (ids >= 0) & (ids < EXPERTS)
 
@@ -51,18 +51,18 @@ def is_local_route(ids: gl.tensor, EXPERTS: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def token_routes(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> TokenRoutes:
     if plan.banks == 1:
-        own = TokenRoutes(rank_in_expert(token, lane_index(), plan), schedule.first_route, schedule.routes)
+        lane_route = TokenRoutes(rank_in_expert(token, lane_index(), plan), schedule.first_route, schedule.routes)
     else:
         ids = load_slots(buffers.routes.ids + token * plan.top_k, plan.top_k)
         is_route = is_local_route(ids, plan.experts)
         expert = gl.where(is_route, ids, 0)
         routes, first_route = expert_place(expert, plan)
         first_route += shuffle(schedule.first_route, expert // BANK_EXPERTS)
-        own = TokenRoutes(gl.where(is_route, rank_in_expert(token, expert, plan), -1), first_route, routes)
-    return own
+        lane_route = TokenRoutes(gl.where(is_route, rank_in_expert(token, expert, plan), -1), first_route, routes)
+    return lane_route
 
 
 @gluon.jit
 def expert_of_lane(lane: gl.tensor, ids: gl.tensor, BANKS: gl.constexpr) -> gl.tensor:
-    """In `TokenRoutes`. No lane, -1, has no expert."""
+    """Returns the expert that a lane of `TokenRoutes` stands for. Lane -1 gives -1, which is no expert."""
     return lane if BANKS == 1 else gl.where(lane >= 0, shuffle(ids, lane), -1)

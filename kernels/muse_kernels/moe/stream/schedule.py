@@ -34,14 +34,15 @@ from muse_kernels.moe.stream.plan import (
     tile_rows,
 )
 
-FRONT_EVERY = gl.constexpr(3)  # of that many items, one is drawn from the front of its range
+FRONT_EVERY = gl.constexpr(3)  # One in this many items is drawn from the front of its range.
 
 
 class ItemOrder(NamedTuple):
     first_up: gl.tensor  # the first gate-and-up item of this lane's expert
     first_down: gl.tensor  # counted from the first of all down items
-    down_n_tiles: gl.tensor  # of each of its items
-    lead_items: gl.tensor  # of all experts, as are the rest
+    down_n_tiles: gl.tensor  # in each of that expert's down items
+    # The remaining fields count over all experts.
+    lead_items: gl.tensor
     up_items: gl.tensor  # with the lead items
     coarse_items: gl.tensor  # the down items that are not fine
     items: gl.tensor
@@ -65,21 +66,23 @@ class WorkItem(NamedTuple):
     n_tiles: gl.tensor
     k_slices: gl.tensor  # the units along K in each step
     steps: gl.tensor
-    past_the_end: gl.tensor  # by how much its work index is. Unless that is negative, the rest means nothing.
+    past_the_end: gl.tensor  # its work index less the number of items. The other fields hold only if it is negative.
 
 
 @gluon.constexpr_function
-def _items_for(n_tiles: int, of_an_item: int) -> int:
-    return (n_tiles + of_an_item - 1) // of_an_item
+def _items_for(n_tiles: int, item_n_tiles: int) -> int:
+    return (n_tiles + item_n_tiles - 1) // item_n_tiles
 
 
 @gluon.jit
 def _tall_first(tiles: gl.tensor, is_tall: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The tiles before this lane's, and the number of all."""
-    own = gl.where(is_tall, tiles, tiles << 16)
-    ends = warp_prefix_sum(own)
-    starts, totals = ends - own, shuffle(ends, 31)
-    return gl.where(is_tall, starts & 0xFFFF, (totals & 0xFFFF) + (starts >> 16)), (totals & 0xFFFF) + (totals >> 16)
+    """Puts the tall experts' tiles first. Returns how many tiles come before this lane's, and how many there are."""
+    counts = gl.where(is_tall, tiles, tiles << 16)  # one prefix sum counts both kinds, each in a half of the word
+    ends = warp_prefix_sum(counts)
+    starts = ends - counts
+    totals = shuffle(ends, 31)
+    tiles_before = gl.where(is_tall, starts & 0xFFFF, (totals & 0xFFFF) + (starts >> 16))
+    return tiles_before, (totals & 0xFFFF) + (totals >> 16)
 
 
 @gluon.jit
@@ -90,7 +93,9 @@ def order_items(schedule: Schedule, fine_experts: gl.tensor, plan: StreamPlan) -
     DOWN_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, plan.down_n_tiles)
     FINE_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, plan.fine_n_tiles)
     GATHERED_DOWN_ITEMS: gl.constexpr = _items_for(DOWN_N_TILES, GATHERED_N_TILES)
-    routes, first_tile, tiles = schedule.routes, schedule.first_tile, schedule.tiles
+    routes = schedule.routes
+    first_tile = schedule.first_tile
+    tiles = schedule.tiles
     is_light = (routes > 0) & (routes <= LIGHT_ROUTES)
     if plan.fine_experts > 0:
         light = ballot(is_light)
@@ -113,8 +118,12 @@ def order_items(schedule: Schedule, fine_experts: gl.tensor, plan: StreamPlan) -
         coarse_items = gathered * GATHERED_DOWN_ITEMS + popc(light & ~fine) * DOWN_ITEMS
         down_n_tiles = gl.where(is_light, plan.down_n_tiles, GATHERED_N_TILES)
     else:
-        leads, first_up, up_items = 0, first_tile * UP_ITEMS, tiles * UP_ITEMS
-        first_down, coarse_items, down_n_tiles = first_tile * DOWN_ITEMS, tiles * DOWN_ITEMS, plan.down_n_tiles
+        leads = 0
+        first_up = first_tile * UP_ITEMS
+        up_items = tiles * UP_ITEMS
+        first_down = first_tile * DOWN_ITEMS
+        coarse_items = tiles * DOWN_ITEMS
+        down_n_tiles = plan.down_n_tiles
         if plan.fine_experts > 0:
             first_down -= lanes_below(fine) * DOWN_ITEMS
             coarse_items -= popc(fine) * DOWN_ITEMS
@@ -122,7 +131,8 @@ def order_items(schedule: Schedule, fine_experts: gl.tensor, plan: StreamPlan) -
     fine_items = 0
     if plan.fine_experts > 0:
         first_down = gl.where(is_fine, coarse_items + lanes_below(fine) * FINE_ITEMS, first_down)
-        down_n_tiles, fine_items = gl.where(is_fine, plan.fine_n_tiles, down_n_tiles), popc(fine) * FINE_ITEMS
+        down_n_tiles = gl.where(is_fine, plan.fine_n_tiles, down_n_tiles)
+        fine_items = popc(fine) * FINE_ITEMS
     return ItemOrder(
         first_up=first_up,
         first_down=first_down,
@@ -135,27 +145,29 @@ def order_items(schedule: Schedule, fine_experts: gl.tensor, plan: StreamPlan) -
 
 
 @gluon.jit
-def sizes_of(routes: gl.tensor, plan: StreamPlan) -> gl.tensor:
-    """An expert's rows in the low half of a word, and its tiles in the high one."""
-    own_tiles = (routes + plan.tile - 1) // plan.tile
-    return (tile_rows(routes) if plan.gathers else routes) | own_tiles << 16
+def packed_sizes(routes: gl.tensor, plan: StreamPlan) -> gl.tensor:
+    """Packs an expert's number of rows into the low half of a word, and its number of tiles into the high half."""
+    tiles = (routes + plan.tile - 1) // plan.tile
+    return (tile_rows(routes) if plan.gathers else routes) | tiles << 16
 
 
 @gluon.jit
 def lay_end_to_end(routes: gl.tensor, sizes: gl.tensor) -> Schedule:
     ends = warp_prefix_sum(sizes)
-    first_route, first_tile, tiles = (ends - sizes) & 0xFFFF, (ends - sizes) >> 16, shuffle(ends, 31) >> 16
+    first_route = (ends - sizes) & 0xFFFF
+    first_tile = (ends - sizes) >> 16
+    tiles = shuffle(ends, 31) >> 16
     return Schedule(routes, first_route, first_tile, tiles)
 
 
 @gluon.jit
 def schedule_experts(routes: gl.tensor, plan: StreamPlan) -> Schedule:
-    return lay_end_to_end(routes, sizes_of(routes, plan))
+    return lay_end_to_end(routes, packed_sizes(routes, plan))
 
 
 @gluon.jit
 def _from_both_ends(index: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.tensor:
-    """A permutation of that range. Other indices stay."""
+    """Permutes the indices from `first` to `end`, so that they are drawn from both ends. Other indices stay."""
     drawn = index - first
     from_front = (drawn + FRONT_EVERY - 1) // FRONT_EVERY
     mixed = gl.where(drawn % FRONT_EVERY == 0, first + from_front, end - 1 - (drawn - from_front))
@@ -164,13 +176,13 @@ def _from_both_ends(index: gl.tensor, first: gl.tensor, end: gl.tensor) -> gl.te
 
 @gluon.jit
 def item_units(is_down: gl.tensor, plan: StreamPlan) -> gl.tensor:
-    """Along K, of each of its N tiles."""
+    """Counts the units along K in each of an item's N tiles."""
     return gl.where(is_down, plan.inner, plan.padded_hidden) // UNIT_K
 
 
 @gluon.jit
 def existing_n_tiles(item: WorkItem, plan: StreamPlan) -> gl.tensor:
-    """Those of the item that do not lie past the end of its matrix."""
+    """Counts the item's N tiles that do not lie past the end of its matrix."""
     n_tiles = item.n_tiles
     if plan.is_ragged:
         n_tiles = gl.where(item.is_down, gl.minimum(n_tiles, plan.hidden // TILE_N - item.first_n_tile), n_tiles)
@@ -179,7 +191,7 @@ def existing_n_tiles(item: WorkItem, plan: StreamPlan) -> gl.tensor:
 
 @gluon.jit
 def existing_k_slices(item: WorkItem, step: gl.tensor, plan: StreamPlan) -> gl.tensor:
-    """The K slices of one of the item's steps that do not lie past the end of its matrix."""
+    """Counts the K slices in that step of the item that do not lie past the end of its matrix."""
     k_slices = item.k_slices
     if plan.is_ragged:
         k_slices = gl.minimum(k_slices, item_units(item.is_down, plan) - step * k_slices)
@@ -190,30 +202,34 @@ def existing_k_slices(item: WorkItem, step: gl.tensor, plan: StreamPlan) -> gl.t
 def work_item(
     work_index: gl.tensor, schedule: Schedule, order: ItemOrder, first_expert: gl.tensor, plan: StreamPlan
 ) -> WorkItem:
+    """Works out the item of a work index. Each lane tries its expert, and the lane that has the item shares it."""
     UP_N_TILES: gl.constexpr = plan.up_rows // TILE_N
     WIDEST: gl.constexpr = GATHERED_N_TILES if plan.gathers else plan.down_n_tiles  # of any down item
     DOWN_N_TILES: gl.constexpr = _items_for(plan.hidden // TILE_N, WIDEST) * WIDEST  # or fewer
-    is_down, up_n_tiles = work_index >= order.up_items, plan.up_n_tiles
+    is_down = work_index >= order.up_items
+    up_n_tiles = plan.up_n_tiles
     index = gl.where(is_down, work_index - order.up_items, work_index)
     if plan.gathers:
-        first, end = gl.where(is_down, 0, order.lead_items), gl.where(is_down, order.coarse_items, order.up_items)
+        first = gl.where(is_down, 0, order.lead_items)
+        end = gl.where(is_down, order.coarse_items, order.up_items)
         index = _from_both_ends(index, first, end)
         up_n_tiles = gl.where(schedule.routes > LIGHT_ROUTES, GATHERED_N_TILES, up_n_tiles)
     n_tiles = gl.where(is_down, order.down_n_tiles, up_n_tiles)
     n_tile = (index - gl.where(is_down, order.first_down, order.first_up)) * n_tiles
     unsigned = n_tile.to(gl.uint32)  # counted over all the expert's tiles
     earlier_tiles = gl.where(is_down, unsigned // DOWN_N_TILES, unsigned // UP_N_TILES).to(gl.int32)
-    earlier = earlier_tiles * plan.tile
-    is_own = (n_tile >= 0) & (earlier < schedule.routes)
+    earlier_routes = earlier_tiles * plan.tile
+    has_item = (n_tile >= 0) & (earlier_routes < schedule.routes)
     n_tile -= earlier_tiles * gl.where(is_down, DOWN_N_TILES, UP_N_TILES)
     if plan.is_ragged:
-        is_own &= ~is_down | (n_tile < plan.hidden // TILE_N)
-    expert = bfind(ballot(is_own))
+        has_item &= ~is_down | (n_tile < plan.hidden // TILE_N)
+    expert = bfind(ballot(has_item))
 
     first_n_tile = shuffle(n_tile, expert)
-    tile, first_rank = shuffle(schedule.first_tile + earlier_tiles, expert), shuffle(earlier, expert)
-    first_route = shuffle(schedule.first_route + earlier, expert)
-    routes = shuffle(gl.minimum(schedule.routes - earlier, plan.tile), expert)
+    tile = shuffle(schedule.first_tile + earlier_tiles, expert)
+    first_rank = shuffle(earlier_routes, expert)
+    first_route = shuffle(schedule.first_route + earlier_routes, expert)
+    routes = shuffle(gl.minimum(schedule.routes - earlier_routes, plan.tile), expert)
     if plan.fine_experts > 0:
         n_tiles = shuffle(n_tiles, expert)
     k_slices = CONSUMER_WARPS >> bfind(n_tiles)

@@ -33,13 +33,13 @@ from muse_kernels.moe.stream.schedule import WorkItem, existing_n_tiles
 def _wgmma_strip(
     acc: Registers, unit: gl.tensor, strip: gl.tensor, halves: Registers, bases: Registers, plan: StreamPlan
 ) -> Registers:
-    """`halves` are the tile's two blocks of 64 channels."""
+    """Adds the product of one strip of a unit. `halves` has the addresses of the tile's two blocks of 64 channels."""
     scales = load_scales(unit, bases, plan.scale_bytes)
     for half in gl.static_range(2):
         codes = load_codes(unit + strip * QUARTER_BYTES, 2 * half)
-        own_scales = gl.where(strip == 0, scales[2 * half], scales[2 * half + 1])
+        strip_scales = gl.where(strip == 0, scales[2 * half], scales[2 * half + 1])
         for first in gl.static_range(0, 4, 2):
-            a = decode_word(codes[first], own_scales) + decode_word(codes[first + 1], own_scales)
+            a = decode_word(codes[first], strip_scales) + decode_word(codes[first + 1], strip_scales)
             acc = wgmma_wait(wgmma_async(acc, a, halves[half] + 32 * first), 1)
     return wgmma_wait(acc, 0)
 
@@ -92,7 +92,8 @@ def consume_tall_item(
 ) -> PipelineState:
     """`ROWS` may be more than the tile has. What lies past it in the stage gives sums that are never stored."""
     gl.static_assert(plan.tall_activations % SWIZZLE_PERIOD == 0 and gl.num_warps() == 2 * GATHERED_N_TILES)
-    n_tile, strip = warp & GATHERED_N_TILES - 1, warp // GATHERED_N_TILES
+    n_tile = warp & GATHERED_N_TILES - 1
+    strip = warp // GATHERED_N_TILES
     wait_full(pipe)
     bases = load_bases(shared_base() + pipe.stage * plan.stage_bytes + n_tile * HEADER_BYTES)
     acc = zero_registers(ROWS // 2)

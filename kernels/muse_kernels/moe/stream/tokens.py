@@ -24,10 +24,10 @@ from muse_kernels.moe.stream.routes import expert_of_lane, load_slots, route_wei
 from muse_kernels.moe.stream.schedule import Schedule
 
 
-class Vectors(NamedTuple):
-    """A thread's, of eight channels each."""
+class ThreadVectors(NamedTuple):
+    """The vectors of a row that one thread works on. Each has eight channels."""
 
-    channels: Registers  # the first of each
+    channels: Registers  # the first channel of each vector
     exists: Registers
 
 
@@ -54,15 +54,15 @@ def add_routes(
 
 
 @gluon.jit
-def own_vectors(THREADS: gl.constexpr, HIDDEN: gl.constexpr) -> Vectors:
+def thread_vectors(THREADS: gl.constexpr, HIDDEN: gl.constexpr) -> ThreadVectors:
     VECTORS: gl.constexpr = (HIDDEN // 8 + THREADS - 1) // THREADS
     channels = [((thread_index() & THREADS - 1) + vector * THREADS) * 8 for vector in indices(VECTORS)]
-    return Vectors(channels, [True if HIDDEN % (8 * THREADS) == 0 else channel < HIDDEN for channel in channels])
+    return ThreadVectors(channels, [True if HIDDEN % (8 * THREADS) == 0 else channel < HIDDEN for channel in channels])
 
 
 @gluon.jit
-def load_gains(gain: gl.tensor, vectors: Vectors, NORM_WIDTH: gl.constexpr) -> Registers:
-    """None for experts with no post-norm."""
+def load_gains(gain: gl.tensor, vectors: ThreadVectors, NORM_WIDTH: gl.constexpr) -> Registers:
+    """Loads the post-norm's gains for this thread's vectors. The result is empty for experts with no post-norm."""
     channels, exists = vectors
     VECTORS: gl.constexpr = len(channels) if NORM_WIDTH else 0
     gains = [load_floats(gain + gl.where(exists[v], channels[v], 0), 8) for v in indices(VECTORS)]
@@ -70,8 +70,8 @@ def load_gains(gain: gl.tensor, vectors: Vectors, NORM_WIDTH: gl.constexpr) -> R
 
 
 @gluon.jit
-def collect_rows(rows: Registers, wanted: Registers, vectors: Vectors) -> Registers:
-    """The words of this thread's vectors, in each of those rows of a mailbox."""
+def collect_rows(rows: Registers, wanted: Registers, vectors: ThreadVectors) -> Registers:
+    """Waits for the words of this thread's vectors in each of these rows of a mailbox."""
     VECTORS: gl.constexpr = len(vectors.channels)
     LOADS: gl.constexpr = len(rows) * VECTORS
     slots = [rows[i // VECTORS] + vectors.channels[i % VECTORS] // 2 for i in indices(LOADS)]
@@ -81,7 +81,7 @@ def collect_rows(rows: Registers, wanted: Registers, vectors: Vectors) -> Regist
 
 
 @gluon.jit
-def store_token(out: gl.tensor, total: Registers, vectors: Vectors) -> None:
+def store_token(out: gl.tensor, total: Registers, vectors: ThreadVectors) -> None:
     for v in gl.static_range(len(vectors.channels)):
         words = [pack_bf16(total[8 * v + 2 * pair], total[8 * v + 2 * pair + 1]) for pair in indices(4)]
         store_global(out + vectors.channels[v], words, vectors.exists[v])
@@ -89,19 +89,20 @@ def store_token(out: gl.tensor, total: Registers, vectors: Vectors) -> None:
 
 @gluon.jit
 def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, plan: StreamPlan) -> None:
-    """The post-norm and the weighted sum, always in the same order."""
-    vectors = own_vectors(CONSUMER_THREADS // plan.finish_tokens, plan.hidden)
+    """Applies the post-norm to the token's experts' outputs and stores their weighted sum, always in the same order."""
+    vectors = thread_vectors(CONSUMER_THREADS // plan.finish_tokens, plan.hidden)
     ids = load_slots(buffers.routes.ids + token * plan.top_k, plan.top_k)
     weights = load_slots(buffers.routes.weights + token * plan.top_k, plan.top_k)
     gains = load_gains(buffers.gain, vectors, plan.norm_width)
-    own = token_routes(token, schedule, buffers, plan)
-    waiting, total = ballot(own.rank >= 0), zero_registers(8 * len(vectors.channels))
+    lane_route = token_routes(token, schedule, buffers, plan)
+    waiting = ballot(lane_route.rank >= 0)
+    total = zero_registers(8 * len(vectors.channels))
     while waiting != 0:
         lanes: Registers = ()
         for _ in gl.static_range(plan.finish_routes):
             lanes += (bfind(waiting & -waiting),)
             waiting &= waiting - 1
-        routes = [shuffle(own.first_route + own.rank, lane) for lane in lanes]
+        routes = [shuffle(lane_route.first_route + lane_route.rank, lane) for lane in lanes]
         rows = [buffers.y + route * (plan.hidden // 2) for route in routes]
         outputs = collect_rows(rows, [lane >= 0 for lane in lanes], vectors)
         factors = [route_weight(expert_of_lane(lane, ids, plan.banks), ids, weights, plan.top_k) for lane in lanes]

@@ -29,7 +29,7 @@ from muse_kernels.moe.problem import (
 HIDDEN_STEP, LEAST_STREAM_HIDDEN, MOST_STREAM_WIDTH = 64, 256, 32768
 MOST_STREAM_TOP_K, MOST_STREAM_EXPERTS = 16, 1024
 UP_ROWS_STEP = 256  # the rows of the widest item
-MOST_INNER_WITH_LEAD = 1280  # above which 64 channels of padding are under 5%
+MOST_INNER_WITH_LEAD = 1280  # Above this, 64 channels of padding are under 5%.
 
 
 class StreamExperts(NamedTuple):
@@ -47,7 +47,7 @@ class StreamExperts(NamedTuple):
 
 
 def stream_widths(hidden: int, inner: int, activation: Activation = PLAIN_ACTIVATION) -> Widths:
-    """What the matrices must be padded to."""
+    """Returns the widths that the matrices must be padded to."""
     hidden = max(rounded_up(hidden, HIDDEN_STEP), LEAST_STREAM_HIDDEN)
     padded_inner = rounded_up(inner, UP_ROWS_STEP // rows_per_channel(activation.kind))
     has_lead = inner + LEAD_CHANNELS.value <= padded_inner <= MOST_INNER_WITH_LEAD
@@ -59,8 +59,10 @@ def is_stream_shape(experts: int, hidden: int, inner: int, top_k: int) -> bool:
 
 
 def _quad_order(rows: int, halves: int, device: torch.device) -> torch.Tensor:
-    """A lane owns rows g and g + 8 of both strips. So that it can store whole words, they are made two adjacent
-    channels' gate and up rows, or four adjacent channels where there is no second half.
+    """Orders a matrix's rows so that a lane can store whole words.
+
+    A lane owns rows g and g + 8 of both strips. They are made two adjacent channels' gate and up rows, or four adjacent
+    channels where there is no second half.
     """
     channels = torch.arange(rows // halves, device=device).view(-1, 8, 4 // halves).transpose(1, 2)
     return torch.stack([channels + half * rows // halves for half in range(halves)], dim=2).flatten()
@@ -68,28 +70,32 @@ def _quad_order(rows: int, halves: int, device: torch.device) -> torch.Tensor:
 
 def _pack_some(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, widths: Widths, scale_bytes: int) -> list[StreamMatrices]:
     gate_up, down = padded_experts(gate_up, down, widths)
-    halves, device = gate_up.codes.shape[1] // widths.inner, down.codes.device
+    halves = gate_up.codes.shape[1] // widths.inner
+    device = down.codes.device
     first = pack_n_tiles(gate_up, _quad_order(halves * widths.inner, halves, device), scale_bytes)
     second = pack_n_tiles(down, _quad_order(widths.outputs, 1, device), scale_bytes)
     return without_lead(first, second, halves) if widths.lead else [first, second]
 
 
+def _room_for(experts: int, like: StreamMatrices) -> StreamMatrices:
+    return StreamMatrices._make(None if part is None else part.new_empty(experts, *part.shape[1:]) for part in like)
+
+
 def prepare_stream_experts(
     gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm, activation: Activation = PLAIN_ACTIVATION
 ) -> StreamExperts | None:
-    """None for scales that these kernels do not serve."""
+    """Repacks the experts, a few at a time. Returns None for scales that these kernels do not serve."""
     experts, hidden, half_inner = down.codes.shape
     if not (scale_bytes := scale_bytes_for(gate_up.scales, down.scales)):
         return None
-    widths, whole = stream_widths(hidden, 2 * half_inner, activation), list[StreamMatrices]()
-    for some in chunks(experts, gate_up.codes[0].nbytes):
-        packed = _pack_some(some_experts(gate_up, some), some_experts(down, some), widths, scale_bytes)
-        whole = whole or [
-            StreamMatrices._make(None if part is None else part.new_empty(experts, *part.shape[1:]) for part in matrix)
-            for matrix in packed
-        ]
+    widths = stream_widths(hidden, 2 * half_inner, activation)
+    whole: list[StreamMatrices] = []
+    for chunk in chunks(experts, gate_up.codes[0].nbytes):
+        packed = _pack_some(some_experts(gate_up, chunk), some_experts(down, chunk), widths, scale_bytes)
+        if not whole:  # the first chunk shows the shapes
+            whole = [_room_for(experts, like=matrices) for matrices in packed]
         for target, source in zip((*whole[0], *whole[1]), (*packed[0], *packed[1]), strict=True):
             if target is not None and source is not None:
-                target[some] = source
+                target[chunk] = source
     norm = norm._replace(gain=F.pad(norm.gain, (0, widths.outputs - hidden)))
     return StreamExperts(whole[0], whole[1], norm, widths.inner, scale_bytes, activation, widths.lead)

@@ -25,7 +25,7 @@ from muse_kernels.moe.stream.schedule import WorkItem
 
 @gluon.jit
 def make_pipelines(plan: StreamPlan) -> tuple[PipelineState, PipelineState]:
-    """The stages and the items."""
+    """Returns the ring of stages and the ring of work items."""
     pipe = make_pipeline_state(shared_base() + plan.stage_barriers, plan.stages)
     return pipe, make_pipeline_state(shared_base() + plan.work_barriers, WORK_STAGES)
 
@@ -42,7 +42,8 @@ def stored_barrier(work_pipe: PipelineState, plan: StreamPlan) -> gl.tensor:
 
 @gluon.jit
 def announce_item(item: WorkItem, work_pipe: PipelineState, plan: StreamPlan) -> PipelineState:
-    place, is_first = shared_base() + plan.work_items + WORK_ITEM_BYTES * work_pipe.stage, lane_index() == 0
+    place = shared_base() + plan.work_items + WORK_ITEM_BYTES * work_pipe.stage
+    is_first = lane_index() == 0
     wait_empty(work_pipe)
     store_shared(place, (item.past_the_end, item.is_down.to(gl.int32), item.expert, item.routes), is_first)
     store_shared(place + 16, (item.first_route, item.first_n_tile, item.n_tiles, item.k_slices), is_first)
