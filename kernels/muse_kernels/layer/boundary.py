@@ -15,7 +15,10 @@ GATE_TEMPERATURE = 0.3
 
 
 class Boundary(NamedTuple):
-    """`[hidden]` each. A norm's gain is one more than its weight, which stays BF16 because every token reads it."""
+    """The step's weights, each `[hidden]`.
+
+    A norm's gain is one more than its weight, which stays BF16 because every token reads it.
+    """
 
     post_norm: torch.Tensor  # applied before the branch's norm
     alpha: torch.Tensor  # FP32: the stream's share
@@ -43,7 +46,8 @@ def _boundary_kernel(
     channel = tl.arange(0, padded(HIDDEN))
     inside = channel < HIDDEN
     branch_gain = 1 + tl.load(weights.post_norm + channel, inside, 0.0).to(tl.float32)
-    alpha, beta = tl.load(weights.alpha + channel, inside, 0.0), tl.load(weights.beta + channel, inside, 0.0)
+    alpha = tl.load(weights.alpha + channel, inside, 0.0)
+    beta = tl.load(weights.beta + channel, inside, 0.0)
     next_gain = 1 + tl.load(weights.pre_norm + channel, inside, 0.0).to(tl.float32)
     grid_dependency_sync()
     token = tl.program_id(0).to(tl.int64)
@@ -56,8 +60,9 @@ def _boundary_kernel(
 
 
 def residual_norm(stream: torch.Tensor, branch: torch.Tensor, weights: Boundary) -> tuple[torch.Tensor, torch.Tensor]:
-    """The next block's BF16 input and the new FP32 stream. A narrow `branch` counts as padded with zeros."""
-    next_input, next_stream = branch.new_empty(stream.shape), torch.empty_like(stream)
+    """Returns the next block's BF16 input and the new FP32 stream. A narrow `branch` counts as padded with zeros."""
+    next_input = branch.new_empty(stream.shape)
+    next_stream = torch.empty_like(stream)
     launch_kernel(
         _boundary_kernel,
         (len(stream),),

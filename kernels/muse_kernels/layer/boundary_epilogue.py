@@ -39,10 +39,13 @@ def _boundary_begin(
 
 
 @gluon.jit
-def _own_words(row: gl.tensor, guard: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
+def _load_thread_words(row: gl.tensor, guard: gl.tensor, PIECES: gl.constexpr) -> gl.tuple:
+    """Loads this thread's four channels of each of a row's first `PIECES`, as words."""
     WORDS: gl.constexpr = row.dtype.element_ty.primitive_bitwidth // 8  # of four channels
-    own = row + 4 * thread_index()
-    pieces = [load_global(own + piece * PIECE, guard, [0 for _ in indices(WORDS)]) for piece in indices(PIECES)]
+    first_channel = row + 4 * thread_index()
+    pieces = [
+        load_global(first_channel + piece * PIECE, guard, [0 for _ in indices(WORDS)]) for piece in indices(PIECES)
+    ]
     return [pieces[i // WORDS][i % WORDS] for i in indices(WORDS * PIECES)]
 
 
@@ -50,10 +53,10 @@ def _own_words(row: gl.tensor, guard: gl.tensor, PIECES: gl.constexpr) -> gl.tup
 def _boundary_weights(guard: gl.tensor, buffers: BoundaryBuffers, WIDTH: gl.constexpr) -> Boundary:
     FILLED: gl.constexpr = (WIDTH + PIECE - 1) // PIECE
     return Boundary(
-        post_norm=_own_words(buffers.weights.post_norm, guard, FILLED),
-        alpha=_own_words(buffers.weights.alpha, guard, ROW_PIECES),
-        beta=_own_words(buffers.weights.beta, guard, FILLED),
-        pre_norm=_own_words(buffers.weights.pre_norm, guard, ROW_PIECES),
+        post_norm=_load_thread_words(buffers.weights.post_norm, guard, FILLED),
+        alpha=_load_thread_words(buffers.weights.alpha, guard, ROW_PIECES),
+        beta=_load_thread_words(buffers.weights.beta, guard, FILLED),
+        pre_norm=_load_thread_words(buffers.weights.pre_norm, guard, ROW_PIECES),
     )
 
 
@@ -75,12 +78,13 @@ def _collect_branch(row: gl.tensor, WIDTH: gl.constexpr, PIECES: gl.constexpr) -
 def _boundary_finish(
     token: gl.tensor, row: gl.tensor, scratch: gl.tensor, held: Boundary, buffers: BoundaryBuffers, WIDTH: gl.constexpr
 ) -> None:
-    """A narrow branch counts as padded with zeros."""
+    """Takes the whole step for one token. A narrow branch counts as padded with zeros."""
     gl.static_assert(4 * 32 * gl.num_warps() == PIECE and WIDTH <= EPILOGUE_HIDDEN)
-    stream = _own_words(buffers.stream + token * EPILOGUE_HIDDEN, True, ROW_PIECES)
+    stream = _load_thread_words(buffers.stream + token * EPILOGUE_HIDDEN, True, ROW_PIECES)
     update = _with_gains(_collect_branch(row, WIDTH, len(held.beta) // 4), held.post_norm)
     carried = [as_float(held.alpha[i]) * as_float(stream[i]) for i in indices(len(stream))]
-    added, overlap = [as_float(held.beta[i]) * update[i] for i in indices(len(update))], 0.0
+    added = [as_float(held.beta[i]) * update[i] for i in indices(len(update))]
+    overlap = 0.0
     for i in gl.static_range(len(added)):
         overlap += carried[i] * added[i]
 
@@ -91,13 +95,12 @@ def _boundary_finish(
     factor = gl.rsqrt(squares * (1 / EPILOGUE_HIDDEN) + STREAM_EPSILON)
     mixed = [carried[i] + share * added[i] if i < len(added) else carried[i] for i in indices(len(stream))]
     normalised = _with_gains([value * factor for value in mixed], held.pre_norm)
-    own = token * EPILOGUE_HIDDEN + 4 * thread_index()
+    offset = token * EPILOGUE_HIDDEN + 4 * thread_index()
     for piece in gl.static_range(ROW_PIECES):
         words = [pack_bf16(normalised[4 * piece + i], normalised[4 * piece + i + 1]) for i in (0, 2)]
-        store_global(buffers.next_input + own + piece * PIECE, words, True)
-        store_global(
-            buffers.next_stream + own + piece * PIECE, [as_word(mixed[4 * piece + i]) for i in indices(4)], True
-        )
+        store_global(buffers.next_input + offset + piece * PIECE, words, True)
+        next_stream = buffers.next_stream + offset + piece * PIECE
+        store_global(next_stream, [as_word(mixed[4 * piece + i]) for i in indices(4)], True)
 
 
 def suits_epilogue(weights: Boundary) -> bool:
@@ -105,7 +108,7 @@ def suits_epilogue(weights: Boundary) -> bool:
 
 
 def boundary_epilogue(stream: torch.Tensor, weights: Boundary) -> tuple[Epilogue, torch.Tensor, torch.Tensor]:
-    """And the tensors that it will fill: the next block's BF16 input and the new FP32 stream."""
+    """Returns the epilogue, and the tensors that it will fill: the next block's BF16 input and the new FP32 stream."""
     buffers = BoundaryBuffers(
         stream, weights, next_input=torch.empty_like(stream, dtype=torch.bfloat16), next_stream=torch.empty_like(stream)
     )

@@ -78,7 +78,7 @@ def _after_attention_in_steps(
 def _after_attention_fused(
     attended: torch.Tensor, stream: torch.Tensor, local_start: torch.Tensor, weights: LayerWeights
 ) -> LayerOutputs:
-    """Four launches: every step between two products is the epilogue of the first."""
+    """Takes four launches, because every step between two products is the epilogue of the first."""
     epilogue, h, stream = boundary_epilogue(stream, weights.after_attention)
     linear_into(epilogue, attended, weights.o)
     epilogue, routed = routing_epilogue(len(h), weights.router, weights.routing, local_start)

@@ -31,7 +31,7 @@ ROUTER_TILINGS = {
 }
 LARGE_ROUTER_TILING = SkinnyTiling(128, 1, n_tiles=2, k_slices=1, overlaps=True)
 POOLER_TILING = GemmTiling(heights=(256, 224, 192, 176, 152, 128, 96))  # only the GPU knows how many tokens it has
-COPIED_CHANNELS = tl.constexpr(4096)  # by a warp at a time
+COPIED_CHANNELS = tl.constexpr(4096)  # A warp copies this many at a time.
 
 
 @gluon.jit
@@ -45,25 +45,27 @@ def _prefill_boundary_kernel(
 ) -> None:
     """The stream is not read again before it would have left L2, and must not push the weights out of L1."""
     channel = gl.arange(0, HIDDEN, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
-    own = gl.program_id(0).to(gl.int64) * HIDDEN + channel
+    offset = gl.program_id(0).to(gl.int64) * HIDDEN + channel
     grid_dependency_sync()
-    carried = gl.load(stream + own, eviction_policy="evict_first")
-    update = gl.load(branch + own, eviction_policy="evict_first").to(gl.float32)
+    carried = gl.load(stream + offset, eviction_policy="evict_first")
+    update = gl.load(branch + offset, eviction_policy="evict_first").to(gl.float32)
     update *= 1 + gl.load(weights.post_norm + channel).to(gl.float32)
     update *= gl.rsqrt(gl.sum(update * update, 0) / HIDDEN + BRANCH_EPSILON)
     mixed = gl.load(weights.alpha + channel) * carried + gl.load(weights.beta + channel) * update
-    gl.store(next_stream + own, mixed, eviction_policy="evict_first")
+    gl.store(next_stream + offset, mixed, eviction_policy="evict_first")
     mixed *= gl.rsqrt(gl.sum(mixed * mixed, 0) / HIDDEN + STREAM_EPSILON)
-    gl.store(next_input + own, mixed * (1 + gl.load(weights.pre_norm + channel).to(gl.float32)))
+    gl.store(next_input + offset, mixed * (1 + gl.load(weights.pre_norm + channel).to(gl.float32)))
 
 
 def prefill_residual_norm(
     stream: torch.Tensor, branch: torch.Tensor, weights: Boundary
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`residual_norm` for many tokens of a width that is a power of two."""
-    next_input, next_stream = torch.empty_like(branch), torch.empty_like(stream)
-    (tokens, hidden), arguments = stream.shape, (stream, branch, weights, next_input, next_stream)
-    launch_kernel(_prefill_boundary_kernel, (tokens,), *arguments, hidden, num_warps=16)
+    """Does what `residual_norm` does, for many tokens whose width is a power of two."""
+    next_input = torch.empty_like(branch)
+    next_stream = torch.empty_like(stream)
+    tokens, hidden = stream.shape
+    tensors = stream, branch, weights, next_input, next_stream
+    launch_kernel(_prefill_boundary_kernel, (tokens,), *tensors, hidden, num_warps=16)
     return next_input, next_stream
 
 
@@ -89,7 +91,9 @@ def _select_kernel(
     """
     _choose_experts(logits, bias, local_start, ids, routes, EXPERTS, top_k)
     tl.debug_barrier()
-    token, place, row = tl.program_id(0), tl.arange(0, 32), -1
+    token = tl.program_id(0)
+    place = tl.arange(0, 32)
+    row = -1
     if tl.min(tl.load(routes.ids + token * top_k + place, place < top_k, EXPERTS)) < LOCAL_EXPERTS:
         row = tl.atomic_add(count, 1, sem="relaxed")
         for first in tl.static_range(0, HIDDEN, COPIED_CHANNELS):
@@ -103,8 +107,9 @@ def _select_kernel(
 def _spread_kernel(
     pooled: tl.tensor, rows: tl.tensor, gain: tl.tensor, count: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """A token's input to the experts: its pooled row, normalised, or zeros. Also leaves the count zero."""
-    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, padded(WIDTH))
+    """Stores a token's input to the experts, which is its normalised pooled row, or zeros. Also zeroes the count."""
+    token = tl.program_id(0).to(tl.int64)
+    channel = tl.arange(0, padded(WIDTH))
     gains = tl.load(gain + channel, channel < WIDTH, 0.0)
     grid_dependency_sync()
     tl.store(count, 0, token == 0)
@@ -123,15 +128,20 @@ def route_then_pool(
     local_experts: int,
     top_k: int,
 ) -> tuple[torch.Tensor, Routes]:
-    """The experts' input, and the routes with ids counted from `local_start`."""
+    """Returns the experts' input, and the routes with ids counted from `local_start`."""
     assert router.blocks and pooler.blocks
-    (tokens, hidden), (experts, parts, _), width = h.shape, router.rows.shape, len(pooler.rows)
+    tokens, hidden = h.shape
+    experts, parts, _ = router.rows.shape
+    width = len(pooler.rows)
     tiling = tiling_for(tokens, ROUTER_TILINGS, LARGE_ROUTER_TILING)
     logits = skinny_linear(h, router.blocks, experts, parts, tiling, PREFETCH_BYTES)
 
-    ids, rows = local_start.new_empty(tokens, top_k), local_start.new_empty(tokens)
+    ids = local_start.new_empty(tokens, top_k)
+    rows = local_start.new_empty(tokens)
     routes = Routes(torch.empty_like(ids), logits.new_empty(tokens, top_k))
-    selected, count, x = torch.empty_like(h), zeroed_scratch(1, h.device), h.new_empty(tokens, width)
+    selected = torch.empty_like(h)
+    count = zeroed_scratch(1, h.device)
+    x = h.new_empty(tokens, width)
     tensors = logits, routing.bias, local_start, ids, routes, h, selected, rows, count
     launch_kernel(_select_kernel, (tokens,), *tensors, experts, local_experts, top_k, hidden, num_warps=1)
     pooled = packed_gemm(selected, pooler.blocks, width, POOLER_TILING, used_rows=count)

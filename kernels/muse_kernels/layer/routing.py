@@ -30,18 +30,22 @@ def _choose_experts(
     EXPERTS: tl.constexpr,
     top_k: tl.tensor,
 ) -> None:
-    expert, token = tl.arange(0, padded(EXPERTS)), tl.program_id(0)
+    expert = tl.arange(0, padded(EXPERTS))
+    token = tl.program_id(0)
     biases = tl.load(bias + expert, expert < EXPERTS, -float("inf"))
     grid_dependency_sync()
     first_local = tl.load(local_start)
     scores = tl.sigmoid(tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, 0.0) * ROUTER_MULTIPLIER)
     # As integers in the same order, a warp finds the largest in one instruction. Ties go to the lower expert.
     bits = (scores + biases).to(tl.int32, bitcast=True)
-    keys, rank = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), tl.zeros_like(expert) + top_k
+    keys = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+    rank = tl.zeros_like(expert) + top_k
     for place in range(top_k):  # not a constant, or the loop would be unrolled into cold code
         is_best = expert == tl.min(tl.where((keys == tl.max(keys)) & (rank == top_k), expert, EXPERTS))
-        keys, rank = tl.where(is_best, -(2**31), keys), tl.where(is_best, place, rank)
-    is_chosen, route = rank < top_k, token * top_k + rank
+        keys = tl.where(is_best, -(2**31), keys)
+        rank = tl.where(is_best, place, rank)
+    is_chosen = rank < top_k
+    route = token * top_k + rank
     tl.store(ids + route, expert, is_chosen)
     tl.store(routes.ids + route, (expert - first_local + EXPERTS) % EXPERTS, is_chosen)
     tl.store(routes.weights + route, scores / (tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-15), is_chosen)
@@ -49,7 +53,7 @@ def _choose_experts(
 
 @triton.jit
 def _normalise_input(pooled: tl.tensor, gain: tl.tensor, x: tl.tensor, WIDTH: tl.constexpr) -> None:
-    """One piece of a token's row. Each piece works out the whole row's norm."""
+    """Normalises one piece of a token's row. Each piece works out the whole row's norm."""
     everywhere = tl.arange(0, padded(WIDTH))
     channel = (tl.program_id(1) - 1) * NORM_PIECE + tl.arange(0, NORM_PIECE)
     gains = tl.load(gain + channel, channel < WIDTH, 0.0)
@@ -83,9 +87,10 @@ def _routing_kernel(
 def route_tokens(
     logits: torch.Tensor, pooled: torch.Tensor, weights: Routing, local_start: torch.Tensor, top_k: int
 ) -> tuple[torch.Tensor, Routes, torch.Tensor]:
-    """The chosen experts' global ids, the routes with ids counted from `local_start`, and the experts' input."""
+    """Returns the chosen experts' global ids, the routes with ids counted from `local_start`, and the experts' x."""
     tokens, experts = logits.shape
-    ids, x = local_start.new_empty(tokens, top_k), torch.empty_like(pooled)
+    ids = local_start.new_empty(tokens, top_k)
+    x = torch.empty_like(pooled)
     routes = Routes(torch.empty_like(ids), logits.new_empty(tokens, top_k))
     launch_kernel(
         _routing_kernel,

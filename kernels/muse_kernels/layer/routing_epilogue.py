@@ -58,10 +58,14 @@ class Routed(NamedTuple):
 
 @gluon.jit
 def _collect_logits(rows: gl.tensor, PARTS: gl.constexpr) -> Registers:
-    """Four experts'. Beside the stream of weights a load takes microseconds, so all are made at once."""
+    """Waits for the parts of four experts' logits, and adds them up.
+
+    Beside the stream of weights a load takes microseconds, so all the loads are made at once.
+    """
     gl.static_assert(PARTS % 2 == 0, "half a warp takes every other part")
     slots = [rows + (lane_index() >> 4) * ALL_EXPERTS + 2 * i * ALL_EXPERTS for i in indices(PARTS // 2)]
-    words, logits = collect_words(slots, [True for _ in slots], [4 for _ in slots]), zero_registers(4)
+    words = collect_words(slots, [True for _ in slots], [4 for _ in slots])
+    logits = zero_registers(4)
     for part in gl.static_range(len(slots)):
         logits = [logits[i] + as_float(words[part][i]) for i in indices(4)]
     return [logit + shuffle_xor(logit, 16) for logit in logits]
@@ -70,12 +74,13 @@ def _collect_logits(rows: gl.tensor, PARTS: gl.constexpr) -> Registers:
 @gluon.jit
 def _route_token(token: gl.tensor, rows: gl.tensor, scratch: gl.tensor, routed: Routed, PARTS: gl.constexpr) -> None:
     warp = thread_index() >> 5 & 3
-    biases, first = load_floats(routed.weights.bias + 8 * lane_index(), 8), 64 * warp + 4 * (lane_index() & 15)
+    biases = load_floats(routed.weights.bias + 8 * lane_index(), 8)
+    first = 64 * warp + 4 * (lane_index() & 15)
     prefetch_l2_bulk(routed.weights.input_gain, 4 * POOLED_WIDTH, (thread_index() & 127 == 0) & (token == 0))
     grid_dependency_wait()
     first_local = load_global(routed.local_start, True, (0,))[0]
     scores = [1 / (1 + gl.exp(-ROUTER_MULTIPLIER * logit)) for logit in _collect_logits(rows + first, PARTS)]
-    bar_sync(SCORES_BARRIER, 128)  # the previous token's have been read
+    bar_sync(SCORES_BARRIER, 128)  # the previous token's scores have been read
     store_shared(scratch + 4 * first, [as_word(score) for score in scores], lane_index() < 16)
     bar_sync(SCORES_BARRIER, 128)
     if warp == 0:
@@ -85,24 +90,26 @@ def _route_token(token: gl.tensor, rows: gl.tensor, scratch: gl.tensor, routed: 
 
 @gluon.jit
 def _store_best(token: gl.tensor, scores: Registers, biases: Registers, first_local: gl.tensor, routed: Routed) -> None:
-    """Lane i ends up with the i-th best expert. Ties go to the lower one."""
+    """Chooses the token's experts and stores its routes. Lane i gets the i-th best, and ties go to the lower expert."""
     keys = [gl.maximum(in_integer_order(as_word(scores[i] + biases[i])), CHOSEN + 1) for i in indices(8)]
     expert, score = 0, 0.0
     for place in range(0, TOP_K, opaque(1)):
         no_unroll()
-        own_key, own_expert, own_score = keys[0], 8 * lane_index(), scores[0]
+        lane_key = keys[0]
+        lane_expert = 8 * lane_index()
+        lane_score = scores[0]
         for i in gl.static_range(1, 8):
-            is_better = keys[i] > own_key
-            own_key, own_score = gl.maximum(keys[i], own_key), gl.where(is_better, scores[i], own_score)
-            own_expert = gl.where(is_better, 8 * lane_index() + i, own_expert)
-        best = redux(gl.where(own_key == redux(own_key, "max"), own_expert, ALL_EXPERTS), "min")
-        best_score = as_float(shuffle(as_word(own_score), best >> 3))
-        expert, score = (
-            gl.where(lane_index() == place, best, expert),
-            gl.where(lane_index() == place, best_score, score),
-        )
+            is_better = keys[i] > lane_key
+            lane_key = gl.maximum(keys[i], lane_key)
+            lane_score = gl.where(is_better, scores[i], lane_score)
+            lane_expert = gl.where(is_better, 8 * lane_index() + i, lane_expert)
+        best = redux(gl.where(lane_key == redux(lane_key, "max"), lane_expert, ALL_EXPERTS), "min")
+        best_score = as_float(shuffle(as_word(lane_score), best >> 3))
+        expert = gl.where(lane_index() == place, best, expert)
+        score = gl.where(lane_index() == place, best_score, score)
         keys = [gl.where(8 * lane_index() + i == best, CHOSEN, keys[i]) for i in indices(8)]
-    route, is_route = token * TOP_K + lane_index(), lane_index() < TOP_K
+    route = token * TOP_K + lane_index()
+    is_route = lane_index() < TOP_K
     store_global(routed.ids + route, (expert,), is_route)
     store_global(routed.routes.ids + route, ((expert - first_local) & ALL_EXPERTS - 1,), is_route)
     store_global(routed.routes.weights + route, (as_word(score / (warp_reduce_sum(score, 3) + 1e-15)),), is_route)
@@ -110,8 +117,8 @@ def _store_best(token: gl.tensor, scores: Registers, biases: Registers, first_lo
 
 @gluon.jit
 def _input_gains(guard: gl.tensor, routed: Routed, _WIDTH: gl.constexpr) -> Registers:
-    own = routed.weights.input_gain + 8 * thread_index()
-    return load_global(own, guard, (0, 0, 0, 0)) + load_global(own + 4, guard, (0, 0, 0, 0))
+    gains = routed.weights.input_gain + 8 * thread_index()
+    return load_global(gains, guard, (0, 0, 0, 0)) + load_global(gains + 4, guard, (0, 0, 0, 0))
 
 
 @gluon.jit
@@ -129,10 +136,11 @@ def _norm_token(
 def routing_epilogue(
     tokens: int, router: LinearWeight, weights: Routing, local_start: torch.Tensor
 ) -> tuple[Epilogue, Routed]:
-    """And the tensors that it will fill, as `route_tokens` gives them."""
+    """Returns the epilogue, and the tensors that it will fill, which are those that `route_tokens` returns."""
     ids = local_start.new_empty(tokens, TOP_K.value)
     routes = Routes(torch.empty_like(ids), torch.empty_like(ids, dtype=torch.float32))
     routed = Routed(weights, local_start, ids, routes, ids.new_empty(tokens, POOLED_WIDTH.value, dtype=torch.bfloat16))
-    return Epilogue(
+    epilogue = Epilogue(
         begin=_route_token, load=_input_gains, finish=_norm_token, arguments=routed, router=router.blocks
-    ), routed
+    )
+    return epilogue, routed

@@ -18,7 +18,7 @@ from muse_kernels.moe.problem import TOP_K
 from muse_kernels.projections.linear import LinearWeight, linear_into, takes_epilogue
 from muse_kernels.projections.packed import packed_linear
 
-MOST_DECODE_TOKENS = 256  # that the skinny kernel is tuned for
+MOST_DECODE_TOKENS = 256  # The skinny kernel is tuned for up to this many.
 _, ROUTER_SHAPE, POOLER_SHAPE, UNPOOLER_SHAPE = FUSED_SHAPES
 
 
@@ -41,7 +41,7 @@ def serves(tokens: int, weights: SplitWeights) -> bool:
     """Prefill is served only in Muse Spark's shapes."""
     matrices = weights.router, weights.pooler, weights.unpooler
     is_tuned = all(
-        own.blocks and own.rows.shape == shape for own, shape in zip(matrices, FUSED_SHAPES[1:], strict=True)
+        matrix.blocks and matrix.rows.shape == shape for matrix, shape in zip(matrices, FUSED_SHAPES[1:], strict=True)
     )
     return tokens > 0 and (tokens <= MOST_DECODE_TOKENS or is_tuned)
 
@@ -75,7 +75,7 @@ def _route_to_experts(h: torch.Tensor, weights: SplitWeights) -> torch.Tensor:
 def up_to_experts_sum(
     stream: torch.Tensor, attended: torch.Tensor, weights: SplitWeights
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """From `o`, summed over the ranks: this rank's share of the experts' output, and the new stream."""
+    """Takes `o`'s output, summed over the ranks. Returns this rank's share of the experts' output, and the stream."""
     h, stream = _boundary_finish(stream, attended, weights.after_attention)
     return _route_to_experts(h, weights), stream
 
@@ -83,7 +83,7 @@ def up_to_experts_sum(
 def after_experts_sum(
     stream: torch.Tensor, mixed: torch.Tensor, weights: SplitWeights
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """From the experts' output, summed over the ranks: the next attention's input, and the new stream."""
+    """Takes the experts' output, summed over the ranks. Returns the next attention's input, and the new stream."""
     if _fuses(len(mixed), weights.unpooler, UNPOOLER_SHAPE) and suits_epilogue(weights.after_experts):
         epilogue, next_input, stream = boundary_epilogue(stream, weights.after_experts)
         linear_into(epilogue, mixed, weights.unpooler)
