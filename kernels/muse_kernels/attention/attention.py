@@ -25,12 +25,14 @@ def _with_padded_groups(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRul
 def gated_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, is_cache_ready: bool = False
 ) -> torch.Tensor:
-    """BF16 `qkv [requests, new tokens, q | k | v | gate]` -> the gated heads. Appends to the cache in place.
+    """Returns the gated heads for BF16 `qkv [requests, new tokens, q | k | v | gate]`, and appends to the cache.
 
     `is_cache_ready` promises that the previous kernel writes nothing but `qkv`, so keys can be fetched while it runs.
     The next kernel may then start before that one has finished, so it must wait before it reads `qkv`.
     """
-    (requests, q_len, _), (_, page, kv_heads, head_dim), group = qkv.shape, cache.k.shape, group_size(qkv, cache)
+    requests, q_len, _ = qkv.shape
+    _, page, kv_heads, head_dim = cache.k.shape
+    group = group_size(qkv, cache)
     if group != padded(group):
         return _with_padded_groups(qkv, cache, rule, group)
     is_tuned = not INTERPRETED and (group, head_dim) == (GROUP.value, HEAD_DIM.value)

@@ -13,7 +13,7 @@ from muse_kernels.attention.parts import (
     merge_pair,
     merge_parts,
     merge_stored_parts,
-    own_channels,
+    part_channel,
     store_part,
     stored_part,
 )
@@ -39,9 +39,9 @@ MOST_WARP_LOADS = 4
 
 
 class Combining(NamedTuple):
-    warps: gl.constexpr  # of a CTA
-    rows: gl.constexpr  # that a warp takes at once; 0 if a whole CTA takes one
-    loads: gl.constexpr  # of four parts each, that a warp waits for at once for each row
+    warps: gl.constexpr  # in a CTA
+    rows: gl.constexpr  # A warp takes this many at once. With 0, a whole CTA takes one row.
+    loads: gl.constexpr  # A warp waits for this many at once for each row. A load has four parts.
 
 
 def plan_combining(requests: int, split: SplitPlan, ctas: int, warps: int) -> Combining:
@@ -54,7 +54,7 @@ def plan_combining(requests: int, split: SplitPlan, ctas: int, warps: int) -> Co
 
 @gluon.jit
 def open_slot(slot: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, combining: Combining) -> None:
-    """Writes zeros over its zeros. That puts the slot in L2, where a poll would otherwise fetch it from memory."""
+    """Writes zeros over the slot's zeros. That puts it in L2, where a poll would otherwise fetch it from memory."""
     HEADS: gl.constexpr = plan.q_len * Q_HEADS
     THREADS: gl.constexpr = 32 * combining.warps
     if plan.splits:  # long splits gain nothing by it
@@ -66,27 +66,28 @@ def open_slot(slot: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, combining
 
 @gluon.jit
 def load_gating(row: gl.tensor, guard: gl.tensor, buffers: SplitBuffers) -> Registers:
-    """This lane's two gates, and the values' scale."""
+    """Loads a word with this lane's two gates, and a word with the values' scale."""
     gl.static_assert(Q_HEADS == 1 << 4)
     gates = buffers.qkv + ((row >> 4) * QKV_WIDTH + (Q_HEADS + 2 * KV_HEADS + (row & Q_HEADS - 1)) * HEAD_DIM)
-    return load_global(gates + own_channels(), guard, (0,)) + load_global(buffers.cache.value_scale, guard, (0,))
+    return load_global(gates + part_channel(), guard, (0,)) + load_global(buffers.cache.value_scale, guard, (0,))
 
 
 @gluon.jit
 def store_rows(first_row: gl.tensor, parts: Registers, gatings: Registers, buffers: SplitBuffers) -> None:
     squares = [warp_reduce_sum(part.low * part.low + part.high * part.high, 5) for part in parts]
     for i in gl.static_range(len(parts)):
-        gates, scale = [fast_sigmoid(gate) for gate in unpack_bf16((gatings[i][0],))], as_float(gatings[i][1])
+        gates = [fast_sigmoid(gate) for gate in unpack_bf16((gatings[i][0],))]
+        scale = as_float(gatings[i][1])
         factor = gl.rsqrt(squares[i] * (scale * scale * (1 / HEAD_DIM)) + HEAD_NORM_EPSILON)
         word = pack_bf16(parts[i].low * (gates[0] * scale) * factor, parts[i].high * (gates[1] * scale) * factor)
-        store_global(buffers.out + ((first_row + i) * HEAD_DIM + own_channels()), (word,), True)
+        store_global(buffers.out + ((first_row + i) * HEAD_DIM + part_channel()), (word,), True)
 
 
 @gluon.jit
 def _collect_round(
     first: gl.tensor, count: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, ROWS: gl.constexpr, LOADS: gl.constexpr
 ) -> Registers:
-    """Up to `4 * LOADS` of the `count` parts that each row has, from entry `first` of the mailbox on."""
+    """Merges up to `4 * LOADS` of the `count` parts that each row has, from entry `first` of the mailbox on."""
     ALL: gl.constexpr = ROWS * LOADS
     numbers = [i % LOADS * 4 + (lane_index() & 3) for i in indices(ALL)]
     entries = [first + numbers[i] * (plan.q_len * Q_HEADS) + i // LOADS for i in indices(ALL)]
@@ -126,7 +127,8 @@ def _combine_in_cta(
 ) -> None:
     HEADS: gl.constexpr = plan.q_len * Q_HEADS
     gl.static_assert(plan.splits > 0 and plan.splits <= 4 * combining.loads * combining.warps, "there is one round")
-    gating, done = load_gating(row, warp == 0, buffers), warp * (4 * combining.loads)
+    gating = load_gating(row, warp == 0, buffers)
+    done = warp * (4 * combining.loads)
     first = (row // HEADS * plan.splits + done) * HEADS + (row & HEADS - 1)
     part = _collect_round(first, plan.splits - done, buffers, plan, 1, combining.loads)[0]
     store_part(stored_part(table, warp, PART_PITCH), part)
@@ -140,7 +142,8 @@ def combine_splits(
     shares: Shares, warp: gl.tensor, table: gl.tensor, buffers: SplitBuffers, plan: SplitPlan, combining: Combining
 ) -> None:
     """Rows go to the last CTAs first, which in a small batch have no keys and are already waiting."""
-    ctas, rows = gl.num_programs(0), buffers.requests * plan.q_len * Q_HEADS
+    ctas = gl.num_programs(0)
+    rows = buffers.requests * plan.q_len * Q_HEADS
     place = ctas - 1 - gl.program_id(0)
     if combining.rows:
         for row in range((place + warp * ctas) * combining.rows, rows, ctas * (combining.warps * combining.rows)):

@@ -27,11 +27,11 @@ from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.mailbox import collect, post
 from muse_kernels.hopper.scratch import zeroed_scratch
 
-MOST_SUMS = 8192  # that a program keeps in registers, unless one token has more
+MOST_SUMS = 8192  # A program keeps this many in registers, unless one token has more.
 
 
 class AttentionTiling(NamedTuple):
-    splits: int  # of the keys, for each request
+    splits: int  # how many parts each request's keys are cut into
     keys: int  # in one step
     stages: int
     warps: int = 4
@@ -45,7 +45,7 @@ class Geometry(NamedTuple):
 
     q_len: tl.constexpr
     kv_heads: tl.constexpr
-    group: tl.constexpr  # a power of two, as is the next
+    group: tl.constexpr  # This and `head_dim` are powers of two.
     head_dim: tl.constexpr
     page: tl.constexpr
     window: tl.constexpr
@@ -55,7 +55,7 @@ class Geometry(NamedTuple):
 
 @triton.jit
 def _head_offset(token: tl.tensor, head: tl.tensor, shape: Geometry) -> tl.tensor:
-    """In `qkv`, whose heads are the queries, then the keys, the values and the gates."""
+    """Returns a head's offset in `qkv`, whose heads are the queries, then the keys, the values and the gates."""
     return (token.to(tl.int64) * (2 * shape.group + 2) * shape.kv_heads + head) * shape.head_dim
 
 
@@ -63,7 +63,7 @@ def _head_offset(token: tl.tensor, head: tl.tensor, shape: Geometry) -> tl.tenso
 def _normalised_heads(
     heads: tl.tensor, mask: tl.tensor, positions: tl.tensor, frequencies: tl.tensor, shape: Geometry
 ) -> tl.tensor:
-    """RoPE of the RMS norm of the head that each pointer in `heads` starts."""
+    """Loads the head that starts at each pointer in `heads`, and applies the RMS norm and then RoPE."""
     x = tl.load(heads[:, None] + tl.arange(0, shape.head_dim), mask[:, None], 0.0).to(tl.float32)
     x *= tl.rsqrt(tl.sum(x * x, 1) / shape.head_dim + HEAD_NORM_EPSILON)[:, None]
     if shape.has_rope:
@@ -100,11 +100,13 @@ def _attend_to_run(
     length = cached_tokens(tl.load(cache.lengths + request))
     scale = score_scale * tl.load(cache.key_scale)
     row = tl.arange(0, ROWS)
-    draft, head = token_block * shape.token_block + row // HEADS, head_block * HEADS + row % HEADS
-    token, is_token = request * shape.q_len + draft, draft < shape.q_len
+    draft = token_block * shape.token_block + row // HEADS
+    head = head_block * HEADS + row % HEADS
+    token = request * shape.q_len + draft
+    is_token = draft < shape.q_len
     q = _normalised_heads(qkv + _head_offset(token, head, shape), is_token, length + draft, frequencies, shape)
-    is_own_half = (row % HEADS // shape.group)[:, None, None] == tl.arange(0, tiling.kv_heads)[None, :, None]
-    q = tl.where(is_own_half, q[:, None, :], 0.0).reshape(ROWS, WIDTH)
+    is_head_half = (row % HEADS // shape.group)[:, None, None] == tl.arange(0, tiling.kv_heads)[None, :, None]
+    q = tl.where(is_head_half, q[:, None, :], 0.0).reshape(ROWS, WIDTH)
     q = q.to(tl.float8e4nv if tiling.fp8_queries else tl.float16)
 
     oldest = tl.maximum(length - shape.window + 1, 0) if shape.window else 0
@@ -112,7 +114,8 @@ def _attend_to_run(
     start = oldest + split * split_keys
     end = tl.minimum(start + split_keys, length)
     pages = cache.page_table + request.to(tl.int64) * most_pages
-    best, total = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
+    best = tl.full([ROWS], NO_SCORE, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
     attended = tl.zeros([ROWS, WIDTH], tl.float32)
     for first in range(start, end, tiling.keys):
         position = first + tl.arange(0, tiling.keys)
@@ -130,8 +133,10 @@ def _attend_to_run(
         attended = tl.dot(weights.to(tl.float16), values.to(tl.float16), attended * decay)
 
     low, high = (attended * (1 / tl.maximum(total, 1e-30))[:, None]).reshape(ROWS, WIDTH // 2, 2).split()
-    low, high = low.to(tl.float16).to(tl.uint16, bitcast=True), high.to(tl.float16).to(tl.uint16, bitcast=True)
-    slot, word = (token * shape.kv_heads * shape.group + head) * tiling.splits + split, tl.arange(0, WIDTH // 2)
+    low = low.to(tl.float16).to(tl.uint16, bitcast=True)
+    high = high.to(tl.float16).to(tl.uint16, bitcast=True)
+    slot = (token * shape.kv_heads * shape.group + head) * tiling.splits + split
+    word = tl.arange(0, WIDTH // 2)
     is_result = is_token[:, None] & ((row % HEADS // shape.group)[:, None] == word // PART_WORDS)
     post(parts + slot[:, None] * PART_WORDS + word % PART_WORDS, low.to(tl.int32) | high.to(tl.int32) << 16, is_result)
     post(lse + slot, (best + tl.log2(tl.maximum(total, 1e-30))).to(tl.int32, bitcast=True), is_token)
@@ -148,32 +153,36 @@ def _attend_to_new_tokens(
     shape: Geometry,
     HEADS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The unnormalised result, its maximum and its sum. Also stores this token's key and value."""
-    own_draft, kv_head = token % shape.q_len, first_head // shape.group
-    length, cache_row = cached_tokens(tl.load(cache.lengths + token // shape.q_len)), tl.load(cache.new_rows + token)
-    key_scale, value_scale = tl.load(cache.key_scale), tl.load(cache.value_scale)
+    """Returns the unnormalised result, its maximum and its sum. Also stores this token's key and value."""
+    query_draft, kv_head = token % shape.q_len, first_head // shape.group
+    length = cached_tokens(tl.load(cache.lengths + token // shape.q_len))
+    cache_row = tl.load(cache.new_rows + token)
+    key_scale = tl.load(cache.key_scale)
+    value_scale = tl.load(cache.value_scale)
     head = first_head + tl.arange(0, HEADS)
-    positions = tl.zeros([HEADS], tl.int32) + length + own_draft
+    positions = tl.zeros([HEADS], tl.int32) + length + query_draft
     q = _normalised_heads(qkv + _head_offset(token, head, shape), head >= 0, positions, frequencies, shape)
 
-    best, total = tl.full([HEADS], NO_SCORE, tl.float32), tl.zeros([HEADS], tl.float32)
+    best = tl.full([HEADS], NO_SCORE, tl.float32)
+    total = tl.zeros([HEADS], tl.float32)
     attended = tl.zeros([HEADS, shape.head_dim], tl.float32)
     for first in range(0, shape.q_len, shape.token_block):
         draft = first + tl.arange(0, shape.token_block)
-        is_visible = draft <= own_draft
+        is_visible = draft <= query_draft
         if shape.window:
-            is_visible &= draft > own_draft - shape.window
-        key_heads = qkv + _head_offset(token - own_draft + draft, shape.kv_heads * shape.group + kv_head, shape)
+            is_visible &= draft > query_draft - shape.window
+        key_heads = qkv + _head_offset(token - query_draft + draft, shape.kv_heads * shape.group + kv_head, shape)
         keys = _normalised_heads(key_heads, is_visible, length + draft, frequencies, shape)
         values = tl.load(
             key_heads[:, None] + shape.kv_heads * shape.head_dim + tl.arange(0, shape.head_dim),
             is_visible[:, None],
             0.0,
         )
-        keys, values = rounded_to_e4m3(keys / key_scale), rounded_to_e4m3(values.to(tl.float32) / value_scale)
+        keys = rounded_to_e4m3(keys / key_scale)
+        values = rounded_to_e4m3(values.to(tl.float32) / value_scale)
 
         at = (cache_row * shape.kv_heads + kv_head + 0 * draft)[:, None] * shape.head_dim + tl.arange(0, shape.head_dim)
-        is_stored = ((draft == own_draft) & (first_head % shape.group == 0) & (cache_row >= 0))[:, None]
+        is_stored = ((draft == query_draft) & (first_head % shape.group == 0) & (cache_row >= 0))[:, None]
         tl.store(cache.k + at, keys.to(tl.float8e4nv), is_stored)
         tl.store(cache.v + at, values.to(tl.float8e4nv), is_stored)
 
@@ -199,14 +208,17 @@ def _finish_heads(
     HEADS: tl.constexpr = tiling.merged_heads
     PART_WORDS: tl.constexpr = shape.head_dim // 2
     Q_HEADS: tl.constexpr = shape.kv_heads * shape.group
-    token, first_head = program * HEADS // Q_HEADS, program * HEADS % Q_HEADS
-    head, channel = first_head + tl.arange(0, HEADS), tl.arange(0, shape.head_dim)
+    token = program * HEADS // Q_HEADS
+    first_head = program * HEADS % Q_HEADS
+    head = first_head + tl.arange(0, HEADS)
+    channel = tl.arange(0, shape.head_dim)
     gate = tl.load(qkv + _head_offset(token, Q_HEADS + 2 * shape.kv_heads + head, shape)[:, None] + channel)
     value_scale = tl.load(cache.value_scale)
     attended, best, total = _attend_to_new_tokens(token, first_head, qkv, cache, frequencies, score_scale, shape, HEADS)
 
     split = tl.arange(0, padded(tiling.splits))
-    slot, is_split = (token * Q_HEADS + head)[:, None] * tiling.splits + split, (split < tiling.splits)[None, :]
+    slot = (token * Q_HEADS + head)[:, None] * tiling.splits + split
+    is_split = (split < tiling.splits)[None, :]
     row_lse = tl.where(is_split, collect(lse + slot, is_split).to(tl.float32, bitcast=True), -float("inf"))
     words = collect(parts + slot[:, :, None] * PART_WORDS + tl.arange(0, PART_WORDS), is_split[:, :, None])
     weights, decay, best, total = softmax_step(row_lse, 1.0, best, total)
@@ -246,7 +258,8 @@ def general_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: AttentionTiling
 ) -> torch.Tensor:
     requests, q_len, _ = qkv.shape
-    (_, page, kv_heads, head_dim), group = cache.k.shape, group_size(qkv, cache)
+    _, page, kv_heads, head_dim = cache.k.shape
+    group = group_size(qkv, cache)
     heads = requests * q_len * kv_heads * group
     token_block = min(8, padded(q_len), max(1, MOST_SUMS // (group * head_dim)))
     split_programs = requests * tiling.splits * triton.cdiv(q_len, token_block) * kv_heads // tiling.kv_heads

@@ -25,13 +25,13 @@ from muse_kernels.hopper.threads import (
 )
 
 NO_PART = gl.constexpr(2 * NO_SCORE.value)  # below even a split that had no keys
-LEAST_TOTAL = gl.constexpr(1e-30)  # which such a split divides by
+LEAST_TOTAL = gl.constexpr(1e-30)  # such a split divides by this in place of zero
 LSE_AT = gl.constexpr(4 * PART_WORDS)  # in shared memory, after the channels
-PART_PITCH = gl.constexpr(256)  # of a table in shared memory that has nothing between its parts
+PART_PITCH = gl.constexpr(256)  # bytes from part to part, in a table in shared memory that holds nothing else
 
 
 class Part(NamedTuple):
-    """A lane has one word."""
+    """A lane's two channels of a partial result, and the log2 of the part's total weight."""
 
     low: gl.tensor
     high: gl.tensor
@@ -39,22 +39,25 @@ class Part(NamedTuple):
 
 
 @gluon.jit
-def own_channels() -> gl.tensor:
+def part_channel() -> gl.tensor:
+    """Returns the first of the two adjacent channels that this lane has of a part."""
     return (lane_index() & 3) * 16 + (lane_index() >> 2) * 2
 
 
 @gluon.jit
 def merge_parts(vectors: Registers, lse: Registers) -> Part:
-    """Lane 4g + t gives words 4g to 4g + 3 of parts t, t + 4 and so on."""
+    """Merges the warp's parts into one. Lane 4g + t gives words 4g to 4g + 3 of parts t, t + 4 and so on."""
     reference = lse[0]
     for i in gl.static_range(1, len(lse)):
         reference = gl.maximum(reference, lse[i])
     for bit in gl.static_range(2):
         reference = gl.maximum(reference, shuffle_xor(reference, 1 << bit))
-    weights = [fast_exp2(own - reference) for own in lse]
+    weights = [fast_exp2(part_lse - reference) for part_lse in lse]
     # A word's two channels lie along K. B's even columns take the first, and its odd ones the second.
     b = [pack_fp16(weight, 0.0) << (lane_index() & 4) * 4 for weight in weights] + (0,)  # type: ignore[operator]
-    sums, total, vectors = [zero_registers(4) for _ in indices(2)], weights[0], vectors + ((0, 0, 0, 0),)
+    sums = [zero_registers(4) for _ in indices(2)]
+    total = weights[0]
+    vectors = vectors + ((0, 0, 0, 0),)
     for i in gl.static_range(0, len(lse), 2):
         a = [[vectors[i + j // 2][2 * half + j % 2] for j in indices(4)] for half in indices(2)]
         sums = [mma(sums[half], a[half], b[i], b[i + 1], "f16") for half in indices(2)]
@@ -69,15 +72,17 @@ def merge_parts(vectors: Registers, lse: Registers) -> Part:
 @gluon.jit
 def merge_pair(first: Part, second: Part) -> Part:
     reference = gl.maximum(first.lse, second.lse)
-    a, b = fast_exp2(first.lse - reference), fast_exp2(second.lse - reference)
+    a = fast_exp2(first.lse - reference)
+    b = fast_exp2(second.lse - reference)
     inverse = fast_reciprocal(a + b)
-    low, high = (a * first.low + b * second.low) * inverse, (a * first.high + b * second.high) * inverse
+    low = (a * first.low + b * second.low) * inverse
+    high = (a * first.high + b * second.high) * inverse
     return Part(low, high, reference + fast_log2(a + b))
 
 
 @gluon.jit
 def stored_part(table: gl.tensor, index: gl.tensor, PITCH: gl.constexpr) -> gl.tensor:
-    """Its address in shared memory. Four parts are read at once, so each starts on other banks."""
+    """Returns a part's address in shared memory. Four parts are read at once, so each starts on other banks."""
     gl.static_assert(PITCH % 128 == 0)
     return table + index * PITCH + (index & 3) * 32
 

@@ -17,7 +17,7 @@ def is_small_table(page_table: torch.Tensor) -> bool:
 
 @gluon.jit
 def prefetch_table(table: gl.tensor, entries: gl.tensor) -> None:
-    """A small one whole, while the lengths are on their way. At most a line for each thread of the grid."""
+    """Prefetches a small page table while the lengths are on their way. A thread takes at most one line."""
     cta = (gl.program_id(2) * gl.num_programs(1) + gl.program_id(1)) * gl.num_programs(0) + gl.program_id(0)
     entry = 32 * (thread_index() * (gl.num_programs(0) * gl.num_programs(1) * gl.num_programs(2)) + cta)
     prefetch_l2(table + entry, entry < entries)
@@ -25,7 +25,7 @@ def prefetch_table(table: gl.tensor, entries: gl.tensor) -> None:
 
 @gluon.jit
 def prefetch_beside_qkv(token: gl.tensor, cache: PagedCache, frequencies: gl.tensor) -> None:
-    """These are loaded with `qkv`, which is in L2 by then if the previous kernel wrote it."""
+    """Prefetches what is later loaded along with `qkv`. That is in L2 already if the previous kernel wrote it."""
     is_chosen = thread_index() == 32  # the first warp has the most to do
     prefetch_l2(frequencies, is_chosen)
     prefetch_l2(cache.new_rows + token, is_chosen)

@@ -36,23 +36,23 @@ class AttentionRule(NamedTuple):
 
     @property
     def scale_in_bits(self) -> float:
-        """For scores that are powers of two."""
+        """Returns the scale for a softmax that takes powers of two in place of powers of e."""
         return self.score_scale * LOG2_E.value
 
 
 def group_size(qkv: torch.Tensor, cache: PagedCache) -> int:
-    """How many query heads share a KV head."""
+    """Counts the query heads that share a KV head."""
     return qkv.shape[2] // (2 * cache.k.shape[2] * cache.k.shape[3]) - 1
 
 
 def paged_cache_of(data: dict[str, Any]) -> PagedCache:
-    """From a board's `data`."""
+    """Takes the cache from a board's `data`."""
     names = "k_cache", "v_cache", "k_scale", "v_scale", "page_table", "seq_lens", "cache_loc"
     return PagedCache(*(data[name] for name in names))
 
 
 def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule]:
-    """From the `data` of Muse Spark's attention and layer boards."""
+    """Takes the cache and the rule from the `data` of Muse Spark's attention and layer boards."""
     config = data["config"]
     rule = AttentionRule(config["window"], config["rope_theta"], config["sm_scale"] * config["qk_scale_factor"])
     return paged_cache_of(data), rule
@@ -60,11 +60,11 @@ def attention_arguments(data: dict[str, Any]) -> tuple[PagedCache, AttentionRule
 
 @functools.cache
 def rope_frequencies(theta: float, head_dim: int, device: torch.device) -> torch.Tensor:
-    """Computed as the model computes them: at position 2^20 their last bit is a sixteenth of a radian."""
+    """Computes RoPE's frequencies as the model does. At position 2^20 their last bit is a sixteenth of a radian."""
     return 1 / (theta or 1.0) ** (torch.arange(0, head_dim, 2, device=device).float() / head_dim)
 
 
 @triton.jit
 def cached_tokens(length: tl.tensor) -> tl.tensor:
-    """From an entry of `lengths`, which for a padded request is 0 less the new tokens in some servers."""
+    """Reads an entry of `lengths` as a count. Some servers give a padded request 0 less its new tokens."""
     return tl.maximum(length, 0)

@@ -24,7 +24,7 @@ from muse_kernels.hopper.threads import after_loads, lane_index, shuffle, warp_p
 KV_HEADS = gl.constexpr(2)
 Q_HEADS = gl.constexpr(16)
 QKV_WIDTH = gl.constexpr(2304)
-ROW_BYTES = gl.constexpr(128)  # of a cache: both KV heads of one token
+ROW_BYTES = gl.constexpr(128)  # A row of a cache has both KV heads of one token.
 MOST_BALANCED_REQUESTS = 32  # one to a lane
 
 
@@ -42,7 +42,7 @@ class SplitBuffers(NamedTuple):
     cache: PagedCache
     frequencies: torch.Tensor
     parts: torch.Tensor  # a mailbox of FP16 pairs, `[slots, q_len * 16 heads, 32]`
-    lse: torch.Tensor  # and one of FP32, `[slots, q_len * 16 heads]`
+    lse: torch.Tensor  # a mailbox of FP32, `[slots, q_len * 16 heads]`
     out: torch.Tensor
     score_scale: float
     requests: int
@@ -101,21 +101,23 @@ def _tile_count(length: gl.tensor, plan: SplitPlan) -> gl.tensor:
 
 @gluon.jit
 def end_age(split: KVSplit, plan: SplitPlan) -> gl.tensor:
-    """Just past the split's oldest key. The key of age `new_keys` is the newest in the cache."""
+    """Returns the age just past the split's oldest key. The key of age `new_keys` is the newest in the cache."""
     return gl.minimum((split.first_tile + split.tiles) * plan.tile_keys, _seen_keys(split.length, plan))
 
 
 @gluon.jit
-def own_request(plan: SplitPlan) -> gl.tensor:
+def cta_request(plan: SplitPlan) -> gl.tensor:
+    """Returns this CTA's request, where every request has the same number of splits."""
     return (gl.program_id(0).to(gl.uint32) // plan.splits).to(gl.int32)
 
 
 @gluon.jit
 def _even_split(length: gl.tensor, plan: SplitPlan) -> KVSplit:
-    """Rounded so that the first split is a long one, since it has fewer keys to load."""
-    index, tiles = gl.program_id(0).to(gl.uint32) % plan.splits, _tile_count(length, plan).to(gl.uint32)
+    """Returns this CTA's split. The rounding makes the first split a long one, since it has fewer keys to load."""
+    index = gl.program_id(0).to(gl.uint32) % plan.splits
+    tiles = _tile_count(length, plan).to(gl.uint32)
     first, end = [((tiles * edge + (plan.splits - 1)) // plan.splits).to(gl.int32) for edge in (index, index + 1)]
-    return KVSplit(own_request(plan), length, first, end - first, gl.program_id(0))
+    return KVSplit(cta_request(plan), length, first, end - first, gl.program_id(0))
 
 
 @gluon.jit
@@ -129,7 +131,7 @@ def share_by_length(buffers: SplitBuffers, plan: SplitPlan) -> Shares:
 
 @gluon.jit
 def _overlap(shares: Shares) -> tuple[gl.tensor, gl.tensor]:
-    """The first tile that this CTA has of this lane's request, and how many, which may be negative."""
+    """Returns the first tile that this CTA has of this lane's request, and how many, which may be negative."""
     first = gl.maximum(gl.program_id(0) * shares.per_cta, shares.start)
     return first - shares.start, gl.minimum((gl.program_id(0) + 1) * shares.per_cta, shares.end) - first
 
@@ -147,7 +149,7 @@ def _shared_split(request: gl.tensor, shares: Shares) -> KVSplit:
 
 @gluon.jit
 def split_of(request: gl.tensor, shares: Shares, buffers: SplitBuffers, plan: SplitPlan) -> KVSplit:
-    """This CTA's. Loads that come before the call are on their way while it waits for the length."""
+    """Returns this CTA's split of the request. Earlier loads are on their way while it waits for the length."""
     if plan.splits:
         length = after_loads(load_global(buffers.cache.lengths + request, True, (0,))[0])
         split = _even_split(cached_tokens(length), plan)
@@ -158,10 +160,12 @@ def split_of(request: gl.tensor, shares: Shares, buffers: SplitBuffers, plan: Sp
 
 @gluon.jit
 def slots_of(request: gl.tensor, shares: Shares, plan: SplitPlan) -> tuple[gl.tensor, gl.tensor]:
-    """The first mailbox slot of a request's splits, and their number."""
+    """Returns the first mailbox slot of a request's splits, and their number."""
     if plan.splits:
         first, count = request * plan.splits, plan.splits
     else:
-        first_cta, last_cta = shares.start // shares.per_cta, (shares.end - 1) // shares.per_cta
-        first, count = shuffle(first_cta, request) + request, shuffle(last_cta - first_cta + 1, request)
+        first_cta = shares.start // shares.per_cta
+        last_cta = (shares.end - 1) // shares.per_cta
+        first = shuffle(first_cta, request) + request
+        count = shuffle(last_cta - first_cta + 1, request)
     return first, count

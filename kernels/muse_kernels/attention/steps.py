@@ -17,7 +17,7 @@ cvt.f32.f16 $0, low;
 
 @triton.jit
 def rounded_to_e4m3(x: tl.tensor) -> tl.tensor:
-    """FP32 rounded to E4M3. As one opaque step, because ptxas 12.8 garbles fresh E4M3 bytes that change layout."""
+    """Rounds FP32 to E4M3, in one opaque step, because ptxas 12.8 garbles fresh E4M3 bytes that change layout."""
     if INTERPRETED:
         rounded = x.to(tl.float8e4nv).to(tl.float32)
     else:
@@ -29,7 +29,8 @@ def rounded_to_e4m3(x: tl.tensor) -> tl.tensor:
 def softmax_step(
     scores: tl.tensor, scale: tl.tensor, best: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The new weights, the factor for what was summed before, and the running maximum and sum."""
+    """Returns the new weights, the factor for what was summed before, and the running maximum and sum."""
     new_best = tl.maximum(best, tl.max(scores, 1) * scale)
-    weights, decay = tl.exp2(scores * scale - new_best[:, None]), tl.exp2(best - new_best)
+    weights = tl.exp2(scores * scale - new_best[:, None])
+    decay = tl.exp2(best - new_best)
     return weights, decay[:, None], new_best, total * decay + tl.sum(weights, 1)

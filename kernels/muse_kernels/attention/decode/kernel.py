@@ -30,8 +30,8 @@ from muse_kernels.attention.splits import (
     Shares,
     SplitBuffers,
     SplitPlan,
+    cta_request,
     has_share,
-    own_request,
     share_by_length,
     split_buffers,
     split_of,
@@ -65,7 +65,7 @@ def _decode_mainloop(
     buffers: SplitBuffers,
     plan: DecodePlan,
 ) -> Registers:
-    """The warps take steps in turn. This one's first is requested, and `page` is for its second."""
+    """The warps take steps in turn. This warp's first step has been requested, and `page` is for its second."""
     STRIDE: gl.constexpr = gl.num_warps() * STEP_KEYS
     queries = [load_query_operands(kv_head) for kv_head in indices(KV_HEADS)]
     states = [nothing_attended() for _ in indices(KV_HEADS)]
@@ -92,7 +92,8 @@ def _attend_to_split(
         raw = load_head(request, buffers, plan)
     key_scale = load_global(buffers.cache.key_scale, True, (0,))[0]
     split = split_of(request, shares, buffers, plan.split)
-    source, stage = key_source(split, buffers, plan), shared_base() + WARP_STAGES + warp * STAGE_BYTES
+    source = key_source(split, buffers, plan)
+    stage = shared_base() + WARP_STAGES + warp * STAGE_BYTES
     age = (split.first_tile + warp) * STEP_KEYS
     pages = [load_page(age + i * gl.num_warps() * STEP_KEYS, source, plan) for i in indices(2)]
     sync_warp()  # or the assembler would leave each load until its page is needed
@@ -105,22 +106,22 @@ def _attend_to_split(
     open_slot(split.slot, buffers, plan.split, plan.combining)
     bar_sync(CTA_BARRIER, 32 * gl.num_warps())
     scale = buffers.score_scale * as_float(key_scale)
-    merge_warps_and_post(
-        _decode_mainloop(stage, age, pages[1], scale, source, buffers, plan), split.slot, warp, buffers
-    )
+    states = _decode_mainloop(stage, age, pages[1], scale, source, buffers, plan)
+    merge_warps_and_post(states, split.slot, warp, buffers)
 
 
 @gluon.jit
 def _decode_kernel(buffers: SplitBuffers, plan: DecodePlan) -> None:
     prefetch_l2(buffers.cache.lengths, thread_index() == 0)
-    shared, warp = reserve_shared(WARP_STAGES + gl.num_warps() * STAGE_BYTES), warp_index()
+    shared = reserve_shared(WARP_STAGES + gl.num_warps() * STAGE_BYTES)
+    warp = warp_index()
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
     if not plan.is_cache_ready:
         grid_dependency_sync()
     if plan.split.splits:
         shares = Shares(0, 0, 0, 0)
-        _attend_to_split(own_request(plan.split), shares, warp, buffers, plan)
+        _attend_to_split(cta_request(plan.split), shares, warp, buffers, plan)
     else:
         shares = share_by_length(buffers, plan.split)
         pending = ballot(has_share(shares))

@@ -27,14 +27,14 @@ def key_source(split: KVSplit, buffers: SplitBuffers, plan: DecodePlan) -> KeySo
 
 
 @gluon.jit
-def _own_age(first_age: gl.tensor) -> gl.tensor:
+def _lane_age(first_age: gl.tensor) -> gl.tensor:
     return first_age + (lane_index() & STEP_KEYS - 1)
 
 
 @gluon.jit
 def load_page(first_age: gl.tensor, source: KeySource, plan: DecodePlan) -> gl.tensor:
-    """Of this lane's key in that step. Negative if the key is not cached, or is not the split's."""
-    age = _own_age(first_age)
+    """Loads the page of this lane's key in that step. It is -1 if the key is not cached, or is not the split's."""
+    age = _lane_age(first_age)
     entry = source.table + (source.length - age).to(gl.uint32) // plan.page
     return load_global(entry, (age > 0) & (age < source.end_age), (-1,))[0]
 
@@ -44,9 +44,9 @@ def request_step(
     stage: gl.tensor, page: gl.tensor, first_age: gl.tensor, source: KeySource, buffers: SplitBuffers, plan: DecodePlan
 ) -> None:
     if first_age < source.end_age:
-        own = page * plan.page + ((source.length - _own_age(first_age)).to(gl.uint32) % plan.page).to(gl.int32)
+        lane_row = page * plan.page + ((source.length - _lane_age(first_age)).to(gl.uint32) % plan.page).to(gl.int32)
         keys = [4 * i + (lane_index() >> 3) for i in indices(STEP_KEYS // 4)]
-        rows = [shuffle(own, key) for key in keys]
+        rows = [shuffle(lane_row, key) for key in keys]
         for is_value in gl.static_range(2):
             cache = (buffers.cache.v if is_value else buffers.cache.k) + (lane_index() & 7) * 16
             for i in gl.static_range(len(rows)):

@@ -13,17 +13,19 @@ from muse_kernels.hopper.memory import shared_base, store_shared
 from muse_kernels.hopper.numbers import fast_log2, fast_reciprocal, pack_fp16
 from muse_kernels.hopper.threads import Registers, as_word, bar_sync, lane_index
 
-HEAD_PITCH = gl.constexpr(LSE_AT + 16)  # of a warp's parts, which take the place of its stage
+HEAD_PITCH = gl.constexpr(LSE_AT + 16)  # bytes between a warp's parts, which take the place of its stage
 
 
 @gluon.jit
 def _store_warp_parts(states: Registers, warp: gl.tensor) -> None:
-    own = stored_part(shared_base() + WARP_STAGES, warp, STAGE_BYTES) + (lane_index() & 3) * (2 * HEAD_PITCH)
+    first_row = stored_part(shared_base() + WARP_STAGES, warp, STAGE_BYTES) + (lane_index() & 3) * (2 * HEAD_PITCH)
     for kv_head in gl.static_range(KV_HEADS):
         for i in gl.static_range(2):
-            acc, row = states[kv_head].acc, own + (kv_head * GROUP + i) * HEAD_PITCH
+            acc = states[kv_head].acc
+            row = first_row + (kv_head * GROUP + i) * HEAD_PITCH
             total = gl.maximum(acc[4][i], LEAST_TOTAL)
-            inverse, lse = fast_reciprocal(total), states[kv_head].row_max[i] + fast_log2(total)
+            inverse = fast_reciprocal(total)
+            lse = states[kv_head].row_max[i] + fast_log2(total)
             words = [pack_fp16(acc[j][i] * inverse, acc[j][2 + i] * inverse) for j in indices(4)]
             store_shared(row + (lane_index() >> 2) * 16, words, True)
             store_shared(row + LSE_AT, (as_word(lse),), lane_index() < 4)

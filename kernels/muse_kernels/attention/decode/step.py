@@ -23,7 +23,7 @@ FP16_ONES = gl.constexpr(0x3C003C00)
 
 
 class Attended(NamedTuple):
-    """Of one KV head."""
+    """The running softmax of one KV head's queries."""
 
     row_max: Registers
     acc: Registers  # an accumulator for every 16 channels, and a last one whose rows are all the weights' sum
@@ -66,12 +66,13 @@ def _step_scores(keys: Registers, queries: Registers, count: gl.tensor, scale: g
 @gluon.jit
 def _accumulated(state: Attended, row_max: Registers, scores: Registers, values: Registers) -> Attended:
     weights = [fast_exp2(scores[i] - row_max[i % 2]) for i in indices(4)]
-    b0, b1 = movmatrix(pack_fp16(weights[0], weights[1])), movmatrix(pack_fp16(weights[2], weights[3]))
+    b0 = movmatrix(pack_fp16(weights[0], weights[1]))
+    b1 = movmatrix(pack_fp16(weights[2], weights[3]))
     decay = [fast_exp2(state.row_max[i] - row_max[i]) for i in indices(2)]
     # A transposed word has two channels of one key and then of the next, and an operand has two keys of one channel.
     a = [e4m3_to_fp16([prmt(word, 0, 0x3120) for word in words]) for words in values]
     a += ([gl.to_tensor(FP16_ONES) for _ in indices(4)],)
-    acc = [[own[i] * decay[i % 2] for i in indices(4)] for own in state.acc]
+    acc = [[sums[i] * decay[i % 2] for i in indices(4)] for sums in state.acc]
     return Attended(row_max, [mma(acc[j], a[j], b0, b1, "f16") for j in indices(5)])
 
 
@@ -79,10 +80,10 @@ def _accumulated(state: Attended, row_max: Registers, scores: Registers, values:
 def attend_to_step(
     states: Registers, step: StepOperands, queries: Registers, count: gl.tensor, scale: gl.tensor
 ) -> Registers:
-    """Only the first `count` keys are seen."""
+    """Adds a step's keys and values to both KV heads' states. Only its first `count` keys are seen."""
     scores = [_step_scores(step.k[h], queries[h], count, scale) for h in indices(KV_HEADS)]
     best = [gl.maximum(scores[i // 2][i % 2], scores[i // 2][2 + i % 2]) for i in indices(2 * KV_HEADS)]
     for bit in gl.static_range(2, 5):  # all four together, as shuffles are slow
-        best = [gl.maximum(own, shuffle_xor(own, 1 << bit)) for own in best]
+        best = [gl.maximum(score, shuffle_xor(score, 1 << bit)) for score in best]
     row_max = [[gl.maximum(states[h].row_max[i], best[2 * h + i]) for i in indices(2)] for h in indices(KV_HEADS)]
     return [_accumulated(states[h], row_max[h], scores[h], step.v[h]) for h in indices(KV_HEADS)]

@@ -14,7 +14,7 @@ from muse_kernels.hopper.memory import load_global, load_shared, shared_base, st
 from muse_kernels.hopper.numbers import fast_reciprocal, pack_e4m3, pack_fp16, unpack_bf16
 from muse_kernels.hopper.threads import Registers, as_float, lane_index, sync_warp, thread_index
 
-KEY_WARP = gl.constexpr(Q_HEADS // 4)  # has the keys and the values, and those before it the queries
+KEY_WARP = gl.constexpr(Q_HEADS // 4)  # This warp has the keys and the values, and those before it the queries.
 
 
 class RawHead(NamedTuple):
@@ -32,7 +32,8 @@ def _is_value() -> gl.tensor:
 @gluon.jit
 def load_head(request: gl.tensor, buffers: SplitBuffers, plan: DecodePlan) -> RawHead:
     gl.static_assert(gl.num_warps() > KEY_WARP)
-    exists, is_cached = thread_index() < 32 * (KEY_WARP + 1), thread_index() >> 5 == KEY_WARP
+    exists = thread_index() < 32 * (KEY_WARP + 1)
+    is_cached = thread_index() >> 5 == KEY_WARP
     channels = load_global(buffers.qkv + (request * QKV_WIDTH + 8 * thread_index()), exists, (0, 0, 0, 0))
     frequencies = load_global(buffers.frequencies + (lane_index() & 7) * 4, exists & plan.has_rope, (0, 0, 0, 0))
     cache_row = load_global(buffers.cache.new_rows + request, is_cached, (0,))[0]  # the low word
@@ -44,16 +45,16 @@ def load_head(request: gl.tensor, buffers: SplitBuffers, plan: DecodePlan) -> Ra
 def _store_query(q: Registers) -> None:
     """For every 16 channels, lane 4g + t will want channels 4t to 4t + 3 of the KV head's query g."""
     head, vector = thread_index() >> 3, lane_index() & 7
-    own = (head >> 3) * QUERY_BYTES + (vector >> 2) * 512 + (head & 7) * 64 + (vector & 1) * 32 + (vector & 2) * 4
+    offset = (head >> 3) * QUERY_BYTES + (vector >> 2) * 512 + (head & 7) * 64 + (vector & 1) * 32 + (vector & 2) * 4
     for i in gl.static_range(2):
         words = [pack_fp16(q[4 * i + 2 * j], q[4 * i + 2 * j + 1]) for j in indices(2)]
-        store_shared(shared_base() + own + 16 * i, words, True)
+        store_shared(shared_base() + offset + 16 * i, words, True)
 
 
 @gluon.jit
 def load_query_operands(KV_HEAD: gl.constexpr) -> Registers:
-    own = shared_base() + KV_HEAD * QUERY_BYTES + 16 * lane_index()
-    return load_shared(own, 4) + load_shared(own + 512, 4)
+    address = shared_base() + KV_HEAD * QUERY_BYTES + 16 * lane_index()
+    return load_shared(address, 4) + load_shared(address + 512, 4)
 
 
 @gluon.jit
@@ -74,7 +75,7 @@ def prepare_head(raw: RawHead, split: KVSplit, warp: gl.tensor, buffers: SplitBu
 
 @gluon.jit
 def put_new_token(stage: gl.tensor) -> None:
-    """In the first row, which is not swizzled."""
+    """Copies the new key and value into the stage's first row, which is not swizzled."""
     words = load_shared(shared_base() + NEW_KEY + (lane_index() & 15) * 16, 4)
     store_shared(stage + (lane_index() >> 3) * STAGE_VALUES + (lane_index() & 7) * 16, words, lane_index() < 16)
     sync_warp()

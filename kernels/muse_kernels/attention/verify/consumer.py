@@ -65,11 +65,14 @@ class RowPart(NamedTuple):
 def _verify_mainloop(
     split: KVSplit, first_number: gl.tensor, warp: gl.tensor, slope: gl.tensor, plan: VerifyPlan
 ) -> SoftmaxState:
-    kv_head, queries, state = warp >> 2 & 1, pinned(query_rows()), empty_softmax()
+    kv_head = warp >> 2 & 1
+    queries = pinned(query_rows())
+    state = empty_softmax()
     for tile in range(((warp >> 3) - first_number) & 1, split.tiles, 2):
         no_unroll()
         # The queries are loaded anew each time: ptxas 12.8 overwrites an A operand that is kept across the loop.
-        number, a = first_number + tile, ldmatrix(queries) + ldmatrix(queries + 32)
+        number = first_number + tile
+        a = ldmatrix(queries) + ldmatrix(queries + 32)
         wait_full(tile_pipeline(number), True)
         scores = wgmma_e4m3(a, cached_keys(number) + kv_head * HEAD_DIM)
         scores = masked_scores(scores, tile_position(tile, split), split, plan)
@@ -96,20 +99,23 @@ def _either(condition: gl.tensor, chosen: RowPart, otherwise: RowPart) -> RowPar
 
 @gluon.jit
 def _swapped(part: RowPart) -> RowPart:
-    """With the thread of the other pair that has the same rows."""
-    own, other = [shared_base() + SWAPPED_ROWS + 16 * at for at in (thread_index(), thread_index() ^ PAIR_THREADS)]
+    """Swaps `part` with the thread of the other pair that has the same rows."""
+    outgoing, incoming = [
+        shared_base() + SWAPPED_ROWS + 16 * at for at in (thread_index(), thread_index() ^ PAIR_THREADS)
+    ]
     for half in gl.static_range(2):
-        store_shared(own + half * SWAP_PITCH, [part.words[4 * half + i] for i in indices(4)], True)
-    store_shared(own + 2 * SWAP_PITCH, (as_word(part.lse),), True)
+        store_shared(outgoing + half * SWAP_PITCH, [part.words[4 * half + i] for i in indices(4)], True)
+    store_shared(outgoing + 2 * SWAP_PITCH, (as_word(part.lse),), True)
     bar_sync(SWAP_BARRIER, MMA_THREADS)
-    lse = as_float(load_shared(other + 2 * SWAP_PITCH, 1)[0])
-    return RowPart(load_shared(other, 4) + load_shared(other + SWAP_PITCH, 4), lse)
+    lse = as_float(load_shared(incoming + 2 * SWAP_PITCH, 1)[0])
+    return RowPart(load_shared(incoming, 4) + load_shared(incoming + SWAP_PITCH, 4), lse)
 
 
 @gluon.jit
 def _merged_rows(first: RowPart, second: RowPart) -> RowPart:
     reference = gl.maximum(first.lse, second.lse)
-    a, b = fast_exp2(first.lse - reference), fast_exp2(second.lse - reference)
+    a = fast_exp2(first.lse - reference)
+    b = fast_exp2(second.lse - reference)
     shares = [pack_fp16(share, share) for share in (a * fast_reciprocal(a + b), b * fast_reciprocal(a + b))]
     words = [
         fma_fp16_pairs(first.words[i], shares[0], fma_fp16_pairs(second.words[i], shares[1], 0)) for i in indices(8)
@@ -120,10 +126,13 @@ def _merged_rows(first: RowPart, second: RowPart) -> RowPart:
 @gluon.jit
 def _merge_pairs_and_post(state: SoftmaxState, split: KVSplit, warp: gl.tensor, buffers: SplitBuffers) -> None:
     """The first pair finishes each thread's first row, and the second pair the second."""
-    pair, kv_head, first, second = warp >> 3, warp >> 2 & 1, _row_part(state, 0), _row_part(state, 1)
+    pair = warp >> 3
+    kv_head = warp >> 2 & 1
+    first = _row_part(state, 0)
+    second = _row_part(state, 1)
     part = _merged_rows(_either(pair == 0, first, second), _swapped(_either(pair == 0, second, first)))
     entry = (split.slot * DRAFTS + (warp & 3) * 2 + pair) * Q_HEADS + kv_head * GROUP + (lane_index() >> 2)
-    for half in gl.static_range(2):  # which also undoes the producers' swap of the second KV head's vectors
+    for half in gl.static_range(2):  # this also undoes the producers' swap of the second KV head's vectors
         slots = buffers.parts + (entry * PART_WORDS + (half ^ kv_head) * 16 + (lane_index() & 3) * 4)
         post_words(slots, [part.words[2 * i + half] for i in indices(4)], True)
     post_words(buffers.lse + entry, (as_word(part.lse),), lane_index() & 3 == 0)
@@ -133,9 +142,10 @@ def _merge_pairs_and_post(state: SoftmaxState, split: KVSplit, warp: gl.tensor, 
 def attend_and_post(
     split: KVSplit, first_number: gl.tensor, raw: RawToken, warp: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan
 ) -> None:
-    """`first_number` is that of the split's first tile, among all that the CTA takes."""
+    """`first_number` is the number of the split's first tile, among all that the CTA takes."""
     prepare_new_token(raw, split, buffers, plan)
-    slope = level_slope(buffers.score_scale * as_float(shuffle(as_word(raw.cache_scale), 0)))  # lane 0 has the keys'
+    slope = level_slope(buffers.score_scale * as_float(shuffle(as_word(raw.cache_scale), 0)))  # lane 0 has k's scale
     bar_sync(PREPARED_BARRIER, MMA_THREADS + LOAD_THREADS)
     open_slot(split.slot, buffers, plan.split, plan.combining)
-    _merge_pairs_and_post(_verify_mainloop(split, first_number, warp, slope, plan), split, warp, buffers)
+    state = _verify_mainloop(split, first_number, warp, slope, plan)
+    _merge_pairs_and_post(state, split, warp, buffers)

@@ -18,8 +18,8 @@ from muse_kernels.attention.splits import (
     Shares,
     SplitBuffers,
     SplitPlan,
+    cta_request,
     has_share,
-    own_request,
     share_by_length,
     split_buffers,
     split_of,
@@ -57,7 +57,7 @@ def _take_split(
     plan: VerifyPlan,
     IS_PRODUCER: gl.constexpr,
 ) -> gl.tensor:
-    """`number` counts the tiles that the CTA has taken, and so does the result."""
+    """`number` counts the tiles that the CTA has taken so far. Returns that count with this split's tiles added."""
     if not IS_PRODUCER:
         raw = load_new_token(request, buffers, plan)
     split = split_of(request, shares, buffers, plan.split)
@@ -74,8 +74,8 @@ def _take_splits(buffers: SplitBuffers, plan: VerifyPlan, IS_PRODUCER: gl.conste
     number = gl.to_tensor(0)
     if plan.split.splits:
         shares = Shares(0, 0, 0, 0)
-        if own_request(plan.split) < buffers.requests:
-            _take_split(own_request(plan.split), number, shares, buffers, plan, IS_PRODUCER)
+        if cta_request(plan.split) < buffers.requests:
+            _take_split(cta_request(plan.split), number, shares, buffers, plan, IS_PRODUCER)
     else:
         shares = share_by_length(buffers, plan.split)
         pending = ballot(has_share(shares))
@@ -121,8 +121,11 @@ def _verify_kernel(buffers: SplitBuffers, plan: VerifyPlan) -> None:
 def verify_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, splits: int, is_cache_ready: bool = False
 ) -> torch.Tensor:
-    requests, sms, rows = len(qkv), sm_count(qkv.device), len(qkv) * DRAFTS.value * Q_HEADS.value
-    ctas, warps = min(sms, requests * splits + rows) if splits else sms, MMA_THREADS.value // 32
+    requests = len(qkv)
+    sms = sm_count(qkv.device)
+    rows = len(qkv) * DRAFTS.value * Q_HEADS.value
+    ctas = min(sms, requests * splits + rows) if splits else sms
+    warps = MMA_THREADS.value // 32
     tile = TILE_KEYS.value
     split = SplitPlan(
         q_len=DRAFTS.value, window=rule.window, tile_keys=tile, new_keys=tile, splits=splits, restart=RESTART_TILES

@@ -7,34 +7,44 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.combine import COMBINE_BYTES, Combining
 from muse_kernels.attention.splits import Q_HEADS, ROW_BYTES, KVSplit, SplitPlan
-from muse_kernels.hopper.barriers import PipelineState
+from muse_kernels.hopper.barriers import BARRIER_BYTES, PipelineState
 from muse_kernels.hopper.memory import shared_base
+from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 
-DRAFTS = gl.constexpr(8)  # which with a KV head's eight queries fill wgmma's 64 rows
+DRAFTS = gl.constexpr(8)  # With a KV head's eight queries, they fill wgmma's 64 rows.
 TILE_KEYS = gl.constexpr(64)  # a request's first tile has only the drafts
 MMA_THREADS = gl.constexpr(512)  # two pairs of consumer warpgroups, which take alternate tiles
 PAIR_THREADS = gl.constexpr(256)  # a warpgroup for each KV head
 LOAD_THREADS = gl.constexpr(128)
 PREPARED_BARRIER, SWAP_BARRIER = gl.constexpr(9), gl.constexpr(10)
 
-# Shared memory has rings of tiles, into which a CTA's tiles go by their number: the values in FP16, a tile for each
-# head; the values as cached, until they are widened; the keys, which stay for both waits; and page-table entries.
 KV_STAGES = gl.constexpr(4)
 TILE_BYTES = gl.constexpr(TILE_KEYS * ROW_BYTES)
-CACHED_VALUES = gl.constexpr(2 * KV_STAGES * TILE_BYTES)
-CACHED_KEYS = gl.constexpr(CACHED_VALUES + KV_STAGES * TILE_BYTES)
-PAGE_ENTRIES = gl.constexpr(CACHED_KEYS + 2 * KV_STAGES * TILE_BYTES)
-# Then the E4M3 queries as [token, KV head, head, 80 bytes], the drafts' cache rows, the rows that the pairs swap at
-# the end of a split, a table of parts, and the stages' barriers.
-QUERIES = gl.constexpr(PAGE_ENTRIES + 2 * KV_STAGES * 4 * TILE_KEYS)
 QUERY_PITCH = gl.constexpr(80)
-NEW_ROWS = gl.constexpr(QUERIES + DRAFTS * Q_HEADS * QUERY_PITCH)
-SWAPPED_ROWS = gl.constexpr(NEW_ROWS + DRAFTS * 2 * ROW_BYTES)
 SWAP_PITCH = gl.constexpr(16 * MMA_THREADS)
-VERIFY_COMBINE_AT = gl.constexpr(SWAPPED_ROWS + 3 * SWAP_PITCH)
-STAGE_BARRIERS = gl.constexpr(VERIFY_COMBINE_AT + COMBINE_BYTES)
-VERIFY_SHARED_BYTES = gl.constexpr(STAGE_BARRIERS + 16 * KV_STAGES)
+
+# The first four parts are rings, into which a CTA's tiles go by their number.
+VERIFY_SMEM = SharedLayout(
+    wide_values=KV_STAGES * 2 * TILE_BYTES,  # in FP16, a tile for each KV head
+    cached_values=KV_STAGES * TILE_BYTES,  # in E4M3, until they are widened
+    cached_keys=2 * KV_STAGES * TILE_BYTES,  # twice as deep, since they stay until the consumers are done
+    page_entries=2 * KV_STAGES * 4 * TILE_KEYS,
+    queries=DRAFTS * Q_HEADS * QUERY_PITCH,  # in E4M3, as [token, KV head, head]
+    new_rows=DRAFTS * 2 * ROW_BYTES,  # the drafts' keys and values, as the cache has them
+    swapped_rows=3 * SWAP_PITCH,  # the pairs swap these at the end of a split
+    parts_table=COMBINE_BYTES,
+    barriers=2 * BARRIER_BYTES * KV_STAGES,
+)
+CACHED_VALUES = gl.constexpr(VERIFY_SMEM["cached_values"])
+CACHED_KEYS = gl.constexpr(VERIFY_SMEM["cached_keys"])
+PAGE_ENTRIES = gl.constexpr(VERIFY_SMEM["page_entries"])
+QUERIES = gl.constexpr(VERIFY_SMEM["queries"])
+NEW_ROWS = gl.constexpr(VERIFY_SMEM["new_rows"])
+SWAPPED_ROWS = gl.constexpr(VERIFY_SMEM["swapped_rows"])
+VERIFY_COMBINE_AT = gl.constexpr(VERIFY_SMEM["parts_table"])
+STAGE_BARRIERS = gl.constexpr(VERIFY_SMEM["barriers"])
+VERIFY_SHARED_BYTES = gl.constexpr(VERIFY_SMEM.size)
 
 
 class VerifyPlan(NamedTuple):
@@ -48,7 +58,7 @@ class VerifyPlan(NamedTuple):
 
 @gluon.jit
 def tile_position(tile: gl.tensor, split: KVSplit) -> gl.tensor:
-    """Of the first row of that tile of the split. Within a tile the rows rise."""
+    """Returns the position of the first row in that tile of the split. Within a tile the positions rise."""
     return split.length - (split.first_tile + tile) * TILE_KEYS
 
 

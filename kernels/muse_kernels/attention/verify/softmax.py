@@ -47,7 +47,7 @@ ROUND_DOWN_TO_PAIR = gl.constexpr("{ .reg .b16 half; cvt.rm.f16.f32 half, $1; mo
 
 
 class SoftmaxState(NamedTuple):
-    """For each of a thread's rows."""
+    """The running softmax of a thread's two rows."""
 
     offset: Registers  # the level of a score of zero, in both halves of a word
     row_sum: Registers  # this thread's share of the weights' sum
@@ -62,29 +62,30 @@ def empty_softmax() -> SoftmaxState:
 
 @gluon.jit
 def level_slope(scale: gl.tensor) -> gl.tensor:
-    """`scale` takes a product to powers of two."""
+    """Returns the level per unit of score, in both halves of a word. `scale` takes a score to powers of two."""
     slope = gl.minimum(scale * (1 / BINADES), LARGEST_FP16)
     return pack_fp16(slope, slope)
 
 
 @gluon.jit
 def reference_of(offset: gl.tensor) -> gl.tensor:
-    """The score that has weight 1, in powers of two and but for a constant."""
+    """Returns the score that has weight 1, in powers of two and up to a constant."""
     return unpack_fp16((offset,))[0] * -BINADES
 
 
 @gluon.jit
-def _seen_range(own: gl.tensor, position: gl.tensor, WINDOW: gl.constexpr) -> Registers:
-    """The tile's keys that the token at position `own` sees: their middle less this thread's first, and a radius."""
-    oldest = gl.maximum(own - (WINDOW - 1), 0)
-    first, last = gl.maximum(oldest - position, 0).to(gl.float32), gl.minimum(own - position, TILE_KEYS).to(gl.float32)
+def _seen_range(token_position: gl.tensor, first_position: gl.tensor, WINDOW: gl.constexpr) -> Registers:
+    """Finds the tile's keys that a token sees. Returns their middle, less this thread's first key, and their radius."""
+    oldest = gl.maximum(token_position - (WINDOW - 1), 0)
+    first = gl.maximum(oldest - first_position, 0).to(gl.float32)
+    last = gl.minimum(token_position - first_position, TILE_KEYS).to(gl.float32)
     middle = 0.5 * (first + last) - (2 * (lane_index() & 3)).to(gl.float32)
     return pack_fp16(middle, middle - 1), pack_fp16(0.5 * (last - first), 0.5 * (last - first))
 
 
 @gluon.jit
 def masked_scores(scores: Registers, position: gl.tensor, split: KVSplit, plan: VerifyPlan) -> Registers:
-    """Minus infinity for the keys that a row does not see, in the tile that starts at `position`."""
+    """Sets to minus infinity the scores of the keys that a row does not see, in the tile that starts at `position`."""
     WINDOW: gl.constexpr = plan.split.window if plan.split.window else 2**30
     if (position == split.length) | (position < gl.maximum(split.length + DRAFTS - WINDOW, 0)):
         first = split.length + (thread_index() >> 5 & 3) * 2
@@ -116,7 +117,7 @@ def _weights_and_sums(scores: Registers, slope: gl.tensor, offset: Registers) ->
 
 @gluon.jit
 def _larger_halves(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    # As an effect, or the compiler would hoist it out of the branch that is there to skip it.
+    # This is volatile, or the compiler would hoist it out of the branch that is there to skip it.
     return asm_volatile("max.f16x2 $0, $1, $2;", ",r,r", (a, b))
 
 
@@ -132,7 +133,7 @@ def _row_maxima(scores: Registers) -> Registers:
 
 @gluon.jit
 def _lowered_offset(offset: gl.tensor, row_max: gl.tensor, slope: gl.tensor) -> gl.tensor:
-    """Rounded down, so that the maximum stays in range however large it is."""
+    """Lowers the offset to fit `row_max`. It rounds down, so that the maximum stays in range however large it is."""
     fitted = gl.maximum(MAXIMUM_LEVEL - row_max * unpack_fp16((slope,))[0], -LARGEST_FP16)
     return asm_pure(ROUND_DOWN_TO_PAIR, ",f", (gl.minimum(fitted, unpack_fp16((offset,))[0]),))
 
@@ -154,7 +155,7 @@ def _rescaled(state: SoftmaxState, offset: Registers) -> SoftmaxState:
 def softmax_weights(
     scores: Registers, slope: gl.tensor, state: SoftmaxState, is_first: gl.tensor
 ) -> tuple[Registers, SoftmaxState]:
-    """The FP16 weights as an A operand, and the state with their sum added."""
+    """Returns the FP16 weights as an A operand, and the state with their sum added."""
     if is_first:
         state = SoftmaxState(_fitted_offsets(scores, slope, state), state.row_sum, state.acc)
     weights, sums = _weights_and_sums(scores, slope, state.offset)

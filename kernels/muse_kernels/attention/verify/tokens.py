@@ -30,7 +30,9 @@ class RawToken(NamedTuple):
 
 @gluon.jit
 def load_new_token(request: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan) -> RawToken:
-    token, kv_head, group = request * DRAFTS + (thread_index() >> 6), thread_index() >> 5 & 1, lane_index() >> 3
+    token = request * DRAFTS + (thread_index() >> 6)
+    kv_head = thread_index() >> 5 & 1
+    group = lane_index() >> 3
     channels = buffers.qkv + (token * QKV_WIDTH + (lane_index() & 7) * 8)
     heads = (kv_head * GROUP + group, kv_head * GROUP + 4 + group, Q_HEADS + (group & 1) * KV_HEADS + kv_head)
     words = [load_global(channels + head * HEAD_DIM, True, (0, 0, 0, 0)) for head in heads]
@@ -42,16 +44,19 @@ def load_new_token(request: gl.tensor, buffers: SplitBuffers, plan: VerifyPlan) 
 
 @gluon.jit
 def prepare_new_token(raw: RawToken, split: KVSplit, buffers: SplitBuffers, plan: VerifyPlan) -> None:
-    draft, kv_head, group = thread_index() >> 6, thread_index() >> 5 & 1, lane_index() >> 3
+    draft = thread_index() >> 6
+    kv_head = thread_index() >> 5 & 1
+    group = lane_index() >> 3
     sin_cos = [sine_and_cosine((split.length + draft).to(gl.float32) * as_float(word)) for word in raw.frequencies]
-    own = shared_base() + QUERIES + ((thread_index() >> 5) * GROUP + group) * QUERY_PITCH + (lane_index() & 7) * 8
+    query = shared_base() + QUERIES + ((thread_index() >> 5) * GROUP + group) * QUERY_PITCH + (lane_index() & 7) * 8
     for i in gl.static_range(2):
         q = norm_and_rope(unpack_bf16(raw.queries[i]), sin_cos, plan.has_rope)
-        store_shared(own + 4 * i * QUERY_PITCH, pack_e4m3(q), True)
+        store_shared(query + 4 * i * QUERY_PITCH, pack_e4m3(q), True)
 
     if split.first_tile == 0:
         value = unpack_bf16(raw.key_or_value)
-        key, inverse = norm_and_rope(value, sin_cos, plan.has_rope), fast_reciprocal(raw.cache_scale)
+        key = norm_and_rope(value, sin_cos, plan.has_rope)
+        inverse = fast_reciprocal(raw.cache_scale)
         words = pack_e4m3([gl.where(group == 0, key[c], value[c]) * inverse for c in indices(8)])
         within_row = kv_head * HEAD_DIM + (lane_index() & 7) * 8
         store_shared(shared_base() + NEW_ROWS + (2 * draft + group) * ROW_BYTES + within_row, words, group < 2)
@@ -61,7 +66,7 @@ def prepare_new_token(raw: RawToken, split: KVSplit, buffers: SplitBuffers, plan
 
 @gluon.jit
 def query_rows() -> gl.tensor:
-    """This lane's address for `ldmatrix`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
+    """Returns this lane's address for `ldmatrix`. Rows g and g + 8 of warp w are head g of tokens 2w and 2w + 1."""
     draft = (thread_index() >> 5 & 3) * 2 + (lane_index() >> 3 & 1)
     head = (draft * KV_HEADS + (thread_index() >> 7 & 1)) * GROUP + (lane_index() & 7)
     return shared_base() + QUERIES + head * QUERY_PITCH + (lane_index() >> 4) * 16

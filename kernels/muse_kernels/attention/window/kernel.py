@@ -27,7 +27,7 @@ from muse_kernels.attention.window.plan import (
     WindowBuffers,
     WindowPlan,
     WindowTiling,
-    own_task,
+    cluster_task,
 )
 from muse_kernels.attention.window.tokens import load_drafts, load_queries, query_operands, store_drafts
 from muse_kernels.hopper.clusters import cluster_arrive
@@ -53,8 +53,11 @@ from muse_kernels.hopper.threads import (
 def _load_pages(
     first: gl.tensor, oldest: gl.tensor, length: gl.tensor, table: gl.tensor, plan: WindowPlan
 ) -> Registers:
-    """Of this lane's position in each piece, from position `first` on. Negative where nothing is cached, and before the
-    window: those pages may have been freed, and a weight of zero does not cancel a NaN."""
+    """Loads the page of this lane's position in each piece, from position `first` on.
+
+    A page is -1 where nothing is cached. It is also -1 before the window, because those pages may have been freed, and
+    a weight of zero does not cancel a NaN.
+    """
     positions = [first + PIECE_KEYS * piece + lane_index() for piece in indices(plan.pieces)]
     entries = [table + at.to(gl.uint32) // plan.page for at in positions]
     is_seen = [(at >= oldest) & (at < length) for at in positions]
@@ -63,35 +66,34 @@ def _load_pages(
 
 @gluon.jit
 def _load_cached(pages: Registers, first: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
-    """For every eight keys, this lane's four words of a key and two each of two values."""
+    """For every eight keys, loads this lane's four words of a key, and two words each of two values."""
     positions = [(first + PIECE_KEYS * piece + lane_index()).to(gl.uint32) for piece in indices(plan.pieces)]
     rows = [pages[i] * plan.page + (positions[i] % plan.page).to(gl.int32) for i in indices(plan.pieces)]
     g, t = lane_index() >> 2, lane_index() & 3
-    keys, values = (
-        buffers.cache.k + (task.kv_head * HEAD_DIM + 16 * t),
-        buffers.cache.v + (task.kv_head * HEAD_DIM + 8 * g),
-    )
+    keys = buffers.cache.k + (task.kv_head * HEAD_DIM + 16 * t)
+    values = buffers.cache.v + (task.kv_head * HEAD_DIM + 8 * g)
     groups: Registers = ()
     for group in gl.static_range(4 * plan.pieces):
-        own = [shuffle(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
-        offsets = [row.to(gl.int64) * (plan.kv_heads * HEAD_DIM) for row in own]
-        words = load_global(keys + offsets[0], own[0] >= 0, (0, 0, 0, 0))
-        words += load_global(values + offsets[1], own[1] >= 0, (0, 0))
-        groups += (words + load_global(values + offsets[2], own[2] >= 0, (0, 0)),)
+        lane_rows = [shuffle(rows[group // 4], group % 4 * 8 + key) for key in (g, 2 * t, 2 * t + 1)]
+        offsets = [row.to(gl.int64) * (plan.kv_heads * HEAD_DIM) for row in lane_rows]
+        words = load_global(keys + offsets[0], lane_rows[0] >= 0, (0, 0, 0, 0))
+        words += load_global(values + offsets[1], lane_rows[1] >= 0, (0, 0))
+        groups += (words + load_global(values + offsets[2], lane_rows[2] >= 0, (0, 0)),)
     return groups
 
 
 @gluon.jit
 def _with_drafts(groups: Registers, drafts: Registers) -> Registers:
-    """The new tokens' places in the last group were loaded as zeros."""
+    """Puts the new tokens in their places in the last group, which were loaded as zeros."""
     LAST: gl.constexpr = len(groups) - 1
     return [groups[g] for g in indices(LAST)] + ([groups[LAST][i] | drafts[i] for i in indices(8)],)  # type: ignore[operator]
 
 
 @gluon.jit
 def _group_scores(queries: Registers, words: Registers) -> Registers:
-    """Of head g and keys 2t and 2t + 1. The MMA's other eight rows are not used."""
-    key, scores = e4m3_to_fp16([words[i] for i in indices(4)]), zero_registers(4)
+    """Returns the scores of head g for keys 2t and 2t + 1. The MMA's other eight rows are not used."""
+    key = e4m3_to_fp16([words[i] for i in indices(4)])
+    scores = zero_registers(4)
     for i in gl.static_range(0, 8, 2):
         scores = mma(scores, (queries[i], 0, queries[i + 1], 0), key[i], key[i + 1], "f16")
     return scores[0], scores[1]
@@ -99,7 +101,7 @@ def _group_scores(queries: Registers, words: Registers) -> Registers:
 
 @gluon.jit
 def _value_pairs(words: Registers) -> Registers:
-    """For each of this lane's eight channels, keys 2t and 2t + 1 in FP16."""
+    """Returns a word for each of this lane's eight channels, with the FP16 values of keys 2t and 2t + 1."""
     return e4m3_to_fp16([prmt(words[4 + i // 2], words[6 + i // 2], 0x7362 if i % 2 else 0x5140) for i in indices(4)])
 
 
@@ -107,7 +109,7 @@ def _value_pairs(words: Registers) -> Registers:
 def _attend_to_groups(
     groups: Registers, queries: Registers, unseen: gl.tensor, scale: gl.tensor
 ) -> tuple[Registers, gl.tensor, gl.tensor]:
-    """The weighted values, the largest score and the total weight. The first `unseen` keys do not count."""
+    """Returns the weighted values, the largest score and the total weight. The first `unseen` keys do not count."""
     scores = [_group_scores(queries, words) for words in groups]
     unseen -= 2 * (lane_index() & 3)
     scores = [
@@ -122,10 +124,13 @@ def _attend_to_groups(
     weights = [fast_exp2(score - row_max) for score in scores]
 
     # The values are the A operand, so that the weights are already laid out as B.
-    sums, total = [zero_registers(4) for _ in indices(4)], 0.0
+    sums = [zero_registers(4) for _ in indices(4)]
+    total = 0.0
     for i in gl.static_range(0, len(groups), 2):
-        low, high = _value_pairs(groups[i]), _value_pairs(groups[i + 1])
-        b0, b1 = pack_fp16(weights[2 * i], weights[2 * i + 1]), pack_fp16(weights[2 * i + 2], weights[2 * i + 3])
+        low = _value_pairs(groups[i])
+        high = _value_pairs(groups[i + 1])
+        b0 = pack_fp16(weights[2 * i], weights[2 * i + 1])
+        b1 = pack_fp16(weights[2 * i + 2], weights[2 * i + 3])
         sums = [
             mma(sums[c], (low[2 * c], low[2 * c + 1], high[2 * c], high[2 * c + 1]), b0, b1, "f16") for c in indices(4)
         ]
@@ -135,8 +140,10 @@ def _attend_to_groups(
 
 @gluon.jit
 def _cached_tokens_after_loads(length: gl.tensor) -> gl.tensor:
-    """As `after_loads`, with the clamp before the shuffle. A compiler that knows the length not to be negative orders
-    the loads otherwise, which costs one request 7%."""
+    """Does what `after_loads` does, with the clamp before the shuffle.
+
+    A compiler that knows the length not to be negative orders the loads otherwise, which costs one request 7%.
+    """
     sync_warp()
     return shuffle(cached_tokens(length), 0)
 
@@ -152,7 +159,9 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     WARP_KEYS: gl.constexpr = PIECE_KEYS * plan.pieces
     gl.static_assert(plan.window <= plan.ctas * plan.warps * WARP_KEYS, "the cluster's warps cover the window")
     gl.static_assert(plan.q_len <= MOST_DRAFTS, "the new tokens lie in one group of eight keys")
-    shared, warp, task = reserve_shared(window_shared_bytes(plan.warps, plan.ctas)), warp_index(), own_task(plan)
+    shared = reserve_shared(window_shared_bytes(plan.warps, plan.ctas))
+    warp = warp_index()
+    task = cluster_task(plan)
     if plan.is_cache_ready:
         launch_dependents_early()  # this kernel is so short that the next one's weights would come too late
         prefetch_beside_qkv(task.token, buffers.cache, buffers.frequencies)
@@ -163,15 +172,19 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     length = load_global(buffers.cache.lengths + task.request, True, (0,))[0]
     sync_warp()
     # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
-    newer_keys, head = (task.rank * plan.warps + warp) * WARP_KEYS, warp * plan.ctas + task.rank
+    newer_keys = (task.rank * plan.warps + warp) * WARP_KEYS
+    head = warp * plan.ctas + task.rank
     # Either way, the loads that can start first come first, and arithmetic fills the waits.
     if not plan.is_cache_ready:
-        raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+        raw_queries = load_queries(task, buffers, plan)
+        gates = load_gates(head, task, buffers, plan)
         raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
     _join_cluster(plan)
     length = _cached_tokens_after_loads(length)
-    position, table = length + task.draft, buffers.cache.page_table + task.request.to(gl.int64) * most_pages
-    first, oldest = position + 1 - newer_keys - WARP_KEYS, gl.maximum(position + 1 - plan.window, 0)
+    position = length + task.draft
+    table = buffers.cache.page_table + task.request.to(gl.int64) * most_pages
+    first = position + 1 - newer_keys - WARP_KEYS
+    oldest = gl.maximum(position + 1 - plan.window, 0)
     pages = _load_pages(first, oldest, length, table, plan)
     if not plan.is_cache_ready:
         queries = query_operands(raw_queries, position, plan)
@@ -179,7 +192,8 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     sync_warp()
     if plan.is_cache_ready:
         grid_dependency_sync()
-        raw_queries, gates = load_queries(task, buffers, plan), load_gates(head, task, buffers, plan)
+        raw_queries = load_queries(task, buffers, plan)
+        gates = load_gates(head, task, buffers, plan)
         raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
         queries = query_operands(raw_queries, after_loads(position), plan)
     drafts = [gl.to_tensor(0) for _ in indices(8)]
@@ -199,7 +213,8 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
 def window_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: WindowTiling, is_cache_ready: bool = False
 ) -> torch.Tensor:
-    (requests, q_len, _), (_, page, kv_heads, _) = qkv.shape, cache.k.shape
+    requests, q_len, _ = qkv.shape
+    _, page, kv_heads, _ = cache.k.shape
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
     frequencies = rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device)
     buffers = WindowBuffers(qkv=qkv, cache=cache, frequencies=frequencies, out=out, score_scale=rule.scale_in_bits)
@@ -213,8 +228,9 @@ def window_attention(
         is_cache_ready=is_cache_ready,
         **tiling._asdict(),
     )
-    grid, arguments = (1, kv_heads, requests * q_len), (buffers, cache.page_table.shape[1], compile_time(plan))
-    # It then holds keys and queries at once, and the assembler would rather spill than take the registers for that.
+    grid = (1, kv_heads, requests * q_len)
+    arguments = (buffers, cache.page_table.shape[1], compile_time(plan))
+    # With a ready cache, a thread holds keys and queries at once. Left alone, the assembler would spill them.
     options = {"num_warps": tiling.warps, "maxnreg": (128, 168)[tiling.pieces - 1] if is_cache_ready else None}
     launch_kernel(_window_kernel, grid, *arguments, cluster=tiling.ctas, **options)
     return out

@@ -54,35 +54,39 @@ def send_part(
     sums: Registers, row_max: gl.tensor, total: gl.tensor, warp: gl.tensor, task: Task, plan: WindowPlan
 ) -> None:
     """Lane 4g + t has head g's `row_max` and `total`, and the sums of channels 8g to 8g + 7 for heads 2t and 2t + 1."""
-    part, g, t = task.rank * plan.warps + warp, lane_index() >> 2, lane_index() & 3
+    part = task.rank * plan.warps + warp
+    g = lane_index() >> 2
+    t = lane_index() & 3
     cluster_wait()
     weights = _inbox_of(g, plan) + plan.ctas * plan.warps * SUMS_BYTES + 8 * part
     st_async(g % plan.ctas, weights, (as_word(row_max), as_word(total)), shared_base(), t == 0)
     for i in gl.static_range(2):
-        head, words = 2 * t + i, [pack_fp16(channels[i], channels[2 + i]) for channels in sums]
+        head = 2 * t + i
+        words = [pack_fp16(channels[i], channels[2 + i]) for channels in sums]
         st_async(head % plan.ctas, _inbox_of(head, plan) + swizzle_128b(part, g), words, shared_base(), True)
 
 
 @gluon.jit
-def _own_channel() -> gl.tensor:
-    """Of a finished head a lane has this one, and the one 8 above."""
+def _output_channel() -> gl.tensor:
+    """Returns the first of this lane's two channels of a finished head. The second is 8 above it."""
     return (lane_index() & 3) * 16 + (lane_index() >> 2)
 
 
 @gluon.jit
 def load_gates(head: gl.tensor, task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
     gates = head_of(task.token, (GROUP + 2) * plan.kv_heads + task.kv_head * GROUP + head, buffers, plan)
-    return [load_global_half(gates + _own_channel() + 8 * i, head < GROUP) for i in indices(2)]
+    return [load_global_half(gates + _output_channel() + 8 * i, head < GROUP) for i in indices(2)]
 
 
 @gluon.jit
 def _weighted_rows(inbox: gl.tensor, weights: gl.tensor, PARTS: gl.constexpr) -> Registers:
-    """Lane l gives the FP16 weights of parts 2l and 2l + 1. Lane 4g + t gets channel g of every eight."""
-    sums, row, vector = (
-        [zero_registers(4) for _ in indices(4)],
-        lane_index() & 7 | lane_index() >> 4 << 3,
-        lane_index() >> 3 & 1,
-    )
+    """Sums the inbox's weighted rows.
+
+    Lane l gives the FP16 weights of parts 2l and 2l + 1. Lane 4g + t gets channel g of every eight.
+    """
+    sums = [zero_registers(4) for _ in indices(4)]
+    row = lane_index() & 7 | lane_index() >> 4 << 3
+    vector = lane_index() >> 3 & 1
     for first in gl.static_range(0, PARTS, 16):
         a = [ldmatrix(inbox + first * SUMS_BYTES + swizzle_128b(row, 2 * c + vector), True) for c in indices(4)]
         b0, b1 = [shuffle(weights, first // 2 + 4 * i + (lane_index() & 3)) for i in indices(2)]
@@ -97,7 +101,8 @@ def finish_head(
     """Merges the head's parts in a fixed order, then normalises and gates."""
     PARTS: gl.constexpr = plan.ctas * plan.warps
     gl.static_assert(PARTS == 32 or PARTS == 64, "a lane weighs two parts")
-    inbox, gates = _inbox_of(head, plan), [fast_sigmoid(as_float(gate << 16)) for gate in gates]
+    inbox = _inbox_of(head, plan)
+    gates = [fast_sigmoid(as_float(gate << 16)) for gate in gates]
     # The norm cancels the weights' total and the values' scale, but for their share in its epsilon.
     epsilon = fast_reciprocal(value_scale * value_scale) * HEAD_NORM_EPSILON
     mbarrier_wait(shared_base(), 0)
@@ -111,7 +116,7 @@ def finish_head(
         squares += shuffle_xor(squares, 1 << bit)
     factor = gl.rsqrt(squares * (1 / HEAD_DIM) + epsilon * total * total)
     sums = [gl.where(lane_index() & 2 == 0, sums[i], sums[4 + i]) for i in indices(4)]
-    out = buffers.out + (((task.token * plan.kv_heads + task.kv_head) * GROUP + head) * HEAD_DIM + _own_channel())
+    out = buffers.out + (((task.token * plan.kv_heads + task.kv_head) * GROUP + head) * HEAD_DIM + _output_channel())
     for i in gl.static_range(2):
-        own = gl.where(lane_index() & 1 == 0, sums[i], sums[2 + i]) * gates[i] * factor
-        store_global_half(out + 8 * i, pack_bf16(own, own))
+        result = gl.where(lane_index() & 1 == 0, sums[i], sums[2 + i]) * gates[i] * factor
+        store_global_half(out + 8 * i, pack_bf16(result, result))

@@ -13,9 +13,9 @@ MOST_DRAFTS = gl.constexpr(8)
 
 
 class WindowTiling(NamedTuple):
-    ctas: int  # of a cluster
+    ctas: int  # in a cluster
     warps: int
-    pieces: int  # of each warp; all the cluster's together must cover the window
+    pieces: int  # for each warp. Together, the cluster's pieces must cover the window.
 
 
 class WindowPlan(NamedTuple):
@@ -50,12 +50,12 @@ class Task(NamedTuple):
 
 
 @gluon.jit
-def own_task(plan: WindowPlan) -> Task:
+def cluster_task(plan: WindowPlan) -> Task:
     token = gl.program_id(2)
     return Task(token, gl.program_id(1), token // plan.q_len, token % plan.q_len, gl.program_id(0))
 
 
 @gluon.jit
 def head_of(token: gl.tensor, head: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> gl.tensor:
-    """`head` counts over a token's queries, keys, values and gates."""
+    """Returns the address of a head in `qkv`. `head` counts over a token's queries, keys, values and gates."""
     return buffers.qkv + (token * (2 * GROUP + 2) * plan.kv_heads + head) * HEAD_DIM

@@ -38,30 +38,33 @@ def _load_channels(head: gl.tensor, guard: gl.tensor) -> Registers:
 
 @gluon.jit
 def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
-    """And, last, this lane's one of the 32 frequencies."""
+    """Loads this lane's eight words of a query. A ninth word is this lane's one of the 32 RoPE frequencies."""
     head = head_of(task.token, task.kv_head * GROUP + (lane_index() >> 2), buffers, plan)
     return _load_channels(head, True) + load_global(buffers.frequencies + lane_index(), True, (0,))
 
 
 @gluon.jit
 def query_operands(raw: Registers, position: gl.tensor, plan: WindowPlan) -> Registers:
-    own = sine_and_cosine(position.to(gl.float32) * as_float(raw[8]))
+    lane_sin_cos = sine_and_cosine(position.to(gl.float32) * as_float(raw[8]))
     sin_cos: Registers = ()
     if plan.has_rope:
-        sin_cos = [[as_float(shuffle(as_word(part), (lane_index() & 3) * 8 + i)) for part in own] for i in indices(8)]
+        sin_cos = [
+            [as_float(shuffle(as_word(part), (lane_index() & 3) * 8 + i)) for part in lane_sin_cos] for i in indices(8)
+        ]
     q = norm_and_rope(unpack_bf16([raw[i] for i in indices(8)]), sin_cos, plan.has_rope)
     return [pack_fp16(q[2 * i], q[2 * i + 1]) for i in indices(8)]
 
 
 @gluon.jit
 def _draft_in(slot: gl.tensor, task: Task) -> gl.tensor:
-    """Which new token is in that one of the last eight places. Negative where the key is a cached one."""
+    """Returns which new token is in that one of the last eight places. It is negative where the key is a cached one."""
     return task.draft - (MOST_DRAFTS - 1) + slot
 
 
 @gluon.jit
 def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: WindowPlan) -> RawDrafts:
-    first, head = task.token - task.draft, GROUP * plan.kv_heads + task.kv_head
+    first = task.token - task.draft
+    head = GROUP * plan.kv_heads + task.kv_head
     g, t = lane_index() >> 2, lane_index() & 3
     key = _load_channels(head_of(first + _draft_in(g, task), head, buffers, plan), guard & (_draft_in(g, task) >= 0))
     drafts = [_draft_in(2 * t + i, task) for i in indices(2)]
@@ -78,15 +81,15 @@ def store_drafts(raw: RawDrafts, length: gl.tensor, task: Task, buffers: WindowB
     """Appends the task's own token to the cache. Gives all eight keys and values in E4M3, or zero if cached."""
     position = (length + _draft_in(lane_index() >> 2, task)).to(gl.float32)
     sin_cos = [sine_and_cosine(position * as_float(word)) for word in raw.frequencies]
-    key_factor, value_factor = fast_reciprocal(raw.key_scale), fast_reciprocal(raw.value_scale)
+    key_factor = fast_reciprocal(raw.key_scale)
+    value_factor = fast_reciprocal(raw.value_scale)
     key = pack_e4m3([value * key_factor for value in norm_and_rope(unpack_bf16(raw.key), sin_cos, plan.has_rope)])
     values = [pack_e4m3([value * value_factor for value in unpack_bf16(words)]) for words in raw.value_rows]
-    row, has_row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM, raw.cache_row >= 0
+    row = (raw.cache_row.to(gl.int64) * plan.kv_heads + task.kv_head) * HEAD_DIM
+    has_row = raw.cache_row >= 0
     store_global(buffers.cache.k + row + (lane_index() & 3) * 16, key, has_row & (lane_index() >> 2 == MOST_DRAFTS - 1))
     store_global(buffers.cache.v + row + (lane_index() >> 2) * 8, values[1], has_row & (lane_index() & 3 == 3))
     # Masking matters even for zeros: ptxas 12.8 garbles four E4M3 bytes that it knows to be alike.
-    words, slots = (
-        key + values[0] + values[1],
-        [lane_index() >> 2 if i < 4 else (lane_index() & 3) * 2 + i // 6 for i in indices(8)],
-    )
+    words = key + values[0] + values[1]
+    slots = [lane_index() >> 2 if i < 4 else (lane_index() & 3) * 2 + i // 6 for i in indices(8)]
     return [gl.where(_draft_in(slots[i], task) >= 0, words[i], 0) for i in indices(8)]
