@@ -30,12 +30,14 @@ from muse_kernels.hopper.threads import Registers, asm_pure, ballot, lane_index,
 
 BLOCK_N = gl.constexpr(64)
 BLOCK_K = gl.constexpr(64)
-ESCAPE_SLOTS = (4, 8)  # of each strip: the fewest that will do for the whole matrix
-WARP_LOAD_BYTES = gl.constexpr(512)  # of a warp
+ESCAPE_SLOTS = (4, 8)  # for each strip. A matrix takes the fewest that will do for all its strips.
+WARP_LOAD_BYTES = gl.constexpr(512)  # a vector for each lane
 PLAIN_BLOCK_BYTES = gl.constexpr(16 * WARP_LOAD_BYTES)
 ESCAPES_AT = gl.constexpr(12 * WARP_LOAD_BYTES)  # in a packed block
 WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
-LARGEST_SHIFT = 24  # of the exponent; sums of the scaled weights keep nearly all of FP32's range
+LARGEST_SHIFT = (
+    24  # With no larger a shift of the exponent, sums of the scaled weights keep nearly all of FP32's range.
+)
 LARGEST_SCALED_WEIGHT = 2.0**96  # so that scaling is not what makes a product overflow
 IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its lane, its register and its half
 
@@ -43,11 +45,11 @@ IS_ESCAPE = 1 << 10  # an escape is: its value in the high half, this bit, its l
 class Blocks(NamedTuple):
     words: torch.Tensor  # int32 [N tiles, K / 64, words of a block]
     factor: float  # undoes the scaling
-    row_factors: torch.Tensor | None = None  # FP32 [64 * N tiles], in that one's place
+    row_factors: torch.Tensor | None = None  # FP32 [64 * N tiles], used in place of `factor`
 
 
 def _in_lane_order(rows: torch.Tensor) -> torch.Tensor:
-    """`[n, k]` -> `[N tiles, blocks, 4 strips, 32 lanes, 32]`, in the order of a lane's registers."""
+    """Reorders `[n, k]` to `[N tiles, blocks, 4 strips, 32 lanes, 32]`, in the order of a lane's registers."""
     n, k = rows.shape
     # N tile, strip, g, row half, block, MMA, column half, t, element
     ordered = rows.view(n // 64, 4, 8, 2, k // 64, 4, 2, 4, 2).permute(0, 4, 1, 2, 7, 5, 6, 3, 8)
@@ -59,7 +61,7 @@ def _as_vectors(lane_bytes: torch.Tensor) -> torch.Tensor:
 
 
 def _n_tile_chunks(rows: torch.Tensor) -> Iterator[tuple[slice, slice]]:
-    """A few N tiles at a time, and their rows."""
+    """Yields slices of a few N tiles at a time, each with the slice of their rows."""
     for n_tiles in chunks(triton.cdiv(len(rows), BLOCK_N.value), BLOCK_N.value * rows[0].nbytes):
         yield n_tiles, slice(BLOCK_N.value * n_tiles.start, BLOCK_N.value * n_tiles.stop)
 
@@ -75,21 +77,22 @@ def _empty_words(rows: torch.Tensor, block_bytes: int) -> torch.Tensor:
 
 def plain_blocks(rows: torch.Tensor) -> Blocks:
     words = _empty_words(rows, PLAIN_BLOCK_BYTES.value)
-    for n_tiles, some in _n_tile_chunks(rows):
-        words[n_tiles] = _as_vectors(_in_lane_order(_whole_n_tiles(rows[some])))
+    for n_tiles, chunk in _n_tile_chunks(rows):
+        words[n_tiles] = _as_vectors(_in_lane_order(_whole_n_tiles(rows[chunk])))
     return Blocks(words, 1.0)
 
 
 def _exponent_counts(rows: torch.Tensor, each_row: bool) -> torch.Tensor:
-    """`[rows or 1, 256]`. Zeros do not count, since no scale brings them into the window."""
-    exponents, groups = (rows.view(torch.int16) >> 7 & 0xFF).int(), len(rows) if each_row else 1
+    """Counts each exponent, as `[rows or 1, 256]`. Zeros do not count, since no scale brings them into the window."""
+    exponents = (rows.view(torch.int16) >> 7 & 0xFF).int()
+    groups = len(rows) if each_row else 1
     if each_row:
         exponents += 256 * torch.arange(groups, dtype=torch.int32, device=rows.device)[:, None]
     return F.pad(torch.bincount(exponents.flatten(), minlength=256 * groups).view(groups, 256)[:, 1:], (1, 0))
 
 
 def _best_scales(counts: torch.Tensor) -> torch.Tensor:
-    """The powers of two that bring the most of those exponents into the window."""
+    """Returns the powers of two that bring the most of the counted exponents into the window."""
     shifts = FIRST_EXPONENT - counts.unfold(1, WINDOW_EXPONENTS, 1).sum(dim=2).argmax(dim=1)
     return (shifts.clamp(-LARGEST_SHIFT, LARGEST_SHIFT) + 127 << 23).int().view(torch.float32)
 
@@ -100,17 +103,17 @@ def _row_factors(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _scaled(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor | None:
-    """The whole N tiles that are stored, or None if the weights do not survive scaling."""
+    """Returns the whole N tiles that are stored, or None if the weights do not survive scaling."""
     factors = factors.bfloat16()[:, None]
     scaled = torch.where(factors == 0, torch.ones_like(factors).copysign(rows), rows / factors)
     is_exact = torch.equal((scaled * factors).view(torch.int16), rows.view(torch.int16))
-    return (
-        _whole_n_tiles(scaled) if is_exact and scaled.nan_to_num(0, 0, 0).abs().max() <= LARGEST_SCALED_WEIGHT else None
-    )
+    if is_exact and scaled.nan_to_num(0, 0, 0).abs().max() <= LARGEST_SCALED_WEIGHT:
+        return _whole_n_tiles(scaled)
+    return None
 
 
 def _is_escape(lanes: torch.Tensor) -> torch.Tensor:
-    """`[N tiles, blocks, 4 strips, weights]`, from weights in the lanes' order."""
+    """Marks the escapes among weights that are in the lanes' order, as `[N tiles, blocks, 4 strips, weights]`."""
     return (lanes.view(torch.int16) >> 11 & 0xF != FIRST_EXPONENT >> 4).flatten(3)
 
 
@@ -127,26 +130,26 @@ def _packed_words(lanes: torch.Tensor, slots: int) -> torch.Tensor:
 
 
 def _packed_with(rows: torch.Tensor, factors: torch.Tensor) -> torch.Tensor | None:
-    """The blocks' words for these factors of the rows. None if a strip has too many escapes."""
-    most = 0
-    for _, some in _n_tile_chunks(rows):
-        if (scaled := _scaled(rows[some], factors[some])) is None:
+    """Packs the blocks' words with these factors of the rows. Returns None if that cannot be done exactly."""
+    most_escapes = 0
+    for _, chunk in _n_tile_chunks(rows):
+        if (scaled := _scaled(rows[chunk], factors[chunk])) is None:
             return None
-        most = max(most, int(_is_escape(_in_lane_order(scaled)).sum(dim=3, dtype=torch.int16).max()))
-        if most > ESCAPE_SLOTS[-1]:
+        most_escapes = max(most_escapes, int(_is_escape(_in_lane_order(scaled)).sum(dim=3, dtype=torch.int16).max()))
+        if most_escapes > ESCAPE_SLOTS[-1]:
             return None
-    slots = min(slots for slots in ESCAPE_SLOTS if slots >= most)
+    slots = min(slots for slots in ESCAPE_SLOTS if slots >= most_escapes)
     words = _empty_words(rows, ESCAPES_AT.value + 16 * slots)
-    for n_tiles, some in _n_tile_chunks(rows):
-        scaled = _scaled(rows[some], factors[some])
+    for n_tiles, chunk in _n_tile_chunks(rows):
+        scaled = _scaled(rows[chunk], factors[chunk])
         assert scaled is not None
         words[n_tiles] = _packed_words(_in_lane_order(scaled), slots)
     return words
 
 
 def packed_blocks(rows: torch.Tensor) -> Blocks | None:
-    """None if a strip has too many escapes, or if the weights do not survive scaling."""
-    parts = [rows[some] for _, some in _n_tile_chunks(rows)]
+    """Packs the weights in 12 bits. Returns None if a strip has too many escapes, or if they do not survive scaling."""
+    parts = [rows[chunk] for _, chunk in _n_tile_chunks(rows)]
     factor = 1 / _best_scales(torch.stack([_exponent_counts(part, each_row=False) for part in parts]).sum(dim=0))
     if (words := _packed_with(rows, factor.expand(len(rows)))) is not None:
         return Blocks(words, float(factor))
@@ -166,21 +169,22 @@ def _unpacked_bits(words: torch.Tensor) -> torch.Tensor:
     low, nibbles = _lane_bytes(vectors).int().tensor_split([32], dim=4)
     first = nibbles.unflatten(4, (4, 4))
     high = torch.stack([first, first << 4 | first.roll(1, dims=5) >> 4], dim=5).flatten(4) & 0x87 | FIRST_EXPONENT >> 1
-    bits, escapes = (high << 8 | low).flatten(3), escapes.unflatten(2, (4, -1))
+    bits = (high << 8 | low).flatten(3)
+    escapes = escapes.unflatten(2, (4, -1))
     *strip, _ = used = escapes.nonzero(as_tuple=True)
     bits[(*strip, escapes[used] & IS_ESCAPE - 1)] = escapes[used] >> 16
     return bits.short()
 
 
 def rows_of(blocks: Blocks) -> torch.Tensor:
-    """The BF16 `[n, k]` that the blocks were made of, with the rows that fill up the last N tile."""
+    """Returns the BF16 `[n, k]` that the blocks were made of, with the rows that fill up the last N tile."""
     n_tiles, k_blocks, words = blocks.words.shape
     is_plain = 4 * words == PLAIN_BLOCK_BYTES.value
     rows = blocks.words.new_empty(BLOCK_N.value * n_tiles, BLOCK_K.value * k_blocks, dtype=torch.bfloat16)
-    for own_n_tiles, some in _n_tile_chunks(rows):
-        lanes = (_lane_bytes if is_plain else _unpacked_bits)(blocks.words[own_n_tiles]).view(torch.bfloat16)
+    for chunk_n_tiles, chunk in _n_tile_chunks(rows):
+        lanes = (_lane_bytes if is_plain else _unpacked_bits)(blocks.words[chunk_n_tiles]).view(torch.bfloat16)
         ordered = lanes.view(-1, k_blocks, 4, 8, 4, 4, 2, 2, 2).permute(0, 2, 3, 7, 1, 5, 6, 4, 8)
-        rows[some] = ordered.flatten(4).flatten(0, 3)
+        rows[chunk] = ordered.flatten(4).flatten(0, 3)
     if blocks.row_factors is not None:
         return rows.mul_(blocks.row_factors.bfloat16()[:, None])
     return rows if is_plain else rows.mul_(blocks.factor)
@@ -198,7 +202,7 @@ def escape_slots(block_bytes: int) -> int:
 
 @gluon.jit
 def decode_strip(words: Registers) -> Registers:
-    """A lane's twelve words of a packed strip -> its four A operands, but for the escapes."""
+    """Turns a lane's twelve words of a packed strip into its four A operands. The escapes are not yet patched."""
     nibbles = [words[8 + i] for i in indices(4)]
     rotated = [asm_pure("shf.l.wrap.b32 $0, $1, $1, 4;", ",r", (word,)) for word in nibbles]
     highs = [(rotated if i % 2 else nibbles)[i // 2] for i in indices(8)]
@@ -224,7 +228,7 @@ def _with_escapes(operands: Registers, slots: gl.tensor, escape: gl.tensor, SLOT
 
 
 class LoadedStrip(NamedTuple):
-    """As it is stored."""
+    """A strip as it is stored, before it is decoded."""
 
     words: Registers  # this lane's
     slots: gl.tensor  # the address of its escapes
@@ -233,10 +237,10 @@ class LoadedStrip(NamedTuple):
 
 @gluon.jit
 def load_strip(block: gl.tensor, strip: gl.tensor, BLOCK_BYTES: gl.constexpr) -> LoadedStrip:
-    """From a block in shared memory."""
+    """Loads this lane's part of a strip from a block in shared memory."""
     VECTORS: gl.constexpr = strip_vectors(BLOCK_BYTES)
-    own = block + strip * VECTORS * WARP_LOAD_BYTES + 16 * lane_index()
-    vectors = [load_shared(own + i * WARP_LOAD_BYTES, 4) for i in indices(VECTORS)]
+    address = block + strip * VECTORS * WARP_LOAD_BYTES + 16 * lane_index()
+    vectors = [load_shared(address + i * WARP_LOAD_BYTES, 4) for i in indices(VECTORS)]
     slots = block + ESCAPES_AT + 4 * escape_slots(BLOCK_BYTES) * strip
     escape = load_shared(slots, 1)[0] if escape_slots(BLOCK_BYTES) else gl.to_tensor(0)
     return LoadedStrip([vectors[i // 4][i % 4] for i in indices(4 * VECTORS)], slots, escape)
@@ -244,7 +248,7 @@ def load_strip(block: gl.tensor, strip: gl.tensor, BLOCK_BYTES: gl.constexpr) ->
 
 @gluon.jit
 def strip_operands(strip: LoadedStrip, BLOCK_BYTES: gl.constexpr) -> Registers:
-    """This lane's four A operands."""
+    """Returns this lane's four A operands, decoded and patched if the strip is packed."""
     operands = strip.words
     if escape_slots(BLOCK_BYTES):
         operands = _with_escapes(decode_strip(operands), strip.slots, strip.escape, escape_slots(BLOCK_BYTES))

@@ -15,7 +15,7 @@ from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 
 
 class LinearTiling(NamedTuple):
-    rows: int  # of the weights, in an N tile; any number, so that the N tiles can match the SM count
+    rows: int  # An N tile may have any number of the weights' rows, so that the N tiles can match the SM count.
     tokens: int
     depth: int  # along K, in one step
     stages: int  # enough bytes in flight to cover DRAM latency
@@ -31,13 +31,14 @@ def _tile_product(
     K: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """`[rows, tokens]`."""
+    """Returns the FP32 product as `[rows, tokens]`."""
     STEPS: tl.constexpr = (K + DEPTH - 1) // DEPTH
     k = tl.arange(0, DEPTH)
     weight_k, token_k = k[None, :], k[:, None]
     total = tl.zeros([has_row.shape[0], has_token.shape[0]], tl.float32)
     for step in range(STEPS):
-        weight_mask, token_mask = has_row[:, None], has_token[None, :]
+        weight_mask = has_row[:, None]
+        token_mask = has_token[None, :]
         if STEPS * DEPTH != K:
             weight_mask &= weight_k + step * DEPTH < K
             token_mask &= token_k + step * DEPTH < K
@@ -65,7 +66,8 @@ def _linear_kernel(
     has_row = (tl.arange(0, PADDED_ROWS) < ROWS) & (row < N * PARTS)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     grid_dependency_sync()
-    weight_rows, token_rows = weight + row.to(tl.int64) * K, x + token.to(tl.int64) * K
+    weight_rows = weight + row.to(tl.int64) * K
+    token_rows = x + token.to(tl.int64) * K
     total = _tile_product(weight_rows, has_row, token_rows, token < tokens, K, DEPTH)
     if PARTS > 1:
         total = tl.sum(total.reshape(PADDED_ROWS // PARTS, PARTS, TOKENS), 1)
@@ -82,7 +84,8 @@ def general_linear(
     x: torch.Tensor, weight: torch.Tensor, tiling: LinearTiling, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """`weight` is `[n, parts, k]`. Two parts are the BF16 halves of an FP32 weight, and give an FP32 output."""
-    tokens, (n, parts, k) = len(x), weight.shape
+    tokens = len(x)
+    n, parts, k = weight.shape
     out = x.new_empty(tokens, n, dtype=x.dtype if parts == 1 else torch.float32)
     grid = triton.cdiv(tokens, tiling.tokens), triton.cdiv(n * parts, tiling.rows)
     launch_kernel(

@@ -11,14 +11,14 @@ from muse_kernels.projections.blocks import Blocks
 
 @gluon.jit
 def load_bias(bias: gl.tensor, word: gl.tensor, PARTS: gl.constexpr) -> Registers:
-    """For that word of a row: two BF16 columns', or one in FP32."""
+    """Loads the bias for that word of an output row, which has two BF16 columns or one in FP32."""
     words = load_global(bias + word * (2 // PARTS), True, (0,))
     return unpack_bf16(words) if PARTS == 1 else (as_float(words[0]),)
 
 
 @gluon.jit
 def load_factors(weights: Blocks, word: gl.tensor) -> Registers:
-    """Of the two rows of the weights that make that word."""
+    """Loads the factors of the two rows of the weights that make that word of the output."""
     if weights.row_factors is None:
         factors: Registers = weights.factor, weights.factor
     else:
@@ -28,9 +28,10 @@ def load_factors(weights: Blocks, word: gl.tensor) -> Registers:
 
 @gluon.jit
 def nearest_word(word: gl.tensor, words: gl.tensor, IS_RAGGED: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """In a row of `words`, past whose end the CTAs may reach: the nearest that exists, and whether that is it."""
+    """Clamps `word` to a row of `words`, past whose end the CTAs may reach. Also returns whether it was inside."""
     if IS_RAGGED:
-        nearest, exists = gl.minimum(word, words - 1), word < words
+        nearest = gl.minimum(word, words - 1)
+        exists = word < words
     else:
         nearest, exists = word, gl.to_tensor(True)
     return nearest, exists

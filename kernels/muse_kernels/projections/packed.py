@@ -7,7 +7,7 @@ from muse_kernels.projections.linear import LinearWeight, linear, linear_of_bloc
 
 
 def without_rows(weight: LinearWeight) -> LinearWeight:
-    """The rows keep their shape but no memory. They read as NaN, so that a stray reader cannot go unnoticed."""
+    """Frees the rows but keeps their shape. They read as NaN, so that a stray reader cannot go unnoticed."""
     return weight._replace(rows=weight.rows.new_full((), torch.nan).expand_as(weight.rows)) if weight.blocks else weight
 
 
@@ -16,7 +16,10 @@ def has_rows(weight: LinearWeight) -> bool:
 
 
 def packed_linear(x: torch.Tensor, weight: LinearWeight) -> torch.Tensor:
-    """For any weight, in a chain of kernels. It starts on blocks early, so the previous kernel must not write them."""
+    """Multiplies by any weight, within a chain of kernels.
+
+    It starts on the blocks early, so the previous kernel must not write them.
+    """
     if has_rows(weight):
         return linear(x, weight)
     n, _, k = weight.rows.shape

@@ -50,12 +50,11 @@ from muse_kernels.projections.direct.rounds import add_round, load_round
 from muse_kernels.projections.outputs import load_bias, load_factors, nearest_word
 
 SUMS_BARRIER = gl.constexpr(8)
-TILE_INBOXES = gl.constexpr(128)  # after their barrier
 
 
 @gluon.jit
 def _inbox_barrier(plan: DirectPlan) -> gl.tensor:
-    return shared_base() + gl.num_warps() * plan.warp_bytes
+    return shared_base() + plan.inbox_barrier
 
 
 @gluon.jit
@@ -80,19 +79,18 @@ def _sum_of_vectors(address: gl.tensor, COUNT: gl.constexpr, PITCH: gl.constexpr
 def _store_sums(sums: Registers, tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
     """For each of two tokens a lane has two adjacent columns, or the halves of one in FP32."""
     column = (first_strip(plan) + tile // plan.groups) * (STRIP_ROWS // 2) + (lane_index() >> 2)
-    column, exists = nearest_word(
-        column, plan.n * plan.parts // 2, plan.n * plan.parts % (plan.strips * STRIP_ROWS) != 0
-    )
+    IS_RAGGED: gl.constexpr = plan.n * plan.parts % (plan.strips * STRIP_ROWS) != 0
+    column, exists = nearest_word(column, plan.n * plan.parts // 2, IS_RAGGED)
     factors = load_factors(buffers.weights, column)
     if buffers.bias is not None:
         bias = load_bias(buffers.bias, column, plan.parts)
     for i in gl.static_range(2):
-        own = [sums[2 * half + i] * factors[half] for half in indices(2)]
+        outputs = [sums[2 * half + i] * factors[half] for half in indices(2)]
         if plan.parts == 2:
-            own = [own[0] + own[1]]
+            outputs = [outputs[0] + outputs[1]]
         if buffers.bias is not None:
-            own = [own[j] + bias[j] for j in indices(len(own))]
-        word = pack_bf16(own[0], own[1]) if plan.parts == 1 else as_word(own[0])
+            outputs = [outputs[j] + bias[j] for j in indices(len(outputs))]
+        word = pack_bf16(outputs[0], outputs[1]) if plan.parts == 1 else as_word(outputs[0])
         token = tile % plan.groups * GROUP_TOKENS + (lane_index() & 3) * 2 + i
         store_global(buffers.out + (token * (plan.n * plan.parts // 2) + column), (word,), (token < tokens) & exists)
 
@@ -101,8 +99,10 @@ def _store_sums(sums: Registers, tile: gl.tensor, tokens: gl.tensor, buffers: Di
 def _finish_tile(tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
     sums = _sum_of_vectors(shared_base() + 16 * thread_index(), gl.num_warps(), plan.warp_bytes)
     if plan.splits > 1:
-        owner, rank, barrier = tile % plan.splits, split_rank(plan), _inbox_barrier(plan)
-        inbox = barrier + TILE_INBOXES + (tile - owner) * TILE_SUMS_BYTES + 16 * lane_index()
+        owner = tile % plan.splits
+        rank = split_rank(plan)
+        barrier = _inbox_barrier(plan)
+        inbox = shared_base() + plan.inboxes + (tile - owner) * TILE_SUMS_BYTES + 16 * lane_index()
         st_async(owner, inbox + rank * TILE_SUMS_BYTES, [as_word(value) for value in sums], barrier, True)
         if owner == rank:
             mbarrier_wait(barrier, 0)
@@ -114,10 +114,9 @@ def _finish_tile(tile: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, pla
 @gluon.jit(do_not_specialize=["tokens"])
 def _direct_kernel(buffers: DirectBuffers, tokens: gl.tensor, plan: DirectPlan) -> None:
     TILES: gl.constexpr = plan.strips * plan.groups
-    INBOXES: gl.constexpr = (TILES + plan.splits - 1) // plan.splits * plan.splits if plan.splits > 1 else 0
     ROUND_BLOCKS: gl.constexpr = gl.num_warps() * plan.depth
-    gl.static_assert(gl.num_warps() >= TILES, "a warp finishes each")
-    shared = reserve_shared(gl.num_warps() * plan.warp_bytes + TILE_INBOXES + INBOXES * TILE_SUMS_BYTES)
+    gl.static_assert(gl.num_warps() >= TILES, "each tile needs a warp to finish it")
+    shared = reserve_shared(plan.shared_bytes)
     warp = thread_index() >> 5
     area = shared_base() + warp * plan.warp_bytes
     block = split_rank(plan) * (plan.rounds * ROUND_BLOCKS) + warp * plan.depth
@@ -146,7 +145,8 @@ def direct_linear(
     x: torch.Tensor, weights: Blocks, n: int, parts: int, tiling: DirectTiling, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     words = x.new_empty(len(x), n * parts // 2, dtype=torch.int32)
-    buffers, plan = DirectBuffers(weights=weights, x=x, out=words, bias=bias), plan_direct(n, parts, weights, tiling)
+    buffers = DirectBuffers(weights=weights, x=x, out=words, bias=bias)
+    plan = plan_direct(n, parts, weights, tiling)
     grid = (triton.cdiv(n * parts, STRIP_ROWS.value * tiling.strips),)
     options = {"num_warps": tiling.warps, "maxnreg": tiling.registers}
     launch_kernel(_direct_kernel, grid, buffers, len(x), compile_time(plan), cluster=tiling.splits, **options)

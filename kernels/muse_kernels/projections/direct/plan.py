@@ -7,6 +7,8 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from muse_kernels.hopper.compile_time import rounded_up
+from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.projections.blocks import Blocks
 
@@ -18,11 +20,11 @@ TILE_SUMS_BYTES = gl.constexpr(512)  # a strip's FP32 sums for a group
 
 class DirectTiling(NamedTuple):
     tokens: int  # 8 or 16
-    strips: int  # of a CTA: 1 or 2
-    warps: int  # which share out the CTA's part of K
+    strips: int  # in a CTA: 1 or 2
+    warps: int  # They share out the CTA's part of K.
     depth: int  # blocks that a warp loads at once
     splits: int = 1  # CTAs along K, which form a cluster
-    registers: int = 128  # at most. Fewer let an SM hold more CTAs.
+    registers: int = 128  # the most for a thread. Fewer let an SM hold more CTAs.
 
 
 class DirectPlan(NamedTuple):
@@ -36,7 +38,11 @@ class DirectPlan(NamedTuple):
     splits: gl.constexpr
     rounds: gl.constexpr
     is_ragged: gl.constexpr  # the last round reaches past K
-    warp_bytes: gl.constexpr  # of shared memory, for a round's x and at the end for the sums
+    warp_bytes: gl.constexpr  # A warp's area of shared memory holds a round's x, and at the end its sums.
+    # Offsets in shared memory, which starts with the warps' areas.
+    inbox_barrier: gl.constexpr
+    inboxes: gl.constexpr  # for each tile that the CTA owns, the sums of every CTA of the cluster
+    shared_bytes: gl.constexpr
 
 
 class DirectBuffers(NamedTuple):
@@ -48,7 +54,11 @@ class DirectBuffers(NamedTuple):
 
 def plan_direct(n: int, parts: int, weights: Blocks, tiling: DirectTiling) -> DirectPlan:
     _, k_blocks, block_words = weights.words.shape
-    groups, round_blocks = tiling.tokens // GROUP_TOKENS.value, tiling.splits * tiling.warps * tiling.depth
+    groups = tiling.tokens // GROUP_TOKENS.value
+    round_blocks = tiling.splits * tiling.warps * tiling.depth
+    warp_bytes = groups * max(tiling.depth * GROUP_BYTES.value, tiling.strips * TILE_SUMS_BYTES.value)
+    inboxes = rounded_up(tiling.strips * groups, tiling.splits) if tiling.splits > 1 else 0
+    smem = SharedLayout(warp_areas=tiling.warps * warp_bytes, inbox_barrier=128, inboxes=inboxes * TILE_SUMS_BYTES)
     return DirectPlan(
         n=n,
         parts=parts,
@@ -60,7 +70,10 @@ def plan_direct(n: int, parts: int, weights: Blocks, tiling: DirectTiling) -> Di
         splits=tiling.splits,
         rounds=triton.cdiv(k_blocks, round_blocks),
         is_ragged=k_blocks % round_blocks != 0,
-        warp_bytes=groups * max(tiling.depth * GROUP_BYTES.value, tiling.strips * TILE_SUMS_BYTES.value),
+        warp_bytes=warp_bytes,
+        inbox_barrier=smem["inbox_barrier"],
+        inboxes=smem["inboxes"],
+        shared_bytes=smem.size,
     )
 
 

@@ -38,13 +38,14 @@ class Round(NamedTuple):
 
 @gluon.jit
 def _request_x(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> None:
-    """Past K it is zero. Absent tokens are left as they are, since their sums are not stored."""
+    """Copies a round's x, with zeros past K. Absent tokens are left as they are, since their sums are not stored."""
     row = lane_index() >> 3
-    own = buffers.x + ((row * plan.k_blocks + block) * BLOCK_K + (lane_index() & 7) * 8)
+    lane_x = buffers.x + ((row * plan.k_blocks + block) * BLOCK_K + (lane_index() & 7) * 8)
     for d in gl.static_range(plan.depth):
         for i in gl.static_range(2 * plan.groups):
             target = area + swizzle_128b(i % 2 * 4 + row, lane_index()) + (d * plan.groups + i // 2) * GROUP_BYTES
-            source, exists = own + (4 * i * plan.k_blocks + d) * BLOCK_K, 4 * i + row < tokens
+            source = lane_x + (4 * i * plan.k_blocks + d) * BLOCK_K
+            exists = 4 * i + row < tokens
             if plan.is_ragged:
                 cp_async_16_zfill(target, source, exists & (block + d < plan.k_blocks))
             else:
@@ -54,9 +55,10 @@ def _request_x(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: Di
 
 @gluon.jit
 def _block_words(block: gl.tensor, later: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> gl.tensor:
-    """Of the block that is `later` than `block`. Past K it is the last again."""
+    """Returns the address of the weights' block `block + later`. Past K it gives the last block again."""
     if plan.is_ragged:
-        block, later = gl.minimum(block + later, plan.k_blocks - 1), 0
+        block = gl.minimum(block + later, plan.k_blocks - 1)
+        later = 0
     first = buffers.weights.words + ((first_strip(plan) >> 2) * plan.k_blocks + block) * (plan.block_bytes // 4)
     return first + later * (plan.block_bytes // 4)
 
@@ -68,10 +70,10 @@ def load_round(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: Di
     gl.static_assert(plan.depth * plan.strips <= 4, "a lane has one escape slot")
     _request_x(area, block, tokens, buffers, plan)
     strip = first_strip(plan) & 3
-    own = strip * (VECTORS * WARP_LOAD_BYTES // 4) + 4 * lane_index()
+    lane_offset = strip * (VECTORS * WARP_LOAD_BYTES // 4) + 4 * lane_index()
     vectors = [
         [
-            stream_vector(_block_words(block, d, buffers, plan) + own + v * (WARP_LOAD_BYTES // 4))
+            stream_vector(_block_words(block, d, buffers, plan) + lane_offset + v * (WARP_LOAD_BYTES // 4))
             for v in indices(plan.strips * VECTORS)
         ]
         for d in indices(plan.depth)
@@ -99,33 +101,39 @@ def _add_strip(acc: Registers, vectors: Registers, STRIP: gl.constexpr, b: Regis
 
 
 @gluon.jit
+def _corrected(
+    acc: Registers, x: Registers, weight: gl.tensor, decoded: gl.tensor, row: gl.tensor, STRIP: gl.constexpr
+) -> Registers:
+    """Puts `weight` in place of `decoded` in one MMA's sums, if `row` is one of this lane's two in that strip."""
+    return [
+        gl.where(row == 2 * STRIP + i // 2, gl.fma(weight, x[i % 2], gl.fma(-decoded, x[i % 2], acc[i])), acc[i])
+        for i in indices(4)
+    ]
+
+
+@gluon.jit
 def _with_escape(acc: Registers, escape: gl.tensor, index: gl.tensor, area: gl.tensor, plan: DirectPlan) -> Registers:
-    """Takes out the product of what was decoded in its place, and only then adds its own, which may be far smaller."""
+    """Corrects the sums for one escape.
+
+    It takes out the product of what was decoded in the escape's place, and only then adds the escape's own product,
+    which may be far smaller.
+    """
     gl.static_assert(plan.strips <= 2)
-    weight, decoded = as_float(escape & -0x10000), as_float(escape & -0x78010000 | 0x38000000)
+    weight = as_float(escape & -0x10000)
+    decoded = as_float(escape & -0x78010000 | 0x38000000)
     at = area + (index >> plan.strips - 1) * (plan.groups * GROUP_BYTES) + (escape >> 5 & 3) * 4 + (escape & 1) * 2
     rows = [at + swizzle_128b((lane_index() & 3) * 2 + i, escape >> 2) for i in indices(2)]
     x = [[as_float(load_shared_half(row + g * GROUP_BYTES) << 16) for row in rows] for g in indices(plan.groups)]
-    own_row = gl.where(escape >> 7 & 7 == lane_index() >> 2, (index & plan.strips - 1) * 2 + (escape >> 1 & 1), -1)
+    escape_row = gl.where(escape >> 7 & 7 == lane_index() >> 2, (index & plan.strips - 1) * 2 + (escape >> 1 & 1), -1)
     return [
-        [
-            [
-                gl.where(
-                    own_row == 2 * s + i // 2,
-                    gl.fma(weight, x[g][i % 2], gl.fma(-decoded, x[g][i % 2], acc[s][g][i])),
-                    acc[s][g][i],
-                )
-                for i in indices(4)
-            ]
-            for g in indices(plan.groups)
-        ]
+        [_corrected(acc[s][g], x[g], weight, decoded, escape_row, s) for g in indices(plan.groups)]
         for s in indices(plan.strips)
     ]
 
 
 @gluon.jit
 def add_round(acc: Registers, loaded: Round, area: gl.tensor, plan: DirectPlan) -> Registers:
-    """`acc` has an accumulator for each strip and each group of tokens."""
+    """Adds a round's products to `acc`, which has an accumulator for each strip and each group of tokens."""
     cp_async_wait(0)
     sync_warp()
     rows = [area + swizzle_128b(lane_index() & 7, 4 * half + (lane_index() >> 3)) for half in indices(2)]

@@ -68,12 +68,14 @@ from muse_kernels.projections.skinny.reduction import (
 class Epilogue(NamedTuple):
     """Three Gluon functions. All CTAs must fit on the GPU at once."""
 
-    # For every token, by a spare warpgroup, beside the product and even before the previous kernel has finished:
-    # (token, its rows of the fused router's mailbox, shared memory, arguments, the number of those rows).
+    # A spare warpgroup calls this for every token, beside the product and even before the previous kernel has finished.
+    # It takes (token, its rows of the fused router's mailbox, shared memory, arguments, the number of those rows).
     begin: Any
-    # Gives the weights that a thread keeps in registers: (whether the CTA has a token, arguments, a row's width).
+    # This returns the weights that a thread keeps in registers.
+    # It takes (whether the CTA has a token, arguments, a row's width).
     load: Any
-    # For every token, by all 16 warps: (token, its row of the mailbox, shared memory, those weights, arguments, width).
+    # All 16 warps call this for every token.
+    # It takes (token, its row of the mailbox, shared memory, the weights from `load`, arguments, a row's width).
     finish: Any
     arguments: tuple
     # An FP32 matrix of a few N tiles that x is also multiplied by. The next kernel then starts only once the stores of
@@ -85,12 +87,14 @@ class Epilogue(NamedTuple):
 def _mainloop(
     steps: gl.tensor, pipe: PipelineState, warp: gl.tensor, plan: SkinnyPlan, BLOCK_BYTES: gl.constexpr
 ) -> tuple[Registers, PipelineState]:
-    n_tile, k_slice = (warp >> 2) % plan.n_tiles, (warp >> 2) // plan.n_tiles
+    n_tile = (warp >> 2) % plan.n_tiles
+    k_slice = (warp >> 2) // plan.n_tiles
     block = shared_base() + plan.weights_at + (n_tile * plan.k_slices + k_slice) * BLOCK_BYTES
     places = RingPlaces(
         shared_base() + k_slice * plan.tokens * BLOCK_ROW_BYTES, block, warp & 3, gl.to_tensor(plan.stage_bytes)
     )
-    acc, steps = zero_registers(plan.tokens // 2), opaque(steps)
+    acc = zero_registers(plan.tokens // 2)
+    steps = opaque(steps)
     x_barriers = x_barrier(0, plan) if plan.in_flight else None
     if plan.overlaps:
         acc, pipe = overlapped_mainloop(acc, steps, pipe, places, x_barriers, BLOCK_BYTES)
@@ -125,7 +129,7 @@ def _open_barriers(plan: SkinnyPlan) -> None:
 
 @gluon.jit
 def _follow_with_x(tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> None:
-    """The second producer, where the weights run ahead. It then has time to prepare the epilogue's mailbox."""
+    """Runs the second producer, where the weights run ahead. It then has time to prepare the epilogue's mailbox."""
     x_map = tensor_map("_skinny_kernel")
     if elect_one():
         produce_x(x_map, buffers, plan)
@@ -135,7 +139,10 @@ def _follow_with_x(tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) 
 
 @gluon.jit
 def _epilogue_weights(has_token: gl.tensor, plan: SkinnyPlan, LOAD: gl.constexpr, arguments: gl.tuple) -> Registers:
-    """Each warp loads them as soon as it has registers to spare. Later they would wait behind the next kernel's."""
+    """Loads the epilogue's weights.
+
+    A warp calls this as soon as it has registers to spare. Later the loads would wait behind the next kernel's.
+    """
     held: Registers = (gl.to_tensor(0),)  # Gluon cannot bring an empty tuple out of a branch
     if LOAD is not None:
         held = LOAD(has_token, arguments, plan.n)
@@ -155,8 +162,10 @@ def _skinny_kernel(
 ) -> None:
     PRODUCER: gl.constexpr = 4 * plan.n_tiles * plan.k_slices  # the warp after those that multiply; the rest are spare
     gl.static_assert(FINISH is not None or not plan.in_flight, "only an epilogue's output is a mailbox")
-    shared, warp = reserve_shared(plan.shared_bytes), warp_index()
-    ctas, cta = gl.num_programs(0) * gl.num_programs(1), gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
+    shared = reserve_shared(plan.shared_bytes)
+    warp = warp_index()
+    ctas = gl.num_programs(0) * gl.num_programs(1)
+    cta = gl.program_id(0) + gl.program_id(1) * gl.num_programs(0)
     if warp == PRODUCER:
         x_map = tensor_map("_skinny_kernel")
         if elect_one():

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.barriers import BARRIER_BYTES, PipelineState, make_pipeline_state
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES, shared_base
+from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, PLAIN_BLOCK_BYTES, Blocks
 
@@ -17,15 +18,15 @@ BLOCK_ROW_BYTES = gl.constexpr(2 * BLOCK_K)  # of x
 PAIR_BYTES = gl.constexpr(512)  # an N tile's FP32 sums for two tokens
 START_BARRIER, MAINLOOP_BARRIER, PARTIALS_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
 LARGEST_SEPARATE_INBOX = 32 << 10  # a larger one would cost the ring too many stages, and takes its place at the end
-MOST_EARLY_LOAD_TOKENS = 32  # whose sums leave registers for an epilogue's weights
+MOST_EARLY_LOAD_TOKENS = 32  # The sums of this many leave registers for an epilogue's weights.
 BARRIERS_BYTES, EPILOGUE_BYTES = 256, 1792  # of shared memory
 TAIL_BYTES = BARRIERS_BYTES + EPILOGUE_BYTES
 
 
 class SkinnyTiling(NamedTuple):
-    tokens: int  # of a CTA: a multiple of 8, up to 128
+    tokens: int  # in a CTA: a multiple of 8, up to 128
     splits: int  # CTAs along K, which form a cluster
-    n_tiles: int = 1  # of a CTA
+    n_tiles: int = 1  # in a CTA
     k_slices: int = 2  # consumer warpgroups for each N tile, which take a stage's blocks of K in turn
     stages: int = 8  # at most
     overlaps: bool = False  # a step is decoded while the one before it is multiplied
@@ -39,7 +40,7 @@ class SkinnyTiling(NamedTuple):
 
 
 class SkinnyPlan(NamedTuple):
-    n: gl.constexpr  # or an int, as is k
+    n: gl.constexpr  # With `any_shape`, n and k are run-time integers.
     k: gl.constexpr
     any_shape: gl.constexpr
     has_ragged_n: gl.constexpr  # the last CTAs may reach past it
@@ -47,7 +48,7 @@ class SkinnyPlan(NamedTuple):
     parts: gl.constexpr
     block_bytes: gl.constexpr
     tokens: gl.constexpr
-    box_tokens: gl.constexpr  # of one copy of x: a power of two
+    box_tokens: gl.constexpr  # in one copy of x: a power of two
     splits: gl.constexpr
     n_tiles: gl.constexpr
     k_slices: gl.constexpr
@@ -55,13 +56,13 @@ class SkinnyPlan(NamedTuple):
     overlaps: gl.constexpr
     in_flight: gl.constexpr
     prefetches: gl.constexpr
-    loads_early: gl.constexpr  # an epilogue's weights
+    loads_early: gl.constexpr  # an epilogue's weights are loaded before the mainloop
     evict_first: gl.constexpr  # no other CTA reads the same weights
-    router_n_tiles: gl.constexpr  # of a second matrix, in plain blocks, whose product comes first
+    router_n_tiles: gl.constexpr  # The router is a second matrix, in plain blocks, whose product comes first.
     router_steps: gl.constexpr
-    early_steps: gl.constexpr  # whose weights are requested before any of x
-    prefetched_steps: gl.constexpr  # after those: brought into L2
-    owned_pairs: gl.constexpr  # of tokens, whose sums one CTA of a cluster adds up
+    early_steps: gl.constexpr  # These steps' weights are requested before any of x.
+    prefetched_steps: gl.constexpr  # The weights of this many further steps are brought into L2.
+    owned_pairs: gl.constexpr  # Each CTA of a cluster adds up the sums of this many pairs of tokens.
     weights_at: gl.constexpr  # in a stage, after x
     stage_bytes: gl.constexpr
     # Offsets in shared memory, which starts with the stages.
@@ -97,27 +98,32 @@ def plan_skinny(
     tokens: int, n: int, parts: int, weights: Blocks, router_n_tiles: int, tiling: SkinnyTiling, prefetch: int
 ) -> SkinnyPlan:
     """About `prefetch` bytes of the weights are fetched before the previous kernel has finished."""
-    blocks, block_bytes, n_tiles = (
-        weights.words.shape[1],
-        4 * weights.words.shape[2],
-        triton.cdiv(n * parts, BLOCK_N.value),
-    )
-    steps = tiling.round_steps * (triton.cdiv(blocks, tiling.round_steps * tiling.k_slices) // tiling.splits)  # or more
+    _, blocks, block_words = weights.words.shape
+    block_bytes = 4 * block_words
+    n_tiles = triton.cdiv(n * parts, BLOCK_N.value)
+    rounds = triton.cdiv(blocks, tiling.round_steps * tiling.k_slices)
+    steps = tiling.round_steps * (rounds // tiling.splits)  # some CTAs may take a round more
     assert steps, "the mainloop assumes that every CTA has a step"
-    router_steps, owned_pairs = steps * router_n_tiles // n_tiles, _owned_pairs_for(tiling)
+    router_steps = steps * router_n_tiles // n_tiles
+    owned_pairs = _owned_pairs_for(tiling)
     has_ragged_k = blocks % (tiling.round_steps * tiling.k_slices) != 0
-    whole_steps = steps - tiling.round_steps * has_ragged_k  # which lie within the matrix for every CTA
+    whole_steps = steps - tiling.round_steps * has_ragged_k  # these lie within the matrix for every CTA
     fetched_steps = min(router_steps + whole_steps, triton.cdiv(prefetch * steps, n_tiles * blocks * block_bytes))
 
     x_bytes = tiling.k_slices * tiling.tokens * BLOCK_ROW_BYTES.value
     weights_bytes = tiling.n_tiles * tiling.k_slices * (PLAIN_BLOCK_BYTES.value if router_n_tiles else block_bytes)
-    stage_bytes = rounded_up(x_bytes + weights_bytes, SWIZZLE_PERIOD.value)
+    stage = SharedLayout(x=x_bytes, weights=weights_bytes)
+    stage_bytes = rounded_up(stage.size, SWIZZLE_PERIOD.value)
     inbox_bytes = tiling.splits * tiling.k_slices * owned_pairs * tiling.n_tiles * PAIR_BYTES.value // parts
     separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
     stages = min(tiling.stages, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
     stages = stages if tiling.any_shape else min(stages, steps)
-    inbox = stages * stage_bytes if separate_bytes else 0
-    tail = max(stages * stage_bytes, inbox + inbox_bytes)
+    smem = SharedLayout(
+        ring=stages * stage_bytes if separate_bytes else max(stages * stage_bytes, inbox_bytes),
+        separate_inbox=separate_bytes,
+        inbox_barrier=2 * BARRIER_BYTES,
+        barriers=BARRIERS_BYTES - 2 * BARRIER_BYTES,
+    )
     return SkinnyPlan(
         n=n,
         k=blocks * BLOCK_K.value,
@@ -135,13 +141,13 @@ def plan_skinny(
         early_steps=min(max(fetched_steps, 1), stages),
         prefetched_steps=max(fetched_steps - max(stages, router_steps), 0),
         owned_pairs=owned_pairs,
-        weights_at=x_bytes,
+        weights_at=stage["weights"],
         stage_bytes=stage_bytes,
-        inbox=inbox,
-        inbox_barrier=tail,
-        barriers=tail + 2 * BARRIER_BYTES.value,
-        scratch=tail + BARRIERS_BYTES,
-        shared_bytes=tail + BARRIERS_BYTES,
+        inbox=smem["separate_inbox" if separate_bytes else "ring"],
+        inbox_barrier=smem["inbox_barrier"],
+        barriers=smem["barriers"],
+        scratch=smem.size,
+        shared_bytes=smem.size,
     )
 
 
@@ -150,7 +156,8 @@ def cta_share(plan: SkinnyPlan) -> CtaShare:
     ROUND_STEPS: gl.constexpr = 2 if plan.overlaps else 1  # a split has whole rounds
     ROUND_K: gl.constexpr = BLOCK_K * plan.k_slices * ROUND_STEPS
     rounds = (plan.k + ROUND_K - 1) // ROUND_K
-    cluster, rank = gl.program_id(0) // plan.splits, gl.program_id(0) % plan.splits
+    cluster = gl.program_id(0) // plan.splits
+    rank = gl.program_id(0) % plan.splits
     first, end = [rounds * edge // plan.splits * ROUND_STEPS for edge in (rank, rank + 1)]
     return CtaShare(cluster * plan.n_tiles, gl.program_id(1) * plan.tokens, rank, first * plan.k_slices, end - first)
 
@@ -166,20 +173,20 @@ def router_share(plan: SkinnyPlan) -> CtaShare:
 
 @gluon.constexpr_function
 def router_parts(k: int, router_steps: int) -> int:
-    """How many sums of each output the fused router's mailbox has: one from every K slice of every CTA along K."""
+    """Counts each output's sums in the fused router's mailbox: one from every K slice of every CTA along K."""
     return k // BLOCK_K.value // router_steps if router_steps else 0
 
 
 @gluon.jit
 def skinny_pipeline(plan: SkinnyPlan) -> PipelineState:
-    gl.static_assert(plan.barriers + 2 * BARRIER_BYTES * plan.stages <= plan.scratch, "the barriers end in time")
+    gl.static_assert(plan.barriers + 2 * BARRIER_BYTES * plan.stages <= plan.scratch, "the ring's barriers must fit")
     return make_pipeline_state(shared_base() + plan.barriers, plan.stages)
 
 
 @gluon.jit
 def x_barrier(stage: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
     """Where the weights run ahead, a stage's full barrier is theirs alone, and this one is x's."""
-    gl.static_assert(plan.barriers + 3 * BARRIER_BYTES * plan.stages <= plan.scratch, "these too end in time")
+    gl.static_assert(plan.barriers + 3 * BARRIER_BYTES * plan.stages <= plan.scratch, "x's barriers must fit")
     return shared_base() + plan.barriers + (2 * plan.stages + stage) * BARRIER_BYTES
 
 

@@ -34,14 +34,16 @@ class StepSource(NamedTuple):
 
 @gluon.jit
 def _locate(step: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> StepSource:
-    share, words, block_bytes = cta_share(plan), buffers.weights.words, plan.block_bytes
-    n_tile, block = share.first_n_tile, share.first_block + (step - plan.router_steps) * plan.k_slices
+    share = cta_share(plan)
+    words = buffers.weights.words
+    block_bytes = plan.block_bytes
+    n_tile = share.first_n_tile
+    block = share.first_block + (step - plan.router_steps) * plan.k_slices
     if plan.router_steps > 0:
-        router, is_router = router_share(plan), step < plan.router_steps
-        n_tile, words = (
-            gl.where(is_router, router.first_n_tile, n_tile),
-            gl.where(is_router, buffers.router.words, words),
-        )
+        router = router_share(plan)
+        is_router = step < plan.router_steps
+        n_tile = gl.where(is_router, router.first_n_tile, n_tile)
+        words = gl.where(is_router, buffers.router.words, words)
         block = gl.where(is_router, router.first_block + step * plan.k_slices, block)
         block_bytes = gl.where(is_router, PLAIN_BLOCK_BYTES, block_bytes)
     return StepSource(block, words + (n_tile * (plan.k // BLOCK_K) + block) * (block_bytes >> 2), block_bytes)
@@ -49,7 +51,7 @@ def _locate(step: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) -> StepSo
 
 @gluon.jit
 def _n_tile_weights(source: StepSource, n_tile: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
-    """Those past the end of the matrix are its last again."""
+    """Returns the address of an N tile's blocks for the step. Past the matrix's end it gives the last N tile again."""
     if plan.has_ragged_n and plan.n_tiles > 1:
         n_tile = gl.minimum(n_tile, (plan.n * plan.parts - 1) // BLOCK_N - cta_share(plan).first_n_tile)
     return source.weights + n_tile * (plan.k // BLOCK_K) * (source.block_bytes >> 2)
@@ -57,12 +59,13 @@ def _n_tile_weights(source: StepSource, n_tile: gl.tensor, plan: SkinnyPlan) -> 
 
 @gluon.jit
 def _request_weight_blocks(source: StepSource, pipe: PipelineState, plan: SkinnyPlan) -> None:
-    """Also tells the barrier to expect the step's x, unless that has its own."""
+    """Copies a step's weights. Also tells the barrier to expect the step's x, unless x has a barrier of its own."""
     size = plan.k_slices * source.block_bytes
     arrive_expect_tx(full_barrier(pipe), (0 if plan.in_flight else plan.weights_at) + plan.n_tiles * size, True)
     for n_tile in gl.static_range(plan.n_tiles):
         target = stage_address(pipe, plan) + plan.weights_at + n_tile * size
-        weights, full = _n_tile_weights(source, n_tile, plan), full_barrier(pipe)
+        weights = _n_tile_weights(source, n_tile, plan)
+        full = full_barrier(pipe)
         if plan.has_ragged_k:
             for k_slice in gl.static_range(plan.k_slices):
                 later = gl.minimum(k_slice, plan.k // BLOCK_K - 1 - source.first_block)

@@ -36,27 +36,31 @@ def _owned_pairs(plan: SkinnyPlan) -> gl.tensor:
 @gluon.jit
 def _inbox_address(part: gl.tensor, pair: gl.tensor, n_tile: gl.tensor, rows: gl.tensor, plan: SkinnyPlan) -> gl.tensor:
     """The row pairs are swizzled, because a warp writes four token pairs at once."""
-    line, place = (part * plan.owned_pairs + pair) * plan.n_tiles + n_tile, rows ^ (pair & 3) * (2 * plan.parts)
+    line = (part * plan.owned_pairs + pair) * plan.n_tiles + n_tile
+    place = rows ^ (pair & 3) * (2 * plan.parts)
     return shared_base() + plan.inbox + (32 * line + place) * (16 // plan.parts)
 
 
 @gluon.jit
 def open_inbox(plan: SkinnyPlan) -> None:
-    barrier, lines = shared_base() + plan.inbox_barrier, (plan.splits - 1) * plan.k_slices * plan.n_tiles
+    barrier = shared_base() + plan.inbox_barrier
+    lines = (plan.splits - 1) * plan.k_slices * plan.n_tiles
     mbarrier_init(barrier, 1, True)
     arrive_expect_tx(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
 
 
 @gluon.jit
 def _group_partials(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -> Registers:
-    """For two tokens: this lane's two rows, or their sum if they are the halves of FP32 weights."""
-    own = [sums[4 * GROUP + i] for i in indices(4)]
-    return own if PARTS == 1 else [own[i] + own[2 + i] for i in indices(2)]
+    """Returns this lane's two rows for two tokens, or the rows' sum if they are the halves of FP32 weights."""
+    group_sums = [sums[4 * GROUP + i] for i in indices(4)]
+    return group_sums if PARTS == 1 else [group_sums[i] + group_sums[2 + i] for i in indices(2)]
 
 
 @gluon.jit
 def send_partials(sums: Registers, warp: gl.tensor, plan: SkinnyPlan) -> None:
-    rank, n_tile, rows = cta_share(plan).rank, (warp >> 2) % plan.n_tiles, (warp & 3) * 8 + (lane_index() >> 2)
+    rank = cta_share(plan).rank
+    n_tile = (warp >> 2) % plan.n_tiles
+    rows = (warp & 3) * 8 + (lane_index() >> 2)
     if plan.splits > 1:
         if plan.inbox == 0:  # it takes the ring's place, so it opens only now
             cluster_arrive()
@@ -65,7 +69,8 @@ def send_partials(sums: Registers, warp: gl.tensor, plan: SkinnyPlan) -> None:
         bar_sync(MAINLOOP_BARRIER, 128 * plan.n_tiles * plan.k_slices)
     for group in gl.static_range(plan.tokens // 8):
         if plan.owned_pairs % 4 == 0:
-            owner, pair = 4 * group // plan.owned_pairs, 4 * group % plan.owned_pairs + (lane_index() & 3)
+            owner = 4 * group // plan.owned_pairs
+            pair = 4 * group % plan.owned_pairs + (lane_index() & 3)
         else:
             pair = 4 * group + (lane_index() & 3)
             owner, pair = pair // plan.owned_pairs, pair % plan.owned_pairs
@@ -80,20 +85,16 @@ def send_partials(sums: Registers, warp: gl.tensor, plan: SkinnyPlan) -> None:
 def post_router_partials(
     sums: Registers, warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan
 ) -> None:
-    share, PARTS = router_share(plan), router_parts(plan.k, plan.router_steps)
-    part, n_tile = (
-        share.rank * plan.k_slices + (warp >> 2) // plan.n_tiles,
-        share.first_n_tile + (warp >> 2) % plan.n_tiles,
-    )
+    share = router_share(plan)
+    PARTS = router_parts(plan.k, plan.router_steps)
+    part = share.rank * plan.k_slices + (warp >> 2) // plan.n_tiles
+    n_tile = share.first_n_tile + (warp >> 2) % plan.n_tiles
     column = n_tile * 32 + (warp & 3) * 8 + (lane_index() >> 2)
     for i in gl.static_range(plan.tokens // 4):
         token = share.first_token + i // 2 * 8 + (lane_index() & 3) * 2 + i % 2
         word = as_word(_group_partials(sums, i // 2, 2)[i % 2])
-        post_words(
-            buffers.router_partials + ((token * PARTS + part) * plan.router_n_tiles * 32 + column),
-            (word,),
-            token < tokens,
-        )
+        slot = buffers.router_partials + ((token * PARTS + part) * plan.router_n_tiles * 32 + column)
+        post_words(slot, (word,), token < tokens)
 
 
 @gluon.jit
@@ -124,7 +125,10 @@ def _summed_parts(pair: gl.tensor, n_tile: gl.tensor, plan: SkinnyPlan) -> Regis
 def store_outputs(
     warp: gl.tensor, tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan, POSTS: gl.constexpr
 ) -> None:
-    """A warp keeps to one N tile. A lane has a word of each token: two BF16 columns, or one in FP32."""
+    """Adds the parts and stores the result.
+
+    A warp keeps to one N tile. A lane has a word of each token, which is two BF16 columns or one in FP32.
+    """
     STRIDE: gl.constexpr = gl.num_warps() // plan.n_tiles
     share, n_tile = cta_share(plan), warp % plan.n_tiles
     column = (share.first_n_tile + n_tile) * 32 + lane_index()
@@ -137,7 +141,7 @@ def store_outputs(
         bias = load_bias(buffers.bias, column, plan.parts)
     if plan.splits > 1:
         mbarrier_wait(shared_base() + plan.inbox_barrier, 0)
-    # A few pairs at once, so that their loads overlap.
+    # A warp takes a few pairs at once, so that their loads overlap.
     AT_ONCE: gl.constexpr = min(4, (plan.owned_pairs + STRIDE - 1) // STRIDE)
     for first in range(warp // plan.n_tiles, _owned_pairs(plan), AT_ONCE * STRIDE):
         no_unroll()
