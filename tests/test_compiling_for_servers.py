@@ -11,7 +11,7 @@ from support.interpreted import run_python
 TUNED = {"_window_kernel", "_decode_kernel", "_verify_kernel", "_stream_kernel", "_one_token_kernel"}
 TUNED |= {"_direct_kernel", "_skinny_kernel", "_tiled_kernel", "_packed_gemm_kernel"}
 TUNED |= {"stage_token_kernel", "place_routes_kernel", "grouped_gemm_kernel", "sum_routes_kernel", "_select_kernel"}
-TUNED |= {"_gqa_kernel"}
+TUNED |= {"_gqa_kernel", "_joined_kernel"}
 
 
 @pytest.mark.parametrize("release", [TRITON_RELEASES[0], TRITON_RELEASES[-1]])

@@ -15,9 +15,12 @@ from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.boards.muse_decode_layer import kernel_fn
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.layer.split import after_experts_sum, up_to_experts_sum
+from muse_kernels.moe.experts import prepare_experts, routed_experts
+from muse_kernels.moe.problem import Routes
 from support.empty_cases import arguments
 from support.gqa import draw_step
 from support.mailbox_stores import require_strong_posts
+from support.odd_shapes import draw_experts
 from support.sm90 import compiling
 from support.split import split_weights
 from support.suites import BOARDS
@@ -53,6 +56,11 @@ def ordinary_attention():
         gqa_attention(GqaInputs(q, k, v), PagedCache(*cache, *tables.values()), GqaWeights(), GqaRule(0.1, window))
 
 
+def narrow_experts():
+    weights = prepare_experts(*draw_experts(torch.device("cpu"), 2, 512, 256)[:2], post_norm=None)
+    routed_experts(torch.empty(1, 512).bfloat16(), Routes(torch.empty(1, 8).int(), torch.empty(1, 8)), weights)
+
+
 def hash_every_device_function():
     """Triton 3.6 cannot hash some syntax that later releases take, such as a nested tuple left of an assignment."""
     for module in pkgutil.walk_packages(muse_kernels.__path__, "muse_kernels."):
@@ -71,3 +79,4 @@ if __name__ == "__main__":
         attend(*arguments("muse_attention_decode", LIBRARY, BOARD.scored[1].params))
         prefill()
         ordinary_attention()
+        narrow_experts()

@@ -140,7 +140,7 @@ def narrow_step(
     scores = [_scores(products[e], e, first, scale, request, block, plan) for e in indices(EIGHTS)]
     best = [gl.maximum(scores[i // 2][i % 2], scores[i // 2][2 + i % 2]) for i in indices(2 * EIGHTS)]
     for bit in gl.static_range(2, 5):  # all together, as shuffles are slow
-        best = [gl.maximum(own, shuffle_xor(own, 1 << bit)) for own in best]
+        best = [gl.maximum(score, shuffle_xor(score, 1 << bit)) for score in best]
     row_max = [[gl.maximum(states[e].row_max[i], best[2 * e + i]) for i in indices(2)] for e in indices(EIGHTS)]
     decays = [[fast_exp2(states[e].row_max[i] - row_max[e][i]) for i in indices(2)] for e in indices(EIGHTS)]
     weights = [_weight_operands(scores[e], row_max[e], plan) for e in indices(EIGHTS)]

@@ -88,14 +88,14 @@ def _rotated(
     x: gl.tensor, channel: gl.tensor, head: gl.tensor, norm: gl.tensor, angles: gl.tensor, plan: GqaPlan
 ) -> gl.tensor:
     HALF: gl.constexpr = plan.rotated // 2
-    own = gl.minimum(channel, plan.rotated - 1)
+    rotating = gl.minimum(channel, plan.rotated - 1)
     if plan.rule.rotates_pairs:
-        angle, partner = own // 2, own ^ 1
+        angle, partner = rotating // 2, rotating ^ 1
     else:
-        angle, partner = own % HALF, (own + HALF) % plan.rotated
+        angle, partner = rotating % HALF, (rotating + HALF) % plan.rotated
     cosine, sine = _load_channels(angles, (angle, HALF + angle))
     other = _weighted_channels(head, (partner,), norm)[0]
-    return gl.where(channel < plan.rotated, x * cosine + other * gl.where(own < partner, -sine, sine), x)
+    return gl.where(channel < plan.rotated, x * cosine + other * gl.where(rotating < partner, -sine, sine), x)
 
 
 @gluon.jit
@@ -113,7 +113,7 @@ def _normed_and_rotated(
     if norm is not None:
         squares = warp_reduce_sum(sum_of_squares(_load_channels(head, channels)), 5)
         factor = gl.rsqrt(squares / plan.head_dim + plan.rule.norm_epsilon)
-        x = [own * factor for own in x]
+        x = [value * factor for value in x]
     return x
 
 

@@ -14,6 +14,7 @@ from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights, R
 from muse_kernels.attention.problem import PagedCache
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.launch import sm_count
+from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 
 WARP_KEYS = gl.constexpr(16)  # that a warp copies in a step. They are one MMA's M.
@@ -144,9 +145,12 @@ def plan_gqa(
     stage_bytes = 2 * step_keys * head_dim * cache.k.itemsize
     ring_bytes = (tiling.stages + 2 * (is_wide and is_fp8)) * stage_bytes
     team_bytes = rounded_up(max(ring_bytes, tiling.rows * (4 * head_dim + PITCH_PADDING.value)), alignment)
-    rings = rounded_up(tiling.rows * (2 * head_dim + (0 if is_wide else PITCH_PADDING.value)), alignment)
-    entries = rings + tiling.warps // team_warps * team_bytes
-    sinks = entries + 4 * tiling.warps * tiling.stages * WARP_KEYS.value
+    layout = SharedLayout(
+        queries=rounded_up(tiling.rows * (2 * head_dim + (0 if is_wide else PITCH_PADDING.value)), alignment),
+        rings=tiling.warps // team_warps * team_bytes,
+        entries=4 * tiling.warps * tiling.stages * WARP_KEYS.value,
+        sinks=4 * tiling.rows,
+    )
     key_scale, value_scale = (scale is not None and scale.numel() > 1 for scale in (cache.key_scale, cache.value_scale))
     return GqaPlan(
         q_len=q_len,
@@ -180,8 +184,8 @@ def plan_gqa(
         stages=tiling.stages,
         stage_bytes=stage_bytes,
         team_bytes=team_bytes,
-        rings=rings,
-        entries=entries,
-        sinks=sinks,
-        shared_bytes=sinks + 4 * tiling.rows,
+        rings=layout["rings"],
+        entries=layout["entries"],
+        sinks=layout["sinks"],
+        shared_bytes=layout.size,
     )

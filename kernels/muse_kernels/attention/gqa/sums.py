@@ -42,7 +42,7 @@ def normalised(sums: Sums) -> Sums:
     """With a weight of one, so that `best` is the log-sum-exp."""
     weight = gl.maximum(sums.weight, LEAST_WEIGHT)
     inverse = fast_reciprocal(weight)
-    return Sums(sums.best + fast_log2(weight), gl.to_tensor(1.0), [own * inverse for own in sums.channels])
+    return Sums(sums.best + fast_log2(weight), gl.to_tensor(1.0), [value * inverse for value in sums.channels])
 
 
 @gluon.jit
@@ -92,7 +92,7 @@ def store_output(
         sink = as_float(load_shared(shared_base() + plan.sinks + 4 * row, 1)[0])
         sums = merged((sums, Sums(sink, gl.to_tensor(1.0), zero_registers(4 * plan.vectors))))
     sums = normalised(sums)
-    out = [own * value_scale for own in sums.channels]
+    out = [value * value_scale for value in sums.channels]
     if buffers.inputs.gate is not None:
         gates = buffers.inputs.gate + head_offset(request, draft, head, 3, buffers)
         out = [

@@ -127,7 +127,7 @@ def _with_values(sums: WideSums, scores: Registers, values: gl.tensor, plan: Gqa
         wgmma_square(decayed[j], a, values + j * WIDE_BLOCK_BYTES, plan.mma_element, False)
         for j in indices(len(decayed))
     ]
-    return WideSums(row_max, weight, [wgmma_wait(own, 0) for own in acc])
+    return WideSums(row_max, weight, [wgmma_wait(channels, 0) for channels in acc])
 
 
 @gluon.jit

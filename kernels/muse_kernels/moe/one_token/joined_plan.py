@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.barriers import BARRIER_BYTES
 from muse_kernels.hopper.compile_time import rounded_up
+from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.threads import ballot, bfind, lane_index, popc
 from muse_kernels.moe.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
 from muse_kernels.moe.one_token.plan import ONE_TOKEN_WARPS, WARP_SUMS_BYTES
@@ -71,9 +72,12 @@ def plan_joined(weights: StreamExperts, top_k: int, ctas: int, slots: int) -> Jo
     ups, downs = triton.cdiv(top_k * up_n_tiles, ctas), triton.cdiv(hidden // TILE_N.value, ctas)
     up_turns, down_turns = (triton.cdiv(k, warps * UNIT_K.value) for k in (hidden, top_k * inner))
     slot_bytes = unit_bytes(weights.scale_bytes) + BASES_BYTES.value
-    sums = warps * slots * slot_bytes
-    barriers = sums + (ups + downs) * warps * WARP_SUMS_BYTES.value
-    arrivals = barriers + warps * slots * BARRIER_BYTES.value
+    layout = SharedLayout(
+        rings=warps * slots * slot_bytes,
+        sums=(ups + downs) * warps * WARP_SUMS_BYTES.value,
+        barriers=warps * slots * BARRIER_BYTES.value,
+        arrivals=4 * (ups + downs),
+    )
     return JoinedPlan(
         hidden=hidden,
         padded_hidden=rounded_up(hidden, UNIT_K.value),
@@ -92,10 +96,10 @@ def plan_joined(weights: StreamExperts, top_k: int, ctas: int, slots: int) -> Jo
         most_turns=ups * up_turns + downs * down_turns,
         slots=slots,
         slot_bytes=slot_bytes,
-        sums=sums,
-        barriers=barriers,
-        arrivals=arrivals,
-        shared_bytes=arrivals + 4 * (ups + downs),
+        sums=layout["sums"],
+        barriers=layout["barriers"],
+        arrivals=layout["arrivals"],
+        shared_bytes=layout.size,
     )
 
 
