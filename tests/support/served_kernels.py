@@ -57,7 +57,8 @@ def ordinary_attention():
 
 
 def narrow_experts():
-    weights = prepare_experts(*draw_experts(torch.device("cpu"), 2, 512, 256)[:2], post_norm=None)
+    (gate_up, down, _), _ = draw_experts(torch.device("cpu"), 2, 512, 256)
+    weights = prepare_experts(gate_up, down, post_norm=None)
     routed_experts(torch.empty(1, 512).bfloat16(), Routes(torch.empty(1, 8).int(), torch.empty(1, 8)), weights)
 
 
