@@ -15,8 +15,14 @@ from support.sm90 import compiling
 from support.solutions import problem_of, solution_of
 from support.suites import PIPELINES
 
-CHECKS = ["any_shape_and_stride", "paths_of_large_batches", "autograd", "wrong_arguments"]
-CHECKS += ["masked_words", "second_order", "no_bias", "no_gradient"]
+CHECKS = ["any_shape_and_stride", "paths_of_large_batches", "paths_of_wide_layers", "autograd", "wrong_arguments"]
+CHECKS += ["masked_words", "second_order", "no_bias", "no_gradient", "each_path_of_wide_logits"]
+MORE_WORKLOADS = [
+    ("int4_linear_silu", 3),
+    ("int4_linear_silu", 15),
+    ("int4_swiglu_experts", 9),
+    ("rmsnorm_fp8_linear", 9),
+]
 SMALL_OPS = REPOSITORY / "boards" / "small_ops" / "solution"
 
 
@@ -76,9 +82,7 @@ def test_a_tokens_ties_between_two_fp8_codes_mostly_go_the_references_way():
     assert far < 90
 
 
-@pytest.mark.parametrize(
-    ("board", "workload"), [*((board, 16) for board in PIPELINES), ("int4_linear_silu", 3), ("rmsnorm_fp8_linear", 9)]
-)
+@pytest.mark.parametrize(("board", "workload"), [*((board, 16) for board in PIPELINES), *MORE_WORKLOADS])
 def test_each_kernel_compiles_for_hopper_without_spills(board, workload):
     with compiling((launches := []).append):
         solution_of(board)(problem_of(board).draw(find_board(board).scored[workload - 1], seed=0).data)

@@ -13,7 +13,7 @@ from kernelproof.plugin.board import Case
 from kernelproof.plugin.checks import compare
 from kernelproof.plugin.problem import Draws
 from kernelproof.plugin.registry import find_board
-from muse_kernels.pipelines import tiles
+from muse_kernels.pipelines import heuristics, tiles
 from muse_kernels.pipelines.int4_experts import launches as int4_launches
 from support.odd_shapes import assert_holds
 from support.solutions import problem_of
@@ -70,6 +70,43 @@ def paths_of_large_batches(device):
         for name, params in shapes.items():
             trial = problem_of(name, device).draw(Case("odd", params | {"strided": True}), seed=1)
             assert_holds(trial.check(trial.data, call(name, trial.data)))
+
+
+def paths_of_wide_layers(device):
+    """The least sizes that take a model's paths, with partial tiles. Only a GPU runs the INT4 product in Gluon."""
+    shapes = [
+        ("gated_causal_conv", {"batch": 3, "steps": 18, "width": 515, "outputs": 130, "taps": 2}),
+        ("paged_sparse_gqa", ODD_SHAPES["paged_sparse_gqa"][0] | {"entries": 270, "q_heads": 2}),
+        ("rmsnorm_fp8_linear", {"m": 17, "k": 300, "n": 72}),
+        ("variable_route_experts", {"tokens": 9, "edges": 2100, "width": 3, "outputs": 9, "experts": 32}),
+    ]
+    if device.type == "cuda":
+        shapes += [("int4_linear_silu", {"m": m, "k": 1184, "n": 8522, "group": 96}) for m in (3, 37, 700)]
+        shapes += [("int4_swiglu_experts", {"tokens": 77, "width": 2080, "inner": 96, "experts": 5, "top_k": 3})]
+    with mock.patch.object(heuristics, "LEAST_STREAMED_WEIGHTS", 1):
+        for name, params in shapes:
+            trial = problem_of(name, device).draw(Case("wide", params), seed=1)
+            for _ in range(2 if device.type == "cuda" else 1):
+                assert_holds(trial.check(trial.data, call(name, trial.data)))
+
+
+def each_path_of_wide_logits(device):
+    """In plain tiles, from cuBLAS, and in persistent programs, for which `hidden` has to be copied."""
+    draws, paths = Draws(0, device), []
+    with mock.patch.object(heuristics, "MOST_STORED_LOGITS", 20 * 300):
+        for rows in (5, 20, 21):
+            paths.append(heuristics.logit_path(rows, 520, 300, is_aligned=True)[0])
+            inputs = draws.normal(520, rows).T, draws.normal(300, 520) / 23, draws.normal(300)
+            ours = [tensor.bfloat16().requires_grad_() for tensor in inputs]
+            theirs, targets = [own.detach().float().requires_grad_() for own in ours], draws.integers(0, 300, rows)
+            loss = muse_kernels.vocab_loss(*ours, targets, smoothing=0.1)
+            expected = F.cross_entropy(F.linear(*theirs), targets, label_smoothing=0.1)
+            torch.autograd.backward([loss, expected])
+            torch.testing.assert_close(loss, expected, rtol=1e-4, atol=0)
+            assert_same_gradients(ours, theirs)
+            with torch.no_grad():
+                torch.testing.assert_close(muse_kernels.vocab_loss(*ours, targets, smoothing=0.1), loss)
+    assert set(paths) == set(heuristics.LogitPath)
 
 
 def autograd(device):

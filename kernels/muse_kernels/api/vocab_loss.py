@@ -7,10 +7,9 @@ import torch.nn.functional as F
 
 from muse_kernels.api.checks import BF16, require_tensor, require_weight
 from muse_kernels.api.pipelines import bias_or_zeros, on_device_of
-from muse_kernels.pipelines.vocab_loss.launches import run_vocab_loss_grad
+from muse_kernels.pipelines.vocab_loss.launches import Terms, run_vocab_backward, run_vocab_loss, run_vocab_loss_grad
 
 Tensor = torch.Tensor
-Terms = tuple[float, float, float, int]  # the smoothing, the logits' scale, the z loss's, and the ignored target
 
 
 def _require_inputs(hidden: Tensor, weight: Tensor, targets: Tensor) -> None:
@@ -69,22 +68,18 @@ def _differentiable_gradients(
 class _VocabLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, terms: Terms) -> Tensor:
-        keeps_slopes = any(ctx.needs_input_grad[1:3])
-        loss, *kept = on_device_of("hidden", run_vocab_loss_grad, hidden, weight, bias, targets, *terms, keeps_slopes)
+        loss, *kept = on_device_of("hidden", run_vocab_loss, hidden, weight, bias, targets, terms, True)
         ctx.save_for_backward(hidden, weight, bias, targets, *kept)
         ctx.terms = terms
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, gradient, *slopes = ctx.saved_tensors
+        hidden, weight, bias, targets, *kept = ctx.saved_tensors
         if torch.is_grad_enabled():  # under `create_graph=True`; to autograd, the kernels' gradients are constants
             return *_differentiable_gradients((hidden, weight, bias), targets, ctx.terms, upstream), None, None
-        _, logit_scale, _, ignore_index = ctx.terms
-        factor = upstream * logit_scale / (targets != ignore_index).sum().clamp_min(1)
-        of_weight = slopes[0].T @ hidden * factor if ctx.needs_input_grad[1] else None
-        of_bias = slopes[0].sum(0, dtype=torch.float32) * factor if ctx.needs_input_grad[2] else None
-        return gradient * upstream, of_weight, of_bias, None, None
+        wanted = ctx.needs_input_grad[:3]
+        return *run_vocab_backward(hidden, weight, targets, ctx.terms, kept, upstream, wanted), None, None
 
 
 def vocab_loss(
@@ -104,5 +99,7 @@ def vocab_loss(
     """
     _require_inputs(hidden, weight, targets)
     bias = bias_or_zeros(bias, BF16, weight.shape[:1], hidden.device)
-    terms = float(smoothing), float(logit_scale), float(z_scale), int(ignore_index)
-    return _VocabLoss.apply(hidden, weight, bias, targets.contiguous(), terms)
+    terms = Terms(float(smoothing), float(logit_scale), float(z_scale), int(ignore_index))
+    if torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad or bias.requires_grad):
+        return _VocabLoss.apply(hidden, weight, bias, targets.contiguous(), terms)
+    return on_device_of("hidden", run_vocab_loss, hidden, weight, bias, targets.contiguous(), terms, False)[0]

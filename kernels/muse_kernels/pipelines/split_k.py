@@ -1,15 +1,22 @@
 """The last launch of a product whose programs split K: it adds their FP32 `partials [splits, tokens, N]`."""
 
+import torch
 import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import grid_dependency_sync
-from muse_kernels.pipelines.plan import Launch
+from muse_kernels.pipelines.plan import Buffer, Launch, Steps
 from muse_kernels.pipelines.tiles import load_tile, silu, tile_range
 
 SUMMED_VALUES = tl.constexpr(256)  # of the output, by one program
-MOST_SPLITS = 16
+
+
+@triton.jit
+def split_steps(steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first and the end of this program's even share of the steps. The grid's last axis is the splits."""
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    return split * steps // splits, (split + 1) * steps // splits
 
 
 @triton.jit
@@ -30,8 +37,11 @@ def split_summing_kernel(
     tl.store(out + place, (silu(total) if HAS_SILU else total).to(tl.bfloat16), place < size)
 
 
-def summing_launch(tokens: int, n: int, splits: int, bias_stride: int, has_silu: bool) -> Launch:
-    return Launch(
+def summing_steps(tokens: int, n: int, splits: int, bias_stride: int, has_silu: bool) -> Steps:
+    """None for a single split, whose programs finish the output themselves."""
+    if splits == 1:
+        return {}, []
+    launch = Launch(
         split_summing_kernel,
         (triton.cdiv(tokens * n, SUMMED_VALUES.value),),
         size=tokens * n,
@@ -40,3 +50,4 @@ def summing_launch(tokens: int, n: int, splits: int, bias_stride: int, has_silu:
         SPLITS=splits,
         HAS_SILU=has_silu,
     )
+    return {"partials": Buffer((splits, tokens, n), torch.float32)}, [launch]

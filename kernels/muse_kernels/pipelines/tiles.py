@@ -1,10 +1,13 @@
 """Tiles of strided matrices."""
 
+import math
+
+import torch
 import triton
 import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
-from muse_kernels.hopper.launch import grid_dependency_sync
+from muse_kernels.hopper.launch import INTERPRETED, grid_dependency_sync
 
 COPIED_ROWS = tl.constexpr(16)  # by one program
 LEAST_ALIGNED_ROWS = 256
@@ -20,6 +23,10 @@ def has_aligned_rows(width: int, strides: tuple[int, ...]) -> bool:
     return strides[1] == 1 and width % 8 == 0 and strides[0] % 8 == 0
 
 
+def start_aligned(*tensors: torch.Tensor) -> bool:
+    return math.gcd(16, *map(torch.Tensor.data_ptr, tensors)) == 16
+
+
 def is_worth_aligning(rows: int, width: int, strides: tuple[int, ...]) -> bool:
     """Only aligned rows can be loaded ahead, by asynchronous copies. For few, copying them takes longer."""
     return rows >= LEAST_ALIGNED_ROWS and not has_aligned_rows(width, strides)
@@ -28,6 +35,16 @@ def is_worth_aligning(rows: int, width: int, strides: tuple[int, ...]) -> bool:
 @triton.jit
 def tile_range(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     return tl.arange(0, SIZE) + index * SIZE
+
+
+@triton.jit
+def tile_in_bands(
+    index: tl.tensor, row_tiles: tl.tensor, column_tiles: tl.tensor, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of rows and one of columns. Those that run together share `BAND` tiles of rows, which L2 keeps."""
+    first, in_band = index // (BAND * column_tiles) * BAND, index % (BAND * column_tiles)
+    height = tl.minimum(row_tiles - first, BAND)
+    return first + in_band % height, in_band // height
 
 
 @triton.jit
@@ -73,6 +90,14 @@ def copying_kernel(
 ) -> None:
     grid_dependency_sync()
     copy_rows(source, aligned, tl.program_id(0), rows, WIDTH, STRIDES)
+
+
+@triton.jit
+def settled(total: tl.tensor) -> tl.tensor:
+    """Makes Triton wait for a product whose first operand is in registers, which ptxas might otherwise overwrite."""
+    if not INTERPRETED:
+        total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, True, 1)
+    return total
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """Three launches: the tokens' codes and the columns' maxima, the columns' codes, and the product.
 
 `token_codes` and `column_codes` are E4M3 in aligned rows along K, as FP8 MMAs need them. The rows end in zeros.
+For few tokens and a large weight, `fp8_streaming_kernel` quantises as it multiplies, and the third launch adds splits.
 """
 
 import triton
@@ -8,7 +9,7 @@ import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import grid_dependency_sync
-from muse_kernels.pipelines.tiles import load_tile, store_tile, tile_range
+from muse_kernels.pipelines.tiles import load_tile, settled, store_tile, tile_range
 
 
 @triton.jit
@@ -53,7 +54,7 @@ def _divided(values: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     """
     reciprocal, values = tl.div_rn(1.0, divisor), values.to(tl.float32)
     quotient = values * reciprocal
-    return tl.fma(tl.fma(-quotient, divisor, values), reciprocal, quotient)
+    return tl.fma(tl.fma(quotient, -divisor, values), reciprocal, quotient)
 
 
 @triton.jit
@@ -92,7 +93,8 @@ def _quantise_row(
         k = tile_range(step, DEPTH)
         own = _divided(_normed(row, gamma, k, rms, K, STRIDES), scale).to(tl.float8e4nv).to(tl.int8, bitcast=True)
         # Masking matters even for zeros: ptxas 12.8 garbles E4M3 bytes that it knows to be alike.
-        tl.store(codes + k, tl.where(k < K, own, 0).to(tl.int8).to(tl.float8e4nv, bitcast=True), k < PADDED_K)
+        own = tl.where(k < K, own, 0).to(tl.int8).to(tl.float8e4nv, bitcast=True)
+        tl.store(codes + k, own.to(codes.dtype.element_ty), k < PADDED_K)
     tl.store(scale_place, scale)  # last, so that a row of one step is loaded only once
 
 
@@ -178,3 +180,42 @@ def fp8_gemm_kernel(
     scaled = total.T * tl.load(token_scales + known_row)[:, None] * tl.load(column_scales + known_column)[None, :]
     biased = scaled + tl.load(bias + known_column * BIAS_STRIDE).to(tl.float32)[None, :]
     store_tile(out, token, column, token < tokens, biased, N)
+
+
+@triton.jit
+def fp8_streaming_kernel(
+    token_codes: tl.tensor,
+    token_scales: tl.tensor,
+    weight: tl.tensor,
+    maxima: tl.tensor,
+    partials: tl.tensor,
+    tokens: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    WEIGHT_STRIDES: tl.constexpr,
+    PARTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Quantises the weight in the registers of the MMA's rows. Both operands' codes are in FP16, which holds them all.
+
+    It starts from the weight's last rows, which the first launch has left in L2.
+    """
+    STEPS: tl.constexpr = PADDED_K // DEPTH
+    token, column = tile_range(tl.program_id(0), TOKENS), tile_range(tl.program_id(1), COLUMNS)
+    total = tl.zeros([COLUMNS, TOKENS], tl.float32)
+    grid_dependency_sync()
+    scale = _column_scales(maxima, column, N, PARTS)
+    for steps_after in range(tl.program_id(2), STEPS, tl.num_programs(2)):
+        step = STEPS - 1 - steps_after
+        k = tile_range(step, DEPTH)
+        values = load_tile(weight, column, k, column < N, k < K, WEIGHT_STRIDES[1], WEIGHT_STRIDES[0])
+        codes = _divided(values, scale[:, None]).to(tl.float8e4nv).to(tl.float16)
+        rows = tl.load(
+            token_codes + token.to(tl.int64)[:, None] * PADDED_K + k[None, :], (token < tokens)[:, None], 0.0
+        )
+        total = settled(tl.dot(codes, rows.T, total))
+    scaled = total.T * tl.load(token_scales + token, token < tokens, 0.0)[:, None] * scale[None, :]
+    store_tile(partials, tl.program_id(2) * tokens + token, column, token < tokens, scaled, N)

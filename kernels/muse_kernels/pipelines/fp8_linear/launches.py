@@ -7,8 +7,16 @@ from triton import cdiv
 
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.launch import H200_SMS
-from muse_kernels.pipelines.fp8_linear.kernels import fp8_gemm_kernel, fp8_quantising_kernel, fp8_scaling_kernel
-from muse_kernels.pipelines.plan import Buffer, Launch, Plan, Strides, planned, tile_for
+from muse_kernels.pipelines.fp8_linear.kernels import (
+    fp8_gemm_kernel,
+    fp8_quantising_kernel,
+    fp8_scaling_kernel,
+    fp8_streaming_kernel,
+)
+from muse_kernels.pipelines.heuristics import Tiling, fp8_streaming_tiling
+from muse_kernels.pipelines.plan import Buffer, Launch, Plan, Steps, Strides, planned, tile_for
+from muse_kernels.pipelines.split_k import summing_steps
+from muse_kernels.pipelines.tiles import has_aligned_rows
 
 BAND, BAND_DEPTH = 64, 128  # the columns and rows of a tile of the weight, as it is quantised
 MOST_PARTS = 16  # of K, whose maxima are found apart
@@ -39,33 +47,63 @@ def _gemm_launch(tokens: int, n: int, k: int, bias_stride: int) -> tuple[Launch,
     return launch, padded_k
 
 
+def _quantised_steps(tokens: int, sizes: dict[str, Any], bias_stride: int) -> tuple[Steps, int]:
+    """The launches after the first, and the length to which they need the rows padded."""
+    n = sizes["N"]
+    multiply, padded_k = _gemm_launch(tokens, n, sizes["K"], bias_stride)
+    grid = cdiv(n, BAND), cdiv(padded_k, BAND_DEPTH)
+    quantise = Launch(fp8_quantising_kernel, grid, **sizes, PADDED_K=padded_k, COLUMNS=BAND, DEPTH=BAND_DEPTH)
+    scratch = {
+        "token_codes": Buffer((tokens, padded_k), torch.float8_e4m3fn),
+        "column_codes": Buffer((n, padded_k), torch.float8_e4m3fn),
+        "column_scales": Buffer((n,), torch.float32),
+    }
+    return (scratch, [quantise, multiply]), padded_k
+
+
+def _streaming_steps(tiling: Tiling, tokens: int, sizes: dict[str, Any], bias_stride: int) -> tuple[Steps, int]:
+    """The launches after the first, and the length to which they need the rows padded."""
+    padded_k = rounded_up(sizes["K"], tiling.depth)
+    stream = Launch(
+        fp8_streaming_kernel,
+        tiling.grid(tokens, sizes["N"]),
+        tiling.warps,
+        tiling.stages,
+        **sizes,
+        tokens=tokens,
+        PADDED_K=padded_k,
+        TOKENS=tiling.rows,
+        COLUMNS=tiling.columns,
+        DEPTH=tiling.depth,
+    )
+    scratch, add = summing_steps(tokens, sizes["N"], tiling.splits, bias_stride, has_silu=False)
+    return (scratch | {"token_codes": Buffer((tokens, padded_k), torch.float16)}, [stream, *add]), padded_k
+
+
 @planned
 def _plan(shape: torch.Size, n: int, *strides: Strides) -> Plan:
     (tokens, k), (x, gamma, weight, bias) = shape, strides
-    multiply, padded_k = _gemm_launch(tokens, n, k, bias[0])
-    parts, bands = min(MOST_PARTS, cdiv(k, BAND_DEPTH)), cdiv(n, BAND)
-    sizes: dict[str, Any] = {"N": n, "K": k, "PADDED_K": padded_k, "WEIGHT_STRIDES": weight, "PARTS": parts}
+    parts = min(MOST_PARTS, cdiv(k, BAND_DEPTH))
+    sizes: dict[str, Any] = {"N": n, "K": k, "WEIGHT_STRIDES": weight, "PARTS": parts}
+    if has_aligned_rows(n, weight) and (tiling := fp8_streaming_tiling(tokens, n, k)):
+        (scratch, multiply), padded_k = _streaming_steps(tiling, tokens, sizes, bias[0])
+    else:
+        (scratch, multiply), padded_k = _quantised_steps(tokens, sizes, bias[0])
     scale = Launch(
         fp8_scaling_kernel,
-        (tokens + parts * bands,),
+        (tokens + parts * cdiv(n, BAND),),
         warps=8,
         **sizes,
         tokens=tokens,
+        PADDED_K=padded_k,
         X_STRIDE=x[0],
         ROW_STRIDES=(x[1], gamma[0]),
         COLUMNS=BAND,
         DEPTH=BAND_DEPTH,
         ROW_DEPTH=tile_for(k, 256, 8192),
     )
-    quantise = Launch(fp8_quantising_kernel, (bands, padded_k // BAND_DEPTH), **sizes, COLUMNS=BAND, DEPTH=BAND_DEPTH)
-    scratch = {
-        "token_codes": Buffer((tokens, padded_k), torch.float8_e4m3fn),
-        "token_scales": Buffer((tokens,), torch.float32),
-        "maxima": Buffer((parts, n), torch.float32),
-        "column_codes": Buffer((n, padded_k), torch.float8_e4m3fn),
-        "column_scales": Buffer((n,), torch.float32),
-    }
-    return Plan(("x", "gamma", "weight", "bias"), {"out": Buffer((tokens, n))}, scratch, [scale, quantise, multiply])
+    scratch |= {"token_scales": Buffer((tokens,), torch.float32), "maxima": Buffer((parts, n), torch.float32)}
+    return Plan(("x", "gamma", "weight", "bias"), {"out": Buffer((tokens, n))}, scratch, [scale, *multiply])
 
 
 def run_rmsnorm_fp8_linear(

@@ -1,5 +1,7 @@
 """One launch convolves and gates into aligned rows, and a second projects them. Both skip the steps past a length.
 
+A wide layer has only the first, and leaves its projection to cuBLAS.
+
 A request's strides grow with the number of steps, so they are no constants.
 """
 
@@ -54,7 +56,10 @@ def gating_kernel(
     gated: tl.tensor,
     projection: tl.tensor,
     aligned_projection: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
     steps: tl.tensor,
+    residual_stride: tl.tensor,
     x_stride: tl.tensor,
     gate_stride: tl.tensor,
     WIDTH: tl.constexpr,
@@ -65,29 +70,39 @@ def gating_kernel(
     BIAS_STRIDE: tl.constexpr,
     GATE_STRIDES: tl.constexpr,
     PROJECTION_STRIDES: tl.constexpr,
+    RESIDUAL_STRIDES: tl.constexpr,
     COPIERS: tl.constexpr,
+    SEEDERS: tl.constexpr,
     STEPS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """The first `COPIERS` programs copy the projection to aligned rows."""
+    """The first `COPIERS` programs copy the projection to aligned rows.
+
+    For a product that adds to `out` and knows no lengths, each tile of steps has `SEEDERS` more programs, which start
+    `out` as the residual. It and `gated` are then zero past a length.
+    """
     BANDS: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
     program = tl.program_id(0) - COPIERS
     grid_dependency_sync()
     if COPIERS > 0 and program < 0:
         copy_rows(projection, aligned_projection, tl.program_id(0), WIDTH, OUTPUTS, PROJECTION_STRIDES)
     else:
-        request, first, length = _request_tile(program // BANDS, lengths, steps, STEPS)
-        if first < length:
-            step, channel = tile_range(first // STEPS, STEPS), tile_range(program % BANDS, CHANNELS)
-            rows, gate_rows = x + request * x_stride, gate + request * gate_stride
+        request, first, length = _request_tile(program // (BANDS + SEEDERS), lengths, steps, STEPS)
+        band, step = program % (BANDS + SEEDERS), tile_range(first // STEPS, STEPS)
+        row, has_step, end = request * steps + step, step < length, steps if SEEDERS > 0 else length
+        if SEEDERS > 0 and band >= BANDS:
+            column, added_rows = tile_range(band - BANDS, CHANNELS), residual + request * residual_stride
+            added = load_tile(
+                added_rows, step, column, has_step, column < OUTPUTS, RESIDUAL_STRIDES[0], RESIDUAL_STRIDES[1]
+            )
+            store_tile(out, row, column, step < end, added, OUTPUTS)
+        elif first < end:
+            channel, rows, gate_rows = tile_range(band, CHANNELS), x + request * x_stride, gate + request * gate_stride
             mixed = _convolved(
                 rows, taps, bias, step, channel, length, WIDTH, TAPS, X_STRIDES, TAP_STRIDES, BIAS_STRIDE
             )
-            gates = load_tile(
-                gate_rows, step, channel, step < length, channel < WIDTH, GATE_STRIDES[0], GATE_STRIDES[1]
-            )
-            values = silu(mixed) * gates.to(tl.float32)
-            store_tile(gated, request * steps + step, channel, step < length, values, aligned_width(WIDTH))
+            gates = load_tile(gate_rows, step, channel, has_step, channel < WIDTH, GATE_STRIDES[0], GATE_STRIDES[1])
+            store_tile(gated, row, channel, step < end, silu(mixed) * gates.to(tl.float32), aligned_width(WIDTH))
 
 
 @triton.jit

@@ -1,16 +1,16 @@
 """Four launches: the sort, two grouped GEMMs with the weights as the MMA's rows, and each token's sum.
 
 The GEMMs decode their weights as they go. Where an expert has so many edges that they would do so several times, a
-fifth launch decodes them once instead.
+fifth launch decodes them once instead. Wide, aligned experts take `int4_product` in place of these GEMMs.
 """
 
 import triton
 import triton.language as tl
 
 from muse_kernels.hopper.launch import grid_dependency_sync
-from muse_kernels.pipelines.grouping import group_tile, list_edges, store_offsets
+from muse_kernels.pipelines.grouping import group_span, group_tile, list_edges, store_offsets
 from muse_kernels.pipelines.int4 import int4_values
-from muse_kernels.pipelines.tiles import as_bf16, copy_rows, load_tile, silu, store_tile, tile_range
+from muse_kernels.pipelines.tiles import as_bf16, copy_rows, load_tile, settled, silu, store_tile, tile_range
 
 SCALE_GROUP = tl.constexpr(32)
 
@@ -65,6 +65,7 @@ def edge_sorting_kernel(
     expert_ids: tl.tensor,
     offsets: tl.tensor,
     order: tl.tensor,
+    inverse: tl.tensor,
     tokens: tl.tensor,
     aligned_tokens: tl.tensor,
     count: tl.tensor,
@@ -73,12 +74,15 @@ def edge_sorting_kernel(
     TOP_K: tl.constexpr,
     TOKEN_STRIDES: tl.constexpr,
     STEP: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     """The first programs take an expert each. Any others copy the tokens to aligned rows."""
     program = tl.program_id(0)
     grid_dependency_sync()
     if program < EXPERTS:
-        store_offsets(offsets, program, list_edges(expert_ids, count * TOP_K, program, order, 1, STEP)[1], EXPERTS)
+        store_offsets(
+            offsets, program, list_edges(expert_ids, count * TOP_K, program, order, 1, STEP, RUN, inverse)[1], EXPERTS
+        )
     else:
         copy_rows(tokens, aligned_tokens, program - EXPERTS, count, WIDTH, TOKEN_STRIDES)
 
@@ -142,6 +146,13 @@ def _weights(
 
 
 @triton.jit
+def _added_product(total: tl.tensor, weights: tl.tensor, x: tl.tensor, matrices: tl.tensor) -> tl.tensor:
+    """Weights that were decoded from packed `matrices` are in registers."""
+    total = tl.dot(weights, x, total)
+    return settled(total) if matrices.dtype.element_ty == tl.uint8 else total
+
+
+@triton.jit
 def gate_up_kernel(
     tokens: tl.tensor,
     gate: tl.tensor,
@@ -177,9 +188,9 @@ def gate_up_kernel(
             weights = _weights(
                 gate, gate_scales, expert, channel, step, INNER, WIDTH, GATE_STRIDES, GATE_SCALE_STRIDES, DEPTH
             )
-            gates = tl.dot(weights, x, gates)
+            gates = _added_product(gates, weights, x, gate)
             weights = _weights(up, up_scales, expert, channel, step, INNER, WIDTH, UP_STRIDES, UP_SCALE_STRIDES, DEPTH)
-            ups = tl.dot(weights, x, ups)
+            ups = _added_product(ups, weights, x, up)
         store_tile(activations, place, channel, has_place, (silu(as_bf16(gates)) * as_bf16(ups)).T, INNER)
 
 
@@ -209,13 +220,24 @@ def down_kernel(
         for step in range((INNER + DEPTH - 1) // DEPTH):
             k = tile_range(step, DEPTH)
             weights = _weights(down, down_scales, expert, channel, step, WIDTH, INNER, STRIDES, SCALE_STRIDES, DEPTH)
-            total = tl.dot(weights, load_tile(activations, k, place, k < INNER, has_place, 1, INNER), total)
+            x = load_tile(activations, k, place, k < INNER, has_place, 1, INNER)
+            total = _added_product(total, weights, x, down)
         store_tile(products, tl.load(order + place, has_place, 0), channel, has_place, total.T, WIDTH)
+
+
+@triton.jit
+def tile_table_kernel(offsets: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr) -> None:
+    """A program writes one tile's entry of the table that `int4_product_kernel` reads."""
+    grid_dependency_sync()
+    words = group_span(offsets, tl.program_id(0), EXPERTS, ROWS)
+    for i in tl.static_range(len(words)):
+        tl.store(table + len(words) * tl.program_id(0) + i, words[i])
 
 
 @triton.jit
 def route_summing_kernel(
     products: tl.tensor,
+    inverse: tl.tensor,
     route_weights: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
@@ -225,12 +247,14 @@ def route_summing_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """With `inverse`, `products` is in the sorted order."""
     token, column = tile_range(tl.program_id(0), ROWS).to(tl.int64), tile_range(tl.program_id(1), COLUMNS)
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     grid_dependency_sync()
     for route in tl.static_range(TOP_K):
         weight = tl.load(route_weights + token * WEIGHT_STRIDES[0] + route * WEIGHT_STRIDES[1], token < count, 0.0)
-        total += weight[:, None] * load_tile(
-            products, token * TOP_K + route, column, token < count, column < WIDTH, WIDTH, 1
-        )
+        row = token * TOP_K + route
+        if inverse is not None:
+            row = tl.load(inverse + row, token < count, 0)
+        total += weight[:, None] * load_tile(products, row, column, token < count, column < WIDTH, WIDTH, 1)
     store_tile(out, token, column, token < count, total, WIDTH)

@@ -1,7 +1,7 @@
 """The codes are exact in BF16, so they go into the MMA as they are, and each group's sum is scaled in FP32.
 
 With few tokens one kernel decodes as it streams, and its warps share the steps along K. With many, a first kernel
-decodes once, into rows that are aligned for asynchronous copies.
+decodes once, into rows that are aligned for asynchronous copies. Wide, aligned layers take `int4_product` instead.
 """
 
 import triton

@@ -7,10 +7,13 @@ from triton import cdiv
 
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.launch import H200_SMS
+from muse_kernels.pipelines.boxes import fits_tma
+from muse_kernels.pipelines.heuristics import MOST_SPLITS, ProductTiling, int4_linear_tiling
 from muse_kernels.pipelines.int4_linear.kernels import int4_gemm_kernel, int4_streaming_kernel, int4_widening_kernel
+from muse_kernels.pipelines.int4_product.kernel import fits_product, product_launch
 from muse_kernels.pipelines.plan import Buffer, Launch, Plan, Steps, Strides, planned, tile_for
-from muse_kernels.pipelines.split_k import MOST_SPLITS, summing_launch
-from muse_kernels.pipelines.tiles import has_aligned_rows
+from muse_kernels.pipelines.split_k import summing_steps
+from muse_kernels.pipelines.tiles import has_aligned_rows, start_aligned
 
 MOST_STREAMED_TOKENS = 64
 GEMM_TILES = (128, 128), (64, 64)  # tokens by channels
@@ -44,10 +47,8 @@ def _streaming_steps(tokens: int, k: int, n: int, group: int, *strides: Strides)
         SLICES=slices,
         STEPS=split_steps,
     )
-    if splits == 1:
-        return {}, [stream]
-    add = summing_launch(tokens, n, splits, strides[3][0], has_silu=True)
-    return {"partials": Buffer((splits, tokens, n), torch.float32)}, [stream, add]
+    scratch, add = summing_steps(tokens, n, splits, strides[3][0], has_silu=True)
+    return scratch, [stream, *add]
 
 
 def _gemm_steps(tokens: int, k: int, n: int, group: int, *strides: Strides) -> Steps:
@@ -84,15 +85,41 @@ def _gemm_steps(tokens: int, k: int, n: int, group: int, *strides: Strides) -> S
     return {"wide": Buffer((n + tokens, sizes["PADDED_K"]))}, [widen, multiply]
 
 
+def _product_steps(tiling: ProductTiling, tokens: int, k: int, n: int, group: int, *strides: Strides) -> Steps:
+    x, packed, scales, bias = strides
+    scratch, add = summing_steps(tokens, n, tiling.splits, bias[0], has_silu=True)
+    multiply = product_launch(
+        tiling,
+        cdiv(tokens, tiling.height),
+        n,
+        k,
+        group,
+        (0, *packed),
+        (0, *scales),
+        x_stride=x[0],
+        bias_stride=bias[0],
+        x="x",
+        bias=None if add else "bias",
+        out="partials" if add else "out",
+        rows=tokens,
+    )
+    return scratch, [multiply, *add]
+
+
 @planned
-def _plan(shape: torch.Size, n: int, group: int, *strides: Strides) -> Plan:
+def _plan(shape: torch.Size, n: int, group: int, starts_aligned: bool, *strides: Strides) -> Plan:
     tokens, k = shape
-    steps = _streaming_steps if tokens <= MOST_STREAMED_TOKENS else _gemm_steps
-    return Plan(("x", "packed", "scales", "bias"), {"out": Buffer((tokens, n))}, *steps(tokens, k, n, group, *strides))
+    fits = starts_aligned and fits_tma(k, strides[0]) and fits_product(k, strides[1]) and n % 2 == 0
+    if fits and (tiling := int4_linear_tiling(tokens, n, k)):
+        steps = _product_steps(tiling, tokens, k, n, group, *strides)
+    else:
+        steps = (_streaming_steps if tokens <= MOST_STREAMED_TOKENS else _gemm_steps)(tokens, k, n, group, *strides)
+    return Plan(("x", "packed", "scales", "bias"), {"out": Buffer((tokens, n))}, *steps)
 
 
 def run_int4_linear_silu(
     x: torch.Tensor, packed: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor, group: int
 ) -> torch.Tensor:
-    plan = _plan(x.shape, bias.numel(), group, x.stride(), packed.stride(), scales.stride(), bias.stride())
+    strides = x.stride(), packed.stride(), scales.stride(), bias.stride()
+    plan = _plan(x.shape, bias.numel(), group, start_aligned(x, packed), *strides)
     return plan(x, packed, scales, bias)[0]

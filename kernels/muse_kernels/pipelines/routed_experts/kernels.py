@@ -28,6 +28,7 @@ def double_sorting_kernel(
     TOKEN_STRIDES: tl.constexpr,
     TOKENS: tl.constexpr,
     STEP: tl.constexpr,
+    RUN: tl.constexpr,
     LISTED_STEP: tl.constexpr,
 ) -> None:
     """The first programs take an expert each, and the next a few tokens. Any others copy the tokens to aligned rows.
@@ -37,12 +38,12 @@ def double_sorting_kernel(
     program, first_copier = tl.program_id(0), EXPERTS + tl.cdiv(count, TOKENS)
     grid_dependency_sync()
     if program < EXPERTS:
-        start, end = list_edges(expert_ids, edges, program, order, 1, STEP, inverse, token_ids, sorted_tokens)
+        start, end = list_edges(expert_ids, edges, program, order, 1, STEP, RUN, inverse, token_ids, sorted_tokens)
         store_offsets(offsets, program, end, EXPERTS)
         tl.store(counts + program, end - start)
     elif program < first_copier:
         listed, token = token_order + edges, tile_range(program - EXPERTS, TOKENS)
-        start, end = list_edges(token_ids, edges, (program - EXPERTS) * TOKENS, listed, TOKENS, STEP)
+        start, end = list_edges(token_ids, edges, (program - EXPERTS) * TOKENS, listed, TOKENS, STEP, RUN)
         ends = sort_listed(token_ids, listed, start, end, token, token_order, LISTED_STEP)
         store_offsets(token_offsets, token, ends, count)
     else:

@@ -4,6 +4,7 @@ import torch
 from triton import cdiv
 
 from muse_kernels.pipelines.grouping import most_group_tiles
+from muse_kernels.pipelines.heuristics import sorting_run
 from muse_kernels.pipelines.plan import Buffer, Launch, Plan, Strides, planned, tile_for
 from muse_kernels.pipelines.routed_experts.kernels import double_sorting_kernel, edge_summing_kernel, routed_gemm_kernel
 from muse_kernels.pipelines.tiles import COPIED_ROWS, aligned_width, is_worth_aligning
@@ -13,7 +14,7 @@ from muse_kernels.pipelines.tiles import COPIED_ROWS, aligned_width, is_worth_al
 def _plan(count: int, edges: int, weight_shape: torch.Size, *strides: Strides) -> Plan:
     experts, width, outputs = weight_shape
     copied_width = aligned_width(width) if is_worth_aligning(count, width, strides[0]) else 0
-    sorted_at_once, rows = 16, tile_for(edges // experts, 16, 128)
+    sorted_at_once, run, rows = 16, sorting_run(edges, experts), tile_for(edges // experts, 16, 128)
     is_wide = rows == 128 and strides[1][1] % 8 == 0  # unaligned rows are loaded by element, into registers
     columns, summed_columns = tile_for(outputs, 32, 128 if is_wide else 64), tile_for(outputs, 128, 1024)
     tables = {"counts": experts, "offsets": experts + 1, "sorted_tokens": edges, "order": edges, "inverse": edges}
@@ -34,7 +35,8 @@ def _plan(count: int, edges: int, weight_shape: torch.Size, *strides: Strides) -
             WIDTH=width,
             TOKEN_STRIDES=strides[0],
             TOKENS=sorted_at_once,
-            STEP=tile_for(edges, 256, 2048),
+            STEP=tile_for(edges, 256, 2048 if run == 1 else 8192),
+            RUN=run,
             LISTED_STEP=128,
         ),
         Launch(

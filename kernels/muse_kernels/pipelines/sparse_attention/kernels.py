@@ -5,8 +5,10 @@ import triton.language as tl
 
 from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import grid_dependency_sync
+from muse_kernels.pipelines.split_k import split_steps
 from muse_kernels.pipelines.tiles import load_tile, store_tile, tile_range
 
+STATISTICS = tl.constexpr(3)  # of a split: its highest score, the sum of its weights, and the bits of its count
 LOWEST = tl.constexpr(-1e30)  # finite, so that a query with no entry gets zeros and no NaN
 
 
@@ -44,6 +46,8 @@ def sparse_attention_kernel(
     lengths: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
+    partials: tl.tensor,
+    statistics: tl.tensor,
     scale: tl.tensor,
     entries: tl.tensor,
     pages: tl.tensor,
@@ -59,8 +63,10 @@ def sparse_attention_kernel(
     HEADS: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> None:
-    query, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
-    member, channel = tile_range(tl.program_id(2), HEADS), tl.arange(0, padded(DIM))
+    """With `partials`, a program takes only some of the entries, and leaves its sums for `sparse_merging_kernel`."""
+    HEAD_TILES: tl.constexpr = (GROUP + HEADS - 1) // HEADS
+    query, kv_head = tl.program_id(0).to(tl.int64), (tl.program_id(1) // HEAD_TILES).to(tl.int64)
+    member, channel = tile_range(tl.program_id(1) % HEAD_TILES, HEADS), tl.arange(0, padded(DIM))
     head, has_head = kv_head * GROUP + member, member < GROUP
     grid_dependency_sync()
     queries = load_tile(q + query * Q_STRIDES[0], head, channel, has_head, channel < DIM, Q_STRIDES[1], Q_STRIDES[2])
@@ -69,7 +75,8 @@ def sparse_attention_kernel(
 
     highest, weight_sum = tl.full([HEADS], LOWEST, tl.float32), tl.zeros([HEADS], tl.float32)
     total, count = tl.zeros([HEADS, padded(DIM)], tl.float32), tl.zeros([ENTRIES], tl.int32)
-    for step in range(tl.cdiv(entries, ENTRIES)):
+    first, end = (0, tl.cdiv(entries, ENTRIES)) if partials is None else split_steps(tl.cdiv(entries, ENTRIES))
+    for step in range(first, end):
         entry = tile_range(step, ENTRIES)
         index = tl.load(indices + query * entries + entry, entry < entries, -1)
         takes_part = (index >= 0) & (index < length)
@@ -86,5 +93,38 @@ def sparse_attention_kernel(
         total = tl.dot((weights * value_scales[None, :]).to(tl.bfloat16), values, total * decay[:, None])
         highest, weight_sum = higher, weight_sum * decay + tl.sum(weights, 1)
         count += takes_part.to(tl.int32)
-    store_tile(out, query * KV_HEADS * GROUP + head, channel, has_head, total / tl.maximum(weight_sum, 1)[:, None], DIM)
-    tl.store(counts + query, tl.sum(count), kv_head + tl.program_id(2) == 0)
+    row = query * KV_HEADS * GROUP + head
+    if partials is None:
+        store_tile(out, row, channel, has_head, total / tl.maximum(weight_sum, 1)[:, None], DIM)
+        tl.store(counts + query, tl.sum(count), tl.program_id(1) == 0)
+    else:
+        part = row * tl.num_programs(2) + tl.program_id(2)
+        store_tile(partials, part, channel, has_head, total, DIM)
+        tl.store(statistics + STATISTICS * part, highest, has_head)
+        tl.store(statistics + STATISTICS * part + 1, weight_sum, has_head)
+        tl.store(statistics + STATISTICS * part + 2, tl.sum(count).to(tl.float32, bitcast=True), has_head)
+
+
+@triton.jit
+def sparse_merging_kernel(
+    partials: tl.tensor,
+    statistics: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    splits: tl.tensor,
+    DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """A program takes one head of one query."""
+    query, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row, split, channel = query * tl.num_programs(1) + head, tl.arange(0, SPLITS), tl.arange(0, padded(DIM))
+    part, has_part = row * splits + split, split < splits
+    grid_dependency_sync()
+    totals = load_tile(partials, part, channel, has_part, channel < DIM, DIM, 1)
+    highest = tl.load(statistics + STATISTICS * part, has_part, LOWEST)
+    weight_sums = tl.load(statistics + STATISTICS * part + 1, has_part, 0.0)
+    count = tl.load(statistics + STATISTICS * part + 2, has_part, 0.0).to(tl.int32, bitcast=True)
+    decay = tl.exp(highest - tl.max(highest))
+    merged = tl.sum(totals * decay[:, None], 0) / tl.maximum(tl.sum(weight_sums * decay), 1)
+    tl.store(out + row * DIM + channel, merged.to(tl.bfloat16), channel < DIM)
+    tl.store(counts + query, tl.sum(count), head == 0)
