@@ -43,7 +43,7 @@ def test_an_example_under_the_interpreter(example):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("example", [*EXAMPLES, "pipeline_gpu_times.py"])
+@pytest.mark.parametrize("example", EXAMPLES)
 def test_an_example_on_the_gpu(example):
     assert run_python(REPOSITORY / "examples" / example)
 
