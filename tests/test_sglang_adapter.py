@@ -72,7 +72,7 @@ def test_two_ranks_give_what_one_does_and_what_sglangs_own_steps_do(sources, tmp
 @pytest.mark.parametrize(
     ("argument", "reason", "parts"),
     [
-        ("enable_deterministic_inference=True", "deterministic mode is on", adapter.PARTS),
+        ("enable_deterministic_inference=True", "deterministic mode is on", ("linear", *adapter.MUSE_SPARK_PARTS)),
         ("enable_memory_saver=True", "replace its weights", ("linear", "experts", "layer")),
     ],
 )
@@ -96,8 +96,9 @@ def test_other_models_attention_is_served_on_the_flashattention_backend(sources)
 
 def test_one_layer_of_ours_on_one_rank_is_logged_and_every_rank_refuses_updates_and_saves(sources, tmp_path):
     first, second = run_ranks(tmp_path / "two", sources, 2, module="support.sglang_startup")
-    assert parts_in(first) == {"marlin": "SGLang's in only 1 of 2 layers, because a block scale is negative or NaN"}
-    assert parts_in(second) == {"marlin": "SGLang's, because a block scale is negative or NaN"}
+    assert parts_in(first)["marlin"] == "SGLang's in only 1 of 2 layers, because a block scale is negative or NaN"
+    assert parts_in(second)["marlin"] == "SGLang's, because a block scale is negative or NaN"
+    assert set(parts_in(first)) == {"linear", "marlin", "gqa"}, "`all` says nothing of Muse Spark's own parts"
     assert "refusals hold" in first and "refusals hold" in second
 
 
@@ -165,7 +166,7 @@ def registry_for(monkeypatch, checkout):
 
 def test_the_stored_digests_are_those_of_each_release_and_no_name_is_missing(sources):
     stored = json.loads(RELEASES.digests.read_text())
-    found = RELEASES.digests_of(package_in(sources), names_in(adapter.modules_for(adapter.EVERY_PART)))
+    found = RELEASES.digests_of(package_in(sources), names_in(adapter.modules_for(adapter.PARTS)))
     assert tuple(stored) == adapter.SGLANG_VERSIONS
     assert found in stored.values() and all(found.values())
 

@@ -80,7 +80,7 @@ def check(layer, weights, factor):
 if __name__ == "__main__":
     import_layers()
     with standing_in():
-        load_plugin("marlin", hooks=4)
+        load_plugin()
     join_ranks(sys.argv[1], 0, 1, {})
     from sglang.srt.runtime_context import get_platform
 

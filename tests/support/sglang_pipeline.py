@@ -8,13 +8,13 @@ import sys
 import torch
 
 from support.sglang_ranks import join_ranks  # isort: skip  (which starts the interpreter)
-from muse_kernels.servers.sglang import EVERY_PART
+from muse_kernels.servers.sglang import PARTS
 from muse_kernels.servers.sglang.features import feature_obstacle
 from support.sglang_layers import import_layers
 
 
 def obstacles():
-    return {part: feature_obstacle(part, torch.device("cpu")) for part in EVERY_PART}
+    return {part: feature_obstacle(part, torch.device("cpu")) for part in PARTS}
 
 
 if __name__ == "__main__":

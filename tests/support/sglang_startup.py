@@ -88,7 +88,7 @@ if __name__ == "__main__":
     folder, rank = sys.argv[1], int(sys.argv[2])
     import_layers()
     with standing_in():
-        load_plugin("marlin", hooks=4)
+        load_plugin()
     logging.getLogger("muse_kernels").addHandler(logging.StreamHandler(sys.stdout))
     join_ranks(folder, rank, 2, {})
     from sglang.srt.runtime_context import get_platform

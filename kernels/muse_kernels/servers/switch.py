@@ -15,19 +15,17 @@ class Switch(NamedTuple):
     server: str  # as the log names it
     logger: str
     parts: tuple[str, ...]  # that "all" stands for
-    named_parts: tuple[str, ...] = ()  # that are on only if they are named
 
     def words(self) -> list[str]:
         words = os.environ.get(self.variable, "").replace(",", " ").lower().split()
-        known = (*self.parts, *self.named_parts, COPIES)
+        known = (*self.parts, COPIES)
         if unknown := [word for word in words if word not in (*known, "all")]:
             raise ValueError(f'{self.variable} has "{unknown[0]}"; give "all", or any of {", ".join(known)}')
         return words
 
     def chosen_parts(self) -> list[str]:
         words = self.words()
-        chosen = {*words, *self.parts} if "all" in words else words
-        return [part for part in (*self.parts, *self.named_parts) if part in chosen]
+        return [part for part in self.parts if part in words or "all" in words]
 
     def report(self, part: str, obstacle: Obstacle = None) -> None:
         """Tells the log who serves the part, unless it has been told just that before."""

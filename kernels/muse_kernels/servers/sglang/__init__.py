@@ -7,12 +7,12 @@ from types import ModuleType
 from muse_kernels.servers.switch import Switch
 
 SWITCH = "MUSE_KERNELS_SGLANG"
-PARTS = ("linear", "experts", "attention", "layer")  # that "all" stands for
-OTHER_MODELS_PARTS = ("marlin", "gqa")  # which must be named
-EVERY_PART = (*PARTS, *OTHER_MODELS_PARTS)
+MUSE_SPARK_PARTS = ("experts", "attention", "layer")
+OTHER_MODELS_PARTS = ("marlin", "gqa")
+PARTS = ("linear", *MUSE_SPARK_PARTS, *OTHER_MODELS_PARTS)
 WEIGHT_HOLDERS = ("linear", "experts", "layer", "marlin")
 SGLANG_VERSIONS = ("0.5.23", "1.0.1")  # that `releases.json` describes
-SGLANG = Switch(SWITCH, "SGLang", "muse_kernels", PARTS, OTHER_MODELS_PARTS)
+SGLANG = Switch(SWITCH, "SGLang", "muse_kernels", PARTS)
 
 
 def modules_for(parts: Sequence[str]) -> list[ModuleType]:

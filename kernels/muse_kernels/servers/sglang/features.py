@@ -3,7 +3,7 @@
 import torch
 
 from muse_kernels.servers.features import Feature, first_obstacle
-from muse_kernels.servers.sglang import EVERY_PART, WEIGHT_HOLDERS
+from muse_kernels.servers.sglang import PARTS, WEIGHT_HOLDERS
 
 MATRIX_HOLDERS = ("linear", "layer")
 # Their CTAs fill the GPU and wait for one another, so they cannot finish while another stream's kernel holds an SM.
@@ -29,9 +29,9 @@ def _features() -> list[Feature]:
     is_pipelined = resolved_view(get_server_args()).pp_size > 1  # `parallel` tells a draft model of one stage
     return [
         Feature(
-            bool(is_deterministic), EVERY_PART, "deterministic mode is on, and our sums' order depends on the batch"
+            bool(is_deterministic), PARTS, "deterministic mode is on, and our sums' order depends on the batch"
         ),
-        Feature(is_compiled, EVERY_PART, "the model runs under torch.compile"),
+        Feature(is_compiled, PARTS, "the model runs under torch.compile"),
         Feature(is_pipelined, NEED_EVERY_SM, "pipeline parallelism waits on an SM, and our kernels need every SM"),
         Feature(
             run.overlap.enable_two_batch_overlap,

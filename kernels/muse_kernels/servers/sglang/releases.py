@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from muse_kernels.servers.releases import Releases, names_in
-from muse_kernels.servers.sglang import EVERY_PART, SGLANG, modules_for
+from muse_kernels.servers.sglang import PARTS, SGLANG, modules_for
 
 RELEASES = Releases(SGLANG, "sglang.srt", Path(__file__).with_suffix(".json"))
 
 if __name__ == "__main__":
-    RELEASES.write(sys.argv[1:] or sys.exit(__doc__), names_in(modules_for(EVERY_PART)))
+    RELEASES.write(sys.argv[1:] or sys.exit(__doc__), names_in(modules_for(PARTS)))

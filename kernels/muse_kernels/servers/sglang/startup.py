@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
+from muse_kernels.servers.modules import modules_named
 from muse_kernels.servers.obstacles import Obstacle
 from muse_kernels.servers.sglang import (
+    MUSE_SPARK_PARTS,
+    OTHER_MODELS_PARTS,
     SGLANG,
     WEIGHT_HOLDERS,
     attention,
@@ -41,8 +44,16 @@ def _protect_weights(model: torch.nn.Module, part: str, has_repacked: bool) -> N
         refuse_exports(model)
 
 
+def _parts_for(model: torch.nn.Module) -> list[str]:
+    """Of all the parts, those that are made for this kind of model. One that is named gets a line in any case."""
+    needless = set(OTHER_MODELS_PARTS if modules_named(model, "MuseSpark1xAttention") else MUSE_SPARK_PARTS)
+    if modules_named(model, "FusedMoE"):  # whose weights `marlin` may have taken already
+        needless.discard("marlin")
+    return [part for part in SGLANG.chosen_parts() if part not in needless or part in SGLANG.words()]
+
+
 def adopt_model(model: torch.nn.Module, device: torch.device) -> None:
-    for part in SGLANG.chosen_parts():
+    for part in _parts_for(model):
         if feature := feature_obstacle(part, device):
             SGLANG.report(part, feature)
             continue
