@@ -3,23 +3,22 @@
 import copy
 import importlib.metadata
 import json
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
 from kernelproof.archive.publication import publish_serving
 from kernelproof.cli.options import archive_at
 from kernelproof.judge.audits import integration
-from kernelproof.judge.audits.serving import audit, client, scheduler
-from kernelproof.judge.audits.serving.model import fill_weights
+from kernelproof.judge.audits.serving import audit, engines
+from kernelproof.judge.audits.serving.broken import break_the_experts
+from kernelproof.judge.audits.serving.models import find_model
+from kernelproof.judge.audits.serving.weights import fill_weights
 from kernelproof.records.files import read_record
 from kernelproof.records.serving import Serving
 from kernelproof.rules.serving import SERVED_BOARD, shortfalls, summarise_serving
 from muse_kernels.moe import experts
-from muse_kernels.moe.problem import PostNorm, Routes
-from muse_kernels.moe.stream.weights import StreamExperts
+from muse_kernels.moe.problem import Routes
 from support.archives import (
     REPOSITORY,
     broken_links,
@@ -33,6 +32,7 @@ from support.archives import (
 )
 
 STORED = sorted(REPOSITORY.glob("results/*/serving/*.json"))
+PARTS = "linear", "experts", "attention", "layer"
 
 
 def record_with(change=lambda _: None):
@@ -42,7 +42,7 @@ def record_with(change=lambda _: None):
     samples["ours"]["prefills"] = copy.deepcopy(samples["stock"]["prefills"])
     change(samples)
     record = Serving.model_validate(document)
-    return record.model_copy(update={"summary": summarise_serving(record.samples)})
+    return record.model_copy(update={"summary": summarise_serving(record.samples, PARTS)})
 
 
 def scaled(own, field, factor):
@@ -66,7 +66,7 @@ CHANGES = {
 def test_each_shortfall_fails_a_record_that_passes_without_it(shortfall):
     assert record_with().summary.passed
     record = record_with(CHANGES[shortfall])
-    assert not record.summary.passed and all(shortfall in found for found in shortfalls(record.samples))
+    assert not record.summary.passed and all(shortfall in found for found in shortfalls(record.samples, PARTS))
 
 
 def serving_link(archive):
@@ -84,7 +84,7 @@ def test_a_made_up_summary_and_a_missing_load_break_the_link(layer_archive):
     failed = record_with(CHANGES["prefill of 16384 tokens is 1.040"])
     flattering = failed.model_copy(update={"summary": failed.summary.model_copy(update={"passed": True})})
     partial = record_with(lambda samples: [samples[side]["decodes"].pop() for side in ("stock", "ours")])
-    for record, cause in ((flattering, "does not follow from its samples"), (partial, "samples of every load")):
+    for record, cause in ((flattering, "does not follow from its samples"), (partial, "samples of every standard load")):
         path = publish_serving(record, archive_at(layer_archive))
         assert serving_link(layer_archive)["status"] == "broken" and cause in serving_link(layer_archive)["detail"]
         path.unlink()
@@ -115,7 +115,7 @@ def test_the_command_stores_a_record_of_an_h200_and_keeps_any_other(
 ):
     record = record_with()
     record = record.model_copy(update={"machine": record.machine.model_copy(update={"gpu": gpu})})
-    monkeypatch.setattr(integration, "installed_engine", lambda: record.engine)
+    monkeypatch.setattr(engines.Engine, "installed", lambda _: record.engine)
     monkeypatch.setattr(integration, "audit_serving", lambda *_: record)
     before = snapshot(layer_archive)
     outcome = kernelproof(
@@ -137,15 +137,12 @@ def test_a_part_that_was_ever_sglangs_counts_as_sglangs():
     assert audit.parts_in(log) == {"attention": "SGLang's, because the drafts are no chains", "experts": "ours"}
 
 
-def test_a_server_that_ignores_the_forced_token_is_not_timed():
-    engine = SimpleNamespace(generate=lambda **_: [{"output_ids": [0, 0]}])
-    with pytest.raises(RuntimeError, match="did not give the tokens"):
-        client.Client(engine, np.random.default_rng(0)).time_ns([[5, 6]], 2)
-
-
-def test_a_weight_follows_from_its_name_and_the_seed_whatever_else_the_model_has():
+@pytest.mark.parametrize("name", ["muse-spark", "qwen3-30b-a3b"])
+def test_a_weight_follows_from_its_name_and_the_seed_whatever_else_the_model_has(name):
     def first_weight(layers, seed):
-        fill_weights(model := torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(layers))), seed)
+        fill_weights(
+            model := torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(layers))), find_model(name), seed
+        )
         return model[0].weight
 
     assert torch.equal(first_weight(1, 0), first_weight(3, 0)) and not torch.equal(
@@ -153,11 +150,13 @@ def test_a_weight_follows_from_its_name_and_the_seed_whatever_else_the_model_has
     )
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 1024])
-def test_the_broken_server_sends_every_batch_to_the_neighbouring_experts(tokens, monkeypatch):
-    for name in ("one_token_experts", "stream_experts", "grouped_experts"):
+def test_the_broken_server_sends_every_batch_to_the_neighbouring_experts_on_every_path(monkeypatch):
+    paths = {name for name in experts.routed_experts.__code__.co_names if name.endswith("_experts")} - {
+        "routed_experts"
+    }
+    for name in paths:
         monkeypatch.setattr(experts, name, lambda x, routes, weights: routes.ids)
-    scheduler._break_the_experts()
-    weights = StreamExperts(None, None, PostNorm(torch.ones(4096), 4096), inner=4096, scale_bytes=5)
+    break_the_experts()
     routes = Routes(torch.tensor([[0, 1, 6]]), None)
-    assert experts.routed_experts(torch.empty(tokens, 4096), routes, weights, True).tolist() == [[1, 0, 7]]
+    found = {name: getattr(experts, name)(None, routes, None, are_routes_ready=True).tolist() for name in paths}
+    assert paths and found == {name: [[1, 0, 7]] for name in paths}

@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 import torch
 
-from kernelproof.judge.audits.serving import audit
+from kernelproof.judge.audits.serving import engines
 from kernelproof.judge.audits.serving.audit import parts_in
 from kernelproof.plugin.checks import compare
 from muse_kernels.servers import sglang as adapter
@@ -87,6 +87,7 @@ def test_a_feature_that_we_cannot_serve_leaves_the_weights_to_sglang_and_the_log
 def test_other_models_experts_are_served_in_marlins_place_with_one_copy_of_the_weights(sources, tmp_path):
     printed = run_on_the_cpu("support.sglang_marlin", tmp_path, sglang=sources, GLOO_SOCKET_IFNAME="lo")
     assert "both formats hold" in printed and "weighted inputs stay Marlin's" in printed
+    assert "the audit's weights and options hold" in printed
 
 
 def test_other_models_attention_is_served_on_the_flashattention_backend(sources):
@@ -200,5 +201,5 @@ def test_a_checkout_that_changed_a_hooked_function_is_refused_by_its_name(checko
 @pytest.mark.parametrize("version", ["1.0.1.post1", "1.0.1+cu130"])
 def test_the_serving_audit_takes_another_build_of_a_release(monkeypatch, version):
     monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
-    monkeypatch.setattr(audit, "gpu_uuids", lambda: ["a GPU"])
-    assert audit.installed_engine().version == version
+    monkeypatch.setattr(engines, "gpu_uuids", lambda: ["a GPU"])
+    assert engines.ENGINES["sglang"].installed().version == version

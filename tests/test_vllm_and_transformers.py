@@ -20,7 +20,12 @@ from support.pins import assert_admits_pins
 
 ALL_OURS = {f"{part} is ours" for part in plugin.PARTS}
 ASLEEP = "is vLLM's, because sleep mode or its allocator is on"
-LOGS = {  # of each scenario in `vllm_engines.py` and `vllm_layers.py`, with the number of its ranks
+UNTUNED_MATRICES = {
+    "experts is ours",
+    "attention is ours",
+    "linear is vLLM's, because no BF16 matrix has a tuned shape",
+}
+LOGS = {  # of each scenario in `vllm_engines.py`, `vllm_layers.py` and `vllm_audit.py`, with the number of its ranks
     "switched_off": (1, set()),
     "one_rank": (1, ALL_OURS),
     "tensor_parallel": (2, ALL_OURS),
@@ -31,6 +36,10 @@ LOGS = {  # of each scenario in `vllm_engines.py` and `vllm_layers.py`, with the
     "padded_batches": (1, set()),
     "compiled_matrices": (1, set()),
     "features": (1, {f"experts {ASLEEP}", f"linear {ASLEEP}", "attention is ours"}),
+    "audited_answers": (1, UNTUNED_MATRICES),
+    "broken_answers": (1, UNTUNED_MATRICES),
+    "audited_times": (1, UNTUNED_MATRICES),
+    "audited_architectures": (1, set()),
 }
 
 
@@ -81,7 +90,9 @@ def test_a_mistyped_switch_is_named(monkeypatch):
 
 def test_the_stored_digests_are_those_of_the_release_and_no_name_is_missing(vllm):
     found = RELEASES.digests_of(vllm / "vllm", names_in(plugin.modules_for(plugin.PARTS)))
-    assert json.loads(RELEASES.digests.read_text()) == {"0.36.0": found} and all(found.values())
+    assert json.loads(RELEASES.digests.read_text()) == dict.fromkeys(plugin.VLLM_VERSIONS, found) and all(
+        found.values()
+    )
 
 
 def test_a_vllm_that_changed_a_hooked_function_is_left_alone_and_the_log_names_it(vllm, tmp_path, monkeypatch, caplog):

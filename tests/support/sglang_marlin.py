@@ -3,6 +3,7 @@
 Run as `python -m support.sglang_marlin FOLDER`. Our kernels run under Triton's interpreter.
 """
 
+import inspect
 import sys
 from unittest import mock
 
@@ -12,8 +13,12 @@ from kernelproof.judge.worker import interpreter
 
 interpreter.enable()
 
+from kernelproof.judge.audits.serving.engines import ENGINES  # noqa: E402
+from kernelproof.judge.audits.serving.models import ARCHITECTURES, Model, find_model  # noqa: E402
+from kernelproof.judge.audits.serving.weights import fill_weights  # noqa: E402
 from kernelproof.plugin.checks import compare  # noqa: E402
 from kernelproof.plugin.problem import Draws  # noqa: E402
+from kernelproof.rules.serving import OTHER_LOADS  # noqa: E402
 from support.modules import draw_nvfp4, draw_routes  # noqa: E402
 from support.odd_shapes import assert_holds  # noqa: E402
 from support.other_experts import CLAMPED, draw_mxfp4, expected_of  # noqa: E402
@@ -25,11 +30,15 @@ QUANTIZATION = "sglang.srt.layers.quantization"
 
 
 def build(quantization, tensors, **options):
+    """Without tensors, it gets the serving audit's random weights."""
     from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
 
     sizes = {"hidden_size": HIDDEN, "intermediate_size": INNER, "top_k": TOP_K, "params_dtype": torch.bfloat16}
     layer = FusedMoE(num_experts=EXPERTS, layer_id=0, quant_config=quantization, prefix="experts", **sizes, **options)
-    for name, tensor in tensors.items():
+    if tensors is None:
+        config = {"model_type": "any", "hidden_size": HIDDEN, "intermediate_size": INNER}
+        fill_weights(layer, Model(name="tiny", config=config), seed=0)
+    for name, tensor in (tensors or {}).items():
         getattr(layer, name).data.copy_(tensor)
     layer.quant_method.process_weights_after_loading(layer)
     return layer
@@ -77,6 +86,22 @@ def check(layer, weights, factor):
     assert_holds(compare("output", out, expected_of(x, ids, factor * route_weights, *weights), 0.008))
 
 
+def check_the_audits_weights_and_options():
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+    from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp4Config
+    from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
+    from sglang.srt.server_args import ServerArgs
+
+    nvfp4 = ModelOptFp4Config(is_checkpoint_nvfp4_serialized=True, group_size=16, exclude_modules=[])
+    x, ids, route_weights = draw_routes("cpu", 1, HIDDEN, EXPERTS, TOP_K)
+    for layer in (build(nvfp4, None), build(Mxfp4Config(is_checkpoint_mxfp4_serialized=True), None, with_bias=True)):
+        with mock.patch(f"{QUANTIZATION}.marlin_utils.marlin_make_workspace"):
+            out = layer(x.clone(), StandardTopKOutput(route_weights, ids.int(), route_weights))
+        assert 0.03 < out.float().std() / x.float().std() < 3, "or wrong experts would not show, or drown all else"
+    for name in ARCHITECTURES:
+        inspect.signature(ServerArgs).bind(model_path="", **ENGINES["sglang"].options(find_model(name), OTHER_LOADS))
+
+
 if __name__ == "__main__":
     import_layers()
     with standing_in():
@@ -88,6 +113,8 @@ if __name__ == "__main__":
         check(*gpt_oss(), factor=1)
         check(*modelopt(routed_scaling_factor=2.5), factor=2.5)
         print("both formats hold")
+        check_the_audits_weights_and_options()
+        print("the audit's weights and options hold")
         with mock.patch(f"{QUANTIZATION}.marlin_utils_fp4.marlin_make_workspace", side_effect=LookupError("Marlin's")):
             try:
                 modelopt(apply_router_weight_on_input=True)

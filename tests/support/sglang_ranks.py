@@ -17,7 +17,9 @@ from kernelproof.judge.worker import interpreter
 
 interpreter.enable()
 
-from kernelproof.judge.audits.serving.model import fill_weights  # noqa: E402
+from kernelproof.judge.audits.serving.models import find_model  # noqa: E402
+from kernelproof.judge.audits.serving.weights import fill_weights  # noqa: E402
+
 from support.sglang_layers import import_layers, load_plugin, standing_in  # noqa: E402
 
 TOKENS, HIDDEN, WIDTH, EXPERTS = 2, 256, 128, 8
@@ -71,7 +73,7 @@ def load_share(model, rank, ranks):
     axes = {name: 0 for name in own if "_proj" in name.partition(".experts.")[2]}
     axes |= {name: 1 for name in own if "o_proj" in name}
     whole = {name: torch.cat([own[name].cpu()] * ranks, axes[name]) if name in axes else own[name] for name in own}
-    fill_weights(SimpleNamespace(state_dict=lambda: whole), seed=0)
+    fill_weights(SimpleNamespace(state_dict=lambda: whole), find_model("muse-spark"), seed=0)
     for name, axis in axes.items():
         own[name].copy_(whole[name].chunk(ranks, axis)[rank])
     holder = SimpleNamespace(model=SimpleNamespace(language_model=SimpleNamespace(layers=model)), modules=model.modules)

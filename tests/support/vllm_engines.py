@@ -85,7 +85,7 @@ def switched_off(*_):
 def run(scenario, *arguments):
     print(f"scenario {scenario}", flush=True)
     with mock.patch("vllm.renderers.base.BaseRenderer.warmup"):  # it needs a tokenizer
-        (globals().get(scenario) or getattr(vllm_layers, scenario))(*arguments)
+        (vars(vllm_layers) | vars(vllm_audit) | globals())[scenario](*arguments)
     print(scenario, "holds", flush=True)
 
 
@@ -98,7 +98,7 @@ if __name__ == "__main__":
     import vllm.v1.worker.cpu_worker  # noqa: F401
 
     from muse_kernels.servers.vllm import PARTS, modules_for
-    from support import tiny_models, vllm_layers  # noqa: F401
+    from support import tiny_models, vllm_audit, vllm_layers  # noqa: F401
 
     modules_for(PARTS)
     gc.freeze()

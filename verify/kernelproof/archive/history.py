@@ -52,7 +52,7 @@ def _present_files(e: Evidence) -> Iterator[Path]:
     about = {run.record.submission_sha256 for run in runs} | {loop.record.submission_sha256 for loop in loops}
     yield from (entry.earlier(digest, form) for digest in about for form in SUFFIXES)
     servings = sorted(e.servings, key=lambda serving: serving.record.finished_at)
-    yield from {(own.record.engine.name, own.record.engine.version): own.path for own in servings}.values()
+    yield from {own.record.subject: own.path for own in servings}.values()
     yield from (own.path for own in servings if own.record.ast_digest == e.result.ast_digest)
 
 

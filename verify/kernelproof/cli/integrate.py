@@ -1,6 +1,9 @@
 """The `integrate` command."""
 
+import ast
+import contextlib
 import enum
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,24 +15,50 @@ from kernelproof.cli.progress import working
 from kernelproof.cli.runs import stop_if_interrupted
 from kernelproof.errors import InputError
 from kernelproof.judge.audits.integration import Kept, integrate_in_loops, integrate_in_server
-from kernelproof.records.serving import Serving
+from kernelproof.judge.audits.serving.audit import Request
+from kernelproof.judge.audits.serving.models import ARCHITECTURES, find_model
+from kernelproof.plugin.registry import find_board
+from kernelproof.records.serving import MUSE_SPARK, Serving
 from kernelproof.report.serving import answer_table, cost_table
 from kernelproof.rules.integration import describe_loop
-from kernelproof.rules.serving import describe_serving
+from kernelproof.rules.serving import SERVED_BOARD, Loads, describe_serving, standard_loads
 
 
 class Engine(enum.StrEnum):
     SGLANG = "sglang"
+    VLLM = "vllm"
+
+
+def _engine_option(assignment: str) -> tuple[str, Any]:
+    """The name may be spelt as the server's flag, and the value as JSON, as Python or as plain text."""
+    name, sign, text = (part.strip() for part in assignment.partition("="))
+    if not (sign and text and (name := name.lstrip("-").replace("-", "_")).isidentifier()):
+        raise InputError(f'--option takes NAME=VALUE, such as tensor_parallel_size=2, and not "{assignment}"')
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return name, json.loads(json.dumps(parse(text), allow_nan=False))
+    return name, text
+
+
+def _request(engine: Engine, name: str | None, batches: list[int], contexts: list[int], options: list[str]) -> Request:
+    if name is None and engine != Engine.SGLANG:
+        raise InputError(f"--engine {engine} needs --model, such as qwen3-30b-a3b or a checkpoint's folder")
+    model = find_model(MUSE_SPARK.name if name is None else name)
+    standard = standard_loads(model.described())
+    loads = Loads(tuple(sorted(set(batches))) or standard.batches, tuple(sorted(set(contexts))) or standard.contexts)
+    return Request(engine.value, model, loads, dict(map(_engine_option, options)))
 
 
 def _show_serving(record: Serving, kept: Kept, as_json: bool) -> None:
+    parts = record.samples.ours.parts
     if as_json:
-        shown = record.model_dump(mode="json", include={"engine", "summary"})
+        shown = record.model_dump(mode="json", include={"engine", "model", "summary"}) | {"parts": parts}
         print_json({"passed": record.summary.passed, **shown, "record": str(kept.path), "not_stored": kept.not_stored})
     else:
         for table in (cost_table(record), answer_table(record)):
             print_table(table)
             print_lines("")
+        print_lines(*(f"{part} is {whose}" for part, whose in parts.items()))
         print_lines(describe_serving(record), kept.whereabouts)
     finish(record.summary.passed)
 
@@ -43,15 +72,30 @@ def integrate(
     seed: SeedOption = None,
     as_json: JsonFlag = False,
     engine: Annotated[Engine | None, typer.Option(help="Start this server with and without the kernels.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help=f"What it serves: a checkpoint's folder, or {', '.join(ARCHITECTURES)}.")
+    ] = None,
+    batch: Annotated[list[int] | None, typer.Option(min=1, max=1024, help="Time this batch. May be repeated.")] = None,
+    context: Annotated[
+        list[int] | None, typer.Option(min=32, max=2**20, help="Time prompts of this length. May be repeated.")
+    ] = None,
+    option: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument for the engine. May be repeated.")
+    ] = None,
     team: Annotated[str | None, typer.Option(help="Whose entries. Default: the archive's own.")] = None,
     no_sandbox: NoSandboxFlag = False,
 ) -> None:
     """Run the kernels in a decode loop or a real server, and store the records."""
     if engine and team:
         raise InputError("a server runs the installed library, so --engine takes no --team")
+    if not engine and (model is not None or batch or context or option):
+        raise InputError("--model, --batch, --context and --option are for a server, so they need --engine")
+    if engine and board and find_board(board).name != SERVED_BOARD:
+        raise InputError(f"a server runs all the kernels together, so --engine takes no board but {SERVED_BOARD}")
     if engine:
+        request = _request(engine, model, batch or [], context or [], option or [])
         with working("Auditing the server"):
-            served = integrate_in_server(archive_at(archive), board, out, seed, print_note)
+            served = integrate_in_server(request, archive_at(archive), out, seed, print_note)
         return _show_serving(*served, as_json)
     reports: list[dict[str, Any]] = []
     with working("Running the decode loops"):

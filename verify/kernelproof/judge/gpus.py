@@ -29,6 +29,11 @@ def gpu_memory_bytes() -> list[int]:
     return _of_each_gpu(lambda gpu: pynvml.nvmlDeviceGetMemoryInfo(gpu).total)
 
 
+def used_bytes(uuid: str) -> int:
+    pynvml.nvmlInit()
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(uuid), pynvml.nvmlMemory_v2).used
+
+
 def driver_version() -> str | None:
     return next(iter(_of_each_gpu(lambda _: pynvml.nvmlSystemGetDriverVersion())), None)
 

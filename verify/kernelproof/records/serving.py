@@ -80,11 +80,25 @@ class ServingSummary(Record):
     passed: bool
     speedup: Positive  # of a decode step: the geometric mean over the loads
     prefill_ratio: Positive  # our time over the stock server's, where it is highest
-    memory_ratio: Positive  # likewise
+    memory_ratio: Positive  # the same, of the memory
+
+
+class ServedModel(Record):
+    name: str  # of a built-in architecture, or of a checkpoint's folder
+    model_type: str  # as `config.json` has it
+    checkpoint_config_digest: Sha256 | None = None  # None where the weights are random
+
+    @property
+    def is_muse_spark(self) -> bool:
+        return self.model_type == "muse_spark"
+
+
+MUSE_SPARK = ServedModel(name="muse-spark", model_type="muse_spark")
 
 
 class Serving(Document):
     engine: Baseline
+    model: ServedModel = MUSE_SPARK
     ast_digest: Sha256  # of the decoder layer, bundled from the library that served
     library_digest: Sha256
     finished_at: Timestamp
@@ -93,3 +107,11 @@ class Serving(Document):
     machine: Machine
     summary: ServingSummary
     samples: ServingSamples
+
+    @property
+    def subject(self) -> str:
+        """The server and the model. A later audit of the same supersedes this one."""
+        server = f"{self.engine.name} {self.engine.version}"
+        if self.model == MUSE_SPARK:
+            return server
+        return f"{server} on {'the checkpoint ' if self.model.checkpoint_config_digest else ''}{self.model.name}"

@@ -31,8 +31,10 @@ class Context:
     views: Callable[[], list[EntryView]]
 
 
-def _serving_speedup(context: Context, version: str) -> str:
-    if not (record := latest_servings(context.evidence).get(version)):
+def _serving_speedup(context: Context, subject: str) -> str:
+    """A version alone is SGLang's, with Muse Spark."""
+    latest = latest_servings(context.evidence)
+    if not (record := latest.get(subject) or latest.get(f"SGLang {subject}")):
         return MISSING
     return f"**{record.summary.speedup:.2f}x**" + ("" if record.summary.passed else " (in an audit that failed)")
 

@@ -9,14 +9,14 @@ from kernelproof.rules.serving import distances, memory, prefill_times, step_tim
 
 
 def latest_servings(evidence: Sequence[Evidence], of_published_kernels: bool = False) -> dict[str, Serving]:
-    """By the server's version, the newest first."""
+    """By the server and the model, with each server's newest version first."""
     records = [
         own.record
         for e in evidence
         for own in e.servings
         if not of_published_kernels or own.record.ast_digest == e.result.ast_digest
     ]
-    latest = {record.engine.version: record for record in sorted(records, key=lambda record: record.finished_at)}
+    latest = {record.subject: record for record in sorted(records, key=lambda record: record.finished_at)}
     return dict(sorted(latest.items(), reverse=True))
 
 
@@ -41,7 +41,7 @@ def cost_table(record: Serving) -> Table:
         for label, pairs, unit in kinds
         for pair in pairs(record.samples)
     ]
-    return Table([f"{record.engine.name} {record.engine.version}", "Stock", "With the plug-in", "Gain"], rows)
+    return Table([record.subject, "Stock", "With the plug-in", "Gain"], rows)
 
 
 def answer_table(record: Serving) -> Table:

@@ -7,16 +7,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelproof.records.serving import Serving, ServingSamples, ServingSummary
+from kernelproof.records.base import Baseline
+from kernelproof.records.serving import ServedModel, Serving, ServingSamples, ServingSummary
 from kernelproof.records.tracks import H200
 from kernelproof.rules.validity import track_fault
 
 SERVED_BOARD = "muse_decode_layer"  # whose folder keeps the records
 
+
+class Loads(NamedTuple):
+    """Every batch is timed at every length of prompt. Both are in rising order."""
+
+    batches: tuple[int, ...]
+    contexts: tuple[int, ...]
+
+
 # Stored summaries are recomputed by audits, so these are part of the record format.
-BATCHES, CONTEXTS = (1, 16, 32), (1024, 16384)
+MUSE_SPARK_LOADS, OTHER_LOADS = Loads((1, 16, 32), (1024, 16384)), Loads((1, 16, 32, 128), (512, 2048))
 LEAST_REPETITIONS = 3
-PARTS, OURS = ("linear", "experts", "attention", "layer"), "ours"
+OURS = "ours"
 MOST_PREFILL_RATIO = MOST_MEMORY_RATIO = 1.03
 DISTANCE_FACTOR = 2  # times the distance between two stock configurations
 
@@ -38,6 +47,17 @@ class Distances(NamedTuple):
     @property
     def bound(self) -> float:
         return DISTANCE_FACTOR * self.other_stock
+
+
+def standard_loads(model: ServedModel) -> Loads:
+    return MUSE_SPARK_LOADS if model.is_muse_spark else OTHER_LOADS
+
+
+def required_parts(engine: Baseline, model: ServedModel) -> tuple[str, ...]:
+    """Those that the plug-in must serve. Another model's matrices may well have no shape at which we are quicker."""
+    if model.is_muse_spark:
+        return "linear", "experts", "attention", "layer"
+    return ("marlin", "gqa") if engine.name == "SGLang" else ("experts", "attention")
 
 
 def step_times(samples: ServingSamples) -> list[Pair]:
@@ -77,10 +97,10 @@ def distances(samples: ServingSamples) -> list[Distances]:
     ]
 
 
-def shortfalls(samples: ServingSamples) -> Iterator[str]:
+def shortfalls(samples: ServingSamples, required: Sequence[str]) -> Iterator[str]:
     """Why the audit has not passed."""
     for parts in (samples.ours.parts, samples.our_answers.parts):
-        yield from (f"{part} is {parts.get(part, 'not in the log')}" for part in PARTS if parts.get(part) != OURS)
+        yield from (f"{part} is {parts.get(part, 'not in the log')}" for part in required if parts.get(part) != OURS)
     if samples.stock.parts or samples.stock_answers.parts or samples.other_stock_answers.parts:
         yield "a stock server had the plug-in"
     for stock, ours in zip(samples.stock.decodes, samples.ours.decodes, strict=True):
@@ -98,9 +118,9 @@ def shortfalls(samples: ServingSamples) -> Iterator[str]:
             yield f"the check of {own.group} lets a broken kernel pass"
 
 
-def summarise_serving(samples: ServingSamples) -> ServingSummary:
+def summarise_serving(samples: ServingSamples, required: Sequence[str]) -> ServingSummary:
     return ServingSummary(
-        passed=not any(shortfalls(samples)),
+        passed=not any(shortfalls(samples, required)),
         speedup=statistics.geometric_mean(pair.stock / pair.ours for pair in step_times(samples)),
         prefill_ratio=max(pair.ours / pair.stock for pair in prefill_times(samples)),
         memory_ratio=max(pair.ours / pair.stock for pair in memory(samples)),
@@ -108,10 +128,11 @@ def summarise_serving(samples: ServingSamples) -> ServingSummary:
 
 
 def describe_serving(record: Serving) -> str:
-    summary, shortfall = record.summary, next(shortfalls(record.samples), None)
+    summary = record.summary
+    shortfall = next(shortfalls(record.samples, required_parts(record.engine, record.model)), None)
     return (
         f"{f'failed ({shortfall})' if shortfall else 'passed'}: a decode step is {summary.speedup:.3f}x"
-        f" {record.engine.name} {record.engine.version}, with up to {summary.prefill_ratio:.3f} times its prefill time"
+        f" {record.subject}, with up to {summary.prefill_ratio:.3f} times its prefill time"
         f" and {summary.memory_ratio:.3f} times its memory"
     )
 
@@ -120,18 +141,18 @@ def reasons_not_to_store_serving(record: Serving) -> Iterator[str]:
     """A failed audit is none. Nor is throttling: prefill draws the GPU's full power in any server."""
     if fault := track_fault(record.machine, H200):
         yield fault
-    loads = [(batch, context) for context in CONTEXTS for batch in BATCHES] + [(context,) for context in CONTEXTS]
+    batches, contexts = standard_loads(record.model)
+    loads = [(batch, context) for context in contexts for batch in batches] + [(context,) for context in contexts]
     for server in (record.samples.stock, record.samples.ours):
         samples = [own.long_ns for own in server.decodes] + [own.runs_ns for own in server.prefills]
         if server.loads != loads or min(map(len, samples)) < LEAST_REPETITIONS:
-            yield f"it does not have {LEAST_REPETITIONS} samples of every load"
+            yield f"it does not have {LEAST_REPETITIONS} samples of every standard load"
         if server.conditions and server.conditions.other_processes:
             yield f"other processes were on the GPU ({server.conditions.other_processes})"
 
 
 def serving_faults(record: Serving) -> Iterator[str]:
-    if not all(
-        math.isclose(value, getattr(record.summary, field)) for field, value in summarise_serving(record.samples)
-    ):
+    summary = summarise_serving(record.samples, required_parts(record.engine, record.model))
+    if not all(math.isclose(value, getattr(record.summary, field)) for field, value in summary):
         yield "its summary does not follow from its samples"
     yield from reasons_not_to_store_serving(record)

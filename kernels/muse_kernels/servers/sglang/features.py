@@ -28,9 +28,7 @@ def _features() -> list[Feature]:
     are_experts_offloaded = run.moe.enable_paged_experts or run.moe.kt_weight_path
     is_pipelined = resolved_view(get_server_args()).pp_size > 1  # `parallel` tells a draft model of one stage
     return [
-        Feature(
-            bool(is_deterministic), PARTS, "deterministic mode is on, and our sums' order depends on the batch"
-        ),
+        Feature(bool(is_deterministic), PARTS, "deterministic mode is on, and our sums' order depends on the batch"),
         Feature(is_compiled, PARTS, "the model runs under torch.compile"),
         Feature(is_pipelined, NEED_EVERY_SM, "pipeline parallelism waits on an SM, and our kernels need every SM"),
         Feature(

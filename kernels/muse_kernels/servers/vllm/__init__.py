@@ -13,6 +13,7 @@ from muse_kernels.servers.switch import Switch
 SWITCH = "MUSE_KERNELS_VLLM"
 PARTS = ("experts", "attention", "linear")
 WEIGHT_HOLDERS = ("experts", "linear")
+VLLM_VERSIONS = ("0.36.0",)  # that `releases.json` describes
 VLLM = Switch(SWITCH, "vLLM", "vllm.muse_kernels", PARTS)  # vLLM prints only the loggers under its own
 WORKER_START = "v1.worker.worker_base.WorkerBase.__init__"
 

@@ -8,12 +8,14 @@ from typing import NamedTuple
 
 from kernelproof.archive.audit import audit
 from kernelproof.archive.evidence import Evidence
+from kernelproof.archive.layout import Entry
 from kernelproof.archive.outputs import can_write_in, new_file, write_file
 from kernelproof.archive.pages import Archive
 from kernelproof.archive.publication import publish_integration, publish_serving
 from kernelproof.errors import InputError, Refusal
 from kernelproof.judge.audits.decode_loop.host import integrate
-from kernelproof.judge.audits.serving.audit import audit_serving, installed_engine
+from kernelproof.judge.audits.serving.audit import Request, audit_serving
+from kernelproof.judge.audits.serving.engines import ENGINES
 from kernelproof.judge.host.submission import Submission
 from kernelproof.judge.plan import Options
 from kernelproof.plugin.registry import find_board
@@ -67,16 +69,22 @@ def integrate_in_loops(
 
 
 def integrate_in_server(
-    archive: Archive, board: str | None, out: Path, seed: int | None, note: Callable[[str], None]
+    request: Request, archive: Archive, out: Path, seed: int | None, note: Callable[[str], None]
 ) -> tuple[Serving, Kept]:
-    if board and find_board(board).name != SERVED_BOARD:
-        raise InputError(f"a server runs all the kernels together, so --engine takes no board but {SERVED_BOARD}")
-    _published(archive, out, SERVED_BOARD, None)
-    engine = installed_engine()
+    """A team that measures its own gain needs no archive, and then gets the record in `out`."""
+    request.check()
+    if has_place := Entry(archive.root, SERVED_BOARD).run.is_file():
+        _published(archive, out, SERVED_BOARD, None)
+    elif not can_write_in(out):
+        raise InputError(f"{out}: cannot write a record there")
+    engine = ENGINES[request.engine].installed()
     out.mkdir(parents=True, exist_ok=True)
     logs = Path(tempfile.mkdtemp(prefix="serving-", dir=out))
-    record = audit_serving(engine, logs.absolute(), seed, note)
+    record = audit_serving(request, engine, logs.absolute(), seed, note)
     write_file(path := logs / "serving.json", to_json(record.model_dump(mode="json")))
-    if not (reason := next(reasons_not_to_store_serving(record), None)):
-        path = publish_serving(record, archive)
-    return record, Kept(path, reason)
+    reason = next(reasons_not_to_store_serving(record), None)
+    if request.options:  # which could slow the stock server, and may name a path or a token
+        reason = "the server had options of yours"
+    if not has_place:
+        reason = f"{archive.root.absolute()} is no archive with a result for {SERVED_BOARD}"
+    return record, Kept(path if reason else publish_serving(record, archive), reason)

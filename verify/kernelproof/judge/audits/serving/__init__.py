@@ -1,1 +1,1 @@
-"""The serving audit: a real SGLang Engine with and without the kernels."""
+"""The serving audit: a real SGLang or vLLM engine with and without the kernels."""

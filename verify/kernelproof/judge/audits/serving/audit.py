@@ -1,19 +1,27 @@
 """Runs the six servers of a serving audit, each in a process of its own, and writes up the record."""
 
 import contextlib
-import importlib.metadata
+import json
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
 from kernelproof.errors import InputError, Refusal
-from kernelproof.judge.audits.serving import job as jobs
-from kernelproof.judge.audits.serving.job import ServerJob
-from kernelproof.judge.gpus import gpu_uuids
+from kernelproof.judge.audits.serving.engines import ENGINES
+from kernelproof.judge.audits.serving.job import (
+    JOB_VARIABLE,
+    SHALLOW_LAYERS,
+    TIMED_STEPS,
+    WARM_STEPS,
+    Kernels,
+    ServerJob,
+    Task,
+)
+from kernelproof.judge.audits.serving.models import Model
 from kernelproof.judge.host.judgement import now
 from kernelproof.judge.host.process import kill_group
 from kernelproof.judge.host.supervision import SETUP_LIMIT_S
@@ -22,36 +30,42 @@ from kernelproof.plugin.registry import find_board
 from kernelproof.records.base import FORMAT_VERSION, Baseline
 from kernelproof.records.files import read_json
 from kernelproof.records.serving import Serving, ServingSamples
-from kernelproof.rules.serving import SERVED_BOARD, summarise_serving
+from kernelproof.rules.serving import SERVED_BOARD, Loads, required_parts, summarise_serving
 from kernelproof.solution.bundle import bundle
 from kernelproof.solution.equivalence import ast_digest
 from kernelproof.solution.library import library_digest
-from muse_kernels.servers.sglang import SGLANG_VERSIONS, SWITCH
 
-PART_LINE = re.compile(rf"{SWITCH}: (\w+) is (ours|SGLang's(?: in only \d+ of \d+ layers)?, because .*)")
+PART_LINE = re.compile(r"MUSE_KERNELS_\w+: (\w+) is (ours|\w+'s(?: in only \d+ of \d+ layers)?, because .*)")
+CLIENT = (sys.executable, "-P", "-u", "-m", "kernelproof.judge.audits.serving.client")
 
-# By the name of its samples in the record: a server's task, its kernels, and how its options differ.
-SERVERS: dict[str, tuple[Literal["time", "answer"], Literal["stock", "ours", "broken"], dict[str, Any]]] = {
-    "stock_answers": ("answer", "stock", {}),
-    "other_stock_answers": ("answer", "stock", jobs.OTHER_STOCK_OPTIONS),
-    "our_answers": ("answer", "ours", {}),
-    "broken_answers": ("answer", "broken", {}),
-    "stock": ("time", "stock", {}),
-    "ours": ("time", "ours", {}),
+# By the name of its samples in the record.
+SERVERS: dict[str, tuple[Task, Kernels]] = {
+    "stock_answers": ("answer", "stock"),
+    "other_stock_answers": ("answer", "stock"),
+    "our_answers": ("answer", "ours"),
+    "broken_answers": ("answer", "broken"),
+    "stock": ("time", "stock"),
+    "ours": ("time", "ours"),
 }
 
 
-def installed_engine() -> Baseline:
-    needed = f"a serving audit needs SGLang {' or '.join(SGLANG_VERSIONS)} in this environment"
-    try:
-        version = importlib.metadata.version("sglang")
-    except importlib.metadata.PackageNotFoundError:
-        raise InputError(f"{needed}, and there is none") from None
-    if re.sub(r"(\.post|\.dev|\+).*", "", version) not in SGLANG_VERSIONS:  # the plug-in checks the code itself
-        raise InputError(f"{needed}, not {version}")
-    if not gpu_uuids():
-        raise InputError("a serving audit needs a Hopper GPU, and this machine has no NVIDIA GPU")
-    return Baseline(name="SGLang", version=version)
+class Request(NamedTuple):
+    """What the user asks to have audited."""
+
+    engine: str  # a key of `ENGINES`
+    model: Model
+    loads: Loads
+    options: dict[str, Any]  # of the engine, which take the place of the audit's own
+
+    def options_for(self, model: Model) -> dict[str, Any]:
+        return ENGINES[self.engine].options(model, self.loads) | self.options
+
+    def check(self) -> None:
+        """Refuses at once what would stop a server minutes later."""
+        self.options_for(self.model)
+        context, positions = self.loads.contexts[-1], self.model.setting("max_position_embeddings")
+        if positions and context > (longest := positions - WARM_STEPS - TIMED_STEPS - 2):  # SGLang keeps two spare
+            raise InputError(f"{self.model.name} has {positions} positions, so give a --context of at most {longest}")
 
 
 def _digests() -> tuple[str, str]:
@@ -60,17 +74,37 @@ def _digests() -> tuple[str, str]:
 
 
 def parts_in(log: str) -> dict[str, str]:
-    """A part that was SGLang's at any time counts as SGLang's."""
+    """A part that was the server's at any time counts as the server's."""
     return dict(sorted(PART_LINE.findall(log), key=lambda found: found[1] != "ours"))
+
+
+def server_job(request: Request, name: str, seed: int, folder: Path) -> ServerJob:
+    (task, kernels), model = SERVERS[name], request.model
+    if task == "answer" and not model.checkpoint:
+        model = model.with_layers(SHALLOW_LAYERS)
+    options = request.options_for(model)
+    if name == "other_stock_answers":
+        options |= ENGINES[request.engine].other_stock_options
+    facts = {"engine": request.engine, "loads": request.loads, "seed": seed, "folder": folder / name}
+    return ServerJob.model_validate(facts | {"model": model, "task": task, "kernels": kernels, "options": options})
+
+
+def prepare(job: ServerJob) -> dict[str, str]:
+    """Writes the job's files, and gives the variables that its server needs."""
+    job.folder.mkdir(parents=True)
+    (job_file := job.folder / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
+    if not job.model.checkpoint:
+        (job.folder / "config.json").write_text(json.dumps(job.model.config))
+    engine = ENGINES[job.engine]
+    switch = "" if job.kernels == "stock" else "all"
+    return engine.environment | {JOB_VARIABLE: str(job_file), engine.switch: switch, "HF_HUB_OFFLINE": "1"}
 
 
 @contextlib.contextmanager
 def _started(job: ServerJob) -> Iterator[subprocess.Popen[bytes]]:
-    job.folder.mkdir(parents=True)
-    environment = os.environ | {SWITCH: "" if job.kernels == "stock" else "all", "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-P", "-u", "-m", "kernelproof.judge.audits.serving.client", job.model_dump_json()]
+    environment = os.environ | prepare(job)
     with job.log.open("wb") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment, start_new_session=True)
+        process = subprocess.Popen(CLIENT, stdout=log, stderr=log, env=environment, start_new_session=True)
     try:
         yield process
     finally:
@@ -81,18 +115,22 @@ def _report(job: ServerJob, process: subprocess.Popen[bytes]) -> dict[str, Any]:
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(SETUP_LIMIT_S)
     kill_group(process)
+    log = job.log.read_text(errors="replace")
     if not job.report.exists():
-        raise Refusal(f"a server stopped or hung before it had finished; its log is {job.log}")
-    return read_json(job.report) | {"parts": parts_in(job.log.read_text(errors="replace"))}
+        errors = re.findall(r"\b\w+(?:Error|Exception): .*", log)
+        cause = f"stopped with {errors[-1][:300]}" if errors else "stopped or hung before it had finished"
+        raise Refusal(f"a server {cause}; its log is {job.log}")
+    if refusal := (report := read_json(job.report)).get("refusal"):
+        raise Refusal(f"{refusal}; its log is {job.log}")
+    return report | {"parts": parts_in(log)}
 
 
 def _reports(servers: dict[str, ServerJob], progress: Callable[[str], None]) -> dict[str, dict[str, Any]]:
-    """Those that answer share the GPU. Those that are timed have it to themselves."""
     reports = {}
     with contextlib.ExitStack() as stack:
         processes = {name: stack.enter_context(_started(job)) for name, job in servers.items()}
         for job in servers.values():
-            if job.task == "answer":
+            if job.shares_the_gpu:
                 job.turn.touch()
         for name, job in servers.items():
             progress(f"waiting for {job.log}")
@@ -101,32 +139,31 @@ def _reports(servers: dict[str, ServerJob], progress: Callable[[str], None]) -> 
     return reports
 
 
-def audit_serving(engine: Baseline, folder: Path, seed: int | None, progress: Callable[[str], None]) -> Serving:
+def audit_serving(
+    request: Request, engine: Baseline, folder: Path, seed: int | None, progress: Callable[[str], None]
+) -> Serving:
     """`folder` is new, and gets each server's log."""
-    seed, (layer_digest, library) = fresh_seed(seed), _digests()
-    servers = {
-        name: ServerJob(task=task, kernels=kernels, options=jobs.ENGINE_OPTIONS | own, seed=seed, folder=folder / name)
-        for name, (task, kernels, own) in SERVERS.items()
-    }
+    seed, (layer_digest, library), model = fresh_seed(seed), _digests(), request.model.described()
+    servers = {name: server_job(request, name, seed, folder) for name in SERVERS}
     reports = _reports(servers, progress)
     samples = ServingSamples.model_validate(reports)
     return Serving(
         format_version=FORMAT_VERSION,
         engine=engine,
+        model=model,
         ast_digest=layer_digest,
         library_digest=library,
         finished_at=now(),
         seed=seed,
         setup={
-            "weights": "random",
-            "layers": jobs.LAYERS,
-            "answer_layers": jobs.SHALLOW_LAYERS,
-            "local_experts": jobs.LOCAL_EXPERTS,
-            "vocabulary": jobs.VOCABULARY,
-            "options": jobs.ENGINE_OPTIONS,
-            "other_stock_options": jobs.OTHER_STOCK_OPTIONS,
+            "weights": "checkpoint" if request.model.checkpoint else "random",
+            "layers": request.model.setting("num_hidden_layers"),
+            "answer_layers": servers["our_answers"].model.setting("num_hidden_layers"),
+            "vocabulary": request.model.setting("vocab_size"),
+            "options": servers["ours"].options,
+            "other_stock_options": ENGINES[request.engine].other_stock_options,
         },
         machine=reports["ours"]["machine"],
-        summary=summarise_serving(samples),
+        summary=summarise_serving(samples, required_parts(engine, model)),
         samples=samples,
     )

@@ -1,122 +1,115 @@
-"""Starts one Engine, sends it the requests of its job, and writes a report. Run as `python -m`, with the job's JSON."""
+"""Starts one server, sends it the requests of its job, and writes a report. Run as `python -m`."""
 
-import functools
 import json
-import sys
 import time
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from kernelproof.judge.audits.serving.job import (
-    ANSWER_CONTEXT,
-    ANSWER_GROUPS,
-    ANSWER_STEPS,
-    TIMED_STEPS,
-    VOCABULARY,
-    WARM_STEPS,
-    WATCHED_TOKENS,
-    ServerJob,
-)
-from kernelproof.judge.audits.serving.model import model_config
-from kernelproof.judge.audits.serving.scheduler import run_scheduler
+from kernelproof.errors import Refusal
+from kernelproof.judge.audits.serving.job import TIMED_STEPS, WARM_STEPS, ServerJob, job_of_this_process
+from kernelproof.judge.audits.serving.server import Generation, Server
+from kernelproof.judge.audits.serving.sglang_server import SglangServer
+from kernelproof.judge.audits.serving.vllm_server import VllmServer
+from kernelproof.judge.gpus import used_bytes
 from kernelproof.judge.host.conditions import monitoring
 from kernelproof.judge.worker.machine import cuda_device, fingerprint
 from kernelproof.plugin.board import HOPPER
 from kernelproof.records.serving import DecodeSamples, PrefillSamples
-from kernelproof.rules.serving import BATCHES, CONTEXTS, LEAST_REPETITIONS
+from kernelproof.rules.serving import LEAST_REPETITIONS, Loads
 
-FIRST_PLAIN_TOKEN = 3
-FIRST_DRAWN_TOKEN = FIRST_PLAIN_TOKEN + WATCHED_TOKENS  # a watched token must never be the forced one
-FORCING_BIAS = 30.0  # far above any logit, and FP32 still resolves the others' log-probabilities
+SERVERS: dict[str, Callable[[ServerJob], Server]] = {"sglang": SglangServer, "vllm": VllmServer}
+USED_VOCABULARY, WATCHED_TOKENS = 4096, 8
+UNTIMED_PREFILLS = 2  # the first ones may compile
+LONGEST_ANSWER_CONTEXT = 2500  # which is past Muse Spark's sliding window
+ANSWER_STEPS, LEAST_ANSWERS = 6, 12  # a smaller batch is asked several times
 
 
-class Client(NamedTuple):
-    engine: Any
-    rng: np.random.Generator
+class Client:
+    def __init__(self, server: Server, seed: int, vocabulary: int) -> None:
+        self.server, self.rng = server, np.random.default_rng(seed)
+        # A trained model's first tokens are often special ones, to which it gives the same logit whatever it reads.
+        end = min(vocabulary, USED_VOCABULARY)
+        self.drawn, self.watched = (end // 8, end - WATCHED_TOKENS), list(range(end - WATCHED_TOKENS, end))
 
     def tokens(self, *shape: int) -> list[Any]:
-        return self.rng.integers(FIRST_DRAWN_TOKEN, VOCABULARY, shape).tolist()
+        return self.rng.integers(*self.drawn, shape).tolist()
 
-    def generate(self, prompts: list[list[int]], new_tokens: int, **options: Any) -> list[dict[str, Any]]:
+    def generate(self, prompts: list[list[int]], steps: int, is_watched: bool = False) -> list[Generation]:
         """Each request is made to repeat one token, so that all servers see the same tokens, and route them alike."""
-        forced, greedy = self.tokens(len(prompts)), {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
-        sampling = [greedy | {"logit_bias": {str(token): FORCING_BIAS}} for token in forced]
-        answers = self.engine.generate(input_ids=prompts, sampling_params=sampling, **options)
-        if [answer["output_ids"] for answer in answers] != [[token] * new_tokens for token in forced]:
-            raise RuntimeError("the server did not give the tokens that were forced; its logits may be NaN")
+        forced = self.tokens(len(prompts))
+        answers = self.server.generate(prompts, forced, steps, self.watched if is_watched else [])
+        if [answer.tokens for answer in answers] != [[token] * steps for token in forced]:
+            raise Refusal("the server did not give the tokens that were forced; its logits may be NaN")
         return answers
 
-    def time_ns(self, prompts: list[list[int]], new_tokens: int) -> int:
+    def time_ns(self, prompts: list[list[int]], steps: int, needs_cache: bool = False) -> int:
         start = time.perf_counter_ns()
-        self.generate(prompts, new_tokens)
-        return time.perf_counter_ns() - start
+        answers = self.generate(prompts, steps)
+        elapsed = time.perf_counter_ns() - start
+        # A server computes the last block of a cached prompt again, and a block may be large.
+        if needs_cache and any(answer.cached_tokens < len(prompts[0]) // 2 for answer in answers):
+            raise Refusal(
+                f"the server's cache did not keep {len(prompts)} prompts of {len(prompts[0])} tokens, so a step cannot"
+                " be timed; give a smaller --batch or --context, and leave prefix caching on"
+            )
+        return elapsed
 
 
 def _time_decode(client: Client, prompts: list[list[int]]) -> DecodeSamples:
     client.generate(prompts, WARM_STEPS)
-    times = [client.time_ns(prompts, WARM_STEPS + steps) for steps in (0, TIMED_STEPS) * LEAST_REPETITIONS]
-    return DecodeSamples(
-        batch=len(prompts), context=len(prompts[0]), steps=TIMED_STEPS, short_ns=times[::2], long_ns=times[1::2]
-    )
+    lengths = (WARM_STEPS, WARM_STEPS + TIMED_STEPS) * LEAST_REPETITIONS
+    times = [client.time_ns(prompts, steps, needs_cache=True) for steps in lengths]
+    short, long = times[::2], times[1::2]
+    if any(map(int.__ge__, short, long)):
+        raise Refusal(f"at batch {len(prompts)}, {TIMED_STEPS} more steps took no longer; is the machine busy?")
+    return DecodeSamples(batch=len(prompts), context=len(prompts[0]), steps=TIMED_STEPS, short_ns=short, long_ns=long)
 
 
-def _used_bytes(gpu_uuid: str | None) -> int:
-    import pynvml
-
-    pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetMemoryInfo(
-        pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{gpu_uuid}"), pynvml.nvmlMemory_v2
-    ).used
-
-
-def time_server(client: Client) -> dict[str, Any]:
+def time_server(client: Client, loads: Loads) -> dict[str, Any]:
     machine, decodes, prefills = fingerprint(cuda_device(HOPPER)), [], []
     with monitoring() as monitor:
         monitor.start(machine.gpu_uuid)
-        for context in CONTEXTS:
-            client.engine.flush_cache()
-            prompts = client.tokens(BATCHES[-1], context)
+        for context in loads.contexts:
+            client.server.forget_prompts()
+            prompts = client.tokens(max(loads.batches[-1], UNTIMED_PREFILLS + LEAST_REPETITIONS), context)
             fills = [client.time_ns([prompt], 1) for prompt in prompts]  # which leave the prompts in the cache
-            prefills.append(PrefillSamples(tokens=context, runs_ns=fills[2:]))  # the first ones may compile
-            decodes += [_time_decode(client, prompts[:batch]) for batch in BATCHES]
-    loaded_gib = client.engine.get_server_info()["internal_states"][0]["memory_usage"]["weight"]
+            prefills.append(PrefillSamples(tokens=context, runs_ns=fills[UNTIMED_PREFILLS:]))
+            decodes += [_time_decode(client, prompts[:batch]) for batch in loads.batches]
     return {
         "machine": machine.model_dump(),
-        "loaded_bytes": round(loaded_gib * 2**30),
-        "final_bytes": _used_bytes(machine.gpu_uuid),
+        "loaded_bytes": client.server.loaded_bytes(),
+        "final_bytes": used_bytes(f"GPU-{machine.gpu_uuid}"),
         "decodes": [own.model_dump() for own in decodes],
         "prefills": [own.model_dump() for own in prefills],
         "conditions": monitor.conditions and monitor.conditions.model_dump(),
     }
 
 
-def ask_server(client: Client) -> dict[str, Any]:
-    watched = list(range(FIRST_PLAIN_TOKEN, FIRST_DRAWN_TOKEN))
+def ask_server(client: Client, loads: Loads) -> dict[str, Any]:
     groups: dict[str, list[list[float]]] = {"prefill": []}
-    for batch, turns in ANSWER_GROUPS.items():
+    context = min(loads.contexts[-1], LONGEST_ANSWER_CONTEXT)
+    for batch in loads.batches:
         steps = groups[f"batch {batch}"] = []
-        for prompts in client.tokens(turns, batch, ANSWER_CONTEXT):
-            options = {"return_logprob": True, "token_ids_logprob": [watched] * batch}
-            for answer in client.generate(prompts, 1 + ANSWER_STEPS, **options):
-                positions = answer["meta_info"]["output_token_ids_logprobs"]
-                first, *rest = ([round(logprob, 4) for logprob, *_ in position] for position in positions)
+        for prompts in client.tokens(max(1, LEAST_ANSWERS // batch), batch, context):
+            for answer in client.generate(prompts, 1 + ANSWER_STEPS, is_watched=True):
+                first, *rest = ([round(logprob, 4) for logprob in position] for position in answer.logprobs)
                 groups["prefill"].append(first)
                 steps += rest
     return {"logprobs": groups}
 
 
 def main(job: ServerJob) -> None:
-    from sglang.srt.entrypoints.engine import Engine
-
-    class RandomModelEngine(Engine):
-        run_scheduler_process_func = staticmethod(functools.partial(run_scheduler, job))
-
-    (job.folder / "config.json").write_text(json.dumps(model_config(job.layers)))
-    client = Client(RandomModelEngine(model_path=str(job.folder), **job.options), np.random.default_rng(job.seed))
-    job.report.write_text(json.dumps((time_server if job.task == "time" else ask_server)(client)))
-    client.engine.shutdown()
+    server = SERVERS[job.engine](job)
+    client = Client(server, job.seed, job.model.setting("vocab_size"))
+    try:
+        report = (time_server if job.task == "time" else ask_server)(client, job.loads)
+    except Refusal as refusal:
+        report = {"refusal": str(refusal)}
+    job.report.write_text(json.dumps(report))
+    server.stop()
 
 
 if __name__ == "__main__":
-    main(ServerJob.model_validate_json(sys.argv[1]))
+    main(job_of_this_process())

@@ -1,54 +1,42 @@
 """What one server is asked to do. It needs no torch."""
 
+import os
+import time
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from kernelproof.rules.serving import BATCHES, CONTEXTS
+from kernelproof.judge.audits.serving.models import Model
+from kernelproof.rules.serving import Loads
 
-LAYERS, SHALLOW_LAYERS = 62, 4  # many random layers magnify any rounding, so answers are compared after a few
-VOCABULARY, LOCAL_EXPERTS = 4096, 32
+JOB_VARIABLE = "KERNELPROOF_SERVER_JOB"  # names the job's file, in the server and in every process that it starts
+SHALLOW_LAYERS = 4  # many random layers magnify any rounding, so their answers are compared after a few
 WARM_STEPS, TIMED_STEPS = 8, 100
-PREFILL_CHUNK = 8192  # SGLang's own choice on an H200
 
-# The prompts reach past the sliding window. A group is a batch, and how many such batches are asked in turn.
-ANSWER_CONTEXT, ANSWER_STEPS, WATCHED_TOKENS = 2500, 6, 8
-ANSWER_GROUPS = {1: 12, 16: 1, 32: 1}
-
-ENGINE_OPTIONS: dict[str, Any] = {
-    "load_format": "dummy",
-    "quantization": "modelopt_fp4",
-    "attention_backend": "fa3",
-    "kv_cache_dtype": "fp8_e4m3",
-    "skip_tokenizer_init": True,
-    "enable_multimodal": False,
-    "sampling_backend": "pytorch",
-    "grammar_backend": "none",
-    "cuda_graph_bs_decode": list(BATCHES),
-    "cuda_graph_bs_prefill": [CONTEXTS[0], PREFILL_CHUNK],
-    "chunked_prefill_size": PREFILL_CHUNK,
-    "context_length": CONTEXTS[-1] + 1024,
-    "max_running_requests": BATCHES[-1],
-    "max_total_tokens": 720_000,  # so that the pool of the sliding layers, too, keeps every prompt
-    "mem_fraction_static": 0.85,
-    "random_seed": 0,
-    "log_level": "info",
-    "host": "127.0.0.1",
-}
-OTHER_STOCK_OPTIONS: dict[str, Any] = {"attention_backend": "triton"}
+Task = Literal["time", "answer"]
+Kernels = Literal["stock", "ours", "broken"]
 
 
 class ServerJob(BaseModel):
-    task: Literal["time", "answer"]
-    kernels: Literal["stock", "ours", "broken"]
+    engine: str
+    model: Model
+    loads: Loads
+    task: Task
+    kernels: Kernels
     options: dict[str, Any]
     seed: int
     folder: Path
 
     @property
-    def layers(self) -> int:
-        return LAYERS if self.task == "time" else SHALLOW_LAYERS
+    def model_path(self) -> Path:
+        """The configuration of a built-in model is written to the job's own folder."""
+        return self.model.checkpoint or self.folder
+
+    @property
+    def shares_the_gpu(self) -> bool:
+        """Only a few random layers leave room for the other servers, and only their answers are wanted."""
+        return self.task == "answer" and not self.model.checkpoint
 
     @property
     def turn(self) -> Path:
@@ -62,3 +50,11 @@ class ServerJob(BaseModel):
     @property
     def log(self) -> Path:
         return self.folder / "server.log"
+
+    def wait_for_turn(self) -> None:
+        while not self.turn.exists():
+            time.sleep(0.1)
+
+
+def job_of_this_process() -> ServerJob:
+    return ServerJob.model_validate_json(Path(os.environ[JOB_VARIABLE]).read_bytes())

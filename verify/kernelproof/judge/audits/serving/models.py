@@ -1,0 +1,139 @@
+"""The model that an audit serves: a built-in architecture with random weights, or a checkpoint. It needs no torch."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from kernelproof.errors import InputError
+from kernelproof.records.files import content_digest, read_json
+from kernelproof.records.serving import MUSE_SPARK, ServedModel
+
+MUSE_SPARK_LOCAL_EXPERTS = 32
+SPECIAL_TOKENS = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+
+
+def _muse_spark(layers: int) -> dict[str, Any]:
+    """One GPU's share in a deployment of eight. What it leaves out, SGLang takes from the released model."""
+    is_full = [layer % 4 == 3 for layer in range(layers)]
+    return {
+        "architectures": ["MuseSparkForConditionalGeneration"],
+        "model_type": "muse_spark",
+        "dtype": "bfloat16",
+        "text_config": {
+            "num_hidden_layers": layers,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 2,
+            "layer_types": ["full_attention" if full else "sliding_attention" for full in is_full],
+            "layer_rope_theta": [0.0 if full else 500_000.0 for full in is_full],
+            "max_position_embeddings": 32768,
+            "vocab_size": 4096,
+            **SPECIAL_TOKENS,
+        },
+        "vision_config": {"num_hidden_layers": 1},
+        "quantization_config": NVFP4 | {"ignore": []},
+    }
+
+
+def _qwen3_30b(layers: int) -> dict[str, Any]:
+    return {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "dtype": "bfloat16",
+        "num_hidden_layers": layers,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+        "tie_word_embeddings": False,
+        **SPECIAL_TOKENS,
+        "quantization_config": NVFP4 | {"ignore": ["lm_head", "*.self_attn.*", "*.mlp.gate"]},
+    }
+
+
+def _gpt_oss(layers: int, experts: int) -> dict[str, Any]:
+    """Transformers' defaults for the RoPE and for the layers' kinds are the published ones."""
+    return {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "dtype": "bfloat16",
+        "num_hidden_layers": layers,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_local_experts": experts,
+        "num_experts_per_tok": 4,
+        "swiglu_limit": 7.0,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "attention_bias": True,
+        "sliding_window": 128,
+        "vocab_size": 201088,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": False,
+        **SPECIAL_TOKENS,
+        "quantization_config": {"quant_method": "mxfp4"},
+    }
+
+
+class Architecture(NamedTuple):
+    config: Callable[[int], dict[str, Any]]  # of a model with that many layers
+    layers: int
+
+
+ARCHITECTURES = {
+    MUSE_SPARK.name: Architecture(_muse_spark, 62),
+    "qwen3-30b-a3b": Architecture(_qwen3_30b, 48),
+    "gpt-oss-20b": Architecture(lambda layers: _gpt_oss(layers, experts=32), 24),
+    "gpt-oss-120b": Architecture(lambda layers: _gpt_oss(layers, experts=128), 36),
+}
+
+
+class Model(BaseModel):
+    name: str
+    config: dict[str, Any]  # its `config.json`
+    checkpoint: Path | None = None
+
+    def setting(self, name: str) -> Any:
+        """Of the language model, which a multimodal one keeps in a section of its own. None if it is not there."""
+        sections = [self.config.get("text_config"), self.config, *self.config.values()]
+        return next((own[name] for own in sections if isinstance(own, dict) and own.get(name) is not None), None)
+
+    def with_layers(self, layers: int) -> "Model":
+        return Model(name=self.name, config=ARCHITECTURES[self.name].config(layers))
+
+    def described(self) -> ServedModel:
+        digest = content_digest(self.config) if self.checkpoint else None
+        return ServedModel(name=self.name, model_type=self.config["model_type"], checkpoint_config_digest=digest)
+
+
+def _checkpoint(folder: Path) -> Model:
+    path = folder / "config.json"
+    model = Model(name=Path(os.path.abspath(folder)).name, config=read_json(path), checkpoint=folder.absolute())
+    if not isinstance(model.config.get("model_type"), str) or not isinstance(model.setting("vocab_size"), int):
+        raise InputError(f"{path}: has no model_type or no vocab_size, so it is not that of a language model")
+    if not (model.setting("quantization_config") or (folder / "hf_quant_config.json").exists()):
+        raise InputError(f"{folder}: is not quantized, and a serving audit needs NVFP4 or MXFP4 experts")
+    return model
+
+
+def find_model(name: str) -> Model:
+    """From what `--model` gives."""
+    if architecture := ARCHITECTURES.get(name.lower()):
+        if Path(name).is_dir():
+            raise InputError(f"{name} is both a folder and a built-in model; give ./{name}, or run from another folder")
+        return Model(name=name.lower(), config=architecture.config(architecture.layers))
+    if not Path(name).is_dir():
+        raise InputError(f"{name}: no such folder; --model takes a checkpoint's folder or {', '.join(ARCHITECTURES)}")
+    return _checkpoint(Path(name))

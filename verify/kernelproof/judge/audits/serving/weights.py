@@ -1,0 +1,101 @@
+"""Random weights for a built-in model. The servers' own are so small that every token would choose the same experts."""
+
+import zlib
+
+import torch
+
+from kernelproof.judge.audits.serving.models import Model
+from kernelproof.plugin.problem import Draws
+from kernelproof.shipped.challenge import nvfp4
+from kernelproof.shipped.muse_decode_layer.decode_loop import GATE_SHIFT
+from kernelproof.shipped.muse_decode_layer.inputs import draw_router
+
+FINAL_GAIN = 32**0.5  # undoes the model's multiplier of the logits, which then have a deviation of 1
+MXFP4_BLOCK, MXFP4_EXPONENTS = 32, (118, 122)  # with which a matrix as wide as gpt-oss's keeps the size of its input
+NVFP4_DEVIATION = 4.5  # of a random code times a block scale between 1 and 2
+# A trained matrix has a few rows whose scales are far apart, which denies it our most compact layout. So has this one.
+OUTLYING_SCALE = 2**-5
+
+
+def _draws_for(name: str, tensor: torch.Tensor, seed: int) -> Draws:
+    return Draws(seed + zlib.crc32(name.encode()), tensor.device)
+
+
+def _muse_spark_tensors(name: str, shape: torch.Size, draws: Draws) -> dict[str, torch.Tensor]:
+    """The tensor of that name, and those that are drawn with it."""
+    if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        codes, scales, global_scales = nvfp4.random_weights((*shape[:2], 2 * shape[2]), draws.generator)
+        each_half = global_scales[:, None] if name.endswith("gate_up_proj") else global_scales
+        inputs = torch.ones_like(each_half)
+        return {
+            name: codes,
+            f"{name}_weight_scale": scales,
+            f"{name}_weight_scale_2": each_half,
+            f"{name}_input_scale": inputs,
+        }
+    if name.endswith("mlp.gate.weight"):
+        router = {part: values[: shape[0]] for part, values in draw_router(draws, shape[1]).items()}
+        return {name: router["router"], name.removesuffix("weight") + "e_score_correction_bias": router["router_bias"]}
+    if name.endswith("residual_gate.gate"):
+        return {name: 0.3 * draws.normal(*shape) + GATE_SHIFT}
+    if name.endswith("language_model.norm.weight"):
+        return {name: torch.tensor(FINAL_GAIN)}
+    return {name: draws.normal(*shape) * (shape[-1] ** -0.5 if len(shape) > 1 else 0.1)}
+
+
+def _fill_muse_spark(module: torch.nn.Module, seed: int) -> None:
+    """With the layer board's weights."""
+    tensors, filled = module.state_dict(), set[str]()
+    for name, tensor in tensors.items():
+        if name not in filled:
+            for own, values in _muse_spark_tensors(name, tensor.shape, _draws_for(name, tensor, seed)).items():
+                tensors[own].copy_(values)
+                filled.add(own)
+
+
+def _fill_experts(name: str, tensor: torch.Tensor, model: Model, draws: Draws) -> None:
+    """Both servers name these tensors alike. What they add as padding stays empty, as a checkpoint leaves it."""
+    hidden, inner = model.setting("hidden_size"), model.setting("moe_intermediate_size")
+    inner = inner or model.setting("intermediate_size")
+    rows, inputs = (2 * inner, hidden) if name.startswith("w13_") else (hidden, inner)
+    if name.endswith("bias"):
+        own = tensor[:, :rows]
+        own.copy_(0.1 * draws.normal(*own.shape))
+    elif name.endswith("_weight"):
+        own = tensor[:, :rows, : inputs // 2]
+        own.copy_(torch.randint(256, own.shape, generator=draws.generator, dtype=torch.uint8, device=own.device))
+    elif name.endswith("_weight_scale") and tensor.dtype == torch.uint8:
+        own = tensor[:, :rows, : inputs // MXFP4_BLOCK]
+        own.copy_(torch.randint(*MXFP4_EXPONENTS, own.shape, generator=draws.generator, device=own.device))
+    elif name.endswith("_weight_scale"):
+        scales = 1 + draws.uniform(*tensor.shape)
+        scales[:, 0, 0] = OUTLYING_SCALE
+        tensor.copy_(scales)
+    elif name.endswith("_weight_scale_2"):
+        tensor.fill_(inputs**-0.5 / NVFP4_DEVIATION)
+    else:
+        tensor.fill_(1)  # a scale of the activations
+
+
+def _fill_dense(name: str, tensor: torch.Tensor, draws: Draws) -> None:
+    if name.endswith("_scale"):
+        tensor.fill_(1)
+    elif tensor.dim() < 2:
+        tensor.copy_(0.1 * draws.normal(*tensor.shape) + ("norm" in name))
+    else:
+        # A strong embedding and a weak output of attention keep the tokens apart, so each chooses its own experts.
+        deviation = 1 if "embed" in name else tensor.shape[1] ** -0.5 * (0.25 if "o_proj" in name else 1)
+        tensor.normal_(0, deviation, generator=draws.generator)
+
+
+@torch.no_grad()
+def fill_weights(module: torch.nn.Module, model: Model, seed: int) -> None:
+    """Each tensor's values follow from its name, so every server of an audit has the same."""
+    if model.described().is_muse_spark:
+        return _fill_muse_spark(module, seed)
+    for name, tensor in module.named_parameters():
+        draws, last_name = _draws_for(name, tensor, seed), name.rpartition(".")[2]
+        if last_name.startswith(("w13_", "w2_")):
+            _fill_experts(last_name, tensor, model, draws)
+        else:
+            _fill_dense(name, tensor, draws)
