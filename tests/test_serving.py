@@ -84,9 +84,13 @@ def test_a_made_up_summary_and_a_missing_load_break_the_link(layer_archive):
     failed = record_with(CHANGES["prefill of 16384 tokens is 1.040"])
     flattering = failed.model_copy(update={"summary": failed.summary.model_copy(update={"passed": True})})
     partial = record_with(lambda samples: [samples[side]["decodes"].pop() for side in ("stock", "ours")])
-    for record, cause in ((flattering, "does not follow from its samples"), (partial, "samples of every standard load")):
+    for record, cause in (
+        (flattering, "does not follow from its samples"),
+        (partial, "every standard load"),
+    ):
         path = publish_serving(record, archive_at(layer_archive))
-        assert serving_link(layer_archive)["status"] == "broken" and cause in serving_link(layer_archive)["detail"]
+        link = serving_link(layer_archive)
+        assert link["status"] == "broken" and cause in link["detail"]
         path.unlink()
         renew_pages(layer_archive)
 

@@ -2,8 +2,10 @@ import json
 import os
 import runpy
 import signal
+from types import SimpleNamespace
 
 import pytest
+import torch
 from jsonschema import Draft202012Validator
 
 import muse_kernels
@@ -11,10 +13,12 @@ from kernelproof.archive.audit import audit
 from kernelproof.cli.options import archive_at
 from kernelproof.judge.audits.survey import crew
 from kernelproof.judge.audits.survey.audit import Request, keep, run_survey
+from kernelproof.judge.audits.survey.operators.experts import Experts
 from kernelproof.judge.audits.survey.plan import one_of_each_kind, planned
 from kernelproof.records.survey import Survey
 from kernelproof.report.survey import case_table, summary_table
 from kernelproof.rules.survey import survey_faults
+from muse_kernels.moe.layout import FULL_SCALE_BYTES, scale_bytes_for
 from support import tiny_survey
 from support.archives import REPOSITORY, edited, kernelproof, regenerate_checksums
 
@@ -233,3 +237,9 @@ def test_a_peer_that_kills_its_worker_is_blamed_and_the_case_is_still_timed(tiny
 def test_a_peer_can_be_left_out_of_some_cases(tiny):
     assert causes(tiny, "forward")["torch"] == "left out"
     assert peer_of(tiny, "forward") is None
+
+
+def test_the_surveys_random_nvfp4_experts_take_the_layout_of_trained_ones():
+    sizes = {"total": 2, "local": 2, "hidden": 128, "inner": 64, "top_k": 1, "is_gpt_oss": False}
+    weights = Experts(SimpleNamespace(sizes=sizes), torch.device("cpu"), seed=0).reference.weights
+    assert {scale_bytes_for(weights[f"share.{matrix}_sf"]) for matrix in ("w13", "w2")} == {FULL_SCALE_BYTES}

@@ -19,7 +19,6 @@ interpreter.enable()
 
 from kernelproof.judge.audits.serving.models import find_model  # noqa: E402
 from kernelproof.judge.audits.serving.weights import fill_weights  # noqa: E402
-
 from support.sglang_layers import import_layers, load_plugin, standing_in  # noqa: E402
 
 TOKENS, HIDDEN, WIDTH, EXPERTS = 2, 256, 128, 8

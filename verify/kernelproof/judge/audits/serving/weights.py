@@ -5,6 +5,7 @@ import zlib
 import torch
 
 from kernelproof.judge.audits.serving.models import Model
+from kernelproof.judge.audits.trained_scales import add_outlying_scale
 from kernelproof.plugin.problem import Draws
 from kernelproof.shipped.challenge import nvfp4
 from kernelproof.shipped.muse_decode_layer.decode_loop import GATE_SHIFT
@@ -13,8 +14,6 @@ from kernelproof.shipped.muse_decode_layer.inputs import draw_router
 FINAL_GAIN = 32**0.5  # undoes the model's multiplier of the logits, which then have a deviation of 1
 MXFP4_BLOCK, MXFP4_EXPONENTS = 32, (118, 122)  # with which a matrix as wide as gpt-oss's keeps the size of its input
 NVFP4_DEVIATION = 4.5  # of a random code times a block scale between 1 and 2
-# A trained matrix has a few rows whose scales are far apart, which denies it our most compact layout. So has this one.
-OUTLYING_SCALE = 2**-5
 
 
 def _draws_for(name: str, tensor: torch.Tensor, seed: int) -> Draws:
@@ -68,9 +67,7 @@ def _fill_experts(name: str, tensor: torch.Tensor, model: Model, draws: Draws) -
         own = tensor[:, :rows, : inputs // MXFP4_BLOCK]
         own.copy_(torch.randint(*MXFP4_EXPONENTS, own.shape, generator=draws.generator, device=own.device))
     elif name.endswith("_weight_scale"):
-        scales = 1 + draws.uniform(*tensor.shape)
-        scales[:, 0, 0] = OUTLYING_SCALE
-        tensor.copy_(scales)
+        add_outlying_scale(tensor.copy_(1 + draws.uniform(*tensor.shape)))
     elif name.endswith("_weight_scale_2"):
         tensor.fill_(inputs**-0.5 / NVFP4_DEVIATION)
     else:

@@ -8,6 +8,7 @@ import muse_kernels
 from kernelproof.judge.audits.survey.operators.comparison import Comparison, compare_rows, sampled_rows
 from kernelproof.judge.audits.survey.operators.expert_peers import Marlin, humming_call
 from kernelproof.judge.audits.survey.subjects import Load, Subject
+from kernelproof.judge.audits.trained_scales import add_outlying_scale
 from kernelproof.plugin.problem import Draws, Weights
 from kernelproof.shipped.fp4_experts.cases import GPUS, TOLERANCE, Model
 from kernelproof.shipped.fp4_experts.inputs import GPT_OSS_SWIGLU, PLAIN_SWIGLU, make_weights
@@ -43,6 +44,9 @@ class Experts:
         self.model = Model(sizes["hidden"], sizes["inner"], GPUS * sizes["local"], sizes["top_k"], sizes["is_gpt_oss"])
         self.swiglu = GPT_OSS_SWIGLU if self.model.is_gpt_oss else PLAIN_SWIGLU
         weights = make_weights(device, {NAME: self.model})
+        if not self.model.is_gpt_oss:
+            for matrix in ("w13", "w2"):
+                add_outlying_scale(weights[f"{NAME}.{matrix}_sf"])
         self.reference = Reference(weights)
         self.module = cache(partial(_module, weights, self.model, self.swiglu))
         self.humming = cache(partial(Humming, weights, NAME, self.model))
