@@ -224,6 +224,7 @@ def test_two_verifiers_branches_merge_and_renew_counts_both(acme, started):
     succeeds("renew", acme)
     shown = succeeds("verify", acme, "--strict", "--since", base, "--signers", allowed_signers(started, "ann", "bob"))
     assert "2, signed by ann, bob" in shown.out
+    assert "2, 1 of them signed by ann" in succeeds("verify", acme, "--signers", allowed_signers(started, "ann")).out
     assert (acme / "README.md").read_text().count("| 2 | verified |") == 1
 
 

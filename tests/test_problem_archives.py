@@ -102,3 +102,41 @@ def test_the_archives_readme_spells_a_format_as_its_tool_does(tmp_path, empty):
 def test_a_run_of_a_shipped_board_cannot_say_that_its_board_has_no_hidden_cases(tmp_path, empty):
     run = cpu_run(tmp_path, board_document("small_ops") | {"has_hidden_cases": False}, hidden=[])
     kernelproof("publish", run, "--archive", empty).assert_one_line(1, "looser board", "no hidden cases")
+
+
+@pytest.mark.parametrize("content", ['{"name": "a definition"}', "[1, 2]", "not JSON"])
+def test_a_run_never_overwrites_a_json_file_that_is_no_run(tmp_path, content):
+    (out := tmp_path / "definition.json").write_text(content)
+    kernelproof("judge", out, "--problem", tmp_path, "--out", out).assert_one_line(2, out, "is no earlier run")
+    assert out.read_text() == content
+
+
+def test_a_run_may_overwrite_an_earlier_run(tmp_path):
+    source = "import torch\nget_inputs = lambda: [torch.rand(4)]\nreference = lambda x: 2 * x"
+    out = shutil.copy(cpu_run(tmp_path, board_document("small_ops")), tmp_path / "earlier.json")
+    (tmp_path / "twice.py").write_text(source)
+    (tmp_path / "mine.py").write_text("kernel_fn = lambda x: x + x")
+    options = "--problem", tmp_path / "twice.py", "--device", "cpu", "--quick", "--no-peer", "--out", out
+    assert kernelproof("judge", tmp_path / "mine.py", *options).status == 0
+    assert json.loads(out.read_text())["problem"].startswith("twice")
+
+
+def test_a_rerun_that_is_given_no_archive_is_not_blamed_for_it(tmp_path):
+    (folder := tmp_path / "elsewhere").mkdir()
+    run = cpu_run(tmp_path, board_document("small_ops"))
+    kernelproof("publish", "--rerun", run, "--archive", folder).assert_one_line(2, folder, "is no archive")
+
+
+def test_a_reworded_page_keeps_its_peak_memory_and_says_how_many_runs_were_disturbed(tmp_path, empty):
+    source = "import torch\nget_inputs = lambda: [torch.rand(40_000)]\nreference = lambda x: 2 * x"
+    judged_plain(tmp_path, source, "kernel_fn = lambda x: x + x")
+    with edited(tmp_path / "run.json") as run:
+        earlier = {name: run[name] for name in ("problem", "submission_sha256", "finished_at")} | {"verdict": "PASSED"}
+        earlier |= {"ast_digest": "0" * 64, "gpu": None, "seed": 1, "speedup": 0.02, "is_disturbed": True}
+        run["earlier_attempts"] = [earlier]
+    assert kernelproof("publish", tmp_path / "run.json", "--archive", empty).status == 0
+    (readme,) = empty.glob("boards/**/cpu/*/README.md")
+    assert "The judge had marked 1 of those as disturbed" in readme.read_text()
+    assert "| 0.15 | 0.15 |" in readme.read_text()
+    readme.write_text(readme.read_text().replace("Self-judged on", "We judged it on"))
+    assert kernelproof("verify", empty).status == 0

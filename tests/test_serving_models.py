@@ -19,7 +19,8 @@ from support.archives import REPOSITORY, broken_links, kernelproof, links_of, sn
 RECORDS = sorted(REPOSITORY.glob("results/*/serving/*.json"))
 PASSED = next(path for path in RECORDS if json.loads(path.read_text())["summary"]["passed"])
 CONFIG = {"model_type": "mixtral", "vocab_size": 32000, "max_position_embeddings": 4096}
-QUANTIZED = CONFIG | {"quantization_config": {"quant_method": "modelopt"}}
+DENSE = CONFIG | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+QUANTIZED = DENSE | {"num_local_experts": 8}
 
 
 @pytest.fixture
@@ -94,7 +95,11 @@ def test_a_server_that_stops_is_reported_with_its_error_and_its_log(integrate):
         (None, ("--model", "."), "config.json: No such file"),
         (None, ("--model", "muse-spark"), "does not serve Muse Spark"),
         (None, ("--model", "gpt-oss-20b", "--option", "enforce_eager"), "takes NAME=VALUE"),
-        (CONFIG, ("--model", "model"), "is not quantized"),
+        (None, ("--model", ""), "no such folder"),
+        (None, ("--model", "gpt-oss-20b", "--option", "seed=1", "--option", "seed=2"), "gives seed twice"),
+        (None, ("--model", "gpt-oss-20b", "--batch", 1, 16), "repeat the option"),
+        (QUANTIZED | {"quantization_config": {"quant_method": "fp8"}}, ("--model", "model"), "not quantized to FP4"),
+        (DENSE, ("--model", "model"), "has no experts"),
         ({"model_type": "resnet"}, ("--model", "model"), "not that of a language model"),
         (QUANTIZED, ("--model", "model", "--context", 4096), "has 4096 positions, so give a --context of at most"),
     ],

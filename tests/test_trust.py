@@ -91,7 +91,8 @@ def test_publishing_the_luckiest_run_shows(tmp_path):
     with edited(path := judge_output(tmp_path)) as run:
         run["earlier_attempts"] = []
     result = kernelproof("publish", path, "--archive", tmp_path, "--json").json()
-    assert result["search"] == {"runs": 4, "scored": 3, "least": 2.0, "median": 2.2, "most": run["summary"]["speedup"]}
+    spread = {"least": 2.0, "median": 2.2, "most": run["summary"]["speedup"]}
+    assert result["search"] == {"runs": 4, "scored": 3, "disturbed": 0, **spread}
     assert result["judge_digest"] == run["judge_digest"] is not None
     assert "4 full runs. 3 got a score, from 2.000x" in (tmp_path / "boards" / MOE / "README.md").read_text()
     assert not broken_links(tmp_path)

@@ -46,7 +46,12 @@ def _request(engine: Engine, name: str | None, batches: list[int], contexts: lis
     model = find_model(MUSE_SPARK.name if name is None else name)
     standard = standard_loads(model.described())
     loads = Loads(tuple(sorted(set(batches))) or standard.batches, tuple(sorted(set(contexts))) or standard.contexts)
-    return Request(engine.value, model, loads, dict(map(_engine_option, options)))
+    given: dict[str, Any] = {}
+    for option, value in map(_engine_option, options):
+        if option in given:
+            raise InputError(f"--option gives {option} twice")
+        given[option] = value
+    return Request(engine.value, model, loads, given)
 
 
 def _show_serving(record: Serving, kept: Kept, as_json: bool) -> None:
@@ -71,7 +76,9 @@ def integrate(
     ] = DEFAULT_OUT,
     seed: SeedOption = None,
     as_json: JsonFlag = False,
-    engine: Annotated[Engine | None, typer.Option(help="Start this server with and without the kernels.")] = None,
+    engine: Annotated[
+        Engine | None, typer.Option(case_sensitive=False, help="Start this server with and without the kernels.")
+    ] = None,
     model: Annotated[
         str | None, typer.Option(help=f"What it serves: a checkpoint's folder, or {', '.join(ARCHITECTURES)}.")
     ] = None,
@@ -90,6 +97,8 @@ def integrate(
         raise InputError("a server runs the installed library, so --engine takes no --team")
     if not engine and (model is not None or batch or context or option):
         raise InputError("--model, --batch, --context and --option are for a server, so they need --engine")
+    if board and board.isdecimal() and (batch or context):
+        raise InputError(f"{board} follows no option; repeat the option for each value, as in --batch 1 --batch 16")
     if engine and board and find_board(board).name != SERVED_BOARD:
         raise InputError(f"a server runs all the kernels together, so --engine takes no board but {SERVED_BOARD}")
     if engine:

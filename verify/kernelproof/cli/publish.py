@@ -10,7 +10,7 @@ from kernelproof.archive import publication
 from kernelproof.archive.disputes import disputes_of
 from kernelproof.archive.evidence import read_evidence
 from kernelproof.archive.handbacks import is_handback, store_handback
-from kernelproof.archive.layout import entry_label
+from kernelproof.archive.layout import entry_label, is_archive
 from kernelproof.cli.options import ArchiveOption, JsonFlag, archive_at
 from kernelproof.cli.output import finish, print_json, print_lines
 from kernelproof.cli.progress import working
@@ -28,7 +28,14 @@ def _open_disputes(archive: Path, board: str) -> list[str]:
     return [f"DISPUTED: {e.label}: {own.detail}" for e in entries for own in disputes_of(e) if own.is_open]
 
 
+def _require_archive(archive: Path) -> None:
+    """A first result starts an archive, but a rerun needs the one that has its code."""
+    if not is_archive(archive):
+        raise InputError(f"{archive.absolute()}: is no archive, so it cannot take a rerun; give --archive")
+
+
 def _store_rerun(run: Path, archive: Path, answer: str | None) -> Outcome:
+    _require_archive(archive)
     if answer is None:
         label, found = publication.publish_rerun(run, archive_at(archive))
     else:
@@ -38,6 +45,7 @@ def _store_rerun(run: Path, archive: Path, answer: str | None) -> Outcome:
 
 
 def _store_handback(path: Path, archive: Path, signers: Path | None) -> Outcome:
+    _require_archive(archive)
     receipt = store_handback(path, archive_at(archive), signers)
     reruns = [found for _, found in receipt.stored]
     signer = f"by {', '.join(receipt.signers)}" if receipt.signers else f"with the key {receipt.key}"

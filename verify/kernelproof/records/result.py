@@ -10,6 +10,7 @@ class Search(Record):
 
     runs: int
     scored: int
+    disturbed: int = 0  # of those that got a score; they count in the figures below too
     least: float
     median: float
     most: float

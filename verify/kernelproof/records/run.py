@@ -100,6 +100,7 @@ class Attempt(Record):
     gpu: str | None
     verdict: Outcome
     speedup: Positive | None
+    is_disturbed: bool = False
 
 
 class Summary(Record):

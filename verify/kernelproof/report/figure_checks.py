@@ -70,10 +70,11 @@ def entry_subject(e: Evidence) -> Subject:
 
 def case_subject(run: Run, case: Benchmark) -> Subject:
     times_ns = case.baseline_ns, case.median_ns, case.speed_of_light_ns, peer_time_ns(run, case)
+    peaks_mib = [size and size / 2**20 for size in (case.baseline_peak_bytes, case.peak_bytes)]
     return Subject(
         ratios=[case.speedup],
         shares=[case.speed_of_light_ns and case.speed_of_light_ns / case.median_ns],
-        numbers=[case.bytes / case.median_ns / 1000, *(ns and ns / 1000 for ns in times_ns)],
+        numbers=[case.bytes / case.median_ns / 1000, *(ns and ns / 1000 for ns in times_ns), *peaks_mib],
         texts=[case.name],
     )
 

@@ -134,6 +134,8 @@ def _entry_sentences(view: EntryView, e: Evidence) -> Iterator[str | None]:
     elif search:
         spread = f"from {search.least:.3f}x to {search.most:.3f}x, with a median of {search.median:.3f}x"
         yield f"The code had had {search.runs} full runs. {search.scored} got a score, {spread}."
+        if search.disturbed:
+            yield f"The judge had marked {search.disturbed} of those as disturbed, which cannot be published."
     yield as_markdown(borrowing_summary(run) or "") or None
     yield from map(as_markdown, problem_notes(e.board))
     yield from (f"Warning: {as_markdown(doubt)}." for doubt in run.doubts)

@@ -108,11 +108,13 @@ class EntryView:
             return "none"
         first = self.claim.run and self.claim.run.machine and self.claim.run.machine.gpu_uuid
         gpus = {own.record.machine and own.record.machine.gpu_uuid for own in self.reproductions} - {None}
-        signatures = (names for own in self.reproductions for names in self.claim.signers.get(own.path, []))
-        signers = sorted({name for names in signatures for name in names})
+        signatures = [self.claim.signers.get(own.path, []) for own in self.reproductions]
+        signers = sorted({name for of_a_rerun in signatures for names in of_a_rerun for name in names})
+        signed = sum(map(any, signatures))
+        how_many = "" if signed == len(signatures) else f"{signed} of them "
         where = f", on {counted(len(gpus - {first}), 'other GPU')}" if first and gpus - {first} else ""
         where = ", on the same GPU" if first and gpus == {first} else where
-        return f"{len(self.reproductions)}{where}" + (f", signed by {', '.join(signers)}" if signers else "")
+        return f"{len(self.reproductions)}{where}" + (f", {how_many}signed by {', '.join(signers)}" if signers else "")
 
     @property
     def status(self) -> str:

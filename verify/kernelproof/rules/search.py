@@ -4,6 +4,7 @@ import statistics
 
 from kernelproof.records.result import Search
 from kernelproof.records.run import Attempt, Run
+from kernelproof.rules.disturbances import disturbances
 
 
 def attempt_of(run: Run, ast_digest: str) -> Attempt:
@@ -13,6 +14,7 @@ def attempt_of(run: Run, ast_digest: str) -> Attempt:
         gpu=run.machine.gpu if run.machine else None,
         verdict=run.verdict,
         speedup=run.summary.speedup,
+        is_disturbed=any(disturbances(run)),
     )
 
 
@@ -27,6 +29,7 @@ def search_of(run: Run, ast_digest: str, others: list[Attempt]) -> Search | None
     return Search(
         runs=len(attempts),
         scored=len(speedups),
+        disturbed=sum(attempt.is_disturbed for attempt in attempts.values() if attempt.speedup),
         least=min(speedups),
         median=statistics.median(speedups),
         most=max(speedups),
@@ -38,4 +41,7 @@ def covers(recorded: Search | None, known: Search | None) -> bool:
     if recorded is None or known is None:
         return recorded is known
     is_wider = recorded.least <= known.least and recorded.most >= known.most
-    return recorded == known or (recorded.runs > known.runs and recorded.scored >= known.scored and is_wider)
+    has_more = (
+        recorded.runs > known.runs and 0 <= recorded.disturbed - known.disturbed <= recorded.scored - known.scored
+    )
+    return recorded == known or (has_more and is_wider)

@@ -48,6 +48,8 @@ def _format_of(tree: ast.Module, path: Path) -> str:
     names = set(_defined_names(tree))
     format = KERNELBENCH if "Model" in names and "reference" not in names else PLAIN
     if missing := [name for name in NEEDED[format] if name not in names]:
+        if path.with_name("task.yml").is_file():
+            raise InputError(f"{path}: is a part of a GPU MODE task; give --problem its folder, {path.parent}")
         by_name = ", and `import *` does not count" if "*" in names else ""
         raise InputError(
             f"{path}: defines no `{missing[0]}`{by_name}; a problem's file has `get_inputs` and `reference`,"

@@ -1,5 +1,6 @@
 """The model that an audit serves: a built-in architecture with random weights, or a checkpoint. It needs no torch."""
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -123,8 +124,11 @@ def _checkpoint(folder: Path) -> Model:
     model = Model(name=Path(os.path.abspath(folder)).name, config=read_json(path), checkpoint=folder.absolute())
     if not isinstance(model.config.get("model_type"), str) or not isinstance(model.setting("vocab_size"), int):
         raise InputError(f"{path}: has no model_type or no vocab_size, so it is not that of a language model")
-    if not (model.setting("quantization_config") or (folder / "hf_quant_config.json").exists()):
-        raise InputError(f"{folder}: is not quantized, and a serving audit needs NVFP4 or MXFP4 experts")
+    # Every tool and family has its own keys for these, so this catches only what plainly cannot be served.
+    settings = json.dumps([model.config, *map(read_json, folder.glob("hf_quant_config.json"))]).lower()
+    for word, lack in (("fp4", "is not quantized to FP4"), ("expert", "has no experts")):
+        if word not in settings:
+            raise InputError(f"{folder}: {lack}, and a serving audit needs NVFP4 or MXFP4 experts")
     return model
 
 
@@ -134,6 +138,7 @@ def find_model(name: str) -> Model:
         if Path(name).is_dir():
             raise InputError(f"{name} is both a folder and a built-in model; give ./{name}, or run from another folder")
         return Model(name=name.lower(), config=architecture.config(architecture.layers))
-    if not Path(name).is_dir():
-        raise InputError(f"{name}: no such folder; --model takes a checkpoint's folder or {', '.join(ARCHITECTURES)}")
+    if not os.path.isdir(name):
+        known = ", ".join(ARCHITECTURES)
+        raise InputError(f'"{name}": no such folder; --model takes a checkpoint\'s folder or {known}')
     return _checkpoint(Path(name))
