@@ -35,7 +35,7 @@ def run(tmp_path):
 
 def test_publishing_into_an_empty_folder_gives_the_published_record(run, tmp_path):
     (root := tmp_path / "new").mkdir()
-    published = json.loads((REPOSITORY / "boards" / MOE / "RESULT.json").read_text())
+    published = read_record(Result, REPOSITORY / "boards" / MOE / "RESULT.json").model_dump(mode="json")
     note = ["--baseline-note", published["baseline_note"]] if published["baseline_note"] else []
     # The publisher's ledger also had the reruns that were made before publishing.
     stored = [read_record(Run, path) for path in (REPOSITORY / "results" / MOE / "reruns").iterdir()]
