@@ -1,6 +1,5 @@
 import gzip
 import itertools
-import json
 import os
 import shutil
 import subprocess
