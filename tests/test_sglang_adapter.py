@@ -99,7 +99,8 @@ def test_one_layer_of_ours_on_one_rank_is_logged_and_every_rank_refuses_updates_
     first, second = run_ranks(tmp_path / "two", sources, 2, module="support.sglang_startup")
     assert parts_in(first)["marlin"] == "SGLang's in only 1 of 2 layers, because a block scale is negative or NaN"
     assert parts_in(second)["marlin"] == "SGLang's, because a block scale is negative or NaN"
-    assert set(parts_in(first)) == {"linear", "marlin", "gqa"}, "`all` says nothing of Muse Spark's own parts"
+    for log in (first, second):
+        assert set(parts_in(log)) == {"linear", "marlin", "gqa"}, "`all` says nothing of Muse Spark's own parts"
     assert "refusals hold" in first and "refusals hold" in second
 
 

@@ -64,7 +64,7 @@ def write_file(path: Path, content: bytes) -> None:
     write_atomically(Path(os.path.realpath(path)), content)
 
 
-def _holds_something_else_than_a_run(path: Path) -> bool:
+def _has_other_content_than_a_run(path: Path) -> bool:
     try:
         return path.stat().st_size > 0 and not {"submission_sha256", "benchmarks"} <= read_json(path).keys()
     except InputError:
@@ -75,7 +75,7 @@ def require_writable_run(out: Path) -> None:
     """Asked before a run, whose minutes would otherwise be lost."""
     if not (can_write_file(out) if out.suffix == ".json" else can_write_in(out)):
         raise InputError(f"{out}: cannot write a run there")
-    if out.is_file() and _holds_something_else_than_a_run(out):  # problems and solutions are JSON files too
+    if out.is_file() and _has_other_content_than_a_run(out):  # problems and solutions are JSON files too
         raise InputError(f"{out}: is no earlier run, so it is not overwritten; give --out another name")
     require_space(_nearest_existing(out.parent if out.suffix == ".json" else out), RUN_BYTES, "--out can name another")
 

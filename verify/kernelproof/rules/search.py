@@ -41,7 +41,6 @@ def covers(recorded: Search | None, known: Search | None) -> bool:
     if recorded is None or known is None:
         return recorded is known
     is_wider = recorded.least <= known.least and recorded.most >= known.most
-    has_more = (
-        recorded.runs > known.runs and 0 <= recorded.disturbed - known.disturbed <= recorded.scored - known.scored
-    )
+    further_scored, further_disturbed = recorded.scored - known.scored, recorded.disturbed - known.disturbed
+    has_more = recorded.runs > known.runs and 0 <= further_disturbed <= further_scored
     return recorded == known or (has_more and is_wider)

@@ -21,7 +21,7 @@ from kernelproof.judge.audits.serving.job import (
     ServerJob,
     Task,
 )
-from kernelproof.judge.audits.serving.models import Model
+from kernelproof.judge.audits.serving.models import MUSE_SPARK_LOCAL_EXPERTS, Model
 from kernelproof.judge.host.judgement import now
 from kernelproof.judge.host.process import kill_group
 from kernelproof.judge.host.supervision import SETUP_LIMIT_S
@@ -29,7 +29,7 @@ from kernelproof.judge.messages import fresh_seed
 from kernelproof.plugin.registry import find_board
 from kernelproof.records.base import FORMAT_VERSION, Baseline
 from kernelproof.records.files import read_json
-from kernelproof.records.serving import Serving, ServingSamples
+from kernelproof.records.serving import MUSE_SPARK, Serving, ServingSamples
 from kernelproof.rules.serving import SERVED_BOARD, Loads, required_parts, summarise_serving
 from kernelproof.solution.bundle import bundle
 from kernelproof.solution.equivalence import ast_digest
@@ -37,6 +37,7 @@ from kernelproof.solution.library import library_digest
 
 PART_LINE = re.compile(r"MUSE_KERNELS_\w+: (\w+) is (ours|\w+'s(?: in only \d+ of \d+ layers)?, because .*)")
 CLIENT = (sys.executable, "-P", "-u", "-m", "kernelproof.judge.audits.serving.client")
+RESERVED_POSITIONS = 2  # of a model's, which SGLang gives to no request
 
 # By the name of its samples in the record.
 SERVERS: dict[str, tuple[Task, Kernels]] = {
@@ -57,14 +58,12 @@ class Request(NamedTuple):
     loads: Loads
     options: dict[str, Any]  # of the engine, which take the place of the audit's own
 
-    def options_for(self, model: Model) -> dict[str, Any]:
-        return ENGINES[self.engine].options(model, self.loads) | self.options
-
     def check(self) -> None:
         """Refuses at once what would stop a server minutes later."""
-        self.options_for(self.model)
+        if self.engine == "vllm" and self.model.described().is_muse_spark:
+            raise InputError("the vLLM plug-in does not serve Muse Spark; give another --model, or --engine sglang")
         context, positions = self.loads.contexts[-1], self.model.setting("max_position_embeddings")
-        if positions and context > (longest := positions - WARM_STEPS - TIMED_STEPS - 2):  # SGLang keeps two spare
+        if positions and context > (longest := positions - WARM_STEPS - TIMED_STEPS - RESERVED_POSITIONS):
             raise InputError(f"{self.model.name} has {positions} positions, so give a --context of at most {longest}")
 
 
@@ -79,14 +78,23 @@ def parts_in(log: str) -> dict[str, str]:
 
 
 def server_job(request: Request, name: str, seed: int, folder: Path) -> ServerJob:
-    (task, kernels), model = SERVERS[name], request.model
+    task, kernels = SERVERS[name]
+    engine, model = ENGINES[request.engine], request.model
     if task == "answer" and not model.checkpoint:
         model = model.with_layers(SHALLOW_LAYERS)
-    options = request.options_for(model)
+    options = engine.options(model, request.loads) | request.options
     if name == "other_stock_answers":
-        options |= ENGINES[request.engine].other_stock_options
-    facts = {"engine": request.engine, "loads": request.loads, "seed": seed, "folder": folder / name}
-    return ServerJob.model_validate(facts | {"model": model, "task": task, "kernels": kernels, "options": options})
+        options |= engine.other_stock_options
+    return ServerJob(
+        engine=request.engine,
+        model=model,
+        loads=request.loads,
+        task=task,
+        kernels=kernels,
+        options=options,
+        seed=seed,
+        folder=folder / name,
+    )
 
 
 def prepare(job: ServerJob) -> dict[str, str]:
@@ -159,6 +167,7 @@ def audit_serving(
             "weights": "checkpoint" if request.model.checkpoint else "random",
             "layers": request.model.setting("num_hidden_layers"),
             "answer_layers": servers["our_answers"].model.setting("num_hidden_layers"),
+            **({"local_experts": MUSE_SPARK_LOCAL_EXPERTS} if model == MUSE_SPARK else {}),
             "vocabulary": request.model.setting("vocab_size"),
             "options": servers["ours"].options,
             "other_stock_options": ENGINES[request.engine].other_stock_options,

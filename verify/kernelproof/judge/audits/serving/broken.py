@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-from muse_kernels.moe import experts
-
 PATHS = ("one_token_experts", "joined_experts", "stream_experts", "grouped_experts", "general_experts")
 
 
@@ -19,5 +17,7 @@ def _with_neighbouring_experts(path: Callable[..., torch.Tensor]) -> Callable[..
 
 
 def break_the_experts() -> None:
+    from muse_kernels.moe import experts  # here, so that a stock server never imports our kernels
+
     for name in PATHS:
         setattr(experts, name, _with_neighbouring_experts(getattr(experts, name)))

@@ -22,6 +22,11 @@ SLIDING_POOL_MARGIN = 1.3  # SGLang gives the sliding layers a smaller pool, whi
 CACHED_BYTES_PER_CHANNEL = 4  # a key and a value in BF16
 
 
+def _within_positions(model: Model, tokens: int) -> int:
+    """A server refuses to start with a longer limit than the model's own."""
+    return min(tokens, model.setting("max_position_embeddings") or tokens)
+
+
 def _sglang_options(model: Model, loads: Loads) -> dict[str, Any]:
     longest = loads.contexts[-1] + SGLANG_SPARE_TOKENS
     options = {
@@ -32,7 +37,7 @@ def _sglang_options(model: Model, loads: Loads) -> dict[str, Any]:
         "cuda_graph_bs_decode": list(loads.batches),
         "cuda_graph_bs_prefill": sorted({min(size, SGLANG_PREFILL_CHUNK) for size in loads.contexts}),
         "chunked_prefill_size": SGLANG_PREFILL_CHUNK,
-        "context_length": min(longest, model.setting("max_position_embeddings") or longest),
+        "context_length": _within_positions(model, longest),
         "max_running_requests": loads.batches[-1],
         "random_seed": 0,
         "log_level": "info",
@@ -47,12 +52,10 @@ def _sglang_options(model: Model, loads: Loads) -> dict[str, Any]:
 
 
 def _vllm_options(model: Model, loads: Loads) -> dict[str, Any]:
-    if model.described().is_muse_spark:
-        raise InputError("the vLLM plug-in does not serve Muse Spark; give another --model, or --engine sglang")
     longest = loads.contexts[-1] + VLLM_SPARE_TOKENS
     options = {
         "skip_tokenizer_init": True,
-        "max_model_len": min(longest, model.setting("max_position_embeddings") or longest),
+        "max_model_len": _within_positions(model, longest),
         "max_num_seqs": loads.batches[-1],
         "compilation_config": {"decode_cudagraph_capture_request_sizes": list(loads.batches)},
         "seed": 0,

@@ -8,11 +8,12 @@ from kernelproof.judge.audits.serving.models import Model
 from kernelproof.judge.audits.trained_scales import add_outlying_scale
 from kernelproof.plugin.problem import Draws
 from kernelproof.shipped.challenge import nvfp4
+from kernelproof.shipped.fp4_experts.inputs import MX_BLOCK
 from kernelproof.shipped.muse_decode_layer.decode_loop import GATE_SHIFT
 from kernelproof.shipped.muse_decode_layer.inputs import draw_router
 
 FINAL_GAIN = 32**0.5  # undoes the model's multiplier of the logits, which then have a deviation of 1
-MXFP4_BLOCK, MXFP4_EXPONENTS = 32, (118, 122)  # with which a matrix as wide as gpt-oss's keeps the size of its input
+MXFP4_EXPONENTS = 118, 122  # with which a matrix as wide as gpt-oss's keeps the size of its input
 NVFP4_DEVIATION = 4.5  # of a random code times a block scale between 1 and 2
 
 
@@ -43,7 +44,7 @@ def _muse_spark_tensors(name: str, shape: torch.Size, draws: Draws) -> dict[str,
 
 
 def _fill_muse_spark(module: torch.nn.Module, seed: int) -> None:
-    """With the layer board's weights."""
+    """Draws the weights as the decoder layer's board does."""
     tensors, filled = module.state_dict(), set[str]()
     for name, tensor in tensors.items():
         if name not in filled:
@@ -58,14 +59,14 @@ def _fill_experts(name: str, tensor: torch.Tensor, model: Model, draws: Draws) -
     inner = inner or model.setting("intermediate_size")
     rows, inputs = (2 * inner, hidden) if name.startswith("w13_") else (hidden, inner)
     if name.endswith("bias"):
-        own = tensor[:, :rows]
-        own.copy_(0.1 * draws.normal(*own.shape))
+        biases = tensor[:, :rows]
+        biases.copy_(0.1 * draws.normal(*biases.shape))
     elif name.endswith("_weight"):
-        own = tensor[:, :rows, : inputs // 2]
-        own.copy_(torch.randint(256, own.shape, generator=draws.generator, dtype=torch.uint8, device=own.device))
+        codes = tensor[:, :rows, : inputs // 2]
+        codes.copy_(draws.integers(0, 256, *codes.shape, dtype=torch.uint8))
     elif name.endswith("_weight_scale") and tensor.dtype == torch.uint8:
-        own = tensor[:, :rows, : inputs // MXFP4_BLOCK]
-        own.copy_(torch.randint(*MXFP4_EXPONENTS, own.shape, generator=draws.generator, device=own.device))
+        exponents = tensor[:, :rows, : inputs // MX_BLOCK]
+        exponents.copy_(draws.integers(*MXFP4_EXPONENTS, *exponents.shape))
     elif name.endswith("_weight_scale"):
         add_outlying_scale(tensor.copy_(1 + draws.uniform(*tensor.shape)))
     elif name.endswith("_weight_scale_2"):
