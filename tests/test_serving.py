@@ -86,7 +86,7 @@ def test_a_made_up_summary_and_a_missing_load_break_the_link(layer_archive):
     partial = record_with(lambda samples: [samples[side]["decodes"].pop() for side in ("stock", "ours")])
     for record, cause in (
         (flattering, "does not follow from its samples"),
-        (partial, "every standard load"),
+        (partial, "samples of every standard load"),
     ):
         path = publish_serving(record, archive_at(layer_archive))
         link = serving_link(layer_archive)
