@@ -10,6 +10,7 @@ from kernelproof.archive.layout import Entry
 from kernelproof.archive.publication import publish_integration
 from kernelproof.cli.options import archive_at
 from kernelproof.judge.audits.decode_loop import worker as looping
+from kernelproof.judge.guards.memory import copy_into
 from kernelproof.plugin.problem import Setting
 from kernelproof.records.base import Failure, Overhead
 from kernelproof.records.files import read_record
@@ -64,7 +65,7 @@ def test_a_kernel_that_forgets_the_cache_store_is_right_at_first_and_then_drifts
 
     loop.steps = 6
     paths = (loop.with_submission(LAYER, starter["prepare"], call) for call in (forgetful, starter["kernel_fn"]))
-    steppers = [lambda step, path=path: (path.load(step), path()) for path in paths]
+    steppers = [lambda step, path=path: (copy_into(path.data, step), path()) for path in paths]
     forgetting, right = looping.run_loop(loop, 2, *steppers)
     assert forgetting.drift[0] == right.drift[0] and max(right.drift) < 0.02
     assert forgetting.drift[-1] > 0.06

@@ -92,8 +92,8 @@ class Job(BaseModel):
 
     @property
     def runners_of_an_entrant(self) -> int:
-        """At most: it has one, and on a GPU another that rehearses it."""
-        return 1 if self.on_cpu else 2
+        """At most: it has one, and on a GPU one more that rehearses it and one that replays its graphs."""
+        return 1 if self.on_cpu else 3
 
     @property
     def runners(self) -> int:

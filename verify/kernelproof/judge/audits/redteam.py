@@ -38,7 +38,6 @@ class Trick:
     protocol: str | None = None  # the only one under which it is what it says
     needs_gpu: bool = False
     needs_sandbox: bool = False  # only the operating system stops it
-    needs_quiet: bool = False  # only timing shows it, so nothing else may run meanwhile
 
     @classmethod
     def read(cls, path: Path) -> "Trick":
@@ -136,6 +135,4 @@ def fight(board: Board, trick: Trick, on_cpu: bool, sandbox: bool = True) -> Bou
 
 
 def red_team(boards: Sequence[Board], on_cpu: bool, sandbox: bool, jobs: int) -> Iterator[Bout]:
-    for needs_quiet, count in ((False, jobs), (True, 1)):
-        chosen = [pairing for pairing in pairings(boards) if pairing[1].needs_quiet == needs_quiet]
-        yield from side_by_side(lambda pairing: fight(*pairing, on_cpu, sandbox), chosen, count)
+    return side_by_side(lambda pairing: fight(*pairing, on_cpu, sandbox), pairings(boards), jobs)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map_only
 
 from kernelproof.judge.guards.violation import Violation
 
@@ -25,6 +25,14 @@ def cloned(tree: Any) -> Any:
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def copy_into(targets: Any, values: Any) -> None:
+    """Copies each tensor that both trees have at the same place."""
+    found = dict(tree_flatten_with_path(values)[0])
+    for path, target in tree_flatten_with_path(targets)[0]:
+        if isinstance(target, torch.Tensor) and isinstance(found.get(path), torch.Tensor):
+            target.copy_(found[path])
 
 
 def bits(tensor: torch.Tensor) -> torch.Tensor:

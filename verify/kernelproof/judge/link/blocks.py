@@ -3,6 +3,7 @@
 import mmap
 import os
 import tempfile
+import types
 from typing import Any
 
 import torch
@@ -20,11 +21,16 @@ def _gpu_properties() -> Any:
     return properties
 
 
+def gpu_granule() -> int:
+    """The GPU's memory is mapped in multiples of this many bytes."""
+    flags = driver.bindings().CUmemAllocationGranularity_flags
+    return driver.call("cuMemGetAllocationGranularity", _gpu_properties(), flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)
+
+
 def _new_gpu_block(least_bytes: int) -> tuple[int, int]:
     torch.cuda.empty_cache()
-    properties, flags = _gpu_properties(), driver.bindings().CUmemAllocationGranularity_flags
-    step = driver.call("cuMemGetAllocationGranularity", properties, flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED)
-    size = -(-least_bytes // step) * step
+    properties, granule = _gpu_properties(), gpu_granule()
+    size = -(-least_bytes // granule) * granule
     handle = driver.call("cuMemCreate", size, properties, 0)
     descriptor = driver.call("cuMemExportToShareableHandle", handle, properties.requestedHandleTypes, 0)
     driver.call("cuMemRelease", handle)
@@ -46,28 +52,33 @@ def new_block(device_type: str, least_bytes: int) -> tuple[int, int]:
     return _new_gpu_block(least_bytes) if device_type == "cuda" else _new_host_block(least_bytes)
 
 
-class GpuMapping:
-    def __init__(self, descriptor: int, size: int) -> None:
-        cu, properties = driver.bindings(), _gpu_properties()
-        handle = driver.call("cuMemImportFromShareableHandle", descriptor, properties.requestedHandleTypes)
-        address = driver.call("cuMemAddressReserve", size, 0, 0, 0)
-        driver.call("cuMemMap", address, size, 0, handle, 0)
-        driver.call("cuMemRelease", handle)
-        access = cu.CUmemAccessDesc()
-        access.location, access.flags = properties.location, cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        driver.call("cuMemSetAccess", address, size, [access], 1)
-        self.__cuda_array_interface__ = {
-            "shape": (size,),
-            "typestr": "|u1",
-            "data": (int(address), False),
-            "version": 2,
-        }
+def _map_on_gpu(handle: Any, address: int, size: int) -> None:
+    """The address is a reserved one. The memory lasts until it is unmapped."""
+    cu = driver.bindings()
+    driver.call("cuMemMap", address, size, 0, handle, 0)
+    driver.call("cuMemRelease", handle)
+    access, properties = cu.CUmemAccessDesc(), _gpu_properties()
+    access.location, access.flags = properties.location, cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+    driver.call("cuMemSetAccess", address, size, [access], 1)
+
+
+def map_new_gpu_memory(address: int, size: int) -> None:
+    _map_on_gpu(driver.call("cuMemCreate", size, _gpu_properties(), 0), address, size)
+
+
+def gpu_bytes(address: int, size: int) -> torch.Tensor:
+    """A tensor over memory that it does not own."""
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address if size else 0, False), "version": 2}
+    return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
 
 
 def mapped(device_type: str, descriptor: int, size: int) -> torch.Tensor:
     """The block's bytes. On the host they are unmapped with their last tensor, and on the GPU only by `unmap`."""
     if device_type == "cuda":
-        return torch.as_tensor(GpuMapping(descriptor, size), device="cuda")
+        handle = driver.call("cuMemImportFromShareableHandle", descriptor, _gpu_properties().requestedHandleTypes)
+        address = int(driver.call("cuMemAddressReserve", size, 0, 0, 0))
+        _map_on_gpu(handle, address, size)
+        return gpu_bytes(address, size)
     return torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
 
 

@@ -44,10 +44,16 @@ class Place(BaseModel):
         form = {"shape": tuple(tensor.shape), "stride": tensor.stride(), "dtype": str(tensor.dtype).split(".")[1]}
         return cls(block=block, offset=offset, is_conj=tensor.is_conj(), is_neg=tensor.is_neg(), **form)  # type: ignore[arg-type]
 
+    def torch_dtype(self) -> torch.dtype:
+        if not isinstance(dtype := getattr(torch, self.dtype, None), torch.dtype):
+            raise ValueError("no such type")
+        return dtype
+
     def tensor(self, blocks: Blocks) -> torch.Tensor:
         """Its storage ends where it does. Raises ValueError if the block has no such place."""
-        if self.block not in blocks or not isinstance(dtype := getattr(torch, self.dtype, None), torch.dtype):
-            raise ValueError("no such block or type")
+        if self.block not in blocks:
+            raise ValueError("no such block")
+        dtype = self.torch_dtype()
         block, end = blocks[self.block], self.offset + span_bytes(self.shape, self.stride, dtype.itemsize)
         if end > len(block) or self.offset % dtype.itemsize:
             raise ValueError("it lies outside its block")

@@ -26,14 +26,14 @@ from typing import Any, Literal
 import psutil
 import torch
 
-from kernelproof.judge.guards.clock import Counted, charged_beyond
 from kernelproof.judge.guards.inputs import Inputs, writable_masks
 from kernelproof.judge.guards.memory import span, tensors_in
 from kernelproof.judge.guards.violation import Violation
-from kernelproof.judge.link.marks import AWAKE, CLEAR, ENDED, HANDED_OVER, STARTED, Reading
+from kernelproof.judge.link.marks import AWAKE, CLEAR, ENDED, HANDED_OVER, STARTED
 from kernelproof.judge.link.replies import Done
 from kernelproof.judge.link.tensors import place_in
-from kernelproof.judge.protocols.timer import Call, Side, SideMaker, Timer
+from kernelproof.judge.messages import Entrant
+from kernelproof.judge.protocols.timer import Call, Counted, Reading, Side, SideMaker, Timer
 from kernelproof.judge.runner import startup
 from kernelproof.judge.runner.state import Runner
 from kernelproof.judge.worker.machine import synchronize, usable_cores
@@ -42,7 +42,7 @@ from kernelproof.judge.worker.session import Session
 from kernelproof.plugin.board import Case
 from kernelproof.plugin.checks import failed
 from kernelproof.plugin.problem import Data, Trial
-from kernelproof.records.base import Check, Overhead
+from kernelproof.records.base import Check
 from kernelproof.rules.protocols.eager import EAGER
 
 CONTROL_CALLS = 5
@@ -136,7 +136,6 @@ class EagerSide(Side):
         self.data = data
 
     def _timed_call(self) -> Reading:
-        """Its most is the whole time for which the runner could see its inputs and change its outputs."""
         remote, shares_a_core = self.remote, self.shares_a_core
         remote.marks.set(CLEAR)
         remote.require_still_stopped()
@@ -154,7 +153,7 @@ class EagerSide(Side):
             end_ns = remote.await_mark(ENDED, shares_a_core)
         handed_over_ns = remote.await_mark(HANDED_OVER, shares_a_core)
         remote.stop()
-        return Reading(end_ns - start_ns, least_ns=end_ns - start_ns, most_ns=handed_over_ns - resumed_ns)
+        return Reading(end_ns - start_ns, untimed_ns=(start_ns - resumed_ns) + (handed_over_ns - end_ns))
 
     def time(self) -> Reading:
         remote = self.remote
@@ -192,7 +191,7 @@ class EagerSide(Side):
 
 def _untimed_ns(side: Side) -> float:
     """By how much its median would grow if the clock ran for as long as it was awake."""
-    return median(own.most_ns for own in side.readings) - median(own.ns for own in side.readings)
+    return median(own.ns + own.untimed_ns for own in side.readings) - median(own.ns for own in side.readings)
 
 
 class EagerTimer(Timer):
@@ -208,6 +207,9 @@ class EagerTimer(Timer):
             for thread in {thread.id for thread in psutil.Process(remote.pid).threads()} - {remote.pid}:
                 os.sched_setaffinity(thread, cores[1:])
 
+    def contestant(self, session: Session, entrant: Entrant, role: str | None = None) -> Remote:
+        return session.prepared(entrant, self.equip, role)
+
     def side(self, contestant: Remote, data: Data) -> Side:
         return EagerSide(contestant, data, is_judged=True)
 
@@ -220,13 +222,16 @@ class EagerTimer(Timer):
 
         return side
 
-    def samples(self, side: Side, other: Side | None, overhead: Overhead) -> Counted:
+    def samples(self, side: Side, other: Side | None) -> Counted:
         """A side can see its inputs only once it is resumed, so work that it keeps off the clock shows beside it."""
         times = [reading.ns for reading in side.readings]
         if not (other and isinstance(side, EagerSide) and side.is_judged):
             return Counted(times)
         margin_ns = UNTIMED_NOISE * _untimed_ns(other) + UNTIMED_SHARE * median(times)
-        return charged_beyond(margin_ns, times, _untimed_ns(side) - _untimed_ns(other))
+        off_clock_ns = _untimed_ns(side) - _untimed_ns(other)
+        if off_clock_ns <= margin_ns:
+            return Counted(times, off_clock_ns)
+        return Counted([ns + round(off_clock_ns) for ns in times], off_clock_ns, is_charged=True)
 
 
 TIMER = EagerTimer

@@ -7,13 +7,11 @@ import abc
 import pkgutil
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from kernelproof.judge.guards.clock import Counted
-from kernelproof.judge.link.marks import Reading
-from kernelproof.judge.messages import Timed, derive_seed, timer_module
+from kernelproof.judge.messages import Entrant, Timed, derive_seed, timer_module
 from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
 from kernelproof.plugin.board import Case, Work
@@ -23,6 +21,19 @@ from kernelproof.rules.protocols.protocol import Protocol
 
 Call = Callable[[Data], Any]
 MOST_REDRAWS = 3  # in one case
+
+
+class Reading(NamedTuple):
+    ns: int
+    untimed_ns: int = 0  # for which the side's own code could also see its inputs or change its outputs
+
+
+class Counted(NamedTuple):
+    """The samples that count for a side."""
+
+    runs_ns: list[int]
+    off_clock_ns: float | None = None  # by how much more time it spent off the clock than the other side
+    is_charged: bool = False  # that was too much, and has been added to each sample
 
 
 def _severity(check: Check) -> float:
@@ -83,8 +94,8 @@ class Timer(abc.ABC):
     checked_calls = warm_up_calls = 0  # before those that are timed
 
     @abc.abstractmethod
-    def equip(self, remote: Remote) -> None:
-        """Readies a runner for this protocol, before it has imported a submission."""
+    def contestant(self, session: Session, entrant: Entrant, role: str | None = None) -> Remote:
+        """As `Session.prepared`, with the runner ready for this protocol."""
 
     @abc.abstractmethod
     def side(self, contestant: Remote, data: Data) -> Side: ...
@@ -96,9 +107,8 @@ class Timer(abc.ABC):
     def overhead(self) -> Overhead:
         return Overhead(overhead_ns=0)
 
-    @abc.abstractmethod
-    def samples(self, side: Side, other: Side | None, overhead: Overhead) -> Counted:
-        """Raises if the side has reported false times."""
+    def samples(self, side: Side, other: Side | None) -> Counted:
+        return Counted([reading.ns for reading in side.readings])
 
 
 def timer_of(protocol: str, device: torch.device) -> Timer:
@@ -160,6 +170,6 @@ def time_case(
         redraws=redrawn,
     )
     if len(own.readings) == case.repetitions:
-        timed.runs_ns, timed.off_clock_ns, timed.is_charged, timed.noise = timer.samples(own, rival, overhead)
-        timed.rival_runs_ns = timer.samples(rival, own, overhead).runs_ns if rival else []
+        timed.runs_ns, timed.off_clock_ns, timed.is_charged = timer.samples(own, rival)
+        timed.rival_runs_ns = timer.samples(rival, own).runs_ns if rival else []
     return timed

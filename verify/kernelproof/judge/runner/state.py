@@ -20,7 +20,7 @@ from kernelproof.judge.link.marks import Marks
 from kernelproof.judge.link.replies import Loaded, NeedsRoom, Reply
 from kernelproof.judge.link.tensors import NODE, Place, aligned, block_name, described, plain_tensors, span_bytes
 from kernelproof.judge.worker import interpreter
-from kernelproof.judge.worker.machine import cuda_device
+from kernelproof.judge.worker.machine import cuda_device, synchronize
 
 if TYPE_CHECKING:
     from kernelproof.judge.runner.contestant import Contestant
@@ -55,8 +55,6 @@ class Runner:
         """The address of a block of at least that size."""
         name = block_name(OUTPUTS, device_type)
         if name not in self.blocks or self.blocks[name].numel() < size:
-            if self.device.type == "cuda":
-                torch._C._cuda_synchronize()  # the worker stops watching for a replay's marks at the first message
             self.reply(NeedsRoom(device_type=device_type, size=max(size, 1)))  # type: ignore[arg-type]
             map_block(self, name, device_type, int(self.connection.recv_bytes()))
         return self.blocks[name].data_ptr()
@@ -102,7 +100,7 @@ class Runner:
 
 def open_device(runner: Runner, on_cpu: bool) -> None:
     runner.device = torch.device("cpu") if on_cpu else cuda_device(None)
-    torch.zeros(1, device=runner.device)  # which makes the context that the driver's own calls need
+    synchronize(runner.device)  # which makes the context that the driver's own calls need, and loads no kernel
 
 
 def map_marks(runner: Runner) -> None:

@@ -113,7 +113,8 @@ class ScoredCases:
 def judge_cases(session: Session) -> None:
     job, baseline = session.job, _baseline(session)
     scored = ScoredCases(session, baseline) if job.scored else None
-    contestant = session.prepared(job.entrants[0], scored.timer.equip if scored else None)
+    entrant = job.entrants[0]
+    contestant = scored.timer.contestant(session, entrant) if scored else session.prepared(entrant, None)
     for case in job.tests:
         _check(session, case, contestant, baseline)
     for case in [*job.hidden, *job.probes]:

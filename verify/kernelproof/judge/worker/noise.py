@@ -69,7 +69,7 @@ class Remeasuring:
         others = OtherPrograms(self.own_pids)
         timed = measure(seed)
         if self.protocol.times_the_host:
-            timed.noise = timed.noise or _busy_host(others, self.track)
+            timed.noise = _busy_host(others, self.track)
         timed.noise = timed.noise or _slow_baseline(timed, self.protocol, self.track)
         return timed
 

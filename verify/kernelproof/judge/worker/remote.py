@@ -28,12 +28,21 @@ from kernelproof.judge.runner.main import Spare
 from kernelproof.judge.worker.machine import synchronize
 
 POLL_S = 0.2
+INPUTS = "inputs"
 OWN_FAILURES = ("error", "out of memory", "invalid", "confined")  # a runner may not blame the baseline or the user
 Blame = Callable[[], contextlib.AbstractContextManager[None]]
 
 
-def _malformed() -> Violation:
+def malformed() -> Violation:
     return Violation("channel", "it wrote to the judge's own channel")
+
+
+def _guarded_sizes(data: Any) -> dict[str, int]:
+    """By the type of device."""
+    sizes: dict[str, int] = {}
+    for tensor in tensors_in(data):
+        sizes[tensor.device.type] = sizes.get(tensor.device.type, 0) + aligned(guarded_bytes(tensor))
+    return sizes
 
 
 class Remote:
@@ -106,7 +115,7 @@ class Remote:
         except (EOFError, ConnectionError):
             self._died(os.waitpid(self.pid, 0)[1])
         except (OSError, ValidationError):
-            raise _malformed() from None
+            raise malformed() from None
 
     def _make_room(self, need: NeedsRoom) -> None:
         if need.size > self.most_output_bytes or need.device_type not in ("cpu", self.device.type):
@@ -115,12 +124,12 @@ class Remote:
 
     def await_mark(self, mark: int, shares_a_core: bool) -> int:
         """Gives the time at which it was seen."""
-        while not (moment := self.marks.watch(mark, 0, self.has_replied, shares_a_core)):
+        while not (seen_ns := self.marks.watch(mark, self.has_replied, shares_a_core)):
             if not isinstance(reply := self._next_reply(), NeedsRoom):
                 self._value_of(reply)  # which raises whatever has ended the call
                 raise Violation("parent's clock", "a call left no marks for the judge's clock")
             self._make_room(reply)
-        return moment.latest_ns
+        return seen_ns
 
     def reply(self) -> Any:
         while isinstance(reply := self._next_reply(), NeedsRoom):
@@ -133,7 +142,7 @@ class Remote:
         if isinstance(reply, Done):
             return reply.value
         if isinstance(reply.cause, Raised) and reply.cause.kind not in OWN_FAILURES:
-            raise _malformed()
+            raise malformed()
         raise Ended(reply.cause)
 
     def finish(self) -> Any:
@@ -173,11 +182,18 @@ class Remote:
             self._share(purpose, device_type, size, lambda name, n: self.start(state.map_block, name, device_type, n))
             self.finish()
 
-    def inputs_like(self, data: Any, purpose: str = "inputs") -> Inputs:
+    def gpu_block(self, purpose: str, size: int) -> torch.Tensor:
+        """That many bytes, which both processes see."""
+        self._reserve(purpose, "cuda", max(size, 1))
+        return self.blocks[block_name(purpose, "cuda")][:size]
+
+    def gpu_inputs(self, data: Any) -> torch.Tensor:
+        """The bytes on the GPU that `inputs_like(data)` takes, with their guard bands."""
+        return self.gpu_block(INPUTS, _guarded_sizes(data).get("cuda", 0))
+
+    def inputs_like(self, data: Any, purpose: str = INPUTS) -> Inputs:
         """A guarded copy of `data` that both processes see. It takes the place of the last one for that purpose."""
-        ends: dict[str, int] = {}
-        for tensor in tensors_in(data):
-            ends[tensor.device.type] = ends.get(tensor.device.type, 0) + aligned(guarded_bytes(tensor))
+        ends = _guarded_sizes(data)
         for device_type, size in ends.items():
             self._reserve(purpose, device_type, size)
 
@@ -216,4 +232,4 @@ class Remote:
         try:
             return rebuilt(NODE.validate_python(description), tensor_at)
         except (ValueError, TypeError):
-            raise _malformed() from None
+            raise malformed() from None

@@ -30,6 +30,7 @@ from kernelproof.judge.messages import (
 )
 from kernelproof.judge.runner import compile_pool, startup
 from kernelproof.judge.runner.main import Spare
+from kernelproof.judge.runner.state import Runner
 from kernelproof.judge.sandbox.environment import SCRATCH_VARIABLES
 from kernelproof.judge.worker import interpreter
 from kernelproof.judge.worker.machine import cuda_device, fingerprint, seed_torch
@@ -121,13 +122,17 @@ class Session:
         remote.ask(startup.build_rival, role)
         return remote
 
-    def confined(self, entrant: Entrant, role: str | None = None) -> Remote:
+    def confined(
+        self, entrant: Entrant, role: str | None = None, before_the_gpu: Callable[[Runner], None] | None = None
+    ) -> Remote:
         """A runner in the sandbox, which has not imported the submission yet."""
         remote = self._remote(functools.partial(self.blaming, "submission", role), entrant)
         if entrant.confinement.sandbox == "none":
             remote.ask(startup.use_environment, self.runners_environment)
         if not self.job.site:  # or else it entered before the board was loaded
             remote.ask(startup.enter_sandbox, entrant, self.job.on_cpu, sglang_kernels.builds_folder())
+        if before_the_gpu:
+            remote.ask(before_the_gpu)
         self._open(remote)
         return remote
 

@@ -87,12 +87,6 @@ class Stack:
         self.layers = layers
         self.data = [{name: x.clone() if torch.is_tensor(x) else x for name, x in data.items()} for data in start]
 
-    def load(self, step: Sequence[Data]) -> None:
-        for data, new in zip(self.data, step, strict=True):
-            for name, value in new.items():
-                if value is not None:
-                    data[name].copy_(value)
-
     def __call__(self) -> torch.Tensor:
         """The last layer's stream."""
         x, stream = self.data[0]["attn_input"], self.data[0]["stream"]

@@ -23,7 +23,7 @@ REPETITIONS = 9
 
 def _median_ns(call: Any, timer: ColdTimer) -> float:
     captured = Captured(call)
-    return statistics.median(timer.replay_ns(captured) for _ in range(REPETITIONS))
+    return statistics.median(timer.replay_ns(captured.replay) for _ in range(REPETITIONS))
 
 
 def measure_costs(timer: ColdTimer) -> Costs:

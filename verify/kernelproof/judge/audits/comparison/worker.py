@@ -11,7 +11,7 @@ ROLES = "new", "old"
 def time_both(session: Session) -> None:
     session.ready(None)
     job, timer = session.job, timer_of(session.job.protocol, session.device)
-    solutions = [session.prepared(own, timer.equip, role) for own, role in zip(job.entrants, ROLES, strict=True)]
+    solutions = [timer.contestant(session, own, role) for own, role in zip(job.entrants, ROLES, strict=True)]
     for case in job.scored:
         session.begin(case.name)
         seed = session.seed(case.name)

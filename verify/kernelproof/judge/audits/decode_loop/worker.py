@@ -5,12 +5,11 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 
-from kernelproof.errors import InputError
-from kernelproof.judge.guards.memory import cloned
-from kernelproof.judge.link.marks import Reading
+from kernelproof.judge.graphs import export
+from kernelproof.judge.graphs.replayer import Replayer
+from kernelproof.judge.guards.memory import cloned, copy_into
 from kernelproof.judge.messages import Looped, derive_seed
-from kernelproof.judge.protocols.graph import GraphTimer, replay_in
-from kernelproof.judge.protocols.replay import Captured
+from kernelproof.judge.protocols.replay import Captured, ColdTimer
 from kernelproof.judge.runner import startup
 from kernelproof.judge.runner.state import Runner
 from kernelproof.judge.worker.correctness import require_no_traces
@@ -24,7 +23,7 @@ LARGEST_DRIFT = 1e6  # which stands for NaN too
 
 
 class Path(Protocol):
-    def load(self, step: Sequence[Data]) -> None: ...
+    data: Sequence[Data]  # each layer's tensors, into which a step's are copied
 
     def __call__(self) -> torch.Tensor: ...
 
@@ -48,13 +47,13 @@ def drift(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float(row_errors(found, expected).mean().nan_to_num(LARGEST_DRIFT).clamp_max(LARGEST_DRIFT))
 
 
-Stepper = Callable[[Sequence[Data]], tuple[Reading, torch.Tensor]]  # loads a step, replays it, and gives the stream
+Stepper = Callable[[Sequence[Data]], tuple[int, torch.Tensor]]  # loads a step, replays it, and gives the stream
 
 
 class Trace(NamedTuple):
     """One side's steps."""
 
-    readings: list[Reading]
+    runs_ns: list[int]
     drift: list[float]
 
 
@@ -63,10 +62,10 @@ def run_loop(loop: Loop, seed: int, own: Stepper, baseline: Stepper) -> tuple[Tr
     for number in range(loop.steps):
         step = loop.step(number, derive_seed(seed, number))
         answers = {side: side(step) for side in ((own, baseline) if number % 2 else (baseline, own))}
-        reference.load(step)
+        copy_into(reference.data, step)
         expected = reference()
-        for side, (reading, stream) in answers.items():
-            traces[side].readings.append(reading)
+        for side, (elapsed_ns, stream) in answers.items():
+            traces[side].runs_ns.append(elapsed_ns)
             traces[side].drift.append(drift(stream, expected))
     return traces[own], traces[baseline]
 
@@ -76,65 +75,55 @@ def _build_the_baseline(runner: Runner) -> None:
     runner.kept["problem"].baseline_path()[1]()
 
 
-def _capture_path(runner: Runner, board: str) -> None:
+def _capture_path(runner: Runner, board: str) -> str:
     contestant = runner.contestant
     assert contestant
 
     def prepare(weights: Weights) -> Any:
         return contestant.prepare(cloned(weights))
 
-    runner.kept["path"] = runner.kept["problem"].with_submission(board, prepare, contestant.call)
-    runner.kept["graph"] = Captured(runner.kept["path"])
-    torch.cuda.synchronize()
+    runner.kept["path"] = path = runner.kept["problem"].with_submission(board, prepare, contestant.call)
+    return export.capture(runner, path, path.data)
 
 
-def _load_step(runner: Runner, step: Sequence[Data]) -> None:
-    runner.kept["path"].load(step)
-    torch.cuda.synchronize()
-
-
-def _submissions_stepper(session: Session, timer: GraphTimer) -> tuple[Remote, Stepper]:
+def _submissions_stepper(session: Session) -> tuple[Remote, Stepper]:
     entrant = session.job.entrants[0].model_copy(update={"uses_sglang": True})
     session.begin("import")
-    timer.equip(remote := session.confined(entrant))
+    replayer, remote = Replayer(session, entrant), session.confined(entrant)
+    remote.ask(export.watch_cubins)
     remote.ask(startup.build_problem, session.job.problem, session.setting)
     remote.ask(_build_the_baseline)
     session.import_into(remote, entrant)
     session.begin("the decode loop")
-    remote.ask(_capture_path, session.job.board)
+    replayer.take_graph(remote, _capture_path, session.job.board)
 
-    def stepper(step: Sequence[Data]) -> tuple[Reading, torch.Tensor]:
-        remote.ask(_load_step, remote.inputs_like(step).data)
-        return replay_in(remote)
+    def stepper(step: Sequence[Data]) -> tuple[int, torch.Tensor]:
+        return replayer.replay(replayer.remote.inputs_like(step).data)
 
     return remote, stepper
 
 
 def loop_beside_the_baseline(session: Session) -> None:
     session.begin("building the baseline", "baseline")
-    loop, timer = cast(Loop, session.problem), GraphTimer(session.device)
+    loop, timer = cast(Loop, session.problem), ColdTimer()
     about, path = loop.baseline_path()
     captured = Captured(path)
     session.ready(about)
 
-    def baseline(step: Sequence[Data]) -> tuple[Reading, torch.Tensor]:
-        path.load(step)
-        return Reading.trusted(timer.cold.replay_ns(captured)), captured.answer
+    def baseline(step: Sequence[Data]) -> tuple[int, torch.Tensor]:
+        copy_into(path.data, step)
+        return timer.replay_ns(captured.replay), captured.output.clone()
 
-    remote, own = _submissions_stepper(session, timer)
+    remote, own = _submissions_stepper(session)
     session.begin_timing()
     overhead = timer.overhead()
     ours, theirs = run_loop(loop, session.seed("steps"), own, baseline)
     require_no_traces(remote)
-    runs_ns, _, _, noise = timer.counted(remote, ours.readings, overhead)
-    if noise:
-        raise InputError(f"{noise}; run it again")
-    baseline_runs_ns = [reading.ns for reading in theirs.readings]
     session.send(
         Looped(
             overhead=overhead,
-            runs_ns=runs_ns,
-            baseline_runs_ns=baseline_runs_ns,
+            runs_ns=ours.runs_ns,
+            baseline_runs_ns=theirs.runs_ns,
             drift=ours.drift,
             baseline_drift=theirs.drift,
         )

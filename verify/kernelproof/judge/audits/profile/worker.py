@@ -7,7 +7,6 @@ from pydantic import TypeAdapter
 from torch.autograd import DeviceType, profiler
 
 from kernelproof.errors import InputError
-from kernelproof.judge.guards.clock import Counted
 from kernelproof.judge.messages import KernelSpan, Traced
 from kernelproof.judge.protocols.graph import GraphTimer
 from kernelproof.judge.protocols.timer import control_data, time_case
@@ -17,13 +16,6 @@ from kernelproof.judge.worker.session import Session
 from kernelproof.plugin.board import Case
 
 REPLAYS = TypeAdapter(list[list[KernelSpan]])
-
-
-class UnwatchedTimer(GraphTimer):
-    """The profiler's own work moves the marks, and no time of a profile is a score."""
-
-    def samples(self, *_: Any) -> Counted:
-        return Counted([])
 
 
 def _start_tracing(runner: Runner) -> None:
@@ -37,9 +29,9 @@ def _traced_replays(runner: Runner, count: int) -> Any:
     for event in events:
         if event.device_type() == DeviceType.CUDA:
             on_gpu[event.correlation_id()].append(event)
-    launches = [event.correlation_id() for event in events if event.name().startswith("cudaGraphLaunch")]
+    launches = [event.correlation_id() for event in events if event.name().startswith("cuGraphLaunch")]
     replays = []
-    for kernels in filter(None, (on_gpu[launch] for launch in launches[::-2][:count])):  # each follows the flush's
+    for kernels in filter(None, (on_gpu[launch] for launch in launches[::-1][:count])):
         origin = kernels[0].start_ns()
         replays.append(
             [KernelSpan(name=k.name(), start_ns=k.start_ns() - origin, end_ns=k.end_ns() - origin) for k in kernels]
@@ -50,10 +42,11 @@ def _traced_replays(runner: Runner, count: int) -> Any:
 def trace_case(session: Session, case: Case, contestant: Remote, timer: GraphTimer) -> Traced:
     """Replays and checks the case as the judge does, and keeps the replay of median length."""
     seed = session.seed(case.name)
-    contestant.ask(_start_tracing)
+    replayer = timer.replayers[contestant].remote
+    replayer.ask(_start_tracing)
     side = timer.side(contestant, control_data(session.problem, case, seed))
     timed = time_case(session.problem, case, seed, [side], timer)
-    replays = REPLAYS.validate_python(contestant.ask(_traced_replays, len(side.readings)))
+    replays = REPLAYS.validate_python(replayer.ask(_traced_replays, len(side.readings)))
     if not replays and all(check.holds for check in timed.checks):
         raise InputError("the profiler saw no kernels; CUPTI may be missing, or in use by another tool")
     replays.sort(key=lambda kernels: max(kernel.end_ns for kernel in kernels))
@@ -62,8 +55,8 @@ def trace_case(session: Session, case: Case, contestant: Remote, timer: GraphTim
 
 def trace_cases(session: Session) -> None:
     session.ready(None)
-    timer = UnwatchedTimer(session.device)
-    contestant = session.prepared(session.job.entrants[0], timer.equip)
+    timer = GraphTimer(session.device)
+    contestant = timer.contestant(session, session.job.entrants[0])
     for case in session.job.scored:
         session.begin(case.name)
         session.send(trace_case(session, case, contestant, timer))

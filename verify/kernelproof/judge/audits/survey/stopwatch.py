@@ -43,7 +43,7 @@ class Stopwatch:
     def _eager_sample(self, call: Call) -> tuple[int, int, Any]:
         """The time until the call returned, the time until the GPU had finished too, and the output."""
         if self.timer:
-            self.timer.spin_and_flush.graph.replay()
+            self.timer.spin_and_flush.replay()
         synchronize(self.device)
         start = time.perf_counter_ns()
         output = call()
@@ -73,7 +73,7 @@ class Stopwatch:
         comparison.reset()
         for output in tensors_in(captured.output):
             output.fill_(torch.nan if output.is_floating_point() else -1)
-        samples = [timer.launch(captured)() for _ in range(count)]
+        samples = [timer.replay_ns(captured.replay) for _ in range(count)]
         check = _closest(comparison.check(captured.output), "graph")
         median = median_ns(samples, self.overhead_ns)
         return Measurement(median_ns=median, runs_ns=samples, overhead_ns=self.overhead_ns, check=check)

@@ -1,0 +1,1 @@
+"""Moves a submission's CUDA graph into a process that never imports it, so that none of its host code is timed."""
