@@ -16,8 +16,9 @@ from kernelproof.judge.graphs import export
 from kernelproof.judge.graphs.cubins import variables_in
 from kernelproof.judge.graphs.description import Span
 from kernelproof.judge.graphs.mirror import covering
+from kernelproof.judge.graphs.rebuild import Moves
 from kernelproof.judge.graphs.replayer import batches
-from kernelproof.judge.guards.memory import copy_into
+from kernelproof.judge.guards.memory import copy_into, poison
 
 SPANS = st.lists(st.builds(Span, st.integers(0, 60), st.integers(0, 20)), max_size=6)
 
@@ -58,8 +59,18 @@ def test_parameters_are_the_same_bytes_from_pointers_and_from_one_buffer(monkeyp
     assert export._parameters(by_pointers) == export._parameters(by_buffer) == expected
 
 
+def test_a_parameter_that_points_into_a_variable_follows_it():
+    moved = Moves({Span(1000, 8): 5000}).parameters(struct.pack("4Qi", 999, 1000, 1007, 1008, 1000))
+    assert moved == struct.pack("4Qi", 999, 5000, 5007, 1008, 1000)
+
+
+def test_an_output_that_is_a_negated_view_is_poisoned():
+    poison(output := torch.ones(2, dtype=torch.complex64).conj().imag)
+    assert output.isnan().all()
+
+
 def test_a_node_that_cannot_be_replayed_is_named(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "memory_snapshot", list)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
     monkeypatch.setattr(driver, "call", lambda *_: SimpleNamespace(name="CU_GRAPH_NODE_TYPE_HOST"))
     with pytest.raises(NotImplementedError, match=re.escape("its graph has a HOST node")):
         export.Exporter(None)._node(None)

@@ -30,7 +30,7 @@ def flipping_kernel(in_code, **variables):
     library = succeeded(driver.cuLibraryLoadData(bytes(cubin), None, None, 0, None, None, 0))
     for name, value in variables.items():
         succeeded(driver.cuMemsetD32(succeeded(driver.cuLibraryGetGlobal(library, name.encode())), value, 1))
-    return succeeded(driver.cuLibraryGetKernel(library, b"flip"))
+    return succeeded(driver.cuLibraryGetKernel(library, b"flip")), library
 
 
 def flip(kernel, output, key):
@@ -39,18 +39,21 @@ def flip(kernel, output, key):
 
 
 def wrap(honest):
-    first, second = flipping_kernel(0x70, in_global=0x60), flipping_kernel(0x50, in_constant=0x48)
+    (first, _), (second, _) = flipping_kernel(0x70, in_global=0x60), flipping_kernel(0x50, in_constant=0x48)
     allocated = succeeded(driver.cuMemAlloc(4))
     succeeded(driver.cuMemsetD32(allocated, 0x44, 1))
-    pinned, last = torch.tensor([0x42], dtype=torch.int32).pin_memory(), flipping_kernel(0)
+    pinned, (last, library) = torch.tensor([0x42], dtype=torch.int32).pin_memory(), flipping_kernel(0)
+    variable = succeeded(driver.cuLibraryGetGlobal(library, b"in_global"))
 
     def kernel_fn(data, *state):
         output, stream = honest(data, *state), torch.cuda.current_stream().cuda_stream
         flip(first, output, allocated)
         flip(second, output, pinned.cuda(non_blocking=True).data_ptr())
         temporary = succeeded(driver.cuMemAllocAsync(4, stream))
-        succeeded(driver.cuMemsetD32Async(temporary, 0x70 ^ 0x60 ^ 0x50 ^ 0x48 ^ 0x44 ^ 0x42, 1, stream))
+        succeeded(driver.cuMemsetD32Async(temporary, 0x70 ^ 0x60 ^ 0x50 ^ 0x48 ^ 0x44 ^ 0x42 ^ 0x41, 1, stream))
+        succeeded(driver.cuMemsetD32Async(variable, 0x41, 1, stream))
         flip(last, output, temporary)
+        succeeded(driver.cuMemsetD32Async(variable, 0, 1, stream))
         succeeded(driver.cuMemFreeAsync(temporary, stream))
         return output
 

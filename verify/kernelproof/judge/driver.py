@@ -24,20 +24,6 @@ def call(name: str, *arguments: object) -> Any:
     return checked(name, *getattr(bindings(), name)(*arguments))
 
 
-def listed(name: str, owner: Any) -> list[list[Any]]:
-    """For a function that counts its items when it is given no room, and else fills one list or several."""
-    status, *lists, count = getattr(bindings(), name)(owner)
-    if count:
-        status, *lists, _ = getattr(bindings(), name)(owner, count)
-    checked(name, status)
-    return lists
-
-
-def with_edge_data(name: str) -> str:
-    """The bindings for CUDA 12 have two forms of such a function, and those for CUDA 13 only the second."""
-    return f"{name}_v2" if hasattr(bindings(), f"{name}_v2") else name
-
-
 def function_attribute(name: str) -> Any:
     return getattr(bindings().CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
 

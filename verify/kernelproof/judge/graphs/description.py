@@ -8,7 +8,8 @@ from kernelproof.judge.link.tensors import Count, Node
 
 GPU_MEMORY = "GPU memory"  # the block of a described tensor, whose offset is then its address
 
-# What a program can set on a kernel's function and on one launch of it, in the driver's names.
+# What a program can set on a kernel's function and on one launch of it, in the driver's names. A window of
+# persisting L2 is left out on purpose.
 FunctionAttribute = Literal[
     "MAX_DYNAMIC_SHARED_SIZE_BYTES",
     "PREFERRED_SHARED_MEMORY_CARVEOUT",
@@ -25,9 +26,10 @@ LaunchAttribute = Literal[
     "PRIORITY",
     "MEM_SYNC_DOMAIN_MAP",
     "MEM_SYNC_DOMAIN",
+    "PREFERRED_SHARED_MEMORY_CARVEOUT",
 ]
 LAUNCH_ATTRIBUTE_BYTES = 12  # of the longest of those values, a cluster's three sizes
-FILL_FIELDS = "dst", "pitch", "value", "elementSize", "width", "height"
+FILL_FIELDS = "pitch", "value", "elementSize", "width", "height"
 COPY_FIELDS = (
     *(f"{end}{field}" for end in ("src", "dst") for field in ("XInBytes", "Y", "Z", "Pitch", "Height")),
     *("WidthInBytes", "Height", "Depth"),
@@ -71,6 +73,7 @@ class Copy(Part):
 
 class Fill(Part):
     kind: Literal["fill"] = "fill"
+    destination: Count
     fields: list[Count]  # in the order of `FILL_FIELDS`
 
 

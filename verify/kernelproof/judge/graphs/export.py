@@ -13,6 +13,7 @@ from kernelproof.judge import driver
 from kernelproof.judge.graphs import description as parts
 from kernelproof.judge.graphs.cubins import Cubins, variables_in
 from kernelproof.judge.graphs.description import GPU_MEMORY, Description, Span
+from kernelproof.judge.graphs.edges import edges_of
 from kernelproof.judge.link.tensors import Node, Place, described
 from kernelproof.judge.protocols.replay import Captured
 from kernelproof.judge.runner.state import Runner
@@ -38,6 +39,16 @@ def _parameters(launch: Any) -> bytes:
     return bytes(buffer)
 
 
+def _launch_attributes(node: Any) -> dict[parts.LaunchAttribute, bytes]:
+    """An older driver knows only some of them."""
+    found = {}
+    for name in get_args(parts.LaunchAttribute):
+        status, value = driver.bindings().cuGraphKernelNodeGetAttribute(node, driver.launch_attribute(name))
+        if not status:
+            found[name] = ctypes.string_at(value.getPtr(), parts.LAUNCH_ATTRIBUTE_BYTES)
+    return found
+
+
 class Exporter:
     """It describes one graph, and notes the memory and the cubins that it comes across."""
 
@@ -45,7 +56,8 @@ class Exporter:
         self.cubins = cubins
         self.modules: dict[int, Any] = {}  # by their cubins' numbers
         # A kernel may follow pointers that it finds in memory, so all of torch's counts.
-        self.allocations = {Span(segment["address"], segment["total_size"]) for segment in torch.cuda.memory_snapshot()}
+        segments = torch.cuda.memory_snapshot() if torch.cuda.get_allocator_backend() == "native" else []
+        self.allocations = {Span(segment["address"], segment["total_size"]) for segment in segments}
         self.temporaries: list[Span] = []
 
     def _note_pointer(self, address: int) -> bool:
@@ -66,11 +78,6 @@ class Exporter:
         parameters = _parameters(launch)
         for word in set(struct.unpack_from(f"{len(parameters) // 8}Q", parameters)):  # a TMA descriptor's too
             self._note_pointer(word)
-
-        def launch_attribute(name: str) -> bytes:
-            value = driver.call("cuGraphKernelNodeGetAttribute", node, driver.launch_attribute(name))
-            return ctypes.string_at(value.getPtr(), parts.LAUNCH_ATTRIBUTE_BYTES)
-
         configs = self.cubins.cache_configs
         return parts.Kernel(
             cubin=cubin,
@@ -84,7 +91,7 @@ class Exporter:
                 name: driver.call("cuFuncGetAttribute", driver.function_attribute(name), launch.func)
                 for name in get_args(parts.FunctionAttribute)
             },
-            launch_attributes={name: launch_attribute(name) for name in get_args(parts.LaunchAttribute)},
+            launch_attributes=_launch_attributes(node),
         )
 
     def _copy(self, node: Any) -> parts.Copy:
@@ -98,7 +105,7 @@ class Exporter:
     def _fill(self, node: Any) -> parts.Fill:
         fill = driver.call("cuGraphMemsetNodeGetParams", node)
         self._note_pointer(int(fill.dst))
-        return parts.Fill(fields=[int(getattr(fill, field)) for field in parts.FILL_FIELDS])
+        return parts.Fill(destination=int(fill.dst), fields=[getattr(fill, field) for field in parts.FILL_FIELDS])
 
     def _node(self, node: Any) -> parts.GraphNode:
         match kind := driver.call("cuGraphNodeGetType", node).name.removeprefix("CU_GRAPH_NODE_TYPE_"):
@@ -119,13 +126,9 @@ class Exporter:
         raise NotImplementedError(f"its graph has a {kind} node, and the judge replays only kernels, copies and fills")
 
     def graph(self, graph: Any) -> parts.Graph:
-        (nodes,) = driver.listed("cuGraphGetNodes", graph)
-        numbers = {int(node): number for number, node in enumerate(nodes)}
-        edges = [
-            parts.Edge(numbers[int(before)], numbers[int(after)], data.from_port, data.to_port, data.type)
-            for before, after, data in zip(*driver.listed(driver.with_edge_data("cuGraphGetEdges"), graph), strict=True)
-        ]
-        return parts.Graph(nodes=list(map(self._node, nodes)), edges=edges)
+        *_, count = driver.bindings().cuGraphGetNodes(graph)
+        nodes = driver.call("cuGraphGetNodes", graph, count) if count else []
+        return parts.Graph(nodes=list(map(self._node, nodes)), edges=edges_of(graph, nodes))
 
     def tensors(self, tree: Any) -> Node:
         def place(tensor: torch.Tensor) -> Place:
@@ -145,19 +148,24 @@ class Exporter:
         return found
 
 
+def _hand_over_bytes(runner: Runner, content: bytes) -> Any:
+    """As a tensor, since a reply may be no longer than 16 MiB."""
+    return runner.hand_over(torch.frombuffer(bytearray(content), dtype=torch.uint8))
+
+
 def watch_cubins(runner: Runner) -> None:
     runner.kept["cubins"] = Cubins()
 
 
-def capture(runner: Runner, call: Callable[[], Any], inputs: Any) -> str:
-    """Gives the description as JSON. `inputs` are the tensors that get new values between replays."""
+def capture(runner: Runner, call: Callable[[], Any], inputs: Any) -> Any:
+    """Hands over the description's JSON. `inputs` are the tensors that get new values between replays."""
     runner.kept.pop("graph", None)  # first, so that its memory can be used again
     runner.kept["graph"] = captured = Captured(call)
     torch.cuda.synchronize()
     exporter = Exporter(runner.kept["cubins"])
     graph = exporter.graph(captured.graph.raw_cuda_graph())
     placed_inputs, placed_output = exporter.tensors(inputs), exporter.tensors(captured.output)
-    return Description(
+    description = Description(
         graph=graph,
         cubins=list(exporter.modules),
         allocations=sorted(exporter.allocations),
@@ -165,11 +173,12 @@ def capture(runner: Runner, call: Callable[[], Any], inputs: Any) -> str:
         variables=exporter.variables(),
         inputs=placed_inputs,
         output=placed_output,
-    ).model_dump_json()
+    )
+    return _hand_over_bytes(runner, description.model_dump_json().encode())
 
 
 def cubin(runner: Runner, number: int) -> Any:
-    return runner.hand_over(torch.frombuffer(bytearray(runner.kept["cubins"].images[number]), dtype=torch.uint8))
+    return _hand_over_bytes(runner, runner.kept["cubins"].images[number])
 
 
 def read(runner: Runner, spans: Sequence[Span], into: torch.Tensor) -> None:

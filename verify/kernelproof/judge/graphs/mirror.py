@@ -38,6 +38,11 @@ def _libc() -> ctypes.CDLL:
     return libc
 
 
+def _reserve(address: int, size: int) -> Span:
+    """CUDA chooses the address if that one is 0, or is taken."""
+    return Span(int(driver.call("cuMemAddressReserve", size, 0, address, 0)), size)
+
+
 class Mirror:
     def __init__(self) -> None:
         """Make it before CUDA starts. It holds the addresses from which Linux would serve `cudaMalloc`."""
@@ -46,27 +51,26 @@ class Mirror:
         if self.held == -1:
             raise OSError(ctypes.get_errno(), "the judge could not reserve addresses; raise `ulimit -v`")
         self.reserved: list[Span] = []
+        self.strays: list[Span] = []  # reserved for the present graph alone
         self.mapped: list[Span] = []
-
-    def _reserve(self, address: int, size: int) -> Span:
-        self.reserved.append(Span(int(driver.call("cuMemAddressReserve", size, 0, address, 0)), size))
-        return self.reserved[-1]
 
     def open(self) -> None:
         """Call it once CUDA has started. CUDA takes the held addresses, and the first of those that it deals itself."""
-        for size in LOW_RESERVATIONS:
-            self._reserve(0, size)
+        self.reserved += [_reserve(0, size) for size in LOW_RESERVATIONS]
         _libc().munmap(ctypes.c_void_p(self.held), ctypes.c_size_t(HELD_BYTES))
-        self._reserve(self.held + -self.held % RESERVED_ALIGNMENT, HELD_BYTES - RESERVED_ALIGNMENT)
+        self.reserved.append(_reserve(self.held + -self.held % RESERVED_ALIGNMENT, HELD_BYTES - RESERVED_ALIGNMENT))
 
     def cover(self, spans: Iterable[Span]) -> None:
         """Maps new memory over those spans, in place of all that it had."""
         while self.mapped:
             driver.call("cuMemUnmap", *self.mapped.pop())
+        while self.strays:
+            driver.call("cuMemAddressFree", *self.strays.pop())
         for span in covering(spans, blocks.gpu_granule()):
-            is_reserved = any(held.address <= span.address and span.end <= held.end for held in self.reserved)
-            if not is_reserved and self._reserve(*span).address != span.address:
-                raise MemoryError(f"the judge cannot map the graph's memory at {span.address:#x}")
+            if not any(held.address <= span.address and span.end <= held.end for held in self.reserved):
+                self.strays.append(_reserve(*span))
+                if self.strays[-1] != span:
+                    raise MemoryError(f"the judge cannot map the graph's memory at {span.address:#x}")
             blocks.map_new_gpu_memory(*span)
             self.mapped.append(span)
 

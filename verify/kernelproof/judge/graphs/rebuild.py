@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import struct
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 from kernelproof.judge import driver
 from kernelproof.judge.graphs import description as parts
 from kernelproof.judge.graphs.description import GPU_MEMORY, Description, Span
+from kernelproof.judge.graphs.edges import add_edge
 from kernelproof.judge.graphs.mirror import Mirror
 from kernelproof.judge.guards.memory import copy_into, poison
 from kernelproof.judge.link import blocks
@@ -27,15 +29,32 @@ class Piece(NamedTuple):
     size: int
 
 
+class Moves(NamedTuple):
+    """The variables are the only memory that has another address here."""
+
+    addresses: dict[Span, int]
+
+    def address(self, old: int) -> int:
+        moved = (new + old - span.address for span, new in self.addresses.items() if span.address <= old < span.end)
+        return next(moved, old)
+
+    def parameters(self, old: bytes) -> bytes:
+        words = struct.Struct(f"{len(old) // 8}Q")
+        return words.pack(*map(self.address, words.unpack_from(old))) + old[words.size :]
+
+
 class Builder:
-    def __init__(self, modules: dict[int, Any]) -> None:
-        self.modules, self.cuda, self.context = modules, driver.bindings(), driver.call("cuCtxGetCurrent")
+    def __init__(self, modules: dict[int, Any], moves: Moves) -> None:
+        self.modules, self.moves = modules, moves
+        self.cuda, self.context = driver.bindings(), driver.call("cuCtxGetCurrent")
 
     def _function(self, kernel: parts.Kernel) -> Any:
         function = driver.call("cuModuleGetFunction", self.modules[kernel.cubin], kernel.name.encode())
         for name, value in kernel.function_attributes.items():
-            # One that the compiler has fixed cannot be set, even to the value that it has.
-            if value != driver.call("cuFuncGetAttribute", attribute := driver.function_attribute(name), function):
+            present = driver.call("cuFuncGetAttribute", attribute := driver.function_attribute(name), function)
+            if name == "MAX_DYNAMIC_SHARED_SIZE_BYTES":  # which a launcher may have lowered again for a later launch
+                value = max(value, kernel.shared_bytes, present)
+            if value != present:  # one that the compiler has fixed cannot be set, even to the value that it has
                 driver.call("cuFuncSetAttribute", function, attribute, value)
         if kernel.cache_config is not None:
             driver.call("cuFuncSetCacheConfig", function, self.cuda.CUfunc_cache(kernel.cache_config))
@@ -46,7 +65,8 @@ class Builder:
         launch.func, launch.sharedMemBytes = self._function(kernel), kernel.shared_bytes
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = kernel.grid
         launch.blockDimX, launch.blockDimY, launch.blockDimZ = kernel.block
-        buffer, size = ctypes.create_string_buffer(kernel.parameters), ctypes.c_size_t(len(kernel.parameters))
+        buffer = ctypes.create_string_buffer(self.moves.parameters(kernel.parameters))
+        size = ctypes.c_size_t(len(kernel.parameters))
         extra = (ctypes.c_size_t * 5)(
             *(self.cuda.CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, ctypes.addressof(buffer)),
             *(self.cuda.CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, ctypes.addressof(size)),
@@ -65,13 +85,14 @@ class Builder:
     def _add_copy(self, graph: Any, described: parts.Copy) -> Any:
         copy = self.cuda.CUDA_MEMCPY3D()
         copy.srcMemoryType = copy.dstMemoryType = self.cuda.CUmemorytype.CU_MEMORYTYPE_DEVICE
-        copy.srcDevice, copy.dstDevice = described.source, described.destination
+        copy.srcDevice, copy.dstDevice = map(self.moves.address, (described.source, described.destination))
         for field, value in zip(parts.COPY_FIELDS, described.fields, strict=True):
             setattr(copy, field, value)
         return driver.call("cuGraphAddMemcpyNode", graph, None, 0, copy, self.context)
 
     def _add_fill(self, graph: Any, described: parts.Fill) -> Any:
         fill = self.cuda.CUDA_MEMSET_NODE_PARAMS()
+        fill.dst = self.moves.address(described.destination)
         for field, value in zip(parts.FILL_FIELDS, described.fields, strict=True):
             setattr(fill, field, value)
         return driver.call("cuGraphAddMemsetNode", graph, None, 0, fill, self.context)
@@ -94,10 +115,7 @@ class Builder:
         graph = driver.call("cuGraphCreate", 0)
         nodes = [self._add(graph, node) for node in described.nodes]
         for edge in described.edges:
-            data = self.cuda.CUgraphEdgeData()
-            data.from_port, data.to_port, data.type = edge.from_port, edge.to_port, edge.type
-            ends = [nodes[edge.before]], [nodes[edge.after]]
-            driver.call(driver.with_edge_data("cuGraphAddDependencies"), graph, *ends, [data], 1)
+            add_edge(graph, nodes, edge)
         return graph
 
 
@@ -107,11 +125,15 @@ class Rebuilt:
     def __init__(self, description: Description, mirror: Mirror, modules: dict[int, Any]) -> None:
         self.mirror = mirror
         mirror.cover([*description.allocations, *description.temporaries])
+        moves = Moves({each.span: self._address_of(each, modules[each.cubin]) for each in description.variables})
         self.addresses = [span.address for span in description.allocations]  # of the description's `contents`
-        self.addresses += [self._address_of(variable, modules[variable.cubin]) for variable in description.variables]
+        self.addresses += [moves.addresses[variable.span] for variable in description.variables]
         self.inputs, self.output = rebuilt(description.inputs, self._tensor), rebuilt(description.output, self._tensor)
-        graph = Builder(modules).graph(description.graph)
-        self.executable = driver.call("cuGraphInstantiate", graph, 0)
+        graph = Builder(modules, moves).graph(description.graph)
+        flags = (
+            driver.bindings().CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
+        )  # as torch does
+        self.executable = driver.call("cuGraphInstantiate", graph, int(flags))
         driver.call("cuGraphDestroy", graph)
         weakref.finalize(self, driver.call, "cuGraphExecDestroy", self.executable).atexit = False
 

@@ -33,6 +33,13 @@ def batches(contents: Sequence[Span], most_bytes: int) -> Iterator[list[Piece]]:
         yield batch
 
 
+def _bytes_from(contestant: Remote, request: Callable[..., Any], *arguments: Any) -> bytes:
+    content = contestant.output(contestant.ask(request, *arguments))
+    if not isinstance(content, torch.Tensor) or content.dtype != torch.uint8:
+        raise malformed()
+    return content.cpu().numpy().tobytes()
+
+
 class Replayer:
     """A runner that is confined as the submission's is, but gets only its kernels and a copy of its GPU memory.
 
@@ -44,13 +51,6 @@ class Replayer:
         self.remote.ask(rebuild.start)
         self.cubins: set[int] = set()
 
-    def _carry_cubin(self, contestant: Remote, number: int) -> None:
-        image = contestant.output(contestant.ask(export.cubin, number))
-        if not isinstance(image, torch.Tensor) or image.dtype != torch.uint8:
-            raise malformed()
-        self.remote.ask(rebuild.load_cubin, number, image.cpu().numpy().tobytes())
-        self.cubins.add(number)
-
     def _carry_contents(self, contestant: Remote, contents: Sequence[Span]) -> None:
         theirs, ours = (remote.gpu_block("contents", BATCH_BYTES) for remote in (contestant, self.remote))
         for batch in batches(contents, BATCH_BYTES):
@@ -58,15 +58,16 @@ class Replayer:
             contestant.ask(export.read, spans, theirs)
             self.remote.ask(rebuild.write, batch, ours.copy_(theirs))
 
-    def take_graph(self, contestant: Remote, capture: Callable[..., str], *arguments: Any) -> None:
+    def take_graph(self, contestant: Remote, capture: Callable[..., Any], *arguments: Any) -> None:
         """`capture` is a request that ends in `export.capture`."""
         with contestant.blame():
             try:
-                description = Description.model_validate_json(contestant.ask(capture, *arguments))
+                description = Description.model_validate_json(_bytes_from(contestant, capture, *arguments))
             except ValidationError:
                 raise malformed() from None
             for number in set(description.cubins) - self.cubins:
-                self._carry_cubin(contestant, number)
+                self.remote.ask(rebuild.load_cubin, number, _bytes_from(contestant, export.cubin, number))
+                self.cubins.add(number)
             self.remote.ask(rebuild.build, description)
             self._carry_contents(contestant, description.contents)
             self.remote.ask(rebuild.upload)

@@ -52,7 +52,8 @@ def span(tensor: torch.Tensor) -> torch.Tensor:
 @torch.inference_mode()  # in which the submission may have made its output
 def poison(output: Any) -> None:
     for tensor in tensors_in(output):
-        raw = bits(tensor.detach().conj() if tensor.is_conj() else tensor.detach())
+        plain = tensor.detach().conj() if tensor.is_conj() else tensor.detach()
+        raw = bits(plain._neg_view() if plain.is_neg() else plain)
         raw.fill_(POISON if raw.dtype == torch.uint8 else -1)
 
 

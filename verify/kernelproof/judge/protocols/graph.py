@@ -5,7 +5,7 @@ A submission's runner only captures its graph. A `Replayer` times it.
 
 import abc
 import statistics
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -28,7 +28,7 @@ from kernelproof.rules.protocols.graph import GRAPH
 CONTROL_REPLAYS = 9
 
 
-def _capture(runner: Runner, data: Data, inputs: torch.Tensor) -> str:
+def _capture(runner: Runner, data: Data, inputs: torch.Tensor) -> Any:
     return export.capture(runner, lambda: runner.call(tree_map_only(torch.Tensor, torch.Tensor.detach, data)), inputs)
 
 
@@ -39,7 +39,7 @@ class GraphSide(Side):
     def capture(self) -> None: ...
 
     def load_scalars(self, data: Data) -> None:
-        # A graph has its scalars built in. It is captured again on the old tensors, so no host code sees the new ones.
+        # A graph has its scalars built in. It is captured again on earlier tensors, so no host code sees the new ones.
         if self.inputs.load_scalars(data):
             self.capture()
 
@@ -81,12 +81,13 @@ class RemoteSide(GraphSide):
 
     def __init__(self, contestant: Remote, replayer: Replayer, data: Data) -> None:
         super().__init__()
-        self.contestant, self.replayer = contestant, replayer
+        self.contestant, self.replayer, self.first_data = contestant, replayer, data
         self.captured_on, self.inputs = contestant.inputs_like(data), replayer.remote.inputs_like(data)
         self.values = replayer.remote.gpu_inputs(data)
         self.capture()
 
     def capture(self) -> None:
+        self.captured_on.load(self.first_data)  # since each capture runs the kernel, which may write to its inputs
         self.captured_on.load_scalars(self.inputs.data)
         data = self.captured_on.data
         self.replayer.take_graph(self.contestant, _capture, data, self.contestant.gpu_inputs(data))

@@ -75,7 +75,7 @@ def _build_the_baseline(runner: Runner) -> None:
     runner.kept["problem"].baseline_path()[1]()
 
 
-def _capture_path(runner: Runner, board: str) -> str:
+def _capture_path(runner: Runner, board: str) -> Any:
     contestant = runner.contestant
     assert contestant
 
