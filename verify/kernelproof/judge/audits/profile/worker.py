@@ -1,5 +1,6 @@
 """When each kernel of a replay starts and ends, from CUPTI by way of torch's profiler."""
 
+import itertools
 from collections import defaultdict
 from typing import Any
 
@@ -29,9 +30,11 @@ def _traced_replays(runner: Runner, count: int) -> Any:
     for event in events:
         if event.device_type() == DeviceType.CUDA:
             on_gpu[event.correlation_id()].append(event)
-    launches = [event.correlation_id() for event in events if event.name().startswith("cuGraphLaunch")]
+    # The profiler lists torch's launches of graphs but not the replayer's own, each of which follows the timer's three.
+    launches = [event.correlation_id() for event in events if event.name().startswith("cudaGraphLaunch")]
+    following = dict(itertools.pairwise(on_gpu))
     replays = []
-    for kernels in filter(None, (on_gpu[launch] for launch in launches[::-1][:count])):
+    for kernels in (on_gpu[following[launch]] for launch in launches[::-3][:count] if launch in following):
         origin = kernels[0].start_ns()
         replays.append(
             [KernelSpan(name=k.name(), start_ns=k.start_ns() - origin, end_ns=k.end_ns() - origin) for k in kernels]
