@@ -17,6 +17,7 @@ from kernelproof.plugin.registry import find_board
 from muse_kernels import Linear, Nvfp4Experts, paged_gqa, path_of, precompile
 from muse_kernels.api import checks, eager
 from muse_kernels.hopper import driver
+from muse_kernels.hopper.torch_products import ProductReplay
 from support import gqa, modules
 from support.sm90 import compiling
 from support.solutions import problem_of, solution_of
@@ -142,6 +143,37 @@ def test_arguments_that_were_one_tensor_when_a_call_was_recorded_may_differ_in_i
         paged_gqa(q, k, k, cache, **tables)
     paged_gqa(q, k, v, cache, **tables)
     assert machine.by_driver[0][1][:3] == [q.data_ptr(), k.data_ptr(), v.data_ptr()]
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_product_that_is_left_to_cublas_is_replayed_on_each_calls_own_tensors(machine, has_bias):
+    weight, x = modules.draw_linear("cpu", 512, 4096, 130)
+    bias = weight[:, 0].contiguous() if has_bias else None
+    first, second = Linear(weight, bias, keep_rows=True), Linear(-weight, bias, keep_rows=True)
+    with torch.inference_mode():
+        outputs = [first(x) for _ in range(3)]
+    with torch.no_grad():
+        outputs += [second(x), first(flipped := x.flip(0))]
+    expected = [*[(x, weight)] * 3, (x, -weight), (flipped, weight)]
+    assert all(map(torch.equal, outputs, (torch.nn.functional.linear(*pair, bias) for pair in expected)))
+    assert len(machine.allocated) == 3  # one output for each replay
+
+
+def test_a_replay_keeps_a_product_in_its_place_among_the_launches(machine, monkeypatch):
+    weight, x = modules.draw_linear("cpu", 512, 4096, 20)
+    packed, launches_before = Linear(weight), []
+    monkeypatch.setattr(ProductReplay, "__call__", lambda _: launches_before.append(len(machine.by_driver)))
+
+    @eager.replayed
+    def chain(x, square):
+        packed(x)
+        for _ in range(2):
+            x = torch.mm(x, square, out=torch.empty_like(x))
+        return packed(x)
+
+    for _ in range(3):
+        chain(x, weight.new_empty(4096, 4096))
+    assert (launches_before, len(machine.by_driver)) == ([1, 1], 2)
 
 
 def test_a_call_in_which_torch_computes_or_autograd_watches_is_never_replayed(machine):

@@ -20,10 +20,11 @@ def path_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[
 
     "cuBLAS" comes last if torch makes a product. None of the library's kernels is compiled or run.
     """
-    with logging_launches(is_dry=True) as launches, TorchWatcher() as watcher:
+    with logging_launches(is_dry=True) as launches, TorchWatcher(launches) as watcher:
         function(*args, **kwargs)
     parts = [".".join(launch.kernel.__module__.split(".")[1:3]) for launch in launches]
-    return [*dict.fromkeys(parts), *["cuBLAS"] * any(name in TORCH_PRODUCTS for name in watcher.operations)]
+    uses_cublas = bool(watcher.products) or any(name in TORCH_PRODUCTS for name in watcher.operations)
+    return [*dict.fromkeys(parts), *["cuBLAS"] * uses_cublas]
 
 
 class _ForkedCompilers(Executor):

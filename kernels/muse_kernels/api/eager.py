@@ -1,7 +1,7 @@
 """The quick way of an eager call: arguments like an earlier call's need no checks and no planning, only a replay.
 
 A call is recorded when its kind of arguments comes for the second time, by when everything is compiled and allocated.
-It is replayed only if torch did nothing in it but allocate and make views.
+It is replayed only if torch did nothing in it but allocate, make views, and multiply into memory that it was given.
 """
 
 import ctypes
@@ -16,8 +16,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from muse_kernels.hopper.driver import cuda_driver
-from muse_kernels.hopper.launch import LAUNCH_LOG, logging_launches
+from muse_kernels.hopper.launch import LAUNCH_LOG, KernelLaunch, logging_launches
 from muse_kernels.hopper.replay import DATA_PTR, Recording, Replay, storage_id, with_own_storage
+from muse_kernels.hopper.torch_products import REPLAYED_PRODUCTS, TorchProduct
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Tensor = torch.Tensor
@@ -30,10 +31,13 @@ STRIDE, GET_DEVICE = Tensor.stride, Tensor.get_device
 
 
 class TorchWatcher(TorchDispatchMode):
-    """Notes what torch allocates, and the name of everything else that it does apart from making views."""
+    """Notes what torch allocates, the products that a replay can make, and the names of its other work but for views."""
 
-    def __init__(self) -> None:
+    def __init__(self, launches: Sequence[KernelLaunch]) -> None:
+        """`launches` is the log of the library's own, among which the products have their places."""
         super().__init__()
+        self.launches = launches
+        self.products: list[TorchProduct] = []
         self.allocated: list[Tensor] = []
         self.operations: list[str] = []
 
@@ -41,6 +45,8 @@ class TorchWatcher(TorchDispatchMode):
         result, name = function(*args, **(kwargs or {})), function.overloadpacket.__name__
         if name in ALLOCATIONS:
             self.allocated.append(result)
+        elif function in REPLAYED_PRODUCTS:
+            self.products.append(TorchProduct(len(self.launches), function, (args, kwargs or {})))
         elif not function.is_view:
             self.operations.append(name)
         return result
@@ -115,7 +121,7 @@ def _record(function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable,
         return [separated(weight, weights) for weight in value] if type(value) is list else value
 
     args, kwargs = list(map(separated, args)), {name: separated(value) for name, value in kwargs.items()}
-    with logging_launches() as launches, TorchWatcher() as watcher:
+    with logging_launches() as launches, TorchWatcher(launches) as watcher:
         result = function(*args, **kwargs)
     outputs = (result,) if isinstance(result, Tensor) else tuple(result)
     scratch = {storage_id(tensor): tensor for tensor in watcher.allocated}
@@ -123,7 +129,7 @@ def _record(function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable,
         scratch.pop(storage_id(output), None) is not None and output.nbytes == output.untyped_storage().nbytes()
         for output in outputs
     )
-    call = Recording(launches, [*inputs, *weights], outputs, list(scratch.values()))
+    call = Recording(launches, [*inputs, *weights], outputs, list(scratch.values()), products=watcher.products)
     has_replay = are_whole and not watcher.operations and call.is_replayable()
     _STATE.replays[key] = _replay_of(call, result, stream) if has_replay else None
     return result

@@ -6,9 +6,10 @@ one call to the driver for each launch.
 """
 
 import ctypes
+import functools
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ import torch
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.driver import TensorMap, cuda_driver, driver_error, launch_config
 from muse_kernels.hopper.launch import KernelLaunch
+from muse_kernels.hopper.torch_products import ProductReplay, TorchProduct
 
 SLOT_BYTES = 8  # of a value. A narrower parameter reads its first bytes, which are the low ones.
 SCRATCH_ALIGNMENT = 512  # as torch's own
@@ -30,6 +32,7 @@ class Recording(NamedTuple):
     outputs: Sequence[torch.Tensor]  # each has all of its storage
     scratch: Sequence[torch.Tensor]
     scalars: Sequence[float] = ()  # Each replay gives these anew. They are recognised by identity.
+    products: Sequence[TorchProduct] = ()
 
     def is_replayable(self) -> bool:
         """Returns false if a launch was skipped, or needs memory from Triton, as it may under a profiler."""
@@ -73,6 +76,7 @@ class Replay:
     def __init__(self, call: Recording, stream: int) -> None:
         parameters = [_kernel_parameters(launch) for launch in call.launches]
         tensors = [getattr(value, "base", value) for values in parameters for value in values]
+        tensors += [tensor for product in call.products for tensor in product.tensors()]
         used = {storage_id(tensor) for tensor in tensors if isinstance(tensor, torch.Tensor)}
         call = call._replace(scratch=[buffer for buffer in call.scratch if storage_id(buffer) in used])
         self.outputs = [(tuple(output.shape), output.stride(), output.dtype) for output in call.outputs]
@@ -97,13 +101,16 @@ class Replay:
         slots |= {id(scalar): len(moving) + number for number, scalar in enumerate(call.scalars)}
         free_slots = itertools.count(len(moving) + len(call.scalars))
 
-        self.calls = []
-        self.launch = cuda_driver().cuLaunchKernelEx
+        self.steps: list[Callable[[], int | None]] = []  # each gives the driver's error, if there is one
         for launch, values in zip(call.launches, parameters, strict=True):
             pointers = [self._pointer_to(value, slots, free_slots) for value in values]
             self.held.append(config := launch_config(launch, stream))
-            function = ctypes.c_void_p(launch.compiled.function)
-            self.calls.append((ctypes.c_void_p(config.getPtr()), function, (ctypes.c_void_p * len(values))(*pointers)))
+            handles = ctypes.c_void_p(config.getPtr()), ctypes.c_void_p(launch.compiled.function)
+            array = (ctypes.c_void_p * len(values))(*pointers)
+            self.steps.append(functools.partial(cuda_driver().cuLaunchKernelEx, *handles, array, None))
+        for product in reversed(call.products):
+            product_slots = [self._slot_of(tensor, slots, free_slots) for tensor in product.tensors()]
+            self.steps.insert(product.earlier_launches, ProductReplay(product, self.values, product_slots))
 
     def _slot_of(self, value: Any, slots: dict[int, int], free_slots: Iterator[int]) -> int:
         if id(value) in slots:
@@ -136,7 +143,7 @@ class Replay:
         self.pack(self.values, 0, *addresses, *scalars)
         for tensor_map, slot in self.tensor_maps:
             tensor_map.move_to(self.values[slot])
-        for config, function, pointers in self.calls:
-            if error := self.launch(config, function, pointers, None):
+        for step in self.steps:
+            if error := step():
                 raise driver_error("cuLaunchKernelEx", error)
         return outputs
