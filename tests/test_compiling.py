@@ -20,7 +20,7 @@ from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.projections.blocks import Blocks
 from muse_kernels.projections.estimates import FILLED_SMS, HEAVY_CTAS, LIGHT_CTAS
-from muse_kernels.projections.gemm.kernel import split_tiles_of
+from muse_kernels.projections.gemm.kernel import packed_gemm, split_tiles_of
 from muse_kernels.projections.gemm.plan import GemmTiling
 from muse_kernels.projections.heuristics import (
     RINGS_AHEAD,
@@ -101,6 +101,22 @@ def test_each_dense_kernel_compiles_with_a_bias(n, parts, k, tokens, kernel):
     assert launch.registers_and_spills()[1] == 0 and launch.overlaps_its_products()
     assert not launch.overwritten_wgmma_operands()
     assert launch.compiled.name == f"_{kernel}_kernel"
+
+
+@pytest.mark.parametrize(("n", "k", "tokens"), [(2880, 512, 8), (1278, 2880, 16), (250, 16_384, 32)])
+def test_a_small_matrix_takes_the_direct_kernel_from_its_rows(n, k, tokens):
+    weight = LinearWeight(torch.empty(n, 1, k).bfloat16(), None, torch.empty(n).bfloat16())
+    with compiling((launches := []).append):
+        linear(torch.empty(tokens, k).bfloat16(), weight)
+    assert [(launch.compiled.name, launch.registers_and_spills()[1]) for launch in launches] == [("_direct_kernel", 0)]
+
+
+@pytest.mark.parametrize("height", [80, 240, 256])
+def test_the_gemm_compiles_without_spills_whatever_its_boxes(height):
+    blocks, x = Blocks(torch.empty(8, 16, 1568, dtype=torch.int32), 1.0), torch.empty(500, 1024).bfloat16()
+    with compiling((launches := []).append):
+        packed_gemm(x, blocks, 512, GemmTiling((height,)), torch.empty(512).bfloat16())
+    assert launches[0].registers_and_spills()[1] == 0 and launches[0].overlaps_its_products()
 
 
 def test_the_mailbox_posts_with_the_instruction_of_a_relaxed_store():

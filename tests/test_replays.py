@@ -127,7 +127,7 @@ def test_a_launch_that_the_driver_refuses_raises(machine):
 
 def test_a_modules_third_call_gives_a_cluster_kernel_the_new_matrix_and_another_modules_weights(machine):
     weight, x = modules.draw_linear("cpu", 512, 4096, 20)
-    first, second, other_x = Linear(weight), Linear(-weight), x.clone()
+    first, second, other_x = Linear(weight, keep_rows=True), Linear(-weight, keep_rows=True), x.clone()
     first(x), first(x)
     out = second(other_x)
     (config, values), launch = *machine.by_driver, machine.by_triton[0]

@@ -70,13 +70,21 @@ def test_a_file_that_is_not_this_modules_is_named(tmp_path):
         Nvfp4Experts.load(path, "cpu")
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_tuned_linear_holds_one_copy_unless_it_is_told_to_keep_its_rows(dtype, tmp_path):
-    weight = torch.randn(256, 8192, generator=torch.Generator().manual_seed(0)).to(dtype)
-    packed_share = 0.77 if dtype == torch.bfloat16 else 1
+@pytest.mark.parametrize(
+    ("n", "dtype", "shares"),
+    [(1280, torch.bfloat16, (0.77, 1.77)), (256, torch.bfloat16, (1, 1.77)), (256, torch.float32, (1, 2))],
+)
+def test_a_tuned_linear_holds_one_copy_unless_it_is_told_to_keep_its_rows(n, dtype, shares, tmp_path):
+    weight = torch.randn(n, 8192, generator=torch.Generator().manual_seed(0)).to(dtype)
     for keep_rows in (False, True):
         Linear(weight, keep_rows=keep_rows).save(tmp_path / str(keep_rows))
         for module in (Linear(weight, keep_rows=keep_rows), Linear.load(tmp_path / str(keep_rows), "cpu")):
             held = sum(buffer.untyped_storage().nbytes() for buffer in module.buffers())
-            assert held / weight.nbytes == pytest.approx(packed_share + keep_rows, abs=0.02)
+            assert held / weight.nbytes == pytest.approx(shares[keep_rows], abs=0.02)
     torch.testing.assert_close(load_file(tmp_path / "False"), load_file(tmp_path / "True"), atol=0, rtol=0)
+
+
+def test_a_tuned_linear_that_stays_in_rows_does_not_see_a_later_change_to_the_original():
+    module = Linear(weight := torch.ones(256, 8192, dtype=torch.bfloat16))
+    weight.zero_()
+    assert module.packed_0.shape == (256, 1, 8192) and module.packed_0.eq(1).all()

@@ -340,8 +340,10 @@ def test_small_prefill_from_the_packed_copy():
         (250, 10_750, GemmTiling((256,), leading_parts=1, part_rounds=8)),
         (300, 3200, GemmTiling((160,), leading_parts=2, part_rounds=4)),
         (700, 4800, GemmTiling((160,), leading_parts=2, part_rounds=4)),
+        (211, 1000, GemmTiling((80,))),
+        (70, 1000, GemmTiling((112,))),
     ],
-    ids=["equal parts", "tails", "parts and tails", "after a whole wave"],
+    ids=["equal parts", "tails", "parts and tails", "after a whole wave", "a tile that moves back", "one that cannot"],
 )
 def test_small_tiles_that_are_split_along_k_add_up_in_every_replay(tokens, n, tiling):
     draws, k = Draws(0, GPU), 21 * 64

@@ -21,7 +21,7 @@ LAYER_WEIGHTS = (
     *("qkv_gate", "o", "attn_residual_gate", "pre_ffn_norm", "router", "router_bias", "pooler", "pre_expert_norm"),
     *("unpooler", "post_ffn_norm", "ffn_residual_gate", "next_pre_attn_norm"),
 )
-BIASED_SHAPES = [(5120, 2880, 1), (8192, 1024, 9), (4096, 8192, 200), (2880, 4096, 40)]
+BIASED_SHAPES = [(1278, 2880, 20), (5120, 2880, 1), (8192, 1024, 9), (4096, 8192, 200), (2880, 4096, 40)]
 
 
 def assert_same(module, other):
@@ -141,6 +141,9 @@ def linears(device):
     if device.type == "cuda":  # for each split of K, an odd number of blocks, more N tiles than SMs, large batches
         shapes += [
             (512, 4096, 1),
+            (1278, 576, 7),
+            (1278, 2880, 13),
+            (250, 16_384, 27),
             (1536, 2048, 9),
             (2560, 4160, 32),
             (2880, 2880, 16),

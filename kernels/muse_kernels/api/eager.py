@@ -31,7 +31,7 @@ STRIDE, GET_DEVICE = Tensor.stride, Tensor.get_device
 
 
 class TorchWatcher(TorchDispatchMode):
-    """Notes what torch allocates, the products that a replay can make, and the names of its other work but for views."""
+    """Notes what torch allocates, the products that a replay can make, and the name of all else but views."""
 
     def __init__(self, launches: Sequence[KernelLaunch]) -> None:
         """`launches` is the log of the library's own, among which the products have their places."""
@@ -46,7 +46,7 @@ class TorchWatcher(TorchDispatchMode):
         if name in ALLOCATIONS:
             self.allocated.append(result)
         elif function in REPLAYED_PRODUCTS:
-            self.products.append(TorchProduct(len(self.launches), function, (args, kwargs or {})))
+            self.products.append(TorchProduct(len(self.launches), function, args, kwargs or {}))
         elif not function.is_view:
             self.operations.append(name)
         return result

@@ -12,7 +12,14 @@ from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_matrix, take_matrix
 from muse_kernels.api.streams import launching_on
 from muse_kernels.projections.blocks import BLOCK_K, rows_of
-from muse_kernels.projections.linear import LinearWeight, linear, linear_of_blocks, prepare_linear
+from muse_kernels.projections.heuristics import prefers_rows_alone
+from muse_kernels.projections.linear import (
+    LinearWeight,
+    linear,
+    linear_of_blocks,
+    most_tokens_from_rows,
+    prepare_linear,
+)
 
 
 def _empty_output(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.Tensor:
@@ -26,6 +33,14 @@ def _with_shape(weight: LinearWeight) -> LinearWeight:
         return weight
     shape = *weight.rows.shape[:2], weight.blocks.words.shape[1] * BLOCK_K.value
     return weight._replace(rows=weight.rows.new_empty(()).expand(shape))
+
+
+def _with_one_copy(weight: LinearWeight) -> LinearWeight:
+    """The copy is the module's own, so the caller may change or free the original."""
+    n, parts, k = weight.rows.shape
+    if prefers_rows_alone(n, k, parts):
+        return weight._replace(rows=weight.rows.clone(), blocks=None)
+    return weight._replace(rows=weight.rows.new_empty(n, parts, 0))
 
 
 def _linear(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.Tensor:
@@ -57,15 +72,15 @@ def _is_plain_inference(x: Any) -> bool:
 class Linear(PreparedModule):
     """`x @ weight.T + bias`, in the dtype of `weight [n, k]`. `x [..., k]` has that dtype too, or BF16 beside FP32.
 
-    A BF16 or FP16 weight is kept exactly, and FP32 keeps 16 bits. A tuned shape is packed, and that is the only copy
-    unless `keep_rows` asks for the quicker large batches. Any rows that are held are the caller's, and must not change.
+    A BF16 or FP16 weight is kept exactly, and FP32 keeps 16 bits. A matrix of 2^21 weights or more is copied if its
+    shape is tuned, and packed if it is large. With `keep_rows`, for quicker large batches, and for any other matrix,
+    the module holds the caller's tensor, which must not change.
 
     `bias [n]` has the weight's dtype, and `x` may have any strides. `in_features` is `k`, and `out_features` is `n`.
     """
 
     KIND = "Linear"
     op = linear_op
-    _is_left_to_cublas = False
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, keep_rows: bool = False) -> None:
         require_weight("weight", weight, (BF16, FP16, FP32), ("n", "k"))
@@ -76,12 +91,13 @@ class Linear(PreparedModule):
 
     def _hold(self, **parts: Any) -> None:
         weight = parts["weight"]
-        n, _, k = weight.rows.shape
+        n, halves, k = weight.rows.shape
         if weight.blocks and not parts.get("keep_rows"):
-            weight = weight._replace(rows=weight.rows.new_empty(*weight.rows.shape[:2], 0))
+            weight = _with_one_copy(weight)
         super()._hold(weight=weight)
         self.in_features, self.out_features = k, n
-        self._is_left_to_cublas = weight.blocks is None and weight.rows.shape[1] == 1
+        self._is_plain = weight.blocks is None and halves == 1
+        self._most_own_values = k * most_tokens_from_rows(weight.rows)  # of an `x` that is not left to cuBLAS
 
     def _put(self, saved: Saved) -> None:
         weight = self._parts()["weight"]
@@ -102,7 +118,7 @@ class Linear(PreparedModule):
         return x, self._weights(), self.layout
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self._is_left_to_cublas and _is_plain_inference(x):
+        if self._is_plain and _is_plain_inference(x) and x.numel() > self._most_own_values:
             rows, *bias = self._buffers.values()
             with contextlib.suppress(RuntimeError):  # for a wrong `x`, which the operator's checks describe better
                 return F.linear(x, rows.squeeze(1), *bias)  # type: ignore[union-attr]

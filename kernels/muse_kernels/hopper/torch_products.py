@@ -1,53 +1,50 @@
 """A product that a call leaves to cuBLAS, made again in that call's replay."""
 
 import ctypes
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 # Each writes to memory that it is given, and autocast leaves it alone.
 REPLAYED_PRODUCTS = torch.ops.aten.mm.out, torch.ops.aten.addmm.out, torch.ops.aten.addmm_.default
+KEPT_ADDRESSES = 256  # of each tensor. Every layer of a model has its own weights, and torch reuses the other memory.
 
 
 class TorchProduct(NamedTuple):
     earlier_launches: int  # of the library's own kernels, in the same call
     function: Any
-    arguments: tuple[Any, dict[str, Any]]
+    operands: tuple[torch.Tensor, ...]
+    options: dict[str, Any]  # among which may be `out`
 
     def tensors(self) -> list[torch.Tensor]:
-        return [leaf for leaf in tree_leaves(self.arguments) if isinstance(leaf, torch.Tensor)]
+        return [*self.operands, *([self.options["out"]] if "out" in self.options else [])]
 
 
-def _tensor_at(address: int, form: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """It does not own its memory, and has the dtype, shape and strides of `form`."""
-    storage = torch._C._construct_storage_from_data_pointer(address, device, form.untyped_storage().nbytes())
-    return torch.empty(0, dtype=form.dtype, device=device).set_(storage, 0, form.shape, form.stride())
+def _movable(tensor: torch.Tensor) -> Callable[[int], torch.Tensor]:
+    """Gives a function that makes a tensor like this one at an address, without owning the memory."""
+    dtype, device, shape, strides = tensor.dtype, tensor.device, tensor.shape, tensor.stride()
+    size = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+
+    @functools.lru_cache(maxsize=KEPT_ADDRESSES)
+    @torch.inference_mode(False)  # or only a call in that mode could write to it
+    def at(address: int) -> torch.Tensor:
+        storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+        return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+
+    return at
 
 
 class ProductReplay:
     def __init__(self, product: TorchProduct, values: ctypes.Array[ctypes.c_int64], slots: list[int]) -> None:
         """Before each call, those slots of `values` get the addresses of the product's tensors."""
-        self.function, self.values, self.slots, self.device = (
-            product.function,
-            values,
-            slots,
-            product.tensors()[0].device,
-        )
-        self.forms = tree_map_only(
-            torch.Tensor,
-            lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"),
-            product.arguments,
-        )
-        self.addresses: list[int] = []
+        self.function, self.values = product.function, values
+        self.places = list(zip(map(_movable, product.tensors()), slots, strict=True))
+        self.has_out = "out" in product.options
+        self.options = {name: value for name, value in product.options.items() if name != "out"}
 
     def __call__(self) -> None:
-        """Torch's allocator mostly gives the same addresses again, and then the last call's tensors serve."""
-        if (addresses := [self.values[slot] for slot in self.slots]) != self.addresses:
-            left = iter(addresses)
-            with torch.inference_mode(False):  # or only a call in that mode could write to them
-                self.args, self.kwargs = tree_map_only(
-                    torch.Tensor, lambda form: _tensor_at(next(left), form, self.device), self.forms
-                )
-            self.addresses = addresses
-        self.function(*self.args, **self.kwargs)
+        tensors = [at(self.values[slot]) for at, slot in self.places]
+        out = {"out": tensors.pop()} if self.has_out else {}
+        self.function(*tensors, **out, **self.options)

@@ -13,7 +13,7 @@ from muse_kernels.pipelines.plan import tile_for
 MOST_SPLITS = 16
 SMALL_WIDTH = 512  # up to which a product has so few steps that its launches count for more than its tiles
 PRODUCT_COLUMNS = 128
-LINEAR_HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+LINEAR_HEIGHTS = (8, 16, 32, 48, 64, 96, 112, 128, 144, 160, 192, 200, 224, 256)
 EXPERT_HEIGHTS = (16, 32, 48, 64, 96, 128, 160)
 MOST_STORED_LOGITS = 1 << 26  # in FP32
 LEAST_STREAMED_WEIGHTS = 1 << 23

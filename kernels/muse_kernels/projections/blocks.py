@@ -33,6 +33,7 @@ BLOCK_K = gl.constexpr(64)
 ESCAPE_SLOTS = (4, 8)  # for each strip. A matrix takes the fewest that will do for all its strips.
 WARP_LOAD_BYTES = gl.constexpr(512)  # a vector for each lane
 PLAIN_BLOCK_BYTES = gl.constexpr(16 * WARP_LOAD_BYTES)
+ROW_BLOCK_WORDS = gl.constexpr(BLOCK_K // 2)  # of one row of a block
 ESCAPES_AT = gl.constexpr(12 * WARP_LOAD_BYTES)  # in a packed block
 WINDOW_EXPONENTS, FIRST_EXPONENT = 16, 112
 LARGEST_SHIFT = (
@@ -80,6 +81,11 @@ def plain_blocks(rows: torch.Tensor) -> Blocks:
     for n_tiles, chunk in _n_tile_chunks(rows):
         words[n_tiles] = _as_vectors(_in_lane_order(_whole_n_tiles(rows[chunk])))
     return Blocks(words, 1.0)
+
+
+def row_major_blocks(rows: torch.Tensor) -> Blocks:
+    """A view of contiguous `[n, k]`, as `[n, K / 64, 32]`. Only the direct kernel reads it."""
+    return Blocks(rows.view(torch.int32).view(len(rows), -1, ROW_BLOCK_WORDS.value), 1.0)
 
 
 def _exponent_counts(rows: torch.Tensor, each_row: bool) -> torch.Tensor:

@@ -34,7 +34,7 @@ SOFTNESS = 6  # Loads and arithmetic overlap imperfectly, so their times combine
 
 # A cluster's CTAs -> the SMs of 132 that such clusters can fill, since each must lie within one GPC.
 FILLED_SMS = {1: 132, 2: 132, 3: 108, 4: 112, 6: 96, 8: 96}
-GEMM_HEIGHTS = (64, 96, 128, 160, 192, 224, 256)
+GEMM_HEIGHTS = range(64, 257, 16)
 MOST_LEADING_PARTS = 6
 MOST_LIGHT_TOKENS = 32  # whose products are too short to hide a decode behind
 
@@ -163,7 +163,8 @@ def _gemm_us(product: Product, tiling: GemmTiling, sms: int) -> float:
         return _wave_us(product, wave_tiles / tiles, wave_tiles * tile_l2_us, arithmetic_us) + STORE_TOKEN_US * height
 
     whole_waves_us = LAUNCH_US + waves * wave_us(sms, rounds * round_us)
-    round_us = max(round_us, ROUND_BLOCKS.value * (STEP_LATENCY_US + _filling_us(product, height)))  # from here on
+    filling_us = _filling_us(product, height) if product.tokens < height else 0  # or else the last tile moves back
+    round_us = max(round_us, ROUND_BLOCKS.value * (STEP_LATENCY_US + filling_us))  # from here on
     if not tiling.leading_parts:
         return whole_waves_us + (wave_us(last_tiles, rounds * round_us) if last_tiles else 0)
     # After a whole wave, the other leading parts have long been posted.

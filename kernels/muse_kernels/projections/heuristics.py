@@ -86,6 +86,10 @@ RINGS_AHEAD: dict[tuple[int, int], dict[int, RingAhead | None]] = {
 MOST_EPILOGUE_SPLITS = 6  # a CTA with an epilogue takes a whole SM, and sixteen clusters of eight do not fit
 LEAST_FITTED_BLOCKS = 8  # along K
 LEAST_FITTED_WEIGHTS = 1 << 21
+# Up to here a matrix that has one copy keeps it in rows. Packed, it would be a fifth quicker for a few tokens, but up
+# to a third slower than cuBLAS for hundreds.
+MOST_ROW_MAJOR_WEIGHTS = 10_000_000
+ROW_MAJOR_BLOCKS = range(LEAST_FITTED_BLOCKS, 257)  # along K
 MOST_CLUSTER_CTAS = 8
 # Above these, plain rows are quicker than blocks: for Muse Spark's BF16 matrices, and for any other.
 MOST_PACKED_TOKENS, MOST_FITTED_TOKENS = 128, 96
@@ -110,6 +114,29 @@ def direct_tiling(tokens: int, n: int, k: int, parts: int) -> DirectTiling | Non
         splits = min(triton.cdiv(k, 16 * BLOCK_K.value), MOST_CLUSTER_CTAS)
         tilings = _by_tokens(DirectTiling(8, strips=1, warps=8, depth=2, splits=splits, registers=64))
     return tiling_for(tokens, tilings, None)
+
+
+def most_row_major_tokens(n: int, k: int) -> int:
+    """The largest batch that the direct kernel takes from BF16 rows. For a large matrix cuBLAS is as quick."""
+    is_whole = n % 2 == 0 and k % BLOCK_K.value == 0 and k // BLOCK_K.value in ROW_MAJOR_BLOCKS
+    return MOST_LIGHT_TOKENS if is_whole and n * k <= MOST_ROW_MAJOR_WEIGHTS else 0
+
+
+def row_major_tiling(tokens: int, k: int) -> DirectTiling:
+    """It takes one round, where a cluster is large enough for that."""
+    blocks = k // BLOCK_K.value
+    if tokens <= 8:
+        tiling = DirectTiling(8, strips=1, warps=4 if blocks <= 8 else 8, depth=2, registers=64)
+    elif tokens <= 16:
+        tiling = DirectTiling(16, strips=2, warps=8, depth=1, registers=80)
+    else:
+        tiling = DirectTiling(32, strips=2, warps=8, depth=1)
+    return tiling._replace(splits=min(triton.cdiv(blocks, tiling.warps * tiling.depth), MOST_CLUSTER_CTAS))
+
+
+def prefers_rows_alone(n: int, k: int, parts: int) -> bool:
+    """Whether a matrix that may have only one copy is better off with its rows than with its blocks."""
+    return parts == 1 and (n, k, parts) not in SKINNY_TILINGS and most_row_major_tokens(n, k) > 0
 
 
 def is_packed_shape(n: int, k: int, parts: int) -> bool:

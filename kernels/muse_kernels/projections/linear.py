@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from muse_kernels.hopper.launch import H200_SMS, INTERPRETED, sm_count
-from muse_kernels.projections.blocks import Blocks, packed_blocks, plain_blocks
+from muse_kernels.projections.blocks import Blocks, packed_blocks, plain_blocks, row_major_blocks
 from muse_kernels.projections.direct.kernel import direct_linear
 from muse_kernels.projections.gemm.kernel import packed_gemm
 from muse_kernels.projections.gemm.plan import GemmTiling
@@ -16,8 +16,10 @@ from muse_kernels.projections.heuristics import (
     epilogue_tiling,
     general_tiling,
     is_packed_shape,
+    most_row_major_tokens,
     output_tile,
     prefers_blocks,
+    row_major_tiling,
     skinny_tiling,
 )
 from muse_kernels.projections.skinny.kernel import Epilogue, skinny_linear, skinny_linear_into
@@ -52,6 +54,13 @@ def cublas_linear(x: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor | None
     return torch.mm(x, rows.T, out=out) if bias is None else torch.addmm(bias, x, rows.T, out=out)
 
 
+def most_tokens_from_rows(rows: torch.Tensor) -> int:
+    """The largest batch that the direct kernel takes from a weight's rows, or 0."""
+    n, parts, k = rows.shape
+    is_readable = rows.dtype == torch.bfloat16 and parts == 1 and rows.is_contiguous() and rows.data_ptr() % 16 == 0
+    return most_row_major_tokens(n, k) if is_readable and not INTERPRETED else 0
+
+
 def linear_of_blocks(x: torch.Tensor, weight: LinearWeight, prefetch: int = 0) -> torch.Tensor:
     """Reads only the shape of the weight's rows. With `prefetch`, it may read that many bytes of the blocks early."""
     (n, parts, k), blocks = weight.rows.shape, weight.blocks
@@ -72,6 +81,8 @@ def linear(x: torch.Tensor, weight: LinearWeight, n: int | None = None) -> torch
         return linear_of_blocks(x, LinearWeight(rows, weight.blocks, bias))
     if weight.blocks and rows.data_ptr() % 16 == 0 and (tile := output_tile(len(x), n, k, parts)):  # as TMA needs
         return tiled_linear(x, rows[:, 0], tile, bias)
+    if len(x) <= most_tokens_from_rows(rows):
+        return direct_linear(x, row_major_blocks(rows[:, 0]), n, 1, row_major_tiling(len(x), k), bias)
     if parts == 1 and not INTERPRETED:
         return cublas_linear(x, rows[:, 0], bias)
     return general_linear(x, rows, general_tiling(len(x)), bias)

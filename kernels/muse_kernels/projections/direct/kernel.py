@@ -1,4 +1,4 @@
-"""out = x @ W.T for up to 16 tokens, in one launch of many small CTAs.
+"""out = x @ W.T for up to 32 tokens, in one launch of many small CTAs.
 
 There is no ring to set up. A warp's first instructions load its weights straight into the registers in which they are
 decoded, and `mma.sync` multiplies them. The warps of a CTA, and the CTAs of a cluster, have the same rows and share out

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
-from muse_kernels.projections.blocks import Blocks
+from muse_kernels.projections.blocks import PLAIN_BLOCK_BYTES, ROW_BLOCK_WORDS, Blocks
 
 STRIP_ROWS = gl.constexpr(16)
 GROUP_TOKENS = gl.constexpr(8)  # an MMA's N
@@ -19,7 +19,7 @@ TILE_SUMS_BYTES = gl.constexpr(512)  # a strip's FP32 sums for a group
 
 
 class DirectTiling(NamedTuple):
-    tokens: int  # 8 or 16
+    tokens: int  # 8, 16 or 32
     strips: int  # in a CTA: 1 or 2
     warps: int  # They share out the CTA's part of K.
     depth: int  # blocks that a warp loads at once
@@ -32,6 +32,7 @@ class DirectPlan(NamedTuple):
     parts: gl.constexpr
     k_blocks: gl.constexpr
     block_bytes: gl.constexpr
+    is_row_major: gl.constexpr  # the weights are in torch's own layout
     groups: gl.constexpr
     strips: gl.constexpr
     depth: gl.constexpr
@@ -54,6 +55,7 @@ class DirectBuffers(NamedTuple):
 
 def plan_direct(n: int, parts: int, weights: Blocks, tiling: DirectTiling) -> DirectPlan:
     _, k_blocks, block_words = weights.words.shape
+    is_row_major = block_words == ROW_BLOCK_WORDS.value
     groups = tiling.tokens // GROUP_TOKENS.value
     round_blocks = tiling.splits * tiling.warps * tiling.depth
     warp_bytes = groups * max(tiling.depth * GROUP_BYTES.value, tiling.strips * TILE_SUMS_BYTES.value)
@@ -63,7 +65,8 @@ def plan_direct(n: int, parts: int, weights: Blocks, tiling: DirectTiling) -> Di
         n=n,
         parts=parts,
         k_blocks=k_blocks,
-        block_bytes=4 * block_words,
+        block_bytes=PLAIN_BLOCK_BYTES.value if is_row_major else 4 * block_words,
+        is_row_major=is_row_major,
         groups=groups,
         strips=tiling.strips,
         depth=tiling.depth,

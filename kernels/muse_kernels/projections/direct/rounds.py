@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.copies import cp_async_16, cp_async_16_zfill, cp_async_commit, cp_async_wait
-from muse_kernels.hopper.memory import ldmatrix, load_global, load_shared_half, stream_vector
+from muse_kernels.hopper.memory import ldmatrix, load_global, load_shared, load_shared_half, stream_vector
 from muse_kernels.hopper.mma import mma
 from muse_kernels.hopper.threads import (
     Registers,
@@ -23,12 +23,13 @@ from muse_kernels.hopper.wgmma import swizzle_128b
 from muse_kernels.projections.blocks import (
     BLOCK_K,
     ESCAPES_AT,
+    ROW_BLOCK_WORDS,
     WARP_LOAD_BYTES,
     decode_strip,
     escape_slots,
     strip_vectors,
 )
-from muse_kernels.projections.direct.plan import GROUP_BYTES, DirectBuffers, DirectPlan, first_strip
+from muse_kernels.projections.direct.plan import GROUP_BYTES, STRIP_ROWS, DirectBuffers, DirectPlan, first_strip
 
 
 class Round(NamedTuple):
@@ -64,23 +65,43 @@ def _block_words(block: gl.tensor, later: gl.tensor, buffers: DirectBuffers, pla
 
 
 @gluon.jit
-def load_round(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> Round:
+def _load_strips(block: gl.tensor, later: gl.constexpr, buffers: DirectBuffers, plan: DirectPlan) -> Registers:
+    """This lane's vectors of the CTA's strips in the block `block + later`."""
     VECTORS: gl.constexpr = strip_vectors(plan.block_bytes)
-    SLOTS: gl.constexpr = escape_slots(plan.block_bytes)
-    gl.static_assert(plan.depth * plan.strips <= 4, "a lane has one escape slot")
-    _request_x(area, block, tokens, buffers, plan)
-    strip = first_strip(plan) & 3
-    lane_offset = strip * (VECTORS * WARP_LOAD_BYTES // 4) + 4 * lane_index()
-    vectors = [
-        [
-            stream_vector(_block_words(block, d, buffers, plan) + lane_offset + v * (WARP_LOAD_BYTES // 4))
-            for v in indices(plan.strips * VECTORS)
-        ]
-        for d in indices(plan.depth)
+    lane_offset = (first_strip(plan) & 3) * (VECTORS * WARP_LOAD_BYTES // 4) + 4 * lane_index()
+    words = _block_words(block, later, buffers, plan) + lane_offset
+    return [stream_vector(words + v * (WARP_LOAD_BYTES // 4)) for v in indices(plan.strips * VECTORS)]
+
+
+@gluon.jit
+def _load_rows(block: gl.tensor, later: gl.constexpr, buffers: DirectBuffers, plan: DirectPlan) -> Registers:
+    """Likewise from row-major weights. Lane 4g + t takes vectors t and t + 4 of the eight in rows 2g and 2g + 1.
+
+    That is not the MMA's order along K, but any order will do if x has the same.
+    """
+    block = gl.minimum(block + later, plan.k_blocks - 1) if plan.is_ragged else block + later
+    rows = [(first_strip(plan) + strip) * STRIP_ROWS + 2 * (lane_index() >> 2) for strip in indices(plan.strips)]
+    if plan.n % (plan.strips * STRIP_ROWS) != 0:
+        rows = [gl.minimum(row, plan.n - 2) for row in rows]
+    ROW_WORDS: gl.constexpr = plan.k_blocks * ROW_BLOCK_WORDS
+    starts = [
+        buffers.weights.words + (row * ROW_WORDS + block * ROW_BLOCK_WORDS + 4 * (lane_index() & 3)) for row in rows
     ]
+    return [stream_vector(starts[v // 4] + v // 2 % 2 * ROW_WORDS + v % 2 * 16) for v in indices(4 * plan.strips)]
+
+
+@gluon.jit
+def load_round(area: gl.tensor, block: gl.tensor, tokens: gl.tensor, buffers: DirectBuffers, plan: DirectPlan) -> Round:
+    SLOTS: gl.constexpr = escape_slots(plan.block_bytes)
+    _request_x(area, block, tokens, buffers, plan)
+    if plan.is_row_major:
+        vectors = [_load_rows(block, d, buffers, plan) for d in indices(plan.depth)]
+    else:
+        vectors = [_load_strips(block, d, buffers, plan) for d in indices(plan.depth)]
     escape = gl.to_tensor(0)
     if SLOTS > 0:
-        index, slot = lane_index() >> 3, lane_index() & 7
+        gl.static_assert(plan.depth * plan.strips <= 4, "a lane has one escape slot")
+        strip, index, slot = first_strip(plan) & 3, lane_index() >> 3, lane_index() & 7
         slots = _block_words(block, index >> plan.strips - 1, buffers, plan) + ESCAPES_AT // 4
         exists = (index < plan.depth * plan.strips) & (slot < SLOTS)
         escape = load_global(slots + ((strip + (index & plan.strips - 1)) * SLOTS + slot), exists, (0,))[0]
@@ -94,6 +115,8 @@ def _add_strip(acc: Registers, vectors: Registers, STRIP: gl.constexpr, b: Regis
     a = [vectors[STRIP * VECTORS + i // 4][i % 4] for i in indices(4 * VECTORS)]
     if escape_slots(plan.block_bytes):
         a = decode_strip(a)
+    if plan.is_row_major:  # from each row's eight words, to the two rows' words in turn
+        a = [a[i % 2 * 8 + i // 2] for i in indices(16)]
     for j in gl.static_range(4):
         operand = [a[4 * j + i] for i in indices(4)]
         acc = [mma(acc[g], operand, b[g][2 * j], b[g][2 * j + 1], "bf16") for g in indices(plan.groups)]
@@ -132,14 +155,24 @@ def _with_escape(acc: Registers, escape: gl.tensor, index: gl.tensor, area: gl.t
 
 
 @gluon.jit
+def _x_operands(area: gl.tensor, OFFSET: gl.constexpr, plan: DirectPlan) -> Registers:
+    """The B operands of a block's four MMAs for a group of tokens, in the weights' order along K."""
+    lane = lane_index()
+    if plan.is_row_major:
+        halves = [load_shared(area + swizzle_128b(lane >> 2, 4 * h + (lane & 3)) + OFFSET, 4) for h in indices(2)]
+    else:
+        halves = [ldmatrix(area + swizzle_128b(lane & 7, 4 * h + (lane >> 3)) + OFFSET) for h in indices(2)]
+    return halves[0] + halves[1]
+
+
+@gluon.jit
 def add_round(acc: Registers, loaded: Round, area: gl.tensor, plan: DirectPlan) -> Registers:
     """Adds a round's products to `acc`, which has an accumulator for each strip and each group of tokens."""
     cp_async_wait(0)
     sync_warp()
-    rows = [area + swizzle_128b(lane_index() & 7, 4 * half + (lane_index() >> 3)) for half in indices(2)]
     for d in gl.static_range(plan.depth):
         offsets = [(d * plan.groups + g) * GROUP_BYTES for g in indices(plan.groups)]
-        b = [ldmatrix(rows[0] + offset) + ldmatrix(rows[1] + offset) for offset in offsets]
+        b = [_x_operands(area, offset, plan) for offset in offsets]
         acc = [_add_strip(acc[s], loaded.vectors[d], s, b, plan) for s in indices(plan.strips)]
     if escape_slots(plan.block_bytes):
         pending = ballot(loaded.escape != 0)

@@ -61,6 +61,13 @@ from muse_kernels.projections.outputs import load_bias, load_factors
 from muse_kernels.projections.skinny.plan import BLOCK_ROW_BYTES
 
 TILE_OVERHEAD_TOKENS = gl.constexpr(32)  # what a tile costs beyond its tokens
+MOST_UNROLLED_BOXES = gl.constexpr(12)
+
+
+@gluon.jit
+def _first_read_token(piece: GemmPiece, problem: GemmProblem) -> gl.tensor:
+    """The last tile along the tokens moves back to end where x does, since TMA is slow to fill in zeros past it."""
+    return gl.minimum(piece.first_token, gl.maximum(problem.m - problem.tile_m, 0))
 
 
 @gluon.jit
@@ -69,7 +76,9 @@ def _request_piece(
 ) -> PipelineState:
     """Past K the tokens are zero, and past either end of the matrix the weights are the last again."""
     n_tiles = [gl.minimum(piece.first_n_tile + i, (problem.n - 1) // BLOCK_N) for i in indices(GEMM_N_TILES)]
-    x_bytes = gemm_x_bytes(problem.tile_m)
+    x_bytes = gemm_x_bytes(problem.tile_m, plan)
+    # Unrolled, that many copies would spill registers.
+    box_end = opaque(problem.tile_m) if plan.heights[0] // plan.box_tokens > MOST_UNROLLED_BOXES else problem.tile_m
     for block in range(ROUND_BLOCKS * piece.first_round, ROUND_BLOCKS * piece.end_round):
         no_unroll()
         stage, full = shared_base() + pipe.stage * gemm_stage_bytes(problem.tile_m, plan), full_barrier(pipe)
@@ -79,9 +88,11 @@ def _request_piece(
             number = n_tiles[i] * problem.k_blocks + gl.minimum(block, problem.k_blocks - 1)
             source = problem.weights.words + number.to(gl.int64) * (plan.block_bytes // 4)
             cp_async_bulk(stage + x_bytes + i * plan.block_bytes, source, plan.block_bytes, full, True, False)
-        for token in range(0, problem.tile_m, BOX_TOKENS):
+        for token in range(0, box_end, plan.box_tokens):
             no_unroll()
-            tma_load(stage + token * BLOCK_ROW_BYTES, x_map, piece.first_token + token, block * BLOCK_K, full)
+            tma_load(
+                stage + token * BLOCK_ROW_BYTES, x_map, _first_read_token(piece, problem) + token, block * BLOCK_K, full
+            )
         pipe = advance(pipe)
     return pipe
 
@@ -100,21 +111,22 @@ def _produce_pieces(problem: GemmProblem, plan: GemmPlan) -> None:
 @gluon.jit
 def _store_piece(acc: Registers, piece: GemmPiece, problem: GemmProblem) -> None:
     """For each of its tokens a lane has two adjacent columns, and eight lanes fill a sector."""
-    token = piece.first_token + (lane_index() & 3) * 2
+    token = _first_read_token(piece, problem) + (lane_index() & 3) * 2
     column = piece.first_n_tile * BLOCK_N + (thread_index() >> 2) * 2
     word = gl.minimum(column, problem.n - 2) >> 1
     target, factors = problem.out + (token.to(gl.int64) * problem.n + column), load_factors(problem.weights, word)
     if problem.bias is not None:
         bias = load_bias(problem.bias, word, 1)
     pitch = opaque(problem.n)  # or every offset would be kept in a register
-    tokens_left = gl.where(column < problem.n, problem.m - token, 0)
+    own_tokens = gl.where(column < problem.n, problem.m - piece.first_token, 0).to(gl.uint32)
     for group in gl.static_range(len(acc) // 4):
         for odd in gl.static_range(2):
             pair = [acc[4 * group + 2 * half + odd] * factors[half] for half in indices(2)]
             if problem.bias is not None:
                 pair = [pair[half] + bias[half] for half in indices(2)]
             words = (pack_bf16(pair[0], pair[1]),)
-            store_global(target + (8 * group + odd) * pitch, words, 8 * group + odd < tokens_left)
+            is_own = (token - piece.first_token + (8 * group + odd)).to(gl.uint32) < own_tokens
+            store_global(target + (8 * group + odd) * pitch, words, is_own)
 
 
 @gluon.jit
@@ -132,7 +144,7 @@ def _finish_piece(acc: Registers, piece: GemmPiece, problem: GemmProblem) -> Non
 @gluon.jit
 def _consume_pieces_of(problem: GemmProblem, plan: GemmPlan, TILE_M: gl.constexpr) -> None:
     pipe, warp, share = gemm_pipeline(TILE_M, plan), warp_index(), gemm_share(problem)
-    block = shared_base() + gemm_x_bytes(TILE_M) + (warp >> 2) * plan.block_bytes
+    block = shared_base() + gemm_x_bytes(TILE_M, plan) + (warp >> 2) * plan.block_bytes
     places = RingPlaces(shared_base(), block, warp & 3, gemm_stage_bytes(TILE_M, plan))
     for turn in range(share.whole_tiles + share.parts):
         piece = gemm_piece(turn, share, problem)
@@ -212,8 +224,9 @@ def packed_gemm(
 ) -> torch.Tensor:
     """`used_rows` is an int32 that an earlier kernel counts. The output's rows from there on are left unwritten."""
     (m, _), (_, k_blocks, words) = x.shape, weights.words.shape
-    out, plan = x.new_empty(m, n), GemmPlan(heights=tiling.heights, block_bytes=4 * words)
-    tensors = swizzled_boxes(x, BOX_TOKENS.value), weights, bias, out, used_rows
+    box_tokens = BOX_TOKENS if tiling.heights[0] % BOX_TOKENS == 0 else BOX_TOKENS // 2
+    out, plan = x.new_empty(m, n), GemmPlan(heights=tiling.heights, box_tokens=box_tokens, block_bytes=4 * words)
+    tensors = swizzled_boxes(x, box_tokens), weights, bias, out, used_rows
     arguments = *tensors, m, n, k_blocks, *split_tiles_of(x, n, tiling), compile_time(plan)
     launch_kernel(_packed_gemm_kernel, (sm_count(x.device),), *arguments, num_warps=GEMM_WARPS.value, maxnreg=168)
     return out

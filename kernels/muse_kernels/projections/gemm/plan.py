@@ -16,7 +16,7 @@ GEMM_N_TILES = gl.constexpr(2)  # of a CTA
 GEMM_CTA_N = gl.constexpr(GEMM_N_TILES * BLOCK_N)
 GEMM_WARPS = gl.constexpr(4 * GEMM_N_TILES)  # that multiply
 ROUND_BLOCKS = gl.constexpr(2)  # along K, which the mainloop takes at once
-BOX_TOKENS = gl.constexpr(32)  # of one copy; a tile's last may reach into the next tile
+BOX_TOKENS = 32  # of one copy of x, or half as many where that fits a tile exactly
 MOST_GEMM_STAGES = gl.constexpr(8)
 GEMM_BARRIERS_AT = gl.constexpr(MOST_SHARED_BYTES - 1024)  # after the stages
 
@@ -30,6 +30,7 @@ class GemmTiling(NamedTuple):
 
 class GemmPlan(NamedTuple):
     heights: gl.constexpr
+    box_tokens: gl.constexpr  # A tile's last box may reach into the next tile.
     block_bytes: gl.constexpr
 
 
@@ -55,14 +56,14 @@ class GemmProblem(NamedTuple):
 
 
 @gluon.jit
-def gemm_x_bytes(tile_m: gl.tensor) -> gl.tensor:
-    return ((tile_m + BOX_TOKENS - 1) & -BOX_TOKENS) * BLOCK_ROW_BYTES
+def gemm_x_bytes(tile_m: gl.tensor, plan: GemmPlan) -> gl.tensor:
+    return ((tile_m + plan.box_tokens - 1) & -plan.box_tokens) * BLOCK_ROW_BYTES
 
 
 @gluon.jit
 def gemm_stage_bytes(tile_m: gl.tensor, plan: GemmPlan) -> gl.tensor:
     """A stage has a block of K: the tokens', then each N tile's. The swizzle needs the alignment."""
-    return (gemm_x_bytes(tile_m) + GEMM_N_TILES * plan.block_bytes + (SWIZZLE_PERIOD - 1)) & -SWIZZLE_PERIOD
+    return (gemm_x_bytes(tile_m, plan) + GEMM_N_TILES * plan.block_bytes + (SWIZZLE_PERIOD - 1)) & -SWIZZLE_PERIOD
 
 
 @gluon.jit
