@@ -25,7 +25,7 @@ class TorchProduct(NamedTuple):
 def _movable(tensor: torch.Tensor) -> Callable[[int], torch.Tensor]:
     """Gives a function that makes a tensor like this one at an address, without owning the memory."""
     dtype, device, shape, strides = tensor.dtype, tensor.device, tensor.shape, tensor.stride()
-    size = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
+    size = tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize
 
     @functools.lru_cache(maxsize=KEPT_ADDRESSES)
     @torch.inference_mode(False)  # or only a call in that mode could write to it
