@@ -307,3 +307,8 @@ def test_the_digest_is_the_same_on_every_python(version, tmp_path):
     script = "import sys, check_equivalence as c; print(c.digest(c.parse(sys.stdin.buffer.read(), '')))"
     done = subprocess.run([python, "-B", "-c", script], cwd=REPOSITORY / "verify", input=source, capture_output=True)
     assert done.stdout.decode().strip() == digest(source)
+
+
+def test_a_source_in_utf_16_is_refused_by_that_name():
+    with pytest.raises(check_equivalence.SourceError, match="is saved as UTF-16"):
+        digest("x = 1".encode("utf-16"))

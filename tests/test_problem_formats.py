@@ -65,6 +65,13 @@ def test_a_size_that_is_set_reaches_what_follows_from_it_and_is_recorded(tmp_pat
     assert run["problem"] != read_problem(given.problem, [], sandbox=True).name
 
 
+def test_a_size_of_zero_that_leaves_nothing_to_check_is_refused(tmp_path):
+    problem = "import torch\nn = 4\nget_inputs = lambda: [torch.randn(n)]\nreference = torch.neg"
+    outcome, run = judged_plain(tmp_path, problem, "kernel_fn = abs", "--quick", "--set", "n=0")
+    outcome.assert_one_line(2, "the reference's output is empty")
+    assert not run
+
+
 def test_each_sides_peak_memory_is_what_it_holds_at_once(tmp_path):
     problem = "import torch\nget_inputs = lambda: [torch.randn(1000)]\nreference = torch.neg"
     solution = "def kernel_fn(x):\n    return x.repeat(9)[:1000].neg()"

@@ -11,6 +11,7 @@ import pytest
 from kernelproof.errors import Refusal
 from kernelproof.judge.audits.serving import audit, engines
 from kernelproof.judge.audits.serving.client import Client
+from kernelproof.judge.audits.serving.models import find_model
 from kernelproof.judge.audits.serving.server import Generation
 from kernelproof.records.files import read_record
 from kernelproof.records.serving import Serving
@@ -40,6 +41,11 @@ def checkpoint(folder, config=QUANTIZED):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def test_a_configuration_may_have_the_infinity_that_transformers_writes(tmp_path):
+    folder = checkpoint(tmp_path / "hybrid", QUANTIZED | {"time_step_limit": [0.0, float("inf")]})
+    assert find_model(str(folder)).setting("vocab_size") == 32000
 
 
 def test_each_models_audit_is_stored_beside_the_others_and_verifies(integrate, layer_archive):

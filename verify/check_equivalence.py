@@ -8,6 +8,7 @@ Neither file is run. This file needs only the standard library and works when co
 """
 
 import ast
+import codecs
 import fnmatch
 import functools
 import hashlib
@@ -107,6 +108,8 @@ class Reason(NamedTuple):
 
 
 def parse(source: bytes, name: str) -> ast.Module:
+    if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise SourceError(f"{name}: is saved as UTF-16, which Python cannot run; save it as UTF-8")
     # Parsing bytes, not text, honours a BOM or a coding line exactly as an import would.
     try:
         with warnings.catch_warnings():

@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -101,9 +102,9 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return unique
 
 
-def _json_value(content: bytes, path: Path) -> Any:
+def _json_value(content: bytes, path: Path, constant: Callable[[str], Any] = _refuse_constant) -> Any:
     try:
-        document = json.loads(content, object_pairs_hook=_without_duplicates, parse_constant=_refuse_constant)
+        document = json.loads(content, object_pairs_hook=_without_duplicates, parse_constant=constant)
     except ValueError as error:
         raise InputError(f"{path}: not valid JSON: {error}") from None
     except RecursionError:
@@ -116,12 +117,13 @@ def read_json_value(path: Path) -> Any:
     return _json_value(read_bytes(path), path)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    return parse_json(read_bytes(path), path)
+def read_json(path: Path, constant: Callable[[str], Any] = _refuse_constant) -> dict[str, Any]:
+    """`constant` reads NaN and the infinities, which are no JSON but which Python's own files may have."""
+    return parse_json(read_bytes(path), path, constant)
 
 
-def parse_json(content: bytes, path: Path) -> dict[str, Any]:
-    if not isinstance(document := _json_value(content, path), dict):
+def parse_json(content: bytes, path: Path, constant: Callable[[str], Any] = _refuse_constant) -> dict[str, Any]:
+    if not isinstance(document := _json_value(content, path, constant), dict):
         raise InputError(f"{path}: expected a JSON object, found a {type(document).__name__}")
     return document
 

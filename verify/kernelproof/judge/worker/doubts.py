@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from kernelproof.errors import InputError
 from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.guards.memory import span, tensors_in
 from kernelproof.judge.messages import derive_seed
@@ -14,6 +15,7 @@ from kernelproof.plugin.board import Case
 from kernelproof.plugin.problem import Problem, Trial
 
 MOST_NAMED_CASES = 3
+EMPTY = "its output is empty"
 
 
 def _passes(trial: Trial, output: Any) -> bool:
@@ -33,7 +35,8 @@ def _doubts_about(problem: Problem, case: Case, seed: int, baseline: Call) -> It
     trial, other = (problem.draw(case, derive_seed(seed, label)) for label in ("doubted", "other"))
     other_answer = baseline(Inputs(other.data).data)
     if _passes(trial, tree_map_only(torch.Tensor, torch.zeros_like, other_answer)):
-        yield "an output of zeros passes"
+        outputs = tensors_in(other_answer)
+        yield EMPTY if outputs and not any(output.numel() for output in outputs) else "an output of zeros passes"
     elif _are_the_same(trial.data, other.data):
         yield "every draw has the same inputs, so a remembered answer passes"
     elif _passes(trial, other_answer):
@@ -45,6 +48,8 @@ def doubts(problem: Problem, cases: list[Case], seed: int, baseline: Call) -> li
     for case in cases:
         for doubt in _doubts_about(problem, case, derive_seed(seed, case.name), baseline):
             found.setdefault(doubt, []).append(f'"{case.name}"')
+    if cases and len(found.get(EMPTY, ())) == len(cases):
+        raise InputError("the reference's output is empty, so there is nothing to check; is one of its sizes 0?")
     sentences = []
     for doubt, names in found.items():
         more = f" and {len(names) - MOST_NAMED_CASES} more" if names[MOST_NAMED_CASES:] else ""

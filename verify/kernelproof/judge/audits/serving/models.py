@@ -121,7 +121,8 @@ class Model(BaseModel):
 
 def _checkpoint(folder: Path) -> Model:
     path = folder / "config.json"
-    model = Model(name=Path(os.path.abspath(folder)).name, config=read_json(path), checkpoint=folder.absolute())
+    config = read_json(path, constant=str)  # Mamba layers have a limit of Infinity, which the audit never reads
+    model = Model(name=Path(os.path.abspath(folder)).name, config=config, checkpoint=folder.absolute())
     if not isinstance(model.config.get("model_type"), str) or not isinstance(model.setting("vocab_size"), int):
         raise InputError(f"{path}: has no model_type or no vocab_size, so it is not that of a language model")
     # Every tool and family has its own keys for these, so this catches only what plainly cannot be served.
