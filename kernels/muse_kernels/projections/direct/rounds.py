@@ -75,7 +75,7 @@ def _load_strips(block: gl.tensor, later: gl.constexpr, buffers: DirectBuffers, 
 
 @gluon.jit
 def _load_rows(block: gl.tensor, later: gl.constexpr, buffers: DirectBuffers, plan: DirectPlan) -> Registers:
-    """Likewise from row-major weights. Lane 4g + t takes vectors t and t + 4 of the eight in rows 2g and 2g + 1.
+    """Loads those strips from row-major weights. Lane 4g + t takes vectors t and t + 4 of rows 2g and 2g + 1.
 
     That is not the MMA's order along K, but any order will do if x has the same.
     """

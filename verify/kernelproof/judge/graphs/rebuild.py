@@ -130,9 +130,8 @@ class Rebuilt:
         self.addresses += [moves.addresses[variable.span] for variable in description.variables]
         self.inputs, self.output = rebuilt(description.inputs, self._tensor), rebuilt(description.output, self._tensor)
         graph = Builder(modules, moves).graph(description.graph)
-        flags = (
-            driver.bindings().CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
-        )  # as torch does
+        # As torch instantiates the baseline's.
+        flags = driver.bindings().CUgraphInstantiate_flags.CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY
         self.executable = driver.call("cuGraphInstantiate", graph, int(flags))
         driver.call("cuGraphDestroy", graph)
         weakref.finalize(self, driver.call, "cuGraphExecDestroy", self.executable).atexit = False
