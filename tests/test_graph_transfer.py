@@ -12,13 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kernelproof.judge import driver
-from kernelproof.judge.graphs import export
+from kernelproof.judge.graphs import export, mirror
 from kernelproof.judge.graphs.cubins import variables_in
 from kernelproof.judge.graphs.description import Span
 from kernelproof.judge.graphs.mirror import covering
 from kernelproof.judge.graphs.rebuild import Moves
 from kernelproof.judge.graphs.replayer import batches
 from kernelproof.judge.guards.memory import copy_into, poison
+from kernelproof.judge.link.faults import cause_of
+from kernelproof.judge.messages import Unusable
 
 SPANS = st.lists(st.builds(Span, st.integers(0, 60), st.integers(0, 20)), max_size=6)
 
@@ -31,6 +33,13 @@ def addresses(spans):
 def test_the_mirror_maps_each_granule_that_is_used_once_and_no_other(spans):
     used = {address // 8 for address in addresses(spans)}
     assert addresses(covering(spans, 8)) == [8 * granule + offset for granule in sorted(used) for offset in range(8)]
+
+
+def test_a_machine_that_has_no_addresses_for_the_mirror_is_no_fault_of_the_submission(monkeypatch):
+    monkeypatch.setattr(mirror, "HELD_BYTES", 1 << 62)
+    with pytest.raises(Exception, match="ulimit -v") as raised:
+        mirror.Mirror()
+    assert isinstance(cause_of(raised.value), Unusable)
 
 
 @given(SPANS, st.integers(1, 30))

@@ -9,6 +9,7 @@ from typing import Any, get_args
 import torch
 from torch.utils._pytree import tree_map_only
 
+from kernelproof.errors import InputError
 from kernelproof.judge import driver
 from kernelproof.judge.graphs import description as parts
 from kernelproof.judge.graphs.cubins import Cubins, variables_in
@@ -73,7 +74,7 @@ class Exporter:
         launch = driver.call("cuGraphKernelNodeGetParams", node)
         module, name = driver.call("cuFuncGetModule", launch.func), driver.call("cuFuncGetName", launch.func)
         if (cubin := self.cubins.numbers.get(int(module))) is None:
-            raise NotImplementedError(f"the judge did not see the machine code of `{name.decode()}` being loaded")
+            raise InputError(f"the judge did not see the machine code of `{name.decode()}` being loaded")
         self.modules[cubin] = module
         parameters = _parameters(launch)
         for word in set(struct.unpack_from(f"{len(parameters) // 8}Q", parameters)):  # a TMA descriptor's too

@@ -8,6 +8,7 @@ import ctypes
 import mmap
 from collections.abc import Iterable
 
+from kernelproof.errors import InputError
 from kernelproof.judge import driver
 from kernelproof.judge.graphs.description import Span
 from kernelproof.judge.link import blocks
@@ -33,7 +34,7 @@ def covering(spans: Iterable[Span], granule: int) -> list[Span]:
 
 
 def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
+    libc = ctypes.CDLL(None)
     libc.mmap.restype = ctypes.c_ssize_t
     return libc
 
@@ -49,7 +50,7 @@ class Mirror:
         size, flags = ctypes.c_size_t(HELD_BYTES), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
         self.held = _libc().mmap(None, size, PROT_NONE, flags, -1, ctypes.c_long(0))
         if self.held == -1:
-            raise OSError(ctypes.get_errno(), "the judge could not reserve addresses; raise `ulimit -v`")
+            raise InputError("the judge could not reserve addresses for a graph's memory; raise `ulimit -v`")
         self.reserved: list[Span] = []
         self.strays: list[Span] = []  # reserved for the present graph alone
         self.mapped: list[Span] = []
@@ -70,7 +71,7 @@ class Mirror:
             if not any(held.address <= span.address and span.end <= held.end for held in self.reserved):
                 self.strays.append(_reserve(*span))
                 if self.strays[-1] != span:
-                    raise MemoryError(f"the judge cannot map the graph's memory at {span.address:#x}")
+                    raise InputError(f"the judge cannot map the graph's memory at {span.address:#x}")
             blocks.map_new_gpu_memory(*span)
             self.mapped.append(span)
 
