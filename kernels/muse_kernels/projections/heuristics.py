@@ -89,6 +89,7 @@ LEAST_FITTED_WEIGHTS = 1 << 21
 # Up to here a matrix that has one copy keeps it in rows. Packed, it would be a fifth quicker for a few tokens, but up
 # to a third slower than cuBLAS for hundreds.
 MOST_ROW_MAJOR_WEIGHTS = 10_000_000
+MOST_ROW_MAJOR_TOKENS = 32
 ROW_MAJOR_BLOCKS = range(LEAST_FITTED_BLOCKS, 257)  # along K
 MOST_CLUSTER_CTAS = 8
 # Above these, plain rows are quicker than blocks: for Muse Spark's BF16 matrices, and for any other.
@@ -119,7 +120,7 @@ def direct_tiling(tokens: int, n: int, k: int, parts: int) -> DirectTiling | Non
 def most_row_major_tokens(n: int, k: int) -> int:
     """The largest batch that the direct kernel takes from BF16 rows. For a large matrix cuBLAS is as quick."""
     is_whole = n % 2 == 0 and k % BLOCK_K.value == 0 and k // BLOCK_K.value in ROW_MAJOR_BLOCKS
-    return MOST_LIGHT_TOKENS if is_whole and n * k <= MOST_ROW_MAJOR_WEIGHTS else 0
+    return MOST_ROW_MAJOR_TOKENS if is_whole and n * k <= MOST_ROW_MAJOR_WEIGHTS else 0
 
 
 def row_major_tiling(tokens: int, k: int) -> DirectTiling:
@@ -130,7 +131,7 @@ def row_major_tiling(tokens: int, k: int) -> DirectTiling:
     elif tokens <= 16:
         tiling = DirectTiling(16, strips=2, warps=8, depth=1, registers=80)
     else:
-        tiling = DirectTiling(32, strips=2, warps=8, depth=1)
+        tiling = DirectTiling(MOST_ROW_MAJOR_TOKENS, strips=2, warps=8, depth=1)
     return tiling._replace(splits=min(triton.cdiv(blocks, tiling.warps * tiling.depth), MOST_CLUSTER_CTAS))
 
 

@@ -77,7 +77,7 @@ def _request_piece(
     """Past K the tokens are zero, and past either end of the matrix the weights are the last again."""
     n_tiles = [gl.minimum(piece.first_n_tile + i, (problem.n - 1) // BLOCK_N) for i in indices(GEMM_N_TILES)]
     x_bytes = gemm_x_bytes(problem.tile_m, plan)
-    # Unrolled, that many copies would spill registers.
+    # The compiler unrolls a loop whose end it knows, and with many boxes it then spills registers.
     box_end = opaque(problem.tile_m) if plan.heights[0] // plan.box_tokens > MOST_UNROLLED_BOXES else problem.tile_m
     for block in range(ROUND_BLOCKS * piece.first_round, ROUND_BLOCKS * piece.end_round):
         no_unroll()
@@ -125,6 +125,7 @@ def _store_piece(acc: Registers, piece: GemmPiece, problem: GemmProblem) -> None
             if problem.bias is not None:
                 pair = [pair[half] + bias[half] for half in indices(2)]
             words = (pack_bf16(pair[0], pair[1]),)
+            # Unsigned, so that a token of the tile before, which a tile that moved back has too, is not its own.
             is_own = (token - piece.first_token + (8 * group + odd)).to(gl.uint32) < own_tokens
             store_global(target + (8 * group + odd) * pitch, words, is_own)
 

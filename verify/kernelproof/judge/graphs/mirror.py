@@ -56,7 +56,7 @@ class Mirror:
         self.mapped: list[Span] = []
 
     def open(self) -> None:
-        """Call it once CUDA has started. CUDA takes the held addresses, and the first of those that it deals itself."""
+        """Call it once CUDA has started. It reserves CUDA's low ranges, and hands the held addresses over to CUDA."""
         self.reserved += [_reserve(0, size) for size in LOW_RESERVATIONS]
         _libc().munmap(ctypes.c_void_p(self.held), ctypes.c_size_t(HELD_BYTES))
         self.reserved.append(_reserve(self.held + -self.held % RESERVED_ALIGNMENT, HELD_BYTES - RESERVED_ALIGNMENT))

@@ -43,7 +43,7 @@ def _bytes_from(contestant: Remote, request: Callable[..., Any], *arguments: Any
 class Replayer:
     """A runner that is confined as the submission's is, but gets only its kernels and a copy of its GPU memory.
 
-    The two share no memory. So the submission's host code can neither see a timed input nor touch the clock.
+    The two share no memory. So the submission's host code can neither see a timed tensor nor touch the clock.
     """
 
     def __init__(self, session: Session, entrant: Entrant, role: str | None = None) -> None:

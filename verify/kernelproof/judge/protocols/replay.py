@@ -35,7 +35,7 @@ class ColdTimer:
 
     def __init__(self) -> None:
         self.flush = torch.ones(FLUSH_BYTES // 4, device="cuda")
-        # Reading leaves nothing useful in L2, and nothing dirty. A graph cannot be changed by replacing an operator.
+        # Reading leaves nothing useful in L2, and nothing dirty.
         self.spin_and_flush = Captured(lambda: (torch.cuda._sleep(SPIN_CYCLES), self.flush.sum()))
         self.cell = torch.zeros(1, device="cuda")
         self.one_node = Captured(lambda: self.cell.add_(1))
