@@ -19,7 +19,7 @@ from muse_kernels.attention.problem import (
 )
 from muse_kernels.hopper.memory import load_global
 from muse_kernels.hopper.scratch import zeroed_scratch
-from muse_kernels.hopper.threads import after_loads, lane_index, shuffle, warp_prefix_sum
+from muse_kernels.hopper.threads import lane_index, shuffle, sync_warp, warp_prefix_sum
 
 KV_HEADS = gl.constexpr(2)
 Q_HEADS = gl.constexpr(16)
@@ -151,7 +151,8 @@ def _shared_split(request: gl.tensor, shares: Shares) -> KVSplit:
 def split_of(request: gl.tensor, shares: Shares, buffers: SplitBuffers, plan: SplitPlan) -> KVSplit:
     """Returns this CTA's split of the request. Earlier loads are on their way while it waits for the length."""
     if plan.splits:
-        length = after_loads(load_global(buffers.cache.lengths + request, True, (0,))[0])
+        sync_warp()  # or the assembler would wait for the length before it issues them
+        length = load_global(buffers.cache.lengths + request, True, (0,))[0]
         split = _even_split(cached_tokens(length), plan)
     else:
         split = _shared_split(request, shares)

@@ -139,16 +139,6 @@ def _attend_to_groups(
 
 
 @gluon.jit
-def _cached_tokens_after_loads(length: gl.tensor) -> gl.tensor:
-    """Does what `after_loads` does, with the clamp before the shuffle.
-
-    A compiler that knows the length not to be negative orders the loads otherwise, which costs one request 7%.
-    """
-    sync_warp()
-    return shuffle(cached_tokens(length), 0)
-
-
-@gluon.jit
 def _join_cluster(plan: WindowPlan) -> None:
     open_inboxes(plan)
     cluster_arrive()
@@ -169,7 +159,8 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
         prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
     if not plan.is_cache_ready:
         grid_dependency_sync()
-    length = load_global(buffers.cache.lengths + task.request, True, (0,))[0]
+    # What all lanes load alike may go to a uniform register, for which ptxas would wait before the other loads.
+    length = load_global(buffers.cache.lengths + task.request, lane_index() == 0, (0,))[0]
     sync_warp()
     # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
     newer_keys = (task.rank * plan.warps + warp) * WARP_KEYS
@@ -180,7 +171,7 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
         gates = load_gates(head, task, buffers, plan)
         raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
     _join_cluster(plan)
-    length = _cached_tokens_after_loads(length)
+    length = cached_tokens(after_loads(length))
     position = length + task.draft
     table = buffers.cache.page_table + task.request.to(gl.int64) * most_pages
     first = position + 1 - newer_keys - WARP_KEYS
