@@ -77,7 +77,11 @@ class TensorMap:
         )
         if error:
             raise driver_error("cuTensorMapEncodeTiled", error)
+        self.address: int | None = None  # to which it was last moved
 
     def move_to(self, address: int) -> None:
+        if address == self.address:  # as it mostly is, since torch reuses its memory
+            return
         if error := cuda_driver().cuTensorMapReplaceAddress(self.pointer, ctypes.c_void_p(address)):
             raise driver_error("cuTensorMapReplaceAddress", error)
+        self.address = address
