@@ -145,15 +145,14 @@ def test_arguments_that_were_one_tensor_when_a_call_was_recorded_may_differ_in_i
     assert machine.by_driver[0][1][:3] == [q.data_ptr(), k.data_ptr(), v.data_ptr()]
 
 
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_a_product_that_is_left_to_cublas_is_replayed_on_each_calls_own_tensors(machine, has_bias):
+@pytest.mark.parametrize(("has_bias", "mode"), [(False, torch.inference_mode), (True, torch.no_grad)])
+def test_a_product_that_is_left_to_cublas_is_replayed_on_each_calls_own_tensors(machine, has_bias, mode):
     weight, x = modules.draw_linear("cpu", 512, 4096, 130)
     bias = weight[:, 0].contiguous() if has_bias else None
     first, second = Linear(weight, bias, keep_rows=True), Linear(-weight, bias, keep_rows=True)
-    with torch.inference_mode():
-        outputs = [first(x) for _ in range(3)]
-    with torch.no_grad():
-        outputs += [second(x), first(flipped := x.flip(0))]
+    flipped = x.flip(0)
+    with mode():
+        outputs = [first(x), first(x), first(x), second(x), first(flipped)]
     expected = [*[(x, weight)] * 3, (x, -weight), (flipped, weight)]
     assert all(map(torch.equal, outputs, (torch.nn.functional.linear(*pair, bias) for pair in expected)))
     assert len(machine.allocated) == 3  # one output for each replay
@@ -182,6 +181,27 @@ def test_a_call_in_which_torch_computes_or_autograd_watches_is_never_replayed(ma
     for given in (x.T.contiguous().T, x.requires_grad_()):
         assert [module(given).requires_grad for _ in range(3)] == [given.requires_grad] * 3
     assert (len(machine.by_triton), machine.by_driver) == (6, [])
+
+
+def test_a_call_like_a_replayed_one_is_still_seen_by_autograd_and_by_a_dispatch_mode(machine):
+    weight, x = modules.draw_linear("cpu", 512, 4096, 20)
+    module = Linear(weight)
+    for _ in range(3):
+        module(x)
+    with eager.TorchWatcher([]) as watcher:
+        module(x)
+    assert watcher.operations == ["linear"]
+    assert module(x.requires_grad_()).requires_grad
+    assert len(machine.by_driver) == 1
+
+
+def test_calls_that_differ_only_in_a_later_tensors_strides_each_have_their_own_replay(machine):
+    (q, k, v, cache), tables = gqa.draw_step("cpu", [3, 9], 2, 2, 2, 32)
+    for _ in range(3):
+        for values in (v, v.contiguous()):
+            paged_gqa(q, k, values, cache, **tables)
+    strided, contiguous = (values for _, values in machine.by_driver)
+    assert strided.count(v.stride(0)) == contiguous.count(v.stride(0)) + 1
 
 
 def test_a_wrong_argument_is_still_named_after_a_replay(machine):

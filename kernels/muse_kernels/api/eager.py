@@ -10,6 +10,7 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -24,10 +25,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Tensor = torch.Tensor
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
-MOST_REPLAYS = 4096  # of one thread
-FORM = operator.attrgetter("shape", "dtype", "requires_grad")
+MOST_KEYS = 4096  # of one thread
+MOST_KINDS = 64  # under one key, such as a batch's with page tables of several widths
 NBYTES = operator.attrgetter("nbytes")
-STRIDE, GET_DEVICE = Tensor.stride, Tensor.get_device
 
 
 class TorchWatcher(TorchDispatchMode):
@@ -52,10 +52,28 @@ class TorchWatcher(TorchDispatchMode):
         return result
 
 
+@dataclass(slots=True, eq=False)
+class _Kind:
+    """Calls that launch alike."""
+
+    guards: list[Callable[[Tensor], bool]]  # one for each tensor among the arguments
+    is_recorded: bool = False
+    replay: Replay | None = None
+    has_one_output: bool = False
+
+
+def _guard_of(tensor: Tensor) -> Callable[[Tensor], bool]:
+    """Dynamo's test for a tensor's dtype, device, shape, strides and need of a gradient, in a single call to C++.
+
+    It also fails under another dispatch mode, tracer or transform than the present one.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards  # whose stub leaves out the tensors
+    return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.replays: dict[Hashable, Callable[[list[int]], Any] | None] = {}  # None for a call that has no replay
-        self.seen: set[Hashable] = set()
+        self.kinds: dict[Hashable, list[_Kind]] = {}  # the newest first, by what is quick to hash of a call
         self.identity = (ctypes.c_uint64 * 2)()  # of the context, and of the stream
         self.pointers = ctypes.byref(self.identity), ctypes.byref(self.identity, 8)
 
@@ -65,6 +83,11 @@ class _ThreadState(threading.local):
         driver.cuCtxGetCurrent(context)
         driver.cuStreamGetId(ctypes.c_void_p(stream), stream_id)
         return bytes(self.identity)
+
+    def note(self, key: Hashable, tensors: Sequence[Tensor]) -> None:
+        if len(self.kinds) >= MOST_KEYS:
+            self.kinds.clear()
+        self.kinds[key] = [_Kind(list(map(_guard_of, tensors))), *self.kinds.get(key, [])[: MOST_KINDS - 1]]
 
 
 _STATE = _ThreadState()
@@ -95,23 +118,17 @@ def _places_among(types: tuple[type, ...]) -> _Places | None:
     return _Places(_picker(tensors), _picker(lists), _picker(settings))
 
 
-def _is_plain_eager_call(device: int) -> bool:
-    """Whether it is on the current GPU, and nothing is tracing or capturing it."""
+def _is_watched(tensors: Sequence[Tensor]) -> bool:
+    """Whether autograd, a dispatch mode, a transform or a tracer wants to see the call."""
     return (
-        not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
-        and not torch._C._is_tracing()
-        and device >= 0
-        and device == torch._C._cuda_getDevice()
-        and not torch._C._cuda_isCurrentStreamCapturing()
+        (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
     )
 
 
-def _replay_of(call: Recording, result: Any, stream: int) -> Callable[[list[int]], Any]:
-    replay = Replay(call, stream)
-    return (lambda addresses: replay(addresses)[0]) if isinstance(result, Tensor) else replay
-
-
-def _record(function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable, stream: int) -> Any:
+def _record(function: Callable[..., Any], args: Any, kwargs: Any, kind: _Kind, stream: int) -> Any:
     inputs: list[Tensor] = []
     weights: list[Tensor] = []
 
@@ -131,7 +148,8 @@ def _record(function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable,
     )
     call = Recording(launches, [*inputs, *weights], outputs, list(scratch.values()), products=watcher.products)
     has_replay = are_whole and not watcher.operations and call.is_replayable()
-    _STATE.replays[key] = _replay_of(call, result, stream) if has_replay else None
+    kind.replay = Replay(call, stream) if has_replay else None
+    kind.is_recorded, kind.has_one_output = True, isinstance(result, Tensor)
     return result
 
 
@@ -140,28 +158,31 @@ def _call(function: Callable[..., Any], operation: Callable[..., Any], args: Any
     if not (places := _places_among(types := tuple(map(type, values)))):
         return operation(*args, **kwargs)
     tensors = places.tensors(values)
-    weights: list[Tensor] = functools.reduce(operator.add, places.lists(values), [])
-    try:
-        if is_plain := _is_plain_eager_call(device := tensors[0].get_device()):
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            addresses = [*map(DATA_PTR, tensors), *map(DATA_PTR, weights)]
-            alignment = math.gcd(16, *addresses) == 16 or tuple(address % 16 == 0 for address in addresses)
-            forms = *map(FORM, tensors), *map(STRIDE, tensors), *map(GET_DEVICE, (*tensors, *weights[:1]))
-            settings = function, types, *kwargs, *places.settings(values), *map(NBYTES, weights)
-            key = settings, forms, alignment, torch.is_grad_enabled(), _STATE.identify(stream)
-            replay = _STATE.replays.get(key)
-    except (TypeError, RuntimeError):  # an argument of the wrong kind, which the checks will name
-        is_plain = False
-    if is_plain and replay:
-        return replay(addresses)
-    if not is_plain or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+    device = tensors[0].get_device()
+    if device < 0 or device != torch._C._cuda_getDevice() or torch._C._cuda_isCurrentStreamCapturing():
         return operation(*args, **kwargs)
-    if key in _STATE.seen and key not in _STATE.replays:
-        return _record(function, args, kwargs, key, stream)
-    if len(_STATE.seen) >= MOST_REPLAYS:
-        _STATE.seen.clear()
-        _STATE.replays.clear()
-    _STATE.seen.add(key)
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    sizes: list[int] = []
+    try:
+        addresses = list(map(DATA_PTR, tensors))
+        for weights in places.lists(values):
+            addresses += map(DATA_PTR, weights)
+            sizes += weights[0].get_device(), *map(NBYTES, weights)
+        alignment = math.gcd(16, *addresses) == 16 or tuple(address % 16 == 0 for address in addresses)
+        settings = function, types, *kwargs, *places.settings(values), tensors[0].shape, *sizes
+        key = settings, alignment, torch.is_grad_enabled(), _STATE.identify(stream)
+        kinds = _STATE.kinds.get(key, ())
+    except (TypeError, AttributeError, IndexError, RuntimeError):  # a wrong argument, which the checks will name
+        kinds, key = (), None
+    for kind in kinds:
+        if all(map(operator.call, kind.guards, tensors)):
+            if kind.replay:
+                outputs = kind.replay(addresses)
+                return outputs[0] if kind.has_one_output else outputs
+            return function(*args, **kwargs) if kind.is_recorded else _record(function, args, kwargs, kind, stream)
+    if key is None or _is_watched(tensors):
+        return operation(*args, **kwargs)
+    _STATE.note(key, tensors)
     return function(*args, **kwargs)
 
 
