@@ -6,6 +6,7 @@ import pkgutil
 import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from kernelproof.formats.loaders import definition
 from kernelproof.formats.loaders.python_file import KERNELBENCH_TOLERANCE
 from kernelproof.formats.loaders.table import board_from, read_problem
 from kernelproof.formats.loaders.tolerance import Tolerance
-from kernelproof.formats.problems import comparison
+from kernelproof.formats.problems import adapters, comparison
 from kernelproof.formats.problems.random_inputs import random_tensor, tensor_by_role
 from kernelproof.plugin.problem import Setting
 from kernelproof.records.files import validate
@@ -122,6 +123,15 @@ def test_varied_inputs_catch_a_shortcut_and_no_honest_solution(inputs, answer, s
 def test_a_solution_writes_into_an_input_exactly_if_the_reference_does(answer, solution, verdict, tmp_path):
     problem = f"import torch\nget_inputs = lambda: [torch.rand(9)]\nreference = lambda x: {answer}"
     assert verdict in judged_plain(tmp_path, problem, f"kernel_fn = lambda x: {solution}", "--case", "test")[0].out
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_timed_call_is_seeded_as_torch_seeds_it_but_formats_no_stack(device):
+    torch.manual_seed(7)
+    expected = torch.rand(4, device=device)
+    with mock.patch("traceback.format_stack", side_effect=AssertionError("the stack was formatted on the clock")):
+        drawn = adapters.call(lambda: torch.rand(4, device=device), {"inputs": [], "seed": 7})
+    assert torch.equal(drawn, expected)
 
 
 def test_a_solution_may_not_import_a_tasks_reference(tmp_path):

@@ -21,10 +21,16 @@ def _contiguous(value: Any) -> Any:
     return value.contiguous() if type(value) is torch.Tensor and value.layout == torch.strided else value
 
 
+def _seed_generators(seed: int) -> None:
+    """This is timed. `torch.manual_seed` would also format the stack, which takes longer in a solution's process."""
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(seed)
+
+
 def call(function: Function, data: Data, *buffers: torch.Tensor) -> Any:
     """The formats allow an output of any strides, and the protocol does not, so each side pays for its own copy."""
     if data["seed"] is not None:
-        torch.manual_seed(data["seed"])
+        _seed_generators(data["seed"])
     output = function(*data["inputs"], *buffers)
     if buffers:
         return buffers
