@@ -8,6 +8,7 @@ from kernelproof.plugin.problem import Draws
 from kernelproof.shipped.challenge import nvfp4
 from muse_kernels import Mxfp4Weight, Nvfp4Experts
 from muse_kernels.moe.experts import routed_experts
+from muse_kernels.moe.layout import WeightFormat
 from muse_kernels.moe.mxfp4 import nvfp4_from_mxfp4
 from muse_kernels.moe.problem import Routes
 from support import other_experts
@@ -115,7 +116,7 @@ def test_the_tuned_packing_keeps_a_quads_biases_together_and_is_saved(biased, tm
 
 @pytest.mark.parametrize("scale_bytes", [4, 8])
 def test_the_tuned_kernels_compile_with_biases_and_without_spills(biased, scale_bytes):
-    experts = biased[0]._parts()["experts"]._replace(scale_bytes=scale_bytes)
+    experts = biased[0]._parts()["experts"]._replace(form=WeightFormat(scale_bytes))
 
     def launch():
         for tokens in (256, 1000):  # those with the fewest registers to spare

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from kernelproof.plugin.problem import Draws
 from muse_kernels.moe.experts import prepare_experts
-from muse_kernels.moe.layout import pack_n_tiles, scale_bytes_for
+from muse_kernels.moe.formats.dispatch import pack_n_tiles
+from muse_kernels.moe.formats.fp4 import scale_bytes_for
+from muse_kernels.moe.layout import WeightFormat
 from muse_kernels.moe.mxfp4 import nvfp4_from_mxfp4
 from muse_kernels.moe.problem import unpack_nibbles
 from muse_kernels.moe.stream.weights import StreamExperts, prepare_stream_experts, stream_widths
@@ -85,7 +87,9 @@ def test_nvfp4_codes_and_scales_are_stored_exactly(scales, scale_bytes):
     (matrices, _, _), _ = draw_experts("cpu", 1, 512, 64, scales)
     assert scale_bytes_for(matrices.scales) == scale_bytes
     order = Draws(0, "cpu").permutation(128)
-    nibbles, block_scales = unpack_n_tiles(pack_n_tiles(matrices, order, scale_bytes).packed[0], scale_bytes)
+    nibbles, block_scales = unpack_n_tiles(
+        pack_n_tiles(matrices, order, WeightFormat(scale_bytes)).packed[0], scale_bytes
+    )
     assert torch.equal(nibbles, unpack_nibbles(matrices.codes[0, order]).long())
     assert torch.equal(block_scales, matrices.scales.view(torch.uint8)[0, order].repeat_interleave(16, dim=1).long())
 

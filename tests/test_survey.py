@@ -18,7 +18,7 @@ from kernelproof.judge.audits.survey.plan import one_of_each_kind, planned
 from kernelproof.records.survey import Survey
 from kernelproof.report.survey import case_table, summary_table
 from kernelproof.rules.survey import survey_faults
-from muse_kernels.moe.layout import FULL_SCALE_BYTES, scale_bytes_for
+from muse_kernels.moe.formats.fp4 import FULL_SCALE_BYTES, scale_bytes_for
 from support import tiny_survey
 from support.archives import REPOSITORY, edited, kernelproof, regenerate_checksums
 

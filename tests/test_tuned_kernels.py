@@ -13,21 +13,24 @@ from kernelproof.shipped.muse_attention_decode import reference as attention_ref
 from kernelproof.shipped.muse_attention_decode.inputs import make_inputs
 from kernelproof.shipped.muse_bf16_proj.cases import SHAPES, output_width
 from muse_kernels import Linear
+from muse_kernels.api.int4_weights import int4_matrices
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
+from muse_kernels.hopper.compile_time import compile_time
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.threads import lane_index, sync_warp
-from muse_kernels.moe import layout
 from muse_kernels.moe.experts import prepare_experts, routed_experts
+from muse_kernels.moe.formats.dispatch import decode_word, format_for, load_scales, pack_n_tiles
 from muse_kernels.moe.grouped.experts import MOST_GROUPED_TOKENS
 from muse_kernels.moe.heuristics import suits_one_token
-from muse_kernels.moe.layout import HEADER_BYTES, decode_word, load_bases, load_codes, load_scales
-from muse_kernels.moe.problem import PRODUCT_CORRECTION, Nvfp4Matrices, Routes
+from muse_kernels.moe.layout import HEADER_BYTES, WeightFormat, load_bases, load_codes
+from muse_kernels.moe.problem import Nvfp4Matrices, Routes
 from muse_kernels.moe.stream.weights import StreamExperts, prepare_stream_experts
 from muse_kernels.projections.blocks import plain_blocks
 from muse_kernels.projections.gemm.kernel import packed_gemm
 from muse_kernels.projections.gemm.plan import GemmTiling
 from muse_kernels.projections.linear import linear, prepare_linear
 from muse_kernels.projections.packed import packed_linear, without_rows
+from support import int4_experts, other_experts
 from support.modules import draw_linear
 from support.odd_shapes import assert_holds, draw_experts, draw_routes
 from support.unpacking import band_from_operands
@@ -37,19 +40,29 @@ GPU = torch.device("cuda", 0)
 
 
 @gluon.jit
-def decode_units(n_tiles, out, WORDS: gl.constexpr, SCALE_BYTES: gl.constexpr):
+def decode_units(n_tiles, out, WORDS: gl.constexpr, form):
     """A warp for each N tile of one unit."""
     shared = reserve_shared(4 * WORDS)
     for word in range(lane_index(), WORDS, 32):
         store_shared(shared_base() + 4 * word, load_global(n_tiles + gl.program_id(0) * WORDS + word, True, (0,)), True)
     sync_warp()
-    scales = load_scales(shared_base() + HEADER_BYTES, load_bases(shared_base()), SCALE_BYTES)
+    scales = load_scales(shared_base() + HEADER_BYTES, load_bases(shared_base()), form)
     for quarter in gl.static_range(4):
         codes = load_codes(shared_base() + HEADER_BYTES, quarter)
         for i in gl.static_range(4):
             at = (((gl.program_id(0) * 4 + quarter) * 32 + lane_index()) * 4 + i) * 4
-            store_global(out + at, decode_word(codes[i], scales[quarter]), True)
+            store_global(out + at, decode_word(codes[i], scales[quarter], form), True)
     keep_shared(shared)
+
+
+def decoded(matrices, form, dtype=torch.bfloat16):
+    """The first expert's matrix of one unit's width, as the kernels decode it."""
+    packed = pack_n_tiles(matrices, torch.arange(matrices.codes.shape[1], device=GPU), form)
+    n_tiles = packed.packed[0].view(torch.int32)
+    out = torch.empty(len(n_tiles), 1, 4, 32, 4, 4, dtype=torch.int32, device=GPU)
+    decode_units[(len(n_tiles),)](n_tiles, out, n_tiles.shape[1], compile_time(form), num_warps=1)
+    operands = out.view(dtype).unflatten(-1, (4, 2)).cpu()
+    return band_from_operands(operands).flatten(0, 1).float() * packed.factors[0].cpu()
 
 
 @pytest.mark.parametrize(
@@ -63,11 +76,19 @@ def test_the_nvfp4_decode_is_exact_for_every_code_and_scale(least, span, step, s
     pairs = scales.repeat_interleave(8, dim=2) * 16 + (codes & 15)
     assert len(pairs.unique()) > 0.97 * 16 * (len(least) * span if step > 1 else 127 - least.start)
     matrices = Nvfp4Matrices(codes, scales.to(torch.uint8).view(torch.float8_e4m3fn), torch.ones(1, device=GPU))
-    n_tiles = layout.pack_n_tiles(matrices, torch.arange(rows, device=GPU), scale_bytes).packed[0].view(torch.int32)
-    out = torch.empty(len(n_tiles), 1, 4, 32, 4, 4, dtype=torch.int32, device=GPU)
-    decode_units[(len(n_tiles),)](n_tiles, out, n_tiles.shape[1], scale_bytes, num_warps=1)
-    decoded = band_from_operands(out.view(torch.bfloat16).unflatten(-1, (4, 2)).cpu()).flatten(0, 1).float()
-    assert torch.equal(decoded * PRODUCT_CORRECTION, nvfp4.dequantize(*matrices[:3])[0].cpu())
+    assert torch.equal(decoded(matrices, WeightFormat(scale_bytes)), nvfp4.dequantize(*matrices[:3])[0].cpu())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("has_zero_points", [False, True])
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_the_int4_decode_rounds_each_weight_once(group, has_zero_points, dtype):
+    draws = Draws(0, GPU)
+    weight = int4_experts.draw_weight(draws, 1, 32 * 88, 128, group, has_zero_points, dtype)
+    weight = weight._replace(scales=(draws.normal(*weight.scales.shape) * draws.uniform(1, 32 * 88, 1) ** 3).to(dtype))
+    (matrices,) = int4_matrices(weight)
+    found = decoded(matrices, format_for(matrices, matrices, lead=0), dtype)
+    assert torch.equal(found, other_experts.dense(weight, 0).to(dtype).float().cpu())
 
 
 def assert_experts_are_right(tokens, experts, hidden, inner, among, scales="board", top_k=8):

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from muse_kernels.api.ahead import path_of, precompile
     from muse_kernels.api.attention import KVCache, PagedAttention
-    from muse_kernels.api.experts import Nvfp4Experts
-    from muse_kernels.api.fp4_weights import Mxfp4Weight, Nvfp4Weight
+    from muse_kernels.api.expert_weights import Mxfp4Weight, Nvfp4Weight
+    from muse_kernels.api.experts import Int4Experts, Nvfp4Experts
     from muse_kernels.api.gqa import paged_gqa
+    from muse_kernels.api.int4_weights import Int4Weight
     from muse_kernels.api.layer import DecoderLayer
     from muse_kernels.api.linear import Linear
     from muse_kernels.api.pipelines import (
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "DecoderLayer",
+    "Int4Experts",
+    "Int4Weight",
     "KVCache",
     "Linear",
     "Mxfp4Weight",
@@ -49,13 +52,15 @@ __all__ = [
 ]
 _MODULES = dict.fromkeys(__all__, "pipelines") | {
     "DecoderLayer": "layer",
+    "Int4Experts": "experts",
+    "Int4Weight": "int4_weights",
     "KVCache": "attention",
     "Linear": "linear",
-    "Mxfp4Weight": "fp4_weights",
+    "Mxfp4Weight": "expert_weights",
     "Nvfp4Experts": "experts",
-    "Nvfp4Weight": "fp4_weights",
+    "Nvfp4Weight": "expert_weights",
     "PagedAttention": "attention",
-    "Swiglu": "fp4_weights",
+    "Swiglu": "expert_weights",
     "paged_gqa": "gqa",
     "path_of": "ahead",
     "precompile": "ahead",

@@ -41,7 +41,9 @@ def linear_weight(kernels, layer):
 
 def stream_experts(kernels):
     matrices = kernels.StreamMatrices(torch.empty(32, 1, 16, dtype=torch.uint8), torch.empty(32))
-    return kernels.StreamExperts(matrices, matrices, kernels.PostNorm(torch.empty(4096), 4096), 4096, 5)
+    return kernels.StreamExperts(
+        matrices, matrices, kernels.PostNorm(torch.empty(4096), 4096), 4096, kernels.WeightFormat(5)
+    )
 
 
 def arguments(board, kernels, params):

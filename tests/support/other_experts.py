@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from kernelproof.plugin.checks import compare
 from kernelproof.plugin.problem import Draws
 from kernelproof.shipped.challenge import nvfp4
-from muse_kernels import Mxfp4Weight, Nvfp4Experts, Nvfp4Weight, Swiglu
+from muse_kernels import Int4Experts, Int4Weight, Mxfp4Weight, Nvfp4Experts, Nvfp4Weight, Swiglu
 from support.modules import assert_same, draw_nvfp4, draw_routes
 from support.odd_shapes import assert_holds
 
@@ -23,6 +23,11 @@ def draw_mxfp4(draws, experts, n, k):
 
 
 def dense(weight, expert):
+    if isinstance(weight, Int4Weight):
+        codes = torch.stack([weight.codes[expert] % 16, weight.codes[expert] // 16], dim=2).float()
+        zero_points = 8 if weight.zero_points is None else weight.zero_points[expert, ..., None]
+        groups = codes.view(*weight.scales.shape[1:], -1)
+        return ((groups - zero_points) * weight.scales[expert, ..., None].float()).flatten(1)
     if isinstance(weight, Mxfp4Weight):
         scales = weight.scales[expert].view(torch.float8_e8m0fnu).float()
         return nvfp4.unpack_e2m1(weight.codes[expert]) * scales.repeat_interleave(32, 1)
@@ -47,7 +52,7 @@ def expected_of(
         y = h @ dense(down, expert).T
         y += 0 if down_bias is None else down_bias[expert]
         out += ((ids == expert) * route_weights).sum(dim=1, keepdim=True) * y
-    return out.bfloat16()
+    return out.to(x.dtype)
 
 
 def answers(device, width=None):
@@ -83,10 +88,13 @@ def draw_weights(device, count, hidden, inner, activation="swiglu", has_biases=F
 
 def assert_batches_are_right(weights, batches, top_k, others=1):
     """`others` experts are another GPU's. The later calls are replays, and find the scratch memory as it was left."""
-    module, (count, hidden, _) = Nvfp4Experts(**weights, top_k=top_k), weights["down"].codes.shape
+    down, is_int4 = weights["down"], isinstance(weights["down"], Int4Weight)
+    module, (count, hidden, _) = (Int4Experts if is_int4 else Nvfp4Experts)(**weights, top_k=top_k), down.codes.shape
     for tokens in batches:
-        routes = draw_routes(weights["down"].codes.device, tokens, hidden, count + others, top_k)
-        assert_holds(compare("output", out := module(*routes), expected_of(*routes, **weights), 0.008))
+        x, *routes = draw_routes(down.codes.device, tokens, hidden, count + others, top_k)
+        routes = x.to(down.scales.dtype) if is_int4 else x, *routes
+        bound = 0.001 if routes[0].dtype == torch.float16 else 0.008
+        assert_holds(compare("output", out := module(*routes), expected_of(*routes, **weights), bound))
         assert all(torch.equal(module(*routes), out) for _ in range(3 * out.is_cuda))
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from muse_kernels.moe import layout
+from muse_kernels.moe.formats import fp4
 
 
 def unsigned(words):
@@ -59,7 +60,7 @@ def unpack_n_tiles(n_tiles, scale_bytes):
     def words(raw):
         return unsigned(raw.contiguous().view(torch.int32))
 
-    codes = layout.decoded_codes(words(units[..., :2048])).unflatten(2, (4, 32, 4))
+    codes = fp4.decoded_codes(words(units[..., :2048])).unflatten(2, (4, 32, 4))
     nibbles = torch.stack([codes >> 4 * i & 15 for i in range(8)], dim=-1).unflatten(-1, (4, 2))
     if scale_bytes == 8:
         first, second = words(units[..., 2048:]).unflatten(2, (32, 2)).unbind(3)
@@ -75,3 +76,25 @@ def unpack_n_tiles(n_tiles, scale_bytes):
         pairs = fields + least.repeat_interleave(4, dim=3).repeat(1, 1, 2, 1)
     scales = torch.stack([pairs & 255, pairs >> 16] * 2, dim=-1)[..., None, :, None].expand_as(nibbles)
     return band_from_operands(nibbles).flatten(0, 1), band_from_operands(scales).flatten(0, 1)
+
+
+def unpack_int4(matrices, form):
+    """The first expert's FP64 matrix, with the nibbles masked in place as a thread does it."""
+    dtype, step = (torch.float16, 1.0) if form.element == "f16" else (torch.bfloat16, 2.0**-133)
+    units = matrices.packed[0, :, layout.HEADER_BYTES.value :].unflatten(1, (-1, layout.unit_bytes(form.scale_bytes)))
+    words = unsigned(units.contiguous().view(torch.int32))
+    sets, each = 16 if form.group == 32 else 8, 2 if form.group == 128 else 4
+    lane_set, word = torch.arange(32) * sets // 32, torch.arange(4)[:, None] % each
+    scales = words[..., 512 + each * lane_set + word]  # N tile, unit, quarter, lane
+    zeros = (
+        words[..., 512 + each * sets + lane_set][:, :, None] >> 8 * word if form.has_zero_points else scales * 0 + 0x88
+    )
+    codes = words[..., :512].unflatten(2, (4, 32, 4))
+    operands = torch.empty(*codes.shape, 4, 2, dtype=torch.float64)
+    for register in range(4):
+        mask = 0xF0 if register % 2 else 0x0F
+        scale = (scales >> 16 * (register % 2)).short().view(dtype).double()[..., None]
+        for element in range(2):
+            masked = codes >> 8 * (register // 2) + 16 * element & mask
+            operands[..., register, element] = (masked - (zeros & mask)[..., None]) * scale * step
+    return band_from_operands(operands).flatten(0, 1) * matrices.factors[0]

@@ -1,22 +1,23 @@
-"""Routed experts with 4-bit weights and BF16 activations."""
+"""Routed experts with 4-bit weights and 16-bit activations."""
 
 import os
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 
 from muse_kernels.api.checkpoints.layouts import read_experts
-from muse_kernels.api.checks import BF16, FP32, require_count, require_hopper, require_input, require_weight
+from muse_kernels.api.checks import BF16, FP16, FP32, require_count, require_hopper, require_input, require_weight
 from muse_kernels.api.eager import replayed
-from muse_kernels.api.fp4_weights import (
+from muse_kernels.api.expert_weights import (
     ExpertWeights,
-    Fp4Weight,
+    Weight,
     check_weights,
     checked_swiglu,
     inner_slice,
     kernel_matrices,
-    require_finite_scales,
+    require_kind,
+    require_sound_values,
 )
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_experts, take_experts
@@ -32,7 +33,7 @@ def _experts(
     x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor, weights: list[torch.Tensor], layout: str
 ) -> torch.Tensor:
     parts, device = unpacked(weights, layout), weights[0].device
-    require_input("x", x, BF16, ("tokens", parts["hidden"]), device, is_read_in_vectors=True)
+    require_input("x", x, parts["experts"].dtype, ("tokens", parts["hidden"]), device, is_read_in_vectors=True)
     require_input("expert_ids", expert_ids, (torch.int32, torch.int64), (len(x), "top k"), device)
     require_input("route_weights", route_weights, FP32, expert_ids.shape, device)
     require_hopper("x", device)
@@ -45,12 +46,17 @@ def _experts(
 
 
 nvfp4_experts_op = torch.library.custom_op("muse_kernels::nvfp4_experts", _experts, mutates_args=(), tags=OPERATOR_TAGS)
-_call_experts = replayed(_experts, nvfp4_experts_op)
+int4_experts_op = torch.library.custom_op("muse_kernels::int4_experts", _experts, mutates_args=(), tags=OPERATOR_TAGS)
 
 
-@nvfp4_experts_op.register_fake
 def _empty_output(x: torch.Tensor, *_: Any) -> torch.Tensor:
     return torch.empty_like(x)
+
+
+nvfp4_experts_op.register_fake(_empty_output)
+int4_experts_op.register_fake(_empty_output)
+_call_nvfp4 = replayed(_experts, nvfp4_experts_op)
+_call_int4 = replayed(_experts, int4_experts_op)
 
 
 def _require_span(name: str, span: range | None, of: str) -> None:
@@ -58,24 +64,16 @@ def _require_span(name: str, span: range | None, of: str) -> None:
         raise ValueError(f"{name} must be a range of consecutive {of}, not {span!r}")
 
 
-class Nvfp4Experts(PreparedModule):
-    """One GPU's experts, whose ids start at `first_expert`. The weights are repacked without loss, except
-    that an MXFP4 block whose scale is under 2^-17 of its row's largest is rounded.
+class RoutedExperts(PreparedModule):
+    """What the experts of every format have in common."""
 
-    `gate_up` and its bias have the gate's rows and then the up projection's. `activation` is "swiglu", whose
-    numbers are in `swiglu`, "geglu", "geglu_tanh", or "relu2", for which `gate_up` has only the up projection's rows.
-    With `post_norm [hidden]`, each expert's output is multiplied by `1 + post_norm` and RMS-normalised before the
-    weighted sum. `top_k` is the most routes of a token.
-    """
-
-    KIND = "Nvfp4Experts"
-    op = nvfp4_experts_op
+    IS_INT4: ClassVar[bool]
 
     def __init__(
         self,
         *,
-        gate_up: Fp4Weight,
-        down: Fp4Weight,
+        gate_up: Weight,
+        down: Weight,
         gate_up_bias: torch.Tensor | None = None,
         down_bias: torch.Tensor | None = None,
         activation: ActivationKind = "swiglu",
@@ -84,14 +82,22 @@ class Nvfp4Experts(PreparedModule):
         first_expert: int = 0,
         top_k: int = 8,
     ) -> None:
+        """`gate_up` and its bias have the gate's rows and then the up projection's.
+
+        `activation` is "swiglu", whose numbers are in `swiglu`, "geglu", "geglu_tanh", or "relu2", for which `gate_up`
+        has only the up projection's rows. With `post_norm [hidden]`, each expert's output is multiplied by
+        `1 + post_norm` and RMS-normalised before the weighted sum. This GPU's ids start at `first_expert`, and `top_k`
+        is the most routes of a token.
+        """
         weights = ExpertWeights(gate_up, down, gate_up_bias, down_bias, checked_swiglu(swiglu), activation)
+        require_kind(weights, self.IS_INT4)
         check_weights(weights)
-        require_finite_scales(weights)
+        require_sound_values(weights)
         require_count("first_expert", first_expert, 0)
         require_count("top_k", top_k)
         count, hidden, _ = down.codes.shape
         if post_norm is not None:
-            require_weight("post_norm", post_norm, (BF16, FP32), (hidden,), down.codes.device)
+            require_weight("post_norm", post_norm, (BF16, FP16, FP32), (hidden,), down.codes.device)
         experts = prepare_experts(*kernel_matrices(weights), post_norm, top_k, weights.kernel_activation())
         self._hold(experts=experts, count=count, hidden=hidden, first_expert=first_expert, top_k=top_k)
 
@@ -112,8 +118,8 @@ class Nvfp4Experts(PreparedModule):
         """From a safetensors file or a folder of them. `prefix` is like "model.layers.3.mlp.experts".
 
         `experts` has the ids to load, and `inner` the channels of their inner width; both are all by default. `inner`
-        is one rank's slice under tensor parallelism, and starts and stops at multiples of 16, or 32 for MXFP4. The
-        caller sums the ranks' outputs, and the slice that starts at 0 adds the down projection's bias.
+        is one rank's slice under tensor parallelism, and starts and stops at multiples of 16, or 32 for MXFP4 and
+        INT4. The caller sums the ranks' outputs, and the slice that starts at 0 adds the down projection's bias.
 
         `activation` and `swiglu` take the place of what the checkpoint's `config.json` names, and `post_norm [hidden]`
         that of its `post_expert_norm.weight`. `top_k` is the most routes of a token.
@@ -141,6 +147,33 @@ class Nvfp4Experts(PreparedModule):
         """Of `op`, as `torch.library.opcheck` wants them."""
         return x, expert_ids, route_weights, self._weights(), self.layout
 
+
+class Nvfp4Experts(RoutedExperts):
+    """One GPU's experts, each of whose matrices is an `Nvfp4Weight` or an `Mxfp4Weight`.
+
+    They are repacked without loss, except that an MXFP4 block whose scale is under 2^-17 of its row's largest is
+    rounded.
+    """
+
+    KIND = "Nvfp4Experts"
+    IS_INT4 = False
+    op = nvfp4_experts_op
+
     def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor) -> torch.Tensor:
         """BF16 `x [tokens, hidden]` -> the weighted sum over those routes `[tokens, top k]` that are local."""
-        return _call_experts(*self.arguments(x, expert_ids, route_weights))
+        return _call_nvfp4(x, expert_ids, route_weights, self._weights(), self.layout)
+
+
+class Int4Experts(RoutedExperts):
+    """One GPU's experts, each of whose matrices is an `Int4Weight`. They are repacked without loss."""
+
+    KIND = "Int4Experts"
+    IS_INT4 = True
+    op = int4_experts_op
+
+    def forward(self, x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor) -> torch.Tensor:
+        """`x [tokens, hidden]` -> the weighted sum over those routes `[tokens, top k]` that are local.
+
+        `x` and the result have the dtype of the weights' scales, which is BF16 or FP16.
+        """
+        return _call_int4(x, expert_ids, route_weights, self._weights(), self.layout)

@@ -17,7 +17,7 @@ from muse_kernels.layer.decoder import LayerWeights
 from muse_kernels.layer.routing import Routing
 from muse_kernels.moe.general import PlanarExperts
 from muse_kernels.moe.general_layout import PlanarMatrices
-from muse_kernels.moe.layout import StreamMatrices
+from muse_kernels.moe.layout import StreamMatrices, WeightFormat
 from muse_kernels.moe.problem import Activation, PostNorm
 from muse_kernels.moe.stream.weights import StreamExperts
 from muse_kernels.projections.blocks import Blocks
@@ -27,7 +27,7 @@ FILE_FORMATS = ("1", "2")  # the last is written
 # Files of format 1 hold that string, so these classes keep their names, and a field's old name must be listed.
 RECORDS = (
     *(Blocks, LinearWeight, PostNorm, PlanarMatrices, PlanarExperts, StreamMatrices, StreamExperts),
-    *(Activation, Boundary, Routing, LayerWeights),
+    *(Activation, WeightFormat, Boundary, Routing, LayerWeights),
 )
 RENAMED_FIELDS = {"bands": "packed"}
 _BY_NAME: dict[str, Callable[..., Any]] = {record.__name__: record for record in RECORDS} | {"dict": dict}
@@ -62,7 +62,10 @@ def unpacked(weights: Sequence[torch.Tensor], layout: str) -> dict[str, Any]:
 
 def _from_format_1(tensors: dict[str, torch.Tensor], layout: str) -> dict[str, Any]:
     """Its dense matrices are packed again from their rows, as those of later formats are."""
-    records = _BY_NAME | {LinearWeight.__name__: lambda rows, **_: linear_from_rows(rows)}
+    records = _BY_NAME | {
+        LinearWeight.__name__: lambda rows, **_: linear_from_rows(rows),
+        StreamExperts.__name__: lambda scale_bytes, **rest: StreamExperts(form=WeightFormat(scale_bytes), **rest),
+    }
     return _rebuilt(json.loads(layout), [tensors[str(index)] for index in range(len(tensors))], records)
 
 

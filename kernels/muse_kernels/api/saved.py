@@ -12,9 +12,10 @@ from muse_kernels.layer.boundary import Boundary
 from muse_kernels.layer.decoder import LayerWeights
 from muse_kernels.layer.routing import Routing
 from muse_kernels.moe.experts import PreparedExperts
+from muse_kernels.moe.formats.fp4 import FULL_SCALE_BYTES, NARROW_SCALE_BYTES, OCTAVE_SCALE_BYTES
 from muse_kernels.moe.general import PlanarExperts
 from muse_kernels.moe.general_layout import PlanarMatrices
-from muse_kernels.moe.layout import FULL_SCALE_BYTES, NARROW_SCALE_BYTES, OCTAVE_SCALE_BYTES, StreamMatrices
+from muse_kernels.moe.layout import StreamMatrices, WeightFormat
 from muse_kernels.moe.problem import Activation, PostNorm
 from muse_kernels.moe.stream.weights import StreamExperts
 from muse_kernels.projections.linear import LinearWeight, linear_from_rows
@@ -22,13 +23,20 @@ from muse_kernels.projections.linear import LinearWeight, linear_from_rows
 # A field of ours -> its name in a file, where it must stay whatever the field is called.
 STREAM_NAMES = {"packed": "packed", "factors": "factors"}
 PLANAR_NAMES = {"words": "packed", "scales": "packed_scales", "factors": "factors"}
-ROW_TERM_NAMES = {"row_terms": "row_terms"}
+OPTIONAL_NAMES = {"row_terms": "row_terms", "zero_points": "zero_points"}
+INT4_NAMES = {
+    "scale_bytes": "scale_bytes",
+    "element": "element",
+    "group": "group",
+    "has_zero_points": "has_zero_points",
+}
 BOUNDARY_NAMES = {"post_norm": "post_norm", "alpha": "stream_share", "beta": "branch_share", "pre_norm": "next_norm"}
 ROUTING_NAMES = {"bias": "bias", "input_gain": "input_gain"}
 MATRIX_NAMES = {"qkv_gate": "qkv_gate", "o": "o", "router": "router", "pooler": "pooler", "unpooler": "unpooler"}
 BLOCK_NAMES = {"after_attention": "attention", "after_experts": "ffn"}
 PLANAR_PACKING = 1
-STREAM_PACKINGS = {  # by the bytes of a lane's scales, and the channels of the lead
+INT4_STREAM_PACKING = 8  # whose settings say the rest
+STREAM_PACKINGS = {  # NVFP4's, by the bytes of a lane's scales and the channels of the lead
     (NARROW_SCALE_BYTES, 0): 2,
     (FULL_SCALE_BYTES, 0): 3,
     (OCTAVE_SCALE_BYTES, 0): 4,
@@ -62,13 +70,31 @@ def take_matrix(saved: Saved, name: str) -> LinearWeight:
     return linear_from_rows(rows)._replace(bias=saved.tensors.get(f"{name}.bias"))
 
 
+def _put_format(saved: Saved, form: WeightFormat, lead: int) -> int:
+    """Returns the number of the packing."""
+    if form.kind == "fp4":
+        return STREAM_PACKINGS[form.scale_bytes, lead]
+    saved.settings.update({name: getattr(form, field) for field, name in INT4_NAMES.items()}, lead=lead)
+    return INT4_STREAM_PACKING
+
+
+def _take_format(saved: Saved) -> tuple[WeightFormat, int]:
+    """Also returns the lead."""
+    if (packing := saved.settings["packing"]) == INT4_STREAM_PACKING:
+        fields = {field: saved.settings[name] for field, name in INT4_NAMES.items()}
+        return WeightFormat(kind="int4", **fields), saved.settings["lead"]
+    ((scale_bytes, lead),) = (sizes for sizes, number in STREAM_PACKINGS.items() if number == packing)
+    return WeightFormat(scale_bytes), lead
+
+
 def put_experts(saved: Saved, experts: PreparedExperts) -> None:
     names, packing = PLANAR_NAMES, PLANAR_PACKING
     if isinstance(experts, StreamExperts):
-        names, packing = STREAM_NAMES, STREAM_PACKINGS[experts.scale_bytes, experts.lead]
+        names, packing = STREAM_NAMES, _put_format(saved, experts.form, experts.lead)
         saved.settings["padded_inner"] = experts.inner
-    if experts.down.row_terms is not None:
-        names = names | ROW_TERM_NAMES
+    names = names | {
+        field: name for field, name in OPTIONAL_NAMES.items() if getattr(experts.down, field, None) is not None
+    }
     saved.put("gate_up", experts.gate_up, names)
     saved.put("down", experts.down, names)
     saved.tensors["post_norm.gain"] = experts.norm.gain
@@ -78,13 +104,13 @@ def put_experts(saved: Saved, experts: PreparedExperts) -> None:
 def take_experts(saved: Saved) -> PreparedExperts:
     norm = PostNorm(saved.tensors["post_norm.gain"], saved.settings["post_norm_width"])
     activation = Activation(**saved.settings.get("swiglu", {}))
-    terms = ROW_TERM_NAMES if "down.row_terms" in saved.tensors else {}
-    if (packing := saved.settings["packing"]) == PLANAR_PACKING:
+    terms = {field: name for field, name in OPTIONAL_NAMES.items() if f"down.{name}" in saved.tensors}
+    if saved.settings["packing"] == PLANAR_PACKING:
         gate_up, down = (PlanarMatrices(**saved.fields(name, PLANAR_NAMES | terms)) for name in ("gate_up", "down"))
         return PlanarExperts(gate_up, down, norm, activation)
-    ((scale_bytes, lead),) = (sizes for sizes, number in STREAM_PACKINGS.items() if number == packing)
+    form, lead = _take_format(saved)
     first, second = (StreamMatrices(**saved.fields(name, STREAM_NAMES | terms)) for name in ("gate_up", "down"))
-    return StreamExperts(first, second, norm, saved.settings["padded_inner"], scale_bytes, activation, lead)
+    return StreamExperts(first, second, norm, saved.settings["padded_inner"], form, activation, lead)
 
 
 def put_layer(saved: Saved, layer: LayerWeights) -> None:

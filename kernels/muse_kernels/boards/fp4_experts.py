@@ -6,10 +6,10 @@ import torch
 
 from muse_kernels.moe.experts import PreparedExperts, prepare_experts, routed_experts
 from muse_kernels.moe.mxfp4 import nvfp4_from_mxfp4
-from muse_kernels.moe.problem import Activation, Nvfp4Matrices, Routes, expert_matrices, with_row_terms
+from muse_kernels.moe.problem import Activation, Matrices, Routes, expert_matrices, with_row_terms
 
 
-def _matrices(weights: dict[str, torch.Tensor], name: str) -> Nvfp4Matrices:
+def _matrices(weights: dict[str, torch.Tensor], name: str) -> Matrices:
     if f"{name}_gs" in weights:
         return expert_matrices(weights, name, len(weights[name]))
     return with_row_terms(nvfp4_from_mxfp4(name, weights[name], weights[f"{name}_sf"]), weights[f"{name}_bias"])

@@ -58,6 +58,11 @@ def unpack_fp16(words: Registers) -> Registers:
 
 
 @gluon.jit
+def unpack_pairs(words: Registers, ELEMENT: gl.constexpr) -> Registers:
+    return unpack_fp16(words) if ELEMENT == "f16" else unpack_bf16(words)
+
+
+@gluon.jit
 def add_fp16_pairs(a: gl.tensor, b: gl.tensor) -> gl.tensor:
     return asm_pure("add.f16x2 $0, $1, $2;", ",r,r", (a, b))
 

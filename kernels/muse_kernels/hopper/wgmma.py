@@ -81,11 +81,12 @@ def wgmma_square(
 
 
 @gluon.jit
-def wgmma_async(acc: Registers, a: Registers, b: gl.tensor) -> Registers:
+def wgmma_async(acc: Registers, a: Registers, b: gl.tensor, ELEMENT: gl.constexpr = "bf16") -> Registers:
     """Starts to add `A @ B.T` for up to 64 of K. Neither `a` nor `acc` may be touched before `wgmma_wait`."""
     gl.static_assert(len(a) <= 16, "B's swizzled rows are 128 bytes, which is four steps of 16 of K")
     gl.static_assert(len(acc) % 4 == 0 and len(acc) <= 128, "wgmma's N is a multiple of 8, up to 256")
-    return _accumulate(_wgmma_ptx("k16.f32.bf16.bf16", len(acc), len(a) // 4, 32, True, ", 0"), acc, a, b)
+    TYPES: gl.constexpr = "k16.f32." + ELEMENT + "." + ELEMENT
+    return _accumulate(_wgmma_ptx(TYPES, len(acc), len(a) // 4, 32, True, ", 0"), acc, a, b)
 
 
 @gluon.jit

@@ -9,7 +9,7 @@ from muse_kernels.moe.grouped.experts import grouped_experts
 from muse_kernels.moe.heuristics import expert_tiling, joined_plan, stream_tiling, suits_one_token
 from muse_kernels.moe.one_token.joined import joined_experts
 from muse_kernels.moe.one_token.kernel import one_token_experts
-from muse_kernels.moe.problem import PLAIN_ACTIVATION, TOP_K, Activation, Nvfp4Matrices, PostNorm, Routes
+from muse_kernels.moe.problem import PLAIN_ACTIVATION, TOP_K, Activation, Matrices, PostNorm, Routes
 from muse_kernels.moe.stream.kernel import stream_experts
 from muse_kernels.moe.stream.weights import StreamExperts, is_stream_shape, prepare_stream_experts
 
@@ -17,8 +17,8 @@ PreparedExperts = StreamExperts | PlanarExperts
 
 
 def prepare_experts(
-    gate_up: Nvfp4Matrices,
-    down: Nvfp4Matrices,
+    gate_up: Matrices,
+    down: Matrices,
     post_norm: torch.Tensor | None,
     top_k: int = TOP_K.value,
     activation: Activation = PLAIN_ACTIVATION,
@@ -37,7 +37,7 @@ def prepare_experts(
 def routed_experts(
     x: torch.Tensor, routes: Routes, weights: PreparedExperts, are_routes_ready: bool = False
 ) -> torch.Tensor:
-    """Returns the weighted sum over each token's local routes, for BF16 `x [tokens, hidden]`.
+    """Returns the weighted sum over each token's local routes, for `x [tokens, hidden]` of the weights' `dtype`.
 
     `are_routes_ready` promises that the ids are in memory before the previous kernel lets this one start.
     """

@@ -20,7 +20,7 @@ from muse_kernels.moe.general_layout import (
     PLANE,
     PlanarMatrices,
     decode_plane,
-    decode_scales,
+    load_chunk_scales,
     pack_planar,
     planar_order,
 )
@@ -30,7 +30,7 @@ from muse_kernels.moe.problem import (
     POST_NORM_EPSILON,
     SCALE_BLOCK,
     Activation,
-    Nvfp4Matrices,
+    Matrices,
     PostNorm,
     Routes,
     Widths,
@@ -44,6 +44,11 @@ class PlanarExperts(NamedTuple):
     norm: PostNorm
     activation: Activation = PLAIN_ACTIVATION
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the activations and the output."""
+        return torch.float16 if self.down.scales.dtype == torch.float16 else torch.bfloat16
+
 
 class ExpertTiling(NamedTuple):
     routes: int
@@ -52,7 +57,7 @@ class ExpertTiling(NamedTuple):
 
 
 def prepare_planar_experts(
-    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm, activation: Activation = PLAIN_ACTIVATION
+    gate_up: Matrices, down: Matrices, norm: PostNorm, activation: Activation = PLAIN_ACTIVATION
 ) -> PlanarExperts:
     hidden, inner = (rounded_up(width, 2 * CHUNK.value) for width in (down.codes.shape[1], 2 * down.codes.shape[2]))
     gate_up, down = padded_experts(gate_up, down, Widths(hidden, inner, hidden))
@@ -136,18 +141,17 @@ def _expert_gemm_kernel(
     route = tl.load(lists + expert * routes + first + tl.arange(0, ROUTES), is_route, 0).to(tl.int64)
     inputs = x + (route // ROUTES_PER_INPUT * K)[None, :] + tl.arange(0, PLANE)[:, None]
     n_tile = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None] * PLANE + tl.arange(0, PLANE)
-    scales = matrices.scales + expert.to(tl.int64) * (N * K // SCALE_BLOCK // 2) + n_tile
+    first_pair = expert.to(tl.int64) * (K // (2 * CHUNK))
     words = matrices.words + expert.to(tl.int64) * (N * K // 4) + n_tile
 
     total = tl.zeros([ROWS, ROUTES], tl.float32)
     for step in range(K // (2 * CHUNK)):
-        scale_words = tl.load(scales + step * N * PLANE)
         for word in tl.static_range(8):
             packed = tl.load(words + (8 * step + word) * N * PLANE)
-            raised = decode_scales(scale_words, word // 4)
+            scales = load_chunk_scales(matrices, first_pair + step, word // 4, n_tile, N)
             for code in tl.static_range(4):
                 plane = tl.load(inputs + (32 * step + 4 * word + code) * PLANE, is_route[None, :], 0.0)
-                total = tl.dot(decode_plane(packed, raised, code), plane, total)
+                total = tl.dot(decode_plane(packed, scales, code), plane, total)
 
     result = total.T * tl.load(matrices.factors + expert)
     if matrices.row_terms is not None:

@@ -1,6 +1,6 @@
 """The experts' arguments."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import triton
@@ -9,6 +9,7 @@ import triton.language as tl
 TOP_K = tl.constexpr(8)  # Muse Spark's
 POST_NORM_EPSILON = tl.constexpr(1e-8)
 SCALE_BLOCK = tl.constexpr(16)  # codes that share a scale
+SYMMETRIC_ZERO = 8  # INT4's zero point, where a checkpoint has none
 BANK_EXPERTS = tl.constexpr(32)  # A warp keeps track of this many at once, one to a lane.
 
 # A code dropped on bits 15, 8, 7 and 6 of a BF16 is its value times 2^-126, the subnormal 0.5 included.
@@ -24,6 +25,19 @@ class Nvfp4Matrices(NamedTuple):
     scales: torch.Tensor  # E4M3 [experts, n, k / 16]
     global_scales: torch.Tensor  # FP32 [experts]
     row_terms: torch.Tensor | None = None  # FP32 [experts, n, 2]: a factor for each row's sum, and then its bias
+
+
+class Int4Matrices(NamedTuple):
+    """One matrix of each expert, whose weights are `(code - zero point) * scale`."""
+
+    codes: torch.Tensor  # uint8 [experts, n, k / 2], the low nibble first
+    scales: torch.Tensor  # BF16 or FP16 [experts, n, k / group]
+    global_scales: torch.Tensor  # FP32 [experts]
+    row_terms: torch.Tensor | None = None
+    zero_points: torch.Tensor | None = None  # uint8, in the shape of the scales. Without them, each is 8.
+
+
+Matrices = Nvfp4Matrices | Int4Matrices
 
 
 class Widths(NamedTuple):
@@ -82,7 +96,7 @@ def expert_matrices(weights: dict[str, torch.Tensor], name: str, experts: int) -
     return Nvfp4Matrices(*(weights[name + part][:experts] for part in ("", "_sf", "_gs")))
 
 
-def with_row_terms(matrices: Nvfp4Matrices, bias: torch.Tensor | None = None) -> Nvfp4Matrices:
+def with_row_terms(matrices: Matrices, bias: torch.Tensor | None = None) -> Matrices:
     """Moves the global scales and the bias into the row terms.
 
     The global scales may be `[experts, 2]`, where the gate and the up projection each have their own.
@@ -95,8 +109,14 @@ def with_row_terms(matrices: Nvfp4Matrices, bias: torch.Tensor | None = None) ->
     return matrices._replace(global_scales=factors.new_ones(experts), row_terms=row_terms)
 
 
-def some_experts(matrices: Nvfp4Matrices, experts: slice) -> Nvfp4Matrices:
-    return Nvfp4Matrices._make(None if part is None else part[experts] for part in matrices)
+def group_of(matrices: Matrices) -> int:
+    """Counts the codes that share a scale."""
+    return 2 * matrices.codes.shape[2] // matrices.scales.shape[2]
+
+
+def some_experts(matrices: Matrices, experts: slice) -> Matrices:
+    parts: list[Any] = [None if part is None else part[experts] for part in matrices]
+    return type(matrices)(*parts)
 
 
 def unpack_nibbles(codes: torch.Tensor) -> torch.Tensor:

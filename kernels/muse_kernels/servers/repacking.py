@@ -1,6 +1,6 @@
 """Takes over any model's 4-bit experts from a server, if the tuned kernels can serve them."""
 
-from muse_kernels.api.fp4_weights import ExpertWeights, check_weights
+from muse_kernels.api.expert_weights import ExpertWeights, check_weights
 from muse_kernels.api.serving.experts import UNSERVED_SCALES, ServedExperts, serves_scales
 
 MOST_PADDING = 1.15  # times the weights, in memory and in every read of them

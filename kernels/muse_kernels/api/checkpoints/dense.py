@@ -4,7 +4,7 @@ import torch
 
 from muse_kernels.api.checkpoints.files import Checkpoint
 from muse_kernels.api.checkpoints.layouts import read_projection
-from muse_kernels.api.fp4_weights import E8M0
+from muse_kernels.api.expert_weights import E8M0
 from muse_kernels.moe.mxfp4 import E2M1_MAGNITUDES
 from muse_kernels.moe.problem import unpack_nibbles
 

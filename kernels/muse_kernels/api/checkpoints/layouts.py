@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from muse_kernels.api.checkpoints.files import Checkpoint
-from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Fp4Weight, Mxfp4Weight, Nvfp4Weight, gate_rows_first
+from muse_kernels.api.expert_weights import E8M0, ExpertWeights, Fp4Weight, Mxfp4Weight, Nvfp4Weight, gate_rows_first
 from muse_kernels.moe.problem import PLAIN_SWIGLU, ActivationKind, Swiglu, rows_per_channel
 
 PROJECTION_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")

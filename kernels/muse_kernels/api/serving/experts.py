@@ -4,11 +4,11 @@ import math
 
 import torch
 
-from muse_kernels.api.fp4_weights import ExpertWeights, Nvfp4Weight, kernel_matrices
+from muse_kernels.api.expert_weights import ExpertWeights, Nvfp4Weight, kernel_matrices
 from muse_kernels.api.streams import launching_on
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.experts import prepare_experts, routed_experts
-from muse_kernels.moe.layout import scale_bytes_for
+from muse_kernels.moe.formats.fp4 import scale_bytes_for
 from muse_kernels.moe.local_ids import local_ids
 from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Routes
 from muse_kernels.moe.stream.weights import is_stream_shape, stream_widths

@@ -23,7 +23,7 @@ from muse_kernels.hopper.barriers import (
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.launch import grid_dependency_sync
 from muse_kernels.hopper.memory import keep_shared, reserve_shared, store_global, store_shared
-from muse_kernels.hopper.numbers import pack_bf16
+from muse_kernels.hopper.numbers import pack_pair
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
@@ -33,6 +33,7 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.hopper.wgmma import wgmma_wait
+from muse_kernels.moe.formats.dispatch import load_scales
 from muse_kernels.moe.grouped.plan import (
     GROUPED_STAGES,
     GROUPED_WARPS,
@@ -51,7 +52,7 @@ from muse_kernels.moe.grouped.plan import (
 )
 from muse_kernels.moe.grouped.producer import produce_items, signal_items
 from muse_kernels.moe.grouped.tiles import TILE_HEIGHTS
-from muse_kernels.moe.layout import HEADER_BYTES, UNIT_K, load_bases, load_scales, n_tile_factor
+from muse_kernels.moe.layout import HEADER_BYTES, UNIT_K, load_bases, n_tile_factor
 from muse_kernels.moe.stream.consumers import acc_by_group, issue_half_unit
 from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, quad_and_column, quad_of
 from muse_kernels.moe.stream.gathered import place_in_tile
@@ -73,7 +74,9 @@ def _store_tile(acc: Registers, item: GroupedItem, warp: gl.tensor, buffers: Gro
             values = quad_of(acc, i // 2, i % 2, factor, terms)
             later = i // 2 * 8 + i % 2
             store_global(
-                y + later * plan.hidden, [pack_bf16(values[j], values[j + 1]) for j in (0, 2)], later < routes_left
+                y + later * plan.hidden,
+                [pack_pair(values[j], values[j + 1], plan.form.element) for j in (0, 2)],
+                later < routes_left,
             )
     else:
         WORDS: gl.constexpr = 2 * plan.inner // plan.up_rows  # of a quad
@@ -81,7 +84,7 @@ def _store_tile(acc: Registers, item: GroupedItem, warp: gl.tensor, buffers: Gro
             places = [place_in_tile(row + odd, ROWS, WORDS * quad + i) for i in indices(WORDS)]
             h = [buffers.h + (item.first_row * plan.inner + place) for place in places]
             for group in gl.static_range(ROWS // 8):
-                words = activated_words(quad_of(acc, group, odd, factor, terms), plan.activation)
+                words = activated_words(quad_of(acc, group, odd, factor, terms), plan.activation, plan.form.element)
                 for i in gl.static_range(WORDS):
                     store_global(h[i] + group * 8 * 64, (words[i],), True)
 
@@ -103,9 +106,9 @@ def _multiply_tile(
         tile = tile_buffer(pipe, ROWS)
         wait_full(pipe)
         fence_proxy_async()  # the producer gathers x with ordinary copies, and wgmma reads it
-        scales = load_scales(unit, bases, plan.scale_bytes)
+        scales = load_scales(unit, bases, plan.form)
         for half in gl.static_range(2):
-            upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half)
+            upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half, plan.form)
         lower = wgmma_wait(lower, 0)
         pipe = release(pipe)
     _store_tile(acc_by_group(upper, lower), item, warp, buffers, plan)

@@ -14,7 +14,7 @@ from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.threads import opaque, shuffle
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
 from muse_kernels.moe.grouped.tiles import MOST_TILE_ROWS
-from muse_kernels.moe.layout import HEADER_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
+from muse_kernels.moe.layout import HEADER_BYTES, TILE_N, UNIT_K, StreamMatrices, WeightFormat, unit_bytes
 from muse_kernels.moe.problem import Activation
 from muse_kernels.moe.stream.weights import StreamExperts
 
@@ -41,7 +41,7 @@ class GroupedPlan(NamedTuple):
     up_rows: gl.constexpr
     experts: gl.constexpr
     down_passes: gl.constexpr  # neighbouring down items that share a work index
-    scale_bytes: gl.constexpr
+    form: WeightFormat
     unit_bytes: gl.constexpr
     evict_first: gl.constexpr  # the weights are the first to leave L2
     activation: Activation
@@ -79,7 +79,7 @@ class GroupedItem(NamedTuple):
 def plan_grouped(weights: StreamExperts, evict_first: bool) -> GroupedPlan:
     hidden = len(weights.norm.gain)
     inner = weights.inner
-    scale_bytes = weights.scale_bytes
+    scale_bytes = weights.form.scale_bytes
     stage = SharedLayout(
         units=GROUPED_WARPS * unit_bytes(scale_bytes), headers=GROUPED_WARPS * HEADER_BYTES, item=ITEM_BYTES
     )
@@ -95,7 +95,7 @@ def plan_grouped(weights: StreamExperts, evict_first: bool) -> GroupedPlan:
         up_rows=weights.up_rows,
         experts=len(weights.down.packed),
         down_passes=triton.cdiv(LEAST_DRAWN_STEPS * UNIT_K.value, inner),
-        scale_bytes=scale_bytes,
+        form=weights.form,
         unit_bytes=unit_bytes(scale_bytes),
         evict_first=evict_first,
         activation=weights.activation,

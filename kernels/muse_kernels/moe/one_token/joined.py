@@ -25,7 +25,7 @@ from muse_kernels.hopper.memory import (
     store_global,
     store_shared,
 )
-from muse_kernels.hopper.numbers import pack_bf16
+from muse_kernels.hopper.numbers import pack_pair
 from muse_kernels.hopper.reductions import reduce_scatter
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import (
@@ -59,7 +59,7 @@ from muse_kernels.moe.one_token.sums import is_last_to_store, n_tile_sums
 from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms
 from muse_kernels.moe.stream.routes import load_slots
-from muse_kernels.moe.stream.single_route import ACTIVATION_RAISE, add_unit, has_activations, raised
+from muse_kernels.moe.stream.single_route import add_unit, has_activations, raised, unraised
 from muse_kernels.moe.stream.weights import StreamExperts
 
 JOINED_BARRIER = gl.constexpr(8)
@@ -75,7 +75,9 @@ def _headers(experts: gl.tensor, turns: Turns, buffers: JoinedBuffers, plan: Joi
     is_down = lane_index() >= turns.ups
     number = experts * (gl.where(is_down, plan.hidden, plan.up_rows) // TILE_N) + turns.n_tile
     size = gl.where(
-        is_down, n_tile_bytes(plan.inner, plan.scale_bytes), n_tile_bytes(plan.padded_hidden, plan.scale_bytes)
+        is_down,
+        n_tile_bytes(plan.inner, plan.form.scale_bytes),
+        n_tile_bytes(plan.padded_hidden, plan.form.scale_bytes),
     )
     header = gl.where(is_down, buffers.down.packed, buffers.gate_up.packed) + number.to(gl.int64) * size
     return stored_header(header, is_down, experts, turns.n_tile, plan)
@@ -151,11 +153,15 @@ def _depart(buffers: JoinedBuffers, plan: JoinedPlan) -> None:
 def _finish_n_tile(sums: Registers, turn: gl.tensor, turns: Turns, buffers: JoinedBuffers, plan: JoinedPlan) -> None:
     quad, stores = shuffle(turns.n_tile, turn) * (TILE_N // 4) + (lane_index() >> 2), lane_index() & 3 == 0
     if turn >= turns.ups:
-        store_global(buffers.out + 4 * quad, [pack_bf16(sums[2 * i], sums[2 * i + 1]) for i in indices(2)], stores)
+        store_global(
+            buffers.out + 4 * quad,
+            [pack_pair(sums[2 * i], sums[2 * i + 1], plan.form.element) for i in indices(2)],
+            stores,
+        )
         if turn == turns.count - 1:
             _depart(buffers, plan)
     else:
-        words = activated_words(sums, plan.activation)
+        words = activated_words(sums, plan.activation, plan.form.element)
         post_words(buffers.h + (shuffle(turns.row, turn) * (plan.inner // 2) + len(words) * quad), words, stores)
 
 
@@ -172,7 +178,7 @@ def _take_turns(ids: gl.tensor, weights: gl.tensor, warp: gl.tensor, buffers: Jo
     factors = gl.where(are_down, buffers.down.factors, buffers.gate_up.factors) + experts
     factors = as_float(load_global(factors, _has_turn(turns.existing, lane_index()), (0,))[0])
     shares = gl.where(are_down, as_float(shuffle(weights, turns.slot)), 1.0)
-    factors = as_word(factors * shares * (1 / ACTIVATION_RAISE))
+    factors = as_word(unraised(factors * shares, plan.form))
 
     total, finished = zero_registers(4), 0
     for turn in range(turns.count):
@@ -185,7 +191,7 @@ def _take_turns(ids: gl.tensor, weights: gl.tensor, warp: gl.tensor, buffers: Jo
         if _has_turn(turns.existing, turn):
             terms, slot = _load_terms(turn, experts, turns, buffers, plan), wait_unit(turn, warp, plan)
             bases, factor = load_bases(slot + plan.unit_bytes), as_float(shuffle(factors, turn))
-            sums = add_unit(zero_registers(4), slot, raised(operand.words), bases, plan.scale_bytes)
+            sums = add_unit(zero_registers(4), slot, raised(operand.words, plan.form), bases, plan.form)
             sums = _with_terms([value * factor for value in sums], terms, turn, shares, turns)
             total = [total[i] + sums[i] for i in indices(4)]
         if turn + plan.slots < turns.count:

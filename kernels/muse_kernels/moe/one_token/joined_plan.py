@@ -11,7 +11,7 @@ from muse_kernels.hopper.barriers import BARRIER_BYTES
 from muse_kernels.hopper.compile_time import rounded_up
 from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.threads import ballot, bfind, lane_index, popc
-from muse_kernels.moe.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, unit_bytes
+from muse_kernels.moe.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, WeightFormat, unit_bytes
 from muse_kernels.moe.one_token.plan import ONE_TOKEN_WARPS, WARP_SUMS_BYTES
 from muse_kernels.moe.problem import Activation, Routes
 from muse_kernels.moe.stream.weights import StreamExperts
@@ -27,7 +27,7 @@ class JoinedPlan(NamedTuple):
     up_rows: gl.constexpr
     experts: gl.constexpr
     top_k: gl.constexpr
-    scale_bytes: gl.constexpr
+    form: WeightFormat
     unit_bytes: gl.constexpr
     activation: Activation
     ctas: gl.constexpr
@@ -49,7 +49,7 @@ class JoinedBuffers(NamedTuple):
     routes: Routes
     gate_up: StreamMatrices
     down: StreamMatrices
-    h: torch.Tensor  # a mailbox of BF16 pairs with a row for each local route, and then the count of its readers
+    h: torch.Tensor  # a mailbox of 16-bit pairs with a row for each local route, and then the count of its readers
     out: torch.Tensor
 
 
@@ -71,7 +71,7 @@ def plan_joined(weights: StreamExperts, top_k: int, ctas: int, slots: int) -> Jo
     up_n_tiles = weights.up_rows // inner * (inner - weights.lead) // TILE_N.value
     ups, downs = triton.cdiv(top_k * up_n_tiles, ctas), triton.cdiv(hidden // TILE_N.value, ctas)
     up_turns, down_turns = (triton.cdiv(k, warps * UNIT_K.value) for k in (hidden, top_k * inner))
-    slot_bytes = unit_bytes(weights.scale_bytes) + BASES_BYTES.value
+    slot_bytes = unit_bytes(weights.form.scale_bytes) + BASES_BYTES.value
     layout = SharedLayout(
         rings=warps * slots * slot_bytes,
         sums=(ups + downs) * warps * WARP_SUMS_BYTES.value,
@@ -86,8 +86,8 @@ def plan_joined(weights: StreamExperts, top_k: int, ctas: int, slots: int) -> Jo
         up_rows=weights.up_rows,
         experts=len(weights.down.packed),
         top_k=top_k,
-        scale_bytes=weights.scale_bytes,
-        unit_bytes=unit_bytes(weights.scale_bytes),
+        form=weights.form,
+        unit_bytes=unit_bytes(weights.form.scale_bytes),
         activation=weights.activation,
         ctas=ctas,
         up_n_tiles=up_n_tiles,

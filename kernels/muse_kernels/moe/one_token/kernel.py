@@ -24,7 +24,7 @@ from muse_kernels.hopper.memory import (
     store_global,
     store_shared,
 )
-from muse_kernels.hopper.numbers import pack_bf16
+from muse_kernels.hopper.numbers import pack_pair
 from muse_kernels.hopper.reductions import reduce_scatter
 from muse_kernels.hopper.scratch import zeroed_scratch
 from muse_kernels.hopper.threads import (
@@ -66,7 +66,7 @@ from muse_kernels.moe.one_token.sums import is_last_to_store, n_tile_sums
 from muse_kernels.moe.problem import Routes
 from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, scaled_rows
 from muse_kernels.moe.stream.routes import load_slots, route_weight
-from muse_kernels.moe.stream.single_route import ACTIVATION_RAISE, add_unit, raised
+from muse_kernels.moe.stream.single_route import add_unit, raised, unraised
 from muse_kernels.moe.stream.tokens import add_routes, collect_rows, load_gains, store_token, thread_vectors
 from muse_kernels.moe.stream.weights import StreamExperts
 
@@ -91,12 +91,12 @@ def _post_n_tile(
     quad = shuffle(n_tiles.in_matrix, n_tile) * (TILE_N // 4) + (lane_index() >> 2)
     terms = load_row_terms(expert, is_down, quad, buffers.gate_up, buffers.down, plan.hidden, plan.up_rows)
     sums = n_tile_sums(n_tile, plan)
-    rows = scaled_rows(sums, as_float(shuffle(factors, n_tile)) * (1 / ACTIVATION_RAISE), terms)
+    rows = scaled_rows(sums, unraised(as_float(shuffle(factors, n_tile)), plan.form), terms)
     if is_down:
-        words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
+        words = [pack_pair(rows[2 * strip], rows[2 * strip + 1], plan.form.element) for strip in indices(2)]
         post_words(buffers.y + (row * (plan.hidden // 2) + 2 * quad), words, lane_index() & 3 == 0)
     else:
-        activations = raised(activated_words(rows, plan.activation))
+        activations = raised(activated_words(rows, plan.activation, plan.form.element), plan.form)
         post_words(buffers.h + (row * (plan.inner // 2) + len(activations) * quad), activations, lane_index() & 3 == 0)
 
 
@@ -149,7 +149,7 @@ def _multiply_unit(
             b = load_activations(h, unit, True, b)
     slot = wait_unit(consumed, warp, plan)
     if has_unit(unit, is_down, plan):
-        sums = add_unit(sums, slot, b, load_bases(slot + plan.unit_bytes), plan.scale_bytes)
+        sums = add_unit(sums, slot, b, load_bases(slot + plan.unit_bytes), plan.form)
     return sums, b
 
 
@@ -202,7 +202,7 @@ def _multiply_n_tiles(ids: gl.tensor, warp: gl.tensor, buffers: OneTokenBuffers,
         started = now_ns() - FIRST_UNITS * plan.turn_ns  # the first units have arrived by now
         requested = request_units(requested, FIRST_UNITS + 1, warp, n_tiles, buffers, plan)
 
-    operands = [raised(words) for words in x]
+    operands = [raised(words, plan.form) for words in x]
     ring = RingProgress(requested, gl.to_tensor(0))
     for n_tile in range(n_tiles.total):
         no_unroll()
@@ -225,7 +225,7 @@ def _finish_one_token(ids: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPl
         no_unroll()
         factor = route_weight(first_expert(mask, ids, plan), ids, weights, plan.top_k)
         rows = collect_rows((buffers.y + row * (plan.hidden // 2),), (True,), outputs)
-        total = add_routes(total, rows, (factor,), gains, shared_base(), plan.norm_width)
+        total = add_routes(total, rows, (factor,), gains, shared_base(), plan.norm_width, plan.form.element)
         if not plan.norm_width:
             bar_sync(TOKEN_BARRIER, 32 * ONE_TOKEN_WARPS)
         # The expert's whole output is here, so every CTA has read its activations.
@@ -233,7 +233,7 @@ def _finish_one_token(ids: gl.tensor, buffers: OneTokenBuffers, plan: OneTokenPl
             word = row * (plan.inner // 2) + (activations.channels[v] >> 1)
             store_global(buffers.h + word, (0, 0, 0, 0), activations.exists[v])
         mask &= mask - 1
-    store_token(buffers.out, total, outputs)
+    store_token(buffers.out, total, outputs, plan.form.element)
 
 
 @gluon.jit

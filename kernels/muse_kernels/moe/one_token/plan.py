@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.barriers import BARRIER_BYTES
 from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.threads import asm_volatile, ballot, bfind, lane_index, popc
-from muse_kernels.moe.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, n_tile_bytes, unit_bytes
+from muse_kernels.moe.layout import BASES_BYTES, TILE_N, UNIT_K, StreamMatrices, WeightFormat, n_tile_bytes, unit_bytes
 from muse_kernels.moe.problem import BANK_EXPERTS, Activation, Routes
 from muse_kernels.moe.stream.routes import expert_of_lane, is_local_route
 from muse_kernels.moe.stream.weights import StreamExperts
@@ -36,7 +36,7 @@ class OneTokenPlan(NamedTuple):
     banks: gl.constexpr
     top_k: gl.constexpr
     norm_width: gl.constexpr
-    scale_bytes: gl.constexpr
+    form: WeightFormat
     unit_bytes: gl.constexpr
     up: MatrixPlan
     down: MatrixPlan
@@ -55,7 +55,7 @@ class OneTokenPlan(NamedTuple):
 
 
 class OneTokenBuffers(NamedTuple):
-    """`h` and `y` are mailboxes of BF16 pairs, with a row for each of the token's local experts."""
+    """`h` and `y` are mailboxes of 16-bit pairs, with a row for each of the token's local experts."""
 
     x: torch.Tensor
     routes: Routes
@@ -92,10 +92,10 @@ def plan_one_token(weights: StreamExperts, top_k: int, are_routes_ready: bool) -
     inner = weights.inner
     experts = len(weights.down.packed)
     warps = ONE_TOKEN_WARPS.value
-    bytes_of_unit = unit_bytes(weights.scale_bytes)
+    bytes_of_unit = unit_bytes(weights.form.scale_bytes)
     n_tiles = most_n_tiles(weights, top_k)
-    up = _matrix_plan(weights.up_rows, hidden, weights.scale_bytes)
-    down = _matrix_plan(hidden, inner, weights.scale_bytes)
+    up = _matrix_plan(weights.up_rows, hidden, weights.form.scale_bytes)
+    down = _matrix_plan(hidden, inner, weights.form.scale_bytes)
     units = up.n_tiles * up.units + down.n_tiles * down.units
     turns = up.n_tiles * up.turns + down.n_tiles * down.turns
     slots = 4 if are_routes_ready else 2  # two more hold what arrives while x is awaited
@@ -114,7 +114,7 @@ def plan_one_token(weights: StreamExperts, top_k: int, are_routes_ready: bool) -
         banks=triton.cdiv(experts, BANK_EXPERTS.value),
         top_k=top_k,
         norm_width=weights.norm.width,
-        scale_bytes=weights.scale_bytes,
+        form=weights.form,
         unit_bytes=bytes_of_unit,
         up=up,
         down=down,

@@ -20,7 +20,7 @@ from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.mailbox import post_words
 from muse_kernels.hopper.memory import load_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.mma import mma
-from muse_kernels.hopper.numbers import pack_bf16
+from muse_kernels.hopper.numbers import pack_pair
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
@@ -33,15 +33,8 @@ from muse_kernels.hopper.threads import (
     zero_registers,
 )
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
-from muse_kernels.moe.layout import (
-    HEADER_BYTES,
-    UNIT_K,
-    decode_word,
-    load_bases,
-    load_codes,
-    load_scales,
-    n_tile_factor,
-)
+from muse_kernels.moe.formats.dispatch import decode_word, load_scales
+from muse_kernels.moe.layout import HEADER_BYTES, UNIT_K, WeightFormat, load_bases, load_codes, n_tile_factor
 from muse_kernels.moe.stream.epilogue import activated_words, load_row_terms, quad_and_column, quad_of
 from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.plan import (
@@ -64,35 +57,46 @@ from muse_kernels.moe.stream.work_ring import summed_barrier
 @gluon.jit
 def _mma_unit(acc: Registers, unit: gl.tensor, rows: Registers, bases: Registers, plan: StreamPlan) -> Registers:
     """Adds a unit's product by `mma.sync`. `rows` has the address of this lane's activations in each group."""
-    scales = load_scales(unit, bases, plan.scale_bytes)
+    scales = load_scales(unit, bases, plan.form)
     for half in gl.static_range(2):
         codes = [load_codes(unit, 2 * half + strip) for strip in indices(2)]
         for pair in gl.static_range(2):
             words = [[codes[strip][2 * pair + word] for word in indices(2)] for strip in indices(2)]
-            a = [[decode_word(word, scales[2 * half + strip]) for word in words[strip]] for strip in indices(2)]
+            a = [
+                [decode_word(word, scales[2 * half + strip], plan.form) for word in words[strip]]
+                for strip in indices(2)
+            ]
             added: Registers = ()
             for group in gl.static_range(len(rows)):
                 b = load_shared(rows[group] + 128 * half + 16 * pair, 4)
-                firsts = [mma(acc[2 * group + strip], a[strip][0], b[0], b[1], "bf16") for strip in indices(2)]
-                added += [mma(firsts[strip], a[strip][1], b[2], b[3], "bf16") for strip in indices(2)]
+                firsts = [
+                    mma(acc[2 * group + strip], a[strip][0], b[0], b[1], plan.form.element) for strip in indices(2)
+                ]
+                added += [mma(firsts[strip], a[strip][1], b[2], b[3], plan.form.element) for strip in indices(2)]
             acc = added
     return acc
 
 
 @gluon.jit
 def issue_half_unit(
-    upper: Registers, lower: Registers, unit: gl.tensor, tile: gl.tensor, scales: Registers, HALF: gl.constexpr
+    upper: Registers,
+    lower: Registers,
+    unit: gl.tensor,
+    tile: gl.tensor,
+    scales: Registers,
+    HALF: gl.constexpr,
+    form: WeightFormat,
 ) -> tuple[Registers, Registers]:
     """Each strip is decoded while the other is multiplied. The lower one's last products are left running."""
     GROUPS: gl.constexpr = len(upper) // 4
     codes = [load_codes(unit, 2 * HALF + strip) for strip in indices(2)]
     for first in gl.static_range(0, 4, 2):
         b = tile + HALF * GROUPS * 1024 + 32 * first
-        a = [decode_word(codes[0][first + i], scales[2 * HALF]) for i in indices(2)]
-        upper = wgmma_async(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        a = [decode_word(codes[0][first + i], scales[2 * HALF], form) for i in indices(2)]
+        upper = wgmma_async(upper, [a[i // 4][i % 4] for i in indices(4 * 2)], b, form.element)
         lower = wgmma_wait(lower, 1)
-        a = [decode_word(codes[1][first + i], scales[2 * HALF + 1]) for i in indices(2)]
-        lower = wgmma_async(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b)
+        a = [decode_word(codes[1][first + i], scales[2 * HALF + 1], form) for i in indices(2)]
+        lower = wgmma_async(lower, [a[i // 4][i % 4] for i in indices(4 * 2)], b, form.element)
         upper = wgmma_wait(upper, 1)
     return upper, lower
 
@@ -109,10 +113,10 @@ def _wgmma_unit(acc: Registers, unit: gl.tensor, tile: gl.tensor, bases: Registe
 
     This pays from two groups on, because the product runs beside the decoding.
     """
-    scales = load_scales(unit, bases, plan.scale_bytes)
+    scales = load_scales(unit, bases, plan.form)
     upper, lower = [[acc[i // 4 * 2 + strip][i % 4] for i in indices(2 * len(acc))] for strip in indices(2)]
     for half in gl.static_range(2):
-        upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half)
+        upper, lower = issue_half_unit(upper, lower, unit, tile, scales, half, plan.form)
     return acc_by_group(upper, wgmma_wait(lower, 0))
 
 
@@ -164,10 +168,10 @@ def _store_route(
 ) -> None:
     route = item.first_route + column
     if item.is_down:
-        words = [pack_bf16(rows[2 * strip], rows[2 * strip + 1]) for strip in indices(2)]
+        words = [pack_pair(rows[2 * strip], rows[2 * strip + 1], plan.form.element) for strip in indices(2)]
         post_words(buffers.y + (route * (plan.hidden // 2) + 2 * quad), words, column < item.routes)
     else:
-        pairs = activated_words(rows, plan.activation)
+        pairs = activated_words(rows, plan.activation, plan.form.element)
         for i in gl.static_range(len(pairs)):
             word = len(pairs) * quad + i
             if IS_GATHERED:
@@ -224,9 +228,9 @@ def _consume_item_of(
         for step in range(steps):
             no_unroll()
             stage = shared_base() + pipe.stage * plan.stage_bytes
-            sums = add_unit(sums, stage + unit, load_route(stage + route), bases, plan.scale_bytes)
+            sums = add_unit(sums, stage + unit, load_route(stage + route, plan.form), bases, plan.form)
             pipe = _next_stage(step, item, pipe)
-        acc = as_first_column(sums)
+        acc = as_first_column(sums, plan.form)
     else:
         for step in range(steps):
             no_unroll()

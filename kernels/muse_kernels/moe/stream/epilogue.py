@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global
-from muse_kernels.hopper.numbers import fast_sigmoid, pack_bf16
+from muse_kernels.hopper.numbers import fast_sigmoid, pack_pair
 from muse_kernels.hopper.threads import Registers, as_float, lane_index, pinned
 from muse_kernels.moe.activation import gated, squared_relu
 from muse_kernels.moe.layout import TILE_N, StreamMatrices
@@ -69,7 +69,7 @@ def activated(rows: Registers, activation: Activation) -> Registers:
 
 
 @gluon.jit
-def activated_words(rows: Registers, activation: Activation) -> Registers:
-    """Applies the activation to a quad, and packs the result in one or two BF16 pairs."""
+def activated_words(rows: Registers, activation: Activation, ELEMENT: gl.constexpr) -> Registers:
+    """Applies the activation to a quad, and packs the result in one or two pairs."""
     channels = activated(rows, activation)
-    return [pack_bf16(channels[2 * i], channels[2 * i + 1]) for i in indices(len(channels) // 2)]
+    return [pack_pair(channels[2 * i], channels[2 * i + 1], ELEMENT) for i in indices(len(channels) // 2)]

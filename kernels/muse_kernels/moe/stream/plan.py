@@ -13,7 +13,7 @@ from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.hopper.reductions import REDUCTION_BYTES
 from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD
-from muse_kernels.moe.layout import HEADER_BYTES, UNIT_K, StreamMatrices, unit_bytes
+from muse_kernels.moe.layout import HEADER_BYTES, UNIT_K, StreamMatrices, WeightFormat, unit_bytes
 from muse_kernels.moe.problem import BANK_EXPERTS, Activation, Routes
 from muse_kernels.moe.stream.weights import StreamExperts
 
@@ -65,7 +65,7 @@ class StreamPlan(NamedTuple):
     banks: gl.constexpr
     top_k: gl.constexpr
     norm_width: gl.constexpr
-    scale_bytes: gl.constexpr
+    form: WeightFormat
     unit_bytes: gl.constexpr
     mask_words: gl.constexpr  # for each expert, a bit for each token
     piece_channels: gl.constexpr
@@ -114,7 +114,7 @@ class StreamBuffers(NamedTuple):
     gain: torch.Tensor
     gathered: torch.Tensor
     h: torch.Tensor
-    y: torch.Tensor  # a mailbox of BF16 pairs, `[routes, hidden / 2]`
+    y: torch.Tensor  # a mailbox of 16-bit pairs, `[routes, hidden / 2]`
     counters: torch.Tensor
     out: torch.Tensor
     tokens: int
@@ -177,7 +177,7 @@ def plan_stream(
 ) -> StreamPlan:
     hidden = len(weights.norm.gain)
     inner = weights.inner
-    scale_bytes = weights.scale_bytes
+    scale_bytes = weights.form.scale_bytes
     experts = len(weights.down.packed)
     padded_hidden = rounded_up(hidden, UNIT_K.value)
     banks = triton.cdiv(experts, BANK_EXPERTS.value)
@@ -209,7 +209,7 @@ def plan_stream(
         banks=banks,
         top_k=top_k,
         norm_width=weights.norm.width,
-        scale_bytes=scale_bytes,
+        form=weights.form,
         unit_bytes=unit_bytes(scale_bytes),
         mask_words=mask_words,
         piece_channels=piece_channels,

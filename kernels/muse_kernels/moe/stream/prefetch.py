@@ -27,7 +27,7 @@ def prefetch_guessed_expert(buffers: StreamBuffers, plan: StreamPlan) -> None:
     """Prefetches a little of every expert before the ids have arrived. It pays where many experts have a route."""
     if plan.guessed_bytes and plan.banks == 1 and not plan.are_routes_ready:
         STORED_ROWS: gl.constexpr = plan.up_rows // plan.inner * (plan.inner - plan.lead)
-        SIZE: gl.constexpr = STORED_ROWS // TILE_N * n_tile_bytes(plan.padded_hidden, plan.scale_bytes)
+        SIZE: gl.constexpr = STORED_ROWS // TILE_N * n_tile_bytes(plan.padded_hidden, plan.form.scale_bytes)
         PITCH: gl.constexpr = SIZE // 128 // (CTAS // plan.experts + 1) * 128  # so that several SMs gain by it
         expert = gl.program_id(0) % plan.experts
         start = gl.program_id(0) // plan.experts * PITCH

@@ -11,18 +11,11 @@ from muse_kernels.hopper.barriers import PipelineState, release, wait_full
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.mailbox import post_words
 from muse_kernels.hopper.memory import shared_base, store_global, store_global_half
-from muse_kernels.hopper.numbers import pack_bf16
+from muse_kernels.hopper.numbers import pack_pair
 from muse_kernels.hopper.threads import Registers, no_unroll, zero_registers
 from muse_kernels.hopper.wgmma import SWIZZLE_PERIOD, wgmma_async, wgmma_wait
-from muse_kernels.moe.layout import (
-    HEADER_BYTES,
-    QUARTER_BYTES,
-    decode_word,
-    load_bases,
-    load_codes,
-    load_scales,
-    n_tile_factor,
-)
+from muse_kernels.moe.formats.dispatch import decode_word, load_scales
+from muse_kernels.moe.layout import HEADER_BYTES, QUARTER_BYTES, load_bases, load_codes, n_tile_factor
 from muse_kernels.moe.stream.epilogue import activated, load_row_terms, quad_and_column, scaled_rows
 from muse_kernels.moe.stream.gathered import place_in_tile
 from muse_kernels.moe.stream.plan import GATHERED_N_TILES, StreamBuffers, StreamPlan, tile_rows
@@ -34,13 +27,17 @@ def _wgmma_strip(
     acc: Registers, unit: gl.tensor, strip: gl.tensor, halves: Registers, bases: Registers, plan: StreamPlan
 ) -> Registers:
     """Adds the product of one strip of a unit. `halves` has the addresses of the tile's two blocks of 64 channels."""
-    scales = load_scales(unit, bases, plan.scale_bytes)
+    scales = load_scales(unit, bases, plan.form)
     for half in gl.static_range(2):
         codes = load_codes(unit + strip * QUARTER_BYTES, 2 * half)
-        strip_scales = gl.where(strip == 0, scales[2 * half], scales[2 * half + 1])
+        strip_scales = [
+            gl.where(strip == 0, scales[2 * half][i], scales[2 * half + 1][i]) for i in indices(len(scales[0]))
+        ]
         for first in gl.static_range(0, 4, 2):
-            a = decode_word(codes[first], strip_scales) + decode_word(codes[first + 1], strip_scales)
-            acc = wgmma_wait(wgmma_async(acc, a, halves[half] + 32 * first), 1)
+            a = decode_word(codes[first], strip_scales, plan.form) + decode_word(
+                codes[first + 1], strip_scales, plan.form
+            )
+            acc = wgmma_wait(wgmma_async(acc, a, halves[half] + 32 * first, plan.form.element), 1)
     return wgmma_wait(acc, 0)
 
 
@@ -64,7 +61,9 @@ def _store_strip(
         for i in gl.static_range(len(acc) // 2):
             low, high = scaled_rows((acc[i // 2 * 4 + i % 2], acc[i // 2 * 4 + i % 2 + 2]), factor, terms)
             later = i // 2 * 8 + i % 2
-            post_words(y + later * (plan.hidden // 2), (pack_bf16(low, high),), column + later < item.routes)
+            post_words(
+                y + later * (plan.hidden // 2), (pack_pair(low, high, plan.form.element),), column + later < item.routes
+            )
     else:
         IS_GATED: gl.constexpr = plan.up_rows > plan.inner
         for odd in gl.static_range(2):
@@ -73,7 +72,7 @@ def _store_strip(
             for group in gl.static_range(len(acc) // 4):
                 rows = scaled_rows((acc[4 * group + odd], acc[4 * group + odd + 2]), factor, terms)
                 channels = activated(rows, plan.activation)
-                word = pack_bf16(channels[0], 0.0 if IS_GATED else channels[len(channels) - 1])
+                word = pack_pair(channels[0], 0.0 if IS_GATED else channels[len(channels) - 1], plan.form.element)
                 if not IS_GATED:
                     store_global(h + group * 8 * 64, (word,), 8 * group < item.routes)
                 elif 8 * group < item.routes:

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.mailbox import collect_words
 from muse_kernels.hopper.memory import load_floats, shared_base, store_global
-from muse_kernels.hopper.numbers import pack_bf16, sum_of_squares, unpack_bf16
+from muse_kernels.hopper.numbers import pack_pair, sum_of_squares, unpack_pairs
 from muse_kernels.hopper.reductions import cta_reduce_sum
 from muse_kernels.hopper.threads import (
     Registers,
@@ -39,10 +39,11 @@ def add_routes(
     gains: Registers,
     scratch: gl.tensor,
     NORM_WIDTH: gl.constexpr,
+    ELEMENT: gl.constexpr,
     TOKENS: gl.constexpr = 1,
 ) -> Registers:
     """Adds these experts' outputs, each after its post-norm and times its factor. The CTA finishes `TOKENS` at once."""
-    rows = [unpack_bf16(words) for words in rows]
+    rows = [unpack_pairs(words, ELEMENT) for words in rows]
     if NORM_WIDTH:
         rows = [[row[c] * gains[c] for c in indices(len(total))] for row in rows]
         squares = cta_reduce_sum([sum_of_squares(row) for row in rows], scratch, TOKENS)
@@ -81,9 +82,9 @@ def collect_rows(rows: Registers, wanted: Registers, vectors: ThreadVectors) -> 
 
 
 @gluon.jit
-def store_token(out: gl.tensor, total: Registers, vectors: ThreadVectors) -> None:
+def store_token(out: gl.tensor, total: Registers, vectors: ThreadVectors, ELEMENT: gl.constexpr) -> None:
     for v in gl.static_range(len(vectors.channels)):
-        words = [pack_bf16(total[8 * v + 2 * pair], total[8 * v + 2 * pair + 1]) for pair in indices(4)]
+        words = [pack_pair(total[8 * v + 2 * pair], total[8 * v + 2 * pair + 1], ELEMENT) for pair in indices(4)]
         store_global(out + vectors.channels[v], words, vectors.exists[v])
 
 
@@ -107,6 +108,13 @@ def finish_token(token: gl.tensor, schedule: Schedule, buffers: StreamBuffers, p
         outputs = collect_rows(rows, [lane >= 0 for lane in lanes], vectors)
         factors = [route_weight(expert_of_lane(lane, ids, plan.banks), ids, weights, plan.top_k) for lane in lanes]
         total = add_routes(
-            total, outputs, factors, gains, shared_base() + plan.warp_sums, plan.norm_width, plan.finish_tokens
+            total,
+            outputs,
+            factors,
+            gains,
+            shared_base() + plan.warp_sums,
+            plan.norm_width,
+            plan.form.element,
+            plan.finish_tokens,
         )
-    store_token(buffers.out + token * plan.hidden, total, vectors)
+    store_token(buffers.out + token * plan.hidden, total, vectors, plan.form.element)

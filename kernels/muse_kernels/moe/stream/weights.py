@@ -7,19 +7,13 @@ import torch.nn.functional as F
 
 from muse_kernels.hopper.chunks import chunks
 from muse_kernels.hopper.compile_time import rounded_up
-from muse_kernels.moe.layout import (
-    LEAD_CHANNELS,
-    UNIT_K,
-    StreamMatrices,
-    pack_n_tiles,
-    scale_bytes_for,
-    without_lead,
-)
+from muse_kernels.moe.formats.dispatch import format_for, pack_n_tiles
+from muse_kernels.moe.layout import LEAD_CHANNELS, UNIT_K, StreamMatrices, WeightFormat, without_lead
 from muse_kernels.moe.padding import padded_experts
 from muse_kernels.moe.problem import (
     PLAIN_ACTIVATION,
     Activation,
-    Nvfp4Matrices,
+    Matrices,
     PostNorm,
     Widths,
     rows_per_channel,
@@ -37,13 +31,18 @@ class StreamExperts(NamedTuple):
     down: StreamMatrices
     norm: PostNorm
     inner: int  # with its padding
-    scale_bytes: int
+    form: WeightFormat
     activation: Activation = PLAIN_ACTIVATION
     lead: int = 0  # the first channels of that width, which are padding and are not stored
 
     @property
     def up_rows(self) -> int:
         return rows_per_channel(self.activation.kind) * self.inner
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the activations and the output."""
+        return torch.float16 if self.form.element == "f16" else torch.bfloat16
 
 
 def stream_widths(hidden: int, inner: int, activation: Activation = PLAIN_ACTIVATION) -> Widths:
@@ -68,12 +67,12 @@ def _quad_order(rows: int, halves: int, device: torch.device) -> torch.Tensor:
     return torch.stack([channels + half * rows // halves for half in range(halves)], dim=2).flatten()
 
 
-def _pack_some(gate_up: Nvfp4Matrices, down: Nvfp4Matrices, widths: Widths, scale_bytes: int) -> list[StreamMatrices]:
-    gate_up, down = padded_experts(gate_up, down, widths)
+def _pack_some(gate_up: Matrices, down: Matrices, widths: Widths, form: WeightFormat) -> list[StreamMatrices]:
+    gate_up, down = padded_experts(gate_up, down, widths, form.group)
     halves = gate_up.codes.shape[1] // widths.inner
     device = down.codes.device
-    first = pack_n_tiles(gate_up, _quad_order(halves * widths.inner, halves, device), scale_bytes)
-    second = pack_n_tiles(down, _quad_order(widths.outputs, 1, device), scale_bytes)
+    first = pack_n_tiles(gate_up, _quad_order(halves * widths.inner, halves, device), form)
+    second = pack_n_tiles(down, _quad_order(widths.outputs, 1, device), form)
     return without_lead(first, second, halves) if widths.lead else [first, second]
 
 
@@ -82,20 +81,20 @@ def _room_for(experts: int, like: StreamMatrices) -> StreamMatrices:
 
 
 def prepare_stream_experts(
-    gate_up: Nvfp4Matrices, down: Nvfp4Matrices, norm: PostNorm, activation: Activation = PLAIN_ACTIVATION
+    gate_up: Matrices, down: Matrices, norm: PostNorm, activation: Activation = PLAIN_ACTIVATION
 ) -> StreamExperts | None:
     """Repacks the experts, a few at a time. Returns None for scales that these kernels do not serve."""
     experts, hidden, half_inner = down.codes.shape
-    if not (scale_bytes := scale_bytes_for(gate_up.scales, down.scales)):
-        return None
     widths = stream_widths(hidden, 2 * half_inner, activation)
+    if not (form := format_for(gate_up, down, widths.lead)):
+        return None
     whole: list[StreamMatrices] = []
     for chunk in chunks(experts, gate_up.codes[0].nbytes):
-        packed = _pack_some(some_experts(gate_up, chunk), some_experts(down, chunk), widths, scale_bytes)
+        packed = _pack_some(some_experts(gate_up, chunk), some_experts(down, chunk), widths, form)
         if not whole:  # the first chunk shows the shapes
             whole = [_room_for(experts, like=matrices) for matrices in packed]
         for target, source in zip((*whole[0], *whole[1]), (*packed[0], *packed[1]), strict=True):
             if target is not None and source is not None:
                 target[chunk] = source
     norm = norm._replace(gain=F.pad(norm.gain, (0, widths.outputs - hidden)))
-    return StreamExperts(whole[0], whole[1], norm, widths.inner, scale_bytes, activation, widths.lead)
+    return StreamExperts(whole[0], whole[1], norm, widths.inner, form, activation, widths.lead)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from muse_kernels.api.checks import BF16
-from muse_kernels.api.fp4_weights import ExpertWeights, Nvfp4Weight
+from muse_kernels.api.expert_weights import ExpertWeights, Nvfp4Weight
 from muse_kernels.api.serving.experts import (
     UNSERVED_SCALES,
     ServedExperts,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from muse_kernels.api.checks import BF16
-from muse_kernels.api.fp4_weights import E8M0, ExpertWeights, Mxfp4Weight, Nvfp4Weight, Swiglu
+from muse_kernels.api.expert_weights import E8M0, ExpertWeights, Mxfp4Weight, Nvfp4Weight, Swiglu
 from muse_kernels.api.serving.experts import ServedExperts, shape_obstacle
 from muse_kernels.servers.modules import keep_in, modules_named, ours_in
 from muse_kernels.servers.obstacles import Obstacle, obstacle_among

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from muse_kernels.api.expert_weights import Swiglu
 from muse_kernels.api.experts import Nvfp4Experts
-from muse_kernels.api.fp4_weights import Swiglu
 
 BYTES_PER_WEIGHT = 9 / 16  # a code of four bits, and a byte of scale for every sixteen
 MOST_ROUTES = 16  # for a configuration that has its own name for that number

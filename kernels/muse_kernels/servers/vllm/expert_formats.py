@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from muse_kernels.api.checkpoints.config import GPT_OSS_SWIGLU
-from muse_kernels.api.fp4_weights import ExpertWeights, Mxfp4Weight, Nvfp4Weight, Swiglu, gate_rows_first
+from muse_kernels.api.expert_weights import ExpertWeights, Mxfp4Weight, Nvfp4Weight, Swiglu, gate_rows_first
 from muse_kernels.servers.vllm.classes import class_name
 
 MATRICES = ("w13", "w2")

@@ -1,17 +1,20 @@
-"""The experts' weights as a caller gives them: their checks, and their way into the kernels' one format."""
+"""The experts' weights as a caller gives them: their checks, and their way to the kernels."""
 
 import math
-from typing import NamedTuple, get_args
+from collections.abc import Sequence
+from typing import Any, NamedTuple, get_args
 
 import torch
 
 from muse_kernels.api.checks import BF16, E4M3, FP16, FP32, require_weight
+from muse_kernels.api.int4_weights import LEAST_GROUP, Int4Weight, check_int4, int4_matrices, require_int4_values
 from muse_kernels.moe.mxfp4 import MX_BLOCK, nvfp4_from_mxfp4
 from muse_kernels.moe.problem import (
     PLAIN_SWIGLU,
     SCALE_BLOCK,
     Activation,
     ActivationKind,
+    Matrices,
     Nvfp4Matrices,
     Swiglu,
     rows_per_channel,
@@ -38,11 +41,16 @@ class Mxfp4Weight(NamedTuple):
 
 
 Fp4Weight = Nvfp4Weight | Mxfp4Weight
+Weight = Fp4Weight | Int4Weight
+
+
+def _moved(tensor: torch.Tensor | None, device: torch.device) -> Any:
+    return None if tensor is None else tensor.to(device)
 
 
 class ExpertWeights(NamedTuple):
-    gate_up: Fp4Weight
-    down: Fp4Weight
+    gate_up: Weight
+    down: Weight
     gate_up_bias: torch.Tensor | None = None
     down_bias: torch.Tensor | None = None
     swiglu: Swiglu = PLAIN_SWIGLU
@@ -52,15 +60,15 @@ class ExpertWeights(NamedTuple):
         return Activation(*self.swiglu, kind=self.activation)
 
     def to(self, device: torch.device) -> "ExpertWeights":
-        gate_up, down = (type(weight)(*(part.to(device) for part in weight)) for weight in self[:2])
-        gate_up_bias, down_bias = (bias if bias is None else bias.to(device) for bias in self[2:4])
+        gate_up, down = (type(weight)(*(_moved(part, device) for part in weight)) for weight in self[:2])
+        gate_up_bias, down_bias = (_moved(bias, device) for bias in self[2:4])
         return ExpertWeights(gate_up, down, gate_up_bias, down_bias, self.swiglu, self.activation)
 
 
-def _check_matrices(
-    name: str, weight: Fp4Weight, shape: tuple[int, int, int], device: torch.device, halves: int = 1
-) -> None:
-    experts, n, k = shape
+def _check_matrices(name: str, weight: Weight, shape: tuple[int, int, int], down: Any, halves: int = 1) -> None:
+    if isinstance(weight, Int4Weight):
+        return check_int4(name, weight, shape, down)
+    (experts, n, k), device = shape, down.codes.device
     block, dtypes = (MX_BLOCK, (E8M0, torch.uint8)) if isinstance(weight, Mxfp4Weight) else (SCALE_BLOCK.value, E4M3)
     require_weight(f"{name}.codes", weight.codes, torch.uint8, (experts, n, k // 2), device)
     if k % block:
@@ -79,21 +87,26 @@ def checked_swiglu(swiglu: Swiglu) -> Swiglu:
     return Swiglu(*map(float, swiglu))
 
 
+def require_kind(weights: ExpertWeights, is_int4: bool) -> None:
+    kind, words = (Int4Weight, "an Int4Weight") if is_int4 else (Fp4Weight, "an Nvfp4Weight or an Mxfp4Weight")
+    for name, weight in (("gate_up", weights.gate_up), ("down", weights.down)):
+        if not isinstance(weight, kind):
+            raise TypeError(f"{name} must be {words}, not a {type(weight).__name__}")
+
+
 def check_weights(weights: ExpertWeights) -> None:
     if weights.activation not in get_args(ActivationKind):
         raise ValueError(f"activation must be one of {get_args(ActivationKind)}, not {weights.activation!r}")
     if weights.activation != "swiglu" and weights.swiglu != PLAIN_SWIGLU:
         raise ValueError(f"swiglu cannot be set where the activation is {weights.activation!r}")
     (gate_up, down), halves = weights[:2], rows_per_channel(weights.activation)
-    for name, weight in (("gate_up", gate_up), ("down", down)):
-        if not isinstance(weight, Fp4Weight):
-            raise TypeError(f"{name} must be an Nvfp4Weight or an Mxfp4Weight, not a {type(weight).__name__}")
+    require_kind(weights, is_int4=isinstance(gate_up, Int4Weight))
     require_weight("down.codes", down.codes, torch.uint8, ("experts", "hidden", "inner / 2"))
     (experts, hidden, _), inner, device = down.codes.shape, 2 * down.codes.shape[2], down.codes.device
     if hidden % 16 or inner % 16:
         raise ValueError(f"down.codes is of a [{hidden}, {inner}] matrix, but both sizes must be multiples of 16")
-    _check_matrices("down", down, (experts, hidden, inner), device)
-    _check_matrices("gate_up", gate_up, (experts, halves * inner, hidden), device, halves)
+    _check_matrices("down", down, (experts, hidden, inner), down)
+    _check_matrices("gate_up", gate_up, (experts, halves * inner, hidden), down, halves)
     for name, bias, n in (
         ("gate_up_bias", weights.gate_up_bias, halves * inner),
         ("down_bias", weights.down_bias, hidden),
@@ -102,10 +115,12 @@ def check_weights(weights: ExpertWeights) -> None:
             require_weight(name, bias, (BF16, FP16, FP32), (experts, n), device)
 
 
-def require_finite_scales(weights: ExpertWeights) -> None:
+def require_sound_values(weights: ExpertWeights) -> None:
     """The kernels widen a block scale by its bits, and would read a NaN as 480. MXFP4's conversion checks its own."""
     for name, weight in (("gate_up", weights.gate_up), ("down", weights.down)):
-        if isinstance(weight, Nvfp4Weight):
+        if isinstance(weight, Int4Weight):
+            require_int4_values(name, weight)
+        elif isinstance(weight, Nvfp4Weight):
             if any((scales & E4M3_NAN).max() == E4M3_NAN for scales in weight.scales.view(torch.uint8).chunk(16)):
                 raise ValueError(f"{name}.scales has a NaN")
             if not weight.global_scales.isfinite().all():
@@ -123,19 +138,28 @@ def inner_slice(weights: ExpertWeights, inner: range) -> ExpertWeights:
     gate_up, down, gate_up_bias, down_bias = weights[:4]
     width = 2 * down.codes.shape[2]
     block = width // down.scales.shape[2]
+    step = LEAST_GROUP if isinstance(down, Int4Weight) else block  # INT4's groups can be cut
     if inner.stop > width:
         raise ValueError(f"inner must lie within the experts' inner width of {width}, not be {inner}")
-    if inner.start % block or inner.stop % block:
-        raise ValueError(f"inner must start and stop at multiples of {block}, which share a scale, not be {inner}")
+    if inner.start % step or inner.stop % step:
+        raise ValueError(f"inner must start and stop at multiples of {step}, which share a scale, not be {inner}")
 
     def rows(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.unflatten(1, (-1, width))[:, :, inner.start : inner.stop].flatten(1, 2)
 
+    def groups(tensor: torch.Tensor) -> torch.Tensor:
+        starts = torch.arange(inner.start, inner.stop, math.gcd(block, inner.start, inner.stop))
+        return tensor.view(torch.uint8 if tensor.itemsize == 1 else tensor.dtype)[..., starts // block].view(
+            tensor.dtype
+        )
+
+    grouped = [name for name in ("scales", "zero_points") if getattr(down, name, None) is not None]
+    by_row = [name for name in ("codes", "scales", "zero_points") if getattr(gate_up, name, None) is not None]
     return weights._replace(
-        gate_up=gate_up._replace(codes=rows(gate_up.codes), scales=rows(gate_up.scales)),
+        gate_up=gate_up._replace(**{name: rows(getattr(gate_up, name)) for name in by_row}),
         down=down._replace(
             codes=down.codes[..., inner.start // 2 : inner.stop // 2],
-            scales=down.scales[..., inner.start // block : inner.stop // block],
+            **{name: groups(getattr(down, name)) for name in grouped},
         ),
         gate_up_bias=None if gate_up_bias is None else rows(gate_up_bias),
         down_bias=down_bias if inner.start == 0 else None,
@@ -147,9 +171,15 @@ def _as_nvfp4(name: str, weight: Fp4Weight) -> Nvfp4Matrices:
     return nvfp4_from_mxfp4(name, *parts) if isinstance(weight, Mxfp4Weight) else Nvfp4Matrices(*parts)
 
 
-def kernel_matrices(weights: ExpertWeights) -> tuple[Nvfp4Matrices, Nvfp4Matrices]:
+def _as_matrices(gate_up: Any, down: Any) -> Sequence[Matrices]:
+    if isinstance(down, Int4Weight):
+        return int4_matrices(gate_up, down)
+    return _as_nvfp4("gate_up", gate_up), _as_nvfp4("down", down)
+
+
+def kernel_matrices(weights: ExpertWeights) -> tuple[Matrices, Matrices]:
     """With one global scale each, and with row terms only where they are needed."""
-    gate_up, down = _as_nvfp4("gate_up", weights.gate_up), _as_nvfp4("down", weights.down)
+    gate_up, down = _as_matrices(weights.gate_up, weights.down)
     biases = [bias if bias is None else bias.detach() for bias in (weights.gate_up_bias, weights.down_bias)]
     has_two_scales = gate_up.global_scales.dim() == 2
     is_linear_in_up = not (weights.swiglu.limit or weights.swiglu.up_offset)
