@@ -25,6 +25,8 @@ class Group(NamedTuple):
 GROUPS = (
     Group("Experts, up to 256 tokens", ("Nvfp4Experts",), most_tokens=256, peer="Humming"),
     Group("Experts, above 256 tokens", ("Nvfp4Experts",), least_tokens=257, peer="Humming"),
+    Group("INT4 experts, up to 256 tokens", ("Int4Experts",), most_tokens=256),
+    Group("INT4 experts, above 256 tokens", ("Int4Experts",), least_tokens=257),
     Group("Attention", ("paged_gqa", "PagedAttention")),
     Group("Linear, up to 32 tokens", ("Linear",), most_tokens=32),
     Group("Linear, above 32 tokens", ("Linear",), least_tokens=33),

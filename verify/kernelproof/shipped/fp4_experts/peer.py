@@ -44,20 +44,6 @@ def weighted_sum_of(routed: Routed) -> Callable[[torch.Tensor], torch.Tensor]:
     return lambda rows: moe_fused_mul_sum(rows.view(*routed.ids.shape, -1), routed.weights, topk_ids=routed.ids)
 
 
-def _humming_layer(weights: Weights, matrix: str, model: Model) -> Any:
-    from humming.layer import HummingLayer
-
-    experts, n, half_k = (codes := weights[matrix]).shape
-    config = {"quant_method": "mxfp4"} if model.is_gpt_oss else {"quant_method": "modelopt", "quant_algo": "nvfp4"}
-    settings = {"num_experts": experts, "has_bias": model.is_gpt_oss, "torch_dtype": torch.bfloat16}
-    with codes.device:
-        layer = HummingLayer(n, 2 * half_k, config, **settings, **HUMMING_PADDING)
-    given = {theirs: weights[matrix + ours] for ours, theirs in HUMMING_PARTS.items() if matrix + ours in weights}
-    layer.load_from_tensors({name: tensor.view(getattr(layer, name).shape) for name, tensor in given.items()})
-    layer.transform()
-    return layer
-
-
 class Humming:
     """Its indexed products, which gather their own rows."""
 
@@ -67,7 +53,21 @@ class Humming:
         sglang_kernels.require(weights[f"{name}.w13"].device)
         self.about = Baseline(name="Humming", version=importlib.metadata.version("humming-kernels"))
         self.model = model
-        self.layers = [_humming_layer(weights, f"{name}.{matrix}", model) for matrix in ("w13", "w2")]
+        self.layers = [self.layer_of(weights, f"{name}.{matrix}") for matrix in ("w13", "w2")]
+
+    def layer_of(self, weights: Weights, matrix: str) -> Any:
+        from humming.layer import HummingLayer
+
+        experts, n, half_k = (codes := weights[matrix]).shape
+        is_mxfp4 = self.model.is_gpt_oss
+        config = {"quant_method": "mxfp4"} if is_mxfp4 else {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+        settings = {"num_experts": experts, "has_bias": is_mxfp4, "torch_dtype": torch.bfloat16}
+        with codes.device:
+            layer = HummingLayer(n, 2 * half_k, config, **settings, **HUMMING_PADDING)
+        given = {theirs: weights[matrix + ours] for ours, theirs in HUMMING_PARTS.items() if matrix + ours in weights}
+        layer.load_from_tensors({name: tensor.view(getattr(layer, name).shape) for name, tensor in given.items()})
+        layer.transform()
+        return layer
 
     def call(self, routed: Routed, sort: Callable[[int], Order]) -> Callable[[], torch.Tensor]:
         """`sort` takes the rows of a block. Humming takes no block of another rank's routes."""

@@ -45,3 +45,16 @@ MODELS = (
     OpenModel("deepseek-v3", (8, 8), 7168, 129_280, None, mlp=18_432, experts=Experts(256, 2048, 8)),
     OpenModel("kimi-k2", (8, 8), 7168, 163_840, None, mlp=18_432, experts=Experts(384, 2048, 8)),
 )
+
+
+class Int4Scheme(NamedTuple):
+    group: int
+    has_zero_points: bool
+
+
+# Kimi K2 was trained for the first. AWQ makes the second by default, and GPTQ the third.
+INT4_SCHEMES = {
+    "kimi-k2": Int4Scheme(32, has_zero_points=False),
+    "qwen3-30b-a3b": Int4Scheme(128, has_zero_points=True),
+    "qwen3-235b-a22b": Int4Scheme(128, has_zero_points=False),
+}

@@ -7,7 +7,7 @@ from random import Random
 from typing import Any, NamedTuple
 
 from kernelproof.errors import InputError
-from kernelproof.judge.audits.survey.catalogue import MODELS, OpenModel
+from kernelproof.judge.audits.survey.catalogue import INT4_SCHEMES, MODELS, OpenModel
 from kernelproof.judge.audits.survey.subjects import Load, Subject, has_words
 from kernelproof.plugin.board import log_uniform
 
@@ -40,6 +40,18 @@ def _experts(model: OpenModel, ranks: int, splits_width: bool) -> Subject | None
     form = f"{'mxfp4' if experts.is_gpt_oss else 'nvfp4'} {local}x{model.hidden}x{inner}"
     sizes = experts._asdict() | {"hidden": model.hidden, "inner": inner, "local": local}
     return Subject("Nvfp4Experts", f"{model.name} {'tp' if splits_width else 'ep'}{ranks} {form}", sizes, ())
+
+
+def _int4_experts(model: OpenModel, ranks: int, splits_width: bool) -> Subject | None:
+    """Servers do not split a group between ranks."""
+    scheme, share = INT4_SCHEMES.get(model.name), _experts(model, ranks, splits_width)
+    if not (scheme and share) or share.sizes["inner"] % scheme.group:
+        return None
+    title = share.title.replace("nvfp4", f"group={scheme.group}" + " zero-points" * scheme.has_zero_points)
+    return Subject("Int4Experts", title, share.sizes | scheme._asdict(), ())
+
+
+EXPERTS = {"Nvfp4Experts": _experts, "Int4Experts": _int4_experts}
 
 
 def _has_other_ranks(subject: Subject) -> bool:
@@ -147,6 +159,8 @@ def _listed() -> Iterator[Subject]:
     # Experts take longest to compile, so of the shares that differ only in their number of experts one is kept.
     unlike = {(own.sizes["hidden"], own.sizes["inner"], _has_other_ranks(own)): own for own in shares if own}
     yield from _loaded(list(unlike.values()), EXPERT_LOADS)
+    shares = [_int4_experts(model, ranks, bool(turn)) for model in MODELS for turn, ranks in enumerate(model.ranks)]
+    yield from _loaded(shares, EXPERT_LOADS)
     yield from _loaded([_muse("DecoderLayer", "sliding")], [MUSE_LOADS])
     layers = [
         _gqa(model, model.ranks[n % 2], is_fp8=n % 4 == 3, is_sliding=n % 5 == 0) for n, model in enumerate(MODELS)
@@ -160,8 +174,8 @@ def _listed() -> Iterator[Subject]:
 
 def _draw_subject(operator: str, random: Random) -> Subject | None:
     model, ranks = random.choice(MODELS), random.choice(RANKS)
-    if operator == "Nvfp4Experts":
-        return _experts(model, ranks, random.random() < 0.5)
+    if operator in EXPERTS:
+        return EXPERTS[operator](model, ranks, random.random() < 0.5)
     if operator == "Linear":
         return random.choice(_matrices(model, ranks))
     if operator == "paged_gqa":
@@ -177,7 +191,7 @@ def _draw_load(operator: str, random: Random) -> Load:
     if operator == "Linear":
         return Load(log_uniform(random, 2, MOST_TOKENS))
     is_uneven = random.random() < 0.5
-    if operator == "Nvfp4Experts":
+    if operator in EXPERTS:
         return Load(log_uniform(random, 2, MOST_TOKENS), is_uneven)
     if operator != "paged_gqa":
         drafts = random.choice([1, 8])

@@ -1,6 +1,6 @@
 """The operators by their public names."""
 
-from kernelproof.judge.audits.survey.operators import experts, gqa, linear, muse, pipelines
+from kernelproof.judge.audits.survey.operators import experts, gqa, int4_experts, linear, muse, pipelines
 from kernelproof.judge.audits.survey.operators.comparison import Operator
 from kernelproof.judge.audits.survey.plan import PIPELINES
 
@@ -10,6 +10,7 @@ OPERATORS: dict[str, type[Operator]] = {
     "vocab_loss_grad": pipelines.VocabLoss,
     "Linear": linear.Linear,
     "Nvfp4Experts": experts.Experts,
+    "Int4Experts": int4_experts.Int4Experts,
     "paged_gqa": gqa.Gqa,
     "PagedAttention": muse.Attention,
     "DecoderLayer": muse.DecoderLayer,
