@@ -1,16 +1,20 @@
 """What every protocol shares."""
 
+import itertools
+import random
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from kernelproof.judge.protocols import graph
+from kernelproof.judge.protocols import graph, precision
 from kernelproof.judge.protocols.eager import EagerTimer
 from kernelproof.judge.protocols.timer import Counted, Reading, Side, time_case
 from kernelproof.plugin.board import Case, Work
 from kernelproof.plugin.problem import Trial
 from kernelproof.records.base import Check, Overhead
+from kernelproof.rules.protocols.eager import EAGER, EAGER_1
+from kernelproof.rules.protocols.graph import GRAPH
 
 
 class Noting(Side):
@@ -62,6 +66,47 @@ def test_eagerly_ten_calls_are_checked_ten_warm_up_and_thirty_are_timed_and_chec
     log = []
     found = timed([Noting("ours", log)], 30, timer(EagerTimer.checked_calls, EagerTimer.warm_up_calls), redraws=False)
     assert found.runs_ns == list(range(21, 51)) and sum(entry[0] == "check" for entry in log) == 40
+
+
+class Scattered(Noting):
+    def __init__(self, spread, seed, misses=()):
+        super().__init__("", [], misses)
+        self.spread, self.random = spread, random.Random(seed)
+
+    def time(self):
+        super().time()
+        return Reading(round(1e6 * self.random.lognormvariate(0, self.spread)))
+
+
+def timed_for_precision(spread, repetitions=30, cases=1, protocol=EAGER, misses=()):
+    problem = SimpleNamespace(draw=lambda case, seed: Trial(seed, Work(1, 1), None))
+    sides, case = [Scattered(spread, 1, misses), Scattered(spread, 2)], Case("c", {}, repetitions=repetitions)
+    return time_case(problem, case, 7, sides, timer(), precision=precision.Precision(protocol, cases))
+
+
+def test_a_scattered_case_gets_as_many_calls_as_its_interval_needs_and_a_record_may_have_them():
+    steady, among_nine, alone, hopeless = (
+        timed_for_precision(spread, cases=cases) for spread, cases in ((0.01, 1), (0.2, 9), (0.2, 1), (2, 1))
+    )
+    assert (len(steady.runs_ns), len(hopeless.runs_ns), len(hopeless.rival_runs_ns)) == (30, 900, 900)
+    # The median of n such samples has an error of 1.25 * 0.2 / sqrt(n), so a ratio needs about 400 for 3.5%.
+    assert len(among_nine.runs_ns) <= 90 and 240 <= len(alone.runs_ns) <= 600
+    assert len(alone.runs_ns) in EAGER.sample_counts(0)
+    assert (list(EAGER_1.sample_counts(0)), list(GRAPH.sample_counts(60))) == ([30], [60])
+
+
+@pytest.mark.parametrize("options", [{"repetitions": 10}, {"protocol": GRAPH}], ids=["a quick run", "a graph"])
+def test_some_cases_are_never_prolonged(options):
+    assert len(timed_for_precision(2, **options).runs_ns) == options.get("repetitions", 30)
+
+
+def test_further_calls_end_when_their_time_is_used_up(monkeypatch):
+    monkeypatch.setattr(precision, "time", SimpleNamespace(monotonic=itertools.count(1, 20).__next__))
+    assert len(timed_for_precision(2).runs_ns) == 90
+
+
+def test_a_wrong_output_among_the_further_calls_fails_the_case():
+    assert not timed_for_precision(2, misses=(45,)).is_scorable
 
 
 @pytest.mark.parametrize("own_misses", [(), (2,)], ids=["the baseline alone", "both"])

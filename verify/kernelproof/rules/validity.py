@@ -34,11 +34,11 @@ def work_faults(case: ScoredCase, benchmark: Benchmark) -> Iterator[str]:
 
 
 def _benchmark_faults(contest: Contest, case: ScoredCase, benchmark: Benchmark) -> Iterator[str]:
-    repetitions = contest.protocol.repetitions or case.repetitions
+    counts = contest.protocol.sample_counts(case.repetitions)
     if (recorded := identity_of(benchmark)) != case.case:
         yield f"was run with {recorded}, not {case.case}"
-    if {len(benchmark.runs_ns), len(benchmark.baseline_runs_ns)} != {repetitions}:
-        yield f"needs {repetitions} samples of each side"
+    if len(benchmark.runs_ns) not in counts or len(benchmark.baseline_runs_ns) != len(benchmark.runs_ns):
+        yield f"needs {counts[0]} samples of each side" + f", or a multiple up to {counts[-1]}" * (len(counts) > 1)
     if not contest.protocol.has_fixed_cost and benchmark.replay_overhead.overhead_ns:
         yield "has a fixed cost taken off, which its protocol does not allow"
     yield from work_faults(case, benchmark)

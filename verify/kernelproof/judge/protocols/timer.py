@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from kernelproof.judge.messages import Entrant, Timed, derive_seed, timer_module
+from kernelproof.judge.protocols.precision import Precision
 from kernelproof.judge.worker.remote import Remote
 from kernelproof.judge.worker.session import Session
 from kernelproof.plugin.board import Case, Work
@@ -128,11 +129,21 @@ def time_in_turn(sides: Sequence[Side], data: Data, repetition: int) -> list[Rea
 
 
 def _alternate(
-    problem: Problem, case: Case, seed: int, sides: Sequence[Side], timer: Timer, most_redraws: int
-) -> tuple[list[Work], int]:
-    """Fills in each side's readings and checks. A wrong output ends it. Gives the draws' work, and the redraws."""
+    problem: Problem,
+    case: Case,
+    seed: int,
+    sides: Sequence[Side],
+    timer: Timer,
+    most_redraws: int,
+    precision: Precision | None,
+) -> tuple[list[Work], int, bool]:
+    """Fills in each side's readings and checks. A wrong output ends it.
+
+    Gives the draws' work, the redraws, and whether every repetition was made.
+    """
     needed, redraws, repetition = [], 0, -timer.checked_calls - timer.warm_up_calls
-    while repetition < case.repetitions and all(side.worst.hold and not side.has_interpreted for side in sides):
+    repetitions = case.repetitions
+    while repetition < repetitions and all(side.worst.hold and not side.has_interpreted for side in sides):
         trial = problem.draw(
             case, derive_seed(seed, f"{repetition} after {redraws} redraws" if redraws else repetition)
         )
@@ -147,16 +158,27 @@ def _alternate(
             side.worst.add(side_checks)
             side.readings += [reading] if repetition >= 0 else []
         repetition += 1
-    return needed, redraws
+        if repetition == repetitions and precision and all(side.worst.hold for side in sides):
+            repetitions += precision.further_repetitions(*([own.ns for own in side.readings] for side in sides))
+    return needed, redraws, repetition == repetitions
 
 
 def time_case(
-    problem: Problem, case: Case, seed: int, sides: Sequence[Side], timer: Timer, redraws: bool = False
+    problem: Problem,
+    case: Case,
+    seed: int,
+    sides: Sequence[Side],
+    timer: Timer,
+    redraws: bool = False,
+    precision: Precision | None = None,
 ) -> Timed:
     """`sides` is the implementation under test, then its rival if there is one. `redraws` is for a baseline."""
     own, rival = sides[0], sides[1] if sides[1:] else None
     overhead = timer.overhead()
-    needed, redrawn = _alternate(problem, case, seed, sides, timer, MOST_REDRAWS if redraws and rival else 0)
+    most_redraws = MOST_REDRAWS if redraws and rival else 0
+    needed, redrawn, is_complete = _alternate(
+        problem, case, seed, sides, timer, most_redraws, precision if rival else None
+    )
     timed = Timed(
         name=case.name,
         seed=seed,
@@ -169,7 +191,7 @@ def time_case(
         flops=statistics.median(work.flops for work in needed),
         redraws=redrawn,
     )
-    if len(own.readings) == case.repetitions:
+    if is_complete:
         timed.runs_ns, timed.off_clock_ns, timed.is_charged = timer.samples(own, rival)
         timed.rival_runs_ns = timer.samples(rival, own).runs_ns if rival else []
     return timed

@@ -5,6 +5,7 @@ import re
 
 from kernelproof.judge.guards.inputs import Inputs
 from kernelproof.judge.messages import Interpreted, Tested, Timed
+from kernelproof.judge.protocols.precision import precision_for
 from kernelproof.judge.protocols.timer import Call, SideMaker, control_data, time_case, timer_of
 from kernelproof.judge.runner.peak_memory import peak_bytes, peak_of_a_call
 from kernelproof.judge.worker.correctness import require_no_traces, run_test
@@ -79,7 +80,8 @@ class ScoredCases:
         data = control_data(self.session.problem, case, self.session.seed(case.name))
         own, rival = self.timer.side(contestant, data), self.baseline and self.baseline(case, data)
         sides = [own, rival] if rival else [own]
-        timed = time_case(self.session.problem, case, seed, sides, self.timer, redraws=True)
+        precision = precision_for(self.session, self.timer.protocol)
+        timed = time_case(self.session.problem, case, seed, sides, self.timer, redraws=True, precision=precision)
         if rival and timed.is_scorable:
             timed.rival_alone_ns, timed.rival_beside_ns = self.alone_ns[case.name], rival.control_ns(data)
         return timed

@@ -70,6 +70,7 @@ EAGER = Protocol(
     score_case=functools.partial(_case_score, _median_of_calls),
     score=functools.partial(_score, _median_of_calls, LEAST_HALF_WIDTH_2),
     repetitions=ROUNDS * CALLS,
+    most_repetitions=30 * ROUNDS * CALLS,
     baseline_drift=1,  # the sides take turns, so a shared host whose pace changes by 1.7 times slows them alike
     slowed_allowance_ns=20_000,
     sums_the_loads=True,
@@ -81,6 +82,7 @@ EAGER = Protocol(
 EAGER_1 = dataclasses.replace(
     EAGER,
     version=1,
+    most_repetitions=None,
     score_case=functools.partial(_case_score, _median_of_means),
     score=functools.partial(_score, _median_of_means, LEAST_HALF_WIDTH),
     baseline_drift=0.15,

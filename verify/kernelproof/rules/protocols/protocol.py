@@ -58,6 +58,7 @@ class Protocol:
     score_case: Callable[[Samples], CaseScore]
     score: Callable[[Sequence[Samples], int], Score]  # with the bootstrap's seed
     repetitions: int | None = None  # of every case, where the board does not choose
+    most_repetitions: int | None = None  # where an imprecise case may get that number again and again
     baseline_drift: float  # by how much the baseline may slow down once the submission is there
     slowed_allowance_ns: float  # the noise in that measurement of one case
     has_fixed_cost: bool = False  # which is measured, and taken off every sample
@@ -65,6 +66,11 @@ class Protocol:
     runs_on_cpu: bool = False
     times_the_host: bool = False  # so that the host's processor and its other work count
     reports_time_saved: bool = False
+
+    def sample_counts(self, boards_repetitions: int) -> range:
+        """The numbers of samples that a case of a full run may have."""
+        batch = self.repetitions or boards_repetitions
+        return range(batch, (self.most_repetitions or batch) + 1, max(batch, 1))
 
     @property
     def id(self) -> ProtocolId:
