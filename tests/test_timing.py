@@ -89,8 +89,9 @@ def test_a_scattered_case_gets_as_many_calls_as_its_interval_needs_and_a_record_
         timed_for_precision(spread, cases=cases) for spread, cases in ((0.01, 1), (0.2, 9), (0.2, 1), (2, 1))
     )
     assert (len(steady.runs_ns), len(hopeless.runs_ns), len(hopeless.rival_runs_ns)) == (30, 900, 900)
-    # The median of n such samples has an error of 1.25 * 0.2 / sqrt(n), so a ratio needs about 400 for 3.5%.
-    assert len(among_nine.runs_ns) <= 90 and 240 <= len(alone.runs_ns) <= 600
+    # The median of n such samples has an error of 1.25 * 0.2 / sqrt(n), so a ratio needs about 400 for 3.5%. Drawing
+    # both rounds and calls counts the variance twice where a host has no spells.
+    assert len(among_nine.runs_ns) <= 120 and 400 <= len(alone.runs_ns) < 900
     assert len(alone.runs_ns) in EAGER.sample_counts(0)
     assert (list(EAGER_1.sample_counts(0)), list(GRAPH.sample_counts(60))) == ([30], [60])
 
