@@ -153,6 +153,8 @@ def servers_tensors(device):
         (side_by_side, E4M3, 1, 16),
         (heads_first, FP16, 9, 300),
         (side_by_side, FP16, 2, 5),
+        (heads_first, FP16, 17, 24),  # a wide block, of whose warps' keys only some lie in one page
+        (side_by_side, E4M3, 17, 16),
     ):
         (q, k, v, cache), tables = draw_step(device, [3, longest], q_len, 4, 2, 128, dtype, page)
         scales = torch.tensor([[0.5, 2], [0.25, 1]], device=device) if dtype == E4M3 else ()

@@ -123,6 +123,52 @@ def _own_rows(entry: gl.tensor, position: gl.tensor, segment: Segment, buffers: 
 
 
 @gluon.jit
+def _lane_keys(plan: GqaPlan) -> tuple[Registers, gl.tensor]:
+    """Which of the warp's keys this lane copies, and which vector of each."""
+    VECTORS: gl.constexpr = plan.head_bytes // 16
+    lane = pinned(lane_index()) if plan.is_wide else lane_index()  # wide sums leave no registers for the places
+    keys = [32 // VECTORS * i + (lane.to(gl.uint32) // VECTORS).to(gl.int32) for i in indices(VECTORS // 2)]
+    return keys, lane & VECTORS - 1
+
+
+@gluon.jit
+def _own_place(
+    stage: Stage, key: gl.tensor, vector: gl.tensor, IS_VALUE: gl.constexpr, warp: gl.tensor, plan: GqaPlan
+) -> gl.tensor:
+    place = place_in_stage(first_own_key(warp, plan) + key, vector, plan)
+    return stage.keys + IS_VALUE * (plan.stage_bytes // 2) + place
+
+
+@gluon.jit
+def _copy_any_rows(
+    stage: Stage, own_rows: Registers, warp: gl.tensor, block: Block, buffers: GqaBuffers, plan: GqaPlan
+) -> None:
+    keys, vector = _lane_keys(plan)
+    rows = [shuffle(own_rows[0], key) for key in keys]
+    for is_value in gl.static_range(2):
+        if is_value and not plan.has_like_rows:
+            rows = [shuffle(own_rows[1], key) for key in keys]
+        for i in gl.static_range(len(rows)):
+            source = cached_head(rows[i], is_value, block, buffers) + vector * (16 * plan.head_dim // plan.head_bytes)
+            cp_async_16_zfill(_own_place(stage, keys[i], vector, is_value, warp, plan), source, rows[i] >= 0)
+
+
+@gluon.jit
+def _copy_from_page(
+    stage: Stage, page: gl.tensor, offset: gl.tensor, warp: gl.tensor, block: Block, buffers: GqaBuffers, plan: GqaPlan
+) -> None:
+    """The warp's keys follow one another from `offset` on, so their addresses take a third of the instructions."""
+    keys, vector = _lane_keys(plan)
+    for is_value in gl.static_range(2):
+        source = cached_head(cache_row(page, offset + keys[0], is_value, buffers), is_value, block, buffers)
+        source += vector * (16 * plan.head_dim // plan.head_bytes)
+        stride = gl.to_tensor(buffers.cache_rows[is_value].token).to(gl.int64) * buffers.cache_rows[is_value].pitch
+        for i in gl.static_range(len(keys)):
+            cp_async_16_zfill(_own_place(stage, keys[i], vector, is_value, warp, plan), source, page >= 0)
+            source += WARP_KEYS // len(keys) * stride
+
+
+@gluon.jit
 def request_step(
     stage: Stage,
     entry: gl.tensor,
@@ -132,21 +178,20 @@ def request_step(
     block: Block,
     buffers: GqaBuffers,
     plan: GqaPlan,
+    SEEKS_PAGES: gl.constexpr = False,
 ) -> None:
-    """This warp's keys and values of its team's step. Those that do not exist arrive as zeros."""
-    VECTORS: gl.constexpr = plan.head_bytes // 16
+    """This warp's keys and values of its team's step. Those that do not exist arrive as zeros.
+
+    With `SEEKS_PAGES` it has further code, for keys that lie in one page.
+    """
     if first < segment.end:
-        own_rows = _own_rows(entry, _own_position(first, warp, plan), segment, buffers, plan)
-        lane = pinned(lane_index()) if plan.is_wide else lane_index()  # wide sums leave no registers for the places
-        keys = [32 // VECTORS * i + (lane.to(gl.uint32) // VECTORS).to(gl.int32) for i in indices(VECTORS // 2)]
-        vector, rows = lane & VECTORS - 1, [shuffle(own_rows[0], key) for key in keys]
-        for is_value in gl.static_range(2):
-            if is_value and not plan.has_like_rows:
-                rows = [shuffle(own_rows[1], key) for key in keys]
-            for i in gl.static_range(len(rows)):
-                place = place_in_stage(first_own_key(warp, plan) + keys[i], vector, plan)
-                source = cached_head(rows[i], is_value, block, buffers) + vector * (plan.head_dim // VECTORS)
-                cp_async_16_zfill(stage.keys + is_value * (plan.stage_bytes // 2) + place, source, rows[i] >= 0)
+        own_first = first + first_own_key(warp, plan)
+        offset = page_and_offset(own_first, buffers, plan)[1]
+        if SEEKS_PAGES and (offset + WARP_KEYS <= plan.page) & (own_first + WARP_KEYS <= segment.request.length):
+            _copy_from_page(stage, entry, offset, warp, block, buffers, plan)
+        else:
+            own_rows = _own_rows(entry, _own_position(first, warp, plan), segment, buffers, plan)
+            _copy_any_rows(stage, own_rows, warp, block, buffers, plan)
         later = _own_position(first + plan.stages * plan.warps * WARP_KEYS, warp, plan)
         is_wanted = (later < segment.end) & (lane_index() < WARP_KEYS)
         cp_async_4(stage.entries + 4 * lane_index(), _entry_address(later, segment, buffers, plan), is_wanted)
