@@ -15,8 +15,9 @@ import pytest
 import torch
 
 from kernelproof.judge.audits.serving import engines
-from kernelproof.judge.audits.serving.audit import parts_in
+from kernelproof.judge.audits.serving.audit import left_out_in, parts_in
 from kernelproof.plugin.checks import compare
+from kernelproof.rules.serving import RANK_0_COLLECTIVES
 from muse_kernels.servers import sglang as adapter
 from muse_kernels.servers.releases import names_in
 from muse_kernels.servers.sglang.releases import RELEASES
@@ -67,6 +68,34 @@ def test_two_ranks_give_what_one_does_and_what_sglangs_own_steps_do(sources, tmp
     for expected in (alone["fused"], alone["steps"], first["steps"]):
         for pair in zip(first["fused"], expected, strict=True):
             assert_holds(compare("output", *pair, 0.006))
+
+
+def shared_products(ranks):
+    """The tokens, rows and columns of the pooler's and the unpooler's product on the first rank, by the batch."""
+    prefilled = -(-5 // ranks)
+    return {
+        2: [(2, 128 // ranks, 256), (2, 256 // ranks, 128)],
+        5: [(prefilled, 128, 256), (prefilled, 256, 128)],
+    }
+
+
+@pytest.mark.parametrize("sources", ["1.0.1"], indirect=True)
+def test_ranks_share_the_poolers_out_and_a_lone_one_makes_the_products_of_the_first(sources, tmp_path):
+    logs = run_ranks(tmp_path / "four", sources, 4, module="support.sglang_slices")
+    (lone_log,) = run_ranks(tmp_path / "lone", sources, 1, module="support.sglang_slices")
+    for log in (*logs, lone_log):
+        assert parts_in(log) == dict.fromkeys(("linear", "experts", "layer"), "ours")
+    assert left_out_in(lone_log) == sorted(RANK_0_COLLECTIVES)
+    ranks, lone = [torch.load(path) for path in sorted(tmp_path.glob("four/*.pt"))], torch.load(tmp_path / "lone/0.pt")
+    for tokens in (2, 5):
+        for steps in ("fused", "steps"):
+            assert ranks[0][steps, tokens]["products"] == shared_products(4)[tokens]
+            assert lone[f"timed {steps}", tokens]["products"] == shared_products(8)[tokens]
+        assert lone["timed stock", tokens]["products"] == shared_products(8)[tokens]
+        pairs = [(rank[steps, tokens], lone["whole", tokens]) for rank in ranks for steps in ("fused", "steps")]
+        for found, expected in (*pairs, (lone["answering", tokens], lone["whole of repeats", tokens])):
+            for pair in zip(found["outputs"], expected["outputs"], strict=True):
+                assert_holds(compare("output", *pair, 0.006))
 
 
 @pytest.mark.parametrize(
@@ -166,11 +195,12 @@ def registry_for(monkeypatch, checkout):
     return module.HookRegistry
 
 
-def test_the_stored_digests_are_those_of_each_release_and_no_name_is_missing(sources):
+def test_the_stored_digests_are_those_of_each_release_and_the_latest_has_every_name(sources):
     stored = json.loads(RELEASES.digests.read_text())
     found = RELEASES.digests_of(package_in(sources), names_in(adapter.modules_for(adapter.PARTS)))
     assert tuple(stored) == adapter.SGLANG_VERSIONS
-    assert found in stored.values() and all(found.values())
+    assert found in stored.values()
+    assert all(stored[adapter.SGLANG_VERSIONS[-1]].values())
 
 
 def test_comments_layout_other_functions_and_the_version_do_not_count(checkout, monkeypatch):

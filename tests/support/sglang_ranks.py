@@ -24,7 +24,7 @@ from support.sglang_layers import import_layers, load_plugin, standing_in  # noq
 TOKENS, HIDDEN, WIDTH, EXPERTS = 2, 256, 128, 8
 CONFIG = SimpleNamespace(
     **{"hidden_size": HIDDEN, "moe_hidden_size": WIDTH, "moe_intermediate_size": WIDTH, "dtype": torch.bfloat16},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64, "qk_scale_factor": 5.47},
+    **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 32, "qk_scale_factor": 5.47},
     **{"num_local_experts": EXPERTS, "num_experts_per_tok": 4, "num_shared_experts": 0, "routed_scaling_factor": 1.0},
     **{"rms_norm_eps": 1e-5, "post_norm_eps": 1e-8, "output_multiplier": 32**-0.5, "residual_gate_temperature": 0.3},
     **{"layer_types": ["full_attention"] * 2, "layer_rope_theta": [0.0] * 2, "mlp_layer_types": ["sparse"] * 2},
@@ -64,17 +64,17 @@ def build_layers():
     return torch.nn.ModuleList(layers)
 
 
-def load_share(model, rank, ranks):
+def load_share(model, rank, ranks, name="muse-spark"):
     """This rank's part of weights that are the same at any number of ranks."""
     from sglang.srt.models.muse_spark import MuseSparkTextForCausalLM
 
     own = model.state_dict()
-    axes = {name: 0 for name in own if "_proj" in name.partition(".experts.")[2]}
-    axes |= {name: 1 for name in own if "o_proj" in name}
-    whole = {name: torch.cat([own[name].cpu()] * ranks, axes[name]) if name in axes else own[name] for name in own}
-    fill_weights(SimpleNamespace(state_dict=lambda: whole), find_model("muse-spark"), seed=0)
-    for name, axis in axes.items():
-        own[name].copy_(whole[name].chunk(ranks, axis)[rank])
+    axes = {key: 0 for key in own if "_proj" in key.partition(".experts.")[2]}
+    axes |= {key: 1 for key in own if "o_proj" in key}
+    whole = {key: torch.cat([own[key].cpu()] * ranks, axes[key]) if key in axes else own[key] for key in own}
+    fill_weights(SimpleNamespace(state_dict=lambda: whole), find_model(name), seed=0)
+    for key, axis in axes.items():
+        own[key].copy_(whole[key].chunk(ranks, axis)[rank])
     holder = SimpleNamespace(model=SimpleNamespace(language_model=SimpleNamespace(layers=model)), modules=model.modules)
     MuseSparkTextForCausalLM.post_load_weights(holder)
 
@@ -91,12 +91,16 @@ def start_up(model):
         startup.adopt_model(model, torch.device("cpu"))
 
 
-@torch.no_grad()
-def outputs(layer, rank, ranks):
+def arguments_for(layer, rank, ranks, tokens):
     """Attention is reduced to its last product, which ends in the first collective."""
     layer.self_attn.forward = lambda _, x, *__: layer.self_attn.o_proj(x.chunk(ranks, 1)[rank].contiguous())[0]
-    stream = torch.randn(TOKENS, HIDDEN, generator=torch.Generator().manual_seed(0))
-    arguments = None, stream, stream.bfloat16(), None
+    stream = torch.randn(tokens, HIDDEN, generator=torch.Generator().manual_seed(0))
+    return None, stream, stream.bfloat16(), None
+
+
+@torch.no_grad()
+def outputs(layer, rank, ranks):
+    arguments = arguments_for(layer, rank, ranks, TOKENS)
     with mock.patch.object(layer.mlp, "forward", side_effect=AssertionError("the fused layer has its own steps")):
         fused = layer(*arguments)
     with mock.patch("sglang.srt.models.muse_spark.bf16_gemm_dispatch", torch.nn.functional.linear):  # CUDA's alone

@@ -119,6 +119,13 @@ def _spread_kernel(
     tl.store(x + token * WIDTH + channel, values * factor * gains, channel < WIDTH)
 
 
+def prefill_logits(h: torch.Tensor, router: LinearWeight) -> torch.Tensor:
+    assert router.blocks
+    experts, parts, _ = router.rows.shape
+    tiling = tiling_for(len(h), ROUTER_TILINGS, LARGE_ROUTER_TILING)
+    return skinny_linear(h, router.blocks, experts, parts, tiling, PREFETCH_BYTES)
+
+
 def route_then_pool(
     h: torch.Tensor,
     router: LinearWeight,
@@ -129,12 +136,10 @@ def route_then_pool(
     top_k: int,
 ) -> tuple[torch.Tensor, Routes]:
     """Returns the experts' input, and the routes with ids counted from `local_start`."""
-    assert router.blocks and pooler.blocks
+    assert pooler.blocks
     tokens, hidden = h.shape
-    experts, parts, _ = router.rows.shape
-    width = len(pooler.rows)
-    tiling = tiling_for(tokens, ROUTER_TILINGS, LARGE_ROUTER_TILING)
-    logits = skinny_linear(h, router.blocks, experts, parts, tiling, PREFETCH_BYTES)
+    experts, width = len(router.rows), len(pooler.rows)
+    logits = prefill_logits(h, router)
 
     ids = local_start.new_empty(tokens, top_k)
     rows = local_start.new_empty(tokens)

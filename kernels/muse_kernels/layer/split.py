@@ -1,8 +1,10 @@
 """A decoder layer between its collectives, which sum `o` and the experts over the ranks.
 
-Each half is one launch where the GPU has room for an epilogue, and otherwise takes its steps one by one.
+Each half is one launch where the GPU has room for an epilogue, and otherwise takes its steps one by one. It also does
+so where the ranks share the pooler's and the unpooler's products out, since a collective then follows each product.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +12,7 @@ import torch
 from muse_kernels.layer.boundary import Boundary, residual_norm
 from muse_kernels.layer.boundary_epilogue import boundary_epilogue, suits_epilogue
 from muse_kernels.layer.decoder import FUSED_SHAPES
-from muse_kernels.layer.prefill import prefill_residual_norm, route_then_pool
+from muse_kernels.layer.prefill import prefill_logits, prefill_residual_norm, route_then_pool
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.layer.routing_epilogue import routing_epilogue
 from muse_kernels.moe.experts import PreparedExperts, routed_experts
@@ -20,6 +22,10 @@ from muse_kernels.projections.packed import packed_linear
 
 MOST_DECODE_TOKENS = 256  # The skinny kernel is tuned for up to this many.
 _, ROUTER_SHAPE, POOLER_SHAPE, UNPOOLER_SHAPE = FUSED_SHAPES
+
+SharedPooler = Callable[
+    [torch.Tensor], torch.Tensor
+]  # gives the pooler's whole product, of which this rank makes a part
 
 
 class SplitWeights(NamedTuple):
@@ -56,6 +62,12 @@ def _fuses(tokens: int, weight: LinearWeight, shape: tuple[int, int, int]) -> bo
     return weight.rows.shape == shape and takes_epilogue(tokens, weight)
 
 
+def _route_pooled(h: torch.Tensor, pooled: torch.Tensor, weights: SplitWeights) -> torch.Tensor:
+    logits = (packed_linear if len(h) <= MOST_DECODE_TOKENS else prefill_logits)(h, weights.router)
+    _, routes, x = route_tokens(logits, pooled, weights.routing, weights.first_expert, weights.top_k)
+    return routed_experts(x, routes, weights.experts)
+
+
 def _route_to_experts(h: torch.Tensor, weights: SplitWeights) -> torch.Tensor:
     router, pooler = weights.router, weights.pooler
     if len(h) > MOST_DECODE_TOKENS:
@@ -67,17 +79,24 @@ def _route_to_experts(h: torch.Tensor, weights: SplitWeights) -> torch.Tensor:
         epilogue, routed = routing_epilogue(len(h), router, weights.routing, weights.first_expert)
         linear_into(epilogue, h, pooler)
         return routed_experts(routed.x, routed.routes, weights.experts, are_routes_ready=True)
-    logits, pooled = packed_linear(h, router), packed_linear(h, pooler)
-    _, routes, x = route_tokens(logits, pooled, weights.routing, weights.first_expert, weights.top_k)
-    return routed_experts(x, routes, weights.experts)
+    return _route_pooled(h, packed_linear(h, pooler), weights)
 
 
 def up_to_experts_sum(
-    stream: torch.Tensor, attended: torch.Tensor, weights: SplitWeights
+    stream: torch.Tensor, attended: torch.Tensor, weights: SplitWeights, shared_pooler: SharedPooler | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Takes `o`'s output, summed over the ranks. Returns this rank's share of the experts' output, and the stream."""
     h, stream = _boundary_finish(stream, attended, weights.after_attention)
+    if shared_pooler:
+        return _route_pooled(h, shared_pooler(h), weights), stream
     return _route_to_experts(h, weights), stream
+
+
+def after_unpooler(
+    stream: torch.Tensor, unpooled: torch.Tensor, weights: SplitWeights
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Takes the unpooler's whole product. Returns the next attention's input, and the new stream."""
+    return _boundary_finish(stream, unpooled, weights.after_experts)
 
 
 def after_experts_sum(
@@ -88,4 +107,4 @@ def after_experts_sum(
         epilogue, next_input, stream = boundary_epilogue(stream, weights.after_experts)
         linear_into(epilogue, mixed, weights.unpooler)
         return next_input, stream
-    return _boundary_finish(stream, packed_linear(mixed, weights.unpooler), weights.after_experts)
+    return after_unpooler(stream, packed_linear(mixed, weights.unpooler), weights)

@@ -42,9 +42,13 @@ class Releases(NamedTuple):
     root: str  # the package that the dotted names are under
     digests: Path  # a JSON file, with the digest of each name's code in each release
 
+    def full_name(self, name: str) -> str:
+        """A name that starts with the server's top package is outside the root."""
+        return name if name.partition(".")[0] == self.root.partition(".")[0] else f"{self.root}.{name}"
+
     def locate(self, package: Path, name: str) -> tuple[Path, list[str]]:
         """The file of a dotted name, and the rest of the name within it. `package` is the server's top folder."""
-        path, (_, first, *rest) = package, f"{self.root}.{name}".split(".")
+        path, (_, first, *rest) = package, self.full_name(name).split(".")
         while (path / first).is_dir():
             path, (first, *rest) = path / first, rest
         return path / f"{first}.py", rest
@@ -78,7 +82,7 @@ class Releases(NamedTuple):
         nearest = min(changes, key=lambda release: len(changes[release]))
         if not changes[nearest]:
             return None
-        changed = ", ".join(f"{self.root}.{name}" for name in changes[nearest])
+        changed = ", ".join(map(self.full_name, changes[nearest]))
         return (
             f"{self.switch.variable} leaves {server}'s own kernels in place, because {package} differs from {server}"
             f" {nearest} in code that the plug-in relies on: {changed}. Install {server} {' or '.join(changes)}."

@@ -43,6 +43,7 @@ class ServerSamples(Record):
     decodes: Annotated[list[DecodeSamples], Field(min_length=1)]
     prefills: Annotated[list[PrefillSamples], Field(min_length=1)]
     conditions: Conditions | None
+    left_out: list[str] = []  # the collectives that its log says it came to and left out, as one rank of several
 
     @property
     def loads(self) -> list[tuple[int, ...]]:
@@ -94,6 +95,7 @@ class ServedModel(Record):
 
 
 MUSE_SPARK = ServedModel(name="muse-spark", model_type="muse_spark")
+MUSE_SPARK_RANK_0 = ServedModel(name="muse-spark-rank0", model_type="muse_spark")
 
 
 class Serving(Document):
@@ -114,4 +116,6 @@ class Serving(Document):
         server = f"{self.engine.name} {self.engine.version}"
         if self.model == MUSE_SPARK:
             return server
+        if self.model == MUSE_SPARK_RANK_0:
+            return f"{server} as rank 0 of 8 without collectives"
         return f"{server} on {'the checkpoint ' if self.model.checkpoint_config_digest else ''}{self.model.name}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelproof.records.base import Baseline
-from kernelproof.records.serving import ServedModel, Serving, ServingSamples, ServingSummary
+from kernelproof.records.serving import MUSE_SPARK_RANK_0, ServedModel, Serving, ServingSamples, ServingSummary
 from kernelproof.records.tracks import H200
 from kernelproof.rules.validity import track_fault
 
@@ -28,6 +28,13 @@ LEAST_REPETITIONS = 3
 OURS = "ours"
 MOST_PREFILL_RATIO = MOST_MEMORY_RATIO = 1.03
 DISTANCE_FACTOR = 2  # times the distance between two stock configurations
+# What rank 0 of eight comes to at the standard loads, besides its all-reduces, if it shares its products out.
+GATHER_SLICES, GATHER_TOKENS, SCATTER_TOKENS = (
+    "all-gather of slices",
+    "all-gather of tokens",
+    "reduce-scatter of tokens",
+)
+RANK_0_COLLECTIVES = {GATHER_SLICES, GATHER_TOKENS, SCATTER_TOKENS}
 
 
 class Pair(NamedTuple):
@@ -103,6 +110,8 @@ def shortfalls(samples: ServingSamples, required: Sequence[str]) -> Iterator[str
         yield from (f"{part} is {parts.get(part, 'not in the log')}" for part in required if parts.get(part) != OURS)
     if samples.stock.parts or samples.stock_answers.parts or samples.other_stock_answers.parts:
         yield "a stock server had the plug-in"
+    if samples.stock.left_out != samples.ours.left_out:
+        yield "the two servers did not leave out the same collectives"
     for stock, ours in zip(samples.stock.decodes, samples.ours.decodes, strict=True):
         if max(ours.step_ns) >= min(stock.step_ns):
             yield f"a step at batch {ours.batch} with {ours.context} tokens is not always quicker"
@@ -147,6 +156,8 @@ def reasons_not_to_store_serving(record: Serving) -> Iterator[str]:
         samples = [own.long_ns for own in server.decodes] + [own.runs_ns for own in server.prefills]
         if server.loads != loads or min(map(len, samples)) < LEAST_REPETITIONS:
             yield f"it does not have {LEAST_REPETITIONS} samples of every standard load"
+        if set(server.left_out) != (RANK_0_COLLECTIVES if record.model == MUSE_SPARK_RANK_0 else set()):
+            yield f"a server of {record.model.name} left out {', '.join(server.left_out) or 'no collective'}"
         if server.conditions and server.conditions.other_processes:
             yield f"other processes were on the GPU ({server.conditions.other_processes})"
 

@@ -1,7 +1,6 @@
 """All of a Muse Spark layer that follows its attention, fused between a server's collectives."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,14 @@ from muse_kernels.api.serving.linear import ServedMatrix
 from muse_kernels.api.streams import launching_on
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
 from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, ROUTER_MULTIPLIER, Routing
-from muse_kernels.layer.split import SplitWeights, after_experts_sum, serves, up_to_experts_sum
+from muse_kernels.layer.split import (
+    SharedPooler,
+    SplitWeights,
+    after_experts_sum,
+    after_unpooler,
+    serves,
+    up_to_experts_sum,
+)
 from muse_kernels.projections.linear import prepare_linear
 from muse_kernels.projections.packed import without_rows
 
@@ -93,16 +99,22 @@ class ServedLayer:
         """Whether a batch of that size may be given to the layer."""
         return serves(tokens, self.prepared)
 
-    def __call__(
-        self,
-        stream: torch.Tensor,
-        attended: torch.Tensor,
-        all_reduce: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    def up_to_experts_sum(
+        self, stream: torch.Tensor, attended: torch.Tensor, shared_pooler: SharedPooler | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """FP32 `stream` and BF16 `attended [tokens, hidden]` -> the next attention's BF16 input, and the new stream.
+        """FP32 `stream` and BF16 `attended [tokens, hidden]` -> this rank's experts' BF16 output, and the new stream.
 
-        `attended` is summed over the ranks already. `all_reduce` sums the experts' output; one rank needs none.
+        `attended` is summed over the ranks already. `shared_pooler` takes the place of the whole pooler's product.
         """
         with launching_on(stream.device):
-            mixed, stream = up_to_experts_sum(stream.contiguous(), attended.contiguous(), self.prepared)
-            return after_experts_sum(stream, all_reduce(mixed) if all_reduce else mixed, self.prepared)
+            return up_to_experts_sum(stream.contiguous(), attended.contiguous(), self.prepared, shared_pooler)
+
+    def after_experts_sum(self, stream: torch.Tensor, mixed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """That stream, and that output summed over the ranks -> the next attention's BF16 input, and the new stream."""
+        with launching_on(stream.device):
+            return after_experts_sum(stream, mixed, self.prepared)
+
+    def after_unpooler(self, stream: torch.Tensor, unpooled: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """As `after_experts_sum`, where the ranks have made the unpooler's BF16 product `[tokens, hidden]` together."""
+        with launching_on(stream.device):
+            return after_unpooler(stream, unpooled.contiguous(), self.prepared)

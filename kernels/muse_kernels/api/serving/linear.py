@@ -4,7 +4,7 @@ import torch
 
 from muse_kernels.api.checks import VECTOR_BYTES
 from muse_kernels.api.streams import launching_on
-from muse_kernels.projections.heuristics import SKINNY_TILINGS, is_packed_shape
+from muse_kernels.projections.heuristics import is_packed_shape, prefers_rows_alone
 from muse_kernels.projections.linear import prepare_linear
 from muse_kernels.projections.packed import has_rows, packed_linear, without_rows
 
@@ -15,8 +15,8 @@ def is_tuned_for_small_batches(n: int, k: int) -> bool:
 
 
 def is_tuned_for_all_decoding(n: int, k: int) -> bool:
-    """Whether a BF16 `[n, k]` matrix has a tuned kernel for every batch that decodes."""
-    return (n, k, 1) in SKINNY_TILINGS
+    """Whether a BF16 `[n, k]` matrix has a tuned kernel for every batch that decodes, even without its rows."""
+    return is_packed_shape(n, k, 1) and not prefers_rows_alone(n, k, 1)
 
 
 class ServedMatrix:

@@ -1,5 +1,10 @@
-"""All of a Muse Spark layer that follows its attention, fused between SGLang's collectives."""
+"""All of a Muse Spark layer that follows its attention, fused between SGLang's collectives.
 
+SGLang 1.0.1 shares the pooler's and the unpooler's products out among the ranks: by slices of the matrices when it
+decodes, and by tokens in a long prefill. There its own functions do that, with our products inside them.
+"""
+
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +12,7 @@ from typing import Any
 import torch
 
 from muse_kernels.api.checks import BF16
-from muse_kernels.api.serving.layer import ResidualStep, ServedLayer, serves_constants
+from muse_kernels.api.serving.layer import ResidualStep, ServedLayer, SharedPooler, serves_constants
 from muse_kernels.servers.modules import keep_in, modules_named, ours_in
 from muse_kernels.servers.sglang.experts import prepared_in
 from muse_kernels.servers.sglang.linear import is_shared_out, packed_of
@@ -37,8 +42,6 @@ def _obstacle(layer: Any) -> str | None:
     )
     if moe.pre_expert_proj is None or not has_our_constants:
         return "its norms or its router are not configured as Muse Spark's"
-    if is_shared_out(moe):
-        return f"it shares the pooler and the unpooler out among {moe.tp_size} ranks, and so reads less than we would"
     if not (
         prepared_in(moe.experts) and packed_of(moe.pre_expert_proj.weight) and packed_of(moe.post_expert_proj.weight)
     ):
@@ -81,6 +84,30 @@ def adopt(model: torch.nn.Module) -> str | None:
     return None
 
 
+def _shared_pooler(moe: Any, x: torch.Tensor) -> SharedPooler | None:
+    """None where each rank would multiply all of a batch like `x` by the whole pooler."""
+    from sglang.srt.models import muse_spark
+
+    if moe.tp_size == 1 or not hasattr(muse_spark, "glue"):
+        return None
+    pooler = moe.pre_expert_proj.weight
+    if is_shared_out(moe) and muse_spark.gemm_ag_supported(workspace := muse_spark.muse_workspace(), x, pooler):
+        return functools.partial(muse_spark.gemm_ag, workspace, weight=pooler)
+    if muse_spark.glue._row_split_group(x) is not None:
+        return functools.partial(muse_spark.glue.sliced_prefill_projection, weight=pooler)
+    return None
+
+
+def _after_shared_unpooler(layer: Any, stream: torch.Tensor, mixed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    from sglang.srt.models.muse_spark import all_gather_norm_residual, muse_workspace
+
+    unpooled = layer.mlp._reduce_and_unpool(mixed)
+    if unpooled.shape == stream.shape:
+        return ours_in(layer).after_unpooler(stream, unpooled)
+    # It is only this rank's slice. One kernel of SGLang's gathers the others and takes the residual step.
+    return all_gather_norm_residual(muse_workspace(), unpooled, stream, **layer._fused_ffn_boundary.jit_kernel_kwargs())
+
+
 def forward(
     original: Callable[..., tuple[torch.Tensor, torch.Tensor]],
     layer: Any,
@@ -96,8 +123,12 @@ def forward(
     if not (ours and ours.serves(len(stream)) and attn_input.dtype == BF16):
         return original(layer, positions, stream, attn_input, forward_batch, *rest)
     attended = layer.self_attn(positions, attn_input, forward_batch)  # which ends with the first collective
-    all_reduce = tensor_model_parallel_all_reduce if layer.mlp.tp_size > 1 else None
-    next_input, stream = ours(stream, attended, all_reduce)
+    shared_pooler = _shared_pooler(layer.mlp, attended)
+    mixed, stream = ours.up_to_experts_sum(stream, attended, shared_pooler)
+    if shared_pooler:
+        next_input, stream = _after_shared_unpooler(layer, stream, mixed)
+    else:
+        next_input, stream = ours.after_experts_sum(stream, tensor_model_parallel_all_reduce(mixed))
     return stream, next_input
 
 
@@ -106,6 +137,7 @@ RELIES_ON = (
     "models.muse_spark.MuseSpark1xDecoderLayer.__init__",
     "models.muse_spark.MuseSpark1xMoE",
     "models.muse_spark.MuseSpark1xRouter",
+    "layers.muse_spark.fused.glue._row_split_group",
     "layers.muse_spark.muse_spark_layers.MuseSpark1xRMSNorm",
     "layers.muse_spark.muse_spark_layers.MuseSpark1xNormPreservingResidualConnection",
 )

@@ -1,4 +1,7 @@
-"""SGLang's BF16 products. Muse Spark's matrices are packed in place of the originals, which frees a quarter."""
+"""SGLang's BF16 products. Muse Spark's matrices are packed in place of the originals, which frees a quarter.
+
+Where each rank multiplies a slice of the pooler and the unpooler, its slices are packed too. A prefill reads the whole.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -12,13 +15,13 @@ from muse_kernels.servers.modules import modules_named
 from muse_kernels.servers.sglang import SGLANG
 from muse_kernels.servers.switch import COPIES
 
-# By the address of the parameter's data, because SGLang's custom operator may hand over another tensor object.
-_PACKED: dict[int, ServedMatrix] = {}
+# By the address and shape of the parameter's data or its slice, because SGLang hands over other tensor objects.
+_PACKED: dict[tuple[int, torch.Size], ServedMatrix] = {}
+_SLICED = weakref.WeakSet[ServedMatrix]()  # the whole matrices whose slice for this rank is packed too
 
 
 def packed_of(weight: torch.Tensor) -> ServedMatrix | None:
-    found = _PACKED.get(weight.data_ptr())
-    return found if found and found.shape == weight.shape else None
+    return _PACKED.get((weight.data_ptr(), weight.shape))
 
 
 def is_shared_out(moe: Any) -> bool:
@@ -28,12 +31,32 @@ def is_shared_out(moe: Any) -> bool:
     return moe.tp_size in (4, 8) and hasattr(muse_spark, "glue") and muse_spark.glue.sliced_projection_gpu()
 
 
+def _own_slice(weight: torch.Tensor, workspace: Any) -> torch.Tensor:
+    """The rows that SGLang's `gemm_local` takes. `workspace` is that of its collectives."""
+    rows = len(weight) // workspace.world_size
+    return weight[workspace.rank * rows : (workspace.rank + 1) * rows]
+
+
+def _poolers(moes: list[Any]) -> list[Any]:
+    """And the unpoolers."""
+    return [own for moe in moes if moe.pre_expert_proj for own in (moe.pre_expert_proj, moe.post_expert_proj)]
+
+
+def _slicing_workspaces(model: torch.nn.Module) -> dict[torch.Tensor, Any]:
+    """By each matrix that SGLang will slice. It gathers the slices' products by multicast, which some machines lack."""
+    moes = list(filter(is_shared_out, modules_named(model, "MuseSpark1xMoE")))
+    if not moes:
+        return {}
+    from sglang.srt.models.muse_spark import muse_workspace
+
+    workspace = muse_workspace()
+    return {layer.weight: workspace for layer in _poolers(moes)} if workspace and workspace.has_multicast else {}
+
+
 def _muse_spark_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
     """Those whose every reader is hooked, and which are tuned for every batch that decodes."""
     layers = [own for each in modules_named(model, "MuseSpark1xAttention") for own in (each.qkv_proj, each.o_proj)]
-    for moe in modules_named(model, "MuseSpark1xMoE"):
-        if moe.pre_expert_proj is not None and not is_shared_out(moe):
-            layers += moe.pre_expert_proj, moe.post_expert_proj
+    layers += _poolers(modules_named(model, "MuseSpark1xMoE"))
     return [layer.weight for layer in layers if is_tuned_for_all_decoding(*layer.weight.shape)]
 
 
@@ -45,20 +68,30 @@ def _plain_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
     return [weight for weight in weights if weight.dim() == 2 and is_tuned_for_small_batches(*weight.shape)]
 
 
-def _pack(parameter: torch.Tensor, keeps_rows: bool) -> None:
-    matrix = ServedMatrix(parameter.data, keep_rows=keeps_rows)
-    parameter.data = matrix.stand_in  # without rows it is not contiguous, which SGLang's sliced products decline
-    _PACKED[parameter.data_ptr()] = matrix
-    weakref.finalize(parameter, _PACKED.pop, parameter.data_ptr(), None)
+def _keep(parameter: torch.Tensor, view: torch.Tensor, matrix: ServedMatrix) -> None:
+    _PACKED[key := (view.data_ptr(), view.shape)] = matrix
+    weakref.finalize(parameter, _PACKED.pop, key, None)
+
+
+def _pack(parameter: torch.Tensor, keeps_rows: bool, slicing_workspace: Any) -> None:
+    original = parameter.data
+    whole = ServedMatrix(original, keep_rows=keeps_rows)
+    parameter.data = whole.stand_in
+    _keep(parameter, parameter.data, whole)
+    if slicing_workspace:
+        sliced = ServedMatrix(_own_slice(original, slicing_workspace), keep_rows=keeps_rows)
+        _keep(parameter, _own_slice(parameter.data, slicing_workspace), sliced)
+        _SLICED.add(whole)
 
 
 def adopt(model: torch.nn.Module) -> str | None:
     keeps_rows = COPIES in SGLANG.words()
     matrices = _muse_spark_matrices(model) + (_plain_matrices(model) if keeps_rows else [])
     matrices = [weight for weight in matrices if weight.dtype == BF16 and weight.is_contiguous()]
+    workspaces = _slicing_workspaces(model)
     for parameter in matrices:
         if not packed_of(parameter):
-            _pack(parameter, keeps_rows)
+            _pack(parameter, keeps_rows, workspaces.get(parameter))
     if matrices:
         return None
     return "no BF16 matrix has a tuned shape" + (
@@ -91,9 +124,25 @@ def apply(
     return packed(x) if packed else original(method, layer, x, bias)
 
 
+def can_slice(original: Callable[..., bool], workspace: Any, x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """SGLang slices only a contiguous matrix, and our stand-in is none. So it is told of one if we have the slice."""
+    if packed_of(weight) in _SLICED:
+        weight = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+    return original(workspace, x, weight)
+
+
 HOOKS = {
+    "models.muse_spark.gemm_ag_supported": can_slice,
     "layers.quantization.unquant._bf16_gemm_dispatch_impl": dispatch,
     "layers.quantization.unquant.UnquantizedLinearMethod.apply": apply,
 }
 # They read the matrices whose originals we free.
-RELIES_ON = ("models.muse_spark.MuseSpark1xAttention.forward", "models.muse_spark.MuseSpark1xMoE")
+RELIES_ON = (
+    "models.muse_spark.MuseSpark1xAttention.forward",
+    "models.muse_spark.MuseSpark1xMoE",
+    "sglang.kernels.ops.communication.muse_spark_all_gather.gemm_ag_supported",
+    "layers.communication.muse_spark_gemm_ag.gemm_ag",
+    "layers.communication.muse_spark_gemm_ag.gemm_local",
+    "layers.muse_spark.fused.glue.sliced_prefill_projection",
+    "layers.muse_spark.fused.glue.reduce_scatter_projection",
+)

@@ -78,6 +78,7 @@ def integrate_in_server(
     elif not can_write_in(out):
         raise InputError(f"{out}: cannot write a record there")
     engine = ENGINES[request.engine].installed()
+    request.check_release(engine)
     out.mkdir(parents=True, exist_ok=True)
     logs = Path(tempfile.mkdtemp(prefix="serving-", dir=out))
     record = audit_serving(request, engine, logs.absolute(), seed, note)

@@ -14,6 +14,7 @@ from kernelproof.errors import InputError, Refusal
 from kernelproof.judge.audits.serving.engines import ENGINES
 from kernelproof.judge.audits.serving.job import (
     JOB_VARIABLE,
+    LEFT_OUT,
     SHALLOW_LAYERS,
     TIMED_STEPS,
     WARM_STEPS,
@@ -21,7 +22,7 @@ from kernelproof.judge.audits.serving.job import (
     ServerJob,
     Task,
 )
-from kernelproof.judge.audits.serving.models import MUSE_SPARK_LOCAL_EXPERTS, Model
+from kernelproof.judge.audits.serving.models import MUSE_SPARK_LOCAL_EXPERTS, MUSE_SPARK_RANKS, Model
 from kernelproof.judge.host.judgement import now
 from kernelproof.judge.host.process import kill_group
 from kernelproof.judge.host.supervision import SETUP_LIMIT_S
@@ -29,7 +30,7 @@ from kernelproof.judge.messages import fresh_seed
 from kernelproof.plugin.registry import find_board
 from kernelproof.records.base import FORMAT_VERSION, Baseline
 from kernelproof.records.files import read_json
-from kernelproof.records.serving import MUSE_SPARK, Serving, ServingSamples
+from kernelproof.records.serving import MUSE_SPARK_RANK_0, Serving, ServingSamples
 from kernelproof.rules.serving import SERVED_BOARD, Loads, required_parts, summarise_serving
 from kernelproof.solution.bundle import bundle
 from kernelproof.solution.equivalence import ast_digest
@@ -66,6 +67,12 @@ class Request(NamedTuple):
         if positions and context > (longest := positions - WARM_STEPS - TIMED_STEPS - RESERVED_POSITIONS):
             raise InputError(f"{self.model.name} has {positions} positions, so give a --context of at most {longest}")
 
+    def check_release(self, engine: Baseline) -> None:
+        if self.model.described() == MUSE_SPARK_RANK_0 and engine.version.startswith("0."):
+            raise InputError(
+                f"{self.model.name} is laid out as by SGLang 1.0.1; give {engine.version} --model muse-spark"
+            )
+
 
 def _digests() -> tuple[str, str]:
     """Of the layer's bundle and of the whole library. Comments and layout do not count."""
@@ -75,6 +82,10 @@ def _digests() -> tuple[str, str]:
 def parts_in(log: str) -> dict[str, str]:
     """A part that was the server's at any time counts as the server's."""
     return dict(sorted(PART_LINE.findall(log), key=lambda found: found[1] != "ours"))
+
+
+def left_out_in(log: str) -> list[str]:
+    return sorted(set(re.findall(f"{LEFT_OUT} (.+)", log)))
 
 
 def server_job(request: Request, name: str, seed: int, folder: Path) -> ServerJob:
@@ -130,7 +141,7 @@ def _report(job: ServerJob, process: subprocess.Popen[bytes]) -> dict[str, Any]:
         raise Refusal(f"a server {cause}; its log is {job.log}")
     if refusal := (report := read_json(job.report)).get("refusal"):
         raise Refusal(f"{refusal}; its log is {job.log}")
-    return report | {"parts": parts_in(log)}
+    return report | {"parts": parts_in(log)} | ({"left_out": left_out_in(log)} if job.task == "time" else {})
 
 
 def _reports(servers: dict[str, ServerJob], progress: Callable[[str], None]) -> dict[str, dict[str, Any]]:
@@ -167,7 +178,8 @@ def audit_serving(
             "weights": "checkpoint" if request.model.checkpoint else "random",
             "layers": request.model.setting("num_hidden_layers"),
             "answer_layers": servers["our_answers"].model.setting("num_hidden_layers"),
-            **({"local_experts": MUSE_SPARK_LOCAL_EXPERTS} if model == MUSE_SPARK else {}),
+            **({"local_experts": MUSE_SPARK_LOCAL_EXPERTS} if request.model.is_share_of_muse_spark else {}),
+            **({"rank": 0, "ranks": MUSE_SPARK_RANKS, "collectives": "left out"} if model == MUSE_SPARK_RANK_0 else {}),
             "vocabulary": request.model.setting("vocab_size"),
             "options": servers["ours"].options,
             "other_stock_options": ENGINES[request.engine].other_stock_options,

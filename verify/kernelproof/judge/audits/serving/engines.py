@@ -12,7 +12,6 @@ from kernelproof.errors import InputError
 from kernelproof.judge.audits.serving.models import Model
 from kernelproof.judge.gpus import gpu_uuids
 from kernelproof.records.base import Baseline
-from kernelproof.records.serving import MUSE_SPARK
 from kernelproof.rules.serving import Loads
 from muse_kernels.servers import sglang, vllm
 
@@ -46,7 +45,7 @@ def _sglang_options(model: Model, loads: Loads) -> dict[str, Any]:
     if not model.checkpoint:
         cached_tokens = round(SLIDING_POOL_MARGIN * loads.batches[-1] * longest)
         options |= {"load_format": "dummy", "max_total_tokens": cached_tokens, "mem_fraction_static": 0.85}
-    if model.described() == MUSE_SPARK:
+    if model.is_share_of_muse_spark:
         options |= {"quantization": "modelopt_fp4", "attention_backend": "fa3", "kv_cache_dtype": "fp8_e4m3"}
     return options
 

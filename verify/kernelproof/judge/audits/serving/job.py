@@ -11,6 +11,7 @@ from kernelproof.judge.audits.serving.models import Model
 from kernelproof.rules.serving import Loads
 
 JOB_VARIABLE = "KERNELPROOF_SERVER_JOB"  # names the job's file, in the server and in every process that it starts
+LEFT_OUT = "kernelproof has left out the"  # and then a collective's name, in a server's log
 SHALLOW_LAYERS = 4  # many random layers magnify any rounding, so their answers are compared after a few
 WARM_STEPS, TIMED_STEPS = 8, 100
 

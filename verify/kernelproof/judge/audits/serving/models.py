@@ -10,14 +10,14 @@ from pydantic import BaseModel
 
 from kernelproof.errors import InputError
 from kernelproof.records.files import content_digest, read_json
-from kernelproof.records.serving import MUSE_SPARK, ServedModel
+from kernelproof.records.serving import MUSE_SPARK, MUSE_SPARK_RANK_0, ServedModel
 
-MUSE_SPARK_LOCAL_EXPERTS = 32
+MUSE_SPARK_RANKS, MUSE_SPARK_LOCAL_EXPERTS, MUSE_SPARK_VOCABULARY = 8, 32, 202048
 SPECIAL_TOKENS = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
 
 
-def _muse_spark(layers: int) -> dict[str, Any]:
+def _muse_spark(layers: int, vocabulary: int) -> dict[str, Any]:
     """One GPU's share in a deployment of eight. What it leaves out, SGLang takes from the released model."""
     is_full = [layer % 4 == 3 for layer in range(layers)]
     return {
@@ -31,7 +31,7 @@ def _muse_spark(layers: int) -> dict[str, Any]:
             "layer_types": ["full_attention" if full else "sliding_attention" for full in is_full],
             "layer_rope_theta": [0.0 if full else 500_000.0 for full in is_full],
             "max_position_embeddings": 32768,
-            "vocab_size": 4096,
+            "vocab_size": vocabulary,
             **SPECIAL_TOKENS,
         },
         "vision_config": {"num_hidden_layers": 1},
@@ -94,7 +94,10 @@ class Architecture(NamedTuple):
 
 
 ARCHITECTURES = {
-    MUSE_SPARK.name: Architecture(_muse_spark, 62),
+    MUSE_SPARK.name: Architecture(lambda layers: _muse_spark(layers, vocabulary=4096), 62),
+    MUSE_SPARK_RANK_0.name: Architecture(
+        lambda layers: _muse_spark(layers, vocabulary=MUSE_SPARK_VOCABULARY // MUSE_SPARK_RANKS), 62
+    ),
     "qwen3-30b-a3b": Architecture(_qwen3_30b, 48),
     "gpt-oss-20b": Architecture(lambda layers: _gpt_oss(layers, experts=32), 24),
     "gpt-oss-120b": Architecture(lambda layers: _gpt_oss(layers, experts=128), 36),
@@ -110,6 +113,11 @@ class Model(BaseModel):
         """Of the language model, which a multimodal one keeps in a section of its own. None if it is not there."""
         sections = [self.config.get("text_config"), self.config, *self.config.values()]
         return next((own[name] for own in sections if isinstance(own, dict) and own.get(name) is not None), None)
+
+    @property
+    def is_share_of_muse_spark(self) -> bool:
+        """Whether it is built in, with an eighth of that model's heads and experts."""
+        return self.described() in (MUSE_SPARK, MUSE_SPARK_RANK_0)
 
     def with_layers(self, layers: int) -> "Model":
         return Model(name=self.name, config=ARCHITECTURES[self.name].config(layers))

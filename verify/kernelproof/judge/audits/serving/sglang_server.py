@@ -4,10 +4,11 @@ from typing import Any
 
 from kernelproof.judge.audits.serving.broken import break_the_experts
 from kernelproof.judge.audits.serving.job import ServerJob, job_of_this_process
-from kernelproof.judge.audits.serving.models import MUSE_SPARK_LOCAL_EXPERTS
+from kernelproof.judge.audits.serving.lone_rank import leave_out_collectives
+from kernelproof.judge.audits.serving.models import MUSE_SPARK_LOCAL_EXPERTS, MUSE_SPARK_RANKS
 from kernelproof.judge.audits.serving.server import FORCING_BIAS, Generation
 from kernelproof.judge.audits.serving.weights import fill_weights
-from kernelproof.records.serving import MUSE_SPARK
+from kernelproof.records.serving import MUSE_SPARK_RANK_0
 
 
 def _keep_one_gpus_experts() -> None:
@@ -25,8 +26,10 @@ def run_scheduler(*arguments: Any, **options: Any) -> None:
 
     job = job_of_this_process()
     loader.initialize_dummy_weights = lambda module, *_, **__: fill_weights(module, job.model, job.seed)
-    if job.model.described() == MUSE_SPARK:
+    if job.model.is_share_of_muse_spark:
         _keep_one_gpus_experts()
+    if job.model.described() == MUSE_SPARK_RANK_0:
+        leave_out_collectives(MUSE_SPARK_RANKS, keeps_answers=job.task == "answer")
     if job.kernels == "broken":
         break_the_experts()
     job.wait_for_turn()

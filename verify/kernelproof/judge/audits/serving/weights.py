@@ -4,9 +4,10 @@ import zlib
 
 import torch
 
-from kernelproof.judge.audits.serving.models import Model
+from kernelproof.judge.audits.serving.models import MUSE_SPARK_RANKS, Model
 from kernelproof.judge.audits.trained_scales import add_outlying_scale
 from kernelproof.plugin.problem import Draws
+from kernelproof.records.serving import MUSE_SPARK_RANK_0
 from kernelproof.shipped.challenge import nvfp4
 from kernelproof.shipped.fp4_experts.inputs import MX_BLOCK
 from kernelproof.shipped.muse_decode_layer.decode_loop import GATE_SHIFT
@@ -53,6 +54,14 @@ def _fill_muse_spark(module: torch.nn.Module, seed: int) -> None:
                 filled.add(own)
 
 
+def _repeat_first_slices(module: torch.nn.Module) -> None:
+    """Every rank's slice of a product is then the first one's, so a rank that gathers nothing loses nothing."""
+    for name, tensor in module.state_dict().items():
+        if name.endswith(("pre_expert_proj.weight", "post_expert_proj.weight")):
+            slices = tensor.unflatten(0, (MUSE_SPARK_RANKS, -1))
+            slices[1:] = slices[0]
+
+
 def _fill_experts(name: str, tensor: torch.Tensor, model: Model, draws: Draws) -> None:
     """Both servers name these tensors alike. What they add as padding stays empty, as a checkpoint leaves it."""
     hidden, inner = model.setting("hidden_size"), model.setting("moe_intermediate_size")
@@ -90,7 +99,10 @@ def _fill_dense(name: str, tensor: torch.Tensor, draws: Draws) -> None:
 def fill_weights(module: torch.nn.Module, model: Model, seed: int) -> None:
     """Each tensor's values follow from its name, so every server of an audit has the same."""
     if model.described().is_muse_spark:
-        return _fill_muse_spark(module, seed)
+        _fill_muse_spark(module, seed)
+        if model.described() == MUSE_SPARK_RANK_0:
+            _repeat_first_slices(module)
+        return
     for name, tensor in module.named_parameters():
         draws, last_name = _draws_for(name, tensor, seed), name.rpartition(".")[2]
         if last_name.startswith(("w13_", "w2_")):
