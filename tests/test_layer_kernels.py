@@ -9,9 +9,10 @@ from kernelproof.plugin.board import Case
 from kernelproof.plugin.checks import compare
 from kernelproof.plugin.problem import Draws, Setting
 from kernelproof.shipped.muse_decode_layer.problem import DecoderLayer
+from muse_kernels.api.serving.linear import ServedMatrix
 from muse_kernels.boards.muse_decode_layer import kernel_fn, prepare
 from muse_kernels.layer.routing import Routing
-from muse_kernels.layer.split import after_experts_sum, up_to_experts_sum
+from muse_kernels.layer.split import after_experts_sum, after_unpooler, up_to_experts_sum
 from muse_kernels.projections.linear import prepare_linear
 from support.odd_shapes import assert_holds
 from support.split import split_weights
@@ -91,3 +92,25 @@ def test_a_prefill_gives_what_its_tokens_give_a_hundred_at_a_time_and_is_repeata
     for pair in zip(whole[1:], expected[1:], strict=True):
         assert_holds(compare("output", pair[0][is_alike], pair[1][is_alike], 0.008))
     assert all(map(torch.equal, between_collectives(stream, attended, weights), whole))
+
+
+def by_slices(matrix, ranks):
+    """Each rank's slice of the product in turn, and then all of them side by side."""
+    slices = [ServedMatrix(rows) for rows in matrix.rows[:, 0].chunk(ranks)]
+    return lambda x: torch.cat([own(x) for own in slices], dim=1)
+
+
+@pytest.mark.parametrize(("ranks", "tokens"), [(8, 1), (8, 32), (8, 512), (4, 16), (4, 200), (1, 1024)])
+def test_the_ranks_slices_of_the_pooler_and_the_unpooler_give_what_the_whole_matrices_do(layer, ranks, tokens):
+    """A token whose last route is nearly tied may go either way, so a few rows may differ."""
+    weights, draws = split_weights(layer[1]), Draws(0, GPU)
+    all_local = weights.routing.bias + 9 * (torch.arange(256, device=GPU) < 32)
+    weights = weights._replace(routing=weights.routing._replace(bias=all_local))
+    stream, attended = draws.normal(tokens, 8192), draws.normal(tokens, 8192).bfloat16()
+    expected_mixed, *expected = between_collectives(stream, attended, weights)
+    mixed, stream = up_to_experts_sum(stream, attended, weights, by_slices(layer[1].pooler, ranks))
+    found = after_unpooler(stream, by_slices(layer[1].unpooler, ranks)(mixed), weights)
+    is_alike = (mixed - expected_mixed).float().norm(dim=1) <= 0.05 * expected_mixed.float().norm(dim=1)
+    assert is_alike.float().mean() > 0.95
+    for pair in zip(found, expected, strict=True):
+        assert_holds(compare("output", pair[0][is_alike], pair[1][is_alike], 0.008))

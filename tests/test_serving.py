@@ -3,6 +3,8 @@
 import copy
 import importlib.metadata
 import json
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,11 +14,12 @@ from kernelproof.cli.options import archive_at
 from kernelproof.judge.audits import integration
 from kernelproof.judge.audits.serving import audit, engines
 from kernelproof.judge.audits.serving.broken import break_the_experts
+from kernelproof.judge.audits.serving.job import LEFT_OUT
 from kernelproof.judge.audits.serving.models import find_model
 from kernelproof.judge.audits.serving.weights import fill_weights
 from kernelproof.records.files import read_record
 from kernelproof.records.serving import Serving
-from kernelproof.rules.serving import SERVED_BOARD, shortfalls, summarise_serving
+from kernelproof.rules.serving import RANK_0_COLLECTIVES, SERVED_BOARD, shortfalls, summarise_serving
 from muse_kernels.moe import experts
 from muse_kernels.moe.problem import Routes
 from support.archives import (
@@ -53,6 +56,7 @@ CHANGES = {
     "layer is SGLang's": lambda s: s["ours"]["parts"].update(layer="SGLang's, because LoRA is on"),
     "attention is not in the log": lambda s: s["our_answers"]["parts"].pop("attention"),
     "a stock server had the plug-in": lambda s: s["stock"]["parts"].update(linear="ours"),
+    "did not leave out the same collectives": lambda s: s["ours"].update(left_out=["all-gather of slices"]),
     "batch 32 with 16384 tokens is not always quicker": lambda s: scaled(s["ours"]["decodes"][-1], "long_ns", 2),
     "prefill of 16384 tokens is 1.040": lambda s: scaled(s["ours"]["prefills"][1], "runs_ns", 1.04),
     "memory after loading is 1.040": lambda s: s["ours"].update(loaded_bytes=round(1.04 * s["stock"]["loaded_bytes"])),
@@ -127,6 +131,39 @@ def test_the_command_stores_a_record_of_an_h200_and_keeps_any_other(
     )
     assert outcome.status == 0 and (snapshot(layer_archive) != before) == is_stored and not broken_links(layer_archive)
     assert read_record(Serving, tmp_path / outcome.json()["record"]) == record
+
+
+@pytest.fixture
+def integrate_rank_0(layer_archive, tmp_path, monkeypatch):
+    """The command, with servers that replay a stored record and log that they have left out those collectives."""
+    server = REPOSITORY / "tests" / "support" / "replayed_server.py"
+    monkeypatch.setattr(engines, "gpu_uuids", lambda: ["a GPU"])
+    monkeypatch.setattr(audit, "_digests", lambda: ("0" * 64, "1" * 64))
+
+    def run(version, *collectives):
+        monkeypatch.setattr(importlib.metadata, "version", lambda _: version)
+        lines = (f"{LEFT_OUT} {name}" for name in collectives)
+        monkeypatch.setattr(audit, "CLIENT", (sys.executable, "-P", server, STORED[0], *lines))
+        places = "--archive", layer_archive, "--out", tmp_path / "runs"
+        return kernelproof("integrate", "--engine", "sglang", "--model", "muse-spark-rank0", *places, "--json")
+
+    return run
+
+
+def test_rank_0_of_eight_is_stored_beside_the_whole_matrices_and_says_what_was_left_out(
+    integrate_rank_0, layer_archive
+):
+    record = read_record(Serving, Path(integrate_rank_0("1.0.1", *RANK_0_COLLECTIVES).json()["record"]))
+    assert (record.setup["rank"], record.setup["ranks"], record.setup["collectives"]) == (0, 8, "left out")
+    assert record.samples.stock.left_out == record.samples.ours.left_out == sorted(RANK_0_COLLECTIVES)
+    link = links_of(layer_archive)["serving"]
+    assert link["status"] != "broken"
+    assert all(name in link["detail"] for name in ("SGLang 1.0.1,", "1.0.1 as rank 0 of 8 without collectives"))
+
+
+def test_servers_that_sliced_nothing_are_not_stored_as_rank_0_of_eight(integrate_rank_0):
+    assert "left out no collective" in integrate_rank_0("1.0.1").json()["not_stored"]
+    integrate_rank_0("0.5.23").assert_one_line(2, "laid out as by SGLang 1.0.1")
 
 
 def test_another_release_or_board_is_refused_in_one_line(layer_archive, monkeypatch):

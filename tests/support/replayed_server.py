@@ -1,6 +1,7 @@
 """Stands in for the serving audit's client, and reports what the server of the same name did in a stored record.
 
-Run as `python replayed_server.py RECORD`. It logs when it has the GPU, and what the plug-in would say.
+Run as `python replayed_server.py RECORD [LINE...]`. It logs when it has the GPU, those lines, and what vLLM's
+plug-in would say.
 """
 
 import json
@@ -17,7 +18,8 @@ if __name__ == "__main__":
         time.sleep(0.01)
     unfinished = [own.parent.name for own in folder.parent.glob("*/turn") if not own.with_name("report.json").exists()]
     print("on the GPU:", sorted(unfinished))
-    if os.environ["MUSE_KERNELS_VLLM"] == "all":
+    print(*sys.argv[2:], sep="\n")
+    if os.environ.get("MUSE_KERNELS_VLLM") == "all":
         print("MUSE_KERNELS_VLLM: experts is ours\nMUSE_KERNELS_VLLM: attention is ours")
         print("MUSE_KERNELS_VLLM: linear is vLLM's, because no BF16 matrix has a tuned shape")
     if job["options"].get("block_size") == 7:

@@ -69,9 +69,8 @@ class Request(NamedTuple):
 
     def check_release(self, engine: Baseline) -> None:
         if self.model.described() == MUSE_SPARK_RANK_0 and engine.version.startswith("0."):
-            raise InputError(
-                f"{self.model.name} is laid out as by SGLang 1.0.1; give {engine.version} --model muse-spark"
-            )
+            layout = f"{self.model.name} is laid out as by SGLang 1.0.1"
+            raise InputError(f"{layout}, and this is {engine.version}; give --model muse-spark")
 
 
 def _digests() -> tuple[str, str]:

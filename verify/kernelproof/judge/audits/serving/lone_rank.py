@@ -1,8 +1,8 @@
 """Makes an SGLang 1.0.1 of one rank compute what the first of several would, with its collectives left out.
 
-The model's configuration gives it one rank's heads, experts and vocabulary, and an all-reduce over one rank does nothing.
-What remains is the pooler and the unpooler, whose products the ranks share out. SGLang's own code still chooses how.
-Where it would gather the other ranks' parts, it gets copies of its own, so the gather's stores are still paid for.
+The model already has one rank's heads, experts and vocabulary, and an all-reduce over one rank does nothing. That
+leaves the pooler and the unpooler, whose products the ranks share out. SGLang's own code still chooses how. Where it
+would gather the other ranks' parts, it gets copies of its own, so the gather's stores are still paid for.
 """
 
 import functools
