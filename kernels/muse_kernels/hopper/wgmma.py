@@ -12,6 +12,7 @@ from muse_kernels.hopper.memory import operand_list, tied_operands
 from muse_kernels.hopper.threads import Registers
 
 SWIZZLE_PERIOD = gl.constexpr(1024)  # bytes: eight rows. B must start at a multiple of it.
+DEFAULT_ELEMENT = gl.constexpr("bf16")  # Triton 3.6 cannot take a plain string as an argument's default
 
 
 @gluon.jit
@@ -81,7 +82,7 @@ def wgmma_square(
 
 
 @gluon.jit
-def wgmma_async(acc: Registers, a: Registers, b: gl.tensor, ELEMENT: gl.constexpr = "bf16") -> Registers:
+def wgmma_async(acc: Registers, a: Registers, b: gl.tensor, ELEMENT: gl.constexpr = DEFAULT_ELEMENT) -> Registers:
     """Starts to add `A @ B.T` for up to 64 of K. Neither `a` nor `acc` may be touched before `wgmma_wait`."""
     gl.static_assert(len(a) <= 16, "B's swizzled rows are 128 bytes, which is four steps of 16 of K")
     gl.static_assert(len(acc) % 4 == 0 and len(acc) <= 128, "wgmma's N is a multiple of 8, up to 256")
