@@ -16,6 +16,8 @@ from kernelproof.judge.guards.memory import tensors_in
 from kernelproof.plugin.registry import find_board
 from muse_kernels import Linear, Nvfp4Experts, paged_gqa, path_of, precompile
 from muse_kernels.api import checks, eager
+from muse_kernels.api.expert_weights import ExpertWeights
+from muse_kernels.api.serving.experts import ServedExperts
 from muse_kernels.hopper import driver
 from muse_kernels.hopper.torch_products import ProductReplay
 from support import gqa, modules
@@ -175,12 +177,29 @@ def test_a_replay_keeps_a_product_in_its_place_among_the_launches(machine, monke
     assert (launches_before, len(machine.by_driver)) == ([1, 1], 2)
 
 
-def test_a_call_in_which_torch_computes_or_autograd_watches_is_never_replayed(machine):
+def test_a_call_in_which_torch_computes_is_never_replayed(machine):
     weight, x = modules.draw_linear("cpu", 512, 4096, 20)
     module = Linear(weight)
-    for given in (x.T.contiguous().T, x.requires_grad_()):
-        assert [module(given).requires_grad for _ in range(3)] == [given.requires_grad] * 3
-    assert (len(machine.by_triton), machine.by_driver) == (6, [])
+    for _ in range(3):
+        module(x.T.contiguous().T)
+    assert (len(machine.by_triton), machine.by_driver) == (3, [])
+
+
+def test_compiled_code_replays_too(machine):
+    weight, x = modules.draw_linear("cpu", 512, 4096, 20)
+    compiled = torch.compile(Linear(weight), fullgraph=True, backend="aot_eager")
+    with torch.inference_mode():
+        outputs = [compiled(x) for _ in range(5)]
+    assert len(machine.by_triton) <= 3 and outputs[-1].data_ptr() in machine.by_driver[-1][1]
+
+
+def test_a_servers_layers_share_the_replay_of_a_prefill(machine):
+    layers = [ServedExperts(ExpertWeights(*modules.draw_nvfp4("cpu", 2, 256, 128)), top_k=2) for _ in range(3)]
+    x, ids, route_weights = modules.draw_routes("cpu", 600, 256, 2, 2)
+    for layer in layers:
+        layer(x, ids.int(), route_weights)
+    assert (len(machine.by_triton), len(machine.by_driver)) == (8, 4)
+    assert layers[2].prepared.down.packed.data_ptr() in machine.by_driver[2][1]
 
 
 def test_a_call_like_a_replayed_one_is_still_seen_by_autograd_and_by_a_dispatch_mode(machine):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from muse_kernels.api.checks import BF16, E4M3, FP32, require_count, require_hopper, require_input, require_tensor
-from muse_kernels.api.eager import replayed
+from muse_kernels.api.eager import replayed_operator
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
 from muse_kernels.attention.attention import gated_attention
 from muse_kernels.attention.problem import AttentionRule, PagedCache, rope_frequencies
@@ -83,10 +83,9 @@ def _attention(
         return gated_attention(qkv, cache, AttentionRule(window, rope_theta, score_scale))
 
 
-paged_attention_op = torch.library.custom_op(
-    "muse_kernels::paged_attention", _attention, mutates_args=("k", "v"), tags=OPERATOR_TAGS
+paged_attention_op, _call_attention = replayed_operator(
+    "paged_attention", _attention, mutates_args=("k", "v"), tags=OPERATOR_TAGS
 )
-_call_attention = replayed(_attention, paged_attention_op)
 
 
 @paged_attention_op.register_fake

@@ -201,3 +201,12 @@ def replayed(function: Function, operation: Callable[..., Any] | None = None) ->
         return function(*args, **kwargs) if LAUNCH_LOG.get() else _call(function, operation, args, kwargs)
 
     return cast(Function, eagerly)
+
+
+def replayed_operator(name: str, function: Function, **options: Any) -> tuple[torch.library.CustomOpDef, Function]:
+    """Registers `function` as a custom operator, and returns that and the quick way to call it.
+
+    The operator replays too, since it is what `torch.compile`'s code calls outside a CUDA graph.
+    """
+    operation = torch.library.custom_op(f"muse_kernels::{name}", replayed(function), **options)
+    return operation, replayed(function, operation)

@@ -8,7 +8,7 @@ import torch
 
 from muse_kernels.api.checkpoints.layouts import read_experts
 from muse_kernels.api.checks import BF16, FP16, FP32, require_count, require_hopper, require_input, require_weight
-from muse_kernels.api.eager import replayed
+from muse_kernels.api.eager import replayed_operator
 from muse_kernels.api.expert_weights import (
     ExpertWeights,
     Weight,
@@ -45,8 +45,8 @@ def _experts(
         return routed_experts(x, Routes(local_ids(expert_ids, parts["first_expert"]), route_weights), parts["experts"])
 
 
-nvfp4_experts_op = torch.library.custom_op("muse_kernels::nvfp4_experts", _experts, mutates_args=(), tags=OPERATOR_TAGS)
-int4_experts_op = torch.library.custom_op("muse_kernels::int4_experts", _experts, mutates_args=(), tags=OPERATOR_TAGS)
+nvfp4_experts_op, _call_nvfp4 = replayed_operator("nvfp4_experts", _experts, mutates_args=(), tags=OPERATOR_TAGS)
+int4_experts_op, _call_int4 = replayed_operator("int4_experts", _experts, mutates_args=(), tags=OPERATOR_TAGS)
 
 
 def _empty_output(x: torch.Tensor, *_: Any) -> torch.Tensor:
@@ -55,8 +55,6 @@ def _empty_output(x: torch.Tensor, *_: Any) -> torch.Tensor:
 
 nvfp4_experts_op.register_fake(_empty_output)
 int4_experts_op.register_fake(_empty_output)
-_call_nvfp4 = replayed(_experts, nvfp4_experts_op)
-_call_int4 = replayed(_experts, int4_experts_op)
 
 
 def _require_span(name: str, span: range | None, of: str) -> None:

@@ -18,7 +18,7 @@ from muse_kernels.api.checks import (
     require_input,
     require_tensor,
 )
-from muse_kernels.api.eager import replayed
+from muse_kernels.api.eager import replayed_operator
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
 from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.plan import cache_rows_of
@@ -143,11 +143,10 @@ def _gqa(
     return attended.view(q.shape) if out is None else q.new_empty(0), lse.view(q.shape[:-1])
 
 
-paged_gqa_op = torch.library.custom_op(
-    "muse_kernels::paged_gqa", _gqa, mutates_args=("out", "k_cache", "v_cache"), tags=OPERATOR_TAGS
+paged_gqa_op, _call_gqa = replayed_operator(
+    "paged_gqa", _gqa, mutates_args=("out", "k_cache", "v_cache"), tags=OPERATOR_TAGS
 )
 paged_gqa_op.register_fake(_empty_outputs)
-_call_gqa = replayed(_gqa, paged_gqa_op)
 
 
 def paged_gqa(

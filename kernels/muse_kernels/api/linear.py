@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from muse_kernels.api.checks import BF16, FP16, FP32, VECTOR_BYTES, require_hopper, require_tensor, require_weight
-from muse_kernels.api.eager import replayed
+from muse_kernels.api.eager import replayed_operator
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_matrix, take_matrix
 from muse_kernels.api.streams import launching_on
@@ -56,8 +56,7 @@ def _linear(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.
         return (linear if weights[0].numel() else linear_of_blocks)(x.view(-1, k), weight).view(*x.shape[:-1], n)
 
 
-linear_op = torch.library.custom_op("muse_kernels::linear", _linear, mutates_args=())
-_call_linear = replayed(_linear, linear_op)
+linear_op, _call_linear = replayed_operator("linear", _linear, mutates_args=())
 
 
 linear_op.register_fake(_empty_output)

@@ -56,6 +56,12 @@ def _rebuilt(node: Any, tensors: Sequence[torch.Tensor], records: dict[str, Call
     return node
 
 
+def flattened(**parts: Any) -> tuple[list[torch.Tensor], str]:
+    """Gives the weights and the layout that `unpacked` takes."""
+    tensors: list[torch.Tensor] = []
+    return tensors, json.dumps(_described(parts, tensors))
+
+
 def unpacked(weights: Sequence[torch.Tensor], layout: str) -> dict[str, Any]:
     return _rebuilt(_parsed(layout), weights, _BY_NAME)
 
@@ -90,8 +96,7 @@ class PreparedModule(torch.nn.Module):
 
     def _hold(self, **parts: Any) -> None:
         torch.nn.Module.__init__(self)
-        tensors: list[torch.Tensor] = []
-        self.layout = json.dumps(_described(parts, tensors))
+        tensors, self.layout = flattened(**parts)
         for index, tensor in enumerate(tensors):
             self.register_buffer(f"packed_{index}", tensor)
 

@@ -4,7 +4,9 @@ import math
 
 import torch
 
+from muse_kernels.api.eager import replayed
 from muse_kernels.api.expert_weights import ExpertWeights, Nvfp4Weight, kernel_matrices
+from muse_kernels.api.prepared import flattened, unpacked
 from muse_kernels.api.streams import launching_on
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.experts import prepare_experts, routed_experts
@@ -41,6 +43,20 @@ def serves_scales(weights: ExpertWeights) -> bool:
     return not scales or scale_bytes_for(*scales) is not None
 
 
+@replayed
+def _served_experts(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    shares: torch.Tensor,
+    first_expert: int,
+    weights: list[torch.Tensor],
+    layout: str,
+) -> torch.Tensor:
+    """The weights are arguments, so that all the layers share the replay of a prefill whose length is new."""
+    with launching_on(x.device):
+        return routed_experts(x, Routes(local_ids(ids, first_expert), shares), unpacked(weights, layout)["experts"])
+
+
 class ServedExperts:
     """One GPU's experts, repacked as `Nvfp4Experts` does it. Raises a `ValueError` for an MXFP4 scale that is NaN.
 
@@ -50,7 +66,10 @@ class ServedExperts:
     def __init__(self, weights: ExpertWeights, *, top_k: int, post_norm_gain: torch.Tensor | None = None) -> None:
         post_norm = None if post_norm_gain is None else post_norm_gain.float() - 1
         self.count = len(weights.down.codes)
-        self.prepared = prepare_experts(*kernel_matrices(weights), post_norm, top_k, weights.kernel_activation())
+        self.flattened = flattened(
+            experts=prepare_experts(*kernel_matrices(weights), post_norm, top_k, weights.kernel_activation())
+        )
+        self.prepared = unpacked(*self.flattened)["experts"]
 
     def __call__(
         self, x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor, first_expert: int = 0
@@ -59,6 +78,5 @@ class ServedExperts:
 
         This GPU's ids start at `first_expert`.
         """
-        with launching_on(x.device):
-            routes = Routes(local_ids(expert_ids.contiguous(), first_expert), route_weights.float().contiguous())
-            return routed_experts(x.contiguous(), routes, self.prepared)
+        routes = expert_ids.contiguous(), route_weights.float().contiguous()
+        return _served_experts(x.contiguous(), *routes, first_expert, *self.flattened)
