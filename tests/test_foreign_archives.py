@@ -109,3 +109,13 @@ def test_a_record_that_lies_alone_is_found(outside_data, tmp_path):
     )
     links = kernelproof("verify", tmp_path, "--json").json()["links"]
     assert {"board": "muse_bf16_proj", "link": "arithmetic", "status": "holds"}.items() <= links[3].items()
+
+
+def test_a_fault_in_a_jobs_samples_names_the_file_that_has_them(entry, tmp_path):
+    record = json.loads((entry / "RESULT.json").read_text()) | {"official_job": "0123abcd"}
+    (entry / "RESULT.json").write_text(json.dumps(record))
+    cases = [{"case": {"load": "decode 1", "weight": 1}, "runs_ns": [5, 5], "baseline_runs_ns": [10, 10]}]
+    (tmp_path / "theirs" / "job.json").write_text(json.dumps(record | {"benchmarks": cases}))
+    links = kernelproof("verify", tmp_path / "theirs", "--json").json()["links"]
+    (detail,) = (link["detail"] for link in links if link["link"] == "score")
+    assert "job.json: benchmarks.0" in detail and "required" in detail

@@ -142,6 +142,11 @@ def test_in_a_new_archive_verify_does_not_turn_to_the_installed_one(empty, monke
     assert succeeds("verify").out.startswith("Archive: ./ (no entries)")
 
 
+def test_since_never_turns_to_the_installed_archive(empty, monkeypatch):
+    monkeypatch.chdir(empty)
+    kernelproof("verify", "--since", "HEAD").assert_one_line(2, "not an archive")
+
+
 def test_a_teams_name_stays_text_in_its_readme(empty):
     succeeds("init", empty, "--team", "[a](b)\n<i>")
     assert (empty / "README.md").read_text().startswith("# &#91;a&#93;(b) &#60;i&#62;\n")

@@ -111,6 +111,13 @@ def test_a_run_never_overwrites_a_json_file_that_is_no_run(tmp_path, content):
     assert out.read_text() == content
 
 
+def test_a_run_never_overwrites_a_log_that_is_no_runs(tmp_path):
+    (log := tmp_path / "notes.log").write_text("my notes")
+    outcome = kernelproof("judge", "mine.py", "--problem", tmp_path, "--out", tmp_path / "notes.json")
+    outcome.assert_one_line(2, log, "is no earlier run's log")
+    assert log.read_text() == "my notes"
+
+
 def test_a_run_may_overwrite_an_earlier_run(tmp_path):
     source = "import torch\nget_inputs = lambda: [torch.rand(4)]\nreference = lambda x: 2 * x"
     out = shutil.copy(cpu_run(tmp_path, board_document("small_ops")), tmp_path / "earlier.json")

@@ -77,6 +77,8 @@ def require_writable_run(out: Path) -> None:
         raise InputError(f"{out}: cannot write a run there")
     if out.is_file() and _has_other_content_than_a_run(out):  # problems and solutions are JSON files too
         raise InputError(f"{out}: is no earlier run, so it is not overwritten; give --out another name")
+    if out.suffix == ".json" and not out.exists() and (log := out.with_suffix(".log")).is_file() and log.stat().st_size:
+        raise InputError(f"{log}: is no earlier run's log, so it is not overwritten; give --out another name")
     require_space(_nearest_existing(out.parent if out.suffix == ".json" else out), RUN_BYTES, "--out can name another")
 
 

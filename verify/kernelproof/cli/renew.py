@@ -22,5 +22,5 @@ def renew(
     if renewal.migrated_from:
         print_lines(f"{archive}: migrated from format {renewal.migrated_from}, which older releases need")
     print_lines(
-        *(f"{name}: accepted" for name in renewal.accepted), f"{archive}: the figures and checksums are current"
+        *(f"{name}: accepted" for name in renewal.accepted), f"{archive}: the figures and checksums are now current"
     )

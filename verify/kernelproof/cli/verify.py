@@ -129,7 +129,8 @@ def verify(
     """Audit an archive's evidence, and with --rerun run its code again."""
     if key and not rerun:
         raise InputError("--key signs reruns, so it needs --rerun")
-    root = find_archive(archive)
+    # A commit is one of the repository in which the command is given, so the installed archive cannot stand in.
+    root = find_archive(archive or (Path() if since is not None else None))
     with working(f"Auditing {root}"):
         found = audit(archive_at(root), judged, signers, history or verbose or since is not None)
         if since is not None:

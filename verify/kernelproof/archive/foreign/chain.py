@@ -61,7 +61,7 @@ def _rescore(name: str, result: OfficialResult) -> _Rescoring:
     if not result.benchmarks:
         return _Rescoring()
     try:
-        rescored = rescore_document({"benchmarks": result.benchmarks}, result.path)
+        rescored = rescore_document({"benchmarks": result.benchmarks}, result.samples_path or result.path)
     except InputError as error:
         return _Rescoring(score_faults=[str(error)])
     speedup, faults = rescored.scored.speedup, rescored.faults

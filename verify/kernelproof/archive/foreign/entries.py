@@ -97,7 +97,9 @@ def _merged(copies: Sequence[OfficialResult]) -> OfficialResult:
     first, *rest = sorted(copies, key=lambda copy: (not copy.declared, not copy.benchmarks, -copy.job.speedup))
     for copy in rest:
         job = first.job.model_copy(update={"judged_sha256": first.job.judged_sha256 or copy.job.judged_sha256})
-        first = replace(first, job=job, benchmarks=first.benchmarks or copy.benchmarks)
+        first = replace(first, job=job)
+        if copy.benchmarks and not first.benchmarks:
+            first = replace(first, benchmarks=copy.benchmarks, samples_path=copy.path)
     return first
 
 

@@ -47,6 +47,7 @@ class OfficialResult:
     job: Job
     benchmarks: list[dict[str, Any]] = field(default_factory=list)  # those with raw samples, as `Timings` reads them
     declared: ChallengeResult | None = None  # of a `RESULT.json`, by which a team says which job is its claim
+    samples_path: Path | None = None  # where the samples are from another copy of the job
 
 
 def declared_result(path: Path, document: dict[str, Any]) -> OfficialResult:
@@ -57,12 +58,16 @@ def declared_result(path: Path, document: dict[str, Any]) -> OfficialResult:
     return OfficialResult(path, validate(Job, declared.model_dump(), path), _benchmarks(document), declared)
 
 
+def _with_replay_overhead(case: dict[str, Any]) -> dict[str, Any]:
+    return {"replay_overhead": {"overhead_ns": case["overhead_ns"]}, **case} if "overhead_ns" in case else case
+
+
 def _benchmarks(fields: dict[str, Any]) -> list[dict[str, Any]]:
     """A job's records also have its tests, and a copy may have a case's fixed cost beside its samples."""
     lists = [fields[key] for key in CASES_UNDER if isinstance(fields.get(key), list)]
     for cases in lists:
         if sampled := [case for case in cases if isinstance(case, dict) and "baseline_runs_ns" in case]:
-            return [{"replay_overhead": {"overhead_ns": case.get("overhead_ns")}, **case} for case in sampled]
+            return list(map(_with_replay_overhead, sampled))
     return []
 
 

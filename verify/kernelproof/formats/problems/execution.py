@@ -76,7 +76,8 @@ def blaming_the_problem(setting: Setting, what: str) -> Iterator[None]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        text = str(error).strip().partition("\n")[0][:LONGEST_MESSAGE]
+        # torch lists the signatures that it takes on later lines, after words that would be left dangling.
+        text = str(error).strip().partition("\n")[0].removesuffix(", but expected one of:")[:LONGEST_MESSAGE]
         remedy = ""
         if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in text:
             remedy = "; --set NAME=VALUE shrinks a size"
