@@ -1,5 +1,6 @@
 """A result for a problem that is not installed is published, audited and rerun from its archive alone."""
 
+import itertools
 import json
 import shutil
 import sys
@@ -20,12 +21,14 @@ WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from kernelproof.cli.a
 
 @pytest.fixture(autouse=True)
 def quiet_machine(monkeypatch):
-    """Other tests run beside these, so each run is saved as a quiet machine would have timed it."""
-    save_run = runs.save_run
+    """Other tests run beside these, so each run is saved with nearly the same times. No two real runs are equal."""
+    save_run, times_ns = runs.save_run, itertools.count(1_000_000)
 
     def save_steadied(judgement, out):
         for benchmark in judgement.run.benchmarks:
             benchmark.baseline_beside_ns = benchmark.baseline_alone_ns
+            benchmark.runs_ns[:] = [next(times_ns)] * len(benchmark.runs_ns)
+            benchmark.baseline_runs_ns[:] = [2_000_000] * len(benchmark.baseline_runs_ns)
         return steadied(save_run(judgement, out))
 
     monkeypatch.setattr(runs, "save_run", save_steadied)
