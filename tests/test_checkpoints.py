@@ -144,7 +144,7 @@ def test_layouts_that_cannot_be_read_are_named(written):
     for name in ("0.gate_proj.weight", "gate_up_proj"):
         (folder := written / name).mkdir()
         save_file({f"{PREFIX}.{name}": torch.ones(2, 16, 16).bfloat16()}, folder / "model.safetensors")
-        assert_refused(folder, "is neither NVFP4 nor MXFP4")
+        assert_refused(folder, "is not NVFP4, MXFP4 or INT4")
 
 
 def test_the_original_names_of_gpt_oss_load_too(written):

@@ -1,7 +1,7 @@
 """Hopper kernels for a decoder layer and for seven eager pipelines, in Triton, Gluon and inline PTX.
 
 The stable interface is the names below, `prepare` and `kernel_fn` in `muse_kernels.boards.<board>`, and
-`with_fp4_experts` in `muse_kernels.servers.transformers`. The other modules are internal.
+`with_4bit_experts` in `muse_kernels.servers.transformers`. The other modules are internal.
 """
 
 import importlib
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from muse_kernels.api.ahead import path_of, precompile
     from muse_kernels.api.attention import KVCache, PagedAttention
     from muse_kernels.api.expert_weights import Mxfp4Weight, Nvfp4Weight
-    from muse_kernels.api.experts import Int4Experts, Nvfp4Experts
+    from muse_kernels.api.experts import Int4Experts, Nvfp4Experts, load_experts
     from muse_kernels.api.gqa import paged_gqa
     from muse_kernels.api.int4_weights import Int4Weight
     from muse_kernels.api.layer import DecoderLayer
@@ -41,6 +41,7 @@ __all__ = [
     "gated_causal_conv",
     "int4_linear_silu",
     "int4_swiglu_experts",
+    "load_experts",
     "paged_gqa",
     "paged_sparse_gqa",
     "path_of",
@@ -61,6 +62,7 @@ _MODULES = dict.fromkeys(__all__, "pipelines") | {
     "Nvfp4Weight": "expert_weights",
     "PagedAttention": "attention",
     "Swiglu": "expert_weights",
+    "load_experts": "experts",
     "paged_gqa": "gqa",
     "path_of": "ahead",
     "precompile": "ahead",

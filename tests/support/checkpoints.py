@@ -13,8 +13,8 @@ from support.odd_shapes import assert_holds
 UNUSABLE = "modelopt_mxfp4_gpt_oss"
 
 
-def unpack(folder):
-    with tarfile.open(Path(__file__).parents[1] / "data" / "checkpoints.tar.xz") as packed:
+def unpack(folder, name="checkpoints"):
+    with tarfile.open(Path(__file__).parents[1] / "data" / f"{name}.tar.xz") as packed:
         packed.extractall(folder, filter="data")
     return Path(folder)
 

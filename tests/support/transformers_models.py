@@ -17,7 +17,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM  # noqa: E4
 from transformers.integrations.accelerate import compute_module_sizes  # noqa: E402
 
 from kernelproof.plugin.checks import compare  # noqa: E402
-from muse_kernels.servers.transformers import with_fp4_experts  # noqa: E402
+from muse_kernels.servers.transformers import with_4bit_experts  # noqa: E402
+from support import int4_checkpoints  # noqa: E402
 from support.checkpoints import UNUSABLE, unpack  # noqa: E402
 from support.odd_shapes import assert_holds  # noqa: E402
 from support.tiny_models import write_model  # noqa: E402
@@ -27,7 +28,7 @@ EXPERTS = "model.layers.0.mlp.experts"
 
 
 def load(folder, settings=None, **options):
-    config = with_fp4_experts(AutoConfig.from_pretrained(folder, **settings or {}))
+    config = with_4bit_experts(AutoConfig.from_pretrained(folder, **settings or {}))
     model, report = AutoModelForCausalLM.from_pretrained(folder, config=config, output_loading_info=True, **options)
     assert not any(report.values()), report
     return model
@@ -44,7 +45,7 @@ def whole_models(root):
     assert torch.equal(model.generate(PROMPT, **options), reference.generate(PROMPT, **options))
     with pytest.raises(ValueError, match="not serializable"):
         model.save_pretrained(root / "saved")
-    base = AutoModel.from_pretrained(root / family, config=with_fp4_experts(AutoConfig.from_pretrained(root / family)))
+    base = AutoModel.from_pretrained(root / family, config=with_4bit_experts(AutoConfig.from_pretrained(root / family)))
     assert all(map(torch.equal, base.state_dict().values(), model.model.state_dict().values()))
 
 
@@ -76,6 +77,17 @@ def written_by_other_tools(root):
         )
 
 
+def int4(root):
+    """Each model gets the dtype that its configuration names, though GPTQModel stores FP16 scales for a BF16 one."""
+    written = int4_checkpoints.unpack(root / "int4")
+    for name in ("compressed_rows_attention", "awq_attention", "gptq_asymmetric_attention", "gptq_v2_asymmetric"):
+        model = load(written / name)
+        int4_checkpoints.assert_answers(model.get_submodule(EXPERTS), written / name)
+        if name.endswith("attention"):
+            expected = torch.load(written / name / "o_proj.pt")
+            torch.testing.assert_close(model.model.layers[0].self_attn.o_proj.weight.data, expected, rtol=0, atol=0)
+
+
 def activations(root):
     """The model's own decides, and not the checkpoint's configuration."""
     reference = write_model(root / "qwen3_moe", "qwen3_moe").get_submodule(EXPERTS)
@@ -89,17 +101,18 @@ def refusals(root):
     write_model(root / "qwen3", "qwen3")
     rotated = {"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"groups": 1}}}
     for folder, settings, options, message in (
-        ("qwen3", None, {}, "has no NVFP4 or MXFP4 experts"),
+        ("qwen3", None, {}, "has no NVFP4, MXFP4 or INT4 experts"),
         ("tools/modelopt_nvfp4_llama4", None, {}, "is a Llama4TextExperts, which does not have"),
         ("qwen3_moe", {"hidden_act": "relu"}, {}, "whose activation we lack"),
         ("qwen3_moe", rotated, {}, "has a transform_config"),
-        ("qwen3_moe", None, {"dtype": torch.float16}, "pass dtype=torch.bfloat16"),
+        ("qwen3_moe", None, {"dtype": torch.float16}, "FP4 experts take BF16 activations"),
+        ("qwen3_moe", None, {"dtype": torch.float32}, "take 16-bit activations"),
         ("qwen3_moe", None, {"device_map": {"model": "cpu", "lm_head": "disk"}}, "cannot be offloaded"),
     ):
         with pytest.raises(ValueError, match=message):
             load(root / folder, settings, **options)
     with pytest.raises(TypeError, match="not a str"):
-        with_fp4_experts("a folder")
+        with_4bit_experts("a folder")
 
     tensors, stem = load_file(file := root / "qwen3_moe" / "model.safetensors"), "model.layers.0.self_attn.q_proj"
     in_fp8 = {
@@ -107,12 +120,12 @@ def refusals(root):
         f"{stem}.weight_scale": torch.ones(()),
     }
     save_file({name: tensor.clone() for name, tensor in (tensors | in_fp8).items()}, file, {"format": "pt"})
-    with pytest.raises(ValueError, match="q_proj is neither NVFP4 nor MXFP4"):
+    with pytest.raises(ValueError, match="q_proj is not NVFP4, MXFP4 or INT4"):
         load(file.parent)
 
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    for check in (whole_models, room_for_weights, written_by_other_tools, activations, refusals):
+    for check in (whole_models, room_for_weights, written_by_other_tools, int4, activations, refusals):
         check(Path(sys.argv[1]))
         print(check.__name__, "holds")

@@ -54,12 +54,13 @@ def draw_model(family):
     return model
 
 
-def expected_of(family, model):
+def expected_of(family, model, dtype=torch.bfloat16):
     """Each expert's output for each token."""
-    (prefix, experts), x = experts_of(copy.deepcopy(model).float()), torch.randn(TOKENS, HIDDEN).bfloat16()
+    prefix, experts = experts_of(copy.deepcopy(model).float())
+    x = torch.randn(TOKENS, model.config.hidden_size).to(dtype)
     every, ids = x.float().repeat(EXPERTS, 1), torch.arange(EXPERTS).repeat_interleave(TOKENS)[:, None]
     y = experts(every) if family == "llama4" else experts(every, ids, torch.ones(ids.shape))
-    return {"prefix": prefix, "x": x, "y": y.view(EXPERTS, TOKENS, HIDDEN)}
+    return {"prefix": prefix, "x": x, "y": y.view(EXPERTS, TOKENS, -1)}
 
 
 def with_modelopt(model, scheme, folder):

@@ -127,6 +127,19 @@ def require_sound_values(weights: ExpertWeights) -> None:
                 raise ValueError(f"{name}.global_scales has a NaN or an infinity")
 
 
+def with_dtype(weights: ExpertWeights, dtype: torch.dtype | None) -> ExpertWeights:
+    """For activations of that dtype, to which INT4's scales are rounded. None leaves the weights as they are."""
+    gate_up, down = weights.gate_up, weights.down
+    if not isinstance(down, Int4Weight):
+        if dtype not in (None, BF16):
+            raise ValueError(f"FP4 experts take BF16 activations, not {dtype}; pass dtype=torch.bfloat16")
+        return weights
+    if (dtype := dtype or down.scales.dtype) not in (BF16, FP16):
+        raise ValueError(f"INT4 experts cannot compute in {dtype}; pass dtype=torch.bfloat16 or torch.float16")
+    gate_up, down = (weight._replace(scales=weight.scales.to(dtype)) for weight in (gate_up, down))
+    return weights._replace(gate_up=gate_up, down=down)
+
+
 def gate_rows_first(rows: torch.Tensor) -> torch.Tensor:
     """`[experts, n, ...]`, from gpt-oss's order, in which the gate's rows and the up projection's alternate."""
     return rows.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2)

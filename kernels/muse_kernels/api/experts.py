@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
-from muse_kernels.api.checkpoints.layouts import read_experts
+from muse_kernels.api.checkpoints.layouts import has_integer_experts, read_experts
 from muse_kernels.api.checks import BF16, FP16, FP32, require_count, require_hopper, require_input, require_weight
 from muse_kernels.api.eager import replayed_operator
 from muse_kernels.api.expert_weights import (
@@ -18,7 +18,9 @@ from muse_kernels.api.expert_weights import (
     kernel_matrices,
     require_kind,
     require_sound_values,
+    with_dtype,
 )
+from muse_kernels.api.int4_weights import Int4Weight
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_experts, take_experts
 from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
@@ -111,6 +113,7 @@ class RoutedExperts(PreparedModule):
         swiglu: Swiglu | None = None,
         post_norm: torch.Tensor | None = None,
         top_k: int = 8,
+        dtype: torch.dtype | None = None,
         device: torch.device | str = "cuda",
     ) -> Self:
         """From a safetensors file or a folder of them. `prefix` is like "model.layers.3.mlp.experts".
@@ -121,10 +124,17 @@ class RoutedExperts(PreparedModule):
 
         `activation` and `swiglu` take the place of what the checkpoint's `config.json` names, and `post_norm [hidden]`
         that of its `post_expert_norm.weight`. `top_k` is the most routes of a token.
+
+        `dtype` is that of the activations. FP4 experts take only BF16. INT4 experts take the dtype of their scales,
+        which are rounded to `dtype` if you give one.
         """
         _require_span("experts", experts, "ids")
         _require_span("inner", inner, "channels")
         weights, post_norm = read_experts(Path(path), prefix, experts, activation, swiglu, post_norm)
+        if (is_int4 := isinstance(weights.down, Int4Weight)) != cls.IS_INT4:
+            found, reader = ("INT4", Int4Experts) if is_int4 else ("FP4", Nvfp4Experts)
+            raise ValueError(f"{path}: has {found} experts; use {reader.KIND}.from_checkpoint or load_experts")
+        weights = with_dtype(weights, dtype)
         if inner is not None and inner != range(2 * weights.down.codes.shape[2]):
             if post_norm is not None:
                 raise ValueError("inner must be the whole width, since a post-norm needs each expert's whole output")
@@ -175,3 +185,12 @@ class Int4Experts(RoutedExperts):
         `x` and the result have the dtype of the weights' scales, which is BF16 or FP16.
         """
         return _call_int4(x, expert_ids, route_weights, self._weights(), self.layout)
+
+
+def load_experts(
+    path: str | os.PathLike[str], prefix: str, *, experts: range | None = None, **options: Any
+) -> Nvfp4Experts | Int4Experts:
+    """One layer's experts, as the class that suits the checkpoint. The arguments are those of `from_checkpoint`."""
+    _require_span("experts", experts, "ids")
+    kind = Int4Experts if has_integer_experts(Path(path), prefix, experts) else Nvfp4Experts
+    return kind.from_checkpoint(path, prefix, experts=experts, **options)

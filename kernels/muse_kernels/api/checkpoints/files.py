@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from muse_kernels.api.checkpoints.config import ModelConfig
+from muse_kernels.api.checkpoints.config import ModelConfig, Section
 from muse_kernels.api.prepared import open_safetensors
 
 INDEX, CONFIG = "model.safetensors.index.json", "config.json"
+QUANTIZE_CONFIG = "quantize_config.json"  # where older GPTQ checkpoints have their settings
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -53,8 +54,20 @@ class Checkpoint:
         return dict(shards)
 
     @functools.cached_property
+    def _settings(self) -> Section:
+        return _read_object(self.config_path) if self.config_path.exists() else {}
+
+    @functools.cached_property
     def config(self) -> ModelConfig:
-        return ModelConfig(self.config_path, _read_object(self.config_path) if self.config_path.exists() else {})
+        return ModelConfig(self.config_path, self._settings)
+
+    @functools.cached_property
+    def quantization(self) -> Section:
+        """The quantizer's settings, which are empty if it left none."""
+        beside = self.config_path.with_name(QUANTIZE_CONFIG)
+        found = (section.get("quantization_config") for section in (self._settings, *self.config.sections))
+        named = next((settings for settings in found if isinstance(settings, dict)), {})
+        return (_read_object(beside) if beside.exists() else {}) | named
 
     def __contains__(self, name: str) -> bool:
         return name in self.shards

@@ -1,4 +1,4 @@
-"""The ways in which ModelOpt, compressed-tensors and gpt-oss name and lay out experts.
+"""The ways in which ModelOpt, compressed-tensors, AWQ, GPTQ and gpt-oss name and lay out experts.
 
 Either each expert has its own tensors, `<prefix>.<id>.gate_proj.weight` and so on, or all are stacked. Any other
 tensor under the prefix is refused, since it could change the result.
@@ -6,7 +6,6 @@ tensor under the prefix is refused, since it could change the result.
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -14,11 +13,21 @@ from typing import NamedTuple
 import torch
 
 from muse_kernels.api.checkpoints.files import Checkpoint
-from muse_kernels.api.expert_weights import E8M0, ExpertWeights, Fp4Weight, Mxfp4Weight, Nvfp4Weight, gate_rows_first
+from muse_kernels.api.checkpoints.int4 import QWEIGHT, has_integer_codes, read_int4
+from muse_kernels.api.expert_weights import (
+    E8M0,
+    ExpertWeights,
+    Fp4Weight,
+    Mxfp4Weight,
+    Nvfp4Weight,
+    Weight,
+    gate_rows_first,
+)
+from muse_kernels.api.int4_weights import Int4Weight
 from muse_kernels.moe.problem import PLAIN_SWIGLU, ActivationKind, Swiglu, rows_per_channel
 
 PROJECTION_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
-ACTIVATION_SCALES = ("input_scale", "input_global_scale")  # of no use, since activations stay BF16
+ACTIVATION_SCALES = ("input_scale", "input_global_scale")  # of no use, since activations keep 16 bits
 CACHE_SCALES = ("k_scale", "v_scale")  # which ModelOpt keeps with the projections of the keys and values
 POST_NORM = "post_expert_norm.weight"
 ORIGINAL_NAMES = "mlp1", "mlp2"
@@ -44,15 +53,12 @@ STACKED_LAYOUTS = (
 
 
 class Projection(NamedTuple):
-    codes: torch.Tensor
-    scales: torch.Tensor
-    global_scales: torch.Tensor | None
+    weight: Weight
     bias: torch.Tensor | None
 
-    def weight(self) -> Fp4Weight:
-        if self.global_scales is None:
-            return Mxfp4Weight(self.codes, self.scales)
-        return Nvfp4Weight(self.codes, self.scales, self.global_scales)
+
+def _fp4_weight(codes: torch.Tensor, scales: torch.Tensor, global_scales: torch.Tensor | None) -> Fp4Weight:
+    return Mxfp4Weight(codes, scales) if global_scales is None else Nvfp4Weight(codes, scales, global_scales)
 
 
 def _is_mxfp4(scales: torch.Tensor) -> bool:
@@ -63,37 +69,45 @@ def _require_fp4(checkpoint: Checkpoint, stem: str, suffixes: Suffixes, dimensio
     codes = checkpoint.header(stem + suffixes.codes)
     is_packed = codes.get_dtype() == "U8" and len(codes.get_shape()) == dimensions + suffixes.codes.endswith("blocks")
     if not (is_packed and len(checkpoint.header(stem + suffixes.scales).get_shape()) == dimensions):
-        raise ValueError(f"{checkpoint.path}: {stem} is neither NVFP4 nor MXFP4")
+        raise ValueError(f"{checkpoint.path}: {stem} is not NVFP4, MXFP4 or INT4")
 
 
-def _read_separate(checkpoint: Checkpoint, stems: list[list[str]], suffixes: Suffixes) -> Projection:
+def _read_separate(checkpoint: Checkpoint, stems: list[list[str]]) -> Projection:
     """`stems` has each expert's names of the projections that are joined."""
+    first, all_stems = stems[0][0], [stem for of_one_expert in stems for stem in of_one_expert]
 
     def read(suffix: str | None) -> torch.Tensor:
-        return checkpoint.stack([f"{stem}{suffix}" for own in stems for stem in own]).unflatten(0, (len(stems), -1))
+        return checkpoint.stack([f"{stem}{suffix}" for stem in all_stems])
 
-    _require_fp4(checkpoint, stems[0][0], suffixes, dimensions=2)
+    def joined(stacked: torch.Tensor) -> torch.Tensor:
+        return stacked.unflatten(0, (len(stems), -1)).flatten(1, 2)
+
+    suffixes = COMPRESSED_TENSORS if first + COMPRESSED_TENSORS.codes in checkpoint else MODELOPT
+    bias = joined(read(suffixes.bias)) if first + suffixes.bias in checkpoint else None
+    if has_integer_codes(checkpoint, first):
+        codes, scales, zero_points = read_int4(checkpoint, all_stems)
+        zero_points = None if zero_points is None else joined(zero_points)
+        return Projection(Int4Weight(joined(codes), joined(scales), zero_points), bias)
+    _require_fp4(checkpoint, first, suffixes, dimensions=2)
     codes, scales, global_scales = read(suffixes.codes), read(suffixes.scales), None
     if not _is_mxfp4(scales):
-        global_scales = read(suffixes.global_scales).squeeze(1)
+        global_scales = read(suffixes.global_scales).unflatten(0, (len(stems), -1)).squeeze(1)
         global_scales = 1 / global_scales if suffixes == COMPRESSED_TENSORS else global_scales
-    bias = read(suffixes.bias).flatten(1) if stems[0][0] + suffixes.bias in checkpoint else None
-    return Projection(codes.flatten(1, 2), scales.flatten(1, 2), global_scales, bias)
+    return Projection(_fp4_weight(joined(codes), joined(scales), global_scales), bias)
 
 
 def _separate_projections(
     checkpoint: Checkpoint, prefix: str, experts: range | None, is_gated: bool
 ) -> list[Projection]:
     all_names = PROJECTION_NAMES if is_gated else [names[1:] for names in PROJECTION_NAMES]
-    layouts = list(itertools.product(all_names, (MODELOPT, COMPRESSED_TENSORS)))
-    first = f"{prefix}.{experts[0] if experts else 0}"
-    found = ((names, own) for names, own in layouts if f"{first}.{names[0]}{own.codes}" in checkpoint)
-    names, suffixes = next(found, layouts[0])
+    first, codes = f"{prefix}.{experts[0] if experts else 0}", (MODELOPT.codes, COMPRESSED_TENSORS.codes, QWEIGHT)
+    found = (names for names in all_names for suffix in codes if f"{first}.{names[0]}{suffix}" in checkpoint)
+    names = next(found, all_names[0])
     if not experts:
         ids = (name.removeprefix(f"{prefix}.").partition(".")[0] for name in checkpoint.names_under(prefix))
         experts = range(max((int(number) for number in ids if number.isdecimal()), default=0) + 1)
     stems = [[f"{prefix}.{expert}.{name}" for name in names] for expert in experts]
-    return [_read_separate(checkpoint, [own[part] for own in stems], suffixes) for part in (slice(-1), slice(-1, None))]
+    return [_read_separate(checkpoint, [own[part] for own in stems]) for part in (slice(-1), slice(-1, None))]
 
 
 def _read_stacked(checkpoint: Checkpoint, stem: str, suffixes: Suffixes, experts: range | None) -> Projection:
@@ -106,12 +120,13 @@ def _read_stacked(checkpoint: Checkpoint, stem: str, suffixes: Suffixes, experts
     if suffixes.global_scales and not _is_mxfp4(scales):
         global_scales = checkpoint.stacked(stem + suffixes.global_scales, experts)
     bias = checkpoint.stacked(stem + suffixes.bias, experts) if stem + suffixes.bias in checkpoint else None
-    return Projection(codes, scales, global_scales, bias)
+    return Projection(_fp4_weight(codes, scales, global_scales), bias)
 
 
 def _with_gate_rows_first(gate_up: Projection) -> Projection:
     bias = None if gate_up.bias is None else gate_rows_first(gate_up.bias)
-    return gate_up._replace(codes=gate_rows_first(gate_up.codes), scales=gate_rows_first(gate_up.scales), bias=bias)
+    codes, scales = map(gate_rows_first, (gate_up.weight.codes, gate_up.weight.scales))
+    return Projection(gate_up.weight._replace(codes=codes, scales=scales), bias)
 
 
 def _read_post_norm(checkpoint: Checkpoint, prefix: str) -> torch.Tensor | None:
@@ -133,8 +148,7 @@ def _refuse_unread(
 
 def read_projection(checkpoint: Checkpoint, stem: str) -> Projection:
     """One dense matrix, as that of a single expert."""
-    suffixes = COMPRESSED_TENSORS if stem + COMPRESSED_TENSORS.codes in checkpoint else MODELOPT
-    projection = _read_separate(checkpoint, [[stem]], suffixes)
+    projection = _read_separate(checkpoint, [[stem]])
     _refuse_unread(checkpoint, stem, CACHE_SCALES.__contains__, "a plain linear layer")
     return projection
 
@@ -153,7 +167,8 @@ def _stacked_projections(
             f"{checkpoint.path}: has {stems[0]}{suffixes.bias} as gpt-oss does, whose gate and up rows alternate, "
             f"but no {checkpoint.config_path.name} that names the model as gpt_oss"
         )
-    if gate_up.codes.shape[1:] == (2 * down.codes.shape[2], down.codes.shape[1]):
+    _, hidden, half_inner = down.weight.codes.shape
+    if gate_up.weight.codes.shape[1:] == (2 * half_inner, hidden):
         raise ValueError(f"{checkpoint.path}: {stems[0]} has its blocks along its outputs, not along its inputs")
     return [_with_gate_rows_first(gate_up) if is_gpt_oss else gate_up, down]
 
@@ -165,6 +180,13 @@ def _configured_swiglu(checkpoint: Checkpoint, is_gpt_oss: bool, has_bias: bool)
             "activation; pass it as `swiglu`"
         )
     return checkpoint.config.swiglu(is_gpt_oss)
+
+
+def has_integer_experts(path: Path, prefix: str, experts: range | None) -> bool:
+    """It looks only at the first of those experts, and reads none of its values."""
+    with contextlib.ExitStack() as opened:
+        checkpoint, first = Checkpoint(path, opened), f"{prefix.rstrip('.')}.{experts[0] if experts else 0}"
+        return any(has_integer_codes(checkpoint, f"{first}.{names[-1]}") for names in PROJECTION_NAMES)
 
 
 def read_experts(
@@ -199,5 +221,5 @@ def read_experts(
             checkpoint.config.require_usual_post_norm()
             post_norm = stored_norm.float()
     return ExpertWeights(
-        gate_up.weight(), down.weight(), gate_up.bias, down.bias, swiglu or PLAIN_SWIGLU, activation
+        gate_up.weight, down.weight, gate_up.bias, down.bias, swiglu or PLAIN_SWIGLU, activation
     ), post_norm

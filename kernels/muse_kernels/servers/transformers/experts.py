@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 
 from muse_kernels.api.expert_weights import Swiglu
-from muse_kernels.api.experts import Nvfp4Experts
+from muse_kernels.api.experts import load_experts
 
-BYTES_PER_WEIGHT = 9 / 16  # a code of four bits, and a byte of scale for every sixteen
+BYTES_PER_WEIGHT = (
+    9 / 16
+)  # a code of four bits, and a byte of scale for every sixteen, as FP4 and INT4 in groups of 32 have
 MOST_ROUTES = 16  # for a configuration that has its own name for that number
 # From near 0, where the GELUs differ, to beyond any model's limit.
 PROBED_VALUES = (-3000.0, -20.0, -2.5, -1.0, -0.3, 0.4, 1.0, 2.5, 20.0, 3000.0)
@@ -66,10 +68,10 @@ class Experts(torch.nn.Module):
         self.packed_bytes = math.ceil(BYTES_PER_WEIGHT * sum(weight.numel() for weight in theirs.parameters()))
         self.placeholder = torch.nn.Parameter(torch.empty(1), requires_grad=False)
 
-    def load(self) -> None:
-        self.packed = Nvfp4Experts.from_checkpoint(**self.source, device=self.placeholder.device)
+    def load(self, dtype: torch.dtype) -> None:
+        self.packed = load_experts(**self.source, dtype=dtype, device=self.placeholder.device)
         del self.placeholder
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:
-        """BF16 `hidden_states [tokens, hidden]` -> the weighted sum over the routes `[tokens, top k]`."""
+        """`hidden_states [tokens, hidden]` -> the weighted sum over the routes `[tokens, top k]`."""
         return self.packed(hidden_states.contiguous(), top_k_index.contiguous(), top_k_weights.float().contiguous())

@@ -10,9 +10,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 # The block scales of one expert's matrix, of all the experts' matrices in one tensor, or of a dense matrix.
+# AWQ and GPTQ are found by their codes, since other modules have `scales` too.
 SCALES = re.compile(
-    r"(?P<experts>.*\.experts)\.(\d+\.\w+\.weight_scale|\w+_scales?)(_inv)?"
-    r"|(?P<dense>.*)\.weight_scale(_inv)?"
+    r"(?P<experts>.*\.experts)\.(\d+\.\w+\.(weight_scale|qweight)|\w+_scales?)(_inv)?"
+    r"|(?P<dense>.*)\.(weight_scale(_inv)?|qweight)"
 )
 
 

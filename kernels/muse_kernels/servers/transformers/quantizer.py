@@ -11,7 +11,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from muse_kernels.api.checkpoints.dense import read_dense
 from muse_kernels.api.checkpoints.files import Checkpoint
-from muse_kernels.api.checks import BF16
+from muse_kernels.api.checks import BF16, FP16
 from muse_kernels.servers.transformers.experts import Experts
 from muse_kernels.servers.transformers.names import quantized_modules
 
@@ -21,7 +21,7 @@ WIDENED_BYTES = 2 * BF16.itemsize  # of the two weights in a byte of codes
 
 
 @register_quantization_config(METHOD)
-class Fp4ExpertsConfig(QuantizationConfigMixin):
+class PackedExpertsConfig(QuantizationConfigMixin):
     """It has no settings, since the checkpoint's tensors show their formats."""
 
     def __init__(self, **_: Any) -> None:
@@ -43,7 +43,7 @@ def _expect_no_loading(model: Any, names: list[str]) -> None:
 
 
 @register_quantizer(METHOD)
-class Fp4ExpertsQuantizer(HfQuantizer):
+class PackedExpertsQuantizer(HfQuantizer):
     requires_calibration = True  # so it takes only checkpoints that are quantized already
     is_trainable = False
     is_compileable = True
@@ -57,8 +57,9 @@ class Fp4ExpertsQuantizer(HfQuantizer):
             raise ValueError("a model with our experts cannot be offloaded, but device_map has the CPU or the disk")
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        if dtype != BF16:
-            raise ValueError(f"our experts take BF16 activations, not {dtype}; pass dtype=torch.bfloat16")
+        if dtype not in (BF16, FP16):
+            raise ValueError(f"our experts take 16-bit activations, not {dtype}; pass dtype=torch.bfloat16")
+        self.dtype = dtype
         return dtype
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
@@ -84,7 +85,7 @@ class Fp4ExpertsQuantizer(HfQuantizer):
             checkpoint = Checkpoint(self.path, opened)
             self.experts, self.dense = quantized_modules(model, checkpoint.shards)
             if not self.experts:
-                raise ValueError(f"{self.path}: has no NVFP4 or MXFP4 experts")
+                raise ValueError(f"{self.path}: has no NVFP4, MXFP4 or INT4 experts")
             for name, prefix in self.experts.items():
                 model.set_submodule(name, Experts(modules.get(name), self.path, prefix))
             for name, stem in self.dense.items():
@@ -96,8 +97,8 @@ class Fp4ExpertsQuantizer(HfQuantizer):
             checkpoint = Checkpoint(self.path, opened)
             for name, stem in self.dense.items():
                 linear = model.get_submodule(name)
-                weight = read_dense(checkpoint, stem, linear.weight.device)
+                weight = read_dense(checkpoint, stem, linear.weight.device, self.dtype)
                 linear.weight = torch.nn.Parameter(weight, requires_grad=False)
         for name in self.experts:
-            model.get_submodule(name).load()
+            model.get_submodule(name).load(self.dtype)
         return model

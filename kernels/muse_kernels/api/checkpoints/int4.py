@@ -1,0 +1,96 @@
+"""A checkpoint's INT4 matrices: compressed-tensors' `pack-quantized`, AWQ's `gemm`, and GPTQ's `gptq` and `gptq_v2`."""
+
+from collections.abc import Callable
+
+import torch
+
+from muse_kernels.api.checkpoints.files import Checkpoint
+from muse_kernels.api.int4_packings import from_awq, from_compressed_tensors, from_gptq, from_gptq_v1
+from muse_kernels.api.int4_weights import Int4Weight
+
+WORD_BITS, CODE_BITS = 32, 4
+PACKED, QWEIGHT = ".weight_packed", ".qweight"  # the codes of compressed-tensors, and those of AWQ and GPTQ
+Unpacking = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Int4Weight]
+UNPACKINGS: dict[tuple[str, str], Unpacking] = {
+    ("awq", "gemm"): from_awq,
+    ("gptq", "gptq"): from_gptq_v1,
+    ("gptq", "gptq_v2"): from_gptq,
+}
+
+
+def has_integer_codes(checkpoint: Checkpoint, stem: str) -> bool:
+    """Of any width. compressed-tensors has the same name for FP4's codes, but keeps those in bytes."""
+    is_packed = stem + PACKED in checkpoint and checkpoint.header(stem + PACKED).get_dtype() == "I32"
+    return is_packed or stem + QWEIGHT in checkpoint
+
+
+def _unpacking(checkpoint: Checkpoint, stem: str) -> Unpacking:
+    """AWQ and GPTQ name their tensors alike, and only the settings tell GPTQ's two kinds of zero points apart."""
+    if not (settings := checkpoint.quantization):
+        raise ValueError(
+            f"{checkpoint.path}: has {stem}{QWEIGHT}, but no quantization_config that says how it is packed"
+        )
+    method = str(settings.get("quant_method", "gptq")).lower()  # AutoGPTQ's own file did not name it at first
+    keys, usual = (("version", "format"), "gemm") if method == "awq" else (("checkpoint_format", "format"), "gptq")
+    form = next((str(settings[key]).lower() for key in keys if settings.get(key)), usual)
+    if method not in ("awq", "gptq"):
+        raise ValueError(f"{checkpoint.path}: has quant_method={method!r}, but we read {QWEIGHT} only of AWQ and GPTQ")
+    if (method, form) not in UNPACKINGS:
+        known = " and ".join(repr(own) for owner, own in UNPACKINGS if owner == method)
+        raise ValueError(f"{checkpoint.path}: is in {method.upper()}'s format {form!r}, but we read only {known}")
+    for key in ("is_marlin_format", "rotation"):
+        if settings.get(key):
+            raise ValueError(f"{checkpoint.path}: has {key}={settings[key]!r}, which we do not apply")
+    return UNPACKINGS[method, form]
+
+
+def _require_matrices(checkpoint: Checkpoint, name: str, stacked: torch.Tensor, are_words: bool) -> None:
+    if stacked.dim() != 3 or not stacked.numel() or are_words != (stacked.dtype == torch.int32):
+        due = "int32 words" if are_words else "a scale for each row or group"
+        raise ValueError(
+            f"{checkpoint.path}: {name} is {stacked.dtype} {list(stacked.shape[1:])}, not a matrix of {due}"
+        )
+
+
+def _require_four_bits(checkpoint: Checkpoint, stem: str, words: int, values: int) -> None:
+    """From the tensors, since the settings can give each layer a width of its own."""
+    if words * WORD_BITS != values * CODE_BITS:
+        raise ValueError(f"{checkpoint.path}: {stem} has {words * WORD_BITS / values:g} bits to a weight, not 4")
+
+
+def _require_groups_in_order(checkpoint: Checkpoint, names: list[str], weight: Int4Weight) -> None:
+    """Each of those tensors has the group of every input. The kernels need a group's inputs side by side."""
+    inputs = 2 * weight.codes.shape[2]
+    in_order = torch.arange(inputs) * weight.scales.shape[2] // inputs
+    for name in names:
+        if name in checkpoint and not torch.equal(checkpoint.header(name)[:].long(), in_order):
+            raise ValueError(
+                f"{checkpoint.path}: {name} has activation ordering (desc_act=True or actorder='group'), "
+                "which we do not apply"
+            )
+
+
+def read_int4(checkpoint: Checkpoint, stems: list[str]) -> Int4Weight:
+    """Those matrices, which must be alike, as if each were an expert's."""
+
+    def read(suffix: str, are_words: bool = True) -> torch.Tensor:
+        stacked = checkpoint.stack([stem + suffix for stem in stems])
+        _require_matrices(checkpoint, stems[0] + suffix, stacked, are_words)
+        return stacked
+
+    if stems[0] + QWEIGHT in checkpoint:
+        unpack, order = _unpacking(checkpoint, stems[0]), ".g_idx"
+        codes, scales, zero_points = read(QWEIGHT), read(".scales", are_words=False), read(".qzeros")
+        _require_four_bits(checkpoint, stems[0], words=zero_points.shape[2], values=scales.shape[2])
+        weight = unpack(codes, scales, zero_points)
+    else:
+        codes, scales, order = read(PACKED), read(".weight_scale", are_words=False), ".weight_g_idx"
+        shapes = checkpoint.stack([f"{stem}.weight_shape" for stem in stems])
+        _require_four_bits(checkpoint, stems[0], words=codes.shape[2], values=int(shapes.flatten()[-1]))
+        is_symmetric = f"{stems[0]}.weight_zero_point" not in checkpoint
+        weight = from_compressed_tensors(codes, scales, None if is_symmetric else read(".weight_zero_point"))
+    (rows, row_bytes), (scaled_rows, groups) = weight.codes.shape[1:], weight.scales.shape[1:]
+    if rows != scaled_rows or 2 * row_bytes % groups:
+        raise ValueError(f"{checkpoint.path}: {stems[0]} has scales that are not for its rows or for groups in them")
+    _require_groups_in_order(checkpoint, [stem + order for stem in stems], weight)
+    return weight

@@ -1,0 +1,132 @@
+"""INT4 experts load from the files of LLM Compressor, AutoAWQ and GPTQModel, and what we cannot apply is refused."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from muse_kernels import Int4Experts, Nvfp4Experts, load_experts
+from support import checkpoints, int4_checkpoints
+from support.interpreted import run_interpreted
+from support.modules import assert_same
+
+PREFIX = "model.layers.0.mlp.experts"
+V1, V2 = "gptq_asymmetric_attention", "gptq_v2_asymmetric"
+
+
+@pytest.mark.parametrize("check", ["answers", "slices"])
+def test_other_tools_checkpoints_give_the_answers_of_transformers(check):
+    run_interpreted(f"support.int4_checkpoints:{check}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [int4_checkpoints.answers, int4_checkpoints.slices])
+def test_other_tools_checkpoints_give_the_answers_of_transformers_on_the_gpu(check):
+    check(torch.device("cuda", 0))
+
+
+@pytest.fixture
+def written(tmp_path):
+    return int4_checkpoints.unpack(tmp_path)
+
+
+def load(folder, **options):
+    return load_experts(folder, PREFIX, device="cpu", **options)
+
+
+def assert_refused(folder, words):
+    with pytest.raises(ValueError, match=re.escape(words)) as raised:
+        load(folder)
+    assert str(raised.value).startswith(str(folder)) and "\n" not in str(raised.value)
+
+
+def change_config(folder, change):
+    (folder / "config.json").write_text(json.dumps(change(json.loads((folder / "config.json").read_text()))))
+
+
+def change_tensors(folder, ending, change):
+    """`change` gives the tensors that take the place of each whose name has that ending, by their own endings."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(ending)]:
+        tensors |= {name.removesuffix(ending) + new: own.clone() for new, own in change(tensors.pop(name)).items()}
+    save_file(tensors, folder / "model.safetensors")
+
+
+def test_load_experts_picks_the_class_and_the_wrong_class_names_the_right_one(written):
+    fp4 = checkpoints.unpack(written) / "compressed_nvfp4_qwen3"
+    assert [type(load(folder)) for folder in (fp4, written / "compressed")] == [Nvfp4Experts, Int4Experts]
+    with pytest.raises(ValueError, match=r"has INT4 experts; use Int4Experts\.from_checkpoint or load_experts$"):
+        Nvfp4Experts.from_checkpoint(written / "awq", PREFIX, device="cpu")
+    with pytest.raises(ValueError, match=r"has FP4 experts; use Nvfp4Experts\.from_checkpoint or load_experts$"):
+        Int4Experts.from_checkpoint(fp4, PREFIX, device="cpu")
+    with pytest.raises(ValueError, match=r"^FP4 experts take BF16 activations, not torch\.float16"):
+        load(fp4, dtype=torch.float16)
+
+
+def test_fp32_scales_are_rounded_only_when_a_dtype_is_given(written):
+    expected = load(folder := written / "compressed")
+    change_tensors(folder, ".weight_scale", lambda scales: {".weight_scale": scales.float()})
+    with pytest.raises(ValueError, match=r"^INT4 experts cannot compute in torch\.float32; pass dtype="):
+        load(folder)
+    assert_same(load(folder, dtype=torch.bfloat16), expected)
+
+
+def test_gptqs_settings_are_found_in_a_wrappers_section_or_in_their_own_file(written):
+    expected = load(folder := written / V2)
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    change_config(folder, lambda config: {"text_config": config})
+    assert_same(load(folder), expected)
+    (folder / "config.json").unlink()
+    assert_refused(folder, "but no quantization_config that says how it is packed")
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    assert_same(load(folder), expected)
+
+
+def test_gptq_with_no_named_format_has_the_first_kind_of_zero_points(written):
+    expected = load(written / V1)
+    change_config(written / V1, lambda config: config | {"quantization_config": {"bits": 4}})
+    assert_same(load(written / V1), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "words"),
+    [
+        ("awq", {"version": "GEMV"}, "is in AWQ's format 'gemv', but we read only 'gemm'"),
+        ("gptq", {"checkpoint_format": "bitblas"}, "GPTQ's format 'bitblas', but we read only 'gptq' and 'gptq_v2'"),
+        ("gptq", {"is_marlin_format": True}, "has is_marlin_format=True"),
+        ("gptq", {"rotation": "hadamard"}, "has rotation='hadamard'"),
+        ("gptq", {"quant_method": "auto-round"}, "has quant_method='auto-round'"),
+        ("gptq", {"quant_method": "awq", "format": None}, "has scales that are not for its rows"),
+    ],
+)
+def test_another_packing_is_refused_by_name(written, name, settings, words):
+    change_config(written / name, lambda own: own | {"quantization_config": own["quantization_config"] | settings})
+    assert_refused(written / name, words)
+
+
+IN_ORDER = torch.arange(int4_checkpoints.INNER, dtype=torch.int32) // 32
+
+
+@pytest.mark.parametrize(
+    ("name", "ending", "change", "words"),
+    [
+        (V2, "2.down_proj.g_idx", lambda own: {"2.down_proj.g_idx": own.roll(1)}, "g_idx has activation ordering"),
+        (
+            "compressed",
+            "1.down_proj.weight_shape",
+            lambda own: {"1.down_proj.weight_shape": own, "1.down_proj.weight_g_idx": IN_ORDER.flip(0)},
+            "1.down_proj.weight_g_idx has activation ordering",
+        ),
+        ("compressed", ".weight_packed", lambda own: {".weight_packed": own.repeat(1, 2)}, "has 8 bits to a weight"),
+        ("gptq", ".qzeros", lambda own: {".qzeros": own[:, ::2]}, "has 2 bits to a weight"),
+        ("gptq", ".qweight", lambda own: {".qweight": own.view(torch.int16)}, "not a matrix of int32 words"),
+        ("compressed", ".weight_scale", lambda own: {".weight_scale": own[0, :1]}, "a scale for each row or group"),
+        ("awq", ".scales", lambda own: {".scales": own, ".lora_A": own}, "lora_A, which these experts cannot apply"),
+        ("awq", "1.up_proj.qzeros", lambda _: {}, f"has no tensor {PREFIX}.1.up_proj.qzeros"),
+    ],
+)
+def test_a_tensor_that_we_cannot_apply_is_refused_by_name(written, name, ending, change, words):
+    change_tensors(written / name, ending, change)
+    assert_refused(written / name, words)
