@@ -48,6 +48,14 @@ def test_a_configuration_may_have_the_infinity_that_transformers_writes(tmp_path
     assert find_model(str(folder)).setting("vocab_size") == 32000
 
 
+@pytest.mark.parametrize(
+    "settings", [{"quant_method": "awq"}, {"quant_method": "gptq"}, {"format": "pack-quantized"}], ids=str
+)
+def test_a_checkpoint_may_have_int4_experts(tmp_path, settings):
+    folder = checkpoint(tmp_path / "int4", QUANTIZED | {"quantization_config": settings})
+    assert find_model(str(folder)).checkpoint == folder
+
+
 def test_each_models_audit_is_stored_beside_the_others_and_verifies(integrate, layer_archive):
     for model in ("qwen3-30b-a3b", "GPT-OSS-20B"):
         outcome = integrate("--model", model, "--archive", layer_archive, "--json")
@@ -104,7 +112,11 @@ def test_a_server_that_stops_is_reported_with_its_error_and_its_log(integrate):
         (None, ("--model", ""), "no such folder"),
         (None, ("--model", "gpt-oss-20b", "--option", "seed=1", "--option", "seed=2"), "gives seed twice"),
         (None, ("--model", "gpt-oss-20b", "--batch", 1, 16), "repeat the option"),
-        (QUANTIZED | {"quantization_config": {"quant_method": "fp8"}}, ("--model", "model"), "not quantized to FP4"),
+        (
+            QUANTIZED | {"quantization_config": {"quant_method": "fp8"}},
+            ("--model", "model"),
+            "not quantized to FP4 or INT4",
+        ),
         (DENSE, ("--model", "model"), "has no experts"),
         ({"model_type": "resnet"}, ("--model", "model"), "not that of a language model"),
         (QUANTIZED, ("--model", "model", "--context", 4096), "has 4096 positions, so give a --context of at most"),

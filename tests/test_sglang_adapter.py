@@ -116,7 +116,7 @@ def test_a_feature_that_we_cannot_serve_leaves_the_weights_to_sglang_and_the_log
 def test_other_models_experts_are_served_in_marlins_place_with_one_copy_of_the_weights(sources, tmp_path):
     printed = run_on_the_cpu("support.sglang_marlin", tmp_path, sglang=sources, GLOO_SOCKET_IFNAME="lo")
     assert "both formats hold" in printed and "weighted inputs stay Marlin's" in printed
-    assert "the audit's weights and options hold" in printed
+    assert "INT4 holds" in printed and "the audit's weights and options hold" in printed
 
 
 def test_other_models_attention_is_served_on_the_flashattention_backend(sources):

@@ -32,6 +32,8 @@ LOGS = {  # of each scenario in `vllm_engines.py`, `vllm_layers.py` and `vllm_au
     "expert_parallel": (2, {"experts is ours"}),
     "drafts": (1, {"attention is ours", "the draft model's attention is ours"}),
     "checkpoints": (1, {"experts is ours"}),
+    "int4": (1, {"experts is ours"}),
+    "int4_left_to_vllm": (1, set()),
     "activations": (1, set()),
     "padded_batches": (1, set()),
     "compiled_matrices": (1, set()),
@@ -39,6 +41,7 @@ LOGS = {  # of each scenario in `vllm_engines.py`, `vllm_layers.py` and `vllm_au
     "audited_answers": (1, UNTUNED_MATRICES),
     "broken_answers": (1, UNTUNED_MATRICES),
     "audited_times": (1, UNTUNED_MATRICES),
+    "audited_int4_weights": (1, UNTUNED_MATRICES),
     "audited_architectures": (1, set()),
 }
 

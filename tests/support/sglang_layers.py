@@ -117,7 +117,7 @@ def standing_in():
     return mock.patch.object(_Absent, "is_importing", True)
 
 
-def load_plugin(switch="all", hooks=13):
+def load_plugin(switch="all", hooks=16):
     """Through SGLang's own loader, which logs a hook whose target is missing and carries on.
 
     `hooks` is the number that it should apply, besides those that refuse requests.

@@ -5,6 +5,7 @@ Run as `python -m support.sglang_marlin FOLDER`. Our kernels run under Triton's 
 
 import inspect
 import sys
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -22,6 +23,7 @@ from kernelproof.rules.serving import OTHER_LOADS  # noqa: E402
 from support.modules import draw_nvfp4, draw_routes  # noqa: E402
 from support.odd_shapes import assert_holds  # noqa: E402
 from support.other_experts import CLAMPED, draw_mxfp4, expected_of  # noqa: E402
+from support.sglang_int4 import check_int4  # noqa: E402
 from support.sglang_layers import import_layers, load_plugin, standing_in  # noqa: E402
 from support.sglang_ranks import join_ranks  # noqa: E402
 
@@ -113,6 +115,9 @@ if __name__ == "__main__":
         check(*gpt_oss(), factor=1)
         check(*modelopt(routed_scaling_factor=2.5), factor=2.5)
         print("both formats hold")
+        with mock.patch("sglang.srt.layers.moe.utils.MoeRunnerBackend.is_auto", return_value=True):  # as AWQ asserts
+            check_int4(Path(sys.argv[1], "int4"))
+        print("INT4 holds")
         check_the_audits_weights_and_options()
         print("the audit's weights and options hold")
         with mock.patch(f"{QUANTIZATION}.marlin_utils_fp4.marlin_make_workspace", side_effect=LookupError("Marlin's")):

@@ -16,6 +16,7 @@ from kernelproof.judge.audits.serving.vllm_server import VllmServer
 from kernelproof.records.serving import ServerSamples
 from kernelproof.rules.serving import OTHER_LOADS, Loads, logprob_distance
 from support.tiny_models import EXPERTS, SIZES, write_model
+from support.vllm_layers import experts_in
 from support.vllm_machine import OPTIONS
 
 LOADS = Loads(batches=(1,), contexts=(12,))
@@ -76,11 +77,23 @@ def audited_times(folder, _):
     assert samples.decodes[0].step_ns == [1]
 
 
+def audited_int4_weights(folder, _):
+    """Of Qwen3's architecture in INT4 at a tiny size. Experts that gave far less or more would not show in answers."""
+    model = find_model("qwen3-30b-a3b-int4")
+    model.config |= SIZES | {"num_experts": EXPERTS, "num_hidden_layers": 1, "hidden_size": 128}
+    model.config |= {"moe_intermediate_size": 128}
+    server = VllmServer(started(model, "ours", folder))
+    layer, x = experts_in(server.engine.apply_model(lambda module: module)[0]), torch.randn(4, 128).bfloat16()
+    out = layer.forward_modular(x, torch.ones(4, 1), torch.arange(4, dtype=torch.int32)[:, None])
+    assert 0.3 < out.float().std() < 1.2
+
+
 def audited_architectures(folder, _):
     """At their real sizes, vLLM takes each server's options and knows each format."""
     from vllm import EngineArgs
 
-    for name, quantization in (("qwen3-30b-a3b", "modelopt_fp4"), ("gpt-oss-120b", "gpt_oss_mxfp4")):
+    formats = {"qwen3-30b-a3b": "modelopt_fp4", "qwen3-30b-a3b-int4": "awq", "gpt-oss-120b": "gpt_oss_mxfp4"}
+    for name, quantization in formats.items():
         request = audit.Request("vllm", find_model(name), OTHER_LOADS, {})
         audit.prepare(job := audit.server_job(request, "other_stock_answers", 0, folder / name))
         config = EngineArgs(str(job.model_path), **job.options).create_engine_config()

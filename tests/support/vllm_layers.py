@@ -10,6 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from kernelproof.plugin.checks import compare
 from kernelproof.plugin.problem import Draws
+from support import int4_checkpoints
 from support.checkpoints import unpack
 from support.modules import draw_nvfp4
 from support.odd_shapes import assert_holds
@@ -18,6 +19,7 @@ from support.vllm_machine import OPTIONS
 CPU, BF16 = torch.device("cpu"), torch.bfloat16
 HIDDEN, INNER, EXPERTS = 64, 64, 2
 COMPRESSED = "compressed_nvfp4_qwen3"
+QUANTIZATION = "vllm.model_executor.layers.quantization"
 
 
 def configuration(path, **options):
@@ -40,14 +42,14 @@ def experts_in(model):
     return next(module for module in model.modules() if type(module).__name__.endswith("RoutedExperts"))
 
 
-def check_checkpoint(path):
+def check_checkpoint(path, **options):
     from vllm import envs
     from vllm.config import set_current_vllm_config
     from vllm.v1.worker.cpu_worker import CPUWorker
 
     from muse_kernels.servers.vllm import experts
 
-    with set_current_vllm_config(config := configuration(path)):
+    with set_current_vllm_config(config := configuration(path, **options)):
         (worker := CPUWorker(config, 0, 0, "")).device = CPU  # in the ranks' groups that exist already
         worker.model_runner = worker._make_model_runner()
     originals, key, read = [], envs.compile_factors(), experts.weights_of
@@ -58,13 +60,11 @@ def check_checkpoint(path):
 
     with mock.patch.object(experts, "weights_of", weights_of):
         worker.load_model()
-    assert [original.expired() for original in originals] == [True] * 4, "one copy is held"
+    assert len(originals) >= 4 and all(original.expired() for original in originals), "one copy is held"
     assert envs.compile_factors() != key, "a graph that was compiled without us is not found"
 
-    _, x, y = torch.load(path / "expected.pt").values()
-    ids = torch.tensor([[1], [2], [-1], [1]], dtype=torch.int32)  # the third row pads a graph's batch
-    found = experts_in(worker.get_model()).forward_modular(x, torch.ones(4, 1), ids)
-    assert_holds(compare("output", found, torch.stack([y[1, 0], y[2, 1], 0 * y[0, 2], y[1, 3]]).bfloat16(), 0.006))
+    layer = experts_in(worker.get_model())
+    int4_checkpoints.assert_answers(lambda x, ids, weights: layer.forward_modular(x, weights, ids), path)
 
 
 def checkpoints(folder, _):
@@ -72,6 +72,36 @@ def checkpoints(folder, _):
     started_worker(unpack(folder) / COMPRESSED, "experts")
     for name in (COMPRESSED, "compressed_mxfp4_qwen3"):
         check_checkpoint(folder / name)
+
+
+def int4(folder, _):
+    """Those of LLM Compressor, AutoAWQ and GPTQModel. vLLM converts the last two where Marlin lacks their shape."""
+    started_worker(int4_checkpoints.unpack(folder) / "compressed", "experts")
+    for name in ("compressed", "compressed_asymmetric", "awq", "gptq"):
+        check_checkpoint(folder / name)
+    for name, module in (("awq", "auto_awq"), ("gptq", "auto_gptq")):
+        with (
+            mock.patch(f"{QUANTIZATION}.{module}.check_moe_marlin_supports_layer", return_value=False) as suits,
+            mock.patch(f"{QUANTIZATION}.auto_awq.AutoAWQConfig.get_min_capability", return_value=-1),
+        ):
+            check_checkpoint(folder / name)
+        assert suits.called
+
+
+def int4_left_to_vllm(folder, _):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+    from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+
+    from muse_kernels.servers.vllm.experts import adopt
+
+    with set_current_vllm_config(config := started_worker(unpack(folder) / COMPRESSED, "experts").vllm_config):
+        for bits, reason in ((8, "their weights have 8 bits"), (4, "a scale is NaN, or 256 or more")):
+            settings = AutoGPTQConfig.from_config({"bits": bits, "group_size": 64, "desc_act": False, "sym": True})
+            settings.modules_in_block_to_quantize = ["experts"]
+            options = {"params_dtype": BF16, "quant_config": settings, "prefix": f"layers.{bits}.experts"}
+            (runner := FusedMoEFactory(EXPERTS, 1, 128, INNER, **options)).routed_experts.w2_scales.data.fill_(256)
+            assert adopt(runner, config) == reason and runner.routed_experts.w13_qweight.numel()
 
 
 def build_experts(name, **options):

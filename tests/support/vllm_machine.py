@@ -71,6 +71,8 @@ def stand_in(folder):
     from vllm.distributed.device_communicators import shm_broadcast
     from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonWNA16Experts
+    from vllm.model_executor.layers.fused_moe.oracle import int_wna16
     from vllm.model_executor.models import registry
     from vllm.platforms import current_platform
     from vllm.v1.attention.backends import flash_attn
@@ -82,6 +84,8 @@ def stand_in(folder):
     torch.ops._C.init_cpu_memory_env = lambda _: None
     _custom_ops.topk_softmax = _topk_softmax
     MarlinExperts._supports_current_device = staticmethod(lambda: True)  # so that vLLM has a kernel to choose
+    TritonWNA16Experts._supports_current_device = staticmethod(lambda: True)
+    int_wna16._get_priority_backends = lambda: [int_wna16.WNA16MoEBackend.MARLIN, int_wna16.WNA16MoEBackend.TRITON]
     type(current_platform).get_attn_backend_cls = lambda *_, **__: f"{flash_attn.__name__}.FlashAttentionBackend"
     utils.dispatch_cpu_unquantized_gemm = lambda *_, **__: None  # which would repack the weights for oneDNN
     utils.cpu_unquantized_gemm = utils.default_unquantized_gemm

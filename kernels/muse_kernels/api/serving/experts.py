@@ -6,11 +6,13 @@ import torch
 
 from muse_kernels.api.eager import replayed
 from muse_kernels.api.expert_weights import ExpertWeights, Nvfp4Weight, kernel_matrices
+from muse_kernels.api.int4_weights import LEAST_GROUP, Int4Weight
 from muse_kernels.api.prepared import flattened, unpacked
 from muse_kernels.api.streams import launching_on
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.experts import prepare_experts, routed_experts
 from muse_kernels.moe.formats.fp4 import scale_bytes_for
+from muse_kernels.moe.formats.int4 import MOST_INT4_SCALE
 from muse_kernels.moe.local_ids import local_ids
 from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Routes
 from muse_kernels.moe.stream.weights import is_stream_shape, stream_widths
@@ -25,6 +27,17 @@ def shape_obstacle(experts: int, hidden: int, inner: int, top_k: int, most_paddi
     if INTERPRETED or (is_tight and is_stream_shape(experts, hidden, inner, top_k)):
         return None
     return f"{experts} experts of {hidden} x {inner}, top {top_k}, are no tuned shape"
+
+
+def int4_obstacle(bits: int, group: int | None, is_reordered: bool) -> str | None:
+    """Why integer weights with these settings have no kernel, or None. A group of None or -1 is a whole row."""
+    if bits != 4:
+        return f"their weights have {bits} bits"
+    if is_reordered:
+        return "they have activation ordering"
+    if group and group > 0 and group % LEAST_GROUP:
+        return f"their groups of {group} are no multiple of {LEAST_GROUP}"
+    return None
 
 
 def serves_nvfp4_group(size: int) -> bool:
@@ -55,10 +68,18 @@ def _served_experts(
     """The weights are arguments, so that all the layers share the replay of a prefill whose length is new."""
     with launching_on(x.device):
         return routed_experts(x, Routes(local_ids(ids, first_expert), shares), unpacked(weights, layout)["experts"])
+def scales_obstacle(weights: ExpertWeights) -> str | None:
+    """Why the tuned kernels do not take these scales, of any format, or None."""
+    if not isinstance(weights.down, Int4Weight):
+        return None if serves_scales(weights) else UNSERVED_SCALES
+    extremes = [extreme for matrix in (weights.gate_up, weights.down) for extreme in matrix.scales.aminmax()]
+    if all(abs(extreme) < MOST_INT4_SCALE for extreme in extremes):
+        return None
+    return f"a scale is NaN, or {MOST_INT4_SCALE} or more"
 
 
 class ServedExperts:
-    """One GPU's experts, repacked as `Nvfp4Experts` does it. Raises a `ValueError` for an MXFP4 scale that is NaN.
+    """One GPU's experts, repacked as the modules do it. Raises a `ValueError` for an MXFP4 scale that is NaN.
 
     With `post_norm_gain [hidden]`, each expert's output is multiplied by it and RMS-normalised before the sum.
     """

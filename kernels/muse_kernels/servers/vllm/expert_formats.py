@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from muse_kernels.api.checkpoints.config import GPT_OSS_SWIGLU
-from muse_kernels.api.expert_weights import ExpertWeights, Mxfp4Weight, Nvfp4Weight, Swiglu, gate_rows_first
+from muse_kernels.api.checks import BF16, FP16
+from muse_kernels.api.expert_weights import ExpertWeights, Mxfp4Weight, Nvfp4Weight, Swiglu, Weight, gate_rows_first
 from muse_kernels.servers.vllm.classes import class_name
+from muse_kernels.servers.vllm.int4_formats import COMPRESSED_TENSORS, GPTQ, INT4_READERS, QUANTIZATION, scheme_obstacle
 
 MATRICES = ("w13", "w2")
-QUANTIZATION = "model_executor.layers.quantization"
-COMPRESSED_TENSORS = f"{QUANTIZATION}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe"
 GPT_OSS = f"{QUANTIZATION}.mxfp4.GptOssMxfp4MoEMethod"
 OTHER_ACTIVATIONS = {"gelu": "geglu", "gelu_tanh": "geglu_tanh", "relu2_no_mul": "relu2"}
 
@@ -40,13 +40,14 @@ def _mxfp4(layer: Any, matrix: str) -> Mxfp4Weight:
 
 
 # By the class of the layer's quantization method.
-READERS: dict[str, Callable[[Any, str], Nvfp4Weight | Mxfp4Weight]] = {
+READERS: dict[str, Callable[[Any, str], Weight]] = {
     f"{QUANTIZATION}.modelopt.ModelOptNvFp4FusedMoE": _modelopt_nvfp4,
     f"{COMPRESSED_TENSORS}_w4a4_nvfp4.CompressedTensorsW4A4Nvfp4MoEMethod": _compressed_nvfp4,
     f"{COMPRESSED_TENSORS}_w4a4_mxfp4.CompressedTensorsW4A4Mxfp4MoEMethod": _mxfp4,
     f"{QUANTIZATION}.mxfp4.PackedMxfp4MoEMethod": _mxfp4,
     f"{QUANTIZATION}.mxfp4.Mxfp4MoEMethod": _mxfp4,
     GPT_OSS: _mxfp4,
+    **INT4_READERS,
 }
 
 
@@ -65,6 +66,11 @@ def _activation(layer: Any) -> dict[str, Any] | None:
 def format_obstacle(layer: Any) -> str | None:
     if class_name(layer.quant_method) not in READERS:
         return f"their format is that of {type(layer.quant_method).__name__}"
+    is_int4 = class_name(layer.quant_method) in INT4_READERS
+    if is_int4 and (obstacle := scheme_obstacle(layer.quant_method)):
+        return obstacle
+    if layer.moe_config.in_dtype not in ((BF16, FP16) if is_int4 else (BF16,)):
+        return f"their activations are not {'BF16 or FP16' if is_int4 else 'BF16'}"
     if _activation(layer) is None:
         return f"we lack their form of the activation {layer.activation.value}"
     if layer.moe_config.has_bias and not hasattr(layer, "w13_bias"):
@@ -72,11 +78,17 @@ def format_obstacle(layer: Any) -> str | None:
     return None
 
 
+def _bias(layer: Any, name: str) -> torch.Tensor | None:
+    """GPTQ's method has room for biases even if the model has none."""
+    is_unused = class_name(layer.quant_method) == GPTQ and name not in layer._loaded_expert_biases
+    return None if is_unused else getattr(layer, name, None)
+
+
 def weights_of(layer: Any) -> ExpertWeights:
     """For a layer that has no `format_obstacle`."""
     gate_up, down = (READERS[class_name(layer.quant_method)](layer, matrix) for matrix in MATRICES)
-    gate_up_bias, down_bias = (getattr(layer, f"{matrix}_bias", None) for matrix in MATRICES)
+    gate_up_bias, down_bias = (_bias(layer, f"{matrix}_bias") for matrix in MATRICES)
     if class_name(layer.quant_method) == GPT_OSS:
-        gate_up = Mxfp4Weight(*map(gate_rows_first, gate_up))
+        gate_up = Mxfp4Weight(gate_rows_first(gate_up.codes), gate_rows_first(gate_up.scales))
         gate_up_bias = None if gate_up_bias is None else gate_rows_first(gate_up_bias)
     return ExpertWeights(gate_up, down, gate_up_bias, down_bias, **_activation(layer) or {})

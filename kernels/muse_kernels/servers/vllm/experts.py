@@ -1,4 +1,4 @@
-"""Any model's NVFP4 or MXFP4 experts. Our layout takes the place of the checkpoint's.
+"""Any model's NVFP4, MXFP4 or INT4 experts. Our layout takes the place of the checkpoint's.
 
 vLLM goes on routing, running the shared experts and summing over the ranks. It calls the experts inside an operator of
 its own, so `torch.compile` never sees ours, and its CUDA graphs capture them.
@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from muse_kernels.api.checks import BF16
 from muse_kernels.api.serving.experts import ServedExperts, shape_obstacle
 from muse_kernels.servers.obstacles import Obstacle, obstacle_among
 from muse_kernels.servers.repacking import MOST_PADDING, repacked
 from muse_kernels.servers.vllm.classes import class_name
 from muse_kernels.servers.vllm.compile_cache import note_change
 from muse_kernels.servers.vllm.expert_formats import READERS, format_obstacle, weights_of
+from muse_kernels.servers.vllm.int4_formats import GPTQ_SETTINGS
 from muse_kernels.servers.vllm.refusals import protect
 
 MOE = "model_executor.layers.fused_moe"
@@ -39,8 +39,6 @@ def _obstacle(runner: Any) -> str | None:
         return "the model runs them in a way of its own"
     if obstacle := format_obstacle(layer):
         return obstacle
-    if config.in_dtype != BF16:
-        return "their activations are not BF16"
     if config.dp_size > 1 or config.is_sequence_parallel or config.use_passthrough_all2all:
         return "the ranks exchange tokens, as under data parallelism"
     if type(runner.router).__name__ == "ZeroExpertRouter" or layer.expert_map_manager.num_fused_shared_experts:
@@ -85,7 +83,7 @@ def adopt(model: torch.nn.Module, _config: Any) -> Obstacle:
 
 HOOKS: dict[str, Callable[..., Any]] = {}
 RELIES_ON = (
-    *(RUNNER, *LAYERS, *READERS),
+    *(RUNNER, *LAYERS, *READERS, GPTQ_SETTINGS),
     f"{MOE}.fused_moe_method_base.FusedMoEMethodBase",
     f"{MOE}.runner.shared_experts.SharedExperts",
     f"{MOE}.activation.apply_moe_activation",

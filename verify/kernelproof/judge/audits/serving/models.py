@@ -15,6 +15,11 @@ from kernelproof.records.serving import MUSE_SPARK, MUSE_SPARK_RANK_0, ServedMod
 MUSE_SPARK_RANKS, MUSE_SPARK_LOCAL_EXPERTS, MUSE_SPARK_VOCABULARY = 8, 32, 202048
 SPECIAL_TOKENS = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 2}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+# With zero points and in groups of 128, as AWQ's checkpoints are. As for NVFP4, only the experts are quantized.
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+QWEN3_NVFP4 = NVFP4 | {"ignore": ["lm_head", "*.self_attn.*", "*.mlp.gate"]}
+QWEN3_INT4 = AWQ | {"modules_to_not_convert": ["lm_head", "self_attn", "mlp.gate"]}
+FORMAT_WORDS = "fp4", "pack-quantized", "awq", "gptq"
 
 
 def _muse_spark(layers: int, vocabulary: int) -> dict[str, Any]:
@@ -39,7 +44,7 @@ def _muse_spark(layers: int, vocabulary: int) -> dict[str, Any]:
     }
 
 
-def _qwen3_30b(layers: int) -> dict[str, Any]:
+def _qwen3_30b(layers: int, quantization: dict[str, Any]) -> dict[str, Any]:
     return {
         "architectures": ["Qwen3MoeForCausalLM"],
         "model_type": "qwen3_moe",
@@ -59,7 +64,7 @@ def _qwen3_30b(layers: int) -> dict[str, Any]:
         "rope_theta": 1e6,
         "tie_word_embeddings": False,
         **SPECIAL_TOKENS,
-        "quantization_config": NVFP4 | {"ignore": ["lm_head", "*.self_attn.*", "*.mlp.gate"]},
+        "quantization_config": quantization,
     }
 
 
@@ -98,7 +103,8 @@ ARCHITECTURES = {
     MUSE_SPARK_RANK_0.name: Architecture(
         lambda layers: _muse_spark(layers, vocabulary=MUSE_SPARK_VOCABULARY // MUSE_SPARK_RANKS), 62
     ),
-    "qwen3-30b-a3b": Architecture(_qwen3_30b, 48),
+    "qwen3-30b-a3b": Architecture(lambda layers: _qwen3_30b(layers, QWEN3_NVFP4), 48),
+    "qwen3-30b-a3b-int4": Architecture(lambda layers: _qwen3_30b(layers, QWEN3_INT4), 48),
     "gpt-oss-20b": Architecture(lambda layers: _gpt_oss(layers, experts=32), 24),
     "gpt-oss-120b": Architecture(lambda layers: _gpt_oss(layers, experts=128), 36),
 }
@@ -135,9 +141,9 @@ def _checkpoint(folder: Path) -> Model:
         raise InputError(f"{path}: has no model_type or no vocab_size, so it is not that of a language model")
     # Every tool and family has its own keys for these, so this catches only what plainly cannot be served.
     settings = json.dumps([model.config, *map(read_json, folder.glob("hf_quant_config.json"))]).lower()
-    for word, lack in (("fp4", "is not quantized to FP4"), ("expert", "has no experts")):
-        if word not in settings:
-            raise InputError(f"{folder}: {lack}, and a serving audit needs NVFP4 or MXFP4 experts")
+    for words, lack in ((FORMAT_WORDS, "is not quantized to FP4 or INT4"), (("expert",), "has no experts")):
+        if not any(word in settings for word in words):
+            raise InputError(f"{folder}: {lack}, and a serving audit needs NVFP4, MXFP4 or INT4 experts")
     return model
 
 

@@ -16,6 +16,11 @@ from kernelproof.shipped.muse_decode_layer.inputs import draw_router
 FINAL_GAIN = 32**0.5  # undoes the model's multiplier of the logits, which then have a deviation of 1
 MXFP4_EXPONENTS = 118, 122  # with which a matrix as wide as gpt-oss's keeps the size of its input
 NVFP4_DEVIATION = 4.5  # of a random code times a block scale between 1 and 2
+INT4_DEVIATION = 7.2  # of a random code less its zero point, times a scale between 1 and 2
+AWQ_ZERO_BITS, AWQ_LEAST_ZEROS = (
+    0x33333333,
+    0x66666666,
+)  # for eight zero points from 6 to 9, near where trained ones lie
 
 
 def _draws_for(name: str, tensor: torch.Tensor, seed: int) -> Draws:
@@ -70,6 +75,12 @@ def _fill_experts(name: str, tensor: torch.Tensor, model: Model, draws: Draws) -
     if name.endswith("bias"):
         biases = tensor[:, :rows]
         biases.copy_(0.1 * draws.normal(*biases.shape))
+    elif name.endswith("_qweight"):
+        tensor.view(torch.uint8).random_(generator=draws.generator)
+    elif name.endswith("_qzeros"):
+        tensor.random_(generator=draws.generator).bitwise_and_(AWQ_ZERO_BITS).add_(AWQ_LEAST_ZEROS)
+    elif name.endswith("_scales"):
+        tensor.copy_((1 + draws.uniform(*tensor.shape)) * inputs**-0.5 / INT4_DEVIATION)
     elif name.endswith("_weight"):
         codes = tensor[:, :rows, : inputs // 2]
         codes.copy_(draws.integers(0, 256, *codes.shape, dtype=torch.uint8))
