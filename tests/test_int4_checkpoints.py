@@ -95,8 +95,9 @@ def test_gptq_with_no_named_format_has_the_first_kind_of_zero_points(written):
     [
         ("awq", {"version": "GEMV"}, "is in AWQ's format 'gemv', but we read only 'gemm'"),
         ("gptq", {"checkpoint_format": "bitblas"}, "GPTQ's format 'bitblas', but we read only 'gptq' and 'gptq_v2'"),
-        ("gptq", {"is_marlin_format": True}, "has is_marlin_format=True"),
-        ("gptq", {"rotation": "hadamard"}, "has rotation='hadamard'"),
+        ("gptq", {"is_marlin_format": True}, "has the setting is_marlin_format"),
+        ("gptq", {"rotation": "hadamard"}, "has the setting rotation"),
+        ("compressed", {"transform_config": {"config_groups": {}}}, "has the setting transform_config"),
         ("gptq", {"quant_method": "auto-round"}, "has quant_method='auto-round'"),
         ("gptq", {"quant_method": "awq", "format": None}, "has scales that are not for its rows"),
     ],

@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from kernelproof.judge.audits.serving.models import find_model
+from kernelproof.judge.audits.serving.weights import fill_weights
 from support.int4_checkpoints import EXPERTS, HIDDEN, INNER, assert_answers, unpack
 
 QUANTIZATION = "sglang.srt.layers.quantization"
@@ -33,19 +35,23 @@ def _compressed(settings):
     return config
 
 
-def loaded(folder, change=lambda _: None):
-    """The layer, before its weights are processed. `change` may edit the quantizer's settings."""
+def _built(settings, prefix, dtype, inner=INNER):
     from sglang.srt.layers.moe.fused_moe_triton import FusedMoE
     from sglang.srt.layers.quantization.awq.awq import AWQMarlinConfig
     from sglang.srt.layers.quantization.gptq.gptq import GPTQMarlinConfig
 
-    prefix, x, _ = torch.load(folder / "expected.pt").values()
-    change(settings := json.loads((folder / "config.json").read_text())["quantization_config"])
     configs = {"awq": AWQMarlinConfig.from_config, "gptq": GPTQMarlinConfig.from_config}
     with mock.patch(f"{QUANTIZATION}.awq.awq.verify_marlin_supported"):  # which looks at the GPU
         config = configs.get(settings["quant_method"], _compressed)(settings)
-    sizes = {"num_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": INNER, "top_k": 1, "layer_id": 0}
-    layer = FusedMoE(**sizes, params_dtype=x.dtype, quant_config=config, prefix=prefix, routed_scaling_factor=FACTOR)
+    sizes = {"num_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": inner, "top_k": 1, "layer_id": 0}
+    return FusedMoE(**sizes, params_dtype=dtype, quant_config=config, prefix=prefix, routed_scaling_factor=FACTOR)
+
+
+def _loaded(folder, **other_settings):
+    """The layer, before its weights are processed."""
+    prefix, x, _ = torch.load(folder / "expected.pt").values()
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    layer = _built(settings | other_settings, prefix, x.dtype)
     for name, tensor in load_file(folder / "model.safetensors").items():
         if name.startswith(prefix):
             expert, projection, part = name.split(".")[-3:]
@@ -60,7 +66,7 @@ def _check_served(folder):
 
     from muse_kernels.servers.sglang import marlin
 
-    layer = loaded(folder)
+    layer = _loaded(folder)
     for _ in range(2):
         layer.quant_method.process_weights_after_loading(layer)
     assert marlin.adopt(layer) is None and not any(own.numel() for own in layer.parameters())
@@ -77,10 +83,25 @@ def _check_left(layer, reason):
     assert marlin.adopt(layer) == reason and layer.w13_qweight.numel()
 
 
+def _check_the_audits_weights():
+    """SGLang must take the built-in model's settings for AWQ's, and its random experts must show in the answers."""
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+    (model := find_model("qwen3-30b-a3b-int4")).config.update(hidden_size=HIDDEN, moe_intermediate_size=HIDDEN)
+    fill_weights(layer := _built(model.config["quantization_config"], "experts", torch.bfloat16, HIDDEN), model, seed=0)
+    layer.quant_method.process_weights_after_loading(layer)
+    x, ids, ones = torch.randn(2, HIDDEN).bfloat16(), torch.ones(2, 1).int(), torch.ones(2, 1)
+    with mock.patch(f"{QUANTIZATION}.marlin_utils.marlin_make_workspace"):
+        assert 0.2 < layer(x, StandardTopKOutput(ones / FACTOR, ids, ones)).float().std() < 1.5
+
+
 def check_int4(root):
     written = unpack(root)
     for name in ("compressed", "awq", "gptq"):
         _check_served(written / name)
-    _check_left(loaded(written / "gptq", lambda own: own.update(desc_act=True)), "they have activation ordering")
-    (large := loaded(written / "gptq")).w2_scales.data[1, 0, 0] = -256
+    _check_the_audits_weights()
+    _check_left(_loaded(written / "gptq", desc_act=True), "they have activation ordering")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": False, "sym": True}
+    _check_left(_built(settings, "experts", torch.float16, 192), "a rank's inner width of 192 cuts a group of 128")
+    (large := _loaded(written / "gptq")).w2_scales.data[1, 0, 0] = -256
     _check_left(large, "a scale is NaN, or 256 or more")

@@ -10,6 +10,7 @@ from muse_kernels.api.int4_weights import Int4Weight
 
 WORD_BITS, CODE_BITS = 32, 4
 PACKED, QWEIGHT = ".weight_packed", ".qweight"  # the codes of compressed-tensors, and those of AWQ and GPTQ
+UNAPPLIED_SETTINGS = "is_marlin_format", "rotation", "transform_config"  # which no tensor need show
 Unpacking = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Int4Weight]
 UNPACKINGS: dict[tuple[str, str], Unpacking] = {
     ("awq", "gemm"): from_awq,
@@ -38,10 +39,13 @@ def _unpacking(checkpoint: Checkpoint, stem: str) -> Unpacking:
     if (method, form) not in UNPACKINGS:
         known = " and ".join(repr(own) for owner, own in UNPACKINGS if owner == method)
         raise ValueError(f"{checkpoint.path}: is in {method.upper()}'s format {form!r}, but we read only {known}")
-    for key in ("is_marlin_format", "rotation"):
-        if settings.get(key):
-            raise ValueError(f"{checkpoint.path}: has {key}={settings[key]!r}, which we do not apply")
     return UNPACKINGS[method, form]
+
+
+def _refuse_unapplied_settings(checkpoint: Checkpoint) -> None:
+    for key in UNAPPLIED_SETTINGS:
+        if checkpoint.quantization.get(key):
+            raise ValueError(f"{checkpoint.path}: has the setting {key}, which we do not apply")
 
 
 def _require_matrices(checkpoint: Checkpoint, name: str, stacked: torch.Tensor, are_words: bool) -> None:
@@ -78,6 +82,7 @@ def read_int4(checkpoint: Checkpoint, stems: list[str]) -> Int4Weight:
         _require_matrices(checkpoint, stems[0] + suffix, stacked, are_words)
         return stacked
 
+    _refuse_unapplied_settings(checkpoint)
     if stems[0] + QWEIGHT in checkpoint:
         unpack, order = _unpacking(checkpoint, stems[0]), ".g_idx"
         codes, scales, zero_points = read(QWEIGHT), read(".scales", are_words=False), read(".qzeros")

@@ -68,6 +68,8 @@ def _served_experts(
     """The weights are arguments, so that all the layers share the replay of a prefill whose length is new."""
     with launching_on(x.device):
         return routed_experts(x, Routes(local_ids(ids, first_expert), shares), unpacked(weights, layout)["experts"])
+
+
 def scales_obstacle(weights: ExpertWeights) -> str | None:
     """Why the tuned kernels do not take these scales, of any format, or None."""
     if not isinstance(weights.down, Int4Weight):

@@ -108,7 +108,7 @@ def prepare_int4_layer(form: Int4Format, original: Callable[..., None], scheme: 
         return None
     codes = getattr(layer, form.codes)
     sizes = len(codes), layer.hidden_size, layer.intermediate_size_per_partition
-    obstacle = feature_obstacle("marlin", codes.device) or form.obstacle(scheme)
+    obstacle = feature_obstacle("marlin", codes.device) or form.obstacle(scheme, layer.intermediate_size_per_partition)
     if not (experts := _take(layer, form.read, obstacle or _obstacle(layer, (BF16, FP16), *sizes))):
         return original(scheme, layer)
     for name, parameter in layer.named_parameters(recurse=False):

@@ -25,22 +25,28 @@ def _gptq_weights(layer: Any) -> ExpertWeights:
     return ExpertWeights(gate_up, from_gptq(layer.w2_qweight.data, layer.w2_scales.data, None))
 
 
-def _compressed_obstacle(scheme: Any) -> str | None:
+def _settings_obstacle(inner: int, bits: int, group: int | None, is_reordered: bool) -> str | None:
+    if inner % max(group or 1, 1):  # SGLang may not notice, and then gives the rank too few scales
+        return f"a rank's inner width of {inner} cuts a group of {group}"
+    return int4_obstacle(bits, group, is_reordered)
+
+
+def _compressed_obstacle(scheme: Any, inner: int) -> str | None:
     if not scheme.sym:  # SGLang expects them in another layout than compressed-tensors writes
         return "they have zero points in compressed-tensors' format"
     if scheme.moe_runner_config.gemm1_alpha is not None:
         return "SGLang leaves out their SwiGLU's alpha in this format"
-    return int4_obstacle(scheme.num_bits, scheme.group_size, scheme.actorder in ("group", "dynamic"))
+    return _settings_obstacle(inner, scheme.num_bits, scheme.group_size, scheme.actorder in ("group", "dynamic"))
 
 
-def _awq_or_gptq_obstacle(scheme: Any) -> str | None:
+def _awq_or_gptq_obstacle(scheme: Any, inner: int) -> str | None:
     config = scheme.quant_config
-    return int4_obstacle(config.weight_bits, config.group_size, getattr(config, "desc_act", False))
+    return _settings_obstacle(inner, config.weight_bits, config.group_size, getattr(config, "desc_act", False))
 
 
 class Int4Format(NamedTuple):
     read: Callable[[Any], ExpertWeights]  # from the layer
-    obstacle: Callable[[Any], str | None]  # from its scheme
+    obstacle: Callable[[Any, int], str | None]  # from its scheme and this rank's inner width
     codes: str  # the name of the tensor by which Marlin's call shows whose it is
 
 
