@@ -1,7 +1,7 @@
 """Hopper kernels for a decoder layer and for seven eager pipelines, in Triton, Gluon and inline PTX.
 
 The stable interface is the names below, `prepare` and `kernel_fn` in `muse_kernels.boards.<board>`, and
-`with_4bit_experts` in `muse_kernels.servers.transformers`. The other modules are internal.
+`with_fp4_experts` in `muse_kernels.servers.transformers`. The other modules are internal.
 """
 
 import importlib

@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM  # noqa: E4
 from transformers.integrations.accelerate import compute_module_sizes  # noqa: E402
 
 from kernelproof.plugin.checks import compare  # noqa: E402
-from muse_kernels.servers.transformers import with_4bit_experts  # noqa: E402
+from muse_kernels.servers.transformers import with_fp4_experts  # noqa: E402
 from support import int4_checkpoints  # noqa: E402
 from support.checkpoints import UNUSABLE, unpack  # noqa: E402
 from support.odd_shapes import assert_holds  # noqa: E402
@@ -28,7 +28,7 @@ EXPERTS = "model.layers.0.mlp.experts"
 
 
 def load(folder, settings=None, **options):
-    config = with_4bit_experts(AutoConfig.from_pretrained(folder, **settings or {}))
+    config = with_fp4_experts(AutoConfig.from_pretrained(folder, **settings or {}))
     model, report = AutoModelForCausalLM.from_pretrained(folder, config=config, output_loading_info=True, **options)
     assert not any(report.values()), report
     return model
@@ -45,7 +45,7 @@ def whole_models(root):
     assert torch.equal(model.generate(PROMPT, **options), reference.generate(PROMPT, **options))
     with pytest.raises(ValueError, match="not serializable"):
         model.save_pretrained(root / "saved")
-    base = AutoModel.from_pretrained(root / family, config=with_4bit_experts(AutoConfig.from_pretrained(root / family)))
+    base = AutoModel.from_pretrained(root / family, config=with_fp4_experts(AutoConfig.from_pretrained(root / family)))
     assert all(map(torch.equal, base.state_dict().values(), model.model.state_dict().values()))
 
 
@@ -112,7 +112,7 @@ def refusals(root):
         with pytest.raises(ValueError, match=message):
             load(root / folder, settings, **options)
     with pytest.raises(TypeError, match="not a str"):
-        with_4bit_experts("a folder")
+        with_fp4_experts("a folder")
 
     tensors, stem = load_file(file := root / "qwen3_moe" / "model.safetensors"), "model.layers.0.self_attn.q_proj"
     in_fp8 = {

@@ -4,10 +4,10 @@ import copy
 from typing import Any
 
 
-def with_4bit_experts(config: Any) -> Any:
+def with_fp4_experts(config: Any) -> Any:
     """A copy of a model's configuration, with which `from_pretrained` loads its FP4 or INT4 experts as ours.
 
-    `AutoModelForCausalLM.from_pretrained(path, config=with_4bit_experts(AutoConfig.from_pretrained(path)))`
+    `AutoModelForCausalLM.from_pretrained(path, config=with_fp4_experts(AutoConfig.from_pretrained(path)))`
     """
     from transformers import PreTrainedConfig
 
@@ -22,6 +22,3 @@ def with_4bit_experts(config: Any) -> Any:
     config = copy.deepcopy(config)
     config.quantization_config = {"quant_method": METHOD}
     return config
-
-
-with_fp4_experts = with_4bit_experts  # its earlier name
