@@ -74,7 +74,7 @@ def labels(seed, is_drawn):
 
 
 def test_every_public_operator_is_surveyed_even_quickly():
-    helpers = {"KVCache", "Int4Weight", "Mxfp4Weight", "Nvfp4Weight", "Swiglu", "path_of", "precompile"}
+    helpers = {"KVCache", "Int4Weight", "Mxfp4Weight", "Nvfp4Weight", "Swiglu", "load_experts", "path_of", "precompile"}
     operators = set(muse_kernels.__all__) - helpers
     assert {subject.operator for subject in one_of_each_kind(planned(0))} == operators
 
