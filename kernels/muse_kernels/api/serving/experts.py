@@ -12,7 +12,7 @@ from muse_kernels.api.streams import launching_on
 from muse_kernels.hopper.launch import INTERPRETED
 from muse_kernels.moe.experts import prepare_experts, routed_experts
 from muse_kernels.moe.formats.fp4 import scale_bytes_for
-from muse_kernels.moe.formats.int4 import MOST_INT4_SCALE
+from muse_kernels.moe.formats.int4 import MOST_INT4_SCALE, scales_can_be_raised
 from muse_kernels.moe.local_ids import local_ids
 from muse_kernels.moe.problem import POST_NORM_EPSILON, SCALE_BLOCK, Routes
 from muse_kernels.moe.stream.weights import is_stream_shape, stream_widths
@@ -56,6 +56,15 @@ def serves_scales(weights: ExpertWeights) -> bool:
     return not scales or scale_bytes_for(*scales) is not None
 
 
+def scales_obstacle(weights: ExpertWeights) -> str | None:
+    """Why the tuned kernels do not take these scales, of any format, or None."""
+    if not isinstance(weights.down, Int4Weight):
+        return None if serves_scales(weights) else UNSERVED_SCALES
+    if scales_can_be_raised(weights.gate_up.scales, weights.down.scales):
+        return None
+    return f"a scale is NaN, or {MOST_INT4_SCALE} or more"
+
+
 @replayed
 def _served_experts(
     x: torch.Tensor,
@@ -68,16 +77,6 @@ def _served_experts(
     """The weights are arguments, so that all the layers share the replay of a prefill whose length is new."""
     with launching_on(x.device):
         return routed_experts(x, Routes(local_ids(ids, first_expert), shares), unpacked(weights, layout)["experts"])
-
-
-def scales_obstacle(weights: ExpertWeights) -> str | None:
-    """Why the tuned kernels do not take these scales, of any format, or None."""
-    if not isinstance(weights.down, Int4Weight):
-        return None if serves_scales(weights) else UNSERVED_SCALES
-    extremes = [extreme for matrix in (weights.gate_up, weights.down) for extreme in matrix.scales.aminmax()]
-    if all(abs(extreme) < MOST_INT4_SCALE for extreme in extremes):
-        return None
-    return f"a scale is NaN, or {MOST_INT4_SCALE} or more"
 
 
 class ServedExperts:
@@ -97,9 +96,9 @@ class ServedExperts:
     def __call__(
         self, x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor, first_expert: int = 0
     ) -> torch.Tensor:
-        """BF16 `x [tokens, hidden]` -> the weighted sum over those routes `[tokens, top k]` that are local.
+        """Returns the weighted sum over those routes `[tokens, top k]` that are local.
 
-        This GPU's ids start at `first_expert`.
+        `x [tokens, hidden]` is BF16, or for INT4 in the scales' dtype. This GPU's ids start at `first_expert`.
         """
         routes = expert_ids.contiguous(), route_weights.float().contiguous()
         return _served_experts(x.contiguous(), *routes, first_expert, *self.flattened)

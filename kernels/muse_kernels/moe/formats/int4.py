@@ -48,9 +48,14 @@ def _scale_words(group: int) -> int:
     return 2 if group == UNIT_K.value else 4
 
 
+def scales_can_be_raised(*scales: torch.Tensor) -> bool:
+    """Whether `with_raised_scales` keeps all of these exact. A NaN fails too."""
+    return all(abs(extreme) < MOST_INT4_SCALE for own in scales for extreme in own.aminmax())
+
+
 def int4_format(gate_up: Int4Matrices, down: Int4Matrices, lead: int) -> WeightFormat | None:
     """Its group is the largest that lies within a unit and within a group of both matrices, even behind the lead."""
-    if any(max(-own.scales.min(), own.scales.max()) >= MOST_INT4_SCALE for own in (gate_up, down)):
+    if not scales_can_be_raised(gate_up.scales, down.scales):
         return None
     group = math.gcd(UNIT_K.value, lead, group_of(gate_up), group_of(down))
     element = "f16" if down.scales.dtype == torch.float16 else "bf16"
