@@ -161,10 +161,10 @@ def inner_slice(weights: ExpertWeights, inner: range) -> ExpertWeights:
         return tensor.unflatten(1, (-1, width))[:, :, inner.start : inner.stop].flatten(1, 2)
 
     def groups(tensor: torch.Tensor) -> torch.Tensor:
-        starts = torch.arange(inner.start, inner.stop, math.gcd(block, inner.start, inner.stop))
-        return tensor.view(torch.uint8 if tensor.itemsize == 1 else tensor.dtype)[..., starts // block].view(
-            tensor.dtype
-        )
+        """Where the slice cuts a group, all are split into smaller ones that repeat its value. Otherwise a view."""
+        smaller = math.gcd(block, inner.start, inner.stop)
+        split = tensor.unsqueeze(-1).expand(*tensor.shape, block // smaller).flatten(-2)
+        return split[..., inner.start // smaller : inner.stop // smaller]
 
     grouped = [name for name in ("scales", "zero_points") if getattr(down, name, None) is not None]
     by_row = [name for name in ("codes", "scales", "zero_points") if getattr(gate_up, name, None) is not None]
