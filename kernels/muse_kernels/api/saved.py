@@ -79,7 +79,7 @@ def _put_format(saved: Saved, form: WeightFormat, lead: int) -> int:
 
 
 def _take_format(saved: Saved) -> tuple[WeightFormat, int]:
-    """Also returns the lead."""
+    """Returns the format of the units, and the channels of the lead."""
     if (packing := saved.settings["packing"]) == INT4_STREAM_PACKING:
         fields = {field: saved.settings[name] for field, name in INT4_NAMES.items()}
         return WeightFormat(kind="int4", **fields), saved.settings["lead"]

@@ -60,14 +60,16 @@ def _sum_segment(
 
     STEP: gl.constexpr = wide_step if plan.is_wide else narrow_step
     # A wide team has too few warps beside it to hide the time that its copies take to issue.
-    SEEKS_PAGES: gl.constexpr = plan.is_wide and plan.page >= WARP_KEYS
+    HAS_ONE_PAGE_PATH: gl.constexpr = plan.is_wide and plan.page >= WARP_KEYS
     sums, index, scale = start_wide(plan) if plan.is_wide else start_narrow(plan), 0, scales[0] * plan.rule.scale
     while position < segment.end:
         no_unroll()
         stage = stage_of(index, warp, plan)
         cp_async_wait(plan.stages - 1)
         sums, entry = STEP(sums, stage, position, scale, warp, segment.request, block, plan)
-        request_step(stage, entry, position + plan.stages * STRIDE, warp, segment, block, buffers, plan, SEEKS_PAGES)
+        request_step(
+            stage, entry, position + plan.stages * STRIDE, warp, segment, block, buffers, plan, HAS_ONE_PAGE_PATH
+        )
         position, index = position + STRIDE, gl.where(index == plan.stages - 1, 0, index + 1)
     if plan.is_wide:
         store_wide(sums, warp, plan)

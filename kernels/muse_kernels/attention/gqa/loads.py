@@ -124,7 +124,7 @@ def _own_rows(entry: gl.tensor, position: gl.tensor, segment: Segment, buffers: 
 
 @gluon.jit
 def _lane_keys(plan: GqaPlan) -> tuple[Registers, gl.tensor]:
-    """Which of the warp's keys this lane copies, and which vector of each."""
+    """Returns which of the warp's keys this lane copies, and which 16-byte vector of each."""
     VECTORS: gl.constexpr = plan.head_bytes // 16
     lane = pinned(lane_index()) if plan.is_wide else lane_index()  # wide sums leave no registers for the places
     keys = [32 // VECTORS * i + (lane.to(gl.uint32) // VECTORS).to(gl.int32) for i in indices(VECTORS // 2)]
@@ -135,6 +135,7 @@ def _lane_keys(plan: GqaPlan) -> tuple[Registers, gl.tensor]:
 def _own_place(
     stage: Stage, key: gl.tensor, vector: gl.tensor, IS_VALUE: gl.constexpr, warp: gl.tensor, plan: GqaPlan
 ) -> gl.tensor:
+    """Returns the address in shared memory of a vector of one of the warp's keys, or of its value."""
     place = place_in_stage(first_own_key(warp, plan) + key, vector, plan)
     return stage.keys + IS_VALUE * (plan.stage_bytes // 2) + place
 
@@ -143,6 +144,7 @@ def _own_place(
 def _copy_any_rows(
     stage: Stage, own_rows: Registers, warp: gl.tensor, block: Block, buffers: GqaBuffers, plan: GqaPlan
 ) -> None:
+    """Each key may lie in another page, so its row comes from the lane that looked it up."""
     keys, vector = _lane_keys(plan)
     rows = [shuffle(own_rows[0], key) for key in keys]
     for is_value in gl.static_range(2):
@@ -178,16 +180,16 @@ def request_step(
     block: Block,
     buffers: GqaBuffers,
     plan: GqaPlan,
-    SEEKS_PAGES: gl.constexpr = False,
+    HAS_ONE_PAGE_PATH: gl.constexpr = False,
 ) -> None:
     """This warp's keys and values of its team's step. Those that do not exist arrive as zeros.
 
-    With `SEEKS_PAGES` it has further code, for keys that lie in one page.
+    `HAS_ONE_PAGE_PATH` compiles a second, cheaper path, which is taken when all of the warp's keys lie in one page.
     """
     if first < segment.end:
         own_first = first + first_own_key(warp, plan)
         offset = page_and_offset(own_first, buffers, plan)[1]
-        if SEEKS_PAGES and (offset + WARP_KEYS <= plan.page) & (own_first + WARP_KEYS <= segment.request.length):
+        if HAS_ONE_PAGE_PATH and (offset + WARP_KEYS <= plan.page) & (own_first + WARP_KEYS <= segment.request.length):
             _copy_from_page(stage, entry, offset, warp, block, buffers, plan)
         else:
             own_rows = _own_rows(entry, _own_position(first, warp, plan), segment, buffers, plan)

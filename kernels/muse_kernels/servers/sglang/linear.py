@@ -38,7 +38,7 @@ def _own_slice(weight: torch.Tensor, workspace: Any) -> torch.Tensor:
 
 
 def _poolers(moes: list[Any]) -> list[Any]:
-    """And the unpoolers."""
+    """Returns the pooler and the unpooler of each block that has them."""
     return [own for moe in moes if moe.pre_expert_proj for own in (moe.pre_expert_proj, moe.post_expert_proj)]
 
 

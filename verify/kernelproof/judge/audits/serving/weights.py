@@ -17,10 +17,9 @@ FINAL_GAIN = 32**0.5  # undoes the model's multiplier of the logits, which then 
 MXFP4_EXPONENTS = 118, 122  # with which a matrix as wide as gpt-oss's keeps the size of its input
 NVFP4_DEVIATION = 4.5  # of a random code times a block scale between 1 and 2
 INT4_DEVIATION = 7.2  # of a random code less its zero point, times a scale between 1 and 2
-AWQ_ZERO_BITS, AWQ_LEAST_ZEROS = (
-    0x33333333,
-    0x66666666,
-)  # for eight zero points from 6 to 9, near where trained ones lie
+# A random word, masked by the first and added to the second, has eight zero points from 6 to 9, near trained ones.
+AWQ_ZERO_BITS = 0x33333333
+AWQ_LEAST_ZEROS = 0x66666666
 
 
 def _draws_for(name: str, tensor: torch.Tensor, seed: int) -> Draws:
