@@ -26,7 +26,7 @@ from kernelproof.plugin.checks import compare  # noqa: E402
 from kernelproof.plugin.problem import Draws  # noqa: E402
 from kernelproof.shipped.muse_attention_decode import inputs, reference  # noqa: E402
 from support.odd_shapes import assert_holds  # noqa: E402
-from support.sglang_layers import import_layers, load_plugin  # noqa: E402
+from support.sglang_layers import import_layers, load_plugin, standing_in  # noqa: E402
 
 E4M3 = torch.float8_e4m3fn
 
@@ -62,20 +62,29 @@ def linear():
 
     from muse_kernels.servers.sglang.linear import adopt
 
+    with standing_in():
+        from sglang.srt.models.gpt_oss import GptOssAttention
+
     draws, method = Draws(0, DEVICE), unquant.UnquantizedLinearMethod()
     original = (draws.normal(2304, 8192) / 90).bfloat16()
-    for switch, is_packed in (("all", False), ("all copies", True)):
+    for switch, kind in (("all", torch.nn.Module), ("all copies", torch.nn.Module), ("all", GptOssAttention)):
         os.environ["MUSE_KERNELS_SGLANG"] = switch
         layer = bare(torch.nn.Module, weight=Parameter(original.clone(), requires_grad=False), quant_method=method)
-        assert (adopt(layer) is None) == is_packed, "another model's matrices are left alone unless asked"
-    for tokens, bias in ((1, None), (32, None), (600, None), (4, original[:, 0]))[0 if ON_GPU else -1 :]:
-        x = draws.normal(tokens, 8192).bfloat16()
-        with spy("muse_kernels.api.serving.linear", "packed_linear") as ours:
-            dispatched = replayed(functools.partial(unquant._bf16_gemm_dispatch_impl, x, layer.weight, bias))
-            outputs = dispatched, method.apply(layer, x, bias)
-        assert ours.call_count == 3 * (bias is None)
-        for output in outputs:
-            assert_holds(compare("output", output, torch.nn.functional.linear(x, original, bias), 0.005))
+        obstacle = adopt(bare(kind, qkv_proj=layer, o_proj=torch.nn.Identity()))
+        if (switch, kind) == ("all", torch.nn.Module):
+            assert "no BF16 matrix that can be freed" in obstacle
+            continue
+        assert obstacle is None
+        assert layer.weight.isnan().all() == (ON_GPU and switch == "all"), "the interpreter needs the original"
+        for tokens, bias in ((1, None), (32, original[:, 1]), (600, None), (4, original[:, 0]))[0 if ON_GPU else -1 :]:
+            x, addend = draws.normal(tokens, 8192).bfloat16(), draws.normal(tokens, 2304).bfloat16()
+            with spy("muse_kernels.api.serving.linear", "packed_linear") as ours:
+                summed = replayed(functools.partial(unquant._bf16_gemm_dispatch_impl, x, layer.weight, bias, addend))
+                applied = method.apply(layer, x, bias)
+            assert ours.call_count == (3 if ON_GPU else 2)
+            expected = torch.nn.functional.linear(x, original, bias)
+            assert_holds(compare("output", applied, expected, 0.005))
+            assert_holds(compare("sum", summed, expected + addend, 0.005))
 
 
 def server_state(data, padded_rows):

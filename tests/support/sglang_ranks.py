@@ -87,7 +87,7 @@ def start_up(model):
         with mock.patch.object(type(layer.mlp.experts.quant_method), "_process_weights_for_marlin"):
             layer.mlp.experts.quant_method.process_weights_after_loading(layer.mlp.experts)
     poolers = [own.weight for layer in model for own in (layer.mlp.pre_expert_proj, layer.mlp.post_expert_proj)]
-    with mock.patch.object(linear, "_muse_spark_matrices", lambda _: poolers):
+    with mock.patch.object(linear, "_tuned_matrices", lambda *_: poolers):
         startup.adopt_model(model, torch.device("cpu"))
 
 

@@ -12,6 +12,11 @@ def modules_named(model: torch.nn.Module, class_name: str) -> list[Any]:
     return [module for module in model.modules() if type(module).__name__ == class_name]
 
 
+def dotted_name(instance: Any) -> str:
+    """Its class's full name. It tells a class from a subclass or a namesake, which may compute something else."""
+    return f"{type(instance).__module__}.{type(instance).__name__}"
+
+
 def ours_in(module: Any) -> Any:
     return vars(module).get(ATTRIBUTE)
 

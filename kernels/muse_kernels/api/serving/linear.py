@@ -19,6 +19,12 @@ def is_tuned_for_all_decoding(n: int, k: int) -> bool:
     return is_packed_shape(n, k, 1) and not prefers_rows_alone(n, k, 1)
 
 
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """The kernels read whole rows in aligned vectors."""
+    is_aligned = tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0
+    return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
+
+
 class ServedMatrix:
     """A contiguous BF16 `weight [n, k]`, packed without loss. `keep_rows` holds the original too, for large batches."""
 
@@ -37,9 +43,9 @@ class ServedMatrix:
         """Whether a product lets the next kernel start only once all the kernels before it have finished."""
         return not has_rows(self.prepared)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        """BF16 `x [..., k]`, with any strides -> `x @ weight.T`."""
-        rows = x.reshape(-1, x.shape[-1]).contiguous()
+    def __call__(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """BF16 `x [..., k]` and `bias [n]`, with any strides -> `x @ weight.T + bias`."""
+        weight = self.prepared if bias is None else self.prepared._replace(bias=_aligned(bias.to(x.dtype)))
         with launching_on(x.device):
-            out = packed_linear(rows.clone() if rows.data_ptr() % VECTOR_BYTES else rows, self.prepared)
+            out = packed_linear(_aligned(x.reshape(-1, x.shape[-1])), weight)
         return out.view(*x.shape[:-1], -1)

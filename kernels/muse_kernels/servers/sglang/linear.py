@@ -1,20 +1,29 @@
-"""SGLang's BF16 products. Muse Spark's matrices are packed in place of the originals, which frees a quarter.
+"""SGLang's BF16 products. The matrices are packed in place of the originals, which frees a quarter.
 
 Where each rank multiplies a slice of the pooler and the unpooler, its slices are packed too. A prefill reads the whole.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from muse_kernels.api.checks import BF16
 from muse_kernels.api.serving.linear import ServedMatrix, is_tuned_for_all_decoding, is_tuned_for_small_batches
-from muse_kernels.servers.modules import modules_named
+from muse_kernels.servers.modules import dotted_name, modules_named
 from muse_kernels.servers.sglang import SGLANG
 from muse_kernels.servers.switch import COPIES
 
+# The blocks that only call their matrices. Fused kernels read those of SGLang's feed-forward blocks directly.
+ATTENTION_BLOCKS = tuple(
+    f"sglang.srt.models.{name}Attention"
+    for name in (
+        *("glm4_moe.Glm4Moe", "gpt_oss.GptOss", "granitemoe.GraniteMoe", "llama.Llama", "mixtral.Mixtral"),
+        *("muse_spark.MuseSpark1x", "qwen3.Qwen3", "qwen3_moe.Qwen3Moe"),
+    )
+)
+UNQUANTIZED = "sglang.srt.layers.quantization.unquant.UnquantizedLinearMethod"
 # By the address and shape of the parameter's data or its slice, because SGLang hands over other tensor objects.
 _PACKED: dict[tuple[int, torch.Size], ServedMatrix] = {}
 _SLICED = weakref.WeakSet[ServedMatrix]()  # the whole matrices whose slice for this rank is packed too
@@ -53,19 +62,19 @@ def _slicing_workspaces(model: torch.nn.Module) -> dict[torch.Tensor, Any]:
     return {layer.weight: workspace for layer in _poolers(moes)} if workspace and workspace.has_multicast else {}
 
 
-def _muse_spark_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
-    """Those whose every reader is hooked, and which are tuned for every batch that decodes."""
-    layers = [own for each in modules_named(model, "MuseSpark1xAttention") for own in (each.qkv_proj, each.o_proj)]
-    layers += _poolers(modules_named(model, "MuseSpark1xMoE"))
-    return [layer.weight for layer in layers if is_tuned_for_all_decoding(*layer.weight.shape)]
+def _unquantized(layers: Iterable[Any]) -> list[Any]:
+    return [layer for layer in layers if dotted_name(getattr(layer, "quant_method", None)) == UNQUANTIZED]
 
 
-def _plain_matrices(model: torch.nn.Module) -> list[torch.Tensor]:
-    from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
+def _tuned_matrices(layers: list[Any], is_tuned: Callable[[int, int], bool]) -> list[torch.Tensor]:
+    weights = [layer.weight for layer in layers if layer.weight.dtype == BF16 and layer.weight.is_contiguous()]
+    return [weight for weight in weights if weight.dim() == 2 and is_tuned(*weight.shape)]
 
-    layers = (own for own in model.modules() if type(getattr(own, "quant_method", None)) is UnquantizedLinearMethod)
-    weights: list[Any] = [layer.weight for layer in layers]
-    return [weight for weight in weights if weight.dim() == 2 and is_tuned_for_small_batches(*weight.shape)]
+
+def _layers_with_hooked_readers(model: torch.nn.Module) -> list[Any]:
+    blocks = [module for module in model.modules() if dotted_name(module) in ATTENTION_BLOCKS]
+    layers = _unquantized(layer for block in blocks for layer in (block.qkv_proj, block.o_proj))
+    return layers + _poolers(modules_named(model, "MuseSpark1xMoE"))
 
 
 def _keep(parameter: torch.Tensor, view: torch.Tensor, matrix: ServedMatrix) -> None:
@@ -85,23 +94,23 @@ def _pack(parameter: torch.Tensor, keeps_rows: bool, slicing_workspace: Any) -> 
 
 
 def adopt(model: torch.nn.Module) -> str | None:
-    keeps_rows = COPIES in SGLANG.words()
-    matrices = _muse_spark_matrices(model) + (_plain_matrices(model) if keeps_rows else [])
-    matrices = [weight for weight in matrices if weight.dtype == BF16 and weight.is_contiguous()]
+    layers = _layers_with_hooked_readers(model)
+    if keeps_rows := COPIES in SGLANG.words():
+        matrices = _tuned_matrices(layers + _unquantized(model.modules()), is_tuned_for_small_batches)
+    elif layers:
+        matrices = _tuned_matrices(layers, is_tuned_for_all_decoding)
+    else:
+        return f"we know of no BF16 matrix that can be freed, so it needs {COPIES}"
     workspaces = _slicing_workspaces(model)
     for parameter in matrices:
         if not packed_of(parameter):
             _pack(parameter, keeps_rows, workspaces.get(parameter))
-    if matrices:
-        return None
-    return "no BF16 matrix has a tuned shape" + (
-        "" if keeps_rows else f", and other models than Muse Spark need {COPIES}"
-    )
+    return None if matrices else "no BF16 matrix has a tuned shape"
 
 
-def _packed_for(x: Any, weight: torch.Tensor, has_terms: bool) -> ServedMatrix | None:
-    """Muse Spark's own calls always fit. With `copies`, the rest of another model's go to its own rows."""
-    fits = not (has_terms or torch.compiler.is_compiling()) and isinstance(x, torch.Tensor) and x.dtype == BF16
+def _packed_for(x: Any, weight: torch.Tensor) -> ServedMatrix | None:
+    """A call on a freed matrix always fits, unless it is empty. With `copies`, any other goes to the original rows."""
+    fits = not torch.compiler.is_compiling() and isinstance(x, torch.Tensor) and x.dtype == BF16
     return packed_of(weight) if fits and x.numel() else None
 
 
@@ -112,16 +121,17 @@ def dispatch(
     bias: torch.Tensor | None,
     addend: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    packed = _packed_for(x, weight, bias is not None or addend is not None)
-    return packed(x) if packed else original(x, weight, bias, addend)
+    if not (packed := _packed_for(x, weight)):
+        return original(x, weight, bias, addend)
+    return packed(x, bias) if addend is None else packed(x, bias).add_(addend)
 
 
 def apply(
     original: Callable[..., torch.Tensor], method: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """On an H200 a linear layer goes straight to `F.linear`, and not through the dispatch above."""
-    packed = _packed_for(x, layer.weight, bias is not None)
-    return packed(x) if packed else original(method, layer, x, bias)
+    packed = _packed_for(x, layer.weight)
+    return packed(x, bias) if packed else original(method, layer, x, bias)
 
 
 def can_slice(original: Callable[..., bool], workspace: Any, x: torch.Tensor, weight: torch.Tensor) -> bool:
@@ -138,7 +148,9 @@ HOOKS = {
 }
 # They read the matrices whose originals we free.
 RELIES_ON = (
-    "models.muse_spark.MuseSpark1xAttention.forward",
+    *ATTENTION_BLOCKS,
+    "layers.linear.ColumnParallelLinear.forward",
+    "layers.linear.RowParallelLinear.forward",
     "models.muse_spark.MuseSpark1xMoE",
     "sglang.kernels.ops.communication.muse_spark_all_gather.gemm_ag_supported",
     "layers.communication.muse_spark_gemm_ag.gemm_ag",

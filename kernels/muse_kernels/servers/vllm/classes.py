@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from muse_kernels.servers.modules import dotted_name
+
 
 def class_name(instance: Any) -> str:
     """The dotted name under `vllm`, as `RELIES_ON` has it."""
-    return f"{type(instance).__module__}.{type(instance).__name__}".removeprefix("vllm.")
+    return dotted_name(instance).removeprefix("vllm.")
