@@ -7,6 +7,7 @@ import torch
 import triton
 
 from muse_kernels import Linear, Nvfp4Experts, PagedAttention
+from muse_kernels.api import eager
 from support import modules
 from support.archives import REPOSITORY
 from support.interpreted import run_interpreted, run_python
@@ -54,6 +55,21 @@ def test_the_compilers_own_graphs_leave_the_scratch_memory_alone():
         compiled = torch.compile(module, fullgraph=True, mode="reduce-overhead")
         for _ in range(4):
             torch.testing.assert_close(compiled(*arguments, **options), module(*arguments, **options), atol=0, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_the_compilers_own_graph_holds_the_tuned_experts(tokens):
+    gate_up, down = modules.draw_nvfp4(GPU, 32, 1024, 512)
+    experts = Nvfp4Experts(gate_up=gate_up, down=down)
+    torch.compiler.reset()
+    compiled = torch.compile(experts, fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):
+        arguments = modules.draw_routes(GPU, tokens, 1024, 32, 8, seed)
+        with mock.patch.object(eager, "_call", side_effect=eager._call) as call:
+            found = compiled(*arguments)
+        torch.testing.assert_close(found, experts(*arguments), atol=0, rtol=0)
+    assert not call.called
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ import torch
 
 from muse_kernels.api.checks import BF16, E4M3, FP32, require_count, require_hopper, require_input, require_tensor
 from muse_kernels.api.eager import replayed_operator
-from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
+from muse_kernels.api.streams import launching_on
 from muse_kernels.attention.attention import gated_attention
 from muse_kernels.attention.problem import AttentionRule, PagedCache, rope_frequencies
 
@@ -44,6 +44,10 @@ def checked_cache(
     require_input("slots", cache.new_rows, torch.int64, (tokens,), device)
     require_tables(cache, requests, tokens, device)
     return cache._replace(k=cache.k.view(E4M3), v=cache.v.view(E4M3))
+
+
+# An operator's first call makes RoPE's frequencies, which must not land in the pool of `torch.compile`'s own graphs.
+ROPE_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 @functools.cache
@@ -84,7 +88,7 @@ def _attention(
 
 
 paged_attention_op, _call_attention = replayed_operator(
-    "paged_attention", _attention, mutates_args=("k", "v"), tags=OPERATOR_TAGS
+    "paged_attention", _attention, mutates_args=("k", "v"), tags=ROPE_TAGS
 )
 
 

@@ -23,7 +23,7 @@ from muse_kernels.api.expert_weights import (
 from muse_kernels.api.int4_weights import Int4Weight
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_experts, take_experts
-from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
+from muse_kernels.api.streams import launching_on
 from muse_kernels.moe.experts import prepare_experts, routed_experts
 from muse_kernels.moe.local_ids import local_ids
 from muse_kernels.moe.problem import PLAIN_SWIGLU, ActivationKind, Routes, Swiglu
@@ -47,8 +47,8 @@ def _experts(
         return routed_experts(x, Routes(local_ids(expert_ids, parts["first_expert"]), route_weights), parts["experts"])
 
 
-nvfp4_experts_op, _call_nvfp4 = replayed_operator("nvfp4_experts", _experts, mutates_args=(), tags=OPERATOR_TAGS)
-int4_experts_op, _call_int4 = replayed_operator("int4_experts", _experts, mutates_args=(), tags=OPERATOR_TAGS)
+nvfp4_experts_op, _call_nvfp4 = replayed_operator("nvfp4_experts", _experts, mutates_args=())
+int4_experts_op, _call_int4 = replayed_operator("int4_experts", _experts, mutates_args=())
 
 
 def _empty_output(x: torch.Tensor, *_: Any) -> torch.Tensor:

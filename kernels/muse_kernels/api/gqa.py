@@ -19,7 +19,7 @@ from muse_kernels.api.checks import (
     require_tensor,
 )
 from muse_kernels.api.eager import replayed_operator
-from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
+from muse_kernels.api.streams import launching_on
 from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.plan import cache_rows_of
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights, Ragged
@@ -143,9 +143,7 @@ def _gqa(
     return attended.view(q.shape) if out is None else q.new_empty(0), lse.view(q.shape[:-1])
 
 
-paged_gqa_op, _call_gqa = replayed_operator(
-    "paged_gqa", _gqa, mutates_args=("out", "k_cache", "v_cache"), tags=OPERATOR_TAGS
-)
+paged_gqa_op, _call_gqa = replayed_operator("paged_gqa", _gqa, mutates_args=("out", "k_cache", "v_cache"))
 paged_gqa_op.register_fake(_empty_outputs)
 
 

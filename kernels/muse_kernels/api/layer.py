@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 
-from muse_kernels.api.attention import KVCache, PagedAttention, cache_arguments, checked_cache, settle_rope
+from muse_kernels.api.attention import ROPE_TAGS, KVCache, PagedAttention, cache_arguments, checked_cache, settle_rope
 from muse_kernels.api.checks import BF16, FP32, require_hopper, require_input, require_weight
 from muse_kernels.api.eager import replayed_operator
 from muse_kernels.api.experts import Nvfp4Experts
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_layer, take_layer
-from muse_kernels.api.streams import OPERATOR_TAGS, launching_on
+from muse_kernels.api.streams import launching_on
 from muse_kernels.attention.problem import AttentionRule, PagedCache
 from muse_kernels.layer.decoder import decoder_layer, prepare_layer
 
@@ -52,7 +52,7 @@ def _layer(
     return next_x.view(x.shape), next_stream.view(x.shape), ids.view(requests, q_len, top_k)
 
 
-decoder_layer_op, _call_layer = replayed_operator("decoder_layer", _layer, mutates_args=("k", "v"), tags=OPERATOR_TAGS)
+decoder_layer_op, _call_layer = replayed_operator("decoder_layer", _layer, mutates_args=("k", "v"), tags=ROPE_TAGS)
 
 
 @decoder_layer_op.register_fake

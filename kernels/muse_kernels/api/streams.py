@@ -2,10 +2,12 @@
 
 Every stream, and every stream of every captured graph, has scratch memory of its own, so launches that share a
 buffer are always ordered. A graph zeroes its buffers itself, once a replay, so they can come from its own memory
-pool, and a replay that was cut short spoils nothing.
+pool, and a replay that was cut short spoils nothing. The graphs that `torch.compile` makes itself allow no memory in
+their pool that outlives a call, so there each call has a buffer of its own.
 """
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,9 +17,6 @@ import torch
 from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import SM_LIMIT
 from muse_kernels.hopper.scratch import SCRATCH_SOURCE
-
-# `torch.compile`'s own graphs allow no memory in their pool that outlives a call, so they leave the operators out.
-OPERATOR_TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 @dataclass
@@ -53,8 +52,18 @@ def _stream_sms() -> int:
     return _ask_driver("cuCtxGetDevResource", context, CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)[0].sm.smCount
 
 
+def _is_compilers_stream(stream: torch.cuda.Stream) -> bool:
+    """Whether `torch.compile` warms up and captures its own graphs on this stream."""
+    if not (trees := sys.modules.get("torch._inductor.cudagraph_trees")):
+        return False
+    container = getattr(trees.local, "tree_manager_containers", {}).get(stream.device_index)  # of this thread
+    return bool(container and container.tree_manager and container.tree_manager.stream == stream)
+
+
 def _stream_zeros(words: int, device: torch.device) -> torch.Tensor:
     stream, is_capturing = torch.cuda.current_stream(device), torch.cuda.is_current_stream_capturing()
+    if _is_compilers_stream(stream):
+        return torch.zeros(words, dtype=torch.int32, device=device)
     key, capture = (stream, is_capturing), _capture_id(stream) if is_capturing else 0
     if key not in _SCRATCH or _SCRATCH[key].capture != capture:
         _SCRATCH[key] = _Scratch(capture)
