@@ -66,9 +66,9 @@ def test_the_compilers_own_graph_holds_the_tuned_experts(tokens):
     compiled = torch.compile(experts, fullgraph=True, mode="reduce-overhead")
     for seed in range(4):
         arguments = modules.draw_routes(GPU, tokens, 1024, 32, 8, seed)
-        with mock.patch.object(eager, "_call", side_effect=eager._call) as call:
-            found = compiled(*arguments)
-        torch.testing.assert_close(found, experts(*arguments), atol=0, rtol=0)
+        torch.testing.assert_close(compiled(*arguments), experts(*arguments), atol=0, rtol=0)
+    with mock.patch.object(eager, "_call") as call:
+        compiled(*arguments)
     assert not call.called
 
 
