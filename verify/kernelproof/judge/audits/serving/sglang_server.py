@@ -59,6 +59,8 @@ class SglangServer:
 
     def forget_prompts(self) -> None:
         self.engine.flush_cache()
+        # As SGLang's HTTP server does once it is warm. Otherwise a full collection stops some sample for 0.4 s.
+        self.engine.freeze_gc()
 
     def loaded_bytes(self) -> int:
         return round(self.engine.get_server_info()["internal_states"][0]["memory_usage"]["weight"] * 2**30)
