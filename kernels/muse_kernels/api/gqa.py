@@ -84,10 +84,15 @@ def checked_gqa_cache(cache: PagedCache, requests: int, tokens: int) -> PagedCac
 
 def _check_weights(weights: GqaWeights, q: torch.Tensor) -> None:
     q_heads, head_dim = q.shape[-2:]
-    shapes: list[Shape] = [(head_dim,), (head_dim,), ("positions", "rotated channels"), (q_heads,)]
-    for (name, own), shape in zip(weights._asdict().items(), shapes, strict=True):
-        if own is not None:
-            require_input(name, own, (BF16, FP16, FP32), shape, q.device)
+    shapes: dict[str, Shape] = {
+        "q_norm": (head_dim,),
+        "k_norm": (head_dim,),
+        "cos_sin": ("positions", "rotated channels"),
+        "sinks": (q_heads,),
+    }
+    for name, shape in shapes.items():
+        if (weight := getattr(weights, name)) is not None:
+            require_input(name, weight, (BF16, FP16, FP32), shape, q.device)
     if weights.cos_sin is not None and (rotated := weights.cos_sin.shape[1]) not in range(2, head_dim + 1, 2):
         raise ValueError(f"cos_sin must have an even number of columns from 2 to {head_dim}, not {rotated}")
 

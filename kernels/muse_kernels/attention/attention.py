@@ -5,8 +5,18 @@ import torch.nn.functional as F
 
 from muse_kernels.attention.decode.kernel import decode_attention
 from muse_kernels.attention.general import general_attention
+from muse_kernels.attention.gqa.kernel import gqa_attention
+from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
 from muse_kernels.attention.heuristics import attention_tiling, decode_tiling, verify_splits, window_tiling
-from muse_kernels.attention.problem import GROUP, HEAD_DIM, AttentionRule, PagedCache, group_size
+from muse_kernels.attention.problem import (
+    GROUP,
+    HEAD_DIM,
+    HEAD_NORM_EPSILON,
+    AttentionRule,
+    PagedCache,
+    group_size,
+    rope_frequencies,
+)
 from muse_kernels.attention.verify.kernel import verify_attention
 from muse_kernels.attention.window.kernel import window_attention
 from muse_kernels.hopper.compile_time import padded
@@ -22,6 +32,17 @@ def _with_padded_groups(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRul
     return attended.unflatten(2, (kv_heads, -1))[..., : group * head_dim].flatten(2).contiguous()
 
 
+def _gated_gqa(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> torch.Tensor:
+    """Runs the kernel of ordinary attention, which takes any heads, with Muse Spark's norms and gate as options."""
+    (_, _, kv_heads, head_dim), group = cache.k.shape, group_size(qkv, cache)
+    heads = qkv.unflatten(2, (-1, head_dim)).split([kv_heads * each for each in (group, 1, 1, group)], dim=2)
+    frequencies = rope_frequencies(rule.rope_theta, head_dim, qkv.device) if rule.rope_theta else None
+    gqa_rule = GqaRule(
+        rule.score_scale, rule.window, norm_epsilon=HEAD_NORM_EPSILON.value, rotates_pairs=True, norms_all_heads=True
+    )
+    return gqa_attention(GqaInputs(*heads), cache, GqaWeights(frequencies=frequencies), gqa_rule)[0].flatten(2)
+
+
 def gated_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, is_cache_ready: bool = False
 ) -> torch.Tensor:
@@ -33,6 +54,10 @@ def gated_attention(
     requests, q_len, _ = qkv.shape
     _, page, kv_heads, head_dim = cache.k.shape
     group = group_size(qkv, cache)
+    # With drafts the plain Triton kernel is the quicker of the two general ones, since it rounds its queries to FP8.
+    suits_gqa = not INTERPRETED and q_len == 1
+    if suits_gqa and (padded(group), head_dim) != (GROUP.value, HEAD_DIM.value):
+        return _gated_gqa(qkv, cache, rule)
     if group != padded(group):
         return _with_padded_groups(qkv, cache, rule, group)
     is_tuned = not INTERPRETED and (group, head_dim) == (GROUP.value, HEAD_DIM.value)
@@ -44,5 +69,7 @@ def gated_attention(
         return decode_attention(qkv, cache, rule, decode, is_cache_ready)
     if is_tuned and (splits := verify_splits(qkv, cache, rule)) is not None:
         return verify_attention(qkv, cache, rule, splits, is_cache_ready)
+    if suits_gqa:
+        return _gated_gqa(qkv, cache, rule)
     most_keys = rule.window or cache.page_table.shape[1] * page
     return general_attention(qkv, cache, rule, attention_tiling(requests, q_len, kv_heads, most_keys, group, head_dim))

@@ -112,6 +112,11 @@ def gqa_tiling(
     return _narrow_tiling(requests, kv_heads, q_len * group, head_dim, head_bytes, most_keys)
 
 
+def with_whole_heads(tiling: GqaTiling, head_dim: int) -> GqaTiling:
+    """For a norm of the result, few enough lanes finish a query that a warp has others to collect its parts."""
+    return tiling._replace(vectors=min(head_dim // 16, 4), registers=255)
+
+
 def window_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> WindowTiling | None:
     (requests, q_len, _), kv_heads = qkv.shape, cache.k.shape[2]
     if not 0 < rule.window <= LONGEST_WINDOW or q_len > MOST_DRAFTS.value:

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.combine import combine_splits, open_slot, plan_combining
-from muse_kernels.attention.decode.loads import KeySource, key_source, load_page, request_step
+from muse_kernels.attention.decode.loads import KeySource, key_source, load_page, request_rows
 from muse_kernels.attention.decode.merge import merge_warps_and_post
 from muse_kernels.attention.decode.plan import (
     CTA_BARRIER,
@@ -21,10 +21,11 @@ from muse_kernels.attention.decode.plan import (
     DecodePlan,
     DecodeTiling,
 )
-from muse_kernels.attention.decode.step import attend_to_step, load_step, nothing_attended
+from muse_kernels.attention.decode.step import attend_to_step, load_step
 from muse_kernels.attention.decode.token import load_head, load_query_operands, prepare_head, put_new_token
 from muse_kernels.attention.prefetch import is_small_table, prefetch_beside_qkv, prefetch_table
-from muse_kernels.attention.problem import AttentionRule, PagedCache
+from muse_kernels.attention.problem import HEAD_DIM, AttentionRule, PagedCache
+from muse_kernels.attention.running import nothing_attended
 from muse_kernels.attention.splits import (
     KV_HEADS,
     Shares,
@@ -68,7 +69,7 @@ def _decode_mainloop(
     """The warps take steps in turn. This warp's first step has been requested, and `page` is for its second."""
     STRIDE: gl.constexpr = gl.num_warps() * STEP_KEYS
     queries = [load_query_operands(kv_head) for kv_head in indices(KV_HEADS)]
-    states = [nothing_attended() for _ in indices(KV_HEADS)]
+    states = [nothing_attended(HEAD_DIM) for _ in indices(KV_HEADS)]
     while age < source.end_age:
         no_unroll()
         cp_async_wait(0)
@@ -77,7 +78,7 @@ def _decode_mainloop(
             put_new_token(stage)
         step = load_step(stage)
         sync_warp()
-        request_step(stage, page, age + STRIDE, source, buffers, plan)
+        request_rows(stage, page, age + STRIDE, source, buffers, plan)
         page = load_page(age + 2 * STRIDE, source, plan)
         states = attend_to_step(states, step, queries, source.end_age - age, scale)
         age += STRIDE
@@ -97,7 +98,7 @@ def _attend_to_split(
     age = (split.first_tile + warp) * STEP_KEYS
     pages = [load_page(age + i * gl.num_warps() * STEP_KEYS, source, plan) for i in indices(2)]
     sync_warp()  # or the assembler would leave each load until its page is needed
-    request_step(stage, pages[0], age, source, buffers, plan)
+    request_rows(stage, pages[0], age, source, buffers, plan)
     if plan.is_cache_ready:
         prefetch_beside_qkv(request, buffers.cache, buffers.frequencies)
         grid_dependency_sync()

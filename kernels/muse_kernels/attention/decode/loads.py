@@ -40,7 +40,7 @@ def load_page(first_age: gl.tensor, source: KeySource, plan: DecodePlan) -> gl.t
 
 
 @gluon.jit
-def request_step(
+def request_rows(
     stage: gl.tensor, page: gl.tensor, first_age: gl.tensor, source: KeySource, buffers: SplitBuffers, plan: DecodePlan
 ) -> None:
     if first_age < source.end_age:

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.decode.plan import STAGE_VALUES
-from muse_kernels.attention.problem import NO_SCORE
+from muse_kernels.attention.running import FP16_ONES, Attended
 from muse_kernels.attention.splits import KV_HEADS
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import ldmatrix
@@ -19,26 +19,12 @@ from muse_kernels.hopper.numbers import e4m3_to_fp16, fast_exp2, pack_fp16, prmt
 from muse_kernels.hopper.threads import Registers, lane_index, shuffle_xor, zero_registers
 from muse_kernels.hopper.wgmma import swizzle_128b
 
-FP16_ONES = gl.constexpr(0x3C003C00)
-
-
-class Attended(NamedTuple):
-    """The running softmax of one KV head's queries."""
-
-    row_max: Registers
-    acc: Registers  # an accumulator for every 16 channels, and a last one whose rows are all the weights' sum
-
 
 class StepOperands(NamedTuple):
     """For each KV head and every 16 channels, an E4M3 word of the first eight keys and one of the others."""
 
     k: Registers
     v: Registers
-
-
-@gluon.jit
-def nothing_attended() -> Attended:
-    return Attended([gl.to_tensor(NO_SCORE) for _ in indices(2)], [zero_registers(4) for _ in indices(5)])
 
 
 @gluon.jit
@@ -64,7 +50,7 @@ def _step_scores(keys: Registers, queries: Registers, count: gl.tensor, scale: g
 
 
 @gluon.jit
-def _accumulated(state: Attended, row_max: Registers, scores: Registers, values: Registers) -> Attended:
+def _with_step(state: Attended, row_max: Registers, scores: Registers, values: Registers) -> Attended:
     weights = [fast_exp2(scores[i] - row_max[i % 2]) for i in indices(4)]
     b0 = movmatrix(pack_fp16(weights[0], weights[1]))
     b1 = movmatrix(pack_fp16(weights[2], weights[3]))
@@ -86,4 +72,4 @@ def attend_to_step(
     for bit in gl.static_range(2, 5):  # all four together, as shuffles are slow
         best = [gl.maximum(score, shuffle_xor(score, 1 << bit)) for score in best]
     row_max = [[gl.maximum(states[h].row_max[i], best[2 * h + i]) for i in indices(2)] for h in indices(KV_HEADS)]
-    return [_accumulated(states[h], row_max[h], scores[h], step.v[h]) for h in indices(KV_HEADS)]
+    return [_with_step(states[h], row_max[h], scores[h], step.v[h]) for h in indices(KV_HEADS)]

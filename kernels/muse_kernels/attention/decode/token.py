@@ -42,7 +42,7 @@ def load_head(request: gl.tensor, buffers: SplitBuffers, plan: DecodePlan) -> Ra
 
 
 @gluon.jit
-def _store_query(q: Registers) -> None:
+def _store_query_operands(q: Registers) -> None:
     """For every 16 channels, lane 4g + t will want channels 4t to 4t + 3 of the KV head's query g."""
     head, vector = thread_index() >> 3, lane_index() & 7
     offset = (head >> 3) * QUERY_BYTES + (vector >> 2) * 512 + (head & 7) * 64 + (vector & 1) * 32 + (vector & 2) * 4
@@ -64,7 +64,7 @@ def prepare_head(raw: RawHead, split: KVSplit, warp: gl.tensor, buffers: SplitBu
         x = unpack_bf16(raw.channels)
         turned = norm_and_rope(x, sin_cos, plan.has_rope)
         if warp < KEY_WARP:
-            _store_query(turned)
+            _store_query_operands(turned)
         else:
             inverse = fast_reciprocal(raw.cache_scale)
             words = pack_e4m3([gl.where(_is_value(), x[c], turned[c]) * inverse for c in indices(8)])

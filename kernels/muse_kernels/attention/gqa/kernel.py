@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.attention.gqa.loads import load_entry, request_step, stage_of, team_of
 from muse_kernels.attention.gqa.narrow import narrow_step, start_narrow, store_narrow
 from muse_kernels.attention.gqa.new_tokens import is_query, prepare_new_tokens
-from muse_kernels.attention.gqa.parts import merge_parts, open_slots, post_part
+from muse_kernels.attention.gqa.parts import finish_shared_request, open_slots, post_part
 from muse_kernels.attention.gqa.plain import plain_gqa
 from muse_kernels.attention.gqa.plan import (
     GQA_BARRIER,
@@ -29,9 +29,9 @@ from muse_kernels.attention.gqa.plan import (
 )
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights, Ragged
 from muse_kernels.attention.gqa.shares import counted_steps, find_share, part_of, whole_request
-from muse_kernels.attention.gqa.sums import cta_sums, row_and_channels, store_output
+from muse_kernels.attention.gqa.sums import cta_sums, output_scale, row_and_channels, store_output
 from muse_kernels.attention.gqa.wide import start_wide, store_wide, wide_step
-from muse_kernels.attention.heuristics import gqa_tiling
+from muse_kernels.attention.heuristics import gqa_tiling, with_whole_heads
 from muse_kernels.attention.prefetch import SMALL_TABLE_BYTES, prefetch_table
 from muse_kernels.attention.problem import PagedCache
 from muse_kernels.hopper.barriers import fence_proxy_async
@@ -91,12 +91,16 @@ def _finish_segment(
     """`begins` and `ends` say whether the segment has the request's first step and its last."""
     for piece in range(thread_index(), plan.pieces, 32 * plan.warps):
         no_unroll()
-        if is_query(row_and_channels(piece, plan)[0], request, block, plan):
+        exists = is_query(row_and_channels(piece, plan)[0], request, block, plan)
+        if plan.rule.norms_all_heads or exists:  # every lane of a warp must take part in a norm
             sums = cta_sums(piece, plan)
             if plan.shares > 0 and not (begins & ends):
-                post_part(sums, piece, begins, buffers, plan)
+                if exists:
+                    post_part(sums, piece, begins, buffers, plan)
             else:
-                store_output(sums, piece, request, value_scale, block, buffers, plan)
+                scale = output_scale(sums, value_scale, plan)
+                if exists:
+                    store_output(sums, piece, request, scale, block, buffers, plan)
 
 
 @gluon.jit
@@ -119,7 +123,7 @@ def _attend_to_share(
     if (share.request < buffers.requests) & (share.start < number * share.steps):
         whole, first_share = whole_request(share.request, buffers, plan), share.start // share.steps
         parts = gl.cdiv(share.start + counted_steps(whole, share, plan), share.steps) - first_share
-        merge_parts(whole.request, number - first_share, parts, scales[1], block, warp, buffers, plan)
+        finish_shared_request(whole.request, number - first_share, parts, scales[1], block, warp, buffers, plan)
 
 
 @gluon.jit
@@ -170,6 +174,7 @@ def gqa_attention(
         return out, lse
     q_len, group, head_dim = ragged.most if ragged else q.shape[1], q.shape[2] // cache.k.shape[2], q.shape[3]
     tiling = gqa_tiling(requests, cache.k.shape[2], q_len, group, head_dim, head_dim * cache.k.itemsize, rule.window)
+    tiling = with_whole_heads(tiling, head_dim) if rule.norms_all_heads else tiling
     plan = plan_gqa(inputs, ragged, cache, weights, rule, tiling)
     ctas = (plan.shares or requests) * plan.kv_heads * plan.blocks
     part_words = 2 * ctas * plan.rows * head_dim

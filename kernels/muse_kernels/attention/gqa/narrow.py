@@ -4,8 +4,6 @@ Keys and channels are the rows of the products, and each eight of the block's qu
 keeps the softmax of queries 2t and 2t + 1 of every eight. Scores are powers of two.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -14,27 +12,17 @@ from muse_kernels.attention.gqa.new_tokens import draft_and_head, query_address
 from muse_kernels.attention.gqa.plan import MMA_ROWS, Block, GqaPlan, Request
 from muse_kernels.attention.gqa.scores import masked, score_of
 from muse_kernels.attention.gqa.sums import stored_row
-from muse_kernels.attention.problem import NO_SCORE
+from muse_kernels.attention.running import BF16_ONES, FP16_ONES, Attended, nothing_attended
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import ldmatrix, store_shared
 from muse_kernels.hopper.mma import mma, movmatrix
 from muse_kernels.hopper.numbers import e4m3_to_fp16, fast_exp2, pack_pair, prmt
 from muse_kernels.hopper.threads import Registers, as_word, lane_index, shuffle_xor, sync_warp, zero_registers
 
-FP16_ONES, BF16_ONES = gl.constexpr(0x3C003C00), gl.constexpr(0x3F803F80)
-
-
-class Attended(NamedTuple):
-    """Of eight queries."""
-
-    row_max: Registers
-    acc: Registers  # an accumulator for every 16 channels, and a last one whose rows are all the weights' sum
-
 
 @gluon.jit
 def start_narrow(plan: GqaPlan) -> Registers:
-    acc = [zero_registers(4) for _ in indices(plan.head_dim // 16 + 1)]
-    return [Attended([gl.to_tensor(NO_SCORE) for _ in indices(2)], acc) for _ in indices(plan.rows // MMA_ROWS)]
+    return [nothing_attended(plan.head_dim) for _ in indices(plan.rows // MMA_ROWS)]
 
 
 @gluon.jit

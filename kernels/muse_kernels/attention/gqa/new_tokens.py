@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.gqa.loads import cache_row, cached_head, page_and_offset, place_for_wgmma
 from muse_kernels.attention.gqa.plan import PITCH_PADDING, Block, GqaBuffers, GqaPlan, Request, Segment
+from muse_kernels.attention.rope import sine_and_cosine
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import (
     shared_base,
@@ -84,8 +85,24 @@ def _weighted_channels(head: gl.tensor, channels: Registers, norm: gl.tensor) ->
 
 
 @gluon.jit
+def _cosine_and_sine(angle: gl.tensor, position: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Registers:
+    if buffers.weights.frequencies is not None:
+        sine, cosine = sine_and_cosine(position.to(gl.float32) * gl.load(buffers.weights.frequencies + angle))
+    else:
+        angles = buffers.weights.cos_sin + position.to(gl.int64) * plan.rotated
+        cosine, sine = _load_channels(angles, (angle, plan.rotated // 2 + angle))
+    return cosine, sine
+
+
+@gluon.jit
 def _rotated(
-    x: gl.tensor, channel: gl.tensor, head: gl.tensor, norm: gl.tensor, angles: gl.tensor, plan: GqaPlan
+    x: gl.tensor,
+    channel: gl.tensor,
+    head: gl.tensor,
+    norm: gl.tensor,
+    position: gl.tensor,
+    buffers: GqaBuffers,
+    plan: GqaPlan,
 ) -> gl.tensor:
     HALF: gl.constexpr = plan.rotated // 2
     rotating = gl.minimum(channel, plan.rotated - 1)
@@ -93,24 +110,23 @@ def _rotated(
         angle, partner = rotating // 2, rotating ^ 1
     else:
         angle, partner = rotating % HALF, (rotating + HALF) % plan.rotated
-    cosine, sine = _load_channels(angles, (angle, HALF + angle))
+    cosine, sine = _cosine_and_sine(angle, position, buffers, plan)
     other = _weighted_channels(head, (partner,), norm)[0]
     return gl.where(channel < plan.rotated, x * cosine + other * gl.where(rotating < partner, -sine, sine), x)
 
 
 @gluon.jit
 def _normed_and_rotated(
-    head: gl.tensor, norm: gl.tensor, cos_sin: gl.tensor, position: gl.tensor, plan: GqaPlan
+    head: gl.tensor, norm: gl.tensor, position: gl.tensor, buffers: GqaBuffers, plan: GqaPlan
 ) -> Registers:
     """The norm's factor comes last, so that no load waits for it."""
     channels = _own_channels(plan)
     x = _weighted_channels(head, channels, norm)
-    if cos_sin is not None:
-        angles = cos_sin + position.to(gl.int64) * plan.rotated
+    if plan.rotated:
         # Otherwise all that depends on the lane alone would stay in registers from one request to the next.
         lane = pinned(lane_index())
-        x = [_rotated(x[i], lane + 32 * i, head, norm, angles, plan) for i in indices(len(x))]
-    if norm is not None:
+        x = [_rotated(x[i], lane + 32 * i, head, norm, position, buffers, plan) for i in indices(len(x))]
+    if norm is not None or plan.rule.norms_all_heads:
         squares = warp_reduce_sum(sum_of_squares(_load_channels(head, channels)), 5)
         factor = gl.rsqrt(squares / plan.head_dim + plan.rule.norm_epsilon)
         x = [value * factor for value in x]
@@ -122,7 +138,7 @@ def _load_query(row: gl.tensor, request: Request, block: Block, buffers: GqaBuff
     """This lane's channels, and then the head's sink if there are any."""
     draft, head = draft_and_head(row, request, block, plan)
     source = buffers.inputs.q + head_offset(request, draft, head, 0, buffers)
-    query = _normed_and_rotated(source, buffers.weights.q_norm, buffers.weights.cos_sin, request.length + draft, plan)
+    query = _normed_and_rotated(source, buffers.weights.q_norm, request.length + draft, buffers, plan)
     if buffers.weights.sinks is not None:
         # By the row alone, since other warps may still be reading the sinks for the previous request.
         query += _load_channels(
@@ -162,7 +178,7 @@ def _load_new_token(draft: gl.tensor, request: Request, block: Block, buffers: G
     value = buffers.inputs.v + head_offset(request, draft, block.kv_head, 2, buffers)
     value = _load_channels(value, _own_channels(plan))
     key = buffers.inputs.k + head_offset(request, draft, block.kv_head, 1, buffers)
-    key = _normed_and_rotated(key, buffers.weights.k_norm, buffers.weights.cos_sin, request.length + draft, plan)
+    key = _normed_and_rotated(key, buffers.weights.k_norm, request.length + draft, buffers, plan)
     return NewToken(slot, key, value)
 
 

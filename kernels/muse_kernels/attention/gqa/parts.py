@@ -9,7 +9,16 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.gqa.new_tokens import is_query
 from muse_kernels.attention.gqa.plan import Block, GqaBuffers, GqaPlan, Request
-from muse_kernels.attention.gqa.sums import Sums, as_channels, merged, normalised, row_and_channels, store_output
+from muse_kernels.attention.gqa.sums import (
+    Sums,
+    as_channels,
+    merged,
+    normalised,
+    output_scale,
+    row_and_channels,
+    row_lane_bits,
+    store_output,
+)
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.mailbox import collect_words, post_words
@@ -78,7 +87,7 @@ def _of_lane(sums: Sums, lane: gl.tensor) -> Sums:
 
 
 @gluon.jit
-def merge_parts(
+def finish_shared_request(
     request: Request,
     own_part: gl.tensor,
     parts: gl.tensor,
@@ -88,8 +97,12 @@ def merge_parts(
     buffers: GqaBuffers,
     plan: GqaPlan,
 ) -> None:
-    """A piece has as many lanes as can wait for all its parts at once, up to a warp."""
-    part_bits = gl.minimum(bfind((parts - 1) // LANE_PARTS) + 1, 5)  # the highest of a lane's index
+    """A piece has as many lanes as can wait for all its parts at once, up to a warp.
+
+    A norm of the result needs all of a query's pieces in one warp, which leaves each of them fewer.
+    """
+    MOST_BITS: gl.constexpr = 5 - (row_lane_bits(plan.head_dim, plan.vectors) if plan.rule.norms_all_heads else 0)
+    part_bits = gl.minimum(bfind((parts - 1) // LANE_PARTS) + 1, MOST_BITS)  # the highest of a lane's index
     piece_bits, warp_tasks = 5 - part_bits, plan.pieces // 32 << part_bits
     for task in range(own_part - 1 + warp * (parts - 1), warp_tasks, plan.warps * (parts - 1)):
         no_unroll()
@@ -104,5 +117,6 @@ def merge_parts(
         for bit in range(piece_bits, 5):
             no_unroll()
             sums = merged((sums, _of_lane(sums, lane_index() ^ 1 << bit)))
+        scale = output_scale(sums, value_scale, plan)
         if exists & (lane_part == 0):
-            store_output(sums, piece, request, value_scale, block, buffers, plan)
+            store_output(sums, piece, request, scale, block, buffers, plan)

@@ -132,6 +132,12 @@ def cache_rows_of(cached: torch.Tensor) -> CacheRows:
     return CacheRows(pages // pitch, page // pitch, pitch, heads)
 
 
+def _rotated_channels(weights: GqaWeights) -> int:
+    if weights.frequencies is not None:
+        return 2 * len(weights.frequencies)
+    return 0 if weights.cos_sin is None else weights.cos_sin.shape[1]
+
+
 def plan_gqa(
     inputs: GqaInputs, ragged: Ragged | None, cache: PagedCache, weights: GqaWeights, rule: GqaRule, tiling: GqaTiling
 ) -> GqaPlan:
@@ -165,7 +171,7 @@ def plan_gqa(
         has_value_scales=value_scale,
         page=page if page <= MOST_CONSTANT_PAGE else 0,
         has_like_rows=cache_rows_of(cache.k)[:2] == cache_rows_of(cache.v)[:2],
-        rotated=0 if weights.cos_sin is None else weights.cos_sin.shape[1],
+        rotated=_rotated_channels(weights),
         has_new_keys=inputs.k is not None,
         rule=rule,
         rows=tiling.rows,

@@ -29,6 +29,7 @@ class GqaWeights(NamedTuple):
     k_norm: torch.Tensor | None = None
     cos_sin: torch.Tensor | None = None  # [positions, rotated channels]: the cosines, then the sines
     sinks: torch.Tensor | None = None  # [query heads]
+    frequencies: torch.Tensor | None = None  # FP32 [head_dim / 2], from which RoPE is worked out in place of `cos_sin`
 
 
 class GqaRule(NamedTuple):
@@ -37,3 +38,4 @@ class GqaRule(NamedTuple):
     soft_cap: float = 0.0
     norm_epsilon: float = 1e-6
     rotates_pairs: bool = False  # adjacent channels, as GPT-J does, and not the two halves, as GPT-NeoX does
+    norms_all_heads: bool = False  # the queries, the keys and the results, with no weights, as Muse Spark does

@@ -10,8 +10,16 @@ from muse_kernels.attention.gqa.new_tokens import draft_and_head, head_offset
 from muse_kernels.attention.gqa.plan import PITCH_PADDING, Block, GqaBuffers, GqaPlan, Request
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared, shared_base, store_global
-from muse_kernels.hopper.numbers import LOG2_E, fast_exp2, fast_log2, fast_reciprocal, fast_sigmoid, pack_pair
-from muse_kernels.hopper.threads import Registers, as_float, as_word, zero_registers
+from muse_kernels.hopper.numbers import (
+    LOG2_E,
+    fast_exp2,
+    fast_log2,
+    fast_reciprocal,
+    fast_sigmoid,
+    pack_pair,
+    sum_of_squares,
+)
+from muse_kernels.hopper.threads import Registers, as_float, as_word, warp_reduce_sum, zero_registers
 
 LEAST_WEIGHT = gl.constexpr(1e-30)  # of a part with no keys
 
@@ -65,7 +73,7 @@ def stored_row(team: gl.tensor, row: gl.tensor, plan: GqaPlan) -> gl.tensor:
 
 
 @gluon.jit
-def _team_sums(row: gl.tensor, channels: Registers, plan: GqaPlan) -> Sums:
+def _load_team_sums(row: gl.tensor, channels: Registers, plan: GqaPlan) -> Sums:
     best, weight = load_shared(row + 4 * plan.head_dim, 2)
     return Sums(as_float(best), as_float(weight), as_channels([load_shared(row + 4 * first, 4) for first in channels]))
 
@@ -73,7 +81,22 @@ def _team_sums(row: gl.tensor, channels: Registers, plan: GqaPlan) -> Sums:
 @gluon.jit
 def cta_sums(piece: gl.tensor, plan: GqaPlan) -> Sums:
     row, channels = row_and_channels(piece, plan)
-    return merged([_team_sums(stored_row(team, row, plan), channels, plan) for team in indices(plan.teams)])
+    return merged([_load_team_sums(stored_row(team, row, plan), channels, plan) for team in indices(plan.teams)])
+
+
+@gluon.constexpr_function
+def row_lane_bits(head_dim: int, vectors: int) -> int:
+    """The low bits of a piece's number, which tell the pieces of one query apart."""
+    return (head_dim // (4 * vectors)).bit_length() - 1
+
+
+@gluon.jit
+def output_scale(sums: Sums, value_scale: gl.tensor, plan: GqaPlan) -> gl.tensor:
+    """The values' scale, times the factor of any norm of the result. A whole warp calls this, with whole queries."""
+    if plan.rule.norms_all_heads:
+        squares = warp_reduce_sum(sum_of_squares(normalised(sums).channels), row_lane_bits(plan.head_dim, plan.vectors))
+        value_scale *= gl.rsqrt(squares * (value_scale * value_scale / plan.head_dim) + plan.rule.norm_epsilon)
+    return value_scale
 
 
 @gluon.jit

@@ -31,7 +31,7 @@ class RawDrafts(NamedTuple):
 
 
 @gluon.jit
-def _load_channels(head: gl.tensor, guard: gl.tensor) -> Registers:
+def _load_quarter_head(head: gl.tensor, guard: gl.tensor) -> Registers:
     channels = head + (lane_index() & 3) * 16
     return load_global(channels, guard, (0, 0, 0, 0)) + load_global(channels + 8, guard, (0, 0, 0, 0))
 
@@ -40,7 +40,7 @@ def _load_channels(head: gl.tensor, guard: gl.tensor) -> Registers:
 def load_queries(task: Task, buffers: WindowBuffers, plan: WindowPlan) -> Registers:
     """Loads this lane's eight words of a query. A ninth word is this lane's one of the 32 RoPE frequencies."""
     head = head_of(task.token, task.kv_head * GROUP + (lane_index() >> 2), buffers, plan)
-    return _load_channels(head, True) + load_global(buffers.frequencies + lane_index(), True, (0,))
+    return _load_quarter_head(head, True) + load_global(buffers.frequencies + lane_index(), True, (0,))
 
 
 @gluon.jit
@@ -66,7 +66,8 @@ def load_drafts(task: Task, guard: gl.tensor, buffers: WindowBuffers, plan: Wind
     first = task.token - task.draft
     head = GROUP * plan.kv_heads + task.kv_head
     g, t = lane_index() >> 2, lane_index() & 3
-    key = _load_channels(head_of(first + _draft_in(g, task), head, buffers, plan), guard & (_draft_in(g, task) >= 0))
+    key_draft = _draft_in(g, task)
+    key = _load_quarter_head(head_of(first + key_draft, head, buffers, plan), guard & (key_draft >= 0))
     drafts = [_draft_in(2 * t + i, task) for i in indices(2)]
     rows = [head_of(first + draft, head + plan.kv_heads, buffers, plan) + 8 * g for draft in drafts]
     values = [load_global(rows[i], guard & (drafts[i] >= 0), (0, 0, 0, 0)) for i in indices(2)]
