@@ -225,15 +225,16 @@ def test_a_single_token_keeps_its_precision_far_from_unit_size(size):
         assert_holds(compare("output", single_routes, with_scaled_weights, 0.004))
 
 
-def test_4096_tokens_with_every_route_local():
-    assert_experts_are_right(4096, experts=32, hidden=4096, inner=4096, among=32)
+@pytest.mark.parametrize("tokens", [1000, 4096])
+def test_a_prefill_with_every_route_local(tokens):
+    assert_experts_are_right(tokens, experts=32, hidden=4096, inner=4096, among=32)
 
 
 def test_small_prefill_with_other_widths_wide_scales_and_an_expert_that_takes_most_tokens():
     assert_experts_are_right(600, experts=3, hidden=1024, inner=2048, among=9, scales="any")
 
 
-@pytest.mark.parametrize("tokens", [753, 3012, MOST_GROUPED_TOKENS + 5])
+@pytest.mark.parametrize("tokens", [753, 1024, 1025, 3012, MOST_GROUPED_TOKENS + 5])
 def test_prefill_of_one_rank_in_eight(tokens):
     assert_experts_are_right(tokens, experts=32, hidden=4096, inner=4096, among=256)
 

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction
 
 from kernelproof.judge.runner.compile_pool import compiling_in_parallel
-from support.wgmma_hazards import overwritten_operands
+from support.wgmma_hazards import INSTRUCTION, overwritten_operands
 
 
 class CompileOnlyDriver:
@@ -60,6 +60,14 @@ class Launch:
                 return True
             written_by[target] = opcode
         return False
+
+    def spills_in_a_mainloop(self):
+        """Whether the shortest loop round any product has a spill or a reload."""
+        code = [(int(at, 16), opcode, operands) for at, _, opcode, operands in INSTRUCTION.findall(self.sass())]
+        branches = [(int(to.split()[-1], 16), at) for at, opcode, to in code if opcode.startswith("BRA")]
+        loops = sorted((range(start, end + 1) for start, end in branches if start < end), key=len)
+        mainloops = {next(loop for loop in loops if at in loop) for at, opcode, _ in code if "MMA." in opcode}
+        return any(at in loop for at, opcode, _ in code if opcode.startswith(("STL", "LDL")) for loop in mainloops)
 
     def registers_and_spills(self):
         return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", self._cuobjdump("-res-usage")).groups()))

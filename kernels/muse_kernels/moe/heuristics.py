@@ -12,6 +12,8 @@ from muse_kernels.moe.stream.plan import CONSUMER_THREADS, StreamTiling
 from muse_kernels.moe.stream.weights import StreamExperts
 
 MOST_STREAM_TOKENS = 512
+# Many experts with a post-norm are Muse Spark's. Each gets only one token in 32, so their tiles stay short for longer.
+LEAST_SPARSE_EXPERTS, MOST_SPARSE_STREAM_TOKENS = 32, 1024
 MOST_MASK_BITS = 1 << 16  # one for each expert and token, which every CTA of the streaming kernel has to count
 # Below these widths too many of its warps have no unit, and above them a warp has no registers for its activations.
 ONE_TOKEN_WIDTHS = range(1536, 8192 + 1)
@@ -90,7 +92,9 @@ def _with_finish(tiling: StreamTiling, top_k: int, weights: StreamExperts) -> St
 
 def stream_tiling(tokens: int, top_k: int, weights: StreamExperts) -> StreamTiling | None:
     """Returns None for a batch that the grouped GEMM should take."""
-    if tokens > MOST_STREAM_TOKENS or padded(tokens) * len(weights.down.packed) > MOST_MASK_BITS:
+    is_sparse = weights.norm.width and len(weights.down.packed) >= LEAST_SPARSE_EXPERTS
+    most_tokens = MOST_SPARSE_STREAM_TOKENS if is_sparse else MOST_STREAM_TOKENS
+    if tokens > most_tokens or padded(tokens) * len(weights.down.packed) > MOST_MASK_BITS:
         return None
     is_small = 3 * len(weights.norm.gain) * weights.inner <= MOST_SMALL_EXPERT_WEIGHTS
     tiling = tiling_for(tokens, SMALL_EXPERT_TILINGS if is_small else STREAM_TILINGS, LARGE_STREAM_TILING)
