@@ -18,6 +18,7 @@ from muse_kernels import Linear, Nvfp4Experts, paged_gqa, path_of, precompile
 from muse_kernels.api import checks, eager
 from muse_kernels.api.expert_weights import ExpertWeights
 from muse_kernels.api.serving.experts import ServedExperts
+from muse_kernels.api.serving.linear import ServedMatrix
 from muse_kernels.hopper import driver
 from muse_kernels.hopper.torch_products import ProductReplay
 from support import gqa, modules
@@ -200,6 +201,25 @@ def test_a_servers_layers_share_the_replay_of_a_prefill(machine):
         layer(x, ids.int(), route_weights)
     assert (len(machine.by_triton), len(machine.by_driver)) == (8, 4)
     assert layers[2].prepared.down.packed.data_ptr() in machine.by_driver[2][1]
+
+
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_servers_freed_matrices_share_a_replay_with_each_ones_own_weights_and_bias(machine, tokens):
+    weight, x = modules.draw_linear("cpu", 2304, 8192, tokens)
+    matrices, biases = [ServedMatrix(weight) for _ in range(3)], [weight[:, i].clone() for i in range(3)]
+    outputs = [matrix(x, bias) for matrix, bias in zip(matrices, biases, strict=True)]
+    assert (len(machine.by_triton), len(machine.by_driver)) == (2, 1)
+    due = matrices[2].prepared.blocks.words, biases[2], outputs[2]
+    assert {tensor.data_ptr() for tensor in due} <= set(machine.by_driver[0][1])
+
+
+def test_one_token_with_wide_ids_is_replayed(machine):
+    gate_up, down = modules.draw_nvfp4("cpu", 2, 256, 128)
+    experts = Nvfp4Experts(gate_up=gate_up, down=down)
+    x, ids, route_weights = modules.draw_routes("cpu", 1, 256, 2, 2)
+    for _ in range(3):
+        experts(x, ids.long(), route_weights)
+    assert (len(machine.by_triton), len(machine.by_driver)) == (4, 2)
 
 
 def test_a_call_like_a_replayed_one_is_still_seen_by_autograd_and_by_a_dispatch_mode(machine):

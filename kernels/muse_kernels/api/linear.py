@@ -27,7 +27,7 @@ def _empty_output(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> 
     return x.new_empty(*x.shape[:-1], n, dtype=weights[0].dtype if parts == 1 else FP32)
 
 
-def _with_shape(weight: LinearWeight) -> LinearWeight:
+def with_shape(weight: LinearWeight) -> LinearWeight:
     """A module that has given up its rows holds them as `[n, parts, 0]`, which is safe to copy and to move."""
     if weight.blocks is None or weight.rows.numel():
         return weight
@@ -44,7 +44,7 @@ def _with_one_copy(weight: LinearWeight) -> LinearWeight:
 
 
 def _linear(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.Tensor:
-    weight = _with_shape(unpacked(weights, layout)["weight"])
+    weight = with_shape(unpacked(weights, layout)["weight"])
     (n, _, k), device = weight.rows.shape, weight.rows.device
     require_tensor("x", x, weight.rows.dtype, (*x.shape[:-1], k), device)
     require_hopper("x", device)

@@ -3,6 +3,9 @@
 import torch
 
 from muse_kernels.api.checks import VECTOR_BYTES
+from muse_kernels.api.eager import replayed
+from muse_kernels.api.linear import with_shape
+from muse_kernels.api.prepared import flattened, unpacked
 from muse_kernels.api.streams import launching_on
 from muse_kernels.projections.heuristics import is_packed_shape, prefers_rows_alone
 from muse_kernels.projections.linear import prepare_linear
@@ -25,6 +28,15 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
 
 
+@replayed
+def _served_product(
+    x: torch.Tensor, bias: torch.Tensor | None, weights: list[torch.Tensor], layout: str
+) -> torch.Tensor:
+    """The weights are arguments, so that all the layers share the replay of a batch whose size is new."""
+    with launching_on(x.device):
+        return packed_linear(x, with_shape(unpacked(weights, layout)["weight"])._replace(bias=bias))
+
+
 class ServedMatrix:
     """A contiguous BF16 `weight [n, k]`, packed without loss. `keep_rows` holds the original too, for large batches."""
 
@@ -32,6 +44,8 @@ class ServedMatrix:
         self.shape = weight.shape
         prepared = prepare_linear(weight)
         self.prepared = prepared if keep_rows else without_rows(prepared)
+        rows = self.prepared.rows if has_rows(self.prepared) else self.prepared.rows[..., :0]
+        self.flattened = flattened(weight=self.prepared._replace(rows=rows))
 
     @property
     def stand_in(self) -> torch.Tensor:
@@ -45,7 +59,6 @@ class ServedMatrix:
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """BF16 `x [..., k]` and `bias [n]`, with any strides -> `x @ weight.T + bias`."""
-        weight = self.prepared if bias is None else self.prepared._replace(bias=_aligned(bias.to(x.dtype)))
-        with launching_on(x.device):
-            out = packed_linear(_aligned(x.reshape(-1, x.shape[-1])), weight)
+        bias = None if bias is None else _aligned(bias.to(x.dtype))
+        out = _served_product(_aligned(x.reshape(-1, x.shape[-1])), bias, *self.flattened)
         return out.view(*x.shape[:-1], -1)
