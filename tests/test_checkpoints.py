@@ -192,7 +192,7 @@ def test_experts_load_from_the_shards_of_a_modelopt_checkpoint(tmp_path, layout)
         modules.assert_same(loaded, Nvfp4Experts(gate_up=gate_up, down=down, first_expert=rows.start or 0))
     with pytest.raises(ValueError, match=r"experts\.4\.\w+\.weight$|has 4 experts"):
         Nvfp4Experts.from_checkpoint(tmp_path, PREFIX, experts=range(2, 5), device="cpu")
-    with pytest.raises(ValueError, match=r"has no tensor elsewhere\.0\.gate_proj\.weight$"):
+    with pytest.raises(ValueError, match=f"under the prefix 'elsewhere'; it has some under '{PREFIX}'$"):
         Nvfp4Experts.from_checkpoint(tmp_path, "elsewhere", device="cpu")
 
 

@@ -131,3 +131,70 @@ IN_ORDER = torch.arange(int4_checkpoints.INNER, dtype=torch.int32) // 32
 def test_a_tensor_that_we_cannot_apply_is_refused_by_name(written, name, ending, change, words):
     change_tensors(written / name, ending, change)
     assert_refused(written / name, words)
+
+
+def split_into_shards(folder):
+    """The last expert goes to a second shard, and an index names both."""
+    tensors, weight_map = load_file(folder / "model.safetensors"), {}
+    (folder / "model.safetensors").unlink()
+    for number in (1, 2):
+        names = [name for name in tensors if (f"{PREFIX}.2." in name) == (number == 2)]
+        save_file({name: tensors[name] for name in names}, file := folder / f"model-0000{number}-of-00002.safetensors")
+        weight_map |= dict.fromkeys(names, file.name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return sorted(folder.glob("*.safetensors"))
+
+
+def test_one_shard_stands_for_all_that_its_index_names(written):
+    expected = load(written / "awq")
+    first, _ = split_into_shards(written / "awq")
+    assert_same(load(first), expected)
+
+
+def test_some_of_the_shards_are_refused_without_an_index(written):
+    first, second = split_into_shards(folder := written / "awq")
+    (folder / "model.safetensors.index.json").unlink()
+    assert load(folder).count == 3
+    assert_refused(first, "is one of 2 shards, of which 1 would be read")
+    second.unlink()
+    assert_refused(folder, "is one of 2 shards, of which 1 would be read")
+
+
+def test_fewer_experts_than_the_configuration_has_load_only_when_they_are_named(written):
+    tensors = load_file(file := written / "awq" / "model.safetensors")
+    save_file({name: tensor for name, tensor in tensors.items() if f"{PREFIX}.2." not in name}, file)
+    assert_refused(written / "awq", "has 2 experts, but config.json says 3; to load only those, pass experts=range(2)")
+    assert load(written / "awq", experts=range(2)).count == 2
+    with pytest.raises(ValueError, match=r"has 2 experts, too few for range\(1, 3\)$"):
+        load(written / "awq", experts=range(1, 3))
+
+
+@pytest.mark.parametrize("ending", [".weight_zero_point", "down_proj.weight_zero_point"])
+def test_zero_points_that_the_settings_promise_must_be_there(written, ending):
+    change_tensors(written / "compressed_asymmetric", ending, lambda _: {})
+    assert_refused(written / "compressed_asymmetric", "weight_zero_point")
+
+
+def test_symmetric_experts_load_beside_an_asymmetric_group_for_other_matrices(written):
+    expected = load(folder := written / "compressed")
+    config = json.loads((folder / "config.json").read_text())
+    other = {"targets": ["re:.*self_attn"], "weights": {"num_bits": 4, "symmetric": False}}
+    config["quantization_config"]["config_groups"]["attention"] = other
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_same(load(folder), expected)
+
+
+def test_gptq_that_is_labelled_with_the_other_kind_of_zero_points_is_refused(written):
+    (written / V2 / "quantize_config.json").write_text(json.dumps({"checkpoint_format": "gptq"}))
+    assert_refused(written / V2, "has checkpoint_format='gptq', but config.json has 'gptq_v2'")
+    relabelled = {"quantization_config": {"quant_method": "gptq", "sym": True, "checkpoint_format": "gptq_v2"}}
+    change_config(written / "gptq", lambda config: config | relabelled)
+    assert_refused(written / "gptq", "read as 7, not 8, so its checkpoint_format is wrong")
+
+
+def test_autoawqs_older_file_of_settings_is_read(written):
+    expected = load(folder := written / "awq")
+    change_config(folder, lambda config: config | {"quantization_config": None})
+    older = {"zero_point": True, "q_group_size": 32, "w_bit": 4, "version": "GEMM"}
+    (folder / "quant_config.json").write_text(json.dumps(older))
+    assert_same(load(folder), expected)

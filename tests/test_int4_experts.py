@@ -93,7 +93,7 @@ def test_they_take_hardly_more_memory_than_was_given_and_are_saved(inner, group,
     given = sum(part.nbytes for name in ("gate_up", "down") for part in weights[name] if part is not None)
     assert sum(part.nbytes for part in module.buffers()) < 1.05 * given
     assert_same(Int4Experts.load(tmp_path / "experts", "cpu"), module)
-    with pytest.raises(ValueError, match="holds a Int4Experts, not a Nvfp4Experts"):
+    with pytest.raises(ValueError, match="holds the module Int4Experts, not Nvfp4Experts"):
         Nvfp4Experts.load(tmp_path / "experts", "cpu")
 
 

@@ -66,7 +66,7 @@ def test_a_file_that_is_not_this_modules_is_named(tmp_path):
     for name, cause in (causes | {"absent": "no such file"}).items():
         with pytest.raises((ValueError, FileNotFoundError), match=f"{name}: .*{cause}"):
             Linear.load(tmp_path / name, "cpu")
-    with pytest.raises(ValueError, match="holds a Linear, not a Nvfp4Experts"):
+    with pytest.raises(ValueError, match="holds the module Linear, not Nvfp4Experts"):
         Nvfp4Experts.load(path, "cpu")
 
 

@@ -35,7 +35,9 @@ def _experts(
     x: torch.Tensor, expert_ids: torch.Tensor, route_weights: torch.Tensor, weights: list[torch.Tensor], layout: str
 ) -> torch.Tensor:
     parts, device = unpacked(weights, layout), weights[0].device
-    require_input("x", x, parts["experts"].dtype, ("tokens", parts["hidden"]), device, is_read_in_vectors=True)
+    if (dtype := parts["experts"].dtype) == FP16 and getattr(x, "dtype", None) == BF16:  # as AWQ's users will find
+        raise TypeError(f"x must be {FP16}, not {BF16}, unless the experts are loaded with dtype={BF16}")
+    require_input("x", x, dtype, ("tokens", parts["hidden"]), device, is_read_in_vectors=True)
     require_input("expert_ids", expert_ids, (torch.int32, torch.int64), (len(x), "top k"), device)
     require_input("route_weights", route_weights, FP32, expert_ids.shape, device)
     require_hopper("x", device)
@@ -142,6 +144,11 @@ class RoutedExperts(PreparedModule):
         weights = weights.to(torch.device(device))
         post_norm = post_norm.to(device) if isinstance(post_norm, torch.Tensor) else post_norm
         return cls(**weights._asdict(), post_norm=post_norm, first_expert=experts[0] if experts else 0, top_k=top_k)
+
+    @property
+    def count(self) -> int:
+        """The number of experts that it holds."""
+        return self._parts()["count"]
 
     def _put(self, saved: Saved) -> None:
         put_experts(saved, (parts := self._parts())["experts"])

@@ -29,9 +29,8 @@ def check_int4(name: str, weight: Int4Weight, shape: tuple[int, int, int], down:
     dtypes = (BF16, FP16) if weight is down else down.scales.dtype
     require_weight(f"{name}.scales", weight.scales, dtypes, (experts, n, "groups"), device)
     if k % (LEAST_GROUP * (groups := weight.scales.shape[2])):
-        raise ValueError(
-            f"{name}.scales has {groups} for a row of {k} codes, but a group must be a multiple of {LEAST_GROUP} codes"
-        )
+        found = f"{name}.scales has {groups} for a row of {k} codes, which makes groups of {k / groups:g}"
+        raise ValueError(f"{found}, but a group must be a multiple of {LEAST_GROUP} codes")
     if weight.zero_points is not None:
         require_weight(f"{name}.zero_points", weight.zero_points, torch.uint8, weight.scales.shape, device)
 

@@ -77,7 +77,7 @@ def _from_format_1(tensors: dict[str, torch.Tensor], layout: str) -> dict[str, A
 
 def open_safetensors(path: Path, device: torch.device | str) -> Any:
     if not path.is_file():
-        raise FileNotFoundError(f"{path}: no such file")
+        raise FileNotFoundError(f"{path}: {'is a folder, not a file' if path.is_dir() else 'no such file'}")
     try:
         return safetensors.safe_open(path, "pt", device=str(device))
     except safetensors.SafetensorError as error:
@@ -150,7 +150,7 @@ class PreparedModule(torch.nn.Module):
             if (found := about["muse_kernels"]) not in FILE_FORMATS:
                 raise ValueError(f"{path}: has format {found}; this muse_kernels reads up to {FILE_FORMATS[-1]}")
             if about.get("kind") != cls.KIND:
-                raise ValueError(f"{path}: holds a {about.get('kind')}, not a {cls.KIND}")
+                raise ValueError(f"{path}: holds the module {about.get('kind')}, not {cls.KIND}")
             try:
                 parts = cls._parts_in({name: file.get_tensor(name) for name in file.keys()}, about)  # noqa: SIM118
             except (ValueError, LookupError, TypeError, safetensors.SafetensorError):

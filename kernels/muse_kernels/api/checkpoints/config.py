@@ -11,6 +11,7 @@ Section = dict[str, Any]
 
 LANGUAGE_KEYS = ("text_config", "llm_config", "language_config")
 OTHER_PARTS = re.compile("vision|visual|image|video|audio|speech|projector|quantization|compression")
+COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "mlp_hidden_act", "activation_function", "non_linearity")
 ACTIVATION_NAMES: dict[ActivationKind, tuple[str, ...]] = {
     "swiglu": ("silu", "swish", "swiglu"),
@@ -57,13 +58,19 @@ class ModelConfig:
     def _settings(self) -> list[tuple[str, Any]]:
         return [setting for section in self.sections for setting in section.items()]
 
+    def least_experts(self) -> int:
+        """Returns the fewest that a layer is said to have, or 0 if the file does not say."""
+        counts = (value for key, value in self._settings() if key in COUNT_KEYS and type(value) is int)
+        return min(filter(None, counts), default=0)
+
     def activation(self) -> ActivationKind:
         """SwiGLU unless the file names another."""
         named = {}
         for key, value in self._settings():
             if key in ACTIVATION_KEYS:
                 if not (kinds := [kind for kind, names in ACTIVATION_NAMES.items() if value in names]):
-                    raise ValueError(f"{self.path}: has {key}={value!r}; if that is a SwiGLU, pass it as `swiglu`")
+                    way_out = "if that is a SwiGLU, pass it as `swiglu`, or else name another `activation`"
+                    raise ValueError(f"{self.path}: has {key}={value!r}; {way_out}")
                 named[kinds[0]] = f"{key}={value!r}"
         if len(named) > 1:
             raise ValueError(f"{self.path}: has {' and '.join(named.values())}; pass the experts' as `activation`")

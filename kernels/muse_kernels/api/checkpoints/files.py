@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from muse_kernels.api.checkpoints.config import ModelConfig, Section
 from muse_kernels.api.prepared import open_safetensors
 
 INDEX, CONFIG = "model.safetensors.index.json", "config.json"
-QUANTIZE_CONFIG = "quantize_config.json"  # where older GPTQ checkpoints have their settings
+QUANTIZE_CONFIGS = "quantize_config.json", "quant_config.json"  # where older GPTQ and AWQ checkpoints have settings
+PACKING_KEYS = {"quant_method", "checkpoint_format", "format", "version"}
+NUMBERED_SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
 
 
 def _read_object(path: Path) -> dict[str, Any]:
@@ -33,20 +36,33 @@ def _indexed_shards(index: Path) -> dict[str, list[Path]]:
     return {name: [index.parent / shard] for name, shard in weight_map.items()}
 
 
+def _require_all_shards(files: list[Path]) -> None:
+    """Without an index, nothing would show that a missing shard has further experts, or biases, or zero points."""
+    numbered = [found for file in files if (found := NUMBERED_SHARD.fullmatch(file.name))]
+    for found in numbered:
+        stem, _, total = found.groups()
+        if (present := sum((other[1], other[3]) == (stem, total) for other in numbered)) < int(total):
+            lack = f"is one of {int(total)} shards, of which {present} would be read"
+            raise ValueError(f"{files[0].parent / found[0]}: {lack}; give a folder with all of them, or with {INDEX}")
+
+
 class Checkpoint:
-    """With an index, only the shards that are read need to be there."""
+    """With an index, only the shards that are read need to be there. A shard that it names stands for them all."""
 
     def __init__(self, path: Path, opened: contextlib.ExitStack) -> None:
         self.path, self.config_path = path, (path if path.is_dir() else path.parent) / CONFIG
         self._open = functools.cache(lambda shard: opened.enter_context(open_safetensors(shard, "cpu")))
         self._names_in = functools.cache(lambda shard: set(self._open(shard).keys()))
         self.read_names: set[str] = set()
-        self.shards = _indexed_shards(path / INDEX) if (path / INDEX).exists() else self._listed_shards()
+        index = self.config_path.with_name(INDEX)
+        indexed = _indexed_shards(index) if index.exists() else {}
+        self.shards = indexed if indexed and (path.is_dir() or [path] in indexed.values()) else self._listed_shards()
 
     def _listed_shards(self) -> dict[str, list[Path]]:
         # A glob's `*` also matches the hidden files that macOS leaves beside each one on other file systems.
         if not (files := sorted(self.path.glob("[!.]*.safetensors")) if self.path.is_dir() else [self.path]):
             raise FileNotFoundError(f"{self.path}: has no .safetensors file")
+        _require_all_shards(files)
         shards = collections.defaultdict(list)
         for file in files:
             for name in self._names_in(file):
@@ -64,10 +80,15 @@ class Checkpoint:
     @functools.cached_property
     def quantization(self) -> Section:
         """The quantizer's settings, which are empty if it left none."""
-        beside = self.config_path.with_name(QUANTIZE_CONFIG)
         found = (section.get("quantization_config") for section in (self._settings, *self.config.sections))
         named = next((settings for settings in found if isinstance(settings, dict)), {})
-        return (_read_object(beside) if beside.exists() else {}) | named
+        for beside in filter(Path.exists, map(self.config_path.with_name, QUANTIZE_CONFIGS)):
+            older = _read_object(beside)
+            for key in sorted(PACKING_KEYS & older.keys() & named.keys()):
+                if str(older[key]).lower() != str(named[key]).lower():
+                    raise ValueError(f"{beside}: has {key}={older[key]!r}, but {CONFIG} has {named[key]!r}")
+            named = older | named
+        return named
 
     def __contains__(self, name: str) -> bool:
         return name in self.shards

@@ -1,15 +1,18 @@
 """A checkpoint's INT4 matrices: compressed-tensors' `pack-quantized`, AWQ's `gemm`, and GPTQ's `gptq` and `gptq_v2`."""
 
+import re
 from collections.abc import Callable
 
 import torch
 
-from muse_kernels.api.checkpoints.files import Checkpoint
+from muse_kernels.api.checkpoints.files import CONFIG, QUANTIZE_CONFIGS, Checkpoint
 from muse_kernels.api.int4_packings import from_awq, from_compressed_tensors, from_gptq, from_gptq_v1
 from muse_kernels.api.int4_weights import Int4Weight
+from muse_kernels.moe.problem import SYMMETRIC_ZERO
 
 WORD_BITS, CODE_BITS = 32, 4
 PACKED, QWEIGHT = ".weight_packed", ".qweight"  # the codes of compressed-tensors, and those of AWQ and GPTQ
+ZERO_POINT = ".weight_zero_point"
 UNAPPLIED_SETTINGS = "is_marlin_format", "rotation", "transform_config"  # which no tensor need show
 Unpacking = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Int4Weight]
 UNPACKINGS: dict[tuple[str, str], Unpacking] = {
@@ -28,10 +31,10 @@ def has_integer_codes(checkpoint: Checkpoint, stem: str) -> bool:
 def _unpacking(checkpoint: Checkpoint, stem: str) -> Unpacking:
     """AWQ and GPTQ name their tensors alike, and only the settings tell GPTQ's two kinds of zero points apart."""
     if not (settings := checkpoint.quantization):
-        raise ValueError(
-            f"{checkpoint.path}: has {stem}{QWEIGHT}, but no quantization_config that says how it is packed"
-        )
-    method = str(settings.get("quant_method", "gptq")).lower()  # AutoGPTQ's own file did not name it at first
+        lack = f"no quantization_config that says how it is packed, in {', '.join([CONFIG, *QUANTIZE_CONFIGS])}"
+        raise ValueError(f"{checkpoint.path}: has {stem}{QWEIGHT}, but {lack}")
+    unnamed = "awq" if "w_bit" in settings else "gptq"  # the tools' own files did not name it at first
+    method = str(settings.get("quant_method", unnamed)).lower()
     keys, usual = (("version", "format"), "gemm") if method == "awq" else (("checkpoint_format", "format"), "gptq")
     form = next((str(settings[key]).lower() for key in keys if settings.get(key)), usual)
     if method not in ("awq", "gptq"):
@@ -74,6 +77,28 @@ def _require_groups_in_order(checkpoint: Checkpoint, names: list[str], weight: I
             )
 
 
+def _require_stated_format(checkpoint: Checkpoint, stem: str, weight: Int4Weight) -> None:
+    """GPTQ's two formats differ by 1 in every zero point, which shows where the weights are symmetric."""
+    least, most = (SYMMETRIC_ZERO,) * 2 if weight.zero_points is None else map(int, weight.zero_points.aminmax())
+    if checkpoint.quantization.get("sym") and least == most and abs(least - SYMMETRIC_ZERO) == 1:
+        raise ValueError(
+            f"{checkpoint.path}: has sym=true, but the zero points of {stem} read as {least}, not {SYMMETRIC_ZERO}, "
+            "so its checkpoint_format is wrong"
+        )
+
+
+def _is_said_to_have_zero_points(checkpoint: Checkpoint, stem: str) -> bool:
+    """compressed-tensors gives a matrix the settings of a group that targets its name, or else its class."""
+
+    def has_name(target: str) -> bool:
+        return bool(re.match(target[3:], stem)) if target.startswith("re:") else target == stem
+
+    groups = [group for group in checkpoint.quantization.get("config_groups", {}).values() if isinstance(group, dict)]
+    named = [group for group in groups if any(map(has_name, group.get("targets", ())))]
+    schemes = [group["weights"] for group in named or groups if group.get("weights")]
+    return bool(schemes) and all(scheme.get("symmetric") is False for scheme in schemes)
+
+
 def read_int4(checkpoint: Checkpoint, stems: list[str]) -> Int4Weight:
     """Those matrices, which must be alike, as if each were an expert's."""
 
@@ -92,10 +117,11 @@ def read_int4(checkpoint: Checkpoint, stems: list[str]) -> Int4Weight:
         codes, scales, order = read(PACKED), read(".weight_scale", are_words=False), ".weight_g_idx"
         shapes = checkpoint.stack([f"{stem}.weight_shape" for stem in stems])
         _require_four_bits(checkpoint, stems[0], words=codes.shape[2], values=int(shapes.flatten()[-1]))
-        is_symmetric = f"{stems[0]}.weight_zero_point" not in checkpoint
-        weight = from_compressed_tensors(codes, scales, None if is_symmetric else read(".weight_zero_point"))
+        has_zero_points = stems[0] + ZERO_POINT in checkpoint or _is_said_to_have_zero_points(checkpoint, stems[0])
+        weight = from_compressed_tensors(codes, scales, read(ZERO_POINT) if has_zero_points else None)
     (rows, row_bytes), (scaled_rows, groups) = weight.codes.shape[1:], weight.scales.shape[1:]
     if rows != scaled_rows or 2 * row_bytes % groups:
         raise ValueError(f"{checkpoint.path}: {stems[0]} has scales that are not for its rows or for groups in them")
+    _require_stated_format(checkpoint, stems[0], weight)
     _require_groups_in_order(checkpoint, [stem + order for stem in stems], weight)
     return weight

@@ -6,6 +6,7 @@ tensor under the prefix is refused, since it could change the result.
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,8 @@ from muse_kernels.moe.problem import PLAIN_SWIGLU, ActivationKind, Swiglu, rows_
 PROJECTION_NAMES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 ACTIVATION_SCALES = ("input_scale", "input_global_scale")  # of no use, since activations keep 16 bits
 CACHE_SCALES = ("k_scale", "v_scale")  # which ModelOpt keeps with the projections of the keys and values
+# The name of one of the experts' tensors in any layout. Its group is the prefix.
+EXPERT_TENSOR = re.compile(r"(.*)\.(?:\d+\.(?:down_proj|w2)\.|down_proj_|mlp2_weight).*")
 POST_NORM = "post_expert_norm.weight"
 ORIGINAL_NAMES = "mlp1", "mlp2"
 BEFORE_ORIGINAL_EXPERTS = "norm.scale", "gate.weight", "gate.bias"  # a norm and the router, under the same prefix
@@ -96,6 +99,23 @@ def _read_separate(checkpoint: Checkpoint, stems: list[list[str]]) -> Projection
     return Projection(_fp4_weight(joined(codes), joined(scales), global_scales), bias)
 
 
+def _separate_ids(checkpoint: Checkpoint, prefix: str, experts: range | None) -> range:
+    """Returns those experts, or all of them. A checkpoint that lacks its last ones must not pass for a smaller one."""
+    ids = (name.removeprefix(f"{prefix}.").partition(".")[0] for name in checkpoint.names_under(prefix))
+    if not (count := max((int(number) + 1 for number in ids if number.isdecimal()), default=0)):
+        other = next(filter(None, map(EXPERT_TENSOR.fullmatch, checkpoint.shards)), None)
+        hint = f"; it has some under {other[1]!r}" if other else ", nor under any other"
+        raise ValueError(f"{checkpoint.path}: has no 4-bit experts under the prefix {prefix!r}{hint}")
+    if experts and experts.stop > count:
+        raise ValueError(f"{checkpoint.path}: {prefix} has {count} experts, too few for {experts}")
+    if not experts and count < (due := checkpoint.config.least_experts()):
+        raise ValueError(
+            f"{checkpoint.path}: {prefix} has {count} experts, but {checkpoint.config_path.name} says {due}; "
+            f"to load only those, pass experts=range({count})"
+        )
+    return experts or range(count)
+
+
 def _separate_projections(
     checkpoint: Checkpoint, prefix: str, experts: range | None, is_gated: bool
 ) -> list[Projection]:
@@ -103,10 +123,7 @@ def _separate_projections(
     first, codes = f"{prefix}.{experts[0] if experts else 0}", (MODELOPT.codes, COMPRESSED_TENSORS.codes, QWEIGHT)
     found = (names for names in all_names for suffix in codes if f"{first}.{names[0]}{suffix}" in checkpoint)
     names = next(found, all_names[0])
-    if not experts:
-        ids = (name.removeprefix(f"{prefix}.").partition(".")[0] for name in checkpoint.names_under(prefix))
-        experts = range(max((int(number) for number in ids if number.isdecimal()), default=0) + 1)
-    stems = [[f"{prefix}.{expert}.{name}" for name in names] for expert in experts]
+    stems = [[f"{prefix}.{expert}.{name}" for name in names] for expert in _separate_ids(checkpoint, prefix, experts)]
     return [_read_separate(checkpoint, [own[part] for own in stems]) for part in (slice(-1), slice(-1, None))]
 
 

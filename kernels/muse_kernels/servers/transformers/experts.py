@@ -65,11 +65,15 @@ class Experts(torch.nn.Module):
             raise ValueError(f"{kind}, whose activation we lack")
         top_k = getattr(theirs.config, "num_experts_per_tok", None) or MOST_ROUTES
         self.source = {"path": path, "prefix": prefix, "top_k": top_k, **activation}
+        self.count = len(theirs.down_proj)
         self.packed_bytes = math.ceil(BYTES_PER_WEIGHT * sum(weight.numel() for weight in theirs.parameters()))
         self.placeholder = torch.nn.Parameter(torch.empty(1), requires_grad=False)
 
     def load(self, dtype: torch.dtype) -> None:
         self.packed = load_experts(**self.source, dtype=dtype, device=self.placeholder.device)
+        if (found := self.packed.count) < self.count:
+            place = f"{self.source['path']}: {self.source['prefix']}"
+            raise ValueError(f"{place} has {found} experts, but the model has {self.count}")
         del self.placeholder
 
     def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> Any:

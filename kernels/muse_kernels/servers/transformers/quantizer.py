@@ -1,6 +1,7 @@
 """The steps that `from_pretrained` takes for us, before and after it loads the weights that are not quantized."""
 
 import contextlib
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,8 @@ class PackedExpertsQuantizer(HfQuantizer):
     is_compileable = True
 
     def is_serializable(self) -> bool:
+        """Transformers asks only in `save_pretrained`, whose error then points to the log."""
+        logging.getLogger(__name__).warning("our experts are repacked, so save the checkpoint's own files instead")
         return False
 
     def validate_environment(self, device_map: Any = None, **_: Any) -> None:
