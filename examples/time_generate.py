@@ -2,13 +2,14 @@
 
 import argparse
 import functools
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from muse_kernels.servers.transformers import with_fp4_experts
 
@@ -22,6 +23,8 @@ Run = Callable[[], object]
 
 def load_models(checkpoint: str, own_checkpoint: str) -> tuple[Any, Any]:
     """Returns the model with Transformers' own experts, and the one with ours."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     load = functools.partial(AutoModelForCausalLM.from_pretrained, dtype="bfloat16", device_map="cuda")
     return load(own_checkpoint), load(checkpoint, config=with_fp4_experts(AutoConfig.from_pretrained(checkpoint)))
 
@@ -59,8 +62,17 @@ def print_times(cases: dict[str, list[Run]]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", help="a model with NVFP4, MXFP4 or INT4 experts")
-    parser.add_argument("--own", metavar="CHECKPOINT", help="the same model in a form that Transformers can load alone")
+    parser.add_argument("checkpoint", help="the folder of a model with NVFP4, MXFP4 or INT4 experts")
+    parser.add_argument(
+        "--own",
+        metavar="CHECKPOINT",
+        help="the same model, if Transformers cannot load the first alone",
+    )
     given = parser.parse_args()
+    for folder in filter(None, (given.checkpoint, given.own)):
+        if not Path(folder, "config.json").is_file():
+            parser.error(f"{folder}: is no folder with a config.json")
+    if not (torch.cuda.is_available() and importlib.util.find_spec("transformers")):
+        parser.error("it needs a Hopper GPU, and Transformers installed")
     torch.manual_seed(0)
     print_times(warm_runs(load_models(given.checkpoint, given.own or given.checkpoint)))

@@ -110,6 +110,9 @@ def test_a_server_that_stops_is_reported_with_its_error_and_its_log(integrate):
         (None, ("--model", "muse-spark"), "does not serve Muse Spark"),
         (None, ("--model", "gpt-oss-20b", "--option", "enforce_eager"), "takes NAME=VALUE"),
         (None, ("--model", ""), "no such folder"),
+        (None, ("--model", __file__), "is a file; give --model the checkpoint's folder"),
+        (None, ("--model", "gpt-oss-20b", "--option", 'speculative_config={"a":'), "starts like JSON, but is none"),
+        (None, ("--model", "gpt-oss-20b", "--option", "model=x"), "cannot give model; use --model"),
         (None, ("--model", "gpt-oss-20b", "--option", "seed=1", "--option", "seed=2"), "gives seed twice"),
         (None, ("--model", "gpt-oss-20b", "--batch", 1, 16), "repeat the option"),
         (

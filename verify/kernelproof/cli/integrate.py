@@ -37,6 +37,8 @@ def _engine_option(assignment: str) -> tuple[str, Any]:
     for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError):
             return name, json.loads(json.dumps(parse(text), allow_nan=False))
+    if text.startswith(("{", "[")):
+        raise InputError(f"--option {name} starts like JSON, but is none: {text}")
     return name, text
 
 
@@ -50,6 +52,8 @@ def _request(engine: Engine, name: str | None, batches: list[int], contexts: lis
     for option, value in map(_engine_option, options):
         if option in given:
             raise InputError(f"--option gives {option} twice")
+        if option in ("model", "model_path"):
+            raise InputError(f"--option cannot give {option}; use --model")
         given[option] = value
     return Request(engine.value, model, loads, given)
 
@@ -80,7 +84,10 @@ def integrate(
         Engine | None, typer.Option(case_sensitive=False, help="Start this server with and without the kernels.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(help=f"What it serves: a checkpoint's folder, or {', '.join(ARCHITECTURES)}.")
+        str | None,
+        typer.Option(
+            help=f"What it serves: a checkpoint's folder, or {', '.join(ARCHITECTURES)}. SGLang's default is the first."
+        ),
     ] = None,
     batch: Annotated[list[int] | None, typer.Option(min=1, max=1024, help="Time this batch. May be repeated.")] = None,
     context: Annotated[

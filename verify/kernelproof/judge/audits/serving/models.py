@@ -153,6 +153,8 @@ def find_model(name: str) -> Model:
         if Path(name).is_dir():
             raise InputError(f"{name} is both a folder and a built-in model; give ./{name}, or run from another folder")
         return Model(name=name.lower(), config=architecture.config(architecture.layers))
+    if os.path.isfile(name):
+        raise InputError(f"{name}: is a file; give --model the checkpoint's folder")
     if not os.path.isdir(name):
         known = ", ".join(ARCHITECTURES)
         raise InputError(f'"{name}": no such folder; --model takes a checkpoint\'s folder or {known}')
