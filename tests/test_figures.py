@@ -19,6 +19,7 @@ def documented(whole_archive):
     ("name", "old", "new", "link"),
     [
         ("README.md", "1.0.1 -->**1.", "1.0.1 -->**9.", "readme"),
+        ("docs/serving.md", "on gpt-oss-20b | 1.", "on gpt-oss-20b | 2.", "docs"),
         ("docs/serving.md", "| Prefill | 0.", "| Prefill | 1.", "docs"),
         ("docs/integration.md", "| passed |", "| failed |", "docs"),
         ("docs/method.md", "node-cost -->1", "node-cost -->2", "docs"),

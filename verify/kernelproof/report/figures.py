@@ -8,12 +8,12 @@ from pathlib import Path
 from kernelproof.archive.evidence import Evidence
 from kernelproof.archive.surveys import latest_of, read_surveys
 from kernelproof.errors import InputError
-from kernelproof.records.serving import Serving
+from kernelproof.records.serving import MUSE_SPARK, Serving
 from kernelproof.report.figure_checks import Subject, passage_faults, subjects_in_tables
 from kernelproof.report.markdown import FIGURE, FIGURE_BEGIN, FIGURE_END, as_markdown, markdown_table, text_table
 from kernelproof.report.readme import challenge_table, other_results
 from kernelproof.report.rivals import rivals
-from kernelproof.report.serving import answer_table, cost_table, latest_servings, shown_servings
+from kernelproof.report.serving import answer_table, cost_table, gains_table, latest_servings, shown_servings
 from kernelproof.report.survey import summary_table
 from kernelproof.report.tables import Table
 from kernelproof.report.view import EntryView
@@ -55,6 +55,12 @@ def _serving_tables(context: Context, _: str) -> str:
     return _block(_serving_passage(shown_servings(context.evidence)))
 
 
+def _serving_gains(context: Context, _: str) -> str:
+    """Muse Spark on one rank is left out, since the published kernels' audit of it has tables of its own."""
+    records = [record for record in latest_servings(context.evidence).values() if record.model != MUSE_SPARK]
+    return _block(text_table(gains_table(records)) if records else "")
+
+
 def _survey_tables(context: Context, _: str) -> str:
     parts = []
     for survey in (own.record for own in latest_of(read_surveys(context.evidence[0].entry.root))):
@@ -88,6 +94,7 @@ ENTRY_TABLES: dict[str, Callable[[Context, str], str]] = {
 }
 FIGURES = ENTRY_TABLES | {
     "rivals": lambda _context, _: _block("\n".join(as_markdown(rival.credit) for rival in rivals())),
+    "serving-gains": _serving_gains,
     "serving-speedup": _serving_speedup,
     "serving-tables": _serving_tables,
     "survey-tables": _survey_tables,

@@ -1,11 +1,11 @@
 """A serving audit's figures as tables."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from kernelproof.archive.evidence import Evidence
 from kernelproof.records.serving import Serving
 from kernelproof.report.tables import Table
-from kernelproof.rules.serving import distances, memory, prefill_times, step_times
+from kernelproof.rules.serving import Pair, distances, memory, prefill_times, step_times
 
 
 def latest_servings(evidence: Sequence[Evidence], of_published_kernels: bool = False) -> dict[str, Serving]:
@@ -23,6 +23,25 @@ def latest_servings(evidence: Sequence[Evidence], of_published_kernels: bool = F
 def shown_servings(evidence: Sequence[Evidence]) -> list[Serving]:
     """Those of the published kernels. While the kernels are ahead of every audit, the latest stand in."""
     return list((latest_servings(evidence, of_published_kernels=True) or latest_servings(evidence)).values())
+
+
+def gains_table(records: Iterable[Serving]) -> Table:
+    """A row for each audit. Its gains are the stock server's times or memory over ours."""
+
+    def span(pairs: list[Pair]) -> str:
+        gains = [pair.stock / pair.ours for pair in pairs]
+        return f"{min(gains):.2f}x to {max(gains):.2f}x"
+
+    rows = [
+        [
+            record.subject,
+            f"{record.summary.speedup:.2f}x",
+            *(span(pairs(record.samples)) for pairs in (step_times, prefill_times, memory)),
+            "passed" if record.summary.passed else "failed",
+        ]
+        for record in records
+    ]
+    return Table(["Server and model", "Decode step", "By load", "Prefill", "Memory", "Audit"], rows)
 
 
 def cost_table(record: Serving) -> Table:
