@@ -18,7 +18,7 @@ def documented(whole_archive):
 @pytest.mark.parametrize(
     ("name", "old", "new", "link"),
     [
-        ("README.md", "1.0.1 -->**1.", "1.0.1 -->**9.", "readme"),
+        ("README.md", "gpt-oss-20b -->**1.", "gpt-oss-20b -->**9.", "readme"),
         ("docs/serving.md", "on gpt-oss-20b | 1.", "on gpt-oss-20b | 2.", "docs"),
         ("docs/serving.md", "| Prefill | 0.", "| Prefill | 1.", "docs"),
         ("docs/integration.md", "| passed |", "| failed |", "docs"),

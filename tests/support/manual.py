@@ -91,7 +91,8 @@ def named_example(name):
 
 def run_command(words):
     """Runs it in the current folder, and requires it to succeed."""
-    if words[0] in SETUP_PROGRAMS or "sglang.launch_server" in words:
+    starts_server = words[:2] == ["vllm", "serve"] or "sglang.launch_server" in words  # these need a GPU
+    if words[0] in SETUP_PROGRAMS or starts_server:
         return
     if words[:2] == ["python", "-c"]:
         run_python(*words[1:])
