@@ -82,7 +82,7 @@ def _check_matrices(name: str, weight: Weight, shape: tuple[int, int, int], down
 def checked_swiglu(swiglu: Swiglu) -> Swiglu:
     if not isinstance(swiglu, Swiglu):
         raise TypeError(f"swiglu must be a Swiglu, not a {type(swiglu).__name__}")
-    if not all(isinstance(own, int | float) and math.isfinite(own) for own in swiglu) or swiglu.limit < 0:
+    if not all(isinstance(number, int | float) and math.isfinite(number) for number in swiglu) or swiglu.limit < 0:
         raise ValueError(f"swiglu must have finite numbers and no negative limit, not {swiglu}")
     return Swiglu(*map(float, swiglu))
 

@@ -55,7 +55,7 @@ GENERAL_TILINGS = {
 
 
 def _lane_requests(requests: int) -> int:
-    """Few sizes, since each is a kernel of its own."""
+    """Returns how many requests a lane counts. There are few choices, since each is a kernel of its own."""
     return 1 if requests <= 32 else max(padded(triton.cdiv(requests, 32)), 8)
 
 
@@ -113,7 +113,7 @@ def gqa_tiling(
 
 
 def with_whole_heads(tiling: GqaTiling, head_dim: int) -> GqaTiling:
-    """For a norm of the result, few enough lanes finish a query that a warp has others to collect its parts."""
+    """Adapts a tiling to a norm of the result. Few lanes finish a query, so that the others can collect its parts."""
     return tiling._replace(vectors=min(head_dim // 16, 4), registers=255)
 
 
@@ -137,7 +137,7 @@ def decode_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> 
 
 
 def verify_splits(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> int | None:
-    """The splits of each request, or 0 where the kernel shares them out by length."""
+    """Returns the splits of each request, or 0 where the kernel shares them out by length."""
     (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
     if cache.k.shape[2] != KV_HEADS.value or q_len != DRAFTS.value or requests > sms:
         return None

@@ -13,24 +13,15 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.compile_time import padded
 from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.scratch import zeroed_scratch
-from muse_kernels.hopper.tables import tiling_for
 from muse_kernels.layer.boundary import BRANCH_EPSILON, STREAM_EPSILON, Boundary
+from muse_kernels.layer.heuristics import POOLER_TILING, prefill_router_tiling
 from muse_kernels.layer.routing import EXPERT_INPUT_EPSILON, Routing, _choose_experts
 from muse_kernels.moe.problem import Routes
 from muse_kernels.projections.gemm.kernel import packed_gemm
-from muse_kernels.projections.gemm.plan import GemmTiling
 from muse_kernels.projections.heuristics import PREFETCH_BYTES
 from muse_kernels.projections.linear import LinearWeight
 from muse_kernels.projections.skinny.kernel import skinny_linear
-from muse_kernels.projections.skinny.plan import SkinnyTiling
 
-# A router has too few rows to fill the GPU with whole tiles, so K stays split until there are enough tokens.
-ROUTER_TILINGS = {
-    most: SkinnyTiling(128, splits, n_tiles=2, k_slices=1, overlaps=True)
-    for most, splits in ((512, 4), (1024, 3), (2048, 2))
-}
-LARGE_ROUTER_TILING = SkinnyTiling(128, 1, n_tiles=2, k_slices=1, overlaps=True)
-POOLER_TILING = GemmTiling(heights=(256, 224, 192, 176, 152, 128, 96))  # only the GPU knows how many tokens it has
 COPIED_CHANNELS = tl.constexpr(4096)  # A warp copies this many at a time.
 
 
@@ -122,8 +113,7 @@ def _spread_kernel(
 def prefill_logits(h: torch.Tensor, router: LinearWeight) -> torch.Tensor:
     assert router.blocks
     experts, parts, _ = router.rows.shape
-    tiling = tiling_for(len(h), ROUTER_TILINGS, LARGE_ROUTER_TILING)
-    return skinny_linear(h, router.blocks, experts, parts, tiling, PREFETCH_BYTES)
+    return skinny_linear(h, router.blocks, experts, parts, prefill_router_tiling(len(h)), PREFETCH_BYTES)
 
 
 def route_then_pool(

@@ -12,6 +12,7 @@ import torch
 from muse_kernels.layer.boundary import Boundary, residual_norm
 from muse_kernels.layer.boundary_epilogue import boundary_epilogue, suits_epilogue
 from muse_kernels.layer.decoder import FUSED_SHAPES
+from muse_kernels.layer.heuristics import MOST_DECODE_TOKENS
 from muse_kernels.layer.prefill import prefill_logits, prefill_residual_norm, route_then_pool
 from muse_kernels.layer.routing import Routing, route_tokens
 from muse_kernels.layer.routing_epilogue import routing_epilogue
@@ -20,12 +21,10 @@ from muse_kernels.moe.problem import TOP_K
 from muse_kernels.projections.linear import LinearWeight, linear_into, takes_epilogue
 from muse_kernels.projections.packed import packed_linear
 
-MOST_DECODE_TOKENS = 256  # The skinny kernel is tuned for up to this many.
 _, ROUTER_SHAPE, POOLER_SHAPE, UNPOOLER_SHAPE = FUSED_SHAPES
 
-SharedPooler = Callable[
-    [torch.Tensor], torch.Tensor
-]  # gives the pooler's whole product, of which this rank makes a part
+# It gives the pooler's whole product, of which this rank makes a part.
+SharedPooler = Callable[[torch.Tensor], torch.Tensor]
 
 
 class SplitWeights(NamedTuple):

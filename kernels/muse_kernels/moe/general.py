@@ -46,7 +46,7 @@ class PlanarExperts(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the activations and the output."""
+        """The dtype of the activations and the output."""
         return torch.float16 if self.down.scales.dtype == torch.float16 else torch.bfloat16
 
 

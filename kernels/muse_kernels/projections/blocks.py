@@ -84,7 +84,7 @@ def plain_blocks(rows: torch.Tensor) -> Blocks:
 
 
 def row_major_blocks(rows: torch.Tensor) -> Blocks:
-    """A view of contiguous `[n, k]`, as `[n, K / 64, 32]`. Only the direct kernel reads it."""
+    """Views contiguous `[n, k]` as `[n, K / 64, 32]`. Only the direct kernel reads that layout."""
     return Blocks(rows.view(torch.int32).view(len(rows), -1, ROW_BLOCK_WORDS.value), 1.0)
 
 

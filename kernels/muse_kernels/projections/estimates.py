@@ -72,7 +72,7 @@ HEAVY_CTAS = (
 
 
 def _ceiling(count: int, each: int) -> int:
-    """Ten times as quick as `triton.cdiv`, which matters over hundreds of tilings."""
+    """Divides and rounds up, ten times as quickly as `triton.cdiv`. That matters over hundreds of tilings."""
     return -(-count // each)
 
 
@@ -81,24 +81,24 @@ def _block_us(tokens: int) -> float:
 
 
 def _filling_us(product: Product, height: int) -> float:
-    """What each block costs the last CTAs along the tokens."""
+    """Returns what each block costs the last CTAs along the tokens."""
     return EMPTY_TOKEN_US * (-product.tokens % height)
 
 
 def _staged_bytes(tokens: int, n_tiles: int) -> int:
-    """That a CTA reads for one block of K."""
+    """Counts the bytes that a CTA reads for one block of K."""
     return tokens * BLOCK_ROW_BYTES.value + n_tiles * ESCAPES_AT.value
 
 
 def _wave_us(product: Product, share: float, l2_us: float, arithmetic_us: float) -> float:
-    """Of the CTAs that run at the same time, and do that share of the product."""
+    """Returns the time of the CTAs that run together, and that do that share of the product."""
     memory_bytes = share * (1.5 * product.rows * product.k + 2 * product.tokens * (product.rows + product.k))
     times = memory_bytes / MEMORY_BYTES_PER_US, l2_us, arithmetic_us
     return sum(time**SOFTNESS for time in times) ** (1 / SOFTNESS)
 
 
 def _skinny_us(product: Product, tiling: SkinnyTiling, of_an_sm: int, sms: int) -> float | None:
-    """None if a CTA would have no round, or if its clusters would not all fit at once."""
+    """Returns None if a CTA would have no round, or if its clusters would not all fit at once."""
     clusters = _ceiling(product.tokens, tiling.tokens) * _ceiling(product.rows, tiling.n_tiles * BLOCK_N.value)
     ctas, filled_sms = clusters * tiling.splits, FILLED_SMS[tiling.splits] * sms // H200_SMS
     rounds = _ceiling(product.k, tiling.round_steps * tiling.k_slices * BLOCK_K.value)
@@ -141,7 +141,7 @@ def _gemm_tiles(product: Product, height: int) -> int:
 
 
 def _splits(last_tiles: int, rounds: int, sms: int) -> Iterator[tuple[int, int]]:
-    """The ways to split the last wave's tiles, each as its leading parts and their rounds."""
+    """Yields the ways to split the last wave's tiles, each as its leading parts and their rounds."""
     most_parts = sms // last_tiles
     for parts in range(2, min(most_parts, MOST_LEADING_PARTS) + 1):
         if (parts - 1) * _ceiling(rounds, parts) < rounds:

@@ -118,7 +118,7 @@ def direct_tiling(tokens: int, n: int, k: int, parts: int) -> DirectTiling | Non
 
 
 def most_row_major_tokens(n: int, k: int) -> int:
-    """The largest batch that the direct kernel takes from BF16 rows. For a large matrix cuBLAS is as quick."""
+    """Returns the largest batch that the direct kernel takes from BF16 rows. For a large matrix cuBLAS is as quick."""
     is_whole = n % 2 == 0 and k % BLOCK_K.value == 0 and k // BLOCK_K.value in ROW_MAJOR_BLOCKS
     return MOST_ROW_MAJOR_TOKENS if is_whole and n * k <= MOST_ROW_MAJOR_WEIGHTS else 0
 
@@ -145,7 +145,7 @@ def is_packed_shape(n: int, k: int, parts: int) -> bool:
 
 
 def skinny_tiling(tokens: int, n: int, k: int, parts: int) -> SkinnyTiling | None:
-    """For one of Muse Spark's matrices."""
+    """Looks up the tiling of one of Muse Spark's matrices. Any other has none."""
     return tiling_for(tokens, SKINNY_TILINGS.get((n, k, parts), {}), None)
 
 
@@ -158,7 +158,7 @@ def _best_estimated(product: Product, parts: int, sms: int) -> SkinnyTiling | Ge
 
 
 def blocks_tiling(tokens: int, n: int, k: int, parts: int, sms: int) -> SkinnyTiling | GemmTiling:
-    """For any batch of any matrix that has blocks."""
+    """Chooses a tiling for any batch of any matrix that has blocks."""
     product = Product(rounded_up(tokens, 16), n * parts, k)
     return skinny_tiling(tokens, n, k, parts) or _best_estimated(product, parts, sms)
 
@@ -171,12 +171,12 @@ def prefers_blocks(tokens: int, n: int, k: int, parts: int) -> bool:
 
 
 def prefetch_bytes(tokens: int, n: int, k: int) -> int:
-    """Of the weights, for a kernel that starts on them early."""
+    """Returns how many bytes of the weights a kernel requests before the previous kernel has finished."""
     return tiling_for(tokens, TUNED_PREFETCH_BYTES.get((n, k), {}), PREFETCH_BYTES)
 
 
 def epilogue_tiling(tokens: int, n: int, k: int) -> tuple[SkinnyTiling, int]:
-    """For a product of Muse Spark's that has an epilogue, with its `prefetch_bytes`."""
+    """Returns the tiling and the `prefetch_bytes` of one of Muse Spark's products that has an epilogue."""
     tiling = skinny_tiling(tokens, n, k, parts=1)
     assert tiling
     if ring := tiling_for(tokens, RINGS_AHEAD.get((n, k), {}), None):

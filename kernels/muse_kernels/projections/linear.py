@@ -49,13 +49,13 @@ def prepare_linear(weight: torch.Tensor) -> LinearWeight:
 
 
 def cublas_linear(x: torch.Tensor, rows: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """In the dtype of `x` as the kernels are, even under autocast, which leaves a call with `out` alone."""
+    """Multiplies in the dtype of `x`, as the kernels do. Even autocast leaves a call with `out` alone."""
     out = x.new_empty(len(x), len(rows))
     return torch.mm(x, rows.T, out=out) if bias is None else torch.addmm(bias, x, rows.T, out=out)
 
 
 def most_tokens_from_rows(rows: torch.Tensor) -> int:
-    """The largest batch that the direct kernel takes from a weight's rows, or 0."""
+    """Returns the largest batch that the direct kernel takes from a weight's rows, or 0."""
     n, parts, k = rows.shape
     is_readable = rows.dtype == torch.bfloat16 and parts == 1 and rows.is_contiguous() and rows.data_ptr() % 16 == 0
     return most_row_major_tokens(n, k) if is_readable and not INTERPRETED else 0

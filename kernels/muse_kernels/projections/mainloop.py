@@ -54,7 +54,7 @@ def overlapped_mainloop(
     x_barriers: gl.tensor,
     BLOCK_BYTES: gl.constexpr,
 ) -> tuple[Registers, PipelineState]:
-    """Over an even number of stages."""
+    """Adds the products of that many stages to `acc`. `steps` must be even."""
     gl.assume(steps > 0)  # a way round the loop would make the assembler wait for every product
     a, oldest = strip_operands(wait_strip(pipe, places, BLOCK_BYTES), BLOCK_BYTES), pipe
     for step in range(0, steps, 2):

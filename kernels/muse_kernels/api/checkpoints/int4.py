@@ -40,7 +40,7 @@ def _unpacking(checkpoint: Checkpoint, stem: str) -> Unpacking:
     if method not in ("awq", "gptq"):
         raise ValueError(f"{checkpoint.path}: has quant_method={method!r}, but we read {QWEIGHT} only of AWQ and GPTQ")
     if (method, form) not in UNPACKINGS:
-        known = " and ".join(repr(own) for owner, own in UNPACKINGS if owner == method)
+        known = " and ".join(repr(name) for owner, name in UNPACKINGS if owner == method)
         raise ValueError(f"{checkpoint.path}: is in {method.upper()}'s format {form!r}, but we read only {known}")
     return UNPACKINGS[method, form]
 

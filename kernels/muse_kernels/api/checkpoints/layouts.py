@@ -124,7 +124,8 @@ def _separate_projections(
     found = (names for names in all_names for suffix in codes if f"{first}.{names[0]}{suffix}" in checkpoint)
     names = next(found, all_names[0])
     stems = [[f"{prefix}.{expert}.{name}" for name in names] for expert in _separate_ids(checkpoint, prefix, experts)]
-    return [_read_separate(checkpoint, [own[part] for own in stems]) for part in (slice(-1), slice(-1, None))]
+    first_stems, down_stems = [of_expert[:-1] for of_expert in stems], [of_expert[-1:] for of_expert in stems]
+    return [_read_separate(checkpoint, first_stems), _read_separate(checkpoint, down_stems)]
 
 
 def _read_stacked(checkpoint: Checkpoint, stem: str, suffixes: Suffixes, experts: range | None) -> Projection:

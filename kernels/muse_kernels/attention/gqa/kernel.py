@@ -152,7 +152,7 @@ def _attend(buffers: GqaBuffers, table_entries: gl.tensor, plan: GqaPlan) -> Non
 def _gqa_kernel(
     others: gl.tuple, requests: gl.tensor, table_pitch: gl.tensor, prefetched_entries: gl.tensor, plan: GqaPlan
 ) -> None:
-    """Within a tuple, Triton would compile again for a size of one or a multiple of 16."""
+    """The three sizes stand outside the tuple, within which Triton would compile again for a 1 or a multiple of 16."""
     shared = reserve_shared(plan.shared_bytes)
     _attend(GqaBuffers(*others, requests, table_pitch), prefetched_entries, plan)  # type: ignore[call-arg]
     keep_shared(shared)
@@ -166,7 +166,7 @@ def gqa_attention(
     ragged: Ragged | None = None,
     out: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The output, in the shape of the queries, and each head's log-sum-exp."""
+    """Returns the output, in the shape of the queries, and each head's log-sum-exp."""
     q, requests = inputs.q, len(cache.lengths)
     out, lse = q.new_empty(q.shape) if out is None else out, q.new_empty(q.shape[:3], dtype=torch.float32)
     if INTERPRETED:

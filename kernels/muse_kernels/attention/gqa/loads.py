@@ -29,7 +29,7 @@ def team_of(warp: gl.tensor, plan: GqaPlan) -> gl.tensor:
 
 @gluon.jit
 def first_own_key(warp: gl.tensor, plan: GqaPlan) -> gl.tensor:
-    """Of those in its team's step that this warp copies."""
+    """Returns the first of the keys in its team's step that this warp copies."""
     return (warp & 3) * WARP_KEYS if plan.is_wide else gl.to_tensor(0)
 
 
@@ -46,13 +46,13 @@ def stage_of(index: gl.tensor, warp: gl.tensor, plan: GqaPlan) -> Stage:
 
 @gluon.jit
 def place_for_wgmma(row: gl.tensor, vector: gl.tensor) -> gl.tensor:
-    """Of 16 bytes of one of 64 queries, keys or values."""
+    """Returns the offset of 16 bytes of one of 64 queries, keys or values."""
     return (vector >> 3) * WIDE_BLOCK_BYTES + swizzle_128b(row, vector)
 
 
 @gluon.jit
 def place_in_stage(key: gl.tensor, vector: gl.tensor, plan: GqaPlan) -> gl.tensor:
-    """Of 16 bytes of a head. They are swizzled, so that eight keys have the same vector in eight different banks."""
+    """Returns the offset of 16 bytes of a head. The swizzle puts one vector of eight keys in eight different banks."""
     LINE_KEYS: gl.constexpr = max(128 // plan.head_bytes, 1)
     if plan.is_wide and not plan.is_fp8:
         place = place_for_wgmma(key, vector)
@@ -63,7 +63,7 @@ def place_in_stage(key: gl.tensor, vector: gl.tensor, plan: GqaPlan) -> gl.tenso
 
 @gluon.jit
 def _own_position(first: gl.tensor, warp: gl.tensor, plan: GqaPlan) -> gl.tensor:
-    """Of this lane's key in the step that starts at `first`."""
+    """Returns the position of this lane's key in the step that starts at `first`."""
     return first + first_own_key(warp, plan) + (lane_index() & WARP_KEYS - 1)
 
 
@@ -80,15 +80,14 @@ def cache_row(page: gl.tensor, offset: gl.tensor, IS_VALUE: gl.constexpr, buffer
 
 @gluon.jit
 def cached_head(row: gl.tensor, IS_VALUE: gl.constexpr, block: Block, buffers: GqaBuffers) -> gl.tensor:
-    head = (buffers.cache.v if IS_VALUE else buffers.cache.k) + block.kv_head.to(gl.int64) * buffers.cache_rows[
-        IS_VALUE
-    ].head
+    cache = buffers.cache.v if IS_VALUE else buffers.cache.k
+    head = cache + block.kv_head.to(gl.int64) * buffers.cache_rows[IS_VALUE].head
     return head + row.to(gl.int64) * buffers.cache_rows[IS_VALUE].pitch
 
 
 @gluon.jit
 def _entry_address(position: gl.tensor, segment: Segment, buffers: GqaBuffers, plan: GqaPlan) -> gl.tensor:
-    """Of a cached key's page, or of a new one's slot."""
+    """Returns the address that holds a cached key's page, or a new key's slot."""
     request = segment.request
     table = buffers.cache.page_table + request.number.to(gl.int64) * buffers.table_pitch
     entry = table + page_and_offset(position, buffers, plan)[0]
@@ -100,7 +99,7 @@ def _entry_address(position: gl.tensor, segment: Segment, buffers: GqaBuffers, p
 
 @gluon.jit
 def load_entry(first: gl.tensor, warp: gl.tensor, segment: Segment, buffers: GqaBuffers, plan: GqaPlan) -> gl.tensor:
-    """Of this lane's key in that step."""
+    """Loads the page or the slot of this lane's key in the step that starts at `first`."""
     position = _own_position(first, warp, plan)
     return load_global(_entry_address(position, segment, buffers, plan), position < segment.end, (-1,))[0]
 
@@ -112,7 +111,7 @@ def next_entry(stage: Stage) -> gl.tensor:
 
 @gluon.jit
 def _own_rows(entry: gl.tensor, position: gl.tensor, segment: Segment, buffers: GqaBuffers, plan: GqaPlan) -> Registers:
-    """Of this lane's key and of its value. They are negative for a key that is not the segment's or has no slot."""
+    """Returns the cache rows of this lane's key and value, or -1 if the key is not the segment's or has no slot."""
     page, offset = entry, page_and_offset(position, buffers, plan)[1]
     if plan.has_new_keys:
         new_page, new_offset = page_and_offset(entry, buffers, plan)
@@ -182,7 +181,7 @@ def request_step(
     plan: GqaPlan,
     HAS_ONE_PAGE_PATH: gl.constexpr = False,
 ) -> None:
-    """This warp's keys and values of its team's step. Those that do not exist arrive as zeros.
+    """Requests this warp's keys and values of its team's step. Those that do not exist arrive as zeros.
 
     `HAS_ONE_PAGE_PATH` compiles a second, cheaper path, which is taken when all of the warp's keys lie in one page.
     """

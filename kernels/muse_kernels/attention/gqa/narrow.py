@@ -27,20 +27,20 @@ def start_narrow(plan: GqaPlan) -> Registers:
 
 @gluon.jit
 def _acc_query(N_TILE: gl.constexpr, COLUMN: gl.constexpr) -> gl.tensor:
-    """The block's row in one of this lane's two columns of an m16n8 accumulator."""
+    """Returns the block's row in one of this lane's two columns of an m16n8 accumulator."""
     return N_TILE * MMA_ROWS + 2 * (lane_index() & 3) + COLUMN
 
 
 @gluon.jit
 def _acc_channel(M_TILE: gl.constexpr, ROW_HALF: gl.constexpr, plan: GqaPlan) -> gl.tensor:
-    """The head's channel in one of this lane's two rows of it."""
+    """Returns the head's channel in one of this lane's two rows of an m16n8 accumulator."""
     row = 2 * (lane_index() >> 2) + ROW_HALF if plan.is_fp8 else (lane_index() >> 2) + 8 * ROW_HALF
     return 16 * M_TILE + row
 
 
 @gluon.jit
 def _query_operands(EIGHT: gl.constexpr, THIRTY_TWO: gl.constexpr, plan: GqaPlan) -> Registers:
-    """For two products. They are read again in every step, as the sums need the registers."""
+    """Loads the B operands of two products. Every step reads them again, because the sums need the registers."""
     words = ldmatrix(
         query_address(EIGHT * MMA_ROWS + (lane_index() & 7), plan) + 64 * THIRTY_TWO + (lane_index() >> 3) * 16
     )
@@ -54,7 +54,7 @@ def _mma_of(acc: Registers, a: Registers, b: Registers, plan: GqaPlan) -> Regist
 
 @gluon.jit
 def _operands(tile: gl.tensor, PAIR: gl.constexpr, ARE_VALUES: gl.constexpr, plan: GqaPlan) -> Registers:
-    """The A operands in a pair of each head's vectors: one of 16-bit values, or two of E4M3."""
+    """Loads the A operands in a pair of each head's vectors: one of 16-bit values, or two of E4M3."""
     words = ldmatrix(tile + place_in_stage(lane_index() & 15, 2 * PAIR + (lane_index() >> 4), plan), ARE_VALUES)
     if not plan.is_fp8:
         operands: Registers = ((words[0], words[2], words[1], words[3]),) if ARE_VALUES else (words,)

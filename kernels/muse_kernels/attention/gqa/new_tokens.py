@@ -39,7 +39,7 @@ class NewToken(NamedTuple):
 def head_offset(
     request: Request, draft: gl.tensor, head: gl.tensor, WHICH: gl.constexpr, buffers: GqaBuffers
 ) -> gl.tensor:
-    """In one of the inputs, or after those in the output."""
+    """Returns a head's offset in a tensor. `WHICH` counts through q, k, v, the gate and the output."""
     if buffers.starts is None:
         token = request.number.to(gl.int64) * buffers.strides[WHICH][0] + draft.to(gl.int64) * buffers.strides[WHICH][1]
     else:
@@ -61,7 +61,7 @@ def draft_and_head(row: gl.tensor, request: Request, block: Block, plan: GqaPlan
 
 @gluon.jit
 def query_address(row: gl.tensor, plan: GqaPlan) -> gl.tensor:
-    """In a narrow block."""
+    """Returns the address in shared memory of one query of a narrow block."""
     return shared_base() + row * (2 * plan.head_dim + PITCH_PADDING)
 
 
@@ -135,7 +135,7 @@ def _normed_and_rotated(
 
 @gluon.jit
 def _load_query(row: gl.tensor, request: Request, block: Block, buffers: GqaBuffers, plan: GqaPlan) -> Registers:
-    """This lane's channels, and then the head's sink if there are any."""
+    """Loads this lane's channels of a query, followed by the head's sink if there are sinks."""
     draft, head = draft_and_head(row, request, block, plan)
     source = buffers.inputs.q + head_offset(request, draft, head, 0, buffers)
     query = _normed_and_rotated(source, buffers.weights.q_norm, request.length + draft, buffers, plan)
@@ -149,7 +149,7 @@ def _load_query(row: gl.tensor, request: Request, block: Block, buffers: GqaBuff
 
 @gluon.jit
 def _query_place(row: gl.tensor, PART: gl.constexpr, plan: GqaPlan) -> gl.tensor:
-    """Of this lane's channel in that part of 32.
+    """Returns the address in shared memory of this lane's channel in that part of 32 channels.
 
     A word of E4M3 keys has four adjacent channels, of which `mma.sync` takes the last two to be eight further on.
     """
@@ -164,7 +164,7 @@ def _query_place(row: gl.tensor, PART: gl.constexpr, plan: GqaPlan) -> gl.tensor
 
 @gluon.jit
 def _store_query(query: Registers, row: gl.tensor, plan: GqaPlan) -> None:
-    """As FP16 for E4M3 keys, which widen to that in one instruction."""
+    """Stores a query for the products. Beside E4M3 keys it is FP16, to which those widen in one instruction."""
     CHANNELS: gl.constexpr = plan.head_dim // 32
     for i in gl.static_range(CHANNELS):
         store_shared_half(_query_place(row, i, plan), pack_pair(query[i], 0.0, plan.mma_element))

@@ -42,7 +42,7 @@ LANE_PARTS = gl.constexpr(4)  # that a lane waits for at once
 def _mailboxes(
     later_shares: gl.tensor, begins: gl.tensor, piece: gl.tensor, buffers: GqaBuffers, plan: GqaPlan
 ) -> Registers:
-    """Of a piece's vectors and then its log-sum-exp, in a slot of the CTA with the same block, that many shares on."""
+    """Returns the addresses of a piece's vectors and log-sum-exp, in a slot of this block's CTA that many shares on."""
     slot = 2 * (gl.program_id(0) + later_shares * (plan.kv_heads * plan.blocks)) + begins.to(gl.int32)
     first = buffers.parts + 4 * (slot * plan.vectors * plan.pieces + piece)
     lse = buffers.part_lse + (slot * plan.pieces + piece)
@@ -97,9 +97,10 @@ def finish_shared_request(
     buffers: GqaBuffers,
     plan: GqaPlan,
 ) -> None:
-    """A piece has as many lanes as can wait for all its parts at once, up to a warp.
+    """Merges a request's parts, and stores this CTA's share of its output.
 
-    A norm of the result needs all of a query's pieces in one warp, which leaves each of them fewer.
+    A piece has as many lanes as can wait for all its parts at once, up to a warp. A norm of the result needs all of a
+    query's pieces in one warp, which leaves each of them fewer.
     """
     MOST_BITS: gl.constexpr = 5 - (row_lane_bits(plan.head_dim, plan.vectors) if plan.rule.norms_all_heads else 0)
     part_bits = gl.minimum(bfind((parts - 1) // LANE_PARTS) + 1, MOST_BITS)  # the highest of a lane's index

@@ -33,7 +33,7 @@ def _store_plain(x: torch.Tensor, cached: torch.Tensor, scale: torch.Tensor | No
 def _attend_plain(
     inputs: GqaInputs, cache: PagedCache, weights: GqaWeights, rule: GqaRule
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """For one request, whose inputs and tables have no axis of requests."""
+    """Attends for one request, whose inputs and tables have no axis of requests."""
     sides, length = ((cache.k, cache.key_scale), (cache.v, cache.value_scale)), max(int(cache.lengths), 0)
     new = length + torch.arange(len(inputs.q))
     q = _plain_heads(inputs.q, weights.q_norm, weights.cos_sin, new, rule).unflatten(1, (cache.k.shape[2], -1))

@@ -39,7 +39,7 @@ def load_request(number: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Reque
 
 @gluon.jit
 def whole_request(number: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Segment:
-    """Never empty, so that every request has a step."""
+    """Returns all the keys that a request sees. It has at least one, so that every request has a step."""
     request = load_request(number, buffers, plan)
     oldest = gl.maximum(request.length - plan.rule.window + 1, 0) if plan.rule.window else gl.to_tensor(0)
     return Segment(request, oldest, request.length + gl.maximum(request.new_tokens, 1))
@@ -52,7 +52,7 @@ def _count_steps(whole: Segment, plan: GqaPlan) -> gl.tensor:
 
 @gluon.jit
 def part_of(whole: Segment, first_step: gl.tensor, end_step: gl.tensor, plan: GqaPlan) -> Segment:
-    """The steps are counted from the request's first, and may reach past either end."""
+    """Cuts some steps out of a request. They are counted from its first, and may reach past either end."""
     first = whole.first + gl.maximum(first_step - plan.restart, 0) * plan.step_keys
     end = gl.minimum(whole.first + (end_step - plan.restart) * plan.step_keys, whole.end)
     return Segment(whole.request, first, end)

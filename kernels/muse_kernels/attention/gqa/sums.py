@@ -47,7 +47,7 @@ def merged(parts: Registers) -> Sums:
 
 @gluon.jit
 def normalised(sums: Sums) -> Sums:
-    """With a weight of one, so that `best` is the log-sum-exp."""
+    """Scales the sums to a weight of one, so that `best` is the log-sum-exp."""
     weight = gl.maximum(sums.weight, LEAST_WEIGHT)
     inverse = fast_reciprocal(weight)
     return Sums(sums.best + fast_log2(weight), gl.to_tensor(1.0), [value * inverse for value in sums.channels])
@@ -55,7 +55,7 @@ def normalised(sums: Sums) -> Sums:
 
 @gluon.jit
 def row_and_channels(piece: gl.tensor, plan: GqaPlan) -> tuple[gl.tensor, Registers]:
-    """Each vector's first channel. They lie far apart, so that neighbouring threads have neighbouring vectors."""
+    """Returns a piece's query and each vector's first channel. Neighbouring threads have neighbouring vectors."""
     SPAN: gl.constexpr = plan.head_dim // plan.vectors
     row, channel = (piece.to(gl.uint32) // (SPAN // 4)).to(gl.int32), 4 * piece & SPAN - 1
     return row, [channel + vector * SPAN for vector in indices(plan.vectors)]
@@ -68,7 +68,7 @@ def as_channels(vectors: Registers) -> Registers:
 
 @gluon.jit
 def stored_row(team: gl.tensor, row: gl.tensor, plan: GqaPlan) -> gl.tensor:
-    """A team's sums for one query: its channels, and in the padding after them its maximum and its weight."""
+    """Returns the address of a team's sums for one query. Its maximum and its weight lie in the padding after them."""
     return team_memory(team, plan) + row * (4 * plan.head_dim + PITCH_PADDING)
 
 
@@ -86,13 +86,13 @@ def cta_sums(piece: gl.tensor, plan: GqaPlan) -> Sums:
 
 @gluon.constexpr_function
 def row_lane_bits(head_dim: int, vectors: int) -> int:
-    """The low bits of a piece's number, which tell the pieces of one query apart."""
+    """Counts the low bits of a piece's number that tell the pieces of one query apart."""
     return (head_dim // (4 * vectors)).bit_length() - 1
 
 
 @gluon.jit
 def output_scale(sums: Sums, value_scale: gl.tensor, plan: GqaPlan) -> gl.tensor:
-    """The values' scale, times the factor of any norm of the result. A whole warp calls this, with whole queries."""
+    """Returns the values' scale, times the factor of any norm of the result. A whole warp must call it."""
     if plan.rule.norms_all_heads:
         squares = warp_reduce_sum(sum_of_squares(normalised(sums).channels), row_lane_bits(plan.head_dim, plan.vectors))
         value_scale *= gl.rsqrt(squares * (value_scale * value_scale / plan.head_dim) + plan.rule.norm_epsilon)

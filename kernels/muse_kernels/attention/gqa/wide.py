@@ -71,7 +71,7 @@ def _wide_row(warp: gl.tensor, ROW_HALF: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _widen_own_keys(stage: gl.tensor, widened: gl.tensor, warp: gl.tensor, plan: GqaPlan) -> None:
-    """The E4M3 keys and values that this warp copied, to FP16. Eight lanes take one vector of eight keys."""
+    """Widens the E4M3 keys and values that this warp copied to FP16. Eight lanes take one vector of eight keys."""
     key = first_own_key(warp, plan) + (lane_index() & WARP_KEYS - 1)
     vectors = [2 * i + (lane_index() >> 4) for i in indices(plan.head_bytes // 32)]
     for is_value in gl.static_range(2):
@@ -141,7 +141,7 @@ def wide_step(
     block: Block,
     plan: GqaPlan,
 ) -> tuple[WideSums, gl.tensor]:
-    """As `narrow_step`."""
+    """Attends to the keys from position `first` on, and frees their stage. Also gives its next step's entry."""
     sync_warp()
     keys, entry = stage.keys, next_entry(stage)
     if plan.is_fp8:

@@ -16,6 +16,7 @@ from muse_kernels.hopper.memory import ldmatrix, load_global_half, load_shared, 
 from muse_kernels.hopper.mma import mma
 from muse_kernels.hopper.numbers import fast_exp2, fast_reciprocal, fast_sigmoid, pack_bf16, pack_fp16, sum_of_squares
 from muse_kernels.hopper.reductions import warp_reduce_max
+from muse_kernels.hopper.shared_layout import SharedLayout
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
@@ -29,7 +30,8 @@ from muse_kernels.hopper.threads import (
 )
 from muse_kernels.hopper.wgmma import swizzle_128b
 
-SUMS_BYTES, PART_BYTES = gl.constexpr(128), gl.constexpr(128 + 8)
+WINDOW_PART = SharedLayout(sums=2 * HEAD_DIM, largest_score=4, total_weight=4)  # what a warp sends for one head
+SUMS_BYTES, PART_BYTES = gl.constexpr(WINDOW_PART["largest_score"]), gl.constexpr(WINDOW_PART.size)
 INBOXES = gl.constexpr(128)  # after the barrier
 
 

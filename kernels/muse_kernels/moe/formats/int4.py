@@ -49,12 +49,12 @@ def _scale_words(group: int) -> int:
 
 
 def scales_can_be_raised(*scales: torch.Tensor) -> bool:
-    """Whether `with_raised_scales` keeps all of these exact. A NaN fails too."""
-    return all(abs(extreme) < MOST_INT4_SCALE for own in scales for extreme in own.aminmax())
+    """Returns whether `with_raised_scales` keeps all of these exact. A NaN fails too."""
+    return all(abs(extreme) < MOST_INT4_SCALE for matrix in scales for extreme in matrix.aminmax())
 
 
 def int4_format(gate_up: Int4Matrices, down: Int4Matrices, lead: int) -> WeightFormat | None:
-    """Its group is the largest that lies within a unit and within a group of both matrices, even behind the lead."""
+    """Chooses the largest group that lies within a unit and within a group of both matrices, even behind the lead."""
     if not scales_can_be_raised(gate_up.scales, down.scales):
         return None
     group = math.gcd(UNIT_K.value, lead, group_of(gate_up), group_of(down))

@@ -85,7 +85,7 @@ def _headers(experts: gl.tensor, turns: Turns, buffers: JoinedBuffers, plan: Joi
 
 @gluon.jit
 def _request_turn(turn: gl.tensor, headers: gl.tensor, turns: Turns, warp: gl.tensor, plan: JoinedPlan) -> None:
-    """By the turn's own lane. An empty turn takes a slot too."""
+    """Requests a turn's weights, from the lane that stands for it. An empty turn takes a slot too."""
     sync_warp()
     if lane_index() == turn:
         slot, full = ring_slot(turn, warp, plan)
@@ -131,7 +131,7 @@ def _load_terms(
 
 @gluon.jit
 def _with_terms(sums: Registers, terms: Registers, turn: gl.tensor, shares: gl.tensor, turns: Turns) -> Registers:
-    """Of all the lanes and warps whose sums will be added, one adds the bias."""
+    """Applies the rows' terms. Only one of all the lanes and warps whose sums will be added adds the bias."""
     if len(terms) > 0:
         share = as_float(shuffle(as_word(gl.where(turns.unit == 0, shares, 0.0)), turn))
         share = gl.where(lane_index() & 3 == 0, share, 0.0)

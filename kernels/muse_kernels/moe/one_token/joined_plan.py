@@ -105,7 +105,7 @@ def plan_joined(weights: StreamExperts, top_k: int, ctas: int, slots: int) -> Jo
 
 @gluon.jit
 def _quotient(dividend: gl.tensor, divisor: gl.tensor) -> gl.tensor:
-    """Of numbers that are not negative, which is quicker."""
+    """Divides two numbers that are not negative. An unsigned division is the quicker."""
     return (dividend.to(gl.uint32) // gl.to_tensor(divisor).to(gl.uint32)).to(gl.int32)
 
 

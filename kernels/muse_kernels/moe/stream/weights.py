@@ -41,7 +41,7 @@ class StreamExperts(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the activations and the output."""
+        """The dtype of the activations and the output."""
         return torch.float16 if self.form.element == "f16" else torch.bfloat16
 
 

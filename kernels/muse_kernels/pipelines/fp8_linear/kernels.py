@@ -91,10 +91,10 @@ def _quantise_row(
     scale = _scale_for(largest)
     for step in range((PADDED_K + DEPTH - 1) // DEPTH):
         k = tile_range(step, DEPTH)
-        own = _divided(_normed(row, gamma, k, rms, K, STRIDES), scale).to(tl.float8e4nv).to(tl.int8, bitcast=True)
+        quantized = _divided(_normed(row, gamma, k, rms, K, STRIDES), scale).to(tl.float8e4nv).to(tl.int8, bitcast=True)
         # Masking matters even for zeros: ptxas 12.8 garbles E4M3 bytes that it knows to be alike.
-        own = tl.where(k < K, own, 0).to(tl.int8).to(tl.float8e4nv, bitcast=True)
-        tl.store(codes + k, own.to(codes.dtype.element_ty), k < PADDED_K)
+        quantized = tl.where(k < K, quantized, 0).to(tl.int8).to(tl.float8e4nv, bitcast=True)
+        tl.store(codes + k, quantized.to(codes.dtype.element_ty), k < PADDED_K)
     tl.store(scale_place, scale)  # last, so that a row of one step is loaded only once
 
 

@@ -72,7 +72,7 @@ def run_gated_causal_conv(
 ) -> torch.Tensor:
     """`lengths` is contiguous."""
     strided = x, taps, bias, gate, projection, residual
-    plan = _plan(x.shape, taps.shape[1], projection.shape[1], *[own.stride() for own in strided])
+    plan = _plan(x.shape, taps.shape[1], projection.shape[1], *[tensor.stride() for tensor in strided])
     out, *gated = plan(*strided, lengths)
     if gated:
         out.flatten(0, 1).addmm_(gated[0][:, : len(projection)], projection)

@@ -212,6 +212,6 @@ def run_int4_swiglu_experts(
     """`expert_ids` is contiguous."""
     strided = tokens, route_weights, gate, up, down, gate_scales, up_scales, down_scales
     starts_aligned = start_aligned(tokens, gate, up, down)
-    return _plan(*expert_ids.shape, gate.shape, starts_aligned, *[own.stride() for own in strided])(
+    return _plan(*expert_ids.shape, gate.shape, starts_aligned, *[tensor.stride() for tensor in strided])(
         expert_ids, *strided
     )

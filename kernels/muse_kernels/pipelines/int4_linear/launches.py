@@ -66,7 +66,7 @@ def _gemm_steps(tokens: int, k: int, n: int, group: int, *strides: Strides) -> S
     )
     # The largest tiles that leave no more than half of the SMs idle.
     tile, channels = next(
-        (own for own in GEMM_TILES if 2 * cdiv(tokens, own[0]) * cdiv(n, own[1]) > H200_SMS), (32, 64)
+        (sizes for sizes in GEMM_TILES if 2 * cdiv(tokens, sizes[0]) * cdiv(n, sizes[1]) > H200_SMS), (32, 64)
     )
     grid = cdiv(tokens, tile), cdiv(n, channels)
     multiply = Launch(

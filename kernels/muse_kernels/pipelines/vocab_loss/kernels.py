@@ -171,13 +171,13 @@ def _row_statistics(
     exponentials, logits, target = tl.zeros_like(highest), tl.zeros_like(highest), tl.zeros_like(highest)
     for step in range((TILES + STEP - 1) // STEP):
         tile = tile_range(step, STEP)[None, :]
-        own, has_tile = places[:, None] + tile, tile < TILES
-        highests = tl.load(own, has_tile, float("-inf"))
+        tile_sums, has_tile = places[:, None] + tile, tile < TILES
+        highests = tl.load(tile_sums, has_tile, float("-inf"))
         higher = tl.maximum(highest, tl.max(highests, 1))
-        added = tl.sum(tl.load(own + TILES, has_tile, 0.0) * tl.exp(highests - higher[:, None]), 1)
+        added = tl.sum(tl.load(tile_sums + TILES, has_tile, 0.0) * tl.exp(highests - higher[:, None]), 1)
         highest, exponentials = higher, exponentials * tl.exp(highest - higher) + added
-        logits += tl.sum(tl.load(own + 2 * TILES, has_tile, 0.0), 1)
-        target += tl.sum(tl.load(own + 3 * TILES, has_tile, 0.0), 1)
+        logits += tl.sum(tl.load(tile_sums + 2 * TILES, has_tile, 0.0), 1)
+        target += tl.sum(tl.load(tile_sums + 3 * TILES, has_tile, 0.0), 1)
     return highest + tl.log(exponentials), logits, target
 
 

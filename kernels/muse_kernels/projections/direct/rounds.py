@@ -66,7 +66,7 @@ def _block_words(block: gl.tensor, later: gl.tensor, buffers: DirectBuffers, pla
 
 @gluon.jit
 def _load_strips(block: gl.tensor, later: gl.constexpr, buffers: DirectBuffers, plan: DirectPlan) -> Registers:
-    """This lane's vectors of the CTA's strips in the block `block + later`."""
+    """Loads this lane's vectors of the CTA's strips in the block `block + later`."""
     VECTORS: gl.constexpr = strip_vectors(plan.block_bytes)
     lane_offset = (first_strip(plan) & 3) * (VECTORS * WARP_LOAD_BYTES // 4) + 4 * lane_index()
     words = _block_words(block, later, buffers, plan) + lane_offset
@@ -156,7 +156,7 @@ def _with_escape(acc: Registers, escape: gl.tensor, index: gl.tensor, area: gl.t
 
 @gluon.jit
 def _x_operands(area: gl.tensor, OFFSET: gl.constexpr, plan: DirectPlan) -> Registers:
-    """The B operands of a block's four MMAs for a group of tokens, in the weights' order along K."""
+    """Returns the B operands of a block's four MMAs for a group of tokens, in the weights' order along K."""
     lane = lane_index()
     if plan.is_row_major:
         halves = [load_shared(area + swizzle_128b(lane >> 2, 4 * h + (lane & 3)) + OFFSET, 4) for h in indices(2)]

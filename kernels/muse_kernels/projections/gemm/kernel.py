@@ -163,7 +163,7 @@ def _consume_pieces(problem: GemmProblem, plan: GemmPlan) -> None:
 
 @gluon.jit
 def _tile_height(m: gl.tensor, n: gl.tensor, plan: GemmPlan) -> gl.tensor:
-    """The one that wastes the least in the last wave."""
+    """Chooses the height that wastes the least in the last wave."""
     best, least_cost = gl.to_tensor(plan.heights[0]), 2**31 - 1
     for i in gl.static_range(len(plan.heights)):
         waves = gl.cdiv(tile_count(m, n, plan.heights[i]), gl.num_programs(0))

@@ -35,7 +35,7 @@ def slot_words(tile_m: int) -> int:
 
 @gluon.jit
 def _flag_and_vectors(slot: gl.tensor, split: SplitTiles, TILE_M: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """This warp's flag in the slot, and this thread's first vector."""
+    """Returns the addresses of this warp's flag in the slot, and of this thread's first vector."""
     start = split.partials + slot * slot_words(TILE_M)
     return start + 2 * (thread_index() >> 5), start + FLAGS_WORDS + 4 * thread_index()
 
@@ -66,7 +66,7 @@ def _await_flag(flag: gl.tensor) -> None:
 
 @gluon.jit
 def _added(acc: Registers, vectors: gl.tensor, FIRST: gl.constexpr) -> Registers:
-    """With the vectors from `FIRST` on, as many as are collected at once."""
+    """Adds the vectors from `FIRST` on to the sums, as many as are collected at once."""
     COUNT: gl.constexpr = min(COLLECTED_VECTORS, len(acc) // 4 - FIRST)
     loaded = [
         load_global(vectors + (FIRST + i) * VECTOR_PITCH, True, (0, 0, 0, 0), "ld.global.cg") for i in indices(COUNT)
@@ -77,7 +77,7 @@ def _added(acc: Registers, vectors: gl.tensor, FIRST: gl.constexpr) -> Registers
 
 @gluon.jit
 def with_partials(acc: Registers, part: gl.tensor, split: SplitTiles) -> Registers:
-    """A tile's first part, with the others added in their order along K."""
+    """Adds a tile's other parts to its first, in their order along K."""
     for slot in range(part, split.slots, split.tiles):
         no_unroll()
         flag, vectors = _flag_and_vectors(slot, split, 2 * len(acc))

@@ -48,7 +48,7 @@ def _first_part() -> gl.tensor:
 
 @gluon.jit
 def _spare_ctas(problem: GemmProblem) -> gl.tensor:
-    """At least one, to divide by."""
+    """Counts the CTAs that have no leading part. It gives at least one, because callers divide by it."""
     return gl.maximum(gl.num_programs(0) - problem.split.leading_parts * problem.split.tiles, 1)
 
 
@@ -62,7 +62,7 @@ def gemm_share(problem: GemmProblem) -> GemmShare:
 
 @gluon.jit
 def _tile_origin(tile: gl.tensor, problem: GemmProblem) -> tuple[gl.tensor, gl.tensor]:
-    """Its first token and its first N tile."""
+    """Returns a tile's first token and its first N tile."""
     band_size = BAND_TILES * gl.cdiv(problem.n, GEMM_CTA_N)
     band_start, in_band = tile // band_size * BAND_TILES, tile % band_size
     band_height = gl.minimum(gl.cdiv(problem.m, problem.tile_m) - band_start, BAND_TILES)
@@ -71,7 +71,7 @@ def _tile_origin(tile: gl.tensor, problem: GemmProblem) -> tuple[gl.tensor, gl.t
 
 @gluon.jit
 def gemm_piece(turn: gl.tensor, share: GemmShare, problem: GemmProblem) -> GemmPiece:
-    """A whole tile or a part of one, of which the CTA has as many as its share says."""
+    """Returns the CTA's work in that turn, which is a whole tile or a part of one."""
     split, adds_parts = problem.split, _first_part() < problem.split.tiles
     wave, part_turn = (
         gl.where(adds_parts, turn, turn - share.parts),

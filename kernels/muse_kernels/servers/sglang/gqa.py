@@ -42,7 +42,7 @@ def adopt(model: torch.nn.Module) -> Obstacle:
 def _call_obstacle(backend: Any, tensors: list[torch.Tensor], options: dict[str, Any]) -> str | None:
     if backend.use_mla or type(backend.token_to_kv_pool).__name__ not in PLAIN_POOLS:
         return f"the cache is a {type(backend.token_to_kv_pool).__name__}"
-    if any(own.dtype != BF16 for own in tensors):
+    if any(tensor.dtype != BF16 for tensor in tensors):
         return "the queries, keys or values are not BF16"
     unknown = (name for name, value in options.items() if name != "sinks" and value is not None and value is not False)
     return next((f"the model passes {name}" for name in unknown), None)

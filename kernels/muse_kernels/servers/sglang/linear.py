@@ -48,7 +48,7 @@ def _own_slice(weight: torch.Tensor, workspace: Any) -> torch.Tensor:
 
 def _poolers(moes: list[Any]) -> list[Any]:
     """Returns the pooler and the unpooler of each block that has them."""
-    return [own for moe in moes if moe.pre_expert_proj for own in (moe.pre_expert_proj, moe.post_expert_proj)]
+    return [layer for moe in moes if moe.pre_expert_proj for layer in (moe.pre_expert_proj, moe.post_expert_proj)]
 
 
 def _slicing_workspaces(model: torch.nn.Module) -> dict[torch.Tensor, Any]:

@@ -29,7 +29,7 @@ class Served(NamedTuple):
 
 def _tensor(layer: Any, *names: str) -> Any:
     """SGLang's quantization methods have several names for the same tensor."""
-    return next((own.data for name in names if (own := getattr(layer, name, None)) is not None), None)
+    return next((found.data for name in names if (found := getattr(layer, name, None)) is not None), None)
 
 
 def _swiglu(config: Any) -> Swiglu:
