@@ -222,7 +222,7 @@ def test_a_scale_that_is_no_number_is_refused(tmp_path, tensor, value, words):
     tensors = checkpoint(*modules.draw_nvfp4(CPU, 2, 64, 32))
     tensors[f"{PREFIX}.{tensor}"].view(-1)[-1] = value
     save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match=f"^{re.escape(words)}$"):
+    with pytest.raises(ValueError, match=f"^{re.escape(f'{tmp_path}, {PREFIX}: {words}')}$"):
         load(tmp_path)
 
 

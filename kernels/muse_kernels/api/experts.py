@@ -132,6 +132,7 @@ class RoutedExperts(PreparedModule):
         """
         _require_span("experts", experts, "ids")
         _require_span("inner", inner, "channels")
+        require_count("top_k", top_k)
         weights, post_norm = read_experts(Path(path), prefix, experts, activation, swiglu, post_norm)
         if (is_int4 := isinstance(weights.down, Int4Weight)) != cls.IS_INT4:
             found, reader = ("INT4", Int4Experts) if is_int4 else ("FP4", Nvfp4Experts)
@@ -143,7 +144,10 @@ class RoutedExperts(PreparedModule):
             weights = inner_slice(weights, inner)
         weights = weights.to(torch.device(device))
         post_norm = post_norm.to(device) if isinstance(post_norm, torch.Tensor) else post_norm
-        return cls(**weights._asdict(), post_norm=post_norm, first_expert=experts[0] if experts else 0, top_k=top_k)
+        try:
+            return cls(**weights._asdict(), post_norm=post_norm, first_expert=experts[0] if experts else 0, top_k=top_k)
+        except ValueError as error:  # A caller who loads every layer needs to know which one is at fault.
+            raise ValueError(f"{path}, {prefix}: {error}") from None
 
     @property
     def count(self) -> int:
