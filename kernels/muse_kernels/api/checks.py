@@ -46,6 +46,12 @@ def require_input(
         raise ValueError(f"{name} must start at a multiple of {VECTOR_BYTES} bytes; clone it")
 
 
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor, or a copy if the kernels could not read its rows in whole aligned vectors."""
+    is_aligned = tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0
+    return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def require_count(name: str, value: Any, least: int = 1) -> None:
     if type(value) is not int or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")

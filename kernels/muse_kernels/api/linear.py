@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from muse_kernels.api.checks import BF16, FP16, FP32, VECTOR_BYTES, require_hopper, require_tensor, require_weight
+from muse_kernels.api.checks import BF16, FP16, FP32, aligned, require_hopper, require_tensor, require_weight
 from muse_kernels.api.eager import replayed_operator
 from muse_kernels.api.prepared import PreparedModule, unpacked
 from muse_kernels.api.saved import Saved, put_matrix, take_matrix
@@ -50,8 +50,7 @@ def _linear(x: torch.Tensor, weights: list[torch.Tensor], layout: str) -> torch.
     require_hopper("x", device)
     if not x.numel():
         return _empty_output(x, weights, layout)
-    if not x.is_contiguous() or x.data_ptr() % VECTOR_BYTES:
-        x = x.clone(memory_format=torch.contiguous_format)  # the kernels read whole rows in aligned vectors
+    x = aligned(x)
     with launching_on(device):
         return (linear if weights[0].numel() else linear_of_blocks)(x.view(-1, k), weight).view(*x.shape[:-1], n)
 

@@ -1,6 +1,7 @@
 """The running softmax of eight queries, in a warp whose products have keys and channels as their rows.
 
-Lane 4g + t keeps the softmax of queries 2t and 2t + 1.
+Lane 4g + t keeps the softmax of queries 2t and 2t + 1. A last row of values is all ones, so that the product adds the
+weights up too.
 """
 
 from typing import NamedTuple
@@ -11,9 +12,6 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.threads import Registers, zero_registers
-
-# Pairs of ones. As a last row of values, they make the product add the weights up too.
-FP16_ONES, BF16_ONES = gl.constexpr(0x3C003C00), gl.constexpr(0x3F803F80)
 
 
 class Attended(NamedTuple):

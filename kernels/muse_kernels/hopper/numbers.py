@@ -7,6 +7,7 @@ from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.threads import Registers, as_float, asm_pure
 
 LOG2_E = gl.constexpr(1.4426950408889634)
+FP16_ONES, BF16_ONES = gl.constexpr(0x3C003C00), gl.constexpr(0x3F803F80)  # a pair of ones in a word
 PACK_E4M3 = gl.constexpr("""{
 .reg .b16 low, high;
 cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;

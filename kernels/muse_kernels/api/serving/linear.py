@@ -2,7 +2,7 @@
 
 import torch
 
-from muse_kernels.api.checks import VECTOR_BYTES
+from muse_kernels.api.checks import aligned
 from muse_kernels.api.eager import replayed
 from muse_kernels.api.linear import with_shape
 from muse_kernels.api.prepared import flattened, unpacked
@@ -20,12 +20,6 @@ def is_tuned_for_small_batches(n: int, k: int) -> bool:
 def is_tuned_for_all_decoding(n: int, k: int) -> bool:
     """Whether a BF16 `[n, k]` matrix has a tuned kernel for every batch that decodes, even without its rows."""
     return is_packed_shape(n, k, 1) and not prefers_rows_alone(n, k, 1)
-
-
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """The kernels read whole rows in aligned vectors."""
-    is_aligned = tensor.is_contiguous() and tensor.data_ptr() % VECTOR_BYTES == 0
-    return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
 
 
 @replayed
@@ -59,6 +53,6 @@ class ServedMatrix:
 
     def __call__(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """BF16 `x [..., k]` and `bias [n]`, with any strides -> `x @ weight.T + bias`."""
-        bias = None if bias is None else _aligned(bias.to(x.dtype))
-        out = _served_product(_aligned(x.reshape(-1, x.shape[-1])), bias, *self.flattened)
+        bias = None if bias is None else aligned(bias.to(x.dtype))
+        out = _served_product(aligned(x.reshape(-1, x.shape[-1])), bias, *self.flattened)
         return out.view(*x.shape[:-1], -1)

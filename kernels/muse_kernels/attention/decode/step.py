@@ -10,12 +10,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.decode.plan import STAGE_VALUES
-from muse_kernels.attention.running import FP16_ONES, Attended
+from muse_kernels.attention.running import Attended
 from muse_kernels.attention.splits import KV_HEADS
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import ldmatrix
 from muse_kernels.hopper.mma import mma, movmatrix
-from muse_kernels.hopper.numbers import e4m3_to_fp16, fast_exp2, pack_fp16, prmt
+from muse_kernels.hopper.numbers import FP16_ONES, e4m3_to_fp16, fast_exp2, pack_fp16, prmt
 from muse_kernels.hopper.threads import Registers, lane_index, shuffle_xor, zero_registers
 from muse_kernels.hopper.wgmma import swizzle_128b
 

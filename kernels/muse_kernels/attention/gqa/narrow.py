@@ -12,11 +12,11 @@ from muse_kernels.attention.gqa.new_tokens import draft_and_head, query_address
 from muse_kernels.attention.gqa.plan import MMA_ROWS, Block, GqaPlan, Request
 from muse_kernels.attention.gqa.scores import masked, score_of
 from muse_kernels.attention.gqa.sums import stored_row
-from muse_kernels.attention.running import BF16_ONES, FP16_ONES, Attended, nothing_attended
+from muse_kernels.attention.running import Attended, nothing_attended
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import ldmatrix, store_shared
 from muse_kernels.hopper.mma import mma, movmatrix
-from muse_kernels.hopper.numbers import e4m3_to_fp16, fast_exp2, pack_pair, prmt
+from muse_kernels.hopper.numbers import BF16_ONES, FP16_ONES, e4m3_to_fp16, fast_exp2, pack_pair, prmt
 from muse_kernels.hopper.threads import Registers, as_word, lane_index, shuffle_xor, sync_warp, zero_registers
 
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared
 from muse_kernels.hopper.mma import mma
-from muse_kernels.hopper.numbers import unpack_pairs
+from muse_kernels.hopper.numbers import FP16_ONES, unpack_pairs
 from muse_kernels.hopper.threads import Registers, asm_pure, lane_index, warp_reduce_sum, zero_registers
 from muse_kernels.moe.formats.dispatch import load_scales, spread_word
 from muse_kernels.moe.layout import WeightFormat, load_codes
@@ -20,7 +20,6 @@ from muse_kernels.moe.layout import WeightFormat, load_codes
 # products normal in FP32, for all activations from 2^-47, or from 2^-41, to 2^80. FP16 needs no raise, and has no room.
 ACTIVATION_RAISE = gl.constexpr(2.0**48)
 RAISE_PAIR = gl.constexpr(0x57805780)  # ACTIVATION_RAISE twice, as BF16
-ONE_PAIR = gl.constexpr(0x3C003C00)  # 1 twice, as FP16
 
 
 @gluon.jit
@@ -49,7 +48,7 @@ def load_route(row: gl.tensor, form: WeightFormat) -> Registers:
     """Loads this lane's B operands from a unit's activations in shared memory. Most lanes multiply theirs by zero."""
     block = row + (lane_index() & 7) * 32
     words = load_shared(block, 4) + load_shared(block + 16, 4)
-    return _multiplied(words, gl.where(has_activations(), RAISE_PAIR if form.element == "bf16" else ONE_PAIR, 0), form)
+    return _multiplied(words, gl.where(has_activations(), RAISE_PAIR if form.element == "bf16" else FP16_ONES, 0), form)
 
 
 @gluon.jit
