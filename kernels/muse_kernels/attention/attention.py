@@ -56,11 +56,9 @@ def gated_attention(
     group = group_size(qkv, cache)
     # With drafts the plain Triton kernel is the quicker of the two general ones, since it rounds its queries to FP8.
     suits_gqa = not INTERPRETED and q_len == 1
-    if suits_gqa and (padded(group), head_dim) != (GROUP.value, HEAD_DIM.value):
-        return _gated_gqa(qkv, cache, rule)
-    if group != padded(group):
+    is_tuned = not INTERPRETED and (padded(group), head_dim) == (GROUP.value, HEAD_DIM.value)
+    if group != padded(group) and (is_tuned or not suits_gqa):  # only the kernel of ordinary attention takes any group
         return _with_padded_groups(qkv, cache, rule, group)
-    is_tuned = not INTERPRETED and (group, head_dim) == (GROUP.value, HEAD_DIM.value)
     short = window_tiling(qkv, cache, rule) if is_tuned else None
     decode = decode_tiling(qkv, cache, rule) if is_tuned else None
     if short and (short.pieces == 1 or not decode):  # with more keys to a warp, the decode kernel is the quicker
