@@ -59,9 +59,8 @@ def gather_over_gloo(rank, ranks):
     muse_spark_gemm_ag._LEASE = SimpleNamespace(rank=rank, world_size=ranks, has_multicast=True, request=request)
     muse_spark_gemm_ag.all_gather = lambda _, own, whole, *__: whole.copy_(gathered(own))
     muse_spark.all_gather_norm_residual = lambda _, own, stream, **step: norm_residual(gathered(own), stream, **step)
-    group.all_gather_into_tensor = (
-        group._all_gather_into_tensor
-    )  # without their custom operators, which are CUDA's alone
+    # These two skip the custom operators, which exist only for CUDA.
+    group.all_gather_into_tensor = group._all_gather_into_tensor
     group.reduce_scatter_tensor = group._reduce_scatter_tensor
     glue._row_split_group = lambda x: group if len(x) >= PREFILLED_TOKENS else None
 

@@ -128,7 +128,7 @@ def require_sound_values(weights: ExpertWeights) -> None:
 
 
 def with_dtype(weights: ExpertWeights, dtype: torch.dtype | None) -> ExpertWeights:
-    """For activations of that dtype, to which INT4's scales are rounded. None leaves the weights as they are."""
+    """Checks the activations' dtype, and rounds INT4's scales to it. None leaves the weights as they are."""
     if not isinstance(dtype, torch.dtype | None):
         raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, not {dtype!r}")
     gate_up, down = weights.gate_up, weights.down

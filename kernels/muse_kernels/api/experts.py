@@ -201,7 +201,7 @@ class Int4Experts(RoutedExperts):
 def load_experts(
     path: str | os.PathLike[str], prefix: str, *, experts: range | None = None, **options: Any
 ) -> Nvfp4Experts | Int4Experts:
-    """One layer's experts, as the class that suits the checkpoint. The arguments are those of `from_checkpoint`."""
+    """Loads one layer's experts as the class that suits the checkpoint. It takes `from_checkpoint`'s arguments."""
     _require_span("experts", experts, "ids")
     kind = Int4Experts if has_integer_experts(Path(path), prefix, experts) else Nvfp4Experts
     return kind.from_checkpoint(path, prefix, experts=experts, **options)

@@ -13,7 +13,7 @@ def modules_named(model: torch.nn.Module, class_name: str) -> list[Any]:
 
 
 def dotted_name(instance: Any) -> str:
-    """Its class's full name. It tells a class from a subclass or a namesake, which may compute something else."""
+    """Returns its class's full name. A subclass or a namesake, which may compute something else, has another."""
     return f"{type(instance).__module__}.{type(instance).__name__}"
 
 

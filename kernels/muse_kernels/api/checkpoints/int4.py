@@ -23,7 +23,7 @@ UNPACKINGS: dict[tuple[str, str], Unpacking] = {
 
 
 def has_integer_codes(checkpoint: Checkpoint, stem: str) -> bool:
-    """Of any width. compressed-tensors has the same name for FP4's codes, but keeps those in bytes."""
+    """Any width counts. compressed-tensors has the same name for FP4's codes, but keeps those in bytes."""
     is_packed = stem + PACKED in checkpoint and checkpoint.header(stem + PACKED).get_dtype() == "I32"
     return is_packed or stem + QWEIGHT in checkpoint
 
@@ -60,7 +60,7 @@ def _require_matrices(checkpoint: Checkpoint, name: str, stacked: torch.Tensor, 
 
 
 def _require_four_bits(checkpoint: Checkpoint, stem: str, words: int, values: int) -> None:
-    """From the tensors, since the settings can give each layer a width of its own."""
+    """It goes by the tensors, since the settings can give each layer a width of its own."""
     if words * WORD_BITS != values * CODE_BITS:
         raise ValueError(f"{checkpoint.path}: {stem} has {words * WORD_BITS / values:g} bits to a weight, not 4")
 
@@ -100,7 +100,7 @@ def _is_said_to_have_zero_points(checkpoint: Checkpoint, stem: str) -> bool:
 
 
 def read_int4(checkpoint: Checkpoint, stems: list[str]) -> Int4Weight:
-    """Those matrices, which must be alike, as if each were an expert's."""
+    """Reads those matrices, which must be alike, and stacks them as if each were an expert's."""
 
     def read(suffix: str, are_words: bool = True) -> torch.Tensor:
         stacked = checkpoint.stack([stem + suffix for stem in stems])

@@ -30,7 +30,7 @@ def shape_obstacle(experts: int, hidden: int, inner: int, top_k: int, most_paddi
 
 
 def int4_obstacle(bits: int, group: int | None, is_reordered: bool) -> str | None:
-    """Why integer weights with these settings have no kernel, or None. A group of None or -1 is a whole row."""
+    """Returns why integer weights with these settings have no kernel, or None. A group of None or -1 is a whole row."""
     if bits != 4:
         return f"their weights have {bits} bits"
     if is_reordered:
@@ -57,7 +57,7 @@ def serves_scales(weights: ExpertWeights) -> bool:
 
 
 def scales_obstacle(weights: ExpertWeights) -> str | None:
-    """Why the tuned kernels do not take these scales, of any format, or None."""
+    """Returns why the tuned kernels do not take these scales, of any format, or None."""
     if not isinstance(weights.down, Int4Weight):
         return None if serves_scales(weights) else UNSERVED_SCALES
     if scales_can_be_raised(weights.gate_up.scales, weights.down.scales):

@@ -85,7 +85,7 @@ def adopt(model: torch.nn.Module) -> str | None:
 
 
 def _shared_pooler(moe: Any, x: torch.Tensor) -> SharedPooler | None:
-    """None where each rank would multiply all of a batch like `x` by the whole pooler."""
+    """Returns None where each rank would multiply all of a batch like `x` by the whole pooler."""
     from sglang.srt.models import muse_spark
 
     if moe.tp_size == 1 or not hasattr(muse_spark, "glue"):

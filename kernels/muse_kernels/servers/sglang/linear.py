@@ -41,7 +41,7 @@ def is_shared_out(moe: Any) -> bool:
 
 
 def _own_slice(weight: torch.Tensor, workspace: Any) -> torch.Tensor:
-    """The rows that SGLang's `gemm_local` takes. `workspace` is that of its collectives."""
+    """Returns the rows that SGLang's `gemm_local` takes. `workspace` is that of its collectives."""
     rows = len(weight) // workspace.world_size
     return weight[workspace.rank * rows : (workspace.rank + 1) * rows]
 
@@ -52,7 +52,7 @@ def _poolers(moes: list[Any]) -> list[Any]:
 
 
 def _slicing_workspaces(model: torch.nn.Module) -> dict[torch.Tensor, Any]:
-    """By each matrix that SGLang will slice. It gathers the slices' products by multicast, which some machines lack."""
+    """Maps each matrix that SGLang will slice to its workspace. Slicing needs multicast, which some machines lack."""
     moes = list(filter(is_shared_out, modules_named(model, "MuseSpark1xMoE")))
     if not moes:
         return {}

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from muse_kernels.api.expert_weights import Swiglu
 from muse_kernels.api.experts import load_experts
 
-BYTES_PER_WEIGHT = (
-    9 / 16
-)  # a code of four bits, and a byte of scale for every sixteen, as FP4 and INT4 in groups of 32 have
+# A code has four bits. NVFP4, and INT4 in groups of 32, have a byte of scale for every sixteen codes.
+BYTES_PER_WEIGHT = 9 / 16
 MOST_ROUTES = 16  # for a configuration that has its own name for that number
 # From near 0, where the GELUs differ, to beyond any model's limit.
 PROBED_VALUES = (-3000.0, -20.0, -2.5, -1.0, -0.3, 0.4, 1.0, 2.5, 20.0, 3000.0)

@@ -35,7 +35,7 @@ def _gptq(layer: Any, matrix: str) -> Int4Weight:
 
 
 def _converted(layer: Any, matrix: str) -> Int4Weight:
-    """AWQ or GPTQ of a shape that Marlin does not take. vLLM has transposed them, and cut the groups to fit a rank."""
+    """Where Marlin lacks their shape, vLLM has transposed AWQ's or GPTQ's weights and cut the groups to fit a rank."""
     codes, scales = _parts(layer, matrix, "qweight", "scales")
     zero_points = getattr(layer, f"{matrix}_qzeros").data if layer.quant_method.quant_config.has_zp else None
     return from_compressed_tensors(codes, scales, zero_points)
@@ -52,7 +52,7 @@ GPTQ_SETTINGS = f"{QUANTIZATION}.auto_gptq.AutoGPTQConfig"  # which refuses zero
 
 
 def scheme_obstacle(method: Any) -> str | None:
-    """For one of the methods in `INT4_READERS`."""
+    """Returns why we cannot serve the settings of one of the methods in `INT4_READERS`, or None."""
     if class_name(method) == COMPRESSED_INT:
         return int4_obstacle(method.num_bits, method.group_size, method.weight_quant.actorder == "group")
     return int4_obstacle(method.quant_config.weight_bits, method.quant_config.group_size, is_reordered=False)

@@ -12,7 +12,7 @@ MOST_FURTHER_S = 45  # for all of a run's cases
 
 
 class Precision:
-    """For one measurement of one of a run's cases, whose errors average out over the run."""
+    """Decides when one case has enough calls. The errors of a run's cases average out, so each may be wider."""
 
     def __init__(self, protocol: Protocol, cases: int) -> None:
         self.protocol, self.half_width = protocol, WANTED_HALF_WIDTH * math.sqrt(cases)

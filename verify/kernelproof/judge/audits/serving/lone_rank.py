@@ -23,7 +23,7 @@ def _note(collective: str) -> None:
 
 
 class _LoneGroup(NamedTuple):
-    """In the place of the ranks among which a prefill's tokens are shared out."""
+    """Stands in for the ranks among which a prefill's tokens are shared out."""
 
     world_size: int
     rank_in_group: int = 0
