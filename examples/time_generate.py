@@ -16,7 +16,7 @@ from muse_kernels.servers.transformers import with_fp4_experts
 BATCHES, PROMPT_TOKENS, NEW_TOKENS = (1, 32), 128, 32
 # With a static cache, `generate` compiles its decode step and replays it as a CUDA graph.
 CACHES = {"eager": "dynamic", "compiled": "static"}
-UNTIMED_RUNS, TIMED_RUNS = 2, 5
+UNTIMED_RUNS, TIMED_RUNS = 2, 11
 
 Run = Callable[[], object]
 
