@@ -3,17 +3,21 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.memory import operand_list
+from muse_kernels.hopper.memory import operand_list, vector_type
 from muse_kernels.hopper.threads import Registers, asm_volatile
+
+# A cluster's CTAs -> the SMs of 132 that such clusters can fill, since each must lie within one GPC.
+FILLED_SMS = {1: 132, 2: 132, 3: 108, 4: 112, 6: 96, 8: 96}
 
 
 @gluon.constexpr_function
 def _st_async_ptx(words: int) -> str:
+    values = operand_list(5, words) if words > 1 else "$5"
     return f"""{{
 .reg .b32 target, barrier;
 mapa.shared::cluster.u32 target, $1, $3;
 mapa.shared::cluster.u32 barrier, $2, $3;
-@$4 st.async.shared::cluster.mbarrier::complete_tx::bytes.v{words}.b32 [target], {operand_list(5, words)}, [barrier];
+@$4 st.async.shared::cluster.mbarrier::complete_tx::bytes{vector_type(words)} [target], {values}, [barrier];
 }}"""
 
 
@@ -30,7 +34,6 @@ def cluster_wait() -> None:
 
 @gluon.jit
 def st_async(rank: gl.tensor, address: gl.tensor, words: Registers, barrier: gl.tensor, guard: gl.tensor) -> None:
-    """Stores two or four words in the shared memory of CTA `rank`, whose `barrier` counts their bytes."""
-    gl.static_assert(len(words) == 2 or len(words) == 4, "st.async takes a vector of 8 or 16 bytes")
+    """Stores one, two or four words in the shared memory of CTA `rank`, whose `barrier` counts their bytes."""
     operands = (address, barrier, rank, guard) + words
     asm_volatile(_st_async_ptx(len(words)), ",r,r,r,b" + ",r" * len(words), operands)

@@ -7,6 +7,7 @@ to rank the tilings, so their constants are not the hardware's.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from muse_kernels.hopper.clusters import FILLED_SMS
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, ESCAPES_AT
 from muse_kernels.projections.gemm.plan import GEMM_CTA_N, GEMM_N_TILES, ROUND_BLOCKS, GemmTiling
@@ -32,8 +33,6 @@ COLLECT_TOKEN_US = 0.002
 FLAG_US = 0.82
 SOFTNESS = 6  # Loads and arithmetic overlap imperfectly, so their times combine as this norm and not as the maximum.
 
-# A cluster's CTAs -> the SMs of 132 that such clusters can fill, since each must lie within one GPC.
-FILLED_SMS = {1: 132, 2: 132, 3: 108, 4: 112, 6: 96, 8: 96}
 GEMM_HEIGHTS = range(64, 257, 16)
 MOST_LEADING_PARTS = 6
 MOST_LIGHT_TOKENS = 32  # whose products are too short to hide a decode behind

@@ -56,7 +56,7 @@ from muse_kernels.projections.gemm.plan import (
     gemm_x_bytes,
 )
 from muse_kernels.projections.gemm.schedule import GemmPiece, all_rounds, gemm_piece, gemm_share, tile_count
-from muse_kernels.projections.mainloop import RingPlaces, overlapped_mainloop
+from muse_kernels.projections.mainloop import RingPlaces, interleaved_mainloop
 from muse_kernels.projections.outputs import load_bias, load_factors
 from muse_kernels.projections.skinny.plan import BLOCK_ROW_BYTES
 
@@ -150,7 +150,7 @@ def _consume_pieces_of(problem: GemmProblem, plan: GemmPlan, TILE_M: gl.constexp
     for turn in range(share.whole_tiles + share.parts):
         piece = gemm_piece(turn, share, problem)
         steps = ROUND_BLOCKS * (piece.end_round - piece.first_round)
-        acc, pipe = overlapped_mainloop(zero_registers(TILE_M // 2), steps, pipe, places, None, plan.block_bytes)
+        acc, pipe = interleaved_mainloop(zero_registers(TILE_M // 2), steps, pipe, places, plan.block_bytes)
         _finish_piece(acc, piece, problem)
 
 

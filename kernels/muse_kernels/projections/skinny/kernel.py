@@ -20,7 +20,6 @@ from muse_kernels.hopper.barriers import (
     PipelineState,
     init_pipeline,
     mbarrier_init,
-    release,
 )
 from muse_kernels.hopper.clusters import cluster_arrive
 from muse_kernels.hopper.compile_time import compile_time, padded
@@ -39,12 +38,12 @@ from muse_kernels.hopper.threads import (
     warp_index,
     zero_registers,
 )
-from muse_kernels.hopper.wgmma import wgmma_async, wgmma_wait
-from muse_kernels.projections.blocks import BLOCK_N, PLAIN_BLOCK_BYTES, Blocks, strip_operands
-from muse_kernels.projections.mainloop import RingPlaces, overlapped_mainloop, wait_strip, wait_x
+from muse_kernels.projections.blocks import BLOCK_N, PLAIN_BLOCK_BYTES, Blocks
+from muse_kernels.projections.mainloop import RingPlaces, streaming_mainloop
 from muse_kernels.projections.skinny.plan import (
     BLOCK_ROW_BYTES,
     EPILOGUE_BYTES,
+    REQUESTED_BARRIER,
     START_BARRIER,
     SkinnyBuffers,
     SkinnyPlan,
@@ -68,7 +67,7 @@ from muse_kernels.projections.skinny.reduction import (
 class Epilogue(NamedTuple):
     """Three Gluon functions. All CTAs must fit on the GPU at once."""
 
-    # A spare warpgroup calls this for every token, beside the product and even before the previous kernel has finished.
+    # A spare warpgroup calls this for every token, beside the product and perhaps before the previous kernel has ended.
     # It takes (token, its rows of the fused router's mailbox, shared memory, arguments, the number of those rows).
     begin: Any
     # This returns the weights that a thread keeps in registers.
@@ -94,18 +93,8 @@ def _mainloop(
         shared_base() + k_slice * plan.tokens * BLOCK_ROW_BYTES, block, warp & 3, gl.to_tensor(plan.stage_bytes)
     )
     acc = zero_registers(plan.tokens // 2)
-    steps = opaque(steps)
     x_barriers = x_barrier(0, plan) if plan.in_flight else None
-    if plan.overlaps:
-        acc, pipe = overlapped_mainloop(acc, steps, pipe, places, x_barriers, BLOCK_BYTES)
-    else:
-        gl.assume(steps > 0)
-        for _ in range(steps):
-            no_unroll()
-            a = strip_operands(wait_strip(pipe, places, BLOCK_BYTES), BLOCK_BYTES)
-            acc = wgmma_wait(wgmma_async(acc, a, wait_x(pipe, places, x_barriers)), 0)
-            pipe = release(pipe)
-    return acc, pipe
+    return streaming_mainloop(acc, opaque(steps), pipe, places, x_barriers, BLOCK_BYTES, plan.overlaps)
 
 
 @gluon.jit
@@ -162,6 +151,8 @@ def _skinny_kernel(
 ) -> None:
     PRODUCER: gl.constexpr = 4 * plan.n_tiles * plan.k_slices  # the warp after those that multiply; the rest are spare
     gl.static_assert(FINISH is not None or not plan.in_flight, "only an epilogue's output is a mailbox")
+    # What `begin` prefetches for a large batch would have left L2 again by the time that the product ends.
+    BEGINS_LATE: gl.constexpr = BEGIN is not None and plan.router_steps == 0 and not plan.loads_early
     shared = reserve_shared(plan.shared_bytes)
     warp = warp_index()
     ctas = gl.num_programs(0) * gl.num_programs(1)
@@ -179,6 +170,8 @@ def _skinny_kernel(
             else:
                 produce_stages(x_map, buffers, plan)
         sync_warp()
+        if BEGINS_LATE:
+            bar_arrive(REQUESTED_BARRIER, 32 + 128)
         held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
     else:
         if plan.splits > 1 and plan.inbox > 0:
@@ -193,6 +186,8 @@ def _skinny_kernel(
         else:
             if plan.in_flight and warp == PRODUCER + 1:
                 _follow_with_x(tokens, buffers, plan)
+            if BEGINS_LATE and warp >= gl.num_warps() - 4:
+                bar_sync(REQUESTED_BARRIER, 32 + 128)
             if BEGIN is not None:
                 PARTS: gl.constexpr = router_parts(plan.k, plan.router_steps)
                 for token in range(cta, tokens if warp >= gl.num_warps() - 4 else 0, ctas):

@@ -17,10 +17,13 @@ from muse_kernels.projections.blocks import BLOCK_K, BLOCK_N, PLAIN_BLOCK_BYTES,
 BLOCK_ROW_BYTES = gl.constexpr(2 * BLOCK_K)  # of x
 PAIR_BYTES = gl.constexpr(512)  # an N tile's FP32 sums for two tokens
 START_BARRIER, MAINLOOP_BARRIER, PARTIALS_BARRIER = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
-LARGEST_SEPARATE_INBOX = 32 << 10  # a larger one would cost the ring too many stages, and takes its place at the end
+REQUESTED_BARRIER = gl.constexpr(12)  # The producer has requested its last stage.
+LARGEST_SEPARATE_INBOX = 32 << 10
+LEAST_STAGES = 5  # With four, a product of 128 tokens is a tenth slower.
+LEAST_FOLDED_TOKENS = 32  # Sending this many sums takes longer than first adding up the two K slices' within the CTA.
 MOST_EARLY_LOAD_TOKENS = 32  # The sums of this many leave registers for an epilogue's weights.
 BARRIERS_BYTES, EPILOGUE_BYTES = 256, 1792  # of shared memory
-TAIL_BYTES = BARRIERS_BYTES + EPILOGUE_BYTES
+RING_ROOM = MOST_SHARED_BYTES - BARRIERS_BYTES - EPILOGUE_BYTES
 
 
 class SkinnyTiling(NamedTuple):
@@ -63,9 +66,11 @@ class SkinnyPlan(NamedTuple):
     early_steps: gl.constexpr  # These steps' weights are requested before any of x.
     prefetched_steps: gl.constexpr  # The weights of this many further steps are brought into L2.
     owned_pairs: gl.constexpr  # Each CTA of a cluster adds up the sums of this many pairs of tokens.
+    cta_parts: gl.constexpr  # It sends this many sums of each: one from every K slice, or their total.
     weights_at: gl.constexpr  # in a stage, after x
     stage_bytes: gl.constexpr
     # Offsets in shared memory, which starts with the stages.
+    fold: gl.constexpr  # where the K slices swap sums, in the idle ring
     inbox: gl.constexpr
     inbox_barrier: gl.constexpr
     barriers: gl.constexpr
@@ -94,6 +99,18 @@ def _owned_pairs_for(tiling: SkinnyTiling) -> int:
     return rounded_up(pairs, 4) if pairs > 4 else pairs  # so that a warp sends each group of tokens to one CTA
 
 
+def _cta_parts_for(tiling: SkinnyTiling) -> int:
+    """Two K slices fold their sums into one if they can take half of the groups of tokens each."""
+    has_two_halves = tiling.k_slices == 2 and tiling.tokens % 16 == 0
+    return 1 if has_two_halves and tiling.splits > 1 and tiling.tokens >= LEAST_FOLDED_TOKENS else tiling.k_slices
+
+
+def _has_room_beside_ring(inbox_bytes: int, stage_bytes: int, tiling: SkinnyTiling) -> bool:
+    """An inbox that would cost the ring too many stages takes the ring's place at the end."""
+    needed_stages = min(LEAST_STAGES, tiling.stages, RING_ROOM // stage_bytes)
+    return inbox_bytes <= min(LARGEST_SEPARATE_INBOX, RING_ROOM - needed_stages * stage_bytes)
+
+
 def plan_skinny(
     tokens: int, n: int, parts: int, weights: Blocks, router_n_tiles: int, tiling: SkinnyTiling, prefetch: int
 ) -> SkinnyPlan:
@@ -114,12 +131,15 @@ def plan_skinny(
     weights_bytes = tiling.n_tiles * tiling.k_slices * (PLAIN_BLOCK_BYTES.value if router_n_tiles else block_bytes)
     stage = SharedLayout(x=x_bytes, weights=weights_bytes)
     stage_bytes = rounded_up(stage.size, SWIZZLE_PERIOD.value)
-    inbox_bytes = tiling.splits * tiling.k_slices * owned_pairs * tiling.n_tiles * PAIR_BYTES.value // parts
-    separate_bytes = inbox_bytes if inbox_bytes <= LARGEST_SEPARATE_INBOX else 0
-    stages = min(tiling.stages, (MOST_SHARED_BYTES - TAIL_BYTES - separate_bytes) // stage_bytes)
+    cta_parts = _cta_parts_for(tiling)
+    pair_bytes = tiling.n_tiles * PAIR_BYTES.value // parts
+    fold_bytes = tiling.tokens // 2 * pair_bytes if cta_parts < tiling.k_slices else 0
+    inbox_bytes = tiling.splits * cta_parts * owned_pairs * pair_bytes
+    separate_bytes = inbox_bytes if _has_room_beside_ring(inbox_bytes, stage_bytes, tiling) else 0
+    stages = min(tiling.stages, (RING_ROOM - separate_bytes) // stage_bytes)
     stages = stages if tiling.any_shape else min(stages, steps)
     smem = SharedLayout(
-        ring=stages * stage_bytes if separate_bytes else max(stages * stage_bytes, inbox_bytes),
+        ring=max(stages * stage_bytes, inbox_bytes - separate_bytes + fold_bytes),
         separate_inbox=separate_bytes,
         inbox_barrier=2 * BARRIER_BYTES,
         barriers=BARRIERS_BYTES - 2 * BARRIER_BYTES,
@@ -141,8 +161,10 @@ def plan_skinny(
         early_steps=min(max(fetched_steps, 1), stages),
         prefetched_steps=max(fetched_steps - max(stages, router_steps), 0),
         owned_pairs=owned_pairs,
+        cta_parts=cta_parts,
         weights_at=stage["weights"],
         stage_bytes=stage_bytes,
+        fold=inbox_bytes - separate_bytes,
         inbox=smem["separate_inbox" if separate_bytes else "ring"],
         inbox_barrier=smem["inbox_barrier"],
         barriers=smem["barriers"],

@@ -3,6 +3,9 @@
 Each CTA of a cluster owns a range of the tokens. Every warpgroup sends it their sums, into an
 inbox of `[parts of K, token pairs, N tiles, 32 row pairs]`, and it adds the parts in a fixed order.
 The inbox also turns the sums round, so that a warp stores whole lines.
+
+An SM sends only about 30 bytes a nanosecond. So where there are many tokens, a CTA's two K slices first fold their sums
+into one part.
 """
 
 from triton.experimental import gluon
@@ -14,7 +17,7 @@ from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.mailbox import post_words
 from muse_kernels.hopper.memory import load_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.numbers import pack_bf16
-from muse_kernels.hopper.threads import Registers, as_float, as_word, bar_sync, lane_index, no_unroll
+from muse_kernels.hopper.threads import Registers, as_float, as_word, bar_sync, lane_index, no_unroll, thread_index
 from muse_kernels.projections.outputs import load_bias, load_factors, nearest_word
 from muse_kernels.projections.skinny.plan import (
     MAINLOOP_BARRIER,
@@ -44,7 +47,7 @@ def _inbox_address(part: gl.tensor, pair: gl.tensor, n_tile: gl.tensor, rows: gl
 @gluon.jit
 def open_inbox(plan: SkinnyPlan) -> None:
     barrier = shared_base() + plan.inbox_barrier
-    lines = (plan.splits - 1) * plan.k_slices * plan.n_tiles
+    lines = (plan.splits - 1) * plan.cta_parts * plan.n_tiles
     mbarrier_init(barrier, 1, True)
     arrive_expect_tx(barrier, lines * _owned_pairs(plan) * (PAIR_BYTES // plan.parts), True)
 
@@ -57,28 +60,62 @@ def _group_partials(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -
 
 
 @gluon.jit
-def send_partials(sums: Registers, warp: gl.tensor, plan: SkinnyPlan) -> None:
-    rank = cta_share(plan).rank
-    n_tile = (warp >> 2) % plan.n_tiles
-    rows = (warp & 3) * 8 + (lane_index() >> 2)
+def _either_group(condition: gl.tensor, chosen: Registers, otherwise: Registers) -> Registers:
+    return [gl.where(condition, chosen[i], otherwise[i]) for i in indices(len(chosen))]
+
+
+@gluon.jit
+def _folded(groups: Registers, k_slice: gl.tensor, plan: SkinnyPlan) -> Registers:
+    """Adds up the two K slices' sums. The first slice gets the even groups of tokens, and the second the odd."""
+    WORDS: gl.constexpr = len(groups[0])
+    SLICE_THREADS: gl.constexpr = 128 * plan.n_tiles
+    PITCH: gl.constexpr = 2 * SLICE_THREADS * 4 * WORDS
+    partner = thread_index() + gl.where(k_slice == 0, SLICE_THREADS, -SLICE_THREADS)
+    outgoing, incoming = [shared_base() + plan.fold + 4 * WORDS * thread for thread in (thread_index(), partner)]
+    kept = [_either_group(k_slice == 0, groups[2 * i], groups[2 * i + 1]) for i in indices(len(groups) // 2)]
+    for i in gl.static_range(len(kept)):
+        given = _either_group(k_slice == 0, groups[2 * i + 1], groups[2 * i])
+        store_shared(outgoing + i * PITCH, [as_word(value) for value in given], True)
+    bar_sync(MAINLOOP_BARRIER, 2 * SLICE_THREADS)
+    received = [load_shared(incoming + i * PITCH, WORDS) for i in indices(len(kept))]
+    return [[kept[i][j] + as_float(received[i][j]) for j in indices(WORDS)] for i in indices(len(kept))]
+
+
+@gluon.jit
+def _send_group(sums: Registers, group: gl.tensor, part: gl.tensor, warp: gl.tensor, plan: SkinnyPlan) -> None:
+    """Sends the sums of a group of eight tokens to the CTAs that own them."""
+    if plan.owned_pairs % 4 == 0:
+        owner = 4 * group // plan.owned_pairs
+        pair = 4 * group % plan.owned_pairs + (lane_index() & 3)
+    else:
+        pair = 4 * group + (lane_index() & 3)
+        owner, pair = pair // plan.owned_pairs, pair % plan.owned_pairs
+    rank, rows = cta_share(plan).rank, (warp & 3) * 8 + (lane_index() >> 2)
+    address = _inbox_address(rank * plan.cta_parts + part, pair, (warp >> 2) % plan.n_tiles, rows, plan)
+    words = [as_word(value) for value in sums]
     if plan.splits > 1:
-        if plan.inbox == 0:  # it takes the ring's place, so it opens only now
-            cluster_arrive()
-        cluster_wait()
-    elif plan.inbox == 0:
+        st_async(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
+    store_shared(address, words, owner == rank)
+
+
+@gluon.jit
+def send_partials(sums: Registers, warp: gl.tensor, plan: SkinnyPlan) -> None:
+    FOLDS: gl.constexpr = plan.cta_parts < plan.k_slices
+    k_slice = (warp >> 2) // plan.n_tiles
+    groups = [_group_partials(sums, group, plan.parts) for group in indices(plan.tokens // 8)]
+    if plan.splits > 1 and plan.inbox == 0:  # it takes the ring's place, so it opens only now
+        cluster_arrive()
+    if FOLDS or (plan.splits == 1 and plan.inbox == 0):
         bar_sync(MAINLOOP_BARRIER, 128 * plan.n_tiles * plan.k_slices)
-    for group in gl.static_range(plan.tokens // 8):
-        if plan.owned_pairs % 4 == 0:
-            owner = 4 * group // plan.owned_pairs
-            pair = 4 * group % plan.owned_pairs + (lane_index() & 3)
+    if FOLDS:
+        groups = _folded(groups, k_slice, plan)
+    if plan.splits > 1:
+        cluster_wait()
+    for i in gl.static_range(len(groups)):
+        if FOLDS:
+            _send_group(groups[i], 2 * i + (k_slice & 1), 0, warp, plan)
         else:
-            pair = 4 * group + (lane_index() & 3)
-            owner, pair = pair // plan.owned_pairs, pair % plan.owned_pairs
-        address = _inbox_address(rank * plan.k_slices + (warp >> 2) // plan.n_tiles, pair, n_tile, rows, plan)
-        words = [as_word(value) for value in _group_partials(sums, group, plan.parts)]
-        if plan.splits > 1:
-            st_async(owner, address, words, shared_base() + plan.inbox_barrier, owner != rank)
-        store_shared(address, words, owner == rank)
+            _send_group(groups[i], i, k_slice, warp, plan)
 
 
 @gluon.jit
@@ -113,7 +150,7 @@ def open_mailbox(tokens: gl.tensor, buffers: SkinnyBuffers, plan: SkinnyPlan) ->
 
 @gluon.jit
 def _summed_parts(pair: gl.tensor, n_tile: gl.tensor, plan: SkinnyPlan) -> Registers:
-    parts = indices(plan.splits * plan.k_slices)
+    parts = indices(plan.splits * plan.cta_parts)
     words = [load_shared(_inbox_address(part, pair, n_tile, lane_index(), plan), 4 // plan.parts) for part in parts]
     sums = [as_float(word) for word in words[0]]
     for part in gl.static_range(1, len(words)):
