@@ -16,10 +16,16 @@ from triton.runtime.jit import JITCallable
 from kernelproof.judge.runner.compile_pool import compiling_in_parallel
 from kernelproof.plugin.board import log_uniform
 from kernelproof.solution.bundle import bundle
+from muse_kernels.attention.heuristics import decode_tiling, verify_splitting
+from muse_kernels.attention.inbox import inbox_bytes
+from muse_kernels.attention.problem import AttentionRule, paged_cache_of
+from muse_kernels.attention.splits import SplitPlan
+from muse_kernels.attention.verify.plan import VERIFY_COMBINE_AT
+from muse_kernels.hopper.clusters import FILLED_SMS
 from muse_kernels.hopper.launch import H200_SMS
 from muse_kernels.hopper.memory import MOST_SHARED_BYTES
 from muse_kernels.projections.blocks import Blocks
-from muse_kernels.projections.estimates import FILLED_SMS, HEAVY_CTAS, LIGHT_CTAS
+from muse_kernels.projections.estimates import HEAVY_CTAS, LIGHT_CTAS
 from muse_kernels.projections.gemm.kernel import packed_gemm, split_tiles_of
 from muse_kernels.projections.gemm.plan import GemmTiling
 from muse_kernels.projections.heuristics import (
@@ -30,7 +36,7 @@ from muse_kernels.projections.heuristics import (
 )
 from muse_kernels.projections.linear import LinearWeight, linear
 from muse_kernels.projections.skinny.plan import EPILOGUE_BYTES, SkinnyTiling, plan_skinny
-from support.empty_cases import arguments
+from support.empty_cases import arguments, attention_data
 from support.mailbox_stores import require_strong_posts
 from support.sm90 import compiling, launches_of
 from support.suites import BOARDS
@@ -169,3 +175,27 @@ def test_every_batch_of_any_packed_matrix_has_a_tiling_whose_ctas_all_have_work(
         else:
             blocks = Blocks(torch.empty(-(-n // 64), k // 64, 2048, device="meta"), 1.0)
             assert plan_skinny(tokens, n, 1, blocks, 0, tiling, prefetch=0).shared_bytes <= MOST_SHARED_BYTES
+
+
+@pytest.mark.parametrize("n", [2304, 4096])
+def test_a_split_product_of_128_tokens_sends_one_part_and_keeps_five_stages(n):
+    blocks = Blocks(torch.empty(n // 64, 128, 1552, device="meta"), 1.0)
+    plan = plan_skinny(128, n, 1, blocks, 0, SKINNY_TILINGS[n, 8192, 1][128], prefetch=0)
+    assert (plan.cta_parts, plan.stages) == (1, 5)
+
+
+@pytest.mark.parametrize("window", [100, 500, 2048, 8192])
+@pytest.mark.parametrize("q_len", [1, 8])
+def test_the_clusters_of_any_batch_of_attention_fit_at_once_with_their_inboxes(q_len, window):
+    at_once = {2: 66, 3: 39, 4: 30, 5: 22, 6: 17, 7: 15, 8: 15}  # from cuOccupancyMaxActiveClusters on an H200
+    clustered = 0
+    for requests in range(1, H200_SMS + 1):
+        data = attention_data(requests, ctx=9000, layer="sliding", q_len=q_len)
+        step = data["qkv"], paged_cache_of(data), AttentionRule(window, 0, 1.0)
+        splitting = decode_tiling(*step).splitting if q_len == 1 else verify_splitting(*step)
+        if splitting.is_cluster:
+            clustered += 1
+            assert requests <= at_once[splitting.splits]
+            plan = SplitPlan(q_len, window, tile_keys=64, new_keys=64, restart=0, **splitting._asdict())
+            assert VERIFY_COMBINE_AT.value + inbox_bytes(plan) <= MOST_SHARED_BYTES
+    assert clustered or (q_len, window) == (1, 100)  # whose seven steps are never split

@@ -252,7 +252,8 @@ def assert_attention_is_right(data, after, out):
 
 @pytest.mark.parametrize("q_len", [1, 8])
 @pytest.mark.parametrize(
-    ("batch", "layer", "page"), [(1, "sliding", 64), (1, "full", 1), (19, "sliding", 1), (3, "full", 64)]
+    ("batch", "layer", "page"),
+    [(1, "sliding", 64), (1, "full", 1), (16, "sliding", 1), (32, "sliding", 64), (19, "sliding", 1), (3, "full", 64)],
 )
 def test_small_attention_changes_only_the_new_rows_and_is_repeatable(batch, layer, page, q_len):
     data = make_inputs(GPU, 1, batch=batch, ctx=1500, heads="tp8", layer=layer, q_len=q_len, spread="mixed", page=page)
@@ -267,10 +268,16 @@ def test_small_attention_changes_only_the_new_rows_and_is_repeatable(batch, laye
 
 @pytest.mark.parametrize(
     ("batch", "layer", "q_len"),
-    [(3, "full", 8), (19, "sliding", 8), (40, "full", 1), (2, "sliding", 8), (7, "sliding", 1), (2, "sliding", 3)],
+    [
+        *[(3, "full", 8), (19, "sliding", 8), (40, "full", 1), (2, "sliding", 8), (7, "sliding", 1), (2, "sliding", 3)],
+        *[(batch, "sliding", q_len) for batch in (10, 15, 25, 33, 50) for q_len in (1, 8)],  # each size of cluster
+        *[(1, layer, q_len) for layer in ("sliding", "full") for q_len in (1, 8)],
+    ],
 )
 def test_one_graph_follows_changing_lengths_down_to_an_empty_cache(batch, layer, q_len):
-    data = make_inputs(GPU, 2, batch=batch, ctx=2300, heads="tp8", layer=layer, q_len=q_len, page=64)
+    """A single request fills its page table at the last length, which is what the window kernel guesses."""
+    page = 1 if batch == 1 else 64
+    data = make_inputs(GPU, 2, batch=batch, ctx=2300, heads="tp8", layer=layer, q_len=q_len, page=page)
     captured, draws = Captured(lambda: attend(data)), Draws(0, GPU)
     for longest in (0, 1, 56, 57, 63, 64, 65, 2040, 2047, 2048, 2049, 2300):
         data["seq_lens"].copy_(draws.integers(0, longest + 1, batch))[0] = longest
@@ -399,7 +406,7 @@ def test_a_strip_with_every_escape_slot_in_use(tokens, slots):
     assert torch.equal(linear(torch.eye(tokens, 1024, device=GPU).bfloat16(), prepared), weight[:, :tokens].T)
 
 
-@pytest.mark.parametrize(("n", "k"), [(1000, 2880), (2306, 1024), (37984, 512)])
+@pytest.mark.parametrize(("n", "k"), [(3700, 2880), (10_242, 1024), (37_984, 512)])
 def test_small_projections_with_a_ragged_last_tile_a_bias_and_rows_of_any_size_read_back_exactly(n, k):
     draws = Draws(0, GPU)
     weight = (draws.normal(n, k) * draws.integers(-14, 0, n, 1).float().exp2()).bfloat16()

@@ -7,7 +7,7 @@ from muse_kernels.attention.decode.kernel import decode_attention
 from muse_kernels.attention.general import general_attention
 from muse_kernels.attention.gqa.kernel import gqa_attention
 from muse_kernels.attention.gqa.problem import GqaInputs, GqaRule, GqaWeights
-from muse_kernels.attention.heuristics import attention_tiling, decode_tiling, verify_splits, window_tiling
+from muse_kernels.attention.heuristics import attention_tiling, decode_tiling, verify_splitting, window_tiling
 from muse_kernels.attention.problem import (
     GROUP,
     HEAD_DIM,
@@ -65,8 +65,8 @@ def gated_attention(
         return window_attention(qkv, cache, rule, short, is_cache_ready)
     if decode:
         return decode_attention(qkv, cache, rule, decode, is_cache_ready)
-    if is_tuned and (splits := verify_splits(qkv, cache, rule)) is not None:
-        return verify_attention(qkv, cache, rule, splits, is_cache_ready)
+    if is_tuned and (splitting := verify_splitting(qkv, cache, rule)):
+        return verify_attention(qkv, cache, rule, splitting, is_cache_ready)
     if suits_gqa:
         return _gated_gqa(qkv, cache, rule)
     most_keys = rule.window or cache.page_table.shape[1] * page

@@ -11,9 +11,10 @@ from muse_kernels.attention.decode.plan import STEP_KEYS, DecodeTiling
 from muse_kernels.attention.general import AttentionTiling
 from muse_kernels.attention.gqa.plan import MMA_ROWS, WARP_KEYS, WIDE_ROWS, GqaTiling
 from muse_kernels.attention.problem import GROUP, HEAD_DIM, AttentionRule, PagedCache
-from muse_kernels.attention.splits import KV_HEADS, MOST_BALANCED_REQUESTS, most_cached_keys
+from muse_kernels.attention.splits import KV_HEADS, MOST_BALANCED_REQUESTS, Splitting, most_cached_keys
 from muse_kernels.attention.verify.plan import DRAFTS, TILE_KEYS
 from muse_kernels.attention.window.plan import MOST_DRAFTS, WindowTiling
+from muse_kernels.hopper.clusters import FILLED_SMS
 from muse_kernels.hopper.compile_time import padded, rounded_up
 from muse_kernels.hopper.launch import H200_SMS, sm_count
 from muse_kernels.hopper.tables import tiling_for
@@ -35,6 +36,9 @@ WINDOW_TILINGS: dict[int, WindowTiling | None] = {
     32: WindowTiling(ctas=8, warps=4, pieces=2),
 }
 MOST_SPLITS = 128  # whose parts a CTA collects with two loads of each lane
+MOST_VERIFY_CLUSTER = 8
+MOST_DECODE_CLUSTER = 4  # One token's parts are so small that a mailbox does as well as a larger cluster.
+MOST_SHORT_SPLIT_STEPS = 32  # for which eight warps keep enough rows on their way
 MERGED_PARTS = 128  # as many as one program holds in registers
 SHORT_CONTEXT = 4096
 
@@ -126,26 +130,37 @@ def window_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> 
     return tiling_for(requests * q_len * kv_heads, WINDOW_TILINGS, None)
 
 
+def _splitting(requests: int, splits: int, most_cluster: int, rule: AttentionRule, sms: int) -> Splitting:
+    """Under a window, the time that a cluster saves is worth up to a quarter of the splits."""
+    cluster = min(splits, max(ctas for ctas, filled in FILLED_SMS.items() if requests * ctas <= filled))
+    if rule.window and sms >= H200_SMS and 1 < cluster <= most_cluster and 4 * cluster >= 3 * splits:
+        return Splitting(cluster, is_cluster=True)
+    return Splitting(splits)
+
+
 def decode_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> DecodeTiling | None:
     (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
     if cache.k.shape[2] != KV_HEADS.value or q_len != 1 or requests > sms:
         return None
     if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
-        return DecodeTiling(splits=0, warps=16)
-    steps, warps = triton.cdiv(most_cached_keys(cache, rule) + 1, STEP_KEYS.value), 8 if rule.window else 16
-    return DecodeTiling(splits=min(sms // requests, triton.cdiv(steps, 16), MOST_SPLITS), warps=warps)
+        return DecodeTiling(Splitting(0), warps=16)
+    steps = triton.cdiv(most_cached_keys(cache, rule) + 1, STEP_KEYS.value)
+    splits = min(sms // requests, triton.cdiv(steps, 16), MOST_SPLITS)
+    splitting = _splitting(requests, splits, MOST_DECODE_CLUSTER, rule, sms)
+    is_short = rule.window and steps <= MOST_SHORT_SPLIT_STEPS * splitting.splits
+    return DecodeTiling(splitting, warps=8 if is_short else 16)
 
 
-def verify_splits(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> int | None:
-    """Returns the splits of each request, or 0 where the kernel shares them out by length."""
+def verify_splitting(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> Splitting | None:
     (requests, q_len, _), sms = qkv.shape, sm_count(qkv.device)
     if cache.k.shape[2] != KV_HEADS.value or q_len != DRAFTS.value or requests > sms:
         return None
     if not rule.window and 1 < requests <= MOST_BALANCED_REQUESTS:
-        return 0
+        return Splitting(0)
     # A CTA takes a single tile where that leaves half the GPU free to combine, and otherwise one for each pair.
     tiles = 1 + triton.cdiv(most_cached_keys(cache, rule), TILE_KEYS.value)
-    return tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
+    splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
+    return _splitting(requests, splits, MOST_VERIFY_CLUSTER, rule, sms)
 
 
 def attention_tiling(

@@ -17,9 +17,10 @@ from muse_kernels.attention.problem import (
     cached_tokens,
     rope_frequencies,
 )
+from muse_kernels.attention.shares import queue_up
 from muse_kernels.hopper.memory import load_global
 from muse_kernels.hopper.scratch import zeroed_scratch
-from muse_kernels.hopper.threads import lane_index, shuffle, sync_warp, warp_prefix_sum
+from muse_kernels.hopper.threads import lane_index, shuffle, sync_warp
 
 KV_HEADS = gl.constexpr(2)
 Q_HEADS = gl.constexpr(16)
@@ -28,12 +29,23 @@ ROW_BYTES = gl.constexpr(128)  # A row of a cache has both KV heads of one token
 MOST_BALANCED_REQUESTS = 32  # one to a lane
 
 
+class Splitting(NamedTuple):
+    splits: int  # as in SplitPlan
+    is_cluster: bool = False
+
+    @property
+    def cluster(self) -> int:
+        """Counts the CTAs in each of the launch's clusters."""
+        return self.splits if self.is_cluster else 1
+
+
 class SplitPlan(NamedTuple):
     q_len: gl.constexpr
     window: gl.constexpr
     tile_keys: gl.constexpr
     new_keys: gl.constexpr  # the places that the first tile keeps for new tokens
     splits: gl.constexpr  # CTAs for each request; 0 shares all of them out by the requests' lengths
+    is_cluster: gl.constexpr  # A request's CTAs form a cluster, and so need no mailbox.
     restart: gl.constexpr  # in tiles: what starting on another request costs a CTA
 
 
@@ -112,9 +124,15 @@ def cta_request(plan: SplitPlan) -> gl.tensor:
 
 
 @gluon.jit
+def split_index(plan: SplitPlan) -> gl.tensor:
+    """Returns this CTA's place among those of its request."""
+    return (gl.program_id(0).to(gl.uint32) % plan.splits).to(gl.int32)
+
+
+@gluon.jit
 def _even_split(length: gl.tensor, plan: SplitPlan) -> KVSplit:
     """Returns this CTA's split. The rounding makes the first split a long one, since it has fewer keys to load."""
-    index = gl.program_id(0).to(gl.uint32) % plan.splits
+    index = split_index(plan).to(gl.uint32)
     tiles = _tile_count(length, plan).to(gl.uint32)
     first, end = [((tiles * edge + (plan.splits - 1)) // plan.splits).to(gl.int32) for edge in (index, index + 1)]
     return KVSplit(cta_request(plan), length, first, end - first, gl.program_id(0))
@@ -125,8 +143,8 @@ def share_by_length(buffers: SplitBuffers, plan: SplitPlan) -> Shares:
     is_request = lane_index() < buffers.requests
     length = cached_tokens(load_global(buffers.cache.lengths + lane_index(), is_request, (0,))[0])
     tiles = gl.where(is_request, _tile_count(length, plan), 0)
-    end = warp_prefix_sum(gl.where(is_request, tiles + plan.restart, 0))
-    return Shares(length, end - tiles, end, (shuffle(end, 31) + gl.num_programs(0) - 1) // gl.num_programs(0))
+    queue = queue_up((gl.where(is_request, tiles + plan.restart, 0),), gl.num_programs(0))
+    return Shares(length, queue.ends[0] - tiles, queue.ends[0], queue.share_steps)
 
 
 @gluon.jit

@@ -9,20 +9,21 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.combine import combine_splits, open_slot, plan_combining
+from muse_kernels.attention.combine import combine_splits, plan_combining, prefetch_gating
 from muse_kernels.attention.decode.loads import KeySource, key_source, load_page, request_rows
 from muse_kernels.attention.decode.merge import merge_warps_and_post
 from muse_kernels.attention.decode.plan import (
     CTA_BARRIER,
-    DECODE_COMBINE_AT,
     STAGE_BYTES,
     STEP_KEYS,
     WARP_STAGES,
     DecodePlan,
     DecodeTiling,
+    decode_combining_area,
 )
 from muse_kernels.attention.decode.step import attend_to_step, load_step
 from muse_kernels.attention.decode.token import load_head, load_query_operands, prepare_head, put_new_token
+from muse_kernels.attention.posting import join_request, prepare_to_post
 from muse_kernels.attention.prefetch import is_small_table, prefetch_beside_qkv, prefetch_table
 from muse_kernels.attention.problem import HEAD_DIM, AttentionRule, PagedCache
 from muse_kernels.attention.running import nothing_attended
@@ -104,18 +105,20 @@ def _attend_to_split(
         grid_dependency_sync()
         raw = load_head(request, buffers, plan)
     prepare_head(raw, split, warp, buffers, plan)
-    open_slot(split.slot, buffers, plan.split, plan.combining)
+    prefetch_gating(buffers, plan.split)
+    prepare_to_post(split.slot, buffers, plan.split, gl.num_warps())
     bar_sync(CTA_BARRIER, 32 * gl.num_warps())
     scale = buffers.score_scale * as_float(key_scale)
     states = _decode_mainloop(stage, age, pages[1], scale, source, buffers, plan)
-    merge_warps_and_post(states, split.slot, warp, buffers)
+    merge_warps_and_post(states, split.slot, warp, buffers, plan.split)
 
 
 @gluon.jit
 def _decode_kernel(buffers: SplitBuffers, plan: DecodePlan) -> None:
     prefetch_l2(buffers.cache.lengths, thread_index() == 0)
-    shared = reserve_shared(WARP_STAGES + gl.num_warps() * STAGE_BYTES)
+    shared = reserve_shared(WARP_STAGES + gl.num_warps() * STAGE_BYTES + plan.combining.shared_bytes)
     warp = warp_index()
+    join_request(decode_combining_area(), plan.split)
     if plan.prefetches_table:
         prefetch_table(buffers.cache.page_table, buffers.requests * buffers.most_pages)
     if not plan.is_cache_ready:
@@ -134,16 +137,21 @@ def _decode_kernel(buffers: SplitBuffers, plan: DecodePlan) -> None:
                 bar_sync(CTA_BARRIER, 32 * gl.num_warps())
     if plan.is_cache_ready:  # for a CTA that had no keys
         grid_dependency_sync()
-    combine_splits(shares, warp, shared_base() + DECODE_COMBINE_AT, buffers, plan.split, plan.combining)
+    combine_splits(shares, warp, decode_combining_area(), buffers, plan.split, plan.combining)
     keep_shared(shared)
 
 
 def decode_attention(
     qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, tiling: DecodeTiling, is_cache_ready: bool = False
 ) -> torch.Tensor:
-    ctas = len(qkv) * tiling.splits or sm_count(qkv.device)
+    ctas = len(qkv) * tiling.splitting.splits or sm_count(qkv.device)
     split = SplitPlan(
-        q_len=1, window=rule.window, tile_keys=STEP_KEYS.value, new_keys=1, splits=tiling.splits, restart=RESTART_STEPS
+        q_len=1,
+        window=rule.window,
+        tile_keys=STEP_KEYS.value,
+        new_keys=1,
+        restart=RESTART_STEPS,
+        **tiling.splitting._asdict(),
     )
     plan = DecodePlan(
         split=split,
@@ -154,5 +162,7 @@ def decode_attention(
         is_cache_ready=is_cache_ready,
     )
     buffers = split_buffers(qkv, cache, rule, ctas)
-    launch_kernel(_decode_kernel, (ctas,), buffers, compile_time(plan), num_warps=tiling.warps, maxnreg=128)
+    cluster = tiling.splitting.cluster
+    options = {"cluster": cluster, "num_warps": tiling.warps, "maxnreg": 128}
+    launch_kernel(_decode_kernel, (ctas // cluster,), buffers, compile_time(plan), **options)
     return buffers.out

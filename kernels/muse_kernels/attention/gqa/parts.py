@@ -10,15 +10,13 @@ from triton.experimental.gluon import language as gl
 from muse_kernels.attention.gqa.new_tokens import is_query
 from muse_kernels.attention.gqa.plan import Block, GqaBuffers, GqaPlan, Request
 from muse_kernels.attention.gqa.sums import (
-    Sums,
     as_channels,
-    merged,
-    normalised,
     output_scale,
     row_and_channels,
     row_lane_bits,
     store_output,
 )
+from muse_kernels.attention.parts import Sums, merged, normalised
 from muse_kernels.attention.problem import NO_SCORE
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.mailbox import collect_words, post_words

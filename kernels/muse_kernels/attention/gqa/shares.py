@@ -1,4 +1,4 @@
-"""Equal shares of all requests' steps, which are laid end to end. Every warp works them out for itself.
+"""From a share of the requests' steps to the keys that it covers.
 
 Where the requests are nearly equal, as under a window, each counts as long as the longest. Shares then end where
 requests do, which spares every CTA a second start and a merge.
@@ -11,10 +11,11 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.gqa.plan import GqaBuffers, GqaPlan, Request, Segment
 from muse_kernels.attention.problem import cached_tokens
+from muse_kernels.attention.shares import queue_up
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_global
 from muse_kernels.hopper.reductions import redux
-from muse_kernels.hopper.threads import lane_index, shuffle, warp_prefix_sum
+from muse_kernels.hopper.threads import lane_index
 
 
 class Share(NamedTuple):
@@ -77,17 +78,15 @@ def find_share(number: gl.tensor, buffers: GqaBuffers, plan: GqaPlan) -> Share:
     requests = [lane_index() * plan.lane_requests + i for i in indices(plan.lane_requests)]
     wholes = [whole_request(request, buffers, plan) for request in requests]
     steps = [gl.where(whole.request.number < buffers.requests, _count_steps(whole, plan), 0) for whole in wholes]
-    lane_steps, longest = 0, 0
-    for i in gl.static_range(len(steps)):
-        lane_steps, longest = lane_steps + steps[i], gl.maximum(longest, steps[i])
-    lane_end = warp_prefix_sum(lane_steps)
-    share = gl.maximum(gl.cdiv(shuffle(lane_end, 31), plan.shares), plan.least_share)
+    queue = queue_up(steps, plan.shares)
+    share = gl.maximum(queue.share_steps, plan.least_share)
 
-    end, earlier, start = lane_end - lane_steps, 0, 0
+    earlier, start, longest = 0, 0, 0
     for i in gl.static_range(len(steps)):
-        end += steps[i]
-        is_earlier = (steps[i] > 0) & (end <= number * share)
-        earlier, start = earlier + is_earlier.to(gl.int32), gl.where(is_earlier, end, start)
+        is_earlier = (steps[i] > 0) & (queue.ends[i] <= number * share)
+        earlier += is_earlier.to(gl.int32)
+        start = gl.where(is_earlier, queue.ends[i], start)
+        longest = gl.maximum(longest, steps[i])
     found = Share(share, redux(earlier, "add"), redux(start, "max"), gl.to_tensor(0))
     if plan.restart > 0:
         aligned = _aligned_share(number, redux(longest, "max"), buffers, plan)

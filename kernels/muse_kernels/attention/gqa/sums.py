@@ -1,56 +1,21 @@
 """From the teams' sums to the output. A thread takes a piece of one query: a few vectors of four channels."""
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.gqa.loads import team_memory
 from muse_kernels.attention.gqa.new_tokens import draft_and_head, head_offset
 from muse_kernels.attention.gqa.plan import PITCH_PADDING, Block, GqaBuffers, GqaPlan, Request
+from muse_kernels.attention.parts import Sums, merged, normalised
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared, shared_base, store_global
 from muse_kernels.hopper.numbers import (
     LOG2_E,
-    fast_exp2,
-    fast_log2,
-    fast_reciprocal,
     fast_sigmoid,
     pack_pair,
     sum_of_squares,
 )
 from muse_kernels.hopper.threads import Registers, as_float, as_word, warp_reduce_sum, zero_registers
-
-LEAST_WEIGHT = gl.constexpr(1e-30)  # of a part with no keys
-
-
-class Sums(NamedTuple):
-    """Over some keys, with weights of 2^(score - best)."""
-
-    best: gl.tensor
-    weight: gl.tensor
-    channels: Registers
-
-
-@gluon.jit
-def merged(parts: Registers) -> Sums:
-    best = parts[0].best
-    for i in gl.static_range(1, len(parts)):
-        best = gl.maximum(best, parts[i].best)
-    weight, channels = 0.0, zero_registers(len(parts[0].channels))
-    for i in gl.static_range(len(parts)):
-        decay = fast_exp2(parts[i].best - best)
-        weight += decay * parts[i].weight
-        channels = [channels[c] + decay * parts[i].channels[c] for c in indices(len(channels))]
-    return Sums(best, weight, channels)
-
-
-@gluon.jit
-def normalised(sums: Sums) -> Sums:
-    """Scales the sums to a weight of one, so that `best` is the log-sum-exp."""
-    weight = gl.maximum(sums.weight, LEAST_WEIGHT)
-    inverse = fast_reciprocal(weight)
-    return Sums(sums.best + fast_log2(weight), gl.to_tensor(1.0), [value * inverse for value in sums.channels])
 
 
 @gluon.jit

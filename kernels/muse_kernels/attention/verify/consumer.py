@@ -5,12 +5,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.combine import open_slot
-from muse_kernels.attention.parts import LEAST_TOTAL
-from muse_kernels.attention.problem import GROUP, HEAD_DIM, PART_WORDS
-from muse_kernels.attention.splits import Q_HEADS, KVSplit, SplitBuffers
+from muse_kernels.attention.combine import prefetch_gating
+from muse_kernels.attention.parts import Sums, as_words, merged, normalised
+from muse_kernels.attention.posting import PartPlace, post_channels, post_lse, prepare_to_post
+from muse_kernels.attention.problem import GROUP, HEAD_DIM
+from muse_kernels.attention.splits import Q_HEADS, KVSplit, SplitBuffers, SplitPlan
 from muse_kernels.attention.verify.plan import (
-    DRAFTS,
     LOAD_THREADS,
     MMA_THREADS,
     PAIR_THREADS,
@@ -19,6 +19,7 @@ from muse_kernels.attention.verify.plan import (
     SWAP_PITCH,
     SWAPPED_ROWS,
     TILE_BYTES,
+    VERIFY_COMBINE_AT,
     VerifyPlan,
     cached_keys,
     tile_pipeline,
@@ -34,11 +35,10 @@ from muse_kernels.attention.verify.softmax import (
     softmax_weights,
 )
 from muse_kernels.attention.verify.tokens import RawToken, prepare_new_token, query_rows
-from muse_kernels.hopper.barriers import release, wait_full
+from muse_kernels.hopper.barriers import fence_proxy_async, release, wait_full
 from muse_kernels.hopper.compile_time import indices
-from muse_kernels.hopper.mailbox import post_words
 from muse_kernels.hopper.memory import ldmatrix, load_shared, shared_base, store_shared
-from muse_kernels.hopper.numbers import fast_exp2, fast_log2, fast_reciprocal, fma_fp16_pairs, pack_fp16
+from muse_kernels.hopper.numbers import fma_fp16_pairs, pack_fp16
 from muse_kernels.hopper.threads import (
     Registers,
     as_float,
@@ -74,6 +74,7 @@ def _verify_mainloop(
         number = first_number + tile
         a = ldmatrix(queries) + ldmatrix(queries + 32)
         wait_full(tile_pipeline(number), True)
+        fence_proxy_async()  # for the producers' stores, since they have less time to spare
         scores = wgmma_e4m3(a, cached_keys(number) + kv_head * HEAD_DIM)
         scores = masked_scores(scores, tile_position(tile, split), split, plan)
         weights, state = softmax_weights(scores, slope, state, tile < 2)
@@ -85,10 +86,9 @@ def _verify_mainloop(
 
 @gluon.jit
 def _row_part(state: SoftmaxState, ROW: gl.constexpr) -> RowPart:
-    total = gl.maximum(warp_reduce_sum(state.row_sum[ROW], 2), LEAST_TOTAL)
-    acc = [state.acc[i // 2 * 4 + 2 * ROW + i % 2] * fast_reciprocal(total) for i in indices(16)]
-    words = [pack_fp16(acc[2 * i], acc[2 * i + 1]) for i in indices(8)]
-    return RowPart(words, reference_of(state.offset[ROW]) + fast_log2(total))
+    channels = [state.acc[i // 2 * 4 + 2 * ROW + i % 2] for i in indices(16)]
+    part = normalised(Sums(reference_of(state.offset[ROW]), warp_reduce_sum(state.row_sum[ROW], 2), channels))
+    return RowPart(as_words(part), part.best)
 
 
 @gluon.jit
@@ -113,29 +113,32 @@ def _swapped(part: RowPart) -> RowPart:
 
 @gluon.jit
 def _merged_rows(first: RowPart, second: RowPart) -> RowPart:
-    reference = gl.maximum(first.lse, second.lse)
-    a = fast_exp2(first.lse - reference)
-    b = fast_exp2(second.lse - reference)
-    shares = [pack_fp16(share, share) for share in (a * fast_reciprocal(a + b), b * fast_reciprocal(a + b))]
+    """Merging unit vectors gives each part's share, so that the channels can be added two at a time in FP16."""
+    one, zero = gl.to_tensor(1.0), gl.to_tensor(0.0)
+    both = normalised(merged((Sums(first.lse, one, (one, zero)), Sums(second.lse, one, (zero, one)))))
+    shares = [pack_fp16(share, share) for share in both.channels]
     words = [
         fma_fp16_pairs(first.words[i], shares[0], fma_fp16_pairs(second.words[i], shares[1], 0)) for i in indices(8)
     ]
-    return RowPart(words, reference + fast_log2(a + b))
+    return RowPart(words, both.best)
 
 
 @gluon.jit
-def _merge_pairs_and_post(state: SoftmaxState, split: KVSplit, warp: gl.tensor, buffers: SplitBuffers) -> None:
+def _merge_pairs_and_post(
+    state: SoftmaxState, split: KVSplit, warp: gl.tensor, buffers: SplitBuffers, plan: SplitPlan
+) -> None:
     """The first pair finishes each thread's first row, and the second pair the second."""
     pair = warp >> 3
     kv_head = warp >> 2 & 1
     first = _row_part(state, 0)
     second = _row_part(state, 1)
     part = _merged_rows(_either(pair == 0, first, second), _swapped(_either(pair == 0, second, first)))
-    entry = (split.slot * DRAFTS + (warp & 3) * 2 + pair) * Q_HEADS + kv_head * GROUP + (lane_index() >> 2)
+    row = ((warp & 3) * 2 + pair) * Q_HEADS + kv_head * GROUP + (lane_index() >> 2)
+    place = PartPlace(row, split.slot, shared_base() + VERIFY_COMBINE_AT)
     for half in gl.static_range(2):  # this also undoes the producers' swap of the second KV head's vectors
-        slots = buffers.parts + (entry * PART_WORDS + (half ^ kv_head) * 16 + (lane_index() & 3) * 4)
-        post_words(slots, [part.words[2 * i + half] for i in indices(4)], True)
-    post_words(buffers.lse + entry, (as_word(part.lse),), lane_index() & 3 == 0)
+        words = [part.words[2 * i + half] for i in indices(4)]
+        post_channels(words, (half ^ kv_head) * 16 + (lane_index() & 3) * 4, place, buffers, plan)
+    post_lse(part.lse, lane_index() & 3 == 0, place, buffers, plan)
 
 
 @gluon.jit
@@ -146,6 +149,7 @@ def attend_and_post(
     prepare_new_token(raw, split, buffers, plan)
     slope = level_slope(buffers.score_scale * as_float(shuffle(as_word(raw.cache_scale), 0)))  # lane 0 has k's scale
     bar_sync(PREPARED_BARRIER, MMA_THREADS + LOAD_THREADS)
-    open_slot(split.slot, buffers, plan.split, plan.combining)
+    prefetch_gating(buffers, plan.split)
+    prepare_to_post(split.slot, buffers, plan.split, gl.num_warps())
     state = _verify_mainloop(split, first_number, warp, slope, plan)
-    _merge_pairs_and_post(state, split, warp, buffers)
+    _merge_pairs_and_post(state, split, warp, buffers, plan.split)

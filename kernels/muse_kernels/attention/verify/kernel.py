@@ -3,7 +3,7 @@
 A CTA streams a split of one request's keys, whole cache rows at a time. Four warps load the tiles and
 widen the values to FP16. Sixteen attend to them, with FP8 warpgroup products straight on the cached
 keys. The drafts are keys like any other, put into their tile from shared memory. Every CTA posts
-its part to a mailbox and then combines a share of the heads.
+its part and then combines a share of the heads.
 """
 
 import torch
@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.combine import combine_splits, plan_combining
+from muse_kernels.attention.posting import join_request
 from muse_kernels.attention.prefetch import is_small_table, prefetch_beside_qkv, prefetch_table
 from muse_kernels.attention.problem import AttentionRule, PagedCache
 from muse_kernels.attention.splits import (
@@ -18,6 +19,7 @@ from muse_kernels.attention.splits import (
     Shares,
     SplitBuffers,
     SplitPlan,
+    Splitting,
     cta_request,
     has_share,
     share_by_length,
@@ -34,7 +36,6 @@ from muse_kernels.attention.verify.plan import (
     STAGE_BARRIERS,
     TILE_KEYS,
     VERIFY_COMBINE_AT,
-    VERIFY_SHARED_BYTES,
     VerifyPlan,
 )
 from muse_kernels.attention.verify.producer import load_split
@@ -88,6 +89,7 @@ def _take_splits(buffers: SplitBuffers, plan: VerifyPlan, IS_PRODUCER: gl.conste
 
 @gluon.jit
 def _consume_splits(buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    join_request(shared_base() + VERIFY_COMBINE_AT, plan.split)
     grid_dependency_sync()
     shares = _take_splits(buffers, plan, False)
     combine_splits(shares, warp_index(), shared_base() + VERIFY_COMBINE_AT, buffers, plan.split, plan.combining)
@@ -95,6 +97,7 @@ def _consume_splits(buffers: SplitBuffers, plan: VerifyPlan) -> None:
 
 @gluon.jit
 def _produce_splits(buffers: SplitBuffers, plan: VerifyPlan) -> None:
+    join_request(shared_base() + VERIFY_COMBINE_AT, plan.split)
     if not plan.is_cache_ready:
         grid_dependency_sync()
     _take_splits(buffers, plan, True)
@@ -103,7 +106,7 @@ def _produce_splits(buffers: SplitBuffers, plan: VerifyPlan) -> None:
 @gluon.jit
 def _verify_kernel(buffers: SplitBuffers, plan: VerifyPlan) -> None:
     gl.static_assert(32 * gl.num_warps() == MMA_THREADS and MMA_THREADS == 2 * PAIR_THREADS)
-    shared = reserve_shared(VERIFY_SHARED_BYTES)
+    shared = reserve_shared(VERIFY_COMBINE_AT + plan.combining.shared_bytes)
     prefetch_l2(buffers.cache.lengths, thread_index() == 0)  # while the producers start
     if plan.is_cache_ready:
         prefetch_beside_qkv(gl.program_id(0) % buffers.requests * DRAFTS, buffers.cache, buffers.frequencies)
@@ -119,16 +122,24 @@ def _verify_kernel(buffers: SplitBuffers, plan: VerifyPlan) -> None:
 
 
 def verify_attention(
-    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, splits: int, is_cache_ready: bool = False
+    qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule, splitting: Splitting, is_cache_ready: bool = False
 ) -> torch.Tensor:
     requests = len(qkv)
     sms = sm_count(qkv.device)
     rows = len(qkv) * DRAFTS.value * Q_HEADS.value
-    ctas = min(sms, requests * splits + rows) if splits else sms
+    cluster = splitting.cluster
+    # With a mailbox, CTAs that have no keys help to combine.
+    helpers = 0 if splitting.is_cluster else rows
+    ctas = min(sms, requests * splitting.splits + helpers) if splitting.splits else sms
     warps = MMA_THREADS.value // 32
     tile = TILE_KEYS.value
     split = SplitPlan(
-        q_len=DRAFTS.value, window=rule.window, tile_keys=tile, new_keys=tile, splits=splits, restart=RESTART_TILES
+        q_len=DRAFTS.value,
+        window=rule.window,
+        tile_keys=tile,
+        new_keys=tile,
+        restart=RESTART_TILES,
+        **splitting._asdict(),
     )
     plan = VerifyPlan(
         split=split,
@@ -139,5 +150,5 @@ def verify_attention(
         is_cache_ready=is_cache_ready,
     )
     buffers = split_buffers(qkv, cache, rule, sms)
-    launch_kernel(_verify_kernel, (ctas,), buffers, compile_time(plan), num_warps=warps)
+    launch_kernel(_verify_kernel, (ctas // cluster,), buffers, compile_time(plan), cluster=cluster, num_warps=warps)
     return buffers.out

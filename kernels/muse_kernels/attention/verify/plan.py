@@ -5,7 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.combine import COMBINE_BYTES, Combining
+from muse_kernels.attention.combine import Combining
 from muse_kernels.attention.splits import Q_HEADS, ROW_BYTES, KVSplit, SplitPlan
 from muse_kernels.hopper.barriers import BARRIER_BYTES, PipelineState
 from muse_kernels.hopper.memory import shared_base
@@ -33,7 +33,6 @@ VERIFY_SMEM = SharedLayout(
     queries=DRAFTS * Q_HEADS * QUERY_PITCH,  # in E4M3, as [token, KV head, head]
     new_rows=DRAFTS * 2 * ROW_BYTES,  # the drafts' keys and values, as the cache has them
     swapped_rows=3 * SWAP_PITCH,  # the pairs swap these at the end of a split
-    parts_table=COMBINE_BYTES,
     barriers=2 * BARRIER_BYTES * KV_STAGES,
 )
 CACHED_VALUES = gl.constexpr(VERIFY_SMEM["cached_values"])
@@ -42,9 +41,8 @@ PAGE_ENTRIES = gl.constexpr(VERIFY_SMEM["page_entries"])
 QUERIES = gl.constexpr(VERIFY_SMEM["queries"])
 NEW_ROWS = gl.constexpr(VERIFY_SMEM["new_rows"])
 SWAPPED_ROWS = gl.constexpr(VERIFY_SMEM["swapped_rows"])
-VERIFY_COMBINE_AT = gl.constexpr(VERIFY_SMEM["parts_table"])
 STAGE_BARRIERS = gl.constexpr(VERIFY_SMEM["barriers"])
-VERIFY_SHARED_BYTES = gl.constexpr(VERIFY_SMEM.size)
+VERIFY_COMBINE_AT = gl.constexpr(VERIFY_SMEM.size)  # the combining's area comes last
 
 
 class VerifyPlan(NamedTuple):

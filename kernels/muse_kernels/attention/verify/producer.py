@@ -28,7 +28,7 @@ from muse_kernels.attention.verify.plan import (
     tile_position,
     wide_values,
 )
-from muse_kernels.hopper.barriers import fence_proxy_async, full_barrier, wait_empty, warp_arrive
+from muse_kernels.hopper.barriers import full_barrier, wait_empty, warp_arrive
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.copies import cp_async_4, cp_async_16_zfill, cp_async_commit, cp_async_wait
 from muse_kernels.hopper.memory import load_shared, shared_base, store_shared
@@ -116,7 +116,7 @@ def _fetch_first_entries(producer: Producer, split: KVSplit, plan: VerifyPlan) -
 
 @gluon.jit
 def _commit_tile(producer: Producer, tile: gl.tensor, split: KVSplit) -> None:
-    """Puts the drafts into their rows and widens the values."""
+    """Puts the drafts into their rows and widens the values. The consumers fence these stores."""
     number = producer.number + tile
     keys = cached_keys(number) + producer.vector
     values = cached_values(number) + producer.vector
@@ -131,7 +131,6 @@ def _commit_tile(producer: Producer, tile: gl.tensor, split: KVSplit) -> None:
     for i in gl.static_range(2 * THREAD_ROWS):
         vector = (wide_values(number) + producer.wide_vector ^ i % 2 * 16) + i // 2 * ROW_STEP * ROW_BYTES
         store_shared(vector, e4m3_to_fp16((raw[i // 2][i % 2 * 2], raw[i // 2][i % 2 * 2 + 1])), True)
-    fence_proxy_async()
     warp_arrive(full_barrier(tile_pipeline(number)))
 
 

@@ -3,6 +3,9 @@
 The time is a chain of dependent steps, so each is kept short. A cluster takes one token and one KV
 head. Every warp loads a few dozen keys and values straight into its MMA operands and attends to
 them alone, with no barrier. The parts meet once, in the cluster's shared memory.
+
+A single request's pages are loaded before its length arrives, on the guess that the new tokens fill the page table. If
+they do not, the pages are loaded again, no later than they would have been without the guess.
 """
 
 import torch
@@ -50,14 +53,20 @@ from muse_kernels.hopper.threads import (
 
 
 @gluon.jit
-def _load_pages(
-    first: gl.tensor, oldest: gl.tensor, length: gl.tensor, table: gl.tensor, plan: WindowPlan
-) -> Registers:
-    """Loads the page of this lane's position in each piece, from position `first` on.
+def _warp_keys(length: gl.tensor, newer_keys: gl.tensor, task: Task, plan: WindowPlan) -> tuple[gl.tensor, gl.tensor]:
+    """Returns the first position of this warp's keys, and the oldest position that the token sees."""
+    end = length + task.draft + 1
+    return end - newer_keys - PIECE_KEYS * plan.pieces, gl.maximum(end - plan.window, 0)
+
+
+@gluon.jit
+def _load_pages(length: gl.tensor, newer_keys: gl.tensor, table: gl.tensor, task: Task, plan: WindowPlan) -> Registers:
+    """Loads the page of this lane's position in each of the warp's pieces.
 
     A page is -1 where nothing is cached. It is also -1 before the window, because those pages may have been freed, and
     a weight of zero does not cancel a NaN.
     """
+    first, oldest = _warp_keys(length, newer_keys, task, plan)
     positions = [first + PIECE_KEYS * piece + lane_index() for piece in indices(plan.pieces)]
     entries = [table + at.to(gl.uint32) // plan.page for at in positions]
     is_seen = [(at >= oldest) & (at < length) for at in positions]
@@ -155,17 +164,21 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     if plan.is_cache_ready:
         launch_dependents_early()  # this kernel is so short that the next one's weights would come too late
         prefetch_beside_qkv(task.token, buffers.cache, buffers.frequencies)
-    if plan.prefetches_table:
-        prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
-    if not plan.is_cache_ready:
+    else:
         grid_dependency_sync()
     # What all lanes load alike may go to a uniform register, for which ptxas would wait before the other loads.
     length = load_global(buffers.cache.lengths + task.request, lane_index() == 0, (0,))[0]
-    sync_warp()
     # Keys are dealt out from the newest back, so the cluster's first warp ends with the new tokens.
     newer_keys = (task.rank * plan.warps + warp) * WARP_KEYS
+    table = buffers.cache.page_table + task.request.to(gl.int64) * most_pages
+    if plan.guesses_length:
+        guess = cached_tokens(most_pages * plan.page - plan.q_len)
+        pages = _load_pages(guess, newer_keys, table, task, plan)
+    sync_warp()
+    if plan.prefetches_table:
+        prefetch_table(buffers.cache.page_table, gl.num_programs(2) // plan.q_len * most_pages)
     head = warp * plan.ctas + task.rank
-    # Either way, the loads that can start first come first, and arithmetic fills the waits.
+    # Either way, the loads that can start first come first, and arithmetic fills the wait for the rows.
     if not plan.is_cache_ready:
         raw_queries = load_queries(task, buffers, plan)
         gates = load_gates(head, task, buffers, plan)
@@ -173,12 +186,9 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
     _join_cluster(plan)
     length = cached_tokens(after_loads(length))
     position = length + task.draft
-    table = buffers.cache.page_table + task.request.to(gl.int64) * most_pages
-    first = position + 1 - newer_keys - WARP_KEYS
-    oldest = gl.maximum(position + 1 - plan.window, 0)
-    pages = _load_pages(first, oldest, length, table, plan)
-    if not plan.is_cache_ready:
-        queries = query_operands(raw_queries, position, plan)
+    first, oldest = _warp_keys(length, newer_keys, task, plan)
+    if not plan.guesses_length or length != guess:
+        pages = _load_pages(length, newer_keys, table, task, plan)
     groups = _load_cached(pages, first, task, buffers, plan)
     sync_warp()
     if plan.is_cache_ready:
@@ -186,7 +196,7 @@ def _window_kernel(buffers: WindowBuffers, most_pages: gl.tensor, plan: WindowPl
         raw_queries = load_queries(task, buffers, plan)
         gates = load_gates(head, task, buffers, plan)
         raw_drafts = load_drafts(task, newer_keys == 0, buffers, plan)
-        queries = query_operands(raw_queries, after_loads(position), plan)
+    queries = query_operands(raw_queries, after_loads(position), plan)
     drafts = [gl.to_tensor(0) for _ in indices(8)]
     if newer_keys == 0:
         drafts = store_drafts(raw_drafts, length, task, buffers, plan)
@@ -206,6 +216,7 @@ def window_attention(
 ) -> torch.Tensor:
     requests, q_len, _ = qkv.shape
     _, page, kv_heads, _ = cache.k.shape
+    guesses_length = requests == 1 and not is_cache_ready
     out = qkv.new_empty(requests, q_len, kv_heads * GROUP.value * HEAD_DIM.value)
     frequencies = rope_frequencies(rule.rope_theta, HEAD_DIM.value, qkv.device)
     buffers = WindowBuffers(qkv=qkv, cache=cache, frequencies=frequencies, out=out, score_scale=rule.scale_in_bits)
@@ -215,7 +226,8 @@ def window_attention(
         page=page,
         window=rule.window,
         has_rope=rule.rope_theta != 0,
-        prefetches_table=is_small_table(cache.page_table),
+        prefetches_table=is_small_table(cache.page_table) and not guesses_length,
+        guesses_length=guesses_length,
         is_cache_ready=is_cache_ready,
         **tiling._asdict(),
     )

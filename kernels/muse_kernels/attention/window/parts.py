@@ -2,6 +2,9 @@
 
 Query head h belongs to warp h // ctas of CTA h % ctas. Its inbox has a row of 64 FP16 sums from
 every warp of the cluster, and then each one's largest score and total weight.
+
+These parts are not normalised, and are merged 16 at a time. The other kernels' merge takes them eight at a time, which
+would make a longer chain of MMAs out of the 64 here.
 """
 
 from triton.experimental import gluon

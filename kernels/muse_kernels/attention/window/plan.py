@@ -25,6 +25,7 @@ class WindowPlan(NamedTuple):
     window: gl.constexpr
     has_rope: gl.constexpr
     prefetches_table: gl.constexpr
+    guesses_length: gl.constexpr
     is_cache_ready: gl.constexpr
     ctas: gl.constexpr
     warps: gl.constexpr
