@@ -36,7 +36,6 @@ WINDOW_TILINGS: dict[int, WindowTiling | None] = {
     32: WindowTiling(ctas=8, warps=4, pieces=2),
 }
 MOST_SPLITS = 128  # whose parts a CTA collects with two loads of each lane
-MOST_VERIFY_CLUSTER = 8
 MOST_DECODE_CLUSTER = 4  # One token's parts are so small that a mailbox does as well as a larger cluster.
 MOST_SHORT_SPLIT_STEPS = 32  # for which eight warps keep enough rows on their way
 MERGED_PARTS = 128  # as many as one program holds in registers
@@ -130,7 +129,9 @@ def window_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> 
     return tiling_for(requests * q_len * kv_heads, WINDOW_TILINGS, None)
 
 
-def _splitting(requests: int, splits: int, most_cluster: int, rule: AttentionRule, sms: int) -> Splitting:
+def _splitting(
+    requests: int, splits: int, rule: AttentionRule, sms: int, most_cluster: int = max(FILLED_SMS)
+) -> Splitting:
     """Under a window, the time that a cluster saves is worth up to a quarter of the splits."""
     cluster = min(splits, max(ctas for ctas, filled in FILLED_SMS.items() if requests * ctas <= filled))
     if rule.window and sms >= H200_SMS and 1 < cluster <= most_cluster and 4 * cluster >= 3 * splits:
@@ -146,7 +147,7 @@ def decode_tiling(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) -> 
         return DecodeTiling(Splitting(0), warps=16)
     steps = triton.cdiv(most_cached_keys(cache, rule) + 1, STEP_KEYS.value)
     splits = min(sms // requests, triton.cdiv(steps, 16), MOST_SPLITS)
-    splitting = _splitting(requests, splits, MOST_DECODE_CLUSTER, rule, sms)
+    splitting = _splitting(requests, splits, rule, sms, MOST_DECODE_CLUSTER)
     is_short = rule.window and steps <= MOST_SHORT_SPLIT_STEPS * splitting.splits
     return DecodeTiling(splitting, warps=8 if is_short else 16)
 
@@ -160,7 +161,7 @@ def verify_splitting(qkv: torch.Tensor, cache: PagedCache, rule: AttentionRule) 
     # A CTA takes a single tile where that leaves half the GPU free to combine, and otherwise one for each pair.
     tiles = 1 + triton.cdiv(most_cached_keys(cache, rule), TILE_KEYS.value)
     splits = tiles if requests * tiles <= sms // 2 else min(sms // requests, triton.cdiv(tiles, 2))
-    return _splitting(requests, splits, MOST_VERIFY_CLUSTER, rule, sms)
+    return _splitting(requests, splits, rule, sms)
 
 
 def attention_tiling(

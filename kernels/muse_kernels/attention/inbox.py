@@ -8,7 +8,7 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.attention.parts import LSE_AT, STORED_PART_BYTES, Sums, merged
+from muse_kernels.attention.parts import LSE_AT, ROW_PART_PITCH, STORED_PART_BYTES, Sums, merged
 from muse_kernels.attention.splits import Q_HEADS, SplitPlan, split_index
 from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
 from muse_kernels.hopper.clusters import st_async
@@ -18,7 +18,6 @@ from muse_kernels.hopper.numbers import unpack_fp16
 from muse_kernels.hopper.threads import Registers, as_float, lane_index, thread_index
 
 INBOX_PARTS_AT = gl.constexpr(16)
-INBOX_PITCH = gl.constexpr(LSE_AT + 16)
 
 
 @gluon.constexpr_function
@@ -27,7 +26,7 @@ def most_owned_rows(q_len: int, splits: int) -> int:
 
 
 def inbox_bytes(plan: SplitPlan) -> int:
-    return INBOX_PARTS_AT.value + most_owned_rows(plan.q_len, plan.splits) * plan.splits * INBOX_PITCH.value
+    return INBOX_PARTS_AT.value + most_owned_rows(plan.q_len, plan.splits) * plan.splits * ROW_PART_PITCH.value
 
 
 @gluon.jit
@@ -48,7 +47,7 @@ def open_parts_inbox(inbox: gl.tensor, plan: SplitPlan) -> None:
 @gluon.jit
 def _inbox_part(inbox: gl.tensor, owned_row: gl.tensor, split: gl.tensor, plan: SplitPlan) -> gl.tensor:
     MOST: gl.constexpr = most_owned_rows(plan.q_len, plan.splits)
-    return inbox + INBOX_PARTS_AT + (split * MOST + owned_row) * INBOX_PITCH
+    return inbox + INBOX_PARTS_AT + (split * MOST + owned_row) * ROW_PART_PITCH
 
 
 @gluon.jit

@@ -30,6 +30,7 @@ NO_PART = gl.constexpr(2 * NO_SCORE.value)  # below even a split that had no key
 LEAST_WEIGHT = gl.constexpr(1e-30)  # such a split divides by this in place of zero
 LSE_AT = gl.constexpr(4 * PART_WORDS)  # in shared memory, after the channels
 STORED_PART_BYTES = gl.constexpr(LSE_AT + 4)
+ROW_PART_PITCH = gl.constexpr(LSE_AT + 16)  # bytes between the parts of consecutive rows, which keeps vectors aligned
 PART_PITCH = gl.constexpr(256)  # bytes from part to part, in a table in shared memory that holds nothing else
 
 

@@ -69,6 +69,12 @@ def zero_registers(COUNT: gl.constexpr) -> Registers:
 
 
 @gluon.jit
+def selected(condition: gl.tensor, chosen: Registers, otherwise: Registers) -> Registers:
+    """Does what `gl.where` does, for arrays of registers."""
+    return [gl.where(condition, chosen[i], otherwise[i]) for i in indices(len(chosen))]
+
+
+@gluon.jit
 def shuffle(word: gl.tensor, lane: gl.tensor) -> gl.tensor:
     return asm_volatile("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ",r,r", (word, lane))
 

@@ -47,6 +47,7 @@ from muse_kernels.hopper.threads import (
     lane_index,
     no_unroll,
     pinned,
+    selected,
     shuffle,
     thread_index,
     warp_reduce_sum,
@@ -74,7 +75,7 @@ def _verify_mainloop(
         number = first_number + tile
         a = ldmatrix(queries) + ldmatrix(queries + 32)
         wait_full(tile_pipeline(number), True)
-        fence_proxy_async()  # for the producers' stores, since they have less time to spare
+        fence_proxy_async()  # This covers the producers' stores, since the producers have less time to spare.
         scores = wgmma_e4m3(a, cached_keys(number) + kv_head * HEAD_DIM)
         scores = masked_scores(scores, tile_position(tile, split), split, plan)
         weights, state = softmax_weights(scores, slope, state, tile < 2)
@@ -93,7 +94,7 @@ def _row_part(state: SoftmaxState, ROW: gl.constexpr) -> RowPart:
 
 @gluon.jit
 def _either(condition: gl.tensor, chosen: RowPart, otherwise: RowPart) -> RowPart:
-    words = [gl.where(condition, chosen.words[i], otherwise.words[i]) for i in indices(8)]
+    words = selected(condition, chosen.words, otherwise.words)
     return RowPart(words, gl.where(condition, chosen.lse, otherwise.lse))
 
 

@@ -17,7 +17,16 @@ from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.mailbox import post_words
 from muse_kernels.hopper.memory import load_shared, shared_base, store_global, store_shared
 from muse_kernels.hopper.numbers import pack_bf16
-from muse_kernels.hopper.threads import Registers, as_float, as_word, bar_sync, lane_index, no_unroll, thread_index
+from muse_kernels.hopper.threads import (
+    Registers,
+    as_float,
+    as_word,
+    bar_sync,
+    lane_index,
+    no_unroll,
+    selected,
+    thread_index,
+)
 from muse_kernels.projections.outputs import load_bias, load_factors, nearest_word
 from muse_kernels.projections.skinny.plan import (
     MAINLOOP_BARRIER,
@@ -60,11 +69,6 @@ def _group_partials(sums: Registers, GROUP: gl.constexpr, PARTS: gl.constexpr) -
 
 
 @gluon.jit
-def _either_group(condition: gl.tensor, chosen: Registers, otherwise: Registers) -> Registers:
-    return [gl.where(condition, chosen[i], otherwise[i]) for i in indices(len(chosen))]
-
-
-@gluon.jit
 def _folded(groups: Registers, k_slice: gl.tensor, plan: SkinnyPlan) -> Registers:
     """Adds up the two K slices' sums. The first slice gets the even groups of tokens, and the second the odd."""
     WORDS: gl.constexpr = len(groups[0])
@@ -72,9 +76,9 @@ def _folded(groups: Registers, k_slice: gl.tensor, plan: SkinnyPlan) -> Register
     PITCH: gl.constexpr = 2 * SLICE_THREADS * 4 * WORDS
     partner = thread_index() + gl.where(k_slice == 0, SLICE_THREADS, -SLICE_THREADS)
     outgoing, incoming = [shared_base() + plan.fold + 4 * WORDS * thread for thread in (thread_index(), partner)]
-    kept = [_either_group(k_slice == 0, groups[2 * i], groups[2 * i + 1]) for i in indices(len(groups) // 2)]
+    kept = [selected(k_slice == 0, groups[2 * i], groups[2 * i + 1]) for i in indices(len(groups) // 2)]
     for i in gl.static_range(len(kept)):
-        given = _either_group(k_slice == 0, groups[2 * i + 1], groups[2 * i])
+        given = selected(k_slice == 0, groups[2 * i + 1], groups[2 * i])
         store_shared(outgoing + i * PITCH, [as_word(value) for value in given], True)
     bar_sync(MAINLOOP_BARRIER, 2 * SLICE_THREADS)
     received = [load_shared(incoming + i * PITCH, WORDS) for i in indices(len(kept))]
