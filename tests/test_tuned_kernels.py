@@ -14,6 +14,8 @@ from kernelproof.shipped.muse_attention_decode.inputs import make_inputs
 from kernelproof.shipped.muse_bf16_proj.cases import SHAPES, output_width
 from muse_kernels import Linear
 from muse_kernels.api.int4_weights import int4_matrices
+from muse_kernels.attention.heuristics import verify_splitting
+from muse_kernels.attention.problem import attention_arguments
 from muse_kernels.boards.muse_attention_decode import kernel_fn as attend
 from muse_kernels.hopper.compile_time import compile_time
 from muse_kernels.hopper.memory import keep_shared, load_global, reserve_shared, shared_base, store_global, store_shared
@@ -270,7 +272,7 @@ def test_small_attention_changes_only_the_new_rows_and_is_repeatable(batch, laye
     ("batch", "layer", "q_len"),
     [
         *[(3, "full", 8), (19, "sliding", 8), (40, "full", 1), (2, "sliding", 8), (7, "sliding", 1), (2, "sliding", 3)],
-        *[(batch, "sliding", q_len) for batch in (10, 15, 25, 33, 50) for q_len in (1, 8)],  # each size of cluster
+        *[(batch, "sliding", q_len) for batch in (10, 15, 25, 33, 50) for q_len in (1, 8)],  # clusters of 6, 4, 3 and 2
         *[(1, layer, q_len) for layer in ("sliding", "full") for q_len in (1, 8)],
     ],
 )
@@ -284,6 +286,14 @@ def test_one_graph_follows_changing_lengths_down_to_an_empty_cache(batch, layer,
         data["cache_loc"].copy_(attention_reference.cache_rows(data, attention_reference.new_positions(data)).flatten())
         captured.graph.replay()
         assert_attention_is_right(data, data, captured.output)
+
+
+@pytest.mark.parametrize(("window", "cluster"), [(250, 5), (350, 7), (448, 8)])
+def test_drafts_under_a_short_window_merge_in_larger_clusters(window, cluster):
+    data = make_inputs(GPU, 7, batch=3, ctx=1500, heads="tp8", layer="sliding", q_len=8, spread="mixed", page=64)
+    data["config"]["window"] = window
+    assert verify_splitting(data["qkv"], *attention_arguments(data)).cluster == cluster
+    assert_attention_is_right(data, data, attend(data))
 
 
 @pytest.mark.parametrize("q_len", [1, 8])
@@ -415,4 +425,13 @@ def test_small_projections_with_a_ragged_last_tile_a_bias_and_rows_of_any_size_r
     module = Linear(weight, bias)
     assert sum(buffer.nbytes for buffer in module.buffers()) < 0.8 * weight.nbytes
     for tokens in (1, 13, 32, 50, 128, 200, 300, k):
+        assert torch.equal(module(identity[-tokens:]), (weight.T[-tokens:].float() + bias).bfloat16()), tokens
+
+
+@pytest.mark.parametrize(("n", "k"), [(1000, 2880), (2306, 1024)])
+def test_small_projections_that_keep_their_rows_read_a_ragged_last_tile_and_a_bias_back_exactly(n, k):
+    draws = Draws(0, GPU)
+    weight, bias = draws.normal(n, k).bfloat16(), draws.normal(n).bfloat16()
+    module, identity = Linear(weight, bias), torch.eye(k, device=GPU).bfloat16()
+    for tokens in (1, 13, 32):
         assert torch.equal(module(identity[-tokens:]), (weight.T[-tokens:].float() + bias).bfloat16()), tokens
