@@ -10,12 +10,12 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.parts import LSE_AT, ROW_PART_PITCH, STORED_PART_BYTES, Sums, merged
 from muse_kernels.attention.splits import Q_HEADS, SplitPlan, split_index
-from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
-from muse_kernels.hopper.clusters import st_async
+from muse_kernels.hopper.barriers import mbarrier_wait
+from muse_kernels.hopper.clusters import open_inbox_barrier, st_async
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import load_shared, store_shared
 from muse_kernels.hopper.numbers import unpack_fp16
-from muse_kernels.hopper.threads import Registers, as_float, lane_index, thread_index
+from muse_kernels.hopper.threads import Registers, as_float, lane_index
 
 INBOX_PARTS_AT = gl.constexpr(16)
 
@@ -40,8 +40,7 @@ def owned_rows(plan: SplitPlan) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def open_parts_inbox(inbox: gl.tensor, plan: SplitPlan) -> None:
     """Every thread of the cluster must then call `cluster_arrive`, and `cluster_wait` before it sends."""
-    mbarrier_init(inbox, 1, thread_index() == 0)
-    arrive_expect_tx(inbox, owned_rows(plan)[1] * ((plan.splits - 1) * STORED_PART_BYTES), thread_index() == 0)
+    open_inbox_barrier(inbox, owned_rows(plan)[1] * ((plan.splits - 1) * STORED_PART_BYTES))
 
 
 @gluon.jit

@@ -30,6 +30,13 @@ def join_request(inbox: gl.tensor, plan: SplitPlan) -> None:
 
 
 @gluon.jit
+def leave_request(plan: SplitPlan) -> None:
+    """The warps that post nothing call this at their end."""
+    if plan.is_cluster:
+        cluster_wait()
+
+
+@gluon.jit
 def _open_slot(slot: gl.tensor, buffers: SplitBuffers, ROWS: gl.constexpr, THREADS: gl.constexpr) -> None:
     """Writes zeros over the slot's zeros. That puts it in L2, where a poll would otherwise fetch it from memory."""
     store_global(buffers.lse + (slot * ROWS + thread_index()), (0,), thread_index() < ROWS)

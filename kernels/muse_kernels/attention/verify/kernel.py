@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.combine import combine_splits, plan_combining
-from muse_kernels.attention.posting import join_request
+from muse_kernels.attention.posting import join_request, leave_request
 from muse_kernels.attention.prefetch import is_small_table, prefetch_beside_qkv, prefetch_table
 from muse_kernels.attention.problem import AttentionRule, PagedCache
 from muse_kernels.attention.splits import (
@@ -101,6 +101,7 @@ def _produce_splits(buffers: SplitBuffers, plan: VerifyPlan) -> None:
     if not plan.is_cache_ready:
         grid_dependency_sync()
     _take_splits(buffers, plan, True)
+    leave_request(plan.split)
 
 
 @gluon.jit

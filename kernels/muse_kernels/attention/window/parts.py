@@ -12,8 +12,8 @@ from triton.experimental.gluon import language as gl
 
 from muse_kernels.attention.problem import GROUP, HEAD_DIM, HEAD_NORM_EPSILON
 from muse_kernels.attention.window.plan import Task, WindowBuffers, WindowPlan, head_of
-from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
-from muse_kernels.hopper.clusters import cluster_wait, st_async
+from muse_kernels.hopper.barriers import mbarrier_wait
+from muse_kernels.hopper.clusters import cluster_wait, open_inbox_barrier, st_async
 from muse_kernels.hopper.compile_time import indices
 from muse_kernels.hopper.memory import ldmatrix, load_global_half, load_shared, shared_base, store_global_half
 from muse_kernels.hopper.mma import mma
@@ -27,7 +27,6 @@ from muse_kernels.hopper.threads import (
     lane_index,
     shuffle,
     shuffle_xor,
-    thread_index,
     warp_reduce_sum,
     zero_registers,
 )
@@ -50,8 +49,7 @@ def _inbox_of(head: gl.tensor, plan: WindowPlan) -> gl.tensor:
 
 @gluon.jit
 def open_inboxes(plan: WindowPlan) -> None:
-    mbarrier_init(shared_base(), 1, thread_index() == 0)
-    arrive_expect_tx(shared_base(), window_shared_bytes(plan.warps, plan.ctas) - INBOXES, thread_index() == 0)
+    open_inbox_barrier(shared_base(), window_shared_bytes(plan.warps, plan.ctas) - INBOXES)
 
 
 @gluon.jit

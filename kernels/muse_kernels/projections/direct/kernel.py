@@ -10,8 +10,8 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from muse_kernels.hopper.barriers import arrive_expect_tx, mbarrier_init, mbarrier_wait
-from muse_kernels.hopper.clusters import cluster_arrive, cluster_wait, st_async
+from muse_kernels.hopper.barriers import mbarrier_wait
+from muse_kernels.hopper.clusters import cluster_arrive, cluster_wait, open_inbox_barrier, st_async
 from muse_kernels.hopper.compile_time import compile_time, indices
 from muse_kernels.hopper.launch import grid_dependency_sync, launch_kernel
 from muse_kernels.hopper.memory import (
@@ -61,8 +61,7 @@ def _inbox_barrier(plan: DirectPlan) -> gl.tensor:
 def _open_tile_inboxes(plan: DirectPlan) -> None:
     """A tile is a strip by a group of tokens. The CTAs of a cluster own the tiles in turn."""
     tiles = (plan.strips * plan.groups + plan.splits - 1 - split_rank(plan)) // plan.splits
-    mbarrier_init(_inbox_barrier(plan), 1, thread_index() == 0)
-    arrive_expect_tx(_inbox_barrier(plan), tiles * (plan.splits * TILE_SUMS_BYTES), thread_index() == 0)
+    open_inbox_barrier(_inbox_barrier(plan), tiles * (plan.splits * TILE_SUMS_BYTES))
     cluster_arrive()
 
 

@@ -21,7 +21,7 @@ from muse_kernels.hopper.barriers import (
     init_pipeline,
     mbarrier_init,
 )
-from muse_kernels.hopper.clusters import cluster_arrive
+from muse_kernels.hopper.clusters import cluster_arrive, cluster_wait
 from muse_kernels.hopper.compile_time import compile_time, padded
 from muse_kernels.hopper.copies import swizzled_boxes, tensor_map
 from muse_kernels.hopper.launch import launch_dependents, launch_kernel
@@ -197,8 +197,10 @@ def _skinny_kernel(
                 if plan.router_steps > 0 and warp == gl.num_warps() - 4:
                     launch_dependents()
             held = _epilogue_weights(cta < tokens, plan, LOAD, arguments)
-    if plan.splits > 1 and plan.inbox == 0 and warp >= PRODUCER:  # the others have arrived in `send_partials`
-        cluster_arrive()
+    if plan.splits > 1 and warp >= PRODUCER:  # the others have done this in `send_partials`
+        if plan.inbox == 0:
+            cluster_arrive()
+        cluster_wait()
     store_outputs(warp, tokens, buffers, plan, FINISH is not None)
     if FINISH is not None:
         for token in range(cta, tokens, ctas):
