@@ -1,7 +1,8 @@
 """Switches Triton to its interpreter, with the GPU's arithmetic.
 
 As shipped, the interpreter treats BF16 values as the integers that store them, truncates where a
-GPU rounds, and loses the carry when it rounds to FP8. Each of these would fail a correct kernel.
+GPU rounds, and loses the carry when it rounds to FP8. It also gives a comparison the type of its operands,
+which Triton 3.9 then refuses as a mask. Each of these would fail a correct kernel.
 """
 
 import dataclasses
@@ -97,10 +98,11 @@ def enable() -> None:
         return handle(_convert(x.data, tl.float32, tl.bfloat16), tl.bfloat16)
 
     def binary_op(self: Any, a: Any, b: Any, op: Any) -> Any:
-        if a.dtype.scalar != tl.bfloat16:
-            return plain_binary_op(self, a, b, op)
-        result = op(widened(a).data, widened(b).data)
-        return handle(result, tl.int1) if result.dtype == bool else narrowed(handle(result, tl.float32))
+        is_bf16 = a.dtype.scalar == tl.bfloat16
+        result = plain_binary_op(self, widened(a), widened(b), op) if is_bf16 else plain_binary_op(self, a, b, op)
+        if result.data.dtype == bool:
+            return handle(result.data, tl.int1)
+        return narrowed(result) if is_bf16 else result
 
     def cast(self: Any, x: Any, target: Any) -> Any:
         if target.scalar == tl.bfloat16:
