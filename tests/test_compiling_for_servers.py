@@ -1,4 +1,4 @@
-"""The tuned kernels compile for sm_90 under the oldest and the newest Triton that a server may have."""
+"""The kernels compile for sm_90, and are interpreted, under the oldest and the newest Triton that a server may have."""
 
 import sys
 from pathlib import Path
@@ -14,9 +14,23 @@ TUNED |= {"stage_token_kernel", "place_routes_kernel", "grouped_gemm_kernel", "s
 TUNED |= {"_gqa_kernel", "_joined_kernel"}
 
 
-@pytest.mark.parametrize("release", [TRITON_RELEASES[0], TRITON_RELEASES[-1]])
-def test_each_tuned_kernel_compiles_without_spills_and_with_its_products_overlapped(release):
+each_release = pytest.mark.parametrize("release", [TRITON_RELEASES[0], TRITON_RELEASES[-1]])
+
+
+def folder_of(release):
     if not (folder := Path(sys.prefix, f"triton-{release}")).is_dir():
         pytest.skip(f"needs Triton {release}; `make test` installs it")
+    return folder
+
+
+@each_release
+def test_each_tuned_kernel_compiles_without_spills_and_with_its_products_overlapped(release):
+    folder = folder_of(release)
     version, *names = run_python("-m", "support.served_kernels", path=[folder], CUDA_VISIBLE_DEVICES="").split()
     assert version.startswith(f"{release}.") and set(names) >= TUNED
+
+
+@each_release
+def test_attention_matches_its_reference_under_the_interpreter(release):
+    """Some of its masks are comparisons of scalars. The check is made in the child, whose failure fails this."""
+    run_python("-m", "support.interpreted", "support.odd_shapes:attention", path=[folder_of(release)])
