@@ -112,7 +112,7 @@ def test_an_entry_in_the_wrong_folder_is_broken(promoted, tmp_path, place):
 
 def test_a_protocol_from_a_later_release_is_refused_by_name(tmp_path):
     with edited(run := judge_output(tmp_path)) as document:
-        document |= {"format_version": 2, "protocol": {"name": "graph", "version": 7}}
+        document |= {"protocol": {"name": "graph", "version": 7}}
     for command in (["publish", run, "--archive", tmp_path], ["score", run]):
         kernelproof(*command).assert_one_line(2, run, 'version 7 of a protocol "graph"')
 

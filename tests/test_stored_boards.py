@@ -128,6 +128,7 @@ def test_the_judge_refuses_a_board_with_no_bounds(tmp_path, monkeypatch):
 def test_only_a_run_from_before_hidden_cases_may_lack_them(tmp_path, empty, year, status):
     with edited(run := judge_output(tmp_path, MOE)) as document:
         document |= {"format_version": 1, "judge_digest": None, "hidden": [], "probes": [], "confinement": None}
+        document |= {"board_digest": None, "board": None}
         document |= {"submitted_at": f"{year}-01-01T00:00:00Z", "finished_at": f"{year}-01-01T00:01:00Z"}
     outcome = kernelproof("publish", run, "--archive", empty)
     assert outcome.status == status and ("0 hidden cases" in outcome.err) == bool(status)

@@ -93,6 +93,8 @@ def _result_faults(e: Evidence) -> Iterator[str]:
         is_excused = (is_older and result.judge_digest is None) or field in ("format_version", "board_digest")
         if (recorded := getattr(result, field)) != value and not is_excused:
             yield f"{field} is {recorded}, but the evidence gives {value}"
+    if result.format_version < e.run.format_version:
+        yield f"format_version is {result.format_version}, which is older than that of {e.entry.run}"
     if not covers(result.search, search_of(e.run, result.ast_digest, [])):
         yield f"search leaves out runs that {e.entry.run} knows of"
     if not result.baseline_note and (
