@@ -18,12 +18,12 @@ def documented(whole_archive):
 @pytest.mark.parametrize(
     ("name", "old", "new", "link"),
     [
-        ("README.md", "gpt-oss-20b -->**1.", "gpt-oss-20b -->**9.", "readme"),
-        ("docs/serving.md", "on gpt-oss-20b | 1.", "on gpt-oss-20b | 2.", "docs"),
+        ("README.md", "gpt-oss-20b -->**", "gpt-oss-20b -->**9", "readme"),
+        ("docs/serving.md", "on gpt-oss-20b | ", "on gpt-oss-20b | 9", "docs"),
         ("docs/serving.md", "| Prefill | 0.", "| Prefill | 1.", "docs"),
         ("docs/integration.md", "| passed |", "| failed |", "docs"),
-        ("docs/method.md", "node-cost -->1", "node-cost -->2", "docs"),
-        ("docs/speedups.svg", ">2.9", ">3.9", "docs"),
+        ("docs/method.md", "node-cost -->", "node-cost -->9", "docs"),
+        ("docs/speedups.svg", "x</text>", "9x</text>", "docs"),
     ],
 )
 def test_a_stale_figure_breaks_a_link_until_it_is_written_again(documented, name, old, new, link):
@@ -51,6 +51,16 @@ def test_publishing_draws_the_chart_again(documented, tmp_path):
 def test_a_figure_that_cannot_be_written_gets_one_line(documented, text, words):
     (documented / "docs" / "new.md").write_text(text)
     kernelproof("verify", documented).assert_one_line(2, "new.md", words)
+
+
+@pytest.mark.parametrize(
+    ("subject", "headings"),
+    [("1.0.1", ["SGLang 1.0.1"]), ("vLLM 0.36.0 on gpt-oss-20b", ["vLLM 0.36.0 on gpt-oss-20b"]), ("9.9", [])],
+)
+def test_a_page_can_ask_for_one_serving_audits_tables(documented, subject, headings):
+    (page := documented / "docs" / "new.md").write_text(f"<!-- figure: serving-tables {subject} --><!-- /figure -->")
+    renew_pages(documented)
+    assert re.findall(r"^\| (.*) \| Stock \|", page.read_text(), re.MULTILINE) == headings
 
 
 def reworded(readme):

@@ -31,10 +31,14 @@ class Context:
     views: Callable[[], list[EntryView]]
 
 
-def _serving_speedup(context: Context, subject: str) -> str:
+def _latest_serving(context: Context, subject: str) -> Serving | None:
     """A version alone is SGLang's, with Muse Spark."""
     latest = latest_servings(context.evidence)
-    if not (record := latest.get(subject) or latest.get(f"SGLang {subject}")):
+    return latest.get(subject) or latest.get(f"SGLang {subject}")
+
+
+def _serving_speedup(context: Context, subject: str) -> str:
+    if not (record := _latest_serving(context, subject)):
         return MISSING
     return f"**{record.summary.speedup:.2f}x**" + ("" if record.summary.passed else " (in an audit that failed)")
 
@@ -51,12 +55,13 @@ def _block(passage: str) -> str:
     return f"\n\n{passage or MISSING}\n\n"
 
 
-def _serving_tables(context: Context, _: str) -> str:
-    return _block(_serving_passage(shown_servings(context.evidence)))
+def _serving_tables(context: Context, subject: str) -> str:
+    records = [_latest_serving(context, subject)] if subject else shown_servings(context.evidence)
+    return _block(_serving_passage(filter(None, records)))
 
 
 def _serving_gains(context: Context, _: str) -> str:
-    """Muse Spark on one rank is left out, since the published kernels' audit of it has tables of its own."""
+    """Muse Spark on one rank is left out, since its audit has tables of its own."""
     records = [record for record in latest_servings(context.evidence).values() if record.model != MUSE_SPARK]
     return _block(text_table(gains_table(records)) if records else "")
 
