@@ -31,6 +31,7 @@ def test_each_tuned_kernel_compiles_without_spills_and_with_its_products_overlap
 
 
 @each_release
-def test_attention_matches_its_reference_under_the_interpreter(release):
-    """Some of its masks are comparisons of scalars. The check is made in the child, whose failure fails this."""
-    run_python("-m", "support.interpreted", "support.odd_shapes:attention", path=[folder_of(release)])
+@pytest.mark.parametrize("check", ["bf16_operations:check", "odd_shapes:attention"])
+def test_the_interpreter_has_the_gpus_arithmetic(release, check):
+    """Some of attention's masks compare scalars. The check is made in the child, whose failure fails this."""
+    run_python("-m", "support.interpreted", f"support.{check}", path=[folder_of(release)])

@@ -1,9 +1,4 @@
-"""Switches Triton to its interpreter, with the GPU's arithmetic.
-
-As shipped, the interpreter treats BF16 values as the integers that store them, truncates where a
-GPU rounds, and loses the carry when it rounds to FP8. It also gives a comparison the type of its operands,
-which Triton 3.9 then refuses as a mask. Each of these would fail a correct kernel.
-"""
+"""Switches Triton to its interpreter, with the GPU's arithmetic and without the work that changes nothing."""
 
 import dataclasses
 import functools
@@ -12,32 +7,12 @@ import os
 import threading
 from typing import Any
 
-import numpy as np
-import torch
-
-TORCH_TYPES = {
-    "fp32": torch.float32,
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp8e4nv": torch.float8_e4m3fn,
-    "fp8e5": torch.float8_e5m2,
-}
 _launched = threading.Event()
 
 
 def has_launched() -> bool:
     """Whether this process has run a kernel in the interpreter, whose time says nothing of the kernel's."""
     return _launched.is_set()
-
-
-def _convert(data: Any, source: Any, target: Any, rounding: Any = None) -> Any:
-    """Bits of one floating-point type -> bits of another, rounded to nearest even."""
-    if (source.name, target.name) == ("bf16", "fp32"):  # the commonest by far
-        return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32)
-    with torch._C._DisableTorchDispatch():  # the judge watches the submission's operators, which these are not
-        raw = torch.from_numpy(np.array(data, order="C").reshape(-1).view(np.uint8))
-        values = raw.view(TORCH_TYPES[source.name]).float().to(TORCH_TYPES[target.name])
-        return values.view(torch.uint8).numpy().view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
 
 
 def _skip_repeated_work(interpreter: Any) -> None:
@@ -85,37 +60,15 @@ def enable() -> None:
     import triton.language as tl
     from triton.runtime import interpreter
 
-    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    plain_binary_op, plain_dot, plain_cast = builder.binary_op, builder.create_dot, builder.cast_impl
+    from kernelproof.judge.worker.gpu_arithmetic import repair_arithmetic
+
     plain_patch_tensor = interpreter._patch_lang_tensor
-
-    def widened(x: Any) -> Any:
-        if x.dtype.scalar.name not in TORCH_TYPES or x.dtype.scalar == tl.float32:
-            return x
-        return handle(_convert(x.data, x.dtype.scalar, tl.float32).view(np.float32), tl.float32)
-
-    def narrowed(x: Any) -> Any:
-        return handle(_convert(x.data, tl.float32, tl.bfloat16), tl.bfloat16)
-
-    def binary_op(self: Any, a: Any, b: Any, op: Any) -> Any:
-        is_bf16 = a.dtype.scalar == tl.bfloat16
-        result = plain_binary_op(self, widened(a), widened(b), op) if is_bf16 else plain_binary_op(self, a, b, op)
-        if result.data.dtype == bool:
-            return handle(result.data, tl.int1)
-        return narrowed(result) if is_bf16 else result
-
-    def cast(self: Any, x: Any, target: Any) -> Any:
-        if target.scalar == tl.bfloat16:
-            return narrowed(plain_cast(self, widened(x), tl.float32))
-        return plain_cast(self, widened(x) if x.dtype.scalar == tl.bfloat16 else x, target)
 
     def patch_tensor(tensor: Any, scope: Any) -> None:
         plain_patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # as NumPy 2.4 requires
 
-    interpreter._convert_float = _convert
     interpreter._patch_lang_tensor = patch_tensor
-    builder.binary_op, builder.cast_impl = binary_op, cast
-    builder.create_dot = lambda self, a, b, *rest: plain_dot(self, widened(a), widened(b), *rest)
+    repair_arithmetic()
     _skip_repeated_work(interpreter)
     _remember_block_types(tl.block_type)
