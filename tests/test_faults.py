@@ -50,6 +50,12 @@ def test_a_fault_is_named_and_the_finished_cases_are_kept(tmp_path, fault, kind,
     assert all(log.stat().st_size <= process.KEPT_OUTPUT_BYTES for log in tmp_path.glob("*.log"))
 
 
+def test_an_error_in_an_interpreted_kernel_names_the_kernels_line_and_not_the_launchs(tmp_path):
+    source = PROJECTIONS.format("stray[(1,)](out)") + GPU_FAULT.replace("flag + (1 << 42)", "flagg")
+    line = source[: source.index("flagg")].count("\n") + 1
+    assert f"name 'flagg' is not defined (line {line})" in judge(tmp_path, source)[0].out
+
+
 def test_an_endless_loop_ends_at_the_time_limit_and_leaves_no_process(tmp_path, monkeypatch):
     """The judge's clock jumps past the limit once the loop has begun."""
     monkeypatch.setenv("KERNELPROOF_COMPILE_CACHE", str(tmp_path / "cache"))

@@ -54,9 +54,11 @@ def cause_of(
     traceback.print_exception(error)
     if isinstance(error, Violation):
         return Raised(kind="invalid", message=str(error), rule=error.rule)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) in sources]
+    stack = traceback.extract_tb(error.__traceback__)
     while error.__cause__ and type(error).__name__ in ("CompilationError", "InterpreterError"):
         error = error.__cause__  # Triton wraps the cause in a listing of each calling kernel
+        stack += traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in stack if Path(frame.filename) in sources]
     text = str(getattr(error, "error_message", None) or error).strip().partition("\n")[0]
     file = f"{Path(frames[-1].filename).name}, " if frames and len(sources) > 1 else ""
     place = f" ({file}line {frames[-1].lineno})" if frames else ""
