@@ -169,11 +169,8 @@ def _integration(e: Evidence) -> Link:
 
 
 def _serving(e: Evidence) -> Link:
-    """Records outlive the kernels that they were made with, and the link says which have."""
-    claims = (
-        describe_serving(own.record) + ("" if own.record.ast_digest == e.result.ast_digest else " (with other kernels)")
-        for own in e.servings
-    )
+    records = sorted((own.record for own in e.servings), key=lambda record: record.finished_at)
+    claims = (describe_serving(record) + e.serving_note(record) for record in records)
     return Link.of_records(e.entry.board, "serving", _stored_faults(e, "serving", e.servings, serving_faults), claims)
 
 

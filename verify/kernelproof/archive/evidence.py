@@ -162,6 +162,11 @@ class Evidence:
             return ""
         return f" (of {'earlier bytes of this' if self.programs[digest] else 'the earlier'} program, {digest[:12]})"
 
+    def serving_note(self, record: Serving) -> str:
+        """What to say after a serving audit, which outlives the kernels that it was made with."""
+        kernels = "" if record.ast_digest == self.result.ast_digest else ", with other kernels"
+        return f" (on {record.finished_at[:10]}{kernels})"
+
     @property
     def reruns(self) -> list[Stored[Run]]:
         """Of the published program."""

@@ -104,7 +104,11 @@ def web_page(found: Audit) -> bytes:
         is_cautious=any(view.is_cautious for view in views),
         chart=chart(views).decode(),
         rivals=rivals() if any(view.rivals for view in views) else [],
-        servers=[(describe_serving(own), cost_table(own), answer_table(own)) for own in shown_servings(found.evidence)],
+        servers=[
+            (describe_serving(own) + e.serving_note(own), cost_table(own), answer_table(own))
+            for e in found.evidence
+            for own in shown_servings([e])
+        ],
         surveys=[(own.record, summary_table(own.record), case_table(own.record)) for own in found.surveys],
         cautious_note=CAUTIOUS_NOTE,
         no_peer=NO_PEER,
