@@ -63,6 +63,17 @@ def test_a_page_can_ask_for_one_serving_audits_tables(documented, subject, headi
     assert re.findall(r"^\| (.*) \| Stock \|", page.read_text(), re.MULTILINE) == headings
 
 
+@pytest.mark.parametrize("figure", ["serving-speedup", "serving-tables"])
+@pytest.mark.parametrize("page", ["docs/new.md", "README.md"])
+def test_renewing_names_a_figure_that_no_record_gives(documented, page, figure):
+    request = f"{figure} vLLM 0.36.0 on gpt-oss-20B"
+    with (documented / page).open("a") as file:
+        file.write(f"<!-- figure: {request} --><!-- /figure -->")
+    assert f'{page}: no record gives the figure "{request}"' in kernelproof("renew", documented).out
+    assert kernelproof("renew", documented, "--json").json()["unanswered"] == {page: [request]}
+    assert not broken_links(documented)
+
+
 def reworded(readme):
     """With a sentence more inside the first generated passage."""
     readme.write_text(re.sub(f"({END}|{FIGURE_END})", r"Thanks for reading.\n\1", readme.read_text(), count=1))

@@ -19,6 +19,7 @@ class Page:
     entry: Entry | None
     faults: Callable[[], Iterable[str]]  # the figures in it that are not the records'
     renewed: Callable[[], bytes | None]  # None where it is as it would be written
+    unanswered: Callable[[], Iterable[str]] = tuple  # the figures that it asks for and no record gives
 
 
 @dataclass(frozen=True)

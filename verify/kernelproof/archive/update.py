@@ -101,6 +101,7 @@ def changing(archive: Archive) -> Iterator[tuple[list[Evidence], Changes]]:
 class Renewal(NamedTuple):
     accepted: list[str]  # the files that had changed since the checksums were last written
     migrated_from: int | None
+    unanswered: dict[str, list[str]]  # by page, the figures that no record gives
 
 
 def renew(archive: Archive) -> Renewal:
@@ -122,5 +123,10 @@ def renew(archive: Archive) -> Renewal:
                 raise Refusal(f"{archive.root}: its evidence has changed, which only `publish` may do: {fault}")
         _refuse_broken(archive, (link for link in found.links if link.link != "checksums"), "is broken")
         write_what_follows(archive, {e.entry.board for e in found.evidence})
+        unanswered = {
+            page.path.relative_to(archive.root).as_posix(): requests
+            for page in archive.pages(archive.root, found.evidence)
+            if (requests := list(page.unanswered()))
+        }
     oldest = min((e.result.format_version for e in found.evidence), default=FORMAT_VERSION)
-    return Renewal(list(found.unblessed), oldest if oldest < FORMAT_VERSION else None)
+    return Renewal(list(found.unblessed), oldest if oldest < FORMAT_VERSION else None, unanswered)

@@ -21,6 +21,8 @@ def renew(
         return print_json({"archive": str(archive), **renewal._asdict()})
     if renewal.migrated_from:
         print_lines(f"{archive}: migrated from format {renewal.migrated_from}, which older releases need")
+    for page, requests in renewal.unanswered.items():
+        print_lines(*(f'{page}: no record gives the figure "{request}"' for request in requests))
     print_lines(
         *(f"{name}: accepted" for name in renewal.accepted), f"{archive}: the figures and checksums are now current"
     )

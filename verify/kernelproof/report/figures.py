@@ -129,6 +129,11 @@ def with_named_figures(text: str, context: Context) -> str:
     return FIGURE.sub(lambda found: found[1] + _figure(found[2], context) + found[4], text)
 
 
+def unanswered_requests(text: str) -> list[str]:
+    """Takes a renewed page. Each request either awaits its record or misspells the server that it names."""
+    return [request for _, request, passage, _ in FIGURE.findall(text) if passage.strip() == MISSING]
+
+
 def _faults(request: str, passage: str, context: Context) -> Iterator[str]:
     today = _figure(request, context)
 

@@ -23,7 +23,13 @@ from kernelproof.report.figure_checks import (
     subjects_in_tables,
     unfounded_figures,
 )
-from kernelproof.report.figures import Context, asks_for_entries, named_figure_faults, with_named_figures
+from kernelproof.report.figures import (
+    Context,
+    asks_for_entries,
+    named_figure_faults,
+    unanswered_requests,
+    with_named_figures,
+)
 from kernelproof.report.markdown import BEGIN, BLOCK, END, FIGURE_BEGIN, as_markdown, has_sound_markers, with_figures
 from kernelproof.report.readme import archive_figures, board_figures
 from kernelproof.report.view import EntryView, views_of
@@ -57,7 +63,7 @@ def _readme(
             due = with_figures(due, figures())
         return None if due == found else due.encode()
 
-    return Page(path, "readme", entry, faults, renewed)
+    return Page(path, "readme", entry, faults, renewed, lambda: unanswered_requests(text()))
 
 
 def _doc(context: Context) -> Page:
@@ -66,7 +72,8 @@ def _doc(context: Context) -> Page:
     def renewed() -> bytes | None:
         return None if (due := with_named_figures(text, context)) == text else due.encode()
 
-    return Page(context.path, "docs", None, lambda: named_figure_faults(text, context), renewed)
+    faults = functools.partial(named_figure_faults, text, context)
+    return Page(context.path, "docs", None, faults, renewed, lambda: unanswered_requests(text))
 
 
 def _chart_faults(context: Context) -> Iterator[str]:
