@@ -12,10 +12,12 @@ from kernelproof.cli import progress
 from kernelproof.judge.host import process
 from kernelproof.rules.serving import SERVED_BOARD
 from support.archives import MOE, REPOSITORY, edited, regenerate_checksums, renew_pages
+from support.collector import collect_seldom
 from support.forking import forked_subprocess
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # for workers, whose spinning threads would hold up other tests
 torch.set_num_threads(1)  # the tests run in parallel themselves
+collect_seldom()
 
 
 def pytest_collection_modifyitems(items):

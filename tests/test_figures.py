@@ -63,14 +63,15 @@ def test_a_page_can_ask_for_one_serving_audits_tables(documented, subject, headi
     assert re.findall(r"^\| (.*) \| Stock \|", page.read_text(), re.MULTILINE) == headings
 
 
-@pytest.mark.parametrize("figure", ["serving-speedup", "serving-tables"])
-@pytest.mark.parametrize("page", ["docs/new.md", "README.md"])
-def test_renewing_names_a_figure_that_no_record_gives(documented, page, figure):
-    request = f"{figure} vLLM 0.36.0 on gpt-oss-20B"
-    with (documented / page).open("a") as file:
-        file.write(f"<!-- figure: {request} --><!-- /figure -->")
-    assert f'{page}: no record gives the figure "{request}"' in kernelproof("renew", documented).out
-    assert kernelproof("renew", documented, "--json").json()["unanswered"] == {page: [request]}
+def test_renewing_names_each_figure_that_no_record_gives(documented):
+    pages = "docs/new.md", "README.md"
+    requests = [f"{figure} vLLM 0.36.0 on gpt-oss-20B" for figure in ("serving-speedup", "serving-tables")]
+    for page in pages:
+        with (documented / page).open("a") as file:
+            file.writelines(f"<!-- figure: {request} --><!-- /figure -->\n" for request in requests)
+    printed = kernelproof("renew", documented).out
+    assert all(f'{page}: no record gives the figure "{request}"' in printed for page in pages for request in requests)
+    assert kernelproof("renew", documented, "--json").json()["unanswered"] == dict.fromkeys(pages, requests)
     assert not broken_links(documented)
 
 

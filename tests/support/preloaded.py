@@ -4,8 +4,12 @@ import gc
 import importlib
 import os
 
+from support.collector import collect_seldom
+
 os.environ["TRITON_INTERPRET"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the threads of a small product would wait for cores that other tests have
 os.environ["TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS"] = "0"  # which pays only where many kernels are compiled
+collect_seldom()
 for name in (
     "torch",
     "torch._dynamo",

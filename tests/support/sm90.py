@@ -54,6 +54,8 @@ class Launch:
 
     def garbles_e4m3(self):
         """ptxas 12.8 can drop one of the two conversions that fill a word, and merge with whatever a register held."""
+        if "e4m3" not in self.compiled.asm["ptx"]:  # a listing takes as long as a small kernel takes to compile
+            return False
         written_by = {"RZ": "F2FP"}
         for opcode, target, last in re.findall(r"\*/\s+(?:@\S+ )?(\S+) (R\d+),[^;]*?(\w+)(?:\.reuse)? ?;", self.sass()):
             if "E4M3.F32.PACK_AB_MERGE_C" in opcode and not written_by.get(last, "").startswith("F2FP"):

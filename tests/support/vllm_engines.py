@@ -84,7 +84,10 @@ def switched_off(*_):
 
 def run(scenario, *arguments):
     print(f"scenario {scenario}", flush=True)
-    with mock.patch("vllm.renderers.base.BaseRenderer.warmup"):  # it needs a tokenizer
+    with (
+        mock.patch("vllm.renderers.base.BaseRenderer.warmup"),  # it needs a tokenizer
+        mock.patch("gc.unfreeze"),  # or an engine that stops would take a second to walk all that is imported
+    ):
         (vars(vllm_layers) | vars(vllm_audit) | globals())[scenario](*arguments)
     print(scenario, "holds", flush=True)
 
