@@ -384,15 +384,14 @@ def test_small_prefill_from_the_packed_copy():
     ],
     ids=["equal parts", "tails", "parts and tails", "after a whole wave", "a tile that moves back", "one that cannot"],
 )
-def test_small_tiles_that_are_split_along_k_add_up_in_every_replay(tokens, n, tiling):
+def test_small_tiles_that_are_split_along_k_add_up_in_every_call(tokens, n, tiling):
+    """The calls share a mailbox. They are in no graph, which torch cannot capture with its memory cache off."""
     draws, k = Draws(0, GPU), 21 * 64
     weight = draws.integers(1, 5, n, k).bfloat16()
-    blocks, x = prepare_linear(weight).blocks or plain_blocks(weight), torch.zeros(tokens, k, device=GPU).bfloat16()
-    captured = Captured(lambda: packed_gemm(x, blocks, n, tiling))
+    blocks = prepare_linear(weight).blocks or plain_blocks(weight)
     for _ in range(3):
-        x.copy_(draws.integers(-3, 4, tokens, k))
-        captured.graph.replay()
-        assert torch.equal(captured.output, (x.double() @ weight.double().T).bfloat16())
+        x = draws.integers(-3, 4, tokens, k).bfloat16()
+        assert torch.equal(packed_gemm(x, blocks, n, tiling), (x.double() @ weight.double().T).bfloat16())
 
 
 @pytest.mark.parametrize("n", [2304, 4096])
