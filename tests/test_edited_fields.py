@@ -68,10 +68,15 @@ def shown(root):
 
 @pytest.fixture
 def served(layer_archive):
-    """The layer's run, with one serving audit that passed and no other evidence."""
+    """The layer's run, with one serving audit that passed and no other evidence. Muse Spark's is the shortest."""
     entry = Entry(layer_archive, SERVED_BOARD)
-    servings = sorted(entry.records("serving"), key=lambda path: json.loads(path.read_text())["summary"]["passed"])
-    for record in (*servings[:-1], *entry.records("reruns"), *entry.records("integration")):
+    servings = {path: json.loads(path.read_text()) for path in sorted(entry.records("serving"))}
+    *_, kept = (
+        path
+        for path, serving in servings.items()
+        if serving["summary"]["passed"] and serving.get("model", {}).get("model_type") == "muse_spark"
+    )
+    for record in (*servings.keys() - {kept}, *entry.records("reruns"), *entry.records("integration")):
         record.unlink()
     renew_pages(layer_archive)
     return layer_archive

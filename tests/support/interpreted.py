@@ -39,6 +39,14 @@ def run_on_the_cpu(module, *arguments, sglang=None, path=(), **environment):
     return printed
 
 
+def interpret_for_a_server():
+    """Gives the experts half as many programs. A server's tiny experts have no rows in a second tile anyway."""
+    interpreter.enable()
+    from muse_kernels.moe import heuristics
+
+    heuristics.INTERPRETED_ROWS = 512
+
+
 def run_interpreted(target):
     return run_on_the_cpu("support.interpreted", target)
 

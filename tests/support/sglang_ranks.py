@@ -13,9 +13,9 @@ from unittest import mock
 
 import torch
 
-from kernelproof.judge.worker import interpreter
+from support.interpreted import interpret_for_a_server
 
-interpreter.enable()
+interpret_for_a_server()
 
 from kernelproof.judge.audits.serving.models import find_model  # noqa: E402
 from kernelproof.judge.audits.serving.weights import fill_weights  # noqa: E402

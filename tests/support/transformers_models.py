@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kernelproof.judge.worker import interpreter
+from support.interpreted import interpret_for_a_server
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", USE_HUB_KERNELS="0")
-interpreter.enable()
+interpret_for_a_server()
 
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM  # noqa: E402
 from transformers.integrations.accelerate import compute_module_sizes  # noqa: E402

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from kernelproof.judge.worker import interpreter
+from support.interpreted import interpret_for_a_server
 
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -66,7 +66,7 @@ def flash_attention(q, k, v, out, cu_seqlens_q, seqused_k, block_table, window_s
 def stand_in(folder):
     """Imports vLLM, which keeps its files in that folder. Gives the stand-in for FlashAttention, which counts calls."""
     os.environ.update(ENVIRONMENT, VLLM_CACHE_ROOT=str(folder), VLLM_CONFIG_ROOT=str(folder))
-    interpreter.enable()
+    interpret_for_a_server()
     from vllm import _custom_ops
     from vllm.distributed.device_communicators import shm_broadcast
     from vllm.model_executor.layers import utils
