@@ -372,7 +372,7 @@ def test_small_prefill_from_the_packed_copy():
     assert_holds(compare("output", out, (x.double() @ weight.double().T).bfloat16(), 3e-3))
 
 
-@pytest.mark.parametrize(
+each_split_along_k = pytest.mark.parametrize(
     ("tokens", "n", "tiling"),
     [
         (100, 1000, GemmTiling((64,), leading_parts=3, part_rounds=4)),
@@ -384,8 +384,23 @@ def test_small_prefill_from_the_packed_copy():
     ],
     ids=["equal parts", "tails", "parts and tails", "after a whole wave", "a tile that moves back", "one that cannot"],
 )
+
+
+@each_split_along_k
+def test_tiles_that_are_split_along_k_add_up_in_every_replay(tokens, n, tiling):
+    draws, k = Draws(0, GPU), 21 * 64
+    weight = draws.integers(1, 5, n, k).bfloat16()
+    blocks, x = prepare_linear(weight).blocks or plain_blocks(weight), torch.zeros(tokens, k, device=GPU).bfloat16()
+    captured = Captured(lambda: packed_gemm(x, blocks, n, tiling))
+    for _ in range(3):
+        x.copy_(draws.integers(-3, 4, tokens, k))
+        captured.graph.replay()
+        assert torch.equal(captured.output, (x.double() @ weight.double().T).bfloat16())
+
+
+@each_split_along_k
 def test_small_tiles_that_are_split_along_k_add_up_in_every_call(tokens, n, tiling):
-    """The calls share a mailbox. They are in no graph, which torch cannot capture with its memory cache off."""
+    """Memcheck runs with torch's memory cache off, and torch cannot capture a graph then."""
     draws, k = Draws(0, GPU), 21 * 64
     weight = draws.integers(1, 5, n, k).bfloat16()
     blocks = prepare_linear(weight).blocks or plain_blocks(weight)
