@@ -2,6 +2,8 @@ PYTHON ?= python3
 HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Triton's interpreter makes and frees large arrays, and glibc would hand each one's pages back to the system.
+KEEP_FREED_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 MALLOC_TOP_PAD_=16777216
 
 .PHONY: verify test lint baseline peer harbor checksums schemas
 
@@ -17,7 +19,7 @@ verify: .venv/base
 
 test: .venv/dev .venv/sglang-0.5.23 .venv/sglang-1.0.1 .venv/vllm-0.36.0 .venv/transformers-5.27.1 .venv/triton-3.6 .venv/triton-3.9
 	$(BIN)/python -m compileall -q kernels verify tests/support  # once, even where Python is told to keep no bytecode
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+	$(KEEP_FREED_MEMORY) $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/dev
 	$(BIN)/ruff check
