@@ -124,11 +124,9 @@ def export(name, folder):
 def test_harbors_own_loader_accepts_every_board(installed, tmp_path):
     tasks = [export(name, tmp_path) for name in (*SHIPPED, "top_k")]
     load = "from harbor.models.task.task import Task\nimport sys\nfor t in map(Task, sys.argv[1:]):\n"
-    load += "    print(t.name, t.config.environment.gpus, 'Floor (us)' in t.instruction)\n"
-    # This adds only a check of the layout, which all tasks share, and it walks every file again.
-    load += "print(Task.is_valid_dir(t.task_dir))"
+    load += "    print(t.name, t.config.environment.gpus, Task.is_valid_dir(t.task_dir), 'Floor (us)' in t.instruction)"
     printed = subprocess.run([HARBOR, "-I", "-c", load, *tasks], capture_output=True, text=True, check=True).stdout
-    assert printed.splitlines() == [*(f"kernelproof/{task.name} 1 True" for task in tasks), "True"]
+    assert printed.splitlines() == [f"kernelproof/{task.name} 1 True True" for task in tasks]
 
 
 def test_a_task_has_the_starter_and_nothing_of_the_answer(tmp_path):
