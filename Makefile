@@ -3,6 +3,7 @@ HARBOR_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 # Triton's interpreter makes and frees large arrays, and glibc would hand each one's pages back to the system.
+# With these it takes arrays of up to 32 MiB from its heap, keeps 256 MiB free there, and grows it by 16 MiB at a time.
 KEEP_FREED_MEMORY := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=268435456 MALLOC_TOP_PAD_=16777216
 
 .PHONY: verify test lint baseline peer harbor checksums schemas

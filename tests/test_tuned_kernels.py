@@ -386,14 +386,20 @@ each_split_along_k = pytest.mark.parametrize(
 )
 
 
+def integer_matrix(draws, n):
+    """Returns a weight whose products with small integers are exact, and its blocks."""
+    weight = draws.integers(1, 5, n, 21 * 64).bfloat16()
+    return weight, prepare_linear(weight).blocks or plain_blocks(weight)
+
+
 @each_split_along_k
 def test_tiles_that_are_split_along_k_add_up_in_every_replay(tokens, n, tiling):
-    draws, k = Draws(0, GPU), 21 * 64
-    weight = draws.integers(1, 5, n, k).bfloat16()
-    blocks, x = prepare_linear(weight).blocks or plain_blocks(weight), torch.zeros(tokens, k, device=GPU).bfloat16()
+    draws = Draws(0, GPU)
+    weight, blocks = integer_matrix(draws, n)
+    x = weight.new_zeros(tokens, weight.shape[1])
     captured = Captured(lambda: packed_gemm(x, blocks, n, tiling))
     for _ in range(3):
-        x.copy_(draws.integers(-3, 4, tokens, k))
+        x.copy_(draws.integers(-3, 4, *x.shape))
         captured.graph.replay()
         assert torch.equal(captured.output, (x.double() @ weight.double().T).bfloat16())
 
@@ -401,11 +407,10 @@ def test_tiles_that_are_split_along_k_add_up_in_every_replay(tokens, n, tiling):
 @each_split_along_k
 def test_small_tiles_that_are_split_along_k_add_up_in_every_call(tokens, n, tiling):
     """Memcheck runs with torch's memory cache off, and torch cannot capture a graph then."""
-    draws, k = Draws(0, GPU), 21 * 64
-    weight = draws.integers(1, 5, n, k).bfloat16()
-    blocks = prepare_linear(weight).blocks or plain_blocks(weight)
+    draws = Draws(0, GPU)
+    weight, blocks = integer_matrix(draws, n)
     for _ in range(3):
-        x = draws.integers(-3, 4, tokens, k).bfloat16()
+        x = draws.integers(-3, 4, tokens, weight.shape[1]).bfloat16()
         assert torch.equal(packed_gemm(x, blocks, n, tiling), (x.double() @ weight.double().T).bfloat16())
 
 

@@ -40,7 +40,10 @@ def run_on_the_cpu(module, *arguments, sglang=None, path=(), **environment):
 
 
 def interpret_for_a_server():
-    """Gives the experts half as many programs. A server's tiny experts have no rows in a second tile anyway."""
+    """Turns the interpreter on, and gives the experts half as many programs, since each one costs it time.
+
+    Their widths are padded to multiples of 512, so tiles of that many rows still cover them.
+    """
     interpreter.enable()
     from muse_kernels.moe import heuristics
 
